@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# Set-up that the scripts share. Source it: it moves to the repository's root, and each `need_…`
+# function installs what is missing, where it can into the ignored .tools/, and puts it on PATH.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+TOOLS=$PWD/.tools
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+have_all() {
+    local program
+    for program; do have "$program" || return; done
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+apt_install() {
+    say "installing $* with apt-get"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
+}
+
+# need FOLDER "PROGRAMS" "CONDA PACKAGES" "APT PACKAGES" "BREW PACKAGES"
+# Programs on PATH are used as they are. Conda packages go into .tools/FOLDER, with no root.
+need() {
+    local prefix=$TOOLS/$1 programs conda apt brew installer
+    read -ra programs <<<"$2"
+    read -ra conda <<<"$3"
+    read -ra apt <<<"$4"
+    read -ra brew <<<"$5"
+    have_all "${programs[@]}" && return
+    PATH=$prefix/bin:$PATH
+    have_all "${programs[@]}" && return
+
+    if installer=$(command -v micromamba || command -v conda); then
+        say "installing ${conda[*]} from conda-forge into $prefix"
+        "$installer" create --yes --quiet --prefix "$prefix" \
+            --override-channels --channel conda-forge "${conda[@]}" >&2
+    elif have apt-get; then
+        apt_install "${apt[@]}"
+    elif have brew; then
+        say "installing ${brew[*]} with brew"
+        brew install "${brew[@]}"
+        PATH=$(brew --prefix)/sbin:$(brew --prefix erlang)/bin:$PATH
+    else
+        die "install ${programs[*]}, or one of micromamba, conda, apt-get and brew to do it"
+    fi
+}
+
+need_servers() {
+    # Debian's /usr/sbin/rabbitmq-server only runs the system's broker. The real scripts are here.
+    PATH=/usr/lib/rabbitmq/bin:$PATH
+    need servers "rabbitmq-server epmd redis-server" \
+        "rabbitmq-server redis-server" "rabbitmq-server redis-server" "rabbitmq redis"
+}
+
+# A virtual environment with tests/requirements.txt, from which the `rig` package can be imported.
+need_python() {
+    local venv=$TOOLS/venv
+    if ! cmp -s tests/requirements.txt "$venv/requirements.txt"; then
+        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+            die "these scripts need Python 3.11 or later as python3"
+        say "installing Python packages into $venv"
+        python3 -m venv "$venv" || die "cannot make a virtual environment: install python3-venv"
+        "$venv/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
+        cp tests/requirements.txt "$venv/requirements.txt"
+    fi
+    PATH=$venv/bin:$PATH
+    export PYTHONPATH=$PWD/tests
+}
+
+# Builds the debug binaries, and tells the rig where they are. A LEASEHOLD_BIN that is set stays.
+need_binaries() {
+    say "building"
+    cargo build --locked --bins --examples
+    local debug=${CARGO_TARGET_DIR:-target}/debug
+    export LEASEHOLD_BIN=${LEASEHOLD_BIN:-$debug/leasehold}
+    export LEASEHOLD_EXAMPLES=${LEASEHOLD_EXAMPLES:-$debug/examples}
+}

@@ -1,0 +1,42 @@
+"""The `rig` fixture, and the daemons' logs in the report of a test that fails."""
+
+import os
+import signal
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+from rig import Rig
+
+LOG_LINES_SHOWN = 40
+
+
+def shared_server(variable: str) -> str:
+    if variable not in os.environ:
+        pytest.fail(f"{variable} is not set: scripts/test starts the servers", pytrace=False)
+    return os.environ[variable]
+
+
+@pytest.fixture
+def rig(tmp_path: Path) -> Iterator[Rig]:
+    urls = shared_server("LEASEHOLD_TEST_AMQP_URL"), shared_server("LEASEHOLD_TEST_REDIS_URL")
+    with Rig(tmp_path, *urls) as rig:
+        yield rig
+
+
+def pytest_configure() -> None:
+    # Fixtures then stop their daemons and servers on SIGTERM, as they do on Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and (rig := getattr(item, "funcargs", {}).get("rig")):
+        for daemon in rig.daemons:
+            tail = daemon.output().splitlines()[-LOG_LINES_SHOWN:]
+            report.sections.append((str(daemon.log_file), "\n".join(line[:500] for line in tail)))
+    return report
