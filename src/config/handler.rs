@@ -1,0 +1,76 @@
+//! How a job's handler is called.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Secret, SecretUrl, TlsConfig};
+
+// One struct for all kinds, because variables cannot override the fields of a tagged enum.
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct HandlerConfig {
+    pub kind: HandlerKind,
+    /// process, exec: the program and its arguments. No shell is involved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub command: Vec<String>,
+    /// process, exec: further environment variables.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, Secret>,
+    /// process, exec: the working directory. By default, the daemon's.
+    pub dir: Option<PathBuf>,
+    /// process: how many children to keep. By default, 1.
+    pub processes: Option<usize>,
+    /// process: how many jobs one child has at a time. By default, 1.
+    pub in_flight: Option<usize>,
+    /// process: a child is replaced after this many jobs. By default, never.
+    pub max_jobs: Option<u64>,
+    /// exec, http: what the handler is sent. By default, "body".
+    pub input: Option<Input>,
+    /// exec, http: the exit codes (by default, 65) or statuses (none) that mean "do not retry".
+    pub reject_on: Option<Vec<u16>>,
+    /// http: where to POST.
+    pub url: Option<SecretUrl>,
+    /// http: further request headers.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, Secret>,
+    /// http: a private CA and a client certificate.
+    pub tls: Option<TlsConfig>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum HandlerKind {
+    Process,
+    Exec,
+    Http,
+}
+
+/// `body` is the message's bytes, `job` is the job document, and `argument` (exec only) is the
+/// body in base64 as the command's last argument.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Input {
+    #[default]
+    Body,
+    Job,
+    Argument,
+}
+
+impl HandlerConfig {
+    pub fn processes(&self) -> usize {
+        self.processes.unwrap_or(1)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.unwrap_or(1)
+    }
+
+    /// How many jobs it can have at once, where that is limited.
+    pub fn capacity(&self) -> Option<usize> {
+        (self.kind == HandlerKind::Process)
+            .then(|| self.processes().saturating_mul(self.in_flight()))
+    }
+}

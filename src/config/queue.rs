@@ -1,0 +1,75 @@
+//! One queue's settings.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::values::{List, written_as_text};
+use crate::job::Template;
+
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct QueueConfig {
+    /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
+    pub prefetch: Prefetch,
+    /// Where a message says its type. With several, any match will do.
+    pub type_from: List<Template>,
+    /// The kind to declare, if the queue is missing.
+    pub kind: QueueKind,
+    /// Exchanges to bind the queue to. They must exist.
+    pub bindings: Vec<Binding>,
+    /// Further arguments to declare it with, if it is missing.
+    pub arguments: BTreeMap<String, serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum QueueKind {
+    #[default]
+    Quorum,
+    Classic,
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Binding {
+    pub exchange: String,
+    /// A key, or for a topic exchange a pattern.
+    #[serde(default)]
+    pub routing_key: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Prefetch {
+    #[default]
+    Auto,
+    Fixed(u16),
+}
+
+written_as_text!(Prefetch, ["string", "integer"]);
+
+impl FromStr for Prefetch {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(count @ 1..) => Ok(Self::Fixed(count)),
+            _ if text == "auto" => Ok(Self::Auto),
+            _ => Err(format!(
+                "{text:?} is not a prefetch; write \"auto\" or a number from 1 to 65535"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Prefetch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Fixed(count) => count.fmt(formatter),
+        }
+    }
+}

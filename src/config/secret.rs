@@ -1,0 +1,131 @@
+//! Values that are never printed, and the files that hold them.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use super::values::written_as_text;
+
+const MASK: &str = "***";
+
+written_as_text!(Secret, ["string", "number", "boolean"]);
+written_as_text!(SecretUrl, "string");
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}: {cause}", path.display())]
+pub(crate) struct UnreadableFile {
+    path: PathBuf,
+    cause: std::io::Error,
+}
+
+pub(super) fn read_file(path: &Path) -> Result<String, UnreadableFile> {
+    std::fs::read_to_string(path).map_err(|cause| UnreadableFile { path: path.to_owned(), cause })
+}
+
+/// Text that shows as `***` everywhere but through `expose`.
+#[derive(Clone)]
+pub(crate) struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+
+    /// The secret in `file` as it is now, less what editors put around it; without a file, `inline`.
+    pub(super) fn given(
+        inline: &Option<Self>,
+        file: &Option<PathBuf>,
+    ) -> Result<Option<Self>, UnreadableFile> {
+        let Some(file) = file else { return Ok(inline.clone()) };
+        let text = read_file(file)?;
+        Ok(Some(Self(
+            text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned(),
+        )))
+    }
+}
+
+impl FromStr for Secret {
+    type Err = std::convert::Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(MASK)
+    }
+}
+
+/// A URL that shows without its password and its query, which may hold a token.
+#[derive(Clone)]
+pub(crate) struct SecretUrl(Url);
+
+impl SecretUrl {
+    pub fn expose(&self) -> &Url {
+        &self.0
+    }
+
+    /// The host's name or address, without the brackets of IPv6.
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn username(&self) -> Option<String> {
+        Some(self.0.username()).filter(|name| !name.is_empty()).map(decode)
+    }
+
+    pub fn password(&self) -> Option<Secret> {
+        self.0.password().map(decode).map(Secret)
+    }
+
+    /// The path, without its first slash.
+    pub fn path(&self) -> String {
+        decode(self.0.path().strip_prefix('/').unwrap_or_default())
+    }
+
+    /// For the defaults, which a test shows to be valid.
+    pub(super) fn list_of(url: &'static str) -> super::values::List<Self> {
+        super::values::List(url.parse().into_iter().collect())
+    }
+}
+
+fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+impl FromStr for SecretUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const FIX: &str =
+            "percent-encode a / ? # or @ in its password, or give the password in `password`";
+        let url = Url::parse(text.trim())
+            .map_err(|cause| format!("this is not a URL ({cause}); {FIX}"))?;
+        if !url.has_host() {
+            return Err("this URL has no host; write it as scheme://host:port".to_owned());
+        }
+        // A password with a bare / ? or # ends the host early, and would be printed as the path.
+        if url[url::Position::BeforePath..].contains('@') && !url.scheme().starts_with("http") {
+            return Err(format!("this URL has an @ after its host; {FIX}"));
+        }
+        Ok(Self(url))
+    }
+}
+
+impl fmt::Display for SecretUrl {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut url = self.0.clone();
+        if url.password().is_some() {
+            url.set_password(Some(MASK)).map_err(|()| fmt::Error)?;
+        }
+        if url.query().is_some() && !url.scheme().starts_with("amqp") {
+            url.set_query(Some(MASK));
+        }
+        url.fmt(formatter)
+    }
+}

@@ -1,0 +1,120 @@
+//! How to reach RabbitMQ and Redis.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::secret::read_file;
+use super::values::List;
+use super::{Period, Secret, SecretUrl, UnreadableFile};
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AmqpConfig {
+    /// An amqp:// or amqps:// URL, or a list of a cluster's nodes.
+    pub url: List<SecretUrl>,
+    /// Replaces the URL's password; any character may stand in it as it is.
+    pub password: Option<Secret>,
+    /// A file that holds the password. It is read again for each connection.
+    pub password_file: Option<PathBuf>,
+    pub tls: TlsConfig,
+    /// The broker's `consumer_timeout`: how long it lets a delivery go without an ack.
+    pub ack_timeout: Period,
+}
+
+impl Default for AmqpConfig {
+    fn default() -> Self {
+        Self {
+            url: SecretUrl::list_of("amqp://guest:guest@127.0.0.1:5672/%2f"),
+            password: None,
+            password_file: None,
+            tls: TlsConfig::default(),
+            ack_timeout: Period::seconds(30 * 60),
+        }
+    }
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct RedisConfig {
+    /// A redis:// or rediss:// URL, or a list of a Cluster's nodes.
+    pub url: List<SecretUrl>,
+    /// Replaces the URL's password; any character may stand in it as it is.
+    pub password: Option<Secret>,
+    /// A file that holds the password. It is read again for each connection.
+    pub password_file: Option<PathBuf>,
+    pub tls: TlsConfig,
+    /// Asks Sentinel for the primary's address, in place of the one in `url`.
+    pub sentinel: Option<SentinelConfig>,
+    /// How many Redis replicas must have a grant or a commit before it counts.
+    pub wait_for_replicas: u8,
+}
+
+impl Default for RedisConfig {
+    fn default() -> Self {
+        Self {
+            url: SecretUrl::list_of("redis://127.0.0.1:6379"),
+            password: None,
+            password_file: None,
+            tls: TlsConfig::default(),
+            sentinel: None,
+            wait_for_replicas: 0,
+        }
+    }
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SentinelConfig {
+    /// The name under which the sentinels know the primary.
+    pub name: String,
+    /// The sentinels' URLs.
+    pub url: List<SecretUrl>,
+    /// The sentinels' own password.
+    pub password: Option<Secret>,
+    /// A file that holds it.
+    pub password_file: Option<PathBuf>,
+}
+
+impl AmqpConfig {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+        Secret::given(&self.password, &self.password_file)
+    }
+}
+
+impl RedisConfig {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+        Secret::given(&self.password, &self.password_file)
+    }
+}
+
+impl SentinelConfig {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+        Secret::given(&self.password, &self.password_file)
+    }
+}
+
+/// PEM files for a URL whose scheme asks for TLS.
+#[derive(Clone, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct TlsConfig {
+    /// A private certificate authority to trust.
+    pub ca_file: Option<PathBuf>,
+    /// The client's certificate chain.
+    pub cert_file: Option<PathBuf>,
+    /// The client's private key.
+    pub key_file: Option<PathBuf>,
+}
+
+impl TlsConfig {
+    pub fn read_ca(&self) -> Result<Option<String>, UnreadableFile> {
+        self.ca_file.as_deref().map(read_file).transpose()
+    }
+
+    /// The client's certificate chain and its key.
+    pub fn read_identity(&self) -> Result<Option<(String, String)>, UnreadableFile> {
+        let (Some(cert), Some(key)) = (&self.cert_file, &self.key_file) else { return Ok(None) };
+        Ok(Some((read_file(cert)?, read_file(key)?)))
+    }
+}

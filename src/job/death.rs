@@ -1,0 +1,43 @@
+//! Why a job went to the dead letters.
+
+/// The value of a dead letter's `leasehold-reason` header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    /// Its handler said that no retry can help.
+    Rejected,
+    /// Its last attempt failed.
+    Exhausted,
+    /// No job took it, on any attempt.
+    Unrouted,
+    /// It lacks a value that a key or its id is made of.
+    Template,
+    /// It is past one of the config's bounds.
+    TooLarge,
+    /// It keeps killing the daemon.
+    Crashed,
+}
+
+impl Reason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Exhausted => "exhausted",
+            Self::Unrouted => "unrouted",
+            Self::Template => "template",
+            Self::TooLarge => "too_large",
+            Self::Crashed => "crashed",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Death {
+    pub reason: Reason,
+    pub error: String,
+}
+
+impl Death {
+    pub fn new(reason: Reason, error: impl ToString) -> Self {
+        Self { reason, error: error.to_string() }
+    }
+}
