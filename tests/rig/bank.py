@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rig.daemon import ROOT, Config
+from rig.rig import Rig
 
 FOLDER = ROOT / "examples" / "bank"
 ACCOUNTS = [f"a{number:02}" for number in range(20)]
@@ -46,3 +47,7 @@ def balances(made: Iterable[Transfer]) -> dict[str, int]:
         totals[f"account:{transfer['from']}"] -= transfer["amount"]
         totals[f"account:{transfer['to']}"] += transfer["amount"]
     return totals
+
+
+def stored_balances(rig: Rig) -> dict[str, int]:
+    return {key: rig.state(key) or 0 for key in balances([])}

@@ -110,6 +110,7 @@ class Proxy:
                 self._link(listener.accept()[0])
 
     def _link(self, client: socket.socket) -> None:
+        self.accepted += 1
         try:
             server = socket.create_connection(self._target)
         except OSError:
@@ -125,7 +126,6 @@ class Proxy:
                 if passes:
                     flow.open.set()
             self._links.append(link)
-            self.accepted += 1
 
     def __enter__(self) -> Self:
         return self
