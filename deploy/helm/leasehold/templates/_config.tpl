@@ -1,0 +1,177 @@
+{{/* From the values to the daemon's config. Templates that give a structure give it as JSON. */}}
+
+{{/* The config key that names the file of each entry of `secrets`. */}}
+{{- define "leasehold.secretFileKeys" -}}
+amqpPassword: amqp.password_file
+amqpCa: amqp.tls.ca_file
+amqpCert: amqp.tls.cert_file
+amqpKey: amqp.tls.key_file
+redisPassword: redis.password_file
+redisCa: redis.tls.ca_file
+redisCert: redis.tls.cert_file
+redisKey: redis.tls.key_file
+sentinelPassword: redis.sentinel.password_file
+consoleToken: console.token_file
+{{- end }}
+
+{{/*
+`config`, with the chart's defaults and with no secret; and `inline`, the secrets that were
+taken out of it, by their names in `secrets`.
+*/}}
+{{- define "leasehold.resolved" -}}
+{{- $config := deepCopy .Values.config }}
+{{- $_ := set $config "namespace" ($config.namespace | default (printf "%s.%s" .Release.Namespace .Release.Name)) }}
+{{- $_ = merge $config (dict "shutdown" (dict "drain" (include "leasehold.longestTimeout" $config))) }}
+{{- if .Values.console.enabled }}
+  {{- $_ = merge $config (dict "console" (dict "listen" (printf "127.0.0.1:%d" (int .Values.console.port)))) }}
+{{- end }}
+
+{{- $inline := dict }}
+{{- $sections := dict "amqpPassword" $config.amqp "redisPassword" $config.redis "sentinelPassword" ($config.redis).sentinel "consoleToken" $config.console }}
+{{- range $name, $section := $sections }}
+  {{- if $section }}
+    {{- $secret := include "leasehold.takeSecret" $section }}
+    {{- $replaced := or $section.password_file $section.token_file (get $.Values.secrets $name).name }}
+    {{- if and $secret (not $replaced) }}{{ $_ = set $inline $name $secret }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- /* A password that came with a replaced URL must not override the one in the Secret's URL. */}}
+{{- range $server := list "amqp" "redis" }}
+  {{- $given := get $.Values.config $server | default dict }}
+  {{- if and (get $.Values.secrets (print $server "Url")).name (not $given.password) }}
+    {{- $_ = unset $inline (print $server "Password") }}
+  {{- end }}
+{{- end }}
+
+{{- range $name, $key := include "leasehold.secretFileKeys" . | fromYaml }}
+  {{- if or (hasKey $inline $name) (get $.Values.secrets $name).name }}
+    {{- $setting := print "/etc/leasehold-secrets/" $name }}
+    {{- range splitList "." $key | reverse }}{{ $setting = dict . $setting }}{{ end }}
+    {{- $_ = mergeOverwrite $config $setting }}
+  {{- end }}
+{{- end }}
+{{- include "leasehold.refuseSecrets" $config }}
+{{- dict "config" $config "inline" $inline | toJson }}
+{{- end }}
+
+{{- define "leasehold.config" -}}
+{{ (include "leasehold.resolved" . | fromJson).config | toJson }}
+{{- end }}
+
+{{/* Removes a section's password or token, and the passwords of its URLs, and gives the one that counts. */}}
+{{- define "leasehold.takeSecret" -}}
+{{- $withPassword := `^\s*(\w+://[^:/]*):(.*)@([^@]*)$` }}
+{{- $urls := list }}
+{{- $passwords := list }}
+{{- range kindIs "slice" .url | ternary .url (list .url) | compact }}
+  {{- if regexMatch $withPassword . }}
+    {{- $passwords = append $passwords (regexReplaceAll $withPassword . "${2}" | include "leasehold.percentDecoded") }}
+  {{- end }}
+  {{- $urls = append $urls (regexReplaceAll $withPassword . "${1}@${3}" | replace "://@" "://") }}
+{{- end }}
+{{- if $urls }}{{ $_ := set . "url" (kindIs "slice" .url | ternary $urls (first $urls)) }}{{ end }}
+{{- if gt (len (uniq $passwords)) 1 }}
+  {{- fail "config: the URLs of one server have different passwords; give them one, in `password`" }}
+{{- end }}
+{{- $secret := .password | default .token | default (first $passwords) | default "" }}
+{{- if not (kindIs "string" $secret) }}{{ fail "config: a password or token must be text; put it in quotes" }}{{ end }}
+{{- $_ := unset . "password" }}
+{{- $_ = unset . "token" }}
+{{- $secret }}
+{{- end }}
+
+{{/* Helm decodes nothing but a URL's path, so all else that could end a path is encoded first. */}}
+{{- define "leasehold.percentDecoded" -}}
+{{- $path := regexReplaceAll "%25([0-9a-fA-F]{2})" (urlquery . | replace "+" "%20") "%${1}" }}
+{{- (urlParse (print "x://x/" $path)).path | trimPrefix "/" }}
+{{- end }}
+
+{{/* A handler's secrets have no file to move to, so those that can be recognised are refused. */}}
+{{- define "leasehold.refuseSecrets" -}}
+{{- $secretName := `(?i)(^|[_-])(authorization|cookie|\w*password|passwd|secret|token|(api|access|private|secret)[_-]?key)$` }}
+{{- range $name, $job := .jobs }}
+  {{- $handler := $job.handler | default dict }}
+  {{- $key := printf "config.jobs.%s.handler" $name }}
+  {{- $override := printf "LEASEHOLD__JOBS__%s__HANDLER" (upper $name) }}
+  {{- range $variable, $_ := $handler.env }}
+    {{- if regexMatch $secretName $variable }}
+      {{- fail (printf "%s.env.%s would land in a ConfigMap; set it from a Secret in `env`, which handlers inherit" $key $variable) }}
+    {{- end }}
+  {{- end }}
+  {{- range $header, $_ := $handler.headers }}
+    {{- if regexMatch $secretName $header }}
+      {{- fail (printf "%s.headers.%s would land in a ConfigMap; set %s__HEADERS__%s from a Secret in `env`" $key $header $override (upper $header)) }}
+    {{- end }}
+  {{- end }}
+  {{- if regexMatch `://[^:/"\s]*:[^/"\s]+@` (toJson $handler) }}
+    {{- fail (printf "%s has a URL with a password, which would land in a ConfigMap; set it from a Secret in `env`" $key) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A duration as the daemon reads it, such as "1h 30m", in whole seconds rounded up. */}}
+{{- define "leasehold.seconds" -}}
+{{- $units := dict
+  "nanos|nsec|ns" 1e-9 "usec|us|µs" 1e-6 "millis|msec|ms" 1e-3 "seconds?|secs?|s" 1 "minutes?|mins?|m" 60
+  "hours?|hrs?|h" 3600 "days?|d" 86400 "weeks?|wks?|w" 604800 "months?" 2630016 "years?|yrs?|y" 31557600 }}
+{{- $text := toString . | lower | nospace }}
+{{- $part := `([0-9]+(?:\.[0-9]+)?)([a-zµ]+)` }}
+{{- $problem := printf "config: %q is not a duration; give it a unit, as in \"250ms\", \"30s\" or \"1h 30m\"" (toString .) }}
+{{- if not (regexMatch (printf "^(0|(%s)+)$" $part) $text) }}{{ fail $problem }}{{ end }}
+{{- $total := 0.0 }}
+{{- range regexFindAll $part $text -1 }}
+  {{- $unit := regexReplaceAll $part . "${2}" }}
+  {{- $size := 0 }}
+  {{- range $names, $seconds := $units }}
+    {{- if regexMatch (printf "^(%s)$" $names) $unit }}{{ $size = $seconds }}{{ end }}
+  {{- end }}
+  {{- if not $size }}{{ fail $problem }}{{ end }}
+  {{- $total = addf $total (mulf (regexReplaceAll $part . "${1}") $size) }}
+{{- end }}
+{{- ceil $total | int64 }}
+{{- end }}
+
+{{/* Of a config. The two durations are the daemon's defaults for a timeout and for the drain. */}}
+{{- define "leasehold.longestTimeout" -}}
+{{- $longest := 0 }}
+{{- range .jobs }}{{ $longest = max $longest (include "leasehold.seconds" (.timeout | default "5m")) }}{{ end }}
+{{- $longest | default 25 }}s
+{{- end }}
+
+{{/* The daemon exits within 5 s of the drain's end; a sidecar has the other five. */}}
+{{- define "leasehold.gracePeriod" -}}
+{{ include "leasehold.seconds" (include "leasehold.config" . | fromJson).shutdown.drain | add 10 }}
+{{- end }}
+
+{{/* Not empty if the daemon connects to Redis. */}}
+{{- define "leasehold.usesRedis" -}}
+{{- $config := include "leasehold.config" . | fromJson }}
+{{- $uses := or (hasKey $config "redis") .Values.secrets.redisUrl.name }}
+{{- range $config.jobs }}
+  {{- $remember := .remember | default (empty .id | ternary "0s" "1h") | include "leasehold.seconds" }}
+  {{- $uses = or $uses .write .read .limit (ne $remember "0") }}
+{{- end }}
+{{- if $uses }}true{{ end }}
+{{- end }}
+
+{{/*
+Changes when a pod must restart to follow the values. It leaves out the keys that the daemon
+reloads (src/config/reload.rs), and the passwords, which it reads for each connection.
+*/}}
+{{- define "leasehold.restartChecksum" -}}
+{{- $resolved := include "leasehold.resolved" . | fromJson }}
+{{- $fixed := omit $resolved.config "pool" "locks" }}
+{{- $_ := set $fixed "log" (omit ($fixed.log | default dict) "level") }}
+{{- range $name, $job := $fixed.jobs }}
+  {{- $_ = set $fixed.jobs $name (omit $job "concurrency" "timeout" "retry" "limit" "lease" "max_wait" "remember" "state_expiry") }}
+{{- end }}
+{{- list $fixed (include "leasehold.usesRedis" .) $resolved.inline.consoleToken .Values.handlerFiles | toJson | sha256sum }}
+{{- end }}
+
+{{- define "leasehold.adminPort" -}}
+{{- $listen := (.Values.config.admin).listen | default "0.0.0.0:9464" }}
+{{- if not (regexMatch `^(0\.0\.0\.0|\[::\]):[1-9][0-9]*$` $listen) }}
+  {{- fail "config.admin.listen: probes must reach it; write 0.0.0.0:PORT or [::]:PORT" }}
+{{- end }}
+{{- splitList ":" $listen | last }}
+{{- end }}

@@ -1,0 +1,94 @@
+{{/* What the pods of workers, schedules and the test have in common. */}}
+
+{{- define "leasehold.podSpec" -}}
+serviceAccountName: {{ include "leasehold.serviceAccountName" . | quote }}
+automountServiceAccountToken: {{ .Values.serviceAccount.automountToken }}
+enableServiceLinks: false
+securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- with get $.Values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+volumes:
+  - name: config
+    configMap:
+      name: {{ include "leasehold.fullname" . }}
+  - name: tmp
+    emptyDir: {}
+  {{- with include "leasehold.secretSources" . }}
+  - name: secrets
+    projected:
+      sources: {{- . | nindent 8 }}
+  {{- end }}
+  {{- if .Values.handlerFiles }}
+  - name: handlers
+    configMap:
+      name: {{ include "leasehold.fullname" . }}-handlers
+      defaultMode: 365 # r-xr-xr-x
+  {{- end }}
+  {{- with .Values.volumes }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- define "leasehold.secretSources" -}}
+{{- $sources := list }}
+{{- if (include "leasehold.resolved" . | fromJson).inline }}
+  {{- $sources = append $sources (dict "secret" (dict "name" (include "leasehold.fullname" .))) }}
+{{- end }}
+{{- range $file, $_ := include "leasehold.secretFileKeys" . | fromYaml }}
+  {{- $from := get $.Values.secrets $file }}
+  {{- if $from.name }}
+    {{- $items := list (dict "key" $from.key "path" $file) }}
+    {{- $sources = append $sources (dict "secret" (dict "name" $from.name "items" $items)) }}
+  {{- end }}
+{{- end }}
+{{- with $sources }}{{ toYaml . }}{{ end }}
+{{- end }}
+
+{{/* A container that runs a subcommand. Ends with `env`, so that its user can add to that. */}}
+{{- define "leasehold.container" -}}
+image: {{ include "leasehold.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- if .Values.handlerFiles }}
+workingDir: /handlers
+{{- end }}
+volumeMounts:
+  {{- /* Whole folders, as a file that is mounted by subPath is never updated. */}}
+  - {name: config, mountPath: /etc/leasehold, readOnly: true}
+  - {name: tmp, mountPath: /tmp}
+  {{- if include "leasehold.secretSources" . }}
+  - {name: secrets, mountPath: /etc/leasehold-secrets, readOnly: true}
+  {{- end }}
+  {{- if .Values.handlerFiles }}
+  - {name: handlers, mountPath: /handlers, readOnly: true}
+  {{- end }}
+  {{- with .Values.volumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with .Values.envFrom }}
+envFrom: {{- toYaml . | nindent 2 }}
+{{- end }}
+env:
+  - {name: LEASEHOLD_CONFIG, value: /etc/leasehold/leasehold.yaml}
+  {{- range $variable, $from := dict "LEASEHOLD__AMQP__URL" .Values.secrets.amqpUrl "LEASEHOLD__REDIS__URL" .Values.secrets.redisUrl }}
+  {{- if $from.name }}
+  - name: {{ $variable }}
+    valueFrom:
+      secretKeyRef: {{- toYaml $from | nindent 8 }}
+  {{- end }}
+  {{- end }}
+  {{- with .Values.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{/* For a command that ends within seconds. */}}
+{{- define "leasehold.commandResources" -}}
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+  limits: {cpu: 500m, memory: 128Mi}
+{{- end }}

@@ -1,0 +1,48 @@
+{{- range $name, $schedule := .Values.schedules }}
+{{- if not (hasKey ($.Values.config.jobs | default dict) .job) }}
+  {{- fail (printf "schedules.%s.job: config.jobs has no job %q" $name .job) }}
+{{- end }}
+{{- $cronJob := printf "%s-%s" (include "leasehold.fullname" $) $name }}
+{{- /* Kubernetes allows 52 characters; the digest keeps shortened names apart. */}}
+{{- if gt (len $cronJob) 52 }}
+  {{- $cronJob = printf "%s-%s" (trunc 43 $cronJob | trimSuffix "-") (sha256sum $cronJob | trunc 8) }}
+{{- end }}
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: {{ $cronJob }}
+  {{- include "leasehold.metadata" $ | nindent 2 }}
+spec:
+  {{- pick $schedule "schedule" "timeZone" "suspend" "startingDeadlineSeconds" | toYaml | nindent 2 }}
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      template:
+        metadata:
+          labels:
+            {{- include "leasehold.releaseLabels" $ | nindent 12 }}
+            app.kubernetes.io/component: schedule
+            {{- with $.Values.podLabels }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+        spec:
+          restartPolicy: OnFailure
+          {{- include "leasehold.podSpec" $ | nindent 10 }}
+          containers:
+            - name: enqueue
+              args:
+                - enqueue
+                # The Job's name holds the scheduled time, so a second try sends the same id.
+                - --id=$(SCHEDULED_RUN)
+                - --
+                - {{ quote .job }}
+                {{- /* Kubernetes expands $(NAME) in arguments, and reads $$ as $. */}}
+                - {{ hasKey . "payload" | ternary .payload dict | toJson | replace "$" "$$" | toJson }}
+              {{- include "leasehold.commandResources" $ | nindent 14 }}
+              {{- include "leasehold.container" $ | nindent 14 }}
+                - name: SCHEDULED_RUN
+                  valueFrom:
+                    fieldRef:
+                      fieldPath: metadata.labels['batch.kubernetes.io/job-name']
+{{- end }}

@@ -1,0 +1,49 @@
+{{- if .Values.keda.enabled }}
+{{- $name := include "leasehold.fullname" . }}
+{{- $queues := list }}
+{{- range .Values.config.jobs }}{{ $queues = append $queues .queue }}{{ end }}
+{{- if not $queues }}{{ fail "keda: there is no queue to watch; add a job to config.jobs" }}{{ end }}
+{{- with .Values.keda }}
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: {{ $name }}
+  {{- include "leasehold.metadata" $ | nindent 2 }}
+spec:
+  secretTargetRef:
+    - parameter: host
+      name: {{ required "keda.managementUrl.name: name a Secret that holds the URL of RabbitMQ's management API" .managementUrl.name | quote }}
+      key: {{ quote .managementUrl.key }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: {{ $name }}
+  {{- include "leasehold.metadata" $ | nindent 2 }}
+spec:
+  scaleTargetRef:
+    name: {{ $name }}
+  minReplicaCount: {{ .minReplicas }}
+  maxReplicaCount: {{ .maxReplicas }}
+  pollingInterval: {{ .pollingInterval }}
+  cooldownPeriod: {{ .cooldownPeriod }}
+  {{- with .behavior }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior: {{- toYaml . | nindent 8 }}
+  {{- end }}
+  triggers:
+    {{- range uniq $queues }}
+    - type: rabbitmq
+      metadata:
+        # Over AMQP, KEDA sees ready messages only, and would scale busy workers away.
+        protocol: http
+        excludeUnacknowledged: "false"
+        mode: QueueLength
+        queueName: {{ quote . }}
+        value: {{ int $.Values.keda.jobsPerReplica | quote }}
+      authenticationRef:
+        name: {{ $name }}
+    {{- end }}
+{{- end }}
+{{- end }}

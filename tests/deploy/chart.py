@@ -1,0 +1,73 @@
+"""Renders the chart with Helm, and looks into the result."""
+
+import base64
+import json
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from rig import ROOT
+
+CHART = ROOT / "deploy" / "helm" / "leasehold"
+EXAMPLES = sorted((CHART.parent / "examples").glob("*.yaml"))
+
+Values = dict[str, Any]
+Manifest = dict[str, Any]
+
+
+@dataclass
+class Rendered:
+    manifests: list[Manifest]
+
+    def all(self, kind: str) -> list[Manifest]:
+        return [each for each in self.manifests if each["kind"] == kind]
+
+    def one(self, kind: str) -> Manifest:
+        (manifest,) = self.all(kind)
+        return manifest
+
+    @property
+    def config_text(self) -> str:
+        (text,) = filter(
+            None, (each["data"].get("leasehold.yaml") for each in self.all("ConfigMap"))
+        )
+        return str(text)
+
+    @property
+    def config(self) -> Any:
+        return yaml.safe_load(self.config_text)
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        data = (item for secret in self.all("Secret") for item in secret["data"].items())
+        return {name: base64.b64decode(value).decode() for name, value in data}
+
+    @property
+    def worker(self) -> Any:
+        """The Deployment's pod template: Kubernetes replaces the pods when this changes."""
+        return self.one("Deployment")["spec"]["template"]
+
+    @property
+    def pods(self) -> list[Manifest]:
+        jobs = [each["spec"]["jobTemplate"]["spec"]["template"] for each in self.all("CronJob")]
+        return [self.worker, *jobs, *self.all("Pod")]
+
+
+def helm(*arguments: str, values: Values) -> subprocess.CompletedProcess[str]:
+    command = ["helm", *arguments, str(CHART), "--namespace", "shop", "--values", "-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(values: Values) -> Rendered:
+    """As the release `bank` in the namespace `shop`."""
+    done = helm("template", "bank", values=values)
+    assert done.returncode == 0, done.stderr
+    return Rendered([each for each in yaml.safe_load_all(done.stdout) if each])
+
+
+def refusal(values: Values) -> str:
+    done = helm("template", "bank", values=values)
+    assert done.returncode != 0, "the chart took these values"
+    return done.stderr
