@@ -1,0 +1,114 @@
+//! A circuit breaker: it holds calls back while the handler cannot be reached.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+use tracing::{info, warn};
+
+use crate::backoff::doubled;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// The pause after so many failures in a row.
+pub(super) fn backoff(failures: u32) -> Duration {
+    doubled(FIRST_PAUSE, LONGEST_PAUSE, failures.saturating_sub(1))
+}
+
+/// After a pause every call goes ahead, and the first to fail starts a longer one. A single trial
+/// call would hold the others back for as long as its job runs.
+pub(super) struct Breaker {
+    outage: Mutex<Option<Outage>>,
+    /// The longest that a call takes to find the handler unreachable.
+    time_to_fail: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Outage {
+    pauses: u32,
+    paused_until: Instant,
+}
+
+impl Breaker {
+    pub fn new(time_to_fail: Duration) -> Self {
+        Self { outage: Mutex::new(None), time_to_fail }
+    }
+
+    /// An outage is over once a call gets through, or none has failed since the last pause.
+    pub fn is_up(&self) -> bool {
+        self.outage
+            .lock()
+            .is_none_or(|outage| outage.paused_until + self.time_to_fail < Instant::now())
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused_until().is_some()
+    }
+
+    fn paused_until(&self) -> Option<Instant> {
+        self.outage.lock().map(|outage| outage.paused_until).filter(|&until| until > Instant::now())
+    }
+
+    pub async fn ready(&self) {
+        while let Some(until) = self.paused_until() {
+            sleep_until(until).await;
+        }
+    }
+
+    /// A call could not reach the handler.
+    pub fn trip(&self, error: &str) {
+        let now = Instant::now();
+        let mut outage = self.outage.lock();
+        // Calls that fail together count once.
+        if outage.is_some_and(|outage| outage.paused_until > now) {
+            return;
+        }
+        let pauses = outage.map_or(1, |outage| outage.pauses.saturating_add(1));
+        let pause = backoff(pauses);
+        *outage = Some(Outage { pauses, paused_until: now + pause });
+        drop(outage);
+        warn!(
+            error,
+            pause_ms = pause.as_millis() as u64,
+            "the handler is down; its jobs wait, and spend no attempt"
+        );
+    }
+
+    /// A call reached the handler.
+    pub fn reset(&self) {
+        if self.outage.lock().take().is_some() {
+            info!("the handler is up again");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn pauses_double_up_to_a_ceiling_and_calls_that_fail_together_count_once() {
+        let breaker = Breaker::new(Duration::from_secs(1));
+        for full in [100, 200, 400, 800, 1600, 3200, 5000, 5000] {
+            let start = Instant::now();
+            breaker.trip("refused");
+            breaker.trip("refused");
+            breaker.ready().await;
+            assert!(!breaker.is_up() && !breaker.is_paused());
+            assert!((full / 2..=full + 1).contains(&start.elapsed().as_millis()), "{full}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_ends_with_a_success_or_when_nothing_fails_any_more() {
+        let breaker = Breaker::new(Duration::from_secs(1));
+        breaker.trip("refused");
+        breaker.reset();
+        assert!(breaker.is_up() && !breaker.is_paused());
+
+        breaker.trip("refused");
+        tokio::time::advance(Duration::from_secs(2)).await;
+        assert!(breaker.is_up());
+    }
+}

@@ -1,0 +1,197 @@
+//! The `exec` handler: one run of a command for each job.
+
+use std::borrow::Cow;
+use std::io;
+use std::pin::pin;
+use std::process::Stdio;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::FutureExt;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{ChildStdin, Command};
+use tracing::info;
+
+use super::breaker::Breaker;
+use super::child::{Exit, Group, LONGEST_LOG_LINE, Line, Output, Program, Stream, Tail, printable};
+use super::{Ending, Stop, protocol};
+use crate::config::{HandlerConfig, Input, Size};
+use crate::job::{Document, Done, Reply};
+
+/// `EX_DATAERR` of sysexits.h.
+const BAD_INPUT: u16 = 65;
+
+pub(crate) struct Exec {
+    program: Program,
+    input: Input,
+    reject_on: Vec<u16>,
+    reply_bound: Size,
+    /// Open while the command cannot be started, as when the machine is out of processes.
+    pub(super) breaker: Breaker,
+}
+
+impl Exec {
+    pub(super) fn new(config: &HandlerConfig, reply_bound: Size) -> Result<Self, String> {
+        Ok(Self {
+            program: Program::find(config)?,
+            input: config.input.unwrap_or_default(),
+            reject_on: config.reject_on.clone().unwrap_or_else(|| vec![BAD_INPUT]),
+            reply_bound,
+            breaker: Breaker::new(Duration::from_secs(1)),
+        })
+    }
+
+    pub(super) async fn call(&self, document: Document, stop: Stop) -> Ending {
+        if self.breaker.is_paused() {
+            return Ending::Unavailable;
+        }
+        let reply_bound = (self.input == Input::Job).then_some(self.reply_bound.0);
+        let (mut group, output) =
+            match Group::spawn(self.command(&document), reply_bound.unwrap_or(LONGEST_LOG_LINE)) {
+                Ok(started) => started,
+                Err(cause) => return self.not_started(&cause),
+            };
+        self.breaker.reset();
+
+        let mut transcript = Transcript { reply_bound, ..Transcript::default() };
+        match transcript.follow(&mut group, output, &self.stdin(&document), stop).await {
+            Ok(exit) => self.judge(exit, transcript),
+            Err(TooLarge) => {
+                group.kill().await;
+                Ending::failed(protocol::too_large(self.reply_bound))
+            }
+        }
+    }
+
+    fn command(&self, document: &Document) -> Command {
+        let mut command = self.program.command();
+        let facts = [
+            ("LEASEHOLD_JOB", Some(document.job.to_string())),
+            // NUL is the one character that a variable cannot hold.
+            ("LEASEHOLD_JOB_ID", Some(document.id.replace('\0', "%00"))),
+            ("LEASEHOLD_ATTEMPT", Some(document.attempt.to_string())),
+            ("LEASEHOLD_FENCE", document.fence.map(|fence| fence.to_string())),
+            ("TRACEPARENT", document.traceparent.clone().filter(|text| !text.contains('\0'))),
+        ];
+        for (name, value) in facts {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        if self.input == Input::Argument {
+            command.arg(BASE64_STANDARD.encode(&document.message.body));
+        }
+        command.stdin(Stdio::piped());
+        command
+    }
+
+    fn stdin<'a>(&self, document: &'a Document) -> Cow<'a, [u8]> {
+        match self.input {
+            Input::Body => Cow::Borrowed(&document.message.body),
+            Input::Job => {
+                let mut line = protocol::encode_document(document, 1);
+                line.push(b'\n');
+                Cow::Owned(line)
+            }
+            Input::Argument => Cow::Borrowed(&[]),
+        }
+    }
+
+    fn not_started(&self, cause: &io::Error) -> Ending {
+        let error = self.program.cannot_start(cause);
+        if cause.kind() == io::ErrorKind::ArgumentListTooLong {
+            let error = format!("{error}; a body of 96KiB or more needs input = \"body\"");
+            return Ending::Replied(Reply::Reject { error });
+        }
+        self.breaker.trip(&error);
+        Ending::Unavailable
+    }
+
+    fn judge(&self, exit: Exit, mut transcript: Transcript) -> Ending {
+        let reply = transcript.take_reply();
+        let error = || transcript.tail.after(format_args!("the command {exit}"));
+        match exit.code() {
+            _ if exit.stopped => Ending::Stopped { hint: transcript.tail.clause() },
+            Some(0) => Ending::Replied(reply),
+            Some(code) if self.reject_on.iter().any(|&listed| i32::from(listed) == code) => {
+                Ending::Replied(Reply::Reject { error: error() })
+            }
+            _ => Ending::failed(error()),
+        }
+    }
+}
+
+/// What one run printed.
+#[derive(Default)]
+struct Transcript {
+    /// Set where stdout may hold a reply, and so is kept until the command ends.
+    reply_bound: Option<usize>,
+    stdout: Vec<u8>,
+    tail: Tail,
+}
+
+struct TooLarge;
+
+impl Transcript {
+    /// Feeds the command and reads from it at once, since either pipe can fill, until its group is gone.
+    async fn follow(
+        &mut self,
+        group: &mut Group,
+        mut output: Output,
+        input: &[u8],
+        stop: Stop,
+    ) -> Result<Exit, TooLarge> {
+        let mut feeding = pin!(feed(group.take_stdin(), input).fuse());
+        let mut ending = pin!(group.wait(stop));
+        let exit = loop {
+            tokio::select! {
+                biased;
+                exit = &mut ending => break exit,
+                () = &mut feeding => {}
+                Some(line) = output.next() => self.record(&line)?,
+            }
+        };
+        while let Some(line) = output.next_left().await {
+            self.record(&line)?;
+        }
+        Ok(exit)
+    }
+
+    fn record(&mut self, line: &Line) -> Result<(), TooLarge> {
+        match self.reply_bound.filter(|_| line.stream == Stream::Stdout) {
+            Some(bound) if self.stdout.len() + line.bytes.len() > bound => return Err(TooLarge),
+            Some(_) => self.stdout.extend(line.bytes.iter().chain(b"\n")),
+            None => self.log(line.stream, &line.bytes),
+        }
+        Ok(())
+    }
+
+    fn log(&mut self, stream: Stream, line: &[u8]) {
+        let text = printable(line);
+        if !text.is_empty() {
+            info!(stream = stream.name(), "{text}");
+            self.tail.push(&text);
+        }
+    }
+
+    /// The reply on stdout. What stands around it is logged.
+    fn take_reply(&mut self) -> Reply {
+        let stdout = std::mem::take(&mut self.stdout);
+        if stdout.is_empty() {
+            return Reply::Done(Done::new());
+        }
+        let (reply, place) = protocol::read_output(&stdout);
+        for other in [&stdout[..place.start], &stdout[place.end..]] {
+            other.split(|&byte| byte == b'\n').for_each(|line| self.log(Stream::Stdout, line));
+        }
+        reply
+    }
+}
+
+async fn feed(stdin: Option<ChildStdin>, input: &[u8]) {
+    if let Some(mut stdin) = stdin {
+        // A command need not read its input.
+        let _ = stdin.write_all(input).await;
+    }
+}

@@ -1,0 +1,10 @@
+//! What handlers are sent and what they answer, as JSON.
+
+mod document;
+mod reply;
+
+pub(crate) use document::encode_document;
+pub(super) use reply::{Heard, read_line, read_output, seq_of_reply, too_large};
+
+#[cfg(test)]
+mod tests;
