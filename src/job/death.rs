@@ -15,6 +15,8 @@ pub(crate) enum Reason {
     TooLarge,
     /// It keeps killing the daemon.
     Crashed,
+    /// Not a job, but the headers of one whose dead letter had no room for them.
+    Headers,
 }
 
 impl Reason {
@@ -26,6 +28,7 @@ impl Reason {
             Self::Template => "template",
             Self::TooLarge => "too_large",
             Self::Crashed => "crashed",
+            Self::Headers => "headers",
         }
     }
 }

@@ -53,6 +53,8 @@ pub(crate) struct Trail {
     pub awaited: bool,
     /// When the message was meant to become ready.
     pub due: Option<SystemTime>,
+    /// The span that made this copy.
+    pub traceparent: Option<String>,
 }
 
 impl Message {

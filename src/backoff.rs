@@ -1,0 +1,56 @@
+//! Waits that double, with jitter so that replicas do not try again in step.
+
+use std::time::Duration;
+
+/// The wait after `failures` earlier ones: `first` doubled for each, up to `longest`, less up to half.
+pub(crate) fn doubled(first: Duration, longest: Duration, failures: u32) -> Duration {
+    let full = first.saturating_mul(2_u32.saturating_pow(failures)).min(longest);
+    full.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+pub(crate) struct Backoff {
+    first: Duration,
+    longest: Duration,
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, failures: 0 }
+    }
+
+    /// For trying a server again.
+    pub fn reconnecting() -> Self {
+        Self::new(Duration::from_millis(50), Duration::from_secs(2))
+    }
+
+    pub fn next(&mut self) -> Duration {
+        self.failures = self.failures.saturating_add(1);
+        doubled(self.first, self.longest, self.failures - 1)
+    }
+
+    pub fn reset(&mut self) {
+        self.failures = 0;
+    }
+
+    /// True for the first failure and now and then after it, so that an outage does not flood the log.
+    pub fn is_worth_a_warning(&self) -> bool {
+        self.failures == 2 || self.failures.is_multiple_of(20)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_double_up_to_the_longest_with_jitter_down_to_half() {
+        for (failures, full) in [(0, 1), (1, 2), (3, 8), (10, 600), (u32::MAX, 600)] {
+            let wait = doubled(Duration::from_secs(1), Duration::from_secs(600), failures);
+            assert!(
+                (Duration::from_secs(full) / 2..=Duration::from_secs(full)).contains(&wait),
+                "{wait:?}"
+            );
+        }
+    }
+}

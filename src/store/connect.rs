@@ -1,0 +1,223 @@
+//! Finding the Redis node that has our namespace, and connecting to it.
+//!
+//! A namespace lives in one Cluster slot, so one node is all that we ever talk to, whether Redis
+//! runs alone, under Sentinel or as a Cluster.
+
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{
+    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
+    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, TlsCertificates,
+};
+use tokio::sync::mpsc;
+
+use super::StoreError;
+use crate::config::{RedisConfig, Secret, SecretUrl, SentinelConfig, TlsConfig};
+
+/// How long Redis may take to accept a connection or to answer before we take it for silent.
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+/// Sentinels are many, so a silent one is given up on sooner.
+const SENTINEL_PATIENCE: Duration = Duration::from_secs(1);
+
+type Address = (String, u16);
+
+/// A node, with all that is needed to log in to it.
+pub(super) struct Node {
+    client: Client,
+    pub address: Address,
+}
+
+fn address_of(url: &SecretUrl, default_port: u16) -> Address {
+    (url.host().to_owned(), url.expose().port().unwrap_or(default_port))
+}
+
+fn unavailable(problem: impl std::fmt::Display) -> StoreError {
+    StoreError::Unavailable(problem.to_string())
+}
+
+impl Node {
+    /// The node at `address`, with the scheme, login and database of `url`.
+    fn new(
+        url: &SecretUrl,
+        address: Address,
+        password: Option<Secret>,
+        tls: &TlsConfig,
+    ) -> Result<Self, StoreError> {
+        let database = url.path().parse().unwrap_or(0);
+        let mut login =
+            RedisConnectionInfo::default().set_protocol(ProtocolVersion::RESP3).set_db(database);
+        if let Some(username) = url.username() {
+            login = login.set_username(username);
+        }
+        if let Some(password) = password.or_else(|| url.password()) {
+            login = login.set_password(password.expose());
+        }
+        let info = |address: ConnectionAddr| {
+            let tcp = TcpSettings::default().set_nodelay(true);
+            address
+                .into_connection_info()
+                .map(|info| info.set_redis_settings(login).set_tcp_settings(tcp))
+        };
+        let (host, port) = address.clone();
+        let client = if url.expose().scheme() == "rediss" {
+            let identity = tls.read_identity()?;
+            let certificates = TlsCertificates {
+                root_cert: tls.read_ca()?.map(String::into_bytes),
+                client_tls: identity.map(|(cert, key)| ClientTlsConfig {
+                    client_cert: cert.into(),
+                    client_key: key.into(),
+                }),
+            };
+            Client::build_with_tls(
+                info(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })?,
+                certificates,
+            )?
+        } else {
+            Client::open(info(ConnectionAddr::Tcp(host, port))?)?
+        };
+        Ok(Self { client, address })
+    }
+
+    /// The primary that holds `key`, and a connection to it. The URLs are tried in turn.
+    pub async fn find(
+        config: &RedisConfig,
+        key: &str,
+    ) -> Result<(Self, MultiplexedConnection), StoreError> {
+        let mut failure = unavailable("redis.url is empty");
+        for url in config.url.iter() {
+            match Self::find_from(config, url, key).await {
+                Ok(found) => return Ok(found),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn find_from(
+        config: &RedisConfig,
+        url: &SecretUrl,
+        key: &str,
+    ) -> Result<(Self, MultiplexedConnection), StoreError> {
+        let mut address = match &config.sentinel {
+            Some(sentinel) => Sentinels::new(sentinel, &config.tls).primary().await?,
+            None => address_of(url, 6379),
+        };
+        for _redirect in 0..3 {
+            let node = Self::new(url, address, config.read_password()?, &config.tls)?;
+            let mut connection = node.connect(AsyncConnectionConfig::new(), PATIENCE).await?;
+            // A write, so that a Cluster redirects it and a replica refuses it; it changes nothing.
+            let Err(error) = redis::cmd("HDEL").arg(key).arg("").exec_async(&mut connection).await
+            else {
+                return Ok((node, connection));
+            };
+            address =
+                match error.redirect_node().and_then(|(target, _slot)| target.rsplit_once(':')) {
+                    // An empty host means the one that answered.
+                    Some(("", port)) => (node.address.0, port.parse().map_err(unavailable)?),
+                    Some((host, port)) => (host.to_owned(), port.parse().map_err(unavailable)?),
+                    None => return Err(node.blame(error)),
+                };
+        }
+        Err(unavailable("the Cluster's nodes do not agree on who has this namespace's slot"))
+    }
+
+    fn blame(&self, error: redis::RedisError) -> StoreError {
+        unavailable(format_args!("{}:{}: {error}", self.address.0, self.address.1))
+    }
+
+    async fn connect(
+        &self,
+        options: AsyncConnectionConfig,
+        patience: Duration,
+    ) -> Result<MultiplexedConnection, StoreError> {
+        let options =
+            options.set_connection_timeout(Some(patience)).set_response_timeout(Some(patience));
+        self.client
+            .get_multiplexed_async_connection_with_config(&options)
+            .await
+            .map_err(|error| self.blame(error))
+    }
+
+    /// Subscribes on a connection of its own: Redis drops a subscriber whose replies pile up.
+    pub async fn subscribe(&self, channel: &str) -> Result<Subscription, StoreError> {
+        let (sender, pushes) = mpsc::unbounded_channel();
+        let mut connection =
+            self.connect(AsyncConnectionConfig::new().set_push_sender(sender), PATIENCE).await?;
+        redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await?;
+        Ok(Subscription { connection, messages: Messages(pushes) })
+    }
+}
+
+pub(super) struct Subscription {
+    pub connection: MultiplexedConnection,
+    pub messages: Messages,
+}
+
+pub(super) struct Messages(mpsc::UnboundedReceiver<PushInfo>);
+
+impl Messages {
+    /// The next message. Cancel safe.
+    pub async fn next(&mut self) -> Result<Vec<u8>, StoreError> {
+        while let Some(PushInfo { kind, mut data }) = self.0.recv().await {
+            match (kind, data.pop()) {
+                (PushKind::SMessage, Some(redis::Value::BulkString(message))) => {
+                    return Ok(message);
+                }
+                (PushKind::Disconnection | PushKind::SUnsubscribe, _) => break,
+                _ => {}
+            }
+        }
+        Err(unavailable("the connection was closed"))
+    }
+}
+
+/// The sentinels, with a connection to the last one that answered.
+pub(super) struct Sentinels<'a> {
+    config: &'a SentinelConfig,
+    tls: &'a TlsConfig,
+    connection: Option<MultiplexedConnection>,
+}
+
+impl<'a> Sentinels<'a> {
+    pub fn new(config: &'a SentinelConfig, tls: &'a TlsConfig) -> Self {
+        Self { config, tls, connection: None }
+    }
+
+    pub async fn primary(&mut self) -> Result<Address, StoreError> {
+        if let Some(connection) = self.connection.take()
+            && let Ok(address) = self.ask(connection).await
+        {
+            return Ok(address);
+        }
+        let mut failure = unavailable("redis.sentinel.url is empty");
+        for url in self.config.url.iter() {
+            let node =
+                Node::new(url, address_of(url, 26379), self.config.read_password()?, self.tls)?;
+            let asked = async {
+                self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_PATIENCE).await?).await
+            };
+            match asked.await {
+                Ok(address) => return Ok(address),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    async fn ask(&mut self, mut connection: MultiplexedConnection) -> Result<Address, StoreError> {
+        let name = &self.config.name;
+        let address: Option<Address> = redis::cmd("SENTINEL")
+            .arg("GET-MASTER-ADDR-BY-NAME")
+            .arg(name)
+            .query_async(&mut connection)
+            .await?;
+        self.connection = Some(connection);
+        address.ok_or_else(|| {
+            unavailable(format_args!(
+                "Sentinel knows no primary named {name:?}; check redis.sentinel.name"
+            ))
+        })
+    }
+}

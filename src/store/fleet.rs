@@ -1,0 +1,68 @@
+//! What replicas and the operator tell each other: reports one way, orders the other.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::Script;
+
+use super::wire::milliseconds;
+use super::{Store, StoreError};
+
+static HEARTBEAT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("lua/heartbeat.lua")));
+
+/// A replica that has not reported for this long is taken for gone.
+const REPORT_LIFE: Duration = Duration::from_secs(5);
+
+/// How a job is named in the lock table and among the cancelled. A job's name holds no space.
+pub(crate) fn job_label(job: &str, id: &str) -> String {
+    [job, " ", id].concat()
+}
+
+/// The operator's standing orders. Whoever changes them sets the meta hash's `orders` to a new value.
+#[derive(Debug, Default)]
+pub(crate) struct Orders {
+    version: String,
+    /// Queues.
+    pub paused: HashSet<String>,
+    /// Job labels.
+    pub cancelled: HashSet<String>,
+}
+
+impl Store {
+    fn report_key(&self, session: &str) -> String {
+        self.key(format_args!("replica:{session}"))
+    }
+
+    /// Publishes this replica's report. Returns the orders, if they are not the `known` ones.
+    pub async fn heartbeat(
+        &self,
+        report: &str,
+        known: &Orders,
+    ) -> Result<Option<Orders>, StoreError> {
+        let session = self.session_id();
+        let keys = [
+            self.key("meta"),
+            self.key("replicas"),
+            self.report_key(session),
+            self.key("paused"),
+            self.key("cancelled"),
+        ];
+        let mut script = HEARTBEAT.key(&keys);
+        script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(&known.version);
+        let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
+        Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))
+    }
+
+    /// Takes this replica off the list, as it exits.
+    pub async fn sign_off(&self) -> Result<(), StoreError> {
+        let session = self.session_id();
+        self.query(redis::pipe().del(self.report_key(session)).zrem(self.key("replicas"), session))
+            .await
+    }
+
+    pub async fn is_reporting(&self, session: &str) -> Result<bool, StoreError> {
+        self.query(redis::pipe().exists(self.report_key(session))).await.map(|(exists,)| exists)
+    }
+}

@@ -1,0 +1,20 @@
+-- Publishes a replica's report, and reads the operator's orders if they have changed.
+--
+-- KEYS     meta, replicas, this replica's report, paused, cancelled
+-- ARGV     session, report, its life (ms), the version of the orders that the replica has
+-- Returns  nil, or { version, paused queues, cancelled jobs }
+
+local clock = redis.call("TIME")
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- A first write that cannot grow Redis lets the rest through when it is out of memory.
+redis.call("ZREMRANGEBYSCORE", KEYS[2], "-inf", now)
+redis.call("ZADD", KEYS[2], now + ARGV[3], ARGV[1])
+redis.call("PEXPIRE", KEYS[2], ARGV[3])
+redis.call("SET", KEYS[3], ARGV[2], "PX", ARGV[3])
+
+local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[5], "-inf", now) > 0
+if lapsed then redis.call("HSET", KEYS[1], "orders", now) end
+local version = redis.call("HGET", KEYS[1], "orders") or "none"
+if version == ARGV[4] then return nil end
+return { version, redis.call("SMEMBERS", KEYS[4]), redis.call("ZRANGE", KEYS[5], 0, -1) }
