@@ -1,9 +1,57 @@
-//! A worker daemon.
+//! Jobs from RabbitMQ, run under leased read/write locks in Redis, with their state committed once.
+//!
+//! The `leasehold` command runs handlers written in any language. This library is for the rest:
+//!
+//! - [`main`] is that whole command with your own Rust [`Handlers`] built in.
+//! - [`Daemon`] runs the worker inside a program that has its own `main`.
+//! - [`Client`] enqueues jobs, reads and sets state, and takes the same locks as jobs do.
+//!
+//! ```no_run
+//! use leasehold::{Done, Handlers, Job};
+//!
+//! fn main() -> std::process::ExitCode {
+//!     // In the config: [jobs.visit] queue = "visits", write = ["visits:${payload}"]
+//!     leasehold::main(Handlers::new().with("visit", |job: Job<String>| async move {
+//!         let key = format!("visits:{}", job.payload());
+//!         let visits: u64 = job.state(&key)?.unwrap_or(0);
+//!         Ok(Done::new().set(key, &(visits + 1))?)
+//!     }))
+//! }
+//! ```
 
-mod config;
-mod handler;
-mod job;
+// Each module imports only from those below it.
 
+mod cli; // A file for each command.
+
+mod daemon; // Wires the parts together; signals and reload.
+
+mod admin; // HTTP: probes, metrics and the console.
+
+mod client; // What commands, the console and programs do to a fleet from outside.
+
+mod error; // The public error.
+
+mod worker; // A job's path, the pool and the drain.
+
+mod handler; // Calling a job's code.
+
+mod broker; // RabbitMQ.
+
+mod store; // Redis.
+
+mod telemetry; // Metrics, traces and logs.
+
+mod config; // Schema, loading and validation.
+
+mod job; // Plain data: messages, replies and templates.
+
+mod backoff;
+mod tls;
+
+pub use cli::main;
+pub use client::{Client, Lock, LockGuard, Submission};
 pub use config::{Config, ConfigError};
-pub use handler::Handlers;
+pub use daemon::Daemon;
+pub use error::{Error, ErrorKind};
+pub use handler::{Failure, Handlers, Job};
 pub use job::Done;

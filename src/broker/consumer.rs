@@ -23,13 +23,24 @@ struct Link {
     settlements: mpsc::UnboundedSender<Settlement>,
 }
 
+/// The channel that a delivery came on.
+#[derive(Clone)]
+pub(crate) struct Origin(Arc<Link>);
+
+impl Origin {
+    /// False once it has closed: its deliveries can no longer be acked, and will be delivered again.
+    pub fn is_current(&self) -> bool {
+        !self.0.settlements.is_closed() && self.0.status.connected()
+    }
+}
+
 /// A message that the broker holds for us until it is settled. Dropping it hands it back.
 pub(crate) struct Delivery {
     pub(super) received: Received,
     redelivered: bool,
     settlement: Settlement,
     tag: u64,
-    link: Arc<Link>,
+    origin: Origin,
 }
 
 impl Delivery {
@@ -54,9 +65,18 @@ impl Delivery {
         self.received.headers().size()
     }
 
-    /// False once its channel has closed: it can no longer be acked, and will be delivered again.
+    pub fn origin(&self) -> Origin {
+        self.origin.clone()
+    }
+
     pub fn is_current(&self) -> bool {
-        !self.link.settlements.is_closed() && self.link.status.connected()
+        self.origin.is_current()
+    }
+
+    /// Becomes `heir`, a later delivery of the same message.
+    pub fn pass_to(&mut self, mut heir: Self) {
+        heir.received.given_id = self.received.given_id.take();
+        *self = heir;
     }
 
     /// Sets the message id of its copies, if it has none.
@@ -71,7 +91,7 @@ impl Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        let _ = self.link.settlements.send(self.settlement);
+        let _ = self.origin.0.settlements.send(self.settlement);
     }
 }
 
@@ -161,7 +181,7 @@ impl Consumer {
             redelivered: delivery.redelivered,
             settlement: Settlement::Requeue(delivery.delivery_tag),
             tag: delivery.delivery_tag,
-            link: self.link.clone(),
+            origin: Origin(self.link.clone()),
         }
     }
 

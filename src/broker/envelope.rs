@@ -48,6 +48,45 @@ fn is_the_producers(name: &str) -> bool {
     !name.starts_with("leasehold-") && !is_the_brokers(name)
 }
 
+fn read(body: Vec<u8>, properties: &BasicProperties, routing_key: &ShortString) -> Message {
+    let headers = Headers(properties);
+    let text = |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
+    // A dead letter that was moved back by hand starts afresh too.
+    let count = |name| if headers.get(header::REASON).is_some() { 0 } else { headers.count(name) };
+    Message {
+        body,
+        headers: headers
+            .producers()
+            .map(|(name, value)| (name.as_str().to_owned(), values::to_json(value)))
+            .collect(),
+        routing_key: headers
+            .text(header::ROUTING_KEY)
+            .unwrap_or_else(|| routing_key.as_str().to_owned()),
+        properties: Properties {
+            message_id: text(properties.message_id()).filter(|id| !id.is_empty()),
+            correlation_id: text(properties.correlation_id()),
+            reply_to: text(properties.reply_to()),
+            kind: text(properties.kind()),
+            content_type: text(properties.content_type()),
+            content_encoding: text(properties.content_encoding()),
+            app_id: text(properties.app_id()),
+            user_id: text(properties.user_id()).or_else(|| headers.text(header::USER_ID)),
+            priority: *properties.priority(),
+            timestamp: *properties.timestamp(),
+        },
+        trail: Trail {
+            job: headers.text(header::JOB),
+            attempts: count(header::ATTEMPTS),
+            deferrals: count(header::DEFERRALS),
+            awaited: headers.get(header::AWAITED).is_some(),
+            due: headers
+                .number(header::DUE)
+                .and_then(|ms| UNIX_EPOCH.checked_add(Duration::from_millis(ms))),
+            traceparent: headers.text(header::TRACEPARENT),
+        },
+    }
+}
+
 /// A message as it came from the broker.
 pub(super) struct Received {
     pub message: Arc<Message>,
@@ -58,45 +97,7 @@ pub(super) struct Received {
 
 impl Received {
     pub fn new(body: Vec<u8>, properties: BasicProperties, routing_key: &ShortString) -> Self {
-        let headers = Headers(&properties);
-        let text =
-            |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
-        // A dead letter that was moved back by hand starts afresh too.
-        let count =
-            |name| if headers.get(header::REASON).is_some() { 0 } else { headers.count(name) };
-        let message = Message {
-            body,
-            headers: headers
-                .producers()
-                .map(|(name, value)| (name.as_str().to_owned(), values::to_json(value)))
-                .collect(),
-            routing_key: headers
-                .text(header::ROUTING_KEY)
-                .unwrap_or_else(|| routing_key.as_str().to_owned()),
-            properties: Properties {
-                message_id: text(properties.message_id()).filter(|id| !id.is_empty()),
-                correlation_id: text(properties.correlation_id()),
-                reply_to: text(properties.reply_to()),
-                kind: text(properties.kind()),
-                content_type: text(properties.content_type()),
-                content_encoding: text(properties.content_encoding()),
-                app_id: text(properties.app_id()),
-                user_id: text(properties.user_id()).or_else(|| headers.text(header::USER_ID)),
-                priority: *properties.priority(),
-                timestamp: *properties.timestamp(),
-            },
-            trail: Trail {
-                job: headers.text(header::JOB),
-                attempts: count(header::ATTEMPTS),
-                deferrals: count(header::DEFERRALS),
-                awaited: headers.get(header::AWAITED).is_some(),
-                due: headers
-                    .number(header::DUE)
-                    .and_then(|ms| UNIX_EPOCH.checked_add(Duration::from_millis(ms))),
-                traceparent: headers.text(header::TRACEPARENT),
-            },
-        };
-        Self { message: Arc::new(message), properties, given_id: None }
+        Self { message: Arc::new(read(body, &properties, routing_key)), properties, given_id: None }
     }
 
     pub fn headers(&self) -> Headers<'_> {
@@ -147,9 +148,9 @@ pub(crate) struct NewJob<'a> {
 
 impl NewJob<'_> {
     /// The message as a daemon will see it, once it is published to `queue`.
-    pub fn as_received(&self, queue: &str) -> Arc<Message> {
+    pub fn as_received(&self, queue: &str) -> Message {
         let Letter { body, properties } = Letter::new_job(self, queue, SystemTime::now());
-        Received::new(body.into_owned(), properties, &short(queue)).message
+        read(body.into_owned(), &properties, &short(queue))
     }
 }
 

@@ -23,9 +23,9 @@ use tokio::time::Instant;
 
 use crate::config::{Config, QueueConfig, UnreadableFile};
 use crate::job::{Death, Properties, Trail};
-pub(crate) use answers::{Answer, Outcome};
+pub(crate) use answers::Outcome;
 use connect::Connector;
-pub(crate) use consumer::{Consumer, Delivery};
+pub(crate) use consumer::{Consumer, Delivery, Origin};
 pub(crate) use dead::{DeadLetter, DeadLetters};
 use envelope::Letter;
 pub(crate) use envelope::{MAX_HEADERS, NewJob};
@@ -42,6 +42,11 @@ pub(crate) enum BrokerError {
     Connect { url: String, cause: String },
     #[error("RabbitMQ: {0}")]
     Amqp(lapin::Error),
+    #[error(
+        "RabbitMQ sent a message that cannot be read, such as one whose id or header name is not UTF-8; \
+         only a quorum queue's delivery limit, or another client, can remove it"
+    )]
+    Unreadable,
     #[error("RabbitMQ did not answer in time")]
     Silent,
     #[error("RabbitMQ ended the consumer: the queue was deleted, or the connection was closed")]
@@ -58,7 +63,10 @@ pub(crate) enum BrokerError {
 
 impl From<lapin::Error> for BrokerError {
     fn from(error: lapin::Error) -> Self {
-        Self::Amqp(error)
+        match error.kind() {
+            lapin::ErrorKind::ParsingError(_) => Self::Unreadable,
+            _ => Self::Amqp(error),
+        }
     }
 }
 
@@ -66,6 +74,11 @@ impl BrokerError {
     fn is(&self, code: AMQPSoftError) -> bool {
         let Self::Amqp(error) = self else { return false };
         matches!(error.kind(), lapin::ErrorKind::ProtocolError(error) if *error.kind() == AMQPErrorKind::Soft(code))
+    }
+
+    /// The client library cannot parse a message, and ends its connection over it.
+    pub fn is_unreadable_message(&self) -> bool {
+        matches!(self, Self::Unreadable)
     }
 
     fn is_not_found(&self) -> bool {

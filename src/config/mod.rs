@@ -18,11 +18,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
-pub(crate) use job::{JobConfig, LimitConfig, Locking, RetryConfig};
+pub(crate) use job::{JobConfig, Locking, RetryConfig};
 pub use load::ConfigError;
 pub(crate) use queue::{Prefetch, QueueConfig, QueueKind};
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
 pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig};
+pub(crate) use validate::LEASE;
 pub(crate) use values::{Period, Rate, Size};
 
 /// Everything that a daemon or a client is told: one TOML or YAML file, overridden by
@@ -90,6 +91,11 @@ impl Config {
     /// The queues that jobs are taken from.
     pub(crate) fn work_queues(&self) -> impl Iterator<Item = (&String, &QueueConfig)> {
         self.queues.iter().filter(|(queue, _)| self.jobs_of(queue).next().is_some())
+    }
+
+    pub(crate) fn schema() -> String {
+        let settings = schemars::generate::SchemaSettings::draft07();
+        format!("{:#}", settings.into_generator().into_root_schema_for::<Self>().as_value())
     }
 
     /// Fills in the defaults that depend on other keys.

@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::values::{List, written_as_text};
 use crate::job::Template;
 
-#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct QueueConfig {
     /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
     pub prefetch: Prefetch,
-    /// Where a message says its type. With several, any match will do.
+    /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
     pub type_from: List<Template>,
     /// The kind to declare, if the queue is missing.
     pub kind: QueueKind,
@@ -23,6 +23,18 @@ pub(crate) struct QueueConfig {
     pub bindings: Vec<Binding>,
     /// Further arguments to declare it with, if it is missing.
     pub arguments: BTreeMap<String, serde_json::Value>,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            prefetch: Prefetch::default(),
+            type_from: List("${properties.type}".parse().into_iter().collect()),
+            kind: QueueKind::default(),
+            bindings: Vec::new(),
+            arguments: BTreeMap::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

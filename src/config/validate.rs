@@ -14,7 +14,7 @@ use crate::job::MAX_DELAY;
 type Checked = Result<(), ConfigError>;
 
 const CONCURRENCY: RangeInclusive<usize> = 1..=30_000;
-const LEASE: RangeInclusive<Period> =
+pub(crate) const LEASE: RangeInclusive<Period> =
     Period(Duration::from_millis(200))..=Period::seconds(24 * 3600);
 const DELAY: RangeInclusive<Period> = Period(Duration::ZERO)..=Period(MAX_DELAY);
 const SOME_TIME: RangeInclusive<Period> = Period(Duration::from_millis(1))..=Period(MAX_DELAY);

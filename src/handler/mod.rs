@@ -15,6 +15,7 @@ use crate::job::{Document, Reply};
 use exec::Exec;
 use http::Http;
 use process::Process;
+pub(crate) use child::Group;
 pub(crate) use protocol::encode_document;
 use rust::Rust;
 pub use rust::{Failure, Handlers, Job};

@@ -6,6 +6,9 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+/// A message id is an AMQP short string.
+pub(crate) const MAX_MESSAGE_ID: usize = 255;
+
 /// What templates and handlers see of a message. It is the same for every copy.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Message {

@@ -23,7 +23,7 @@ pub(crate) fn job_label(job: &str, id: &str) -> String {
 /// The operator's standing orders. Whoever changes them sets the meta hash's `orders` to a new value.
 #[derive(Debug, Default)]
 pub(crate) struct Orders {
-    version: String,
+    pub version: String,
     /// Queues.
     pub paused: HashSet<String>,
     /// Job labels.
@@ -35,11 +35,11 @@ impl Store {
         self.key(format_args!("replica:{session}"))
     }
 
-    /// Publishes this replica's report. Returns the orders, if they are not the `known` ones.
+    /// Publishes this replica's report. Returns the orders, unless theirs is the `known` version.
     pub async fn heartbeat(
         &self,
         report: &str,
-        known: &Orders,
+        known: &str,
     ) -> Result<Option<Orders>, StoreError> {
         let session = self.session_id();
         let keys = [
@@ -50,7 +50,7 @@ impl Store {
             self.key("cancelled"),
         ];
         let mut script = HEARTBEAT.key(&keys);
-        script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(&known.version);
+        script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
         let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
         Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))
     }

@@ -9,6 +9,7 @@ mod fleet;
 mod lease;
 mod marks;
 mod record;
+mod report;
 mod request;
 mod session;
 mod state;
@@ -27,9 +28,9 @@ use crate::job::{digest, random_id};
 pub(crate) use fleet::{Orders, job_label};
 pub(crate) use lease::{Commit, Committed, Lease};
 pub(crate) use record::{Outputs, record_name};
-pub(crate) use request::{Claim, Limit, Request, Status};
+pub(crate) use report::{JobReport, Report, RunningJob};
+pub(crate) use request::{Claim, Limit, Status};
 use session::{Call, Session};
-pub(crate) use state::Watch;
 use wire::{Answer, Operation};
 
 /// The version of the layout of Redis keys.

@@ -24,7 +24,7 @@ const REAPING: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
 
 /// A process group of its own also keeps a terminal's Ctrl-C from the child, so that it is drained.
-pub(in crate::handler) struct Group {
+pub(crate) struct Group {
     leader: Child,
     id: Pid,
     _lifeline: Lifeline,
@@ -32,30 +32,37 @@ pub(in crate::handler) struct Group {
 
 /// How a group's first process ended.
 #[derive(Clone, Copy, Default)]
-pub(in crate::handler) struct Exit {
+pub(crate) struct Exit {
     status: Option<ExitStatus>,
     /// It was told to stop first.
     pub stopped: bool,
 }
 
 impl Group {
-    /// Starts `command`. Its lines on stdout are cut at `longest_line`.
-    pub fn spawn(mut command: Command, longest_line: usize) -> io::Result<(Self, Output)> {
+    /// Starts `command` with the streams that it was given.
+    pub fn start(mut command: Command) -> io::Result<Self> {
         let lifeline = Lifeline::new()?;
-        let mut leader = command
-            .process_group(0)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()?;
-        let (Some(id), Some(stdout), Some(stderr)) =
-            (leader.id(), leader.stdout.take(), leader.stderr.take())
-        else {
-            return Err(io::Error::other("the child has no id or no pipes"));
-        };
+        let leader = command.process_group(0).kill_on_drop(true).spawn()?;
+        let id = leader.id().ok_or_else(|| io::Error::other("the child has no id"))?;
         let id = Pid::from_raw(id.cast_signed());
         lifeline.tie_to(id)?;
-        Ok((Self { leader, id, _lifeline: lifeline }, Output::new(stdout, stderr, longest_line)))
+        Ok(Self { leader, id, _lifeline: lifeline })
+    }
+
+    pub fn id(&self) -> Pid {
+        self.id
+    }
+
+    /// Starts `command`. Its lines on stdout are cut at `longest_line`.
+    pub(in crate::handler) fn spawn(
+        mut command: Command,
+        longest_line: usize,
+    ) -> io::Result<(Self, Output)> {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut group = Self::start(command)?;
+        let pipes = group.leader.stdout.take().zip(group.leader.stderr.take());
+        let (stdout, stderr) = pipes.ok_or_else(|| io::Error::other("the child has no pipes"))?;
+        Ok((group, Output::new(stdout, stderr, longest_line)))
     }
 
     pub fn take_stdin(&mut self) -> Option<ChildStdin> {
@@ -109,6 +116,11 @@ impl Group {
 }
 
 impl Exit {
+    /// The status as a shell reports it.
+    pub fn shell_code(self) -> u8 {
+        self.code().or_else(|| Some(128 + self.status?.signal()?)).unwrap_or(1) as u8
+    }
+
     pub fn code(self) -> Option<i32> {
         self.status?.code()
     }

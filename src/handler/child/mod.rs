@@ -5,6 +5,6 @@ mod lifeline;
 mod output;
 mod program;
 
-pub(super) use group::{Exit, Group};
+pub(crate) use group::{Exit, Group};
 pub(super) use output::{LONGEST_LOG_LINE, Line, Output, Stream, Tail, printable};
 pub(super) use program::Program;

@@ -1,0 +1,37 @@
+//! `leasehold check`.
+
+use std::path::Path;
+
+use super::output;
+use crate::config::Config;
+use crate::daemon;
+use crate::error::Error;
+use crate::handler::Handlers;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Print the effective config as JSON, with its secrets masked
+    #[arg(long)]
+    print: bool,
+    /// Print the config's JSON Schema, for editors; no file is read
+    #[arg(long, conflicts_with = "print")]
+    schema: bool,
+}
+
+pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Result<(), Error> {
+    if arguments.schema {
+        return output::line(Config::schema());
+    }
+    let config = Config::load(path)?;
+    daemon::check(&config, handlers)?;
+    if arguments.print {
+        return output::line(serde_json::to_string_pretty(&config).map_err(Error::other)?);
+    }
+    let redis = if config.redis.is_some() { "" } else { "; Redis is not needed" };
+    output::line(format_args!(
+        "{} is valid: {} job(s) on {} queue(s){redis}",
+        path.display(),
+        config.jobs.len(),
+        config.queues.len()
+    ))
+}

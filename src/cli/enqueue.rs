@@ -1,0 +1,161 @@
+//! `leasehold enqueue`.
+
+use std::io::{BufRead, IsTerminal, Read};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::{input, output};
+use crate::client::{Client, Submission};
+use crate::config::Period;
+use crate::error::{Error, ErrorKind};
+
+/// Lines that are published before their confirms are awaited.
+const BATCH: usize = 1000;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The job's name in the config
+    job: String,
+    /// JSON; without it, each line of standard input is one job's
+    #[arg(allow_negative_numbers = true)]
+    payload: Option<String>,
+    /// The message id; by default, a random one
+    #[arg(long, requires = "payload")]
+    id: Option<String>,
+    /// Start no sooner than this, such as 30s or "1h 30m"; at most 30 days
+    #[arg(long)]
+    delay: Option<Period>,
+    /// Wait for the job, and print its result in place of its id
+    #[arg(long)]
+    wait: bool,
+    /// Stop waiting after this long; the job goes on
+    #[arg(long, requires = "wait")]
+    timeout: Option<Period>,
+}
+
+pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
+    client.job_config(&arguments.job)?;
+    let Some(payload) = &arguments.payload else { return stream(&arguments, client).await };
+    let submission =
+        arguments.submission(client, &input::json(payload.as_bytes(), "the payload")?)?;
+    if arguments.wait {
+        arguments.wait_for(submission).await
+    } else {
+        output::line(output::printable(&submission.enqueue().await?))
+    }
+}
+
+impl Arguments {
+    fn submission<'a>(
+        &'a self,
+        client: &'a Client,
+        payload: &RawValue,
+    ) -> Result<Submission<'a>, Error> {
+        let submission = client.job(&self.job, payload)?.delay(*self.delay.unwrap_or_default());
+        let submission = self.id.iter().fold(submission, Submission::id);
+        Ok(std::env::var("TRACEPARENT").into_iter().fold(submission, Submission::traceparent))
+    }
+
+    async fn wait_for(&self, submission: Submission<'_>) -> Result<(), Error> {
+        let id = submission.check()?;
+        let timed_out = |_| {
+            Error::new(
+                ErrorKind::TimedOut,
+                format!("timed out waiting; later, run: leasehold result {} {id:?}", self.job),
+            )
+        };
+        let patience = self.timeout.map_or(Duration::MAX, |timeout| *timeout);
+        let result: Box<RawValue> =
+            timeout(patience, submission.wait()).await.map_err(timed_out)??;
+        output::json_line(result.get())
+    }
+}
+
+/// Stops at the first bad line, with all before it enqueued and none after.
+async fn stream(arguments: &Arguments, client: &Client) -> Result<(), Error> {
+    if std::io::stdin().is_terminal() {
+        output::note("Type one JSON payload a line, then Ctrl-D.");
+    }
+    let style = ProgressStyle::with_template("{spinner} {human_pos} enqueued, {per_sec}")
+        .map_err(Error::other)?;
+    let progress = ProgressBar::new_spinner().with_style(style);
+    let (mut lines, mut batch) = (read_lines(client.config().bounds.body.0), Vec::new());
+    while lines.recv_many(&mut batch, if arguments.wait { 1 } else { BATCH }).await > 0 {
+        let first = batch[0].0;
+        let (mut ids, mut submissions) = (Vec::new(), Vec::new());
+        let checked = batch.drain(..).try_for_each(|(number, line)| {
+            let at_line = |error: Error| Error::invalid(format!("line {number}: {error}"));
+            let submission = arguments.submission(
+                client,
+                &input::json(&line.map_err(at_line)?, format_args!("line {number}"))?,
+            )?;
+            ids.push(submission.check().map_err(at_line)?);
+            submissions.push(submission);
+            Ok(())
+        });
+
+        if let Some(submission) = submissions.pop_if(|_| arguments.wait) {
+            arguments.wait_for(submission).await?;
+        } else if !submissions.is_empty() {
+            let unsure = |error: Error| {
+                Error::new(
+                    error.kind(),
+                    format!(
+                        "{error}\nThe lines before line {first} are enqueued; up to {BATCH} more may be."
+                    ),
+                )
+            };
+            client.publish(&submissions, None).await.map_err(unsure)?;
+            if !std::io::stdout().is_terminal() {
+                output::line(
+                    ids.iter().map(|id| output::printable(id)).collect::<Vec<_>>().join("\n"),
+                )?;
+            }
+        }
+        progress.inc(ids.len() as u64);
+        checked.map_err(|error: Error| {
+            Error::invalid(format!(
+                "{error}\nThe {} job(s) before that line are enqueued, and none from it on.",
+                progress.position()
+            ))
+        })?;
+    }
+    progress.finish_and_clear();
+    output::note(format_args!("Enqueued {} job(s).", progress.position()));
+    Ok(())
+}
+
+/// The lines of standard input that are not blank, with their numbers.
+fn read_lines(longest: usize) -> mpsc::Receiver<(usize, Result<Vec<u8>, Error>)> {
+    let (sender, lines) = mpsc::channel(BATCH);
+    std::thread::spawn(move || {
+        let mut stdin = std::io::stdin().lock();
+        for number in 1.. {
+            let mut line = Vec::new();
+            // Room for a byte order mark and a line ending.
+            let line = match stdin.by_ref().take(longest as u64 + 6).read_until(b'\n', &mut line) {
+                Ok(0) => return,
+                Ok(size) if size > longest + 5 => {
+                    Err(Error::invalid("it is longer than bounds.body"))
+                }
+                // Files that were joined can have a mark on any line.
+                Ok(_) => Ok(line
+                    .strip_prefix("\u{feff}".as_bytes())
+                    .unwrap_or(&line)
+                    .trim_ascii()
+                    .to_vec()),
+                Err(cause) => Err(Error::other(cause)),
+            };
+            if !line.as_ref().is_ok_and(Vec::is_empty)
+                && sender.blocking_send((number, line)).is_err()
+            {
+                return;
+            }
+        }
+    });
+    lines
+}

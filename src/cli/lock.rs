@@ -1,0 +1,20 @@
+//! `leasehold lock`.
+
+mod run;
+
+use std::process::ExitCode;
+
+use crate::client::Client;
+use crate::error::Error;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Run a command while holding keys, and exit with its code; 75 if they were not got, or lost
+    Run(run::Arguments),
+}
+
+pub(super) async fn run(command: Command, client: &Client) -> Result<ExitCode, Error> {
+    match command {
+        Command::Run(arguments) => run::run(arguments, client).await,
+    }
+}

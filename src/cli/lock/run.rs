@@ -1,0 +1,117 @@
+//! `leasehold lock run`.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use futures_util::StreamExt;
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook_tokio::Signals;
+use tokio::process::Command;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::cli::output;
+use crate::client::{Client, Lock, LockGuard};
+use crate::config::Period;
+use crate::error::{Error, ErrorKind};
+use crate::handler::Group;
+use crate::worker::STOP_GRACE;
+
+/// EX_TEMPFAIL.
+const TRY_AGAIN: u8 = 75;
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("keys").required(true).multiple(true)))]
+pub(in crate::cli) struct Arguments {
+    /// A key to hold alone; may be repeated
+    #[arg(long, value_name = "KEY", group = "keys")]
+    write: Vec<String>,
+    /// A key to share with other readers; may be repeated
+    #[arg(long, value_name = "KEY", group = "keys")]
+    read: Vec<String>,
+    /// Give up if the keys are not free in this time
+    #[arg(long)]
+    timeout: Option<Period>,
+    /// Replaces the config's locks.lease
+    #[arg(long)]
+    lease: Option<Period>,
+    /// The command; it finds its fencing token in LEASEHOLD_FENCE
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode, Error> {
+    let Arguments { write, read, timeout, lease, command } = arguments;
+    let [program, rest @ ..] = command.as_slice() else {
+        return Err(Error::invalid("name a command after --"));
+    };
+    let lock = client.lock().label(format!("(command) {}", program.display()));
+    let lock = read.into_iter().fold(write.into_iter().fold(lock, Lock::write), Lock::read);
+    let lock = timeout.map(|time| *time).into_iter().fold(lock, Lock::timeout);
+    let lock = lease.map(|time| *time).into_iter().fold(lock, Lock::lease);
+
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::other)?;
+    let guard = tokio::select! {
+        Some(signal) = signals.next() => return Ok((128 + signal as u8).into()),
+        granted = lock.acquire() => match granted {
+            Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(try_again(error)),
+            granted => granted?,
+        },
+    };
+
+    let mut command = Command::new(program);
+    command.args(rest).env("LEASEHOLD_FENCE", guard.fence().to_string());
+    let ended = match Group::start(command) {
+        Ok(group) => Ok(supervise(group, &guard, signals).await),
+        Err(cause) => Err(Error::invalid(format!("cannot start {}: {cause}", program.display()))),
+    };
+    guard.release().await;
+    ended
+}
+
+fn try_again(why: impl std::fmt::Display) -> ExitCode {
+    output::note(format_args!("error: {why}"));
+    TRY_AGAIN.into()
+}
+
+/// Passes signals on, and stops the command if the lease is lost.
+async fn supervise(mut group: Group, guard: &LockGuard, mut signals: Signals) -> ExitCode {
+    let id = group.id();
+    let _terminal = LentTerminal::to(id);
+    let (stop, stopping) = watch::channel(None);
+    let mut ending = std::pin::pin!(group.wait(stopping));
+    loop {
+        tokio::select! {
+            exit = &mut ending => return exit.shell_code().into(),
+            Some(signal) = signals.next() => drop(killpg(id, Signal::try_from(signal).ok())),
+            gone_by = guard.gone_by() => {
+                stop.send_replace(Some(gone_by.min(Instant::now() + STOP_GRACE)));
+                ending.await;
+                return try_again("the lease was lost, so the command was stopped");
+            }
+        }
+    }
+}
+
+/// The command has a process group of its own, and only the foreground group may read the terminal.
+struct LentTerminal;
+
+impl LentTerminal {
+    fn to(group: Pid) -> Option<Self> {
+        (tcgetpgrp(std::io::stdin()).ok()? == getpgrp()).then_some(())?;
+        tcsetpgrp(std::io::stdin(), group).ok()?;
+        // It may have tried to read already, and been stopped for it.
+        let _ = killpg(group, Signal::SIGCONT);
+        Some(Self)
+    }
+}
+
+impl Drop for LentTerminal {
+    fn drop(&mut self) {
+        // Taking it back from the background would otherwise stop us.
+        let _ = SigSet::from(Signal::SIGTTOU).thread_block();
+        let _ = tcsetpgrp(std::io::stdin(), getpgrp());
+    }
+}

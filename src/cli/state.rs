@@ -1,0 +1,97 @@
+//! `leasehold state`.
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::{input, output};
+use crate::client::Client;
+use crate::config::Period;
+use crate::error::Error;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Print each key's value on a line, null where unset; all are read at one moment
+    Get {
+        #[arg(required = true)]
+        keys: Vec<String>,
+    },
+    /// Set a key's value, under its write lock
+    Set {
+        key: String,
+        #[arg(allow_negative_numbers = true)]
+        json: String,
+        /// Delete it after this long
+        #[arg(long)]
+        expiry: Option<Period>,
+    },
+    /// Delete keys' values together, under their write locks
+    Delete {
+        #[arg(required = true)]
+        keys: Vec<String>,
+    },
+    /// List the keys that start with a prefix, with their values; this scans Redis
+    List {
+        #[arg(default_value = "")]
+        prefix: String,
+        /// Print JSON Lines
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a key's value, and then each new one
+    Watch { key: String },
+}
+
+pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
+    match command {
+        Command::Get { keys } => {
+            let values = client.store().await?.read_state(&keys).await?;
+            values.iter().try_for_each(|value| output::json_line(value.get()))
+        }
+        Command::Set { expiry: Some(expiry), .. } if expiry.is_zero() => {
+            Err(Error::invalid("--expiry must be at least 1ms"))
+        }
+        Command::Set { key, json, expiry } => {
+            let value = input::json(json.as_bytes(), "the value")?;
+            client.write_state([(key, value)].into(), expiry.map(|expiry| *expiry)).await
+        }
+        Command::Delete { keys } => {
+            client
+                .write_state(
+                    keys.into_iter().map(|key| (key, RawValue::NULL.to_owned())).collect(),
+                    None,
+                )
+                .await
+        }
+        Command::List { prefix, json } => list(client, &prefix, json).await,
+        Command::Watch { key } => {
+            let mut watch = client.store().await?.watch_state(&key);
+            loop {
+                output::json_line(watch.next().await?.get())?;
+            }
+        }
+    }
+}
+
+async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
+    #[derive(Serialize)]
+    struct Entry<'a> {
+        key: &'a str,
+        value: &'a RawValue,
+    }
+
+    let store = client.store().await?;
+    let keys = Vec::from_iter(store.list_state(prefix).await?);
+    let width = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default().min(60);
+    for keys in keys.chunks(100) {
+        for (key, value) in keys.iter().zip(store.read_state(keys).await?) {
+            if json {
+                output::json_line(
+                    &serde_json::to_string(&Entry { key, value: &value }).map_err(Error::other)?,
+                )?;
+            } else {
+                output::json_line(&format!("{:width$}  {value}", output::printable(key)))?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,166 @@
+//! The daemon: the worker, its listeners, signals and live tuning, wired together.
+
+mod reload;
+
+use std::net::SocketAddr;
+
+use axum::Router;
+use futures_util::StreamExt;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook_tokio::Signals;
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::info;
+
+use crate::config::{Config, ConfigError, JobConfig};
+use crate::error::{Error, ErrorKind};
+use crate::handler::Handlers;
+use crate::telemetry::Metrics;
+use crate::worker::Worker;
+use crate::{admin, tls};
+
+/// A worker daemon, for a program that has its own `main` and Tokio runtime. It logs through
+/// `tracing`, to whatever subscriber the program has set.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), leasehold::Error> {
+/// use leasehold::{Config, Daemon, Done, Handlers, Job};
+///
+/// let handlers = Handlers::new().with("greet", |_: Job<String>| async { Ok(Done::new()) });
+/// Daemon::new(Config::load("leasehold.toml")?).handlers(handlers).run().await
+/// # }
+/// ```
+#[must_use]
+pub struct Daemon {
+    config: Config,
+    handlers: Handlers,
+}
+
+/// What the daemon can be told from outside.
+#[derive(Default)]
+struct Controls {
+    stop: CancellationToken,
+    hurry: CancellationToken,
+    reload: Notify,
+}
+
+impl Daemon {
+    /// A daemon for the jobs of `config`.
+    pub fn new(config: Config) -> Self {
+        Self { config, handlers: Handlers::default() }
+    }
+
+    /// Sets the Rust handlers, for the jobs that have no `handler` in the config.
+    pub fn handlers(self, handlers: Handlers) -> Self {
+        Self { handlers, ..self }
+    }
+
+    /// Runs until SIGTERM or SIGINT, and then drains; a second signal cuts the drain short. SIGHUP
+    /// reloads the config. It fails only if it cannot start, and never over a server that is down.
+    pub async fn run(self) -> Result<(), Error> {
+        // Before anything else, as PID 1 does not even get a signal that it has no handler for.
+        let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])
+            .map_err(|cause| Error::other(format!("cannot handle signals: {cause}")))?;
+        self.run_under(async |controls| {
+            while let Some(signal) = signals.next().await {
+                match signal {
+                    SIGHUP => controls.reload.notify_one(),
+                    _ if controls.stop.is_cancelled() => controls.hurry.cancel(),
+                    _ => controls.stop.cancel(),
+                }
+            }
+        })
+        .await
+    }
+
+    /// As [`run`](Self::run), but it drains when `shutdown` resolves, and handles no signals.
+    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        self.run_under(async |controls| {
+            shutdown.await;
+            controls.stop.cancel();
+        })
+        .await
+    }
+
+    async fn run_under(self, control: impl AsyncFnOnce(&Controls)) -> Result<(), Error> {
+        tls::install_provider();
+        let Self { config, handlers } = self;
+        check(&config, &handlers)?;
+        let probes = listen("admin.listen", config.admin.listen).await?;
+        let metrics = Metrics::new(&config).map_err(Error::other)?;
+        let worker = Worker::new(config, &handlers, metrics)?;
+        let _probes = serve(probes, admin::router(worker.clone()), "metrics and probes");
+        info!(
+            version = env!("CARGO_PKG_VERSION"),
+            namespace = worker.config().namespace,
+            "started"
+        );
+
+        let controls = Controls::default();
+        let mut fault = Ok(());
+        let attend = async {
+            let check_format = async {
+                let Some(store) = worker.store() else { return };
+                fault = store.incompatible().await;
+                controls.stop.cancel();
+            };
+            tokio::join!(
+                control(&controls),
+                check_format,
+                reload::follow(&worker, &controls.reload)
+            );
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = worker.run(&controls.stop, &controls.hurry) => {}
+            () = attend => {}
+        }
+        Ok(fault?)
+    }
+}
+
+/// Whether the config's jobs and the program's handlers fit each other.
+pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigError> {
+    if config.jobs.is_empty() {
+        return Err(ConfigError::at(
+            "jobs",
+            "there is none; add a [jobs.NAME] section with a queue and a handler",
+        ));
+    }
+    if let Some(name) = handlers.names().find(|name| !config.jobs.contains_key(*name)) {
+        return Err(ConfigError::at(
+            format!("jobs.{name}"),
+            "is missing, but the program has a handler for it",
+        ));
+    }
+    let is_unhandled = |(name, job): &(&String, &JobConfig)| {
+        job.handler.is_none() && handlers.names().all(|known| known != *name)
+    };
+    config.jobs.iter().find(is_unhandled).map_or(Ok(()), |(name, _)| {
+        let fix = r#"is missing; add one, as in { kind = "process", command = ["python3", "handler.py"] }, or use the program that has this job's Rust handler"#;
+        Err(ConfigError::at(format!("jobs.{name}.handler"), fix))
+    })
+}
+
+async fn listen(key: &str, address: SocketAddr) -> Result<TcpListener, Error> {
+    let failed = |cause| {
+        Error::new(
+            ErrorKind::Other,
+            format!("cannot listen on {address}: {cause}; choose another {key}"),
+        )
+    };
+    TcpListener::bind(address).await.map_err(failed)
+}
+
+fn serve(
+    listener: TcpListener,
+    router: Router,
+    what: &str,
+) -> AbortOnDropHandle<std::io::Result<()>> {
+    if let Ok(address) = listener.local_addr() {
+        info!(%address, "serving {what}");
+    }
+    AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, router).into_future()))
+}

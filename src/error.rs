@@ -1,0 +1,82 @@
+//! The library's one public error.
+
+use crate::broker::BrokerError;
+use crate::config::ConfigError;
+use crate::store::StoreError;
+
+/// Why a daemon could not start, or a client's call failed. Its message holds no secret.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The sort of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The config or an argument is wrong; trying again will not help.
+    Invalid,
+    /// RabbitMQ or Redis cannot be reached, or refused. A write may or may not have happened.
+    Unavailable,
+    /// The wait that the caller allowed is over.
+    TimedOut,
+    /// The job that was waited for went to the dead letters.
+    Dead,
+    /// The job that was waited for was cancelled.
+    Cancelled,
+    /// None of the others.
+    Other,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn other(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Other, message)
+    }
+
+    /// What sort of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl From<ConfigError> for Error {
+    fn from(error: ConfigError) -> Self {
+        Self::invalid(error)
+    }
+}
+
+impl From<BrokerError> for Error {
+    fn from(error: BrokerError) -> Self {
+        Self::new(
+            if matches!(error, BrokerError::UnknownQueue(_)) {
+                ErrorKind::Invalid
+            } else {
+                ErrorKind::Unavailable
+            },
+            error,
+        )
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::new(
+            if matches!(error, StoreError::Unavailable(_)) {
+                ErrorKind::Unavailable
+            } else {
+                ErrorKind::Other
+            },
+            error,
+        )
+    }
+}

@@ -1,0 +1,238 @@
+//! The Prometheus metrics. Every series is made here, from the config, so no message can add one.
+
+use std::collections::HashMap;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry, Result, TextEncoder,
+};
+
+use crate::config::Config;
+
+/// Seconds, from a lock's round trip to an hour-long job.
+const BUCKETS: [f64; 16] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0,
+    3600.0,
+];
+
+/// How a delivery was settled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Outcome {
+    Done,
+    Duplicate,
+    Retried,
+    Dead,
+    Deferred,
+    Requeued,
+    Cancelled,
+}
+
+impl Outcome {
+    /// In the order of the variants.
+    const NAMES: [&str; 7] =
+        ["done", "duplicate", "retried", "dead", "deferred", "requeued", "cancelled"];
+
+    pub fn as_str(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+pub(crate) struct Metrics {
+    registry: Registry,
+
+    pub jobs: HashMap<String, JobMetrics>,
+    /// Messages that no job takes; they count under an empty job name.
+    pub unrouted: Outcomes,
+    pub queues: HashMap<String, QueueMetrics>,
+    pub pool_slots: IntGauge,
+    pub held_bytes: IntGauge,
+    pub draining: IntGauge,
+    pub amqp_reconnects: IntCounter,
+    /// Whether it is up, and its reconnects.
+    pub redis: Option<(IntGauge, IntCounter)>,
+    pub reloads_applied: IntCounter,
+    pub reloads_invalid: IntCounter,
+}
+
+#[derive(Clone)]
+pub(crate) struct Outcomes(Vec<IntCounter>);
+
+impl Outcomes {
+    pub fn count(&self, outcome: Outcome) {
+        self.0[outcome as usize].inc();
+    }
+
+    pub fn totals(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        Outcome::NAMES.into_iter().zip(self.0.iter().map(IntCounter::get))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct JobMetrics {
+    pub outcomes: Outcomes,
+    pub running: IntGauge,
+    pub waiting: IntGauge,
+    pub handler_up: IntGauge,
+    pub without_id: IntCounter,
+    pub leases_lost: IntCounter,
+    pub conflicts: IntCounter,
+    pub duration: Histogram,
+    pub queued: Histogram,
+    pub lock_wait: Histogram,
+    pub lock_hold: Histogram,
+}
+
+#[derive(Clone)]
+pub(crate) struct QueueMetrics {
+    pub consumer_up: IntGauge,
+    pub paused: IntGauge,
+    pub prefetch: IntGauge,
+    pub ready: IntGauge,
+    pub delayed: IntGauge,
+    pub dead: IntGauge,
+}
+
+/// Registers series that share some labels.
+#[derive(Clone)]
+struct Series<'a> {
+    registry: &'a Registry,
+    labels: HashMap<String, String>,
+}
+
+impl Series<'_> {
+    fn with(&self, label: &str, value: &str) -> Self {
+        let mut series = self.clone();
+        series.labels.insert(label.to_owned(), value.to_owned());
+        series
+    }
+
+    fn options(&self, name: &str, help: &str) -> Opts {
+        Opts::new(name, help).namespace("leasehold").const_labels(self.labels.clone())
+    }
+
+    fn register<M: Collector + Clone + 'static>(&self, metric: M) -> Result<M> {
+        self.registry.register(Box::new(metric.clone())).map(|()| metric)
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> Result<IntGauge> {
+        self.register(IntGauge::with_opts(self.options(name, help))?)
+    }
+
+    fn counter(&self, name: &str, help: &str) -> Result<IntCounter> {
+        self.register(IntCounter::with_opts(self.options(name, help))?)
+    }
+
+    fn histogram(&self, name: &str, help: &str) -> Result<Histogram> {
+        self.register(Histogram::with_opts(
+            HistogramOpts::from(self.options(name, help)).buckets(BUCKETS.into()),
+        )?)
+    }
+
+    fn outcomes(&self) -> Result<Outcomes> {
+        let counter = |outcome| {
+            self.with("outcome", outcome).counter("jobs_total", "Deliveries settled, by outcome.")
+        };
+        Outcome::NAMES.into_iter().map(counter).collect::<Result<_>>().map(Outcomes)
+    }
+
+    fn job(&self) -> Result<JobMetrics> {
+        Ok(JobMetrics {
+            outcomes: self.outcomes()?,
+            running: self.gauge("jobs_running", "Jobs that hold a slot.")?,
+            waiting: self.gauge(
+                "jobs_waiting",
+                "Jobs held in this replica that wait for keys, a limit, a slot or an outage.",
+            )?,
+            handler_up: self
+                .gauge("handler_up", "0 while the handler cannot be reached or started.")?,
+            without_id: self.counter(
+                "jobs_without_id_total",
+                "Messages with no id, which may run more than once.",
+            )?,
+            leases_lost: self.counter(
+                "leases_lost_total",
+                "Runs that lost their lease and committed nothing.",
+            )?,
+            conflicts: self.counter(
+                "conflicts_total",
+                "Optimistic runs repeated because a key changed or was held.",
+            )?,
+            duration: self.histogram("job_duration_seconds", "Time in the handler.")?,
+            queued: self.histogram(
+                "job_queue_seconds",
+                "Time from when a job was due, or else received, to its start.",
+            )?,
+            lock_wait: self.histogram(
+                "lock_wait_seconds",
+                "Time from asking for a job's keys to their grant.",
+            )?,
+            lock_hold: self.histogram(
+                "lock_hold_seconds",
+                "Time from the grant of a job's keys to their release.",
+            )?,
+        })
+    }
+
+    fn queue(&self) -> Result<QueueMetrics> {
+        let messages = |state| {
+            self.with("state", state)
+                .gauge("queue_messages", "Messages in the broker that no replica holds.")
+        };
+        Ok(QueueMetrics {
+            consumer_up: self.gauge(
+                "consumer_up",
+                "1 while this replica consumes the queue, or is connected and paused.",
+            )?,
+            paused: self.gauge("queue_paused", "1 while the operator has paused the queue.")?,
+            prefetch: self
+                .gauge("queue_prefetch", "Deliveries that this replica takes at once.")?,
+            ready: messages("ready")?,
+            delayed: messages("delayed")?,
+            dead: messages("dead")?,
+        })
+    }
+}
+
+impl Metrics {
+    pub fn new(config: &Config) -> Result<Self> {
+        let registry = Registry::new();
+        #[cfg(target_os = "linux")]
+        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
+
+        let all = Series { registry: &registry, labels: HashMap::new() };
+        all.with("version", env!("CARGO_PKG_VERSION")).gauge("build_info", "Always 1.")?.set(1);
+        let reconnects = |server| {
+            all.with("server", server).counter("reconnects_total", "Connections that were lost.")
+        };
+        let reloads = |result| {
+            all.with("result", result)
+                .counter("config_reloads_total", "Changes of the config file.")
+        };
+        let redis =
+            || Ok((all.gauge("redis_up", "1 while Redis grants locks.")?, reconnects("redis")?));
+        let jobs =
+            config.jobs.keys().map(|name| Ok((name.clone(), all.with("job_name", name).job()?)));
+        let queues = config
+            .work_queues()
+            .map(|(name, _)| Ok((name.clone(), all.with("queue", name).queue()?)));
+        Ok(Self {
+            jobs: jobs.collect::<Result<_>>()?,
+            unrouted: all.with("job_name", "").outcomes()?,
+            queues: queues.collect::<Result<_>>()?,
+            pool_slots: all.gauge("pool_slots", "Jobs that may run at once in this replica.")?,
+            held_bytes: all
+                .gauge("held_bytes", "Bytes of the message bodies that this replica holds.")?,
+            draining: all.gauge("draining", "1 once this replica has been told to stop.")?,
+            amqp_reconnects: reconnects("amqp")?,
+            redis: config.redis.as_ref().map(|_| -> Result<_> { redis() }).transpose()?,
+            reloads_applied: reloads("applied")?,
+            reloads_invalid: reloads("invalid")?,
+            registry: registry.clone(),
+        })
+    }
+
+    /// All series, in Prometheus's text format.
+    pub fn render(&self) -> Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}

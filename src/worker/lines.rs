@@ -1,0 +1,201 @@
+//! The jobs of one queue that wait, by what they wait for.
+//!
+//! Waiters hold no slot, but each holds a delivery. When they crowd the window, those with a long
+//! wait ahead are deferred: sent to a delay queue, each timed to come back a little before its turn.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::backoff::doubled;
+
+/// A shorter wait is not worth a trip through the broker.
+const LONG_WAIT: Duration = Duration::from_millis(100);
+/// Once waiters have filled the window, newcomers are deferred at once for this long.
+const CROWDED_FOR: Duration = Duration::from_secs(1);
+/// Jobs come back this much faster than their line moves: a key is never idle for want of them,
+/// and the few that come too early are deferred again.
+const RETURN_PACE: f64 = 0.75;
+/// A line can speed up, and then nothing recalls its deferred jobs; this bounds the harm.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(15 * 60);
+const LONGEST_GUESS: Duration = Duration::from_secs(60);
+const SAMPLES: usize = 8;
+const FORGET_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Lines(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    lines: HashMap<String, Line>,
+    serial: u64,
+    crowded_until: Option<Instant>,
+}
+
+struct Line {
+    /// Oldest first. Dropping its sender tells a waiter to go.
+    waiters: BTreeMap<u64, oneshot::Sender<()>>,
+    /// When a waiter last got through, or else the first one came.
+    moved: Instant,
+    /// The latest times between moves.
+    steps: VecDeque<Duration>,
+    /// When the last deferred job is due back.
+    horizon: Instant,
+}
+
+impl Line {
+    /// The mean time between moves, less the longest, which may be a stall that is over.
+    fn pace(&self) -> Option<Duration> {
+        let longest = *self.steps.iter().max()?;
+        (self.steps.iter().sum::<Duration>() - longest).checked_div(self.steps.len() as u32 - 1)
+    }
+
+    /// How many waiters have a short wait ahead. The first always keeps its place.
+    fn worth_keeping(&self) -> usize {
+        match self.pace() {
+            _ if self.moved.elapsed() >= LONG_WAIT => 1,
+            Some(pace) => (LONG_WAIT.div_duration_f64(pace) as usize).max(1),
+            None => usize::MAX,
+        }
+    }
+
+    /// The delay for a job that has been deferred `deferrals` times before.
+    fn book_return(&mut self, deferrals: u32) -> Duration {
+        let now = Instant::now();
+        let is_moving = |pace: &Duration| self.moved.elapsed() <= (*pace * 10).max(LONG_WAIT);
+        let Some(pace) = self.pace().filter(is_moving) else {
+            // Nothing tells how long it will be; each guess is four times the last.
+            return doubled(Duration::from_secs(1), LONGEST_GUESS, deferrals.saturating_mul(2));
+        };
+        let due = self.horizon.max(now) + pace.mul_f64(RETURN_PACE);
+        if due > now + LONGEST_DEFERRAL {
+            return doubled(LONGEST_DEFERRAL, LONGEST_DEFERRAL, 0);
+        }
+        self.horizon = due;
+        // Other replicas book returns that we cannot see, so a job that keeps coming early backs off.
+        (due - now).max(doubled(LONG_WAIT, LONGEST_GUESS, deferrals))
+    }
+}
+
+impl Lines {
+    pub fn join(&self, name: String) -> Place<'_> {
+        let (stay, told_to_go) = oneshot::channel();
+        let (now, mut state) = (Instant::now(), self.0.lock());
+        let is_crowded = state.crowded_until.is_some_and(|until| now < until);
+        state.serial += 1;
+        let serial = state.serial;
+        let fresh =
+            || Line { waiters: BTreeMap::new(), moved: now, steps: VecDeque::new(), horizon: now };
+        let line = state.lines.entry(name.clone()).or_insert_with(fresh);
+        if line.waiters.is_empty() {
+            line.moved = now;
+        }
+        if !is_crowded || line.waiters.len() < line.worth_keeping() {
+            line.waiters.insert(serial, stay);
+        }
+        Place { lines: self, name, serial, told_to_go }
+    }
+
+    /// Sends off the waiters with a long wait ahead, if the window is full and mostly of waiters.
+    /// Returns the number of lines that have any.
+    pub fn review(&self, held: usize, window_is_full: bool) -> usize {
+        let (now, mut state) = (Instant::now(), self.0.lock());
+        state.lines.retain(|_, line| {
+            !line.waiters.is_empty() || now < line.moved.max(line.horizon) + FORGET_AFTER
+        });
+        let waiters: usize = state.lines.values().map(|line| line.waiters.len()).sum();
+        if window_is_full && waiters * 2 >= held {
+            state.crowded_until = Some(now + CROWDED_FOR);
+            for line in state.lines.values_mut() {
+                let keep = line.worth_keeping();
+                while line.waiters.len() > keep {
+                    line.waiters.pop_last();
+                }
+            }
+        }
+        state.lines.values().filter(|line| !line.waiters.is_empty()).count()
+    }
+}
+
+/// A job's place among the waiters. Dropping it leaves.
+pub(super) struct Place<'a> {
+    lines: &'a Lines,
+    name: String,
+    serial: u64,
+    told_to_go: oneshot::Receiver<()>,
+}
+
+impl Place<'_> {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn on_line<T: Default>(&self, action: impl FnOnce(&mut Line) -> T) -> T {
+        self.lines.0.lock().lines.get_mut(&self.name).map(action).unwrap_or_default()
+    }
+
+    /// Resolves when the job should be deferred. Cancel safe, but must not be polled again after.
+    pub async fn crowded_out(&mut self) {
+        let _ = (&mut self.told_to_go).await;
+    }
+
+    /// The job got through.
+    pub fn served(self) {
+        self.on_line(|line| {
+            line.steps.truncate(SAMPLES - 1);
+            line.steps.push_front(line.moved.elapsed());
+            line.moved = Instant::now();
+        });
+    }
+
+    /// The job goes to a delay queue; returns for how long.
+    pub fn defer(self, deferrals: u32) -> Duration {
+        self.on_line(|line| line.book_return(deferrals)).max(LONG_WAIT / 2)
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.on_line(|line| line.waiters.remove(&self.serial));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::time::advance;
+
+    use super::*;
+
+    fn join(lines: &Lines, count: usize) -> Vec<Place<'_>> {
+        (0..count).map(|_| lines.join("hot".to_owned())).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stalled_line_keeps_only_its_first_waiter_and_only_when_the_window_is_full() {
+        let lines = Lines::default();
+        let mut places = join(&lines, 4);
+        advance(Duration::from_secs(1)).await;
+        lines.review(4, false);
+        assert!(places.iter_mut().all(|place| place.crowded_out().now_or_never().is_none()));
+        lines.review(4, true);
+        let gone: Vec<_> =
+            places.iter_mut().map(|place| place.crowded_out().now_or_never().is_some()).collect();
+        assert_eq!(gone, [false, true, true, true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn deferred_jobs_come_back_a_little_faster_than_their_line_moves() {
+        let lines = Lines::default();
+        for place in join(&lines, 3) {
+            advance(Duration::from_secs(1)).await;
+            place.served();
+        }
+        let delays: Vec<_> =
+            join(&lines, 4).into_iter().map(|place| place.defer(0).as_millis()).collect();
+        assert_eq!(delays, [750, 1500, 2250, 3000]);
+    }
+}
