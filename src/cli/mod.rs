@@ -1,20 +1,27 @@
 //! The command line. Data goes to standard output, and all else to standard error.
 
+mod cancel;
 mod check;
+mod completions;
+mod dead;
 mod enqueue;
+mod examples;
 mod init;
 mod input;
 mod lock;
 mod output;
+mod pause;
 mod result;
 mod run;
 mod state;
+mod status;
+mod table;
 mod trial;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::client::Client;
 use crate::config::{Config, LogLevel};
@@ -54,6 +61,8 @@ enum Command {
     Run,
     #[command(flatten)]
     Remote(Remote),
+    /// Print a shell's completion script
+    Completions(completions::Arguments),
 }
 
 /// The commands that act on a fleet through its servers.
@@ -69,13 +78,29 @@ enum Remote {
     /// Use and inspect the locks
     #[command(subcommand)]
     Lock(lock::Command),
+    /// Show the queues, the replicas and the running jobs
+    Status(status::Arguments),
+    /// Stop every replica from starting a queue's jobs, until `resume`; running jobs finish
+    Pause(pause::Arguments),
+    /// Start a paused queue's jobs again
+    Resume(pause::Arguments),
+    /// Stop a job if it runs, or drop it when it arrives; it commits nothing
+    Cancel(cancel::Arguments),
+    /// List, replay and purge dead letters
+    #[command(subcommand)]
+    Dead(dead::Command),
+}
+
+fn command() -> clap::Command {
+    examples::attach(Arguments::command())
 }
 
 /// The whole `leasehold` command, with `handlers` for the jobs that have no `handler` in the config.
 ///
 /// It reads the process's arguments, and starts its own logging and Tokio runtime.
 pub fn main(handlers: Handlers) -> ExitCode {
-    let Arguments { config, command } = Arguments::parse();
+    let Arguments { config, command } =
+        Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     crate::tls::install_provider();
     dispatch(command, &config, handlers).unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
@@ -91,6 +116,7 @@ fn dispatch(
     match command {
         Command::Init(arguments) => init::run(&arguments, path)?,
         Command::Check(arguments) => check::run(&arguments, path, &handlers)?,
+        Command::Completions(arguments) => completions::run(&arguments, self::command())?,
         Command::Run => run::run(Config::load(path)?, handlers)?,
         Command::Try(arguments) => {
             return block_on(trial::run(arguments, Config::load(path)?, &handlers));
@@ -109,6 +135,11 @@ async fn remote(command: Remote, config: Config) -> Result<ExitCode, Error> {
         Remote::Result(arguments) => result::run(arguments, &client).await.map(done),
         Remote::State(command) => state::run(command, &client).await.map(done),
         Remote::Lock(command) => lock::run(command, &client).await,
+        Remote::Status(arguments) => status::run(arguments, &client).await.map(done),
+        Remote::Pause(arguments) => pause::run(arguments, true, &client).await.map(done),
+        Remote::Resume(arguments) => pause::run(arguments, false, &client).await.map(done),
+        Remote::Cancel(arguments) => cancel::run(arguments, &client).await.map(done),
+        Remote::Dead(command) => dead::run(command, &client).await.map(done),
     };
     client.close().await;
     ended

@@ -34,6 +34,10 @@ pub(super) fn json_line(json: &str) -> Result<(), Error> {
     line(printable(&json.replace(['\n', '\r', '\t'], " ")))
 }
 
+pub(super) fn json(value: &impl serde::Serialize) -> Result<(), Error> {
+    json_line(&serde_json::to_string(value).map_err(Error::other)?)
+}
+
 /// A remark for the person at the terminal.
 pub(super) fn note(text: impl Display) {
     let lines: Vec<String> = text.to_string().lines().map(printable).collect();

@@ -14,7 +14,7 @@ use crate::store::record_name;
 use crate::worker::decode;
 
 /// A broker under a resource alarm would keep us waiting for good.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(45);
+pub(super) const PUBLISH_PATIENCE: Duration = Duration::from_secs(45);
 
 /// A job that is ready to send; see [`Client::job`].
 #[must_use]

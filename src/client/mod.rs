@@ -1,12 +1,16 @@
 //! Using a fleet from outside it: enqueuing jobs, state, locks. The commands are built on this.
 
+mod dead;
 mod enqueue;
+mod fleet;
 mod lock;
 mod state;
 
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use dead::{Obituary, Pass, Progress, Selection};
 pub use enqueue::Submission;
+pub(crate) use fleet::{FleetStatus, Steered};
 pub use lock::{Lock, LockGuard};
 
 use crate::broker::Broker;

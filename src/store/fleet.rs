@@ -20,6 +20,10 @@ pub(crate) fn job_label(job: &str, id: &str) -> String {
     [job, " ", id].concat()
 }
 
+pub(super) fn split_label(label: &str) -> (&str, &str) {
+    label.split_once(' ').unwrap_or((label, ""))
+}
+
 /// The operator's standing orders. Whoever changes them sets the meta hash's `orders` to a new value.
 #[derive(Debug, Default)]
 pub(crate) struct Orders {
@@ -31,16 +35,12 @@ pub(crate) struct Orders {
 }
 
 impl Store {
-    fn report_key(&self, session: &str) -> String {
+    pub(super) fn report_key(&self, session: &str) -> String {
         self.key(format_args!("replica:{session}"))
     }
 
     /// Publishes this replica's report. Returns the orders, unless theirs is the `known` version.
-    pub async fn heartbeat(
-        &self,
-        report: &str,
-        known: &str,
-    ) -> Result<Option<Orders>, StoreError> {
+    pub async fn heartbeat(&self, report: &str, known: &str) -> Result<Option<Orders>, StoreError> {
         let session = self.session_id();
         let keys = [
             self.key("meta"),

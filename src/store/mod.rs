@@ -7,7 +7,9 @@
 mod connect;
 mod fleet;
 mod lease;
+mod listing;
 mod marks;
+mod operator;
 mod record;
 mod report;
 mod request;
@@ -27,6 +29,8 @@ use crate::config::{RedisConfig, UnreadableFile};
 use crate::job::{digest, random_id};
 pub(crate) use fleet::{Orders, job_label};
 pub(crate) use lease::{Commit, Committed, Lease};
+pub(crate) use listing::{ListedLock, LockKind, Party};
+pub(crate) use operator::{CANCEL_LIFE, Cancel, MAX_CANCELS, Order, Ordered, Standing};
 pub(crate) use record::{Outputs, record_name};
 pub(crate) use report::{JobReport, Report, RunningJob};
 pub(crate) use request::{Claim, Limit, Status};

@@ -14,12 +14,28 @@ pub(crate) struct Report {
     pub version: String,
     pub uptime_ms: u64,
     pub ready: bool,
+    /// Why it is not ready.
+    pub troubles: Vec<String>,
     pub draining: bool,
     pub slots: usize,
+    /// For each of its queues, whether it has paused it.
+    pub paused: BTreeMap<String, bool>,
     /// By job name.
     pub jobs: BTreeMap<String, JobReport>,
     /// The oldest of its running jobs.
     pub running: Vec<RunningJob>,
+}
+
+impl Report {
+    /// What people call the replica.
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.host, self.pid)
+    }
+
+    /// A sum over its jobs.
+    pub fn total(&self, of: impl Fn(&JobReport) -> u64) -> u64 {
+        self.jobs.values().map(of).sum()
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -32,6 +48,8 @@ pub(crate) struct JobReport {
     /// Runs of the handler since then, and their total time.
     pub runs: u64,
     pub run_seconds: f64,
+    /// Rising times in seconds, each with the number of runs that took no longer.
+    pub run_buckets: Vec<(f64, u64)>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

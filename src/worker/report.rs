@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use prometheus::Histogram;
+use prometheus::core::Metric;
 use tokio::time::sleep;
 
 use super::Worker;
@@ -15,9 +17,8 @@ impl Worker {
     pub(super) async fn report(self: Arc<Self>) {
         let Some(store) = &self.store else { return };
         let _ = store.check().await;
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         loop {
-            let report = serde_json::to_string(&self.describe(store, &host)).unwrap_or_default();
+            let report = serde_json::to_string(&self.describe()).unwrap_or_default();
             let known = self.orders.borrow().as_ref().map(|orders| orders.version.clone());
             if let Ok(Some(orders)) = store.heartbeat(&report, &known.unwrap_or_default()).await {
                 self.orders.send_replace(Some(orders));
@@ -26,7 +27,7 @@ impl Worker {
         }
     }
 
-    fn describe(&self, store: &Store, host: &str) -> Report {
+    pub fn describe(&self) -> Report {
         let jobs = self.lanes.iter().map(|(name, lane)| {
             let metrics = &lane.metrics;
             let report = JobReport {
@@ -39,20 +40,31 @@ impl Worker {
                     .collect(),
                 runs: metrics.duration.get_sample_count(),
                 run_seconds: metrics.duration.get_sample_sum(),
+                run_buckets: buckets(&metrics.duration),
             };
             (name.clone(), report)
         });
+        let queues = self.metrics.queues.iter();
+        let troubles = self.troubles();
         Report {
-            id: store.session_id().to_owned(),
-            host: host.to_owned(),
+            id: self.store.as_ref().map_or("", Store::session_id).to_owned(),
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_ms: self.started.elapsed().as_millis() as u64,
-            ready: self.troubles().is_empty(),
+            ready: troubles.is_empty(),
+            troubles,
             draining: self.draining.is_cancelled(),
             slots: self.config().pool.concurrency,
+            paused: queues.map(|(name, queue)| (name.clone(), queue.paused.get() == 1)).collect(),
             jobs: jobs.collect(),
             running: self.roster.oldest(MAX_RUNNING_LISTED),
         }
     }
+}
+
+fn buckets(histogram: &Histogram) -> Vec<(f64, u64)> {
+    let metric = histogram.metric();
+    let buckets = metric.get_histogram().get_bucket().iter();
+    buckets.map(|bucket| (bucket.upper_bound(), bucket.cumulative_count())).collect()
 }

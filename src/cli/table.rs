@@ -1,0 +1,63 @@
+//! Aligned tables, whose cells stay text and stay on their line.
+
+use comfy_table::presets::NOTHING;
+
+use super::output::{self, printable};
+use crate::error::Error;
+
+/// Characters of a cell that are shown; `--json` has the rest.
+const WIDEST_CELL: usize = 100;
+
+pub(super) fn print<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<(), Error> {
+    let mut table = comfy_table::Table::new();
+    table.load_style(NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| clipped(&cell, WIDEST_CELL))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    output::line(table.trim_fmt())
+}
+
+/// Printable, and at most `width` characters of the text.
+pub(super) fn clipped(text: &str, width: usize) -> String {
+    match text.char_indices().nth(width) {
+        Some((end, _)) => printable(&text[..end]) + "…",
+        None => printable(text),
+    }
+}
+
+/// A span of time, to the two units that matter.
+pub(super) fn age(milliseconds: u64) -> String {
+    match milliseconds / 1000 {
+        0 => format!("{milliseconds}ms"),
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m {}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h {}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d {}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+/// "1 replica", "2 replicas".
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_is_cut_between_characters_and_holds_no_control() {
+        assert_eq!(clipped("é\x1b\nxyz", 3), "é\\u001b\\u000a…");
+        assert_eq!(clipped("abc", 3), "abc");
+    }
+
+    #[test]
+    fn an_age_shows_its_two_largest_units() {
+        let ages = [999, 59_999, 61_000, 3_660_000, 90_000_000].map(age);
+        assert_eq!(ages, ["999ms", "59s", "1m 1s", "1h 1m", "1d 1h"]);
+    }
+}

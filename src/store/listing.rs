@@ -1,0 +1,148 @@
+//! The lock table, read back as a list. Every request is in its session's hash (`lua/requests.lua`)
+//! and the sessions are listed, so this needs no scan and costs the jobs no bookkeeping.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::fleet::split_label;
+use super::{Store, StoreError, wire};
+
+/// From this many moves on a waiter stands in all of its lines, as in `lua/lines.lua`.
+const MAX_MOVES: u32 = 3;
+
+/// A lock that is held or waited for.
+#[derive(Debug, Serialize)]
+pub(crate) struct ListedLock {
+    pub kind: LockKind,
+    /// The key, the limit's key, or the job and its id.
+    pub key: String,
+    /// Longest held first.
+    pub holders: Vec<Party>,
+    /// In the order of the line.
+    pub waiters: Vec<Party>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LockKind {
+    Key,
+    Limit,
+    /// Keeps two copies of one job apart.
+    Id,
+}
+
+/// A request, as one lock sees it.
+#[derive(Debug, Serialize)]
+pub(crate) struct Party {
+    pub job: String,
+    pub id: String,
+    /// `write`, `read` or `limit`.
+    pub mode: &'static str,
+    /// How long it has held the lock, or waited.
+    pub age_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fence: Option<u64>,
+    /// The id of the replica, or of the client, that asked.
+    pub session: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StoredRequest {
+    owner: String,
+    label: String,
+    writes: Vec<String>,
+    reads: Vec<String>,
+    limit: Option<StoredLimit>,
+    since: u64,
+    expires: u64,
+    ticket: u64,
+    moves: u32,
+    line: Option<String>,
+    token: Option<u64>,
+}
+
+#[derive(Deserialize)]
+struct StoredLimit {
+    name: String,
+    running: Option<u32>,
+}
+
+impl StoredRequest {
+    /// The locks that it holds, or in whose lines it stands, each with its mode.
+    fn places(&self) -> impl Iterator<Item = (&String, &'static str)> {
+        let is_granted = self.token.is_some();
+        // A limit that is only a rate is spent, not held.
+        let limit = self.limit.iter().filter(move |limit| !is_granted || limit.running.is_some());
+        let claims = (self.writes.iter().map(|name| (name, "write")))
+            .chain(self.reads.iter().map(|name| (name, "read")))
+            .chain(limit.map(|limit| (&limit.name, "limit")));
+        claims.filter(move |(name, _)| {
+            is_granted || self.moves >= MAX_MOVES || self.line.as_ref() == Some(name)
+        })
+    }
+
+    fn party(&self, mode: &'static str, now_ms: u64) -> Party {
+        let (job, id) = split_label(&self.label);
+        // A token is the time of its grant, in microseconds.
+        let since = self.token.map_or(self.since, |token| token / 1000);
+        Party {
+            job: job.to_owned(),
+            id: id.to_owned(),
+            mode,
+            age_ms: now_ms.saturating_sub(since),
+            fence: self.token,
+            session: self.owner.split('.').next().unwrap_or_default().to_owned(),
+        }
+    }
+
+    fn idle_lock(&self, name: &str) -> ListedLock {
+        let (kind, key) = match name.split_once(':').unwrap_or(("", name)) {
+            ("id", _) => (LockKind::Id, self.label.as_str()),
+            ("limit", key) => (LockKind::Limit, key),
+            (_, key) => (LockKind::Key, key),
+        };
+        ListedLock { kind, key: key.to_owned(), holders: Vec::new(), waiters: Vec::new() }
+    }
+}
+
+impl Store {
+    /// The locks at one moment: most waiters first, then longest held.
+    pub async fn list_locks(&self) -> Result<Vec<ListedLock>, StoreError> {
+        let sessions = self.members("sessions").await?;
+        if sessions.is_empty() {
+            return Ok(Vec::new());
+        }
+        // In one step, or a lock that changes hands would show two writers.
+        let mut read = redis::pipe();
+        read.atomic();
+        for session in sessions {
+            read.hvals(self.key(format_args!("session:{session}")));
+        }
+        let packed: Vec<Vec<Vec<u8>>> = self.query(&read).await?;
+        let requests = packed.iter().flatten().map(|request| wire::decode(request));
+        Ok(arrange(requests.collect::<Result<_, _>>()?, self.now_ms().await?))
+    }
+}
+
+fn arrange(mut requests: Vec<StoredRequest>, now_ms: u64) -> Vec<ListedLock> {
+    requests.retain(|request| request.expires > now_ms);
+    requests.sort_unstable_by_key(|request| request.token.unwrap_or(request.ticket));
+    let mut by_name = BTreeMap::new();
+    for request in &requests {
+        for (name, mode) in request.places() {
+            let lock = by_name.entry(name).or_insert_with(|| request.idle_lock(name));
+            let side = if request.token.is_some() { &mut lock.holders } else { &mut lock.waiters };
+            side.push(request.party(mode, now_ms));
+        }
+    }
+    // Nearly every job holds its own id, which is news only when a second copy waits for it.
+    let is_news = |lock: &ListedLock| lock.kind != LockKind::Id || !lock.waiters.is_empty();
+    let mut locks: Vec<_> = by_name.into_values().filter(is_news).collect();
+    locks.sort_by_key(|lock| {
+        Reverse((lock.waiters.len(), lock.holders.first().map(|holder| holder.age_ms)))
+    });
+    locks
+}
