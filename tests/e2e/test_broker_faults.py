@@ -1,5 +1,6 @@
 """Faults of the broker itself. These tests take turns on a broker of their own."""
 
+import shlex
 from collections.abc import Iterator
 from signal import SIGTERM
 
@@ -138,6 +139,23 @@ def test_a_copy_of_another_users_message_is_accepted(rig: Rig, broker):
     assert [run.job["properties"]["user_id"] for run in rig.handler.started()] == ["shop"] * 2
 
 
+def test_the_policy_that_the_daemon_advises_keeps_what_the_broker_would_drop(rig: Rig, broker):
+    rig.amqp.declare(rig.queue, delivery_limit=1)
+    daemon = rig.start()
+    advice = daemon.wait_log("set_policy", level="WARN")["message"]
+    wait_for("the dead-letter queue", lambda: rig.amqp.exists(rig.dead_queue))
+    assert daemon.stop() == 0
+
+    broker.ctl(*shlex.split(advice.partition("rabbitmqctl ")[2]))
+
+    rig.publish({"n": 1})
+    with rig.amqp.channel() as channel:
+        for _ in range(2):
+            delivery = wait_for("a delivery", lambda: channel.basic_get(rig.queue)[0])
+            channel.basic_reject(delivery.delivery_tag, requeue=True)
+    assert rig.amqp.take(rig.dead_queue)[0].payload == {"n": 1}
+
+
 @pytest.mark.parametrize("existing", [False, True], ids=["declared", "existing"])
 def test_a_job_longer_than_the_ack_timeout_runs_once(rig: Rig, impatient, existing):
     if existing:
@@ -177,10 +195,10 @@ def test_a_channel_that_the_broker_closes_is_replaced(rig: Rig, impatient):
     rig.publish({"name": "slow", "gate": "go"})
     rig.handler.wait_started()
 
-    daemon.wait_metric("jobs_waiting", 1)
+    wait_for("a new channel", lambda: daemon.metric("reconnects_total") and daemon.is_ready())
     rig.handler.open("go")
 
-    daemon.wait_settled("duplicate")
+    wait_for("the redelivery", lambda: daemon.settled("duplicate"))
     rig.publish({"name": "later"})
     rig.handler.wait_finished(name="later")
     assert len(rig.handler.started("slow")) == 1

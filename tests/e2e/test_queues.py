@@ -104,4 +104,5 @@ def test_a_timeout_beyond_the_brokers_is_warned_of_with_the_command_that_mends_i
 
     daemon = rig.start(rig.config(jobs={"work": rig.job(timeout="2h")}))
 
-    assert rig.queue in str(daemon.wait_log("rabbitmqctl", level="WARN"))
+    warning = daemon.wait_log("consumer_timeout", level="WARN", queue=rig.queue)
+    assert "rabbitmqctl" in warning["message"]

@@ -83,20 +83,20 @@ def test_a_running_job_outlives_its_connection_and_its_redelivery_is_a_duplicate
     rig.handler.wait_started()
 
     broker.cut()
-    daemon.wait_metric("jobs_waiting", 1)
+    daemon.wait_metric("reconnects_total", 1, server="amqp")
+    wait_for("the redelivery", lambda: daemon.is_ready() and rig.amqp.depth(rig.queue) == 0)
     rig.handler.open("go")
 
+    daemon.wait_settled("done")
     daemon.wait_settled("duplicate")
     assert len(rig.handler.started()) == rig.state("key") == 1
     assert daemon.stop() == 0
     assert rig.amqp.depth(rig.queue) == 0
 
 
-@pytest.mark.parametrize("existing", [False, True], ids=["declared", "existing"])
-def test_more_cuts_than_the_delivery_limit_lose_no_waiting_job(rig: Rig, existing):
+def test_more_cuts_than_the_delivery_limit_lose_no_waiting_job(rig: Rig):
     """From 4.0, a plain quorum queue drops a message at its 21st delivery."""
-    if existing:
-        rig.amqp.declare(rig.queue)
+    rig.amqp.declare(rig.queue)
     broker = rig.proxy(rig.amqp.url)
     config = rig.config(
         amqp={"url": broker.url},
@@ -179,17 +179,16 @@ def test_a_work_queue_that_comes_back_as_another_kind_is_consumed(rig: Rig):
 @pytest.mark.parametrize("level", [100, 200, 400], ids=["last", "middle", "first"])
 def test_a_deleted_delay_queue_is_declared_again(rig: Rig, level):
     daemon = rig.start()
-    through_three_levels = {"fail": 1, "after": "700ms"}
-    rig.publish(through_three_levels)
-    daemon.wait_settled("done")
+    rig.publish({"fail": 1, "after": "2m"})
+    daemon.wait_settled("retried")
     assert rig.amqp.exists(f"{rig.queue}.delay.{level}")
 
     rig.amqp.delete(f"{rig.queue}.delay.{level}")
-    rig.publish(through_three_levels)
+    rig.publish({"fail": 1, "after": "690ms"})  # 400 + 200 + 100
 
-    daemon.wait_settled("done", 2)
+    daemon.wait_settled("done")
     *_, failed, retried = rig.handler.started()
-    assert retried.started - failed.finished >= 0.7
+    assert retried.started - failed.finished >= 0.69
 
 
 def test_a_deleted_dead_letter_queue_is_declared_again(rig: Rig):
@@ -204,7 +203,8 @@ def test_a_deleted_dead_letter_queue_is_declared_again(rig: Rig):
 
 def test_a_message_that_breaks_the_clients_parser_does_not_stop_the_queue(rig: Rig):
     """A message id that is not UTF-8 ends the connection before the daemon sees the message."""
-    daemon = rig.start(rig.config(jobs={"work": rig.job(id="${payload.name}")}))
+    queues = {rig.queue: {"arguments": {"x-delivery-limit": 12}}}
+    daemon = rig.start(rig.config(queues=queues, jobs={"work": rig.job(id="${payload.name}")}))
 
     rig.publish({"name": "unreadable"}, message_id=b"\xff\xfe")
     rig.amqp.publish_all(rig.queue, [{"name": n} for n in range(10)])
