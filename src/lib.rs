@@ -12,7 +12,7 @@
 //! fn main() -> std::process::ExitCode {
 //!     // In the config: [jobs.visit] queue = "visits", write = ["visits:${payload}"]
 //!     leasehold::main(Handlers::new().with("visit", |job: Job<String>| async move {
-//!         let key = format!("visits:{}", job.payload());
+//!         let key = format!("visits:{}", job.payload);
 //!         let visits: u64 = job.state(&key)?.unwrap_or(0);
 //!         Ok(Done::new().set(key, &(visits + 1))?)
 //!     }))

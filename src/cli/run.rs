@@ -1,5 +1,8 @@
 //! `leasehold run`.
 
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
+
 use crate::config::Config;
 use crate::daemon::Daemon;
 use crate::error::Error;
@@ -10,10 +13,11 @@ pub(super) fn run(config: Config, handlers: Handlers) -> Result<(), Error> {
     logs::start(config.log.level, config.log.format);
     // This counts the container's CPU limit, not the machine's cores.
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    // Rust handlers run on these threads, and one that blocks must leave another to renew leases.
-    // Other handlers need the CPUs themselves.
-    let threads =
-        if handlers.names().next().is_some() { cpus.max(2) } else { (cpus / 2).clamp(1, 4) };
+    // The rest are for the handlers, which never run on these threads.
+    let threads = (cpus / 2).clamp(1, 4);
+    // Each child takes several descriptors, and the usual soft limit is 1,024.
+    let _ = getrlimit(RLIMIT_NOFILE)
+        .and_then(|(soft, hard)| setrlimit(RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard));
     block_on(threads, Daemon::new(config).handlers(handlers).run())
 }
 

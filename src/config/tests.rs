@@ -1,1 +1,158 @@
+use std::collections::BTreeSet;
 
+use config::FileFormat;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::Value;
+
+use super::Config;
+
+fn project_file(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+/// The reference file with its examples switched on.
+fn every_key() -> String {
+    project_file("leasehold.toml")
+        .replace("\n#~ ", "\n")
+        .replace("amqp://", "amqps://")
+        .replace("redis://", "rediss://")
+}
+
+fn printed(text: &str) -> Value {
+    serde_json::to_value(Config::from_toml(text).unwrap()).unwrap()
+}
+
+fn collect_names(value: &Value, names: &mut BTreeSet<String>) {
+    for (name, below) in value.as_object().into_iter().flatten() {
+        names.insert(name.clone());
+        collect_names(below, names);
+    }
+    value.as_array().into_iter().flatten().for_each(|below| collect_names(below, names));
+}
+
+#[test]
+fn the_published_schema_is_the_generated_one() {
+    let fix = "run: cargo run -- check --schema > config/leasehold.schema.json";
+    assert!(project_file("leasehold.schema.json").trim_end() == Config::schema(), "{fix}");
+}
+
+#[test]
+fn the_reference_shows_the_real_defaults() {
+    let bare = r#"
+        redis.url = "redis://127.0.0.1:6379"
+        jobs.transfer = { queue = "bank", handler = { kind = "process", command = ["python3", "bank.py"] } }"#;
+    assert_eq!(printed(&project_file("leasehold.toml")), printed(bare));
+}
+
+#[test]
+fn the_reference_shows_every_key() {
+    let mut shown = BTreeSet::new();
+    collect_names(&Config::from_toml(&every_key()).unwrap().given, &mut shown);
+    let schema: Value = serde_json::from_str(&Config::schema()).unwrap();
+    let sections = schema["definitions"].as_object().unwrap().values().chain([&schema]);
+    let keys: BTreeSet<String> = sections
+        .filter_map(|section| section["properties"].as_object())
+        .flat_map(|keys| keys.keys().cloned())
+        .collect();
+    assert!(keys.len() > 50);
+    assert_eq!(keys.difference(&shown).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn printing_shows_no_secret() {
+    let text =
+        every_key().replace("guest:guest", "guest:hunter2").replace("/jobs", "/jobs?key=hunter2");
+    let printed = printed(&text).to_string();
+    for secret in ["hunter2", "characters @ all", "own", "random text", "Bearer 123", "north"] {
+        assert!(!printed.replace("shutdown", "").contains(secret), "{secret} in {printed}");
+    }
+}
+
+#[test]
+fn a_number_may_stand_in_quotes_and_a_yaml_section_may_be_empty() {
+    let yaml = "pool:\n  concurrency: '8'\nredis:\nqueues:\n  q:\n    prefetch: '5'\njobs:\n  j:\n    queue: q\n    type: 7\n";
+    let config = Config::parse(yaml, FileFormat::Yaml).unwrap();
+    assert_eq!(
+        (config.pool.concurrency, config.queues["q"].prefetch),
+        (8, super::Prefetch::Fixed(5))
+    );
+    assert_eq!(*config.jobs["j"].types, ["7"]);
+}
+
+#[test]
+fn what_could_be_misread_is_refused() {
+    for (text, expected) in [
+        ("pool.concurrency = 2.5", "pool.concurrency: must be a whole number"),
+        ("amqp.password = 007", "leading zero"),
+        ("amqp.password = 7", "amqp.password: must be text"),
+        ("locks.lease = 10", "locks.lease: \"10\" is not a duration"),
+        ("pool.concurency = 1", "did you mean `concurrency`"),
+        ("amqp.url = 'amqp://user:12/34@host'", "percent-encode"),
+    ] {
+        let error = Config::from_toml(text).unwrap_err().to_string();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn a_reload_takes_the_live_keys_and_names_the_rest() {
+    let old = Config::from_toml("jobs.j = { queue = 'q', write = 'a' }").unwrap();
+    let new = "locks.lease = '3s'\namqp.password = 'new'\njobs.j = { queue = 'q', write = 'b', timeout = '1s' }";
+    let reloaded = old.reloaded(&Config::from_toml(new).unwrap());
+    assert_eq!(reloaded.applied, ["jobs.j.timeout", "locks.lease"]);
+    assert_eq!(reloaded.need_restart, ["amqp.password", "jobs.j.write"]);
+    let job = &reloaded.config.jobs["j"];
+    assert_eq!(
+        (job.lease().as_secs(), job.timeout.as_secs(), job.write[0].to_string()),
+        (3, 1, "a".to_owned())
+    );
+
+    let back = reloaded.config.reloaded(&old);
+    assert_eq!(back.applied, ["jobs.j.timeout", "locks.lease"]);
+    assert_eq!(back.need_restart, [""; 0]);
+}
+
+const ODD_VALUES: [&str; 16] = [
+    "0",
+    "-1",
+    "9223372036854775807",
+    "1e308",
+    "nan",
+    "true",
+    "''",
+    "'99999999999999999999y'",
+    "'0/0s'",
+    "'é${'",
+    "[]",
+    "[[1]]",
+    "{}",
+    "{ a = {} }",
+    "'1e99GiB'",
+    "1979-05-27",
+];
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_value_panics_and_a_refusal_names_its_key(line: prop::sample::Index, value in prop::sample::select(&ODD_VALUES[..])) {
+        let text = every_key();
+        let settings: Vec<&str> = text.lines().filter(|line| line.contains(" = ") && !line.starts_with('#')).collect();
+        let line = *line.get(&settings);
+        let key = line.split(' ').next().unwrap();
+        match Config::from_toml(&text.replacen(line, &format!("{key} = {value}"), 1)) {
+            Ok(changed) => drop(Config::from_toml(&text).unwrap().reloaded(&changed)),
+            Err(error) => prop_assert!(error.to_string().contains(key), "{key} = {value}: {error}"),
+        }
+    }
+
+    #[test]
+    fn no_text_panics(text in r#"([a-z.\[\]{}:=,'"&*!|>#\- \n\t0é]|jobs|pool|queues|amqp){0,40}"#) {
+        for format in [FileFormat::Toml, FileFormat::Yaml] {
+            if let Err(error) = Config::parse(&text, format) {
+                prop_assert!(!error.to_string().is_empty());
+            }
+        }
+    }
+}

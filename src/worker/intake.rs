@@ -106,13 +106,16 @@ impl Intake {
             if began.elapsed() >= STEADY {
                 backoff.reset();
             }
-            if error.is_unreadable_message() {
-                wary_until = Instant::now() + WARY_FOR;
-            }
             if backoff.is_worth_a_warning() {
                 warn!(queue = self.queue, "{error}; trying again");
             }
-            draining.run_until_cancelled(sleep(backoff.next())).await;
+            let mut pause = backoff.next();
+            if error.is_unreadable_message() {
+                // The broker is well, and each try brings the message nearer its delivery limit.
+                pause = pause.min(Duration::from_millis(100));
+                wary_until = Instant::now() + WARY_FOR;
+            }
+            draining.run_until_cancelled(sleep(pause)).await;
         }
     }
 
