@@ -9,7 +9,8 @@ use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
-    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, TlsCertificates,
+    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisResult, TlsCertificates, Value,
+    from_redis_value_ref,
 };
 use tokio::sync::mpsc;
 
@@ -80,30 +81,13 @@ impl Node {
         Ok(Self { client, address })
     }
 
-    /// The primary that holds `key`, and a connection to it. The URLs are tried in turn.
-    pub async fn find(
-        config: &RedisConfig,
-        key: &str,
-    ) -> Result<(Self, MultiplexedConnection), StoreError> {
-        let mut failure = unavailable("redis.url is empty");
-        for url in config.url.iter() {
-            match Self::find_from(config, url, key).await {
-                Ok(found) => return Ok(found),
-                Err(error) => failure = error,
-            }
-        }
-        Err(failure)
-    }
-
-    async fn find_from(
+    /// The primary that holds `key`, by way of the node at `address`.
+    async fn reach(
         config: &RedisConfig,
         url: &SecretUrl,
+        mut address: Address,
         key: &str,
     ) -> Result<(Self, MultiplexedConnection), StoreError> {
-        let mut address = match &config.sentinel {
-            Some(sentinel) => Sentinels::new(sentinel, &config.tls).primary().await?,
-            None => address_of(url, 6379),
-        };
         for _redirect in 0..3 {
             let node = Self::new(url, address, config.read_password()?, &config.tls)?;
             let mut connection = node.connect(AsyncConnectionConfig::new(), PATIENCE).await?;
@@ -150,6 +134,57 @@ impl Node {
     }
 }
 
+/// Finds the primary. It remembers a Cluster's nodes, as those in the config may be the ones that fail.
+#[derive(Default)]
+pub(super) struct Finder {
+    cluster: Vec<Address>,
+}
+
+impl Finder {
+    /// The primary that holds `key`, and a connection to it. The URLs are tried in turn.
+    pub async fn find(
+        &mut self,
+        config: &RedisConfig,
+        key: &str,
+    ) -> Result<(Node, MultiplexedConnection), StoreError> {
+        let mut failure = unavailable("redis.url is empty");
+        let Some(first) = config.url.iter().next() else { return Err(failure) };
+        if let Some(sentinel) = &config.sentinel {
+            let primary = Sentinels::new(sentinel, &config.tls).primary().await?;
+            return Node::reach(config, first, primary, key).await;
+        }
+
+        let mut leads: Vec<_> = config.url.iter().map(|url| (url, address_of(url, 6379))).collect();
+        for address in &self.cluster {
+            if leads.iter().all(|(_, known)| known != address) {
+                leads.push((first, address.clone()));
+            }
+        }
+        for (url, address) in leads {
+            match Node::reach(config, url, address, key).await {
+                Ok((node, mut connection)) => {
+                    self.cluster = cluster_nodes(&mut connection).await.unwrap_or_default();
+                    return Ok((node, connection));
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+}
+
+/// Fails on a Redis that is no Cluster.
+async fn cluster_nodes(connection: &mut MultiplexedConnection) -> RedisResult<Vec<Address>> {
+    // A range of slots is its two ends and then its nodes; a node begins with its host and port.
+    let ranges: Vec<Vec<Value>> =
+        redis::cmd("CLUSTER").arg("SLOTS").query_async(connection).await?;
+    let address = |node: &Value| match node.as_sequence()? {
+        [host, port, ..] => from_redis_value_ref(host).ok().zip(from_redis_value_ref(port).ok()),
+        _ => None,
+    };
+    Ok(ranges.iter().flatten().filter_map(address).collect())
+}
+
 pub(super) struct Subscription {
     pub connection: MultiplexedConnection,
     pub messages: Messages,
@@ -162,7 +197,7 @@ impl Messages {
     pub async fn next(&mut self) -> Result<Vec<u8>, StoreError> {
         while let Some(PushInfo { kind, mut data }) = self.0.recv().await {
             match (kind, data.pop()) {
-                (PushKind::SMessage, Some(redis::Value::BulkString(message))) => {
+                (PushKind::SMessage, Some(Value::BulkString(message))) => {
                     return Ok(message);
                 }
                 (PushKind::Disconnection | PushKind::SUnsubscribe, _) => break,

@@ -57,15 +57,17 @@ impl Lease {
     /// Renews for as long as it is polled. Resolves when the lease is lost or about to be, with the
     /// time by which the holder must be gone. Cancel safe.
     pub async fn keep(&mut self) -> Instant {
-        loop {
+        // Read from the clock, as after a freeze the timers learn of it only later.
+        while Instant::now() < self.after(STOP_AT) {
             sleep_until(self.entry.next_renewal()).await;
             let renew = Operation::Renew { owner: &self.entry.owner, waiting: false };
             match timeout_at(self.after(STOP_AT), self.insist(&renew)).await {
                 Ok((sent, Answer { is: Kind::Held, .. })) => self.entry.confirmed = sent,
                 Ok(_) => return Instant::now(),
-                Err(_) => return self.after(GONE_BY),
+                Err(_) => break,
             }
         }
+        self.after(GONE_BY)
     }
 
     /// Repeats an operation until Redis answers it. Returns when the answered call was sent, too.

@@ -112,7 +112,7 @@ pub(crate) struct Request<'a> {
 struct Asked {
     entry: Entry,
     mailbox: Arc<Mailbox>,
-    /// Set once Redis has said "waiting": when to ask again if no notice comes.
+    /// Set once Redis has answered: when to ask again if no notice comes.
     poll_at: Option<Instant>,
 }
 
@@ -133,7 +133,8 @@ impl Request<'_> {
             match answer.is {
                 Kind::Waiting => {
                     let clears = Instant::now() + Duration::from_millis(answer.retry_ms);
-                    asked.poll_at = Some(asked.entry.next_renewal().min(clears));
+                    // A notice may be old, so it can only bring the next poll forward.
+                    asked.poll_at = asked.poll_at.map(|time| time.min(clears));
                     return Ok(Status::Waiting(answer.line));
                 }
                 Kind::Duplicate => {
@@ -173,7 +174,11 @@ impl Asked {
     }
 
     async fn listen(&mut self, claim: &Claim) -> Result<Answer, StoreError> {
-        let entry = &mut self.entry;
+        let lost = || Ok(Answer { is: Kind::Lost, ..Answer::default() });
+        if self.may_have_lapsed_unseen() {
+            return lost();
+        }
+        let entry = &self.entry;
         let operation = match self.poll_at {
             None => claim.acquire(&entry.owner),
             Some(poll_at) => tokio::select! {
@@ -184,12 +189,17 @@ impl Asked {
         };
         let sent = Instant::now();
         let answer = entry.store.call(&operation).await?;
-        // A repeated acquire that comes after its request expired enters a second one under the
-        // same owner, and the first one's grant may still be in the mailbox.
-        if self.poll_at.is_none() && entry.confirmed.elapsed() >= entry.lease {
-            return Ok(Answer { is: Kind::Lost, ..Answer::default() });
+        if self.may_have_lapsed_unseen() {
+            return lost();
         }
-        entry.confirmed = sent;
+        self.entry.confirmed = sent;
+        self.poll_at = Some(self.entry.next_renewal());
         Ok(answer)
+    }
+
+    /// A repeated acquire that comes after its request expired enters a second one under the same
+    /// owner, and the first one's grant may still be in the mailbox.
+    fn may_have_lapsed_unseen(&self) -> bool {
+        self.poll_at.is_none() && self.entry.confirmed.elapsed() >= self.entry.lease
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{info, warn};
 
-use super::connect::{Messages, Node, PATIENCE, Sentinels, Subscription};
+use super::connect::{Finder, Messages, Node, PATIENCE, Sentinels, Subscription};
 use super::wire::{self, Answer, BatchReply, Kind, SCRIPT};
 use super::{FORMAT, Health, StoreError};
 use crate::backoff::Backoff;
@@ -40,12 +40,17 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
-    fn put(&self, notice: Answer) {
+    /// Notices come by two connections, so in no sure order. A "waiting" therefore replaces neither
+    /// the news that ended the wait, nor an earlier time to ask again.
+    pub fn put(&self, mut notice: Answer) {
         let mut held = self.notice.lock();
-        // Notices come by two connections, so an old "waiting" can arrive after the news that ended it.
-        if held.is_none() || notice.is != Kind::Waiting {
-            *held = Some(notice);
+        if let Some(held) = held.as_ref().filter(|_| notice.is == Kind::Waiting) {
+            if held.is != Kind::Waiting {
+                return;
+            }
+            notice.retry_ms = notice.retry_ms.min(held.retry_ms);
         }
+        *held = Some(notice);
         self.arrived.notify_one();
     }
 
@@ -76,9 +81,9 @@ impl Session {
     }
 
     pub async fn run(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>) {
-        let mut backoff = Backoff::reconnecting();
+        let (mut backoff, mut finder) = (Backoff::reconnecting(), Finder::default());
         loop {
-            let Err(error) = self.serve(&mut calls).await;
+            let Err(error) = self.serve(&mut finder, &mut calls).await;
             let was = self.health.send_replace(Health::Down(error.clone()));
             if matches!(was, Health::Connected { .. }) {
                 self.reconnects.fetch_add(1, Ordering::Relaxed);
@@ -96,9 +101,10 @@ impl Session {
     /// Connects, and works until anything fails.
     async fn serve(
         &self,
+        finder: &mut Finder,
         calls: &mut mpsc::UnboundedReceiver<Call>,
     ) -> Result<Infallible, StoreError> {
-        let (node, mut connection) = Node::find(&self.config, &self.meta_key()).await?;
+        let (node, mut connection) = finder.find(&self.config, &self.meta_key()).await?;
         let Subscription { connection: subscriber, messages } =
             node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
         warn_about_eviction(&mut connection).await;
@@ -159,7 +165,10 @@ impl Session {
         notices.into_iter().for_each(|notice| self.deliver(notice));
         for (call, answer) in batch.into_iter().zip(answers) {
             let refusal = match answer.is {
-                Kind::Granted | Kind::Committed | Kind::Duplicate => unreplicated.clone(),
+                // A renewal too: a promoted replica would end the lease by the last one that it saw.
+                Kind::Granted | Kind::Held | Kind::Committed | Kind::Duplicate => {
+                    unreplicated.clone()
+                }
                 Kind::Full => full.clone(),
                 _ => None,
             };

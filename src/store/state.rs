@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::connect::{Node, Subscription};
+use super::connect::{Finder, Subscription};
 use super::{Store, StoreError};
 use crate::backoff::Backoff;
 
@@ -59,7 +59,13 @@ impl Store {
     }
 
     pub fn watch_state(&self, key: &str) -> Watch {
-        Watch { store: self.clone(), key: key.to_owned(), subscription: None, last: None }
+        Watch {
+            store: self.clone(),
+            key: key.to_owned(),
+            finder: Finder::default(),
+            subscription: None,
+            last: None,
+        }
     }
 }
 
@@ -67,6 +73,7 @@ impl Store {
 pub(crate) struct Watch {
     store: Store,
     key: String,
+    finder: Finder,
     subscription: Option<Subscription>,
     last: Option<Vec<u8>>,
 }
@@ -94,7 +101,7 @@ impl Watch {
         let (mut subscription, patience) = match self.subscription.take() {
             Some(subscription) => (subscription, WATCH_POLL),
             None => {
-                let (node, _) = Node::find(&session.config, &session.meta_key()).await?;
+                let (node, _) = self.finder.find(&session.config, &session.meta_key()).await?;
                 (
                     node.subscribe(&self.store.key(format_args!("changed:{}", self.key))).await?,
                     Duration::ZERO,

@@ -3,6 +3,7 @@
 --
 -- KEYS[1]  the namespace's meta hash. All other keys share its hash tag, and so its Cluster slot.
 -- ARGV     the layout's format, the caller's session, then one MessagePack map per operation.
+--          A session sends a batch of none as its pulse.
 -- Returns  a MessagePack map: `answers`, one per operation; `notices` for the caller's waiting
 --          requests; and `full`, true while Redis is out of memory.
 
@@ -26,6 +27,7 @@ for i = 3, #ARGV do
   local operation = cmsgpack.unpack(ARGV[i])
   answers[i - 2] = OPERATIONS[operation.op](operation)
 end
+if #answers == 0 then sweep() end
 advance_lines()
 
 redis.call("HSET", KEYS[1], "token", integer(last_token))

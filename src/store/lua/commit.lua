@@ -1,4 +1,4 @@
--- How long a repeated commit is sure to get the same answer.
+-- A commit that is repeated within this time of the last try is sure to get the same answer.
 local RECEIPT_MS = 60000
 -- A larger value is announced as "", and a watcher then reads it.
 local MAX_ANNOUNCED = 65536
@@ -8,9 +8,17 @@ local function receipt_key(owner) return PREFIX .. "receipt:" .. owner end
 -- A record begins with the token that committed it, so one that lives long enough is the receipt.
 local function record_is_receipt(operation) return #operation.records > 0 and operation.remember >= RECEIPT_MS end
 
-local function was_committed(operation, stamp)
-  local key = record_is_receipt(operation) and record_key(operation.records[1]) or receipt_key(operation.owner)
-  return redis.call("GETRANGE", key, 0, #stamp - 1) == stamp
+local function with_receipt(operation, stamp, answer)
+  redis.call("SET", receipt_key(operation.owner), stamp .. answer, "PX", RECEIPT_MS)
+  return { is = answer }
+end
+
+local function earlier_answer(operation, stamp)
+  if record_is_receipt(operation) and redis.call("GETRANGE", record_key(operation.records[1]), 0, #stamp - 1) == stamp then
+    return "committed"
+  end
+  local receipt = redis.call("GETEX", receipt_key(operation.owner), "PX", RECEIPT_MS) or ""
+  return string.match(receipt, "^" .. stamp .. "(.+)") or "lost"
 end
 
 -- An optimistic job may commit if its keys have the values that it read, and nobody holds them
@@ -48,17 +56,18 @@ local function commit(operation)
   local stamp = integer(operation.token) .. " "
   local request = load(operation.owner)
   if not request or request.token ~= operation.token or not is_holding(request) then
-    return { is = was_committed(operation, stamp) and "committed" or "lost" }
+    return { is = earlier_answer(operation, stamp) }
   end
 
   let_go(request)
-  if is_cancelled(request) then return { is = "cancelled" } end
-  if request.optimistic and has_conflict(request, operation.versions) then return { is = "conflict" } end
+  if is_cancelled(request) then return with_receipt(operation, stamp, "cancelled") end
+  if request.optimistic and has_conflict(request, operation.versions) then
+    return with_receipt(operation, stamp, "conflict")
+  end
 
   for i, key in ipairs(operation.keys) do write_state(key, operation.values[i], operation.expiry) end
   for _, record in ipairs(operation.records) do
     redis.call("SET", record_key(record), stamp .. operation.outputs, "PX", integer(operation.remember))
   end
-  if not record_is_receipt(operation) then redis.call("SET", receipt_key(operation.owner), stamp, "PX", RECEIPT_MS) end
-  return { is = "committed" }
+  return record_is_receipt(operation) and { is = "committed" } or with_receipt(operation, stamp, "committed")
 end

@@ -3,18 +3,18 @@
 -- MAX_MOVES changes of line it stands in all of its lines: no later request can then pass it, and
 -- as the oldest waiter waits only for holders, nobody starves or deadlocks.
 
-local MAX_MOVES = 3
 -- Past this many bytes a notice does not carry the state, as Redis drops a subscriber that lags.
 local MAX_NOTICE = 16384
+-- Past this many bytes of state a batch hands out no more, as it might never be answered in time.
+local MAX_BATCH_STATE = 8388608
+local batch_state = 0
 
 -- By session: what became of its waiting requests.
 local notices = {}
 
-local function stands_in(request, claim) return request.moves >= MAX_MOVES or claim.name == request.line end
-
 local function join_lines(request)
   for _, claim in ipairs(claims_of(request)) do
-    if stands_in(request, claim) then
+    if stands_in(request, claim.name) then
       redis.call("ZADD", line_key(claim.name), integer(request.ticket), claim.mode .. request.owner)
       keep_until(line_key(claim.name), request.expires)
     end
@@ -24,7 +24,7 @@ end
 local function leave_lines(request)
   if not request.line then return end
   for _, claim in ipairs(claims_of(request)) do
-    if stands_in(request, claim) then
+    if stands_in(request, claim.name) then
       redis.call("ZREM", line_key(claim.name), claim.mode .. request.owner)
       touch(claim.name)
     end
@@ -33,7 +33,9 @@ local function leave_lines(request)
 end
 
 local function granted(request)
+  if batch_state > MAX_BATCH_STATE then return { is = "ready" } end
   local answer = { is = "granted", token = request.token, state = read_state(request.state) }
+  for _, value in ipairs(answer.state) do batch_state = batch_state + #value end
   if request.optimistic then
     answer.versions = {}
     for i, value in ipairs(answer.state) do answer.versions[i] = redis.sha1hex(value) end
@@ -98,8 +100,8 @@ local function advance(name)
   while true do
     local entry = redis.call("ZRANGE", line_key(name), passed, passed)[1]
     if not entry then return end
-    local mode, request = string.sub(entry, 1, 1), load(string.sub(entry, 2))
-    if not request or request.token then
+    local mode, request = string.sub(entry, 1, 1), waiter_at(name, entry)
+    if not request then
       redis.call("ZREM", line_key(name), entry)
     else
       local line = request.line
@@ -107,12 +109,10 @@ local function advance(name)
       local waiting = answer.is == "waiting"
       -- A waiter that stays put needs no word, unless it must set a timer for its limit.
       if not waiting or request.line ~= line or mode == LIMIT then notify(request.owner, answer) end
-      if answer.is == "granted" and mode == WRITE then return end
-      if waiting and stands_in(request, { name = name }) then
+      if request.token and mode == WRITE then return end
+      if stands_in(request, name) then
         if mode ~= READ or request.line == name then return end
         passed = passed + 1
-      else
-        redis.call("ZREM", line_key(name), entry)
       end
     end
   end

@@ -5,6 +5,8 @@
 -- A limit is a lock whose holders are readers, up to a number, and which has a pace in rate:N.
 
 local WRITE, READ, LIMIT = "w", "r", "l"
+-- A waiter that has changed lines this often stands in all of its lines; see lines.lua.
+local MAX_MOVES = 3
 
 local function writer_key(name) return PREFIX .. name end
 local function readers_key(name) return PREFIX .. "readers:" .. name end
@@ -98,6 +100,17 @@ local function limited_until(limit)
   if opens > NOW_US then return math.ceil(opens / 1000) end
 end
 
+local function stands_in(request, name)
+  return request.line ~= nil and (request.moves >= MAX_MOVES or request.line == name)
+end
+
+-- The request that an entry of this line stands for, unless it has expired. A delayed `acquire` can
+-- enter an expired request's owner again, so it is not enough that the owner is live.
+local function waiter_at(name, entry)
+  local request = load(string.sub(entry, 2))
+  if request and stands_in(request, name) then return request end
+end
+
 -- When the first older, conflicting waiter expires; nil if there is none. Dead ones are removed.
 local function queued_until(claim, ticket)
   local line, passed = line_key(claim.name), 0
@@ -109,7 +122,7 @@ local function queued_until(claim, ticket)
       if claim.mode == READ and string.sub(entry, 1, 1) == READ then
         passed = passed + 1
       else
-        local waiter = load(string.sub(entry, 2))
+        local waiter = waiter_at(claim.name, entry)
         if waiter then return waiter.expires end
         redis.call("ZREM", line, entry)
         touch(claim.name)

@@ -50,6 +50,12 @@ local function load(owner)
   forget(owner)
 end
 
+-- Nothing loads a request that was abandoned, or whose release was lost, and a busy session's hash
+-- never expires. So the session looks at a few of its requests now and then.
+local function sweep()
+  for _, owner in ipairs(redis.call("HRANDFIELD", session_key(SESSION), 32)) do load(owner) end
+end
+
 local function extend(request)
   request.expires = NOW + request.lease
   session_expires = math.max(session_expires, request.expires)
