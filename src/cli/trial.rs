@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::handler::{Ending, Handler, Handlers, encode_document};
 use crate::job::{Document, Fields, Keys, Reply};
 use crate::telemetry::logs;
-use crate::worker::{STOP_GRACE, check_done, decode};
+use crate::worker::{STOP_GRACE, decode, vet};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -54,10 +54,14 @@ pub(super) async fn run(
     handler.shut_down().await;
     let reply = reply?;
     output::json_line(&format!("reply: {}", describe(&reply)?))?;
-    let Reply::Done(done) = reply else { return Ok(ExitCode::FAILURE) };
-    check_done(&done, &keys, config)
-        .map_err(|error| Error::other(format!("this would be a failed attempt: {error}")))?;
-    Ok(ExitCode::SUCCESS)
+    let says_done = matches!(reply, Reply::Done(_));
+    match vet(reply, &keys, config) {
+        Reply::Done(_) => Ok(ExitCode::SUCCESS),
+        Reply::Retry { error, .. } | Reply::TooLarge { error } if says_done => {
+            Err(Error::other(format!("this would not be committed: {error}")))
+        }
+        _ => Ok(ExitCode::FAILURE),
+    }
 }
 
 fn prepare(arguments: &Arguments, client: &Client) -> Result<Document, Error> {
@@ -174,7 +178,7 @@ fn describe(reply: &Reply) -> Result<String, Error> {
             }
         }
         Reply::Retry { error, after } => Shown::Retry { error, after: after.map(Period) },
-        Reply::Reject { error } => Shown::Reject { error },
+        Reply::Reject { error } | Reply::TooLarge { error } => Shown::Reject { error },
     };
     serde_json::to_string(&shown).map_err(Error::other)
 }

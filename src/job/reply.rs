@@ -20,6 +20,10 @@ pub(crate) enum Reply {
     Reject {
         error: String,
     },
+    /// The answer was past a bound, as that of another attempt most likely would be.
+    TooLarge {
+        error: String,
+    },
 }
 
 /// A job's success: the state to commit, its result, and the jobs that follow from it.

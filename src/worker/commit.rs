@@ -1,40 +1,53 @@
 //! From the end of a run to the job's fate: a commit, or a release.
 
+use std::fmt;
+
+use serde_json::value::RawValue;
+
 use super::path::{Fate, Job, Rerun};
 use super::run::{Interruption, Run};
 use super::wait::Grant;
-use crate::config::Config;
+use crate::config::{Bounds, Config, Size};
 use crate::handler::Ending;
 use crate::job::{Death, Done, FollowUp, Keys, MAX_DELAY, MAX_MESSAGE_ID, Reason, Reply};
 use crate::store::{Commit, Committed, Outputs};
 
-/// Whether a handler's success can be committed; if not, it is a failed attempt.
-pub(crate) fn check_done(done: &Done, keys: &Keys, config: &Config) -> Result<(), String> {
-    let bounds = &config.bounds;
-    for (key, value) in &done.state {
-        if !keys.writes(key) {
-            return Err(format!("the reply sets {key:?}, which is not among the job's write keys"));
-        }
-        if value.get().len() > bounds.state.0 {
-            return Err(format!(
-                "the state of {key:?} has {} bytes, and bounds.state is {}",
-                value.get().len(),
-                bounds.state
-            ));
-        }
+/// A handler's reply as it counts: a success that cannot be committed is none.
+pub(crate) fn vet(reply: Reply, keys: &Keys, config: &Config) -> Reply {
+    let Reply::Done(done) = &reply else { return reply };
+    if let Some(key) = done.state.keys().find(|key| !keys.writes(key)) {
+        let error = format!("the reply sets {key:?}, which is not among the job's write keys");
+        return Reply::Retry { error, after: None };
     }
-    if done.result.as_ref().is_some_and(|result| result.get().len() > bounds.reply.0) {
-        return Err(format!("the result is larger than bounds.reply, which is {}", bounds.reply));
+    if let Some(error) = find_oversize(done, &config.bounds) {
+        return Reply::TooLarge { error };
     }
     check_follow_ups(&done.enqueue, config)
+        .map_or_else(|error| Reply::Retry { error, after: None }, |()| reply)
+}
+
+fn find_oversize(done: &Done, bounds: &Bounds) -> Option<String> {
+    let check = |what: fmt::Arguments, json: &RawValue, name: &str, bound: Size| {
+        let size = json.get().len();
+        (size > bound.0).then(|| format!("{what} has {size} bytes, and bounds.{name} is {bound}"))
+    };
+    let state = done.state.iter().map(|(key, value)| {
+        check(format_args!("the state of {key:?}"), value, "state", bounds.state)
+    });
+    let result = done
+        .result
+        .iter()
+        .map(|result| check(format_args!("the result"), result, "reply", bounds.reply));
+    let payloads = done.enqueue.iter().map(|next| {
+        check(format_args!("the payload for {:?}", next.job), &next.payload, "body", bounds.body)
+    });
+    state.chain(result).chain(payloads).flatten().next()
 }
 
 pub(super) fn check_follow_ups(follow_ups: &[FollowUp], config: &Config) -> Result<(), String> {
     follow_ups.iter().try_for_each(|next| {
         let problem = if !config.jobs.contains_key(&next.job) {
             "which is not a job in the config".to_owned()
-        } else if next.payload.get().len() > config.bounds.body.0 {
-            format!("with a payload larger than bounds.body, which is {}", config.bounds.body)
         } else if next.delay() > MAX_DELAY {
             "with a delay of more than 30 days".to_owned()
         } else if next.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len())) {
@@ -54,6 +67,10 @@ impl Job<'_> {
         mut grant: Grant,
     ) -> Result<Fate, Rerun> {
         let abandoned = matches!(ending, Ending::Abandoned);
+        let ending = match ending {
+            Ending::Replied(reply) => Ending::Replied(vet(reply, &self.claim.keys, self.config)),
+            other => other,
+        };
         let concluded = match (ending, interruption) {
             (_, Some(Interruption::Cancel)) => Ok(Fate::Cancelled),
             // Work that finished as it was being stopped is kept, if the lease still allows.
@@ -72,7 +89,10 @@ impl Job<'_> {
                 Ok(Fate::failed(error, after))
             }
             (Ending::Replied(Reply::Reject { error }), None) => {
-                Ok(Fate::Dead(Death::new(Reason::Rejected, error)))
+                Ok(Fate::Rejected(Death::new(Reason::Rejected, error)))
+            }
+            (Ending::Replied(Reply::TooLarge { error }), None) => {
+                Ok(Fate::Rejected(Death::new(Reason::TooLarge, error)))
             }
             (Ending::Unavailable | Ending::Stopped { .. } | Ending::Abandoned, None) => {
                 Err(Rerun::HandlerUnavailable)
@@ -88,9 +108,6 @@ impl Job<'_> {
     }
 
     async fn commit(&self, done: Done, grant: &mut Grant) -> Result<Fate, Rerun> {
-        if let Err(error) = check_done(&done, &self.claim.keys, self.config) {
-            return Ok(Fate::failed(error, None));
-        }
         let outputs = Outputs { result: done.result, enqueue: done.enqueue };
         let Some(lease) = &mut grant.lease else { return Ok(Fate::Done(outputs)) };
         let commit = Commit {

@@ -32,7 +32,7 @@ use crate::config::{Config, ConfigError};
 use crate::handler::{Handler, Handlers};
 use crate::store::{Orders, Store};
 use crate::telemetry::{JobMetrics, Metrics, Tracer};
-pub(crate) use commit::check_done;
+pub(crate) use commit::vet;
 pub(crate) use decode::decode;
 use guard::Guard;
 use intake::Intake;

@@ -34,6 +34,9 @@ pub(super) enum Fate {
         death: Death,
         after: Option<Duration>,
     },
+    /// An attempt is spent, and no other could do better.
+    Rejected(Death),
+    /// It goes to the dead letters without running.
     Dead(Death),
     /// It goes on waiting as a copy, in a delay queue or at the back of its own.
     Deferred(Duration),

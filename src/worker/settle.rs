@@ -73,14 +73,8 @@ impl Settler<'_> {
                 Ok(Outcome::Cancelled)
             }
             Fate::Failed { death, after } => self.fail(delivery, &death, after).await,
-            Fate::Dead(death) => {
-                self.bury(
-                    delivery,
-                    &death,
-                    self.attempts + u32::from(death.reason == Reason::Rejected),
-                )
-                .await
-            }
+            Fate::Rejected(death) => self.bury(delivery, &death, self.attempts + 1).await,
+            Fate::Dead(death) => self.bury(delivery, &death, self.attempts).await,
             Fate::Deferred(delay) => {
                 debug!(?delay, "deferred");
                 let old = &delivery.message().trail;

@@ -74,8 +74,11 @@ pub(in crate::handler) fn read_output(output: &[u8]) -> (Reply, Range<usize>) {
     }
 }
 
-pub(in crate::handler) fn too_large(bound: Size) -> String {
-    format!("the reply is larger than bounds.reply ({bound}); send less, or raise the bound")
+/// Another attempt would most likely be as large, so there is none.
+pub(in crate::handler) fn too_large(bound: Size) -> Reply {
+    let error =
+        format!("the reply is larger than bounds.reply ({bound}); send less, or raise the bound");
+    Reply::TooLarge { error }
 }
 
 fn malformed(cause: impl Display) -> Reply {
