@@ -127,7 +127,7 @@ def assert_exact_balances(release, record, sent):
 def is_done(release, job_id):
     command = [*release.namespace.kubectl_command, "exec", release.deployment, "--"]
     result = [*command, "leasehold", "result", "transfer", job_id]
-    return "done" in subprocess.run(result, capture_output=True, text=True).stdout
+    return subprocess.run(result, capture_output=True).returncode == 0
 
 
 def metric(address, name):
@@ -176,7 +176,7 @@ def test_a_pod_that_dies_under_load_costs_no_money(release, rabbitmq, amqp, reco
     release.apply(replicaCount=2)
     with steady_load(rabbitmq.url, release.name, sent):
         eventually("the load to arrive", lambda: len(record.lines) > 40)
-        held = slow_transfer("held", seconds=8) | {"from": "a00", "to": "a01"}
+        held = slow_transfer("held", seconds=15) | {"from": "a00", "to": "a01"}
         amqp.publish(release.name, held)
         (run,) = eventually("the slow transfer to start", lambda: record.of("held"))
         if end == "force-delete":
