@@ -16,8 +16,11 @@ ACK_TIMEOUT_MS = 3000
 
 @pytest.fixture(scope="module")
 def own_broker(tmp_path_factory) -> Iterator[RabbitMQ]:
-    # By default, the broker looks for late acks only once a minute.
-    prompt = "[{rabbit, [{channel_tick_interval, 200}]}]."
+    # By default the broker looks for late acks once a minute, and takes three minutes to try
+    # again with an expired message that had nowhere to go.
+    prompt = """[{rabbit, [
+        {channel_tick_interval, 200}, {dead_letter_worker_publisher_confirm_timeout, 1000}
+    ]}]."""
     with RabbitMQ(tmp_path_factory.mktemp("rabbitmq"), advanced=prompt) as broker:
         yield broker
 
@@ -92,6 +95,21 @@ def test_retries_and_dead_letters_survive_a_broker_crash(rig: Rig, broker):
 
     wait_for("attempt 2", lambda: 2 in [run.attempt for run in rig.handler.finished()], LONG)
     assert rig.amqp.take(rig.dead_queue)[0].payload["name"] == "dead"
+
+
+@pytest.mark.parametrize("suffix", [".delay.200", ""], ids=["delay-queue", "work-queue"])
+def test_a_delayed_job_whose_next_queue_is_deleted_arrives_once_that_is_back(
+    rig: Rig, broker, suffix
+):
+    rig.cli("enqueue", "work", '{"name": "far"}', "--delay", "1m")
+    rig.amqp.delete(rig.queue + suffix)
+    # Straight into the delay queues, as 400 + 200 ms: `enqueue` would mend the gap first.
+    rig.amqp.publish("0.1.1", {"name": "near"}, exchange=f"{rig.queue}.delay.400")
+    wait_for("the job to reach the gap", lambda: rig.amqp.delayed(rig.queue) == 1)
+
+    rig.start()
+
+    rig.handler.wait_finished(name="near")
 
 
 def test_in_a_memory_alarm_jobs_still_finish_and_retries_wait(rig: Rig, broker):

@@ -129,14 +129,17 @@ def test_an_error_longer_than_a_frame_is_cut(rig: Rig, daemon):
 
 
 def test_headers_that_nearly_fill_a_frame_do_not_break_the_connection(rig: Rig, daemon):
-    rig.publish({"name": "wide", "fail": 9}, headers={"padding": "x" * (FRAME_MAX - 200)})
+    headers = {"padding": "x" * (FRAME_MAX - 200)}
+    rig.publish({"name": "wide", "fail": 9}, headers=headers)
     rig.publish({"name": "plain", "fail": 1})
 
     daemon.wait_settled("done")
     daemon.wait_settled("dead")
 
-    [letter] = rig.cli_json("dead", "list", rig.queue, "--json")
-    assert letter["payload"]["name"] == "wide"
+    # No frame holds those headers and ours, so they follow the letter as the body of a second.
+    letter, annex = rig.amqp.take(rig.dead_queue, 2)
+    assert (letter.payload["name"], letter.headers["leasehold-reason"]) == ("wide", "too_large")
+    assert annex.payload == headers
     assert daemon.metric("reconnects_total") == 0
 
 

@@ -2,8 +2,6 @@
 
 from signal import SIGCONT, SIGSTOP
 
-import pytest
-
 from rig import Rig, free_port, holds_for, wait_for
 
 
@@ -176,19 +174,16 @@ def test_a_work_queue_that_comes_back_as_another_kind_is_consumed(rig: Rig):
     daemon.wait_settled("done", 2)
 
 
-@pytest.mark.parametrize("level", [100, 200, 400], ids=["last", "middle", "first"])
-def test_a_deleted_delay_queue_is_declared_again(rig: Rig, level):
+def test_a_delay_queue_that_is_deleted_is_declared_again_for_the_next_retry(rig: Rig):
     daemon = rig.start()
-    rig.publish({"fail": 1, "after": "2m"})
+    rig.publish({"fail": 1, "after": "1m"})
     daemon.wait_settled("retried")
-    assert rig.amqp.exists(f"{rig.queue}.delay.{level}")
 
-    rig.amqp.delete(f"{rig.queue}.delay.{level}")
-    rig.publish({"fail": 1, "after": "690ms"})  # 400 + 200 + 100
+    rig.amqp.delete(f"{rig.queue}.delay.1600")
+    rig.publish({"name": "next", "fail": 1, "after": "3100ms"})
 
-    daemon.wait_settled("done")
-    *_, failed, retried = rig.handler.started()
-    assert retried.started - failed.finished >= 0.69
+    failed, retried = rig.handler.wait_finished(2, name="next")
+    assert retried.started - failed.finished >= 3.1
 
 
 def test_a_deleted_dead_letter_queue_is_declared_again(rig: Rig):

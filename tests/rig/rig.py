@@ -92,6 +92,8 @@ class Rig:
     ) -> Daemon:
         """Starts a replica and waits until it is ready. The default is the latest `config()`."""
         log_file = self.folder / f"daemon-{len(self.daemons) + 1}.log"
+        # Without Redis, a daemon keeps its crash marks in the temporary directory.
+        env = {"TMPDIR": str(self.folder), **(env or {})}
         daemon = Daemon(self._config_file(config), log_file, binary=binary, env=env)
         self.daemons.append(daemon)
         if ready:
