@@ -1,0 +1,178 @@
+"""Measures leasehold beside its peers. docs/performance.md has the method."""
+
+import argparse
+import math
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from benches import report
+from benches.contenders import PROGRAMS, ROOT, Apalis, Contender, Leasehold, PythonPeer
+from benches.fleet import RunError
+from benches.results import Results
+from benches.run import new_run
+from benches.scenarios import SCENARIOS, Scenario
+from benches.servers import Servers
+from rig.with_servers import private_servers
+
+REPEATS = 3
+RUNNING = ("LEASEHOLD_TEST_AMQP_URL", "LEASEHOLD_TEST_REDIS_URL")
+PEER_SETTINGS = {
+    "replicas": int,
+    "threads": int,
+    "prefetch": int,
+    "lock_poll": float,
+    "when_busy": str,
+}
+
+
+def setting(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
+
+
+def peer_setting(text: str) -> tuple[str, Any]:
+    key, value = setting(text)
+    if key not in PEER_SETTINGS or (key == "when_busy" and value not in ("wait", "requeue")):
+        raise ValueError(text)
+    return key, PEER_SETTINGS[key](value)
+
+
+def parse() -> argparse.Namespace:
+    contenders = sorted({name for scenario in SCENARIOS.values() for name in scenario.entries})
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    add = parser.add_argument
+    many: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    add("--only", **many, choices=SCENARIOS, metavar="SCENARIO", help="of: %(choices)s")
+    add("--contender", **many, choices=contenders, metavar="NAME", help="of: %(choices)s")
+    add("--repeats", type=int, default=REPEATS, metavar="N", help="default: %(default)s")
+    add("--scale", type=float, default=1, help="multiplies the number of jobs in each run")
+    add("--running", action="store_true", help=f"use the local servers at {' and '.join(RUNNING)}")
+    add("--no-build", action="store_true", help="use the programs as they were last built")
+    add("--write", action="store_true", help="refresh docs/performance.md and its chart")
+    add("--set", **many, type=setting, metavar="KEY=VALUE", help="config, as queue.prefetch=500")
+    add("--peer", **many, type=peer_setting, metavar="KEY=VALUE", help=", ".join(PEER_SETTINGS))
+    add("--wrap", type=shlex.split, default=[], metavar="COMMAND", help="run leasehold under it")
+
+    options = parser.parse_args()
+    changed = options.contender or options.set or options.peer or options.wrap or options.running
+    options.standard = not changed and options.scale == 1 and options.repeats >= REPEATS
+    if options.write and not options.standard:
+        parser.error(f"--write takes only --only, --no-build, and --repeats of {REPEATS} or more")
+    if options.repeats < 1 or not 0 < options.scale < math.inf:
+        parser.error("--repeats and --scale must be above 0")
+    if options.running and not all(name in os.environ for name in RUNNING):
+        parser.error(f"--running needs {' and '.join(RUNNING)}")
+    if not choose(options):
+        parser.error("none of those scenarios has one of those contenders")
+    return options
+
+
+def choose(options: argparse.Namespace) -> dict[str, Scenario]:
+    """The scenarios, as the options narrow and change them."""
+
+    def adjust(contender: Contender, jobs: int) -> tuple[Contender, int]:
+        if isinstance(contender, Leasehold):
+            contender = replace(contender, overrides=dict(options.set), wrapper=tuple(options.wrap))
+        elif isinstance(contender, PythonPeer):
+            contender = replace(contender, **dict(options.peer))
+        return contender, max(round(jobs * options.scale), min(jobs, 20))
+
+    chosen = {}
+    for name, scenario in SCENARIOS.items():
+        entries = {
+            contender: adjust(*entry)
+            for contender, entry in scenario.entries.items()
+            if not options.contender or contender in options.contender
+        }
+        if entries and (not options.only or name in options.only):
+            chosen[name] = replace(scenario, entries=entries)
+    return chosen
+
+
+def build(scenarios: dict[str, Scenario]) -> None:
+    cargo = ["cargo", "build", "--release", "--target-dir", str(PROGRAMS.parent)]
+    entries = [entry for scenario in scenarios.values() for entry in scenario.entries.values()]
+    commands = [cargo]
+    if any(isinstance(contender, Apalis) for contender, _ in entries):
+        commands.append([*cargo, "--package", "bench-apalis"])
+    for command in commands:
+        if subprocess.run(command, cwd=ROOT / "benches/rust").returncode != 0:
+            sys.exit("error: the build failed")
+
+
+@contextmanager
+def connect(running: bool) -> Iterator[Servers]:
+    with ExitStack() as stack:
+        if running:
+            urls = [os.environ[name] for name in RUNNING]
+        else:
+            say("==> starting RabbitMQ and Redis")
+            urls = [server.url for server in stack.enter_context(private_servers())]
+        yield stack.enter_context(closing(Servers(*urls)))
+
+
+def measure(servers: Servers, name: str, scenario: Scenario, repeats: int, into: Results) -> bool:
+    """Whether every run gave figures. Contenders take turns, so that drift touches all alike."""
+    sound = True
+    for _ in range(1 if scenario.once else repeats):
+        for label, (contender, jobs) in scenario.entries.items():
+            began = time.monotonic()
+            try:
+                with new_run(servers, contender, scenario.load, jobs) as run:
+                    figures = scenario.measure(run)
+            except RunError as error:
+                say(f"{name:8} {label:16} FAILED: {error}")
+                sound = False
+                continue
+            into.add(name, label, figures)
+            brief = "  ".join(f"{key} {report.number(value)}" for key, value in figures.items())
+            say(f"{name:8} {label:16} {brief}  [{jobs:,} jobs, {time.monotonic() - began:.1f} s]")
+    return sound
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+def main() -> int:
+    options = parse()
+    scenarios = choose(options)
+    if not options.no_build:
+        build(scenarios)
+    results = Results()
+    with connect(options.running) as servers:
+        versions = servers.versions()
+        failed = [
+            name
+            for name, scenario in scenarios.items()
+            if not measure(servers, name, scenario, options.repeats, results)
+        ]
+    print(f"\n{report.for_terminal(results)}")
+
+    if options.standard:
+        saved = Results(
+            {name: runs for name, runs in results.runs.items() if name not in failed}
+        ).save()
+    if failed:
+        sys.exit(f"error: runs failed in: {' '.join(failed)}")
+    if options.write:
+        if missing := [name for name in SCENARIOS if name not in saved.runs]:
+            sys.exit(f"error: not written; this build also needs --only {' '.join(missing)}")
+        report.write(saved, versions)
+    return 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

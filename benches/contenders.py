@@ -1,0 +1,159 @@
+"""Who is measured, and with which settings."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import tomli_w
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAMS = ROOT / "target/bench/release"
+JOB = "work"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Where one run takes place. `name` is its queue and its namespace."""
+
+    name: str
+    folder: Path
+    amqp_url: str
+    redis_url: str
+    locked: bool
+
+    @property
+    def prefix(self) -> str:
+        return f"{{{self.name}}}:"
+
+    def bare(self, *arguments: object) -> list[str]:
+        return [str(PROGRAMS / "bench-bare"), self.amqp_url, self.name, *map(str, arguments)]
+
+
+@dataclass(frozen=True)
+class Contender:
+    envelope: ClassVar[str] = "plain"
+    #: Consumers of the queue, each a process.
+    replicas: int = 1
+
+    def commands(self, stage: Stage) -> list[list[str]]:
+        raise NotImplementedError
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Leasehold(Contender):
+    """The default config, but for the handler and `settings`."""
+
+    python: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: Settings by dotted key, and a command to run the daemon under: both for experiments.
+    overrides: dict[str, str] = field(default_factory=dict)
+    wrapper: tuple[str, ...] = ()
+
+    def commands(self, stage: Stage) -> list[list[str]]:
+        job: dict[str, Any] = {"queue": stage.name}
+        config = self.settings | {
+            "namespace": stage.name,
+            "amqp": {"url": stage.amqp_url},
+            "admin": {"listen": "127.0.0.1:0"},
+            "jobs": {JOB: job},
+        }
+        if stage.locked:
+            config["redis"] = {"url": stage.redis_url}
+            job["write"] = ["${payload.key}"]
+        if self.python:
+            command = [sys.executable, "-m", "benches.workers.leasehold_handler"]
+            job["handler"] = {
+                "kind": "process",
+                "command": command,
+                "processes": 2,
+                "in_flight": 32,
+            }
+        path = stage.folder / "leasehold.toml"
+        path.write_text(tomli_w.dumps(config))
+        daemon = [*self.wrapper, str(PROGRAMS / "bench-leasehold"), "run", "--config", str(path)]
+        return [daemon] * self.replicas
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        variables = {} if self.python else {"BENCH_RUST_HANDLER": "yes"}
+        for key, value in self.overrides.items():
+            path = key.replace("queue.", f"queues.{stage.name}.").replace("job.", f"jobs.{JOB}.")
+            variables["LEASEHOLD__" + path.replace(".", "__").upper()] = value
+        return variables
+
+
+@dataclass(frozen=True)
+class PythonPeer(Contender):
+    replicas: int = 2
+    prefetch: int = 256
+    #: For Dramatiq. Celery's solo pool has one.
+    threads: int = 1
+    #: Seconds between tries for a busy lock.
+    lock_poll: float = 0.01
+    #: "requeue" sends a job whose lock is busy to the back of the queue.
+    when_busy: Literal["wait", "requeue"] = "wait"
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        return {
+            "BENCH_AMQP_URL": stage.amqp_url,
+            "BENCH_REDIS_URL": stage.redis_url,
+            "BENCH_QUEUE": stage.name,
+            "BENCH_PREFIX": stage.prefix,
+            "BENCH_LOCKED": "yes" if stage.locked else "no",
+            "BENCH_LOCK_POLL": str(self.lock_poll),
+            "BENCH_WHEN_BUSY": self.when_busy,
+        }
+
+
+@dataclass(frozen=True)
+class Celery(PythonPeer):
+    envelope = "celery"
+
+    def commands(self, stage: Stage) -> list[list[str]]:
+        worker = [sys.executable, "-m", "celery", "--quiet", "--app=benches.workers.celery_app"]
+        worker += ["worker", "--pool=solo", "--concurrency=1", "--loglevel=warning"]
+        worker += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        return [[*worker, f"--prefetch-multiplier={self.prefetch}"]] * self.replicas
+
+
+@dataclass(frozen=True)
+class Dramatiq(PythonPeer):
+    envelope = "dramatiq"
+
+    def commands(self, stage: Stage) -> list[list[str]]:
+        size = [f"--processes={self.replicas}", f"--threads={self.threads}"]
+        return [[sys.executable, "-m", "dramatiq", "benches.workers.dramatiq_app", *size]]
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        # The timeout is how often an idle thread looks for a stop; it only shortens the exit.
+        own = {"dramatiq_queue_prefetch": str(self.prefetch), "dramatiq_worker_timeout": "200"}
+        return super().environment(stage) | own
+
+
+@dataclass(frozen=True)
+class Apalis(Contender):
+    def commands(self, stage: Stage) -> list[list[str]]:
+        return [[str(PROGRAMS / "bench-apalis"), stage.amqp_url, stage.name]] * self.replicas
+
+
+@dataclass(frozen=True)
+class Bare(Contender):
+    """The two-call loop for locked jobs, and otherwise the batched-ack loop."""
+
+    pool: int = 64
+
+    def commands(self, stage: Stage) -> list[list[str]]:
+        redis = [f"--redis-url={stage.redis_url}", f"--prefix={stage.prefix}"]
+        loop = ["two-call", *redis, f"--pool={self.pool}"] if stage.locked else ["batched-ack"]
+        return [stage.bare(*loop)] * self.replicas
+
+
+def plain_environment() -> dict[str, str]:
+    """Ours, without what would change a contender's settings."""
+    settings = ("LEASEHOLD_", "OTEL_", "CELERY_", "dramatiq_", "BENCH_", "RUST_LOG", "PYTHON")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    return kept | {"PYTHONPATH": str(ROOT)}

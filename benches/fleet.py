@@ -1,0 +1,93 @@
+"""A contender's processes: starting, weighing and stopping them, children included."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil  # type: ignore[import-untyped]
+
+STOP_TIMEOUT = 40
+
+
+class RunError(Exception):
+    """A run that gives no figures."""
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all threads, to the nanosecond; /proc counts in steps of 10 ms."""
+    return time.clock_gettime((~pid << 3) | 2)  # The id that clock_getcpuclockid(3) gives.
+
+
+def resident_bytes(pid: int, field: str) -> int:
+    """A field of /proc/PID/status, less shared memory, which is the probe."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    status = {name: value for name, _, value in (line.partition(":") for line in lines)}
+    return 1024 * (int(status[field].split()[0]) - int(status["RssShmem"].split()[0]))
+
+
+class Fleet:
+    """Leaving a `with` block kills what is left of it."""
+
+    def __init__(self, commands: Sequence[list[str]], env: Mapping[str, str], log: Path) -> None:
+        self._children: list[psutil.Process] = []
+        self.launched_at = time.time_ns()
+        with log.open("ab") as output:
+            self._roots = [
+                subprocess.Popen(
+                    command,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                for command in commands
+            ]
+
+    def find_children(self) -> None:
+        """Call it once they have all started; it is too slow to repeat while a run is timed."""
+        self._children = [
+            child for root in self._roots for child in psutil.Process(root.pid).children(True)
+        ]
+
+    def cpu(self) -> float:
+        return sum(map(cpu_seconds, self._pids()))
+
+    def memory(self) -> int:
+        return sum(resident_bytes(pid, "VmRSS") for pid in self._pids())
+
+    def peak_memory(self) -> int:
+        return sum(resident_bytes(pid, "VmHWM") for pid in self._pids())
+
+    def check(self) -> None:
+        for root in self._roots:
+            if root.poll() is not None:
+                raise RunError(f"a worker exited with code {root.returncode}")
+
+    def stop(self) -> None:
+        self.check()
+        for root in self._roots:
+            root.terminate()
+        for root in self._roots:
+            root.wait(STOP_TIMEOUT)
+
+    def _pids(self) -> list[int]:
+        self.check()
+        return [root.pid for root in self._roots] + [child.pid for child in self._children]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for root in self._roots:
+            if root.poll() is None:
+                os.killpg(root.pid, signal.SIGKILL)
+                root.wait()
+        for child in self._children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()

@@ -1,0 +1,99 @@
+"""The ways to measure a run. Each treats every contender alike, and checks the totals."""
+
+import statistics
+import time
+
+from benches.fleet import Fleet, RunError
+from benches.run import Run
+
+Figures = dict[str, float]
+
+MIB = 2**20
+NS_PER_MS = 1e6
+WARM_UP = 0.1  # The share of a run's jobs that is not timed.
+LIGHT_RATE = 200
+IDLE_SECONDS = 1
+
+
+def drain(run: Run) -> Figures:
+    """Jobs a second, and their cost, from the end of the warm-up to the last job's start."""
+    run.publish()
+    with run.workers() as fleet:
+        run.await_consumers(fleet)
+        run.await_jobs(fleet, int(WARM_UP * run.probe.jobs))
+        fleet.find_children()
+        began, before = time.time_ns(), cpu_seconds(run, fleet)
+        run.await_end(fleet)
+        after, peak = cpu_seconds(run, fleet), fleet.peak_memory()
+    run.check_totals()
+    timed = [start for start in run.probe.times if start > began]
+    if not timed:
+        raise RunError("every job had started by the end of the warm-up; raise --scale")
+    cpu = {name: 1e6 * (after[name] - before[name]) / len(timed) for name in after}
+    return {"rate": len(timed) / ((max(timed) - began) / 1e9), **cpu, "peak": peak / MIB}
+
+
+def cpu_seconds(run: Run, fleet: Fleet) -> Figures:
+    spent = {"worker_cpu": fleet.cpu(), "broker_cpu": run.servers.broker_cpu()}
+    return spent | ({"redis_cpu": run.servers.redis_cpu()} if run.load.locked else {})
+
+
+def last_cold_job(run: Run) -> Figures:
+    run.publish()
+    with run.workers() as fleet:
+        run.await_end(fleet)
+    run.check_totals()
+    starts = run.probe.times
+    last_cold = max(start for n, start in enumerate(starts) if not run.load.is_hot(n))
+    return {
+        "last_cold": (last_cold - min(starts)) / NS_PER_MS,
+        "last_job": (max(starts) - min(starts)) / NS_PER_MS,
+    }
+
+
+def latency(run: Run) -> Figures:
+    """From just before a publish to the job's start, with its lock held and its state read."""
+    with run.workers() as fleet:
+        run.await_consumers(fleet)
+        sent = run.publish(rate=LIGHT_RATE)
+        run.await_end(fleet)
+    run.check_totals()
+    waits = [
+        (end - start) / NS_PER_MS for start, end in zip(sent.times, run.probe.times, strict=True)
+    ]
+    percentiles = statistics.quantiles(
+        waits[int(WARM_UP * len(waits)) :], n=100, method="inclusive"
+    )
+    return {"p50": percentiles[49], "p99": percentiles[98]}
+
+
+def start_up(run: Run) -> Figures:
+    """From launch to the first job, and the memory held when idle after it."""
+    with run.workers() as fleet:
+        # An untimed start, for the contender to declare its other queues.
+        run.await_consumers(fleet)
+        time.sleep(0.3)
+    run.publish()
+    with run.workers() as fleet:
+        run.await_end(fleet)
+        time.sleep(IDLE_SECONDS)
+        fleet.find_children()
+        idle = fleet.memory()
+    run.check_totals()
+    return {"first_job": (min(run.probe.times) - fleet.launched_at) / NS_PER_MS, "idle": idle / MIB}
+
+
+def memory(run: Run) -> Figures:
+    """The daemon's peak over a long run and over its first tenth, and what Redis keeps."""
+    jobs, redis_before = run.probe.jobs, run.servers.redis_bytes()
+    samples: list[tuple[int, int]] = []
+    run.publish()
+    with run.workers() as fleet:
+        run.await_end(fleet, watch=lambda started: samples.append((started, fleet.memory())))
+        samples.append((jobs, fleet.memory()))
+        peak = max(fleet.peak_memory(), *(size for _, size in samples))
+    run.check_totals()
+    # The state is deleted by now, so what is left is the record of each job.
+    remembered = (run.servers.redis_bytes() - redis_before) / jobs
+    early = max(size for started, size in samples if started <= jobs / 10)
+    return {"early_peak": early / MIB, "peak": peak / MIB, "record": remembered}

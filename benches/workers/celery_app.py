@@ -1,0 +1,30 @@
+"""Celery with late acks, and with no results, events or remote control."""
+
+# The linters run without the peers installed.
+# mypy: disable-error-code="import-not-found"
+
+from celery import Celery
+from celery.worker.consumer import Consumer
+from kombu import Queue
+
+from benches.workers import peer_job
+
+# On a quorum queue this step declares a ladder of delay queues at each start. No job is delayed.
+Consumer.Blueprint.default_steps.remove("celery.worker.consumer.delayed_delivery:DelayedDelivery")
+
+app = Celery(broker=peer_job.AMQP_URL)
+app.conf.update(
+    task_queues=[Queue(peer_job.QUEUE, queue_arguments={"x-queue-type": "quorum"})],
+    task_default_queue=peer_job.QUEUE,
+    task_acks_late=True,
+    task_ignore_result=True,
+    worker_enable_remote_control=False,
+    worker_disable_rate_limits=True,
+)
+
+
+def work(job: peer_job.Work) -> None:
+    peer_job.run(job, requeue=task.delay)
+
+
+task = app.task(work, name="work", lazy=False)

@@ -1,0 +1,52 @@
+"""The job as Celery and Dramatiq run it, with redis-py's Lock."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import redis
+
+from benches.probe import Probe
+
+AMQP_URL = os.environ["BENCH_AMQP_URL"]
+QUEUE = os.environ["BENCH_QUEUE"]
+PREFIX = os.environ["BENCH_PREFIX"]
+LOCKED = os.environ["BENCH_LOCKED"] == "yes"
+REQUEUE = os.environ["BENCH_WHEN_BUSY"] == "requeue"
+LOCK_POLL = float(os.environ["BENCH_LOCK_POLL"])
+LEASE = 10
+
+Work = dict[str, Any]
+
+
+class PerThread(threading.local):
+    """A connection of its own saves each command a trip through redis-py's pool."""
+
+    def __init__(self) -> None:
+        url = os.environ["BENCH_REDIS_URL"]
+        self.store = redis.Redis.from_url(url, single_connection_client=LOCKED)
+
+
+probe = Probe(os.environ["BENCH_PROBE"])
+thread = PerThread()
+
+
+def run(work: Work, requeue: Callable[[Work], object]) -> None:
+    if not LOCKED:
+        probe.mark(work["n"])
+        return
+    store, key = thread.store, work["key"]
+    lock = store.lock(f"{PREFIX}lock:{key}", timeout=LEASE, sleep=LOCK_POLL)
+    if not lock.acquire(blocking=not REQUEUE):
+        requeue(work)
+        return
+    try:
+        count = int(store.get(f"{PREFIX}state:{key}") or 0)
+        probe.mark(work["n"])
+        if work["ms"]:
+            time.sleep(work["ms"] / 1000)
+        store.set(f"{PREFIX}state:{key}", count + 1)
+    finally:
+        lock.release()
