@@ -1,0 +1,136 @@
+"""The promises, as rules over a history. Each rule yields its violations in words."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+
+from chaos.commits import Commits
+from chaos.history import History, Run
+from chaos.workload import DOOMED_ATTEMPTS
+
+Rule = Callable[[History, Commits], Iterable[str]]
+
+
+def _show(run: Run) -> str:
+    return f"{run.id} (run {run.name})"
+
+
+def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
+    committed = {run.id for run in commits.binding + commits.rolled_back}
+    dead = {letter.id for letter in history.dead}
+    for job in history.jobs:
+        if job.confirmed and job.id not in committed and job.id not in dead:
+            yield f"{job.id} was confirmed, and is neither done nor dead"
+        if job.follow_up and job.id in committed and job.follow_up not in committed:
+            yield f"{job.id} is done, and its follow-up is not"
+
+
+def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
+    planned = {job.id: job.dies for job in history.jobs}
+    for letter in history.dead:
+        if letter.reason != planned.get(letter.id):
+            yield f"{letter.id} is dead as {letter.reason!r}"
+        elif letter.reason == "exhausted" and letter.attempts != DOOMED_ATTEMPTS:
+            yield f"{letter.id} is dead after {letter.attempts} of {DOOMED_ATTEMPTS} attempts"
+
+
+def no_change_is_applied_twice(history: History, commits: Commits) -> Iterator[str]:
+    for job_id, count in Counter(run.id for run in commits.binding).items():
+        if count > 1:
+            yield f"{job_id} committed {count} times"
+
+
+def no_change_is_lost(history: History, commits: Commits) -> Iterator[str]:
+    for run in commits.lost:
+        yield f"{_show(run)} committed, and the final state does not descend from it"
+
+
+def only_done_runs_change_state(history: History, commits: Commits) -> Iterator[str]:
+    for name in commits.unknown:
+        yield f"run {name} had an effect, and no handler finished it"
+    for run in commits.binding + commits.rolled_back:
+        if run.outcome != "done":
+            yield f"{_show(run)} replied {run.outcome!r}, and had an effect"
+    for state in [history.state, *(run.saw for run in history.runs.values())]:
+        for key, value in state.items():
+            writer = history.runs.get(value["run"] or "")
+            if writer and writer.wrote.get(key) != value:
+                yield f"{key} was {value}, which {_show(writer)} did not write"
+
+
+def overlaps(runs: Iterable[Run]) -> Iterator[str]:
+    """The handlers that ran together on a key which one of them writes."""
+    running: dict[str, list[Run]] = defaultdict(list)
+    # An optimistic job holds nothing while it runs.
+    for run in sorted((run for run in runs if run.job != "optimistic"), key=lambda run: run.began):
+        for key in run.saw:
+            running[key] = [other for other in running[key] if other.ended > run.began]
+            for other in running[key]:
+                if key in run.wrote or key in other.wrote:
+                    yield f"{_show(other)} and {_show(run)} ran together on {key}"
+            running[key].append(run)
+
+
+def committed_runs_do_not_overlap(history: History, commits: Commits) -> Iterator[str]:
+    yield from overlaps(commits.binding)
+    successors: dict[tuple[str, str | None], Run] = {}
+    for run in commits.binding:
+        for key in run.wrote:
+            other = successors.setdefault((key, run.saw[key]["run"]), run)
+            if other is not run:
+                yield f"{_show(other)} and {_show(run)} both replaced the same value of {key}"
+
+
+def nobody_sees_half_a_transfer(history: History, commits: Commits) -> Iterator[str]:
+    audits = {_show(run): run.saw for run in history.runs.values() if run.job == "audit"}
+    for reader, state in (audits | {"the final state": history.state}).items():
+        total = sum(value["balance"] for key, value in state.items() if key.startswith("account:"))
+        if total != 0:
+            yield f"{reader} has balances that sum to {total}"
+
+
+def tokens_rise(history: History, commits: Commits) -> Iterator[str]:
+    runs = sorted(history.runs.values(), key=lambda run: run.began)
+    for fence, count in Counter(run.fence for run in runs).items():
+        if count > 1:
+            yield f"{count} runs had the token {fence}"
+    # A grant follows the job's sending, and so every run that began before that: even one that a
+    # failover rolled back.
+    sent = {job.id: job.sent for job in history.jobs}
+    began = [run.began for run in runs]
+    highest = [0, *accumulate((run.fence for run in runs), max)]
+    for run in runs:
+        before = highest[bisect_left(began, sent.get(run.id, 0))]
+        earlier = max(before, *(value["fence"] for value in run.saw.values()))
+        if run.fence <= earlier:
+            yield f"{_show(run)} had the token {run.fence}, after {earlier}"
+
+
+def nothing_is_left_behind(history: History, commits: Commits) -> list[str]:
+    return history.leftovers
+
+
+def daemons_exit_only_as_told(history: History, commits: Commits) -> list[str]:
+    return history.bad_exits
+
+
+RULES: list[Rule] = [
+    no_job_is_lost,
+    only_failing_jobs_die,
+    no_change_is_applied_twice,
+    no_change_is_lost,
+    only_done_runs_change_state,
+    committed_runs_do_not_overlap,
+    nobody_sees_half_a_transfer,
+    tokens_rise,
+    nothing_is_left_behind,
+    daemons_exit_only_as_told,
+]
+
+
+def check(history: History) -> dict[str, list[str]]:
+    """The violations, by the name of the rule; empty if every promise was kept."""
+    commits = Commits(history)
+    found = {rule.__name__: list(rule(history, commits)) for rule in RULES}
+    return {name: violations for name, violations in found.items() if violations}

@@ -1,0 +1,76 @@
+"""A chaos run's producer, and the listener for its answers. Both outlast the broker's faults."""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import pika
+from pika.adapters.blocking_connection import BlockingChannel
+from pika.exceptions import AMQPError
+
+from chaos import workload
+from chaos.history import History, Job
+
+ANSWERS = "answers"
+JOBS_PER_SECOND = 30
+# A machine that falls this many jobs behind gets a tenth of that, so that the run ends on time.
+BACKLOG = 200
+
+
+def _stay_connected(
+    urls: list[str], stop: threading.Event, work: Callable[[BlockingChannel], None]
+) -> None:
+    for url in itertools.cycle(urls):
+        with (
+            suppress(AMQPError, OSError),
+            closing(pika.BlockingConnection(pika.URLParameters(url))) as connection,
+        ):
+            work(connection.channel())
+        if stop.wait(0.2):
+            return
+
+
+def produce(urls: list[str], seed: int, history: History, stop: threading.Event) -> None:
+    """Sends jobs at a steady rate. One that is not confirmed is sent again."""
+    sent: dict[str, Job] = {}
+    stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed)
+    pending = next(stream)
+
+    def publish(channel: BlockingChannel) -> None:
+        nonlocal pending
+        channel.confirm_delivery()
+        due = time.monotonic()
+        while not stop.wait(max(due - time.monotonic(), 0)):
+            awaited = sum(not job.dies for job in sent.values()) - len(history.answered)
+            due = time.monotonic() + (10 if awaited > BACKLOG else 1) / JOBS_PER_SECOND
+            kind, payload = pending
+            follow_up = payload["follow_up"]["payload"]["id"] if "follow_up" in payload else None
+            job = Job(payload["id"], time.monotonic(), False, payload.get("dies"), follow_up)
+            job = sent.setdefault(job.id, job)
+            properties = pika.BasicProperties(delivery_mode=2, type=kind, reply_to=ANSWERS)
+            body = json.dumps(payload)
+            channel.basic_publish("", workload.BANK, body, properties, mandatory=True)
+            sent[job.id] = replace(job, confirmed=True)
+            pending = next(stream)
+
+    _stay_connected(urls, stop, publish)
+    history.jobs = list(sent.values())
+
+
+def listen(urls: list[str], history: History, stop: threading.Event) -> None:
+    """Notes the runs that the daemons report as done."""
+
+    def consume(channel: BlockingChannel) -> None:
+        for method, properties, body in channel.consume(ANSWERS, inactivity_timeout=0.2):
+            if method and properties and body:
+                if (properties.headers or {})["leasehold-outcome"] == "done":
+                    history.answered.setdefault(json.loads(body), time.monotonic())
+                channel.basic_ack(method.delivery_tag or 0)
+            elif stop.is_set():
+                return
+
+    _stay_connected(urls, stop, consume)

@@ -1,0 +1,85 @@
+"""What happened in a chaos run, as plain data.
+
+Times are the machine's monotonic clock, which all its processes share. They tell what came before
+what; no rule depends on how long anything took.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+
+class Value(TypedDict):
+    """A key's state. `run` wrote it, and is None while nobody has."""
+
+    balance: int
+    run: str | None
+    fence: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job that the producer sent. One that is not confirmed may or may not have arrived."""
+
+    id: str
+    sent: float
+    confirmed: bool
+    dies: str | None = None
+    follow_up: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of the handler that got as far as a reply."""
+
+    name: str
+    job: str
+    id: str
+    parent: str | None
+    fence: int
+    saw: dict[str, Value]
+    wrote: dict[str, Value]
+    outcome: str
+    began: float
+    ended: float
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    id: str
+    reason: str
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Failover:
+    """The replica had every write made before `began`; the old primary was gone by `ended`."""
+
+    began: float
+    ended: float
+
+
+@dataclass
+class History:
+    jobs: list[Job] = field(default_factory=list)
+    runs: dict[str, Run] = field(default_factory=dict)
+    # The runs that a daemon reported as done on reply_to, and when that was first heard.
+    answered: dict[str, float] = field(default_factory=dict)
+    dead: list[DeadLetter] = field(default_factory=list)
+    state: dict[str, Value] = field(default_factory=dict)
+    # Only those that may lose commits.
+    failovers: list[Failover] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
+    bad_exits: list[str] = field(default_factory=list)
+
+
+def read_runs(log: Path) -> dict[str, Run]:
+    runs = {}
+    for line in log.read_text().splitlines():
+        # SIGKILL can tear a line; see handler.py.
+        with suppress(json.JSONDecodeError):
+            run = Run(**json.loads(line))
+            runs[run.name] = run
+    return runs

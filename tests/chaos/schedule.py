@@ -1,0 +1,43 @@
+"""Which fault strikes what, and when: a function of the seed alone.
+
+Faults come in tracks. Those of one track follow each other, and the tracks run side by side, so a
+replica can be frozen while its link is cut and a server restarts.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Track:
+    """`kinds` are dealt like cards, so each comes once before any comes again."""
+
+    target: str
+    kinds: Sequence[str]
+    # The mean number of seconds from one fault to the next.
+    period: float
+
+
+@dataclass(frozen=True)
+class Fault:
+    at: float
+    target: str
+    kind: str
+    # How long it lasts, for the kinds that last.
+    seconds: float
+
+
+def plan(seed: int, track: Track, seconds: float) -> list[Fault]:
+    """A run that is too short for the track's period still gets each of its kinds."""
+    rng = random.Random(f"{seed} {track.target}")
+    count = max(round(seconds / track.period), len(track.kinds))
+    deck: list[str] = []
+    faults = []
+    for number in range(count):
+        deck = deck or rng.sample(track.kinds, len(track.kinds))
+        at = (number + rng.uniform(0.1, 0.9)) * seconds / count
+        # Most are around the lease. Some outlast the heartbeats and the patience for Redis.
+        lasts = rng.uniform(3, 4.5) if rng.random() < 0.12 else rng.uniform(0.1, 1.5)
+        faults.append(Fault(round(at, 2), track.target, deck.pop(), round(lasts, 2)))
+    return faults

@@ -1,0 +1,200 @@
+"""Each of the checker's rules passes a sound history, and fails one that breaks its promise."""
+
+import json
+from dataclasses import asdict, replace
+
+import pytest
+
+from chaos.checker import RULES, check
+from chaos.commits import Commits
+from chaos.history import DeadLetter, Failover, History, Job, Run, read_runs
+
+UNSET = {"balance": 0, "run": None, "fence": 0}
+A, B = "account:a", "account:b"
+MOVE = {A: -5, B: 5}
+
+
+class Bank(History):
+    """Builds a history. Run n takes the time from n to n + 0.5, and has the token n."""
+
+    def run(self, job_id, change=MOVE, *, read=(), commit=True, **fields):
+        number = len(self.runs) + 1
+        name, fence = f"r{number}", fields.pop("fence", number)
+        saw = fields.pop("saw", {key: self.state.get(key, UNSET) for key in [*change, *read]})
+        wrote = {
+            key: {"balance": saw[key]["balance"] + amount, "run": name, "fence": fence}
+            for key, amount in change.items()
+        }
+        run = Run(name, "transfer", job_id, None, fence, saw, wrote, "done", number, number + 0.5)
+        self.runs[name] = run = replace(run, **fields)
+        if all(job.id != job_id for job in self.jobs):
+            self.jobs.append(Job(job_id, number - 0.2, confirmed=True))
+        if commit:
+            self.state |= wrote
+            self.answered[name] = number + 0.6
+        return run
+
+    def audit(self, **fields):
+        return self.run("audit", {"audits:0": 1}, read=[A, B], job="audit", **fields)
+
+    def roll_back(self, job_id):
+        before = dict(self.state)
+        run = self.run(job_id)
+        self.state = before
+        return run
+
+
+def unfinished_job(bank):
+    bank.run("t", commit=False)
+
+
+def missing_follow_up(bank):
+    bank.run("t")
+    bank.jobs[-1] = replace(bank.jobs[-1], follow_up="receipt")
+
+
+def healthy_job_dead(bank):
+    bank.run("t", commit=False)
+    bank.dead.append(DeadLetter("t", "crashed", 3))
+
+
+def dead_too_soon(bank):
+    bank.jobs.append(Job("t", 0, True, dies="exhausted"))
+    bank.dead.append(DeadLetter("t", "exhausted", 2))
+
+
+def committed_twice(bank):
+    bank.run("t")
+    bank.run("t")
+
+
+def answered_and_gone(bank):
+    bank.roll_back("t")
+
+
+def follow_up_of_nothing(bank):
+    parent = bank.run("t", commit=False)
+    bank.run("receipt", {"receipts:0": 1}, parent=parent.name)
+
+
+def gone_though_replicated(bank):
+    run = bank.roll_back("t")
+    bank.failovers.append(Failover(run.ended + 1, run.ended + 2))
+
+
+def gone_after_the_failover(bank):
+    run = bank.roll_back("t")
+    bank.failovers.append(Failover(0, run.began - 0.1))
+
+
+def half_gone_in_a_failover(bank):
+    before = bank.state[A]
+    bank.run("t")
+    bank.state[A] = before
+    bank.failovers.append(Failover(0, 99))
+
+
+def retry_committed(bank):
+    bank.run("t", outcome="retry")
+
+
+def value_from_nowhere(bank):
+    bank.state["audits:1"] = {"balance": 1, "run": "stranger", "fence": 1}
+
+
+def value_altered(bank):
+    bank.state["audits:0"] = bank.state["audits:0"] | {"balance": 7}
+
+
+def writers_together(bank):
+    bank.run("t", ended=99)
+    bank.run("u")
+
+
+def writer_beside_reader(bank):
+    bank.audit(ended=99)
+    bank.run("t")
+
+
+def stale_optimist(bank):
+    bank.run("u", saw=bank.run("t").saw, job="optimistic")
+
+
+def torn_read(bank):
+    bank.audit(saw=bank.state | {A: UNSET}, commit=False)
+
+
+def token_repeated(bank):
+    first = bank.run("t", {"audits:1": 1})
+    bank.run("u", {"audits:2": 1}, fence=first.fence)
+    bank.jobs.clear()
+
+
+def token_below_its_predecessor(bank):
+    bank.run("t", fence=0.5)
+    bank.jobs.clear()
+
+
+def token_rewound_by_a_failover(bank):
+    lost = bank.roll_back("t")
+    bank.failovers.append(Failover(0, 99))
+    bank.run("u", fence=lost.fence - 0.5)
+
+
+BREACHES = {
+    "no_job_is_lost": [unfinished_job, missing_follow_up],
+    "only_failing_jobs_die": [healthy_job_dead, dead_too_soon],
+    "no_change_is_applied_twice": [committed_twice],
+    "no_change_is_lost": [
+        answered_and_gone,
+        follow_up_of_nothing,
+        gone_though_replicated,
+        gone_after_the_failover,
+        half_gone_in_a_failover,
+    ],
+    "only_done_runs_change_state": [retry_committed, value_from_nowhere, value_altered],
+    "committed_runs_do_not_overlap": [writers_together, writer_beside_reader, stale_optimist],
+    "nobody_sees_half_a_transfer": [torn_read, half_gone_in_a_failover],
+    "tokens_rise": [token_repeated, token_below_its_predecessor, token_rewound_by_a_failover],
+    "nothing_is_left_behind": [lambda bank: bank.leftovers.append("a lock")],
+    "daemons_exit_only_as_told": [lambda bank: bank.bad_exits.append("a panic")],
+}
+
+
+@pytest.fixture
+def bank():
+    bank = Bank()
+    # It lost its lease, and ran on beside its successor to no effect.
+    bank.run("first", commit=False, ended=99)
+    bank.run("first")
+    bank.audit()
+    bank.jobs += [Job("unconfirmed", 0, False), Job("doomed", 0, True, dies="exhausted")]
+    bank.dead.append(DeadLetter("doomed", "exhausted", 3))
+    return bank
+
+
+def test_a_sound_history_passes(bank):
+    assert check(bank) == {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "breach"),
+    [(rule.__name__, breach) for rule in RULES for breach in BREACHES[rule.__name__]],
+)
+def test_a_broken_promise_is_caught(bank, rule, breach):
+    breach(bank)
+    assert rule in check(bank)
+
+
+def test_a_commit_that_an_asynchronous_failover_undoes_is_reported_and_may_come_again(bank):
+    lost = bank.roll_back("t")
+    bank.failovers.append(Failover(lost.began, lost.ended))
+    bank.run("t")
+    assert check(bank) == {}
+    assert Commits(bank).rolled_back == [lost]
+
+
+def test_a_torn_line_hides_no_other_run(bank, tmp_path):
+    lines = [json.dumps(asdict(run)) for run in bank.runs.values()]
+    (tmp_path / "log").write_text("\n".join(["", lines[0][:40], *lines]))
+    assert read_runs(tmp_path / "log") == bank.runs

@@ -1,0 +1,43 @@
+"""The schedule, the sabotages and the soak's verdict."""
+
+import pytest
+
+from chaos.levels import TOLERANCES, still_growing
+from chaos.sabotage import SABOTAGES, sabotaged
+from chaos.schedule import Track, plan
+from rig import ROOT
+
+TRACK = Track("replica", ["kill", "stop", "term"], period=4)
+
+
+def test_the_seed_decides_the_schedule():
+    assert plan(1, TRACK, 60) == plan(1, TRACK, 60) != plan(2, TRACK, 60)
+
+
+def test_the_shortest_run_has_every_kind_of_fault():
+    assert sorted(fault.kind for fault in plan(1, TRACK, 1)) == TRACK.kinds
+
+
+@pytest.mark.parametrize("safeguard", SABOTAGES)
+def test_a_sabotage_changes_the_lua_and_keeps_its_length(safeguard):
+    lua = b"".join(path.read_bytes() for path in (ROOT / "src/store/lua").iterdir())
+    changed = sabotaged(lua, safeguard)
+    assert changed != lua
+    assert len(changed) == len(lua)
+    with pytest.raises(LookupError):
+        sabotaged(changed, safeguard)
+
+
+def warming_up():
+    return [dict.fromkeys(TOLERANCES, 10 * min(round_, 10)) for round_ in range(40)]
+
+
+def test_growth_that_ends_with_the_warm_up_is_level():
+    assert list(still_growing(warming_up())) == []
+
+
+@pytest.mark.parametrize("measure", TOLERANCES)
+def test_a_steady_leak_is_not_level(measure):
+    samples = [s | {measure: s[measure] + 2 * n} for n, s in enumerate(warming_up())]
+    (complaint,) = still_growing(samples)
+    assert complaint.startswith(measure)

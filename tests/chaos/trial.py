@@ -1,0 +1,149 @@
+"""One set-up under load and faults, from the start of its daemons to its history."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from chaos import checker, clients, remains, workload
+from chaos.commits import Commits
+from chaos.history import History, read_runs
+from chaos.replica import Faults, Replica, link_faults
+from chaos.schedule import Fault, Track, plan
+from chaos.setups import Setup
+from rig import Amqp, Proxy, wait_for
+
+REPLICAS = 3
+# Mean seconds between the faults of one replica's process, and of each of its links.
+PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
+# Once the faults are over, work that is still missing after this long with no run is lost. It is
+# twice the longest that the daemon defers a job for a stuck key.
+STANDSTILL = 120
+
+
+class Trial:
+    def __init__(self, setup: Setup, folder: Path, binary: Path, stack: ExitStack) -> None:
+        self.history = History(failovers=setup.failovers)
+        # Each fault, and when it began.
+        self.injected: list[tuple[Fault, float]] = []
+        self.replicas: list[Replica] = []
+        self._setup = setup
+        self._log = folder / "runs.jsonl"
+        self._log.touch()
+        self._tracks: list[tuple[Track, Faults]] = []
+        self._amqp = stack.enter_context(closing(Amqp(setup.amqp_urls[0])))
+
+        for target, (faults, period) in setup.faults.items():
+            self._add_track(target, faults, period)
+        for number in range(REPLICAS):
+            self._add_replica(folder / f"replica{number}", binary, stack)
+
+    def _add_track(self, target: str, faults: Faults, period: float) -> None:
+        self._tracks.append((Track(target, list(faults), period), faults))
+
+    def _add_replica(self, folder: Path, binary: Path, stack: ExitStack) -> None:
+        def through_proxies(server: str, urls: list[str]) -> list[str]:
+            proxies = [stack.enter_context(Proxy(url)) for url in urls]
+            self._add_track(f"{folder.name} to {server}", link_faults(server, proxies), LINK_PERIOD)
+            return [proxy.url for proxy in proxies]
+
+        amqp = [f"{url}?heartbeat=1" for url in through_proxies("RabbitMQ", self._setup.amqp_urls)]
+        redis = dict(self._setup.redis_config)
+        # Sentinel hands out the primary's own address, so no proxy can stand before it.
+        if "sentinel" not in redis:
+            redis["url"] = through_proxies("Redis", [redis["url"]])
+        config = workload.config(self._log) | {"amqp": {"url": amqp}, "redis": redis}
+        replica = stack.enter_context(Replica(folder, binary, config))
+        self.replicas.append(replica)
+        self._add_track(replica.name, replica.faults(), PROCESS_PERIOD)
+
+    def run(self, seed: int, seconds: float) -> None:
+        self._amqp.declare(clients.ANSWERS)
+        self._amqp.close()
+        for replica in self.replicas:
+            replica.start()
+            replica.daemon.wait_ready()
+
+        urls, calm, over = self._setup.amqp_urls, threading.Event(), threading.Event()
+        with ThreadPoolExecutor(len(self._tracks) + 2) as pool, ExitStack() as stack:
+            stack.callback(calm.set)
+            stack.callback(over.set)
+            listener = pool.submit(clients.listen, urls, self.history, over)
+            producer = pool.submit(clients.produce, urls, seed, self.history, calm)
+            tracks = [
+                pool.submit(self._inject, plan(seed, track, seconds), faults, calm)
+                for track, faults in self._tracks
+            ]
+            for ended in wait(tracks, return_when=FIRST_EXCEPTION).done:
+                ended.result()
+            print("the faults are over; finishing the work")
+            calm.set()
+            producer.result()
+            self._finish_work()
+            over.set()
+            listener.result()
+        self._take_stock()
+
+    def _inject(self, schedule: list[Fault], faults: Faults, stop: threading.Event) -> None:
+        """A fault that is due while the one before it lasts comes late, and is never left out."""
+        start = time.monotonic()
+        for fault in schedule:
+            if stop.wait(max(start + fault.at - time.monotonic(), 0)):
+                return
+            # The daemons' logs have the wall clock.
+            entry = json.dumps(asdict(fault) | {"timestamp": datetime.now(UTC).isoformat()})
+            with self._log.with_name("faults.jsonl").open("a") as journal:
+                journal.write(entry + "\n")
+            self.injected.append((fault, time.monotonic()))
+            faults[fault.kind](fault.seconds)
+
+    def _read_outcomes(self) -> None:
+        self.history.dead += remains.take_dead_letters(self._amqp)
+        self.history.state = remains.state(self._setup.redis())
+        self.history.runs = read_runs(self._log)
+
+    def _is_idle(self) -> bool:
+        """Twice over, as a message that is between two places shows in neither."""
+        daemons = [replica.daemon for replica in self.replicas if replica.daemon.is_running()]
+        for _ in range(2):
+            if any(not daemon.is_ready() or daemon.metric("held_bytes") for daemon in daemons):
+                return False
+            if any(remains.stray_messages(self._amqp)):
+                return False
+            time.sleep(1)
+        return True
+
+    def _finish_work(self) -> None:
+        """Waits until every job is accounted for and no copy is left, or until nothing moves."""
+        logged, moved = 0, time.monotonic()
+        while time.monotonic() - moved < STANDSTILL:
+            if self._is_idle():
+                self._read_outcomes()
+                if not any(checker.no_job_is_lost(self.history, Commits(self.history))):
+                    return
+            if (size := self._log.stat().st_size) > logged:
+                logged, moved = size, time.monotonic()
+            time.sleep(0.5)
+
+    def _take_stock(self) -> None:
+        for replica in self.replicas:
+            replica.stop()
+            self.history.bad_exits += replica.bad_exits
+        self._read_outcomes()
+        self.history.leftovers = [
+            *remains.stray_messages(self._amqp),
+            # A killed replica's leases and report take a few seconds to lapse.
+            *_outstaying(lambda: remains.stray_keys(self._setup.redis())),
+            *_outstaying(lambda: remains.stray_handlers(self._log)),
+        ]
+
+
+def _outstaying(strays: Callable[[], Iterable[str]]) -> list[str]:
+    with suppress(TimeoutError):
+        wait_for("them to go", lambda: not any(strays()), every=0.5)
+    return list(strays())

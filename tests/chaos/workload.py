@@ -1,0 +1,97 @@
+"""The jobs of a chaos run: their config, and a seeded stream of them.
+
+A few small banks keep the keys hot. Money only moves within a bank, so its balances sum to zero.
+
+A payload has an `id`; `change`, the amount to add to each key; `write` and `read`, its keys;
+`work`, the seconds to take; and perhaps `failures` (attempts to fail first), `dies` (the reason
+for which it must end in the dead letters) and `follow_up` (a job to enqueue).
+"""
+
+import itertools
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+NAMESPACE = "chaos"
+BANK, RECEIPTS = QUEUES = ("bank", "receipts")
+LEASE = 0.6
+DOOMED_ATTEMPTS = 3
+BANKS = [[f"account:{bank}{number}" for number in range(4)] for bank in "abc"]
+# How often each kind of job is sent.
+MIX = {"transfer": 60, "optimistic": 10, "audit": 15, "flaky": 9, "rejected": 3, "doomed": 3}
+
+Payload = dict[str, Any]
+
+
+def config(log: Path) -> dict[str, Any]:
+    """All but the servers' addresses."""
+    command = [sys.executable, "-IS", str(Path(__file__).with_name("handler.py")), str(log)]
+
+    def job(name: str, attempts: int = 1000, **settings: object) -> dict[str, object]:
+        return {
+            "queue": BANK,
+            "type": name,
+            "id": "${payload.id}",
+            "write": ["${payload.write[*]}"],
+            "read": ["${payload.read[*]}"],
+            "remember": "1day",
+            # A killed child costs an attempt, and must not be what ends a job.
+            "retry": {"attempts": attempts, "delay": "100ms", "max_delay": "400ms"},
+            "handler": {"kind": "process", "command": command, "processes": 1, "in_flight": 4},
+        } | settings
+
+    return {
+        "namespace": NAMESPACE,
+        "admin": {"listen": "127.0.0.1:0"},
+        "log": {"format": "json"},
+        "pool": {"concurrency": 8},
+        "locks": {"lease": f"{LEASE * 1000:.0f}ms", "max_wait": "2s"},
+        "shutdown": {"drain": "300ms"},
+        "jobs": {
+            "transfer": job("transfer"),
+            "optimistic": job("optimistic", locking="optimistic"),
+            "audit": job("audit", limit={"running": 3}),
+            "doomed": job("doomed", DOOMED_ATTEMPTS),
+            # By the id that the daemon derives, which must be the same each time it is sent.
+            "receipt": job("receipt", queue=RECEIPTS, id="${properties.message_id}"),
+        },
+    }
+
+
+def _payload(job_id: str, change: dict[str, int], **more: object) -> Payload:
+    return {"id": job_id, "change": change, "write": list(change), "read": [], **more}
+
+
+def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
+    kind = rng.choices(list(MIX), list(MIX.values()))[0]
+    accounts = rng.choice(BANKS)
+    # Now and then a job outlasts the lease and the drain.
+    work = 1.5 * LEASE if rng.random() < 0.004 else round(rng.uniform(0.005, 0.04), 3)
+    if kind == "audit":
+        return kind, _payload(job_id, {f"audits:{rng.randrange(8)}": 1}, read=accounts, work=work)
+
+    (source, target), amount = rng.sample(accounts, 2), rng.randint(1, 99)
+    payload = _payload(job_id, {source: -amount, target: amount}, work=work)
+    if rng.random() < 0.25:
+        receipt = _payload(f"{job_id}-receipt", {f"receipts:{rng.randrange(4)}": 1})
+        delay = rng.choice(["0s", "300ms"])
+        payload["follow_up"] = {"job": "receipt", "payload": receipt, "delay": delay}
+    match kind:
+        case "flaky":
+            return "transfer", payload | {"failures": rng.randint(1, 2)}
+        case "rejected":
+            return "transfer", payload | {"dies": "rejected"}
+        case "doomed":
+            return kind, payload | {"dies": "exhausted"}
+        case _:
+            return kind, payload
+
+
+def jobs(seed: int) -> Iterator[tuple[str, Payload]]:
+    """Endless, as (type, payload). One in thirty comes twice, as from a producer in doubt."""
+    rng = random.Random(seed)
+    for number in itertools.count():
+        job = _job(rng, f"job-{number}")
+        yield from [job] * (2 if rng.random() < 1 / 30 else 1)
