@@ -30,7 +30,7 @@ def test_cold_jobs_get_past_thousands_on_a_hot_key_which_keeps_running(rig: Rig)
     began = time.time()
     daemon = start(rig)
 
-    assert rig.handler.wait_finished(20, "cold")[-1].finished - began < 15
+    assert rig.handler.wait_finished(20, "cold", timeout=90)[-1].finished - began < 15
     rig.handler.wait_finished(len(rig.handler.finished("hot")) + 12, "hot")
     assert statistics.mean(pauses(rig)) < 0.25
     assert daemon.settled("dead") == 0
