@@ -58,7 +58,7 @@ impl Exec {
             Ok(exit) => self.judge(exit, transcript),
             Err(TooLarge) => {
                 group.kill().await;
-                Ending::failed(protocol::too_large(self.reply_bound))
+                Ending::Replied(protocol::too_large(self.reply_bound))
             }
         }
     }

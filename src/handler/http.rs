@@ -144,24 +144,20 @@ impl Http {
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
         let wants_reply = self.input == Input::Job;
-        let problem = loop {
+        let reply = loop {
             match response.chunk().await {
                 Ok(Some(chunk)) if length + chunk.len() > self.reply_bound.0 => {
-                    break Some(protocol::too_large(self.reply_bound));
+                    break protocol::too_large(self.reply_bound);
                 }
                 Ok(Some(chunk)) => {
                     length += chunk.len();
                     body.extend_from_slice(if wants_reply { &chunk } else { &[] });
                 }
-                Ok(None) => break None,
-                Err(cause) => break Some(self.explain(cause)),
+                Ok(None) => break protocol::read_output(&body).0,
+                Err(cause) => break Reply::Retry { error: self.explain(cause), after: None },
             }
         };
-        match problem {
-            _ if !wants_reply => Ending::Replied(Reply::Done(Done::new())),
-            Some(problem) => Ending::failed(problem),
-            None => Ending::Replied(protocol::read_output(&body).0),
-        }
+        Ending::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
     }
 
     async fn failure(&self, mut response: Response) -> Ending {

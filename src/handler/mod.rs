@@ -12,10 +12,10 @@ mod stop;
 use crate::config::{Config, ConfigError, HandlerKind};
 use crate::job::{Document, Reply};
 
+pub(crate) use child::Group;
 use exec::Exec;
 use http::Http;
 use process::Process;
-pub(crate) use child::Group;
 pub(crate) use protocol::encode_document;
 use rust::Rust;
 pub use rust::{Failure, Handlers, Job};

@@ -115,9 +115,10 @@ async fn an_endless_reply_is_refused_by_its_bound() {
     for start in [r#"{"seq":1,"outcome":"done","result":""#, r#"{"result":""#] {
         let script = format!(r"read -r job; printf '{start}'; yes | tr -d '\n'");
         for (kind, more) in [("process", ""), ("exec", ", input = 'job'")] {
+            let ending = format!("{:?}", call(&shell(kind, &script, more), "1").await);
             assert!(
-                retried(call(&shell(kind, &script, more), "1").await)
-                    .contains("bounds.reply (1KiB)")
+                ending.contains("bounds.reply (1KiB)") && !ending.contains("Retry"),
+                "{ending}"
             );
         }
     }

@@ -1,5 +1,8 @@
 """`enqueue` of JSON Lines, as people save them."""
 
+import os
+import pty
+import select
 import subprocess
 
 import pytest
@@ -31,3 +34,21 @@ def test_lines_are_published_as_they_come(rig: Rig):
         enqueue.stdin.write(b"2\n" * 5000)
 
     assert (enqueue.returncode, rig.amqp.depth(rig.queue)) == (0, 5001)
+
+
+def test_a_terminal_is_shown_the_count_so_far(rig: Rig):
+    screen, terminal = pty.openpty()
+    rig.cleanup.callback(os.close, screen)
+    rig.cleanup.callback(os.close, terminal)
+    command = [BINARY, "enqueue", "work", "--config", rig.write_config(rig.config())]
+    options = {"stdin": subprocess.PIPE, "stderr": terminal, "env": {"TERM": "xterm"}}
+    shown = bytearray()
+
+    def shows_the_count() -> bool:
+        if select.select([screen], [], [], 0)[0]:
+            shown.extend(os.read(screen, 65536))
+        return b"3 enqueued" in shown
+
+    with subprocess.Popen(command, bufsize=0, **options) as enqueue:
+        enqueue.stdin.write(b"1\n2\n3\n")
+        wait_for("the count", shows_the_count)

@@ -8,12 +8,12 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, yield_now};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::Shared;
 use super::seats::Door;
 use super::stdin::Stdin;
+use super::{FIRST_SEQ, Shared};
 use crate::handler::Ending;
 use crate::handler::child::{Exit, Group, Line, Output, Stream, Tail, printable};
 use crate::handler::protocol::{self, Heard};
@@ -21,6 +21,9 @@ use crate::job::Reply;
 
 /// A child that is no longer needed has this long after its stdin closes, and again after TERM.
 const FAREWELL: Duration = Duration::from_millis(500);
+
+/// A reply that is never flushed would otherwise show only at the job's timeout, minutes later.
+const FIRST_REPLY: Duration = Duration::from_secs(10);
 
 pub(super) enum Order {
     /// Dropping `caller` tells it that the job did not run to its end, through no fault of its own.
@@ -73,6 +76,8 @@ pub(super) struct Conversation {
     stop: watch::Sender<Option<Instant>>,
     running: BTreeMap<u64, Running>,
     answered: u64,
+    /// Set while the handler's very first job waits for its reply.
+    first_reply_due: Option<Instant>,
     tail: Tail,
     /// What was wrong with the last line that seemed meant as a reply.
     garbled: Option<String>,
@@ -101,6 +106,7 @@ impl Conversation {
             stop,
             running: BTreeMap::new(),
             answered: 0,
+            first_reply_due: None,
             tail: Tail::default(),
             garbled: None,
         })
@@ -123,6 +129,7 @@ impl Conversation {
                 () = &mut opening, if open_after.is_some() => self.open_seat(),
                 () = &mut closing => break self.dismiss().await,
                 Some(line) = self.output.next() => self.hear(&line),
+                () = reached(self.first_reply_due) => self.warn_of_silence(),
             }
             if self.answered == self.shared.max_jobs {
                 break self.dismiss().await;
@@ -150,6 +157,9 @@ impl Conversation {
         match order {
             Order::Run { .. } if self.is_stopping() => {}
             Order::Run { seq, id, line, caller } => {
+                if seq == FIRST_SEQ {
+                    self.first_reply_due = Some(Instant::now() + FIRST_REPLY);
+                }
                 let offset = self.stdin.push(&line);
                 self.running.insert(seq, Running { id, caller, offset, blame: None });
             }
@@ -161,6 +171,15 @@ impl Conversation {
                 }
             }
         }
+    }
+
+    fn warn_of_silence(&mut self) {
+        self.first_reply_due = None;
+        let (job, id, hint) = (&self.shared.job, self.sole_id(), self.explain_silence());
+        warn!(
+            job,
+            id, hint, "the first job has had no reply for {FIRST_REPLY:?}; it may just be slow"
+        );
     }
 
     fn explain_silence(&self) -> String {
@@ -237,6 +256,7 @@ impl Conversation {
         }
         let Some(job) = self.running.remove(&seq) else { return };
         self.answered += 1;
+        self.first_reply_due = None;
         if self.running.is_empty() {
             self.tail.clear();
             self.garbled = None;
@@ -249,10 +269,7 @@ impl Conversation {
     /// Handles a line on stdout that is past `bounds.reply`.
     fn refuse(&mut self, line: &Line) {
         if let Some(seq) = protocol::seq_of_reply(&line.bytes) {
-            self.answer(
-                seq,
-                Reply::Retry { error: protocol::too_large(self.shared.reply_bound), after: None },
-            );
+            self.answer(seq, protocol::too_large(self.shared.reply_bound));
         } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
             // It may be the reply of any job, and those that it is not may still be running.
             for job in self.running.values_mut() {
@@ -298,6 +315,8 @@ impl Conversation {
     fn part(self, exit: Exit) -> Parting {
         let dismissed = self.is_stopping();
         let bytes_read = self.stdin.into_bytes_read();
+        let suspects = self.running.values().filter(|job| job.offset < bytes_read).count();
+        let bound = self.shared.reply_bound;
         for job in self.running.into_values() {
             let was_read = job.offset < bytes_read;
             let ending = match job.blame {
@@ -309,9 +328,12 @@ impl Conversation {
                     };
                     Ending::Stopped { hint: Some(self.tail.after(silence)) }
                 }
-                Some(Blame::TooLarge) if was_read => {
-                    Ending::failed(protocol::too_large(self.shared.reply_bound))
+                Some(Blame::TooLarge) if was_read && suspects == 1 => {
+                    Ending::Replied(protocol::too_large(bound))
                 }
+                Some(Blame::TooLarge) if was_read => Ending::failed(format!(
+                    "the reply to one of the child's jobs is larger than bounds.reply ({bound})"
+                )),
                 None if was_read && !dismissed => {
                     let garbled = self
                         .garbled
@@ -329,5 +351,12 @@ impl Conversation {
         }
         let error = self.tail.after(format_args!("it {exit}"));
         Parting::Died { error, answered: self.answered > 0, read_a_job: bytes_read > 0 }
+    }
+}
+
+async fn reached(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => std::future::pending().await,
     }
 }

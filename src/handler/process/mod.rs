@@ -26,6 +26,7 @@ use seats::Seats;
 
 /// How long a call, which holds its job's keys, waits for a child that is being replaced.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
+const FIRST_SEQ: u64 = 1;
 const SHUT_DOWN: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Process {
@@ -60,7 +61,8 @@ impl Process {
             seats: Seats::new(config.processes(), config.in_flight()),
             closing: CancellationToken::new(),
         });
-        let process = Self { shared, keepers: TaskTracker::new(), next_seq: AtomicU64::new(1) };
+        let process =
+            Self { shared, keepers: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
         for seat in 0..config.processes() {
             let first = Conversation::start(&process.shared, seat)?;
             first.open_seat();
