@@ -5,7 +5,6 @@ import math
 import os
 import shlex
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -14,7 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from benches import report
-from benches.contenders import PROGRAMS, ROOT, Apalis, Contender, Leasehold, PythonPeer
+from benches.build import build
+from benches.contenders import Apalis, Contender, Leasehold, PythonPeer
 from benches.fleet import RunError
 from benches.results import Results
 from benches.run import new_run
@@ -56,13 +56,15 @@ def parse() -> argparse.Namespace:
     add("--scale", type=float, default=1, help="multiplies the number of jobs in each run")
     add("--running", action="store_true", help=f"use the local servers at {' and '.join(RUNNING)}")
     add("--no-build", action="store_true", help="use the programs as they were last built")
+    add("--quick", action="store_true", help="build leasehold incrementally, for tuning")
     add("--write", action="store_true", help="refresh docs/performance.md and its chart")
     add("--set", **many, type=setting, metavar="KEY=VALUE", help="config, as queue.prefetch=500")
     add("--peer", **many, type=peer_setting, metavar="KEY=VALUE", help=", ".join(PEER_SETTINGS))
     add("--wrap", type=shlex.split, default=[], metavar="COMMAND", help="run leasehold under it")
 
     options = parser.parse_args()
-    changed = options.contender or options.set or options.peer or options.wrap or options.running
+    changed = options.contender or options.set or options.peer or options.wrap
+    changed = changed or options.running or options.quick
     options.standard = not changed and options.scale == 1 and options.repeats >= REPEATS
     if options.write and not options.standard:
         parser.error(f"--write takes only --only, --no-build, and --repeats of {REPEATS} or more")
@@ -95,17 +97,6 @@ def choose(options: argparse.Namespace) -> dict[str, Scenario]:
         if entries and (not options.only or name in options.only):
             chosen[name] = replace(scenario, entries=entries)
     return chosen
-
-
-def build(scenarios: dict[str, Scenario]) -> None:
-    cargo = ["cargo", "build", "--release", "--target-dir", str(PROGRAMS.parent)]
-    entries = [entry for scenario in scenarios.values() for entry in scenario.entries.values()]
-    commands = [cargo]
-    if any(isinstance(contender, Apalis) for contender, _ in entries):
-        commands.append([*cargo, "--package", "bench-apalis"])
-    for command in commands:
-        if subprocess.run(command, cwd=ROOT / "benches/rust").returncode != 0:
-            sys.exit("error: the build failed")
 
 
 @contextmanager
@@ -146,7 +137,8 @@ def main() -> int:
     options = parse()
     scenarios = choose(options)
     if not options.no_build:
-        build(scenarios)
+        kinds = {type(entry[0]) for each in scenarios.values() for entry in each.entries.values()}
+        build(leasehold=Leasehold in kinds, apalis=Apalis in kinds, quick=options.quick)
     results = Results()
     with connect(options.running) as servers:
         versions = servers.versions()
