@@ -5,7 +5,10 @@ replica can be frozen while its link is cut and a server restarts.
 """
 
 import random
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -41,3 +44,32 @@ def plan(seed: int, track: Track, seconds: float) -> list[Fault]:
         lasts = rng.uniform(3, 4.5) if rng.random() < 0.12 else rng.uniform(0.1, 1.5)
         faults.append(Fault(round(at, 2), track.target, deck.pop(), round(lasts, 2)))
     return faults
+
+
+class Clock:
+    """
+    The schedule's time. It stands still while a fault takes more than `overlap` seconds, as a
+    broker's boot does on a busy machine: or the other faults would be spent on idle replicas.
+    """
+
+    def __init__(self, overlap: float) -> None:
+        self._overlap = overlap
+        self._lock = threading.Lock()
+        self._now, self._read_at = 0.0, time.monotonic()
+        # For each fault under way, when it stops the clock.
+        self._stops: list[float] = []
+
+    def now(self) -> float:
+        with self._lock:
+            real = time.monotonic()
+            self._now += max(min([real, *self._stops]) - self._read_at, 0)
+            self._read_at = real
+            return self._now
+
+    @contextmanager
+    def fault(self) -> Iterator[None]:
+        stop = time.monotonic() + self._overlap
+        self._stops.append(stop)
+        yield
+        self.now()
+        self._stops.remove(stop)

@@ -1,10 +1,12 @@
 """The schedule, the sabotages and the soak's verdict."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from chaos.levels import TOLERANCES, still_growing
 from chaos.sabotage import SABOTAGES, sabotaged
-from chaos.schedule import Track, plan
+from chaos.schedule import Clock, Track, plan
 from rig import ROOT
 
 TRACK = Track("replica", ["kill", "stop", "term"], period=4)
@@ -16,6 +18,16 @@ def test_the_seed_decides_the_schedule():
 
 def test_the_shortest_run_has_every_kind_of_fault():
     assert sorted(fault.kind for fault in plan(1, TRACK, 1)) == TRACK.kinds
+
+
+def test_the_schedule_waits_for_a_fault_that_overruns(monkeypatch):
+    real = [100]
+    monkeypatch.setattr("chaos.schedule.time", SimpleNamespace(monotonic=lambda: real[0]))
+    clock = Clock(overlap=6)
+    with clock.fault():
+        real[0] += 50
+    real[0] += 1
+    assert clock.now() == 7
 
 
 @pytest.mark.parametrize("safeguard", SABOTAGES)

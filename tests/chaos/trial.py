@@ -14,13 +14,15 @@ from chaos import checker, clients, remains, workload
 from chaos.commits import Commits
 from chaos.history import History, read_runs
 from chaos.replica import Faults, Replica, link_faults
-from chaos.schedule import Fault, Track, plan
+from chaos.schedule import Clock, Fault, Track, plan
 from chaos.setups import Setup
 from rig import Amqp, Proxy, wait_for
 
 REPLICAS = 3
 # Mean seconds between the faults of one replica's process, and of each of its links.
 PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
+# Other faults go on for this many seconds into a long one.
+OVERLAP = 6
 # Once the faults are over, work that is still missing after this long with no run is lost. It is
 # twice the longest that the daemon defers a job for a stuck key.
 STANDSTILL = 120
@@ -75,8 +77,9 @@ class Trial:
             stack.callback(over.set)
             listener = pool.submit(clients.listen, urls, self.history, over)
             producer = pool.submit(clients.produce, urls, seed, self.history, calm)
+            clock = Clock(OVERLAP)
             tracks = [
-                pool.submit(self._inject, plan(seed, track, seconds), faults, calm)
+                pool.submit(self._inject, plan(seed, track, seconds), faults, clock, calm)
                 for track, faults in self._tracks
             ]
             for ended in wait(tracks, return_when=FIRST_EXCEPTION).done:
@@ -89,18 +92,22 @@ class Trial:
             listener.result()
         self._take_stock()
 
-    def _inject(self, schedule: list[Fault], faults: Faults, stop: threading.Event) -> None:
+    def _inject(
+        self, schedule: list[Fault], faults: Faults, clock: Clock, stop: threading.Event
+    ) -> None:
         """A fault that is due while the one before it lasts comes late, and is never left out."""
-        start = time.monotonic()
         for fault in schedule:
-            if stop.wait(max(start + fault.at - time.monotonic(), 0)):
+            while clock.now() < fault.at and not stop.is_set():
+                stop.wait(max(fault.at - clock.now(), 0.05))
+            if stop.is_set():
                 return
             # The daemons' logs have the wall clock.
             entry = json.dumps(asdict(fault) | {"timestamp": datetime.now(UTC).isoformat()})
             with self._log.with_name("faults.jsonl").open("a") as journal:
                 journal.write(entry + "\n")
             self.injected.append((fault, time.monotonic()))
-            faults[fault.kind](fault.seconds)
+            with clock.fault():
+                faults[fault.kind](fault.seconds)
 
     def _read_outcomes(self) -> None:
         self.history.dead += remains.take_dead_letters(self._amqp)
