@@ -1,5 +1,7 @@
 //! HTTP: probes and metrics, which anyone may read.
 
+pub(crate) mod console;
+
 use std::sync::Arc;
 
 use axum::Router;

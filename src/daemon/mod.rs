@@ -91,6 +91,13 @@ impl Daemon {
         let probes = listen("admin.listen", config.admin.listen).await?;
         let metrics = Metrics::new(&config).map_err(Error::other)?;
         let worker = Worker::new(config, &handlers, metrics)?;
+        let _console = match worker.config().console.listen {
+            Some(address) => {
+                let router = admin::console::router(worker.clone())?;
+                Some(serve(listen("console.listen", address).await?, router, "the console"))
+            }
+            None => None,
+        };
         let _probes = serve(probes, admin::router(worker.clone()), "metrics and probes");
         info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -162,5 +169,6 @@ fn serve(
     if let Ok(address) = listener.local_addr() {
         info!(%address, "serving {what}");
     }
-    AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, router).into_future()))
+    let service = router.into_make_service_with_connect_info::<SocketAddr>();
+    AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, service).into_future()))
 }

@@ -47,8 +47,8 @@ impl Outputs {
 
 impl Store {
     pub async fn read_record(&self, name: &str) -> Result<Option<Outputs>, StoreError> {
-        let (record,): (Option<Vec<u8>>,) =
-            self.query(redis::pipe().get(self.key(format_args!("done:{name}")))).await?;
+        let key = self.key(format_args!("done:{name}"));
+        let (record,): (Option<Vec<u8>>,) = self.query(redis::pipe().get(key)).await?;
         record.as_deref().map(Outputs::from_record).transpose()
     }
 }

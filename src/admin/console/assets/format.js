@@ -1,0 +1,38 @@
+// Numbers, times and JSON, written for people.
+
+export const sum = (items, of) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
+export const count = (number) => number?.toLocaleString("en") ?? "?";
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const replicaName = (replica) => `${replica.host}/${replica.pid}`;
+
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 2 });
+export const rate = (perSecond) => `${short.format(perSecond)}/s`;
+export const latency = (seconds) =>
+  seconds < 1 ? `${Number((seconds * 1000).toPrecision(2))}ms` : `${Number(seconds.toPrecision(2))}s`;
+
+export function age(milliseconds) {
+  const seconds = Math.floor(milliseconds / 1000);
+  const [minutes, hours, days] = [60, 3600, 86400].map((unit) => Math.floor(seconds / unit));
+  if (days > 0) return `${days}d ${hours % 24}h`;
+  if (hours > 0) return `${hours}h ${minutes % 60}m`;
+  if (minutes > 0) return `${minutes}m ${seconds % 60}s`;
+  return seconds > 0 ? `${seconds}s` : `${Math.max(milliseconds, 0)}ms`;
+}
+
+/** JSON laid out token by token, as parsing would round its numbers. Other text stays as it is. */
+export function indented(json) {
+  try {
+    JSON.parse(json);
+  } catch {
+    return json;
+  }
+  let depth = 0;
+  const newline = () => "\n" + "  ".repeat(Math.min(depth, 20));
+  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}[\],:]|\s+/g, (token) => {
+    if (token === "{" || token === "[") depth += 1;
+    if (token === "}" || token === "]") depth -= 1;
+    if (["{", "[", ","].includes(token)) return token + newline();
+    if (["}", "]"].includes(token)) return newline() + token;
+    return token === ":" ? ": " : token.trim();
+  });
+}

@@ -1,0 +1,52 @@
+// Running jobs, and cancelling them.
+
+import { post } from "./api.js";
+import { act, ask, button, byId, code, empty, fill, hint, onSubmit, table } from "./dom.js";
+import { age, count, replicaName, sum } from "./format.js";
+
+const SHOWN = 200;
+
+async function cancel({ job, id }) {
+  if (!(await ask(`Cancel ${job} ${id}? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job"))) return;
+  await act(() => post("cancel", { job, id }).then(() => `Cancelled ${job} ${id}.`));
+}
+
+const undo = ({ job, id }) => act(() => post("cancel", { job, id, undo: true }).then(() => `${job} ${id} may run again.`));
+
+onSubmit(byId("cancel-form"), cancel);
+
+export function render(status) {
+  fill(byId("running"), running(status));
+  fill(byId("cancels"), cancels(status));
+}
+
+function running({ replicas }) {
+  const total = (field) => sum(replicas.flatMap((replica) => Object.values(replica.jobs)), (job) => job[field]);
+  const runs = replicas
+    .flatMap((replica) => replica.running.map((run) => ({ ...run, replica: replicaName(replica) })))
+    .sort((a, b) => b.age_ms - a.age_ms)
+    .slice(0, SHOWN);
+  const waiting = total("waiting") > 0 && hint(`${count(total("waiting"))} waiting for keys, a limit or a slot.`);
+  if (runs.length === 0) return [empty("No job was running when the replicas last reported."), waiting];
+  const list = table(runs, (run) => `${run.replica} ${run.job} ${run.id}`, [
+    ["Job", (run) => code(run.job)],
+    ["Id", (run) => code(run.id)],
+    ["Replica", (run) => code(run.replica)],
+    ["Attempt", (run) => run.attempt, "right"],
+    ["Age", (run) => age(run.age_ms), "right"],
+    ["", (run) => button("Cancel", () => cancel(run)), "right"],
+  ]);
+  return [list, total("running") > runs.length && hint(`The oldest ${runs.length} of ${count(total("running"))}.`), waiting];
+}
+
+function cancels({ cancels, latest_cancels: latest, uses_redis, redis_error }) {
+  if (!uses_redis || redis_error) return empty("Cancels are kept in Redis, which this replica does not have now.");
+  if (latest.length === 0) return empty("Nothing is cancelled. A job that has not run yet can be cancelled by its id.");
+  const list = table(latest, (each) => `${each.job} ${each.id}`, [
+    ["Job", (each) => code(each.job)],
+    ["Id", (each) => code(each.id)],
+    ["Cancelled", (each) => `${age(each.age_ms)} ago`, "right"],
+    ["", (each) => button("Undo", () => undo(each)), "right"],
+  ]);
+  return [list, cancels > latest.length && hint(`The latest ${latest.length} of ${count(cancels)}.`)];
+}

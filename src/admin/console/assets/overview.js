@@ -1,0 +1,74 @@
+// The overview: plots, queues, jobs and replicas.
+
+import { post } from "./api.js";
+import { act, badge, button, byId, code, empty, fill, h, hint, link, table } from "./dom.js";
+import { age, count, counted, latency, replicaName, sum } from "./format.js";
+import { plots } from "./plots.js";
+
+export function render(status) {
+  fill(byId("plots"), plots());
+  fill(byId("queues"), queues(status));
+  fill(byId("job-totals"), jobs(status));
+  fill(byId("replicas"), replicas(status));
+}
+
+function queueState(queue) {
+  if (queue.paused) return badge("warn", "paused");
+  if (queue.consumers === 0) return badge("bad", "not consumed");
+  return queue.paused === null || queue.consumers === undefined ? badge("faint", "unknown") : badge("good", "active");
+}
+
+async function steer({ name, paused }) {
+  const { replicas, lagging } = await post(paused ? "resume" : "pause", { queue: name });
+  if (lagging > 0) throw new Error(`The order stands, but ${counted(lagging, "replica")} did not follow yet.`);
+  return `${paused ? "Resumed" : "Paused"} ${name} on ${counted(replicas, "replica")}.`;
+}
+
+function queues({ queues, uses_redis }) {
+  const canSteer = (queue) => uses_redis && queue.paused !== null;
+  return table(queues, (queue) => queue.name, [
+    ["Queue", (queue) => code(queue.name)],
+    ["State", queueState],
+    ["Ready", (queue) => count(queue.ready), "right"],
+    ["Delayed", (queue) => count(queue.delayed), "right"],
+    ["Dead", (queue) => (queue.dead ? link("dead", { queue: queue.name }, count(queue.dead)) : count(queue.dead)), "right"],
+    ["Consumers", (queue) => count(queue.consumers), "right"],
+    ["", (queue) => canSteer(queue) && button(queue.paused ? "Resume" : "Pause", () => act(() => steer(queue))), "right"],
+  ]);
+}
+
+function jobs({ queues, replicas }) {
+  const total = (name, of) => sum(replicas.flatMap((replica) => replica.jobs[name] ?? []), of);
+  const column = (heading, of) => [heading, (name) => count(total(name, of)), "right"];
+  const mean = (name) => total(name, (job) => job.run_seconds) / total(name, (job) => job.runs);
+  return table(queues.flatMap((queue) => queue.jobs), (name) => name, [
+    ["Job", code],
+    column("Running", (job) => job.running),
+    column("Waiting", (job) => job.waiting),
+    column("Done", (job) => job.outcomes.done),
+    column("Retried", (job) => job.outcomes.retried),
+    column("Dead", (job) => job.outcomes.dead),
+    ["Mean time", (name) => (Number.isFinite(mean(name)) ? latency(mean(name)) : "–"), "right"],
+  ]);
+}
+
+function replicas({ replicas, uses_redis, redis_error }) {
+  if (replicas.length === 0) return empty("No replica has reported in the last five seconds.");
+  const total = (replica, field) => sum(Object.values(replica.jobs), (job) => job[field]);
+  const state = ({ ready, draining, troubles }) =>
+    ready ? badge("good", "ready") : draining ? badge("warn", "draining") : h("span", { class: "bad" }, troubles.join("; "));
+  const pool = (replica) => [
+    h("meter", { value: total(replica, "running"), max: replica.slots, "aria-label": "Slots in use" }),
+    `${total(replica, "running")} of ${replica.slots}`,
+  ];
+  const list = table(replicas, (replica) => replica.id, [
+    ["Replica", (replica) => code(replicaName(replica))],
+    ["State", state],
+    ["Version", (replica) => replica.version],
+    ["Pool", pool],
+    ["Waiting", (replica) => count(total(replica, "waiting")), "right"],
+    ["Up for", (replica) => age(replica.uptime_ms), "right"],
+  ]);
+  const isAlone = !uses_redis || redis_error;
+  return [list, isAlone && hint("Replicas report through Redis. Without it, this page shows only the one that serves it.")];
+}
