@@ -15,6 +15,8 @@ mod report;
 mod request;
 mod session;
 mod state;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;

@@ -113,6 +113,9 @@ local function advance(name)
       if stands_in(request, name) then
         if mode ~= READ or request.line == name then return end
         passed = passed + 1
+      else
+        -- It has left by itself; but Redis cannot end a script that writes, so this loop must be sure to.
+        redis.call("ZREM", line_key(name), entry)
       end
     end
   end

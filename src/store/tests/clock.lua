@@ -1,0 +1,12 @@
+-- Stands before the script under test. It supplies the time (KEYS[2], in ms), keeps what is
+-- published in a list, and notes every key that is named. All else goes to Redis unchanged.
+local real = redis
+local redis = setmetatable({}, { __index = real })
+
+function redis.call(command, key, ...)
+  if command == "TIME" then return { math.floor(KEYS[2] / 1000), KEYS[2] % 1000 * 1000 } end
+  if command == "SPUBLISH" then return real.call("RPUSH", KEYS[1] .. ":published", key, ...) end
+  real.call("SADD", KEYS[1] .. ":named", key)
+  return real.call(command, key, ...)
+end
+

@@ -1,0 +1,114 @@
+//! The real script in a real Redis, on a clock that the test moves, so that a seed always gives
+//! the same run.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use redis::{Commands, Connection, Script};
+
+use super::Verdict;
+use crate::job::random_id;
+use crate::store::FORMAT;
+use crate::store::wire::{Answer, BatchReply, decode};
+
+/// The test's clock starts this far ahead of Redis's, so Redis expires none of its leases itself.
+const HEAD_START_SECONDS: u64 = 3600;
+
+/// Does what Redis would have done by the time ARGV[2] to the keys that expire after ARGV[1].
+const EXPIRE: &str = r#"
+    for _, key in ipairs(redis.call("SMEMBERS", KEYS[1])) do
+      local time = redis.call("PEXPIRETIME", key)
+      if time >= tonumber(ARGV[1]) and time < tonumber(ARGV[2]) then redis.call("DEL", key) end
+    end"#;
+
+pub struct Table {
+    redis: Connection,
+    script: Script,
+    prefix: String,
+    start: u64,
+    /// In milliseconds.
+    pub now: u64,
+}
+
+pub struct Reply {
+    pub answers: Vec<Answer>,
+    /// For every session.
+    pub notices: Vec<Answer>,
+    /// Keys and their new values.
+    pub announced: Vec<(String, String)>,
+}
+
+impl Table {
+    pub fn open(source: &str) -> Self {
+        let url = std::env::var("LEASEHOLD_TEST_REDIS_URL")
+            .expect("LEASEHOLD_TEST_REDIS_URL must name a Redis; scripts/test starts one");
+        let mut redis =
+            redis::Client::open(url).unwrap().get_connection().expect("Redis is not up");
+        let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+        let start = (seconds + HEAD_START_SECONDS) * 1000;
+        let script = Script::new(&[include_str!("clock.lua"), source].concat());
+        script.load(&mut redis).unwrap();
+        Self { redis, script, prefix: format!("{{test-{}}}:", random_id()), start, now: start }
+    }
+
+    fn key(&self, name: &str) -> String {
+        [&self.prefix, name].concat()
+    }
+
+    pub fn run(&mut self, session: &str, operations: &[Vec<u8>]) -> Verdict<Reply> {
+        let mut call = self.script.key(self.key("meta"));
+        call.key(self.now).arg(FORMAT).arg(session);
+        for operation in operations {
+            call.arg(operation.as_slice());
+        }
+        let (list, mut commands) = (self.key("meta:published"), redis::pipe());
+        commands.invoke_script(&call).lrange(&list, 0, -1).del(&list).ignore();
+        let (reply, published): (Vec<u8>, Vec<(String, Vec<u8>)>) =
+            commands.query(&mut self.redis).map_err(|error| format!("Lua failed: {error}"))?;
+        let BatchReply { answers, mut notices, .. } = decode(&reply).unwrap();
+
+        let mut announced = Vec::new();
+        for (channel, message) in published {
+            match channel[self.prefix.len()..].split_once(':').unwrap() {
+                ("changed", key) => {
+                    announced.push((key.to_owned(), String::from_utf8(message).unwrap()));
+                }
+                (_, session) => {
+                    let sent: Vec<Answer> = decode(&message).unwrap();
+                    assert!(sent.iter().all(|notice| notice.owner.starts_with(session)));
+                    notices.extend(sent);
+                }
+            }
+        }
+        Ok(Reply { answers, notices, announced })
+    }
+
+    pub fn pass(&mut self, milliseconds: u64) {
+        self.now += milliseconds;
+        let mut expire = redis::cmd("EVAL");
+        expire.arg(EXPIRE).arg(1).arg(self.key("meta:named")).arg(self.start).arg(self.now);
+        expire.exec(&mut self.redis).unwrap();
+    }
+
+    /// The keys that exist, each with whether it will expire.
+    pub fn keys(&mut self) -> Vec<(String, bool)> {
+        let named: Vec<String> = self.redis.smembers(self.key("meta:named")).unwrap();
+        let describe = |key: String| {
+            let life: i64 = self.redis.pttl(&key).unwrap();
+            (life != -2).then(|| (key[self.prefix.len()..].to_owned(), life >= 0))
+        };
+        named.into_iter().filter_map(describe).collect()
+    }
+
+    pub fn stored_requests(&mut self, session: &str) -> usize {
+        self.redis.hlen(self.key(&format!("session:{session}"))).unwrap()
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        let index = self.key("meta:named");
+        let named: Vec<String> = self.redis.smembers(&index).unwrap_or_default();
+        let ours = [index, self.key("meta:published")];
+        let _ = redis::cmd("DEL").arg(&ours).arg(named).exec(&mut self.redis);
+    }
+}
