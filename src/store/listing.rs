@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::fleet::split_label;
 use super::{Store, StoreError, wire};
 
-/// From this many moves on a waiter stands in all of its lines, as in `lua/lines.lua`.
+/// From this many moves on a waiter stands in all of its lines, as in `lua/locks.lua`.
 const MAX_MOVES: u32 = 3;
 
 /// A lock that is held or waited for.

@@ -45,7 +45,7 @@ function showFrame({ namespace, replicas, queues, amqp_error, redis_error }) {
 }
 
 function showFailure(error) {
-  fill(byId("health"), badge("bad", "not connected"));
+  fill(byId("health"), error.status === 401 ? badge("faint", "signed out") : badge("bad", "not connected"));
   if (error.status !== 401) {
     return fill(byId("problems"), problem(`${error.message} Trying again${status ? "; what is below is out of date" : ""}.`));
   }
