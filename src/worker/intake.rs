@@ -227,6 +227,7 @@ impl Intake {
                 .min(pool),
             settled: self.settled.swap(0, Ordering::Relaxed),
             lines: self.lines.review(held, held > 0 && held >= shift.granted),
+            crowded: self.lines.is_crowded(),
             // In powers of two, so that it seldom changes.
             fitting: budget / shift.largest.next_power_of_two(),
         };

@@ -35,6 +35,12 @@ struct State {
     crowded_until: Option<Instant>,
 }
 
+impl State {
+    fn is_crowded(&self, now: Instant) -> bool {
+        self.crowded_until.is_some_and(|until| now < until)
+    }
+}
+
 struct Line {
     /// Oldest first. Dropping its sender tells a waiter to go.
     waiters: BTreeMap<u64, oneshot::Sender<()>>,
@@ -81,22 +87,28 @@ impl Line {
 }
 
 impl Lines {
-    pub fn join(&self, name: String) -> Place<'_> {
+    /// A job that comes from another line keeps its seniority, as it keeps its ticket in Redis.
+    pub fn join(&self, name: String, before: Option<Place>) -> Place<'_> {
+        let seniority = before.map(|place| place.serial);
         let (stay, told_to_go) = oneshot::channel();
         let (now, mut state) = (Instant::now(), self.0.lock());
-        let is_crowded = state.crowded_until.is_some_and(|until| now < until);
+        let is_crowded = state.is_crowded(now);
         state.serial += 1;
-        let serial = state.serial;
+        let serial = seniority.unwrap_or(state.serial);
         let fresh =
             || Line { waiters: BTreeMap::new(), moved: now, steps: VecDeque::new(), horizon: now };
         let line = state.lines.entry(name.clone()).or_insert_with(fresh);
         if line.waiters.is_empty() {
             line.moved = now;
         }
-        if !is_crowded || line.waiters.len() < line.worth_keeping() {
+        if !is_crowded || line.waiters.range(..serial).count() < line.worth_keeping() {
             line.waiters.insert(serial, stay);
         }
         Place { lines: self, name, serial, told_to_go }
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.0.lock().is_crowded(Instant::now())
     }
 
     /// Sends off the waiters with a long wait ahead, if the window is full and mostly of waiters.
@@ -171,7 +183,7 @@ mod tests {
     use super::*;
 
     fn join(lines: &Lines, count: usize) -> Vec<Place<'_>> {
-        (0..count).map(|_| lines.join("hot".to_owned())).collect()
+        (0..count).map(|_| lines.join("hot".to_owned(), None)).collect()
     }
 
     #[tokio::test(start_paused = true)]

@@ -197,7 +197,8 @@ impl<'a> Job<'a> {
             label: job_label(&lane.name, &id),
             lease: settings.lease(),
             keys,
-            optimistic: settings.locking == Locking::Optimistic,
+            // One that was deferred may have fallen back to a lease already, and must not start over.
+            optimistic: settings.locking == Locking::Optimistic && message.trail.deferrals == 0,
             with_state: true,
             limit,
             record: records.first().filter(|_| remembered).cloned(),

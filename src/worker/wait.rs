@@ -124,7 +124,7 @@ impl<'a> Job<'a> {
             self.worker.lanes[name].handler.is_up() && (redis_is_up || !job.needs_redis())
         });
         let mut place = is_in_the_way
-            .then(|| self.held.intake.lines.join(format!("outage:{}", self.lane.name)));
+            .then(|| self.held.intake.lines.join(format!("outage:{}", self.lane.name), None));
         let over = async {
             if let Some(store) = store {
                 store.up().await;
@@ -148,7 +148,7 @@ impl<'a> Job<'a> {
                 Ok(Status::Waiting(line)) => {
                     turn = None;
                     if place.as_ref().is_none_or(|place| place.name() != line) {
-                        place = Some(self.held.intake.lines.join(line));
+                        place = Some(self.held.intake.lines.join(line, place.take()));
                     }
                 }
                 Err(error @ StoreError::Malformed(_)) => return Err(Fate::failed(error, None)),

@@ -10,6 +10,8 @@ use crate::config::Prefetch;
 const DEPTH: Duration = Duration::from_millis(100);
 /// The most that speed, and the most that waiting, can add to a window.
 const DEEPEST: usize = 1024;
+/// Deferrals need no slots, and go faster when many await their confirms together.
+const WHILE_CROWDED: usize = 128;
 /// Resizing costs a new subscription, so a window shrinks only when it has long been too large.
 const SHRINK_AFTER: Duration = Duration::from_secs(1);
 
@@ -20,6 +22,8 @@ pub(super) struct Load {
     pub settled: usize,
     /// Lines that its jobs wait in. Their first waiters stay with us, and must not use up the window.
     pub lines: usize,
+    /// Waiters are being deferred, to get at the jobs behind them.
+    pub crowded: bool,
     /// How many of the largest recent messages fit in its share of `bounds.held`.
     pub fitting: usize,
 }
@@ -46,7 +50,9 @@ impl Window {
                 let settled = if load.settled > load.slots { load.settled } else { 0 };
                 let for_speed =
                     (settled as f64 * DEPTH.div_duration_f64(period.max(DEPTH / 4))) as usize;
-                (2 * load.slots).max(for_speed.min(DEEPEST)) + load.lines.min(DEEPEST)
+                let for_deferrals = if load.crowded { WHILE_CROWDED } else { 0 };
+                (2 * load.slots).max(for_speed.min(DEEPEST)).max(for_deferrals)
+                    + load.lines.min(DEEPEST)
             }
         };
         let wanted = wanted.min(load.fitting).max(1);
@@ -73,7 +79,7 @@ mod tests {
         let mut size = 0;
         for _ in 0..ticks {
             tokio::time::advance(Duration::from_millis(50)).await;
-            size = window.adjust(&Load { slots: 8, settled, lines: 0, fitting });
+            size = window.adjust(&Load { slots: 8, settled, lines: 0, crowded: false, fitting });
         }
         size
     }

@@ -10,6 +10,8 @@ local function renew(operation)
     return { is = "lost" }
   end
 
+  -- An optimistic request locks no key, so the state that it reads again may be newer than its token.
+  if operation.waiting and request.token and request.optimistic then request.token = next_token() end
   extend(request)
   save(request)
   if not request.token then
