@@ -12,7 +12,6 @@ RUN mkdir src && touch src/lib.rs \
     && cargo build --release --locked --lib \
     && rm -r src
 
-COPY README.md ./
 COPY src src
 # COPY keeps modification times, and Cargo would take an older lib.rs for the empty one above.
 RUN touch src/lib.rs && cargo build --release --locked --bin leasehold
