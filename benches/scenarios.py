@@ -53,7 +53,8 @@ SCENARIOS = {
         measures.last_cold_job,
         {
             "leasehold": (Leasehold(), 1_000),
-            "celery": (Celery(when_busy="requeue"), 1_000),
+            # In a deep window, cold jobs would wait behind the hot ones that their worker runs.
+            "celery": (Celery(prefetch=16, when_busy="requeue"), 1_000),
             "dramatiq": (Dramatiq(threads=8, when_busy="requeue"), 1_000),
         },
     ),

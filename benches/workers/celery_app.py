@@ -3,7 +3,7 @@
 # The linters run without the peers installed.
 # mypy: disable-error-code="import-not-found"
 
-from celery import Celery
+from celery import Celery, signals
 from celery.worker.consumer import Consumer
 from kombu import Queue
 
@@ -23,8 +23,14 @@ app.conf.update(
 )
 
 
+def wake_often(sender: Consumer, **_: object) -> None:
+    """An idle worker sees SIGTERM only at its next timer, which can be ten seconds away."""
+    sender.timer.call_repeatedly(0.2, lambda: None)
+
+
 def work(job: peer_job.Work) -> None:
     peer_job.run(job, requeue=task.delay)
 
 
+signals.worker_ready.connect(wake_often)
 task = app.task(work, name="work", lazy=False)
