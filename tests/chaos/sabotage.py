@@ -9,8 +9,7 @@ SABOTAGES = {
     "lease": (
         "local request = load(operation.owner)\n"
         "  if not request or request.token ~= operation.token or not is_holding(request) then",
-        'local request = load(operation.owner) or {writes={}, reads={}, owner=""}\n'
-        "  if was_committed(operation, stamp) then",
+        'local request = load(operation.owner) or {writes={}, reads={}, owner=""}\n  if false then',
     ),
     "duplicates": (
         'local record = request.record and redis.call("GET", record_key(request.record))',

@@ -83,8 +83,9 @@ class Soak:
         command: list[str | Path] = [BINARY, "enqueue", "count", "--config", self._direct]
         with (
             batch.open() as lines,
+            batch.with_name("producer.log").open("a") as log,
             subprocess.Popen(
-                command, stdin=lines, stdout=subprocess.DEVNULL, env=environment()
+                command, stdin=lines, stdout=log, stderr=log, env=environment()
             ) as producer,
         ):
             self._wait_counted(jobs[len(jobs) // 3])
