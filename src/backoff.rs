@@ -29,8 +29,11 @@ impl Backoff {
         doubled(self.first, self.longest, self.failures - 1)
     }
 
-    pub fn reset(&mut self) {
-        self.failures = 0;
+    /// Starts afresh if the try that just ended lasted long enough to count as a recovery.
+    pub fn reset_after(&mut self, lasted: Duration) {
+        if lasted >= Duration::from_secs(3) {
+            self.failures = 0;
+        }
     }
 
     /// True for the first failure and now and then after it, so that an outage does not flood the log.

@@ -83,11 +83,12 @@ impl Session {
     pub async fn run(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>) {
         let (mut backoff, mut finder) = (Backoff::reconnecting(), Finder::default());
         loop {
+            let began = Instant::now();
             let Err(error) = self.serve(&mut finder, &mut calls).await;
             let was = self.health.send_replace(Health::Down(error.clone()));
             if matches!(was, Health::Connected { .. }) {
                 self.reconnects.fetch_add(1, Ordering::Relaxed);
-                backoff.reset();
+                backoff.reset_after(began.elapsed());
             }
             if backoff.is_worth_a_warning() {
                 warn!("{error}; jobs that need it wait");

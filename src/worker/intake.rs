@@ -19,8 +19,6 @@ use crate::broker::{BrokerError, Consumer, Delivery};
 use crate::telemetry::QueueMetrics;
 
 const DEPTH_PERIOD: Duration = Duration::from_secs(5);
-/// A connection that lasts this long has recovered.
-const STEADY: Duration = Duration::from_secs(3);
 /// How long to take deliveries one by one after a message that breaks the connection, so that it
 /// alone runs up its delivery count.
 const WARY_FOR: Duration = Duration::from_secs(10);
@@ -103,9 +101,7 @@ impl Intake {
                     Err(error) => error,
                 },
             };
-            if began.elapsed() >= STEADY {
-                backoff.reset();
-            }
+            backoff.reset_after(began.elapsed());
             if backoff.is_worth_a_warning() {
                 warn!(queue = self.queue, "{error}; trying again");
             }

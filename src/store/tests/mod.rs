@@ -43,6 +43,7 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ("  if record then\n", "  if false then\n", "a duplicate was misjudged"),
     ("keep_until(readers_key(name), request.expires)", "", "is left over"),
     ("keep_until(line_key(claim.name), request.expires)", "", "is left over"),
+    ("and request.optimistic then request.token", "and false then request.token", "older token"),
     ("if #answers == 0 then sweep() end", "", "expired requests are left over"),
 ];
 

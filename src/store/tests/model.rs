@@ -144,6 +144,11 @@ impl Model {
             Some(_) if !waiting => {
                 require!(answer.is == Kind::Held, "a live lease was not renewed")
             }
+            Some(_) if request.ask.optimistic => {
+                require!(answer.token > self.last_token, "newer state came with an older token");
+                (request.token, self.last_token) = (Some(answer.token), answer.token);
+                require!(self.is_current(owner, answer), "stale state");
+            }
             Some(token) => {
                 require!(answer.token == token, "a grant was not repeated");
                 require!(self.is_current(owner, answer), "stale state");
