@@ -5,6 +5,10 @@
 //! binary, lowest bit first. At each rung a 1 sends it through the queue and a 0 past it, and
 //! below the lowest rung is the work queue. All messages in one queue wait equally long, so none
 //! holds up another. Rungs are declared from the bottom up, as longer delays need them.
+//!
+//! The ladder is always one rung higher than its longest delay. RabbitMQ writes down that a quorum
+//! queue exists only some moments after declaring it, or when it declares the next. A broker that
+//! crashes before then starts that queue empty, though it has confirmed messages for it.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -73,10 +77,10 @@ impl Queue {
             let steps = steps(due.saturating_duration_since(Instant::now()));
             match rungs(steps) {
                 0 => return Ok((String::new(), self.name.clone())),
-                needed if needed <= self.ladder.built.load(Ordering::Relaxed) => {
+                needed if needed < self.ladder.built.load(Ordering::Relaxed) => {
                     return Ok((self.rung_name(needed - 1), routing_key(steps)));
                 }
-                needed => self.build_next(&*publisher.connection().await?, needed).await?,
+                needed => self.build_next(&*publisher.connection().await?, needed + 1).await?,
             }
         }
     }
@@ -141,7 +145,7 @@ impl Queue {
     async fn find_height(&self, connection: &Connection) -> Result<(), BrokerError> {
         let channel = in_time(connection.create_channel()).await?;
         let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
-        for rung in self.ladder.height.load(Ordering::Relaxed)..rungs(steps(MAX_DELAY)) {
+        for rung in self.ladder.height.load(Ordering::Relaxed)..=rungs(steps(MAX_DELAY)) {
             let name = short(&self.rung_name(rung));
             match in_time(channel.exchange_declare(
                 name,

@@ -131,9 +131,9 @@ impl Gate {
         Permit { gate: self.clone(), lane }
     }
 
-    /// Turns away all of a lane's normal waiters but the first `keep`.
+    /// Turns away a lane's waiters, but for the first `keep` of each priority.
     pub fn shed(&self, lane: usize, keep: usize) {
-        self.0.lock().lanes[lane].waiting[Priority::Normal as usize].truncate(keep);
+        self.0.lock().lanes[lane].waiting.iter_mut().for_each(|queue| queue.truncate(keep));
     }
 }
 

@@ -70,7 +70,7 @@ impl Intake {
         Arc::new(Self {
             worker: worker.clone(),
             queue: queue.to_owned(),
-            lines: Lines::default(),
+            lines: Lines::new(worker.config().queues[queue].prefetch),
             metrics: worker.metrics.queues[queue].clone(),
             held: AtomicUsize::new(0),
             held_bytes: AtomicUsize::new(0),
@@ -214,7 +214,7 @@ impl Intake {
         let (config, budget) = (self.worker.config(), self.budget());
         let (held, held_bytes) =
             (self.held.load(Ordering::Relaxed), self.held_bytes.load(Ordering::Relaxed));
-        let pool = config.pool.concurrency;
+        let (pool, waiters) = (config.pool.concurrency, self.lines.review());
         let load = Load {
             slots: config
                 .jobs_of(&self.queue)
@@ -222,7 +222,8 @@ impl Intake {
                 .sum::<usize>()
                 .min(pool),
             settled: self.settled.swap(0, Ordering::Relaxed),
-            lines: self.lines.review(held, held > 0 && held >= shift.granted),
+            waiters,
+            clogged: held >= shift.granted.max(1) && waiters * 2 >= held,
             crowded: self.lines.is_crowded(),
             // In powers of two, so that it seldom changes.
             fitting: budget / shift.largest.next_power_of_two(),
@@ -241,6 +242,9 @@ impl Intake {
         let widest = if Instant::now() < wary_until { 1 } else { u16::MAX.into() };
         let window =
             if paused || shift.starved { 0 } else { shift.window.adjust(&load).min(widest) };
+        if load.clogged && window <= shift.granted && !paused {
+            self.lines.make_room();
+        }
         if window != shift.granted {
             debug!(queue = self.queue, prefetch = window, "resizing the window");
             shift.consumer.set_window(window as u16).await?;

@@ -1,6 +1,7 @@
 //! The jobs of one queue that wait, by what they wait for.
 //!
-//! Waiters hold no slot, but each holds a delivery. When they crowd the window, those with a long
+//! Waiters hold no slot, but each holds a delivery. When they fill the window and it
+//! cannot widen, those with a long
 //! wait ahead are deferred: sent to a delay queue, each timed to come back a little before its turn.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -11,9 +12,9 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::backoff::doubled;
+use crate::config::Prefetch;
 
-/// A shorter wait is not worth a trip through the broker.
-const LONG_WAIT: Duration = Duration::from_millis(100);
+const SHORTEST_DEFERRAL: Duration = Duration::from_millis(100);
 /// Once waiters have filled the window, newcomers are deferred at once for this long.
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 /// Jobs come back this much faster than their line moves: a key is never idle for want of them,
@@ -25,8 +26,11 @@ const LONGEST_GUESS: Duration = Duration::from_secs(60);
 const SAMPLES: usize = 8;
 const FORGET_AFTER: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub(super) struct Lines(Mutex<State>);
+pub(super) struct Lines {
+    /// A shorter wait is not worth a trip through the broker.
+    long_wait: Duration,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -60,18 +64,18 @@ impl Line {
     }
 
     /// How many waiters have a short wait ahead. The first always keeps its place.
-    fn worth_keeping(&self) -> usize {
+    fn worth_keeping(&self, long_wait: Duration) -> usize {
         match self.pace() {
-            _ if self.moved.elapsed() >= LONG_WAIT => 1,
-            Some(pace) => (LONG_WAIT.div_duration_f64(pace) as usize).max(1),
+            _ if self.moved.elapsed() >= long_wait => 1,
+            Some(pace) => (long_wait.div_duration_f64(pace) as usize).max(1),
             None => usize::MAX,
         }
     }
 
     /// The delay for a job that has been deferred `deferrals` times before.
-    fn book_return(&mut self, deferrals: u32) -> Duration {
+    fn book_return(&mut self, deferrals: u32, long_wait: Duration) -> Duration {
         let now = Instant::now();
-        let is_moving = |pace: &Duration| self.moved.elapsed() <= (*pace * 10).max(LONG_WAIT);
+        let is_moving = |pace: &Duration| self.moved.elapsed() <= (*pace * 10).max(long_wait);
         let Some(pace) = self.pace().filter(is_moving) else {
             // Nothing tells how long it will be; each guess is four times the last.
             return doubled(Duration::from_secs(1), LONGEST_GUESS, deferrals.saturating_mul(2));
@@ -82,16 +86,23 @@ impl Line {
         }
         self.horizon = due;
         // Other replicas book returns that we cannot see, so a job that keeps coming early backs off.
-        (due - now).max(doubled(LONG_WAIT, LONGEST_GUESS, deferrals))
+        (due - now).max(doubled(SHORTEST_DEFERRAL, LONGEST_GUESS, deferrals))
     }
 }
 
 impl Lines {
+    pub fn new(prefetch: Prefetch) -> Self {
+        // An automatic window holds a thousand waiters before it is full, which even a fast key
+        // takes most of a second to serve.
+        let long_wait = Duration::from_millis(if prefetch == Prefetch::Auto { 1500 } else { 100 });
+        Self { long_wait, state: Mutex::default() }
+    }
+
     /// A job that comes from another line keeps its seniority, as it keeps its ticket in Redis.
     pub fn join(&self, name: String, before: Option<Place>) -> Place<'_> {
         let seniority = before.map(|place| place.serial);
         let (stay, told_to_go) = oneshot::channel();
-        let (now, mut state) = (Instant::now(), self.0.lock());
+        let (now, mut state) = (Instant::now(), self.state.lock());
         let is_crowded = state.is_crowded(now);
         state.serial += 1;
         let serial = seniority.unwrap_or(state.serial);
@@ -101,34 +112,36 @@ impl Lines {
         if line.waiters.is_empty() {
             line.moved = now;
         }
-        if !is_crowded || line.waiters.range(..serial).count() < line.worth_keeping() {
+        if !is_crowded || line.waiters.range(..serial).count() < line.worth_keeping(self.long_wait)
+        {
             line.waiters.insert(serial, stay);
         }
         Place { lines: self, name, serial, told_to_go }
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.0.lock().is_crowded(Instant::now())
+        self.state.lock().is_crowded(Instant::now())
     }
 
-    /// Sends off the waiters with a long wait ahead, if the window is full and mostly of waiters.
-    /// Returns the number of lines that have any.
-    pub fn review(&self, held: usize, window_is_full: bool) -> usize {
-        let (now, mut state) = (Instant::now(), self.0.lock());
+    /// Counts the waiters, and forgets the lines that have long had none.
+    pub fn review(&self) -> usize {
+        let (now, mut state) = (Instant::now(), self.state.lock());
         state.lines.retain(|_, line| {
             !line.waiters.is_empty() || now < line.moved.max(line.horizon) + FORGET_AFTER
         });
-        let waiters: usize = state.lines.values().map(|line| line.waiters.len()).sum();
-        if window_is_full && waiters * 2 >= held {
-            state.crowded_until = Some(now + CROWDED_FOR);
-            for line in state.lines.values_mut() {
-                let keep = line.worth_keeping();
-                while line.waiters.len() > keep {
-                    line.waiters.pop_last();
-                }
+        state.lines.values().map(|line| line.waiters.len()).sum()
+    }
+
+    /// Sends off the waiters with a long wait ahead, and for a while the newcomers with one.
+    pub fn make_room(&self) {
+        let mut state = self.state.lock();
+        state.crowded_until = Some(Instant::now() + CROWDED_FOR);
+        for line in state.lines.values_mut() {
+            let keep = line.worth_keeping(self.long_wait);
+            while line.waiters.len() > keep {
+                line.waiters.pop_last();
             }
         }
-        state.lines.values().filter(|line| !line.waiters.is_empty()).count()
     }
 }
 
@@ -146,7 +159,7 @@ impl Place<'_> {
     }
 
     fn on_line<T: Default>(&self, action: impl FnOnce(&mut Line) -> T) -> T {
-        self.lines.0.lock().lines.get_mut(&self.name).map(action).unwrap_or_default()
+        self.lines.state.lock().lines.get_mut(&self.name).map(action).unwrap_or_default()
     }
 
     /// Resolves when the job should be deferred. Cancel safe, but must not be polled again after.
@@ -165,7 +178,8 @@ impl Place<'_> {
 
     /// The job goes to a delay queue; returns for how long.
     pub fn defer(self, deferrals: u32) -> Duration {
-        self.on_line(|line| line.book_return(deferrals)).max(LONG_WAIT / 2)
+        self.on_line(|line| line.book_return(deferrals, self.lines.long_wait))
+            .max(SHORTEST_DEFERRAL)
     }
 }
 
@@ -187,13 +201,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_stalled_line_keeps_only_its_first_waiter_and_only_when_the_window_is_full() {
-        let lines = Lines::default();
+    async fn a_stalled_line_keeps_only_its_first_waiter() {
+        let lines = Lines::new(Prefetch::Auto);
         let mut places = join(&lines, 4);
-        advance(Duration::from_secs(1)).await;
-        lines.review(4, false);
+        lines.make_room();
         assert!(places.iter_mut().all(|place| place.crowded_out().now_or_never().is_none()));
-        lines.review(4, true);
+        advance(Duration::from_secs(2)).await;
+        lines.make_room();
         let gone: Vec<_> =
             places.iter_mut().map(|place| place.crowded_out().now_or_never().is_some()).collect();
         assert_eq!(gone, [false, true, true, true]);
@@ -201,7 +215,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn deferred_jobs_come_back_a_little_faster_than_their_line_moves() {
-        let lines = Lines::default();
+        let lines = Lines::new(Prefetch::Auto);
         for place in join(&lines, 3) {
             advance(Duration::from_secs(1)).await;
             place.served();

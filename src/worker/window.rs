@@ -20,8 +20,11 @@ pub(super) struct Load {
     /// Slots that its jobs can use.
     pub slots: usize,
     pub settled: usize,
-    /// Lines that its jobs wait in. Their first waiters stay with us, and must not use up the window.
-    pub lines: usize,
+    /// Jobs that wait in a line. An automatic window widens by as many, as holding one costs less
+    /// than deferring it.
+    pub waiters: usize,
+    /// The window is full, and mostly of those.
+    pub clogged: bool,
     /// Waiters are being deferred, to get at the jobs behind them.
     pub crowded: bool,
     /// How many of the largest recent messages fit in its share of `bounds.held`.
@@ -52,7 +55,7 @@ impl Window {
                     (settled as f64 * DEPTH.div_duration_f64(period.max(DEPTH / 4))) as usize;
                 let for_deferrals = if load.crowded { WHILE_CROWDED } else { 0 };
                 (2 * load.slots).max(for_speed.min(DEEPEST)).max(for_deferrals)
-                    + load.lines.min(DEEPEST)
+                    + load.waiters.min(DEEPEST)
             }
         };
         let wanted = wanted.min(load.fitting).max(1);
@@ -63,7 +66,7 @@ impl Window {
         let is_fixed = self.prefetch != Prefetch::Auto;
         let too_small = wanted * 2 >= self.size * 3
             || self.size < wanted.min(2 * load.slots)
-            || (is_fixed && wanted > self.size);
+            || ((is_fixed || load.clogged) && wanted > self.size);
         if too_small || self.size > load.fitting || now - self.fitted >= SHRINK_AFTER {
             (self.size, self.fitted) = (wanted, now);
         }
@@ -79,7 +82,14 @@ mod tests {
         let mut size = 0;
         for _ in 0..ticks {
             tokio::time::advance(Duration::from_millis(50)).await;
-            size = window.adjust(&Load { slots: 8, settled, lines: 0, crowded: false, fitting });
+            size = window.adjust(&Load {
+                slots: 8,
+                settled,
+                waiters: 0,
+                clogged: false,
+                crowded: false,
+                fitting,
+            });
         }
         size
     }
@@ -92,6 +102,22 @@ mod tests {
         assert_eq!(after(&mut window, 5, 0, usize::MAX).await, DEEPEST);
         assert_eq!(after(&mut window, 20, 0, usize::MAX).await, 16);
         assert_eq!(after(&mut window, 1, 2000, 3).await, 3);
+    }
+
+    #[test]
+    fn waiters_widen_it_up_to_a_bound() {
+        let mut window = Window::new(Prefetch::Auto);
+        let sizes = [0, 16, 1000, 1020, 5000].map(|waiters| {
+            window.adjust(&Load {
+                slots: 8,
+                settled: 0,
+                waiters,
+                clogged: true,
+                crowded: false,
+                fitting: usize::MAX,
+            })
+        });
+        assert_eq!(sizes, [16, 32, 1016, 1036, 16 + DEEPEST]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -161,6 +161,7 @@ def test_a_returned_copy_is_not_mistaken_for_a_confirmed_one(rig: Rig):
     for queue in (rig.queue, other):
         rig.amqp.publish(queue, {"reply": REJECT})
         rig.amqp.take(f"{queue}.dead")
+    for queue in (rig.queue, other):
         rig.amqp.publish_all(queue, [{"n": n, "gate": "go", "reply": REJECT} for n in range(200)])
     rig.handler.wait_started(2 + 64)
 
