@@ -193,3 +193,30 @@ async fn mistakes_are_refused_as_invalid() {
 
     assert_eq!(errors.map(|error| error.map(|error| error.kind())), [Some(ErrorKind::Invalid); 7]);
 }
+
+#[tokio::test]
+async fn the_daemon_and_the_client_can_be_spawned() {
+    let fleet = Fleet::new();
+    let client = fleet.client();
+    let using = tokio::spawn(async move {
+        let guard = client.lock().write("total").acquire().await.unwrap();
+        let job = client.job("work", &2).unwrap().id("spawned");
+        job.enqueue().await.unwrap();
+        tokio::select! {
+            biased;
+            () = guard.lost() => panic!("the lease was lost"),
+            () = async {} => guard.release().await,
+        }
+        client.set_state("other", &1).await.unwrap();
+        client.delete_state("other").await.unwrap();
+        client.job("work", &3).unwrap().wait::<i64>().await.unwrap();
+        client.result::<i64>("work", "unknown").await.unwrap();
+        let other = client.state::<i64>("other").await.unwrap();
+        client.close().await;
+        other
+    });
+    let daemon = Daemon::new(fleet.config()).handlers(Handlers::new().with("work", add));
+    let serving = tokio::spawn(daemon.run_until(async { assert_eq!(using.await.unwrap(), None) }));
+
+    timeout(PATIENCE, serving).await.expect("the test is stuck").unwrap().unwrap();
+}

@@ -66,7 +66,7 @@ impl Message {
         serde_json::from_slice(self.json_bytes()).ok()
     }
 
-    pub(super) fn json_bytes(&self) -> &[u8] {
+    pub fn json_bytes(&self) -> &[u8] {
         self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body)
     }
 

@@ -123,7 +123,7 @@ impl Job<'_> {
             Ok(committed) => committed,
             Err(_) => {
                 grant.turn = None;
-                lease.commit(&commit).await
+                Box::pin(lease.commit(&commit)).await
             }
         };
         match committed {
@@ -132,5 +132,30 @@ impl Job<'_> {
             Committed::LeaseLost => Err(Rerun::LeaseLost),
             Committed::Conflict => Err(Rerun::Conflict),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follow_up_that_cannot_be_sent_as_asked_is_refused() {
+        let text = "namespace = 'n'\namqp.url = 'amqp://localhost'\njobs.known.queue = 'q'";
+        let config = Config::from_toml(text).unwrap();
+        let check = |job: &str, id: &str, days: u64| {
+            let next = FollowUp {
+                job: job.to_owned(),
+                payload: RawValue::NULL.to_owned(),
+                id: Some(id.to_owned()),
+                delay_ms: days * 86_400_000,
+            };
+            check_follow_ups(&[next], &config)
+        };
+
+        assert_eq!(check("known", "id", 30), Ok(()));
+        assert!(check("known", "id", 31).unwrap_err().contains("more than 30 days"));
+        assert!(check("known", "", 0).unwrap_err().contains("1 to 255 bytes"));
+        assert!(check("other", "id", 0).unwrap_err().contains("not a job in the config"));
     }
 }

@@ -203,9 +203,9 @@ impl Intake {
         self.held.fetch_add(1, Ordering::Relaxed);
         self.held_bytes.fetch_add(bytes, Ordering::Relaxed);
         self.worker.metrics.held_bytes.add(bytes as i64);
-        self.worker
-            .deliveries
-            .spawn(path::follow(Held { intake: self.clone(), recalled, bytes }, delivery));
+        let held = Held { intake: self.clone(), recalled, bytes };
+        // Boxed, or spawning would copy the large future several times.
+        self.worker.deliveries.spawn(Box::pin(path::follow(held, delivery)));
     }
 
     /// Fits the window to the load, to the bytes held and to the operator's orders.

@@ -1,8 +1,8 @@
 //! The jobs of one queue that wait, by what they wait for.
 //!
-//! Waiters hold no slot, but each holds a delivery. When they fill the window and it
-//! cannot widen, those with a long
-//! wait ahead are deferred: sent to a delay queue, each timed to come back a little before its turn.
+//! Waiters hold no slot, but each holds a delivery. When they fill the window and it cannot widen,
+//! those with a long wait ahead are deferred: sent to a delay queue, each timed to come back a
+//! little before its turn.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;

@@ -102,7 +102,7 @@ pub(super) async fn follow(held: Held, delivery: Delivery) {
         trace_id = span.trace_id()
     );
 
-    let journey = async {
+    let outcome = async {
         let settings = name.map(|name| &config.jobs[name]);
         let mut attempts = message.trail.attempts;
         let fate = match (lane.zip(settings), decoded) {
@@ -131,8 +131,9 @@ pub(super) async fn follow(held: Held, delivery: Delivery) {
         }
         .settle(delivery, fate)
         .await
-    };
-    let outcome = journey.instrument(logs).await;
+    }
+    .instrument(logs)
+    .await;
     outcomes.count(outcome);
     span.finish(outcome);
 }
@@ -227,7 +228,7 @@ impl<'a> Job<'a> {
             return Fate::Deferred(Duration::ZERO);
         }
         if delivery.is_redelivered()
-            && let Err(fate) = self.consult_guard().await
+            && let Err(fate) = Box::pin(self.consult_guard()).await
         {
             return fate;
         }

@@ -36,7 +36,7 @@ impl Job<'_> {
         let mark = match &self.suspicion {
             None => None,
             Some(suspicion) => tokio::select! {
-                mark = self.worker.guard.mark(suspicion) => Some(mark),
+                mark = Box::pin(self.worker.guard.mark(suspicion)) => Some(mark),
                 _ = grant.keep() => return Run { ending: Ending::Stopped { hint: None }, interruption: Some(Interruption::LeaseLost) },
             },
         };

@@ -88,7 +88,8 @@ impl<'a> Job<'a> {
             let priority = if give_ups > 0 { Priority::Urgent } else { Priority::Normal };
             let turn = pool.turns.enter(lane, priority).await.ok_or(Fate::Requeued)?;
             let (mut grant, priority) = match store {
-                Some(store) => self.acquire(store, turn).await?,
+                // Boxed, so that a job with no keys does not carry its size.
+                Some(store) => Box::pin(self.acquire(store, turn)).await?,
                 None => (
                     Grant {
                         turn: Some(turn),

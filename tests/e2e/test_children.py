@@ -34,7 +34,7 @@ def start(rig: Rig, handler: dict, **job) -> Daemon:
     return rig.start(rig.config(jobs={"work": job}))
 
 
-def is_alive(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
     except (FileNotFoundError, ProcessLookupError):
@@ -65,7 +65,7 @@ def test_a_stopped_jobs_whole_group_is_gone_before_its_keys_are_released(rig: Ri
     rig.amqp.publish(jobs["next"]["queue"], {})
 
     rig.handler.wait_started()
-    assert not any(map(is_alive, pids))
+    assert not any(map(is_running, pids))
 
 
 @both_kinds
@@ -81,18 +81,18 @@ def test_children_and_grandchildren_do_not_outlive_a_killed_daemon(rig: Rig, kin
     daemon = start(rig, shell(kind, STUBBORN + "wait"))
     rig.publish({})
     pids = family(rig)
-    assert all(map(is_alive, pids))
+    assert all(map(is_running, pids))
 
     daemon.kill()
 
-    wait_for("both to end", lambda: not any(map(is_alive, pids)))
+    wait_for("both to end", lambda: not any(map(is_running, pids)))
 
 
 def test_what_a_command_leaves_running_ends_with_its_job(rig: Rig):
     daemon = start(rig, shell("exec", STUBBORN + "until [ -e pids ]; do sleep 0.02; done"))
     rig.publish({})
     daemon.wait_settled("done")
-    assert not any(map(is_alive, family(rig)))
+    assert not any(map(is_running, family(rig)))
 
 
 def test_ctrl_c_drains_a_running_job_and_then_ends_its_child(rig: Rig):
@@ -106,7 +106,7 @@ def test_ctrl_c_drains_a_running_job_and_then_ends_its_child(rig: Rig):
 
     assert daemon.wait_exit() == 0
     assert (len(rig.handler.finished()), rig.amqp.depth(rig.queue)) == (1, 0)
-    assert not is_alive(run.pid)
+    assert not is_running(run.pid)
 
 
 @both_kinds
@@ -160,7 +160,7 @@ def test_a_child_is_replaced_after_max_jobs(rig: Rig, in_flight):
     daemon.wait_settled("done", 12)
     pids = [run.pid for run in rig.handler.started()]
     assert [pids.count(pid) for pid in set(pids)] == [3, 3, 3, 3]
-    wait_for("the old children to end", lambda: not any(map(is_alive, pids)))
+    wait_for("the old children to end", lambda: not any(map(is_running, pids)))
 
 
 def test_jobs_are_spread_over_children_and_answered_in_any_order(rig: Rig):

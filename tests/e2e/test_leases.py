@@ -1,12 +1,11 @@
 """A lock is a lease: holders that are cut off, frozen or dead, and a Redis that fails."""
 
-import os
 import signal
 import time
 
 import pytest
 
-from rig import Daemon, Rig, holds_for, wait_for
+from rig import Daemon, Rig, holds_for, process_exists, wait_for
 
 LEASE = 3
 
@@ -18,18 +17,10 @@ def start(rig: Rig, queue: str | None = None, url: str | None = None, **settings
     return rig.start(rig.config(jobs={"work": job}, redis={"url": url or rig.redis_url}))
 
 
-def is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
-
-
 def last_seen_alive(pid: int) -> float:
     looks = [time.time()]
     wait_for(
-        "the holder to go", lambda: looks.append(time.time()) or not is_alive(pid), every=0.005
+        "the holder to go", lambda: looks.append(time.time()) or not process_exists(pid), every=0.005
     )
     return looks[-2]
 
@@ -146,7 +137,7 @@ def test_a_redis_restarted_empty_stops_the_holder_and_tokens_still_rise(rig: Rig
     server.restart()
 
     first, second = rig.handler.wait_started(2)
-    assert not is_alive(first.pid)
+    assert not process_exists(first.pid)
     assert second.job["fence"] > first.job["fence"]
     rig.handler.open("go")
     daemon.wait_settled("done")

@@ -1,16 +1,6 @@
 """The pool is bounded, and shared fairly."""
 
-import os
-
-from rig import Rig, holds_for, wait_for
-
-
-def is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
+from rig import Rig, holds_for, process_exists, wait_for
 
 
 def test_a_pool_of_three_never_runs_a_fourth_job(rig: Rig):
@@ -55,7 +45,7 @@ def test_a_stuck_job_is_stopped_at_its_timeout_and_frees_its_slot(rig: Rig):
 
     [following] = rig.handler.wait_finished(name="next")
     assert following.started - stuck.started >= 2
-    assert not is_alive(stuck.pid)
+    assert not process_exists(stuck.pid)
     [letter] = rig.amqp.take(rig.dead_queue)
     assert "time" in letter.headers["leasehold-error"]
     daemon.wait_metric("jobs_running", 0)

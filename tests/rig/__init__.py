@@ -4,6 +4,7 @@ from rig.amqp import Amqp, Message
 from rig.daemon import BINARY, EXAMPLES, ROOT, Config, Daemon
 from rig.handler import Handler, Run
 from rig.ports import free_port
+from rig.processes import process_exists
 from rig.proxy import Proxy
 from rig.rig import Rig
 from rig.servers import RabbitMQ, Redis
@@ -25,5 +26,6 @@ __all__ = [
     "Run",
     "free_port",
     "holds_for",
+    "process_exists",
     "wait_for",
 ]

@@ -149,7 +149,6 @@ impl Written {
                 Reply::Reject { error: or_else(error, "the handler rejected the job") }
             }
         }
-        .within_limits()
     }
 }
 
@@ -164,21 +163,6 @@ fn one_line(value: Box<RawValue>) -> Box<RawValue> {
 
 fn or_else(error: String, default: &str) -> String {
     if error.is_empty() { default.to_owned() } else { error }
-}
-
-impl Reply {
-    /// A follow-up job must not start early, so a delay that cannot be kept fails the attempt.
-    pub(in crate::handler) fn within_limits(self) -> Self {
-        let Self::Done(done) = &self else { return self };
-        match done.enqueue.iter().find(|follow_up| follow_up.delay() > MAX_DELAY) {
-            Some(late) => malformed(format!(
-                "the delay of {:?} is longer than {}",
-                late.job,
-                Period(MAX_DELAY)
-            )),
-            None => self,
-        }
-    }
 }
 
 impl From<WrittenFollowUp> for FollowUp {

@@ -115,7 +115,6 @@ fn a_malformed_reply_fails_its_job_at_once() {
         r#""ok"}"#,
         r#""done","state":[1]}"#,
         r#""done","state":{"a":NaN}}"#,
-        r#""done","enqueue":[{"job":"j","delay":"31days"}]}"#,
         r#""done","enqueue":[{"job":"j","paylod":1}]}"#,
         r#""done","enqueue":[{"job":"j","id":""}]}"#,
         r#""retry","after":"soon"}"#,

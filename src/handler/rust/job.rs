@@ -3,7 +3,6 @@
 use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::Failure;
@@ -22,14 +21,17 @@ pub struct Job<T = Value> {
 
 impl<T: DeserializeOwned> Job<T> {
     pub(super) fn read(document: Document) -> Result<Self, Failure> {
-        let json = document.message.payload();
-        match serde_json::from_str(json.unwrap_or(RawValue::NULL).get()) {
-            Ok(payload) => Ok(Self { payload, document }),
-            Err(_) if json.is_none() => Err(Failure::reject("the body is not JSON")),
-            Err(cause) => {
-                Err(Failure::reject(format!("the payload does not fit the handler: {cause}")))
-            }
-        }
+        let payload =
+            serde_json::from_slice(document.message.json_bytes()).or_else(
+                |cause| match document.message.payload() {
+                    Some(_) => Err(Failure::reject(format!(
+                        "the payload does not fit the handler: {cause}"
+                    ))),
+                    None => serde_json::from_str("null")
+                        .map_err(|_| Failure::reject("the body is not JSON")),
+                },
+            )?;
+        Ok(Self { payload, document })
     }
 }
 

@@ -140,7 +140,7 @@ impl Rust {
             }
         };
         match ended.map_err(|error| error.try_into_panic()) {
-            Ok(Ok(done)) => Ending::Replied(Reply::Done(done).within_limits()),
+            Ok(Ok(done)) => Ending::Replied(Reply::Done(done)),
             Ok(Err(failure)) => Ending::Replied(failure.into_reply()),
             Err(Ok(panic)) => {
                 Ending::failed(format!("the handler panicked: {}", message_of(&*panic)))
