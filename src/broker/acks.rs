@@ -4,16 +4,24 @@
 //! task settles all of a channel's deliveries, and uses that form only below the oldest open tag.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+/// An ack costs the broker more than a delivery does. So it waits this long for others to join it,
+/// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
+const LINGER: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy)]
 pub(super) enum Settlement {
     Ack(u64),
     Requeue(u64),
+    /// The consumer's window is now this large.
+    Window(u16),
     /// All before this is sent, and the task ends.
     Close,
 }
@@ -42,34 +50,61 @@ impl Ledger {
     }
 }
 
+/// What is to be sent next.
+#[derive(Default)]
+struct Batch {
+    acks: Vec<u64>,
+    requeues: Vec<u64>,
+    window: u16,
+    closing: bool,
+}
+
+impl Batch {
+    fn add(&mut self, settlement: Option<Settlement>) {
+        match settlement {
+            Some(Settlement::Ack(tag)) => self.acks.push(tag),
+            Some(Settlement::Requeue(tag)) => self.requeues.push(tag),
+            Some(Settlement::Window(window)) => self.window = window,
+            Some(Settlement::Close) | None => self.closing = true,
+        }
+    }
+
+    async fn gather(&mut self, settlements: &mut mpsc::UnboundedReceiver<Settlement>) {
+        self.add(settlements.recv().await);
+        let filling = async {
+            while !self.closing && self.acks.len() < usize::from(self.window / 4) {
+                self.add(settlements.recv().await);
+            }
+        };
+        let _ = timeout(LINGER, filling).await;
+        while let Ok(settlement) = settlements.try_recv() {
+            self.add(Some(settlement));
+        }
+    }
+}
+
 /// Ends with the channel. The broker then requeues whatever was not settled.
 pub(super) async fn settle_all(
     channel: Channel,
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
 ) -> lapin::Result<()> {
-    let (mut ledger, mut batch, mut closing) = (Ledger::default(), Vec::new(), false);
-    while !closing && settlements.recv_many(&mut batch, usize::from(u16::MAX)).await > 0 {
-        let (mut acks, mut requeues) = (Vec::new(), Vec::new());
-        for settlement in batch.drain(..) {
-            match settlement {
-                Settlement::Ack(tag) => acks.push(tag),
-                Settlement::Requeue(tag) => requeues.push(tag),
-                Settlement::Close => closing = true,
-            }
-        }
+    let (mut ledger, mut batch) = (Ledger::default(), Batch::default());
+    while !batch.closing {
+        batch.gather(&mut settlements).await;
         // Requeues go first, or a multiple ack would take them with it.
-        requeues.sort_unstable();
-        for &tag in &requeues {
+        batch.requeues.sort_unstable();
+        for tag in batch.requeues.drain(..) {
             ledger.settle(tag);
             channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue: true }).await?;
         }
-        let (run, singles) = ledger.ack(&mut acks);
+        let (run, singles) = ledger.ack(&mut batch.acks);
         let acks =
             run.map(|tag| (tag, true)).into_iter().chain(singles.iter().map(|&tag| (tag, false)));
         try_join_all(
             acks.map(|(tag, multiple)| channel.basic_ack(tag, BasicAckOptions { multiple })),
         )
         .await?;
+        batch.acks.clear();
     }
     Ok(())
 }

@@ -137,6 +137,7 @@ impl Consumer {
         // A subscription keeps the prefetch that it began with, so it is replaced. The new one comes
         // first: an auto-delete queue would not survive a moment without any.
         let old = self.subscription.take();
+        let _ = self.link.settlements.send(Settlement::Window(window));
         if window > 0 {
             in_time(self.channel.basic_qos(window, BasicQosOptions::default())).await?;
             let arguments = values::table([("x-consumer-timeout", integer(ACK_TIMEOUT_MS))]);

@@ -90,14 +90,16 @@ fn read(body: Vec<u8>, properties: &BasicProperties, routing_key: &ShortString) 
 /// A message as it came from the broker.
 pub(super) struct Received {
     pub message: Arc<Message>,
-    properties: BasicProperties,
+    /// Boxed, as they are large and a delivery is often moved.
+    properties: Box<BasicProperties>,
     /// For a message with no id, the one that its copies get.
     pub given_id: Option<Arc<str>>,
 }
 
 impl Received {
     pub fn new(body: Vec<u8>, properties: BasicProperties, routing_key: &ShortString) -> Self {
-        Self { message: Arc::new(read(body, &properties, routing_key)), properties, given_id: None }
+        let message = Arc::new(read(body, &properties, routing_key));
+        Self { message, properties: Box::new(properties), given_id: None }
     }
 
     pub fn headers(&self) -> Headers<'_> {

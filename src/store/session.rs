@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use tracing::{info, warn};
 
@@ -132,6 +133,10 @@ impl Session {
                 call = calls.recv() => call,
                 _ = pulse.tick() => None,
             };
+            if calls.is_empty() {
+                // Lets the jobs that are about to call join this batch.
+                yield_now().await;
+            }
             let (mut batch, mut bytes) = (Vec::new(), 0);
             while let Some(call) = next {
                 bytes += call.operation.len();

@@ -172,6 +172,8 @@ impl Intake {
             tokio::select! {
                 biased;
                 _ = tick.tick() => self.adjust(shift, wary_until).await?,
+                // Waiters can fill the window long before the next tick.
+                () = self.lines.grown() => self.adjust(shift, wary_until).await?,
                 delivery = shift.consumer.next() => {
                     let delivery = delivery?;
                     if !self.has_room_for(shift, &delivery) {
@@ -257,6 +259,7 @@ impl Intake {
             }
             shift.granted = window;
         }
+        self.lines.watch_for((window / 2).max(load.slots));
         if paused != (self.metrics.paused.get() == 1) {
             info!(queue = self.queue, "{}", if paused { "paused" } else { "resumed" });
             self.metrics.paused.set(paused.into());

@@ -8,13 +8,16 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use crate::backoff::doubled;
 use crate::config::Prefetch;
 
 const SHORTEST_DEFERRAL: Duration = Duration::from_millis(100);
+/// About what a trip through a delay queue costs the broker. A faster line is soonest cleared by
+/// serving it.
+const DEFERRAL_COST: Duration = Duration::from_millis(2);
 /// Once waiters have filled the window, newcomers are deferred at once for this long.
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 /// Jobs come back this much faster than their line moves: a key is never idle for want of them,
@@ -23,13 +26,17 @@ const RETURN_PACE: f64 = 0.75;
 /// A line can speed up, and then nothing recalls its deferred jobs; this bounds the harm.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(15 * 60);
 const LONGEST_GUESS: Duration = Duration::from_secs(60);
-const SAMPLES: usize = 8;
+/// A line's pace is taken from this many stretches of at least this long. Waiters of two replicas
+/// are served in runs, so a few single moves would say little about a fast line.
+const STRETCHES: usize = 8;
+const STRETCH: Duration = Duration::from_millis(250);
 const FORGET_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) struct Lines {
     /// A shorter wait is not worth a trip through the broker.
     long_wait: Duration,
     state: Mutex<State>,
+    grown: Notify,
 }
 
 #[derive(Default)]
@@ -37,6 +44,8 @@ struct State {
     lines: HashMap<String, Line>,
     serial: u64,
     crowded_until: Option<Instant>,
+    /// The serial of the newcomer that is to be announced by `grown`.
+    watched: u64,
 }
 
 impl State {
@@ -50,25 +59,48 @@ struct Line {
     waiters: BTreeMap<u64, oneshot::Sender<()>>,
     /// When a waiter last got through, or else the first one came.
     moved: Instant,
-    /// The latest times between moves.
-    steps: VecDeque<Duration>,
+    /// Latest first: a time spent waiting, and the moves that it took in.
+    stretches: VecDeque<(Duration, u32)>,
     /// When the last deferred job is due back.
     horizon: Instant,
 }
 
 impl Line {
-    /// The mean time between moves, less the longest, which may be a stall that is over.
+    /// The mean time between moves, less the longest stretch, which may be a stall that is over.
     fn pace(&self) -> Option<Duration> {
-        let longest = *self.steps.iter().max()?;
-        (self.steps.iter().sum::<Duration>() - longest).checked_div(self.steps.len() as u32 - 1)
+        let (longest, its_moves) = *self.stretches.iter().max()?;
+        let time: Duration = self.stretches.iter().map(|(time, _)| time).sum();
+        let moves: u32 = self.stretches.iter().map(|(_, moves)| moves).sum();
+        (time - longest).checked_div(moves - its_moves)
+    }
+
+    fn note_move(&mut self) {
+        let step = std::mem::replace(&mut self.moved, Instant::now()).elapsed();
+        match self.stretches.front_mut() {
+            Some((time, moves)) if *time < STRETCH && step < STRETCH => {
+                (*time, *moves) = (*time + step, *moves + 1);
+            }
+            _ => {
+                self.stretches.truncate(STRETCHES - 1);
+                self.stretches.push_front((step, 1));
+            }
+        }
+    }
+
+    /// Judged by its best stretch, as a rush of newcomers, or of deferrals, slows a line down.
+    fn outruns_deferral(&self) -> bool {
+        self.stretches.iter().any(|&(time, moves)| time >= STRETCH && time < DEFERRAL_COST * moves)
     }
 
     /// How many waiters have a short wait ahead. The first always keeps its place.
     fn worth_keeping(&self, long_wait: Duration) -> usize {
+        let watched: Duration = self.stretches.iter().map(|(time, _)| time).sum();
         match self.pace() {
             _ if self.moved.elapsed() >= long_wait => 1,
-            Some(pace) => (long_wait.div_duration_f64(pace) as usize).max(1),
-            None => usize::MAX,
+            Some(pace) if watched * 2 >= long_wait && !self.outruns_deferral() => {
+                (long_wait.div_duration_f64(pace) as usize).max(1)
+            }
+            _ => usize::MAX,
         }
     }
 
@@ -95,7 +127,7 @@ impl Lines {
         // An automatic window holds a thousand waiters before it is full, which even a fast key
         // takes most of a second to serve.
         let long_wait = Duration::from_millis(if prefetch == Prefetch::Auto { 1500 } else { 100 });
-        Self { long_wait, state: Mutex::default() }
+        Self { long_wait, state: Mutex::default(), grown: Notify::new() }
     }
 
     /// A job that comes from another line keeps its seniority, as it keeps its ticket in Redis.
@@ -105,9 +137,16 @@ impl Lines {
         let (now, mut state) = (Instant::now(), self.state.lock());
         let is_crowded = state.is_crowded(now);
         state.serial += 1;
+        if state.serial == state.watched {
+            self.grown.notify_one();
+        }
         let serial = seniority.unwrap_or(state.serial);
-        let fresh =
-            || Line { waiters: BTreeMap::new(), moved: now, steps: VecDeque::new(), horizon: now };
+        let fresh = || Line {
+            waiters: BTreeMap::new(),
+            moved: now,
+            stretches: VecDeque::new(),
+            horizon: now,
+        };
         let line = state.lines.entry(name.clone()).or_insert_with(fresh);
         if line.waiters.is_empty() {
             line.moved = now;
@@ -117,6 +156,17 @@ impl Lines {
             line.waiters.insert(serial, stay);
         }
         Place { lines: self, name, serial, told_to_go }
+    }
+
+    /// Has `grown` resolve once this many more jobs have joined a line.
+    pub fn watch_for(&self, newcomers: usize) {
+        let mut state = self.state.lock();
+        state.watched = state.serial + newcomers as u64;
+    }
+
+    /// Cancel safe.
+    pub async fn grown(&self) {
+        self.grown.notified().await;
     }
 
     pub fn is_crowded(&self) -> bool {
@@ -169,11 +219,7 @@ impl Place<'_> {
 
     /// The job got through.
     pub fn served(self) {
-        self.on_line(|line| {
-            line.steps.truncate(SAMPLES - 1);
-            line.steps.push_front(line.moved.elapsed());
-            line.moved = Instant::now();
-        });
+        self.on_line(Line::note_move);
     }
 
     /// The job goes to a delay queue; returns for how long.
@@ -211,6 +257,18 @@ mod tests {
         let gone: Vec<_> =
             places.iter_mut().map(|place| place.crowded_out().now_or_never().is_some()).collect();
         assert_eq!(gone, [false, true, true, true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_fast_line_that_moves_in_fits_sends_nobody_off() {
+        let lines = Lines::new(Prefetch::Auto);
+        for (index, place) in join(&lines, 2000).into_iter().enumerate() {
+            advance(Duration::from_micros(if index < 1996 { 200 } else { 20_000 })).await;
+            place.served();
+        }
+        let mut places = join(&lines, 1000);
+        lines.make_room();
+        assert!(places.iter_mut().all(|place| place.crowded_out().now_or_never().is_none()));
     }
 
     #[tokio::test(start_paused = true)]

@@ -84,7 +84,9 @@ impl<'a> Job<'a> {
         let alone = self.suspicion.as_ref().is_some_and(|suspicion| suspicion.must_run_alone());
         let mut give_ups = 0;
         loop {
-            self.outlast_outages(store).await?;
+            if !self.lane.handler.is_up() || store.is_some_and(|store| !store.is_up()) {
+                Box::pin(self.outlast_outages(store)).await?;
+            }
             let priority = if give_ups > 0 { Priority::Urgent } else { Priority::Normal };
             let turn = pool.turns.enter(lane, priority).await.ok_or(Fate::Requeued)?;
             let (mut grant, priority) = match store {
@@ -115,9 +117,6 @@ impl<'a> Job<'a> {
     /// waits in a line, so that it can be deferred to make room for them.
     async fn outlast_outages(&self, store: Option<&Store>) -> Result<(), Fate> {
         let handler = &self.lane.handler;
-        if handler.is_up() && store.is_none_or(Store::is_up) {
-            return Ok(());
-        }
         let mut others =
             self.config.jobs_of(&self.settings.queue).filter(|(name, _)| **name != *self.lane.name);
         let redis_is_up = self.worker.store.as_ref().is_none_or(Store::is_up);

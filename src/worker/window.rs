@@ -54,8 +54,8 @@ impl Window {
                 let for_speed =
                     (settled as f64 * DEPTH.div_duration_f64(period.max(DEPTH / 4))) as usize;
                 let for_deferrals = if load.crowded { WHILE_CROWDED } else { 0 };
-                (2 * load.slots).max(for_speed.min(DEEPEST)).max(for_deferrals)
-                    + load.waiters.min(DEEPEST)
+                let for_waiters = load.waiters.min(DEEPEST);
+                ((2 * load.slots).max(for_deferrals) + for_waiters).max(for_speed.min(DEEPEST))
             }
         };
         let wanted = wanted.min(load.fitting).max(1);
@@ -67,7 +67,10 @@ impl Window {
         let too_small = wanted * 2 >= self.size * 3
             || self.size < wanted.min(2 * load.slots)
             || ((is_fixed || load.clogged) && wanted > self.size);
-        if too_small || self.size > load.fitting || now - self.fitted >= SHRINK_AFTER {
+        // A new size comes on top of the deliveries that are held.
+        let may_grow = load.waiters < DEEPEST || self.size < 2 * load.slots;
+        if (too_small && may_grow) || self.size > load.fitting || now - self.fitted >= SHRINK_AFTER
+        {
             (self.size, self.fitted) = (wanted, now);
         }
         self.size

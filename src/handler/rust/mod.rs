@@ -2,24 +2,25 @@
 
 mod failure;
 mod job;
+mod threads;
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::runtime::{self, Handle, Runtime};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Ending, Stop, stop};
 use crate::job::{Document, Done, Reply};
 pub use failure::Failure;
 pub use job::Job;
+use threads::Threads;
 
 type Function = dyn Fn(Document) -> BoxFuture<'static, Result<Done, Failure>> + Send + Sync;
 
@@ -83,7 +84,10 @@ impl Handlers {
         let mut threads = self.threads.lock();
         let threads = match &mut *threads {
             Some(threads) => threads,
-            none => none.insert(Arc::new(Threads::start()?)),
+            none => none.insert(Arc::new(
+                Threads::start()
+                    .map_err(|cause| format!("cannot start the handlers' threads: {cause}"))?,
+            )),
         };
         Ok(Rust { function: Arc::clone(function), threads: Arc::clone(threads) })
     }
@@ -95,31 +99,6 @@ impl fmt::Debug for Handlers {
     }
 }
 
-/// The handlers' runtime. On the daemon's, a few that block would stop renewals and heartbeats.
-struct Threads {
-    handle: Handle,
-    runtime: Option<Runtime>,
-}
-
-impl Threads {
-    fn start() -> Result<Self, String> {
-        let runtime =
-            runtime::Builder::new_multi_thread().thread_name("handler").enable_all().build();
-        let runtime =
-            runtime.map_err(|cause| format!("cannot start the handlers' threads: {cause}"))?;
-        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        // A plain drop would wait for a handler that blocks, and panics inside another runtime.
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
-    }
-}
-
 pub(crate) struct Rust {
     function: Arc<Function>,
     threads: Arc<Threads>,
@@ -128,25 +107,19 @@ pub(crate) struct Rust {
 impl Rust {
     pub(super) async fn call(&self, document: Document, mut stop: Stop) -> Ending {
         let function = Arc::clone(&self.function);
-        let run = async move { function(document).await };
-        let mut task = AbortOnDropHandle::new(self.threads.handle.spawn(run.in_current_span()));
-        let ended = tokio::select! {
-            biased;
-            ended = &mut task => ended,
-            _ = stop::asked(&mut stop) => {
-                task.abort();
-                let _ = task.await;
-                return Ending::Stopped { hint: None };
+        let run = async move {
+            let call = AssertUnwindSafe(async { function(document).await }).catch_unwind();
+            tokio::select! {
+                biased;
+                _ = stop::asked(&mut stop) => Ending::Stopped { hint: None },
+                ended = call => match ended {
+                    Ok(Ok(done)) => Ending::Replied(Reply::Done(done)),
+                    Ok(Err(failure)) => Ending::Replied(failure.into_reply()),
+                    Err(panic) => Ending::failed(format!("the handler panicked: {}", message_of(&*panic))),
+                },
             }
         };
-        match ended.map_err(|error| error.try_into_panic()) {
-            Ok(Ok(done)) => Ending::Replied(Reply::Done(done)),
-            Ok(Err(failure)) => Ending::Replied(failure.into_reply()),
-            Err(Ok(panic)) => {
-                Ending::failed(format!("the handler panicked: {}", message_of(&*panic)))
-            }
-            Err(Err(_cancelled)) => Ending::Unavailable,
-        }
+        self.threads.run(run.in_current_span()).await.unwrap_or(Ending::Unavailable)
     }
 }
 

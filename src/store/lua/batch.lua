@@ -31,13 +31,13 @@ if #answers == 0 then sweep() end
 advance_lines()
 
 redis.call("HSET", KEYS[1], "token", integer(last_token))
-if session_expires > 0 then
+local kept_until = session_expires > 0 and keep_until(session_key(SESSION), session_expires)
+if kept_until then
   -- Sessions are listed, so that locks can be listed without a scan.
   local sessions = PREFIX .. "sessions"
-  keep_until(session_key(SESSION), session_expires)
-  redis.call("ZADD", sessions, "GT", integer(session_expires), SESSION)
+  redis.call("ZADD", sessions, "GT", integer(kept_until), SESSION)
   redis.call("ZREMRANGEBYSCORE", sessions, "-inf", NOW_TEXT)
-  keep_until(sessions, session_expires)
+  keep_until(sessions, kept_until)
 end
 
 for session, list in pairs(notices) do

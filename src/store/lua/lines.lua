@@ -52,6 +52,23 @@ local function grant(request)
   return granted(request)
 end
 
+-- One look settles the usual case: nobody holds or waits for anything that the request needs, and it
+-- is no duplicate. If it is the first in a line, those behind it there do not count.
+local function is_uncontended(request, first_in)
+  if request.limit then return false end
+  local keys = { request.record and record_key(request.record) }
+  for _, name in ipairs(request.writes) do
+    keys[#keys + 1] = writer_key(name)
+    keys[#keys + 1] = readers_key(name)
+    if name ~= first_in then keys[#keys + 1] = line_key(name) end
+  end
+  for _, name in ipairs(request.reads) do
+    keys[#keys + 1] = writer_key(name)
+    if name ~= first_in then keys[#keys + 1] = line_key(name) end
+  end
+  return #keys == 0 or redis.call("EXISTS", unpack(keys)) == 0
+end
+
 -- A claim that blocks the request, and until when. One whose line it stands in is preferred.
 local function find_blocker(request)
   local claims = claims_of(request)
@@ -105,7 +122,7 @@ local function advance(name)
       redis.call("ZREM", line_key(name), entry)
     else
       local line = request.line
-      local answer = consider(request)
+      local answer = passed == 0 and is_uncontended(request, name) and grant(request) or consider(request)
       local waiting = answer.is == "waiting"
       -- A waiter that stays put needs no word, unless it must set a timer for its limit.
       if not waiting or request.line ~= line or mode == LIMIT then notify(request.owner, answer) end

@@ -27,17 +27,23 @@ local function claims_of(request)
   return claims
 end
 
+local function share(request, name)
+  redis.call("ZREMRANGEBYSCORE", readers_key(name), "-inf", NOW_TEXT)
+  redis.call("ZADD", readers_key(name), integer(request.expires), request.owner)
+  keep_until(readers_key(name), request.expires)
+end
+
+local function unshare(request, name)
+  redis.call("ZREM", readers_key(name), request.owner)
+  touch(name)
+end
+
 -- Takes the request's locks, or extends them.
 local function hold(request)
   local expires = integer(request.expires)
-  local function share(name)
-    redis.call("ZREMRANGEBYSCORE", readers_key(name), "-inf", NOW_TEXT)
-    redis.call("ZADD", readers_key(name), expires, request.owner)
-    keep_until(readers_key(name), request.expires)
-  end
   for _, name in ipairs(request.writes) do redis.call("SET", writer_key(name), request.owner, "PXAT", expires) end
-  for _, name in ipairs(request.reads) do share(name) end
-  if request.limit and request.limit.running then share(request.limit.name) end
+  for _, name in ipairs(request.reads) do share(request, name) end
+  if request.limit and request.limit.running then share(request, request.limit.name) end
 end
 
 local function writer_keys(request)
@@ -61,14 +67,10 @@ end
 
 -- Frees the locks of a request that `is_holding`, and ends it.
 local function let_go(request)
-  local function unshare(name)
-    redis.call("ZREM", readers_key(name), request.owner)
-    touch(name)
-  end
   if #request.writes > 0 then redis.call("DEL", unpack(writer_keys(request))) end
   for _, name in ipairs(request.writes) do touch(name) end
-  for _, name in ipairs(request.reads) do unshare(name) end
-  if request.limit and request.limit.running then unshare(request.limit.name) end
+  for _, name in ipairs(request.reads) do unshare(request, name) end
+  if request.limit and request.limit.running then unshare(request, request.limit.name) end
   forget(request.owner)
 end
 

@@ -26,8 +26,12 @@ local function next_token()
   return last_token
 end
 
+-- For keys whose members carry their own expiry. It adds a second, so that most calls change nothing.
+-- Returns the key's new expiry, if it has one.
 local function keep_until(key, expires)
-  if redis.call("PEXPIRETIME", key) < expires then redis.call("PEXPIREAT", key, integer(expires)) end
+  if redis.call("PEXPIRETIME", key) >= expires then return nil end
+  redis.call("PEXPIREAT", key, integer(expires + 1000))
+  return expires + 1000
 end
 
 local function session_of(owner) return string.match(owner, "^[^.]*") end

@@ -27,6 +27,7 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ),
     ("(limit.burst - 1)", "limit.burst", "the rate was exceeded"),
     (" or queued_until(claim, request.ticket)", "", "an older waiter was passed"),
+    ("is_uncontended(request, name) and grant", "grant", ""),
     ("local MAX_MOVES = 3", "local MAX_MOVES = 300", "an older waiter was passed"),
     ("\"(\" .. integer(ticket) or", "\"+inf\" or", "was not woken"),
     ("for _, name in ipairs(request.writes) do touch(name) end", "", "was not woken"),
