@@ -120,7 +120,7 @@ mod tests {
                 fitting: usize::MAX,
             })
         });
-        assert_eq!(sizes, [16, 32, 1016, 1036, 16 + DEEPEST]);
+        assert_eq!(sizes, [16, 32, 1016, 1036, 1036]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -20,7 +20,9 @@ def start(rig: Rig, queue: str | None = None, url: str | None = None, **settings
 def last_seen_alive(pid: int) -> float:
     looks = [time.time()]
     wait_for(
-        "the holder to go", lambda: looks.append(time.time()) or not process_exists(pid), every=0.005
+        "the holder to go",
+        lambda: looks.append(time.time()) or not process_exists(pid),
+        every=0.005,
     )
     return looks[-2]
 
