@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from chaos.commits import Commits
 from chaos.history import History, Run
-from chaos.workload import DOOMED_ATTEMPTS
+from chaos.workload import DOOMED_ATTEMPTS, LEASE
 
 Rule = Callable[[History, Commits], Iterable[str]]
 
@@ -19,10 +19,18 @@ def _show(run: Run) -> str:
 def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
     committed = {run.id for run in commits.binding + commits.rolled_back}
     dead = {letter.id for letter in history.dead}
+    # Nobody hears a follow-up's answer, so a failover can undo its commit and leave no witness.
+    at_risk = {
+        run.id
+        for run in history.runs.values()
+        for failover in history.failovers
+        if run.outcome == "done" and failover.began - LEASE < run.ended < failover.ended
+    }
+    accounted_for = committed | at_risk
     for job in history.jobs:
         if job.confirmed and job.id not in committed and job.id not in dead:
             yield f"{job.id} was confirmed, and is neither done nor dead"
-        if job.follow_up and job.id in committed and job.follow_up not in committed:
+        if job.follow_up and job.id in committed and job.follow_up not in accounted_for:
             yield f"{job.id} is done, and its follow-up is not"
 
 

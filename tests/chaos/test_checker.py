@@ -194,6 +194,17 @@ def test_a_commit_that_an_asynchronous_failover_undoes_is_reported_and_may_come_
     assert Commits(bank).rolled_back == [lost]
 
 
+def test_a_follow_up_that_nobody_saw_commit_must_have_run_during_a_failover(bank):
+    missing_follow_up(bank)
+    bank.failovers.append(Failover(50, 60))
+    bank.run("receipt", {"receipts:0": 1}, commit=False, fence=50)
+    bank.jobs.pop()
+    assert "no_job_is_lost" in check(bank)
+    bank.run("receipt", {"receipts:0": 1}, commit=False, fence=55, began=55, ended=56)
+    bank.jobs.pop()
+    assert check(bank) == {}
+
+
 def test_a_torn_line_hides_no_other_run(bank, tmp_path):
     lines = [json.dumps(asdict(run)) for run in bank.runs.values()]
     (tmp_path / "log").write_text("\n".join(["", lines[0][:40], *lines]))
