@@ -15,9 +15,11 @@ use crate::backoff::doubled;
 use crate::config::Prefetch;
 
 const SHORTEST_DEFERRAL: Duration = Duration::from_millis(100);
-/// About what a trip through a delay queue costs the broker. A faster line is soonest cleared by
-/// serving it.
-const DEFERRAL_COST: Duration = Duration::from_millis(2);
+/// About what a trip through a delay queue costs. A line whose jobs take less is soonest cleared by
+/// serving it, and deferring them would only take the processor from it.
+const DEFERRAL_COST: Duration = Duration::from_millis(3);
+/// Such a line can stand still for this long while the waiters of other replicas are served.
+const QUICK_LINE_PATIENCE: Duration = Duration::from_secs(5);
 /// Once waiters have filled the window, newcomers are deferred at once for this long.
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 /// Jobs come back this much faster than their line moves: a key is never idle for want of them,
@@ -59,45 +61,71 @@ struct Line {
     waiters: BTreeMap<u64, oneshot::Sender<()>>,
     /// When a waiter last got through, or else the first one came.
     moved: Instant,
-    /// Latest first: a time spent waiting, and the moves that it took in.
-    stretches: VecDeque<(Duration, u32)>,
+    /// Latest first.
+    stretches: VecDeque<Stretch>,
     /// When the last deferred job is due back.
     horizon: Instant,
 }
 
+/// Some time that a line spent waiting.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    time: Duration,
+    moves: u32,
+    /// Moves of a writer that came within `DEFERRAL_COST` of the move before.
+    quick_moves: u32,
+}
+
+impl Stretch {
+    fn plus(self, other: &Self) -> Self {
+        Self {
+            time: self.time + other.time,
+            moves: self.moves + other.moves,
+            quick_moves: self.quick_moves + other.quick_moves,
+        }
+    }
+}
+
 impl Line {
-    /// The mean time between moves, less the longest stretch, which may be a stall that is over.
-    fn pace(&self) -> Option<Duration> {
-        let (longest, its_moves) = *self.stretches.iter().max()?;
-        let time: Duration = self.stretches.iter().map(|(time, _)| time).sum();
-        let moves: u32 = self.stretches.iter().map(|(_, moves)| moves).sum();
-        (time - longest).checked_div(moves - its_moves)
+    fn of_late(&self) -> Stretch {
+        self.stretches.iter().fold(Stretch::default(), Stretch::plus)
     }
 
-    fn note_move(&mut self) {
-        let step = std::mem::replace(&mut self.moved, Instant::now()).elapsed();
+    /// The mean time between moves, less the longest stretch, which may be a stall that is over.
+    fn pace(&self) -> Option<Duration> {
+        let (all, longest) = (self.of_late(), self.stretches.iter().max_by_key(|each| each.time)?);
+        (all.time - longest.time).checked_div(all.moves - longest.moves)
+    }
+
+    fn note_move(&mut self, is_writer: bool) {
+        let time = std::mem::replace(&mut self.moved, Instant::now()).elapsed();
+        // Readers go together, which says nothing of how long they take.
+        let quick_moves = u32::from(is_writer && time < DEFERRAL_COST);
+        let step = Stretch { time, moves: 1, quick_moves };
         match self.stretches.front_mut() {
-            Some((time, moves)) if *time < STRETCH && step < STRETCH => {
-                (*time, *moves) = (*time + step, *moves + 1);
-            }
+            Some(latest) if latest.time < STRETCH && time < STRETCH => *latest = latest.plus(&step),
             _ => {
                 self.stretches.truncate(STRETCHES - 1);
-                self.stretches.push_front((step, 1));
+                self.stretches.push_front(step);
             }
         }
     }
 
-    /// Judged by its best stretch, as a rush of newcomers, or of deferrals, slows a line down.
-    fn outruns_deferral(&self) -> bool {
-        self.stretches.iter().any(|&(time, moves)| time >= STRETCH && time < DEFERRAL_COST * moves)
+    /// Most of its jobs take less than a deferral. Its pace may still be several times slower, as
+    /// it shares the key with other replicas.
+    fn is_quick(&self) -> bool {
+        let Stretch { moves, quick_moves, .. } = self.of_late();
+        quick_moves * 2 > moves && self.pace().is_none_or(|pace| pace < 5 * DEFERRAL_COST)
     }
 
     /// How many waiters have a short wait ahead. The first always keeps its place.
     fn worth_keeping(&self, long_wait: Duration) -> usize {
-        let watched: Duration = self.stretches.iter().map(|(time, _)| time).sum();
+        let still_for = self.moved.elapsed();
         match self.pace() {
-            _ if self.moved.elapsed() >= long_wait => 1,
-            Some(pace) if watched * 2 >= long_wait && !self.outruns_deferral() => {
+            _ if self.is_quick() && still_for < QUICK_LINE_PATIENCE => usize::MAX,
+            _ if still_for >= long_wait => 1,
+            // A rush of newcomers slows a line at first, so it is not judged at once.
+            Some(pace) if self.of_late().time * 2 >= long_wait => {
                 (long_wait.div_duration_f64(pace) as usize).max(1)
             }
             _ => usize::MAX,
@@ -218,8 +246,8 @@ impl Place<'_> {
     }
 
     /// The job got through.
-    pub fn served(self) {
-        self.on_line(Line::note_move);
+    pub fn served(self, is_writer: bool) {
+        self.on_line(|line| line.note_move(is_writer));
     }
 
     /// The job goes to a delay queue; returns for how long.
@@ -260,15 +288,21 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_fast_line_that_moves_in_fits_sends_nobody_off() {
-        let lines = Lines::new(Prefetch::Auto);
-        for (index, place) in join(&lines, 2000).into_iter().enumerate() {
-            advance(Duration::from_micros(if index < 1996 { 200 } else { 20_000 })).await;
-            place.served();
+    async fn quick_writers_stay_through_the_turns_of_other_replicas_and_readers_do_not() {
+        for is_writer in [true, false] {
+            let lines = Lines::new(Prefetch::Auto);
+            for (index, place) in join(&lines, 600).into_iter().enumerate() {
+                advance(Duration::from_millis(if index % 20 == 0 { 100 } else { 1 })).await;
+                place.served(is_writer);
+            }
+            let mut places = join(&lines, 1000);
+            lines.make_room();
+            assert_eq!(places[999].crowded_out().now_or_never().is_none(), is_writer);
+
+            advance(QUICK_LINE_PATIENCE).await;
+            lines.make_room();
+            assert!(places[1].crowded_out().now_or_never().is_some());
         }
-        let mut places = join(&lines, 1000);
-        lines.make_room();
-        assert!(places.iter_mut().all(|place| place.crowded_out().now_or_never().is_none()));
     }
 
     #[tokio::test(start_paused = true)]
@@ -276,7 +310,7 @@ mod tests {
         let lines = Lines::new(Prefetch::Auto);
         for place in join(&lines, 3) {
             advance(Duration::from_secs(1)).await;
-            place.served();
+            place.served(true);
         }
         let delays: Vec<_> =
             join(&lines, 4).into_iter().map(|place| place.defer(0).as_millis()).collect();

@@ -159,7 +159,9 @@ impl<'a> Job<'a> {
             }
         };
         if let Some(place) = place {
-            place.served();
+            let key = place.name().strip_prefix("lock:");
+            let is_writer = key.is_some_and(|key| self.claim.keys.writes(key));
+            place.served(is_writer);
         }
         self.lane.metrics.lock_wait.observe(asked.elapsed().as_secs_f64());
         let state = state.map_err(|key| {
