@@ -138,7 +138,7 @@ async fn a_guard_keeps_jobs_out_until_it_is_dropped() {
             }
         };
         tokio::select! {
-            _ = &mut job => unreachable!("the job ran under a reader"),
+            ended = &mut job => unreachable!("the job ended under a reader: {ended:?}"),
             () = job_waits => assert_eq!(client.state::<i64>("total").await.unwrap(), None),
         }
         drop(guard);

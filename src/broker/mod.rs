@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::config::{Config, QueueConfig, UnreadableFile};
 use crate::job::{Death, Properties, Trail};
@@ -54,7 +54,10 @@ pub(crate) enum BrokerError {
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
     #[error("RabbitMQ refused the message; its queue may be full")]
-    Refused,
+    Refused {
+        /// It took none of the messages that were sent together.
+        wholly: bool,
+    },
     #[error("no job in the config has the queue {0:?}")]
     UnknownQueue(String),
     #[error("{0}")]
@@ -178,7 +181,7 @@ impl Broker {
         };
         match self.publisher.publish("", reply_to, &[Letter::answer(request, outcome, body)]).await
         {
-            Err(BrokerError::Unrouted | BrokerError::Refused) => Ok(()),
+            Err(BrokerError::Unrouted | BrokerError::Refused { .. }) => Ok(()),
             sent => sent,
         }
     }
@@ -190,24 +193,31 @@ impl Broker {
         delay: Duration,
     ) -> Result<(), BrokerError> {
         let due = Instant::now() + delay;
-        match self.send_once(queue, letters, due).await {
+        match self.route_and_publish(queue, letters, due).await {
             Err(error) if matches!(error, BrokerError::Unrouted) || error.is_not_found() => {
                 queue.ladder.forget();
                 queue.ensure(&*self.publisher.connection().await?).await?;
-                self.send_once(queue, letters, due).await
+                self.route_and_publish(queue, letters, due).await
             }
             sent => sent,
         }
     }
 
-    async fn send_once(
+    async fn route_and_publish(
         &self,
         queue: &Queue,
         letters: &[Letter<'_>],
         due: Instant,
     ) -> Result<(), BrokerError> {
-        let (exchange, routing_key) = queue.route(&self.publisher, due).await?;
-        self.publisher.publish(&exchange, &routing_key, letters).await
+        // RabbitMQ 3.10 refuses messages for a quorum queue that somebody else is still declaring.
+        let mut pauses = [50, 100, 200, 400, 800].map(Duration::from_millis).into_iter();
+        loop {
+            let (exchange, routing_key) = queue.route(&self.publisher, due).await?;
+            match (self.publisher.publish(&exchange, &routing_key, letters).await, pauses.next()) {
+                (Err(BrokerError::Refused { wholly: true }), Some(pause)) => sleep(pause).await,
+                (sent, _) => return sent,
+            }
+        }
     }
 
     pub async fn close(&self) {

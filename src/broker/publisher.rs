@@ -71,7 +71,7 @@ impl Publisher {
             }
         };
         drop(confirmed);
-        if matches!(result, Ok(()) | Err(BrokerError::Unrouted | BrokerError::Refused)) {
+        if matches!(result, Ok(()) | Err(BrokerError::Unrouted | BrokerError::Refused { .. })) {
             self.idle.lock().push((connection, channel));
         }
         result
@@ -120,13 +120,14 @@ async fn publish_on(
                 .await?,
         );
     }
-    let mut result = Ok(());
+    let (mut result, mut refused) = (Ok(()), 0);
     for confirm in confirms {
         match confirm.await? {
             Confirmation::Ack(None) => {}
             Confirmation::Ack(Some(_)) => result = Err(BrokerError::Unrouted),
             Confirmation::Nack(_) | Confirmation::NotRequested => {
-                result = Err(BrokerError::Refused)
+                refused += 1;
+                result = Err(BrokerError::Refused { wholly: refused == letters.len() });
             }
         }
     }
