@@ -12,6 +12,9 @@ use super::{Lease, Outputs, Store, StoreError};
 use crate::config::Rate;
 use crate::job::Keys;
 
+/// Before a key, in the name of its lock.
+const KEY_LOCK: &str = "lock:";
+
 /// What a request asks for.
 #[derive(Clone)]
 pub(crate) struct Claim {
@@ -36,9 +39,14 @@ pub(crate) struct Limit {
 }
 
 impl Claim {
+    /// Whether `lock`, as `Status::Waiting` names it, is that of one of its write keys.
+    pub fn writes_key_of(&self, lock: &str) -> bool {
+        lock.strip_prefix(KEY_LOCK).is_some_and(|key| self.keys.writes(key))
+    }
+
     fn acquire<'a>(&'a self, owner: &'a str) -> Operation<'a> {
         let locks = |keys: &[String]| -> Vec<String> {
-            keys.iter().filter(|_| !self.optimistic).map(|key| ["lock:", key].concat()).collect()
+            keys.iter().filter(|_| !self.optimistic).map(|key| [KEY_LOCK, key].concat()).collect()
         };
         let mut writes = locks(self.keys.write());
         writes.extend(self.record.iter().map(|record| ["id:", record].concat()));

@@ -159,8 +159,7 @@ impl<'a> Job<'a> {
             }
         };
         if let Some(place) = place {
-            let key = place.name().strip_prefix("lock:");
-            let is_writer = key.is_some_and(|key| self.claim.keys.writes(key));
+            let is_writer = self.claim.writes_key_of(place.name());
             place.served(is_writer);
         }
         self.lane.metrics.lock_wait.observe(asked.elapsed().as_secs_f64());
