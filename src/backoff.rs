@@ -2,10 +2,17 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+/// Enough to take a nanosecond past any wait.
+const MOST_DOUBLINGS: u32 = 64;
+
 /// The wait after `failures` earlier ones: `first` doubled for each, up to `longest`, less up to half.
 pub(crate) fn doubled(first: Duration, longest: Duration, failures: u32) -> Duration {
-    let full = first.saturating_mul(2_u32.saturating_pow(failures)).min(longest);
-    full.mul_f64(0.5 + fastrand::f64() / 2.0)
+    // The library's jitter adds up to as much again, so it starts from the halves.
+    let halves = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
+    let mut waits = halves.with_jitter().without_max_times().build();
+    waits.nth(failures.min(MOST_DOUBLINGS) as usize).unwrap_or(longest)
 }
 
 pub(crate) struct Backoff {

@@ -2,6 +2,7 @@
 
 use crate::broker::BrokerError;
 use crate::config::ConfigError;
+use crate::database::DatabaseError;
 use crate::store::StoreError;
 
 /// Why a daemon could not start, or a client's call failed. Its message holds no secret.
@@ -18,7 +19,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// The config or an argument is wrong; trying again will not help.
     Invalid,
-    /// RabbitMQ or Redis cannot be reached, or refused. A write may or may not have happened.
+    /// RabbitMQ, Redis or a database cannot be reached, or refused. A write may or may not have happened.
     Unavailable,
     /// The wait that the caller allowed is over.
     TimedOut,
@@ -41,6 +42,10 @@ impl Error {
 
     pub(crate) fn other(message: impl ToString) -> Self {
         Self::new(ErrorKind::Other, message)
+    }
+
+    pub(crate) fn of_database(name: &str, error: &DatabaseError) -> Self {
+        Self::new(ErrorKind::Unavailable, error.about(name))
     }
 
     /// What sort of error this is.

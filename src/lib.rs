@@ -19,6 +19,9 @@
 //! }
 //! ```
 
+// The futures of the commands nest more deeply than the compiler lays out by default.
+#![recursion_limit = "256"]
+
 // Each module imports only from those below it.
 
 mod cli; // A file for each command.
@@ -27,11 +30,17 @@ mod daemon; // Wires the parts together; signals and reload.
 
 mod admin; // HTTP: probes, metrics and the console.
 
+mod doctor; // Checks of the servers and the handlers.
+
 mod client; // What commands, the console and programs do to a fleet from outside.
 
 mod error; // The public error.
 
 mod worker; // A job's path, the pool and the drain.
+
+mod admission; // Deciding which job starts, waits or is deferred; no I/O.
+
+mod decode; // From a message to its job, id and keys.
 
 mod handler; // Calling a job's code.
 
@@ -39,19 +48,25 @@ mod broker; // RabbitMQ.
 
 mod store; // Redis.
 
+mod database; // PostgreSQL.
+
 mod telemetry; // Metrics, traces and logs.
+
+mod tls; // What TLS clients share.
 
 mod config; // Schema, loading and validation.
 
 mod job; // Plain data: messages, replies and templates.
 
 mod backoff;
-mod tls;
+mod error_text;
+#[cfg(test)]
+mod fuzz;
 
 pub use cli::main;
 pub use client::{Client, Lock, LockGuard, Submission};
 pub use config::{Config, ConfigError};
 pub use daemon::Daemon;
 pub use error::{Error, ErrorKind};
-pub use handler::{Failure, Handlers, Job};
+pub use handler::{Batch, Child, Failure, Handlers, Job};
 pub use job::Done;

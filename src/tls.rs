@@ -1,4 +1,14 @@
-//! The one choice that all TLS clients share.
+//! What TLS clients share: the choice of cryptography, and the PEM files of a `tls` table.
+
+use std::sync::Arc;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore};
+use rustls_platform_verifier::BuilderVerifierExt;
+
+use crate::config::TlsConfig;
 
 /// rustls panics unless the process has chosen its cryptography. A program's own choice stands.
 #[allow(
@@ -7,4 +17,51 @@
 )]
 pub(crate) fn install_provider() {
     let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// What the files of a `tls` table hold.
+#[derive(PartialEq)]
+pub(crate) struct Pems {
+    authorities: Option<String>,
+    identity: Option<(String, String)>,
+}
+
+impl Pems {
+    pub fn read(files: &TlsConfig) -> Result<Self, String> {
+        Ok(Self {
+            authorities: files.read_ca().map_err(|error| error.to_string())?,
+            identity: files.read_identity().map_err(|error| error.to_string())?,
+        })
+    }
+
+    pub fn client_config(&self) -> Result<ClientConfig, String> {
+        let provider = CryptoProvider::get_default().ok_or("cannot set up TLS: no provider")?;
+        let builder = ClientConfig::builder_with_provider(Arc::clone(provider))
+            .with_safe_default_protocol_versions()
+            .map_err(|cause| format!("cannot set up TLS: {cause}"))?;
+        let builder = match &self.authorities {
+            Some(pem) => builder.with_root_certificates(authorities(pem)?),
+            None => builder
+                .with_platform_verifier()
+                .map_err(|cause| format!("cannot set up TLS: {cause}"))?,
+        };
+        Ok(match &self.identity {
+            Some((chain, key)) => certificates(chain)
+                .zip(PrivateKeyDer::from_pem_slice(key.as_bytes()).ok())
+                .and_then(|(chain, key)| builder.with_client_auth_cert(chain, key).ok())
+                .ok_or("tls.cert_file and tls.key_file must hold a PEM certificate and its key")?,
+            None => builder.with_no_client_auth(),
+        })
+    }
+}
+
+fn certificates(pem: &str) -> Option<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
+    found.ok().filter(|found| !found.is_empty())
+}
+
+fn authorities(pem: &str) -> Result<RootCertStore, &'static str> {
+    let mut store = RootCertStore::empty();
+    let (added, _) = store.add_parsable_certificates(certificates(pem).unwrap_or_default());
+    (added > 0).then_some(store).ok_or("tls.ca_file holds no PEM certificate")
 }

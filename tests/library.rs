@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use leasehold::{Client, Config, Daemon, Done, ErrorKind, Failure, Handlers, Job};
+use leasehold::{Batch, Client, Config, Daemon, Done, ErrorKind, Failure, Handlers, Job};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
@@ -25,6 +25,11 @@ impl Fleet {
     }
 
     fn config(&self) -> Config {
+        self.config_with("")
+    }
+
+    /// `more` goes on in the section of `work`.
+    fn config_with(&self, more: &str) -> Config {
         let (amqp, redis) = (server("LEASEHOLD_TEST_AMQP_URL"), server("LEASEHOLD_TEST_REDIS_URL"));
         let name = &self.name;
         let text = format!(
@@ -37,6 +42,7 @@ impl Fleet {
             queue = "{name}"
             write = ["total"]
             retry = {{ attempts = 2, delay = "100ms" }}
+            {more}
             "#
         );
         Config::from_toml(&text).unwrap()
@@ -85,6 +91,49 @@ async fn a_rust_handler_changes_state_once_for_each_id() {
     assert_eq!(client.result("work", "first").await.unwrap(), Some(105));
     client.delete_state("total").await.unwrap();
     assert_eq!(client.state::<i64>("total").await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn rust_handlers_fan_out_into_a_batch_and_hear_how_each_child_ended() {
+    let fleet = Fleet::new();
+    let queue = format!("queue = '{}'", fleet.name);
+    let config = fleet.config_with(&format!(
+        "batch = {{ size = 4, wait = '30s' }}
+        [jobs.split]\n{queue}\ntype = 'split'\n[jobs.report]\n{queue}\ntype = 'report'"
+    ));
+    let (reports, mut reported) = mpsc::unbounded_channel();
+    let handlers = Handlers::new()
+        .with("split", |job: Job<Vec<i64>>| async move {
+            let done = job.payload.iter().try_fold(Done::new(), |done, n| done.enqueue("work", n));
+            Ok(done?.then("report", &())?)
+        })
+        .with_batch("work", |batch: Batch<i64>| async move {
+            let (mut total, mut done) = (batch.state("total")?.unwrap_or(0), Done::new());
+            for (index, job) in batch.jobs.iter().enumerate() {
+                match job.payload {
+                    ..0 => done = done.fail(index, Failure::reject("negative")),
+                    number => total += number,
+                }
+            }
+            Ok(done.set("total", &total)?.results(batch.jobs.iter().map(|job| 2 * job.payload))?)
+        })
+        .with("report", move |job: Job| {
+            reports.send(job.children::<i64>().unwrap()).unwrap();
+            async { Ok(Done::new()) }
+        });
+    let client = Client::new(config.clone());
+    let test = async {
+        client.job("split", &[1, -2, 3, 4]).unwrap().enqueue().await.unwrap();
+        let children = reported.recv().await.unwrap();
+        let endings: Vec<_> = children.iter().map(|it| (it.outcome.as_str(), it.result)).collect();
+        assert_eq!(
+            endings,
+            [("done", Some(2)), ("dead", None), ("done", Some(6)), ("done", Some(8))]
+        );
+    };
+    let daemon = Daemon::new(config).handlers(handlers);
+    timeout(PATIENCE, daemon.run_until(test)).await.expect("the test is stuck").unwrap();
+    assert_eq!(client.state("total").await.unwrap(), Some(8));
 }
 
 #[tokio::test]

@@ -9,17 +9,20 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 /// An ack costs the broker more than a delivery does. So it waits this long for others to join it,
 /// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
 const LINGER: Duration = Duration::from_millis(2);
 
-#[derive(Clone, Copy)]
 pub(super) enum Settlement {
     Ack(u64),
     Requeue(u64),
+    /// The broker dead-letters it.
+    Reject(u64),
+    /// Nothing is sent until the next `Window`. It is answered with what has been sent.
+    Hold(oneshot::Sender<OpenTags>),
     /// The consumer's window is now this large.
     Window(u16),
     /// All before this is sent, and the task ends.
@@ -27,13 +30,18 @@ pub(super) enum Settlement {
 }
 
 /// Which tags are unsettled: `open`, and all above `highest`. Tags count from 1 without gaps.
-#[derive(Default)]
-struct Ledger {
+#[derive(Clone, Default)]
+pub(super) struct OpenTags {
     highest: u64,
     open: BTreeSet<u64>,
 }
 
-impl Ledger {
+impl OpenTags {
+    /// How many of the tags above this one are settled.
+    pub fn settled_after(&self, tag: u64) -> u64 {
+        self.highest.saturating_sub(tag) - self.open.range(tag + 1..).count() as u64
+    }
+
     fn settle(&mut self, tag: u64) {
         self.open.extend(self.highest + 1..tag);
         self.open.remove(&tag);
@@ -53,9 +61,13 @@ impl Ledger {
 /// What is to be sent next.
 #[derive(Default)]
 struct Batch {
+    /// As the batches before it left them.
+    open_tags: OpenTags,
     acks: Vec<u64>,
-    requeues: Vec<u64>,
+    /// Each tag, and whether it goes back to its queue.
+    nacks: Vec<(u64, bool)>,
     window: u16,
+    is_held: bool,
     closing: bool,
 }
 
@@ -63,8 +75,13 @@ impl Batch {
     fn add(&mut self, settlement: Option<Settlement>) {
         match settlement {
             Some(Settlement::Ack(tag)) => self.acks.push(tag),
-            Some(Settlement::Requeue(tag)) => self.requeues.push(tag),
-            Some(Settlement::Window(window)) => self.window = window,
+            Some(Settlement::Requeue(tag)) => self.nacks.push((tag, true)),
+            Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
+            Some(Settlement::Hold(answer)) => {
+                self.is_held = true;
+                let _ = answer.send(self.open_tags.clone());
+            }
+            Some(Settlement::Window(window)) => (self.window, self.is_held) = (window, false),
             Some(Settlement::Close) | None => self.closing = true,
         }
     }
@@ -80,6 +97,9 @@ impl Batch {
         while let Ok(settlement) = settlements.try_recv() {
             self.add(Some(settlement));
         }
+        while self.is_held && !self.closing {
+            self.add(settlements.recv().await);
+        }
     }
 }
 
@@ -88,16 +108,16 @@ pub(super) async fn settle_all(
     channel: Channel,
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
 ) -> lapin::Result<()> {
-    let (mut ledger, mut batch) = (Ledger::default(), Batch::default());
+    let mut batch = Batch::default();
     while !batch.closing {
         batch.gather(&mut settlements).await;
-        // Requeues go first, or a multiple ack would take them with it.
-        batch.requeues.sort_unstable();
-        for tag in batch.requeues.drain(..) {
-            ledger.settle(tag);
-            channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue: true }).await?;
+        // Nacks go first, or a multiple ack would take them with it.
+        batch.nacks.sort_unstable();
+        for (tag, requeue) in batch.nacks.drain(..) {
+            batch.open_tags.settle(tag);
+            channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue }).await?;
         }
-        let (run, singles) = ledger.ack(&mut batch.acks);
+        let (run, singles) = batch.open_tags.ack(&mut batch.acks);
         let acks =
             run.map(|tag| (tag, true)).into_iter().chain(singles.iter().map(|&tag| (tag, false)));
         try_join_all(
@@ -111,15 +131,22 @@ pub(super) async fn settle_all(
 
 #[cfg(test)]
 mod tests {
-    use super::Ledger;
+    use super::OpenTags;
 
     #[test]
     fn a_multiple_ack_never_covers_an_unsettled_delivery() {
-        let mut ledger = Ledger::default();
-        assert_eq!(ledger.ack(&mut [2, 1, 5, 4]), (Some(2), &[4, 5][..]));
-        assert_eq!(ledger.ack(&mut [6]), (None, &[6][..]));
-        assert_eq!(ledger.ack(&mut [3, 8]), (Some(3), &[8][..]));
-        ledger.settle(7);
-        assert_eq!(ledger.ack(&mut [10, 9]), (Some(10), &[][..]));
+        let mut open_tags = OpenTags::default();
+        assert_eq!(open_tags.ack(&mut [2, 1, 5, 4]), (Some(2), &[4, 5][..]));
+        assert_eq!(open_tags.ack(&mut [6]), (None, &[6][..]));
+        assert_eq!(open_tags.ack(&mut [3, 8]), (Some(3), &[8][..]));
+        open_tags.settle(7);
+        assert_eq!(open_tags.ack(&mut [10, 9]), (Some(10), &[][..]));
+    }
+
+    #[test]
+    fn settled_tags_are_counted_past_those_that_are_open() {
+        let mut open_tags = OpenTags::default();
+        open_tags.ack(&mut [1, 2, 5, 7]);
+        assert_eq!([0, 2, 4, 5, 7, 9].map(|tag| open_tags.settled_after(tag)), [4, 2, 2, 1, 0, 0]);
     }
 }

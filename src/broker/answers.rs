@@ -4,30 +4,14 @@ use futures_util::StreamExt;
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::FieldTable;
 
+use super::connect::Connection;
 use super::envelope::{Headers, header};
+use super::error::{BrokerError, in_time};
+use super::outgoing::AnswerKind;
 use super::values::short;
-use super::{Broker, BrokerError, in_time};
-
-/// How a job ended, as an answer's `leasehold-outcome` header says.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Outcome {
-    Done,
-    Dead,
-    Cancelled,
-}
-
-impl Outcome {
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Done => "done",
-            Self::Dead => "dead",
-            Self::Cancelled => "cancelled",
-        }
-    }
-}
 
 pub(crate) struct Answer {
-    pub outcome: Outcome,
+    pub kind: AnswerKind,
     /// JSON: the result, or an object with the `error`.
     pub body: Vec<u8>,
 }
@@ -39,28 +23,20 @@ pub(crate) struct AnswerQueue {
     _channel: lapin::Channel,
 }
 
-impl Broker {
-    pub async fn answer_queue(&self) -> Result<AnswerQueue, BrokerError> {
-        let connection = self.publisher.connection().await?;
-        in_time(async {
-            let channel = connection.create_channel().await?;
-            let private = QueueDeclareOptions::exclusive().auto_delete();
-            let name = channel
-                .queue_declare(short(""), private, FieldTable::default())
-                .await?
-                .name()
-                .clone();
-            let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
-            let deliveries = channel
-                .basic_consume(name.clone(), short(""), options, FieldTable::default())
-                .await?;
-            lapin::Result::Ok(AnswerQueue { name: name.into(), deliveries, _channel: channel })
-        })
-        .await
-    }
-}
-
 impl AnswerQueue {
+    pub(super) async fn declare(connection: &Connection) -> Result<Self, BrokerError> {
+        let channel = connection.channel().await?;
+        let private = QueueDeclareOptions::exclusive().auto_delete();
+        let queue =
+            in_time(channel.queue_declare(short(""), private, FieldTable::default())).await?;
+        let (name, options) =
+            (queue.name(), BasicConsumeOptions { no_ack: true, ..Default::default() });
+        let consuming =
+            channel.basic_consume(name.clone(), short(""), options, FieldTable::default());
+        let deliveries = in_time(consuming).await?;
+        Ok(Self { name: name.to_string(), deliveries, _channel: channel })
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -68,9 +44,9 @@ impl AnswerQueue {
     pub async fn receive(mut self) -> Result<Answer, BrokerError> {
         let delivery = self.deliveries.next().await.ok_or(BrokerError::ConsumerEnded)??;
         let said = Headers(&delivery.properties).text(header::OUTCOME);
-        let outcome = [Outcome::Dead, Outcome::Cancelled]
+        let kind = [AnswerKind::Dead, AnswerKind::Cancelled]
             .into_iter()
-            .find(|outcome| Some(outcome.as_str()) == said.as_deref());
-        Ok(Answer { outcome: outcome.unwrap_or(Outcome::Done), body: delivery.data })
+            .find(|kind| Some(kind.as_str()) == said.as_deref());
+        Ok(Answer { kind: kind.unwrap_or(AnswerKind::Done), body: delivery.data })
     }
 }

@@ -1,19 +1,52 @@
 //! Opening connections.
 
+use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
+use async_compat::Compat;
+use lapin::tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
-use lapin::{Connection, ConnectionProperties, DefaultConnectionBuilder};
+use lapin::{AsyncTcpStream, Channel, Connect, ConnectionProperties};
 
-use super::{BrokerError, PATIENCE, in_time};
+use super::error::{BrokerError, PATIENCE, in_time};
+use super::relay::Relay;
 use crate::config::{AmqpConfig, SecretUrl};
 
 /// In seconds, unless the URL asks for another. A dead peer is noticed after two.
 const HEARTBEAT: u16 = 10;
 
+#[derive(Clone, Copy)]
+pub(super) enum Transport {
+    Direct,
+    /// Through a [`Relay`].
+    Relayed,
+}
+
+pub(super) struct Connection {
+    inner: lapin::Connection,
+    pub relay: Option<Arc<Relay>>,
+}
+
+impl Connection {
+    pub fn status(&self) -> &lapin::ConnectionStatus {
+        self.inner.status()
+    }
+
+    pub async fn channel(&self) -> Result<Channel, BrokerError> {
+        in_time(self.inner.create_channel()).await
+    }
+
+    /// Closes politely, if the broker lets us do so at once.
+    pub async fn close(&self) {
+        let closing = self.inner.close(200, "closing".into());
+        let _ = tokio::time::timeout(Duration::from_secs(1), closing).await;
+    }
+}
+
 pub(super) struct Connector {
-    config: AmqpConfig,
+    pub config: AmqpConfig,
     /// The URL to try first: the last that worked.
     preferred: AtomicUsize,
 }
@@ -24,13 +57,18 @@ impl Connector {
     }
 
     /// Tries each node once. `purpose` names the connection in the broker's listings.
-    pub async fn connect(&self, purpose: &str) -> Result<Connection, BrokerError> {
+    pub async fn connect(
+        &self,
+        purpose: &str,
+        transport: Transport,
+    ) -> Result<Connection, BrokerError> {
         let urls = self.config.url.iter().enumerate().cycle();
         let mut failure = BrokerError::Silent;
         for (index, url) in
             urls.skip(self.preferred.load(Ordering::Relaxed)).take(self.config.url.len())
         {
-            match self.connect_to(url, purpose).await {
+            // Boxed, or every future that may have to connect would carry a TLS handshake's size.
+            match Box::pin(self.connect_to(url, purpose, transport)).await {
                 Ok(connection) => {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(connection);
@@ -48,6 +86,7 @@ impl Connector {
         &self,
         url: &SecretUrl,
         purpose: &str,
+        transport: Transport,
     ) -> Result<Connection, Box<dyn std::error::Error + Send + Sync>> {
         // The library's parser quotes the URL in its errors, so it is not shown the password.
         let mut public = url.expose().clone();
@@ -66,20 +105,39 @@ impl Connector {
         let identity = tls
             .read_identity()?
             .map(|(cert, key)| OwnedIdentity::PKCS8 { pem: cert.into(), key: key.into() });
+        let tls = OwnedTLSConfig { identity, cert_chain: tls.read_ca()? };
         let name = format!("leasehold: {purpose}");
-        let builder = DefaultConnectionBuilder::new()?
-            .with_uri(uri)
-            .with_tls_config(OwnedTLSConfig { identity, cert_chain: tls.read_ca()? })
-            .with_properties(ConnectionProperties::default().with_connection_name(name.into()));
-        in_time(builder.connect()).await.map_err(|error| match error {
-            BrokerError::Amqp(cause) => cause.into(),
-            other => other.into(),
-        })
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
+        in_time(Box::pin(open(uri, tls, properties, transport))).await.map_err(
+            |error| match error {
+                BrokerError::Amqp(cause) => cause.into(),
+                other => other.into(),
+            },
+        )
     }
 }
 
-/// Closes politely, if the broker lets us do so at once.
-pub(super) async fn close(connection: &Connection) {
-    let closing = connection.close(200, "closing".into());
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(1), closing).await;
+async fn open(
+    uri: AMQPUri,
+    tls: OwnedTLSConfig,
+    properties: ConnectionProperties,
+    transport: Transport,
+) -> lapin::Result<Connection> {
+    let runtime = lapin::runtime::default_runtime()?;
+    if let Transport::Direct = transport {
+        let inner = Connect::connect_with_config(uri, properties, tls, runtime).await?;
+        return Ok(Connection { inner, relay: None });
+    }
+    let relay = Arc::new(Relay::default());
+    let broker = uri.connect_with_config_async(tls.as_ref(), &runtime).await?;
+    let socket = parking_lot::Mutex::new(Some(relay.start(Compat::new(broker))?));
+    let give_socket = move |_, _| {
+        let socket = socket.lock().take().map(|socket| AsyncTcpStream::Plain(Compat::new(socket)));
+        std::future::ready(
+            socket.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into()),
+        )
+    };
+    let inner = lapin::Connection::connector(uri, runtime, give_socket, properties).await?;
+    relay.frame_max.store(inner.configuration().frame_max(), Ordering::Relaxed);
+    Ok(Connection { inner, relay: Some(relay) })
 }

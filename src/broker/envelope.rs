@@ -1,31 +1,39 @@
-//! Properties and headers: what we read from a message, and what we write on ours.
+//! Properties and headers: what we read from a message.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lapin::BasicProperties;
-use lapin::types::{AMQPValue, FieldTable, ShortString};
-use serde_json::Value;
+use lapin::types::{AMQPValue, ShortString};
+use serde_json::{Map, Value};
 
-use super::Outcome;
-use super::values::{self, entry_size, integer, long, short};
-use crate::job::{Death, Message, Properties, Reason, Trail};
+use super::unreadable::{Originals, Unparsed};
+use super::values::{self, entry_size, long, short};
+use crate::job::{MAX_MESSAGE_ID, Message, Origin, Place, Properties, Publication, Trail};
 
 /// Our headers. Their names and values are part of the stored format.
 pub(super) mod header {
     pub const JOB: &str = "leasehold-job";
     pub const ATTEMPTS: &str = "leasehold-attempts";
+    pub const UNROUTED: &str = "leasehold-unrouted";
     pub const DEFERRALS: &str = "leasehold-deferrals";
+    pub const WAITING_SINCE: &str = "leasehold-waiting-since";
+    pub const DEFER_REPLIES: &str = "leasehold-defer-replies";
     pub const AWAITED: &str = "leasehold-awaited";
     pub const DUE: &str = "leasehold-due";
+    pub const EXPIRES: &str = "leasehold-expires";
+    pub const PLACE: &str = "leasehold-place";
+    pub const ORIGIN: &str = "leasehold-origin";
+    pub const DEBOUNCED: &str = "leasehold-debounced";
+    pub const LAST_ERROR: &str = "leasehold-last-error";
+    pub const RUN_NOW: &str = "leasehold-run-now";
     pub const TRACEPARENT: &str = "leasehold-traceparent";
     pub const ROUTING_KEY: &str = "leasehold-routing-key";
     pub const USER_ID: &str = "leasehold-user-id";
     pub const REASON: &str = "leasehold-reason";
     pub const ERROR: &str = "leasehold-error";
     pub const DIED_AT: &str = "leasehold-died-at";
+    pub const LETTER: &str = "leasehold-letter";
     pub const DEAD_JOB: &str = "leasehold-dead-job";
     pub const DEAD_ID: &str = "leasehold-dead-id";
     pub const OUTCOME: &str = "leasehold-outcome";
@@ -33,12 +41,9 @@ pub(super) mod header {
 
 /// All properties must fit one frame of 128 KiB. This leaves room for our headers and the broker's.
 pub(crate) const MAX_HEADERS: usize = 112 * 1024;
-const MAX_ERROR: usize = 8 * 1024;
-const MAX_ID: usize = 1024;
-const PERSISTENT: u8 = 2;
 
 /// Headers that the broker adds or acts on: on a copy they would route it twice, or have it dropped as a cycle.
-fn is_the_brokers(name: &str) -> bool {
+pub(super) fn is_the_brokers(name: &str) -> bool {
     matches!(name, "CC" | "BCC" | "x-death" | "x-delivery-count" | "x-acquired-count")
         || name.starts_with("x-first-death-")
         || name.starts_with("x-last-death-")
@@ -48,7 +53,11 @@ fn is_the_producers(name: &str) -> bool {
     !name.starts_with("leasehold-") && !is_the_brokers(name)
 }
 
-fn read(body: Vec<u8>, properties: &BasicProperties, routing_key: &ShortString) -> Message {
+pub(super) fn read(
+    body: Vec<u8>,
+    properties: &BasicProperties,
+    routing_key: &ShortString,
+) -> Message {
     let headers = Headers(properties);
     let text = |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
     // A dead letter that was moved back by hand starts afresh too.
@@ -77,14 +86,76 @@ fn read(body: Vec<u8>, properties: &BasicProperties, routing_key: &ShortString) 
         trail: Trail {
             job: headers.text(header::JOB),
             attempts: count(header::ATTEMPTS),
+            unrouted: count(header::UNROUTED),
             deferrals: count(header::DEFERRALS),
+            waiting_since: headers
+                .number(header::WAITING_SINCE)
+                .and_then(|us| UNIX_EPOCH.checked_add(Duration::from_micros(us))),
+            defer_replies: count(header::DEFER_REPLIES),
             awaited: headers.get(header::AWAITED).is_some(),
-            due: headers
-                .number(header::DUE)
-                .and_then(|ms| UNIX_EPOCH.checked_add(Duration::from_millis(ms))),
+            due: headers.time(header::DUE),
+            expires: headers
+                .time(header::EXPIRES)
+                .filter(|_| headers.get(header::REASON).is_none()),
+            place: headers.number(header::PLACE),
+            origin: headers.text(header::ORIGIN).and_then(|it| Origin::parse(&it)).map(Box::new),
+            debounced: headers.get(header::DEBOUNCED).is_some(),
+            last_error: headers.text(header::LAST_ERROR),
+            run_now: headers.get(header::RUN_NOW).is_some(),
             traceparent: headers.text(header::TRACEPARENT),
         },
     }
+}
+
+/// What a daemon would see of a message with these headers and no properties.
+pub(crate) fn as_received(
+    body: Vec<u8>,
+    headers: &Map<String, Value>,
+    routing_key: &str,
+) -> Message {
+    let headers = headers.iter().map(|(name, value)| (name.as_str(), values::from_json(value)));
+    read(
+        body,
+        &BasicProperties::default().with_headers(values::table(headers)),
+        &short(routing_key),
+    )
+}
+
+/// Refuses headers that would not reach a handler as they are given.
+pub(crate) fn check_headers(headers: &[(String, String)]) -> Result<(), String> {
+    check_entries(headers.iter().map(|(name, value)| (name, long(value))))
+}
+
+/// Refuses a message that would not be sent as it is given.
+pub(crate) fn check_publication(message: &Publication) -> Result<(), String> {
+    if short(message.routing_key()).as_str() != message.routing_key() {
+        return Err("a routing key must be at most 255 bytes long, with no NUL".to_owned());
+    }
+    if message.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len())) {
+        return Err(format!("an id must be 1 to {MAX_MESSAGE_ID} bytes long"));
+    }
+    if let Some((name, _)) = message.headers().find(|(_, it)| it.is_array() || it.is_object()) {
+        return Err(format!("the header {name:?} is not text, a number or a boolean"));
+    }
+    check_entries(message.headers().map(|(name, value)| (name, values::from_json(value))))
+}
+
+fn check_entries<'a>(headers: impl Iterator<Item = (&'a String, AMQPValue)>) -> Result<(), String> {
+    let mut size = 0;
+    for (name, value) in headers {
+        let sent = short(name);
+        if name.is_empty() || sent.as_str() != name {
+            return Err("a header's name must be 1 to 255 bytes long, with no NUL".to_owned());
+        }
+        if !is_the_producers(name) {
+            return Err(format!("the header {name:?} is reserved for leasehold or RabbitMQ"));
+        }
+        size += entry_size((&sent, &value));
+    }
+    if size > MAX_HEADERS {
+        return Err(format!("the headers have {size} bytes, and the most is {MAX_HEADERS}"));
+    }
+    Ok(())
 }
 
 /// A message as it came from the broker.
@@ -94,12 +165,30 @@ pub(super) struct Received {
     properties: Box<BasicProperties>,
     /// For a message with no id, the one that its copies get.
     pub given_id: Option<Arc<str>>,
+    /// If it cannot be read as it is, `message` has stand-ins for these.
+    pub originals: Option<Box<Originals>>,
 }
 
 impl Received {
-    pub fn new(body: Vec<u8>, properties: BasicProperties, routing_key: &ShortString) -> Self {
-        let message = Arc::new(read(body, &properties, routing_key));
-        Self { message, properties: Box::new(properties), given_id: None }
+    pub fn new(mut delivery: lapin::message::Delivery, unparsed: Option<Unparsed>) -> Self {
+        let originals = unparsed
+            .map(|parts| parts.read_into(&mut delivery.properties, &mut delivery.routing_key))
+            .filter(|originals| !originals.parts.is_empty());
+        Self {
+            message: Arc::new(read(delivery.data, &delivery.properties, &delivery.routing_key)),
+            properties: Box::new(delivery.properties),
+            given_id: None,
+            originals: originals.map(Box::new),
+        }
+    }
+
+    /// The same message with a place.
+    pub fn with_place(&self, place: Place) -> Self {
+        let routing_key = short(&self.message.routing_key);
+        let mut message = read(self.message.body.clone(), &self.properties, &routing_key);
+        message.trail.place = Some(place);
+        let properties = self.properties.clone();
+        Self { message: message.into(), properties, given_id: None, originals: None }
     }
 
     pub fn headers(&self) -> Headers<'_> {
@@ -123,204 +212,37 @@ impl<'a> Headers<'a> {
         self.get(name)?.as_u64()
     }
 
+    fn time(self, name: &str) -> Option<SystemTime> {
+        // Past this, which is in the year 6429, a time might not be written in RFC 3339.
+        let milliseconds = self.number(name).filter(|&number| number < 1 << 47)?;
+        Some(UNIX_EPOCH + Duration::from_millis(milliseconds))
+    }
+
     /// Zero if missing; small enough to add to.
     pub fn count(self, name: &str) -> u32 {
         self.number(name).map_or(0, |count| count.min(1 << 30) as u32)
     }
 
-    fn producers(self) -> impl Iterator<Item = (&'a ShortString, &'a AMQPValue)> {
-        self.0.headers().iter().flatten().filter(|(name, _)| is_the_producers(name.as_str()))
+    /// The broker's notes on each time that it dead-lettered the message, the latest first.
+    pub fn deaths(self) -> Value {
+        self.get("x-death").unwrap_or_default()
+    }
+
+    /// How often a quorum queue has counted it as delivered before.
+    pub fn delivery_count(self) -> u32 {
+        self.count("x-delivery-count")
+    }
+
+    pub fn all(self) -> impl Iterator<Item = (&'a ShortString, &'a AMQPValue)> {
+        self.0.headers().iter().flatten()
+    }
+
+    pub fn producers(self) -> impl Iterator<Item = (&'a ShortString, &'a AMQPValue)> {
+        self.all().filter(|(name, _)| is_the_producers(name.as_str()))
     }
 
     /// The bytes of all headers that a copy carries over.
     pub fn size(self) -> usize {
         self.producers().map(entry_size).sum()
-    }
-}
-
-/// A job that leasehold itself publishes.
-pub(crate) struct NewJob<'a> {
-    pub job: &'a str,
-    pub id: &'a str,
-    pub payload: &'a str,
-    /// The queue on which the sender waits for the answer.
-    pub reply_to: Option<&'a str>,
-    pub traceparent: Option<&'a str>,
-}
-
-impl NewJob<'_> {
-    /// The message as a daemon will see it, once it is published to `queue`.
-    pub fn as_received(&self, queue: &str) -> Message {
-        let Letter { body, properties } = Letter::new_job(self, queue, SystemTime::now());
-        read(body.into_owned(), &properties, &short(queue))
-    }
-}
-
-/// A message that is ready to publish.
-pub(super) struct Letter<'a> {
-    pub body: Cow<'a, [u8]>,
-    pub properties: BasicProperties,
-}
-
-/// At most `limit` bytes of `text`. The middle goes: an error begins with its cause and ends with the last output.
-fn shorten(text: &str, limit: usize) -> String {
-    if text.len() <= limit {
-        return text.to_owned();
-    }
-    let half = limit / 2 - 3;
-    format!(
-        "{} … {}",
-        &text[..text.floor_char_boundary(half)],
-        &text[text.ceil_char_boundary(text.len() - half)..]
-    )
-}
-
-fn trail_headers(trail: &Trail, routing_key: &str) -> Vec<(&'static str, AMQPValue)> {
-    let due = trail.due.and_then(|due| due.duration_since(UNIX_EPOCH).ok());
-    let headers = [
-        (header::ROUTING_KEY, Some(long(short(routing_key).as_str()))),
-        (header::JOB, trail.job.as_deref().map(|job| long(short(job).as_str()))),
-        (header::ATTEMPTS, (trail.attempts > 0).then(|| integer(trail.attempts))),
-        (header::DEFERRALS, (trail.deferrals > 0).then(|| integer(trail.deferrals))),
-        (header::AWAITED, trail.awaited.then_some(AMQPValue::Boolean(true))),
-        (header::DUE, due.map(|due| integer(due.as_millis()))),
-        (
-            header::TRACEPARENT,
-            trail.traceparent.as_deref().map(|parent| long(short(parent).as_str())),
-        ),
-    ];
-    headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
-}
-
-fn json_properties() -> BasicProperties {
-    BasicProperties::default()
-        .with_delivery_mode(PERSISTENT)
-        .with_content_type(short("application/json"))
-}
-
-impl<'a> Letter<'a> {
-    pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
-        let trail = Trail {
-            job: Some(job.job.to_owned()),
-            awaited: job.reply_to.is_some(),
-            due: Some(due),
-            ..Trail::default()
-        };
-        let mut headers = trail_headers(&trail, queue);
-        headers.extend(job.traceparent.map(|parent| ("traceparent", long(parent))));
-        let mut properties =
-            json_properties().with_message_id(short(job.id)).with_headers(values::table(headers));
-        if let Some(reply_to) = job.reply_to {
-            properties =
-                properties.with_reply_to(short(reply_to)).with_correlation_id(short(job.id));
-        }
-        Self { body: job.payload.as_bytes().into(), properties }
-    }
-
-    pub fn answer(request: &Properties, outcome: Outcome, body: &'a str) -> Self {
-        let mut properties = json_properties()
-            .with_headers(values::table([(header::OUTCOME, long(outcome.as_str()))]));
-        if let Some(id) = &request.correlation_id {
-            properties = properties.with_correlation_id(short(id));
-        }
-        Self { body: body.as_bytes().into(), properties }
-    }
-
-    pub fn copy(received: &'a Received, trail: &Trail) -> Self {
-        let headers = received
-            .headers()
-            .producers()
-            .map(|(name, value)| (name.as_str(), values::sendable(value)));
-        Self::copy_with(received, trail, values::table(headers))
-    }
-
-    /// Leaves out `expiration`, which would cut a delay short or expire a dead letter, and moves
-    /// `user_id` to a header, as the broker refuses one that is not our own login.
-    fn copy_with(received: &'a Received, trail: &Trail, mut headers: FieldTable) -> Self {
-        let message = &*received.message;
-        let given = &message.properties;
-        let user_id =
-            given.user_id.as_deref().map(|user| (header::USER_ID, long(short(user).as_str())));
-        for (name, value) in trail_headers(trail, &message.routing_key).into_iter().chain(user_id) {
-            headers.insert(short(name), value);
-        }
-
-        type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
-        let texts: [(Option<&str>, Setter); 7] = [
-            (
-                given.message_id.as_deref().or(received.given_id.as_deref()),
-                BasicProperties::with_message_id,
-            ),
-            (given.correlation_id.as_deref(), BasicProperties::with_correlation_id),
-            // Only a consumer of that pseudo-queue may name it.
-            (
-                given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to"),
-                BasicProperties::with_reply_to,
-            ),
-            (given.kind.as_deref(), BasicProperties::with_type),
-            (given.content_type.as_deref(), BasicProperties::with_content_type),
-            (given.content_encoding.as_deref(), BasicProperties::with_content_encoding),
-            (given.app_id.as_deref(), BasicProperties::with_app_id),
-        ];
-        let mut properties =
-            BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(headers);
-        for (text, set) in texts {
-            properties = text.map(short).into_iter().fold(properties, set);
-        }
-        properties = given.priority.into_iter().fold(properties, BasicProperties::with_priority);
-        properties = given.timestamp.into_iter().fold(properties, BasicProperties::with_timestamp);
-        Self { body: message.body.as_slice().into(), properties }
-    }
-
-    /// One dead letter; or, if the headers leave no room for ours, one without them and a second
-    /// that has them as its body.
-    pub fn dead(
-        received: &'a Received,
-        (job, id): (Option<&str>, Option<&str>),
-        attempts: u32,
-        death: &Death,
-    ) -> Vec<Self> {
-        let trail = Trail { deferrals: 0, ..received.message.trail.clone() };
-        let verdict = |reason: Reason, error: &str| {
-            let mut headers = vec![
-                (header::REASON, long(reason.as_str())),
-                (header::ERROR, long(&shorten(error, MAX_ERROR))),
-                (header::ATTEMPTS, integer(attempts)),
-                (
-                    header::DIED_AT,
-                    long(&humantime::format_rfc3339_millis(SystemTime::now()).to_string()),
-                ),
-            ];
-            headers.extend(job.map(|job| (header::DEAD_JOB, long(job))));
-            headers.extend(id.map(|id| (header::DEAD_ID, long(&shorten(id, MAX_ID)))));
-            headers
-        };
-        let marked = |letter: Self, verdict: Vec<(&str, AMQPValue)>| {
-            let mut headers: BTreeMap<_, _> = letter
-                .properties
-                .headers()
-                .iter()
-                .flat_map(|table| table.inner().clone())
-                .collect();
-            headers.extend(verdict.into_iter().map(|(name, value)| (short(name), value)));
-            Self { body: letter.body, properties: letter.properties.with_headers(headers.into()) }
-        };
-
-        let verdict_of_job = verdict(death.reason, &death.error);
-        if received.headers().size() <= MAX_HEADERS {
-            return vec![marked(Self::copy(received, &trail), verdict_of_job)];
-        }
-        let headers = Value::from(received.message.headers.clone()).to_string();
-        let annex = Self { body: headers.into_bytes().into(), properties: json_properties() };
-        vec![
-            marked(Self::copy_with(received, &trail, FieldTable::default()), verdict_of_job),
-            marked(
-                annex,
-                verdict(
-                    Reason::Headers,
-                    "not a job: the headers of the dead letter before this one",
-                ),
-            ),
-        ]
     }
 }

@@ -7,123 +7,116 @@ mod acks;
 mod answers;
 mod connect;
 mod consumer;
-mod dead;
+mod declaration;
+mod delays;
+mod delivery;
+mod delivery_limit;
 mod envelope;
-mod ladder;
+mod error;
+mod expiry;
+mod inspector;
+mod letter;
+mod ordered;
+mod outgoing;
+mod policies;
+mod probe;
 mod publisher;
+mod queue;
+mod reader;
+mod reading;
+mod relay;
+mod subscriptions;
+#[cfg(test)]
+mod tests;
 mod topology;
+mod unreadable;
 mod values;
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
-use tokio::time::{Instant, sleep};
+use futures_util::future::select_all;
 
-use crate::config::{Config, QueueConfig, UnreadableFile};
-use crate::job::{Death, Properties, Trail};
-pub(crate) use answers::Outcome;
+use crate::config::{Config, QueueConfig};
+use crate::job::{Death, Place, Properties, Publication, Source, Trail};
+use answers::AnswerQueue;
 use connect::Connector;
-pub(crate) use consumer::{Consumer, Delivery, Origin};
-pub(crate) use dead::{DeadLetter, DeadLetters};
-use envelope::Letter;
-pub(crate) use envelope::{MAX_HEADERS, NewJob};
-use ladder::Ladder;
+pub(crate) use consumer::Consumer;
+pub(crate) use declaration::Declaration;
+pub(crate) use delays::{delay_queue_names, way_back_names};
+pub(crate) use delivery::Delivery;
+pub(crate) use envelope::{MAX_HEADERS, as_received, check_headers, check_publication};
+pub(crate) use error::BrokerError;
+pub(crate) use inspector::{Inspector, Permission};
+pub(crate) use letter::{Among, Letter};
+pub(crate) use ordered::{Counts, Sources};
+use outgoing::Outgoing;
+pub(crate) use outgoing::{AnswerKind, NewJob, shorten};
+pub(crate) use policies::{Policies, Policy};
+pub(crate) use probe::{PROBED_DELIVERIES, PROBED_LENGTH, like_a_delay_queue, like_a_side_queue};
 use publisher::Publisher;
-pub(crate) use topology::Depth;
-
-/// How long the broker may take over any one thing before we take it for silent.
-const PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum BrokerError {
-    #[error("cannot connect to RabbitMQ at {url}: {cause}")]
-    Connect { url: String, cause: String },
-    #[error("RabbitMQ: {0}")]
-    Amqp(lapin::Error),
-    #[error(
-        "RabbitMQ sent a message that cannot be read, such as one whose id or header name is not UTF-8; \
-         only a quorum queue's delivery limit, or another client, can remove it"
-    )]
-    Unreadable,
-    #[error("RabbitMQ did not answer in time")]
-    Silent,
-    #[error("RabbitMQ ended the consumer: the queue was deleted, or the connection was closed")]
-    ConsumerEnded,
-    #[error("RabbitMQ has no queue for the message")]
-    Unrouted,
-    #[error("RabbitMQ refused the message; its queue may be full")]
-    Refused {
-        /// It took none of the messages that were sent together.
-        wholly: bool,
-    },
-    #[error("no job in the config has the queue {0:?}")]
-    UnknownQueue(String),
-    #[error("{0}")]
-    File(#[from] UnreadableFile),
-}
-
-impl From<lapin::Error> for BrokerError {
-    fn from(error: lapin::Error) -> Self {
-        match error.kind() {
-            lapin::ErrorKind::ParsingError(_) => Self::Unreadable,
-            _ => Self::Amqp(error),
-        }
-    }
-}
-
-impl BrokerError {
-    fn is(&self, code: AMQPSoftError) -> bool {
-        let Self::Amqp(error) = self else { return false };
-        matches!(error.kind(), lapin::ErrorKind::ProtocolError(error) if *error.kind() == AMQPErrorKind::Soft(code))
-    }
-
-    /// The client library cannot parse a message, and ends its connection over it.
-    pub fn is_unreadable_message(&self) -> bool {
-        matches!(self, Self::Unreadable)
-    }
-
-    fn is_not_found(&self) -> bool {
-        self.is(AMQPSoftError::NOTFOUND)
-    }
-}
-
-async fn in_time<T, E: Into<BrokerError>>(
-    call: impl Future<Output = Result<T, E>>,
-) -> Result<T, BrokerError> {
-    tokio::time::timeout(PATIENCE, call).await.map_err(|_| BrokerError::Silent)?.map_err(Into::into)
-}
-
-/// A work queue, with the delay queues that lead to it.
-struct Queue {
-    name: String,
-    config: QueueConfig,
-    ladder: Ladder,
-}
+use queue::Queue;
+pub(crate) use queue::{Depth, dead_name};
+pub(crate) use reading::{Reading, is_full_batch};
+pub(crate) use topology::NO_DELIVERY_LIMIT;
 
 /// Connects when first used. A method that publishes returns `Ok` only for messages that the
 /// broker has both routed and confirmed.
 pub(crate) struct Broker {
     connector: Arc<Connector>,
     publisher: Publisher,
-    queues: HashMap<String, Queue>,
+    queues: HashMap<String, Arc<Queue>>,
 }
 
 impl Broker {
     pub fn new(config: &Config) -> Self {
         let connector = Arc::new(Connector::new(config.amqp.clone()));
-        let queues = config.queues.iter().map(|(name, config)| {
-            (
-                name.clone(),
-                Queue { name: name.clone(), config: config.clone(), ladder: Ladder::default() },
-            )
-        });
-        Self { publisher: Publisher::new(connector.clone()), connector, queues: queues.collect() }
+        let queues = config.queues.iter();
+        let queues =
+            queues.map(|(name, config)| (name.clone(), Arc::new(Queue::new(name, config))));
+        Self { publisher: Publisher::new(&connector), connector, queues: queues.collect() }
     }
 
-    fn queue(&self, name: &str) -> Result<&Queue, BrokerError> {
+    fn queue(&self, name: &str) -> Result<&Arc<Queue>, BrokerError> {
         self.queues.get(name).ok_or_else(|| BrokerError::UnknownQueue(name.to_owned()))
+    }
+
+    /// Connects, and declares the queue if it is missing.
+    pub async fn consumer(&self, queue: &str) -> Result<Consumer, BrokerError> {
+        let queue = self.queue(queue)?;
+        let consumer = Consumer::open(&self.connector, queue.consumed()).await?;
+        if queue.turns.is_some() {
+            queue.ensure(&consumer.connection).await?;
+        }
+        Ok(consumer)
+    }
+
+    /// Connects for an ordered queue's sequencer.
+    pub async fn sources(&self, queue: &str, window: u16) -> Result<Sources, BrokerError> {
+        Sources::open(&self.connector, self.queue(queue)?, window).await
+    }
+
+    /// Publishes copies with these places: to the queue `to`, or else for the replicas to run.
+    pub async fn pass_on(
+        &self,
+        queue: &str,
+        to: Option<Source>,
+        jobs: &[(Arc<Delivery>, Option<Place>)],
+    ) -> Result<(), BrokerError> {
+        ordered::pass_on(&self.publisher, self.queue(queue)?, to, jobs).await
+    }
+
+    /// Whether any replica takes the queue's jobs from a sequencer.
+    pub async fn is_run_in_order(&self, queue: &str) -> Result<bool, BrokerError> {
+        ordered::is_in_use(&*self.publisher.connection().await?, self.queue(queue)?).await
+    }
+
+    /// Moves the jobs that have a place back to a queue that is no longer ordered. Returns how many it
+    /// has moved, and whether more may come: from a delay, or from a replica that still holds them.
+    pub async fn return_ordered_jobs(&self, queue: &str) -> Result<(usize, bool), BrokerError> {
+        ordered::return_jobs(&self.connector, &self.publisher, self.queue(queue)?).await
     }
 
     /// Publishes new jobs, in order.
@@ -134,8 +127,26 @@ impl Broker {
         delay: Duration,
     ) -> Result<(), BrokerError> {
         let due = SystemTime::now() + delay;
-        let letters: Vec<_> = jobs.iter().map(|job| Letter::new_job(job, queue, due)).collect();
-        self.send(self.queue(queue)?, &letters, delay).await
+        let messages: Vec<_> = jobs.iter().map(|job| Outgoing::new_job(job, queue, due)).collect();
+        // A fan-in's last child may end in a replica whose config lacks the queue of its `then` job.
+        let foreign = || Queue::new(queue, &QueueConfig { declare: false, ..Default::default() });
+        let queue = self.queues.get(queue).cloned().unwrap_or_else(|| foreign().into());
+        queue.send(&self.publisher, &messages, delay).await
+    }
+
+    /// Publishes to one of the user's exchanges, in order. It may have no queue for them.
+    pub async fn publish(
+        &self,
+        exchange: &str,
+        messages: &[&Publication],
+        traceparent: Option<&str>,
+    ) -> Result<(), BrokerError> {
+        let messages: Vec<_> =
+            messages.iter().map(|message| Outgoing::publication(message, traceparent)).collect();
+        match self.publisher.publish(exchange, "", &messages).await {
+            Err(error) if error.is_not_found() => Err(BrokerError::NoExchange(exchange.to_owned())),
+            sent => sent,
+        }
     }
 
     /// Publishes a copy of a delivery to the back of its queue, with a new trail.
@@ -146,11 +157,12 @@ impl Broker {
         trail: &Trail,
         delay: Duration,
     ) -> Result<(), BrokerError> {
-        self.send(self.queue(queue)?, &[Letter::copy(&delivery.received, trail)], delay).await
+        let copy = [Outgoing::copy(&delivery.received, trail)];
+        self.queue(queue)?.for_copy(trail).send(&self.publisher, &copy, delay).await
     }
 
     /// Publishes a copy of a delivery to the dead letters. `job` is its name and id, where known.
-    pub async fn bury(
+    pub async fn dead_letter(
         &self,
         queue: &str,
         delivery: &Delivery,
@@ -158,66 +170,67 @@ impl Broker {
         attempts: u32,
         death: &Death,
     ) -> Result<(), BrokerError> {
-        let letters = Letter::dead(&delivery.received, job, attempts, death);
-        let dead = topology::dead_name(queue);
-        match self.publisher.publish("", &dead, &letters).await {
-            Err(BrokerError::Unrouted) => {
-                topology::ensure_dead_queue(&*self.publisher.connection().await?, queue).await?;
-                self.publisher.publish("", &dead, &letters).await
-            }
-            sent => sent,
-        }
+        let messages = Outgoing::dead(&delivery.received, job, attempts, death);
+        self.queue(queue)?.send_dead(&self.publisher, &messages).await
     }
 
     /// Answers the caller that a message names in `reply_to`, if it has one and is still there.
     pub async fn answer(
         &self,
         request: &Properties,
-        outcome: Outcome,
+        kind: AnswerKind,
         body: &str,
     ) -> Result<(), BrokerError> {
         let Some(reply_to) = request.reply_to.as_deref().filter(|queue| !queue.is_empty()) else {
             return Ok(());
         };
-        match self.publisher.publish("", reply_to, &[Letter::answer(request, outcome, body)]).await
-        {
+        match self.publisher.publish("", reply_to, &[Outgoing::answer(request, kind, body)]).await {
             Err(BrokerError::Unrouted | BrokerError::Refused { .. }) => Ok(()),
             sent => sent,
         }
     }
 
-    async fn send(
-        &self,
-        queue: &Queue,
-        letters: &[Letter<'_>],
-        delay: Duration,
-    ) -> Result<(), BrokerError> {
-        let due = Instant::now() + delay;
-        match self.route_and_publish(queue, letters, due).await {
-            Err(error) if matches!(error, BrokerError::Unrouted) || error.is_not_found() => {
-                queue.ladder.forget();
-                queue.ensure(&*self.publisher.connection().await?).await?;
-                self.route_and_publish(queue, letters, due).await
-            }
-            sent => sent,
-        }
+    /// Whether an alarm holds up all that we publish.
+    pub fn is_blocked(&self) -> bool {
+        self.publisher.is_blocked()
     }
 
-    async fn route_and_publish(
+    pub async fn answer_queue(&self) -> Result<AnswerQueue, BrokerError> {
+        AnswerQueue::declare(&*self.publisher.connection().await?).await
+    }
+
+    /// Waits for any other reader of the same letters, and calls `waiting` meanwhile.
+    pub async fn read(
         &self,
-        queue: &Queue,
-        letters: &[Letter<'_>],
-        due: Instant,
-    ) -> Result<(), BrokerError> {
-        // RabbitMQ 3.10 refuses messages for a quorum queue that somebody else is still declaring.
-        let mut pauses = [50, 100, 200, 400, 800].map(Duration::from_millis).into_iter();
-        loop {
-            let (exchange, routing_key) = queue.route(&self.publisher, due).await?;
-            match (self.publisher.publish(&exchange, &routing_key, letters).await, pauses.next()) {
-                (Err(BrokerError::Refused { wholly: true }), Some(pause)) => sleep(pause).await,
-                (sent, _) => return sent,
-            }
+        queue: &str,
+        among: Among,
+        waiting: &(dyn Fn() + Sync),
+    ) -> Result<Reading<'_>, BrokerError> {
+        Reading::open(&self.connector, &self.publisher, self.queue(queue)?, among, waiting).await
+    }
+
+    /// Counts a queue's messages, and closes a gap in its delay queues. Without `thorough` it does
+    /// not look for delay queues that others have added, since the broker logs each miss as an error.
+    pub async fn depth(&self, queue: &str, thorough: bool) -> Result<Depth, BrokerError> {
+        self.queue(queue)?.depth(&*self.publisher.connection().await?, thorough).await
+    }
+
+    /// Declares what a consumed queue needs beside it: its dead letters, and the way back from
+    /// its delay queues, which is lost when the queue is deleted.
+    pub async fn declare_side_queues(&self, queue: &str) -> Result<(), BrokerError> {
+        let (queue, connection) = (self.queue(queue)?, self.publisher.connection().await?);
+        queue.ensure_dead_queue(&connection).await?;
+        if let Some(turns) = &queue.turns {
+            turns.delays.redeclare(&connection).await?;
         }
+        queue.delays.redeclare(&connection).await
+    }
+
+    /// Keeps a policy's `expires` from deleting a queue's delay queues and dead letters.
+    pub async fn prevent_expiry(&self, queue: &str) -> Result<Infallible, BrokerError> {
+        let queue = self.queue(queue)?;
+        let all = [Some(queue), queue.turns.as_ref()].into_iter().flatten();
+        Ok(select_all(all.map(|queue| Box::pin(expiry::prevent(&self.connector, queue)))).await.0)
     }
 
     pub async fn close(&self) {

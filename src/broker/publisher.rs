@@ -2,98 +2,197 @@
 //!
 //! The client library pins a returned message on whichever confirm comes next. So a channel serves
 //! one caller at a time, and any return fails all of that caller's messages. It also means that a
-//! message which makes the broker close its channel harms no other.
+//! message which makes the broker close its channel harms no other caller.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use deadpool::managed::{
+    Manager, Metrics, Pool, PoolError, QueueMode, RecycleError, RecycleResult,
+};
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::{Channel, Confirmation, Connection};
-use tokio::sync::Semaphore;
+use lapin::{Channel, Confirmation};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::connect::{self, Connector};
-use super::envelope::Letter;
+use super::connect::{Connection, Connector, Transport};
+use super::error::{BrokerError, PATIENCE, in_time};
+use super::outgoing::Outgoing;
 use super::values::short;
-use super::{BrokerError, PATIENCE, in_time};
 
 const CHANNELS: usize = 64;
 /// Long enough for a quorum queue to elect a new leader.
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(3 * PATIENCE.as_secs());
 
-pub(super) struct Publisher {
+/// Opens channels on one connection, which it makes when first asked and again when it is lost.
+struct Opener {
     connector: Arc<Connector>,
+    transport: Transport,
     connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
-    idle: parking_lot::Mutex<Vec<(Arc<Connection>, Channel)>>,
-    channels: Semaphore,
+}
+
+struct ConfirmingChannel {
+    connection: Arc<Connection>,
+    channel: Channel,
+    /// Its caller left before hearing every confirm, and the next must not hear them instead.
+    has_confirms_due: bool,
+}
+
+impl Opener {
+    async fn connection(&self) -> Result<Arc<Connection>, BrokerError> {
+        let mut current = self.connection.lock().await;
+        if let Some(open) = current.as_ref().filter(|connection| connection.status().connected()) {
+            return Ok(open.clone());
+        }
+        let connection = self.connector.connect("publisher", self.transport).await?;
+        Ok(current.insert(Arc::new(connection)).clone())
+    }
+}
+
+impl Manager for Opener {
+    type Type = ConfirmingChannel;
+    type Error = BrokerError;
+
+    async fn create(&self) -> Result<ConfirmingChannel, BrokerError> {
+        let connection = self.connection().await?;
+        let opening = async {
+            let channel = connection.channel().await?;
+            in_time(channel.confirm_select(ConfirmSelectOptions::default())).await.map(|()| channel)
+        };
+        match opening.await {
+            Ok(channel) => Ok(ConfirmingChannel { connection, channel, has_confirms_due: false }),
+            Err(_) if connection.status().blocked() => Err(BrokerError::Blocked),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn recycle(
+        &self,
+        used: &mut ConfirmingChannel,
+        _: &Metrics,
+    ) -> RecycleResult<BrokerError> {
+        let is_fit = used.channel.status().connected() && !used.has_confirms_due;
+        is_fit.then_some(()).ok_or_else(|| RecycleError::message("closed or left in use"))
+    }
+}
+
+#[expect(clippy::expect_used, reason = "only a pool with timeouts can fail to build")]
+fn pool(connector: &Arc<Connector>, transport: Transport) -> Pool<Opener> {
+    let opener = Opener { connector: connector.clone(), transport, connection: Default::default() };
+    let builder = Pool::builder(opener).max_size(CHANNELS).queue_mode(QueueMode::Lifo);
+    builder.build().expect("the pool has no timeouts")
+}
+
+pub(super) struct Publisher {
+    direct: Pool<Opener>,
+    /// For messages whose properties the client library cannot write.
+    relayed: Pool<Opener>,
+    /// The largest body that is known to be within the broker's `max_message_size`.
+    largest_accepted: AtomicUsize,
 }
 
 impl Publisher {
-    pub fn new(connector: Arc<Connector>) -> Self {
+    pub fn new(connector: &Arc<Connector>) -> Self {
         Self {
-            connector,
-            connection: Default::default(),
-            idle: Default::default(),
-            channels: Semaphore::new(CHANNELS),
+            direct: pool(connector, Transport::Direct),
+            relayed: pool(connector, Transport::Relayed),
+            largest_accepted: AtomicUsize::new(0),
         }
     }
 
     pub async fn connection(&self) -> Result<Arc<Connection>, BrokerError> {
-        let mut current = self.connection.lock().await;
-        if let Some(connection) =
-            current.as_ref().filter(|connection| connection.status().connected())
-        {
-            return Ok(connection.clone());
-        }
-        Ok(current.insert(Arc::new(self.connector.connect("publisher").await?)).clone())
+        self.direct.manager().connection().await
     }
 
+    /// Whether the broker has said that it takes nothing until an alarm is over.
+    pub fn is_blocked(&self) -> bool {
+        let current = self.direct.manager().connection.try_lock();
+        current.is_ok_and(|current| current.as_ref().is_some_and(|open| open.status().blocked()))
+    }
+
+    /// Publishes in order. A message that is refused does not keep the others back.
     pub async fn publish(
         &self,
         exchange: &str,
         routing_key: &str,
-        letters: &[Letter<'_>],
+        messages: &[Outgoing<'_>],
     ) -> Result<(), BrokerError> {
-        let _turn = self.channels.acquire().await;
-        let (connection, channel) = self.channel().await?;
-        let mut confirmed = Box::pin(publish_on(&channel, exchange, routing_key, letters));
+        let (mut positions, mut is_full, mut limit) = (Vec::new(), false, usize::MAX);
+        let mut start = 0;
+        while let Some(first) = messages.get(start) {
+            if first.body.len() > limit {
+                positions.push(start);
+                start += 1;
+                continue;
+            }
+            let batch = self.next_batch(&messages[start..]);
+            match self.publish_batch(exchange, routing_key, batch).await {
+                Ok(refused) => {
+                    self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
+                    is_full |= !refused.is_empty();
+                    positions.extend(refused.into_iter().map(|position| start + position));
+                    start += batch.len();
+                }
+                Err(error) => {
+                    limit = error.size_limit().filter(|&told| told < limit).ok_or(error)?;
+                    self.largest_accepted.fetch_min(limit, Ordering::Relaxed);
+                }
+            }
+        }
+        match (positions.is_empty(), is_full) {
+            (true, _) => Ok(()),
+            (false, true) => Err(BrokerError::Refused { positions }),
+            (false, false) => Err(BrokerError::TooLarge { positions, limit }),
+        }
+    }
+
+    /// A message that may be too large goes alone: the broker would close the channel over it,
+    /// and we could not tell which of the others it had taken. So does one that needs the relay.
+    fn next_batch<'a, 'b>(&self, messages: &'a [Outgoing<'b>]) -> &'a [Outgoing<'b>] {
+        let largest = self.largest_accepted.load(Ordering::Relaxed);
+        let is_plain =
+            |message: &&Outgoing| message.body.len() <= largest && message.originals.is_none();
+        &messages[..messages.iter().take_while(is_plain).count().max(1)]
+    }
+
+    /// Returns the positions of the messages that were refused.
+    async fn publish_batch(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        messages: &[Outgoing<'_>],
+    ) -> Result<Vec<usize>, BrokerError> {
+        let originals = messages.first().and_then(|message| message.originals);
+        let pool = if originals.is_some() { &self.relayed } else { &self.direct };
+        let mut lent = Box::pin(pool.get()).await.map_err(|error| match error {
+            PoolError::Backend(error) => error,
+            _ => BrokerError::Silent,
+        })?;
+        let ConfirmingChannel { connection, channel, has_confirms_due } = &mut *lent;
+        if let Some((relay, originals)) = connection.relay.as_ref().zip(originals) {
+            relay.restore_in_next(channel.id(), originals.clone());
+        }
+        *has_confirms_due = true;
+        let mut confirmed = Box::pin(publish_on(channel, exchange, routing_key, messages));
         let result = loop {
             match timeout(CONFIRM_PATIENCE, &mut confirmed).await {
                 Ok(result) => break result,
                 // The messages are on their way; sending them again would only make duplicates.
-                Err(_) if connection.status().blocked() => {
-                    warn!(
-                        "RabbitMQ is short of memory or disk and blocks publishers; run: rabbitmq-diagnostics alarms"
-                    );
-                }
+                Err(_) if connection.status().blocked() => warn!("{}", BrokerError::Blocked),
                 Err(_) => return Err(BrokerError::Silent),
             }
         };
-        drop(confirmed);
-        if matches!(result, Ok(()) | Err(BrokerError::Unrouted | BrokerError::Refused { .. })) {
-            self.idle.lock().push((connection, channel));
-        }
+        *has_confirms_due = !matches!(result, Ok(_) | Err(BrokerError::Unrouted));
         result
     }
 
-    async fn channel(&self) -> Result<(Arc<Connection>, Channel), BrokerError> {
-        let open = std::iter::from_fn(|| self.idle.lock().pop())
-            .find(|(_, channel)| channel.status().connected());
-        if let Some(open) = open {
-            return Ok(open);
-        }
-        let connection = self.connection().await?;
-        let channel = in_time(connection.create_channel()).await?;
-        in_time(channel.confirm_select(ConfirmSelectOptions::default())).await?;
-        Ok((connection, channel))
-    }
-
     pub async fn close(&self) {
-        if let Some(connection) =
-            self.connection.try_lock().ok().and_then(|mut current| current.take())
-        {
-            connect::close(&connection).await;
+        for pool in [&self.direct, &self.relayed] {
+            let current = pool.manager().connection.try_lock().map(|mut current| current.take());
+            if let Ok(Some(connection)) = current {
+                connection.close().await;
+            }
         }
     }
 }
@@ -103,33 +202,24 @@ async fn publish_on(
     channel: &Channel,
     exchange: &str,
     routing_key: &str,
-    letters: &[Letter<'_>],
-) -> Result<(), BrokerError> {
-    let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-    let mut confirms = Vec::with_capacity(letters.len());
-    for Letter { body, properties } in letters {
+    messages: &[Outgoing<'_>],
+) -> Result<Vec<usize>, BrokerError> {
+    let mut confirms = Vec::with_capacity(messages.len());
+    for Outgoing { body, properties, own_routing_key, .. } in messages {
+        let mandatory = own_routing_key.is_none();
+        let options = BasicPublishOptions { mandatory, ..Default::default() };
+        let (exchange, routing_key) =
+            (short(exchange), short(own_routing_key.unwrap_or(routing_key)));
         confirms.push(
-            channel
-                .basic_publish(
-                    short(exchange),
-                    short(routing_key),
-                    options,
-                    body,
-                    properties.clone(),
-                )
-                .await?,
+            channel.basic_publish(exchange, routing_key, options, body, properties.clone()).await?,
         );
     }
-    let (mut result, mut refused) = (Ok(()), 0);
-    for confirm in confirms {
+    let (mut refused, mut is_returned) = (Vec::new(), false);
+    for (position, confirm) in confirms.into_iter().enumerate() {
         match confirm.await? {
-            Confirmation::Ack(None) => {}
-            Confirmation::Ack(Some(_)) => result = Err(BrokerError::Unrouted),
-            Confirmation::Nack(_) | Confirmation::NotRequested => {
-                refused += 1;
-                result = Err(BrokerError::Refused { wholly: refused == letters.len() });
-            }
+            Confirmation::Ack(returned) => is_returned |= returned.is_some(),
+            Confirmation::Nack(_) | Confirmation::NotRequested => refused.push(position),
         }
     }
-    result
+    if is_returned { Err(BrokerError::Unrouted) } else { Ok(refused) }
 }

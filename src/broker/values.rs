@@ -58,7 +58,10 @@ pub(super) fn to_json(value: &AMQPValue) -> Value {
         AMQPValue::Float(number) => (*number).into(),
         AMQPValue::Double(number) => (*number).into(),
         AMQPValue::DecimalValue(decimal) => {
-            (f64::from(decimal.value) / 10_f64.powi(decimal.scale.into())).into()
+            // The library reads the digits as unsigned, and every client writes them signed.
+            // Through text, because a division by a power of ten would add an error of its own.
+            let decimal = format!("{}e-{}", decimal.value.cast_signed(), decimal.scale);
+            decimal.parse::<f64>().ok().into()
         }
         AMQPValue::ShortString(string) => string.as_str().into(),
         AMQPValue::LongString(bytes) => text(bytes.as_bytes()),

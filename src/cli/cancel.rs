@@ -3,7 +3,6 @@
 use super::output;
 use crate::client::Client;
 use crate::error::Error;
-use crate::store::CANCEL_LIFE;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -19,14 +18,8 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
     let Arguments { job, id, undo } = arguments;
-    let days = CANCEL_LIFE.as_secs() / (24 * 3600);
-    output::note(match (undo, client.set_cancelled(&job, &id, !undo).await?) {
-        (false, _) => format!(
-            "{job} {id:?} is cancelled: it is stopped if it runs, and for {days} days it is \
-             dropped when it arrives."
-        ),
-        (true, true) => format!("{job} {id:?} may run again."),
-        (true, false) => format!("{job} {id:?} was not cancelled."),
-    });
+    let outcome =
+        if undo { client.undo_cancel(&job, &id).await } else { client.cancel(&job, &id).await };
+    output::note(outcome?.message);
     Ok(())
 }

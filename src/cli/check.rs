@@ -1,6 +1,9 @@
 //! `leasehold check`.
 
+use std::iter::successors;
 use std::path::Path;
+
+use jiff::Timestamp;
 
 use super::output;
 use crate::config::Config;
@@ -24,9 +27,13 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
     }
     let config = Config::load(path)?;
     daemon::check(&config, handlers)?;
+    for warning in config.warnings() {
+        output::note(format_args!("warning: {warning}"));
+    }
     if arguments.print {
         return output::line(serde_json::to_string_pretty(&config).map_err(Error::other)?);
     }
+    print_schedules(&config)?;
     let redis = if config.redis.is_some() { "" } else { "; Redis is not needed" };
     output::line(format_args!(
         "{} is valid: {} job(s) on {} queue(s){redis}",
@@ -34,4 +41,14 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
         config.jobs.len(),
         config.queues.len()
     ))
+}
+
+fn print_schedules(config: &Config) -> Result<(), Error> {
+    config.schedules.iter().try_for_each(|(name, schedule)| {
+        let first = schedule.next_after(Timestamp::now());
+        let times = successors(first, |time| schedule.next_after(time.timestamp())).take(3);
+        let times: Vec<_> = times.map(|time| schedule.show(time.timestamp())).collect();
+        let times = if times.is_empty() { "no later time".to_owned() } else { times.join(", ") };
+        output::line(format_args!("schedule {name} runs {} next at {times}", schedule.job))
+    })
 }

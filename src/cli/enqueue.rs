@@ -1,16 +1,15 @@
 //! `leasehold enqueue`.
 
-use std::io::{BufRead, IsTerminal, Read};
-use std::time::Duration;
+use std::io::IsTerminal;
+use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::value::RawValue;
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::{input, output};
 use crate::client::{Client, Submission};
-use crate::config::Period;
+use crate::config::{Period, parse_time};
 use crate::error::{Error, ErrorKind};
 
 /// Lines that are published before their confirms are awaited.
@@ -29,6 +28,12 @@ pub(super) struct Arguments {
     /// Start no sooner than this, such as 30s or "1h 30m"; at most 30 days
     #[arg(long)]
     delay: Option<Period>,
+    /// Start no sooner than this time, in RFC 3339 or Unix seconds; at most 30 days away
+    #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with = "delay")]
+    at: Option<SystemTime>,
+    /// A header of each message; may be repeated
+    #[arg(long = "header", value_name = "NAME=VALUE", value_parser = input::header)]
+    headers: Vec<(String, String)>,
     /// Wait for the job, and print its result in place of its id
     #[arg(long)]
     wait: bool,
@@ -56,6 +61,11 @@ impl Arguments {
         payload: &RawValue,
     ) -> Result<Submission<'a>, Error> {
         let submission = client.job(&self.job, payload)?.delay(*self.delay.unwrap_or_default());
+        let submission = self.at.into_iter().fold(submission, Submission::at);
+        let submission = self
+            .headers
+            .iter()
+            .fold(submission, |so_far, (name, value)| so_far.header(name, value));
         let submission = self.id.iter().fold(submission, Submission::id);
         Ok(std::env::var("TRACEPARENT").into_iter().fold(submission, Submission::traceparent))
     }
@@ -83,7 +93,8 @@ async fn stream(arguments: &Arguments, client: &Client) -> Result<(), Error> {
     let style = ProgressStyle::with_template("{spinner} {human_pos} enqueued, {per_sec}")
         .map_err(Error::other)?;
     let progress = ProgressBar::new_spinner().with_style(style);
-    let (mut lines, mut batch) = (read_lines(client.config().bounds.body.0), Vec::new());
+    let longest = (client.config().bounds.body.0, "bounds.body");
+    let (mut lines, mut batch) = (input::lines(std::io::stdin(), longest, BATCH), Vec::new());
     while lines.recv_many(&mut batch, if arguments.wait { 1 } else { BATCH }).await > 0 {
         let first = batch[0].0;
         let (mut ids, mut submissions) = (Vec::new(), Vec::new());
@@ -127,35 +138,4 @@ async fn stream(arguments: &Arguments, client: &Client) -> Result<(), Error> {
     progress.finish_and_clear();
     output::note(format_args!("Enqueued {} job(s).", progress.position()));
     Ok(())
-}
-
-/// The lines of standard input that are not blank, with their numbers.
-fn read_lines(longest: usize) -> mpsc::Receiver<(usize, Result<Vec<u8>, Error>)> {
-    let (sender, lines) = mpsc::channel(BATCH);
-    std::thread::spawn(move || {
-        let mut stdin = std::io::stdin().lock();
-        for number in 1.. {
-            let mut line = Vec::new();
-            // Room for a byte order mark and a line ending.
-            let line = match stdin.by_ref().take(longest as u64 + 6).read_until(b'\n', &mut line) {
-                Ok(0) => return,
-                Ok(size) if size > longest + 5 => {
-                    Err(Error::invalid("it is longer than bounds.body"))
-                }
-                // Files that were joined can have a mark on any line.
-                Ok(_) => Ok(line
-                    .strip_prefix("\u{feff}".as_bytes())
-                    .unwrap_or(&line)
-                    .trim_ascii()
-                    .to_vec()),
-                Err(cause) => Err(Error::other(cause)),
-            };
-            if !line.as_ref().is_ok_and(Vec::is_empty)
-                && sender.blocking_send((number, line)).is_err()
-            {
-                return;
-            }
-        }
-    });
-    lines
 }

@@ -1,45 +1,112 @@
 //! `leasehold init`.
 
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use super::output;
 use crate::error::Error;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Where to write them; by default, the current directory
+    /// Where to write; by default, the current directory
     directory: Option<PathBuf>,
+    /// Write the config for a Celery app, named as for `celery --app`
+    #[arg(long, value_name = "APP", group = "framework")]
+    celery: Option<String>,
+    /// Write the config for Dramatiq's actors, in modules named as for `dramatiq`
+    #[arg(long, value_name = "MODULE", num_args = 1.., group = "framework")]
+    dramatiq: Vec<String>,
+    /// The Python that has the app, and leasehold's package
+    #[arg(long, value_name = "PROGRAM", default_value = "python3", requires = "framework")]
+    python: String,
 }
+
+const NEXT_FOR_THE_STARTER: &str = r#"Next, from that directory:
+  leasehold try greet '{"name": "Ada"}'               # needs no server
+  leasehold run                                       # needs RabbitMQ and Redis
+  leasehold enqueue greet '{"name": "Ada"}' --wait"#;
+
+const NEXT_FOR_A_FRAMEWORK: &str =
+    "It holds the servers' URLs with their passwords, so only you can read it.
+Next, from that directory, beside your present workers or in their place:
+  leasehold run";
 
 pub(super) fn run(arguments: &Arguments, config: &Path) -> Result<(), Error> {
     let config = arguments.directory.clone().unwrap_or_default().join(config);
-    let starter = match config.extension().and_then(|extension| extension.to_str()) {
-        Some("toml") => include_str!("starter/leasehold.toml"),
-        Some("yaml" | "yml") => include_str!("starter/leasehold.yaml"),
+    let (format, starter) = match config.extension().and_then(|extension| extension.to_str()) {
+        Some("toml") => ("toml", include_str!("starter/leasehold.toml")),
+        Some("yaml" | "yml") => ("yaml", include_str!("starter/leasehold.yaml")),
         _ => return Err(Error::invalid("the config's name must end in .toml, .yaml or .yml")),
     };
     let directory = config.parent().unwrap_or(Path::new(""));
-    let files = [
-        (config.clone(), starter),
-        (directory.join("handler.py"), include_str!("starter/handler.py")),
-    ];
-    if let Some((path, _)) = files.iter().find(|(path, _)| path.exists()) {
+    let framework = match (&arguments.celery, arguments.dramatiq.as_slice()) {
+        (Some(app), _) => Some(("leasehold.celery", std::slice::from_ref(app))),
+        (None, []) => None,
+        (None, modules) => Some(("leasehold.dramatiq", modules)),
+    };
+    if let Some((module, app)) = framework {
+        refuse_existing(&config)?;
+        // The app is imported from where the daemon will run it.
+        let from = arguments.directory.as_deref().unwrap_or(Path::new("."));
+        write(&config, &ask_python(&arguments.python, from, module, app, format)?, 0o600)?;
+        output::note(NEXT_FOR_A_FRAMEWORK);
+    } else {
+        let handler = directory.join("handler.py");
+        refuse_existing(&config).and_then(|()| refuse_existing(&handler))?;
+        write(&config, starter.as_bytes(), 0o666)?;
+        write(&handler, include_bytes!("starter/handler.py"), 0o666)?;
+        output::note(NEXT_FOR_THE_STARTER);
+    }
+    Ok(())
+}
+
+/// Only the Python package knows the frameworks, so it writes their configs.
+fn ask_python(
+    python: &str,
+    directory: &Path,
+    module: &str,
+    app: &[String],
+    format: &str,
+) -> Result<Vec<u8>, Error> {
+    let asked = Command::new(python)
+        .args(["-m", module, "--print-config", format, "--python", python, "--"])
+        .args(app)
+        .current_dir(directory)
+        .stderr(Stdio::inherit())
+        .output()
+        .map_err(|cause| {
+            Error::invalid(format!(
+                "cannot run {python} in {}: {cause}; name another with --python",
+                directory.display()
+            ))
+        })?;
+    if !asked.status.success() {
+        return Err(Error::invalid(format!(
+            "{python} could not read the app; the reason is above. It needs the app's own packages and \
+             settings, and leasehold's package: pip install ./python, in a clone of leasehold"
+        )));
+    }
+    Ok(asked.stdout)
+}
+
+fn refuse_existing(path: &Path) -> Result<(), Error> {
+    if path.exists() {
         return Err(Error::invalid(format!(
             "{} exists already; remove it, or name another directory",
             path.display()
         )));
     }
-    for (path, text) in &files {
-        let written = std::fs::create_dir_all(directory).and_then(|()| std::fs::write(path, text));
-        written
-            .map_err(|cause| Error::other(format!("cannot write {}: {cause}", path.display())))?;
-        output::note(format_args!("Wrote {}", path.display()));
-    }
-    output::note(
-        r#"Next, from that directory:
-  leasehold try greet '{"name": "Ada"}'               # needs no server
-  leasehold run                                       # needs RabbitMQ and Redis
-  leasehold enqueue greet '{"name": "Ada"}' --wait"#,
-    );
+    Ok(())
+}
+
+fn write(path: &Path, text: &[u8], mode: u32) -> Result<(), Error> {
+    std::fs::create_dir_all(path.parent().unwrap_or(Path::new("")))
+        .and_then(|()| File::options().write(true).create_new(true).mode(mode).open(path))
+        .and_then(|mut file| file.write_all(text))
+        .map_err(|cause| Error::other(format!("cannot write {}: {cause}", path.display())))?;
+    output::note(format_args!("Wrote {}", path.display()));
     Ok(())
 }

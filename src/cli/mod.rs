@@ -1,14 +1,20 @@
 //! The command line. Data goes to standard output, and all else to standard error.
 
+mod backup;
 mod cancel;
 mod check;
 mod completions;
-mod dead;
+mod database;
+mod doctor;
 mod enqueue;
 mod examples;
 mod init;
 mod input;
+mod install;
+mod job;
+mod letters;
 mod lock;
+mod order;
 mod output;
 mod pause;
 mod result;
@@ -55,12 +61,19 @@ enum Command {
     Init(init::Arguments),
     /// Validate the config, with no network
     Check(check::Arguments),
+    /// Check the servers and the handlers for whatever would lose or stall a job
+    Doctor(doctor::Arguments),
     /// Run one job through its handler, with no RabbitMQ and no Redis
     Try(trial::Arguments),
     /// Run the daemon
     Run,
+    /// Prepare a PostgreSQL database for jobs that commit in it
+    #[command(subcommand)]
+    Database(database::Command),
     #[command(flatten)]
     Remote(Remote),
+    /// Copy this program into a folder, as an init container does for another image
+    Install(install::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -72,7 +85,9 @@ enum Remote {
     Enqueue(enqueue::Arguments),
     /// Print the result of a job that is done
     Result(result::Arguments),
-    /// Read, change and watch state
+    /// Say where a job is: running, waiting, delayed, dead, done or cancelled
+    Job(job::Arguments),
+    /// Read, change, watch and back up state
     #[command(subcommand)]
     State(state::Command),
     /// Use and inspect the locks
@@ -86,9 +101,15 @@ enum Remote {
     Resume(pause::Arguments),
     /// Stop a job if it runs, or drop it when it arrives; it commits nothing
     Cancel(cancel::Arguments),
-    /// List, replay and purge dead letters
+    /// Count, list, replay and purge dead letters
     #[command(subcommand)]
-    Dead(dead::Command),
+    Dead(letters::Dead),
+    /// Count and list delayed jobs, and run them now
+    #[command(subcommand)]
+    Delayed(letters::Delayed),
+    /// See why keys of an ordered queue stand still, and free them
+    #[command(subcommand)]
+    Order(order::Command),
 }
 
 fn command() -> clap::Command {
@@ -116,8 +137,13 @@ fn dispatch(
     match command {
         Command::Init(arguments) => init::run(&arguments, path)?,
         Command::Check(arguments) => check::run(&arguments, path, &handlers)?,
+        Command::Install(arguments) => install::run(&arguments)?,
         Command::Completions(arguments) => completions::run(&arguments, self::command())?,
         Command::Run => run::run(Config::load(path)?, handlers)?,
+        Command::Database(command) => block_on(database::run(command, path))?,
+        Command::Doctor(arguments) => {
+            return block_on(doctor::run(arguments, Config::load(path)?, &handlers));
+        }
         Command::Try(arguments) => {
             return block_on(trial::run(arguments, Config::load(path)?, &handlers));
         }
@@ -139,7 +165,10 @@ async fn remote(command: Remote, config: Config) -> Result<ExitCode, Error> {
         Remote::Pause(arguments) => pause::run(arguments, true, &client).await.map(done),
         Remote::Resume(arguments) => pause::run(arguments, false, &client).await.map(done),
         Remote::Cancel(arguments) => cancel::run(arguments, &client).await.map(done),
-        Remote::Dead(command) => dead::run(command, &client).await.map(done),
+        Remote::Dead(command) => letters::dead(command, &client).await.map(done),
+        Remote::Delayed(command) => letters::delayed(command, &client).await.map(done),
+        Remote::Job(arguments) => job::run(arguments, &client).await.map(done),
+        Remote::Order(command) => order::run(command, &client).await.map(done),
     };
     client.close().await;
     ended

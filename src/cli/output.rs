@@ -22,7 +22,12 @@ pub(super) fn printable(text: &str) -> String {
 
 /// One line of data. If its reader has gone, as `head` does, the process ends quietly.
 pub(super) fn line(text: impl Display) -> Result<(), Error> {
-    match writeln!(std::io::stdout(), "{text}") {
+    conclude(writeln!(std::io::stdout(), "{text}"))
+}
+
+/// What `line` makes of a write to standard output, for a command that has to clean up first.
+pub(super) fn conclude(written: std::io::Result<()>) -> Result<(), Error> {
+    match written {
         Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(141),
         written => written
             .map_err(|cause| Error::other(format!("cannot write to standard output: {cause}"))),
@@ -30,8 +35,12 @@ pub(super) fn line(text: impl Display) -> Result<(), Error> {
 }
 
 /// JSON as one line, with its numbers as they are. A raw line break or tab in JSON is only spacing.
+pub(super) fn on_one_line(json: &str) -> String {
+    printable(&json.replace(['\n', '\r', '\t'], " "))
+}
+
 pub(super) fn json_line(json: &str) -> Result<(), Error> {
-    line(printable(&json.replace(['\n', '\r', '\t'], " ")))
+    line(on_one_line(json))
 }
 
 pub(super) fn json(value: &impl serde::Serialize) -> Result<(), Error> {

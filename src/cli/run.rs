@@ -7,10 +7,10 @@ use crate::config::Config;
 use crate::daemon::Daemon;
 use crate::error::Error;
 use crate::handler::Handlers;
-use crate::telemetry::logs;
+use crate::telemetry::{log_queue, logs};
 
 pub(super) fn run(config: Config, handlers: Handlers) -> Result<(), Error> {
-    logs::start(config.log.level, config.log.format);
+    logs::start_queued(config.log.level, config.log.format);
     // This counts the container's CPU limit, not the machine's cores.
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     // The rest are for the handlers, which never run on these threads.
@@ -18,7 +18,9 @@ pub(super) fn run(config: Config, handlers: Handlers) -> Result<(), Error> {
     // Each child takes several descriptors, and the usual soft limit is 1,024.
     let _ = getrlimit(RLIMIT_NOFILE)
         .and_then(|(soft, hard)| setrlimit(RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard));
-    block_on(threads, Daemon::new(config).handlers(handlers).run())
+    let ended = block_on(threads, Daemon::new(config).handlers(handlers).run());
+    log_queue::flush();
+    ended
 }
 
 pub(super) fn block_on<T>(
@@ -31,7 +33,8 @@ pub(super) fn block_on<T>(
         .build()
         .map_err(Error::other)?;
     let ended = runtime.block_on(work);
-    // Nothing that still blocks a thread may hold up the exit.
-    runtime.shutdown_background();
+    // The process is about to exit. Dropping the runtime would wait for whatever blocks a thread, and
+    // cancelling its tasks makes the AMQP client panic if it is connecting.
+    std::mem::forget(runtime);
     ended
 }

@@ -1,12 +1,15 @@
 //! `leasehold state`.
 
+use std::path::PathBuf;
+
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::{input, output};
+use super::{backup, input, output};
 use crate::client::Client;
 use crate::config::Period;
 use crate::error::Error;
+use crate::store::Kept;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -39,6 +42,29 @@ pub(super) enum Command {
     },
     /// Print a key's value, and then each new one
     Watch { key: String },
+    /// Print a key's last changes as JSON Lines, newest first; a job keeps them with `history`
+    History {
+        key: String,
+        /// Only so many
+        #[arg(long, value_name = "COUNT")]
+        limit: Option<u32>,
+    },
+    /// Print the keys that start with a prefix as JSON Lines, with their values and expiries
+    Export {
+        #[arg(default_value = "")]
+        prefix: String,
+        /// Also all records of the jobs that are done, by which duplicates are known
+        #[arg(long)]
+        records: bool,
+    },
+    /// Write what `export` has printed, under the keys' write locks; safe to run again
+    Import {
+        /// By default, standard input
+        file: Option<PathBuf>,
+        /// Replace the values that differ; without it they stay, and the command fails
+        #[arg(long)]
+        overwrite: bool,
+    },
 }
 
 pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
@@ -63,6 +89,19 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
                 .await
         }
         Command::List { prefix, json } => list(client, &prefix, json).await,
+        Command::History { key, limit } => {
+            let changes = client.store().await?.history(&key, limit.unwrap_or(u32::MAX)).await?;
+            if changes.is_empty() {
+                output::note(format_args!(
+                    "{key:?} has no history; a job keeps one with `history = 100`."
+                ));
+            }
+            changes.iter().try_for_each(output::json)
+        }
+        Command::Export { prefix, records } => backup::export(client, &prefix, records).await,
+        Command::Import { file, overwrite } => {
+            backup::import(client, file.as_deref(), overwrite).await
+        }
         Command::Watch { key } => {
             let mut watch = client.store().await?.watch_state(&key);
             loop {
@@ -80,7 +119,7 @@ async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
     }
 
     let store = client.store().await?;
-    let keys = Vec::from_iter(store.list_state(prefix).await?);
+    let keys = Vec::from_iter(store.list(Kept::State, prefix).await?);
     let width = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default().min(60);
     for keys in keys.chunks(100) {
         for (key, value) in keys.iter().zip(store.read_state(keys).await?) {

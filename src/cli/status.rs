@@ -1,9 +1,10 @@
 //! `leasehold status`.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
-use super::output;
 use super::table::{self, age, counted};
+use super::{order, output};
 use crate::broker::Depth;
 use crate::client::{Client, FleetStatus};
 use crate::error::{Error, ErrorKind};
@@ -11,6 +12,7 @@ use crate::store::{JobReport, Report};
 
 /// Rows of running jobs, and of cancels, that are shown without `--json`.
 const SHOWN: usize = 20;
+const PATIENCE: Duration = Duration::from_secs(8);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -21,7 +23,7 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    let status = client.status(true).await;
+    let status = client.status(true, PATIENCE, None).await;
     if arguments.json {
         output::json(&status)?;
     } else {
@@ -35,7 +37,12 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
 }
 
 fn print(status: &FleetStatus) -> Result<(), Error> {
+    // A server's own error comes last, as the command's.
+    let errors = status.amqp_error.iter().chain(&status.redis_error).count();
+    status.problems[errors..].iter().for_each(output::note);
     print_queues(status)?;
+    print_order(status)?;
+    print_schedules(status)?;
     if !status.uses_redis {
         output::note("\nReplicas report through Redis, and the config has none; set redis.url.");
     } else if !status.replicas.is_empty() {
@@ -52,6 +59,10 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
 fn print_queues(status: &FleetStatus) -> Result<(), Error> {
     let rows = status.queues.iter().map(|queue| {
         let count = |of: fn(Depth) -> u64| queue.depth.map_or("?".into(), |d| of(d).to_string());
+        // The broker's own count of consumers has several for a replica that resizes its window.
+        let takes_jobs = |it: &&Report| !it.draining && it.paused.get(&queue.name) == Some(&false);
+        let is_known = status.uses_redis && status.redis_error.is_none();
+        let replicas = is_known.then(|| status.replicas.iter().filter(takes_jobs).count());
         let state = match (queue.paused, queue.depth) {
             (Some(true), _) => "paused",
             (_, Some(Depth { consumers: 0, .. })) => "not consumed",
@@ -63,11 +74,57 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
             state.to_owned(),
             count(|depth| depth.ready),
             count(|depth| depth.delayed),
-            count(|depth| depth.dead),
-            count(|depth| depth.consumers),
+            match queue.depth {
+                Some(Depth { dead_being_read: true, .. }) => "being read".to_owned(),
+                _ => count(|depth| depth.dead),
+            },
+            replicas.map_or("?".to_owned(), |count| count.to_string()),
         ]
     });
-    table::print(["QUEUE", "STATE", "READY", "DELAYED", "DEAD", "CONSUMERS"], rows)
+    table::print(["QUEUE", "STATE", "READY", "DELAYED", "DEAD", "REPLICAS"], rows)
+}
+
+fn print_order(status: &FleetStatus) -> Result<(), Error> {
+    let ordered =
+        status.queues.iter().filter_map(|queue| Some((&queue.name, queue.order.as_ref()?)));
+    if ordered.clone().next().is_none() {
+        return Ok(());
+    }
+    let rows = ordered.clone().map(|(name, order)| {
+        let summary = &order.summary;
+        let replica = status.replicas.iter().find(|it| Some(&it.id) == summary.sequencer.as_ref());
+        let sequencer = match (replica.map(Report::name), summary.other_consumers) {
+            (None, _) => "none".to_owned(),
+            (Some(name), 0) => name,
+            (Some(name), others) => format!("{name}, after {}", counted(others, "other consumer")),
+        };
+        let [running, waiting, halted, parked] =
+            [summary.running, summary.waiting, summary.halted, summary.parked]
+                .map(|it| it.to_string());
+        [name.clone(), running, waiting, halted, parked, sequencer]
+    });
+    output::line("")?;
+    table::print(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
+    let heads =
+        ordered.flat_map(|(name, order)| order.keys.iter().map(move |it| (name.as_str(), it)));
+    let halted: Vec<_> = heads.filter(|(_, head)| head.is_halted()).take(SHOWN).collect();
+    if halted.is_empty() {
+        return Ok(());
+    }
+    output::line("")?;
+    order::print(halted.into_iter())
+}
+
+fn print_schedules(status: &FleetStatus) -> Result<(), Error> {
+    if status.schedules.is_empty() {
+        return Ok(());
+    }
+    let rows = status.schedules.iter().map(|it| {
+        let [last, next] = [&it.last, &it.next].map(|time| time.clone().unwrap_or("-".to_owned()));
+        [it.name.clone(), it.job.clone(), it.cron.clone(), last, next]
+    });
+    output::line("")?;
+    table::print(["SCHEDULE", "JOB", "CRON", "LAST", "NEXT"], rows)
 }
 
 fn print_replicas(replicas: &[Report]) -> Result<(), Error> {

@@ -1,20 +1,30 @@
 //! Sending jobs, and getting their results.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 use tokio::time::timeout;
 
 use super::Client;
-use crate::broker::{NewJob, Outcome};
+use crate::broker::{AnswerKind, NewJob, check_headers};
+use crate::database::Subject;
+use crate::decode::decode;
 use crate::error::{Error, ErrorKind};
-use crate::job::{Fields, MAX_DELAY, MAX_MESSAGE_ID, random_id};
+use crate::handler::read_outputs;
+use crate::job::{MAX_DELAY, MAX_MESSAGE_ID, random_id};
 use crate::store::record_name;
-use crate::worker::decode;
 
 /// A broker under a resource alarm would keep us waiting for good.
-pub(super) const PUBLISH_PATIENCE: Duration = Duration::from_secs(45);
+const PUBLISH_PATIENCE: Duration = Duration::from_secs(45);
+
+/// A job that is done.
+pub(super) struct Remembered {
+    /// Unknown if only its database remembers it.
+    pub at: Option<SystemTime>,
+    pub result: Box<RawValue>,
+}
 
 /// A job that is ready to send; see [`Client::job`].
 #[must_use]
@@ -23,6 +33,7 @@ pub struct Submission<'a> {
     job: &'a str,
     payload: String,
     message_id: String,
+    headers: Vec<(String, String)>,
     delay: Duration,
     traceparent: Option<String>,
 }
@@ -42,6 +53,7 @@ impl Client {
             job: name,
             payload,
             message_id: random_id(),
+            headers: Vec::new(),
             delay: Duration::ZERO,
             traceparent: None,
         })
@@ -53,9 +65,40 @@ impl Client {
         job: &str,
         id: &str,
     ) -> Result<Option<T>, Error> {
-        let record = record_name(&self.job_config(job)?.queue, job, id, None);
-        let outputs = self.store().await?.read_record(&record).await?;
-        outputs.map(|outputs| read_result(outputs.result().get().as_bytes())).transpose()
+        let done = self.remembered(job, id).await?;
+        done.map(|done| read_result(done.result.get().as_bytes())).transpose()
+    }
+
+    pub(super) async fn remembered(
+        &self,
+        job: &str,
+        id: &str,
+    ) -> Result<Option<Remembered>, Error> {
+        let settings = self.job_config(job)?;
+        let names = self.config().names_of(job).into_iter();
+        let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, None)).collect();
+        for record in &records {
+            if let Some(record) = self.store().await?.read_dated_record(record).await? {
+                // It tells when its job started and when it expires, and `remember` may have changed.
+                let started = Duration::from_micros(record.token);
+                let done = record.expires.saturating_sub(settings.remember());
+                let at = SystemTime::UNIX_EPOCH + done.clamp(started, started + *settings.timeout);
+                return Ok(Some(Remembered {
+                    at: Some(at),
+                    result: record.outputs.result().to_owned(),
+                }));
+            }
+        }
+        // Redis may have lost the record, or the replica may have died before it wrote one.
+        let Some((name, database)) = self.database_of(settings) else { return Ok(None) };
+        let found = database.find(&Subject::new(&self.config().namespace, &records)).await;
+        let Some(commit) = found.map_err(|error| Error::of_database(name, &error))? else {
+            return Ok(None);
+        };
+        let outputs =
+            read_outputs(commit.outputs.as_deref().unwrap_or("{}")).map_err(Error::other)?;
+        let result = outputs.result.as_deref().unwrap_or(RawValue::NULL).to_owned();
+        Ok(Some(Remembered { at: None, result }))
     }
 
     /// Sends checked submissions of one job and one delay, in order, with their confirms pipelined.
@@ -93,6 +136,17 @@ impl Submission<'_> {
         Self { delay, ..self }
     }
 
+    /// Has the job wait in the broker until `time`, which is at most 30 days away.
+    pub fn at(self, time: SystemTime) -> Self {
+        self.delay(time.duration_since(SystemTime::now()).unwrap_or_default())
+    }
+
+    /// Adds a header, for templates and the handler.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
     /// Makes the job part of the trace that this W3C `traceparent` names.
     pub fn traceparent(self, traceparent: impl Into<String>) -> Self {
         Self { traceparent: Some(traceparent.into()), ..self }
@@ -100,9 +154,11 @@ impl Submission<'_> {
 
     pub(crate) fn as_new_job<'a>(&'a self, reply_to: Option<&'a str>) -> NewJob<'a> {
         NewJob {
+            origin: None,
             job: self.job,
             id: &self.message_id,
             payload: &self.payload,
+            headers: &self.headers,
             reply_to,
             traceparent: self.traceparent.as_deref(),
         }
@@ -119,8 +175,9 @@ impl Submission<'_> {
         if self.delay > MAX_DELAY {
             return Err(Error::invalid("a delay can be at most 30 days"));
         }
+        check_headers(&self.headers).map_err(Error::invalid)?;
         let message = self.as_new_job(None).as_received(&self.client.job_config(self.job)?.queue);
-        let decoded = decode(self.client.config(), self.job, &message, &Fields::new(&message));
+        let decoded = decode(self.client.config(), self.job, &message);
         decoded.map(|decoded| decoded.id.to_string()).map_err(|death| Error::invalid(death.error))
     }
 
@@ -142,10 +199,10 @@ impl Submission<'_> {
                 format!("{cause}; the job was sent, so ask for the result of {job} {id:?} later"),
             )
         })?;
-        match answer.outcome {
-            Outcome::Done => read_result(&answer.body),
-            Outcome::Cancelled => Err(Error::new(ErrorKind::Cancelled, "the job was cancelled")),
-            Outcome::Dead => {
+        match answer.kind {
+            AnswerKind::Done => read_result(&answer.body),
+            AnswerKind::Cancelled => Err(Error::new(ErrorKind::Cancelled, "the job was cancelled")),
+            AnswerKind::Dead => {
                 let said: serde_json::Value = read_result(&answer.body)?;
                 let error = said["error"].as_str().unwrap_or_default();
                 Err(Error::new(

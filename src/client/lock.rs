@@ -1,7 +1,9 @@
 //! The jobs' lock, for any other code.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use nix::unistd::{User, gethostname, getuid};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
@@ -10,7 +12,7 @@ use super::Client;
 use crate::config::{LEASE, Period};
 use crate::error::{Error, ErrorKind};
 use crate::job::Keys;
-use crate::store::{Claim, Lease, Status};
+use crate::store::{Claim, Request, StoreError};
 
 /// Keys to take together; see [`Client::lock`].
 #[must_use]
@@ -38,10 +40,29 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub fn lock(&self) -> Lock<'_> {
-        let (lease, label) =
-            (*self.config().locks.lease, format!("(client) pid {}", std::process::id()));
+        let (lease, label) = (*self.config().locks.lease, format!("(client) {}", this_process()));
         Lock { client: self, write: Vec::new(), read: Vec::new(), lease, timeout: None, label }
     }
+
+    pub(super) fn check_key(&self, key: &str) -> Result<(), Error> {
+        let longest = self.config().bounds.key_length;
+        if (1..=longest.0).contains(&key.len()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "a key must have from 1 byte to bounds.key_length, which is {longest}"
+        )))
+    }
+}
+
+/// Who and where we are, as in `ada@web-1 pid 4242`.
+pub(crate) fn this_process() -> &'static str {
+    static NAME: LazyLock<String> = LazyLock::new(|| {
+        let (uid, host) = (getuid(), gethostname().unwrap_or_default());
+        let user = User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |user| user.name);
+        format!("{user}@{} pid {}", host.display(), std::process::id())
+    });
+    &NAME
 }
 
 impl Lock<'_> {
@@ -74,8 +95,7 @@ impl Lock<'_> {
 
     /// Waits for all the keys. Dropping the future leaves the line.
     pub async fn acquire(self) -> Result<LockGuard, Error> {
-        let mut lease = self.into_lease().await?;
-        let fence = lease.token();
+        let (mut lease, fence) = self.into_lease().await?;
         let (release, released) = oneshot::channel::<()>();
         let (loss, lost) = watch::channel(None);
         let keeper = tokio::spawn(async move {
@@ -93,7 +113,8 @@ impl Lock<'_> {
         Ok(LockGuard { fence, lost, release, keeper })
     }
 
-    pub(super) async fn into_lease(self) -> Result<Lease, Error> {
+    /// The granted request, and its token.
+    pub(super) async fn into_lease(self) -> Result<(Request, u64), Error> {
         let keys = Keys::new(self.write, self.read);
         let bounds = &self.client.config().bounds;
         if !(1..=bounds.keys).contains(&keys.len()) {
@@ -102,12 +123,7 @@ impl Lock<'_> {
                 bounds.keys
             )));
         }
-        if keys.iter().any(|key| !(1..=bounds.key_length.0).contains(&key.len())) {
-            return Err(Error::invalid(format!(
-                "a key must have from 1 byte to bounds.key_length, which is {}",
-                bounds.key_length
-            )));
-        }
+        keys.iter().try_for_each(|key| self.client.check_key(key))?;
         if !LEASE.contains(&Period(self.lease)) {
             return Err(Error::invalid(format!(
                 "a lease must be from {} to {}",
@@ -115,27 +131,21 @@ impl Lock<'_> {
                 LEASE.end()
             )));
         }
-        let claim = Claim {
-            label: self.label,
-            lease: self.lease,
-            keys: keys.into(),
-            optimistic: false,
-            with_state: false,
-            limit: None,
-            record: None,
-        };
+        let claim =
+            Claim { label: self.label, lease: self.lease, keys: keys.into(), ..Claim::default() };
         let store = self.client.store().await?;
-        let mut request = store.request(&claim);
+        let mut request = store.request(claim);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
-        if let Status::Granted(lease, _) = request.next().await? {
-            return Ok(lease);
+        if let Some(token) = request.token().await? {
+            return Ok((request, token));
         }
         let granted = async {
             loop {
-                match request.next().await {
-                    Ok(Status::Granted(lease, _)) => return lease,
-                    Ok(_) => {}
+                match request.token().await {
+                    Ok(Some(token)) => return Ok((request, token)),
+                    Ok(None) => {}
+                    Err(error @ StoreError::Refused(_)) => return Err(error.into()),
                     Err(_) => store.up().await,
                 }
             }
@@ -147,7 +157,7 @@ impl Lock<'_> {
                 ErrorKind::TimedOut,
                 "timed out waiting for the keys; `lock list` shows who holds them",
             )
-        })
+        })?
     }
 }
 

@@ -1,20 +1,31 @@
 //! Using a fleet from outside it: enqueuing jobs, state, locks. The commands are built on this.
 
-mod dead;
+mod backup;
+mod cancel;
 mod enqueue;
 mod fleet;
+mod letters;
 mod lock;
+mod order;
+mod problems;
+mod schedules;
 mod state;
+mod whereabouts;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use dead::{Obituary, Pass, Progress, Selection};
+pub(crate) use backup::Imported;
 pub use enqueue::Submission;
 pub(crate) use fleet::{FleetStatus, Steered};
+pub(crate) use letters::{Action, Body, LetterSummary, Listing, Mended, Progress, Selection};
+pub(crate) use lock::this_process;
 pub use lock::{Lock, LockGuard};
+pub(crate) use whereabouts::{Blocker, Lying, Sighting, Whereabouts};
 
 use crate::broker::Broker;
 use crate::config::{Config, JobConfig};
+use crate::database::Database;
 use crate::error::Error;
 use crate::store::Store;
 
@@ -35,13 +46,19 @@ struct Inner {
     config: Config,
     broker: Broker,
     store: OnceLock<Store>,
+    databases: OnceLock<BTreeMap<String, Database>>,
 }
 
 impl Client {
     /// A client with the same config as the daemons.
     pub fn new(config: Config) -> Self {
         crate::tls::install_provider();
-        Self(Arc::new(Inner { broker: Broker::new(&config), store: OnceLock::new(), config }))
+        Self(Arc::new(Inner {
+            broker: Broker::new(&config),
+            store: OnceLock::new(),
+            databases: OnceLock::new(),
+            config,
+        }))
     }
 
     /// Sends what is pending, such as the release of a dropped lock, and closes the connection to RabbitMQ.
@@ -71,7 +88,16 @@ impl Client {
         Ok(store)
     }
 
+    /// The name and the handle of the job's database, if it has one.
+    pub(crate) fn database_of(&self, job: &JobConfig) -> Option<(&String, &Database)> {
+        let name = job.database.as_ref()?;
+        let open = |(name, settings): (&String, _)| (name.clone(), Database::open(settings));
+        let all = || self.config().used_databases().map(open).collect();
+        self.0.databases.get_or_init(all).get_key_value(name)
+    }
+
     pub(crate) fn job_config(&self, name: &str) -> Result<&JobConfig, Error> {
+        self.config().require_jobs()?;
         let jobs = &self.config().jobs;
         let known = || jobs.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         jobs.get(name).ok_or_else(|| {

@@ -9,8 +9,9 @@ use serde_json::value::{RawValue, to_raw_value};
 use tokio::time::timeout;
 
 use super::Client;
+use super::lock::this_process;
 use crate::error::{Error, ErrorKind};
-use crate::store::{Commit, Committed, Outputs};
+use crate::store::{Author, Change, Commit, Committed, HistoryWrite, Request};
 
 /// Within the life of a commit's receipt, so that "lost" can be believed.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -47,33 +48,55 @@ impl Client {
         state: BTreeMap<String, Box<RawValue>>,
         state_expiry: Option<Duration>,
     ) -> Result<(), Error> {
+        state.iter().try_for_each(|(key, value)| self.check_state(key, value))?;
+        let keys = Vec::from_iter(state.keys().cloned());
+        loop {
+            let changes = state.clone().into_iter();
+            let changes = changes.map(|(key, value)| (key, Change { value, expiry: state_expiry }));
+            if self.commit_state(self.lock_for_writing(&keys).await?, changes.collect()).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn check_state(&self, key: &str, value: &RawValue) -> Result<(), Error> {
         let bound = self.config().bounds.state;
-        if state.values().any(|value| value.get().len() > bound.0) {
+        if value.get().len() > bound.0 {
             return Err(Error::invalid(format!(
                 "the value is larger than bounds.state, which is {bound}"
             )));
         }
-        let commit = Commit {
-            state: &state,
-            state_expiry,
-            records: &[],
-            outputs: &Outputs::default(),
-            remember: Duration::ZERO,
-        };
-        loop {
-            let mut lease =
-                state.keys().fold(self.lock(), |lock, key| lock.write(key)).into_lease().await?;
-            let unknown = |_| {
-                Error::new(
-                    ErrorKind::Unavailable,
-                    "Redis stopped answering, so the change may or may not have been made",
-                )
+        self.check_key(key)
+    }
+
+    /// The granted request, and its token.
+    pub(super) async fn lock_for_writing(&self, keys: &[String]) -> Result<(Request, u64), Error> {
+        keys.iter().fold(self.lock(), |lock, key| lock.write(key)).into_lease().await
+    }
+
+    /// Returns false if the lease was lost, and nothing was written.
+    pub(super) async fn commit_state(
+        &self,
+        (lease, fence): (Request, u64),
+        state: BTreeMap<String, Change>,
+    ) -> Result<bool, Error> {
+        let mut commit = Commit { state, ..Commit::default() };
+        if let Some(keep @ 1..) = self.config().jobs.values().map(|job| job.history).max() {
+            let author = Author { job: "(client)", id: this_process(), fence };
+            let write = |(key, change): (&String, &Change)| {
+                HistoryWrite::new(key, &change.value, change.expiry, author, keep)
             };
-            if timeout(COMMIT_PATIENCE, lease.commit(&commit)).await.map_err(unknown)?
-                == Committed::Yes
-            {
-                return Ok(());
-            }
+            commit.history = commit.state.iter().map(write).map(HistoryWrite::if_kept).collect();
+        }
+        let unknown = |_| {
+            Error::new(
+                ErrorKind::Unavailable,
+                "Redis stopped answering, so the change may or may not have been made",
+            )
+        };
+        match timeout(COMMIT_PATIENCE, lease.commit(commit)).await.map_err(unknown)? {
+            Committed::Refused(error) => Err(error.into()),
+            committed => Ok(matches!(committed, Committed::Yes)),
         }
     }
 }

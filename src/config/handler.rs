@@ -4,9 +4,43 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Secret, SecretUrl, TlsConfig};
+
+#[derive(Clone, Serialize, JsonSchema)]
+#[serde(untagged)]
+pub(super) enum HandlerChoice {
+    Named(String),
+    Own(Box<HandlerConfig>),
+}
+
+// A derived one would say of any mistake in a table only that no variant matches.
+impl<'de> Deserialize<'de> for HandlerChoice {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = HandlerChoice;
+
+            fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                formatter.write_str("a table of keys, or the name of one of the `handlers`")
+            }
+
+            fn visit_str<E: de::Error>(self, name: &str) -> Result<HandlerChoice, E> {
+                Ok(HandlerChoice::Named(name.to_owned()))
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, keys: M) -> Result<HandlerChoice, M::Error> {
+                Deserialize::deserialize(MapAccessDeserializer::new(keys)).map(HandlerChoice::Own)
+            }
+        }
+
+        deserializer.deserialize_any(Either)
+    }
+}
 
 // One struct for all kinds, because variables cannot override the fields of a tagged enum.
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -31,6 +65,10 @@ pub(crate) struct HandlerConfig {
     pub input: Option<Input>,
     /// exec, http: the exit codes (by default, 65) or statuses (none) that mean "do not retry".
     pub reject_on: Option<Vec<u16>>,
+    /// exec, http: the exit codes or statuses that mean "run me later", at no attempt.
+    pub defer_on: Option<Vec<u16>>,
+    /// exec, http: those that mean "what I depend on is down": the job backs off, at no attempt.
+    pub unavailable_on: Option<Vec<u16>>,
     /// http: where to POST.
     pub url: Option<SecretUrl>,
     /// http: further request headers.

@@ -1,33 +1,57 @@
 //! One job's settings.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::compose::{BatchConfig, DebounceConfig};
+use super::expiry::StateExpiry;
+use super::former::FormerName;
+use super::handler::HandlerChoice;
 use super::values::List;
-use super::{HandlerConfig, LocksConfig, Period, Rate};
+use super::{HandlerConfig, HandlerKind, Input, LocksConfig, Period, Rate};
 use crate::job::Template;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct JobConfig {
-    /// The queue that its messages arrive on.
+    /// The queue that its messages arrive on. Required, here or in `defaults`.
+    #[serde(default)]
     pub queue: String,
     /// The message types that it takes. Without any, it takes what no other job of its queue does.
     #[serde(default, rename = "type")]
     pub types: List<String>,
     /// What makes two messages one job. By default, the message id and the body.
     pub id: Option<Template>,
+    /// The jobs that took its messages before a rename or a split. What they have done is a duplicate.
+    #[serde(default)]
+    pub formerly: List<FormerName>,
     /// The keys that it changes; it holds each alone.
     #[serde(default)]
     pub write: List<Template>,
     /// The keys that it only reads; it shares them with other readers.
     #[serde(default)]
     pub read: List<Template>,
+    /// A name from `databases`. The handler commits there, exactly once, with `leasehold.commit`.
+    pub database: Option<String>,
     #[serde(default)]
     pub locking: Locking,
+    #[serde(default)]
+    pub commit: CommitMode,
     pub limit: Option<LimitConfig>,
+    /// When it may start: RFC 3339 or Unix seconds. A message with no value runs now.
+    pub run_at: Option<Template>,
+    /// When it may no longer start: a time as for `run_at`, or a duration from when it was due.
+    pub expires: Option<Template>,
+    pub batch: Option<BatchConfig>,
+    pub debounce: Option<DebounceConfig>,
+    /// The job that is told when this one goes to the dead letters.
+    pub on_dead: Option<String>,
+    /// The exchanges that its replies may `publish` to.
+    #[serde(default)]
+    pub publish_to: List<String>,
     /// How many run at once in this replica. By default, as many as the pool allows.
     pub concurrency: Option<usize>,
     /// How long one attempt may run.
@@ -35,15 +59,24 @@ pub(crate) struct JobConfig {
     pub timeout: Period,
     #[serde(default)]
     pub retry: RetryConfig,
-    /// How long its id and result are kept once it is done: "1h" with keys or an `id`, otherwise "0s".
-    remember: Option<Period>,
+    /// How long its id and result are kept once it is done: "1h" with keys, an `id` or `debounce`, otherwise "0s".
+    pub(super) remember: Option<Period>,
     /// Replaces `locks.lease`.
-    lease: Option<Period>,
+    pub(super) lease: Option<Period>,
     /// Replaces `locks.max_wait`.
-    max_wait: Option<Period>,
+    pub(super) max_wait: Option<Period>,
     /// The state that it writes is deleted this long after the write. By default, never.
-    pub state_expiry: Option<Period>,
-    /// Left out for a handler that is written in Rust.
+    /// A table gives it by the keys' prefixes.
+    pub state_expiry: Option<StateExpiry>,
+    /// How many of the last changes are kept of each key that it writes. By default, none.
+    #[serde(default)]
+    #[schemars(range(max = 10_000))]
+    pub history: u32,
+    /// A name from `handlers`, or a handler of its own. Left out for one that is written in Rust.
+    #[serde(rename = "handler")]
+    pub(super) handler_choice: Option<HandlerChoice>,
+    /// The settings that `handler_choice` stands for.
+    #[serde(skip)]
     pub handler: Option<HandlerConfig>,
 }
 
@@ -52,23 +85,19 @@ fn default_timeout() -> Period {
 }
 
 impl JobConfig {
-    pub(super) fn complete(&mut self, locks: &LocksConfig) {
-        let remembered = self.has_keys() || self.id.is_some();
+    pub(super) fn complete(
+        &mut self,
+        locks: &LocksConfig,
+        named: &BTreeMap<String, HandlerConfig>,
+    ) {
+        self.handler = self.handler_choice.as_ref().and_then(|choice| match choice {
+            HandlerChoice::Named(name) => named.get(name).cloned(),
+            HandlerChoice::Own(handler) => Some(*handler.clone()),
+        });
+        let remembered = self.has_keys() || self.id.is_some() || self.debounce.is_some();
         self.remember.get_or_insert(Period::seconds(if remembered { 3600 } else { 0 }));
         self.lease.get_or_insert(locks.lease);
         self.max_wait.get_or_insert(locks.max_wait);
-    }
-
-    /// Takes over the keys that can change while jobs run.
-    pub(super) fn tune(&mut self, new: &Self) {
-        self.concurrency = new.concurrency;
-        self.timeout = new.timeout;
-        self.retry = new.retry;
-        self.limit = new.limit.clone();
-        self.lease = new.lease;
-        self.max_wait = new.max_wait;
-        self.remember = new.remember;
-        self.state_expiry = new.state_expiry;
     }
 
     pub fn remember(&self) -> Duration {
@@ -83,12 +112,36 @@ impl JobConfig {
         *self.max_wait.unwrap_or_default()
     }
 
+    /// The name of its handler, if that is one of the config's `handlers`.
+    pub fn handler_name(&self) -> Option<&str> {
+        match &self.handler_choice {
+            Some(HandlerChoice::Named(name)) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// Where the settings of the handler of this job, whose name is `job`, stand in the config.
+    pub fn handler_section(&self, job: &str) -> String {
+        self.handler_name()
+            .map_or_else(|| format!("jobs.{job}.handler"), |name| format!("handlers.{name}"))
+    }
+
     pub fn has_keys(&self) -> bool {
         !(self.write.is_empty() && self.read.is_empty())
     }
 
+    /// Whether its handler is given the payload, and not only the body's bytes.
+    pub fn is_given_payload(&self) -> bool {
+        self.handler.as_ref().is_none_or(|handler| {
+            handler.kind == HandlerKind::Process || handler.input == Some(Input::Job)
+        })
+    }
+
     pub fn needs_redis(&self) -> bool {
-        self.has_keys() || self.limit.is_some() || !self.remember().is_zero()
+        self.has_keys()
+            || self.limit.is_some()
+            || self.debounce.is_some()
+            || !self.remember().is_zero()
     }
 
     /// How many can run at once in a pool of this size.
@@ -105,6 +158,16 @@ pub(crate) enum Locking {
     #[default]
     Lease,
     Optimistic,
+}
+
+/// `each` commits every job by itself. With `grouped`, jobs that follow each other on a key in one
+/// replica run on state in memory and commit together; a handler can then see state that is never committed.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum CommitMode {
+    #[default]
+    Each,
+    Grouped,
 }
 
 /// A fleet-wide limit on the jobs that share a key.

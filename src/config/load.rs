@@ -4,8 +4,9 @@ use std::path::Path;
 
 use config::{Environment, File, FileFormat, Value, ValueKind};
 
-use super::Config;
 use super::secret::read_file;
+use super::spelling::{AsSpelled, is_in_a_table_of_text};
+use super::{Config, advice, defaults};
 
 /// A config that cannot be used. The message names the key and the fix, and holds no secret.
 #[derive(Debug, thiserror::Error)]
@@ -50,22 +51,28 @@ impl Config {
 
     pub(super) fn parse(text: &str, format: FileFormat) -> Result<Self, ConfigError> {
         let mut given = config::Config::builder()
-            .add_source(File::from_str(text.trim_start_matches('\u{feff}'), format))
+            .add_source(File::from_str(text.trim_start_matches('\u{feff}'), AsSpelled(format)))
             .add_source(Environment::with_prefix("LEASEHOLD").separator("__"))
             .build()
-            .map_err(explain)?
+            .map_err(|error| explain_syntax(error, text, format))?
             .cache;
-        tidy(&mut given, "")?;
-        let mut config: Self = given.clone().try_deserialize().map_err(explain)?;
-        config.given = given.try_deserialize().map_err(explain)?;
+        let mut blank = Vec::new();
+        tidy(&mut given, "", &mut blank)?;
+        // First as it is written, so that a mistake is reported where it stands.
+        let written: Self = given.clone().try_deserialize().map_err(explain_value)?;
+        written.validate_defaults()?;
+        defaults::apply(&mut given);
+        let mut config: Self = given.clone().try_deserialize().map_err(explain_value)?;
+        config.given = given.try_deserialize().map_err(explain_value)?;
+        config.blank = blank;
         config.complete();
         config.validate()?;
         Ok(config)
     }
 }
 
-/// Drops the keys that YAML left without a value, and refuses what would be read as something else.
-fn tidy(value: &mut Value, key: &str) -> Result<(), ConfigError> {
+/// Moves the keys that YAML left without a value to `blank`, and refuses what would be misread.
+fn tidy(value: &mut Value, key: &str, blank: &mut Vec<String>) -> Result<(), ConfigError> {
     const COUNTS: [&str; 8] = [
         "concurrency",
         "attempts",
@@ -79,11 +86,17 @@ fn tidy(value: &mut Value, key: &str) -> Result<(), ConfigError> {
     let name = key.rsplit('.').next().unwrap_or_default();
     match &mut value.kind {
         ValueKind::Table(table) => {
+            for (name, value) in table.iter_mut() {
+                tidy(value, format!("{key}.{name}").trim_start_matches('.'), blank)?;
+            }
             table.retain(|_, value| value.kind != ValueKind::Nil);
-            table.iter_mut().try_for_each(|(name, value)| {
-                tidy(value, format!("{key}.{name}").trim_start_matches('.'))
-            })
+            Ok(())
         }
+        ValueKind::Nil => {
+            blank.push(key.to_owned());
+            Ok(())
+        }
+        _ if is_in_a_table_of_text(key) => Ok(()),
         ValueKind::Float(number) if COUNTS.contains(&name) && number.fract() != 0.0 => {
             Err(ConfigError::at(key, "must be a whole number"))
         }
@@ -96,6 +109,32 @@ fn tidy(value: &mut Value, key: &str) -> Result<(), ConfigError> {
         }
         _ => Ok(()),
     }
+}
+
+/// Adds the likely cause, where the parser's own message would not lead to it.
+fn explain_syntax(error: config::ConfigError, text: &str, format: FileFormat) -> ConfigError {
+    let error = explain(error);
+    let line_with = |is_it: fn(&str) -> bool| text.lines().position(is_it).map(|index| index + 1);
+    let is_yaml = format == FileFormat::Yaml;
+    let fix = if let Some(line) = line_with(|line| line.contains('\u{a0}')) {
+        // Text that was copied from a web page has these, and no editor shows them.
+        format!("line {line} has a no-break space, so type that space again")
+    } else if let Some(line) = line_with(|line| line.starts_with("```")) {
+        format!("remove line {line} and its twin, which are Markdown")
+    } else if is_yaml && line_with(|line| line.starts_with('[')).is_some() {
+        "if this is TOML, the file's name must end in .toml".to_owned()
+    } else if !is_yaml && line_with(|line| line.trim_end() == "jobs:").is_some() {
+        "if this is YAML, the file's name must end in .yaml".to_owned()
+    } else if is_yaml && error.0.contains("while parsing a flow") && text.contains("${") {
+        "between brackets or braces, put a template in quotes".to_owned()
+    } else {
+        return error;
+    };
+    ConfigError(format!("{error}; {fix}"))
+}
+
+fn explain_value(error: config::ConfigError) -> ConfigError {
+    ConfigError(advice::add(explain(error).0, &Config::schema_as_json()))
 }
 
 /// Words the library's error for people, leaving out the text that it quotes: that may be a password.

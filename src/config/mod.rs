@@ -1,14 +1,26 @@
 //! The config: its schema, how it is loaded, and what makes it valid.
 
+mod advice;
+mod compose;
+mod database;
+mod defaults;
+mod expiry;
+mod former;
 mod handler;
 mod job;
+mod live;
 mod load;
 mod queue;
 mod reload;
+mod schedule;
 mod secret;
 mod servers;
+mod spelling;
+mod time;
 mod validate;
+mod validate_compose;
 mod values;
+mod warnings;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,12 +29,17 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use compose::DebounceConfig;
+pub(crate) use database::DatabaseConfig;
+pub(crate) use expiry::KeyExpiry;
 pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
-pub(crate) use job::{JobConfig, Locking, RetryConfig};
+pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};
 pub use load::ConfigError;
-pub(crate) use queue::{Prefetch, QueueConfig, QueueKind};
+pub(crate) use queue::{AfterDead, ORDER_SUFFIXES, Prefetch, QueueConfig, QueueKind};
+pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
 pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig};
+pub(crate) use time::{Expiry, parse_expiry, parse_time};
 pub(crate) use validate::LEASE;
 pub(crate) use values::{Period, Rate, Size};
 
@@ -36,6 +53,8 @@ pub struct Config {
     pub(crate) amqp: AmqpConfig,
     /// Without it, Redis is used (at its default address) only if a job needs it.
     pub(crate) redis: Option<RedisConfig>,
+    /// PostgreSQL databases by name, for the jobs that commit in one.
+    pub(crate) databases: BTreeMap<String, DatabaseConfig>,
     pub(crate) admin: AdminConfig,
     pub(crate) console: ConsoleConfig,
     pub(crate) log: LogConfig,
@@ -45,14 +64,24 @@ pub struct Config {
     pub(crate) bounds: Bounds,
     /// Settings by queue name. A queue that a job names needs no entry.
     pub(crate) queues: BTreeMap<String, QueueConfig>,
+    /// Handlers by name. The jobs that name a `process` handler share its children.
+    handlers: BTreeMap<String, HandlerConfig>,
+    /// Any keys of a job, for every job that does not give them itself.
+    #[serde(skip_serializing)]
+    defaults: Option<JobConfig>,
     /// Settings by job name.
     pub(crate) jobs: BTreeMap<String, JobConfig>,
+    /// Jobs that the fleet enqueues by the clock, by name.
+    pub(crate) schedules: BTreeMap<String, ScheduleConfig>,
     /// The file that this was loaded from.
     #[serde(skip)]
     pub(crate) path: Option<PathBuf>,
     /// The keys as they were given, secrets included; a reload compares them.
     #[serde(skip)]
     given: serde_json::Value,
+    /// The keys that YAML left without a value.
+    #[serde(skip)]
+    blank: Vec<String>,
 }
 
 impl Default for Config {
@@ -61,6 +90,7 @@ impl Default for Config {
             namespace: "leasehold".to_owned(),
             amqp: AmqpConfig::default(),
             redis: None,
+            databases: BTreeMap::new(),
             admin: AdminConfig::default(),
             console: ConsoleConfig::default(),
             log: LogConfig::default(),
@@ -69,9 +99,13 @@ impl Default for Config {
             shutdown: ShutdownConfig::default(),
             bounds: Bounds::default(),
             queues: BTreeMap::new(),
+            handlers: BTreeMap::new(),
+            defaults: None,
             jobs: BTreeMap::new(),
+            schedules: BTreeMap::new(),
             path: None,
             given: serde_json::Value::Null,
+            blank: Vec::new(),
         }
     }
 }
@@ -88,23 +122,80 @@ impl Config {
         self.jobs.iter().filter(move |(_, job)| job.queue == queue)
     }
 
+    /// The job of this name; or else the one job that has it as a former name.
+    pub(crate) fn job_called(&self, name: &str) -> Option<(&String, &JobConfig)> {
+        self.jobs.get_key_value(name).or_else(|| {
+            let was_called = |job: &JobConfig| job.formerly.iter().any(|former| former.job == name);
+            let mut renamed = self.jobs.iter().filter(|(_, job)| was_called(job));
+            renamed.next().filter(|_| renamed.next().is_none())
+        })
+    }
+
+    /// The queues and names under which a job may be stored: its own, and then its former ones. A job
+    /// that it was split from is left out, as that has ids of its own.
+    pub(crate) fn names_of<'a>(&'a self, name: &'a str) -> Vec<(&'a str, &'a str)> {
+        let Some(job) = self.jobs.get(name) else { return Vec::new() };
+        let former = (job.formerly.iter())
+            .filter(|former| former.job == name || !self.jobs.contains_key(&former.job))
+            .map(|former| (former.queue_of(&job.queue), former.job.as_str()));
+        [(job.queue.as_str(), name)].into_iter().chain(former).collect()
+    }
+
+    /// Where a job that was stored with this queue is taken from now. It has moved only if `formerly`
+    /// says so: otherwise our config may be the older one.
+    pub(crate) fn present_queue<'a>(&'a self, queue: &'a str, name: &'a str) -> &'a str {
+        let has_moved =
+            |(called, _): &(&'a String, _)| self.names_of(called).contains(&(queue, name));
+        self.job_called(name).filter(has_moved).map_or(queue, |(_, job)| &job.queue)
+    }
+
+    /// A config with no job is valid, as it serves the commands for locks and state.
+    pub(crate) fn require_jobs(&self) -> Result<(), ConfigError> {
+        if !self.jobs.is_empty() {
+            return Ok(());
+        }
+        let file = self.path.as_deref().unwrap_or("the config".as_ref());
+        let is_yaml = file.extension().is_some_and(|ending| !ending.eq_ignore_ascii_case("toml"));
+        let example = if is_yaml {
+            "jobs:\n  hello:\n    queue: greetings\n    handler: {kind: exec, command: [cat]}"
+        } else {
+            "[jobs.hello]\nqueue = \"greetings\"\nhandler = { kind = \"exec\", command = [\"cat\"] }"
+        };
+        let fix = format!("there is none in {}; add one, as in:\n\n{example}", file.display());
+        Err(ConfigError::at("jobs", fix))
+    }
+
     /// The queues that jobs are taken from.
     pub(crate) fn work_queues(&self) -> impl Iterator<Item = (&String, &QueueConfig)> {
         self.queues.iter().filter(|(queue, _)| self.jobs_of(queue).next().is_some())
     }
 
+    /// The databases that jobs commit in.
+    pub(crate) fn used_databases(&self) -> impl Iterator<Item = (&String, &DatabaseConfig)> {
+        let is_used = |name| self.jobs.values().any(|job| job.database.as_ref() == Some(name));
+        self.databases.iter().filter(move |(name, _)| is_used(name))
+    }
+
     pub(crate) fn schema() -> String {
+        format!("{:#}", Self::schema_as_json())
+    }
+
+    fn schema_as_json() -> serde_json::Value {
         let settings = schemars::generate::SchemaSettings::draft07();
-        format!("{:#}", settings.into_generator().into_root_schema_for::<Self>().as_value())
+        let mut schema = settings.into_generator().into_root_schema_for::<Self>();
+        schema.insert("x-live-keys".to_owned(), live::names().into());
+        schema.to_value()
     }
 
     /// Fills in the defaults that depend on other keys.
     fn complete(&mut self) {
         for job in self.jobs.values_mut() {
-            job.complete(&self.locks);
+            job.complete(&self.locks, &self.handlers);
             self.queues.entry(job.queue.clone()).or_default();
         }
-        if self.jobs.values().any(JobConfig::needs_redis) {
+        let has_order = self.queues.values().any(|queue| queue.ordered);
+        if has_order || !self.schedules.is_empty() || self.jobs.values().any(JobConfig::needs_redis)
+        {
             self.redis.get_or_insert_default();
         }
     }
@@ -150,11 +241,13 @@ pub(crate) struct LogConfig {
     /// The least severe lines to write: error, warn, info or debug.
     pub level: LogLevel,
     pub format: LogFormat,
+    /// Write a line for each delivery that is settled, with its id, keys, outcome and times.
+    pub jobs: bool,
 }
 
 impl Default for LogConfig {
     fn default() -> Self {
-        Self { level: LogLevel::Info, format: LogFormat::Auto }
+        Self { level: LogLevel::Info, format: LogFormat::Auto, jobs: false }
     }
 }
 
@@ -239,6 +332,13 @@ pub(crate) struct Bounds {
     pub key_length: Size,
 }
 
+impl Bounds {
+    /// The most state that all the keys of one job may have. Redis serves nobody else while it is read.
+    pub fn job_state(&self) -> Size {
+        self.state.max(Size(64 << 20))
+    }
+}
+
 impl Default for Bounds {
     fn default() -> Self {
         const MIB: usize = 1 << 20;
@@ -253,5 +353,7 @@ impl Default for Bounds {
     }
 }
 
+#[cfg(test)]
+mod fuzz;
 #[cfg(test)]
 mod tests;

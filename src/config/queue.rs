@@ -17,6 +17,14 @@ pub(crate) struct QueueConfig {
     pub prefetch: Prefetch,
     /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
     pub type_from: List<Template>,
+    /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
+    pub answer: bool,
+    /// Whether jobs that conflict on a key run and commit in the order of the queue, on all replicas.
+    pub ordered: bool,
+    /// In an ordered queue: whether the jobs behind a dead letter wait for it.
+    pub after_dead: AfterDead,
+    /// Whether to declare it if it is missing. If not, its jobs wait until something else does.
+    pub declare: bool,
     /// The kind to declare, if the queue is missing.
     pub kind: QueueKind,
     /// Exchanges to bind the queue to. They must exist.
@@ -25,11 +33,18 @@ pub(crate) struct QueueConfig {
     pub arguments: BTreeMap<String, serde_json::Value>,
 }
 
+/// An ordered queue `Q` adds the queues `Q.SUFFIX`. The first holds the jobs that have their turn.
+pub(crate) const ORDER_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
+
 impl Default for QueueConfig {
     fn default() -> Self {
         Self {
             prefetch: Prefetch::default(),
             type_from: List("${properties.type}".parse().into_iter().collect()),
+            answer: true,
+            ordered: false,
+            after_dead: AfterDead::default(),
+            declare: true,
             kind: QueueKind::default(),
             bindings: Vec::new(),
             arguments: BTreeMap::new(),
@@ -43,6 +58,14 @@ pub(crate) enum QueueKind {
     #[default]
     Quorum,
     Classic,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum AfterDead {
+    #[default]
+    Halt,
+    Continue,
 }
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]

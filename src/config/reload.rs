@@ -4,11 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::Config;
-
-/// The keys of a job that apply while the daemon runs.
-const LIVE_JOB_KEYS: [&str; 8] =
-    ["concurrency", "timeout", "retry", "limit", "lease", "max_wait", "remember", "state_expiry"];
+use super::{Config, live};
 
 /// A running daemon's config after its file has changed.
 pub(crate) struct Reloaded {
@@ -21,11 +17,12 @@ impl Config {
     /// This config with the live keys of `new`.
     pub(crate) fn reloaded(&self, new: &Self) -> Reloaded {
         let mut config = self.clone();
-        (config.log.level, config.pool, config.locks) =
-            (new.log.level, new.pool.clone(), new.locks.clone());
+        config.tune(new);
         // A daemon that started without Redis cannot take up a limit or a record.
         let tunable = |name: &str| {
-            let job = new.jobs.get(name).filter(|_| self.jobs.contains_key(name));
+            // Nor were the keys of a job that has lost its database checked against the rules for one.
+            let (old, job) = (self.jobs.get(name)?, new.jobs.get(name));
+            let job = job.filter(|job| old.database.is_none() || job.database.is_some());
             job.filter(|job| self.redis.is_some() || !job.needs_redis())
         };
         for (name, job) in &mut config.jobs {
@@ -37,9 +34,12 @@ impl Config {
         let (mut applied, mut need_restart) = (Vec::new(), Vec::new());
         for path in differences(&self.given, &new.given) {
             let live = match path.as_slice() {
-                ["log", "level"] | ["pool" | "locks", ..] => true,
-                ["jobs", name, key, ..] => LIVE_JOB_KEYS.contains(key) && tunable(name).is_some(),
-                _ => false,
+                ["jobs", name, key @ ..] => {
+                    live::is_among(key, live::OF_JOB) && tunable(name).is_some()
+                }
+                // An empty section that comes or goes changes nothing.
+                [section] => live::OF_DAEMON.iter().any(|key| key.starts_with(&[section])),
+                key => live::is_among(key, live::OF_DAEMON),
             };
             if live {
                 let value = path.iter().fold(&new.given, |value, name| &value[name]).clone();
@@ -58,7 +58,9 @@ fn differences<'a>(old: &'a Value, new: &'a Value) -> Vec<Vec<&'a str>> {
         .filter_map(Value::as_object)
         .flat_map(|table| table.keys())
         .collect();
-    if names.is_empty() {
+    // A value that has become a table, or the reverse, differs as a whole.
+    let is_table = |value: &Value| value.is_object() || value.is_null();
+    if names.is_empty() || !(is_table(old) && is_table(new)) {
         return if old == new { Vec::new() } else { vec![Vec::new()] };
     }
     let below = |name: &'a String| {

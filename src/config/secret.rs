@@ -10,6 +10,9 @@ use url::Url;
 use super::values::written_as_text;
 
 const MASK: &str = "***";
+/// The parameters that the AMQP client reads from a URL. None is a secret.
+pub(super) const AMQP_PARAMETERS: [&str; 5] =
+    ["heartbeat", "connection_timeout", "frame_max", "channel_max", "auth_mechanism"];
 
 written_as_text!(Secret, ["string", "number", "boolean"]);
 written_as_text!(SecretUrl, "string");
@@ -61,7 +64,7 @@ impl fmt::Display for Secret {
     }
 }
 
-/// A URL that shows without its password and its query, which may hold a token.
+/// A URL that shows without the parts in which people put a password or a token.
 #[derive(Clone)]
 pub(crate) struct SecretUrl(Url);
 
@@ -122,9 +125,26 @@ impl fmt::Display for SecretUrl {
         let mut url = self.0.clone();
         if url.password().is_some() {
             url.set_password(Some(MASK)).map_err(|()| fmt::Error)?;
+        } else if !url.username().is_empty() {
+            // Many clients take a lone name for the password.
+            url.set_username(MASK).map_err(|()| fmt::Error)?;
         }
-        if url.query().is_some() && !url.scheme().starts_with("amqp") {
-            url.set_query(Some(MASK));
+        if let Some(query) = self.0.query() {
+            let is_public = |pair: &str| {
+                let (name, value) = pair.split_once('=').unwrap_or_default();
+                let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+                let is = |scheme| url.scheme().starts_with(scheme);
+                is_plain
+                    && (is("amqp") && AMQP_PARAMETERS.contains(&name)
+                        || is("postgres") && name == "sslmode")
+            };
+            let shown = query.split('&').map(|pair| if is_public(pair) { pair } else { MASK });
+            let mut shown: Vec<_> = shown.collect();
+            shown.dedup();
+            url.set_query(Some(&shown.join("&")));
+        }
+        if url.fragment().is_some() {
+            url.set_fragment(Some(MASK));
         }
         url.fmt(formatter)
     }

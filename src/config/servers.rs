@@ -21,6 +21,9 @@ pub(crate) struct AmqpConfig {
     pub tls: TlsConfig,
     /// The broker's `consumer_timeout`: how long it lets a delivery go without an ack.
     pub ack_timeout: Period,
+    /// The broker's management API, as http(s)://host:15672, which shows its policies. Unless this
+    /// URL has a login, that of `url` is used.
+    pub management_url: Option<SecretUrl>,
 }
 
 impl Default for AmqpConfig {
@@ -31,6 +34,7 @@ impl Default for AmqpConfig {
             password_file: None,
             tls: TlsConfig::default(),
             ack_timeout: Period::seconds(30 * 60),
+            management_url: None,
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Config;
 
-fn project_file(name: &str) -> String {
+pub(super) fn project_file(name: &str) -> String {
     std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
@@ -48,7 +48,10 @@ fn the_reference_shows_the_real_defaults() {
 #[test]
 fn the_reference_shows_every_key() {
     let mut shown = BTreeSet::new();
-    collect_names(&Config::from_toml(&every_key()).unwrap().given, &mut shown);
+    Config::from_toml(&every_key()).unwrap();
+    let file = config::File::from_str(&every_key(), FileFormat::Toml);
+    let written = config::Config::builder().add_source(file).build().unwrap();
+    collect_names(&written.try_deserialize().unwrap(), &mut shown);
     let schema: Value = serde_json::from_str(&Config::schema()).unwrap();
     let sections = schema["definitions"].as_object().unwrap().values().chain([&schema]);
     let keys: BTreeSet<String> = sections
@@ -85,14 +88,92 @@ fn what_could_be_misread_is_refused() {
     for (text, expected) in [
         ("pool.concurrency = 2.5", "pool.concurrency: must be a whole number"),
         ("amqp.password = 007", "leading zero"),
+        ("[pool]\nconcurrency =\u{a0}2", "line 2 has a no-break space"),
+        ("```toml\nnamespace = 'a'\n```", "remove line 1"),
+        ("jobs:\n  j: {}", "must end in .yaml"),
         ("amqp.password = 7", "amqp.password: must be text"),
         ("locks.lease = 10", "locks.lease: \"10\" is not a duration"),
+        ("locks.lease = '18446744073709551615s 1000000000ns'", "longer than ten years"),
+        ("jobs.j.limit.rate = '1/.5s'", "is not a rate"),
         ("pool.concurency = 1", "did you mean `concurrency`"),
         ("amqp.url = 'amqp://user:12/34@host'", "percent-encode"),
     ] {
         let error = Config::from_toml(text).unwrap_err().to_string();
         assert!(error.contains(expected), "{text}: {error}");
     }
+}
+
+#[test]
+fn yaml_that_cannot_be_parsed_is_told_its_likely_cause() {
+    for (text, expected) in [
+        ("[jobs.j]\nqueue = 'q'", "must end in .toml"),
+        ("jobs:\n  j:\n    write: [a:${payload.a}]", "put a template in quotes"),
+    ] {
+        let error = Config::parse(text, FileFormat::Yaml).unwrap_err().to_string();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn unquoted_text_reaches_a_child_as_it_is_spelled() {
+    let yaml = "pool.concurrency: 0x10\njobs:\n  env:\n    queue: q\n    type: 007\n    concurrency: 8.0\n    handler:\n      kind: exec\n      env: {PIN: &pin 041496, keys: 1.50, token: 5, ON: True}\n      command: [run, 3.10, *pin, 1e3, 0x1F, +1, 123456789012345678901234567890]";
+    let toml = "jobs.env = { queue = 'q', handler = { kind = 'exec', command = ['run', 3.10, 1_000, 0o17, 1979-05-27 07:32:00Z] } }";
+    let command = |config: &Config| config.jobs["env"].handler.as_ref().unwrap().command.join(" ");
+
+    let config = Config::parse(yaml, FileFormat::Yaml).unwrap();
+    assert_eq!(command(&config), "run 3.10 041496 1e3 0x1F +1 123456789012345678901234567890");
+    let job = &config.jobs["env"];
+    let env = job.handler.as_ref().unwrap().env.values().map(|value| value.expose());
+    assert_eq!(env.collect::<Vec<_>>(), ["True", "041496", "1.50", "5"]);
+    assert_eq!((&*job.types[0], job.concurrency, config.pool.concurrency), ("007", Some(8), 16));
+    let config = Config::from_toml(toml).unwrap();
+    assert_eq!(command(&config), "run 3.10 1_000 0o17 1979-05-27 07:32:00Z");
+}
+
+#[test]
+fn an_unquoted_name_that_would_change_is_refused() {
+    for (yaml, expected) in [
+        ("namespace: 1.10", "namespace: 1.10 would be read as 1.1"),
+        ("jobs: {j: {queue: 007}}", "jobs.j.queue: 007 would be read as 7"),
+        ("jobs: {007: {queue: q}}", "jobs.7: this name"),
+    ] {
+        let error = Config::parse(yaml, FileFormat::Yaml).unwrap_err().to_string();
+        assert!(error.contains(expected) && error.contains("in quotes"), "{yaml}: {error}");
+    }
+}
+
+#[test]
+fn each_ignored_part_of_a_url_is_warned_of_and_none_is_printed() {
+    for (text, expected) in [
+        ("redis.url = 'redis://s3cret@host'", "redis://:PASSWORD@host"),
+        ("redis.url = 'redis://host/2?db=3'", "db is ignored; database 2 is used"),
+        ("redis.url = 'redis://host?s3cret'", "*** is ignored"),
+        ("redis.url = 'rediss://host/#s3cret'", "from # on is ignored"),
+        ("redis.url = 'rediss://host?ssl_ca_certs=s3cret'", "redis.tls"),
+        ("redis.sentinel = { name = 'm', url = 'redis://h?password=s3cret' }", "sentinel.password"),
+        ("amqp.url = 'amqp://host/?heartbeat=5&password=s3cret'", "set amqp.password"),
+        (
+            "amqp.url = ['amqp://a?retry_delay=1', 'amqp://b?retry_delay=1']",
+            "retry_delay is ignored",
+        ),
+    ] {
+        let warnings = Config::from_toml(text).unwrap().warnings();
+        assert!(warnings.len() == 1 && warnings[0].contains(expected), "{text}: {warnings:?}");
+        assert!(!format!("{warnings:?} {}", printed(text)).contains("s3cret"), "{text}");
+    }
+    let sound = "amqp.url = 'amqp://a:b@host?heartbeat=5'\nredis = { url = 'redis://app@host/3', password = 'p' }";
+    assert_eq!(Config::from_toml(sound).unwrap().warnings(), [""; 0]);
+    assert_eq!(printed(sound)["amqp"]["url"][0], "amqp://a:***@host?heartbeat=5");
+}
+
+#[test]
+fn a_value_that_a_template_engine_left_blank_is_warned_of() {
+    let yaml = "namespace:\nredis:\njobs:\n  j:\n    queue: q\n    write:\n";
+    let mut warnings = Config::parse(yaml, FileFormat::Yaml).unwrap().warnings();
+    warnings.sort();
+    let keys: Vec<_> =
+        warnings.iter().filter_map(|line| line.split_once(": has no value")).collect();
+    assert!(matches!(keys[..], [("jobs.j.write", _), ("namespace", _)]), "{warnings:?}");
 }
 
 #[test]

@@ -5,13 +5,15 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::handler::HandlerChoice;
 use super::{
-    Config, ConfigError, HandlerConfig, HandlerKind, Input, JobConfig, Period, QueueConfig,
-    SecretUrl, Size, TlsConfig,
+    CommitMode, Config, ConfigError, DatabaseConfig, Expiry, HandlerConfig, HandlerKind, Input,
+    JobConfig, Locking, LocksConfig, ORDER_SUFFIXES, Period, QueueConfig, SecretUrl, Size,
+    TlsConfig, parse_expiry, parse_time,
 };
-use crate::job::MAX_DELAY;
+use crate::job::{MAX_DELAY, Template};
 
-type Checked = Result<(), ConfigError>;
+pub(super) type Checked = Result<(), ConfigError>;
 
 const CONCURRENCY: RangeInclusive<usize> = 1..=30_000;
 pub(crate) const LEASE: RangeInclusive<Period> =
@@ -22,13 +24,16 @@ const SOME_TIME: RangeInclusive<Period> = Period(Duration::from_millis(1))..=Per
 const SOME_BYTES: RangeInclusive<Size> = Size(16)..=Size(512 << 20);
 /// AMQP allows 255 bytes; this leaves room for the names derived from a queue's.
 const QUEUE_NAME: usize = 230;
+/// Each is one more record to look for and to write, for every job.
+const MOST_FORMER_NAMES: usize = 16;
 const SHORT_STRING: usize = 255;
+const ONE_VALUE: &str = "cannot have a wildcard; name one value, as in \"${payload.items[0]}\"";
 
-fn require(holds: bool, key: impl Display, problem: impl Display) -> Checked {
+pub(super) fn require(holds: bool, key: impl Display, problem: impl Display) -> Checked {
     if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
 }
 
-fn within<T: PartialOrd + Display>(
+pub(super) fn within<T: PartialOrd + Display>(
     key: impl Display,
     value: impl Into<Option<T>>,
     range: RangeInclusive<T>,
@@ -42,7 +47,7 @@ fn within<T: PartialOrd + Display>(
 }
 
 /// Names stand in Redis keys, metric labels and headers.
-fn plain_name(key: impl Display, name: &str) -> Checked {
+pub(super) fn plain_name(key: impl Display, name: &str) -> Checked {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
     let problem = "the name must be 1 to 200 letters, digits and _ - . : /";
     require(plain && (1..=200).contains(&name.len()), key, problem)
@@ -55,7 +60,7 @@ fn amqp_name(key: impl Display, name: &str, longest: usize) -> Checked {
 
 fn server(section: &str, urls: &[SecretUrl], scheme: &str, tls: &TlsConfig) -> Checked {
     let (key, secure) = (format!("{section}.url"), format!("{scheme}s"));
-    require(!urls.is_empty(), &key, "give at least one URL")?;
+    require(!urls.is_empty(), &key, format!("is missing; give one, as in \"{scheme}://host\""))?;
     for url in urls {
         let given = url.expose().scheme();
         require(
@@ -70,8 +75,12 @@ fn server(section: &str, urls: &[SecretUrl], scheme: &str, tls: &TlsConfig) -> C
             format!("must start with {secure}://, or {section}.tls has no effect"),
         )?;
     }
-    let paired = tls.cert_file.is_some() == tls.key_file.is_some();
-    require(paired, format!("{section}.tls"), "give both cert_file and key_file, or neither")
+    paired(section, tls)
+}
+
+fn paired(section: &str, tls: &TlsConfig) -> Checked {
+    let is_paired = tls.cert_file.is_some() == tls.key_file.is_some();
+    require(is_paired, format!("{section}.tls"), "give both cert_file and key_file, or neither")
 }
 
 impl Config {
@@ -104,10 +113,28 @@ impl Config {
             "beyond loopback the console needs console.token or console.token_file",
         )?;
         let empty = console.token.as_ref().is_some_and(|token| token.expose().is_empty());
-        require(!empty, "console.token", "cannot be empty")?;
+        require(
+            !empty,
+            "console.token",
+            "cannot be empty; give a long random text, or remove the key",
+        )?;
 
+        for (name, handler) in &self.handlers {
+            let section = format!("handlers.{name}");
+            plain_name(&section, name).and_then(|()| validate_handler(&section, handler))?;
+        }
+        self.databases.iter().try_for_each(|(name, database)| validate_database(name, database))?;
         self.jobs.iter().try_for_each(|(name, job)| validate_job(name, job))?;
+        self.jobs.iter().try_for_each(|(name, job)| self.validate_use_of_database(name, job))?;
+        self.validate_composition()?;
         self.queues.iter().try_for_each(|(name, queue)| self.validate_queue(name, queue))
+    }
+
+    pub(super) fn validate_defaults(mut self) -> Checked {
+        let Some(defaults) = &mut self.defaults else { return Ok(()) };
+        // The real `locks` are checked under their own name.
+        defaults.complete(&LocksConfig::default(), &self.handlers);
+        validate_settings("defaults", defaults)
     }
 
     fn validate_servers(&self) -> Checked {
@@ -117,6 +144,12 @@ impl Config {
         for url in amqp.url.iter() {
             amqp_name("amqp.url", &url.path(), SHORT_STRING)?;
         }
+        let is_http = |url: &SecretUrl| matches!(url.expose().scheme(), "http" | "https");
+        require(
+            amqp.management_url.iter().all(is_http),
+            "amqp.management_url",
+            "must start with http:// or https://",
+        )?;
         let Some(redis) = &self.redis else { return Ok(()) };
         server("redis", &redis.url, "redis", &redis.tls)?;
         let numbered = redis
@@ -130,9 +163,56 @@ impl Config {
         })
     }
 
+    fn validate_use_of_database(&self, name: &str, job: &JobConfig) -> Checked {
+        let Some(database) = &job.database else { return Ok(()) };
+        // The text is not repeated: it may be a URL, with a password in it.
+        let rules = [
+            (
+                self.databases.contains_key(database),
+                "database",
+                "must be the NAME of a [databases.NAME] section, and no section has this name",
+            ),
+            (
+                job.id.is_some(),
+                "id",
+                "is missing, and a job with a database commits once for each id; take it from the message, as in \"${payload.id}\" or \"${properties.message_id}\"",
+            ),
+            (
+                job.id.as_ref().is_none_or(|id| !id.to_string().contains(".retries")),
+                "id",
+                "counts a task's retries, so each try of one task could commit in the database; use the task's id alone",
+            ),
+            (
+                !job.remember().is_zero(),
+                "remember",
+                "must be more than 0s, as a job with a database commits once only while it is remembered",
+            ),
+            (
+                job.locking == Locking::Lease,
+                "locking",
+                "optimistic jobs run side by side, so in a database each would void the other's claim; remove `locking`",
+            ),
+            (
+                job.commit == CommitMode::Each,
+                "commit",
+                "a job with a database commits in a transaction of its own, so it cannot be grouped; remove `commit`",
+            ),
+        ];
+        rules.into_iter().try_for_each(|(holds, field, problem)| {
+            require(holds, format_args!("jobs.{name}.{field}"), problem)
+        })
+    }
+
     fn validate_queue(&self, name: &str, queue: &QueueConfig) -> Checked {
         let key = format!("queues.{name}");
         amqp_name(&key, name, QUEUE_NAME)?;
+        if queue.ordered {
+            amqp_name(&key, name, QUEUE_NAME - ".ordered".len())?;
+            for own in ORDER_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
+                let problem = format!("it needs the name {own:?}, which another queue has");
+                require(!self.queues.contains_key(&own), format!("{key}.ordered"), problem)?;
+            }
+        }
         for binding in &queue.bindings {
             require(!binding.exchange.is_empty(), format!("{key}.bindings"), "name an exchange")?;
             amqp_name(format!("{key}.bindings"), &binding.exchange, SHORT_STRING)?;
@@ -174,22 +254,67 @@ impl Config {
     }
 }
 
+fn validate_database(name: &str, database: &DatabaseConfig) -> Checked {
+    let (section, tls) = (format!("databases.{name}"), &database.tls);
+    let key = format!("{section}.url");
+    plain_name(&section, name)?;
+    let is_postgres = matches!(database.url.expose().scheme(), "postgres" | "postgresql");
+    require(is_postgres, &key, "must start with postgres:// or postgresql://")?;
+    let is_certain =
+        |mode: &str| ["disable", "require", "verify-ca", "verify-full"].contains(&mode);
+    require(
+        database.ssl_mode().is_none_or(|mode| is_certain(&mode)),
+        &key,
+        "TLS is either on or off; write sslmode=verify-full or sslmode=disable",
+    )?;
+    require(
+        database.has_tls() || *tls == TlsConfig::default(),
+        &key,
+        format!("has sslmode=disable, so {section}.tls has no effect"),
+    )?;
+    paired(&section, tls)
+}
+
 fn validate_job(name: &str, job: &JobConfig) -> Checked {
     let key = |field: &str| format!("jobs.{name}.{field}");
     plain_name(format!("jobs.{name}"), name)?;
-    require(!job.queue.is_empty(), key("queue"), "name a queue")?;
+    require(
+        !job.queue.is_empty(),
+        key("queue"),
+        "is missing; name a queue, here or in `defaults`",
+    )?;
+    let is_idle =
+        job.limit.as_ref().is_some_and(|limit| limit.running.is_none() && limit.rate.is_none());
+    require(!is_idle, key("limit"), "give `running`, `rate` or both")?;
+    let is_few = job.formerly.len() <= MOST_FORMER_NAMES;
+    require(is_few, key("formerly"), format!("give at most {MOST_FORMER_NAMES} names"))?;
+    for former in job.formerly.iter() {
+        plain_name(key("formerly"), &former.job)?;
+        let is_own = former.job == name && former.queue_of(&job.queue) == job.queue;
+        require(
+            !is_own,
+            key("formerly"),
+            "names this job itself; write NAME@QUEUE for a former queue",
+        )?;
+    }
+    validate_settings(&format!("jobs.{name}"), job)
+}
+
+/// What holds for the keys of a job and for their defaults alike.
+fn validate_settings(section: &str, job: &JobConfig) -> Checked {
+    let key = |field: &str| format!("{section}.{field}");
     within(key("concurrency"), job.concurrency, CONCURRENCY)?;
+    within(key("history"), job.history, 0..=10_000)?;
     within(key("timeout"), job.timeout, SOME_TIME)?;
     within(key("lease"), Period(job.lease()), LEASE)?;
     within(key("max_wait"), Period(job.max_wait()), SOME_TIME)?;
     within(key("retry.attempts"), job.retry.attempts, 1..=1_000_000)?;
     within(key("retry.delay"), job.retry.delay, DELAY)?;
     within(key("retry.max_delay"), job.retry.max_delay, DELAY)?;
-    let instant = job.state_expiry.is_some_and(|expiry| expiry.as_millis() == 0);
     require(
-        !instant,
-        key("state_expiry"),
-        "must be at least 1ms; leave it out to keep state for good",
+        job.commit == CommitMode::Each || job.locking == Locking::Lease,
+        key("commit"),
+        "a group keeps its keys from job to job, and an optimistic job holds none; remove `commit` or `locking`",
     )?;
     if let Some(id) = &job.id {
         require(
@@ -204,22 +329,51 @@ fn validate_job(name: &str, job: &JobConfig) -> Checked {
         )?;
     }
     if let Some(limit) = &job.limit {
-        require(
-            limit.running.is_some() || limit.rate.is_some(),
-            key("limit"),
-            "give `running`, `rate` or both",
-        )?;
         within(key("limit.running"), limit.running, 1..=1_000_000)?;
         let single = limit.key.as_ref().is_none_or(|key| key.wildcards() == 0);
-        require(single, key("limit.key"), "cannot have a wildcard")?;
+        require(single, key("limit.key"), ONE_VALUE)?;
     }
-    job.handler.as_ref().map_or(Ok(()), |handler| validate_handler(&key("handler"), handler))
+    for exchange in job.publish_to.iter() {
+        require(!exchange.is_empty(), key("publish_to"), "name an exchange")?;
+        amqp_name(key("publish_to"), exchange, SHORT_STRING)?;
+    }
+    validate_time(key("run_at"), &job.run_at, |text| parse_time(text).map(drop))?;
+    validate_time(key("expires"), &job.expires, |text| match parse_expiry(text)? {
+        Expiry::At(_) if text.trim().parse::<f64>().is_ok() => {
+            Err("a number would be Unix seconds; give a duration its unit, as in \"30s\""
+                .to_owned())
+        }
+        _ => Ok(()),
+    })?;
+    match &job.handler_choice {
+        Some(HandlerChoice::Own(handler)) => validate_handler(&key("handler"), handler),
+        // The text is not repeated: it may be a command or a URL, with a secret in it.
+        Some(HandlerChoice::Named(_)) => require(
+            job.handler.is_some(),
+            key("handler"),
+            "must be a table of keys, or the NAME of a [handlers.NAME] section, and no section has this name",
+        ),
+        None => Ok(()),
+    }
+}
+
+fn validate_time(
+    key: String,
+    template: &Option<Template>,
+    check: fn(&str) -> Result<(), String>,
+) -> Checked {
+    let Some(template) = template else { return Ok(()) };
+    require(template.wildcards() == 0, &key, ONE_VALUE)?;
+    if template.is_constant() {
+        check(&template.to_string()).map_err(|problem| ConfigError::at(key, problem))?;
+    }
+    Ok(())
 }
 
 fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
     use HandlerKind::{Exec, Http, Process};
     let key = |field: &str| format!("{section}.{field}");
-    let fields: [(&str, bool, &[HandlerKind]); 11] = [
+    let fields: [(&str, bool, &[HandlerKind]); 13] = [
         ("command", !handler.command.is_empty(), &[Process, Exec]),
         ("env", !handler.env.is_empty(), &[Process, Exec]),
         ("dir", handler.dir.is_some(), &[Process, Exec]),
@@ -228,6 +382,8 @@ fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
         ("max_jobs", handler.max_jobs.is_some(), &[Process]),
         ("input", handler.input.is_some(), &[Exec, Http]),
         ("reject_on", handler.reject_on.is_some(), &[Exec, Http]),
+        ("defer_on", handler.defer_on.is_some(), &[Exec, Http]),
+        ("unavailable_on", handler.unavailable_on.is_some(), &[Exec, Http]),
         ("url", handler.url.is_some(), &[Http]),
         ("headers", !handler.headers.is_empty(), &[Http]),
         ("tls", handler.tls.is_some(), &[Http]),
@@ -244,8 +400,21 @@ fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
         key("max_jobs"),
         "must be at least 1; leave it out to keep children for good",
     )?;
-    for &code in handler.reject_on.iter().flatten() {
-        within(key("reject_on"), code, if handler.kind == Http { 300..=599 } else { 1..=255 })?;
+    let mut lists_by_code = HashMap::new();
+    for (list, codes) in [
+        ("reject_on", &handler.reject_on),
+        ("defer_on", &handler.defer_on),
+        ("unavailable_on", &handler.unavailable_on),
+    ] {
+        for &code in codes.iter().flatten() {
+            within(key(list), code, if handler.kind == Http { 300..=599 } else { 1..=255 })?;
+            let first = *lists_by_code.entry(code).or_insert(list);
+            require(
+                first == list,
+                key(list),
+                format!("{code} is also in {first}; keep it in one"),
+            )?;
+        }
     }
     if handler.kind != Http {
         let named = handler.command.first().is_some_and(|program| !program.is_empty());

@@ -70,12 +70,25 @@ impl FromStr for Period {
 
     fn from_str(text: &str) -> Result<Self, String> {
         // To the parser a capital M is a month, which nobody means.
-        match humantime::parse_duration(&text.trim().to_lowercase()).map(Self) {
-            Ok(period) if period <= Self::MAX => Ok(period),
-            Ok(_) => Err(format!("{text:?} is longer than ten years")),
-            Err(_) => Err(format!(
-                "{text:?} is not a duration; give it a unit, as in \"250ms\", \"30s\" or \"1h 30m\""
-            )),
+        let lowered = text.trim().to_lowercase();
+        let (mut rest, mut total) = (lowered.as_str(), Duration::ZERO);
+        // Term by term, as the parser panics on a sum of exactly 2^64 seconds.
+        loop {
+            let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
+            let end =
+                rest[unit..].find(|c: char| c.is_ascii_digit()).map_or(rest.len(), |at| unit + at);
+            let term = humantime::parse_duration(&rest[..end]).map_err(|_| {
+                format!(
+                    "{text:?} is not a duration; give it a unit, as in \"250ms\", \"30s\" or \"1h 30m\""
+                )
+            })?;
+            (rest, total) = (&rest[end..], total.saturating_add(term));
+            if total > *Self::MAX {
+                return Err(format!("{text:?} is longer than ten years"));
+            }
+            if rest.is_empty() {
+                return Ok(Self(total));
+            }
         }
     }
 }
@@ -137,7 +150,9 @@ impl FromStr for Rate {
     fn from_str(text: &str) -> Result<Self, String> {
         let read = || {
             let (starts, period) = text.split_once('/')?;
-            let period = period.parse().or_else(|_| format!("1{}", period.trim()).parse()).ok()?;
+            let period = period.trim();
+            let count = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
+            let period = format!("{count}{period}").parse().ok()?;
             let rate =
                 Self { starts: starts.trim().parse().ok().filter(|&starts| starts > 0)?, period };
             (rate.interval() >= Duration::from_micros(1)).then_some(rate)

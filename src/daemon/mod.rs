@@ -12,14 +12,14 @@ use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::config::{Config, ConfigError, JobConfig};
 use crate::error::{Error, ErrorKind};
 use crate::handler::Handlers;
 use crate::telemetry::Metrics;
 use crate::worker::Worker;
-use crate::{admin, tls};
+use crate::{admin, doctor, tls};
 
 /// A worker daemon, for a program that has its own `main` and Tokio runtime. It logs through
 /// `tracing`, to whatever subscriber the program has set.
@@ -88,6 +88,7 @@ impl Daemon {
         tls::install_provider();
         let Self { config, handlers } = self;
         check(&config, &handlers)?;
+        config.warnings().iter().for_each(|warning| warn!("{warning}"));
         let probes = listen("admin.listen", config.admin.listen).await?;
         let metrics = Metrics::new(&config).map_err(Error::other)?;
         let worker = Worker::new(config, &handlers, metrics)?;
@@ -113,8 +114,11 @@ impl Daemon {
                 fault = store.incompatible().await;
                 controls.stop.cancel();
             };
+            let log_findings =
+                async { Box::pin(doctor::log_findings(&worker.config(), worker.store())).await };
             tokio::join!(
                 control(&controls),
+                log_findings,
                 check_format,
                 reload::follow(&worker, &controls.reload)
             );
@@ -130,18 +134,15 @@ impl Daemon {
 
 /// Whether the config's jobs and the program's handlers fit each other.
 pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigError> {
-    if config.jobs.is_empty() {
-        return Err(ConfigError::at(
-            "jobs",
-            "there is none; add a [jobs.NAME] section with a queue and a handler",
-        ));
-    }
+    config.require_jobs()?;
     if let Some(name) = handlers.names().find(|name| !config.jobs.contains_key(*name)) {
         return Err(ConfigError::at(
             format!("jobs.{name}"),
             "is missing, but the program has a handler for it",
         ));
     }
+    crate::worker::check_schedules(config)?;
+    config.jobs.iter().try_for_each(|(name, job)| handlers.check_batches(name, job))?;
     let is_unhandled = |(name, job): &(&String, &JobConfig)| {
         job.handler.is_none() && handlers.names().all(|known| known != *name)
     };

@@ -13,18 +13,25 @@ use tokio::process::{ChildStdin, Command};
 use tracing::info;
 
 use super::breaker::Breaker;
-use super::child::{Exit, Group, LONGEST_LOG_LINE, Line, Output, Program, Stream, Tail, printable};
-use super::{Ending, Stop, protocol};
+use super::child::{
+    Exit, Group, LONGEST_LOG_LINE, Line, Output, Pace, Program, Stream, Tail, printable,
+};
+use super::codes::Codes;
+use super::ending::Ending;
+use super::protocol;
+use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Document, Done, Reply};
 
 /// `EX_DATAERR` of sysexits.h.
 const BAD_INPUT: u16 = 65;
+/// How many lines at the end of a stopped job's stdout are sure to be logged.
+const LAST_LINES: usize = 128;
 
 pub(crate) struct Exec {
     program: Program,
     input: Input,
-    reject_on: Vec<u16>,
+    codes: Codes,
     reply_bound: Size,
     /// Open while the command cannot be started, as when the machine is out of processes.
     pub(super) breaker: Breaker,
@@ -35,7 +42,7 @@ impl Exec {
         Ok(Self {
             program: Program::find(config)?,
             input: config.input.unwrap_or_default(),
-            reject_on: config.reject_on.clone().unwrap_or_else(|| vec![BAD_INPUT]),
+            codes: Codes::new(config, &[BAD_INPUT]),
             reply_bound,
             breaker: Breaker::new(Duration::from_secs(1)),
         })
@@ -54,8 +61,11 @@ impl Exec {
         self.breaker.reset();
 
         let mut transcript = Transcript { reply_bound, ..Transcript::default() };
-        match transcript.follow(&mut group, output, &self.stdin(&document), stop).await {
-            Ok(exit) => self.judge(exit, transcript),
+        match transcript.follow(&mut group, output, &self.stdin(&document), stop.clone()).await {
+            Ok(exit) => {
+                let reply = transcript.take_reply(stop).await;
+                self.judge(exit, reply, &transcript.tail)
+            }
             Err(TooLarge) => {
                 group.kill().await;
                 Ending::Replied(protocol::too_large(self.reply_bound))
@@ -69,8 +79,10 @@ impl Exec {
             ("LEASEHOLD_JOB", Some(document.job.to_string())),
             // NUL is the one character that a variable cannot hold.
             ("LEASEHOLD_JOB_ID", Some(document.id.replace('\0', "%00"))),
+            ("LEASEHOLD_IDEMPOTENCY_KEY", Some(document.idempotency_key())),
             ("LEASEHOLD_ATTEMPT", Some(document.attempt.to_string())),
             ("LEASEHOLD_FENCE", document.fence.map(|fence| fence.to_string())),
+            ("LEASEHOLD_CLAIM", document.claim.clone()),
             ("TRACEPARENT", document.traceparent.clone().filter(|text| !text.contains('\0'))),
         ];
         for (name, value) in facts {
@@ -108,16 +120,15 @@ impl Exec {
         Ending::Unavailable
     }
 
-    fn judge(&self, exit: Exit, mut transcript: Transcript) -> Ending {
-        let reply = transcript.take_reply();
-        let error = || transcript.tail.after(format_args!("the command {exit}"));
+    fn judge(&self, exit: Exit, reply: Reply, tail: &Tail) -> Ending {
+        let error = || tail.after(format_args!("the command {exit}"));
         match exit.code() {
-            _ if exit.stopped => Ending::Stopped { hint: transcript.tail.clause() },
+            _ if exit.stopped => Ending::Stopped { hint: tail.clause() },
             Some(0) => Ending::Replied(reply),
-            Some(code) if self.reject_on.iter().any(|&listed| i32::from(listed) == code) => {
-                Ending::Replied(Reply::Reject { error: error() })
+            code => {
+                let code = code.and_then(|code| code.try_into().ok());
+                Ending::Replied(self.codes.reply(code, error(), None))
             }
-            _ => Ending::failed(error()),
         }
     }
 }
@@ -149,25 +160,26 @@ impl Transcript {
                 biased;
                 exit = &mut ending => break exit,
                 () = &mut feeding => {}
-                Some(line) = output.next() => self.record(&line)?,
+                Some(line) = output.next() => self.record(&line, &mut output.pace)?,
             }
         };
         while let Some(line) = output.next_left().await {
-            self.record(&line)?;
+            self.record(&line, &mut output.pace)?;
         }
         Ok(exit)
     }
 
-    fn record(&mut self, line: &Line) -> Result<(), TooLarge> {
+    fn record(&mut self, line: &Line, pace: &mut Pace) -> Result<(), TooLarge> {
         match self.reply_bound.filter(|_| line.stream == Stream::Stdout) {
             Some(bound) if self.stdout.len() + line.bytes.len() > bound => return Err(TooLarge),
             Some(_) => self.stdout.extend(line.bytes.iter().chain(b"\n")),
-            None => self.log(line.stream, &line.bytes),
+            None => self.log(line.stream, &line.bytes, pace),
         }
         Ok(())
     }
 
-    fn log(&mut self, stream: Stream, line: &[u8]) {
+    fn log(&mut self, stream: Stream, line: &[u8], pace: &mut Pace) {
+        pace.count_line();
         let text = printable(line);
         if !text.is_empty() {
             info!(stream = stream.name(), "{text}");
@@ -175,18 +187,35 @@ impl Transcript {
         }
     }
 
-    /// The reply on stdout. What stands around it is logged.
-    fn take_reply(&mut self) -> Reply {
+    /// The reply on stdout. What stands around it is logged; once the job is stopped, that is
+    /// only the last lines.
+    async fn take_reply(&mut self, mut stop: Stop) -> Reply {
         let stdout = std::mem::take(&mut self.stdout);
         if stdout.is_empty() {
             return Reply::Done(Done::new());
         }
         let (reply, place) = protocol::read_output(&stdout);
-        for other in [&stdout[..place.start], &stdout[place.end..]] {
-            other.split(|&byte| byte == b'\n').for_each(|line| self.log(Stream::Stdout, line));
+        let others = [&stdout[..place.start], &stdout[place.end..]];
+        let (mut pace, mut lines) = (Pace::default(), lines_of(others));
+        while let Some(line) = lines.next() {
+            self.log(Stream::Stdout, line, &mut pace);
+            tokio::select! {
+                biased;
+                () = pace.pause_if_due() => {}
+                _ = stop::asked(&mut stop) => {
+                    let last: Vec<_> = lines.rev().take(LAST_LINES).collect();
+                    last.iter().rev().for_each(|line| self.log(Stream::Stdout, line, &mut pace));
+                    break;
+                }
+            }
         }
         reply
     }
+}
+
+fn lines_of([before, after]: [&[u8]; 2]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    let is_newline = |byte: &u8| *byte == b'\n';
+    before.split(is_newline).chain(after.split(is_newline))
 }
 
 async fn feed(stdin: Option<ChildStdin>, input: &[u8]) {

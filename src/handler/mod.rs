@@ -1,133 +1,190 @@
 //! Calling a job's code: a child process, an HTTP endpoint, or a Rust function.
+//!
+//! Every call runs on threads apart from the daemon's, so that nothing which a handler does, sends
+//! or prints can delay the renewal of a lease.
 
 mod breaker;
 mod child;
+mod codes;
+mod ending;
 mod exec;
 mod http;
 mod process;
 mod protocol;
+mod registry;
 mod rust;
 mod stop;
+mod threads;
 
-use crate::config::{Config, ConfigError, HandlerKind};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+use tracing::{Instrument, Span};
+
+use crate::config::{Config, ConfigError, HandlerKind, JobConfig};
 use crate::job::{Document, Reply};
 
+use breaker::Breaker;
 pub(crate) use child::Group;
+pub(crate) use ending::Ending;
 use exec::Exec;
 use http::Http;
 use process::Process;
-pub(crate) use protocol::encode_document;
+pub(crate) use protocol::{encode_document, read_outputs};
+pub use registry::Handlers;
 use rust::Rust;
-pub use rust::{Failure, Handlers, Job};
+pub use rust::{Batch, Child, Failure, Job};
 pub(crate) use stop::Stop;
-
-/// How a call ended. In every case but `Abandoned`, the job's code is no longer running.
-#[derive(Debug)]
-pub(crate) enum Ending {
-    /// The handler answered, or failed in a way that spends an attempt.
-    Replied(Reply),
-    /// Through no fault of this job, it did not run to its end: the endpoint is down, or its child
-    /// was stopped for another job. It runs again, with no attempt spent, once the handler is `ready`.
-    Unavailable,
-    /// It was told to stop and has stopped. `hint` is what may explain a timeout, such as its last output.
-    Stopped { hint: Option<String> },
-    /// It was told to stop, but may still be running elsewhere.
-    Abandoned,
-}
-
-impl Ending {
-    fn failed(error: impl Into<String>) -> Self {
-        Self::Replied(Reply::Retry { error: error.into(), after: None })
-    }
-}
+use threads::Threads;
 
 /// One job's handler.
-pub(crate) enum Handler {
-    Process(Process),
-    Exec(Exec),
-    Http(Http),
+pub(crate) struct Handler {
+    kind: Arc<Kind>,
+    threads: Arc<Threads>,
+    /// Open while this job's code says that it is unavailable. Other jobs may not need what is down.
+    dependency: Arc<Breaker>,
+}
+
+enum Kind {
+    Process(Arc<Process>),
+    Exec(Box<Exec>),
+    Http(Box<Http>),
     Rust(Rust),
 }
 
 impl Handler {
     /// Starts the handler of the job `name`: the one in its config, or else its entry in `rust`.
     pub fn start(name: &str, config: &Config, rust: &Handlers) -> Result<Self, ConfigError> {
-        let section = format!("jobs.{name}.handler");
         let job = config
             .jobs
             .get(name)
             .ok_or_else(|| ConfigError::at("jobs", format!("no job is named {name:?}")))?;
-        let bound = config.bounds.reply;
-        let started = match (&job.handler, rust.names().any(|known| known == name)) {
-            (Some(handler), false) => match handler.kind {
-                HandlerKind::Process => Process::start(name, handler, bound).map(Self::Process),
-                HandlerKind::Exec => Exec::new(handler, bound).map(Self::Exec),
-                HandlerKind::Http => Http::new(handler, *job.timeout, bound).map(Self::Http),
-            },
-            (Some(_), true) => {
-                Err("this program also has a Rust handler for the job; remove one of the two"
-                    .into())
+        rust.check_batches(name, job)?;
+        Self::start_job(name, job, config, rust)
+            .map_err(|problem| ConfigError::at(job.handler_section(name), problem))
+    }
+
+    fn start_job(
+        name: &str,
+        job: &JobConfig,
+        config: &Config,
+        handlers: &Handlers,
+    ) -> Result<Self, String> {
+        let no_threads = |cause| format!("cannot start the handlers' threads: {cause}");
+        let (kind, threads) = match (&job.handler, handlers.function(name)) {
+            (Some(handler), None) => {
+                let threads = handlers.threads.for_io().map_err(no_threads)?;
+                // Pipes and tasks belong to the runtime in which they are made.
+                let entered = threads.enter();
+                let bound = config.bounds.reply;
+                let kind = match handler.kind {
+                    HandlerKind::Process => {
+                        let start = || Process::start(name, job.handler_name(), handler, bound);
+                        Kind::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
+                    }
+                    HandlerKind::Exec => Kind::Exec(Exec::new(handler, bound)?.into()),
+                    HandlerKind::Http => {
+                        Kind::Http(Http::new(handler, *job.timeout, bound)?.into())
+                    }
+                };
+                drop(entered);
+                (kind, threads)
             }
-            (None, _) => rust.start(name).map(Self::Rust),
+            (None, Some(function)) => {
+                (Kind::Rust(function), handlers.threads.for_rust().map_err(no_threads)?)
+            }
+            (Some(_), Some(_)) => {
+                return Err(format!(
+                    "this program also has a Rust handler for the job {name}; remove one of the two"
+                ));
+            }
+            (None, None) => {
+                return Err("is missing, and this program has no Rust handler for the job; \
+                            give one, as in { kind = \"exec\", command = [\"./job.sh\"] }"
+                    .into());
+            }
         };
-        started.map_err(|problem| ConfigError::at(section, problem))
+        Ok(Self {
+            kind: Arc::new(kind),
+            threads,
+            dependency: Arc::new(Breaker::new(Duration::from_secs(1))),
+        })
     }
 
     /// False while calls are bound to fail: the breaker is open, or no child can be started.
     /// It can stay false after `ready` resolves, until a call has shown otherwise.
     pub fn is_up(&self) -> bool {
-        match self {
-            Self::Process(process) => process.is_up(),
-            Self::Exec(exec) => exec.breaker.is_up(),
-            Self::Http(http) => http.breaker.is_up(),
-            Self::Rust(_) => true,
-        }
+        self.dependency.is_up()
+            && match &*self.kind {
+                Kind::Process(process) => process.is_up(),
+                Kind::Exec(exec) => exec.breaker.is_up(),
+                Kind::Http(http) => http.breaker.is_up(),
+                Kind::Rust(_) => true,
+            }
     }
 
     /// Resolves when a call is worth making. Cancel safe.
     pub async fn ready(&self) {
-        match self {
-            Self::Process(process) => process.ready().await,
-            Self::Exec(exec) => exec.breaker.ready().await,
-            Self::Http(http) => http.breaker.ready().await,
-            Self::Rust(_) => {}
+        self.dependency.ready().await;
+        match &*self.kind {
+            Kind::Process(process) => process.ready().await,
+            Kind::Exec(exec) => exec.breaker.ready().await,
+            Kind::Http(http) => http.breaker.ready().await,
+            Kind::Rust(_) => {}
         }
     }
 
-    /// Runs one job. The caller keeps within the job's slots, and polls this to its end.
+    /// Starts one job, and has `ended` called on the handler's thread with how it went. The caller
+    /// keeps within the job's slots.
+    pub fn begin(
+        &self,
+        document: Document,
+        stop: Stop,
+        logs: Span,
+        ended: impl FnOnce(Ending) + Send + 'static,
+    ) {
+        let (kind, dependency) = (Arc::clone(&self.kind), Arc::clone(&self.dependency));
+        let call = async move {
+            if stop.borrow().is_some() {
+                return Ending::Stopped { hint: None };
+            }
+            if dependency.is_paused() {
+                return Ending::Unavailable;
+            }
+            // The two large futures are boxed, or every call of any kind would carry their size.
+            let ending = match &*kind {
+                Kind::Process(process) => process.call(document, stop).await,
+                Kind::Exec(exec) => Box::pin(exec.call(document, stop)).await,
+                Kind::Http(http) => Box::pin(http.call(document, stop)).await,
+                Kind::Rust(rust) => rust.call(document, stop).await,
+            };
+            match &ending {
+                Ending::Replied(Reply::Unavailable { error }) => dependency.trip(error),
+                Ending::Replied(_) => dependency.reset(),
+                _ => {}
+            }
+            ending
+        };
+        let call = AssertUnwindSafe(call.instrument(logs)).catch_unwind();
+        self.threads.spawn(call.map(|ending| ended(ending.unwrap_or(Ending::Unavailable))));
+    }
+
+    /// As `begin`, for a caller that waits.
     pub async fn call(&self, document: Document, stop: Stop) -> Ending {
-        if stop.borrow().is_some() {
-            return Ending::Stopped { hint: None };
-        }
-        // The two large futures are boxed, or every waiting job of any kind would carry their size.
-        match self {
-            Self::Process(process) => process.call(document, stop).await,
-            Self::Exec(exec) => Box::pin(exec.call(document, stop)).await,
-            Self::Http(http) => Box::pin(http.call(document, stop)).await,
-            Self::Rust(rust) => rust.call(document, stop).await,
-        }
+        let (reply, ending) = oneshot::channel();
+        self.begin(document, stop, Span::current(), |ending| drop(reply.send(ending)));
+        ending.await.unwrap_or(Ending::Unavailable)
     }
 
     /// Ends and reaps any children, within about a second. No call is running.
     pub async fn shut_down(&self) {
-        if let Self::Process(process) = self {
+        if let Kind::Process(process) = &*self.kind {
             process.shut_down().await;
         }
     }
-}
-
-/// An error and each of its causes, on one line.
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    for cause in
-        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string)
-    {
-        // Some errors quote their cause themselves.
-        if !text.ends_with(&cause) {
-            text = format!("{text}: {cause}");
-        }
-    }
-    text
 }
 
 #[cfg(test)]

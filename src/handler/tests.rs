@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 use super::*;
-use crate::job::{Done, Message};
+use crate::job::{Done, Message, Reply};
 
 /// Answers each job with the child's process id, and exits on a payload of `"crash"`.
 const ECHO: &str = r#"while read -r job; do
@@ -19,15 +19,20 @@ done"#;
 
 pub(super) fn document(body: &[u8]) -> Document {
     Document {
+        has_own_id: false,
         job: "work".into(),
+        queue: "q".into(),
         id: "id-1".into(),
         attempt: 1,
         fence: None,
+        claim: None,
         message: Arc::new(Message { body: body.to_vec(), ..Message::default() }),
         keys: Arc::default(),
         state: Vec::new(),
         deadline: SystemTime::now(),
         traceparent: None,
+        children: None,
+        jobs: Vec::new(),
     }
 }
 
@@ -64,6 +69,23 @@ fn retried(ending: Ending) -> String {
         Ending::Replied(Reply::Retry { error, .. }) => error,
         other => panic!("{other:?}"),
     }
+}
+
+#[test]
+fn the_last_write_of_a_key_decides_its_expiry() {
+    let brief = |done: Done, key| done.set_with_expiry(key, &1, Some(Duration::ZERO)).unwrap();
+    let done = brief(brief(Done::new(), "a"), "b").set("a", &2).unwrap();
+    assert_eq!(done.state_expiry, [("b".to_owned(), Some(Duration::from_millis(1)))].into());
+}
+
+#[tokio::test]
+async fn a_rust_handler_is_given_the_claim_of_its_run() {
+    let echo = |job: Job| async move { Ok(Done::new().result(&job.claim())?) };
+    let handler = start("", &Handlers::new().with("work", echo)).unwrap();
+    let claimed = Document { claim: Some("a-claim".into()), ..document(b"1") };
+    let ending = soon(handler.call(claimed, watch::channel(None).1)).await;
+    assert_eq!(result(ending), r#""a-claim""#);
+    assert_eq!(result(call(&handler, "1").await), "null");
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Why a job went to the dead letters.
 
+use std::sync::Arc;
+
 /// The value of a dead letter's `leasehold-reason` header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reason {
@@ -7,12 +9,16 @@ pub(crate) enum Reason {
     Rejected,
     /// Its last attempt failed.
     Exhausted,
-    /// No job took it, on any attempt.
+    /// No job took it, on any of its passes.
     Unrouted,
-    /// It lacks a value that a key or its id is made of.
+    /// It lacks a value that its type, a key or its id is made of.
     Template,
     /// It is past one of the config's bounds.
     TooLarge,
+    /// A property or a header of its message cannot be read.
+    Unreadable,
+    /// It had not started by its `expires`.
+    Expired,
     /// It keeps killing the daemon.
     Crashed,
     /// Not a job, but the headers of one whose dead letter had no room for them.
@@ -27,6 +33,8 @@ impl Reason {
             Self::Unrouted => "unrouted",
             Self::Template => "template",
             Self::TooLarge => "too_large",
+            Self::Unreadable => "unreadable",
+            Self::Expired => "expired",
             Self::Crashed => "crashed",
             Self::Headers => "headers",
         }
@@ -37,10 +45,12 @@ impl Reason {
 pub(crate) struct Death {
     pub reason: Reason,
     pub error: String,
+    /// The id of a message that could not be decoded, where that much of it could.
+    pub id: Option<Arc<str>>,
 }
 
 impl Death {
     pub fn new(reason: Reason, error: impl ToString) -> Self {
-        Self { reason, error: error.to_string() }
+        Self { reason, error: error.to_string(), id: None }
     }
 }

@@ -2,15 +2,17 @@
 
 use std::time::SystemTime;
 
-use serde::Serialize;
-use serde_json::value::RawValue;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::origin::Origin;
+use super::place::Place;
 
 /// A message id is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID: usize = 255;
 
 /// What templates and handlers see of a message. It is the same for every copy.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Message {
     pub body: Vec<u8>,
     pub headers: Map<String, Value>,
@@ -19,7 +21,7 @@ pub(crate) struct Message {
     pub trail: Trail,
 }
 
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(crate) struct Properties {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message_id: Option<String>,
@@ -50,26 +52,34 @@ pub(crate) struct Trail {
     pub job: Option<String>,
     /// Attempts spent so far.
     pub attempts: u32,
+    /// How often a replica had no job for it since its last attempt. These are no attempts.
+    pub unrouted: u32,
     /// How often this attempt has gone to wait in a delay queue.
     pub deferrals: u32,
+    /// When a job that has been deferred first came to a replica.
+    pub waiting_since: Option<SystemTime>,
+    /// How often its handler has answered `defer`.
+    pub defer_replies: u32,
     /// The sender waits for the result, so it is kept even if the job is not remembered.
     pub awaited: bool,
     /// When the message was meant to become ready.
     pub due: Option<SystemTime>,
+    /// The end of an `expires` that is a duration.
+    pub expires: Option<SystemTime>,
+    /// In an ordered queue, once the sequencer has passed it on.
+    pub place: Option<Place>,
+    pub origin: Option<Box<Origin>>,
+    /// Its arrival has been counted for its `debounce`.
+    pub debounced: bool,
+    /// Why its last attempt failed.
+    pub last_error: Option<String>,
+    /// An operator has ended its delay, so its `run_at` and its debounce no longer hold it back.
+    pub run_now: bool,
     /// The span that made this copy.
     pub traceparent: Option<String>,
 }
 
 impl Message {
-    /// The body, where that is JSON. Some producers put a byte order mark before it.
-    pub fn payload(&self) -> Option<&RawValue> {
-        serde_json::from_slice(self.json_bytes()).ok()
-    }
-
-    pub fn json_bytes(&self) -> &[u8] {
-        self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body)
-    }
-
     pub fn text_header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.as_str()
     }

@@ -15,10 +15,38 @@ pub(super) enum Root {
 #[derive(Clone, Debug)]
 pub(super) struct Path {
     pub root: Root,
-    /// The paths of the list and of its elements. Each element is asked for `value` by itself,
-    /// so that one which lacks it is noticed.
-    pub wildcard: Option<(JsonPath, JsonPath)>,
-    pub value: JsonPath,
+    /// To the value, or to the list that the wildcard ranges over.
+    pub steps: Vec<Step>,
+    pub wildcard: Option<Wildcard>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Name(String),
+    /// A negative one counts from the end.
+    Index(i64),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Wildcard {
+    pub selector: Selector,
+    /// From each match to its value. Each is asked by itself, so that one which lacks it is noticed.
+    pub then: Vec<Step>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Selector {
+    /// `[*]`, which needs no parsed tree.
+    All,
+    Search(Search),
+}
+
+/// A slice, a filter, a list of selectors or `..`.
+#[derive(Clone, Debug)]
+pub(super) struct Search {
+    /// From the root to the matches.
+    pub query: JsonPath,
+    pub descends: bool,
 }
 
 /// The selectors of `path` that stand outside quotes and brackets: `.name`, `[…]` or `..name`.
@@ -81,25 +109,53 @@ impl FromStr for Path {
         if unquoted(rest).filter(|(_, c)| matches!(c, '?' | '(')).count() > MAX_NESTING {
             return Err(format!("it has more than {MAX_NESTING} filters and parentheses"));
         }
-        let parse = |segments: &[&str]| {
-            JsonPath::parse(&format!("${}", segments.concat())).map_err(|error| {
-                format!(
-                    "it is not a JSONPath ({}); write an unusual name as ['x-name']",
-                    error.message()
-                )
-            })
-        };
         let segments = segments(rest);
-        match segments.iter().filter(|segment| is_wildcard(segment)).count() {
-            0 => Ok(Self { root, wildcard: None, value: parse(&segments)? }),
-            1 => {
-                let at = segments.iter().take_while(|segment| !is_wildcard(segment)).count();
-                let wildcard = Some((parse(&segments[..at])?, parse(&segments[..=at])?));
-                Ok(Self { root, wildcard, value: parse(&segments[at + 1..])? })
+        let at = segments.iter().take_while(|segment| !is_wildcard(segment)).count();
+        let (before, from_wildcard) = segments.split_at(at);
+        let wildcard = from_wildcard.split_first().map(|(wildcard, after)| {
+            if after.iter().any(|segment| is_wildcard(segment)) {
+                return Err("it has more than one wildcard".to_owned());
             }
-            _ => Err("it has more than one wildcard".into()),
-        }
+            let query = parse(&segments[..=at])?;
+            let selector = match wildcard.trim_end() {
+                "[*]" | ".*" => Selector::All,
+                other => Selector::Search(Search { query, descends: other.contains("..") }),
+            };
+            Ok(Wildcard { selector, then: steps(after)? })
+        });
+        Ok(Self { root, wildcard: wildcard.transpose()?, steps: steps(before)? })
     }
+}
+
+fn parse(segments: &[&str]) -> Result<JsonPath, String> {
+    JsonPath::parse(&format!("${}", segments.concat().trim_end())).map_err(|error| {
+        format!("it is not a JSONPath ({}); write an unusual name as ['x-name']", error.message())
+    })
+}
+
+fn steps(segments: &[&str]) -> Result<Vec<Step>, String> {
+    parse(segments)?;
+    let read = |segment: &&str| step(segment.trim_end()).ok_or(format!("{segment} is not a name"));
+    segments.iter().map(read).collect()
+}
+
+/// What a valid segment that is no wildcard selects.
+fn step(segment: &str) -> Option<Step> {
+    if let Some(name) = segment.strip_prefix('.') {
+        return Some(Step::Name(name.to_owned()));
+    }
+    let selector = segment.strip_prefix('[')?.strip_suffix(']')?.trim();
+    let Some(name) = selector.strip_prefix('\'').and_then(|name| name.strip_suffix('\'')) else {
+        let name = serde_json::from_str(selector).map(Step::Name);
+        return name.ok().or_else(|| selector.parse().map(Step::Index).ok());
+    };
+    unquote(name).map(Step::Name)
+}
+
+/// The text between single quotes. Its escapes are JSON's, but for those of the two quotes.
+pub(super) fn unquote(inside: &str) -> Option<String> {
+    let as_json = inside.replace(r"\'", "'").replace('"', r#"\""#);
+    serde_json::from_str(&format!("\"{as_json}\"")).ok()
 }
 
 impl Path {

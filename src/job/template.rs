@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Fields;
-use super::fields::Found;
-use super::path::{Path, unquoted};
+use super::hole::Hole;
+use super::node::{Node, Problem};
+use super::path::unquoted;
+use super::{Fields, NoPayload};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Template {
@@ -16,7 +17,7 @@ pub(crate) struct Template {
 #[derive(Clone, Debug)]
 enum Part {
     Text(String),
-    Hole { source: String, path: Path },
+    Hole(Hole),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +25,13 @@ enum Part {
 pub(crate) struct TemplateError {
     template: String,
     hole: String,
-    problem: &'static str,
+    problem: Problem,
+}
+
+impl TemplateError {
+    pub fn is_too_large(&self) -> bool {
+        self.problem == Problem::NoPayload(NoPayload::TooLarge)
+    }
 }
 
 impl FromStr for Template {
@@ -45,8 +52,8 @@ impl FromStr for Template {
             let (end, _) =
                 unquoted(inside).find(|&(_, c)| c == '}').ok_or("a ${ is never closed with }")?;
             let hole = &inside[..end];
-            let path = hole.parse().map_err(|problem| format!("${{{hole}}}: {problem}"))?;
-            parts.push(Part::Hole { source: hole.trim().to_owned(), path });
+            let hole = hole.parse().map_err(|problem| format!("${{{hole}}}: {problem}"))?;
+            parts.push(Part::Hole(hole));
             rest = &inside[end + 1..];
         }
         parts.push(Part::Text(rest.to_owned()));
@@ -54,7 +61,7 @@ impl FromStr for Template {
 
         let template = Self { source: source.to_owned(), parts };
         if template.parts.is_empty() {
-            return Err("a template cannot be empty".into());
+            return Err("a template cannot be empty; write one like \"account:${payload.id}\", or remove the key".into());
         }
         if template.wildcards() > 1 {
             return Err("a template may have only one wildcard".into());
@@ -70,72 +77,120 @@ impl fmt::Display for Template {
 }
 
 impl Template {
-    fn paths(&self) -> impl Iterator<Item = &Path> {
+    fn holes(&self) -> impl Iterator<Item = &Hole> {
         self.parts.iter().filter_map(|part| match part {
-            Part::Hole { path, .. } => Some(path),
+            Part::Hole(hole) => Some(hole),
             Part::Text(_) => None,
         })
     }
 
     pub fn wildcards(&self) -> usize {
-        self.paths().filter(|path| path.has_wildcard()).count()
+        self.holes().filter(|hole| hole.has_wildcard()).count()
     }
 
     pub fn is_constant(&self) -> bool {
-        self.paths().next().is_none()
+        self.holes().next().is_none()
     }
 
-    /// One text, or with a wildcard one for each element. They are put together only as they are
-    /// taken, so that a caller can stop at its bounds.
-    pub fn render_each(
-        &self,
-        fields: &Fields,
-    ) -> Result<impl Iterator<Item = String>, TemplateError> {
-        self.combine(|path| fields.texts(path))
+    /// Whether some message could make it give a text with this prefix.
+    pub fn may_start_with(&self, prefix: &str) -> bool {
+        let constant = self.parts.iter().map_while(|part| match part {
+            Part::Text(text) => Some(text.as_str()),
+            Part::Hole(_) => None,
+        });
+        let start: String = constant.collect();
+        // A prefix that is written as a template is a mistake, though a value could spell it.
+        let could_go_on = !self.is_constant() && !prefix.contains("${");
+        start.starts_with(prefix) || (could_go_on && prefix.starts_with(&start))
     }
 
     /// The text of a template with no wildcard.
     pub fn render(&self, fields: &Fields) -> Result<String, TemplateError> {
-        Ok(self.render_each(fields)?.next().unwrap_or_default())
+        self.render_parts(&self.parts, fields)
     }
 
-    /// Every text that the message offers, for matching; none where a value is missing.
-    pub fn render_any(&self, fields: &Fields) -> impl Iterator<Item = String> {
-        self.combine(|path| fields.any_texts(path).into_iter().map(Ok).collect())
-            .into_iter()
-            .flatten()
+    /// As `render`, but `None` where a value is missing, null or empty. One that is an array or an
+    /// object, or that stands in a body which cannot be read, is still an error.
+    pub fn render_optional(&self, fields: &Fields) -> Result<Option<String>, TemplateError> {
+        match self.render(fields) {
+            Err(error) if error.problem.is_absence() => Ok(None),
+            rendered => rendered.map(Some),
+        }
     }
 
-    fn combine<F>(
+    /// Gives `take` one text, or with a wildcard one for each element. They are put together only
+    /// as they are taken, so that a caller can stop at its bounds.
+    pub fn render_each<E: From<TemplateError>>(
         &self,
-        texts: F,
-    ) -> Result<impl Iterator<Item = String> + use<'_, F>, TemplateError>
-    where
-        F: Fn(&Path) -> Vec<Found>,
-    {
-        let mut holes: Vec<Vec<String>> = Vec::new();
-        for part in &self.parts {
-            if let Part::Hole { source, path } = part {
-                let failed = |problem| TemplateError {
-                    template: self.source.clone(),
-                    hole: source.clone(),
-                    problem,
-                };
-                holes.push(texts(path).into_iter().collect::<Result<_, _>>().map_err(failed)?);
+        fields: &Fields,
+        mut take: impl FnMut(String) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let wildcard = self.parts.iter().enumerate().find_map(|(at, part)| match part {
+            Part::Hole(hole) if hole.has_wildcard() => Some((at, hole)),
+            _ => None,
+        });
+        let Some((at, hole)) = wildcard else { return take(self.render(fields)?) };
+        let before = self.render_parts(&self.parts[..at], fields)?;
+        let values = hole.values(fields).map_err(|problem| self.blame(hole, problem))?;
+        let after = self.render_parts(&self.parts[at + 1..], fields)?;
+        values.into_iter().try_for_each(|value| {
+            let text = value.text().map_err(|problem| self.blame(hole, problem))?;
+            take([&*before, &text, &after].concat())
+        })
+    }
+
+    /// Every text that the message offers, for matching: an array offers its elements, and what has
+    /// no text is passed over. An error stands for a value that is there, but cannot be read.
+    pub fn render_any<'a>(
+        &'a self,
+        fields: &'a Fields,
+    ) -> impl Iterator<Item = Result<String, TemplateError>> {
+        let offer = |hole: &'a Hole| hole.offers(fields).map_err(|why| self.blame(hole, why));
+        let (offers, error) = match self.holes().map(offer).collect::<Result<Vec<_>, _>>() {
+            Ok(offers) => (offers, None),
+            Err(error) => (vec![Vec::new()], Some(error)),
+        };
+        // A hole with one value repeats it beside each value of a hole that has many.
+        let count = offers.iter().map(Vec::len).filter(|&values| values != 1).min().unwrap_or(1);
+        let texts = (0..count).map(move |index| {
+            let mut values =
+                offers.iter().filter_map(|values| values.get(index).or(values.first()));
+            self.fill(&self.parts, |_| values.next().copied().ok_or(Problem::MISSING))
+        });
+        let counts = |text: &Result<_, TemplateError>| {
+            text.as_ref().err().is_none_or(|error| error.problem.may_hide_a_text())
+        };
+        error.map(Err).into_iter().chain(texts).filter(counts)
+    }
+
+    fn render_parts(&self, parts: &[Part], fields: &Fields) -> Result<String, TemplateError> {
+        self.fill(parts, |hole| hole.value(fields))
+    }
+
+    fn fill<'a>(
+        &self,
+        parts: &'a [Part],
+        mut value: impl FnMut(&'a Hole) -> Result<Node<'a>, Problem>,
+    ) -> Result<String, TemplateError> {
+        let mut text = String::with_capacity(self.source.len());
+        for part in parts {
+            match part {
+                Part::Text(constant) => text += constant,
+                Part::Hole(hole) => {
+                    let filling = value(hole).and_then(Node::text);
+                    text += &filling.map_err(|problem| self.blame(hole, problem))?;
+                }
             }
         }
-        // A hole with one text repeats it beside each text of a hole that has many.
-        let count = holes.iter().map(Vec::len).filter(|&texts| texts != 1).min().unwrap_or(1);
-        Ok((0..count).map(move |index| {
-            let mut holes = holes.iter().filter_map(|texts| texts.get(index).or(texts.first()));
-            let pieces = self.parts.iter().filter_map(|part| match part {
-                Part::Text(text) => Some(text.as_str()),
-                Part::Hole { .. } => holes.next().map(String::as_str),
-            });
-            pieces.collect()
-        }))
+        Ok(text)
+    }
+
+    fn blame(&self, hole: &Hole, problem: Problem) -> TemplateError {
+        TemplateError { template: self.source.clone(), hole: hole.source.clone(), problem }
     }
 }
 
+#[cfg(test)]
+mod fuzz;
 #[cfg(test)]
 mod tests;

@@ -3,14 +3,16 @@
 //! A namespace lives in one Cluster slot, so one node is all that we ever talk to, whether Redis
 //! runs alone, under Sentinel or as a Cluster.
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
+use redis::io::AsyncDNSResolver;
 use redis::io::tcp::TcpSettings;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
-    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisResult, TlsCertificates, Value,
-    from_redis_value_ref,
+    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, RedisFuture, RedisResult,
+    TlsCertificates, Value, from_redis_value_ref,
 };
 use tokio::sync::mpsc;
 
@@ -28,6 +30,20 @@ type Address = (String, u16);
 pub(super) struct Node {
     client: Client,
     pub address: Address,
+    pub database: i64,
+}
+
+/// Sends a connection to one IP address, whatever name its certificate is checked for.
+struct ResolveTo(IpAddr);
+
+impl AsyncDNSResolver for ResolveTo {
+    fn resolve<'a, 'b: 'a>(
+        &'a self,
+        _: &'b str,
+        port: u16,
+    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
+        Box::pin(async move { Ok(Box::new(std::iter::once(SocketAddr::new(self.0, port))) as _) })
+    }
 }
 
 fn address_of(url: &SecretUrl, default_port: u16) -> Address {
@@ -39,10 +55,12 @@ fn unavailable(problem: impl std::fmt::Display) -> StoreError {
 }
 
 impl Node {
-    /// The node at `address`, with the scheme, login and database of `url`.
+    /// The node at `address`, with the scheme, login and database of `url`. Under TLS its
+    /// certificate must be for `name`.
     fn new(
         url: &SecretUrl,
         address: Address,
+        name: &str,
         password: Option<Secret>,
         tls: &TlsConfig,
     ) -> Result<Self, StoreError> {
@@ -61,7 +79,7 @@ impl Node {
                 .into_connection_info()
                 .map(|info| info.set_redis_settings(login).set_tcp_settings(tcp))
         };
-        let (host, port) = address.clone();
+        let (host, port) = (name.to_owned(), address.1);
         let client = if url.expose().scheme() == "rediss" {
             let identity = tls.read_identity()?;
             let certificates = TlsCertificates {
@@ -78,7 +96,29 @@ impl Node {
         } else {
             Client::open(info(ConnectionAddr::Tcp(host, port))?)?
         };
-        Ok(Self { client, address })
+        Ok(Self { client, address, database })
+    }
+
+    /// A Cluster and Sentinel announce IP addresses, while certificates mostly name hosts. So a node
+    /// that is known by its IP address may instead have a certificate for a host in `redis.url`.
+    async fn open(
+        config: &RedisConfig,
+        url: &SecretUrl,
+        address: Address,
+    ) -> Result<(Self, MultiplexedConnection), StoreError> {
+        let is_ip = address.0.parse::<IpAddr>().is_ok();
+        let mut other_names = config.url.iter().map(SecretUrl::host).filter(|_| is_ip);
+        let mut name = address.0.as_str();
+        loop {
+            let node = Self::new(url, address.clone(), name, config.read_password()?, &config.tls)?;
+            match node.connect(AsyncConnectionConfig::new(), PATIENCE).await {
+                // The client passes on no more than the text of a TLS error.
+                Err(error) if error.to_string().contains("not valid for name") => {
+                    name = other_names.find(|other| *other != name).ok_or(error)?;
+                }
+                connected => return Ok((node, connected?)),
+            }
+        }
     }
 
     /// The primary that holds `key`, by way of the node at `address`.
@@ -89,8 +129,7 @@ impl Node {
         key: &str,
     ) -> Result<(Self, MultiplexedConnection), StoreError> {
         for _redirect in 0..3 {
-            let node = Self::new(url, address, config.read_password()?, &config.tls)?;
-            let mut connection = node.connect(AsyncConnectionConfig::new(), PATIENCE).await?;
+            let (node, mut connection) = Self::open(config, url, address).await?;
             // A write, so that a Cluster redirects it and a replica refuses it; it changes nothing.
             let Err(error) = redis::cmd("HDEL").arg(key).arg("").exec_async(&mut connection).await
             else {
@@ -116,8 +155,11 @@ impl Node {
         options: AsyncConnectionConfig,
         patience: Duration,
     ) -> Result<MultiplexedConnection, StoreError> {
-        let options =
+        let mut options =
             options.set_connection_timeout(Some(patience)).set_response_timeout(Some(patience));
+        if let Ok(ip) = self.address.0.parse() {
+            options = options.set_dns_resolver(ResolveTo(ip));
+        }
         self.client
             .get_multiplexed_async_connection_with_config(&options)
             .await
@@ -129,8 +171,11 @@ impl Node {
         let (sender, pushes) = mpsc::unbounded_channel();
         let mut connection =
             self.connect(AsyncConnectionConfig::new().set_push_sender(sender), PATIENCE).await?;
-        redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await?;
-        Ok(Subscription { connection, messages: Messages(pushes) })
+        match redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await {
+            // Messages are only hints: whoever waits for one also polls.
+            Err(error) if error.code() != Some("NOPERM") => Err(error.into()),
+            _ => Ok(Subscription { connection, messages: Messages(pushes) }),
+        }
     }
 }
 
@@ -228,8 +273,13 @@ impl<'a> Sentinels<'a> {
         }
         let mut failure = unavailable("redis.sentinel.url is empty");
         for url in self.config.url.iter() {
-            let node =
-                Node::new(url, address_of(url, 26379), self.config.read_password()?, self.tls)?;
+            let node = Node::new(
+                url,
+                address_of(url, 26379),
+                url.host(),
+                self.config.read_password()?,
+                self.tls,
+            )?;
             let asked = async {
                 self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_PATIENCE).await?).await
             };

@@ -14,6 +14,8 @@ static HEARTBEAT: LazyLock<Script> =
 
 /// A replica that has not reported for this long is taken for gone.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
+/// For how long one that did not sign off is remembered.
+pub(super) const LOST_FOR: Duration = Duration::from_secs(120);
 
 /// How a job is named in the lock table and among the cancelled. A job's name holds no space.
 pub(crate) fn job_label(job: &str, id: &str) -> String {
@@ -39,6 +41,11 @@ impl Store {
         self.key(format_args!("replica:{session}"))
     }
 
+    fn heard_as(&self) -> String {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        format!("{} {}/{}", self.session_id(), host.display(), std::process::id())
+    }
+
     /// Publishes this replica's report. Returns the orders, unless theirs is the `known` version.
     pub async fn heartbeat(&self, report: &str, known: &str) -> Result<Option<Orders>, StoreError> {
         let session = self.session_id();
@@ -51,6 +58,7 @@ impl Store {
         ];
         let mut script = HEARTBEAT.key(&keys);
         script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
+        script.arg(self.heard_as()).arg(milliseconds(LOST_FOR));
         let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
         Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))
     }
@@ -58,8 +66,9 @@ impl Store {
     /// Takes this replica off the list, as it exits.
     pub async fn sign_off(&self) -> Result<(), StoreError> {
         let session = self.session_id();
-        self.query(redis::pipe().del(self.report_key(session)).zrem(self.key("replicas"), session))
-            .await
+        let mut leave = redis::pipe();
+        leave.del(self.report_key(session)).zrem(self.key("replicas"), session);
+        self.query(leave.zrem(self.key("heard"), self.heard_as())).await
     }
 
     pub async fn is_reporting(&self, session: &str) -> Result<bool, StoreError> {

@@ -1,5 +1,6 @@
-//! The lock table, read back as a list. Every request is in its session's hash (`lua/requests.lua`)
-//! and the sessions are listed, so this needs no scan and costs the jobs no bookkeeping.
+//! The lock table, read back as a list. Every request is in its session's hash (`requests.lua`)
+//! and the sessions are listed, so this needs no scan. The jobs that wait inside a replica come from
+//! its report, which is up to a second old.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,9 +8,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::fleet::split_label;
+use super::report::{LocalLine, Report, WaitingJob};
 use super::{Store, StoreError, wire};
 
-/// From this many moves on a waiter stands in all of its lines, as in `lua/locks.lua`.
+/// From this many moves on a waiter stands in all of its lines, as in `lines.lua`.
 const MAX_MOVES: u32 = 3;
 
 /// A lock that is held or waited for.
@@ -20,8 +22,10 @@ pub(crate) struct ListedLock {
     pub key: String,
     /// Longest held first.
     pub holders: Vec<Party>,
-    /// In the order of the line.
+    /// Those in Redis's line in its order, and then the first of each replica's own line.
     pub waiters: Vec<Party>,
+    /// How many wait in all.
+    pub awaited_by: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -97,20 +101,50 @@ impl StoredRequest {
             session: self.owner.split('.').next().unwrap_or_default().to_owned(),
         }
     }
+}
 
-    fn idle_lock(&self, name: &str) -> ListedLock {
+impl ListedLock {
+    /// `label` is that of a request for it.
+    fn idle(name: &str, label: &str) -> Self {
         let (kind, key) = match name.split_once(':').unwrap_or(("", name)) {
-            ("id", _) => (LockKind::Id, self.label.as_str()),
+            ("id", _) => (LockKind::Id, label),
             ("limit", key) => (LockKind::Limit, key),
             (_, key) => (LockKind::Key, key),
         };
-        ListedLock { kind, key: key.to_owned(), holders: Vec::new(), waiters: Vec::new() }
+        Self { kind, key: key.to_owned(), holders: Vec::new(), waiters: Vec::new(), awaited_by: 0 }
+    }
+
+    fn add_local_line(&mut self, line: &LocalLine, session: &str) {
+        self.awaited_by += line.count - line.first.len().min(line.count);
+        for WaitingJob { job, id, writes, age_ms } in line.first.iter().cloned() {
+            // It may have gone on to Redis since the report.
+            let is_it =
+                |party: &Party| party.session == session && party.job == job && party.id == id;
+            if self.holders.iter().chain(&self.waiters[..]).any(is_it) {
+                continue;
+            }
+            let shared = if self.kind == LockKind::Limit { "limit" } else { "read" };
+            let mode = if writes { "write" } else { shared };
+            self.waiters.push(Party {
+                job,
+                id,
+                mode,
+                age_ms,
+                fence: None,
+                session: session.to_owned(),
+            });
+        }
     }
 }
 
 impl Store {
     /// The locks at one moment: most waiters first, then longest held.
     pub async fn list_locks(&self) -> Result<Vec<ListedLock>, StoreError> {
+        self.locks_with(&self.reports().await?).await
+    }
+
+    /// The same, with the replicas' own lines as these reports have them.
+    pub async fn locks_with(&self, reports: &[Report]) -> Result<Vec<ListedLock>, StoreError> {
         let sessions = self.members("sessions").await?;
         if sessions.is_empty() {
             return Ok(Vec::new());
@@ -123,26 +157,36 @@ impl Store {
         }
         let packed: Vec<Vec<Vec<u8>>> = self.query(&read).await?;
         let requests = packed.iter().flatten().map(|request| wire::decode(request));
-        Ok(arrange(requests.collect::<Result<_, _>>()?, self.now_ms().await?))
+        let requests = requests.collect::<Result<_, _>>()?;
+        Ok(arrange(requests, reports, self.now_ms().await?))
     }
 }
 
-fn arrange(mut requests: Vec<StoredRequest>, now_ms: u64) -> Vec<ListedLock> {
+fn arrange(mut requests: Vec<StoredRequest>, reports: &[Report], now_ms: u64) -> Vec<ListedLock> {
     requests.retain(|request| request.expires > now_ms);
     requests.sort_unstable_by_key(|request| request.token.unwrap_or(request.ticket));
     let mut by_name = BTreeMap::new();
     for request in &requests {
         for (name, mode) in request.places() {
-            let lock = by_name.entry(name).or_insert_with(|| request.idle_lock(name));
+            let lock =
+                by_name.entry(name).or_insert_with(|| ListedLock::idle(name, &request.label));
             let side = if request.token.is_some() { &mut lock.holders } else { &mut lock.waiters };
             side.push(request.party(mode, now_ms));
         }
     }
+    for report in reports {
+        for line in &report.lines {
+            let lock =
+                by_name.entry(&line.lock).or_insert_with(|| ListedLock::idle(&line.lock, ""));
+            lock.add_local_line(line, &report.id);
+        }
+    }
+    by_name.values_mut().for_each(|lock| lock.awaited_by += lock.waiters.len());
     // Nearly every job holds its own id, which is news only when a second copy waits for it.
     let is_news = |lock: &ListedLock| lock.kind != LockKind::Id || !lock.waiters.is_empty();
     let mut locks: Vec<_> = by_name.into_values().filter(is_news).collect();
     locks.sort_by_key(|lock| {
-        Reverse((lock.waiters.len(), lock.holders.first().map(|holder| holder.age_ms)))
+        Reverse((lock.awaited_by, lock.holders.first().map(|holder| holder.age_ms)))
     });
     locks
 }

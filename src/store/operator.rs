@@ -7,7 +7,7 @@ use std::time::Duration;
 use redis::Script;
 use serde::Serialize;
 
-use super::fleet::split_label;
+use super::fleet::{LOST_FOR, split_label};
 use super::wire::milliseconds;
 use super::{Report, Store, StoreError, job_label};
 use crate::job::{MAX_DELAY, random_id};
@@ -19,12 +19,31 @@ pub(crate) const CANCEL_LIFE: Duration = MAX_DELAY.saturating_add(Duration::from
 /// Every replica holds all the cancels in memory.
 pub(crate) const MAX_CANCELS: usize = 10_000;
 
+/// A replica reports twice a second, so after this long it is told of as lost.
+const LOST_AFTER: Duration = Duration::from_secs(3);
+
+fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
+    (now_ms + milliseconds(CANCEL_LIFE)).saturating_sub(expires_ms as u64)
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Order<'a> {
-    Pause { queue: &'a str },
-    Resume { queue: &'a str },
-    Cancel { job: &'a str, id: &'a str },
-    Uncancel { job: &'a str, id: &'a str },
+    Pause {
+        queue: &'a str,
+    },
+    Resume {
+        queue: &'a str,
+    },
+    Cancel {
+        job: &'a str,
+        id: &'a str,
+    },
+    Uncancel {
+        job: &'a str,
+        id: &'a str,
+    },
+    /// Changes nothing, but has the replicas look for questions.
+    Answer,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +69,14 @@ pub(crate) struct Cancel {
     pub age_ms: u64,
 }
 
+/// A replica that has stopped reporting, and has not signed off.
+#[derive(Serialize)]
+pub(crate) struct LostReplica {
+    pub id: String,
+    pub name: String,
+    pub silent_ms: u64,
+}
+
 impl Store {
     pub async fn order(&self, order: Order<'_>) -> Result<Ordered, StoreError> {
         let (verb, subject) = match order {
@@ -57,6 +84,7 @@ impl Store {
             Order::Resume { queue } => ("resume", queue.to_owned()),
             Order::Cancel { job, id } => ("cancel", job_label(job, id)),
             Order::Uncancel { job, id } => ("uncancel", job_label(job, id)),
+            Order::Answer => ("answer", String::new()),
         };
         let mut script = ORDER.key(&[self.key("meta"), self.key("paused"), self.key("cancelled")]);
         script.arg(verb).arg(subject).arg(random_id());
@@ -77,10 +105,30 @@ impl Store {
         let (paused, cancels, latest): (_, _, Vec<(String, f64)>) = self.query(&read).await?;
         let cancel = |(label, expires): (String, f64)| {
             let (job, id) = split_label(&label);
-            let age_ms = (now + milliseconds(CANCEL_LIFE)).saturating_sub(expires as u64);
-            Cancel { job: job.to_owned(), id: id.to_owned(), age_ms }
+            Cancel { job: job.to_owned(), id: id.to_owned(), age_ms: cancel_age(now, expires) }
         };
         Ok(Standing { paused, cancels, latest_cancels: latest.into_iter().map(cancel).collect() })
+    }
+
+    /// For each label, how long ago its job was cancelled, if it is.
+    pub async fn cancel_ages(&self, labels: &[String]) -> Result<Vec<Option<u64>>, StoreError> {
+        let now = self.now_ms().await?;
+        let (expiries,): (Vec<Option<f64>>,) =
+            self.query(redis::pipe().cmd("ZMSCORE").arg(self.key("cancelled")).arg(labels)).await?;
+        let age = |expires: f64| (expires as u64 > now).then(|| cancel_age(now, expires));
+        Ok(expiries.into_iter().map(|expires| age(expires?)).collect())
+    }
+
+    pub async fn lost_replicas(&self) -> Result<Vec<LostReplica>, StoreError> {
+        let now = self.now_ms().await?;
+        let [from, to] = [LOST_FOR, LOST_AFTER].map(|span| now - milliseconds(span));
+        let (silent,): (Vec<(String, f64)>,) =
+            self.query(redis::pipe().zrangebyscore_withscores(self.key("heard"), from, to)).await?;
+        let lost = |(member, heard): &(String, f64)| {
+            let (id, name) = split_label(member);
+            LostReplica { id: id.to_owned(), name: name.to_owned(), silent_ms: now - *heard as u64 }
+        };
+        Ok(silent.iter().map(lost).collect())
     }
 
     /// The latest report of each live replica, in the order of their hosts.

@@ -24,6 +24,12 @@ pub(crate) struct Report {
     pub jobs: BTreeMap<String, JobReport>,
     /// The oldest of its running jobs.
     pub running: Vec<RunningJob>,
+    /// The longest of its own lines. Redis's lines have only the jobs at their heads.
+    pub lines: Vec<LocalLine>,
+    /// The age of the running job that started last.
+    pub youngest_run_ms: u64,
+    /// It answers questions, which the first release does not.
+    pub answers: bool,
 }
 
 impl Report {
@@ -43,6 +49,7 @@ impl Report {
 pub(crate) struct JobReport {
     pub running: u64,
     pub waiting: u64,
+    pub handler_down: bool,
     /// Deliveries settled since the replica started, by outcome.
     pub outcomes: BTreeMap<String, u64>,
     /// Runs of the handler since then, and their total time.
@@ -52,11 +59,30 @@ pub(crate) struct JobReport {
     pub run_buckets: Vec<(f64, u64)>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct RunningJob {
     pub job: String,
     pub id: String,
     pub attempt: u32,
+    pub age_ms: u64,
+}
+
+/// The jobs that wait for one lock inside a replica.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LocalLine {
+    pub lock: String,
+    pub count: usize,
+    /// The first of them, in order.
+    pub first: Vec<WaitingJob>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct WaitingJob {
+    pub job: String,
+    pub id: String,
+    pub writes: bool,
     pub age_ms: u64,
 }

@@ -1,4 +1,5 @@
-//! The task that keeps a store connected, sends its batches, and passes on its notices.
+//! One process's connection to Redis: the task that keeps it up, calls to the lock table, and the
+//! notices that come for waiting requests.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -8,60 +9,66 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use tokio::sync::{Notify, mpsc, oneshot, watch};
-use tokio::task::yield_now;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::sync::{RwLock, mpsc, watch};
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
+use super::batch::Batch;
 use super::connect::{Finder, Messages, Node, PATIENCE, Sentinels, Subscription};
-use super::wire::{self, Answer, BatchReply, Kind, SCRIPT};
-use super::{FORMAT, Health, StoreError};
+use super::error::{FORMAT, StoreError};
+use super::permissions;
+use super::wire::{self, Answer, Reply, SCRIPT};
 use crate::backoff::Backoff;
 use crate::config::RedisConfig;
+use crate::job::{digest, random_id};
 
-/// Redis serves nobody else during a batch, so a batch is kept to a few milliseconds.
-const BATCH_OPERATIONS: usize = 128;
-const BATCH_BYTES: usize = 1 << 20;
 /// How often an idle connection, and Sentinel, are checked.
 const PULSE: Duration = Duration::from_millis(500);
 const REPLICA_WAIT_MS: u64 = 500;
+/// A larger reply takes a millisecond or more to read, so that is done on another thread.
+const QUICK_REPLY: usize = 256 << 10;
 
-pub(super) type Reply = oneshot::Sender<Result<Answer, StoreError>>;
-
-pub(super) struct Call {
-    pub operation: Vec<u8>,
-    pub reply: Option<Reply>,
+#[derive(Clone)]
+pub(super) enum Health {
+    Connecting,
+    Down(StoreError),
+    /// Redis answers; with `trouble`, it grants nothing. `serial` tells connections apart.
+    Connected {
+        connection: MultiplexedConnection,
+        serial: u64,
+        trouble: Option<StoreError>,
+    },
 }
 
-/// Where the latest notice for one waiting request is left.
-#[derive(Default)]
-pub(super) struct Mailbox {
-    notice: Mutex<Option<Answer>>,
-    arrived: Notify,
-}
-
-impl Mailbox {
-    /// Notices come by two connections, so in no sure order. A "waiting" therefore replaces neither
-    /// the news that ended the wait, nor an earlier time to ask again.
-    pub fn put(&self, mut notice: Answer) {
-        let mut held = self.notice.lock();
-        if let Some(held) = held.as_ref().filter(|_| notice.is == Kind::Waiting) {
-            if held.is != Kind::Waiting {
-                return;
-            }
-            notice.retry_ms = notice.retry_ms.min(held.retry_ms);
-        }
-        *held = Some(notice);
-        self.arrived.notify_one();
+impl Health {
+    pub fn is_up(&self) -> bool {
+        matches!(self, Self::Connected { trouble: None, .. })
     }
 
-    pub async fn take(&self) -> Answer {
-        loop {
-            if let Some(notice) = self.notice.lock().take() {
-                return notice;
-            }
-            self.arrived.notified().await;
+    pub fn connection(&self) -> Result<&MultiplexedConnection, StoreError> {
+        match self {
+            Self::Connected { connection, .. } => Ok(connection),
+            Self::Down(error) => Err(error.clone()),
+            Self::Connecting => Err(StoreError::Unavailable("still connecting".to_owned())),
         }
+    }
+
+    fn serial(&self) -> Option<u64> {
+        if let Self::Connected { serial, .. } = self { Some(*serial) } else { None }
+    }
+}
+
+/// The reply to a call, and why some of its answers do not count.
+pub(super) struct Called {
+    pub reply: Reply,
+    /// Too few of Redis's replicas have confirmed it.
+    pub unreplicated: Option<StoreError>,
+}
+
+impl Called {
+    pub fn trouble(&self) -> Option<StoreError> {
+        let full = || StoreError::Unavailable("it is out of memory (maxmemory)".to_owned());
+        self.reply.full.then(full).or_else(|| self.unreplicated.clone())
     }
 }
 
@@ -71,122 +78,159 @@ pub(super) struct Session {
     pub config: RedisConfig,
     pub started: Instant,
     pub health: watch::Sender<Health>,
-    /// By owner.
-    pub mailboxes: Mutex<HashMap<Arc<str>, Arc<Mailbox>>>,
     pub reconnects: AtomicU64,
+    /// Where notices go, by what stands before the last dot of their owner.
+    pub listeners: Mutex<HashMap<String, mpsc::UnboundedSender<Answer>>>,
+    pub listener_serial: AtomicU64,
+    /// Held for reading by each call. A pulse behind a large call would take Redis for silent.
+    calls: RwLock<()>,
 }
 
 impl Session {
+    pub fn new(namespace: &str, config: &RedisConfig) -> Self {
+        Self {
+            id: digest(&[random_id().as_bytes()])[..12].to_owned(),
+            prefix: format!("{{{namespace}}}:"),
+            config: config.clone(),
+            started: Instant::now(),
+            health: watch::Sender::new(Health::Connecting),
+            reconnects: AtomicU64::new(0),
+            listeners: Mutex::default(),
+            listener_serial: AtomicU64::new(0),
+            calls: RwLock::new(()),
+        }
+    }
+
     pub fn meta_key(&self) -> String {
         format!("{}meta", self.prefix)
     }
 
-    pub async fn run(self: Arc<Self>, mut calls: mpsc::UnboundedReceiver<Call>) {
+    pub async fn until(&self, condition: impl FnMut(&Health) -> bool) -> Health {
+        let mut health = self.health.subscribe();
+        // The sender lives in `self`, so the wait ends only with the condition.
+        health.wait_for(condition).await.map_or(Health::Connecting, |health| health.clone())
+    }
+
+    pub async fn run(self: Arc<Self>) {
         let (mut backoff, mut finder) = (Backoff::reconnecting(), Finder::default());
-        loop {
+        for serial in 0.. {
             let began = Instant::now();
-            let Err(error) = self.serve(&mut finder, &mut calls).await;
-            let was = self.health.send_replace(Health::Down(error.clone()));
-            if matches!(was, Health::Connected { .. }) {
+            let (error, had_connected) = match self.connect(&mut finder, serial).await {
+                Ok((node, subscription)) => {
+                    let Err(error) = self.attend(&node, subscription).await;
+                    (error, true)
+                }
+                Err(error) => (error, false),
+            };
+            self.health.send_replace(Health::Down(error.clone()));
+            if had_connected {
                 self.reconnects.fetch_add(1, Ordering::Relaxed);
                 backoff.reset_after(began.elapsed());
             }
             if backoff.is_worth_a_warning() {
                 warn!("{error}; jobs that need it wait");
             }
-            // Dropping a call tells its caller that the connection was lost.
-            while calls.try_recv().is_ok() {}
             sleep(backoff.next()).await;
         }
     }
 
-    /// Connects, and works until anything fails.
-    async fn serve(
+    async fn connect(
         &self,
         finder: &mut Finder,
-        calls: &mut mpsc::UnboundedReceiver<Call>,
-    ) -> Result<Infallible, StoreError> {
+        serial: u64,
+    ) -> Result<(Node, Subscription), StoreError> {
         let (node, mut connection) = finder.find(&self.config, &self.meta_key()).await?;
-        let Subscription { connection: subscriber, messages } =
-            node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
-        warn_about_eviction(&mut connection).await;
-        self.send_batch(&mut connection, Vec::new()).await?;
+        permissions::check(&mut connection, &self.prefix).await?;
+        let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
+        let trouble = self.send(&mut connection, self.pulse(), 0).await?.trouble();
+        self.health.send_replace(Health::Connected { connection, serial, trouble: None });
+        self.report(serial, trouble);
         info!(host = node.address.0, port = node.address.1, "connected to Redis");
-        tokio::select! {
-            failed = self.send_batches(connection, calls) => failed,
-            failed = self.pass_on_notices(messages) => failed,
-            failed = keep_alive(subscriber) => failed,
-            failed = self.follow_sentinels(&node) => failed,
-        }
+        Ok((node, subscription))
     }
 
-    async fn send_batches(
+    /// Looks after a connection until anything fails.
+    async fn attend(
         &self,
-        mut connection: MultiplexedConnection,
-        calls: &mut mpsc::UnboundedReceiver<Call>,
+        node: &Node,
+        subscription: Subscription,
     ) -> Result<Infallible, StoreError> {
-        let mut pulse = interval(PULSE);
-        pulse.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            let mut next = tokio::select! {
-                biased;
-                call = calls.recv() => call,
-                _ = pulse.tick() => None,
-            };
-            if calls.is_empty() {
-                // Lets the jobs that are about to call join this batch.
-                yield_now().await;
+        let given_up = async {
+            loop {
+                self.until(|health| health.serial().is_none()).await.connection()?;
             }
-            let (mut batch, mut bytes) = (Vec::new(), 0);
-            while let Some(call) = next {
-                bytes += call.operation.len();
-                batch.push(call);
-                let has_room = batch.len() < BATCH_OPERATIONS && bytes < BATCH_BYTES;
-                next = if has_room { calls.try_recv().ok() } else { None };
-            }
-            connection.set_response_timeout(PATIENCE * (1 + bytes / BATCH_BYTES) as u32);
-            self.send_batch(&mut connection, batch).await?;
+        };
+        tokio::select! {
+            failed = given_up => failed,
+            failed = self.keep_pulsing() => failed,
+            failed = self.pass_on_notices(subscription.messages) => failed,
+            failed = keep_alive(subscription.connection) => failed,
+            failed = self.follow_sentinels(node) => failed,
         }
     }
 
-    async fn send_batch(
+    fn pulse(&self) -> Vec<u8> {
+        Batch::new(&self.prefix).finish(&[])
+    }
+
+    async fn keep_pulsing(&self) -> Result<Infallible, StoreError> {
+        loop {
+            sleep(PULSE).await;
+            if self.calls.try_write().is_ok() {
+                self.call(self.pulse(), 0).await?;
+            }
+        }
+    }
+
+    /// Runs a batch. After an error it may or may not have run, and the connection is replaced.
+    /// `state_bound` is the most state that one job may be granted.
+    pub async fn call(&self, batch: Vec<u8>, state_bound: usize) -> Result<Called, StoreError> {
+        let _calling = self.calls.read().await;
+        let (mut connection, serial) = {
+            let health = self.health.borrow();
+            (health.connection()?.clone(), health.serial())
+        };
+        let called = tokio::select! {
+            biased;
+            called = self.send(&mut connection, batch, state_bound) => called,
+            _ = self.until(|health| health.serial() != serial) => {
+                return Err(StoreError::Unavailable("the connection was lost".to_owned()));
+            }
+        };
+        match &called {
+            Ok(called) => self.report(serial.unwrap_or_default(), called.trouble()),
+            Err(error) => drop(self.health.send_if_modified(|health| {
+                let is_current = health.serial() == serial;
+                if is_current {
+                    *health = Health::Down(error.clone());
+                }
+                is_current
+            })),
+        }
+        called
+    }
+
+    async fn send(
         &self,
         connection: &mut MultiplexedConnection,
-        batch: Vec<Call>,
-    ) -> Result<(), StoreError> {
+        batch: Vec<u8>,
+        state_bound: usize,
+    ) -> Result<Called, StoreError> {
+        connection.set_response_timeout(PATIENCE * (1 + (batch.len() >> 20)) as u32);
         let mut script = SCRIPT.key(self.meta_key());
-        script.arg(FORMAT).arg(&self.id);
-        for call in &batch {
-            script.arg(call.operation.as_slice());
-        }
-        let reply: Vec<u8> = script.invoke_async(connection).await?;
-        let BatchReply { answers, notices, full } = wire::decode(&reply)?;
-
-        let unreplicated = self.wait_for_replicas(connection).await?;
-        let full =
-            full.then(|| StoreError::Unavailable("it is out of memory (maxmemory)".to_owned()));
-        self.report(connection, full.clone().or(unreplicated.clone()));
-
-        // Notices first: a successor then has its keys before its predecessor's slot is offered to others.
-        notices.into_iter().for_each(|notice| self.deliver(notice));
-        for (call, answer) in batch.into_iter().zip(answers) {
-            let refusal = match answer.is {
-                // A renewal too: a promoted replica would end the lease by the last one that it saw.
-                Kind::Granted | Kind::Held | Kind::Committed | Kind::Duplicate => {
-                    unreplicated.clone()
-                }
-                Kind::Full => full.clone(),
-                _ => None,
-            };
-            if let Some(reply) = call.reply {
-                let _ = reply.send(refusal.map_or(Ok(answer), Err));
-            }
-        }
-        Ok(())
+        script.arg(FORMAT).arg(&self.id).arg(state_bound).arg(batch);
+        let packed: Vec<u8> = script.invoke_async(connection).await?;
+        let reply = if packed.len() <= QUICK_REPLY {
+            wire::decode(&packed)?
+        } else {
+            let decoding = tokio::task::spawn_blocking(move || wire::decode(&packed));
+            decoding.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))??
+        };
+        Ok(Called { reply, unreplicated: self.wait_for_replicas(connection).await? })
     }
 
-    /// Every batch writes, so this covers all that its answers rest on. Returns the shortfall, if any.
-    async fn wait_for_replicas(
+    /// Every call writes, so this covers all that its answers rest on. Returns the shortfall, if any.
+    pub async fn wait_for_replicas(
         &self,
         connection: &mut MultiplexedConnection,
     ) -> Result<Option<StoreError>, StoreError> {
@@ -204,31 +248,32 @@ impl Session {
         Ok((reached < wanted.into()).then(|| StoreError::Unavailable(problem())))
     }
 
-    fn report(&self, connection: &MultiplexedConnection, trouble: Option<StoreError>) {
-        self.health.send_if_modified(|health| {
-            if matches!(health, Health::Connected { trouble: old, .. } if old.is_some() == trouble.is_some()) {
-                return false;
+    fn report(&self, serial: u64, trouble: Option<StoreError>) {
+        self.health.send_if_modified(|health| match health {
+            Health::Connected { serial: current, trouble: old, .. }
+                if *current == serial && old.is_some() != trouble.is_some() =>
+            {
+                if let Some(trouble) = &trouble {
+                    warn!("{trouble}; jobs that need it wait");
+                }
+                *old = trouble;
+                true
             }
-            if let Some(trouble) = &trouble {
-                warn!("{trouble}; jobs that need it wait");
-            }
-            *health = Health::Connected { connection: connection.clone(), trouble };
-            true
+            _ => false,
         });
     }
 
     async fn pass_on_notices(&self, mut messages: Messages) -> Result<Infallible, StoreError> {
         loop {
             let notices: Vec<Answer> = wire::decode(&messages.next().await?)?;
-            notices.into_iter().for_each(|notice| self.deliver(notice));
+            notices.into_iter().for_each(|notice| self.pass_on(notice));
         }
     }
 
-    fn deliver(&self, notice: Answer) {
-        if let Some(mailbox) = self.mailboxes.lock().get(notice.owner.as_str()) {
-            // News that must reach the replicas first is asked for again, in a batch that waits for them.
-            let trusted = self.config.wait_for_replicas == 0 || notice.is == Kind::Waiting;
-            mailbox.put(if trusted { notice } else { Answer::default() });
+    pub fn pass_on(&self, notice: Answer) {
+        let (name, _) = notice.owner.rsplit_once('.').unwrap_or_default();
+        if let Some(listener) = self.listeners.lock().get(name) {
+            let _ = listener.send(notice);
         }
     }
 
@@ -253,22 +298,5 @@ async fn keep_alive(mut subscriber: MultiplexedConnection) -> Result<Infallible,
     loop {
         sleep(PATIENCE).await;
         redis::cmd("PING").exec_async(&mut subscriber).await?;
-    }
-}
-
-/// Reads INFO, as hosted services often forbid CONFIG.
-async fn warn_about_eviction(connection: &mut MultiplexedConnection) {
-    let Ok(memory) =
-        redis::cmd("INFO").arg("memory").query_async::<redis::InfoDict>(connection).await
-    else {
-        return;
-    };
-    if let Some(policy) =
-        memory.get::<String>("maxmemory_policy").filter(|policy| policy != "noeviction")
-    {
-        warn!(
-            "Redis's maxmemory-policy is {policy}, which can evict locks and records of done jobs; \
-             run: redis-cli CONFIG SET maxmemory-policy noeviction"
-        );
     }
 }

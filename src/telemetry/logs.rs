@@ -11,11 +11,13 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id};
 use tracing::{Event, Subscriber};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
 
+use super::log_queue::Queue;
 use crate::config::{LogFormat, LogLevel};
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
@@ -42,16 +44,33 @@ fn filter(level: LogLevel) -> Targets {
     )
 }
 
-/// Starts logging, unless the program has a subscriber of its own.
+/// Starts logging for a command, which waits until each line is written.
 pub(crate) fn start(level: LogLevel, format: LogFormat) {
+    start_with(level, format, std::io::stderr);
+}
+
+/// Starts logging for the daemon, which never waits. It must flush the `log_queue` before it exits.
+pub(crate) fn start_queued(level: LogLevel, format: LogFormat) {
+    let queue = Queue::start();
+    start_with(level, format, move || queue.clone());
+}
+
+/// Does nothing if the program has a subscriber of its own.
+fn start_with<W>(level: LogLevel, format: LogFormat, writer: W)
+where
+    W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
+{
     let on_terminal = std::io::stderr().is_terminal();
     let json = match format {
         LogFormat::Auto => !on_terminal,
         LogFormat::Json => true,
         LogFormat::Text => false,
     };
-    let text = fmt::layer().with_writer(std::io::stderr).with_ansi(on_terminal).with_target(false);
-    let lines = if json { JsonLines.boxed() } else { text.boxed() };
+    let lines = if json {
+        JsonLines(writer).boxed()
+    } else {
+        fmt::layer().with_writer(writer).with_ansi(on_terminal).with_target(false).boxed()
+    };
     let (filter, handle) = reload::Layer::new(filter(level));
     if tracing_subscriber::registry().with(filter).with(lines).try_init().is_ok() {
         let _ = FILTER.set(handle);
@@ -66,7 +85,7 @@ pub(crate) fn set_level(level: LogLevel) {
 
 /// The stock JSON layer nests a span's fields, and encodes them whether or not anything is logged.
 /// Every job has a span and most log nothing.
-struct JsonLines;
+struct JsonLines<W>(W);
 
 #[derive(Default)]
 struct Fields(Vec<(&'static str, Value)>);
@@ -100,7 +119,11 @@ impl Visit for Fields {
     }
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLines {
+impl<S, W> Layer<S> for JsonLines<W>
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    W: for<'a> MakeWriter<'a> + 'static,
+{
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let mut fields = Fields::default();
         attributes.record(&mut fields);
@@ -125,7 +148,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for JsonLines {
         let mut bytes = Vec::new();
         if serde_json::Serializer::new(&mut bytes).collect_map(line.0).is_ok() {
             bytes.push(b'\n');
-            let _ = std::io::stderr().write_all(&bytes);
+            let _ = self.0.make_writer().write_all(&bytes);
         }
     }
 }

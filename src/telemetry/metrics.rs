@@ -7,6 +7,7 @@ use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry, Result, TextEncoder,
 };
 
+use super::log_queue;
 use crate::config::Config;
 
 /// Seconds, from a lock's round trip to an hour-long job.
@@ -25,12 +26,13 @@ pub(crate) enum Outcome {
     Deferred,
     Requeued,
     Cancelled,
+    Superseded,
 }
 
 impl Outcome {
     /// In the order of the variants.
-    const NAMES: [&str; 7] =
-        ["done", "duplicate", "retried", "dead", "deferred", "requeued", "cancelled"];
+    const NAMES: [&str; 8] =
+        ["done", "duplicate", "retried", "dead", "deferred", "requeued", "cancelled", "superseded"];
 
     pub fn as_str(self) -> &'static str {
         Self::NAMES[self as usize]
@@ -39,11 +41,13 @@ impl Outcome {
 
 pub(crate) struct Metrics {
     registry: Registry,
+    log_lines_dropped: IntCounter,
 
     pub jobs: HashMap<String, JobMetrics>,
     /// Messages that no job takes; they count under an empty job name.
     pub unrouted: Outcomes,
     pub queues: HashMap<String, QueueMetrics>,
+    pub databases: HashMap<String, DatabaseMetrics>,
     pub pool_slots: IntGauge,
     pub held_bytes: IntGauge,
     pub draining: IntGauge,
@@ -87,9 +91,31 @@ pub(crate) struct QueueMetrics {
     pub consumer_up: IntGauge,
     pub paused: IntGauge,
     pub prefetch: IntGauge,
+    pub unsettled: IntGauge,
     pub ready: IntGauge,
     pub delayed: IntGauge,
     pub dead: IntGauge,
+    pub order: Option<OrderMetrics>,
+}
+
+/// Of an ordered queue. All but the first are the fleet's.
+#[derive(Clone)]
+pub(crate) struct OrderMetrics {
+    pub is_sequencer: IntGauge,
+    pub running: IntGauge,
+    pub halted: IntGauge,
+    pub waiting: IntGauge,
+    pub parked: IntGauge,
+    pub oldest_turn: IntGauge,
+}
+
+#[derive(Clone)]
+pub(crate) struct DatabaseMetrics {
+    pub up: IntGauge,
+    pub claiming: Histogram,
+    pub void: IntCounter,
+    pub busy: IntCounter,
+    pub swept: IntCounter,
 }
 
 /// Registers series that share some labels.
@@ -173,7 +199,43 @@ impl Series<'_> {
         })
     }
 
-    fn queue(&self) -> Result<QueueMetrics> {
+    fn database(&self) -> Result<DatabaseMetrics> {
+        Ok(DatabaseMetrics {
+            up: self.gauge("database_up", "1 while the database issues claims.")?,
+            claiming: self
+                .histogram("database_claim_seconds", "Time that a job waits for its claim.")?,
+            void: self.counter(
+                "database_void_claims_total",
+                "Runs repeated because their claim was overtaken or lost.",
+            )?,
+            busy: self.counter(
+                "database_busy_total",
+                "Calls that had to wait for a handler's open transaction.",
+            )?,
+            swept: self
+                .counter("database_swept_rows_total", "Old rows that this replica deleted.")?,
+        })
+    }
+
+    fn order(&self) -> Result<OrderMetrics> {
+        let jobs = |state| {
+            self.with("state", state).gauge("order_jobs", "Jobs that have a place in the order.")
+        };
+        Ok(OrderMetrics {
+            is_sequencer: self
+                .gauge("order_sequencer", "1 while this replica is the queue's sequencer.")?,
+            running: jobs("running")?,
+            halted: jobs("halted")?,
+            waiting: jobs("waiting")?,
+            parked: jobs("parked")?,
+            oldest_turn: self.gauge(
+                "order_oldest_turn_seconds",
+                "For how long the oldest job that is not halted has had its turn.",
+            )?,
+        })
+    }
+
+    fn queue(&self, is_ordered: bool) -> Result<QueueMetrics> {
         let messages = |state| {
             self.with("state", state)
                 .gauge("queue_messages", "Messages in the broker that no replica holds.")
@@ -186,9 +248,14 @@ impl Series<'_> {
             paused: self.gauge("queue_paused", "1 while the operator has paused the queue.")?,
             prefetch: self
                 .gauge("queue_prefetch", "Deliveries that this replica takes at once.")?,
+            unsettled: self.gauge(
+                "jobs_unsettled",
+                "Jobs held aside because RabbitMQ has not taken their copy or follow-ups.",
+            )?,
             ready: messages("ready")?,
             delayed: messages("delayed")?,
             dead: messages("dead")?,
+            order: is_ordered.then(|| self.order()).transpose()?,
         })
     }
 }
@@ -214,8 +281,12 @@ impl Metrics {
             config.jobs.keys().map(|name| Ok((name.clone(), all.with("job_name", name).job()?)));
         let queues = config
             .work_queues()
-            .map(|(name, _)| Ok((name.clone(), all.with("queue", name).queue()?)));
+            .map(|(name, it)| Ok((name.clone(), all.with("queue", name).queue(it.ordered)?)));
+        let databases = config
+            .used_databases()
+            .map(|(name, _)| Ok((name.clone(), all.with("database", name).database()?)));
         Ok(Self {
+            databases: databases.collect::<Result<_>>()?,
             jobs: jobs.collect::<Result<_>>()?,
             unrouted: all.with("job_name", "").outcomes()?,
             queues: queues.collect::<Result<_>>()?,
@@ -227,12 +298,18 @@ impl Metrics {
             redis: config.redis.as_ref().map(|_| -> Result<_> { redis() }).transpose()?,
             reloads_applied: reloads("applied")?,
             reloads_invalid: reloads("invalid")?,
+            log_lines_dropped: all.counter(
+                "log_lines_dropped_total",
+                "Log lines that standard error did not take in time.",
+            )?,
             registry: registry.clone(),
         })
     }
 
     /// All series, in Prometheus's text format.
     pub fn render(&self) -> Result<String> {
+        let dropped = &self.log_lines_dropped;
+        dropped.inc_by((log_queue::dropped() as u64).saturating_sub(dropped.get()));
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 }

@@ -1,8 +1,11 @@
 //! Metrics, traces and logs.
 
+pub(crate) mod log_queue;
 pub(crate) mod logs;
 mod metrics;
 mod traces;
 
-pub(crate) use metrics::{JobMetrics, Metrics, Outcome, QueueMetrics};
+pub(crate) use metrics::{
+    DatabaseMetrics, JobMetrics, Metrics, OrderMetrics, Outcome, QueueMetrics,
+};
 pub(crate) use traces::{Span, Tracer};

@@ -1,7 +1,7 @@
 //! OpenTelemetry traces over OTLP. Unless the `OTEL_*` variables ask for them, spans are empty and free.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer as _, TracerProvider};
@@ -128,6 +128,16 @@ impl Span {
         Self(self.0.as_deref().map(|(tracer, parent)| {
             (tracer.clone(), parent.with_span(tracer.start_with_context(name, parent))).into()
         }))
+    }
+
+    /// Adds a child that has lasted this long, and ends now.
+    pub fn record(&self, name: &'static str, duration: Duration) {
+        if let Some((tracer, parent)) = self.0.as_deref() {
+            let began = SystemTime::now() - duration;
+            drop(
+                tracer.span_builder(name).with_start_time(began).start_with_context(tracer, parent),
+            );
+        }
     }
 
     pub fn set(&self, name: &'static str, value: &str) {

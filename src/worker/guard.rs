@@ -8,9 +8,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use tokio::time::sleep;
 use tracing::warn;
 
 use crate::job::{Death, Reason, random_id};
@@ -31,7 +29,17 @@ pub(super) struct Suspicion {
     crashes: usize,
     /// Those in which it ran alone.
     caused: u32,
-    convicted: bool,
+    /// Those are enough to convict it.
+    has_enough: bool,
+    /// One of those runs may still be going on.
+    is_live: bool,
+}
+
+pub(super) enum Verdict {
+    MayRun,
+    /// A conviction waits until each run is known to have died, or one has finished.
+    Undecided,
+    Convicted(Death),
 }
 
 impl Suspicion {
@@ -43,14 +51,18 @@ impl Suspicion {
         self.caused
     }
 
-    pub fn verdict(&self) -> Result<(), Death> {
+    pub fn verdict(&self) -> Verdict {
         let error = || {
             format!(
                 "the daemon died {} times while this job ran, the last {} with no other running",
                 self.crashes, self.caused
             )
         };
-        if self.convicted { Err(Death::new(Reason::Crashed, error())) } else { Ok(()) }
+        match (self.has_enough, self.is_live) {
+            (false, _) => Verdict::MayRun,
+            (true, true) => Verdict::Undecided,
+            (true, false) => Verdict::Convicted(Death::new(Reason::Crashed, error())),
+        }
     }
 }
 
@@ -84,21 +96,15 @@ impl Guard {
 
     pub async fn assess(&self, fingerprint: String, attempts_left: u32) -> Suspicion {
         let enough = attempts_left.clamp(1, CRASHES_TO_CONVICT);
-        loop {
-            let runs = self.unfinished(&fingerprint).await;
-            let caused = runs.iter().filter(|run| run.alone).count() as u32;
-            let convicted = caused >= enough;
-            // A conviction waits until each run is known to have died, or one has finished.
-            if convicted && runs.iter().any(|run| run.alone && run.live) {
-                sleep(Duration::from_millis(500)).await;
-                continue;
-            }
-            if convicted {
-                // So that a replay starts afresh.
-                self.clear(&fingerprint);
-            }
-            return Suspicion { fingerprint, crashes: runs.len(), caused, convicted };
+        let runs = self.unfinished(&fingerprint).await;
+        let caused = runs.iter().filter(|run| run.alone).count() as u32;
+        let (has_enough, is_live) =
+            (caused >= enough, runs.iter().any(|run| run.alone && run.live));
+        if has_enough && !is_live {
+            // So that a replay starts afresh.
+            self.clear(&fingerprint);
         }
+        Suspicion { fingerprint, crashes: runs.len(), caused, has_enough, is_live }
     }
 
     async fn unfinished(&self, fingerprint: &str) -> Vec<Unfinished> {

@@ -1,78 +1,71 @@
-//! Running jobs. `intake` takes deliveries from a queue, and `path` tells what becomes of each.
+//! Running jobs. Each queue's `intake` passes deliveries to the one `dispatcher`, which takes them
+//! through `prepare`, admission, `run` and a commit to their `fate`; `settle` carries that out.
 
-mod commit;
-mod decode;
-mod gate;
+mod batch;
+mod compose;
+mod database;
+mod dispatcher;
+mod event;
+mod fate;
 mod guard;
 mod intake;
-mod lines;
-mod path;
-mod pool;
+mod job_log;
+mod link;
+mod look_up;
+mod order;
+mod place;
+mod prepare;
+mod reach;
 mod report;
-mod roster;
 mod run;
+mod schedules;
 mod settle;
-mod wait;
-mod window;
+mod shared;
+mod unsettled;
+mod vet;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use parking_lot::RwLock;
-use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
-use tracing::{info, warn};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::info;
 
-use crate::broker::Broker;
 use crate::config::{Config, ConfigError};
-use crate::handler::{Handler, Handlers};
-use crate::store::{Orders, Store};
-use crate::telemetry::{JobMetrics, Metrics, Tracer};
-pub(crate) use commit::vet;
-pub(crate) use decode::decode;
-use guard::Guard;
+use crate::handler::Handlers;
+use crate::store::{Report, Store};
+use crate::telemetry::Metrics;
+pub(crate) use batch::{Member, share_out};
+pub(crate) use database::{claim_for, outputs_of, without_commit};
+use dispatcher::Dispatcher;
+use event::{Event, Events};
 use intake::Intake;
-use pool::Pool;
-use roster::Roster;
 pub(crate) use run::STOP_GRACE;
+pub(crate) use schedules::check_schedules;
+use shared::Shared;
+pub(crate) use vet::vet;
 
 /// After the drain's deadline: time to stop jobs and hand them back, then time to close. With
 /// the process's own exit they stay under the 5 s that we promise.
 const TO_HAND_BACK: Duration = Duration::from_millis(2800);
 const TO_CLOSE: Duration = Duration::from_millis(1500);
 
-/// All that the jobs of one name share.
-struct Lane {
-    /// Its place in the pool.
-    index: usize,
-    name: Arc<str>,
-    handler: Handler,
-    metrics: JobMetrics,
-    warned_of_no_id: Once,
+pub(crate) struct Worker {
+    shared: Arc<Shared>,
+    started: Instant,
+    events: Events,
+    /// Taken by `run`.
+    inbox: Mutex<Option<mpsc::UnboundedReceiver<Event>>>,
 }
 
-pub(crate) struct Worker {
-    config: RwLock<Arc<Config>>,
-    broker: Broker,
-    store: Option<Store>,
-    metrics: Metrics,
-    tracer: Tracer,
-    lanes: HashMap<String, Lane>,
-    pool: Pool,
-    guard: Guard,
-    roster: Roster,
-    /// `None` until they have been read, if there is a Redis to read them from.
-    orders: watch::Sender<Option<Orders>>,
-    started: Instant,
-    deliveries: TaskTracker,
-    /// The three stages of a drain: start no more jobs, stop those that run, close the consumers.
-    draining: CancellationToken,
-    halting: CancellationToken,
-    closing: CancellationToken,
+fn spawn<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> AbortOnDropHandle<T> {
+    AbortOnDropHandle::new(tokio::spawn(task))
 }
 
 impl Worker {
@@ -82,63 +75,39 @@ impl Worker {
         handlers: &Handlers,
         metrics: Metrics,
     ) -> Result<Arc<Self>, ConfigError> {
-        let lanes = config.jobs.keys().enumerate().map(|(index, name)| {
-            let handler = Handler::start(name, &config, handlers)?;
-            Ok((
-                name.clone(),
-                Lane {
-                    index,
-                    name: name.as_str().into(),
-                    handler,
-                    metrics: metrics.jobs[name].clone(),
-                    warned_of_no_id: Once::new(),
-                },
-            ))
-        });
-        let lanes = lanes.collect::<Result<_, _>>()?;
-        let store = config.redis.as_ref().map(|redis| Store::open(&config.namespace, redis));
+        let (events, inbox) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared::new(config, handlers, metrics)?);
         Ok(Arc::new(Self {
-            broker: Broker::new(&config),
-            guard: Guard::new(store.clone(), &config.namespace),
-            orders: watch::Sender::new(store.is_none().then(Orders::default)),
-            store,
-            metrics,
-            tracer: Tracer::from_environment(),
-            lanes,
-            pool: Pool::new(&config),
-            roster: Roster::default(),
-            config: RwLock::new(Arc::new(config)),
+            shared,
             started: Instant::now(),
-            deliveries: TaskTracker::new(),
-            draining: CancellationToken::new(),
-            halting: CancellationToken::new(),
-            closing: CancellationToken::new(),
+            events,
+            inbox: Mutex::new(Some(inbox)),
         }))
     }
 
     pub fn config(&self) -> Arc<Config> {
-        self.config.read().clone()
+        self.shared.config()
     }
 
     /// Applies to deliveries from now on. It must have the jobs and queues of the old one.
     pub fn reconfigure(&self, config: Config) {
-        self.pool.tune(&config);
-        *self.config.write() = Arc::new(config);
+        self.shared.set_config(config);
+        let _ = self.events.send(Event::Reconfigured);
     }
 
     pub fn store(&self) -> Option<&Store> {
-        self.store.as_ref()
+        self.shared.store.as_ref()
     }
 
     /// The metrics, with those that are only read on demand brought up to date.
     pub fn metrics(&self) -> &Metrics {
-        let metrics = &self.metrics;
+        let metrics = &self.shared.metrics;
         metrics.pool_slots.set(self.config().pool.concurrency as i64);
-        metrics.draining.set(self.draining.is_cancelled().into());
-        for lane in self.lanes.values() {
-            lane.metrics.handler_up.set(lane.handler.is_up().into());
+        metrics.draining.set(self.shared.draining.is_cancelled().into());
+        for job_type in &self.shared.types {
+            job_type.metrics.handler_up.set(job_type.handler.is_up().into());
         }
-        if let (Some(store), Some((up, reconnects))) = (&self.store, &metrics.redis) {
+        if let (Some(store), Some((up, reconnects))) = (self.store(), &metrics.redis) {
             up.set(store.is_up().into());
             reconnects.inc_by(store.reconnects().saturating_sub(reconnects.get()));
         }
@@ -147,76 +116,66 @@ impl Worker {
 
     /// Why this replica is not ready; nothing if it is.
     pub fn troubles(&self) -> Vec<String> {
-        if self.draining.is_cancelled() {
-            return vec!["draining".to_owned()];
-        }
-        let down = self.metrics.queues.iter().filter(|(_, queue)| queue.consumer_up.get() == 0);
-        let redis = self
-            .store
-            .iter()
-            .filter(|store| !store.is_up())
-            .map(|_| "Redis is not available".to_owned());
-        redis
-            .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
-            .collect()
+        report::readiness(&self.shared)
+    }
+
+    pub fn describe(&self) -> Report {
+        report::describe(&self.shared, self.started)
     }
 
     /// Works until `stop`, then drains. `hurry` brings the drain's deadline forward to now.
-    pub async fn run(self: &Arc<Self>, stop: &CancellationToken, hurry: &CancellationToken) {
+    pub async fn run(&self, stop: &CancellationToken, hurry: &CancellationToken) {
+        let Some(inbox) = self.inbox.lock().take() else { return };
+        let (shared, closing) = (&self.shared, CancellationToken::new());
+        let mut dispatcher = spawn(Dispatcher::new(shared.clone(), self.events.clone()).run(inbox));
+        let intake =
+            |queue| spawn(Intake::new(shared, queue, self.events.clone()).run(closing.clone()));
+        let intakes = (0..shared.queues.len()).map(intake);
         let config = self.config();
-        let intakes: Vec<_> = config
-            .work_queues()
-            .map(|(queue, _)| AbortOnDropHandle::new(tokio::spawn(Intake::new(self, queue).run())))
-            .collect();
-        let reporting = AbortOnDropHandle::new(tokio::spawn(self.clone().report()));
-        let _tuning = AbortOnDropHandle::new(tokio::spawn(self.clone().keep_tuning()));
-        stop.cancelled().await;
+        let ordered =
+            (0..shared.queues.len()).filter(|&at| config.queues[&shared.queues[at]].ordered);
+        let sequencer =
+            |queue| spawn(order::keep_sequencing(shared.clone(), queue, self.events.clone()));
+        let intakes: Vec<_> = intakes.chain(ordered.map(sequencer)).collect();
+        let schedule = |name: &String| spawn(schedules::keep_firing(shared.clone(), name.clone()));
+        let schedules: Vec<_> = config.schedules.keys().map(schedule).collect();
+        let reporting =
+            spawn(report::keep_reporting(shared.clone(), self.started, self.events.clone()));
+        let _upkeep: Vec<_> =
+            shared.databases.values().map(|link| spawn(link.clone().keep_up())).collect();
 
-        self.drain(Instant::now() + *config.shutdown.drain, hurry).await;
-        drop(reporting);
-        self.closing.cancel();
+        // The dispatcher ends by itself only if it panics, and a replica must not live on without it.
+        let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
+        shared.draining.cancel();
+        if drained.is_none() {
+            let _ = self.events.send(Event::Drain);
+            let in_time = timeout(*self.config().shutdown.drain, &mut dispatcher);
+            drained = hurry.run_until_cancelled(in_time).await.and_then(Result::ok);
+        }
+        if drained.is_none() {
+            let _ = self.events.send(Event::Halt);
+            drained = timeout(TO_HAND_BACK, &mut dispatcher).await.ok();
+        }
+        drop((dispatcher, reporting, schedules));
+        closing.cancel();
+
+        let sign_off = async {
+            if let (Some(store), Some(Ok(Some(mut requests)))) = (self.store(), drained) {
+                requests.flush().await;
+                let _ = store.sign_off().await;
+            }
+        };
+        let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));
         let closed = async {
-            let handlers = join_all(self.lanes.values().map(|lane| lane.handler.shut_down()));
             tokio::join!(
                 join_all(intakes),
                 handlers,
-                self.broker.close(),
-                self.sign_off(),
-                self.tracer.flush(TO_CLOSE)
+                shared.broker.close(),
+                sign_off,
+                shared.tracer.flush(TO_CLOSE)
             )
         };
         let _ = timeout(TO_CLOSE, closed).await;
         info!("stopped");
-    }
-
-    async fn drain(&self, deadline: Instant, hurry: &CancellationToken) {
-        info!(running = self.roster.len(), "draining");
-        self.draining.cancel();
-        self.deliveries.close();
-        if let Some(Ok(())) =
-            hurry.run_until_cancelled(timeout_at(deadline, self.deliveries.wait())).await
-        {
-            return;
-        }
-        warn!(
-            running = self.roster.len(),
-            "the drain is over; stopping the jobs that still run and handing them back"
-        );
-        self.halting.cancel();
-        let _ = timeout(TO_HAND_BACK, self.deliveries.wait()).await;
-    }
-
-    async fn keep_tuning(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(pool::TUNING_PERIOD).await;
-            self.pool.tune(&self.config());
-        }
-    }
-
-    async fn sign_off(&self) {
-        if let Some(store) = &self.store {
-            store.flush().await;
-            let _ = store.sign_off().await;
-        }
     }
 }

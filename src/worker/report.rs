@@ -1,65 +1,127 @@
 //! Telling the fleet about this replica, and hearing the operator's orders.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prometheus::Histogram;
 use prometheus::core::Metric;
-use tokio::time::sleep;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Worker;
-use crate::store::{JobReport, Report, Store};
+use super::event::{Event, Events};
+use super::order::Retirements;
+use super::shared::{Activity, Shared};
+use crate::store::{Answer, JobReport, Question, Report, Store};
 
 const PERIOD: Duration = Duration::from_millis(500);
-const MAX_RUNNING_LISTED: usize = 200;
 
-impl Worker {
-    pub(super) async fn report(self: Arc<Self>) {
-        let Some(store) = &self.store else { return };
-        let _ = store.check().await;
-        loop {
-            let report = serde_json::to_string(&self.describe()).unwrap_or_default();
-            let known = self.orders.borrow().as_ref().map(|orders| orders.version.clone());
-            if let Ok(Some(orders)) = store.heartbeat(&report, &known.unwrap_or_default()).await {
-                self.orders.send_replace(Some(orders));
+pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events: Events) {
+    let Some(store) = &shared.store else { return };
+    let _ = store.check().await;
+    let (mut known, mut retirements) = (String::new(), Retirements::default());
+    loop {
+        let report = describe(&shared, started);
+        let text = serde_json::to_string(&report).unwrap_or_default();
+        let heard = store.heartbeat(&text, &known).await;
+        shared.is_listed.fetch_or(report.ready && heard.is_ok(), Ordering::Relaxed);
+        if let Ok(Some(orders)) = heard {
+            known.clone_from(&orders.version);
+            // The dispatcher is asked first, so that it tells of a job as a cancel has found it.
+            let questions =
+                timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
+            let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
+            let _ = events.send(Event::Ordered(orders));
+            retirements.look(&shared);
+            for (question, answer) in answers {
+                let Ok(answer) = answer.await else { break };
+                let _ = store.answer(&question, &answer).await;
             }
-            sleep(PERIOD).await;
         }
+        let _ = timeout(PERIOD, first_readiness(&shared, report.ready)).await;
     }
+}
 
-    pub fn describe(&self) -> Report {
-        let jobs = self.lanes.iter().map(|(name, lane)| {
-            let metrics = &lane.metrics;
-            let report = JobReport {
-                running: metrics.running.get().unsigned_abs(),
-                waiting: metrics.waiting.get().unsigned_abs(),
-                outcomes: metrics
-                    .outcomes
-                    .totals()
-                    .map(|(outcome, total)| (outcome.to_owned(), total))
-                    .collect(),
-                runs: metrics.duration.get_sample_count(),
-                run_seconds: metrics.duration.get_sample_sum(),
-                run_buckets: buckets(&metrics.duration),
-            };
-            (name.clone(), report)
-        });
-        let queues = self.metrics.queues.iter();
-        let troubles = self.troubles();
-        Report {
-            id: self.store.as_ref().map_or("", Store::session_id).to_owned(),
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-            pid: std::process::id(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            uptime_ms: self.started.elapsed().as_millis() as u64,
-            ready: troubles.is_empty(),
-            troubles,
-            draining: self.draining.is_cancelled(),
-            slots: self.config().pool.concurrency,
-            paused: queues.map(|(name, queue)| (name.clone(), queue.paused.get() == 1)).collect(),
-            jobs: jobs.collect(),
-            running: self.roster.oldest(MAX_RUNNING_LISTED),
-        }
+fn ask(events: &Events, question: Question) -> (Question, oneshot::Receiver<Answer>) {
+    let (asker, answer) = oneshot::channel();
+    let _ = events.send(Event::Asked(question.subject.clone(), asker));
+    (question, answer)
+}
+
+/// Resolves if the replica becomes ready for the first time, which is reported at once.
+async fn first_readiness(shared: &Shared, was_ready: bool) {
+    if was_ready || shared.is_listed.load(Ordering::Relaxed) {
+        return std::future::pending().await;
+    }
+    while !troubles(shared).is_empty() {
+        sleep(PERIOD / 25).await;
+    }
+}
+
+/// As `troubles`; but a replica that says it is ready can also be found in `status`.
+pub(super) fn readiness(shared: &Shared) -> Vec<String> {
+    let mut troubles = troubles(shared);
+    if troubles.is_empty() && shared.store.is_some() && !shared.is_listed.load(Ordering::Relaxed) {
+        troubles.push("it has yet to report to the fleet".to_owned());
+    }
+    troubles
+}
+
+/// Why this replica is not ready; nothing if it is.
+fn troubles(shared: &Shared) -> Vec<String> {
+    if shared.draining.is_cancelled() {
+        return vec!["draining".to_owned()];
+    }
+    let redis = shared.store.iter().filter(|store| !store.is_up());
+    let down = shared.metrics.queues.iter().filter(|(_, queue)| queue.consumer_up.get() == 0);
+    let unsettled = shared.queues.iter().zip(&shared.unsettled).filter_map(|(name, jobs)| {
+        let (count, cause) = jobs.trouble()?;
+        Some(format!("the queue {name:?} has jobs that cannot be settled ({count}): {cause}"))
+    });
+    (redis.map(|_| "Redis is not available".to_owned()))
+        .chain(shared.databases.values().filter_map(|link| link.trouble()))
+        .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
+        .chain(unsettled)
+        .collect()
+}
+
+pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
+    let jobs = shared.types.iter().map(|job_type| {
+        let metrics = &job_type.metrics;
+        let report = JobReport {
+            running: metrics.running.get().unsigned_abs(),
+            waiting: metrics.waiting.get().unsigned_abs(),
+            handler_down: !job_type.handler.is_up(),
+            outcomes: metrics
+                .outcomes
+                .totals()
+                .map(|(outcome, total)| (outcome.to_owned(), total))
+                .collect(),
+            runs: metrics.duration.get_sample_count(),
+            run_seconds: metrics.duration.get_sample_sum(),
+            run_buckets: buckets(&metrics.duration),
+        };
+        (job_type.name.to_string(), report)
+    });
+    let queues = shared.metrics.queues.iter();
+    let (troubles, Activity { running, lines, youngest_run_ms }) =
+        (troubles(shared), shared.activity.lock().clone());
+    Report {
+        id: shared.store.as_ref().map_or("", Store::session_id).to_owned(),
+        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        uptime_ms: started.elapsed().as_millis() as u64,
+        ready: troubles.is_empty(),
+        troubles,
+        draining: shared.draining.is_cancelled(),
+        slots: shared.config().pool.concurrency,
+        paused: queues.map(|(name, queue)| (name.clone(), queue.paused.get() == 1)).collect(),
+        jobs: jobs.collect(),
+        running,
+        lines,
+        youngest_run_ms,
+        answers: true,
     }
 }
 

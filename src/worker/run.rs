@@ -1,110 +1,102 @@
-//! One call of a job's handler, under its timeout and its lease.
+//! One call of a job's handler.
 
-use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use futures_util::future::join_all;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
+use tracing::Instrument;
 
-use super::path::Job;
-use super::pool::Slot;
-use super::wait::{Counted, Grant};
+use super::database::{Verdict, under_claim};
+use super::fate::Interruption;
+use super::guard::{Mark, Suspicion};
+use super::shared::Shared;
+use crate::config::Period;
+use crate::database::Claim;
 use crate::handler::Ending;
-use crate::job::Document;
+use crate::job::{Document, Message};
+use crate::telemetry::Span;
 
 /// From asking a job to stop to killing it.
 pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
 
-/// Why a job was told to stop.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Interruption {
-    Timeout,
-    LeaseLost,
-    Drain,
-    Cancel,
-}
-
 pub(super) struct Run {
-    pub ending: Ending,
+    pub started: Instant,
     pub interruption: Option<Interruption>,
+    timeout: Period,
+    stop: watch::Sender<Option<Instant>>,
+    _span: Span,
 }
 
-impl Job<'_> {
-    pub async fn run(&self, _slot: Slot<'_>, grant: &mut Grant) -> Run {
-        let metrics = &self.lane.metrics;
-        let _running = Counted::new(&metrics.running);
-        let mark = match &self.suspicion {
-            None => None,
-            Some(suspicion) => tokio::select! {
-                mark = Box::pin(self.worker.guard.mark(suspicion)) => Some(mark),
-                _ = grant.keep() => return Run { ending: Ending::Stopped { hint: None }, interruption: Some(Interruption::LeaseLost) },
-            },
-        };
+/// What a run is made of.
+pub(super) struct Call {
+    pub job_type: usize,
+    pub document: Document,
+    pub timeout: Period,
+    /// One for each of its jobs that has been redelivered.
+    pub suspicions: Vec<Arc<Suspicion>>,
+    /// For a job with a database.
+    pub claim: Option<Claim>,
+    pub span: Span,
+    pub logs: tracing::Span,
+}
 
-        let (span, started, now) = (self.span.child("handler"), Instant::now(), SystemTime::now());
-        metrics.queued.observe(self.time_in_queue(now).max(started - self.received).as_secs_f64());
-        let document = Document {
-            job: self.lane.name.clone(),
-            id: self.id.clone(),
-            attempt: self.attempts_spent() + 1,
-            fence: grant
-                .lease
-                .as_ref()
-                .filter(|_| !self.claim.keys.is_empty())
-                .map(|lease| lease.token()),
-            message: self.message.clone(),
-            keys: self.claim.keys.clone(),
-            state: std::mem::take(&mut grant.state),
-            deadline: now + *self.settings.timeout,
-            traceparent: span
-                .traceparent()
-                .or_else(|| self.message.text_header("traceparent").map(str::to_owned)),
-        };
-        let run = self.call(document, grant).await;
-        metrics.duration.observe(started.elapsed().as_secs_f64());
-        if let Some(mark) = mark {
-            mark.clear();
-        }
-        run
-    }
-
-    /// Zero unless the message says when it was due or sent.
-    fn time_in_queue(&self, now: SystemTime) -> Duration {
-        let sent = self
-            .message
-            .properties
-            .timestamp
-            .and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
-        self.message
-            .trail
-            .due
-            .or(sent)
-            .and_then(|due| now.duration_since(due).ok())
-            .unwrap_or_default()
-    }
-
-    async fn call(&self, document: Document, grant: &mut Grant) -> Run {
+impl Run {
+    /// `ended` is called once the handler is gone, or cannot be waited for.
+    pub fn start(
+        shared: &Arc<Shared>,
+        call: Call,
+        now: Instant,
+        ended: impl FnOnce(Ending, Option<Box<Verdict>>) + Send + 'static,
+    ) -> Self {
+        let Call { job_type, document, timeout, suspicions, claim, span, logs } = call;
         let (stop, stopping) = watch::channel(None);
-        let mut call = pin!(self.lane.handler.call(document, stopping));
-        let (interruption, gone_by) = tokio::select! {
-            biased;
-            ending = &mut call => return Run { ending, interruption: None },
-            gone_by = grant.keep() => (Interruption::LeaseLost, Some(gone_by)),
-            () = sleep(*self.settings.timeout) => (Interruption::Timeout, None),
-            () = self.worker.halting.cancelled() => (Interruption::Drain, None),
-            () = self.cancelled() => (Interruption::Cancel, None),
-        };
-
-        // The keys are kept until the handler is gone; if they cannot be, it goes sooner.
-        let grace_ends = Instant::now() + STOP_GRACE;
-        stop.send_replace(Some(gone_by.map_or(grace_ends, |time| time.min(grace_ends))));
-        let ending = tokio::select! {
-            ending = &mut call => ending,
-            gone_by = grant.keep(), if gone_by.is_none() => {
-                stop.send_replace(Some(gone_by.min(grace_ends)));
-                call.await
-            }
-        };
-        Run { ending, interruption: Some(interruption) }
+        if suspicions.is_empty() && claim.is_none() {
+            let ended = |ending| ended(ending, None);
+            shared.types[job_type].handler.begin(document, stopping, logs, ended);
+        } else {
+            let shared = shared.clone();
+            let wrapped = async move {
+                let job_type = &shared.types[job_type];
+                let marked = async {
+                    let marks = join_all(suspicions.iter().map(|it| shared.guard.mark(it))).await;
+                    let ending = job_type.handler.call(document, stopping.clone()).await;
+                    marks.into_iter().for_each(Mark::clear);
+                    ending
+                };
+                let Some((link, claim)) = job_type.database.as_ref().zip(claim) else {
+                    return ended(marked.await, None);
+                };
+                let (ending, verdict) =
+                    under_claim(link, &claim, stopping.clone(), &shared.draining, marked).await;
+                ended(ending, Some(verdict.into()));
+            };
+            tokio::spawn(wrapped.instrument(logs));
+        }
+        Self { started: now, interruption: None, timeout, stop, _span: span }
     }
+
+    /// Tells the handler to stop. It is killed after its grace, or at `gone_by` if that is sooner.
+    pub fn interrupt(&mut self, why: Interruption, now: Instant, gone_by: Option<Instant>) {
+        self.interruption.get_or_insert(why);
+        let force_at = gone_by.into_iter().fold(now + STOP_GRACE, Instant::min);
+        self.stop
+            .send_modify(|time| *time = Some(time.map_or(force_at, |time| time.min(force_at))));
+    }
+
+    pub fn enforce_timeout(&mut self, now: Instant) {
+        if self.interruption.is_none() && now >= self.started + *self.timeout {
+            self.interrupt(Interruption::Timeout(self.timeout), now, None);
+        }
+    }
+}
+
+/// Zero unless the message says when it was due or sent.
+pub(super) fn time_in_queue(message: &Message, now: SystemTime) -> Duration {
+    let sent = message
+        .properties
+        .timestamp
+        .and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
+    message.trail.due.or(sent).and_then(|due| now.duration_since(due).ok()).unwrap_or_default()
 }

@@ -1,66 +1,227 @@
 //! Carrying out a delivery's fate. It is acked only after all that must outlive it is confirmed:
 //! a crash in between repeats a job, and never drops one.
 
+mod composed;
+mod outputs;
+
 use std::time::{Duration, SystemTime};
 
-use tokio::time::{sleep, timeout};
-use tracing::{debug, error, info, warn};
+use tokio::time::sleep;
+use tracing::{Instrument, Level, debug, enabled, error, info, warn};
 
-use super::Worker;
-use super::commit::check_follow_ups;
-use super::path::Fate;
+use super::compose::last_words;
+use super::database::{confirm, end_unless_done};
+use super::fate::Fate;
+use super::job_log::JobLog;
+use super::place::end_place;
+use super::prepare::Received;
+use super::shared::Shared;
+use super::unsettled::{Publishing, Tries};
+use super::vet::{check_follow_ups, check_publications, check_then};
 use crate::backoff::{Backoff, doubled};
-use crate::broker::{self, BrokerError, Delivery, NewJob};
-use crate::config::{Config, RetryConfig};
-use crate::job::{Death, FollowUp, MAX_DELAY, Reason, Trail, digest, random_id};
-use crate::store::Outputs;
+use crate::broker::{AnswerKind, BrokerError, Delivery};
+use crate::config::{AfterDead, Config, RetryConfig};
+use crate::job::{Death, MAX_DELAY, Reason, RetryAfter, Trail, random_id};
+use crate::store::{Outputs, StoreError};
 use crate::telemetry::{Outcome, Span};
 
-/// A caller that has waited longer than this for its answer is not worth holding a job for.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
+/// So that a handler which defers by nothing does not spin.
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
-pub(super) struct Settler<'a> {
-    pub worker: &'a Worker,
-    pub config: &'a Config,
-    pub queue: &'a str,
-    /// The job's name and id, where they are known.
-    pub name: Option<&'a str>,
-    pub id: Option<&'a str>,
-    /// The id comes from the job's `id` template.
-    pub has_own_id: bool,
-    /// Attempts spent before this delivery's run.
-    pub attempts: u32,
-    pub retry: RetryConfig,
-    pub span: &'a Span,
+pub(super) fn record_outcome(
+    shared: &Shared,
+    job_type: Option<usize>,
+    span: Span,
+    log: Option<Box<JobLog>>,
+    outcome: Outcome,
+) {
+    log.iter().for_each(|log| log.write(outcome));
+    job_type
+        .map_or(&shared.metrics.unrouted, |index| &shared.types[index].metrics.outcomes)
+        .count(outcome);
+    span.finish(outcome);
 }
 
-/// The delivery cannot be acked any more. The broker has it back, so nothing is lost.
-struct Gone;
+/// Acks a job that is done and has nothing to send. Any other is given back, for `settle`.
+pub(super) fn settle_at_once(
+    shared: &Shared,
+    received: Received,
+    fate: Fate,
+) -> Option<(Received, Fate)> {
+    let is_awaited =
+        received.is_to_be_answered(shared) || received.delivery.message().trail.origin.is_some();
+    match &fate {
+        _ if received.database(shared).is_some() => Some((received, fate)),
+        Fate::Done(outputs)
+            if !outputs.has_messages() && !is_awaited && !enabled!(Level::DEBUG) =>
+        {
+            received.delivery.ack();
+            record_outcome(shared, received.job_type, received.span, received.log, Outcome::Done);
+            None
+        }
+        _ => Some((received, fate)),
+    }
+}
+
+/// `set_aside` is called if the broker holds that up. Returns whether the delivery is acked.
+pub(super) async fn settle(
+    shared: &Shared,
+    received: Received,
+    mut fate: Fate,
+    set_aside: &(dyn Fn() + Sync),
+) -> bool {
+    if let Fate::Cancelled = fate {
+        fate = cancel_unless_done(shared, &received).await;
+    }
+    let database = received.database(shared);
+    if let Some(link) = database {
+        fate = Box::pin(end_unless_done(shared, link, &received, fate)).await;
+    }
+    if let Fate::Done(outputs) | Fate::Duplicate(outputs) = &mut fate {
+        received.name_follow_ups(shared, outputs);
+    }
+    let (name, logs) = (received.name(shared), received.log_span(shared));
+    let is_answered = received.is_to_be_answered(shared);
+    let Received {
+        mut delivery,
+        config,
+        queue,
+        job_type,
+        id,
+        attempts,
+        timing,
+        claim,
+        span,
+        log,
+        ..
+    } = received;
+    let settings = name.map(|name| &config.jobs[name]);
+    let has_own_id = settings.is_some_and(|settings| settings.id.is_some());
+    if id.is_none() && !has_own_id {
+        delivery.give_id(random_id().into());
+    }
+    let settler = Settler {
+        shared,
+        config: &config,
+        queue: &shared.queues[queue],
+        publishing: Publishing::new(
+            &shared.unsettled[queue],
+            &shared.broker,
+            &shared.draining,
+            set_aside,
+        ),
+        set_aside,
+        name,
+        id: id.as_deref(),
+        attempts,
+        retry: settings.map_or_else(RetryConfig::default, |settings| settings.retry),
+        expires: timing.expires,
+        is_answered,
+        span: &span,
+    };
+    let is_done = matches!(fate, Fate::Done(_));
+    let mut concluded = settler.conclude(&delivery, fate).instrument(logs).await;
+    if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
+        (&concluded, database, &claim)
+        && !Box::pin(confirm(shared, link, &config, &claim.records, &delivery)).await
+    {
+        concluded = Err(Unacked::Gone);
+    }
+    let is_acked = concluded.is_ok();
+    let outcome = match concluded {
+        Ok(outcome) => {
+            delivery.ack();
+            outcome
+        }
+        Err(Unacked::TooLargeToCopy) => {
+            delivery.reject();
+            Outcome::Dead
+        }
+        Err(Unacked::Gone) if is_done => Outcome::Done,
+        Err(Unacked::Gone) => Outcome::Requeued,
+    };
+    drop(settler);
+    record_outcome(shared, job_type, span, log, outcome);
+    is_acked
+}
+
+/// The trail of a copy that will arrive as a new job does, with no place in any line.
+fn due_after(delay: Duration, old: &Trail) -> Trail {
+    Trail { deferrals: 0, waiting_since: None, due: Some(SystemTime::now() + delay), ..old.clone() }
+}
+
+/// A cancel can come after the commit and before the ack. The job is done then, and its follow-ups
+/// may still have to be sent.
+async fn cancel_unless_done(shared: &Shared, received: &Received) -> Fate {
+    let records = received.claim.as_ref().map(|claim| &claim.records);
+    let record = records.filter(|records| records.find_duplicates).and_then(|it| it.names.first());
+    let Some((store, record)) = shared.store.as_ref().zip(record) else { return Fate::Cancelled };
+    let mut backoff = Backoff::reconnecting();
+    while received.delivery.is_current() {
+        match store.read_record(record).await {
+            Ok(Some(outputs)) => return Fate::Duplicate(outputs),
+            Err(StoreError::Unavailable(_)) if shared.draining.is_cancelled() => break,
+            Err(StoreError::Unavailable(_)) => sleep(backoff.next()).await,
+            Ok(None) | Err(_) => return Fate::Cancelled,
+        }
+    }
+    Fate::Requeued
+}
+
+struct Settler<'a> {
+    shared: &'a Shared,
+    config: &'a Config,
+    queue: &'a str,
+    publishing: Publishing<'a>,
+    set_aside: &'a (dyn Fn() + Sync),
+    /// The job's name and id, where they are known.
+    name: Option<&'a str>,
+    id: Option<&'a str>,
+    /// Attempts spent before this delivery's run.
+    attempts: u32,
+    retry: RetryConfig,
+    expires: Option<SystemTime>,
+    is_answered: bool,
+    span: &'a Span,
+}
+
+/// Why a delivery is not acked. Either way the broker has it, so nothing is lost.
+enum Unacked {
+    /// It is to go back, or the broker has taken it back.
+    Gone,
+    /// The broker takes no copy of it, but can move it to the dead letters itself.
+    TooLargeToCopy,
+}
 
 impl Settler<'_> {
-    pub async fn settle(self, mut delivery: Delivery, fate: Fate) -> Outcome {
-        let settled = match fate {
-            Fate::Requeued => Err(Gone),
-            Fate::Done(outputs) => {
-                if self.send_outputs(&delivery, &outputs).await.is_ok() {
-                    delivery.ack();
-                }
-                debug!("done");
-                return Outcome::Done;
+    /// Does all that must come before the ack.
+    async fn conclude(&self, delivery: &Delivery, fate: Fate) -> Result<Outcome, Unacked> {
+        let has_expired = matches!(&fate, Fate::Dead(death) if death.reason == Reason::Expired);
+        let origin = delivery.message().trail.origin.as_deref().map(|it| (it, last_words(&fate)));
+        let carried_out = self.carry_out(delivery, fate).await;
+        if let Some((origin, last_words)) = origin {
+            Box::pin(self.tell_fan_in(delivery, origin, &carried_out, last_words)).await?;
+        }
+        // A commit has freed its job's place, and a copy keeps it.
+        let halts = match carried_out {
+            Ok(Outcome::Dead) | Err(Unacked::TooLargeToCopy) => {
+                !has_expired && self.config.queues[self.queue].after_dead == AfterDead::Halt
             }
-            // Rare, and large: kept out of the future that every job carries.
-            other => Box::pin(self.settle_otherwise(&mut delivery, other)).await,
+            Ok(Outcome::Duplicate | Outcome::Cancelled | Outcome::Superseded) => false,
+            _ => return carried_out,
         };
-        settled.inspect(|_| delivery.ack()).unwrap_or(Outcome::Requeued)
+        let has_ended = end_place(self.shared, self.queue, delivery, halts).await;
+        if has_ended { carried_out } else { Err(Unacked::Gone) }
     }
 
-    async fn settle_otherwise(&self, delivery: &mut Delivery, fate: Fate) -> Result<Outcome, Gone> {
-        if self.id.is_none() && !self.has_own_id {
-            delivery.give_id(random_id().into());
-        }
+    async fn carry_out(&self, delivery: &Delivery, fate: Fate) -> Result<Outcome, Unacked> {
         match fate {
-            Fate::Duplicate(outputs) => match check_follow_ups(&outputs.enqueue, self.config) {
-                Ok(()) => self.send_outputs(delivery, &outputs).await.map(|()| Outcome::Duplicate),
+            Fate::Done(outputs) => {
+                debug!("done");
+                self.send_outputs(delivery, &outputs, Outcome::Done).await
+            }
+            Fate::Duplicate(outputs) => match self.check_outputs(&outputs) {
+                Ok(()) => self.send_outputs(delivery, &outputs, Outcome::Duplicate).await,
                 // It was done under another config, which another replica may have.
                 Err(error) => {
                     self.fail(delivery, &Death::new(Reason::Exhausted, error), None).await
@@ -68,50 +229,103 @@ impl Settler<'_> {
             },
             Fate::Cancelled => {
                 info!("cancelled");
-                self.answer_error(delivery, broker::Outcome::Cancelled, "the job was cancelled")
-                    .await;
+                self.answer_error(delivery, AnswerKind::Cancelled, "the job was cancelled").await;
                 Ok(Outcome::Cancelled)
             }
             Fate::Failed { death, after } => self.fail(delivery, &death, after).await,
-            Fate::Rejected(death) => self.bury(delivery, &death, self.attempts + 1).await,
-            Fate::Dead(death) => self.bury(delivery, &death, self.attempts).await,
-            Fate::Deferred(delay) => {
+            Fate::Rejected(death) => self.dead_letter(delivery, &death, self.attempts + 1).await,
+            Fate::Dead(death) => self.dead_letter(delivery, &death, self.attempts).await,
+            Fate::Deferred { delay, waiting_since } => {
                 debug!(?delay, "deferred");
                 let old = &delivery.message().trail;
-                let trail =
-                    Trail { deferrals: old.deferrals + u32::from(!delay.is_zero()), ..old.clone() };
+                let trail = Trail {
+                    deferrals: old.deferrals + u32::from(!delay.is_zero()),
+                    waiting_since,
+                    ..old.clone()
+                };
                 self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
             }
-            Fate::Done(_) | Fate::Requeued => Err(Gone),
+            Fate::NotDue(delay) => self.put_off(delivery, delay, 0).await,
+            Fate::Debounced(delay) => {
+                let trail =
+                    Trail { debounced: true, ..due_after(delay, &delivery.message().trail) };
+                self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
+            }
+            Fate::Superseded => {
+                debug!("superseded");
+                let error = "the job was superseded by a later one";
+                self.answer_error(delivery, AnswerKind::Cancelled, error).await;
+                Ok(Outcome::Superseded)
+            }
+            Fate::AskedToWait(after) => {
+                let delay = self.delay(after, delivery.message().trail.defer_replies);
+                self.put_off(delivery, delay.max(SHORTEST_WAIT), 1).await
+            }
+            Fate::Early(rest) => {
+                debug!(?rest, "came out of its delay early");
+                let trail = delivery.message().trail.clone();
+                self.republish(delivery, trail, rest).await.map(|()| Outcome::Deferred)
+            }
+            Fate::Requeued => Err(Unacked::Gone),
         }
+    }
+
+    fn check_outputs(&self, outputs: &Outputs) -> Result<(), String> {
+        let allowed = self.name.map_or(&[][..], |name| &self.config.jobs[name].publish_to);
+        check_follow_ups(&outputs.enqueue, self.config)?;
+        check_then(outputs.then.as_deref(), outputs.enqueue.len(), self.config)?;
+        check_publications(&outputs.publish, allowed)
+    }
+
+    /// The wait that the handler asked for, or else the back-off after so many earlier waits. It ends
+    /// when the job expires, as in an ordered queue others wait with it.
+    fn delay(&self, after: Option<RetryAfter>, earlier: u32) -> Duration {
+        let RetryConfig { delay, max_delay, .. } = self.retry;
+        let backoff = doubled(*delay, *max_delay.max(delay), earlier);
+        let left =
+            |expires: SystemTime| expires.duration_since(SystemTime::now()).unwrap_or_default();
+        let longest = self.expires.map_or(MAX_DELAY, left).min(MAX_DELAY);
+        after.map_or(backoff, |after| after.given(backoff)).min(longest)
+    }
+
+    /// Makes the job due later, at no attempt. `replies` is how many `defer` replies that counts as.
+    async fn put_off(
+        &self,
+        delivery: &Delivery,
+        delay: Duration,
+        replies: u32,
+    ) -> Result<Outcome, Unacked> {
+        debug!(?delay, "deferred");
+        let old = &delivery.message().trail;
+        let trail = Trail { defer_replies: old.defer_replies + replies, ..due_after(delay, old) };
+        self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
     }
 
     async fn fail(
         &self,
         delivery: &Delivery,
         death: &Death,
-        after: Option<Duration>,
-    ) -> Result<Outcome, Gone> {
-        let attempt = self.attempts + 1;
+        after: Option<RetryAfter>,
+    ) -> Result<Outcome, Unacked> {
+        // Passes through replicas that lack the job are counted apart, and cost it no attempt.
+        let is_unrouted = death.reason == Reason::Unrouted;
+        let earlier = if is_unrouted { delivery.message().trail.unrouted } else { self.attempts };
+        let attempt = earlier + 1;
         if attempt >= self.retry.attempts {
-            return self.bury(delivery, death, attempt).await;
+            return self.dead_letter(delivery, death, attempt).await;
         }
-        let RetryConfig { delay, max_delay, .. } = self.retry;
-        let delay = after
-            .unwrap_or_else(|| doubled(*delay, *max_delay.max(delay), self.attempts))
-            .min(MAX_DELAY);
+        let delay = self.delay(after, earlier);
         warn!(
             attempt,
             retry_in_ms = delay.as_millis() as u64,
             error = death.error,
             "the attempt failed"
         );
-        let trail = Trail {
-            attempts: attempt,
-            deferrals: 0,
-            due: Some(SystemTime::now() + delay),
-            ..delivery.message().trail.clone()
-        };
+        let (attempts, unrouted) =
+            if is_unrouted { (self.attempts, attempt) } else { (attempt, 0) };
+        let last_error = Some(death.error.clone());
+        let trail =
+            Trail { attempts, unrouted, last_error, ..due_after(delay, &delivery.message().trail) };
         self.republish(delivery, trail, delay).await.map(|()| Outcome::Retried)
     }
 
@@ -120,123 +334,76 @@ impl Settler<'_> {
         delivery: &Delivery,
         trail: Trail,
         delay: Duration,
-    ) -> Result<(), Gone> {
-        let trail = Trail { traceparent: self.span.traceparent().or(trail.traceparent), ..trail };
-        self.insist(
-            || delivery.is_current(),
-            || self.worker.broker.republish(self.queue, delivery, &trail, delay),
-        )
+    ) -> Result<(), Unacked> {
+        let trail = Trail {
+            traceparent: self.span.traceparent().or(trail.traceparent),
+            expires: self.expires.or(trail.expires),
+            ..trail
+        };
+        let broker = &self.shared.broker;
+        self.publish_copy(delivery, |tries| {
+            broker.republish(self.queue, delivery, &trail, tries.delay_to_own_queue(delay))
+        })
         .await
     }
 
-    async fn bury(
+    async fn dead_letter(
         &self,
         delivery: &Delivery,
         death: &Death,
         attempts: u32,
-    ) -> Result<Outcome, Gone> {
-        let burying =
-            || self.worker.broker.bury(self.queue, delivery, (self.name, self.id), attempts, death);
-        self.insist(|| delivery.is_current(), burying).await?;
+    ) -> Result<Outcome, Unacked> {
+        self.publish_dead_letter(delivery, death, attempts).await?;
+        self.answer_error(delivery, AnswerKind::Dead, &death.error).await;
+        Ok(Outcome::Dead)
+    }
+
+    async fn publish_dead_letter(
+        &self,
+        delivery: &Delivery,
+        death: &Death,
+        attempts: u32,
+    ) -> Result<(), Unacked> {
+        let (broker, job) = (&self.shared.broker, (self.name, self.id));
+        let copied = self.publish_copy(delivery, |_| {
+            broker.dead_letter(self.queue, delivery, job, attempts, death)
+        });
+        let copied = copied.await;
+        if !matches!(copied, Err(Unacked::Gone)) {
+            Box::pin(self.call_hook(delivery, death)).await?;
+        }
+        copied?;
         error!(
             attempts,
             reason = death.reason.as_str(),
             error = death.error,
             "the job went to the dead letters"
         );
-        self.answer_error(delivery, broker::Outcome::Dead, &death.error).await;
-        Ok(Outcome::Dead)
-    }
-
-    async fn send_outputs(&self, delivery: &Delivery, outputs: &Outputs) -> Result<(), Gone> {
-        if !outputs.enqueue.is_empty() {
-            Box::pin(self.send_follow_ups(delivery, &outputs.enqueue)).await?;
-        }
-        if delivery.message().properties.reply_to.is_some() {
-            Box::pin(self.answer(delivery, broker::Outcome::Done, outputs.result().get())).await;
-        }
         Ok(())
     }
 
-    /// They are sent even if the delivery is gone: with its queue deleted, no duplicate would send them.
-    async fn send_follow_ups(
+    /// Tries for as long as the delivery is ours.
+    async fn publish_copy<F>(
         &self,
         delivery: &Delivery,
-        follow_ups: &[FollowUp],
-    ) -> Result<(), Gone> {
-        let message = delivery.message();
-        let [queue, name, id] =
-            [Some(self.queue), self.name, self.id].map(|part| part.unwrap_or_default().as_bytes());
-        let parent = digest(&[queue, name, id, if self.has_own_id { &[] } else { &message.body }]);
-        let ids: Vec<String> = (0..)
-            .zip(follow_ups)
-            .map(|(index, next): (u32, _)| {
-                next.id.clone().unwrap_or_else(|| format!("{parent}-{index}"))
-            })
-            .collect();
-        let traceparent = self.span.traceparent();
-        let traceparent = traceparent.as_deref().or_else(|| message.text_header("traceparent"));
-
-        let mut batches = std::collections::BTreeMap::<_, Vec<NewJob>>::new();
-        for (next, id) in follow_ups.iter().zip(&ids) {
-            let job = NewJob {
-                job: &next.job,
-                id,
-                payload: next.payload.get(),
-                reply_to: None,
-                traceparent,
-            };
-            batches
-                .entry((next.delay(), &self.config.jobs[&next.job].queue))
-                .or_default()
-                .push(job);
-        }
-        for ((delay, queue), jobs) in batches {
-            self.insist(
-                || self.may_linger(delivery),
-                || self.worker.broker.enqueue(queue, &jobs, delay),
-            )
-            .await?;
-        }
-        Ok(())
-    }
-
-    async fn answer_error(&self, delivery: &Delivery, outcome: broker::Outcome, error: &str) {
-        self.answer(delivery, outcome, &serde_json::json!({ "error": error }).to_string()).await;
-    }
-
-    async fn answer(&self, delivery: &Delivery, outcome: broker::Outcome, body: &str) {
-        let answering = || self.worker.broker.answer(&delivery.message().properties, outcome, body);
-        if timeout(ANSWER_PATIENCE, self.insist(|| self.may_linger(delivery), answering))
-            .await
-            .is_err()
-        {
-            warn!("gave up answering on reply_to");
-        }
-    }
-
-    /// A drain does not wait for a broker that has taken the delivery back.
-    fn may_linger(&self, delivery: &Delivery) -> bool {
-        delivery.is_current() || !self.worker.draining.is_cancelled()
-    }
-
-    /// Publishes until it works, for as long as that is `wanted`.
-    async fn insist<F>(
-        &self,
-        wanted: impl Fn() -> bool,
-        publish: impl Fn() -> F,
-    ) -> Result<(), Gone>
+        publish: impl Fn(&Tries) -> F,
+    ) -> Result<(), Unacked>
     where
         F: Future<Output = Result<(), BrokerError>>,
     {
-        let mut backoff = Backoff::reconnecting();
-        while wanted() {
-            let Err(error) = publish().await else { return Ok(()) };
-            if backoff.is_worth_a_warning() {
-                warn!("cannot publish, so the job is held: {error}");
+        let mut tries = self.publishing.tries();
+        while delivery.is_current() {
+            match tries.run(Box::pin(publish(&tries))).await {
+                Ok(()) => return Ok(()),
+                Err(error @ BrokerError::TooLarge { .. }) if delivery.can_reject() => {
+                    error!("the job goes to the dead letters, as it cannot be copied: {error}");
+                    self.answer_error(delivery, AnswerKind::Dead, &error.to_string()).await;
+                    return Err(Unacked::TooLargeToCopy);
+                }
+                Err(BrokerError::TooLarge { .. }) if self.shared.draining.is_cancelled() => break,
+                Err(error) => tries.pause(&error).await,
             }
-            sleep(backoff.next()).await;
         }
-        Err(Gone)
+        Err(Unacked::Gone)
     }
 }

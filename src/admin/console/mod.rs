@@ -17,7 +17,7 @@ use guard::Guard;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Path, type and content. They hold nothing of the fleet's, so they need no token.
-const ASSETS: [(&str, &str, &str); 13] = [
+const ASSETS: [(&str, &str, &str); 18] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
     ("/console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
@@ -27,9 +27,14 @@ const ASSETS: [(&str, &str, &str); 13] = [
     ("/format.js", SCRIPT, include_str!("assets/format.js")),
     ("/plots.js", SCRIPT, include_str!("assets/plots.js")),
     ("/overview.js", SCRIPT, include_str!("assets/overview.js")),
+    ("/order.js", SCRIPT, include_str!("assets/order.js")),
     ("/jobs.js", SCRIPT, include_str!("assets/jobs.js")),
     ("/locks.js", SCRIPT, include_str!("assets/locks.js")),
-    ("/dead.js", SCRIPT, include_str!("assets/dead.js")),
+    ("/place.js", SCRIPT, include_str!("assets/place.js")),
+    ("/health.js", SCRIPT, include_str!("assets/health.js")),
+    ("/job.js", SCRIPT, include_str!("assets/job.js")),
+    ("/letter.js", SCRIPT, include_str!("assets/letter.js")),
+    ("/letters.js", SCRIPT, include_str!("assets/letters.js")),
     ("/state.js", SCRIPT, include_str!("assets/state.js")),
 ];
 

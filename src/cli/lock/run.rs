@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::cli::output;
-use crate::client::{Client, Lock, LockGuard};
+use crate::client::{Client, Lock, LockGuard, this_process};
 use crate::config::Period;
 use crate::error::{Error, ErrorKind};
 use crate::handler::Group;
@@ -47,7 +47,8 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCod
     let [program, rest @ ..] = command.as_slice() else {
         return Err(Error::invalid("name a command after --"));
     };
-    let lock = client.lock().label(format!("(command) {}", program.display()));
+    let lock =
+        client.lock().label(format!("(command) {} by {}", program.display(), this_process()));
     let lock = read.into_iter().fold(write.into_iter().fold(lock, Lock::write), Lock::read);
     let lock = timeout.map(|time| *time).into_iter().fold(lock, Lock::timeout);
     let lock = lease.map(|time| *time).into_iter().fold(lock, Lock::lease);

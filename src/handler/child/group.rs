@@ -12,8 +12,8 @@ use nix::unistd::Pid;
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::time::{sleep, timeout};
 
-use super::Output;
-use super::lifeline::Lifeline;
+use super::death_signal::DeathSignal;
+use super::output::Output;
 use crate::handler::stop::{self, Stop};
 
 /// How long what a child leaves behind has to end by itself, as a `tee` of its output does.
@@ -27,7 +27,7 @@ const POLL: Duration = Duration::from_millis(5);
 pub(crate) struct Group {
     leader: Child,
     id: Pid,
-    _lifeline: Lifeline,
+    _death_signal: DeathSignal,
 }
 
 /// How a group's first process ended.
@@ -41,12 +41,12 @@ pub(crate) struct Exit {
 impl Group {
     /// Starts `command` with the streams that it was given.
     pub fn start(mut command: Command) -> io::Result<Self> {
-        let lifeline = Lifeline::new()?;
+        let death_signal = DeathSignal::new()?;
         let leader = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = leader.id().ok_or_else(|| io::Error::other("the child has no id"))?;
         let id = Pid::from_raw(id.cast_signed());
-        lifeline.tie_to(id)?;
-        Ok(Self { leader, id, _lifeline: lifeline })
+        death_signal.aim_at(id)?;
+        Ok(Self { leader, id, _death_signal: death_signal })
     }
 
     pub fn id(&self) -> Pid {

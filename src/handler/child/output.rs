@@ -6,15 +6,26 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{ChildStderr, ChildStdout};
-use tokio::time::{Instant, timeout_at};
+use tokio::task::coop::{consume_budget, unconstrained};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::telemetry::log_queue;
 
 pub(in crate::handler) const LONGEST_LOG_LINE: usize = 8 << 10;
 /// The bytes of output that an error carries.
 const TAIL: usize = 1500;
-/// After so many lines in a row from stderr, stdout has a turn.
-const STDERR_TURN: u32 = 256;
-/// How long the pipes of a group that is gone are read. A process that left it may hold them open.
-const LAST_WORDS: Duration = Duration::from_millis(250);
+/// After so many lines in a row from stderr, stdout is read.
+const LONGEST_STDERR_STREAK: u32 = 256;
+/// How long the pipes of a group that is gone are waited on. A process that left it may hold them open.
+const LAST_READ: Duration = Duration::from_millis(250);
+/// Reading pauses after every so many logged lines. A child that prints without end then waits on
+/// its pipe, and leaves the thread, the CPU and the log to other jobs.
+const LINES_BETWEEN_PAUSES: u32 = 128;
+const PAUSE: Duration = Duration::from_millis(1);
+/// For how long reading still pauses once the group is gone.
+const LAST_PAUSES: Duration = Duration::from_secs(2);
+/// More than two pipes and their buffers hold.
+const IN_PIPES: usize = 160 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::handler) enum Stream {
@@ -44,7 +55,15 @@ pub(in crate::handler) struct Output {
     stdout: Lines<ChildStdout>,
     stderr: Lines<ChildStderr>,
     stderr_streak: u32,
-    give_up_at: Option<Instant>,
+    pub pace: Pace,
+    last_read: Option<LastRead>,
+}
+
+/// The reading of the pipes of a group that is gone.
+#[derive(Clone, Copy)]
+struct LastRead {
+    began: Instant,
+    bytes: usize,
 }
 
 impl Output {
@@ -53,7 +72,8 @@ impl Output {
             stdout: Lines::new(Stream::Stdout, stdout, longest_line),
             stderr: Lines::new(Stream::Stderr, stderr, LONGEST_LOG_LINE),
             stderr_streak: 0,
-            give_up_at: None,
+            pace: Pace::default(),
+            last_read: None,
         }
     }
 
@@ -61,7 +81,14 @@ impl Output {
     ///
     /// stderr goes first, so that what a job logs is seen before the reply that ends the job.
     pub async fn next(&mut self) -> Option<Line> {
-        if self.stderr_streak >= STDERR_TURN {
+        self.pace.pause_if_due().await;
+        // Lines that are already in the buffer would otherwise never let another task run.
+        consume_budget().await;
+        self.read().await
+    }
+
+    async fn read(&mut self) -> Option<Line> {
+        if self.stderr_streak >= LONGEST_STDERR_STREAK {
             self.stderr_streak = 0;
             if let Some(Some(line)) = self.stdout.next().now_or_never() {
                 return Some(line);
@@ -79,16 +106,59 @@ impl Output {
 
     /// As `next`, for when the child's group is gone.
     pub async fn next_left(&mut self) -> Option<Line> {
-        let give_up_at = *self.give_up_at.get_or_insert_with(|| Instant::now() + LAST_WORDS);
-        match timeout_at(give_up_at, self.next()).await {
-            Ok(line) => line,
-            Err(_) => self.stderr.abandon().or_else(|| self.stdout.abandon()),
+        let last =
+            self.last_read.get_or_insert_with(|| LastRead { began: Instant::now(), bytes: 0 });
+        let LastRead { began, bytes } = *last;
+        let _ = timeout_at(began + LAST_PAUSES, self.pace.pause_if_due()).await;
+        consume_budget().await;
+        // Past the deadline this still gives a line that is ready, so what the group wrote is all read.
+        let is_over = bytes > IN_PIPES && began.elapsed() > LAST_READ;
+        if !is_over
+            && let Ok(line) = timeout_at(began + LAST_READ, unconstrained(self.read())).await
+        {
+            let bytes = bytes + line.as_ref().map_or(0, |line| line.bytes.len() + 1);
+            self.last_read = Some(LastRead { began, bytes });
+            return line;
         }
+        self.stderr.abandon().or_else(|| self.stdout.abandon())
     }
 
     /// Whether stdout stands in the middle of a line.
     pub fn is_mid_line(&self) -> bool {
         !self.stdout.partial.is_empty()
+    }
+}
+
+/// Keeps a child's output to a rate that the log can take.
+#[derive(Default)]
+pub(in crate::handler) struct Pace {
+    lines: u32,
+    paused_until: Option<Instant>,
+}
+
+impl Pace {
+    pub fn count_line(&mut self) {
+        self.lines = self.lines.saturating_add(1);
+    }
+
+    /// Called after a reply too: a child that prints a little with each of many jobs need not pause.
+    pub fn reset_if_log_has_room(&mut self) {
+        if !log_queue::is_catching_up() {
+            self.lines = 0;
+        }
+    }
+
+    fn is_due(&self) -> bool {
+        self.lines >= LINES_BETWEEN_PAUSES
+    }
+
+    /// Cancel safe.
+    pub async fn pause_if_due(&mut self) {
+        while self.is_due() {
+            sleep_until(*self.paused_until.get_or_insert_with(|| Instant::now() + PAUSE)).await;
+            self.paused_until = None;
+            self.reset_if_log_has_room();
+        }
     }
 }
 

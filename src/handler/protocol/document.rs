@@ -1,5 +1,8 @@
 //! Writes the job document.
 
+use std::borrow::Cow;
+use std::num::NonZeroU32;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
@@ -9,51 +12,91 @@ use crate::job::{Document, Keys, Properties};
 
 #[derive(Serialize)]
 struct Written<'a> {
-    seq: u64,
+    /// A job in a batch has no `seq` and no `state`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seq: Option<u64>,
     job: &'a str,
     id: &'a str,
+    idempotency_key: String,
     attempt: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deferred: Option<NonZeroU32>,
     fence: Option<u64>,
-    payload: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    claim: Option<&'a str>,
+    payload: Option<Cow<'a, RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<String>,
     headers: &'a Map<String, Value>,
     properties: &'a Properties,
+    queue: &'a str,
     routing_key: &'a str,
     keys: &'a Keys,
-    #[serde(serialize_with = "state_by_key")]
-    state: &'a Document,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<State<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traceparent: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    children: Option<&'a RawValue>,
 }
 
-fn state_by_key<S: Serializer>(document: &Document, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(document.keys.iter().zip(&document.state))
+#[derive(Serialize)]
+struct WrittenBatch<'a> {
+    seq: u64,
+    job: &'a str,
+    jobs: Vec<Written<'a>>,
+    fence: Option<u64>,
+    keys: &'a Keys,
+    state: State<'a>,
+}
+
+struct State<'a>(&'a Document);
+
+impl Serialize for State<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.keys.iter().zip(&self.0.state))
+    }
 }
 
 /// The job document as one line of JSON, with no newline.
 pub(crate) fn encode_document(document: &Document, seq: u64) -> Vec<u8> {
+    let mut line = Vec::with_capacity(document.message.body.len() + 512);
+    // This cannot fail: every map has text keys, and a Vec takes every write.
+    let _ = if document.jobs.is_empty() {
+        serde_json::to_writer(&mut line, &written(document, Some(seq)))
+    } else {
+        let Document { job, fence, keys, jobs, .. } = document;
+        let jobs = jobs.iter().map(|job| written(job, None)).collect();
+        let batch = WrittenBatch { seq, job, jobs, fence: *fence, keys, state: State(document) };
+        serde_json::to_writer(&mut line, &batch)
+    };
+    into_one_line(line)
+}
+
+fn written(document: &Document, seq: Option<u64>) -> Written<'_> {
     let message = &document.message;
-    let payload = message.payload();
-    let written = Written {
+    let payload = document.payload();
+    let is_the_body = matches!(payload, Some(Cow::Borrowed(_)));
+    Written {
         seq,
         job: &document.job,
         id: &document.id,
+        idempotency_key: document.idempotency_key(),
         attempt: document.attempt,
+        deferred: NonZeroU32::new(message.trail.defer_replies),
         fence: document.fence,
+        claim: document.claim.as_deref(),
         payload,
-        body_base64: payload.is_none().then(|| BASE64_STANDARD.encode(&message.body)),
+        body_base64: (!is_the_body).then(|| BASE64_STANDARD.encode(&message.body)),
         headers: &message.headers,
         properties: &message.properties,
+        queue: &document.queue,
         routing_key: &message.routing_key,
         keys: &document.keys,
-        state: document,
+        state: seq.map(|_| State(document)),
         traceparent: document.traceparent.as_deref(),
-    };
-    let mut line = Vec::with_capacity(message.body.len() + 512);
-    // This cannot fail: every map has text keys, and a Vec takes every write.
-    let _ = serde_json::to_writer(&mut line, &written);
-    into_one_line(line)
+        children: document.children.as_deref(),
+    }
 }
 
 /// In valid JSON a line break stands only between tokens, and a Unicode one only inside a string.

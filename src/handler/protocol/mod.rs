@@ -4,7 +4,10 @@ mod document;
 mod reply;
 
 pub(crate) use document::encode_document;
-pub(super) use reply::{Heard, read_line, read_output, seq_of_reply, too_large};
+pub(crate) use reply::read_outputs;
+pub(super) use reply::{Parsed, read_line, read_output, seq_of_reply, too_large};
 
+#[cfg(test)]
+mod fuzz;
 #[cfg(test)]
 mod tests;

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::handler::tests::document;
-use crate::job::{Done, Keys, MAX_DELAY, Reply};
+use crate::job::{Done, Keys, MAX_DELAY, Reply, RetryAfter};
 
 fn reply(line: &str) -> Reply {
     match read_line(line.as_bytes()) {
-        Heard::Reply { seq: 7, reply } => reply,
+        Parsed::Reply { seq: 7, reply, .. } => reply,
         other => panic!("{line} is {other:?}"),
     }
 }
@@ -103,7 +103,7 @@ fn after_is_text_or_seconds_and_is_capped() {
     for (written, seconds) in cases {
         let reply = reply(&format!(r#"{{"seq":7,"outcome":"retry","after":{written}}}"#));
         assert!(
-            matches!(reply, Reply::Retry { after, .. } if after == Some(Duration::from_secs(seconds))),
+            matches!(reply, Reply::Retry { after, .. } if after == Some(RetryAfter::Exactly(Duration::from_secs(seconds)))),
             "{written}"
         );
     }
@@ -115,7 +115,7 @@ fn a_malformed_reply_fails_its_job_at_once() {
         r#""ok"}"#,
         r#""done","state":[1]}"#,
         r#""done","state":{"a":NaN}}"#,
-        r#""done","enqueue":[{"job":"j","paylod":1}]}"#,
+        r#""done","enqueue":[{"jbo":"j","payload":1}]}"#,
         r#""done","enqueue":[{"job":"j","id":""}]}"#,
         r#""retry","after":"soon"}"#,
         r#""done"} and more"#,
@@ -127,15 +127,15 @@ fn a_malformed_reply_fails_its_job_at_once() {
 #[test]
 fn other_lines_answer_no_job() {
     for line in ["", "starting", r#"{"level":"info"}"#, r#"[7,"done",null,null,null,null,null]"#] {
-        assert!(matches!(read_line(line.as_bytes()), Heard::Output), "{line}");
+        assert!(matches!(read_line(line.as_bytes()), Parsed::Output), "{line}");
     }
     for line in [
         r#"{"outcome":"done"}"#,
         "{'seq': 7, 'outcome': 'done'}",
         r#"{"seq":7}"#,
-        r#"..{"seq":7,"outcome":"done"}"#,
+        r#"got {"payload":{"seq":7,"outcome":"done"}}"#,
     ] {
-        assert!(matches!(read_line(line.as_bytes()), Heard::Garbled(_)), "{line}");
+        assert!(matches!(read_line(line.as_bytes()), Parsed::Malformed(_)), "{line}");
     }
 }
 
@@ -151,13 +151,30 @@ fn a_reply_is_found_among_other_output() {
 }
 
 #[test]
+fn an_inner_object_that_starts_a_line_is_not_taken_for_the_reply() {
+    for reply in [
+        "{\n\"outcome\":\"done\",\n\"state\":{\"a\":[\n{\"outcome\":\"done\"}\n]}\n}",
+        "{\n\"state\":{\"a\":[\n{\"outcome\":\"done\"}\n]},\n\"outcome\":\"done\"\n}",
+    ] {
+        let output = format!("{{oops\n{{\"level\":1}}\n{reply}\nbye\n");
+        assert_eq!(
+            done(read_output(output.as_bytes()).0).state["a"].get(),
+            r#"[{"outcome":"done"}]"#
+        );
+    }
+}
+
+#[test]
 fn no_reply_means_done_but_half_of_one_does_not() {
     for output in ["", "OK\n", "{}", r#"{"sent":true}"#] {
         assert!(done(read_output(output.as_bytes()).0).state.is_empty());
     }
-    for output in
-        [r#"{"state":{"a":1}}"#, "{oops", "{'outcome': 'done'}", r#"Warning: x{"outcome":"done"}"#]
-    {
+    for output in [
+        r#"{"state":{"a":1}}"#,
+        "{oops",
+        "{'outcome': 'done'}",
+        r#"Warning: x{"result":{"outcome":"done"}"#,
+    ] {
         assert!(is_malformed(&read_output(output.as_bytes()).0), "{output}");
     }
 }
@@ -197,10 +214,20 @@ proptest! {
     }
 
     #[test]
+    fn a_reply_is_found_after_text_with_no_newline(value in any_json(), noise in r#"[a-z.\r"\\]{1,9}(\{\})?"#) {
+        let written = json!({"seq": 7, "outcome": "done", "state": {"key": value}});
+        let pretty = read_output(format!("{noise}{written:#}\n").as_bytes()).0;
+        for read in [reply(&format!("{{{noise}{written}")), pretty] {
+            let state = done(read).state;
+            prop_assert_eq!(&serde_json::from_str::<Value>(state["key"].get()).unwrap(), &value);
+        }
+    }
+
+    #[test]
     fn a_reply_that_is_cut_short_is_never_done(value in any_json(), place in any::<prop::sample::Index>()) {
         let written = json!({"seq": 7, "outcome": "done", "state": {"key": value}}).to_string().into_bytes();
         let start = &written[..=place.index(written.len() - 1)];
-        let is_done = matches!(read_line(start), Heard::Reply { reply: Reply::Done(_), .. });
+        let is_done = matches!(read_line(start), Parsed::Reply { reply: Reply::Done(_), .. });
         prop_assert!(!is_done && is_malformed(&read_output(start).0));
     }
 
@@ -214,7 +241,7 @@ proptest! {
             *place.get_mut(&mut written) = byte;
         }
         prop_assert!(written.get(read_output(&written).1).is_some());
-        if let Heard::Reply { reply: Reply::Done(_), .. } = read_line(&written) {
+        if let Parsed::Reply { reply: Reply::Done(_), .. } = read_line(&written) {
             prop_assert!(String::from_utf8_lossy(&written).contains(r#""outcome":"done""#));
         }
     }

@@ -1,12 +1,14 @@
 //! The job document, as a Rust handler sees it.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::Failure;
-use crate::job::Document;
+use super::failure::Failure;
+use crate::job::{Document, approximate};
 
 /// One run of a job, with its payload read as a `T`.
 ///
@@ -17,21 +19,40 @@ pub struct Job<T = Value> {
     /// The message's body.
     pub payload: T,
     document: Document,
+    /// The batch that it is in, which has its state.
+    batch: Option<Arc<Document>>,
+}
+
+/// How one child of a fan-in has ended.
+#[derive(Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Child<R = Value> {
+    /// The child's name in the config, unless no job took its message.
+    pub job: Option<String>,
+    /// The child's id.
+    pub id: String,
+    /// `done`, `dead`, `cancelled` or `superseded`.
+    pub outcome: String,
+    /// The result of a child that is done, if it gave one.
+    pub result: Option<R>,
+    /// Why it is dead, or why its result is left out.
+    pub error: Option<String>,
 }
 
 impl<T: DeserializeOwned> Job<T> {
-    pub(super) fn read(document: Document) -> Result<Self, Failure> {
-        let payload =
-            serde_json::from_slice(document.message.json_bytes()).or_else(
-                |cause| match document.message.payload() {
-                    Some(_) => Err(Failure::reject(format!(
-                        "the payload does not fit the handler: {cause}"
-                    ))),
-                    None => serde_json::from_str("null")
-                        .map_err(|_| Failure::reject("the body is not JSON")),
-                },
-            )?;
-        Ok(Self { payload, document })
+    pub(super) fn read(document: Document, batch: Option<Arc<Document>>) -> Result<Self, Failure> {
+        let payload = serde_json::from_slice(document.message.json_bytes()).or_else(|_| {
+            let Some(payload) = document.payload() else {
+                return serde_json::from_str("null")
+                    .map_err(|_| Failure::reject("the body is not JSON"));
+            };
+            serde_json::from_str(payload.get())
+                .or_else(|_| serde_json::from_str(&approximate(&payload)))
+                .map_err(|cause| {
+                    Failure::reject(format!("the payload does not fit the handler: {cause}"))
+                })
+        })?;
+        Ok(Self { payload, document, batch })
     }
 }
 
@@ -41,9 +62,14 @@ impl<T> Job<T> {
         &self.document.job
     }
 
-    /// The same on every attempt: use it to make an outside effect happen once.
+    /// The same on every attempt. Without an `id` template, two jobs may share it.
     pub fn id(&self) -> &str {
         &self.document.id
+    }
+
+    /// The same on every attempt, and for no other job: use it to make an outside effect happen once.
+    pub fn idempotency_key(&self) -> String {
+        self.document.idempotency_key()
     }
 
     /// Counts from 1.
@@ -56,12 +82,17 @@ impl<T> Job<T> {
         self.document.fence
     }
 
+    /// For a job with a `database`: what its transaction gives to `SELECT leasehold.commit($1)`.
+    pub fn claim(&self) -> Option<&str> {
+        self.document.claim.as_deref()
+    }
+
     /// When the job's `timeout` ends.
     pub fn deadline(&self) -> SystemTime {
         self.document.deadline
     }
 
-    /// The message's bytes.
+    /// The message's bytes as they were sent, so still compressed if they were.
     pub fn body(&self) -> &[u8] {
         &self.document.message.body
     }
@@ -91,20 +122,39 @@ impl<T> Job<T> {
         self.document.keys.read()
     }
 
+    /// For the job that a reply has named in [`Done::then`](crate::Done::then): that reply's
+    /// follow-ups, in order. Any other job has none.
+    ///
+    /// # Errors
+    ///
+    /// If a result is not an `R`.
+    pub fn children<R: DeserializeOwned>(&self) -> Result<Vec<Child<R>>, Failure> {
+        serde_json::from_str(self.document.children.as_ref().map_or("[]", |it| it.get())).map_err(
+            |cause| Failure::retry(format!("a child's result does not fit the handler: {cause}")),
+        )
+    }
+
     /// The state of one of the job's keys; `None` where it is unset.
     ///
     /// # Errors
     ///
     /// If the key is not one of the job's, or its value is not a `V`.
     pub fn state<V: DeserializeOwned>(&self, key: &str) -> Result<Option<V>, Failure> {
-        let mut state = self.document.keys.iter().zip(&self.document.state);
-        let (_, value) = state.find(|(held, _)| *held == key).ok_or_else(|| {
-            Failure::retry(format!(
-                "{key:?} is not a key of this job; add it to `write` or `read` in the config"
-            ))
-        })?;
-        serde_json::from_str(value.get()).map_err(|cause| {
-            Failure::retry(format!("the state of {key:?} does not fit the handler: {cause}"))
-        })
+        state_of(self.batch.as_deref().unwrap_or(&self.document), key)
     }
+}
+
+pub(super) fn state_of<V: DeserializeOwned>(
+    document: &Document,
+    key: &str,
+) -> Result<Option<V>, Failure> {
+    let mut state = document.keys.iter().zip(&document.state);
+    let (_, value) = state.find(|(held, _)| *held == key).ok_or_else(|| {
+        Failure::retry(format!(
+            "{key:?} is not a key of this job; add it to `write` or `read` in the config"
+        ))
+    })?;
+    serde_json::from_str(value.get()).map_err(|cause| {
+        Failure::retry(format!("the state of {key:?} does not fit the handler: {cause}"))
+    })
 }

@@ -1,7 +1,8 @@
 -- Publishes a replica's report, and reads the operator's orders if they have changed.
 --
 -- KEYS     meta, replicas, this replica's report, paused, cancelled
--- ARGV     session, report, its life (ms), the version of the orders that the replica has
+-- ARGV     session, report, its life (ms), the version of the orders that the replica has;
+--          its member of `heard`, and for how long (ms) a silent one stays there
 -- Returns  nil, or { version, paused queues, cancelled jobs }
 
 local clock = redis.call("TIME")
@@ -12,6 +13,12 @@ redis.call("ZREMRANGEBYSCORE", KEYS[2], "-inf", now)
 redis.call("ZADD", KEYS[2], now + ARGV[3], ARGV[1])
 redis.call("PEXPIRE", KEYS[2], ARGV[3])
 redis.call("SET", KEYS[3], ARGV[2], "PX", ARGV[3])
+
+-- Whoever stops without signing off stays here for a while. A user may lack the permission for it.
+local heard = string.sub(KEYS[1], 1, -#"meta" - 1) .. "heard"
+redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
+redis.pcall("ZADD", heard, now, ARGV[5])
+redis.pcall("PEXPIRE", heard, ARGV[6])
 
 local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[5], "-inf", now) > 0
 if lapsed then redis.call("HSET", KEYS[1], "orders", now) end

@@ -1,7 +1,7 @@
 -- Changes the operator's standing orders; safe to repeat.
 --
 -- KEYS     meta, paused, cancelled
--- ARGV     "pause", "resume", "cancel" or "uncancel"; the queue or the job's label; the orders' new
+-- ARGV     "pause", "resume", "cancel", "uncancel" or "answer"; the queue or the job's label; the orders' new
 --          version; a cancel's life (ms); the most cancels that may stand
 -- Returns  1 if the order is new, 0 if it already stood, -1 if there is no room for another cancel
 
@@ -13,6 +13,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 redis.call("ZREMRANGEBYSCORE", KEYS[3], "-inf", now)
 redis.call("HSET", KEYS[1], "orders", ARGV[3])
 
+if order == "answer" then return 1 end
 if order == "pause" then return redis.call("SADD", KEYS[2], subject) end
 if order == "resume" then return redis.call("SREM", KEYS[2], subject) end
 if order == "uncancel" then return redis.call("ZREM", KEYS[3], subject) end

@@ -1,13 +1,20 @@
 //! The operations that the test sends, in a form that can be kept and sent again.
 
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::store::wire::{Answer, Operation, WireLimit};
+use serde_json::value::RawValue;
+
+use crate::job::Keys;
+use crate::store::batch::{Batch, Holder};
+use crate::store::wire::Answer;
+use crate::store::{self, Change, Claim, Commit, Records};
 
 const KEYS: [&str; 4] = ["a", "b", "c", "d"];
-const LIMITS: [Limit; 3] = [
+pub const LIMITS: [Limit; 3] = [
     Limit { name: "limit:few", running: Some(2), pace: None },
     Limit { name: "limit:slow", running: None, pace: Some((200, 2)) },
     Limit { name: "limit:both", running: Some(1), pace: Some((100, 1)) },
@@ -39,6 +46,8 @@ pub struct Ask {
     pub optimistic: bool,
     pub limit: Option<Limit>,
     pub record: Option<String>,
+    /// It may pass the waiters of the keys that it writes.
+    pub keeps: bool,
 }
 
 impl Ask {
@@ -46,15 +55,50 @@ impl Ask {
         let mut keys = KEYS.to_vec();
         rng.shuffle(&mut keys);
         keys.truncate([0, 1, 1, 1, 1, 1, 2, 2, 3, 4][rng.usize(..10)]);
+        let writes = if rng.bool() { keys.len() } else { rng.usize(..=keys.len()) };
+        keys[..writes].sort_unstable();
+        keys[writes..].sort_unstable();
         Self {
+            keeps: rng.u8(..10) == 0,
             lease: LEASES[rng.usize(..LEASES.len())],
-            writes: rng.usize(..=keys.len()),
+            writes,
             optimistic: !keys.is_empty() && rng.u8(..6) == 0,
             keys,
             limit: LIMITS.get(rng.usize(..10)).copied(),
             // Neighbours share an id, as copies of one job do.
             record: (rng.u8(..3) == 0).then(|| (id / 6).to_string()),
         }
+    }
+
+    pub fn follower(rng: &mut Rng) -> Self {
+        Self { optimistic: false, limit: None, record: None, ..Self::random(rng, 0) }
+    }
+
+    fn claim(&self, remember: u64) -> Arc<Claim> {
+        let names = |keys: &[&str]| keys.iter().map(|&key| key.to_owned()).collect();
+        let limit = self.limit.map(|limit| store::Limit {
+            key: limit.name["limit:".len()..].to_owned(),
+            running: limit.running,
+            rate: limit.pace.map(|(interval, burst)| {
+                format!("{burst}/{}ms", interval * u64::from(burst)).parse().unwrap()
+            }),
+        });
+        Arc::new(Claim {
+            label: "job id".to_owned(),
+            lease: Duration::from_millis(self.lease),
+            keys: Keys::new(names(&self.keys[..self.writes]), names(&self.keys[self.writes..]))
+                .into(),
+            optimistic: self.optimistic,
+            with_state: true,
+            place: None,
+            limit,
+            records: Records {
+                names: Vec::from_iter(self.record.clone()),
+                remember: Duration::from_millis(remember),
+                find_duplicates: true,
+                former: Vec::new(),
+            },
+        })
     }
 
     pub fn key_locks(&self) -> impl Iterator<Item = (String, Mode)> {
@@ -75,11 +119,14 @@ pub enum Action {
     Renew {
         waiting: bool,
     },
-    /// Sets each write key to the value.
+    Extend(Rc<Ask>),
+    /// Sets each write key to the value. `except` is a follower that goes on, with its token.
     Commit {
         grant: Rc<Answer>,
         value: String,
         remember: u64,
+        is_group: bool,
+        except: Option<(Rc<Ask>, u64)>,
     },
     Release,
 }
@@ -92,46 +139,36 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn add_to(&self, batch: &mut Batch) {
         let (owner, ask) = (&*self.owner, &*self.ask);
-        let names = |wanted| {
-            ask.claims()
-                .into_iter()
-                .filter(|(_, mode)| *mode == wanted)
-                .map(|(name, _)| name)
-                .collect()
-        };
-        let operation = match &self.action {
-            Action::Acquire => Operation::Acquire {
-                owner,
-                lease: ask.lease,
-                label: "job id",
-                writes: names(Mode::Write),
-                reads: names(Mode::Read),
-                state: ask.keys.clone(),
-                limit: ask.limit.map(|limit| WireLimit {
-                    name: limit.name.to_owned(),
-                    running: limit.running,
-                    interval: limit.pace.map(|(interval, _)| interval * 1000),
-                    burst: limit.pace.map(|(_, burst)| burst),
-                }),
-                optimistic: ask.optimistic.then_some(ask.writes),
-                record: ask.record.as_deref(),
-            },
-            &Action::Renew { waiting } => Operation::Renew { owner, waiting },
-            Action::Commit { grant, value, remember } => Operation::Commit {
-                owner,
-                token: grant.token,
-                keys: ask.keys[..ask.writes].to_vec(),
-                values: vec![value; ask.writes],
-                expiry: None,
-                versions: &grant.versions,
-                records: ask.record.as_slice(),
-                outputs: "",
-                remember: *remember,
-            },
-            Action::Release => Operation::Release { owner },
-        };
-        operation.encode()
+        match &self.action {
+            Action::Acquire => {
+                let keeps =
+                    Vec::from_iter((0..ask.writes).filter(|_| ask.keeps && !ask.optimistic));
+                batch.ask(owner, &ask.claim(0), &keeps);
+            }
+            Action::Renew { waiting } => batch.renew(owner, *waiting),
+            Action::Extend(follower) => {
+                batch.extend(owner, &Claim::default(), &[follower.claim(0)])
+            }
+            Action::Commit { grant, value, remember, is_group, except } => {
+                let (claim, value) =
+                    (ask.claim(*remember), RawValue::from_string(value.clone()).unwrap());
+                let change =
+                    |key: &String| (key.clone(), Change { value: value.clone(), expiry: None });
+                let commit = Commit {
+                    state: claim.keys.write().iter().map(change).collect(),
+                    jobs: vec![(claim.clone(), String::new())],
+                    except: except.as_ref().map(|(follower, token)| (follower.claim(0), *token)),
+                    ..Commit::default()
+                };
+                let (token, versions) = (grant.token, &grant.versions);
+                batch.commit(
+                    &Holder { owner, claim: &claim, token, versions, is_group: *is_group },
+                    &commit,
+                );
+            }
+            Action::Release => batch.release(owner),
+        }
     }
 }

@@ -3,10 +3,12 @@
 local real = redis
 local redis = setmetatable({}, { __index = real })
 
-function redis.call(command, key, ...)
-  if command == "TIME" then return { math.floor(KEYS[2] / 1000), KEYS[2] % 1000 * 1000 } end
-  if command == "SPUBLISH" then return real.call("RPUSH", KEYS[1] .. ":published", key, ...) end
-  real.call("SADD", KEYS[1] .. ":named", key)
-  return real.call(command, key, ...)
+for _, how in ipairs({ "call", "pcall" }) do
+  redis[how] = function(command, key, ...)
+    if command == "TIME" then return { math.floor(KEYS[2] / 1000), KEYS[2] % 1000 * 1000 } end
+    if command == "SPUBLISH" then return real.call("RPUSH", KEYS[1] .. ":published", key, ...) end
+    real.call("SADD", KEYS[1] .. ":named", key)
+    return real[how](command, key, ...)
+  end
 end
 

@@ -22,6 +22,9 @@ struct Job {
     owner: String,
     ask: Rc<Ask>,
     grant: Option<Rc<Answer>>,
+    is_group: bool,
+    /// Its last follower, with the token.
+    follower: Option<(Rc<Ask>, u64)>,
 }
 
 pub struct Fleet {
@@ -67,28 +70,47 @@ impl Fleet {
             _ => {}
         }
         let session = SESSIONS[self.rng.usize(..SESSIONS.len())];
-        let calls: Vec<_> = (0..self.rng.usize(..6)).filter_map(|_| self.choose(session)).collect();
+        let mut calls: Vec<Call> = Vec::new();
+        for _ in 0..self.rng.usize(..6) {
+            let call = self
+                .choose(session)
+                .filter(|call| calls.iter().all(|other| other.owner != call.owner));
+            self.history.extend(call.clone());
+            calls.extend(call);
+        }
         self.send(session, &calls)
     }
 
     fn choose(&mut self, session: &str) -> Option<Call> {
         if self.rng.u8(..6) == 0 {
             let reach = if self.rng.bool() { 3 } else { 60 };
-            let mut sent = self.history.iter().rev().filter(|call| call.owner.starts_with(session));
+            // An ask and an extension are never sent twice.
+            let is_repeated =
+                |call: &&Call| !matches!(call.action, Action::Acquire | Action::Extend(_));
+            let mut sent = self
+                .history
+                .iter()
+                .rev()
+                .filter(|call| call.owner.starts_with(session))
+                .filter(is_repeated);
             return sent.nth(self.rng.usize(..reach)).cloned();
         }
         let mut ours = (0..self.jobs.len()).filter(|&n| self.jobs[n].owner.starts_with(session));
-        let call = match ours.nth(self.rng.usize(..self.crowd)) {
-            Some(index) => self.go_on(index)?,
+        match ours.nth(self.rng.usize(..self.crowd)) {
+            Some(index) => self.go_on(index),
             None => {
                 let owner = format!("{session}.{}", self.history.len());
                 let ask = Rc::new(Ask::random(&mut self.rng, self.history.len() / 3));
-                self.jobs.push(Job { owner: owner.clone(), ask: ask.clone(), grant: None });
-                Call { owner, ask, action: Action::Acquire }
+                self.jobs.push(Job {
+                    owner: owner.clone(),
+                    ask: ask.clone(),
+                    grant: None,
+                    is_group: false,
+                    follower: None,
+                });
+                Some(Call { owner, ask, action: Action::Acquire })
             }
-        };
-        self.history.push(call.clone());
-        Some(call)
+        }
     }
 
     fn go_on(&mut self, index: usize) -> Option<Call> {
@@ -98,8 +120,10 @@ impl Fleet {
                 return None;
             }
             (1..3, _) => Action::Release,
-            // As one that was delayed on its way would, this can come after the request has expired.
-            (3..15, _) => Action::Acquire,
+            (3..15, Some(_)) if !self.jobs[index].ask.optimistic => {
+                self.jobs[index].is_group = true;
+                Action::Extend(Ask::follower(&mut self.rng).into())
+            }
             (15..50, Some(grant)) => {
                 let value = if self.rng.u8(..8) == 0 {
                     "null".to_owned()
@@ -110,6 +134,8 @@ impl Fleet {
                 Action::Commit {
                     grant,
                     value,
+                    is_group: self.jobs[index].is_group,
+                    except: self.jobs[index].follower.clone().filter(|_| self.rng.bool()),
                     remember: if self.rng.bool() { 59_000 } else { 600_000 },
                 }
             }
@@ -124,9 +150,17 @@ impl Fleet {
     }
 
     fn send(&mut self, session: &str, calls: &[Call]) -> Verdict {
-        let reply = self.table.run(session, &Vec::from_iter(calls.iter().map(Call::encode)))?;
-        self.model.judge(calls, &reply)?;
-        let answers = calls.iter().map(|call| call.owner.clone()).zip(reply.answers);
+        let reply = self.table.run(session, calls)?;
+        self.model.judge(&reply)?;
+        for (Call { owner, action, .. }, answer) in &reply.answers {
+            let job = self.jobs.iter_mut().find(|job| job.owner == *owner);
+            if let (Some(job), Action::Extend(follower), [joined]) =
+                (job, action, &answer.followers[..])
+            {
+                job.follower = Some((follower.clone(), joined.token));
+            }
+        }
+        let answers = reply.answers.into_iter().map(|(call, answer)| (call.owner, answer));
         let mut notices = reply.notices;
         notices.sort_by_key(|notice| notice.owner.clone());
         for (owner, news) in answers.chain(notices.into_iter().map(|n| (n.owner.clone(), n))) {

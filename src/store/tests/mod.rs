@@ -6,9 +6,12 @@ mod model;
 mod table;
 
 use std::collections::HashSet;
+use std::rc::Rc;
 
 use super::wire::SOURCE;
+use calls::{Action, Ask, Call, LIMITS};
 use fleet::Fleet;
+use table::Table;
 
 /// The error is the promise that was broken.
 type Verdict<T = ()> = Result<T, String>;
@@ -19,33 +22,45 @@ const MOST_SEEDS: u64 = 100;
 
 /// Text of the script, what it is broken into, and the objection that this must raise.
 const BREAKS: &[(&str, &str, &str)] = &[
-    ("if mode == WRITE then return readers_until(name, 1) end", "", "overlap"),
+    ("if mode == locks.WRITE then return locks.readers_until(name, 1) end", "", "overlap"),
     (
         "readers_until(limit.name, limit.running)",
         "readers_until(limit.name, limit.running + 1)",
         "overlap",
     ),
+    ("owner, \"NX\", \"PXAT\"", "owner, \"PXAT\"", "overlap"),
+    ("all_free or try(", "true or try(", "overlap"),
+    ("locks.are_unwanted(added, {}) and ", "", "a follower"),
     ("(limit.burst - 1)", "limit.burst", "the rate was exceeded"),
-    (" or queued_until(claim, request.ticket)", "", "an older waiter was passed"),
-    ("is_uncontended(request, name) and grant", "grant", ""),
+    (
+        " or not passed[claim.name] and queued_until(claim, request.ticket)",
+        "",
+        "an older waiter was passed",
+    ),
+    ("[name] = passed == 0", "[name] = true", "an older waiter was passed"),
     ("local MAX_MOVES = 3", "local MAX_MOVES = 300", "an older waiter was passed"),
     ("\"(\" .. integer(ticket) or", "\"+inf\" or", "was not woken"),
-    ("for _, name in ipairs(request.writes) do touch(name) end", "", "was not woken"),
+    ("for _, name in ipairs(request.writes) do locks.touch(name) end", "", "was not woken"),
+    ("context.changed = changed", "changed = {} context.changed = changed", "was not woken"),
     (" or mode == LIMIT then notify", " then notify", "was not woken"),
-    ("math.max(last_token + 1, NOW_US)", "NOW_US", "the token did not rise"),
-    ("if request.expires > NOW then return request end", "do return request end", ""),
-    ("  hold(request)\n  return operation", "  return operation", ""),
-    ("if load(request.owner) then return renew", "if false then return renew", ""),
-    ("request and stands_in(request, name) then", "request and request.line then", ""),
-    ("request.token ~= operation.token", "not request.token", "expected"),
-    ("is = earlier_answer(operation, stamp)", "is = \"lost\"", "expected"),
+    (
+        "math.max(context.last_token + 1, context.now_us)",
+        "context.now_us",
+        "the token did not rise",
+    ),
+    ("if request.expires > context.now then return request end", "do return request end", ""),
+    ("  locks.hold(request)\n  return operation", "  return operation", ""),
+    ("is_usual = is_usual and holders[at] == owner", "", "expected"),
+    ("request.token, request.label = except.token, except.label", "", ""),
+    ("request.token ~= operation.token", "not request.token", ""),
+    ("and earlier_answer(receipt, writes[first], stamp)", "and false", "expected"),
     ("redis.sha1hex(value) ~= versions[i] or ", "", "expected Conflict"),
-    (" or held_until(\"lock:\" .. request.state[i], mode)", "", "expected Conflict"),
+    (" or locks.held_until(\"lock:\" .. request.state[i], mode)", "", "expected Conflict"),
     ("  if record then\n", "  if false then\n", "a duplicate was misjudged"),
-    ("keep_until(readers_key(name), request.expires)", "", "is left over"),
-    ("keep_until(line_key(claim.name), request.expires)", "", "is left over"),
+    ("context.keep_until(readers_key(name), request.expires)", "", "is left over"),
+    ("context.keep_until(line_key(claim.name), request.expires)", "", "is left over"),
     ("and request.optimistic then request.token", "and false then request.token", "older token"),
-    ("if #answers == 0 then sweep() end", "", "expired requests are left over"),
+    ("then import(\"requests\").sweep() end", "then end", "expired requests are left over"),
 ];
 
 #[test]
@@ -55,7 +70,9 @@ fn no_run_of_calls_brings_overlap_deadlock_starvation_a_falling_token_or_a_lefto
 
     let answers = ["Granted", "Waiting", "Duplicate", "Held", "Lost", "Committed", "Conflict"];
     let notices = ["Granted by notice", "Waiting by notice", "Duplicate by notice"];
-    for event in answers.into_iter().chain(notices).chain(["a waiter in all of its lines"]) {
+    for event in
+        answers.into_iter().chain(notices).chain(["a waiter in all of its lines", "a follower"])
+    {
         assert!(seen.contains(event), "no run had: {event}");
     }
 }
@@ -73,4 +90,29 @@ fn the_model_objects_to_a_broken_script() {
         }
     }
     assert!(missed.is_empty(), "the model missed the breaks of {missed:#?}");
+}
+
+#[test]
+fn a_call_serves_a_bounded_number_of_waiters_and_the_next_calls_serve_the_rest() {
+    let mut table = Table::open(SOURCE);
+    // When the key comes free the limit does not, so each waiter moves on to the limit's line.
+    let ask = Rc::new(Ask {
+        lease: 60_000,
+        keys: vec!["a"],
+        writes: 1,
+        limit: Some(LIMITS[2]),
+        ..Ask::default()
+    });
+    let call =
+        |number: usize, action| Call { owner: format!("x.{number}"), ask: ask.clone(), action };
+    (0..=1000).for_each(|number| drop(table.run("x", &[call(number, Action::Acquire)]).unwrap()));
+
+    let mut served = vec![table.run("x", &[call(0, Action::Release)]).unwrap().notices.len()];
+    while !table.unfinished.is_empty() {
+        served.push(table.run("x", &[]).unwrap().notices.len());
+    }
+    assert!(
+        served.iter().sum::<usize>() >= 1000 && served.iter().all(|&count| count <= 40),
+        "{served:?}"
+    );
 }

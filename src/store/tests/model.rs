@@ -20,6 +20,7 @@ macro_rules! require {
 }
 pub(super) use require;
 
+#[derive(Clone)]
 pub struct Request {
     pub ask: Rc<Ask>,
     pub token: Option<u64>,
@@ -75,8 +76,8 @@ impl Model {
         }
     }
 
-    pub fn judge(&mut self, calls: &[Call], reply: &Reply) -> Verdict {
-        for (call, answer) in calls.iter().zip(&reply.answers) {
+    pub fn judge(&mut self, reply: &Reply) -> Verdict {
+        for (call, answer) in &reply.answers {
             self.seen.insert(format!("{:?}", answer.is));
             self.judge_answer(call, answer).map_err(|why| format!("{why}: {call:?} {answer:?}"))?;
         }
@@ -107,13 +108,57 @@ impl Model {
                 return self.judge_renewal(owner, true, answer);
             }
             Action::Renew { waiting } => return self.judge_renewal(owner, *waiting, answer),
-            Action::Commit { grant, value, .. } => self.commit(owner, grant, value),
+            Action::Extend(follower) => return self.judge_follower(owner, follower, answer),
+            Action::Commit { grant, value, except, .. } => {
+                let going_on = except
+                    .as_ref()
+                    .zip(self.requests.get(owner).filter(|r| r.token == Some(grant.token)));
+                let going_on = going_on.map(|((follower, token), request)| {
+                    let wanted = follower.claims();
+                    let claims = request
+                        .claims
+                        .iter()
+                        .filter(|(name, _)| wanted.iter().any(|(its, _)| its == name));
+                    Request {
+                        token: Some(*token),
+                        claims: claims.cloned().collect(),
+                        ..request.clone()
+                    }
+                });
+                let committed = self.commit(owner, grant, value);
+                self.requests.extend(going_on.map(|request| (owner.clone(), request)));
+                committed
+            }
             Action::Release => {
                 self.requests.remove(owner);
                 Kind::Released
             }
         };
         require!(answer.is == expected, "expected {expected:?}");
+        Ok(())
+    }
+
+    fn judge_follower(&mut self, owner: &str, follower: &Ask, answer: &Answer) -> Verdict {
+        let Some(joined) = answer.followers.first() else { return Ok(()) };
+        let Some(mut request) = self.requests.remove(owner) else {
+            return Err("an ended request grew".into());
+        };
+        request.ticket = u64::MAX;
+        for claim in follower.claims() {
+            if !request.claims.contains(&(claim.0.clone(), Mode::Write)) {
+                require!(!self.is_taken(None, &claim), "overlap of a follower on {claim:?}");
+                require!(
+                    !self.is_promised(&request, &claim),
+                    "a follower passed a waiter on {claim:?}"
+                );
+                request.claims.push(claim);
+            }
+        }
+        require!(joined.token > self.last_token, "the token did not rise");
+        require!(self.has_state(&follower.keys, joined), "stale state");
+        self.last_token = joined.token;
+        self.seen.insert("a follower".to_owned());
+        self.requests.insert(owner.to_owned(), request);
         Ok(())
     }
 
@@ -185,7 +230,14 @@ impl Model {
         let request = &self.requests[owner];
         for claim in &request.claims {
             require!(!self.is_taken(request.ask.limit, claim), "overlap on {claim:?}");
-            require!(!self.is_promised(request, claim), "an older waiter was passed on {claim:?}");
+            let is_kept = request.ask.keeps
+                && request.line.is_none()
+                && claim.1 == Mode::Write
+                && claim.0.starts_with("lock:");
+            require!(
+                is_kept || !self.is_promised(request, claim),
+                "an older waiter was passed on {claim:?}"
+            );
         }
         require!(grant.token > self.last_token, "the token did not rise");
         require!(self.is_current(owner, grant), "stale state");
@@ -219,8 +271,12 @@ impl Model {
     }
 
     fn is_current(&self, owner: &str, grant: &Answer) -> bool {
-        let value = |key| self.state.get(key).map_or("null", String::as_str).as_bytes();
-        self.requests[owner].ask.keys.iter().map(value).eq(grant.state.iter().map(|v| v.as_slice()))
+        self.has_state(&self.requests[owner].ask.keys, grant)
+    }
+
+    fn has_state(&self, keys: &[&str], grant: &Answer) -> bool {
+        let value = |key| self.state.get(key).map_or("null", String::as_str);
+        keys.iter().map(value).eq(grant.state.iter().map(|stored| stored.0.as_ref().unwrap().get()))
     }
 
     /// Holders leave no room for the claim.

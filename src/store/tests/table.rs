@@ -6,9 +6,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use redis::{Commands, Connection, Script};
 
 use super::Verdict;
+use super::calls::{Action, Call};
 use crate::job::random_id;
-use crate::store::FORMAT;
-use crate::store::wire::{Answer, BatchReply, decode};
+use crate::store::batch::Batch;
+use crate::store::error::FORMAT;
+use crate::store::wire::{self, Answer, Kind, decode};
 
 /// The test's clock starts this far ahead of Redis's, so Redis expires none of its leases itself.
 const HEAD_START_SECONDS: u64 = 3600;
@@ -27,10 +29,13 @@ pub struct Table {
     start: u64,
     /// In milliseconds.
     pub now: u64,
+    /// The lines that the last call left for the next.
+    pub unfinished: Vec<String>,
 }
 
 pub struct Reply {
-    pub answers: Vec<Answer>,
+    /// In the order in which the script ran them.
+    pub answers: Vec<(Call, Answer)>,
     /// For every session.
     pub notices: Vec<Answer>,
     /// Keys and their new values.
@@ -47,24 +52,40 @@ impl Table {
         let start = (seconds + HEAD_START_SECONDS) * 1000;
         let script = Script::new(&[include_str!("clock.lua"), source].concat());
         script.load(&mut redis).unwrap();
-        Self { redis, script, prefix: format!("{{test-{}}}:", random_id()), start, now: start }
+        Self {
+            redis,
+            script,
+            prefix: format!("{{test-{}}}:", random_id()),
+            start,
+            now: start,
+            unfinished: Vec::new(),
+        }
     }
 
     fn key(&self, name: &str) -> String {
         [&self.prefix, name].concat()
     }
 
-    pub fn run(&mut self, session: &str, operations: &[Vec<u8>]) -> Verdict<Reply> {
+    pub fn run(&mut self, session: &str, calls: &[Call]) -> Verdict<Reply> {
         let mut call = self.script.key(self.key("meta"));
-        call.key(self.now).arg(FORMAT).arg(session);
-        for operation in operations {
-            call.arg(operation.as_slice());
-        }
+        let mut batch = Batch::new(&self.prefix);
+        calls.iter().for_each(|call| call.add_to(&mut batch));
+        call.key(self.now)
+            .arg(FORMAT)
+            .arg(session)
+            .arg(1 << 20)
+            .arg(batch.finish(&self.unfinished));
         let (list, mut commands) = (self.key("meta:published"), redis::pipe());
         commands.invoke_script(&call).lrange(&list, 0, -1).del(&list).ignore();
         let (reply, published): (Vec<u8>, Vec<(String, Vec<u8>)>) =
             commands.query(&mut self.redis).map_err(|error| format!("Lua failed: {error}"))?;
-        let BatchReply { answers, mut notices, .. } = decode(&reply).unwrap();
+        let mut reply: wire::Reply = decode(&reply).unwrap();
+        self.unfinished = std::mem::take(&mut reply.unfinished);
+        let mut notices = std::mem::take(&mut reply.notices);
+        let answers = in_order(calls, reply);
+        if let Some((_, refused)) = answers.iter().find(|(_, answer)| answer.is == Kind::Refused) {
+            return Err(format!("Lua failed: {}", refused.error));
+        }
 
         let mut announced = Vec::new();
         for (channel, message) in published {
@@ -111,4 +132,29 @@ impl Drop for Table {
         let ours = [index, self.key("meta:published")];
         let _ = redis::cmd("DEL").arg(&ours).arg(named).exec(&mut self.redis);
     }
+}
+
+/// Commits come first and new requests last, and of each the uncontended ones before the others.
+fn in_order(calls: &[Call], reply: wire::Reply) -> Vec<(Call, Answer)> {
+    let nth = |number: usize, is_of_kind: fn(&Action) -> bool| {
+        calls.iter().filter(|call| is_of_kind(&call.action)).nth(number - 1).unwrap().clone()
+    };
+    let committed = reply.committed.iter().map(|&number| {
+        let call = nth(number, |action| matches!(action, Action::Commit { .. }));
+        (call, Answer { is: Kind::Committed, ..Answer::default() })
+    });
+    let mut state = reply.state.into_iter();
+    let granted = reply.granted.iter().zip(reply.tokens).map(|(&number, token)| {
+        let call = nth(number, |action| matches!(action, Action::Acquire));
+        let state = state.by_ref().take(call.ask.keys.len()).collect();
+        (call, Answer { is: Kind::Granted, token, state, ..Answer::default() })
+    });
+    let (asks, others): (Vec<_>, Vec<_>) = (reply.answers.into_iter())
+        .map(|answer| {
+            (calls.iter().find(|call| call.owner == answer.owner).unwrap().clone(), answer)
+        })
+        .partition(|(call, _)| matches!(call.action, Action::Acquire));
+    let answers = Vec::from_iter(committed.chain(others).chain(granted).chain(asks));
+    assert_eq!(answers.len(), calls.len());
+    answers
 }

@@ -1,7 +1,10 @@
 // Building the page. A string only ever becomes a text node, never markup.
 
+import { address } from "./place.js";
+
 const SVG_TAGS = new Set(["svg", "path", "line", "text"]);
 const TOAST_MS = 6000;
+const TOUCH_MS = 3000;
 
 export const byId = (id) => document.getElementById(id);
 export const fieldsOf = (form) => Object.fromEntries(new FormData(form));
@@ -16,16 +19,54 @@ export function h(tag, { onclick = null, ...attributes }, ...children) {
   return node;
 }
 
-/** Gives `parent` these children, keeping the nodes that it can, and so focus and selection. */
+/** The section in which the pointer is on a list that has buttons and changes by itself. */
+let steady = null;
+let touchTimer;
+
+function notePointer({ target, pointerType }) {
+  const list = target.closest?.(".live .card:has(button)");
+  steady = list?.closest("section") ?? null;
+  clearTimeout(touchTimer);
+  // A finger never leaves, so it counts for as long as a second tap may take.
+  if (pointerType === "touch") touchTimer = setTimeout(() => (steady = null), TOUCH_MS);
+}
+for (const event of ["pointerover", "pointerdown"]) addEventListener(event, notePointer);
+addEventListener("pointerout", ({ relatedTarget, pointerType }) => {
+  if (!relatedTarget && pointerType !== "touch") steady = null;
+});
+addEventListener("hashchange", () => (steady = null));
+
+export const isHoldingBack = () => Boolean(steady?.querySelector(".holds-back"));
+
+// The second click of a double click would land on whatever the first has put there.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
+
+/**
+ * Gives `parent` these children, keeping the nodes that it can, and so focus and selection. Under the
+ * pointer no row comes, goes or moves: one that has ended stays, struck out, and a new one waits.
+ */
 export function fill(parent, ...children) {
   const keyOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
-  const fresh = children.flat().filter(Boolean);
+  const [fresh, focused] = [children.flat().filter(Boolean), document.activeElement];
   const spare = Map.groupBy(parent.childNodes, keyOf);
   const nodes = fresh.map((node) => update(spare.get(keyOf(node))?.shift(), node));
-  for (const node of [...spare.values()].flat()) node.remove();
+  const ended = [...spare.values()].flat();
+  const isSteady = Boolean(steady?.contains(parent) && parent.matches("div.card, .rows"));
+  if (isSteady || parent.classList.contains("holds-back")) {
+    parent.classList.toggle("holds-back", isSteady && nodes.some((node) => node.parentNode !== parent));
+  }
+  if (isSteady) return ended.forEach((node) => node.classList.add("ended"));
+  const hadFocus = ended.some((node) => node.contains(focused));
+  for (const node of ended) node.remove();
   nodes.forEach((node, index) => {
     if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
   });
+  if (hadFocus) parent.closest("[tabindex]")?.focus({ preventScroll: true });
+  else if (focused !== document.activeElement && parent.contains(focused)) focused.focus({ preventScroll: true });
 }
 
 function update(old, node) {
@@ -43,21 +84,31 @@ function update(old, node) {
   return old;
 }
 
+const busy = new WeakSet();
+
+const once = (run) => async ({ currentTarget: pressed }) => {
+  if (busy.has(pressed) || pressed.closest(".ended")) return;
+  busy.add(pressed);
+  await Promise.resolve(run()).finally(() => busy.delete(pressed));
+};
+
 export const code = (text) => h("code", {}, text);
 export const badge = (tone, text) => h("span", { class: `badge ${tone}` }, text);
-export const button = (text, onclick) => h("button", { type: "button", onclick }, text);
+/** One that does not work keeps its place and the focus, which a disabled one would lose. */
+export const button = (text, run, works = true) =>
+  h("button", { type: "button", "aria-disabled": !works, onclick: works ? once(run) : null }, text);
 export const empty = (text) => h("p", { class: "empty" }, text);
 export const hint = (text) => h("p", { class: "hint" }, text);
 export const problem = (text) => h("p", { class: "problem" }, text);
-export const link = (view, query, ...children) =>
-  h("a", { href: `#${view}?${new URLSearchParams(query)}` }, ...children);
+export const link = (view, query, ...children) => h("a", { href: address(view, query) }, ...children);
 
 /** A column is `[heading, cell of an item, class]`. */
 export function table(items, keyOf, columns) {
   const row = (item) =>
-    h("tr", { "data-key": keyOf(item) }, columns.map(([, cell, style = ""]) => h("td", { class: style }, cell(item))));
+    h("tr", { "data-key": keyOf(item) }, columns.map(([heading, cell, style = ""]) =>
+      h("td", { class: style, "data-heading": heading }, h("div", {}, cell(item)))));
   const headings = columns.map(([heading, , style = ""]) => h("th", { scope: "col", class: style }, heading));
-  return h("table", {}, h("thead", {}, h("tr", {}, headings)), h("tbody", {}, items.map(row)));
+  return h("table", {}, h("thead", {}, h("tr", {}, headings)), h("tbody", { class: "rows" }, items.map(row)));
 }
 
 export function onSubmit(form, handle) {
@@ -77,6 +128,8 @@ export function ask(question, verb) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
 
+addEventListener("hashchange", () => byId("confirm").close("no"));
+
 let toastTimer;
 
 /** Runs an action, and shows the sentence that it returns, or why it failed. */
@@ -88,6 +141,6 @@ export async function act(action) {
   };
   show("Working…", "");
   await action().then((said) => show(said, ""), (error) => show(error.message, "failed"));
-  toastTimer = setTimeout(() => show("", ""), toast.className ? 3 * TOAST_MS : TOAST_MS);
+  toastTimer = setTimeout(() => show("", ""), toast.className || toast.textContent.length > 80 ? 3 * TOAST_MS : TOAST_MS);
   dispatchEvent(new Event("acted"));
 }

@@ -36,3 +36,14 @@ export function indented(json) {
     return token === ":" ? ": " : token.trim();
   });
 }
+
+/** The key of an object that stands for a number. No header's name holds a NUL. */
+const DIGITS = "\0digits";
+
+/** Parses JSON so that `written` gives each number back as it was. */
+export const parseExact = (json) =>
+  JSON.parse(json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g, (token) =>
+    token[0] === '"' || String(Number(token)) === token ? token : JSON.stringify({ [DIGITS]: token })));
+
+export const written = (value, indent = 2) =>
+  JSON.stringify(value, null, indent).replace(/\{\s*"\\u0000digits":\s*"([\d.eE+-]+)"\s*\}/g, "$1");

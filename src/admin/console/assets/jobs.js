@@ -1,17 +1,24 @@
 // Running jobs, and cancelling them.
 
 import { post } from "./api.js";
-import { act, ask, button, byId, code, empty, fill, hint, onSubmit, table } from "./dom.js";
+import { act, ask, button, byId, code, empty, fill, hint, link, onSubmit, table } from "./dom.js";
 import { age, count, replicaName, sum } from "./format.js";
 
 const SHOWN = 200;
 
-async function cancel({ job, id }) {
-  if (!(await ask(`Cancel ${job} ${id}? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job"))) return;
-  await act(() => post("cancel", { job, id }).then(() => `Cancelled ${job} ${id}.`));
+/** Resolves to whether the operator has agreed. */
+async function order(question, verb, request) {
+  if (!(await ask(question, verb))) return false;
+  await act(async () => (await post("cancel", request)).message);
+  return true;
 }
 
-const undo = ({ job, id }) => act(() => post("cancel", { job, id, undo: true }).then(() => `${job} ${id} may run again.`));
+export const cancel = ({ job, id }) =>
+  order(`Cancel ${job} "${id}"? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job", { job, id });
+
+export const undo = ({ job, id }) => order(`Let ${job} "${id}" run again?`, "Undo cancel", { job, id, undo: true });
+
+const named = ({ job, id }) => link("job", { job, id }, code(id));
 
 onSubmit(byId("cancel-form"), cancel);
 
@@ -30,7 +37,7 @@ function running({ replicas }) {
   if (runs.length === 0) return [empty("No job was running when the replicas last reported."), waiting];
   const list = table(runs, (run) => `${run.replica} ${run.job} ${run.id}`, [
     ["Job", (run) => code(run.job)],
-    ["Id", (run) => code(run.id)],
+    ["Id", named],
     ["Replica", (run) => code(run.replica)],
     ["Attempt", (run) => run.attempt, "right"],
     ["Age", (run) => age(run.age_ms), "right"],
@@ -44,7 +51,7 @@ function cancels({ cancels, latest_cancels: latest, uses_redis, redis_error }) {
   if (latest.length === 0) return empty("Nothing is cancelled. A job that has not run yet can be cancelled by its id.");
   const list = table(latest, (each) => `${each.job} ${each.id}`, [
     ["Job", (each) => code(each.job)],
-    ["Id", (each) => code(each.id)],
+    ["Id", named],
     ["Cancelled", (each) => `${age(each.age_ms)} ago`, "right"],
     ["", (each) => button("Undo", () => undo(each)), "right"],
   ]);

@@ -1,55 +1,51 @@
 // Polls the fleet's status, and shows the view that the address names. A view may have `open`,
 // called as it is entered, and `render`, called with each new status.
 
-import { get, hasToken, keepToken } from "./api.js";
-import * as dead from "./dead.js";
-import { badge, byId, fill, h, onSubmit, problem } from "./dom.js";
-import { counted } from "./format.js";
+import { forgetToken, get, hasToken, keepToken } from "./api.js";
+import { byId, fill, h, onSubmit } from "./dom.js";
+import { noteRefusal, noteSignedOut, noteStatus } from "./health.js";
+import * as job from "./job.js";
 import * as jobs from "./jobs.js";
+import * as letters from "./letters.js";
 import * as locks from "./locks.js";
 import * as overview from "./overview.js";
+import { go, place } from "./place.js";
 import { record } from "./plots.js";
 import * as state from "./state.js";
 
-const POLL_MS = 2000;
-const VIEWS = new Map(Object.entries({ overview, jobs, locks, dead, state }));
+const POLL_MS = 1000;
+/** Each view's title, module and section. */
+const VIEWS = new Map(Object.entries({
+  overview: ["Overview", overview, "overview-view"],
+  jobs: ["Running", jobs, "jobs-view"],
+  locks: ["Locks", locks, "locks-view"],
+  dead: ["Dead letters", letters, "letters-view"],
+  delayed: ["Delayed", letters, "letters-view"],
+  job: ["Job", job, "job-view"],
+  state: ["State", state, "state-view"],
+}));
 
 let status = null;
+let [asked, answered] = [0, 0];
 
-function place() {
-  const [name, query] = location.hash.slice(1).split("?");
-  return { name: VIEWS.has(name) ? name : "overview", query: new URLSearchParams(query) };
-}
+const current = () => (VIEWS.has(place().name) ? place().name : "overview");
 
 function enter() {
-  const { name, query } = place();
-  for (const each of VIEWS.keys()) {
-    byId(`${each}-view`).hidden = each !== name || !status;
-    document.querySelector(`nav [href="#${each}"]`).ariaCurrent = each === name ? "page" : null;
-  }
+  const [title, view, section] = VIEWS.get(current());
+  document.title = [title, status?.namespace, "leasehold"].filter(Boolean).join(" · ");
+  for (const each of document.querySelectorAll("section")) each.hidden = each.id !== section || !status;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${current()}` ? "page" : null;
+  byId("find-form").hidden = !status;
+  byId("sign-out").hidden = !status || !hasToken();
   if (!status) return;
-  VIEWS.get(name).open?.(status, query);
-  VIEWS.get(name).render?.(status);
-}
-
-function showFrame({ namespace, replicas, queues, amqp_error, redis_error }) {
-  document.title = `${namespace} · leasehold`;
-  byId("namespace").textContent = namespace;
-  const ready = replicas.filter((replica) => replica.ready).length;
-  const tone = ready === 0 ? "bad" : ready < replicas.length ? "warn" : "good";
-  fill(byId("health"), badge(tone, `${ready} of ${counted(replicas.length, "replica")} ready`));
-  fill(byId("problems"), [amqp_error, redis_error].filter(Boolean).map(problem));
-  for (const list of document.querySelectorAll(".job-names")) {
-    fill(list, queues.flatMap((queue) => queue.jobs).map((name) => h("option", {}, name)));
-  }
+  view.open?.(status, place().query, current());
+  view.render?.(status);
 }
 
 function showFailure(error) {
-  fill(byId("health"), error.status === 401 ? badge("faint", "signed out") : badge("bad", "not connected"));
-  if (error.status !== 401) {
-    return fill(byId("problems"), problem(`${error.message} Trying again${status ? "; what is below is out of date" : ""}.`));
-  }
-  fill(byId("problems"), hasToken() && problem("That is not the console's token."));
+  if (error.status !== 401) return noteRefusal(error.message);
+  noteSignedOut(hasToken() ? "That is not the console's token." : "Signed out.");
+  forgetToken();
   byId("sign-in").hidden = false;
   byId("sign-in").elements.token.select();
   status = null;
@@ -57,21 +53,33 @@ function showFailure(error) {
 }
 
 async function refresh() {
-  const fresh = await get("status").catch(showFailure);
-  if (!fresh) return;
+  const turn = ++asked;
+  const fresh = await get("status").catch((error) => void (turn > answered && showFailure(error)));
+  if (!fresh || turn < answered) return;
   const isFirst = !status;
-  status = fresh;
+  [status, answered] = [fresh, turn];
   byId("sign-in").hidden = true;
+  byId("namespace").textContent = status.namespace;
+  for (const list of document.querySelectorAll(".job-names")) {
+    fill(list, status.queues.flatMap((queue) => queue.jobs).map((name) => h("option", {}, name)));
+  }
   record(status.replicas);
-  showFrame(status);
+  noteStatus(status);
   if (isFirst) enter();
-  else await VIEWS.get(place().name).render?.(status);
+  else VIEWS.get(current())[1].render?.(status);
 }
 
 onSubmit(byId("sign-in"), ({ token }) => {
   keepToken(token);
+  byId("sign-in").reset();
   refresh();
 });
+// Reloading also clears all that the page has shown.
+byId("sign-out").onclick = () => {
+  forgetToken();
+  location.reload();
+};
+onSubmit(byId("find-form"), (wanted) => go("job", wanted));
 addEventListener("hashchange", enter);
 addEventListener("acted", refresh);
 

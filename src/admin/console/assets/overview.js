@@ -3,11 +3,12 @@
 import { post } from "./api.js";
 import { act, badge, button, byId, code, empty, fill, h, hint, link, table } from "./dom.js";
 import { age, count, counted, latency, replicaName, sum } from "./format.js";
+import { order } from "./order.js";
 import { plots } from "./plots.js";
 
 export function render(status) {
   fill(byId("plots"), plots());
-  fill(byId("queues"), queues(status));
+  fill(byId("queues"), queues(status), order(status));
   fill(byId("job-totals"), jobs(status));
   fill(byId("replicas"), replicas(status));
 }
@@ -24,15 +25,18 @@ async function steer({ name, paused }) {
   return `${paused ? "Resumed" : "Paused"} ${name} on ${counted(replicas, "replica")}.`;
 }
 
-function queues({ queues, uses_redis }) {
+function queues({ queues, replicas, uses_redis, redis_error }) {
+  const linked = (view) => (queue) => (queue[view] ? link(view, { queue: queue.name }, count(queue[view])) : count(queue[view]));
+  // The broker's own count of consumers has several for a replica that resizes its window.
+  const takers = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
   const canSteer = (queue) => uses_redis && queue.paused !== null;
   return table(queues, (queue) => queue.name, [
     ["Queue", (queue) => code(queue.name)],
     ["State", queueState],
     ["Ready", (queue) => count(queue.ready), "right"],
-    ["Delayed", (queue) => count(queue.delayed), "right"],
-    ["Dead", (queue) => (queue.dead ? link("dead", { queue: queue.name }, count(queue.dead)) : count(queue.dead)), "right"],
-    ["Consumers", (queue) => count(queue.consumers), "right"],
+    ["Delayed", linked("delayed"), "right"],
+    ["Dead", (queue) => (queue.dead_being_read ? "being read" : linked("dead")(queue)), "right"],
+    ["Replicas", (queue) => (uses_redis && !redis_error ? count(takers(queue)) : "?"), "right"],
     ["", (queue) => canSteer(queue) && button(queue.paused ? "Resume" : "Pause", () => act(() => steer(queue))), "right"],
   ]);
 }
@@ -52,7 +56,8 @@ function jobs({ queues, replicas }) {
   ]);
 }
 
-function replicas({ replicas, uses_redis, redis_error }) {
+function replicas({ replicas, lost_replicas, uses_redis, redis_error }) {
+  const lost = ({ id }) => lost_replicas.some((replica) => replica.id === id);
   if (replicas.length === 0) return empty("No replica has reported in the last five seconds.");
   const total = (replica, field) => sum(Object.values(replica.jobs), (job) => job[field]);
   const state = ({ ready, draining, troubles }) =>
@@ -63,7 +68,7 @@ function replicas({ replicas, uses_redis, redis_error }) {
   ];
   const list = table(replicas, (replica) => replica.id, [
     ["Replica", (replica) => code(replicaName(replica))],
-    ["State", state],
+    ["State", (replica) => (lost(replica) ? badge("bad", "silent") : state(replica))],
     ["Version", (replica) => replica.version],
     ["Pool", pool],
     ["Waiting", (replica) => count(total(replica, "waiting")), "right"],

@@ -1,25 +1,37 @@
-// Looking up a key's state, or a job's result.
+// A key's state, and its history.
 
-import { getText } from "./api.js";
-import { byId, empty, fill, h, onSubmit, problem } from "./dom.js";
-import { indented } from "./format.js";
+import { getExact, getText } from "./api.js";
+import { byId, code, empty, fill, h, link, onSubmit, problem, table } from "./dom.js";
+import { indented, written } from "./format.js";
+import { go, turns } from "./place.js";
 
-async function lookUp(what, query, ifNull) {
-  const content = await getText(what, query).then(
-    (json) => (json === "null" ? empty(ifNull) : h("pre", { tabindex: 0 }, indented(json))),
-    (error) => (error.status === 404 ? empty : problem)(error.message),
-  );
-  fill(byId(`${what}-value`), content);
-}
+const begin = turns();
 
-const showState = ({ key }) => lookUp("state", { key }, `${key} is unset: no job has written it, or it was deleted or expired.`);
-
-onSubmit(byId("state-form"), showState);
-onSubmit(byId("result-form"), (job) => lookUp("result", job, "The job is done, and gave no result."));
+onSubmit(byId("state-form"), (wanted) => go("state", wanted));
 
 export function open(_, query) {
-  const key = query.get("key");
-  if (key === null) return;
-  byId("state-form").elements.key.value = key;
-  showState({ key });
+  const [key, isLatest] = [query.get("key"), begin()];
+  byId("state-form").elements.key.value = key ?? "";
+  const show = async (id, content) => {
+    fill(byId(id), empty(key === null ? "Give a key as a job's config spells it, such as account:a." : "Reading…"));
+    if (key === null) return;
+    const shown = await content().catch((error) => problem(error.message));
+    if (isLatest()) fill(byId(id), shown);
+  };
+  show("state-value", async () => value(key, await getText("state", { key })));
+  show("history", async () => changes(await getExact("history", { key })));
+}
+
+const value = (key, json) =>
+  json === "null" ? empty(`"${key}" is unset: no job has written it, or it was deleted or expired.`) : h("pre", { tabindex: 0 }, indented(json));
+
+function changes(all) {
+  if (all.length === 0) return empty("This key has no history. A job keeps one with history = 100.");
+  const author = ({ job, id }) => (job.startsWith("(") ? code(`${job} ${id}`) : link("job", { job, id }, code(`${job} ${id}`)));
+  return table(all, (change) => change.fence, [
+    ["At", (change) => change.at],
+    ["By", author],
+    ["Fence", (change) => code(String(change.fence))],
+    ["Value", (change) => (change.value === null ? h("span", { class: "faint" }, "deleted") : code(written(change.value, 0).slice(0, 2000)))],
+  ]);
 }

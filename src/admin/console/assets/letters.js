@@ -1,0 +1,170 @@
+// Dead letters and delayed jobs. The replica keeps what a search has found, and pages and actions
+// name that search. So the list stays as it was read, and an action changes only what it has counted.
+
+import { get, getExact, post } from "./api.js";
+import { act, ask, badge, button, byId, code, empty, fieldsOf, fill, h, hint, onSubmit, problem, table } from "./dom.js";
+import { age, count, counted } from "./format.js";
+import { card } from "./letter.js";
+import { go, place, turns } from "./place.js";
+
+const PAGE = 50;
+const PROGRESS_MS = 300;
+/** An action is `[verb, route, the field that counts it, its ending in a question]`. */
+const KINDS = {
+  dead: {
+    title: ["Dead letters", "oldest first"],
+    noun: "dead letter",
+    none: "A job comes here when it is rejected or runs out of attempts.",
+    reasons: ["rejected", "exhausted", "unrouted", "template", "too_large", "unreadable", "expired", "crashed"],
+    actions: [["Replay", "replay", "replayed", ""], ["Delete", "purge", "deleted", " for good"]],
+  },
+  delayed: {
+    title: ["Delayed jobs", "the next to run first"],
+    noun: "delayed job",
+    none: "A job waits here for a retry, or until the time that it was sent for.",
+    reasons: ["retry", "scheduled", "deferred", "waiting"],
+    actions: [["Run", "run", "started", " now"]],
+  },
+};
+
+const form = byId("letters-form");
+const begin = turns();
+/** The search that is shown: its view and selection, the group and offset of its page, and that page. */
+let shown = null;
+let readings = 0;
+
+const search = () => go(place().name, Object.entries(fieldsOf(form)).filter(([, value]) => value.trim()));
+onSubmit(form, search);
+form.elements.queue.onchange = search;
+
+export async function open({ queues }, query, view) {
+  const { title, reasons } = KINDS[view];
+  const fullest = queues.reduce((most, queue) => (queue[view] > most[view] ? queue : most));
+  fill(byId("letters-title"), new Text(title[0]), h("small", {}, title[1]));
+  fill(byId("reasons"), reasons.map((reason) => h("option", {}, reason)));
+  fill(form.elements.queue, queues.map(({ name }) => h("option", { value: name }, name)));
+  for (const field of form.querySelectorAll("input")) field.value = query.get(field.name) ?? "";
+  form.elements.queue.value = query.get("queue") ?? fullest.name;
+
+  const filters = Object.entries(fieldsOf(form)).filter(([name, value]) => name !== "queue" && value);
+  const selection = { queue: query.get("queue") ?? fullest.name, ...Object.fromEntries(filters) };
+  const isLatest = begin();
+  shown = null;
+  byId("groups").hidden = byId("letters").hidden = true;
+  try {
+    const page = await withProgress(view, selection.queue, getExact(view, { ...selection, limit: PAGE }));
+    if (isLatest()) show({ view, selection, filters, group: null, offset: 0, page, readAt: Date.now() - page.age_ms });
+  } catch (error) {
+    if (!isLatest()) return;
+    byId("letters").hidden = false;
+    fill(byId("letters"), problem(error.message));
+  }
+}
+
+export function render() {
+  if (readings > 0) return;
+  byId("reading").textContent = shown ? `Read ${age(Date.now() - shown.readAt)} ago. Search again to see what has come since.` : "";
+}
+
+async function withProgress(view, queue, request) {
+  let isOver = false;
+  const follow = async () => {
+    while (!isOver) {
+      await new Promise((resolve) => setTimeout(resolve, PROGRESS_MS));
+      const progress = !isOver && (await get(`${view}/progress`, { queue }).catch(() => null));
+      if (isOver || !progress) continue;
+      const read = `Reading: ${count(progress.examined)} of ${count(progress.total)}…`;
+      byId("reading").textContent = progress.waiting ? "Waiting for another reader to finish…" : read;
+    }
+  };
+  byId("reading").textContent = "Reading…";
+  readings += 1;
+  follow();
+  return request.finally(() => {
+    [isOver, readings] = [true, readings - 1];
+    render();
+  });
+}
+
+async function turnTo(from, change) {
+  const [next, isLatest] = [{ ...from, ...change }, begin()];
+  const query = { search: from.page.search, offset: next.offset, limit: PAGE, ...(next.group && { group: next.group.group }) };
+  const page = await getExact(`${from.view}/page`, query).catch((error) => void (isLatest() && fill(byId("letters"), problem(error.message))));
+  if (page && isLatest()) show({ ...next, page });
+}
+
+function show(search) {
+  shown = search;
+  const { view, selection, page } = search;
+  const { noun, none } = KINDS[view];
+  byId("groups").hidden = page.matched === 0;
+  byId("letters").hidden = false;
+  render();
+  if (page.total === 0) return fill(byId("letters"), empty(`${selection.queue} has no ${noun}s. ${none}`));
+  if (page.matched === 0) return fill(byId("letters"), empty(`No match among ${counted(page.total, noun)}.`));
+  fill(byId("groups"), groups(search));
+  fill(byId("letters"), letters(search));
+}
+
+const inWords = (filters) => filters.map(([name, value]) => `${name} "${value}"`).join(" and ");
+
+/** Buttons for `number` letters, which `scope` picks from the search and `filters` describe. */
+function actions(search, { scope, number, filters, label = "", asks = true }) {
+  const { view, selection, page } = search;
+  const { noun, actions } = KINDS[view];
+  const each = ([verb, route, field, ending]) => {
+    const run = async () => {
+      const what = `${counted(number, noun)} of ${selection.queue}${filters.length > 0 ? ` with ${inWords(filters)}` : ""}`;
+      if ((asks || route === "purge") && !(await ask(`${verb} ${what}${ending}?`, verb))) return;
+      await act(async () => {
+        const answer = await withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope }));
+        return [`${field[0].toUpperCase()}${field.slice(1)} ${counted(answer[field], noun)}.`, ...(answer.remarks ?? [])].join(" ");
+      });
+      if (shown?.page.search === page.search) await turnTo(shown, {});
+    };
+    return button(`${verb}${label}`, run, number > 0);
+  };
+  return h("div", { class: "actions" }, actions.map(each));
+}
+
+const filtersOf = (search, { job, reason, error }) => [
+  ...search.filters.filter(([name]) => !["job", "reason", "error"].includes(name)),
+  ...Object.entries({ job, reason, error }).filter(([, value]) => value),
+];
+
+function groups(search) {
+  const { view, page, filters } = search;
+  const left = (group) => (group.left < group.count ? `${count(group.left)} of ${count(group.count)}` : count(group.count));
+  const total = h("div", { class: "bar" },
+    h("span", { class: "faint" }, `${count(page.matched)} of ${counted(page.total, KINDS[view].noun)} match`, page.left < page.matched && `, and ${count(page.left)} are left`),
+    actions(search, { scope: {}, number: page.left, filters, label: ` all ${count(page.left)}` }));
+  const rows = table(page.groups, (group) => group.group, [
+    ["Count", left, "count"],
+    ["Job", (group) => code(group.job ?? "no job")],
+    ["Reason", (group) => group.reason],
+    ["Error", (group) => code(group.error)],
+    ["", (group) => button("Show", () => turnTo(search, { group, offset: 0 })), "right"],
+    ["", (group) => actions(search, { scope: { group: group.group }, number: group.left, filters: filtersOf(search, group) }), "right"],
+  ]);
+  return [total, rows, page.more_groups > 0 && hint(`And ${counted(page.more_groups, "rarer error")}; filter by a part that they share.`)];
+}
+
+function letters(search) {
+  const { view, selection, page, group, offset } = search;
+  const [all, end] = [group?.count ?? page.matched, offset + page.letters.length];
+  const left = page.letters.map(({ letter }) => letter).filter((letter) => !page.gone.includes(letter));
+  const filters = group ? filtersOf(search, group) : search.filters;
+  const pager = h("div", { class: "bar" },
+    h("span", { class: "faint" }, `Showing ${count(offset + 1)} to ${count(end)} of ${count(all)}`, group && " with one error"),
+    button("Previous", () => turnTo(search, { offset: offset - PAGE }), offset > 0),
+    button("Next", () => turnTo(search, { offset: end }), end < all),
+    group && button("All errors", () => turnTo(search, { group: null, offset: 0 })),
+    all > PAGE && actions(search, { scope: { letter: left }, number: left.length, filters, label: ` these ${left.length}` }));
+  const each = (letter) => {
+    const named = Object.entries({ job: letter.job, id: letter.id, letter: letter.letter }).filter(([, value]) => value);
+    const own = actions(search, { scope: { letter: [letter.letter] }, number: Number(left.includes(letter.letter)), filters: named, asks: false });
+    if (!left.includes(letter.letter)) own.prepend(badge("faint", "gone"));
+    return card(letter, selection.queue, view, own);
+  };
+  return [pager, ...page.letters.map(each)];
+}

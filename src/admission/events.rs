@@ -1,0 +1,254 @@
+//! What the worker tells admission of deliveries, queues and outages, and how it gets the decisions.
+//! Redis's answers and the ends of runs are in `groups`.
+
+use super::lines::Standing;
+use super::state::{Admission, Job, Stage};
+use super::terms::{Action, Age, JobId, Needs, QueueSettings, Settings, Time};
+use super::window::Window;
+
+impl Admission {
+    /// With each queue closed.
+    pub fn new(settings: &Settings, queues: usize) -> Self {
+        let windows = std::iter::repeat_with(Window::default).take(queues).collect();
+        let mut admission = Self { windows, ..Self::default() };
+        admission.tune(settings);
+        admission
+    }
+
+    pub fn tune(&mut self, settings: &Settings) {
+        self.slots.tune(settings);
+    }
+
+    /// Sets the time of the events that follow.
+    pub fn set_time(&mut self, now: Time) {
+        self.now = self.now.max(now);
+    }
+
+    pub fn open_queue(&mut self, queue: usize, settings: QueueSettings) {
+        self.windows[queue].open(settings);
+    }
+
+    /// Stops a queue's deliveries, and hands back its jobs that have not started.
+    pub fn close_queue(&mut self, queue: usize) {
+        if !self.windows[queue].is_open() {
+            return;
+        }
+        self.windows[queue].close();
+        self.actions.push(Action::Resize { queue, window: 0 });
+        for id in self.waiting_jobs_with(|job| job.queue == queue) {
+            self.leave_group(id);
+            if self.jobs[&id].stage != Stage::Settling {
+                self.queue_up(id);
+            }
+        }
+    }
+
+    fn waiting_jobs_with(&self, is_wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
+        let mut waiting = self.waiting_jobs();
+        waiting.retain(|id| is_wanted(&self.jobs[id]));
+        waiting
+    }
+
+    /// Whether a delivery of this size can be taken. If not, it is to be handed back.
+    pub fn has_room_for(&mut self, queue: usize, bytes: usize) -> bool {
+        self.windows[queue].has_room_for(bytes)
+    }
+
+    /// The delivery counts in its window from now until it is `settled`.
+    pub fn delivered(&mut self, id: JobId, queue: usize, bytes: usize) {
+        let job = Job {
+            queue,
+            bytes,
+            window: self.windows[queue].add(bytes),
+            is_set_aside: false,
+            delivered_at: self.now,
+            age: Age { since: self.now, job: id },
+            needs: Needs::default(),
+            places: Vec::new(),
+            stage: Stage::Delivered,
+            stage_since: self.now,
+            group: None,
+            setbacks: 0,
+            wants_locks_since: None,
+            allowed_at: None,
+        };
+        self.jobs.insert(id, job);
+    }
+
+    /// A job that has started was delivered again on a new connection.
+    pub fn redelivered(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.windows[job.queue].remove(job.window, job.bytes);
+        job.window = self.windows[job.queue].add(job.bytes);
+    }
+
+    /// Says what a delivered job needs, or changes that for one that waits.
+    pub fn admit(&mut self, id: JobId, mut needs: Needs) {
+        if self.jobs.get(&id).is_none_or(|job| job.stage == Stage::Settling) {
+            return;
+        }
+        self.set_stage(id, Stage::Delivered);
+        self.leave_lines(id);
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.age.since = job.age.since.min(needs.waiting_since.unwrap_or(Time::MAX));
+        let locks = std::mem::take(&mut needs.locks);
+        job.places =
+            locks.iter().map(|(name, mode)| self.lines.join(name, *mode, self.now)).collect();
+        job.needs = needs;
+        self.queue_up(id);
+    }
+
+    /// Takes out a job that is not to run. Returns false if it has started, or is on its way out.
+    pub fn withdraw(&mut self, id: JobId) -> bool {
+        let is_unstarted = |job: &Job| job.stage.is_waiting() || job.stage == Stage::Delivered;
+        if self.jobs.get(&id).is_some_and(is_unstarted) {
+            self.leave_group(id);
+        }
+        let is_withdrawn = self.jobs.get(&id).is_some_and(is_unstarted);
+        if is_withdrawn {
+            self.retire(id);
+        }
+        is_withdrawn
+    }
+
+    /// The delivery has been acked or handed back.
+    pub fn settled(&mut self, id: JobId) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        if job.is_set_aside {
+            self.windows[job.queue].take_back(job.window);
+        }
+        self.windows[job.queue].remove(job.window, job.bytes);
+    }
+
+    /// The delivery cannot be settled for now, and must not keep others out of its window.
+    pub fn set_aside(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_set_aside) {
+            job.is_set_aside = true;
+            self.windows[job.queue].set_aside(job.window);
+        }
+    }
+
+    pub fn set_handler_up(&mut self, job_type: usize, is_up: bool) {
+        let was_down =
+            self.slots.change(job_type, |each| std::mem::replace(&mut each.is_down, !is_up));
+        if !is_up && !was_down {
+            for id in self.waiting_jobs_with(|job| job.needs.job_type == job_type) {
+                self.leave_group(id);
+                if self.jobs[&id].stage == Stage::Granted {
+                    self.queue_up(id);
+                }
+            }
+        }
+    }
+
+    pub fn set_redis_up(&mut self, is_up: bool) {
+        if std::mem::replace(&mut self.redis_is_down, !is_up) && is_up {
+            let waiting = self.waiting_jobs_with(|job| job.stage == Stage::AwaitingRedis);
+            waiting.into_iter().for_each(|id| self.queue_up(id));
+        }
+    }
+
+    /// To be called every [`TICK`](super::tuning::TICK).
+    pub fn tick(&mut self) {
+        self.slots.measure();
+        let open = self.groups.iter().filter(|(_, group)| group.open.is_some());
+        let mut open: Vec<_> = open.map(|(&id, _)| id).collect();
+        open.sort_unstable();
+        open.into_iter().for_each(|group| self.advance_group(group));
+        self.review_waiting_jobs();
+        self.lines.forget_unused(self.now);
+    }
+
+    /// What is to be done about all that has been told since the last call.
+    pub fn decide(&mut self) -> Vec<Action> {
+        // A free slot is first offered to each type in turn. Otherwise a fast type, whose next jobs have
+        // their keys already, would take it every time.
+        loop {
+            self.advance_lines();
+            match self.slots.next_to_ask(self.now) {
+                Some(job) => self.take_locks(job),
+                None if self.start_granted_jobs() => {}
+                None => break,
+            }
+        }
+        for queue in 0..self.windows.len() {
+            let demand = self.demand(queue);
+            let resized = self.windows[queue].adjust(&demand, self.now);
+            self.actions.extend(resized.map(|window| Action::Resize { queue, window }));
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// A slot is set aside for an eligible job.
+    fn take_locks(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let has_made_way = job.places.iter().any(|place| place.standing == Standing::Aside);
+        job.setbacks += u32::from(has_made_way);
+        let (asks_redis, is_batch) = (job.needs.asks_redis, job.needs.batch > 0);
+        self.stand(id, Standing::Queued);
+        match self.blocker(id) {
+            Some(line) => self.set_stage(id, Stage::Blocked(line)),
+            None if !asks_redis => {
+                self.set_stage(id, Stage::Granted);
+                if is_batch {
+                    self.gather_without_redis(id);
+                }
+            }
+            None if self.redis_is_down => self.set_stage(id, Stage::AwaitingRedis),
+            None => {
+                self.stand(id, Standing::Using);
+                self.ask(id);
+            }
+        }
+    }
+
+    /// Returns whether any has started.
+    fn start_granted_jobs(&mut self) -> bool {
+        let mut has_started = false;
+        while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
+            if self.jobs[&id].needs.alone {
+                self.slots.alone = Some(id);
+                if !self.slots.are_all_free() {
+                    break;
+                }
+            }
+            self.start(id);
+            has_started = true;
+        }
+        has_started
+    }
+
+    fn start(&mut self, id: JobId) {
+        self.note_move(id);
+        let job = &self.jobs[&id];
+        let (group, grouped, is_batch) = (job.group, job.needs.grouped, job.needs.batch > 0);
+        let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
+        self.set_stage(id, Stage::Running);
+        if let Some(group) = group.filter(|_| is_batch) {
+            return self.start_batch(group, id, lock_wait);
+        }
+        self.actions.push(Action::Start { job: id, group, lock_wait });
+        if let Some(group) = group.filter(|_| grouped) {
+            self.open_group(group, id);
+        }
+    }
+
+    /// How many jobs of each type run, and how many wait.
+    pub fn counts(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.slots.types().iter().map(|job_type| (job_type.running, job_type.waiting))
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.windows.iter().map(Window::held_bytes).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Each lock that jobs wait for in this replica, with those jobs in order.
+    pub fn lines(&self) -> impl Iterator<Item = (&str, impl ExactSizeIterator<Item = JobId>)> {
+        let busy = self.lines.iter().filter(|line| !line.blocked.is_empty());
+        busy.map(|line| (&*line.name, line.blocked.iter().map(|age| age.job)))
+    }
+}

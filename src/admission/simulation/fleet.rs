@@ -1,0 +1,527 @@
+//! Replicas' admissions between a model of the broker and one of Redis, on a clock of their own.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::redis::{Answer, Locks, Owner, Redis};
+use crate::admission::{
+    Action, Admission, BatchSettings, CommitResult, GroupId, JobId, Mode, Needs, QueueSettings,
+    RunResult, Settings, TICK, Time, TypeSettings,
+};
+
+/// A job, as its producer means it.
+#[derive(Clone, Default)]
+pub struct Work {
+    pub job_type: usize,
+    pub locks: Locks,
+    pub takes: Duration,
+    pub bytes: usize,
+    pub grouped: bool,
+    pub fails: bool,
+    /// Any batch that it is in fails as a whole.
+    pub spoils: bool,
+}
+
+/// What has happened to a job.
+#[derive(Clone, Default)]
+pub struct History {
+    /// When it last started, and how many runs had started in the fleet before that.
+    pub started: Option<(Time, usize)>,
+    pub settled: Option<Time>,
+    pub deferrals: u32,
+    waiting_since: Option<Time>,
+    commits: u32,
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub replicas: usize,
+    pub pool: usize,
+    /// The slots of each type. All share one queue.
+    pub slots: Vec<usize>,
+    /// The size of a handler that all types share. Without it, each has its own.
+    pub shared_handler: Option<usize>,
+    /// Of the first type.
+    pub batch: Option<BatchSettings>,
+    pub queue: QueueSettings,
+    pub round_trip: Duration,
+    /// One in so many runs and commits goes wrong; 0 for none.
+    pub faults: u32,
+    pub seed: u64,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        let queue = QueueSettings { prefetch: None, budget: 256 << 20, largest_body: 16 << 20 };
+        let round_trip = Duration::from_micros(200);
+        Self {
+            replicas: 1,
+            pool: 64,
+            slots: vec![64],
+            shared_handler: None,
+            batch: None,
+            queue,
+            round_trip,
+            faults: 0,
+            seed: 0,
+        }
+    }
+}
+
+enum Event {
+    Tick,
+    /// A job comes back from a delay queue.
+    Due(usize),
+    Credit {
+        replica: usize,
+        window: u64,
+    },
+    Delivered {
+        replica: usize,
+        work: usize,
+        window: u64,
+    },
+    Call(usize, Vec<Action>),
+    Answer(Owner, Answer),
+    Extended(Owner, usize),
+    Committed(Owner, CommitResult),
+    Ended {
+        replica: usize,
+        job: JobId,
+    },
+    BatchEnded(usize, Vec<JobId>),
+    Settled {
+        replica: usize,
+        job: JobId,
+    },
+}
+
+struct Replica {
+    admission: Admission,
+    /// Each delivery's job, and the window that it came in.
+    held: HashMap<JobId, (usize, u64)>,
+    window: u64,
+    credit: usize,
+}
+
+pub struct Fleet {
+    setup: Setup,
+    rng: Rng,
+    pub now: Time,
+    events: BTreeMap<(Time, u64), Event>,
+    serial: u64,
+    replicas: Vec<Replica>,
+    pub redis: Redis,
+    queue: VecDeque<usize>,
+    work: Vec<Work>,
+    pub history: Vec<History>,
+    /// Each call: its replica and its jobs.
+    running: Vec<(usize, Vec<usize>)>,
+    pub runs: usize,
+    pub calls: usize,
+    pub commits: usize,
+    unsettled: usize,
+    /// The most bytes that have been on their way to one replica or held by it.
+    pub most_bytes: usize,
+    bytes: Vec<usize>,
+}
+
+const TO_BROKER: Duration = Duration::from_micros(500);
+
+impl Fleet {
+    pub fn new(setup: Setup) -> Self {
+        let types = setup.slots.iter().enumerate().map(|(handler, &slots)| TypeSettings {
+            queue: 0,
+            handler: if setup.shared_handler.is_some() { 0 } else { handler },
+            slots: slots.min(setup.pool),
+            needs_redis: true,
+            batch: setup.batch.filter(|_| handler == 0),
+        });
+        let handlers = vec![setup.shared_handler.unwrap_or(setup.pool); setup.slots.len()];
+        let settings = Settings { pool: setup.pool, handlers, types: types.collect() };
+        let replica = |_| {
+            let mut admission = Admission::new(&settings, 1);
+            admission.open_queue(0, setup.queue);
+            Replica { admission, held: HashMap::new(), window: 0, credit: 0 }
+        };
+        Self {
+            rng: Rng::with_seed(setup.seed),
+            now: Time::ZERO,
+            events: [((Time::ZERO, 0), Event::Tick)].into(),
+            serial: 0,
+            replicas: (0..setup.replicas).map(replica).collect(),
+            redis: Redis::default(),
+            queue: VecDeque::new(),
+            work: Vec::new(),
+            history: Vec::new(),
+            running: Vec::new(),
+            runs: 0,
+            calls: 0,
+            commits: 0,
+            unsettled: 0,
+            most_bytes: 0,
+            bytes: vec![0; setup.replicas],
+            setup,
+        }
+    }
+
+    /// Returns the jobs' indexes in `history`.
+    pub fn publish(&mut self, work: impl IntoIterator<Item = Work>) -> std::ops::Range<usize> {
+        let first = self.work.len();
+        self.work.extend(work);
+        self.history.resize(self.work.len(), History::default());
+        self.queue.extend(first..self.work.len());
+        self.unsettled += self.work.len() - first;
+        first..self.work.len()
+    }
+
+    pub fn set_handler_up(&mut self, job_type: usize, is_up: bool) {
+        self.replicas
+            .iter_mut()
+            .for_each(|replica| replica.admission.set_handler_up(job_type, is_up));
+    }
+
+    /// Pauses a replica's queue and resumes it.
+    pub fn interrupt(&mut self, replica: usize) {
+        self.replicas[replica].admission.close_queue(0);
+        self.decide(replica);
+        self.replicas[replica].admission.open_queue(0, self.setup.queue);
+    }
+
+    pub fn run_for(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.now < end {
+            self.step();
+        }
+    }
+
+    /// Runs until these jobs are settled, which must be within `limit`. Returns how long that took.
+    #[track_caller]
+    pub fn finish(&mut self, mut jobs: std::ops::Range<usize>, limit: Duration) -> Duration {
+        let began = self.now;
+        while !jobs.is_empty() {
+            assert!(
+                self.now - began <= limit,
+                "seed {}: job {} is not done after {limit:?}",
+                self.setup.seed,
+                jobs.start
+            );
+            if self.history[jobs.start].settled.is_some() { jobs.start += 1 } else { self.step() }
+        }
+        self.now - began
+    }
+
+    /// Each job has been committed once, and nothing is left behind.
+    pub fn check_end(&mut self) {
+        self.run_for(2 * TICK);
+        for (work, history) in self.work.iter().zip(&self.history) {
+            assert_eq!(history.commits, u32::from(!work.fails), "seed {}", self.setup.seed);
+        }
+        assert!(self.unsettled == 0 && self.redis.is_idle(self.replicas.len()));
+        for Replica { admission, .. } in &self.replicas {
+            assert!(
+                admission.is_empty() && admission.groups.is_empty() && admission.held_bytes() == 0
+            );
+            assert!(admission.counts().all(|counts| counts == (0, 0)));
+        }
+    }
+
+    fn after(&mut self, delay: Duration, event: Event) {
+        self.serial += 1;
+        self.events.insert((self.now + delay, self.serial), event);
+    }
+
+    fn goes_wrong(&mut self) -> bool {
+        self.setup.faults > 0 && self.rng.u32(..self.setup.faults) == 0
+    }
+
+    fn admission(&mut self, replica: usize) -> &mut Admission {
+        let admission = &mut self.replicas[replica].admission;
+        admission.set_time(self.now);
+        admission
+    }
+
+    fn work_of(&self, replica: usize, job: JobId) -> usize {
+        self.replicas[replica].held[&job].0
+    }
+
+    fn step(&mut self) {
+        let ((now, _), event) = self.events.pop_first().unwrap();
+        self.now = now;
+        if let Some(replica) = self.handle(event) {
+            self.decide(replica);
+        }
+        while let Some(replica) = self.next_consumer() {
+            let work = self.queue.pop_front().unwrap();
+            self.replicas[replica].credit -= 1;
+            self.bytes[replica] += self.work[work].bytes;
+            self.most_bytes = self.most_bytes.max(self.bytes[replica]);
+            self.after(
+                TO_BROKER,
+                Event::Delivered { replica, work, window: self.replicas[replica].window },
+            );
+        }
+    }
+
+    fn next_consumer(&self) -> Option<usize> {
+        let count = self.replicas.len();
+        let mut replicas = (0..count).map(|offset| (self.serial as usize + offset) % count);
+        replicas.find(|&replica| !self.queue.is_empty() && self.replicas[replica].credit > 0)
+    }
+
+    /// Returns the replica that has been told something.
+    fn handle(&mut self, event: Event) -> Option<usize> {
+        match event {
+            Event::Tick => {
+                self.after(TICK, Event::Tick);
+                self.advance_redis();
+                for replica in 0..self.replicas.len() {
+                    self.admission(replica).tick();
+                    self.decide(replica);
+                }
+            }
+            Event::Due(work) => self.queue.push_back(work),
+            Event::Credit { replica, window } => {
+                self.replicas[replica].credit +=
+                    usize::from(self.replicas[replica].window == window);
+            }
+            Event::Call(replica, actions) => self.call_redis(replica, actions),
+            Event::Delivered { replica, work, window } => {
+                self.deliver(replica, work, window);
+                return Some(replica);
+            }
+            Event::Answer((replica, group), answer) => {
+                match answer {
+                    Answer::Granted => self.admission(replica).granted(group),
+                    Answer::Waiting(lock, wait) => {
+                        self.admission(replica).told_to_wait(group, &lock, wait)
+                    }
+                }
+                return Some(replica);
+            }
+            Event::Extended((replica, group), count) => {
+                self.admission(replica).extended(group, &vec![false; count]);
+                return Some(replica);
+            }
+            Event::Committed((replica, group), result) => {
+                self.admission(replica).committed(group, result);
+                return Some(replica);
+            }
+            Event::Ended { replica, job } => {
+                let work = self.work_of(replica, job);
+                self.running.retain(|running| *running != (replica, vec![work]));
+                let ended =
+                    if self.work[work].fails { RunResult::Failed } else { RunResult::Succeeded };
+                let result = if self.goes_wrong() { RunResult::Repeat } else { ended };
+                self.admission(replica).finished(job, result, false);
+                return Some(replica);
+            }
+            Event::BatchEnded(replica, jobs) => {
+                let all: Vec<_> = jobs.iter().map(|&job| self.work_of(replica, job)).collect();
+                self.running.retain(|(at, running)| (*at, running) != (replica, &all));
+                let is_spoilt = all.len() > 1 && all.iter().any(|&work| self.work[work].spoils);
+                let is_repeated = self.goes_wrong();
+                let result = |&work: &usize| match self.work[work].fails {
+                    _ if is_repeated => RunResult::Repeat,
+                    _ if is_spoilt => RunResult::Split,
+                    true => RunResult::Failed,
+                    false => RunResult::Succeeded,
+                };
+                let results: Vec<_> = jobs.into_iter().zip(all.iter().map(result)).collect();
+                self.admission(replica).batch_finished(&results, false);
+                return Some(replica);
+            }
+            Event::Settled { replica, job } => {
+                let (work, window) = self.replicas[replica].held.remove(&job).unwrap();
+                self.bytes[replica] -= self.work[work].bytes;
+                self.after(TO_BROKER, Event::Credit { replica, window });
+                self.admission(replica).settled(job);
+                return Some(replica);
+            }
+        }
+        None
+    }
+
+    fn deliver(&mut self, replica: usize, work: usize, window: u64) {
+        let Work { job_type, locks, bytes, grouped, .. } = self.work[work].clone();
+        if !self.admission(replica).has_room_for(0, bytes) {
+            self.bytes[replica] -= bytes;
+            return self.after(TO_BROKER, Event::Due(work));
+        }
+        self.serial += 1;
+        let (job, waiting_since) = (self.serial, self.history[work].waiting_since);
+        self.replicas[replica].held.insert(job, (work, window));
+        let (max_wait, max_hold) = (Duration::from_secs(300), Duration::from_secs(900));
+        let batch = self.setup.batch.filter(|_| job_type == 0).map_or(0, |batch| batch.size);
+        let needs = Needs {
+            job_type,
+            has_limit: locks.last().is_some_and(|(name, _)| name.starts_with("rate")),
+            locks,
+            asks_redis: true,
+            grouped: grouped && batch == 0,
+            batch,
+            alone: false,
+            waiting_since,
+            max_wait,
+            max_hold,
+        };
+        self.admission(replica).delivered(job, 0, bytes);
+        self.admission(replica).admit(job, needs);
+    }
+
+    fn decide(&mut self, replica: usize) {
+        let mut call = Vec::new();
+        for action in self.admission(replica).decide() {
+            match action {
+                Action::Start { job, .. } => {
+                    self.start(replica, &[job], Event::Ended { replica, job })
+                }
+                Action::StartBatch { jobs, .. } => {
+                    assert!(jobs.len() <= self.setup.batch.unwrap().size);
+                    self.start(replica, &jobs, Event::BatchEnded(replica, jobs.clone()));
+                }
+                Action::Settle { job } => {
+                    let work = self.work_of(replica, job);
+                    assert!(
+                        self.history[work].settled.replace(self.now).is_none(),
+                        "settled twice"
+                    );
+                    self.unsettled -= 1;
+                    self.after(Duration::ZERO, Event::Settled { replica, job });
+                }
+                Action::Defer { job, delay, since } => {
+                    let work = self.work_of(replica, job);
+                    self.history[work].deferrals += 1;
+                    self.history[work].waiting_since = Some(since);
+                    self.after(as_the_broker_delays(delay), Event::Due(work));
+                    self.after(Duration::from_millis(5), Event::Settled { replica, job });
+                }
+                Action::HandBack { job } => {
+                    self.after(TO_BROKER, Event::Due(self.work_of(replica, job)));
+                    self.after(Duration::ZERO, Event::Settled { replica, job });
+                }
+                Action::Resize { window, .. } => {
+                    self.replicas[replica].window += 1;
+                    self.replicas[replica].credit = window;
+                }
+                to_redis => call.push(self.name_work(replica, to_redis)),
+            }
+        }
+        if !call.is_empty() {
+            self.after(self.setup.round_trip / 2, Event::Call(replica, call));
+        }
+    }
+
+    /// Puts jobs' indexes in place of their ids, as a delivery may be gone when its call arrives.
+    fn name_work(&self, replica: usize, mut action: Action) -> Action {
+        let jobs: Vec<&mut JobId> = match &mut action {
+            Action::Ask { job, .. } => vec![job],
+            Action::Extend { jobs, .. } => jobs.iter_mut().collect(),
+            Action::Commit { jobs, except, .. } => jobs.iter_mut().chain(except).collect(),
+            _ => Vec::new(),
+        };
+        jobs.into_iter().for_each(|job| *job = self.work_of(replica, *job) as JobId);
+        action
+    }
+
+    /// Checks exclusion and the pool's bounds.
+    fn start(&mut self, replica: usize, jobs: &[JobId], ended: Event) {
+        let all: Vec<_> = jobs.iter().map(|&job| self.work_of(replica, job)).collect();
+        for (name, mode) in all.iter().flat_map(|&index| &self.work[index].locks) {
+            let others = self.running.iter().flat_map(|(_, others)| others);
+            let overlaps = (others.flat_map(|&other| &self.work[other].locks))
+                .any(|(its, holds)| its == name && [*mode, *holds].contains(&Mode::Exclusive));
+            assert!(!overlaps, "seed {}: an overlap on {name}", self.setup.seed);
+        }
+        let Work { job_type, takes, .. } = self.work[all[0]];
+        let here = self.running.iter().filter(|(at, _)| *at == replica);
+        let of_type = here.clone().filter(|(_, other)| self.work[other[0]].job_type == job_type);
+        assert!(here.count() < self.setup.pool && of_type.count() < self.setup.slots[job_type]);
+
+        for &index in &all {
+            self.history[index].started = Some((self.now, self.runs));
+            self.runs += 1;
+        }
+        self.calls += 1;
+        self.running.push((replica, all));
+        self.after(takes.max(Duration::from_micros(50)), ended);
+    }
+
+    fn call_redis(&mut self, replica: usize, actions: Vec<Action>) {
+        let back = self.setup.round_trip / 2;
+        let locks = |fleet: &Self, work: JobId| fleet.work[work as usize].locks.clone();
+        for action in actions {
+            match action {
+                Action::Ask { group, job, keeps } => {
+                    let answer =
+                        self.redis.ask((replica, group), locks(self, job), &keeps, self.now);
+                    self.after(back, Event::Answer((replica, group), answer));
+                }
+                Action::Extend { group, jobs } => {
+                    let mut joins = |job: &&JobId| {
+                        let Work { mut locks, job_type, .. } = self.work[**job as usize].clone();
+                        let is_batched = job_type == 0 && self.setup.batch.is_some();
+                        locks.retain(|(name, _)| !(is_batched && name.starts_with("rate")));
+                        self.redis.extend((replica, group), locks, self.now)
+                    };
+                    let count = jobs.iter().take_while(|job| joins(job)).count();
+                    self.after(back, Event::Extended((replica, group), count));
+                }
+                Action::Commit { group, jobs, except } => {
+                    let result = self.commit(
+                        (replica, group),
+                        &jobs,
+                        &except.map(|job| locks(self, job)).unwrap_or_default(),
+                    );
+                    self.after(back, Event::Committed((replica, group), result));
+                }
+                Action::Release { group } | Action::Abandon { group } => {
+                    self.redis.release((replica, group), &[]);
+                }
+                _ => {}
+            }
+        }
+        if std::mem::take(&mut self.redis.may_advance) {
+            self.advance_redis();
+        }
+    }
+
+    fn commit(
+        &mut self,
+        owner: (usize, GroupId),
+        jobs: &[JobId],
+        except: &[(String, Mode)],
+    ) -> CommitResult {
+        assert!(self.redis.release(owner, except), "a commit with no grant");
+        if self.goes_wrong() {
+            return if jobs.len() > 1 && self.rng.bool() {
+                CommitResult::Refused
+            } else {
+                CommitResult::Repeat
+            };
+        }
+        self.commits += 1;
+        for &work in jobs {
+            self.history[work as usize].commits += u32::from(!self.work[work as usize].fails);
+        }
+        CommitResult::Committed
+    }
+
+    fn advance_redis(&mut self) {
+        let replicas = self.replicas.len();
+        for (owner, answer) in
+            self.redis.advance(self.now).into_iter().filter(|(owner, _)| owner.0 < replicas)
+        {
+            self.after(self.setup.round_trip / 2, Event::Answer(owner, answer));
+        }
+    }
+}
+
+/// Delay queues have steps of 100 ms, and round up to six significant bits.
+fn as_the_broker_delays(delay: Duration) -> Duration {
+    let steps = delay.as_millis().div_ceil(100) as u64;
+    let coarse = 1 << (u64::BITS - steps.leading_zeros()).saturating_sub(6);
+    Duration::from_millis(100 * steps.next_multiple_of(coarse))
+}

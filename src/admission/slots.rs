@@ -1,0 +1,202 @@
+//! The bounded pool, shared fairly among the job types.
+//!
+//! A job asks for its keys only once a slot is set aside for it, so that a full replica takes no
+//! keys that it cannot use. If Redis tells it to wait, the slot is free again.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::pace::Pace;
+use super::terms::{Age, JobId, Settings, Time, TypeSettings};
+use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MOST_AHEAD, MOST_BATCHED, MOST_WAITING};
+
+#[derive(Default)]
+pub(super) struct JobType {
+    pub settings: TypeSettings,
+    pub is_down: bool,
+    /// Jobs that their lines admit, and that wait for a slot to be set aside.
+    pub eligible: BTreeSet<Age>,
+    /// If it has batches: the jobs that are eligible or blocked, and so may join one.
+    pub unbatched: BTreeSet<Age>,
+    /// Jobs that wait for Redis's first answer.
+    pub asking: usize,
+    /// Jobs that have all that they need, and take the next slot.
+    pub granted: BTreeSet<Age>,
+    pub running: usize,
+    /// All of its jobs that have not started.
+    pub waiting: usize,
+    /// How many more jobs than it has slots may have their keys.
+    ahead: usize,
+    /// Runs under a grant since the last tick.
+    pub starts: usize,
+    /// The mean of its recent runs.
+    pub run_time: Option<Duration>,
+    pub pace: Pace,
+}
+
+impl JobType {
+    /// Whether the job waits for others to fill its batch.
+    fn is_gathering(&self, job: &Age, now: Time) -> bool {
+        self.settings
+            .batch
+            .is_some_and(|batch| self.unbatched.len() < batch.size && now < job.since + batch.wait)
+    }
+
+    fn with_keys(&self) -> usize {
+        self.asking + self.granted.len() + self.running
+    }
+
+    /// The slots that it uses, or that are set aside for it.
+    fn load(&self) -> usize {
+        self.with_keys().saturating_sub(self.ahead).max(self.running)
+    }
+}
+
+/// A bound that several types share: the pool, or a handler.
+#[derive(Clone, Copy, Default)]
+struct Capacity {
+    size: usize,
+    running: usize,
+    load: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    types: Vec<JobType>,
+    handlers: Vec<Capacity>,
+    pool: Capacity,
+    of_queues: Vec<usize>,
+    /// The types that were served last; the search for the next begins after them.
+    last_started: usize,
+    last_eligible: usize,
+    /// While it is set, no other job starts.
+    pub alone: Option<JobId>,
+}
+
+impl Slots {
+    /// Running jobs beyond a smaller size go on; they are not replaced.
+    pub fn tune(&mut self, settings: &Settings) {
+        self.pool.size = settings.pool;
+        self.handlers.resize_with(settings.handlers.len(), Capacity::default);
+        self.types.resize_with(settings.types.len(), JobType::default);
+        for (handler, &size) in self.handlers.iter_mut().zip(&settings.handlers) {
+            handler.size = size;
+        }
+        for (job_type, &settings) in self.types.iter_mut().zip(&settings.types) {
+            job_type.settings = settings;
+        }
+        let queues = settings.types.iter().map(|each| each.queue + 1).max().unwrap_or(0);
+        self.of_queues = (0..queues).map(|queue| self.count_for(queue)).collect();
+    }
+
+    pub fn types(&self) -> &[JobType] {
+        &self.types
+    }
+
+    /// The only way to change a type, so that the totals stay right.
+    pub fn change<T>(&mut self, index: usize, change: impl FnOnce(&mut JobType) -> T) -> T {
+        let job_type = &mut self.types[index];
+        let (running, load) = (job_type.running, job_type.load());
+        let changed = change(job_type);
+        for capacity in [&mut self.pool, &mut self.handlers[job_type.settings.handler]] {
+            capacity.running = capacity.running + job_type.running - running;
+            capacity.load = capacity.load + job_type.load() - load;
+        }
+        changed
+    }
+
+    /// Lets each type take as many keys ahead as it has just shown that it uses within a tick.
+    pub fn measure(&mut self) {
+        for index in 0..self.types.len() {
+            self.change(index, |job_type| {
+                let starts = std::mem::take(&mut job_type.starts);
+                // Slow jobs that began together end together, which is no sign of speed.
+                let is_fast = starts > job_type.settings.slots;
+                job_type.ahead = if is_fast { starts.min(MOST_AHEAD) } else { 0 };
+            });
+        }
+    }
+
+    pub fn has_free_slot(&self, job_type: &JobType) -> bool {
+        self.pool.load < self.pool.size && !self.is_full(job_type)
+    }
+
+    /// Whether the type is held back by a bound of its own or of its handler, and not by the pool's.
+    pub fn is_full(&self, job_type: &JobType) -> bool {
+        let handler = &self.handlers[job_type.settings.handler];
+        let is_reached = |load, size| load >= size && size < self.pool.size;
+        job_type.is_down
+            || is_reached(job_type.load(), job_type.settings.slots)
+            || is_reached(handler.load, handler.size)
+    }
+
+    /// How many jobs of a queue can run at once.
+    pub fn of_queue(&self, queue: usize) -> usize {
+        self.of_queues.get(queue).copied().unwrap_or(0)
+    }
+
+    fn count_for(&self, queue: usize) -> usize {
+        let (mut wanted, mut batched) = (vec![0; self.handlers.len()], 0);
+        for job_type in self.types.iter().filter(|job_type| job_type.settings.queue == queue) {
+            wanted[job_type.settings.handler] += job_type.settings.slots;
+            batched +=
+                job_type.settings.batch.map_or(0, |it| (it.size - 1) * job_type.settings.slots);
+        }
+        let usable =
+            self.handlers.iter().zip(wanted).map(|(handler, slots)| slots.min(handler.size));
+        usable.sum::<usize>().min(self.pool.size) + batched.min(MOST_BATCHED)
+    }
+
+    /// How many deliveries to hold of a queue in which one type's backlog fills a handler, so that
+    /// the other types of that handler can be found behind it and given their turns.
+    pub fn look_ahead(&self, queue: usize) -> usize {
+        let types = || self.types.iter().filter(|job_type| job_type.settings.queue == queue);
+        let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
+            let handler = &self.handlers[busy.settings.handler];
+            let shares = |other: &&JobType| other.settings.handler == busy.settings.handler;
+            let per_slot = busy
+                .run_time
+                .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);
+            (handler.load >= handler.size && types().filter(shares).count() > 1)
+                .then_some(per_slot.saturating_mul(handler.size))
+        });
+        depths.min().unwrap_or(0).min(MOST_WAITING)
+    }
+
+    pub fn are_all_free(&self) -> bool {
+        self.pool.running == 0
+    }
+
+    /// The oldest granted job of the next type that has a slot.
+    pub fn next_to_start(&mut self) -> Option<JobId> {
+        let (index, job) = self.next_after(self.last_started, |job_type| {
+            let handler = &self.handlers[job_type.settings.handler];
+            let has_slot = job_type.running < job_type.settings.slots
+                && handler.running < handler.size
+                && self.pool.running < self.pool.size;
+            job_type.granted.first().filter(|_| has_slot)
+        })?;
+        self.last_started = index;
+        Some(job)
+    }
+
+    /// The oldest eligible job of the next type that may take keys.
+    pub fn next_to_ask(&mut self, now: Time) -> Option<JobId> {
+        let (index, job) = self.next_after(self.last_eligible, |job_type| {
+            let is_ahead = job_type.with_keys() < job_type.running + job_type.ahead;
+            let may_ask = is_ahead && !job_type.is_down || self.has_free_slot(job_type);
+            job_type.eligible.first().filter(|job| may_ask && !job_type.is_gathering(job, now))
+        })?;
+        self.last_eligible = index;
+        Some(job)
+    }
+
+    fn next_after<'a>(
+        &'a self,
+        last: usize,
+        pick: impl Fn(&'a JobType) -> Option<&'a Age>,
+    ) -> Option<(usize, JobId)> {
+        let mut indexes = (last + 1..self.types.len()).chain(0..=last);
+        indexes.find_map(|index| Some((index, pick(self.types.get(index)?)?.job)))
+    }
+}

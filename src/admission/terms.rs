@@ -1,0 +1,168 @@
+//! What admission is told about jobs, and what it answers.
+
+use std::time::Duration;
+
+/// A moment, as the time since the Unix epoch. It never goes back.
+pub(crate) type Time = Duration;
+/// Numbers the deliveries in the order of their arrival.
+pub(crate) type JobId = u64;
+/// Numbers the requests to Redis. The jobs that run under one request are its group: just one,
+/// unless they have `commit = "grouped"` or `batch`.
+pub(crate) type GroupId = u64;
+
+/// Orders jobs by age, the oldest first. A deferred job keeps its age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Age {
+    pub since: Time,
+    pub job: JobId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mode {
+    /// A write key.
+    Exclusive,
+    /// A read key, or a limit.
+    Shared,
+}
+
+/// What a job must have before it can run.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Needs {
+    /// The index of its type in [`Settings::types`].
+    pub job_type: usize,
+    pub locks: Vec<(String, Mode)>,
+    pub asks_redis: bool,
+    pub grouped: bool,
+    /// The most jobs of a batch that it is in; 0 if its type has no batches.
+    pub batch: usize,
+    /// The last of its locks is a limit.
+    pub has_limit: bool,
+    /// No other job may run beside it.
+    pub alone: bool,
+    /// When it first arrived, if it has been deferred since.
+    pub waiting_since: Option<Time>,
+    /// After this long in a line it is deferred.
+    pub max_wait: Duration,
+    /// After this long the broker's ack timeout is near, and the delivery is replaced with a copy.
+    pub max_hold: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    /// How many jobs may run at once.
+    pub pool: usize,
+    /// How many jobs each handler can have at once.
+    pub handlers: Vec<usize>,
+    pub types: Vec<TypeSettings>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TypeSettings {
+    pub queue: usize,
+    pub handler: usize,
+    pub slots: usize,
+    pub needs_redis: bool,
+    pub batch: Option<BatchSettings>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BatchSettings {
+    pub size: usize,
+    /// How long a job waits for others to fill its batch.
+    pub wait: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct QueueSettings {
+    /// `None` lets the window follow the work.
+    pub prefetch: Option<usize>,
+    /// How many bytes of bodies may be held.
+    pub budget: usize,
+    /// The size of the largest body that can come.
+    pub largest_body: usize,
+}
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RunResult {
+    /// It has something to commit.
+    Succeeded,
+    /// It changes nothing, and is to be settled.
+    Failed,
+    Cancelled,
+    /// It counts for nothing, and the job runs again.
+    Repeat,
+    /// Its batch has failed as a whole, and it runs again in a smaller one.
+    Split,
+}
+
+/// What came of an [`Action::Commit`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CommitResult {
+    Committed,
+    /// Nothing was written, through no fault of the jobs.
+    Repeat,
+    /// Nothing was written, on account of one of the jobs.
+    Refused,
+}
+
+/// What the worker is to do, in this order.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Action {
+    /// Ask Redis for a job's locks. `keeps` are the indexes of those that the replica has just had
+    /// and may keep, whoever waits for them.
+    Ask {
+        group: GroupId,
+        job: JobId,
+        keeps: Vec<usize>,
+    },
+    /// Add these jobs' locks to the group's, in order, for as long as they are free.
+    Extend {
+        group: GroupId,
+        jobs: Vec<JobId>,
+    },
+    /// `lock_wait` is how long the job waited for its locks, here and in Redis.
+    Start {
+        job: JobId,
+        group: Option<GroupId>,
+        lock_wait: Duration,
+    },
+    /// Run these jobs in one call. The group has a request only if they ask Redis.
+    StartBatch {
+        jobs: Vec<JobId>,
+        group: GroupId,
+        lock_wait: Duration,
+    },
+    /// Commit these jobs in one step, and release all locks but those of `except`.
+    Commit {
+        group: GroupId,
+        jobs: Vec<JobId>,
+        except: Option<JobId>,
+    },
+    Release {
+        group: GroupId,
+    },
+    /// Leave the locks to lapse, as a handler may still be at work.
+    Abandon {
+        group: GroupId,
+    },
+    /// The job's run counts: carry out its fate.
+    Settle {
+        job: JobId,
+    },
+    /// Have the job wait in the broker. `since` is its age, to be given back when it returns.
+    Defer {
+        job: JobId,
+        delay: Duration,
+        since: Time,
+    },
+    /// Give the delivery back to the broker, after any resize before this.
+    HandBack {
+        job: JobId,
+    },
+    /// Have the broker send up to this many deliveries, on top of those that are held.
+    Resize {
+        queue: usize,
+        window: usize,
+    },
+}

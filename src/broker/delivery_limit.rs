@@ -1,0 +1,45 @@
+//! How often a dead letter can be read before the broker drops it.
+//!
+//! A quorum queue counts each reading as a delivery. We declare the dead letters with a limit that
+//! no reading reaches, but a policy's lower one wins.
+
+use super::connect::Connection;
+use super::error::BrokerError;
+use super::policies::Policies;
+use super::probe::{self, PROBED_DELIVERIES};
+use super::queue::Queue;
+
+/// Of a quorum queue that has no limit of its own, from RabbitMQ 4.0.
+const DEFAULT_LIMIT: u64 = 20;
+/// So many letters are quickly copied, which is safe under any policy. A probe is not: it misses a
+/// pattern that matches nothing but the queue's exact name.
+const WORTH_A_PROBE: u32 = 1000;
+
+/// A limit that the queue's own is not below. `policies` are the vhost's, where they can be read.
+pub(super) async fn of_dead_letters(
+    connection: &Connection,
+    queue: &Queue,
+    policies: Option<&Policies>,
+    letters: u32,
+) -> Result<u64, BrokerError> {
+    let declaration = queue.dead_declaration(connection).await?;
+    if declaration.kind() == Some("classic") {
+        return Ok(u64::MAX);
+    }
+    let declared = match declaration.arguments.get("x-delivery-limit") {
+        Some(limit) => limit.as_u64().unwrap_or(0),
+        None if declaration.is_partial => 0,
+        None => DEFAULT_LIMIT,
+    };
+    let by_policy = match policies {
+        Some(policies) => policies.lowest(&queue.dead_name, "delivery-limit").unwrap_or(u64::MAX),
+        None if letters <= WORTH_A_PROBE => 0,
+        None => {
+            let probed =
+                probe::delivery_limit(connection, &probe::like_a_side_queue(&queue.name, "dead"))
+                    .await;
+            probed.map_or(0, |limit| limit.unwrap_or(PROBED_DELIVERIES).into())
+        }
+    };
+    Ok(declared.min(by_policy))
+}

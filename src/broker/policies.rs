@@ -1,0 +1,175 @@
+//! The vhost's policies, which only the management API shows, and which of them apply to a queue.
+
+use fancy_regex::Regex;
+use reqwest::{Certificate, Client, Identity, redirect};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::error::{BrokerError, PATIENCE};
+use crate::config::{AmqpConfig, SecretUrl};
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// RabbitMQ passes over a whole policy for a quorum queue if it has one of these.
+const NOT_FOR_QUORUM: [&str; 4] = ["ha-mode", "queue-mode", "max-priority", "max-age"];
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) struct Policy {
+    pub name: String,
+    pub pattern: String,
+    pub apply_to: String,
+    pub priority: i64,
+    pub definition: Map<String, Value>,
+    #[serde(skip)]
+    pub is_operators: bool,
+}
+
+impl Policy {
+    fn suits(&self, kind: &str) -> bool {
+        let is_unsupported =
+            kind == "quorum" && NOT_FOR_QUORUM.iter().any(|key| self.definition.contains_key(*key));
+        let is_for_kind = self.apply_to.strip_suffix("_queues") == Some(kind);
+        (is_for_kind || matches!(self.apply_to.as_str(), "all" | "queues")) && !is_unsupported
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Policies(Vec<(Regex, Policy)>);
+
+impl Policies {
+    pub fn new(policies: Vec<Policy>) -> Result<Self, BrokerError> {
+        let compile = |policy: Policy| match Regex::new(&without_quoting(&policy.pattern)) {
+            Ok(pattern) => Ok((pattern, policy)),
+            Err(cause) => Err(BrokerError::Management(format!(
+                "leasehold does not understand the pattern of {:?}: {cause}",
+                policy.name
+            ))),
+        };
+        policies.into_iter().map(compile).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// `None` if the config has no `management_url`.
+    pub(super) async fn read(config: &AmqpConfig) -> Result<Option<Self>, BrokerError> {
+        let Some(url) = &config.management_url else { return Ok(None) };
+        let policies = fetch(config, url).await.map_err(|cause| {
+            let causes = std::iter::successors(Some(&*cause as &dyn std::error::Error), |cause| {
+                cause.source()
+            });
+            let innermost = causes.last().map(ToString::to_string).unwrap_or_default();
+            BrokerError::Management(format!("{url}: {innermost}"))
+        })?;
+        Self::new(policies).map(Some)
+    }
+
+    /// The policy and the operator policy of the highest priority that match a queue of this kind.
+    /// The broker picks any one of those that tie, so all of them count.
+    pub fn applying_to(&self, queue: &str, kind: &str) -> Vec<&Policy> {
+        let matching: Vec<_> = (self.0.iter())
+            .filter(|(pattern, policy)| {
+                policy.suits(kind) && pattern.is_match(queue).unwrap_or(true)
+            })
+            .map(|(_, policy)| policy)
+            .collect();
+        let is_beaten = |policy: &Policy| {
+            let mut rivals =
+                matching.iter().filter(|other| other.is_operators == policy.is_operators);
+            rivals.any(|other| other.priority > policy.priority)
+        };
+        matching.iter().copied().filter(|policy| !is_beaten(policy)).collect()
+    }
+
+    /// The lowest number that they give `key` for a quorum queue. A negative one means "none".
+    pub(super) fn lowest(&self, queue: &str, key: &str) -> Option<u64> {
+        let policies = self.applying_to(queue, "quorum").into_iter();
+        policies.filter_map(|policy| policy.definition.get(key)?.as_u64()).min()
+    }
+}
+
+/// The broker's patterns may quote text between `\Q` and `\E`, which the library does not know.
+fn without_quoting(pattern: &str) -> String {
+    let Some((before, rest)) = pattern.split_once(r"\Q") else { return pattern.to_owned() };
+    let (quoted, after) = rest.split_once(r"\E").unwrap_or((rest, ""));
+    format!("{before}{}{}", fancy_regex::escape(quoted), without_quoting(after))
+}
+
+async fn fetch(config: &AmqpConfig, base: &SecretUrl) -> Result<Vec<Policy>, Cause> {
+    let amqp = config.url.first().ok_or("amqp.url is empty")?;
+    let (user, password) = match base.username() {
+        Some(user) => (Some(user), base.password()),
+        None => (amqp.username(), config.read_password()?.or_else(|| amqp.password())),
+    };
+    // The same defaults as for an AMQP URL with no login.
+    let user = user.as_deref().unwrap_or("guest");
+    let password = password.as_ref().map_or("guest", |password| password.expose());
+    let vhost = Some(amqp.path()).filter(|vhost| !vhost.is_empty());
+
+    let (client, mut all) = (client(config, base)?, Vec::new());
+    for (list, is_operators) in [("policies", false), ("operator-policies", true)] {
+        let mut url = base.expose().clone();
+        let _ = (url.set_username(""), url.set_password(None));
+        let path = ["api", list, vhost.as_deref().unwrap_or("/")];
+        url.path_segments_mut().map_err(|()| "it has no path")?.pop_if_empty().extend(path);
+        let request = client.get(url).basic_auth(user, Some(password));
+        let response = request.send().await.map_err(reqwest::Error::without_url)?;
+        if !response.status().is_success() {
+            return Err(format!("it answers {} to the user {user:?}", response.status()).into());
+        }
+        let body = response.bytes().await.map_err(reqwest::Error::without_url)?;
+        let policies: Vec<Policy> = serde_json::from_slice(&body)?;
+        all.extend(policies.into_iter().map(|policy| Policy { is_operators, ..policy }));
+    }
+    Ok(all)
+}
+
+/// It goes the way that AMQP goes: through no proxy, and with the certificates of `amqp.tls`.
+fn client(config: &AmqpConfig, base: &SecretUrl) -> Result<Client, Cause> {
+    let mut client =
+        Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(PATIENCE);
+    if base.expose().scheme() == "http" {
+        // Plain HTTP must work in an image that has no root certificates.
+        return Ok(client.tls_certs_only([]).build()?);
+    }
+    if let Some(ca) = config.tls.read_ca()? {
+        client = client.tls_certs_merge(Certificate::from_pem_bundle(ca.as_bytes())?);
+    }
+    if let Some((cert, key)) = config.tls.read_identity()? {
+        client = client.identity(Identity::from_pem(format!("{cert}\n{key}").as_bytes())?);
+    }
+    Ok(client.build()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_highest_policy_that_suits_the_queue_applies_beside_the_operators() {
+        let policy = |name: &str, pattern: &str, apply_to: &str, priority, key: &str| Policy {
+            name: name.to_owned(),
+            pattern: pattern.to_owned(),
+            apply_to: apply_to.to_owned(),
+            priority,
+            definition: Map::from_iter([(key.to_owned(), json!(1))]),
+            is_operators: name == "operator",
+        };
+        let policies = Policies::new(vec![
+            policy("all", r"^(?!amq\.)", "all", 0, "expires"),
+            policy("exact", r"^\Qa.b\E$", "quorum_queues", 1, "expires"),
+            policy("mirrors", "", "queues", 2, "ha-mode"),
+            policy("exchanges", "", "exchanges", 3, "alternate-exchange"),
+            policy("operator", "^a", "queues", -1, "expires"),
+        ])
+        .unwrap();
+        let names = |queue, kind| -> Vec<_> {
+            policies.applying_to(queue, kind).iter().map(|policy| policy.name.as_str()).collect()
+        };
+
+        assert_eq!(names("a.b", "quorum"), ["exact", "operator"]);
+        assert_eq!(names("axb", "quorum"), ["all", "operator"]);
+        assert_eq!(names("amq.b", "quorum"), ["operator"]);
+        assert_eq!(names("b", "classic"), ["mirrors"]);
+    }
+}

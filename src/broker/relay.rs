@@ -1,0 +1,185 @@
+//! A relay between the client library and its socket, for messages that the library cannot parse.
+//!
+//! The library ends its connection over such a message, before we see it. The relay gives it an
+//! empty stand-in and keeps the bytes for us, and it puts the bytes back into a copy that we
+//! publish. It costs a second pass over each frame, so a consumer uses it only once it has to.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use futures_util::StreamExt;
+use lapin::protocol::{AMQPClass, connection, parse_class};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, split};
+use tokio::net::TcpStream;
+use tokio_util::codec::LengthDelimitedCodec;
+
+use super::unreadable::{Originals, Unparsed, is_readable};
+use super::values;
+
+const METHOD_FRAME: u8 = 1;
+const HEADER_FRAME: u8 = 2;
+const FRAME_END: u8 = 0xce;
+/// A frame's type, channel and length come before its payload, and `FRAME_END` after it.
+const FRAME_START: usize = 7;
+/// The class, a weight and the body's size come before the properties.
+const PROPERTIES_START: usize = 12;
+const NO_PROPERTIES: [u8; 2] = [0, 0];
+/// Each method's class and number.
+const CONNECTION_START: [u8; 4] = [0, 10, 0, 10];
+const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
+const BASIC_GET_OK: [u8; 4] = [0, 60, 0, 71];
+
+#[derive(Default)]
+pub(super) struct Relay {
+    /// The broker's, from its greeting, which the library does not pass on.
+    pub version: OnceLock<String>,
+    /// The largest frame that the library accepts, once it is connected.
+    pub frame_max: AtomicU32,
+    /// By channel and delivery tag.
+    unparsed: Mutex<HashMap<(u16, u64), Unparsed>>,
+    /// By channel: for the next message that is published on it.
+    to_restore: Mutex<HashMap<u16, Originals>>,
+}
+
+impl Relay {
+    /// Relays until either side closes. Returns the socket for the library, which takes only a
+    /// TCP stream, and uses nothing of it that a socket pair lacks.
+    pub fn start(
+        self: &Arc<Self>,
+        broker: impl AsyncRead + AsyncWrite + Send + 'static,
+    ) -> io::Result<TcpStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        theirs.set_nonblocking(true)?;
+        let (mut from_client, to_client) = tokio::net::UnixStream::from_std(ours)?.into_split();
+        let (from_broker, mut to_broker) = split(broker);
+        let relay = self.clone();
+        tokio::spawn(async move {
+            // By channel: the tag of the delivery whose properties come next.
+            let mut tags = HashMap::new();
+            let inward = pass_frames(from_broker, to_client, |kind, channel, payload| match kind {
+                METHOD_FRAME => {
+                    tags.extend(relay.read_method(channel, payload).map(|tag| (channel, tag)))
+                }
+                HEADER_FRAME => relay.keep_back(channel, tags.remove(&channel), payload),
+                _ => {}
+            });
+            let outward = async {
+                let mut protocol_header = [0; 8];
+                from_client.read_exact(&mut protocol_header).await?;
+                to_broker.write_all(&protocol_header).await?;
+                to_broker.flush().await?;
+                pass_frames(from_client, to_broker, |kind, channel, payload| {
+                    if kind == HEADER_FRAME {
+                        relay.restore(channel, payload);
+                    }
+                })
+                .await
+            };
+            // The library reports the end, whatever its cause.
+            tokio::select! { _ = inward => {}, _ = outward => {} }
+        });
+        TcpStream::from_std(OwnedFd::from(theirs).into())
+    }
+
+    pub fn take_unparsed(&self, channel: u16, tag: u64) -> Option<Unparsed> {
+        self.unparsed.lock().remove(&(channel, tag))
+    }
+
+    pub fn restore_in_next(&self, channel: u16, originals: Originals) {
+        self.to_restore.lock().insert(channel, originals);
+    }
+
+    /// Returns the tag, if the method brings a delivery.
+    fn read_method(&self, channel: u16, method: &mut [u8]) -> Option<u64> {
+        let tag_start = match *method.first_chunk()? {
+            BASIC_DELIVER => 5 + usize::from(*method.get(4)?),
+            BASIC_GET_OK => 4,
+            CONNECTION_START => {
+                let _ = self.version.set(version_in(method)?);
+                return None;
+            }
+            _ => return None,
+        };
+        let (tag, rest) = method.get_mut(tag_start..)?.split_first_chunk_mut()?;
+        let tag = u64::from_be_bytes(*tag);
+        // The flag `redelivered`, the exchange and the routing key follow.
+        let (exchange, rest) = split_short(rest.get_mut(1..)?)?;
+        let (routing_key, _) = split_short(rest)?;
+        if str::from_utf8(exchange).is_err() {
+            exchange.fill(b'?');
+        }
+        if str::from_utf8(routing_key).is_err() {
+            let unparsed = Unparsed { properties: None, routing_key: Some(routing_key.to_vec()) };
+            self.unparsed.lock().insert((channel, tag), unparsed);
+            routing_key.fill(b'?');
+        }
+        Some(tag)
+    }
+
+    /// There is no `tag` for a message of ours that the broker returns.
+    fn keep_back(&self, channel: u16, tag: Option<u64>, header: &mut Vec<u8>) {
+        let fits = FRAME_START + header.len() < self.frame_max.load(Ordering::Relaxed) as usize;
+        if header.get(PROPERTIES_START..).is_none_or(|properties| fits && is_readable(properties)) {
+            return;
+        }
+        let properties = header.split_off(PROPERTIES_START);
+        header.extend(NO_PROPERTIES);
+        if let Some(tag) = tag {
+            self.unparsed.lock().entry((channel, tag)).or_default().properties = Some(properties);
+        }
+    }
+
+    fn restore(&self, channel: u16, header: &mut Vec<u8>) {
+        if let Some(originals) = self.to_restore.lock().remove(&channel)
+            && let Some(restored) =
+                header.get(PROPERTIES_START..).and_then(|copy| originals.restore(copy))
+        {
+            header.truncate(PROPERTIES_START);
+            header.extend(restored);
+        }
+    }
+}
+
+fn split_short(bytes: &mut [u8]) -> Option<(&mut [u8], &mut [u8])> {
+    let (length, rest) = bytes.split_first_mut()?;
+    rest.split_at_mut_checked((*length).into())
+}
+
+fn version_in(greeting: &[u8]) -> Option<String> {
+    let (_, AMQPClass::Connection(connection::AMQPMethod::Start(start))) =
+        parse_class(greeting).ok()?
+    else {
+        return None;
+    };
+    values::to_json(start.server_properties.inner().get("version")?).as_str().map(str::to_owned)
+}
+
+/// Passes frames on, after `edit` has seen the type, the channel and the payload of each.
+async fn pass_frames(
+    source: impl AsyncRead + Unpin,
+    sink: impl AsyncWrite + Unpin,
+    mut edit: impl FnMut(u8, u16, &mut Vec<u8>),
+) -> io::Result<()> {
+    let mut frames = LengthDelimitedCodec::builder()
+        .length_field_offset(3)
+        .length_adjustment(FRAME_START as isize + 1)
+        .num_skip(0)
+        .new_read(source);
+    let mut sink = BufWriter::new(sink);
+    while let Some(frame) = frames.next().await.transpose()? {
+        let mut payload = frame[FRAME_START..frame.len() - 1].to_vec();
+        edit(frame[0], u16::from_be_bytes([frame[1], frame[2]]), &mut payload);
+        let length = (payload.len() as u32).to_be_bytes();
+        sink.write_all(&[&frame[..3], &length, &payload, &[FRAME_END]].concat()).await?;
+        if frames.read_buffer().is_empty() {
+            sink.flush().await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! `leasehold order`.
+
+use super::output;
+use super::table::{self, age, counted};
+use crate::client::Client;
+use crate::error::Error;
+use crate::store::Head;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show the keys on which jobs wait, or with a key the jobs that it waits for, down to the root
+    List {
+        queue: String,
+        #[arg(allow_hyphen_values = true)]
+        key: Option<String>,
+        /// Print JSON Lines, a key on each
+        #[arg(long)]
+        json: bool,
+    },
+    /// Let the jobs behind a key's first job pass it; that job stays where it is, and may still run
+    Skip {
+        queue: String,
+        #[arg(allow_hyphen_values = true)]
+        key: String,
+    },
+}
+
+pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
+    match command {
+        Command::List { queue, key, json } => {
+            let heads = match &key {
+                Some(key) => client.explain_key(&queue, key).await?,
+                None => client.order_status(&queue).await?.keys,
+            };
+            if json {
+                return heads.iter().try_for_each(output::json);
+            }
+            if heads.is_empty() {
+                output::note("No job waits for its turn there.");
+                return Ok(());
+            }
+            print(heads.iter().map(|head| (queue.as_str(), head)))
+        }
+        Command::Skip { queue, key } => {
+            let Head { job, id, state, behind, .. } = client.skip(&queue, &key, None).await?;
+            let behind = counted(behind, "job");
+            output::note(format_args!(
+                "Skipped {job} {id:?}, which was {state} with {behind} behind it."
+            ));
+            Ok(())
+        }
+    }
+}
+
+/// Each key's first job, with its queue.
+pub(super) fn print<'a>(heads: impl Iterator<Item = (&'a str, &'a Head)>) -> Result<(), Error> {
+    let rows = heads.map(|(queue, Head { key, job, id, state, age_ms, behind })| {
+        let age = if state == "waiting" { "-".to_owned() } else { age(*age_ms) };
+        [queue, key, state, job, id, &age, &behind.to_string()].map(str::to_owned)
+    });
+    table::print(["QUEUE", "KEY", "STATE", "JOB", "ID", "AGE", "BEHIND"], rows)
+}

@@ -1,0 +1,133 @@
+//! Which letters are meant.
+
+use std::collections::HashSet;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::broker::{Among, Letter};
+use crate::config::{Expiry, parse_expiry};
+use crate::error::Error;
+
+/// The oldest `limit` of a queue's letters that match every filter. A misspelt filter would select
+/// them all, so an unknown field is an error.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Selection {
+    /// The work queue, without ".dead"
+    pub queue: String,
+    /// Only this job's
+    #[arg(long)]
+    pub job: Option<String>,
+    /// Only those with this reason, as `summary` prints it
+    #[arg(long)]
+    pub reason: Option<String>,
+    /// Only those with this job id
+    #[arg(long, allow_hyphen_values = true)]
+    pub id: Option<String>,
+    /// Only those whose error contains this text
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub error: Option<String>,
+    /// Only those that died, or are due, at this time or later: RFC 3339, Unix seconds, or a span
+    /// from now such as 2h
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// Only those that died, or are due, at this time or earlier
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<String>,
+    /// Only the letters with these ids, as `list` prints them
+    #[arg(long, value_name = "ID", num_args = 1..)]
+    #[serde(default, deserialize_with = "list_or_words")]
+    pub letter: Option<Vec<String>>,
+    #[arg(skip)]
+    pub fingerprint: Option<String>,
+    /// Only the oldest so many that match
+    #[arg(long, value_name = "COUNT")]
+    pub limit: Option<u64>,
+}
+
+/// A query string has no lists.
+fn list_or_words<'de, D: Deserializer<'de>>(given: D) -> Result<Option<Vec<String>>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Ids {
+        List(Vec<String>),
+        Words(String),
+    }
+    Ok(Option::deserialize(given)?.map(|ids| match ids {
+        Ids::List(ids) => ids,
+        Ids::Words(words) => words.split([',', ' ']).map(str::to_owned).collect(),
+    }))
+}
+
+impl Selection {
+    /// Its filters in words, such as `job "pay" and error "timeout"`. Empty if it has none.
+    pub fn filters(&self) -> String {
+        let letters = self.letter.as_ref().map(|ids| ids.join(" "));
+        let all = [
+            ("job", &self.job),
+            ("reason", &self.reason),
+            ("id", &self.id),
+            ("error", &self.error),
+            ("since", &self.since),
+            ("until", &self.until),
+            ("letter", &letters),
+            ("fingerprint", &self.fingerprint),
+        ];
+        let given =
+            all.iter().filter_map(|(name, text)| Some(format!("{name} {:?}", text.as_ref()?)));
+        given.collect::<Vec<_>>().join(" and ")
+    }
+
+    pub(super) fn filter(&self, among: Among) -> Result<Filter<'_>, Error> {
+        // An unset variable in a script must not select every letter.
+        if self.error.as_ref().is_some_and(|text| text.trim().is_empty()) {
+            return Err(Error::invalid("error: the text is empty, which would match every letter"));
+        }
+        let now = SystemTime::now();
+        let time = |name, text: &Option<String>| {
+            let Some(text) = text else { return Ok(None) };
+            match parse_expiry(text).map_err(|why| Error::invalid(format!("{name}: {why}")))? {
+                Expiry::At(time) => Ok::<_, Error>(Some(time)),
+                Expiry::After(span) if among == Among::Delayed => Ok(Some(now + *span)),
+                Expiry::After(span) => Ok(Some(now.checked_sub(*span).unwrap_or(UNIX_EPOCH))),
+            }
+        };
+        Ok(Filter {
+            selection: self,
+            since: time("since", &self.since)?,
+            until: time("until", &self.until)?,
+            letters: self.letter.as_ref().map(|ids| ids.iter().map(|id| id.trim()).collect()),
+        })
+    }
+}
+
+pub(super) struct Filter<'a> {
+    selection: &'a Selection,
+    since: Option<SystemTime>,
+    until: Option<SystemTime>,
+    letters: Option<HashSet<&'a str>>,
+}
+
+impl Filter<'_> {
+    /// Spaces around a filter do not count, as they come with pasting. `time` is the letter's.
+    pub fn matches(&self, letter: &Letter, time: Option<SystemTime>) -> bool {
+        let Selection { job, reason, id, error, fingerprint, .. } = self.selection;
+        let is = |wanted: &Option<String>, text: Option<&str>| {
+            wanted.as_deref().is_none_or(|wanted| Some(wanted.trim()) == text)
+        };
+        is(job, letter.job.as_deref())
+            && (is(id, letter.id.as_deref()) || self.has_exact_id(letter))
+            && is(reason, Some(&letter.reason))
+            && is(fingerprint, Some(&letter.fingerprint))
+            && error.as_ref().is_none_or(|text| letter.error.contains(text.trim()))
+            && self.since.is_none_or(|since| time.is_some_and(|time| time >= since))
+            && self.until.is_none_or(|until| time.is_some_and(|time| time <= until))
+            && self.letters.as_ref().is_none_or(|ids| ids.contains(letter.letter.as_str()))
+    }
+
+    /// If any letter has the id with its spaces, only such letters are meant.
+    pub fn has_exact_id(&self, letter: &Letter) -> bool {
+        self.selection.id.is_some() && self.selection.id == letter.id
+    }
+}

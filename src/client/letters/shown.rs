@@ -1,0 +1,100 @@
+//! What is shown of a letter.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use crate::broker::{Among, Letter};
+use crate::config::Config;
+use crate::job::{Message, Properties};
+
+/// All that is shown of a letter, but its body.
+#[derive(Serialize)]
+pub(crate) struct LetterSummary<'a> {
+    letter: &'a str,
+    job: Option<&'a str>,
+    id: Option<&'a str>,
+    reason: &'a str,
+    error: &'a str,
+    attempts: u32,
+    #[serde(flatten)]
+    time: Time<'a>,
+    headers: &'a Map<String, Value>,
+    properties: &'a Properties,
+    routing_key: &'a str,
+    fingerprint: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Time<'a> {
+    DiedAt(Option<&'a str>),
+    DueAt(Option<&'a str>),
+}
+
+impl<'a> From<&'a Letter> for LetterSummary<'a> {
+    fn from(letter: &'a Letter) -> Self {
+        let (message, time) = (letter.message(), letter.time.as_deref());
+        Self {
+            letter: &letter.letter,
+            job: letter.job.as_deref(),
+            id: letter.id.as_deref(),
+            reason: &letter.reason,
+            error: &letter.error,
+            attempts: letter.attempts,
+            time: if letter.among == Among::Dead { Time::DiedAt(time) } else { Time::DueAt(time) },
+            headers: &message.headers,
+            properties: &message.properties,
+            routing_key: &message.routing_key,
+            fingerprint: &letter.fingerprint,
+        }
+    }
+}
+
+/// A body, in the most readable form that it has.
+pub(crate) enum Body<'a> {
+    Json(&'a RawValue),
+    /// The JSON in a compressed body.
+    Inflated(Cow<'a, RawValue>),
+    Text(&'a str),
+    Binary(&'a [u8]),
+}
+
+impl<'a> Body<'a> {
+    pub fn of(message: &'a Message, config: &Config) -> Self {
+        let inflated =
+            || message.compression().and_then(|_| message.read_payload(config.bounds.body.0).ok());
+        let text = || str::from_utf8(&message.body).ok().filter(|text| !text.contains('\0'));
+        (message.payload().map(Self::Json))
+            .or_else(|| inflated().map(Self::Inflated))
+            .or_else(|| text().map(Self::Text))
+            .unwrap_or(Self::Binary(&message.body))
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Json(_) => "json",
+            Self::Inflated(_) => "inflated",
+            Self::Text(_) => "text",
+            Self::Binary(_) => "binary",
+        }
+    }
+
+    pub fn payload(&self) -> Option<&RawValue> {
+        match self {
+            Self::Json(json) => Some(json),
+            Self::Inflated(json) => Some(json),
+            Self::Text(_) | Self::Binary(_) => None,
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Text(text) => text.as_bytes(),
+            Self::Binary(bytes) => bytes,
+            _ => self.payload().map_or("", RawValue::get).as_bytes(),
+        }
+    }
+}

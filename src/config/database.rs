@@ -1,0 +1,37 @@
+//! How to reach a PostgreSQL in which jobs commit.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Secret, SecretUrl, TlsConfig, UnreadableFile};
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DatabaseConfig {
+    /// A postgres:// URL. With `?sslmode=verify-full` the connection has TLS.
+    pub url: SecretUrl,
+    /// Replaces the URL's password; any character may stand in it as it is.
+    pub password: Option<Secret>,
+    /// A file that holds the password. It is read again for each connection.
+    pub password_file: Option<PathBuf>,
+    #[serde(default)]
+    pub tls: TlsConfig,
+}
+
+impl DatabaseConfig {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+        Secret::given(&self.password, &self.password_file)
+    }
+
+    pub(super) fn ssl_mode(&self) -> Option<String> {
+        let modes = self.url.expose().query_pairs().filter(|(name, _)| name == "sslmode");
+        modes.last().map(|(_, mode)| mode.into_owned())
+    }
+
+    /// The server's certificate and name are then verified, whichever mode asks for it.
+    pub fn has_tls(&self) -> bool {
+        self.ssl_mode().map_or(self.tls != TlsConfig::default(), |mode| mode != "disable")
+    }
+}

@@ -1,0 +1,41 @@
+//! The names under which a job's messages were done before a rename, a move or a split.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::values::written_as_text;
+
+/// `job`, or `job@queue`. No job's name has an `@`.
+#[derive(Clone, Debug)]
+pub(crate) struct FormerName {
+    pub job: String,
+    queue: Option<String>,
+}
+
+written_as_text!(FormerName, "string");
+
+impl FormerName {
+    /// The queue that it had, for a job that has `present` now.
+    pub fn queue_of<'a>(&'a self, present: &'a str) -> &'a str {
+        self.queue.as_deref().unwrap_or(present)
+    }
+}
+
+impl FromStr for FormerName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (job, queue) = text.split_once('@').map_or((text, None), |(job, on)| (job, Some(on)));
+        if job.is_empty() || queue == Some("") {
+            return Err("write a job's name, or NAME@QUEUE for one that had another queue");
+        }
+        Ok(Self { job: job.to_owned(), queue: queue.map(str::to_owned) })
+    }
+}
+
+impl fmt::Display for FormerName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.job)?;
+        self.queue.as_ref().map_or(Ok(()), |queue| write!(formatter, "@{queue}"))
+    }
+}

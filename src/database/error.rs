@@ -1,0 +1,60 @@
+//! Why a call of the database failed.
+
+use tokio_postgres::error::SqlState;
+
+use crate::error_text::with_causes;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum DatabaseError {
+    /// Nothing was changed, and the call may succeed in a moment.
+    #[error("has a transaction open on this job's rows")]
+    Busy,
+    #[error("lacks the schema leasehold")]
+    NoSchema,
+    #[error("has version {0} of the schema leasehold, which is newer than this program")]
+    NewerSchema(i32),
+    #[error("refuses our role: {0}")]
+    Denied(String),
+    /// The call may or may not have taken effect.
+    #[error("is not available: {0}")]
+    Unavailable(String),
+}
+
+impl DatabaseError {
+    /// What to do about it, for the database of this name.
+    pub fn fix(&self, name: &str) -> Option<String> {
+        match self {
+            Self::NoSchema => Some(format!("run: leasehold database migrate {name}")),
+            Self::NewerSchema(_) => Some("upgrade leasehold".to_owned()),
+            Self::Denied(_) => Some(
+                "grant it USAGE on the schema leasehold and EXECUTE on all its functions"
+                    .to_owned(),
+            ),
+            Self::Busy | Self::Unavailable(_) => None,
+        }
+    }
+
+    /// A whole sentence about the database of this name.
+    pub fn about(&self, name: &str) -> String {
+        let fix = self.fix(name).map(|fix| format!("; {fix}")).unwrap_or_default();
+        format!("the database {name:?} {self}{fix}")
+    }
+
+    /// For an error that says nothing of the schema or of the rights on it.
+    pub(super) fn unavailable(error: &tokio_postgres::Error) -> Self {
+        let refusal = error.as_db_error().map(|refusal| refusal.message().to_owned());
+        Self::Unavailable(refusal.unwrap_or_else(|| with_causes(error)))
+    }
+}
+
+impl From<tokio_postgres::Error> for DatabaseError {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let Some(refusal) = error.as_db_error() else { return Self::unavailable(&error) };
+        match *refusal.code() {
+            SqlState::LOCK_NOT_AVAILABLE | SqlState::T_R_DEADLOCK_DETECTED => Self::Busy,
+            SqlState::INVALID_SCHEMA_NAME | SqlState::UNDEFINED_FUNCTION => Self::NoSchema,
+            SqlState::INSUFFICIENT_PRIVILEGE => Self::Denied(refusal.message().to_owned()),
+            _ => Self::unavailable(&error),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! When a job may start, and when it no longer may.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::config::{Expiry, JobConfig, parse_expiry, parse_time};
+use crate::job::{Death, Fields, MAX_DELAY, Message, Reason, Template};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Timing {
+    pub run_at: Option<SystemTime>,
+    pub expires: Option<SystemTime>,
+}
+
+impl Timing {
+    pub(super) fn of(job: &JobConfig, message: &Message, fields: &Fields) -> Result<Self, Death> {
+        let run_at = read(&job.run_at, fields, parse_time)?.filter(|_| !message.trail.run_now);
+        let expires = read(&job.expires, fields, parse_expiry)?.map(|expiry| match expiry {
+            Expiry::At(time) => time,
+            // Each copy is due anew, so it carries what was worked out for the first.
+            Expiry::After(period) => {
+                message.trail.expires.unwrap_or_else(|| first_due(message, run_at) + *period)
+            }
+        });
+        Ok(Self { run_at, expires })
+    }
+
+    /// How long the job should wait in the broker. After a very long wait it is looked at again.
+    pub fn wait(self, now: SystemTime) -> Option<Duration> {
+        let run_at = self.run_at?;
+        let until = self.expires.map_or(run_at, |expires| expires.min(run_at));
+        until
+            .duration_since(now)
+            .ok()
+            .filter(|wait| !wait.is_zero())
+            .map(|wait| wait.min(MAX_DELAY))
+    }
+
+    pub fn check_expiry(self, now: SystemTime) -> Result<(), Death> {
+        match self.expires {
+            Some(expires) if expires <= now => {
+                let at = humantime::format_rfc3339_millis(expires);
+                Err(Death::new(
+                    Reason::Expired,
+                    format!("the job expired at {at}, before it could start"),
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn read<T>(
+    template: &Option<Template>,
+    fields: &Fields,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Death> {
+    let Some(template) = template else { return Ok(None) };
+    let unfit =
+        |why| Death::new(Reason::Template, format!("in the template \"{template}\", {why}"));
+    template.render_optional(fields)?.map(|text| parse(&text).map_err(unfit)).transpose()
+}
+
+/// The later of `run_at` and the time of sending; for a message that tells neither, now.
+fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
+    let now = SystemTime::now();
+    let stamp = message.properties.timestamp.map(Duration::from_secs);
+    let sent = message.trail.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
+    // It has arrived, whatever its producer's clock or unit says.
+    run_at.max(sent.map(|sent| sent.min(now))).unwrap_or(now)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::config::Config;
+    use crate::decode::decode;
+
+    fn at(seconds: u64) -> SystemTime {
+        UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    fn timing(payload: Value, change: impl FnOnce(&mut Message)) -> Result<Timing, Death> {
+        let keys = "queue = 'q'\nrun_at = '${payload.at}'\nexpires = '${payload.until}'";
+        let config = Config::from_toml(&format!("[jobs.work]\n{keys}")).unwrap();
+        let mut message = Message { body: payload.to_string().into(), ..Message::default() };
+        change(&mut message);
+        decode(&config, "work", &message).map(|decoded| decoded.timing)
+    }
+
+    #[test]
+    fn no_value_means_now_and_never() {
+        for payload in [json!({}), json!({"at": null, "until": ""})] {
+            assert_eq!(timing(payload, |_| ()).unwrap(), Timing::default());
+        }
+    }
+
+    #[test]
+    fn a_duration_counts_from_when_the_job_was_first_due() {
+        let expires = |payload, change: fn(&mut Message)| timing(payload, change).unwrap().expires;
+        let (plain, timed) = (json!({"until": "1m"}), json!({"at": 2000, "until": "1m"}));
+        let stamped: fn(&mut Message) = |message| message.properties.timestamp = Some(1000);
+        assert_eq!(expires(plain.clone(), stamped), Some(at(1060)));
+        assert_eq!(expires(timed.clone(), stamped), Some(at(2060)));
+        assert_eq!(
+            expires(timed.clone(), |message| message.trail.due = Some(at(3000))),
+            Some(at(3060))
+        );
+        assert_eq!(expires(timed, |message| message.trail.expires = Some(at(5))), Some(at(5)));
+
+        let in_milliseconds =
+            expires(plain, |message| message.properties.timestamp = Some(1 << 41));
+        assert!(in_milliseconds.unwrap() <= SystemTime::now() + Duration::from_secs(60));
+    }
+
+    #[test]
+    fn a_job_waits_until_it_is_due_or_has_expired_and_never_starts_early() {
+        let timing = Timing { run_at: Some(at(100)), expires: None };
+        assert_eq!(timing.wait(at(40)), Some(Duration::from_secs(60)));
+        assert_eq!((timing.wait(at(100)), timing.wait(at(101))), (None, None));
+        assert_eq!(Timing { run_at: Some(at(1 << 32)), ..timing }.wait(at(0)), Some(MAX_DELAY));
+
+        let hopeless = Timing { expires: Some(at(50)), ..timing };
+        assert_eq!(hopeless.wait(at(40)), Some(Duration::from_secs(10)));
+        assert!(hopeless.check_expiry(at(49)).is_ok());
+        assert!(hopeless.wait(at(50)).is_none() && hopeless.check_expiry(at(50)).is_err());
+    }
+
+    #[test]
+    fn a_value_that_is_no_time_names_its_template() {
+        for payload in [json!({"at": "5m"}), json!({"at": [1]}), json!({"until": "soon"})] {
+            let death = timing(payload, |_| ()).unwrap_err();
+            assert!(death.reason == Reason::Template && death.error.contains("${payload."));
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Checking that each job's handler can start. No job is run.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::finding::{Finding, Severity};
+use crate::config::{Config, SecretUrl};
+use crate::handler::{Handler, Handlers};
+
+/// How long a child must stay alive, and how long an endpoint has to take a connection.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) async fn check(config: &Config, handlers: &Handlers) -> Vec<Finding> {
+    let checks = config.jobs.keys().map(|name| async move {
+        let (what, fix) = find_fault(name, config, handlers).await?;
+        Some(Finding { fix, ..Finding::new(Severity::Problem, &format!("job {name}"), what) })
+    });
+    join_all(checks).await.into_iter().flatten().collect()
+}
+
+/// What is wrong, and how to go on.
+async fn find_fault(
+    name: &str,
+    config: &Config,
+    handlers: &Handlers,
+) -> Option<(String, Option<String>)> {
+    let handler = match Handler::start(name, config, handlers) {
+        Ok(handler) => handler,
+        Err(error) => return Some((error.to_string(), None)),
+    };
+    let settings = config.jobs.get(name)?.handler.as_ref()?;
+    if let Some(url) = &settings.url {
+        let cause = connect(url).await.err()?;
+        let fix = format!("start the endpoint, or correct jobs.{name}.handler.url");
+        return Some((format!("its endpoint {url} takes no connection: {cause}"), Some(fix)));
+    }
+    // Only a handler that keeps children has started any.
+    settings.capacity()?;
+    let gone_down = async {
+        while handler.is_up() {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let has_ended = timeout(PATIENCE, gone_down).await.is_ok();
+    handler.shut_down().await;
+    let fix = format!("to see why, run: leasehold try {name} '{{}}'");
+    has_ended.then(|| ("its handler ends before it has read a job".to_owned(), Some(fix)))
+}
+
+async fn connect(url: &SecretUrl) -> std::io::Result<TcpStream> {
+    let port = url.expose().port_or_known_default().unwrap_or_default();
+    timeout(PATIENCE, TcpStream::connect((url.host(), port))).await?
+}

@@ -1,0 +1,73 @@
+//! What a queue's setting does to the jobs in it.
+
+use serde_json::{Map, Value};
+
+use crate::broker::NO_DELIVERY_LIMIT;
+
+/// Keys and values, as in a policy's definition.
+pub(super) type Settings = Map<String, Value>;
+
+/// A daemon replaces a message that has been delivered this often with a copy.
+const DELIVERIES_NEEDED: u64 = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// `keeps_dropped` if it has a dead-letter exchange.
+    Work {
+        keeps_dropped: bool,
+    },
+    Dead,
+    Delay,
+    /// It holds the jobs of an ordered queue that have a place.
+    Ordered,
+}
+
+/// What a setting does to the jobs in a queue, if it harms them.
+pub(super) fn harm(
+    role: Role,
+    key: &str,
+    value: &Value,
+    settings: &Settings,
+) -> Option<&'static str> {
+    let refuses =
+        settings.get("overflow").and_then(Value::as_str).is_some_and(|how| how != "drop-head");
+    let is_below = |least: u64| value.as_u64().is_some_and(|limit| limit < least);
+    let drops = role == Role::Work { keeps_dropped: false };
+    Some(match (role, key) {
+        (_, "expires") => {
+            "deletes the queue, with all in it, once it has been unused for that long"
+        }
+        (_, "message-ttl") if drops => "drops jobs that have waited that long",
+        (_, "max-length" | "max-length-bytes") if drops && !refuses => "drops the oldest jobs",
+        (Role::Work { .. }, "delivery-limit") if is_below(DELIVERIES_NEEDED) => {
+            "gives up on jobs that were only handed back a few times, as in a rolling restart"
+        }
+        (Role::Dead, "message-ttl") => "deletes dead letters after that long",
+        (Role::Dead, "max-length" | "max-length-bytes") => {
+            "drops old dead letters, or holds up jobs that cannot become one"
+        }
+        (Role::Dead, "delivery-limit") if is_below(NO_DELIVERY_LIMIT.into()) => {
+            "deletes a dead letter that other tools, or an older leasehold, read that often"
+        }
+        (Role::Delay, "message-ttl") => {
+            "cuts delays short, and an older replica then runs the job early"
+        }
+        (Role::Delay, "dead-letter-routing-key") => {
+            "makes delayed jobs lose their way, and an older replica then runs them early"
+        }
+        (Role::Delay, "max-length" | "max-length-bytes") => {
+            "holds up retries once the queue is full"
+        }
+        (Role::Delay, "overflow") if !refuses => "lets the broker lose jobs between delay queues",
+        (Role::Ordered, "message-ttl") => {
+            "dead-letters jobs that have waited that long, and later ones then pass them"
+        }
+        (Role::Ordered, "max-length" | "max-length-bytes") => {
+            "holds up all keys, or takes jobs out of their order, once the queue is full"
+        }
+        (Role::Ordered, "delivery-limit") if is_below(NO_DELIVERY_LIMIT.into()) => {
+            "dead-letters jobs that have waited through that many restarts"
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,249 @@
+//! The `http` handler: one POST for each job.
+
+mod client;
+mod tls;
+
+use std::time::{Duration, SystemTime};
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use reqwest::header::{
+    CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER,
+};
+use reqwest::{RequestBuilder, Response, StatusCode};
+use tokio::time::Instant;
+
+use super::breaker::Breaker;
+use super::child::printable;
+use super::codes::Codes;
+use super::ending::Ending;
+use super::protocol;
+use super::stop::{self, Stop};
+use crate::config::{HandlerConfig, Input, Size};
+use crate::job::{Document, Done, Message, Reply, RetryAfter};
+use client::Client;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+/// The bytes of a failure's body that its error carries.
+const EXCERPT: usize = 1000;
+/// What is percent-encoded in a job's id, besides all that is not ASCII.
+const NOT_IN_HEADERS: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+
+pub(crate) struct Http {
+    client: Client,
+    headers: HeaderMap,
+    input: Input,
+    codes: Codes,
+    reply_bound: Size,
+    /// Open while no connection can be made. Only then is it certain that a job did not run.
+    pub(super) breaker: Breaker,
+}
+
+impl Http {
+    pub(super) fn new(
+        config: &HandlerConfig,
+        job_timeout: Duration,
+        reply_bound: Size,
+    ) -> Result<Self, String> {
+        let url = config.url.clone().ok_or("give a `url`")?;
+        // An endpoint that drops packets must be found down before the job is found slow.
+        let connect_timeout = CONNECT_TIMEOUT.min(job_timeout / 2);
+        Ok(Self {
+            client: Client::new(url, config.tls.clone().unwrap_or_default(), connect_timeout)?,
+            headers: extra_headers(config)?,
+            input: config.input.unwrap_or_default(),
+            codes: Codes::new(config, &[]),
+            reply_bound,
+            breaker: Breaker::new(connect_timeout + Duration::from_secs(1)),
+        })
+    }
+
+    pub(super) async fn call(&self, document: Document, mut stop: Stop) -> Ending {
+        if self.breaker.is_paused() {
+            return Ending::Unavailable;
+        }
+        tokio::select! {
+            biased;
+            ending = self.post(&document) => ending,
+            _ = stop::asked(&mut stop) => Ending::Abandoned,
+        }
+    }
+
+    async fn post(&self, document: &Document) -> Ending {
+        let (request, sent) = (self.request(document), Instant::now());
+        let cause = match request.send().await {
+            Ok(response) => {
+                self.breaker.reset();
+                return if response.status().is_success() {
+                    self.success(response).await
+                } else {
+                    self.failure(response).await
+                };
+            }
+            Err(cause) => cause.without_url(),
+        };
+        match self.client.why_unreachable(&cause, sent).await {
+            Some(error) => {
+                self.breaker.trip(&error);
+                Ending::Unavailable
+            }
+            None => Ending::Disconnected { error: self.client.explain(&cause) },
+        }
+    }
+
+    fn request(&self, document: &Document) -> RequestBuilder {
+        let message = &document.message;
+        let (body, content_type, encoding) = match self.input {
+            Input::Job => (protocol::encode_document(document, 1), "application/json", None),
+            Input::Body | Input::Argument => {
+                (message.body.clone(), content_type(message), compression(message))
+            }
+        };
+        let facts = [
+            (CONTENT_TYPE, Some(content_type.to_owned())),
+            (CONTENT_ENCODING, encoding.map(str::to_owned)),
+            (HeaderName::from_static("leasehold-job"), Some(document.job.to_string())),
+            (
+                HeaderName::from_static("leasehold-job-id"),
+                Some(utf8_percent_encode(&document.id, NOT_IN_HEADERS).to_string()),
+            ),
+            (
+                HeaderName::from_static("leasehold-idempotency-key"),
+                Some(document.idempotency_key()),
+            ),
+            (HeaderName::from_static("leasehold-attempt"), Some(document.attempt.to_string())),
+            (
+                HeaderName::from_static("leasehold-fence"),
+                document.fence.map(|fence| fence.to_string()),
+            ),
+            (
+                HeaderName::from_static("leasehold-deadline"),
+                Some(humantime::format_rfc3339_millis(document.deadline).to_string()),
+            ),
+            (HeaderName::from_static("leasehold-claim"), document.claim.clone()),
+            (HeaderName::from_static("traceparent"), document.traceparent.clone()),
+            // The client leaves it out for an empty body, which some servers refuse.
+            (reqwest::header::CONTENT_LENGTH, Some(body.len().to_string())),
+        ];
+        let facts = facts
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, HeaderValue::try_from(value?).ok()?)));
+        self.client.post().headers(facts.collect()).headers(self.headers.clone()).body(body)
+    }
+
+    async fn success(&self, mut response: Response) -> Ending {
+        // A body that is not needed is read too: only then can the connection be used again.
+        let (mut body, mut length) = (Vec::new(), 0);
+        let wants_reply = self.input == Input::Job;
+        let reply = loop {
+            match response.chunk().await {
+                Ok(Some(chunk)) if length + chunk.len() > self.reply_bound.0 => {
+                    break protocol::too_large(self.reply_bound);
+                }
+                Ok(Some(chunk)) => {
+                    length += chunk.len();
+                    body.extend_from_slice(if wants_reply { &chunk } else { &[] });
+                }
+                Ok(None) => break protocol::read_output(&body).0,
+                Err(_) if !wants_reply => break Reply::Done(Done::new()),
+                Err(cause) => {
+                    return Ending::Disconnected {
+                        error: self.client.explain(&cause.without_url()),
+                    };
+                }
+            }
+        };
+        Ending::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
+    }
+
+    async fn failure(&self, mut response: Response) -> Ending {
+        let status = response.status();
+        let after = response
+            .headers()
+            .get(RETRY_AFTER)
+            .and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
+        let mut body = Vec::new();
+        while body.len() <= EXCERPT
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk);
+        }
+        body.truncate(EXCERPT);
+
+        let mut error = format!("the endpoint answered {status}");
+        if status.is_redirection() {
+            error.push_str(" (redirects are not followed)");
+        }
+        if !body.trim_ascii().is_empty() {
+            error = format!("{error}: {}", printable(body.trim_ascii()));
+        }
+        match self.codes.reply(Some(status.as_u16()), error, after.map(RetryAfter::AtLeast)) {
+            // A gateway has given up on the endpoint behind it, which may work on.
+            Reply::Retry { error, after: None } if status == StatusCode::GATEWAY_TIMEOUT => {
+                Ending::Disconnected { error }
+            }
+            reply => Ending::Replied(reply),
+        }
+    }
+}
+
+fn extra_headers(config: &HandlerConfig) -> Result<HeaderMap, String> {
+    let headers = config.headers.iter().map(|(name, value)| {
+        let header = HeaderName::try_from(name)
+            .map_err(|_| format!("{name:?} in `headers` is not a header's name"))?;
+        let mut value = HeaderValue::try_from(value.expose().trim()).map_err(|_| {
+            format!(
+                "the value of {name:?} in `headers` has a line break or another control character"
+            )
+        })?;
+        value.set_sensitive(true);
+        Ok((header, value))
+    });
+    headers.collect()
+}
+
+fn content_type(message: &Message) -> &str {
+    let given = message.properties.content_type.as_deref();
+    let usable = given
+        .filter(|text| !text.is_empty() && text.bytes().all(|byte| matches!(byte, b' '..=b'~')));
+    usable.unwrap_or_else(|| {
+        if message.payload().is_some() { "application/json" } else { "application/octet-stream" }
+    })
+}
+
+/// AMQP producers also put a character set in this property, which an HTTP server would refuse.
+fn compression(message: &Message) -> Option<&str> {
+    message
+        .properties
+        .content_encoding
+        .as_deref()
+        .filter(|name| matches!(*name, "gzip" | "deflate" | "br" | "zstd"))
+}
+
+/// Seconds or an HTTP date.
+fn retry_after(text: &str, now: SystemTime) -> Option<Duration> {
+    let wait = match text.parse::<f64>() {
+        Ok(seconds) if seconds >= 0.0 => {
+            Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+        }
+        _ => httpdate::parse_http_date(text).ok()?.duration_since(now).ok()?,
+    };
+    Some(wait.min(LONGEST_RETRY_AFTER))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_is_capped() {
+        let now = httpdate::parse_http_date("Wed, 21 Oct 2015 07:28:00 GMT").unwrap();
+        let seconds = |text| retry_after(text, now).map(|wait| wait.as_secs());
+        assert_eq!(seconds("3"), Some(3));
+        assert_eq!(seconds("Wed, 21 Oct 2015 07:29:30 GMT"), Some(90));
+        assert_eq!(seconds("99999999999999999999999999"), Some(24 * 3600));
+        for useless in ["Wed, 21 Oct 2015 07:00:00 GMT", "-1", "NaN", "soon", ""] {
+            assert_eq!(seconds(useless), None, "{useless}");
+        }
+    }
+}

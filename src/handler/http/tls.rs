@@ -1,0 +1,42 @@
+//! TLS towards an endpoint: telling a refused handshake from a dropped request.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, ClientConfig};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+/// Whether the endpoint refused our side of the handshake. Under TLS 1.3 that comes only after the
+/// connection seems to be made, but the endpoint has read no request.
+pub(super) fn is_refusal(error: &(dyn Error + 'static)) -> bool {
+    use AlertDescription::*;
+    if let Some(rustls::Error::AlertReceived(alert)) = error.downcast_ref() {
+        return matches!(
+            alert,
+            AccessDenied
+                | BadCertificate
+                | CertificateExpired
+                | CertificateRequired
+                | CertificateRevoked
+                | CertificateUnknown
+                | DecryptError
+                | HandshakeFailure
+                | UnknownCA
+                | UnsupportedCertificate
+        );
+    }
+    // The `source` of an I/O error skips the error that it wraps.
+    let wrapped = error.downcast_ref().and_then(io::Error::get_ref).map(|inner| inner as _);
+    wrapped.or_else(|| error.source()).is_some_and(is_refusal)
+}
+
+/// Makes a handshake, sends nothing, and waits for the endpoint to speak or to close.
+pub(super) async fn handshake(config: Arc<ClientConfig>, host: &str, port: u16) -> io::Result<()> {
+    let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+    let socket = TcpStream::connect((host, port)).await?;
+    TlsConnector::from(config).connect(name, socket).await?.read_u8().await.map(drop)
+}

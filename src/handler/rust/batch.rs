@@ -1,0 +1,51 @@
+//! A batch, as a Rust handler sees it and answers for it.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::failure::Failure;
+use super::job::{Job, state_of};
+use crate::job::{Document, Done};
+
+/// The jobs of one call to a handler whose job has `batch` in the config. It holds the keys of all.
+#[derive(Debug)]
+pub struct Batch<T = Value> {
+    /// At least one, oldest first.
+    pub jobs: Vec<Job<T>>,
+    document: Arc<Document>,
+}
+
+impl<T: DeserializeOwned> Batch<T> {
+    pub(super) fn read(mut document: Document) -> Result<Self, Failure> {
+        let (jobs, document) = (std::mem::take(&mut document.jobs), Arc::new(document));
+        let jobs = jobs.into_iter().map(|job| Job::read(job, Some(document.clone())));
+        Ok(Self { jobs: jobs.collect::<Result<_, _>>()?, document })
+    }
+}
+
+impl<T> Batch<T> {
+    /// The highest fencing token of its jobs; `None` if they have no keys.
+    pub fn fence(&self) -> Option<u64> {
+        self.document.fence
+    }
+
+    /// The state of a key of any of its jobs, as it was before the batch; `None` where it is unset.
+    ///
+    /// # Errors
+    ///
+    /// If no job of the batch has the key, or its value is not a `V`.
+    pub fn state<V: DeserializeOwned>(&self, key: &str) -> Result<Option<V>, Failure> {
+        state_of(&self.document, key)
+    }
+}
+
+impl Done {
+    /// For a batch: the job at this index is retried, rejected or deferred, and the others are
+    /// committed. The state that is set must leave out what that job would have changed.
+    pub fn fail(mut self, index: usize, failure: Failure) -> Self {
+        self.each.get_or_insert_default().failed.push((index, failure.into_reply()));
+        self
+    }
+}

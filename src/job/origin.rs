@@ -1,0 +1,42 @@
+//! Why leasehold has published a job, where that changes how the job is run or settled.
+
+use std::fmt::{self, Display};
+
+/// The value of the `leasehold-origin` header.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Origin {
+    /// One of the follow-ups that this fan-in waits for.
+    Child {
+        fan_in: String,
+        index: usize,
+    },
+    /// The job that runs when all children of this fan-in have ended.
+    Then {
+        fan_in: String,
+    },
+    Schedule,
+}
+
+impl Origin {
+    pub fn parse(text: &str) -> Option<Self> {
+        let name = |name: &str| (name.len() <= 64).then(|| name.to_owned());
+        match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            ["child", fan_in, index] => {
+                Some(Self::Child { fan_in: name(fan_in)?, index: index.parse().ok()? })
+            }
+            ["then", fan_in] => Some(Self::Then { fan_in: name(fan_in)? }),
+            ["schedule"] => Some(Self::Schedule),
+            _ => None,
+        }
+    }
+}
+
+impl Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Child { fan_in, index } => write!(formatter, "child {fan_in} {index}"),
+            Self::Then { fan_in } => write!(formatter, "then {fan_in}"),
+            Self::Schedule => formatter.write_str("schedule"),
+        }
+    }
+}

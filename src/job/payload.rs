@@ -1,0 +1,107 @@
+//! From a message's body to its payload: the JSON in it, inflated if it was compressed.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use serde_json::value::RawValue;
+
+use super::{Message, json};
+
+/// As they stand in `content_encoding`, or after `application/` in Celery's `compression` header.
+const INFLATABLE: [&str; 4] = ["gzip", "x-gzip", "deflate", "zlib"];
+/// Any other `content_encoding`, such as `utf-8` or `binary`, names no compression.
+const OTHER_COMPRESSIONS: [&str; 4] = ["br", "zstd", "zip", "bzip2"];
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Why a message has no payload.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum NoPayload {
+    /// Its producer did not mean it as JSON, so there is no value to overlook.
+    #[error("the body cannot be read as JSON")]
+    NotJson,
+    #[error("the body cannot be read as JSON ({0})")]
+    Broken(String),
+    #[error("the body has more bytes than bounds.body, as it is or once inflated")]
+    TooLarge,
+}
+
+fn is_among(name: &str, names: &[&str]) -> bool {
+    names.iter().any(|known| known.eq_ignore_ascii_case(name))
+}
+
+fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)
+}
+
+impl Message {
+    /// The body, where that is valid JSON as it stands. Some producers put a byte order mark first.
+    pub fn payload(&self) -> Option<&RawValue> {
+        serde_json::from_slice(self.json_bytes()).ok()
+    }
+
+    pub fn json_bytes(&self) -> &[u8] {
+        without_mark(&self.body)
+    }
+
+    /// The payload of a body that has at most `bound` bytes, before and after inflating.
+    /// It is borrowed only if the body is valid JSON as it stands.
+    pub fn read_payload(&self, bound: usize) -> Result<Cow<'_, RawValue>, NoPayload> {
+        if self.body.len() > bound {
+            return Err(NoPayload::TooLarge);
+        }
+        // Compressed data is never JSON, so a body that only claims to be compressed is read too.
+        let plain = self.read_json(&self.body);
+        let (Err(_), Some(compression)) = (&plain, self.compression()) else { return plain };
+        let inflated = inflate(&self.body, compression, bound)?;
+        Ok(Cow::Owned(self.read_json(&inflated)?.into_owned()))
+    }
+
+    /// What the message says that its body is compressed with.
+    pub fn compression(&self) -> Option<&str> {
+        // Spring adds the character set, as in "gzip, UTF-8" or "gzip:UTF-8".
+        let encodings = self.properties.content_encoding.iter();
+        let mut names = encodings.flat_map(|names| names.split([',', ':'])).map(str::trim);
+        names
+            .find(|name| is_among(name, &INFLATABLE) || is_among(name, &OTHER_COMPRESSIONS))
+            .or_else(|| self.text_header("compression")?.strip_prefix("application/"))
+    }
+
+    fn read_json<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, RawValue>, NoPayload> {
+        let bytes = without_mark(bytes);
+        let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8".to_owned());
+        text.and_then(|text| json::read(text).map_err(|cause| cause.to_string())).map_err(|cause| {
+            if self.is_meant_as_json(bytes) { NoPayload::Broken(cause) } else { NoPayload::NotJson }
+        })
+    }
+
+    fn is_meant_as_json(&self, bytes: &[u8]) -> bool {
+        let is_declared = self.properties.content_type.as_ref().is_some_and(|t| t.contains("json"));
+        let first = bytes.trim_ascii_start().first();
+        first.is_some_and(|first| is_declared || matches!(first, b'{' | b'['))
+    }
+}
+
+fn inflate(body: &[u8], compression: &str, bound: usize) -> Result<Vec<u8>, NoPayload> {
+    if !is_among(compression, &INFLATABLE) {
+        return Err(NoPayload::Broken("it is compressed, but not with gzip or zlib".to_owned()));
+    }
+    // The name does not say which of the three: Celery calls zlib "gzip", and "deflate" is zlib
+    // in Java and has no header in .NET.
+    let decoder: Box<dyn Read> = match *body {
+        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(body)),
+        [method, flags, ..]
+            if method & 15 == 8 && u16::from_be_bytes([method, flags]) % 31 == 0 =>
+        {
+            Box::new(ZlibDecoder::new(body))
+        }
+        _ => Box::new(DeflateDecoder::new(body)),
+    };
+    let mut inflated = Vec::new();
+    decoder
+        .take((bound as u64).saturating_add(1))
+        .read_to_end(&mut inflated)
+        .map_err(|cause| NoPayload::Broken(format!("it does not inflate: {cause}")))?;
+    if inflated.len() > bound { Err(NoPayload::TooLarge) } else { Ok(inflated) }
+}

@@ -1,0 +1,105 @@
+//! What is asked of the lock table, and what is committed to it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+
+use super::history::HistoryWrite;
+use crate::config::Rate;
+use crate::job::{Keys, Place};
+
+/// Before a key, an id's record and a limit's key, in the name of its lock.
+pub(super) const KEY_LOCK: &str = "lock:";
+pub(super) const ID_LOCK: &str = "id:";
+pub(super) const LIMIT_LOCK: &str = "limit:";
+
+/// What a request asks for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Claim {
+    /// Who asks, as the list of locks shows it, and the name under which a job is cancelled.
+    pub label: String,
+    pub lease: Duration,
+    pub keys: Arc<Keys>,
+    /// The keys are only read, not locked, and the commit checks that they have not changed.
+    pub optimistic: bool,
+    /// The grant comes with the keys' state.
+    pub with_state: bool,
+    pub limit: Option<Limit>,
+    pub records: Records,
+    /// An ordered queue, and the place in it that the commit frees.
+    pub place: Option<(String, Place)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Limit {
+    pub key: String,
+    pub running: Option<u32>,
+    pub rate: Option<Rate>,
+}
+
+/// How a job is remembered once it is done.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Records {
+    pub names: Vec<String>,
+    pub remember: Duration,
+    /// The job is a duplicate if the first of `names` exists. That name is locked too, so two copies
+    /// never run together.
+    pub find_duplicates: bool,
+    /// Further records that make it a duplicate. They are written only if they are among `names`.
+    pub former: Vec<String>,
+}
+
+impl Claim {
+    pub fn needs_redis(&self) -> bool {
+        !self.keys.is_empty() || self.limit.is_some() || !self.records.names.is_empty()
+    }
+
+    pub fn duplicate_record(&self) -> Option<&str> {
+        self.records.names.first().filter(|_| self.records.find_duplicates).map(String::as_str)
+    }
+
+    fn locks_of<'a>(&self, keys: &'a [String]) -> impl Iterator<Item = String> + use<'a> {
+        keys[..if self.optimistic { 0 } else { keys.len() }]
+            .iter()
+            .map(|key| [KEY_LOCK, key].concat())
+    }
+
+    /// The names of the locks of its write keys.
+    pub fn write_locks(&self) -> impl Iterator<Item = String> {
+        self.locks_of(self.keys.write())
+    }
+
+    pub fn read_locks(&self) -> impl Iterator<Item = String> {
+        self.locks_of(self.keys.read())
+    }
+
+    pub fn limit_lock(&self) -> Option<String> {
+        self.limit.as_ref().map(|limit| [LIMIT_LOCK, &limit.key].concat())
+    }
+
+    /// The locks that it holds alone: those of its write keys, and then that of its id.
+    pub(super) fn exclusive_locks(&self) -> impl Iterator<Item = String> {
+        self.write_locks().chain(self.duplicate_record().map(|record| [ID_LOCK, record].concat()))
+    }
+}
+
+/// All that one commit writes.
+#[derive(Debug, Default)]
+pub(crate) struct Commit {
+    pub state: BTreeMap<String, Change>,
+    /// The jobs that are done, each with its outputs in the form of a record.
+    pub jobs: Vec<(Arc<Claim>, String)>,
+    /// Oldest first.
+    pub history: Vec<HistoryWrite>,
+    /// A job of the group that still runs, with its token. It keeps its locks.
+    pub except: Option<(Arc<Claim>, u64)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Change {
+    /// JSON null deletes the key.
+    pub value: Box<RawValue>,
+    pub expiry: Option<Duration>,
+}

@@ -1,0 +1,158 @@
+//! Counting a fan-in's children as they end. `lua/fan_in.lua` has each operation's contract.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::{FromRedisValue, Script, ToRedisArgs};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::wire::milliseconds;
+use super::{Store, StoreError};
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/fan_in.lua")));
+
+/// From the last child that has ended. It outlasts the longest delay.
+const LIFE: Duration = Duration::from_secs(31 * 24 * 3600);
+
+/// All that any replica needs to publish a `then` job.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ThenJob {
+    pub queue: String,
+    pub job: String,
+    pub id: String,
+    pub payload: Box<RawValue>,
+    pub delay_ms: u64,
+}
+
+pub(crate) struct NewFanIn {
+    pub children: usize,
+    pub then: ThenJob,
+    /// The name of the record by which the parent's id finds its result.
+    pub parent: String,
+    /// How long a duplicate of the parent may still come.
+    pub keep: Duration,
+}
+
+/// An entry of a job document's `children`.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct EndedChild<'a> {
+    pub job: Option<&'a str>,
+    pub id: &'a str,
+    pub outcome: &'static str,
+    pub result: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<&'a str>,
+}
+
+pub(crate) enum Children {
+    /// A JSON array.
+    Ended(Box<RawValue>),
+    /// The `then` job has ended already.
+    Finished,
+    Unknown,
+}
+
+/// How far a fan-in has come.
+#[derive(Serialize)]
+pub(crate) struct Progress {
+    pub children: u64,
+    pub ended: u64,
+    /// Those that have ended, by outcome.
+    pub outcomes: BTreeMap<&'static str, u64>,
+    /// Its `then` job has ended too, and not as a dead letter.
+    pub finished: bool,
+}
+
+fn malformed(cause: serde_json::Error) -> StoreError {
+    StoreError::Malformed(format!("a fan-in: {cause}"))
+}
+
+fn read_job(json: Option<String>) -> Result<Option<ThenJob>, StoreError> {
+    json.map(|json| serde_json::from_str(&json).map_err(malformed)).transpose()
+}
+
+impl Store {
+    async fn on_fan_in<T: FromRedisValue>(
+        &self,
+        name: &str,
+        operation: &str,
+        arguments: impl ToRedisArgs,
+    ) -> Result<T, StoreError> {
+        let mut script = SCRIPT.key(self.key(format_args!("children:{name}")));
+        script.arg(operation).arg(milliseconds(LIFE)).arg(arguments);
+        let mut connection = self.connection()?;
+        let answer = script.invoke_async(&mut connection).await?;
+        // A child is acked once it is counted, so the count must outlast a failover as its commit does.
+        self.0.session.wait_for_replicas(&mut connection).await?.map_or(Ok(answer), Err)
+    }
+
+    /// Returns the indexes of the children that have not ended, and the `then` job if it is due.
+    pub async fn begin_fan_in(
+        &self,
+        name: &str,
+        new: &NewFanIn,
+    ) -> Result<(Vec<usize>, Option<ThenJob>), StoreError> {
+        let then = serde_json::to_string(&new.then).map_err(malformed)?;
+        let parent = self.key(format_args!("parent:{}", new.parent));
+        let arguments = (new.children, then, parent, milliseconds(new.keep));
+        let (open, due) = self.on_fan_in(name, "begin", arguments).await?;
+        Ok((open, read_job(due)?))
+    }
+
+    /// Returns whether the fan-in is known, and its `then` job if that is due. Results are kept
+    /// for as long as all endings stay within `bound` bytes.
+    pub async fn end_child(
+        &self,
+        name: &str,
+        index: usize,
+        child: EndedChild<'_>,
+        bound: usize,
+    ) -> Result<(bool, Option<ThenJob>), StoreError> {
+        let error = Some("left out, as the children's results and errors pass bounds.body");
+        let has_more = child.result.is_some() || child.error.is_some();
+        let short = EndedChild { result: None, error: error.filter(|_| has_more), ..child };
+        let [whole, short] = [child, short].map(|it| serde_json::to_string(&it).map_err(malformed));
+        let arguments = (index, child.outcome, whole?, short?, bound);
+        let (is_known, due) = self.on_fan_in(name, "note", arguments).await?;
+        Ok((is_known, read_job(due)?))
+    }
+
+    pub async fn note_then_sent(&self, name: &str) -> Result<(), StoreError> {
+        self.on_fan_in(name, "sent", None::<u8>).await
+    }
+
+    pub async fn read_children(&self, name: &str) -> Result<Children, StoreError> {
+        let answer: String = self.on_fan_in(name, "read", None::<u8>).await?;
+        match answer.as_str() {
+            "finished" => Ok(Children::Finished),
+            "unknown" => Ok(Children::Unknown),
+            _ => RawValue::from_string(answer).map(Children::Ended).map_err(malformed),
+        }
+    }
+
+    /// Of the latest fan-in of the job whose record has the name `parent`.
+    pub async fn fan_in_progress(&self, parent: &str) -> Result<Option<Progress>, StoreError> {
+        const OUTCOMES: [&str; 4] = ["done", "dead", "cancelled", "superseded"];
+        let parent = self.key(format_args!("parent:{parent}"));
+        let (Some(key),): (Option<String>,) = self.query(redis::pipe().get(parent)).await? else {
+            return Ok(None);
+        };
+        let mut read = redis::pipe();
+        read.hmget(&key, &["count", "ended", "finished"]).hmget(&key, &OUTCOMES);
+        let ([children, ended, finished], counts): ([Option<u64>; 3], Vec<Option<u64>>) =
+            self.query(&read).await?;
+        let counts = counts.into_iter().map(Option::unwrap_or_default);
+        Ok(children.map(|children| Progress {
+            children,
+            ended: ended.unwrap_or_default(),
+            outcomes: OUTCOMES.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect(),
+            finished: finished.is_some(),
+        }))
+    }
+
+    pub async fn finish_fan_in(&self, name: &str) -> Result<(), StoreError> {
+        self.on_fan_in(name, "finish", None::<u8>).await
+    }
+}

@@ -1,0 +1,78 @@
+-- One fan-in: a parent's children, and the job that runs when all have ended. Each operation is safe to repeat.
+--
+-- KEYS[1]  its hash:
+--            count, ended   how many children it has, and how many have ended
+--            <outcome>      how many have ended so; <index> is one child's ending, in JSON
+--            bytes          the size of those endings
+--            then           the job to run, until that is known to be published
+--            parent, keep   the key that leads here from the parent, and the life of both once it is finished
+--            finished       set once that job has ended; only the counts are left then
+-- ARGV     the operation, the hash's life (ms), and what the operation takes
+
+local key, operation, life = KEYS[1], ARGV[1], ARGV[2]
+local count, ended, finished, parent = unpack(redis.call("HMGET", key, "count", "ended", "finished", "parent"))
+
+local function keep_for(time)
+  redis.call("PEXPIRE", key, time)
+  -- A later run of the parent may have taken it over.
+  if redis.call("GET", parent) == key then redis.call("PEXPIRE", parent, time) end
+end
+
+-- Whoever is given the job publishes it, and then calls `sent`.
+local function job_if_due() return tonumber(ended) == tonumber(count) and redis.call("HGET", key, "then") end
+
+local operations = {}
+
+-- Returns the indexes of the children that are still to be published, and the job if it is due.
+function operations.begin(children, job, parent_key, keep)
+  if not count then
+    count, ended, parent = children, 0, parent_key
+    redis.call("HSET", key, "count", count, "ended", 0, "bytes", 0, "then", job, "parent", parent, "keep", keep)
+    redis.call("SET", parent, key)
+  end
+  if not finished then keep_for(life) end
+  local open = {}
+  for index = 0, finished and -1 or count - 1 do
+    if ended == 0 or redis.call("HEXISTS", key, index) == 0 then open[#open + 1] = index end
+  end
+  return { open, job_if_due() }
+end
+
+-- A child's first ending stands. `short` is stored in its place once all would pass `bound` bytes.
+-- Returns whether the fan-in is known, and the job if it is due.
+function operations.note(index, outcome, ending, short, bound)
+  if not count or tonumber(index) >= tonumber(count) then return { 0, false } end
+  if not finished and redis.call("HEXISTS", key, index) == 0 then
+    if redis.call("HGET", key, "bytes") + #ending > tonumber(bound) then ending = short end
+    redis.call("HSET", key, index, ending)
+    redis.call("HINCRBY", key, "bytes", #ending)
+    redis.call("HINCRBY", key, outcome, 1)
+    ended = redis.call("HINCRBY", key, "ended", 1)
+  end
+  if not finished then keep_for(life) end
+  return { 1, job_if_due() }
+end
+
+function operations.sent() redis.call("HDEL", key, "then") end
+
+-- Returns "finished", "unknown", or the endings in order as one JSON array.
+function operations.read()
+  if finished then return "finished" end
+  if not count or tonumber(ended) < tonumber(count) then return "unknown" end
+  local endings = {}
+  for index = 0, count - 1 do endings[index + 1] = redis.call("HGET", key, index) end
+  return "[" .. table.concat(endings, ",") .. "]"
+end
+
+-- What is left keeps a duplicate of the parent from starting it anew.
+function operations.finish()
+  if not count or finished then return end
+  local names = { "keep", "parent", "count", "ended", "done", "dead", "cancelled", "superseded" }
+  local values = redis.call("HMGET", key, unpack(names))
+  redis.call("UNLINK", key)
+  for i, name in ipairs(names) do redis.call("HSET", key, name, values[i] or 0) end
+  redis.call("HSET", key, "finished", 1)
+  keep_for(values[1])
+end
+
+return operations[operation](unpack(ARGV, 3))

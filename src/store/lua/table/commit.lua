@@ -1,0 +1,89 @@
+-- Any commit: under a live lease it makes all of its writes and releases, or it writes nothing.
+-- It is safe to repeat.
+--
+--   owner, token  the grant
+--   labels        the names under which its jobs may have been cancelled
+--   versions      for an optimistic job, those of its grant
+--   places        those that its jobs have in ordered queues, which it frees
+--   except        a job of the group that still runs, as { token, label, writes, reads, limit }. Its
+--                 locks stay, whatever the answer, and the request takes its token.
+--
+-- The first write is the commit's proof, whose value begins with the token: a record that lives
+-- long enough, or else the receipt. A commit with no writes only gives locks back.
+-- Answers "committed"; or, with nothing written, "lost", "conflict", "cancelled" or "refused".
+
+local context, state = import("context"), import("state")
+local locks, requests = import("locks"), import("requests")
+
+-- A commit that is repeated within this time of the last try is sure to get the same answer.
+local RECEIPT_MS = 60000
+
+local function earlier_answer(receipt, proof, stamp)
+  if proof ~= receipt and redis.pcall("GETRANGE", proof, 0, #stamp - 1) == stamp then return "committed" end
+  return string.match(redis.call("GETEX", receipt, "PX", RECEIPT_MS) or "", "^" .. stamp .. "(.+)") or "lost"
+end
+
+local function is_cancelled(labels)
+  if #labels == 0 then return false end
+  for _, expires in ipairs(redis.call("ZMSCORE", context.prefix .. "cancelled", unpack(labels))) do
+    if expires and tonumber(expires) > context.now then return true end
+  end
+  return false
+end
+
+-- An optimistic job may commit if its keys have the values that it read, and nobody holds them
+-- against it. The first `request.optimistic` of its keys are the ones that it writes.
+local function has_conflict(request, versions)
+  local keys = requests.state_keys(request)
+  if state.size(keys, 1, #keys) > state.bound then return true end
+  for i, value in ipairs(requests.read_state(keys)) do
+    local mode = i <= request.optimistic and locks.WRITE or locks.READ
+    if redis.sha1hex(value) ~= versions[i] or locks.held_until("lock:" .. request.state[i], mode) then return true end
+  end
+  return false
+end
+
+-- Parts the names into those that are among `wanted` and the rest.
+local function split(names, wanted)
+  local kept, rest = {}, {}
+  for _, name in ipairs(names) do table.insert(wanted[name] and kept or rest, name) end
+  return kept, rest
+end
+
+local function release(request, except)
+  if not except then
+    requests.forget(request.owner)
+    return locks.let_go(request)
+  end
+  local wanted, freed = {}, { owner = request.owner }
+  for _, name in ipairs(except.writes) do wanted[name] = true end
+  for _, name in ipairs(except.reads) do wanted[name] = true end
+  request.writes, freed.writes = split(request.writes, wanted)
+  request.reads, freed.reads = split(request.reads, wanted)
+  if not except.limit then freed.limit, request.limit = request.limit, nil end
+  request.token, request.label = except.token, except.label
+  requests.save(request)
+  locks.let_go(freed)
+end
+
+return function(operation, writes, first, last)
+  local stamp, receipt = context.integer(operation.token) .. " ", context.prefix .. "receipt:" .. operation.owner
+  local request = requests.load(operation.owner)
+  if not request or request.token ~= operation.token or not locks.is_holding(request) then
+    return { is = first <= last and earlier_answer(receipt, writes[first], stamp) or "lost" }
+  end
+
+  local forbidden = state.forbidden(writes, first, last)
+  local refusal = is_cancelled(operation.labels) and "cancelled"
+    or request.optimistic and has_conflict(request, operation.versions) and "conflict"
+    or forbidden and "refused"
+  if refusal then
+    redis.pcall("SET", receipt, stamp .. refusal, "PX", RECEIPT_MS)
+  else
+    state.write(writes, first, last)
+    if operation.places then pcall(import("places").free_all, operation.places, operation.token) end
+  end
+  -- The answer stands now. Locks that cannot be released will lapse.
+  pcall(release, request, operation.except)
+  return { is = refusal or "committed", error = forbidden and "NOPERM the user may not write the key " .. forbidden }
+end

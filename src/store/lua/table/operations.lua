@@ -1,0 +1,60 @@
+-- The operations on one request, in all cases.
+
+local context = import("context")
+local lines, locks, requests = import("lines"), import("locks"), import("requests")
+
+local operations = {}
+
+-- Enters a request (see requests.lua). Its owner must be new. `keeps` names the write locks that the
+-- caller has just had and keeps, whoever waits for them.
+-- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
+-- retry_ms, paced), "ready" (granted; ask again for the state), "oversized" (size; the request has
+-- ended), or "full" while Redis is out of memory.
+function operations.acquire(request)
+  local kept = {}
+  for _, name in ipairs(request.keeps or {}) do
+    kept[name] = true
+    -- If it does not take them after all, others must hear that they are free.
+    locks.touch(name)
+  end
+  if context.full then return { is = "full" } end
+  request.keeps, request.since = nil, context.now
+  return lines.consider(request, kept)
+end
+
+-- Extends a live request, whether it holds or waits; safe to repeat.
+--   owner, waiting (the caller has not seen a grant)
+-- Answers "held", or "lost". A caller that is waiting gets any answer of `acquire` instead of "held":
+-- this is how it learns of a grant whose notice was lost, and how it gets past a dead holder.
+function operations.renew(operation)
+  local request = requests.load(operation.owner)
+  if not request then return { is = "lost" } end
+  if request.token and not locks.is_holding(request) then
+    lines.drop(request)
+    return { is = "lost" }
+  end
+
+  -- An optimistic request locks no key, so the state that it reads again may be newer than its token.
+  if operation.waiting and request.token and request.optimistic then request.token = context.next_token() end
+  request.expires = context.lease_end(request.lease)
+  requests.save(request)
+  if not request.token then
+    lines.join(request)
+    return lines.consider(request, {})
+  end
+  locks.hold(request)
+  return operation.waiting and lines.granted(request) or { is = "held" }
+end
+
+-- Ends a request, whether it holds or waits; safe to repeat.
+function operations.release(operation)
+  local request = requests.load(operation.owner)
+  if request then lines.drop(request) end
+  return { is = "released" }
+end
+
+function operations.extend(operation) return import("extend")(operation) end
+
+function operations.sequence(operation) return import("sequencing")(operation) end
+
+return operations

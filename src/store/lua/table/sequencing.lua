@@ -1,0 +1,234 @@
+-- The operations on an ordered queue, each with `queue` and `verb`. All are safe to repeat.
+-- An answer's `record` is the verb's result in MessagePack; places.rs has the types of both.
+--
+-- The fields of the queue's meta hash:
+--   leader, expires  the session that has the lease, and when that ends
+--   others           how many other consumers it waits for
+--   term, serial     its term, once it consumes, and the latest step of that
+--   listener         the owner under which it hears of turns
+--   last             the latest place
+--   server, epoch    the Redis process that last ran a step, and the last place before the epoch
+--   clearing         a cursor, while the places of an earlier epoch are removed
+--   unread           set while the broker may have waiting messages of which Redis knows nothing
+--   halts            changes whenever a halt begins or ends
+
+local context, Queue = import("context"), import("places")
+local integer = context.integer
+
+-- Bounds on the work of one call.
+local MOST_DUE, MOST_CLEARED, MOST_FOLLOWED, LONGEST_CHAIN = 2048, 500, 2000, 64
+
+local verbs = {}
+
+local function read_meta(queue)
+  local meta, flat = {}, queue:call("HGETALL", "meta")
+  for i = 1, #flat, 2 do meta[flat[i]] = flat[i + 1] end
+  if (tonumber(meta.expires) or 0) <= context.now then meta.vacant = true end
+  return meta
+end
+
+local function summarize(queue, meta)
+  local oldest = queue:call("ZRANGE", "turns", 0, 0, "WITHSCORES")[2]
+  local turns, halted = queue:call("ZCARD", "turns"), queue:call("ZCARD", "halted")
+  return {
+    sequencer = not meta.vacant and meta.leader or nil,
+    other_consumers = not meta.vacant and tonumber(meta.others) or 0,
+    epoch = tonumber(meta.epoch),
+    running = turns,
+    halted = halted,
+    waiting = math.max(queue:call("HLEN", "places") - turns - halted, 0),
+    parked = queue:call("HLEN", "in:parked"),
+    oldest_turn_ms = oldest and math.max(context.now - tonumber(oldest), 0) or 0,
+  }
+end
+
+-- Removes some of the places, and returns true once all have been looked at.
+local function clear(queue, cursor, keeps_halts)
+  local found = queue:call("HSCAN", "places", cursor, "COUNT", MOST_CLEARED)
+  for i = 1, #found[2], 2 do
+    local place = found[2][i]
+    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove(place, cmsgpack.unpack(found[2][i + 1])) end
+  end
+  if found[1] ~= "0" then
+    queue:call("HSET", "meta", "clearing", found[1])
+    return false
+  end
+  queue:call("HDEL", "meta", "clearing")
+  queue:call("DEL", "unfinished")
+  return true
+end
+
+-- Whether Redis is sure to have all that it confirmed in this epoch.
+local function is_whole(queue, meta, server)
+  if meta.server == server.id then return true end
+  if not (meta.server and server.is_lossless) then return false end
+  queue:call("HSET", "meta", "server", server.id)
+  return true
+end
+
+-- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
+-- that is frozen or cut off still holds messages, which are older than any that the queue has.
+function verbs.lead(queue, operation)
+  local meta = read_meta(queue)
+  if not meta.vacant and meta.leader ~= context.session then return { is = "following", summary = summarize(queue, meta) } end
+  -- Replicas that do not order this queue learn of it with the operator's orders; see `retire`.
+  if not meta.leader then redis.call("HSET", KEYS[1], "orders", integer(context.next_token())) end
+  if meta.leader ~= context.session then queue:call("HDEL", "meta", "term", "listener") end
+  meta.leader, meta.vacant, meta.others = context.session, false, operation.others or 0
+  queue:call("HSET", "meta", "leader", meta.leader, "expires", integer(context.now + operation.lease), "others", meta.others)
+  local waiting = { is = "waiting", summary = summarize(queue, meta) }
+  if operation.others ~= 0 then return waiting end
+
+  local last = math.max(tonumber(meta.last) or 0, context.now_us)
+  if not is_whole(queue, meta, operation.server) then
+    meta.epoch, meta.clearing = integer(last), "0"
+    queue:call("HSET", "meta", "server", operation.server.id, "epoch", meta.epoch, "unread", meta.epoch)
+  end
+  if meta.clearing and not clear(queue, meta.clearing, true) then
+    waiting.is = "clearing"
+    return waiting
+  end
+  local term, unsent, flat = context.next_token(), {}, queue:call("HGETALL", "in:queue")
+  queue:call("HSET", "meta", "term", integer(term), "serial", 0, "listener", operation.listener, "last", integer(last))
+  for i = 1, #flat, 2 do unsent[#unsent + 1] = { tonumber(flat[i]), flat[i + 1] } end
+  return { is = "leading", summary = summarize(queue, meta), term = term, last = last, unsent = unsent }
+end
+
+function verbs.resign(queue)
+  if queue:call("HGET", "meta", "leader") == context.session then queue:call("HDEL", "meta", "expires", "term", "listener") end
+  return true
+end
+
+-- Returns a function that tells whether one of some places is halted, or waits behind one that is.
+-- Where it would take long to find out it says no, and the job merely waits in another queue.
+local function halt_finder(queue)
+  local known, effort = {}, queue:call("EXISTS", "halted") * MOST_FOLLOWED
+  local function is_any_halted(places, depth)
+    for _, place in ipairs(places) do
+      if known[place] == nil and effort > 0 and depth < LONGEST_CHAIN then
+        effort = effort - 1
+        local job = queue:load(place)
+        known[place] = job and (queue:call("ZSCORE", "halted", place) or is_any_halted(queue:blockers(place, job), depth + 1))
+      end
+      if known[place] then return true end
+    end
+    return false
+  end
+  return is_any_halted
+end
+
+local function move(queue, place, from, to)
+  local was_there, was_due = queue:leave_source(place, from)
+  if was_there then queue:call("HSET", "in:" .. to, place, "") end
+  if was_due then queue:call("SADD", "due:" .. to, place) end
+end
+
+-- Says where the place of a message that the sequencer holds stands, after making it if need be.
+local function enter(queue, entry, is_any_halted)
+  local place, source = integer(entry.place), entry.source
+  local job = queue:load(place)
+  if job then
+    source = queue:source_of(place)
+    if not source then return { is = "sent" } end
+    if entry.source ~= "queue" and entry.source ~= source then
+      move(queue, place, source, entry.source)
+      source = entry.source
+    end
+  elseif entry.is_new then
+    job = entry
+    queue:save(place, job)
+    for _, key in ipairs(job.writes) do queue:call("ZADD", "writers:" .. key, place, place) end
+    for _, key in ipairs(job.reads) do queue:call("ZADD", "readers:" .. key, place, place) end
+    queue:call("HSET", "in:" .. source, place, entry.fingerprint)
+  else
+    -- It was freed. If its job is done, the record of that stops this copy.
+    return { is = "turn" }
+  end
+
+  local blockers, ahead = queue:blockers(place, job), 0
+  if #blockers == 0 then
+    queue:give_turn(place, source)
+    return { is = "turn" }
+  end
+  for _, line in ipairs(Queue.lines_before(job)) do ahead = math.max(ahead, queue:call("ZCOUNT", line, "-inf", "(" .. place)) end
+  return { is = is_any_halted(blockers, 0) and "halted" or "waiting", ahead = ahead }
+end
+
+-- One exchange with the sequencer, which renews its lease.
+function verbs.step(queue, operation)
+  local meta = read_meta(queue)
+  local is_current = meta.term == integer(operation.term) and tonumber(meta.serial) < operation.serial
+  if not (is_current and is_whole(queue, meta, operation.server)) then return { is_deposed = true } end
+  if context.full then error("it is out of memory (maxmemory)", 0) end
+  meta.vacant = false
+  queue:call("HSET", "meta", "serial", operation.serial, "expires", integer(context.now + operation.lease), "last", integer(operation.last))
+
+  for _, moved in ipairs(operation.moves) do
+    if moved.to then move(queue, integer(moved.place), moved.from, moved.to) else queue:leave_sources(integer(moved.place)) end
+  end
+  local result = { standings = {}, lost = {}, halts = tonumber(meta.halts) }
+  for _, lost in ipairs(operation.lost) do
+    local place = integer(lost[1])
+    if queue:source_of(place) == lost[2] then
+      table.insert(result.lost, queue:load(place).label)
+      queue:free(place)
+    end
+  end
+  local is_any_halted = halt_finder(queue)
+  for i, entry in ipairs(operation.entries) do result.standings[i] = enter(queue, entry, is_any_halted) end
+
+  local key, after = unpack(queue:call("HRANDFIELD", "unfinished", 1, "WITHVALUES"))
+  if key then
+    queue:call("HDEL", "unfinished", key)
+    queue:advance_readers(key, after, queue:first("writers:" .. key), context.now)
+    result.has_more = true
+  end
+  if operation.has_read and meta.unread == integer(operation.has_read) then
+    meta.unread = nil
+    queue:call("HDEL", "meta", "unread")
+  end
+  result.unread = tonumber(meta.unread)
+  if operation.surveys then
+    result.survey = { summary = summarize(queue, meta), due = {} }
+    for i, source in ipairs(Queue.SOURCES) do
+      local due = queue:call("SRANDMEMBER", "due:" .. source, MOST_DUE)
+      for at, place in ipairs(due) do due[at] = tonumber(place) end
+      result.survey.due[i] = due
+    end
+  end
+  return result
+end
+
+function verbs.free(queue, operation) return queue:free(integer(operation.place)) end
+
+-- Moves a place between `turns` and `halted`. Returns whether it is in `to` now.
+local function shift(queue, place, from, to)
+  if queue:call("ZREM", from, place) == 1 then
+    queue:call("ZADD", to, integer(context.now), place)
+    queue:leave_sources(place)
+    queue:note_halts()
+  end
+  return queue:call("ZSCORE", to, place) ~= false
+end
+
+function verbs.halt(queue, operation) return shift(queue, integer(operation.place), "turns", "halted") end
+
+function verbs.resume(queue, operation) return shift(queue, integer(operation.place), "halted", "turns") end
+
+-- For a queue that is not ordered any more. Returns "ordered" while a replica has the lease, and else
+-- removes its places: "clearing", and then "clear". With `is_empty`, no trace is left.
+function verbs.retire(queue, operation)
+  local meta = read_meta(queue)
+  if not meta.vacant then return "ordered" end
+  queue:call("HDEL", "meta", "server", "term", "listener")
+  if not clear(queue, not meta.server and meta.clearing or "0", false) then return "clearing" end
+  if operation.is_empty then queue:call("DEL", "meta") end
+  return "clear"
+end
+
+function verbs.summary(queue) return summarize(queue, read_meta(queue)) end
+
+return function(operation)
+  local verb = verbs[operation.verb] or import("halts")[operation.verb]
+  return { record = cmsgpack.pack(verb(Queue.open(operation.queue), operation)) }
+end

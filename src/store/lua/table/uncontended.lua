@@ -1,0 +1,102 @@
+-- The usual case, done for a whole call at once: requests that only write, that meet no other, and
+-- whose values are small.
+-- Whatever is not like that, or makes Redis raise an error, is left to operations.lua.
+--
+-- The caller builds all key names, and sends them in flat lists that one command can take whole.
+-- Each operation says how many entries of each list are its own; one with no locks is not of this kind.
+
+local context, state = import("context"), import("state")
+
+local try = redis.pcall
+
+local uncontended = {}
+
+-- commits   for each, { owner, token, its locks, its writes, terms }; see commit.lua
+-- locks     the keys that their owners must still hold
+-- labels    for each commit, the name under which its job may have been cancelled
+-- Returns the indexes of those that are committed and their owners, and the others with their writes.
+function uncontended.commit(commits, locks, labels, writes)
+  local holders = #locks > 0 and try("MGET", unpack(locks))
+  local cancels = try("ZMSCORE", context.prefix .. "cancelled", unpack(labels))
+  local committed, owners, freed, others = {}, {}, {}, {}
+  local last_lock, last_write = 0, 0
+  for i, commit in ipairs(commits) do
+    local owner, first_lock, first_write = commit[1], last_lock + 1, last_write + 1
+    last_lock, last_write = last_lock + commit[3], last_write + 4 * commit[4]
+    local is_usual = first_lock <= last_lock and cancels[i] == false
+    for at = first_lock, last_lock do is_usual = is_usual and holders[at] == owner end
+
+    if is_usual and not state.forbidden(writes, first_write, last_write) then
+      state.write(writes, first_write, last_write)
+      if commit[5] then pcall(import("places").free_all, commit[5].places, commit[2]) end
+      for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end
+      committed[#committed + 1], owners[#owners + 1] = i, owner
+    else
+      local operation = commit[5] or { labels = { labels[i] } }
+      operation.owner, operation.token = owner, commit[2]
+      others[#others + 1] = { operation, writes, first_write, last_write }
+    end
+  end
+  if #freed > 0 then try("DEL", unpack(freed)) end
+  return committed, owners, others
+end
+
+-- Adds the values of keys[first..last] to `values`, unless one is large or of the wrong type.
+local function read_small(keys, first, last, values)
+  local count = #values
+  for at = first, last do
+    local value = try("GETRANGE", keys[at], "0", "16383")
+    if type(value) ~= "string" or #value > 16383 then return false end
+    state.room, values[count + 1 + at - first] = state.room - #value, value ~= "" and value
+  end
+  return state.room > 0
+end
+
+-- Takes locks[first..last], all or none.
+local function take(locks, first, last, owner, expires)
+  for at = first, last do
+    local taken = try("SET", locks[at], owner, "NX", "PXAT", expires)
+    if not (taken and taken.ok) then
+      if at > first then try("DEL", unpack(locks, first, at - 1)) end
+      return false
+    end
+  end
+  return true
+end
+
+-- asks      for each, { owner, its request, lease, its probes, its locks, its keys }. The request is
+--           in MessagePack, but for its last two entries: `token` and `expires`.
+-- probes    keys that must not exist: of readers, of lines, and of the record of a duplicate
+-- keys      the state to read
+-- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.
+function uncontended.acquire(asks, probes, locks, keys)
+  local all_free = #probes > 0 and try("EXISTS", unpack(probes)) == 0
+  local granted, tokens, requests, values, others = {}, {}, {}, {}, {}
+  local last_probe, last_lock, last_key = 0, 0, 0
+  local lease, expires, expires_text
+  for i, ask in ipairs(asks) do
+    local owner, first_probe, first_lock, first_key = ask[1], last_probe + 1, last_lock + 1, last_key + 1
+    last_probe, last_lock, last_key = last_probe + ask[4], last_lock + ask[5], last_key + ask[6]
+    if ask[3] ~= lease then
+      lease, expires = ask[3], context.lease_end(ask[3])
+      expires_text = context.integer(expires)
+    end
+
+    local is_free = first_lock <= last_lock and not context.full
+      and (all_free or try("EXISTS", unpack(probes, first_probe, last_probe)) == 0)
+    local values_before = #values
+    if is_free and read_small(keys, first_key, last_key, values) and take(locks, first_lock, last_lock, owner, expires_text) then
+      local token = context.next_token()
+      granted[#granted + 1], tokens[#tokens + 1] = i, token
+      requests[#requests + 1] = owner
+      requests[#requests + 1] = ask[2] .. cmsgpack.pack("token", token, "expires", expires)
+    else
+      for at = #values, values_before + 1, -1 do values[at] = nil end
+      others[#others + 1] = ask[2] .. cmsgpack.pack("token", nil, "expires", expires)
+    end
+  end
+  if #requests > 0 then redis.call("HSET", context.session_key, unpack(requests)) end
+  return granted, tokens, values, others
+end
+
+return uncontended

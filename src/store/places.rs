@@ -1,0 +1,241 @@
+//! The places of an ordered queue's jobs: freeing and halting them, and what the operator sees.
+//! `lua/table/places.lua` has their layout, and `sequencing` the sequencer's side.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::batch::Batch;
+use super::error::StoreError;
+use super::fleet::split_label;
+use super::handle::Store;
+use super::wire::{self, Kind};
+use crate::job::Place;
+
+/// How many jobs one call looks at for the operator.
+const PAGE: usize = 100;
+
+/// An ordered queue at one moment.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct OrderSummary {
+    /// The session of the replica that has the sequencer's lease.
+    pub sequencer: Option<String>,
+    /// It does not begin before these have left the queue.
+    pub other_consumers: u64,
+    #[serde(skip_serializing)]
+    pub epoch: Option<u64>,
+    /// Jobs that have their turn: they run, or wait for a slot or a retry.
+    pub running: u64,
+    /// Dead letters that keep their place.
+    pub halted: u64,
+    /// Jobs that wait for their turn.
+    pub waiting: u64,
+    /// Those of them that wait behind a halt.
+    pub parked: u64,
+    /// For how long the oldest of the running jobs has had its turn.
+    pub oldest_turn_ms: u64,
+}
+
+/// The first place of a key.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Head {
+    pub key: String,
+    #[serde(rename(deserialize = "label"))]
+    pub job: String,
+    #[serde(default)]
+    pub id: String,
+    /// `halted`, `running`, or `waiting` for another key.
+    pub state: String,
+    /// Since it died, or got its turn.
+    pub age_ms: u64,
+    /// The later jobs that conflict with it on this key.
+    pub behind: u64,
+}
+
+impl Head {
+    /// The script gives the job's label in `job`.
+    fn split(self) -> Self {
+        let (job, id) = split_label(&self.job);
+        Self { job: job.to_owned(), id: id.to_owned(), ..self }
+    }
+
+    pub fn is_halted(&self) -> bool {
+        self.state == "halted"
+    }
+}
+
+/// The two sets of places that wait for no other.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum PlaceSet {
+    Turns,
+    Halted,
+}
+
+/// How far the places of a queue that is no longer ordered are removed.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Retirement {
+    /// A replica still orders it.
+    Ordered,
+    Clearing,
+    Clear,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "verb", rename_all = "snake_case")]
+enum Verb<'a> {
+    Free {
+        place: Place,
+    },
+    Halt {
+        place: Place,
+    },
+    Resume {
+        place: Place,
+    },
+    Retire {
+        is_empty: bool,
+    },
+    Summary,
+    List {
+        most: usize,
+    },
+    Explain {
+        key: &'a str,
+        most: usize,
+    },
+    Skip {
+        key: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        label: Option<&'a str>,
+    },
+    Blockers {
+        label: &'a str,
+        cursor: &'a str,
+        most: usize,
+    },
+    GiveUp {
+        label: &'a str,
+        set: PlaceSet,
+        from: usize,
+        most: usize,
+    },
+}
+
+#[derive(Serialize)]
+struct Operation<'a, V> {
+    op: &'static str,
+    owner: &'static str,
+    queue: &'a str,
+    #[serde(flatten)]
+    verb: V,
+}
+
+/// One ordered queue's places.
+#[derive(Clone)]
+pub(crate) struct Places {
+    pub(super) store: Store,
+    queue: String,
+}
+
+impl Store {
+    pub fn places(&self, queue: &str) -> Places {
+        Places { store: self.clone(), queue: queue.to_owned() }
+    }
+}
+
+impl Places {
+    /// After an error the verb may or may not have run.
+    pub(super) async fn call<T: DeserializeOwned>(
+        &self,
+        verb: impl Serialize,
+    ) -> Result<T, StoreError> {
+        let session = &self.store.0.session;
+        let mut batch = Batch::new(&session.prefix);
+        batch.operation(&Operation { op: "sequence", owner: "", queue: &self.queue, verb });
+        let called = session.call(batch.finish(&[]), 0).await?;
+        called.reply.notices.into_iter().for_each(|notice| session.pass_on(notice));
+        let answer = called.reply.answers.into_iter().next().unwrap_or_default();
+        match called.unreplicated {
+            Some(error) => Err(error),
+            None if answer.is == Kind::Refused => Err(StoreError::Refused(answer.error)),
+            None => wire::decode(&answer.record),
+        }
+    }
+
+    async fn heads(&self, verb: Verb<'_>) -> Result<Vec<Head>, StoreError> {
+        Ok(self.call::<Vec<Head>>(verb).await?.into_iter().map(Head::split).collect())
+    }
+
+    /// Gives the next jobs their turn. Returns whether there was such a place.
+    pub async fn free(&self, place: Place) -> Result<bool, StoreError> {
+        self.call(Verb::Free { place }).await
+    }
+
+    /// Notes that the job is among the dead letters, and keeps its place.
+    pub async fn halt(&self, place: Place) -> Result<bool, StoreError> {
+        self.call(Verb::Halt { place }).await
+    }
+
+    /// Ends a halt. Returns whether the job still has its place, and its turn.
+    pub async fn resume(&self, place: Place) -> Result<bool, StoreError> {
+        self.call(Verb::Resume { place }).await
+    }
+
+    /// Whether the queue is ordered, or was and has not been cleared.
+    pub async fn exist(&self) -> Result<bool, StoreError> {
+        let meta = self.store.key(format_args!("order:{}:{}:meta", self.queue.len(), self.queue));
+        self.store.query(redis::pipe().exists(meta)).await.map(|(exists,)| exists)
+    }
+
+    /// `is_empty` says that the broker has no message with a place left.
+    pub async fn retire(&self, is_empty: bool) -> Result<Retirement, StoreError> {
+        self.call(Verb::Retire { is_empty }).await
+    }
+
+    pub async fn summary(&self) -> Result<OrderSummary, StoreError> {
+        self.call(Verb::Summary).await
+    }
+
+    /// The halted keys, and then those on which jobs wait for a running one; the oldest of each.
+    pub async fn list(&self) -> Result<Vec<Head>, StoreError> {
+        self.heads(Verb::List { most: PAGE }).await
+    }
+
+    /// A key's first place, the one that this waits for, and so on to the root.
+    pub async fn explain(&self, key: &str) -> Result<Vec<Head>, StoreError> {
+        self.heads(Verb::Explain { key, most: PAGE }).await
+    }
+
+    /// Lets the jobs behind a key's first place pass it.
+    pub async fn skip(&self, key: &str, label: Option<&str>) -> Result<Option<Head>, StoreError> {
+        Ok(self.heads(Verb::Skip { key, label }).await?.pop())
+    }
+
+    /// The first places of the keys on which the job with this label waits for its turn.
+    pub async fn blockers(&self, label: &str) -> Result<Vec<Head>, StoreError> {
+        let mut cursor = "0".to_owned();
+        loop {
+            let (next, heads): (String, Vec<Head>) =
+                self.call(Verb::Blockers { label, cursor: &cursor, most: 5 * PAGE }).await?;
+            if next == "0" || !heads.is_empty() {
+                return Ok(heads.into_iter().map(Head::split).collect());
+            }
+            cursor = next;
+        }
+    }
+
+    /// Frees the places that the job with this label has in that set, and returns their number.
+    pub async fn give_up(&self, label: &str, set: PlaceSet) -> Result<usize, StoreError> {
+        let (mut from, mut total) = (0, 0);
+        loop {
+            let (freed, seen): (usize, usize) =
+                self.call(Verb::GiveUp { label, set, from, most: PAGE }).await?;
+            (from, total) = (from + seen - freed, total + freed);
+            if seen < PAGE {
+                return Ok(total);
+            }
+        }
+    }
+}

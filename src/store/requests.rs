@@ -1,0 +1,442 @@
+//! A caller's requests to the lock table: asking, waiting, renewing, committing and releasing.
+//!
+//! Whatever is ready goes to Redis as one call, and the next starts when that returns. So an idle
+//! caller pays no delay, and under load a job costs a fraction of a round trip. A call that fails may
+//! have run: a commit or a release is then repeated, and an ask is released and never repeated.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, watch};
+use tokio::task::yield_now;
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::batch::{Batch, Holder};
+use super::claim::{Claim, Commit};
+use super::entry::{Entry, Phase};
+use super::error::StoreError;
+use super::handle::Store;
+use super::news::{Committed, Follower, News};
+use super::session::{Called, Health, Session};
+use super::wire::{Answer, Kind};
+
+/// Chosen by the caller, and never used twice.
+pub(crate) type RequestId = u64;
+
+/// Renewals go before all else, but only so many in one call.
+const MOST_RENEWALS: usize = 128;
+const IDLE: Duration = Duration::from_secs(3600);
+
+enum Operation {
+    /// `keys` counts those whose state comes with the grant.
+    Ask {
+        keeps: Vec<usize>,
+        keys: usize,
+    },
+    Renew,
+    Extend(Vec<Arc<Claim>>),
+    Commit(Commit),
+    Release,
+}
+
+/// It does nothing unless `next` is being polled.
+pub(crate) struct Requests {
+    store: Store,
+    /// What its owners begin with.
+    name: String,
+    state_bound: usize,
+    entries: FxHashMap<RequestId, Entry>,
+    unsent: VecDeque<(RequestId, Operation)>,
+    renewals: VecDeque<RequestId>,
+    unfinished_lines: Vec<String>,
+    call: Option<BoxFuture<'static, Result<Called, StoreError>>>,
+    /// The operations of that call, and when it was sent.
+    sent: Vec<(RequestId, Operation)>,
+    sent_at: Instant,
+    notices: mpsc::UnboundedReceiver<Answer>,
+    /// Notices that overtook the answer to their request's own operation.
+    early_notices: Vec<Answer>,
+    health: watch::Receiver<Health>,
+    /// Set for no later than any entry is due.
+    timer: Pin<Box<Sleep>>,
+    news: Vec<(RequestId, News)>,
+}
+
+impl Store {
+    /// `state_bound` is the most state that one request may be granted.
+    pub fn requests(&self, state_bound: usize) -> Requests {
+        let session = &self.0.session;
+        let name =
+            format!("{}.{:x}", session.id, session.listener_serial.fetch_add(1, Ordering::Relaxed));
+        let (listener, notices) = mpsc::unbounded_channel();
+        session.listeners.lock().insert(name.clone(), listener);
+        Requests {
+            store: self.clone(),
+            name,
+            state_bound,
+            entries: FxHashMap::default(),
+            unsent: VecDeque::new(),
+            renewals: VecDeque::new(),
+            unfinished_lines: Vec::new(),
+            call: None,
+            sent: Vec::new(),
+            sent_at: Instant::now(),
+            notices,
+            early_notices: Vec::new(),
+            health: session.health.subscribe(),
+            timer: Box::pin(sleep(IDLE)),
+            news: Vec::new(),
+        }
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        self.session().listeners.lock().remove(&self.name);
+    }
+}
+
+impl Requests {
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// `keeps` are the indexes of the write locks that the caller has just had, and keeps whoever waits.
+    pub fn ask(&mut self, id: RequestId, claim: Arc<Claim>, keeps: Vec<usize>) {
+        let keys = if claim.with_state { claim.keys.len() } else { 0 };
+        self.entries.insert(id, Entry::new(self.owner(id), claim, self.sent_at));
+        self.unsent.push_back((id, Operation::Ask { keeps, keys }));
+    }
+
+    /// Adds the locks of jobs that are to run under a granted request.
+    pub fn extend(&mut self, id: RequestId, followers: Vec<Arc<Claim>>) {
+        self.entries.entry(id).and_modify(|entry| entry.is_group = true);
+        self.unsent.push_back((id, Operation::Extend(followers)));
+    }
+
+    /// Its news comes however long Redis takes to say what became of it.
+    pub fn commit(&mut self, id: RequestId, commit: Commit) {
+        self.unsent.push_back((id, Operation::Commit(commit)));
+    }
+
+    /// Ends a request, whether it waits or holds. There is no more news of it.
+    pub fn release(&mut self, id: RequestId) {
+        if self
+            .entries
+            .remove(&id)
+            .is_some_and(|entry| entry.is_in_call || entry.phase != Phase::Asking)
+        {
+            self.unsent.push_back((id, Operation::Release));
+        }
+    }
+
+    /// Leaves the lease to lapse, for a holder that may still be at work.
+    pub fn abandon(&mut self, id: RequestId) {
+        self.entries.remove(&id);
+    }
+
+    /// Waits for news. Cancel safe.
+    pub async fn next(&mut self) -> Vec<(RequestId, News)> {
+        loop {
+            let news = self.take_news(Instant::now());
+            if !news.is_empty() {
+                return news;
+            }
+            self.work().await;
+        }
+    }
+
+    /// The news that there is now. A process that was frozen learns here that its leases are over.
+    pub fn take_news(&mut self, now: Instant) -> Vec<(RequestId, News)> {
+        if self.timer.deadline() <= now {
+            self.review(now);
+        }
+        std::mem::take(&mut self.news)
+    }
+
+    /// Sends what is ready, if no call is under way. Redis then works while the caller does.
+    pub async fn send_now(&mut self) {
+        if self.call.is_none() && self.has_work() {
+            self.work().now_or_never();
+            // The connection's task may have to share this thread.
+            yield_now().await;
+        }
+    }
+
+    /// Resolves once all that was sent has been answered, or Redis is not available.
+    pub async fn flush(&mut self) {
+        while self.call.is_some() || !self.unsent.is_empty() && self.store.connection().is_ok() {
+            self.work().await;
+            self.take_news(Instant::now());
+        }
+    }
+
+    fn session(&self) -> &Arc<Session> {
+        &self.store.0.session
+    }
+
+    fn owner(&self, id: RequestId) -> String {
+        format!("{}.{id:x}", self.name)
+    }
+
+    fn id_of(&self, owner: &str) -> Option<RequestId> {
+        let (_, id) = owner.rsplit_once('.').filter(|(name, _)| *name == self.name)?;
+        RequestId::from_str_radix(id, 16).ok()
+    }
+
+    /// Starts a call if one is due, and waits for one thing to happen.
+    async fn work(&mut self) {
+        if self.call.is_none() {
+            self.start_call();
+        }
+        if !self.news.is_empty() {
+            return;
+        }
+        tokio::select! {
+            biased;
+            Some(called) = OptionFuture::from(self.call.as_mut()) => self.end_call(called),
+            Some(notice) = self.notices.recv() => self.hear_notice(notice, false),
+            _ = self.health.changed(), if self.call.is_none() && self.has_work() => {}
+            () = &mut self.timer => {}
+        }
+    }
+
+    fn has_work(&self) -> bool {
+        !(self.unsent.is_empty() && self.renewals.is_empty() && self.unfinished_lines.is_empty())
+    }
+
+    /// Finds the leases that are ending, and those to renew.
+    fn review(&mut self, now: Instant) {
+        let mut next = now + IDLE;
+        for (&id, entry) in &mut self.entries {
+            if entry.stop_at().is_some_and(|time| time <= now) {
+                (entry.phase, entry.renew_at) = (Phase::Expiring, None);
+                self.news.push((id, News::Expiring(entry.gone_by())));
+            }
+            if entry.renew_at.take_if(|time| *time <= now).is_some() {
+                self.renewals.push_back(id);
+            }
+            next = next.min(entry.due_at().unwrap_or(next));
+        }
+        self.timer.as_mut().reset(next);
+    }
+
+    fn start_call(&mut self) {
+        if !self.has_work() {
+            return;
+        }
+        let connected = self.health.borrow_and_update().connection().map(drop);
+        if let Err(error) = connected {
+            let unsent = std::mem::take(&mut self.unsent);
+            return unsent.into_iter().for_each(|(id, operation)| self.fail(id, operation, &error));
+        }
+        let session = self.session().clone();
+        let mut batch = Batch::new(&session.prefix);
+        let renewals: Vec<_> =
+            self.renewals.drain(..self.renewals.len().min(MOST_RENEWALS)).collect();
+        for id in renewals {
+            self.add(&mut batch, id, Operation::Renew);
+        }
+        while let Some((id, operation)) = self.unsent.pop_front() {
+            if batch.is_full() || self.entries.get(&id).is_some_and(|entry| entry.is_in_call) {
+                self.unsent.push_front((id, operation));
+                break;
+            }
+            self.add(&mut batch, id, operation);
+        }
+        let (batch, bound) =
+            (batch.finish(&std::mem::take(&mut self.unfinished_lines)), self.state_bound);
+        self.sent_at = Instant::now();
+        self.call = Some(async move { session.call(batch, bound).await }.boxed());
+    }
+
+    fn add(&mut self, batch: &mut Batch, id: RequestId, operation: Operation) {
+        match (&operation, self.entries.get_mut(&id)) {
+            (Operation::Release, _) => batch.release(&self.owner(id)),
+            (_, None) => return,
+            (operation, Some(entry)) => {
+                entry.is_in_call = true;
+                let Entry { owner, claim, token, versions, is_group, .. } = &*entry;
+                match operation {
+                    Operation::Ask { keeps, .. } => batch.ask(owner, claim, keeps),
+                    Operation::Extend(followers) => batch.extend(owner, claim, followers),
+                    Operation::Commit(commit) => {
+                        batch.commit(
+                            &Holder { owner, claim, token: *token, versions, is_group: *is_group },
+                            commit,
+                        );
+                    }
+                    _ => batch.renew(owner, entry.phase == Phase::Waiting),
+                }
+            }
+        }
+        self.sent.push((id, operation));
+    }
+
+    fn end_call(&mut self, called: Result<Called, StoreError>) {
+        let (sent, later) = (std::mem::take(&mut self.sent), std::mem::take(&mut self.unsent));
+        self.call = None;
+        match called {
+            Ok(called) => self.hear_reply(sent, called),
+            Err(error) => {
+                sent.into_iter().for_each(|(id, operation)| self.fail(id, operation, &error))
+            }
+        }
+        // What is repeated goes before what has come since.
+        self.unsent.extend(later);
+        std::mem::take(&mut self.early_notices)
+            .into_iter()
+            .for_each(|notice| self.hear_notice(notice, false));
+    }
+
+    fn hear_reply(&mut self, sent: Vec<(RequestId, Operation)>, called: Called) {
+        let trouble = called.trouble();
+        let Called { reply, unreplicated } = called;
+        let by_id = |answer: Answer| Some((self.id_of(&answer.owner)?, answer));
+        let mut answers: FxHashMap<_, _> = reply.answers.into_iter().filter_map(by_id).collect();
+        let mut committed = reply.committed.into_iter().peekable();
+        let mut granted = reply.granted.into_iter().zip(reply.tokens).peekable();
+        let mut state = reply.state.into_iter();
+        let (mut commits, mut asks) = (0, 0);
+        for (id, operation) in sent {
+            let uncontended = match &operation {
+                Operation::Commit(_) => {
+                    commits += 1;
+                    committed
+                        .next_if_eq(&commits)
+                        .map(|_| Answer { is: Kind::Committed, ..Answer::default() })
+                }
+                Operation::Ask { keys, .. } => {
+                    asks += 1;
+                    granted.next_if(|(number, _)| *number == asks).map(|(_, token)| {
+                        let state = state.by_ref().take(*keys).collect();
+                        Answer { is: Kind::Granted, token, state, ..Answer::default() }
+                    })
+                }
+                _ => None,
+            };
+            let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
+            let refusal = match answer.is {
+                // A renewal too: a promoted replica would end the lease by the last one that it saw.
+                Kind::Granted | Kind::Duplicate | Kind::Held | Kind::Extended | Kind::Committed => {
+                    &unreplicated
+                }
+                Kind::Full => &trouble,
+                _ => &None,
+            };
+            match refusal {
+                Some(error) => self.fail(id, operation, error),
+                None => self.hear_answer(id, operation, answer),
+            }
+        }
+        self.unfinished_lines = reply.unfinished;
+        reply
+            .notices
+            .into_iter()
+            .for_each(|notice| self.hear_notice(notice, unreplicated.is_none()));
+    }
+
+    /// An operation has no answer that counts.
+    fn fail(&mut self, id: RequestId, operation: Operation, error: &StoreError) {
+        match operation {
+            Operation::Ask { .. } if self.entries.contains_key(&id) => {
+                self.release(id);
+                self.news.push((id, News::Dropped(Some(error.clone()))));
+            }
+            Operation::Ask { .. } => {}
+            Operation::Renew => self.renewals.push_back(id),
+            Operation::Extend(_) => self.news.push((id, News::Extended(Vec::new()))),
+            Operation::Commit(_) | Operation::Release => self.unsent.push_back((id, operation)),
+        }
+        self.entries.entry(id).and_modify(|entry| entry.is_in_call = false);
+    }
+
+    fn hear_answer(&mut self, id: RequestId, operation: Operation, answer: Answer) {
+        let (now, origin) = (Instant::now(), self.session().started);
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        entry.is_in_call = false;
+        let news = match (operation, entry.phase) {
+            (Operation::Commit(commit), _) => return self.hear_commit(id, &commit, answer),
+            (Operation::Extend(claims), _) => {
+                let followers = answer.followers.into_iter().zip(&claims);
+                let read = followers
+                    .map_while(|(answer, claim)| Follower::read(answer, claim, &entry.claim).ok());
+                Some(News::Extended(read.collect()))
+            }
+            (_, Phase::Expiring) => None,
+            (_, Phase::Holding) if answer.is == Kind::Held => {
+                entry.confirm(self.sent_at, origin);
+                None
+            }
+            (_, Phase::Holding) => {
+                entry.phase = Phase::Expiring;
+                Some(News::Expiring(now))
+            }
+            (_, Phase::Asking | Phase::Waiting) => {
+                entry.confirm(self.sent_at, origin);
+                entry.hear(answer, now)
+            }
+        };
+        self.tell(id, news);
+    }
+
+    fn hear_commit(&mut self, id: RequestId, commit: &Commit, answer: Answer) {
+        let committed = match answer.is {
+            Kind::Committed => Committed::Yes,
+            Kind::Conflict => Committed::Conflict,
+            Kind::Cancelled => Committed::Cancelled,
+            Kind::Refused => Committed::Refused(StoreError::Refused(answer.error)),
+            _ => Committed::LeaseLost,
+        };
+        match (&commit.except, &committed, self.entries.get_mut(&id)) {
+            (Some(_), Committed::LeaseLost, Some(entry)) => {
+                (entry.phase, entry.renew_at) = (Phase::Expiring, None);
+                self.news.push((id, News::Expiring(Instant::now())));
+            }
+            (Some((_, token)), _, Some(entry)) => entry.token = *token,
+            (_, Committed::LeaseLost | Committed::Refused(_), _) => self.release(id),
+            _ => self.abandon(id),
+        }
+        self.news.push((id, News::Committed(committed)));
+    }
+
+    /// `is_replicated` says that Redis's replicas are known to have what the notice tells of.
+    fn hear_notice(&mut self, mut notice: Answer, is_replicated: bool) {
+        let Some(id) = self.id_of(&notice.owner) else { return self.session().pass_on(notice) };
+        if !is_replicated
+            && self.session().config.wait_for_replicas > 0
+            && notice.is != Kind::Waiting
+        {
+            // It is asked for again, in a call that waits for them.
+            notice.is = Kind::Ready;
+        }
+        match self.entries.get_mut(&id) {
+            Some(entry) if entry.is_in_call => self.early_notices.push(notice),
+            Some(entry) if entry.phase == Phase::Waiting => {
+                let news = entry.hear(notice, Instant::now());
+                self.tell(id, news);
+            }
+            _ => {}
+        }
+    }
+
+    /// Passes news on, and sets the timer for what has changed in the entry.
+    fn tell(&mut self, id: RequestId, news: Option<News>) {
+        match news {
+            Some(News::Duplicate(_) | News::Oversized(_)) => self.abandon(id),
+            Some(News::Refused(_) | News::Dropped(_)) => self.release(id),
+            _ => {}
+        }
+        let due = self.entries.get(&id).and_then(Entry::due_at);
+        if let Some(due) = due.filter(|due| *due < self.timer.deadline()) {
+            self.timer.as_mut().reset(due);
+        }
+        self.news.extend(news.map(|news| (id, news)));
+    }
+}

@@ -1,0 +1,85 @@
+//! What the fleet has published of each schedule. `lua/schedule.lua` has the rules.
+
+use std::sync::LazyLock;
+
+use jiff::Timestamp;
+use redis::Script;
+
+use super::{Store, StoreError};
+use crate::config::ScheduleConfig;
+use crate::job::digest;
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/schedule.lua")));
+
+/// A schedule that no replica has looked at for this long starts anew.
+const LIFE_SECONDS: u64 = 31 * 24 * 3600;
+
+/// Who is to publish the job for one of a schedule's times.
+#[derive(PartialEq)]
+pub(crate) enum Tick {
+    Ours,
+    /// Another replica is at it.
+    Taken,
+    Done,
+}
+
+impl Store {
+    /// New times make a new schedule, which does not make up for what it would have run before.
+    fn schedule_key(&self, name: &str, schedule: &ScheduleConfig) -> String {
+        let (cron, zone) = (schedule.cron.to_string(), schedule.timezone.to_string());
+        self.key(format_args!("schedule:{name}:{}", digest(&[cron.as_bytes(), zone.as_bytes()])))
+    }
+
+    /// The one clock that all replicas go by.
+    pub async fn now(&self) -> Result<Timestamp, StoreError> {
+        let ((seconds, micros),): ((i64, i32),) = self.query(redis::pipe().cmd("TIME")).await?;
+        Timestamp::new(seconds, micros.saturating_mul(1000))
+            .map_err(|cause| StoreError::Malformed(cause.to_string()))
+    }
+
+    async fn on_schedule(
+        &self,
+        key: String,
+        operation: &str,
+        [due, now]: [Timestamp; 2],
+    ) -> Result<String, StoreError> {
+        let mut script = SCRIPT.key(key);
+        script.arg((operation, due.as_second(), now.as_second(), LIFE_SECONDS));
+        Ok(script.invoke_async(&mut self.connection()?).await?)
+    }
+
+    pub async fn claim_tick(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
+        now: Timestamp,
+    ) -> Result<Tick, StoreError> {
+        let answer =
+            self.on_schedule(self.schedule_key(name, schedule), "claim", [due, now]).await?;
+        Ok(match answer.as_str() {
+            "yours" => Tick::Ours,
+            "taken" => Tick::Taken,
+            _ => Tick::Done,
+        })
+    }
+
+    pub async fn note_tick_published(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
+    ) -> Result<(), StoreError> {
+        self.on_schedule(self.schedule_key(name, schedule), "published", [due, due]).await.map(drop)
+    }
+
+    pub async fn last_tick(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+    ) -> Result<Option<Timestamp>, StoreError> {
+        let key = self.schedule_key(name, schedule);
+        let (last,): (Option<i64>,) = self.query(redis::pipe().hget(key, "last")).await?;
+        Ok(last.and_then(|last| Timestamp::from_second(last).ok()))
+    }
+}

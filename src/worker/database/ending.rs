@@ -1,0 +1,69 @@
+//! What the database must know, or say, before a delivery is acked.
+
+use super::verdict::outputs_of;
+use crate::broker::Delivery;
+use crate::config::Config;
+use crate::database::Subject;
+use crate::job::{Death, Done, Reason};
+use crate::store::{Outputs, Records};
+use crate::worker::fate::Fate;
+use crate::worker::link::Link;
+use crate::worker::prepare::Received;
+use crate::worker::shared::Shared;
+
+/// A delivery that is gone comes again, and a drain does not wait for a database that is down.
+fn is_worth_waiting(shared: &Shared, delivery: &Delivery) -> bool {
+    delivery.is_current() && !shared.draining.is_cancelled()
+}
+
+/// The fate of a delivery whose job has a database. If it is the job's last, a handler of any earlier
+/// run can no longer commit once this returns; and if one has, the job is done instead.
+pub(in crate::worker) async fn end_unless_done(
+    shared: &Shared,
+    link: &Link,
+    received: &Received,
+    fate: Fate,
+) -> Fate {
+    let (Some(name), Some(claim)) = (received.name(shared), &received.claim) else { return fate };
+    let (config, settings) = (&received.config, &received.config.jobs[name]);
+    let is_last = match fate {
+        Fate::Cancelled | Fate::Dead(_) | Fate::Rejected(_) => true,
+        Fate::Failed { .. } => received.attempts + 1 >= settings.retry.attempts,
+        _ => false,
+    };
+    if !is_last {
+        return fate;
+    }
+    let job = Subject::new(&config.namespace, &claim.records.names);
+    let revoking = link.persist(
+        |alone| link.database.revoke_all(&job, alone),
+        |_| is_worth_waiting(shared, &received.delivery),
+    );
+    match revoking.await {
+        Ok(None) => fate,
+        Ok(Some(commit)) => match outputs_of(commit, Done::new(), settings, config) {
+            Ok(Done { result, enqueue, publish, then, .. }) => {
+                Fate::Duplicate(Outputs { result, enqueue, publish, then, ..Outputs::default() })
+            }
+            Err(error) => Fate::Rejected(Death::new(Reason::Exhausted, error)),
+        },
+        Err(_) => Fate::Requeued,
+    }
+}
+
+/// Starts the time for which a job is remembered. Returns false if the delivery is not to be acked,
+/// as its row would then stay for good: it comes again, as a duplicate.
+pub(in crate::worker) async fn confirm(
+    shared: &Shared,
+    link: &Link,
+    config: &Config,
+    records: &Records,
+    delivery: &Delivery,
+) -> bool {
+    let job = Subject::new(&config.namespace, &records.names);
+    let confirming = link.persist(
+        |alone| link.database.confirm(&job, records.remember, alone),
+        |_| is_worth_waiting(shared, delivery),
+    );
+    confirming.await.is_ok()
+}

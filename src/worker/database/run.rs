@@ -1,0 +1,73 @@
+//! One run of a handler, between the issue of its claim and its revocation.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::verdict::Verdict;
+use crate::config::Config;
+use crate::database::{Claim, DatabaseError, Revoked, Terms};
+use crate::handler::{Ending, Stop};
+use crate::job::Document;
+use crate::worker::link::Link;
+
+/// For this long a job waits in its slot for another's transaction to end. Then it is deferred.
+const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Makes a claim, and puts it into the document. `records` are the job's, its own first.
+pub(crate) fn claim_for(document: &mut Document, records: &[String], config: &Config) -> Claim {
+    let claim = Claim::new(&Terms {
+        namespace: &config.namespace,
+        name: &document.job,
+        idempotency_key: &document.idempotency_key(),
+        records,
+        keys: &document.keys,
+        timeout: *config.jobs[&*document.job].timeout,
+        most_bytes: config.bounds.reply.0,
+    });
+    document.claim = Some(claim.text());
+    claim
+}
+
+/// Awaits `run` only if the claim is issued. A run that did not begin ends as `Unavailable`.
+pub(in crate::worker) async fn under_claim(
+    link: &Link,
+    claim: &Claim,
+    mut stop: Stop,
+    draining: &CancellationToken,
+    run: impl Future<Output = Ending>,
+) -> (Ending, Verdict) {
+    let (database, began) = (&link.database, Instant::now());
+    let issuing = link.persist(
+        |alone| database.issue(claim, alone),
+        |error| matches!(error, DatabaseError::Busy) && began.elapsed() < BUSY_PATIENCE,
+    );
+    let issued = tokio::select! {
+        biased;
+        _ = stop.wait_for(Option::is_some) => return (Ending::Unavailable, Verdict::NotIssued),
+        issued = issuing => issued,
+    };
+    link.metrics.claiming.observe(began.elapsed().as_secs_f64());
+    let ending = match issued {
+        Ok(None) => run.await,
+        Ok(Some(commit)) => return (Ending::Unavailable, Verdict::DoneBefore(commit)),
+        Err(DatabaseError::Busy) => return (Ending::Unavailable, Verdict::Busy),
+        Err(_) => return (Ending::Unavailable, Verdict::NotIssued),
+    };
+
+    let was_stopped = stop.borrow().is_some();
+    // A drain waits for the database as it does for a handler: until the job is told to stop.
+    let is_worth_waiting = |_: &_| !(draining.is_cancelled() && stop.borrow().is_some());
+    let verdict = match link.persist(|alone| database.revoke(claim, alone), is_worth_waiting).await
+    {
+        Ok(Revoked::Committed(commit)) => Verdict::Committed(commit),
+        Ok(Revoked::Unused) => Verdict::Unused { was_stopped },
+        Ok(Revoked::Void) => {
+            link.metrics.void.inc();
+            Verdict::Void
+        }
+        Err(_) => Verdict::Unknown,
+    };
+    (ending, verdict)
+}

@@ -1,0 +1,204 @@
+//! The middle and the end of a job's path: asking Redis for locks, committing, and its news of both.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::state::{Dispatcher, Group};
+use crate::admission::{CommitResult, GroupId, JobId};
+use crate::job::{Death, Reason};
+use crate::store::{Claim, Commit, Committed, Follower, News};
+use crate::worker::fate::{Fate, Interruption};
+
+/// After this many conflicts an optimistic job takes a lease, so that it is sure to finish.
+const MAX_CONFLICTS: u32 = 3;
+
+impl Dispatcher {
+    pub(super) fn ask(&mut self, id: GroupId, first: JobId, keeps: Vec<usize>) {
+        let (Some(requests), Some(job)) = (&mut self.requests, self.jobs.get(&first)) else {
+            return;
+        };
+        requests.ask(id, job.runnable.claim.clone(), keeps);
+        let group = Group {
+            first,
+            job_type: job.runnable.job_type,
+            granted_at: None,
+            invited: Vec::new(),
+            committing: Vec::new(),
+            running: None,
+            first_keys: None,
+            state: HashMap::new(),
+        };
+        self.groups.insert(id, group);
+    }
+
+    pub(super) fn extend(&mut self, id: GroupId, jobs: Vec<JobId>) {
+        let (Some(requests), Some(group)) = (&mut self.requests, self.groups.get_mut(&id)) else {
+            return;
+        };
+        let claims = jobs.iter().filter_map(|job| self.jobs.get(job)).map(|job| {
+            let claim = &job.runnable.claim;
+            // A batch counts once against its limit, which its first job has seen to.
+            let is_counted = claim.limit.is_some() && job.settings(&self.shared).batch.is_some();
+            if is_counted {
+                Claim { limit: None, ..(**claim).clone() }.into()
+            } else {
+                claim.clone()
+            }
+        });
+        requests.extend(id, claims.collect());
+        group.invited = jobs;
+    }
+
+    pub(super) fn commit(&mut self, id: GroupId, jobs: Vec<JobId>, except: Option<JobId>) {
+        let (Some(requests), Some(group)) = (&mut self.requests, self.groups.get_mut(&id)) else {
+            return;
+        };
+        let mut commit = Commit::default();
+        for job in &jobs {
+            let Some(job) = self.jobs.get_mut(job) else { continue };
+            if let Some(Fate::Done(outputs)) = &job.fate {
+                let (claim, changes) =
+                    (job.runnable.claim.clone(), std::mem::take(&mut job.changes));
+                let outputs =
+                    if claim.records.names.is_empty() { String::new() } else { outputs.to_json() };
+                commit.jobs.push((claim, outputs));
+                commit.history.append(&mut job.history);
+                if commit.state.is_empty() {
+                    commit.state = changes
+                } else {
+                    commit.state.extend(changes)
+                }
+            }
+        }
+        commit.except =
+            except.and_then(|_| group.running.clone()).map(|(_, claim, token)| (claim, token));
+        requests.commit(id, commit);
+        group.committing = jobs;
+    }
+
+    pub(super) fn end_group(&mut self, id: GroupId, is_abandoned: bool) {
+        let (Some(requests), Some(group)) = (&mut self.requests, self.groups.remove(&id)) else {
+            return;
+        };
+        if is_abandoned {
+            requests.abandon(id)
+        } else {
+            requests.release(id)
+        }
+        if let Some(granted_at) = group.granted_at {
+            self.shared.types[group.job_type]
+                .metrics
+                .lock_hold
+                .observe((self.now - granted_at).as_secs_f64());
+        }
+    }
+
+    pub(super) fn hear(&mut self, id: GroupId, news: News) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let first = group.first;
+        match news {
+            News::Granted(grant) => {
+                group.granted_at = Some(self.now);
+                self.jobs.entry(first).and_modify(|job| job.grant = Some(grant));
+                self.admission.granted(id);
+            }
+            News::Waiting { lock, allowed_in } => {
+                self.admission.told_to_wait(id, &lock, allowed_in)
+            }
+            News::Duplicate(outputs) => self.withdraw(first, Fate::Duplicate(outputs)),
+            News::Oversized(size) => {
+                let bound = self.shared.config().bounds.job_state();
+                let error = format!(
+                    "the job's keys have {size} bytes of state, and the most for one job is {bound}"
+                );
+                self.withdraw(first, Fate::Dead(Death::new(Reason::TooLarge, error)));
+            }
+            News::Refused(error) => self.withdraw(first, Fate::failed(error, None)),
+            News::Dropped(_) => {
+                self.check_redis();
+                self.admission.request_ended(id);
+            }
+            News::Extended(followers) => self.hear_of_followers(id, followers),
+            News::Expiring(gone_by) => {
+                if let Some((run, _)) =
+                    group.running.as_ref().and_then(|(job, ..)| self.runs.get_mut(job))
+                {
+                    run.interrupt(Interruption::LeaseLost, self.now, Some(gone_by));
+                }
+                self.admission.request_ended(id);
+            }
+            News::Committed(committed) => self.hear_of_commit(id, &committed),
+        }
+    }
+
+    pub(super) fn check_redis(&mut self) {
+        if let Some(store) = &self.shared.store {
+            self.admission.set_redis_up(store.is_up());
+        }
+    }
+
+    fn hear_of_followers(&mut self, id: GroupId, followers: Vec<Follower>) {
+        let invited = self.groups.get_mut(&id).map(|group| std::mem::take(&mut group.invited));
+        let duplicates: Vec<_> =
+            followers.iter().map(|each| matches!(each, Follower::Duplicate(_))).collect();
+        // If the group has closed meanwhile, its jobs are back in their lines.
+        if !self.admission.extended(id, &duplicates) {
+            return;
+        }
+        for (job, follower) in invited.into_iter().flatten().zip(followers) {
+            match follower {
+                Follower::Granted(grant) => {
+                    self.jobs.entry(job).and_modify(|job| job.grant = Some(grant));
+                }
+                Follower::Duplicate(outputs) => {
+                    let Some(removed) = self.remove(job) else { continue };
+                    self.settle(job, removed.received, Fate::Duplicate(outputs));
+                }
+            }
+        }
+    }
+
+    fn hear_of_commit(&mut self, id: GroupId, committed: &Committed) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        let mut takes_lease = None;
+        for id in std::mem::take(&mut group.committing) {
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            // Of a refused group no job is settled, so only a lone job meets the fate that is set here.
+            match committed {
+                Committed::Yes => {}
+                Committed::Cancelled => job.fate = Some(Fate::Cancelled),
+                Committed::Refused(error) => job.fate = Some(Fate::failed(error, None)),
+                Committed::LeaseLost => self.note_lost_lease(id),
+                Committed::Conflict => {
+                    self.shared.types[job.runnable.job_type].metrics.conflicts.inc();
+                    job.conflicts += 1;
+                    if job.conflicts >= MAX_CONFLICTS {
+                        Arc::make_mut(&mut job.runnable.claim).optimistic = false;
+                        takes_lease = Some(id);
+                    }
+                }
+            }
+        }
+        let result = match committed {
+            Committed::Yes => CommitResult::Committed,
+            Committed::Cancelled | Committed::Refused(_) => CommitResult::Refused,
+            Committed::LeaseLost | Committed::Conflict => CommitResult::Repeat,
+        };
+        self.admission.committed(id, result);
+        takes_lease.into_iter().for_each(|job| self.state_needs(job));
+    }
+
+    pub(super) fn note_lost_lease(&self, id: JobId) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let _logs = job.received.log_span(&self.shared).entered();
+        if job.received.database(&self.shared).is_some() && matches!(job.fate, Some(Fate::Done(_)))
+        {
+            warn!("the lease was lost, but the job has committed in its database");
+        } else {
+            warn!("the lease was lost; nothing was committed, and the job will run again");
+        }
+        self.shared.types[job.runnable.job_type].metrics.leases_lost.inc();
+    }
+}

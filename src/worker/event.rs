@@ -1,0 +1,66 @@
+//! What the worker's other tasks tell the dispatcher, and what it tells a queue's intake.
+
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
+
+use super::database::Verdict;
+use super::prepare::Prepared;
+use crate::admission::JobId;
+use crate::broker::Delivery;
+use crate::handler::Ending;
+use crate::store::{Answer, Orders, Subject};
+
+/// Sending fails only once the dispatcher has ended, when nothing is left to tell.
+pub(super) type Events = UnboundedSender<Event>;
+
+pub(super) enum Event {
+    /// The queue has a new connection, which takes nothing until it is given a window.
+    Connected {
+        queue: usize,
+        commands: UnboundedSender<Command>,
+        /// Its first window cannot be changed, only stopped and started.
+        has_fixed_window: bool,
+    },
+    Disconnected {
+        queue: usize,
+    },
+    Delivered {
+        queue: usize,
+        delivery: Delivery,
+    },
+    /// It has been looked up, or the crash-loop guard has been asked about it again.
+    Reassessed {
+        job: JobId,
+        prepared: Box<Prepared>,
+    },
+    Ended {
+        job: JobId,
+        ending: Ending,
+        /// Set if the job has a database.
+        verdict: Option<Box<Verdict>>,
+    },
+    BatchEnded {
+        first: JobId,
+        ending: Ending,
+    },
+    /// The broker does not take what must be published before its ack.
+    HeldUp {
+        job: JobId,
+    },
+    Settled {
+        job: JobId,
+    },
+    Ordered(Orders),
+    Asked(Subject, oneshot::Sender<Answer>),
+    Reconfigured,
+    /// Start no more jobs, and end when none is left.
+    Drain,
+    /// Stop the jobs that still run.
+    Halt,
+}
+
+pub(super) enum Command {
+    Resize(usize),
+    /// It comes after the resize to 0, or the delivery would come straight back to us.
+    HandBack(Delivery),
+}

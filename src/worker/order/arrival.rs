@@ -1,0 +1,87 @@
+//! What the sequencer makes of a message: a job with keys, a job with none, or nothing that can run now.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use crate::broker::Delivery;
+use crate::config::Config;
+use crate::decode;
+use crate::job::{Keys, Message, digest};
+use crate::store::job_label;
+use crate::worker::fate::Fate;
+use crate::worker::look_up::{look_up, note_arrival};
+use crate::worker::prepare::prepare_slowly;
+use crate::worker::settle::settle;
+use crate::worker::shared::Shared;
+
+#[derive(Default)]
+pub(super) struct Arrival {
+    pub label: String,
+    /// The same for each delivery of the message.
+    pub fingerprint: String,
+    pub keys: Arc<Keys>,
+    /// A second copy of it would be known for a duplicate.
+    pub is_remembered: bool,
+    pub expires: Option<SystemTime>,
+}
+
+/// `None` for a message that is no job, or is not due yet.
+pub(super) async fn read(shared: &Shared, queue: usize, delivery: &Delivery) -> Option<Arrival> {
+    if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
+        return None;
+    }
+    let (config, name) = (shared.config(), &shared.queues[queue]);
+    let (message, header_bytes) = (delivery.message(), delivery.header_bytes());
+    if !decode::is_slow(message) {
+        return identify(&config, name, message, header_bytes);
+    }
+    let (name, message) = (name.clone(), message.clone());
+    let identifying = move || identify(&config, &name, &message, header_bytes);
+    tokio::task::spawn_blocking(identifying).await.ok()?
+}
+
+fn identify(
+    config: &Config,
+    queue: &str,
+    message: &Message,
+    header_bytes: usize,
+) -> Option<Arrival> {
+    let (name, decoded) = decode::identify(config, queue, message, header_bytes);
+    let (name, decoded) = (name?, decoded.ok()?);
+    // With a place, a job would hold back the later ones that are to supersede it.
+    let is_to_be_debounced = decoded.debounce.is_some() && !message.trail.debounced;
+    if is_to_be_debounced || decoded.timing.wait(SystemTime::now()).is_some() {
+        return None;
+    }
+    let id = if decoded.anonymous { "" } else { &decoded.id };
+    let label = job_label(name, id);
+    let keys = decoded.keys.iter().map(String::as_bytes);
+    let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
+    Some(Arrival {
+        fingerprint: digest(&parts),
+        label,
+        is_remembered: !decoded.anonymous && !config.jobs[name].remember().is_zero(),
+        expires: decoded.timing.expires,
+        keys: decoded.keys,
+    })
+}
+
+/// Settles a message that `read` has turned down as any queue's would be. It takes no place.
+pub(super) fn turn_away(
+    shared: Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
+) -> impl Future<Output = ()> {
+    let arrival = note_arrival();
+    async move {
+        let (received, job) = match prepare_slowly(shared.clone(), queue, delivery).await {
+            (received, Ok(job)) if job.needs_look_up => {
+                look_up(&shared, (received, job), arrival, &|| ()).await
+            }
+            other => other,
+        };
+        // It has just become due, or the config has changed.
+        let to_the_back = Fate::Deferred { delay: Duration::ZERO, waiting_since: None };
+        settle(&shared, received, job.err().unwrap_or(to_the_back), &|| {}).await;
+    }
+}

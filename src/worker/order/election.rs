@@ -1,0 +1,135 @@
+//! Becoming a queue's sequencer. Redis's lease picks the replica. The broker alone can say that the
+//! last one is gone, and has given back the messages that it held.
+
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::hand::TICK;
+use super::term::{Post, Term, TermError};
+use crate::backoff::Backoff;
+use crate::broker::Sources;
+use crate::config::Prefetch;
+use crate::store::{Lead, Role, Turns};
+use crate::worker::event::Events;
+use crate::worker::shared::Shared;
+
+/// How far the sequencer reads ahead, unless the queue has a `prefetch`.
+const WINDOW: u16 = 1024;
+/// A wait for other consumers that is longer than this is worth a line in the log.
+const LONG_WAIT: Duration = Duration::from_secs(5);
+
+/// Ends when the worker drains.
+pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize, events: Events) {
+    let (Some(store), name) = (&shared.store, &shared.queues[queue]) else { return };
+    let Some(metrics) = shared.metrics.queues[name].order.clone() else { return };
+    let (sequencing, mut turns) = store.sequencing(name);
+    let priority_warning = Once::new();
+    let post =
+        Post { shared: shared.clone(), queue, events, sequencing, metrics, priority_warning };
+    let (mut backoff, mut epoch) = (Backoff::reconnecting(), None);
+    while shared.draining.run_until_cancelled(await_lease(&post, &mut epoch)).await.is_some() {
+        let began = Instant::now();
+        let ended = serve(&post, &mut turns, &mut epoch).await;
+        post.metrics.is_sequencer.set(0);
+        let _ = timeout(TICK, post.sequencing.resign()).await;
+        backoff.reset_after(began.elapsed());
+        match ended {
+            Err(error @ TermError::Deposed) => info!(queue = name, "{error}"),
+            Err(error) if backoff.is_worth_a_warning() || began.elapsed() >= LONG_WAIT => {
+                warn!(queue = name, "cannot be its sequencer: {error}")
+            }
+            _ => {}
+        }
+        shared.draining.run_until_cancelled(sleep(backoff.next())).await;
+    }
+}
+
+async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
+    let lead = post.sequencing.lead(post.lease(), others).await?;
+    post.show(&lead.summary);
+    if lead.is == Role::Following { Err(TermError::Deposed) } else { Ok(lead) }
+}
+
+/// Notes the `epoch` that it sees meanwhile.
+async fn await_lease(post: &Post, epoch: &mut Option<u64>) {
+    loop {
+        if let Ok(lead) = post.sequencing.lead(post.lease(), None).await {
+            post.show(&lead.summary);
+            *epoch = lead.summary.epoch.or(*epoch);
+            if lead.is != Role::Following {
+                return;
+            }
+        }
+        sleep(TICK).await;
+    }
+}
+
+/// Renews the lease while `work` goes on. `None` if the worker drains first.
+async fn with_lease<T, E: Into<TermError>>(
+    post: &Post,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<Option<T>, TermError> {
+    let renewing = async {
+        loop {
+            sleep(TICK).await;
+            lead(post, None).await?;
+        }
+    };
+    tokio::select! {
+        done = work => done.map(Some).map_err(Into::into),
+        lost = renewing => lost,
+        () = post.shared.draining.cancelled() => Ok(None),
+    }
+}
+
+async fn serve(post: &Post, turns: &mut Turns, epoch: &mut Option<u64>) -> Result<(), TermError> {
+    let window = match post.shared.config().queues[post.name()].prefetch {
+        Prefetch::Auto => WINDOW,
+        Prefetch::Fixed(size) => size,
+    };
+    let opening = post.shared.broker.sources(post.name(), window);
+    let Some(mut sources) = with_lease(post, opening).await? else { return Ok(()) };
+    let mut term = None;
+    let ended = async {
+        let Some(lead) = await_others(post, &mut sources).await? else { return Ok(()) };
+        if std::mem::replace(epoch, lead.summary.epoch).is_some_and(|old| Some(old) != *epoch) {
+            warn!(
+                queue = post.name(),
+                "Redis may have lost writes, so the jobs that were under way may run out of order"
+            );
+        }
+        if with_lease(post, sources.subscribe()).await?.is_none() {
+            return Ok(());
+        }
+        info!(queue = post.name(), "this replica is the sequencer");
+        post.metrics.is_sequencer.set(1);
+        term.insert(Term::new(post, lead, window.into())).run(&mut sources, turns).await
+    };
+    let ended = ended.await;
+    sources.close().await;
+    drop(term);
+    ended
+}
+
+/// Begins a term once nobody else consumes the queue.
+async fn await_others(post: &Post, sources: &mut Sources) -> Result<Option<Lead>, TermError> {
+    let mut warn_at = Some(Instant::now() + LONG_WAIT);
+    while let Some(others) = with_lease(post, sources.count_others()).await? {
+        let lead = lead(post, Some(others)).await?;
+        match lead.is {
+            Role::Leading => return Ok(Some(lead)),
+            Role::Clearing => continue,
+            Role::Waiting | Role::Following => sleep(TICK / 2).await,
+        }
+        if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
+            warn!(
+                queue = post.name(),
+                others, "the sequencer begins once the queue's other consumers have gone"
+            );
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,309 @@
+//! Which of the messages that the sequencer holds go where. It does no I/O and has no clock.
+//!
+//! A job that waits for its turn stays in the sequencer's hand, unacked, while its window moves. If the
+//! window is crowded and slow, the jobs that are furthest from their turn go to the waiting queue, so
+//! that those behind them are read. Jobs behind a halt go to the parked queue. Both are read in order as
+//! their own windows move, and get a [`Round`] only to reach a job whose turn has come.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::round::Round;
+use crate::broker::Counts;
+use crate::job::{Place, Source};
+use crate::store::PlaceStanding;
+
+/// How often `tick` is called.
+pub(super) const TICK: Duration = Duration::from_millis(250);
+/// About what it costs to move a job to another queue. A window that moves faster is soonest cleared
+/// by serving it.
+const MOVE_COST: Duration = Duration::from_millis(2);
+/// A window in which no job has got its turn for this long will not reach a job further back by itself.
+const STANDSTILL: Duration = Duration::from_secs(1);
+/// A queue that has been empty and silent for this long has nothing on its way to us.
+const SILENCE: Duration = Duration::from_secs(2);
+
+/// Since the term began.
+pub(super) type Time = Duration;
+/// A place, and a number that tells copies of its message apart.
+pub(super) type Ticket = (Place, u64);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Action {
+    /// It has its turn. `after` is how long the job before it held its keys, where that is known.
+    Run {
+        after: Option<Duration>,
+    },
+    Move(Source),
+    /// Another copy has been sent on.
+    Drop,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// Redis has yet to say where it stands. It stays until then, or a repeated call could make its
+    /// place again after it has run.
+    Entering {
+        has_turn: bool,
+    },
+    /// `ahead` is the most for one that is behind a halt.
+    Waiting {
+        ahead: u64,
+    },
+    Leaving,
+}
+
+const BEHIND_HALT: Stage = Stage::Waiting { ahead: u64::MAX };
+
+struct Held {
+    source: Source,
+    stage: Stage,
+    /// When it must be out of the producers' queue, whose limits are not ours.
+    leaves_at: Time,
+}
+
+/// How one source's window moves.
+#[derive(Default)]
+struct Flow {
+    waiting: usize,
+    /// Jobs that have got their turn after a wait: how many since the last tick, and when the last did.
+    turns: u32,
+    turned_at: Time,
+    was_crowded: bool,
+    is_slow: bool,
+    round: Option<Round>,
+    /// The jobs further back that have their turn, and since when there are any.
+    wanted: Option<(Vec<Place>, Time)>,
+    empty_since: Option<Time>,
+    /// No message that Redis expects in it can still come.
+    is_exhausted: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Hand {
+    window: usize,
+    held: BTreeMap<Ticket, Held>,
+    flows: [Flow; 3],
+    actions: Vec<(Ticket, Action)>,
+}
+
+impl Hand {
+    pub fn new(window: usize) -> Self {
+        Self { window, ..Self::default() }
+    }
+
+    pub fn take(&mut self, ticket: Ticket, source: Source, leaves_at: Time) {
+        let stage = Stage::Entering { has_turn: false };
+        self.held.insert(ticket, Held { source, stage, leaves_at });
+        self.note_arrival(source);
+    }
+
+    /// A message has come from `source`, or has been published to it.
+    pub fn note_arrival(&mut self, source: Source) {
+        let flow = &mut self.flows[source as usize];
+        flow.empty_since = None;
+        // Only earlier sequencers leave places in the producers' queue that we do not hold.
+        flow.is_exhausted &= source == Source::Queue;
+    }
+
+    /// The producers' queue has redelivered all that it is going to.
+    pub fn end_redeliveries(&mut self) {
+        self.flows[Source::Queue as usize].is_exhausted = true;
+    }
+
+    pub fn expects_redeliveries(&self) -> bool {
+        !self.flows[Source::Queue as usize].is_exhausted
+    }
+
+    /// The message is acked.
+    pub fn release(&mut self, ticket: Ticket) {
+        self.held.remove(&ticket);
+    }
+
+    /// `None` for one that is on its way out; otherwise whether Redis has yet to answer for it.
+    pub fn is_entering(&self, ticket: Ticket) -> Option<bool> {
+        let stage = self.held.get(&ticket)?.stage;
+        (stage != Stage::Leaving).then_some(matches!(stage, Stage::Entering { .. }))
+    }
+
+    /// The jobs that wait, of one place or of all.
+    pub fn waiting(&self, place: Option<Place>) -> impl Iterator<Item = Ticket> {
+        let range = (place.unwrap_or(0), 0)..=(place.unwrap_or(Place::MAX), u64::MAX);
+        let held = self.held.range(range).filter(|(_, held)| held.stage != Stage::Leaving);
+        held.map(|(&ticket, _)| ticket)
+    }
+
+    fn set_stage(&mut self, ticket: Ticket, stage: Stage) {
+        let Some(held) = self.held.get_mut(&ticket) else { return };
+        let flow = &mut self.flows[held.source as usize];
+        flow.waiting += usize::from(matches!(stage, Stage::Waiting { .. }));
+        flow.waiting -= usize::from(matches!(held.stage, Stage::Waiting { .. }));
+        held.stage = stage;
+    }
+
+    fn send(&mut self, ticket: Ticket, action: Action) {
+        if let (Action::Move(to), Some(held)) = (action, self.held.get(&ticket))
+            && let Some(round) = &mut self.flows[to as usize].round
+            && held.source == to
+        {
+            round.note_passed(ticket.0);
+        }
+        self.set_stage(ticket, Stage::Leaving);
+        self.actions.push((ticket, action));
+    }
+
+    /// Redis's answer for a message.
+    pub fn stand(&mut self, ticket: Ticket, standing: PlaceStanding, now: Time) {
+        let Some(&Held { source, stage, .. }) = self.held.get(&ticket) else { return };
+        let round = &mut self.flows[source as usize].round;
+        let is_read = matches!(stage, Stage::Entering { .. });
+        round.take_if(|round| is_read && round.ends_with(ticket.0));
+        let is_in_round = is_read && round.is_some();
+        match (stage, standing) {
+            (Stage::Leaving, _) => {}
+            (_, PlaceStanding::Sent) => self.send(ticket, Action::Drop),
+            (Stage::Entering { has_turn: true }, _) | (_, PlaceStanding::Turn) => {
+                self.send(ticket, Action::Run { after: None });
+                self.give_turn(ticket.0, None, now);
+            }
+            // Were it kept, it would later make way for nearer jobs, and be out of order in its queue.
+            (_, PlaceStanding::Waiting { ahead }) if is_in_round && ahead > self.near() as u64 => {
+                self.send(ticket, Action::Move(Source::Waiting))
+            }
+            (_, PlaceStanding::Waiting { ahead }) => {
+                self.set_stage(ticket, Stage::Waiting { ahead })
+            }
+            (_, PlaceStanding::Halted) if source == Source::Parked && !is_in_round => {
+                self.set_stage(ticket, BEHIND_HALT)
+            }
+            (_, PlaceStanding::Halted) => self.send(ticket, Action::Move(Source::Parked)),
+        }
+    }
+
+    /// How many jobs stay as a round begins, and how near its turn a job must be to join them.
+    fn near(&self) -> usize {
+        self.window / 4
+    }
+
+    /// Returns whether a message with that place is held.
+    pub fn give_turn(&mut self, place: Place, after: Option<Duration>, now: Time) -> bool {
+        let copies = self.held.range((place, 0)..=(place, u64::MAX));
+        let copies: Vec<_> = copies.map(|(&at, held)| (at, held.source, held.stage)).collect();
+        for &(ticket, source, stage) in &copies {
+            match stage {
+                Stage::Entering { .. } => {
+                    self.set_stage(ticket, Stage::Entering { has_turn: true })
+                }
+                Stage::Waiting { .. } => {
+                    let flow = &mut self.flows[source as usize];
+                    (flow.turns, flow.turned_at) = (flow.turns + 1, now);
+                    self.send(ticket, Action::Run { after });
+                }
+                Stage::Leaving => {}
+            }
+        }
+        !copies.is_empty()
+    }
+
+    /// Takes in the places of a source that have their turn. Returns those whose messages are lost.
+    pub fn survey(&mut self, source: Source, due: &[Place], now: Time) -> Vec<Place> {
+        let mut missing: Vec<_> =
+            due.iter().copied().filter(|&place| !self.give_turn(place, None, now)).collect();
+        let flow = &mut self.flows[source as usize];
+        let still_wanted = flow.wanted.take().filter(|(places, _)| missing.contains(&places[0]));
+        let since = still_wanted.map_or(now, |(_, since)| since);
+        missing.sort_unstable();
+        flow.wanted = (!missing.is_empty()).then(|| (missing.clone(), since));
+        if flow.is_exhausted { missing } else { Vec::new() }
+    }
+
+    /// Whether the broker is to be asked about a source.
+    pub fn wants_count(&self, source: Source) -> bool {
+        let flow = &self.flows[source as usize];
+        flow.wanted.is_some() || flow.round.is_some()
+    }
+
+    /// The broker's counts of a source.
+    pub fn count(&mut self, source: Source, counts: Counts, now: Time) {
+        let flow = &mut self.flows[source as usize];
+        if counts.ready == 0 && counts.consumers == 1 {
+            flow.round = None;
+            flow.is_exhausted |= now - *flow.empty_since.get_or_insert(now) >= SILENCE;
+            return;
+        }
+        flow.empty_since = None;
+        // A round is made once waiting has cost as much as it does.
+        let is_stuck = now - flow.turned_at >= STANDSTILL;
+        let is_worth_a_round = |since: Time| is_stuck || now - since >= MOVE_COST * counts.ready;
+        if flow.round.is_none()
+            && source != Source::Queue
+            && let Some((places, _)) = flow.wanted.take_if(|(_, since)| is_worth_a_round(*since))
+        {
+            self.begin_round(source, Round::to_reach(places, counts.ready as usize + self.window));
+        }
+    }
+
+    /// Has all of a source's messages read, of which the broker has `ready`.
+    pub fn read_through(&mut self, source: Source, ready: u32) {
+        self.begin_round(source, Round::whole(ready as usize + self.window));
+    }
+
+    fn begin_round(&mut self, source: Source, round: Round) {
+        self.flows[source as usize].round = Some(round);
+        self.make_room(source, self.near());
+    }
+
+    pub fn is_reading_through(&self) -> bool {
+        self.flows.iter().any(|flow| flow.round.is_some())
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        for flow in &mut self.flows {
+            let is_crowded = flow.waiting >= self.window / 2;
+            let is_slow = MOVE_COST * std::mem::take(&mut flow.turns) < TICK;
+            flow.is_slow = is_slow && is_crowded && flow.was_crowded;
+            flow.was_crowded = is_crowded;
+        }
+        let is_overdue =
+            |held: &Held| matches!(held.stage, Stage::Waiting { .. }) && held.leaves_at <= now;
+        let overdue = self.held.iter().filter(|(_, held)| is_overdue(held));
+        for ticket in overdue.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
+            self.send(ticket, Action::Move(Source::Waiting));
+        }
+    }
+
+    /// What is to be done about all that has been told since the last call, in this order.
+    pub fn decide(&mut self) -> Vec<(Ticket, Action)> {
+        for source in Source::ALL {
+            let flow = &self.flows[source as usize];
+            let is_pressed =
+                if source == Source::Queue { flow.is_slow } else { flow.round.is_some() };
+            if is_pressed && flow.waiting > self.window * 3 / 4 {
+                self.make_room(source, self.window / 2);
+            }
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Keeps at most so many jobs: those that are nearest their turn, and none behind a halt.
+    fn make_room(&mut self, source: Source, most: usize) {
+        let waiting = self.held.iter().filter_map(|(&ticket, held)| match held.stage {
+            Stage::Waiting { ahead } if held.source == source => Some((ahead, ticket)),
+            _ => None,
+        });
+        let mut waiting: Vec<_> = waiting.collect();
+        waiting.sort_unstable();
+        let can_run =
+            waiting.partition_point(|&(ahead, _)| Stage::Waiting { ahead } != BEHIND_HALT);
+        let mut leaving = waiting.split_off(most.min(can_run));
+        leaving.sort_unstable_by_key(|&(_, ticket)| ticket);
+        for (ahead, ticket) in leaving {
+            let is_behind_halt = Stage::Waiting { ahead } == BEHIND_HALT;
+            let to = if is_behind_halt { Source::Parked } else { Source::Waiting };
+            self.send(ticket, Action::Move(to));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,516 @@
+//! A sequencer's work, from its first delivery to the end of its connection or its lease.
+//!
+//! A message gets its place, is copied to where `hand` says, and is acked once Redis has noted that. So
+//! a place that Redis has in a queue always has a message there, and a crash at worst makes a copy.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use rustc_hash::FxHashMap;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
+use tracing::warn;
+
+use super::arrival::{self, Arrival};
+use super::hand::{Action, Hand, TICK, Ticket, Time};
+use crate::broker::{BrokerError, Counts, Delivery, Sources};
+use crate::job::{Place, Source};
+use crate::store::{Entry, Lead, Move, OrderSummary, Sequencing, Step, Stepped, StoreError, Turns};
+use crate::telemetry::OrderMetrics;
+use crate::worker::event::{Event, Events};
+use crate::worker::shared::Shared;
+
+/// The most messages, and the most keys, of one step or one publish.
+const MOST_TOGETHER: usize = 256;
+const MOST_KEYS: usize = 2000;
+/// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
+const MOST_PUBLISHES: usize = 4;
+/// The job after one that was this quick runs in this replica, as the way through the broker would take
+/// longer than the job. So few do that the other replicas still get their share.
+const QUICK_JOB: Duration = Duration::from_millis(25);
+const MOST_LENT: usize = 16;
+/// How long a job is held unacked from the producers' queue, and after how many deliveries not at all.
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
+const WORN_AFTER: u32 = 3;
+/// Buffered deliveries never make the task wait, and reading a window of them would hold up renewals and heartbeats.
+const YIELD_AFTER: u64 = 16;
+/// How long a drain waits for the messages that are on their way out.
+const TO_FINISH: Duration = Duration::from_millis(400);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum TermError {
+    #[error("this replica is not the sequencer any more")]
+    Deposed,
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// What all of a replica's terms on one queue share.
+pub(super) struct Post {
+    pub shared: Arc<Shared>,
+    pub queue: usize,
+    pub events: Events,
+    pub sequencing: Sequencing,
+    pub metrics: OrderMetrics,
+    pub priority_warning: Once,
+}
+
+impl Post {
+    pub fn name(&self) -> &str {
+        &self.shared.queues[self.queue]
+    }
+
+    /// It is renewed at each tick.
+    pub fn lease(&self) -> Duration {
+        (*self.shared.config().locks.lease).max(4 * TICK)
+    }
+
+    /// No setting shows whether producers send priorities, so `doctor` cannot warn of them.
+    fn warn_of_priority(&self, delivery: &Delivery) {
+        if delivery.message().properties.priority.is_some_and(|priority| priority > 0) {
+            let why = "a message has a priority, so RabbitMQ may let it overtake earlier ones";
+            self.priority_warning.call_once(|| warn!(queue = self.name(), "{why}; send none"));
+        }
+    }
+
+    pub fn show(&self, summary: &OrderSummary) {
+        let metrics = &self.metrics;
+        metrics.running.set(summary.running as i64);
+        metrics.halted.set(summary.halted as i64);
+        metrics.waiting.set(summary.waiting.saturating_sub(summary.parked) as i64);
+        metrics.parked.set(summary.parked as i64);
+        metrics.oldest_turn.set((summary.oldest_turn_ms / 1000) as i64);
+    }
+}
+
+struct Job {
+    delivery: Arc<Delivery>,
+    source: Source,
+    arrival: Arrival,
+    /// Its place is ours, or of an earlier epoch, so Redis need not know it.
+    is_new: bool,
+}
+
+/// What the sequencer has been waiting for, apart from Redis.
+enum Finished {
+    /// Of the copies for this outbox, the first are confirmed and the second are not.
+    Published(Option<Source>, Vec<Ticket>, Vec<Ticket>),
+    /// The dispatcher is done with it, or has handed it back.
+    Lent { ticket: Ticket, is_settled: bool },
+    /// With the `unread` for which all of the source is to be read.
+    Counted(Source, Result<Counts, BrokerError>, Option<u64>),
+}
+
+#[derive(Default)]
+struct Outbox {
+    tickets: VecDeque<Ticket>,
+    publishes: usize,
+}
+
+/// What has yet to be told to Redis, or is being told.
+#[derive(Default)]
+struct Untold {
+    entries: VecDeque<Ticket>,
+    moves: Vec<(Ticket, Move)>,
+    lost: Vec<(Place, Source)>,
+    surveys: bool,
+}
+
+pub(super) struct Term<'a> {
+    post: &'a Post,
+    began: Instant,
+    hand: Hand,
+    jobs: FxHashMap<Ticket, Job>,
+    /// Its term, serial and last place.
+    step: Step,
+    epoch: Place,
+    last_ticket: u64,
+    /// By fingerprint, the places of the messages that are to be redelivered, the latest first.
+    unclaimed: HashMap<String, Vec<Place>>,
+    untold: Untold,
+    told: Untold,
+    call: Option<BoxFuture<'a, Result<Stepped, StoreError>>>,
+    answered_at: Instant,
+    halts: Option<u64>,
+    /// Redis's `unread`, and how many sources have yet to be counted for it.
+    unread: Option<(u64, usize)>,
+    /// For the replicas, and then by source.
+    outboxes: [Outbox; 4],
+    pending: FuturesUnordered<BoxFuture<'a, Finished>>,
+    lent: usize,
+    counting: usize,
+}
+
+fn outbox_of(to: Option<Source>) -> usize {
+    to.map_or(0, |source| 1 + source as usize)
+}
+
+impl<'a> Term<'a> {
+    pub fn new(post: &'a Post, mut lead: Lead, window: usize) -> Self {
+        let (mut hand, mut unclaimed) = (Hand::new(window), HashMap::<_, Vec<_>>::new());
+        lead.unsent.sort_unstable();
+        for (place, fingerprint) in lead.unsent.into_iter().rev() {
+            unclaimed.entry(fingerprint).or_default().push(place);
+        }
+        if unclaimed.is_empty() {
+            hand.end_redeliveries();
+        }
+        Self {
+            post,
+            began: Instant::now(),
+            hand,
+            jobs: FxHashMap::default(),
+            step: Step { term: lead.term, last: lead.last, ..Step::default() },
+            epoch: lead.summary.epoch.unwrap_or(0),
+            last_ticket: 0,
+            unclaimed,
+            untold: Untold::default(),
+            told: Untold::default(),
+            call: None,
+            answered_at: Instant::now(),
+            halts: None,
+            unread: None,
+            outboxes: Default::default(),
+            pending: FuturesUnordered::new(),
+            lent: 0,
+            counting: 0,
+        }
+    }
+
+    fn now(&self) -> Time {
+        self.began.elapsed()
+    }
+
+    /// Ends without an error when the worker drains.
+    pub async fn run(&mut self, sources: &mut Sources, turns: &mut Turns) -> Result<(), TermError> {
+        let mut ticker = interval(TICK);
+        ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut drained = std::pin::pin!(self.post.shared.draining.cancelled());
+        let mut received = 0_u64;
+        loop {
+            self.hand.decide().into_iter().for_each(|(job, action)| self.carry_out(job, action));
+            self.start_publishes();
+            self.start_call();
+            tokio::select! {
+                biased;
+                () = &mut drained => return self.finish(sources).await,
+                _ = ticker.tick() => self.tick(sources)?,
+                Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.hear(stepped, sources)?,
+                Some((place, after)) = turns.next() => {
+                    if turns.are_final {
+                        self.hand.give_turn(place, Some(after), self.now());
+                    } else {
+                        self.untold.entries.extend(self.hand.waiting(Some(place)));
+                    }
+                }
+                Some(finished) = self.pending.next() => self.take_in(finished)?,
+                delivered = sources.next() => {
+                    let (source, delivery) = delivered?;
+                    self.receive(source, delivery).await;
+                    received += 1;
+                    if received.is_multiple_of(YIELD_AFTER) {
+                        tokio::task::yield_now().await;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets the copies that are under way be confirmed and their messages acked, so that none runs twice.
+    async fn finish(&mut self, sources: &mut Sources) -> Result<(), TermError> {
+        let deadline = Instant::now() + TO_FINISH;
+        loop {
+            self.untold =
+                Untold { moves: std::mem::take(&mut self.untold.moves), ..Untold::default() };
+            self.start_call();
+            tokio::select! {
+                () = sleep_until(deadline), if self.call.is_some() || !self.pending.is_empty() => break,
+                Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.hear(stepped, sources)?,
+                Some(finished) = self.pending.next() => self.take_in(finished)?,
+                else => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self, sources: &Sources) -> Result<(), TermError> {
+        sources.check()?;
+        self.hand.tick(self.now());
+        self.untold.surveys = true;
+        if self.counting == 0 {
+            let wanted = Source::ALL.into_iter().filter(|&source| self.hand.wants_count(source));
+            wanted.collect::<Vec<_>>().into_iter().for_each(|it| self.count(sources, it, None));
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, sources: &Sources, source: Source, unread: Option<u64>) {
+        self.counting += 1;
+        let counting = sources.count(source);
+        self.pending.push(counting.map(move |it| Finished::Counted(source, it, unread)).boxed());
+    }
+
+    async fn receive(&mut self, source: Source, mut delivery: Delivery) {
+        let Post { shared, queue, .. } = self.post;
+        let (arrival, mut leaves_at) = (arrival::read(shared, *queue, &delivery).await, Time::MAX);
+        let (place, is_new) = match (source, &arrival) {
+            (Source::Queue, None) => {
+                return drop(tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery)));
+            }
+            (Source::Queue, Some(arrival)) => {
+                self.post.warn_of_priority(&delivery);
+                arrival.expires.into_iter().for_each(|time| delivery.fix_expiry(time));
+                let is_worn = delivery.earlier_deliveries() >= WORN_AFTER;
+                let hold = LONGEST_HOLD.min(*shared.config().amqp.ack_timeout / 4);
+                leaves_at = self.now() + if is_worn { Duration::ZERO } else { hold };
+                self.place_of(arrival, delivery.is_redelivered())
+            }
+            _ => {
+                let place = delivery.message().trail.place.unwrap_or(0);
+                (place, place <= self.epoch)
+            }
+        };
+        self.last_ticket += 1;
+        let (ticket, arrival) = ((place, self.last_ticket), arrival.unwrap_or_default());
+        self.jobs.insert(ticket, Job { delivery: delivery.into(), source, arrival, is_new });
+        if place == 0 {
+            return self.outboxes[0].tickets.push_back(ticket);
+        }
+        self.hand.take(ticket, source, leaves_at);
+        self.untold.entries.push_back(ticket);
+    }
+
+    /// The place that a message of the producers' queue had, or else a new one; 0 if it needs none.
+    fn place_of(&mut self, arrival: &Arrival, is_redelivered: bool) -> (Place, bool) {
+        if arrival.keys.is_empty() {
+            return (0, false);
+        }
+        if self.hand.expects_redeliveries() {
+            if let Some(place) = self.unclaimed.get_mut(&arrival.fingerprint).and_then(Vec::pop) {
+                return (place, false);
+            }
+            if !is_redelivered {
+                self.hand.end_redeliveries();
+            }
+        }
+        self.step.last += 1;
+        (self.step.last, true)
+    }
+
+    fn carry_out(&mut self, ticket: Ticket, action: Action) {
+        let Some(job) = self.jobs.get(&ticket) else { return };
+        // If we stop before it is acked, it runs again. A redelivered one may be what crashed us.
+        let may_lend = job.arrival.is_remembered && !job.delivery.is_redelivered();
+        match action {
+            Action::Run { after: Some(after) }
+                if after < QUICK_JOB && may_lend && self.lent < MOST_LENT =>
+            {
+                let (delivery, settling) = job.delivery.lend(ticket.0);
+                let _ =
+                    self.post.events.send(Event::Delivered { queue: self.post.queue, delivery });
+                self.lent += 1;
+                let finished = move |is_settled| Finished::Lent { ticket, is_settled };
+                self.pending.push(settling.map(finished).boxed());
+            }
+            Action::Run { .. } => self.outboxes[0].tickets.push_back(ticket),
+            Action::Move(to) => self.outboxes[outbox_of(Some(to))].tickets.push_back(ticket),
+            Action::Drop => self.ack(ticket),
+        }
+    }
+
+    fn ack(&mut self, ticket: Ticket) {
+        self.hand.release(ticket);
+        if let Some(delivery) =
+            self.jobs.remove(&ticket).and_then(|job| Arc::into_inner(job.delivery))
+        {
+            delivery.ack();
+        }
+    }
+
+    fn start_publishes(&mut self) {
+        for to in [None, Some(Source::Waiting), Some(Source::Parked)] {
+            let outbox = &mut self.outboxes[outbox_of(to)];
+            let most = if to.is_none() { MOST_PUBLISHES } else { 1 };
+            while !outbox.tickets.is_empty() && outbox.publishes < most {
+                outbox.publishes += 1;
+                let tickets: Vec<_> =
+                    outbox.tickets.drain(..outbox.tickets.len().min(MOST_TOGETHER)).collect();
+                let copy = |ticket: &Ticket| {
+                    (self.jobs[ticket].delivery.clone(), Some(ticket.0).filter(|&place| place > 0))
+                };
+                let copies = tickets.iter().map(copy).collect();
+                self.pending.push(publish(self.post, to, tickets, copies).boxed());
+            }
+        }
+    }
+
+    fn take_in(&mut self, finished: Finished) -> Result<(), TermError> {
+        match finished {
+            Finished::Published(to, confirmed, failed) => {
+                let outbox = &mut self.outboxes[outbox_of(to)];
+                outbox.publishes -= 1;
+                failed.into_iter().rev().for_each(|ticket| outbox.tickets.push_front(ticket));
+                to.into_iter().for_each(|source| self.hand.note_arrival(source));
+                confirmed.into_iter().for_each(|ticket| self.note_sent(ticket, to));
+            }
+            Finished::Lent { ticket, is_settled } => {
+                self.lent -= 1;
+                if is_settled {
+                    self.note_sent(ticket, None);
+                } else {
+                    self.outboxes[0].tickets.push_back(ticket);
+                }
+            }
+            Finished::Counted(source, counts, unread) => {
+                self.counting -= 1;
+                match self.unread.as_mut().filter(|(current, _)| Some(*current) == unread) {
+                    Some((_, uncounted)) => {
+                        *uncounted -= 1;
+                        self.hand.read_through(source, counts?.ready);
+                    }
+                    None => self.hand.count(source, counts?, self.now()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn note_sent(&mut self, ticket: Ticket, to: Option<Source>) {
+        match self.jobs.get(&ticket) {
+            Some(job) if ticket.0 > 0 => {
+                self.untold.moves.push((ticket, Move { place: ticket.0, from: job.source, to }))
+            }
+            _ => self.ack(ticket),
+        }
+    }
+
+    /// Tells Redis whatever is ready, unless a call is under way: places must be made in their order.
+    fn start_call(&mut self) {
+        let Untold { entries, moves, lost, surveys } = &mut self.untold;
+        if self.call.is_some() || entries.is_empty() && moves.is_empty() && !*surveys {
+            return;
+        }
+        self.step.serial += 1;
+        let mut step = self.step.clone();
+        self.told = Untold {
+            entries: VecDeque::new(),
+            moves: moves.drain(..moves.len().min(4 * MOST_TOGETHER)).collect(),
+            lost: std::mem::take(lost),
+            surveys: std::mem::take(surveys),
+        };
+        let mut keys = 0;
+        while step.entries.len() < MOST_TOGETHER
+            && keys < MOST_KEYS
+            && let Some(ticket) = entries.pop_front()
+        {
+            let Some(is_entering) = self.hand.is_entering(ticket) else { continue };
+            let Job { source, arrival, is_new, .. } = &self.jobs[&ticket];
+            keys += arrival.keys.len();
+            self.told.entries.push_back(ticket);
+            step.entries.push(Entry {
+                place: ticket.0,
+                source: *source,
+                is_new: *is_new && is_entering,
+                label: arrival.label.clone(),
+                fingerprint: arrival.fingerprint.clone(),
+                keys: arrival.keys.clone(),
+            });
+        }
+        step.moves = self.told.moves.iter().map(|&(_, moved)| moved).collect();
+        (step.lost, step.surveys) = (self.told.lost.clone(), self.told.surveys);
+        let is_read =
+            |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.hand.is_reading_through();
+        step.has_read = self.unread.filter(is_read).map(|(unread, _)| unread);
+        let post = self.post;
+        let call = async move {
+            let stepped = post.sequencing.step(post.lease(), &step).await;
+            if stepped.is_err() {
+                sleep(RETRY_PAUSE).await;
+            }
+            stepped
+        };
+        self.call = Some(call.boxed());
+    }
+
+    fn hear(
+        &mut self,
+        stepped: Result<Stepped, StoreError>,
+        sources: &Sources,
+    ) -> Result<(), TermError> {
+        let (told, now) = (std::mem::take(&mut self.told), self.now());
+        self.call = None;
+        let stepped = match stepped {
+            Ok(stepped) if stepped.is_deposed => return Err(TermError::Deposed),
+            Ok(stepped) => stepped,
+            // Another replica may reach Redis, and waits for us to go.
+            Err(error) if self.answered_at.elapsed() >= self.post.lease() => {
+                return Err(error.into());
+            }
+            Err(_) => {
+                told.entries.into_iter().rev().for_each(|it| self.untold.entries.push_front(it));
+                self.untold.moves.splice(..0, told.moves);
+                return Ok(());
+            }
+        };
+        self.answered_at = Instant::now();
+        told.moves.into_iter().for_each(|(ticket, _)| self.ack(ticket));
+        if std::mem::replace(&mut self.halts, stepped.halts) != stepped.halts {
+            let has_answer = |&ticket: &Ticket| self.hand.is_entering(ticket) == Some(false);
+            self.untold.entries.extend(self.hand.waiting(None).filter(has_answer));
+        }
+        for (ticket, standing) in told.entries.into_iter().zip(stepped.standings) {
+            self.hand.stand(ticket, standing, now);
+        }
+        for job in &stepped.lost {
+            warn!(
+                queue = self.post.name(),
+                job, "RabbitMQ no longer has this job's message, so its place is given up"
+            );
+        }
+        if let Some(survey) = stepped.survey {
+            self.post.show(&survey.summary);
+            for (source, due) in Source::ALL.into_iter().zip(&survey.due) {
+                let lost = self.hand.survey(source, due, now);
+                self.untold.lost.extend(lost.into_iter().map(|place| (place, source)));
+            }
+        }
+        self.untold.surveys |= stepped.has_more || !self.untold.lost.is_empty();
+        if stepped.unread != self.unread.map(|(unread, _)| unread) {
+            self.unread = stepped.unread.map(|unread| (unread, 2));
+            for source in [Source::Waiting, Source::Parked] {
+                self.count(sources, source, stepped.unread);
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn publish(
+    post: &Post,
+    to: Option<Source>,
+    tickets: Vec<Ticket>,
+    copies: Vec<(Arc<Delivery>, Option<Place>)>,
+) -> Finished {
+    let Err(error) = post.shared.broker.pass_on(post.name(), to, &copies).await else {
+        return Finished::Published(to, tickets, Vec::new());
+    };
+    warn!(queue = post.name(), "the sequencer cannot publish, so jobs wait: {error}");
+    sleep(4 * TICK).await;
+    let has_failed = |at: usize| match &error {
+        BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. } => {
+            positions.contains(&at)
+        }
+        _ => true,
+    };
+    let part = |failed: bool| {
+        let chosen = tickets.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
+        chosen.map(|(_, &ticket)| ticket).collect()
+    };
+    Finished::Published(to, part(false), part(true))
+}

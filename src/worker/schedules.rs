@@ -1,0 +1,98 @@
+//! Publishing each schedule's job when its time comes.
+//!
+//! Every replica watches Redis's clock, and the one that claims a time publishes its job. If that
+//! replica dies, another publishes the job again under the same id, and its record makes it run once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::shared::Shared;
+use crate::backoff::Backoff;
+use crate::broker::{BrokerError, NewJob};
+use crate::config::{Config, ConfigError, ScheduleConfig};
+use crate::decode::decode;
+use crate::job::Origin;
+use crate::store::{Store, StoreError, Tick};
+
+/// So that a clock which is set is soon noticed.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+/// Between looks at a time that another replica has claimed.
+const WHILE_TAKEN: Duration = Duration::from_millis(250);
+
+#[derive(Debug, thiserror::Error)]
+enum FiringError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+}
+
+fn job_id(name: &str, due: Timestamp) -> String {
+    format!("{name}-{due}")
+}
+
+fn scheduled<'a>(job: &'a str, id: &'a str, payload: &'a str) -> NewJob<'a> {
+    NewJob { origin: Some(&Origin::Schedule), ..NewJob::new(job, id, payload) }
+}
+
+/// Refuses a schedule whose jobs would all go to the dead letters.
+pub(crate) fn check_schedules(config: &Config) -> Result<(), ConfigError> {
+    config.schedules.iter().try_for_each(|(name, ScheduleConfig { job, payload, .. })| {
+        let (id, payload) = (job_id(name, Timestamp::UNIX_EPOCH), payload.to_string());
+        let message = scheduled(job, &id, &payload).as_received(&config.jobs[job].queue);
+        decode(config, job, &message).map(drop).map_err(|death| {
+            let problem = format!("the job {job} could not run with it: {}", death.error);
+            ConfigError::at(format!("schedules.{name}.payload"), problem)
+        })
+    })
+}
+
+pub(super) async fn keep_firing(shared: Arc<Shared>, name: String) {
+    let (config, mut backoff) = (shared.config(), Backoff::reconnecting());
+    let Some(store) = &shared.store else { return };
+    while !shared.draining.is_cancelled() {
+        store.up().await;
+        let pause = match fire_if_due(&shared, store, &config, &name).await {
+            Ok(pause) => {
+                backoff = Backoff::reconnecting();
+                pause.min(LONGEST_SLEEP)
+            }
+            Err(error) => {
+                if backoff.is_worth_a_warning() {
+                    warn!(schedule = name, "cannot keep to the schedule: {error}");
+                }
+                backoff.next()
+            }
+        };
+        sleep(pause).await;
+    }
+}
+
+/// Returns how long to wait for the next look.
+async fn fire_if_due(
+    shared: &Shared,
+    store: &Store,
+    config: &Config,
+    name: &str,
+) -> Result<Duration, FiringError> {
+    let (schedule, now) = (&config.schedules[name], store.now().await?);
+    let looked = tokio::time::Instant::now();
+    let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
+    match store.claim_tick(name, schedule, due, now).await? {
+        Tick::Taken => return Ok(WHILE_TAKEN),
+        Tick::Done => {}
+        Tick::Ours => {
+            let (id, payload) = (job_id(name, due), schedule.payload.to_string());
+            let (job, queue) = (&schedule.job, &config.jobs[&schedule.job].queue);
+            shared.broker.enqueue(queue, &[scheduled(job, &id, &payload)], Duration::ZERO).await?;
+            store.note_tick_published(name, schedule, due).await?;
+            info!(schedule = name, job, id, "enqueued by its schedule");
+        }
+    }
+    let wait = schedule.next_after(now).map(|next| next.timestamp().duration_since(now));
+    Ok(wait.map_or(LONGEST_SLEEP, |wait| wait.unsigned_abs().saturating_sub(looked.elapsed())))
+}

@@ -1,0 +1,136 @@
+//! The part of settling that tells other jobs of this one: its `on_dead` hook, and its fan-in.
+
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+use tracing::warn;
+
+use super::{Settler, Unacked};
+use crate::broker::{Delivery, NewJob};
+use crate::job::{Death, FanIn, Origin, random_id};
+use crate::store::{EndedChild, StoreError, ThenJob};
+use crate::telemetry::Outcome;
+use crate::worker::compose::{hook_payload, new_fan_in};
+use crate::worker::reach::reach;
+
+impl Settler<'_> {
+    /// Enqueues the job's `on_dead`; without the payload, if that would make it too large.
+    pub(super) async fn call_hook(
+        &self,
+        delivery: &Delivery,
+        death: &Death,
+    ) -> Result<(), Unacked> {
+        let (jobs, bound) = (&self.config.jobs, self.config.bounds.body.0);
+        let hook = self.name.and_then(|name| Some((name, jobs[name].on_dead.as_ref()?)));
+        let Some((name, hook)) = hook else { return Ok(()) };
+        let (id, traceparent) = (random_id(), self.traceparent(delivery));
+        let payload = delivery.message().read_payload(bound).ok();
+        for payload in [payload.as_deref(), None] {
+            let body = hook_payload(name, self.id, death, payload);
+            if body.len() > bound && payload.is_some() {
+                continue;
+            }
+            let job =
+                NewJob { traceparent: traceparent.as_deref(), ..NewJob::new(hook, &id, &body) };
+            if self.enqueue(delivery, &jobs[hook].queue, vec![job], Duration::ZERO).await?.is_none()
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn reach<T, F>(&self, delivery: &Delivery, call: impl Fn() -> F) -> Result<T, Unacked>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        reach(self.shared, delivery, self.set_aside, call).await.ok_or(Unacked::Gone)
+    }
+
+    /// Starts a reply's fan-in, or finds it started. Returns the origin of each child that is to be sent.
+    pub(super) async fn begin_fan_in(
+        &self,
+        delivery: &Delivery,
+        fan_in: &FanIn,
+        children: usize,
+    ) -> Result<Vec<(usize, Option<Origin>)>, Unacked> {
+        // `check_then` has found Redis and the job, and `name_follow_ups` has given the id.
+        let parent = self.name.zip(self.id);
+        let new = parent.and_then(|parent| new_fan_in(self.config, parent, fan_in, children));
+        let (store, new) = self.shared.store.as_ref().zip(new).ok_or(Unacked::Gone)?;
+        let name = &fan_in.name;
+        let (open, due) = self.reach(delivery, || store.begin_fan_in(name, &new)).await?;
+        self.send_then(delivery, name, due).await?;
+        let child = |index| (index, Some(Origin::Child { fan_in: name.clone(), index }));
+        Ok(open.into_iter().filter(|&index| index < children).map(child).collect())
+    }
+
+    /// Counts a child that has ended, or closes the fan-in of a `then` job that has.
+    pub(super) async fn tell_fan_in(
+        &self,
+        delivery: &Delivery,
+        origin: &Origin,
+        carried_out: &Result<Outcome, Unacked>,
+        (result, error): (Option<Box<RawValue>>, Option<String>),
+    ) -> Result<(), Unacked> {
+        let outcome = match carried_out {
+            Ok(Outcome::Done | Outcome::Duplicate) => Outcome::Done,
+            Ok(outcome @ (Outcome::Dead | Outcome::Cancelled | Outcome::Superseded)) => *outcome,
+            Err(Unacked::TooLargeToCopy) => Outcome::Dead,
+            _ => return Ok(()),
+        };
+        match (origin, &self.shared.store) {
+            (Origin::Child { fan_in, index }, Some(store)) => {
+                let id = self.id.or(delivery.message().properties.message_id.as_deref());
+                let child = EndedChild {
+                    job: self.name,
+                    id: id.unwrap_or_default(),
+                    outcome: outcome.as_str(),
+                    result: result.as_deref(),
+                    error: error.as_deref(),
+                };
+                let ending = || store.end_child(fan_in, *index, child, self.config.bounds.body.0);
+                let (is_known, due) = self.reach(delivery, ending).await?;
+                if !is_known {
+                    warn!("Redis does not know this job's fan-in, so no `then` job will follow");
+                }
+                self.send_then(delivery, fan_in, due).await
+            }
+            // A dead one needs its children for a replay.
+            (Origin::Then { fan_in }, Some(store)) if outcome != Outcome::Dead => {
+                self.reach(delivery, || store.finish_fan_in(fan_in)).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn send_then(
+        &self,
+        delivery: &Delivery,
+        fan_in: &str,
+        due: Option<ThenJob>,
+    ) -> Result<(), Unacked> {
+        let Some((then, store)) = due.zip(self.shared.store.as_ref()) else { return Ok(()) };
+        let (origin, traceparent) =
+            (Origin::Then { fan_in: fan_in.to_owned() }, self.traceparent(delivery));
+        let job = NewJob {
+            origin: Some(&origin),
+            traceparent: traceparent.as_deref(),
+            ..NewJob::new(&then.job, &then.id, then.payload.get())
+        };
+        let (broker, delay) = (&self.shared.broker, Duration::from_millis(then.delay_ms));
+        // Only Redis has the job, so it is tried until the broker takes it, even if it is too large.
+        let mut tries = self.publishing.tries();
+        let queue = self.config.present_queue(&then.queue, &then.job);
+        loop {
+            let delay = if queue == self.queue { tries.delay_to_own_queue(delay) } else { delay };
+            match tries.run(Box::pin(broker.enqueue(queue, &[job], delay))).await {
+                Ok(()) => return self.reach(delivery, || store.note_then_sent(fan_in)).await,
+                Err(_) if !delivery.is_current() || self.shared.draining.is_cancelled() => {
+                    return Err(Unacked::Gone);
+                }
+                Err(error) => tries.pause(&error).await,
+            }
+        }
+    }
+}
