@@ -1,0 +1,262 @@
+"""One run of a job: what the daemon said about it, and what it will commit."""
+
+import base64
+import json
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
+
+Duration = float | str | timedelta
+"""Seconds, text such as "1h 30m", or a timedelta."""
+
+Reply = dict[str, Any]
+
+_PAYLOAD = '"payload":'
+_decoder = json.JSONDecoder()
+
+
+def as_written(duration: Duration | None) -> float | str | None:
+    return duration.total_seconds() if isinstance(duration, timedelta) else duration
+
+
+class Cursor(Protocol):
+    def execute(self, statement: Any, parameters: Any, /) -> object: ...
+
+
+class Keys(NamedTuple):
+    write: list[str]
+    read: list[str]
+
+
+class Child(NamedTuple):
+    """How one child of a fan-in has ended."""
+
+    job: str | None
+    id: str
+    outcome: str
+    """One of done, dead, cancelled and superseded."""
+    result: Any
+    error: str | None
+
+
+class Job:
+    """A job document, and the changes that are committed if the job succeeds."""
+
+    __slots__ = (
+        "_document",
+        "_expiries",
+        "_follow_ups",
+        "_line",
+        "_published",
+        "_state_before",
+        "_then",
+    )
+
+    def __init__(self, line: str, document: dict[str, Any] | None = None) -> None:
+        self._line = line
+        self._document: dict[str, Any] = document or _decoder.raw_decode(line)[0]
+        self._then: dict[str, Any] | None = None
+        self._state_before: dict[str, str] | None = None
+        self._expiries: dict[str, float | str | None] = {}
+        self._follow_ups: list[dict[str, Any]] = []
+        self._published: list[dict[str, Any]] = []
+
+    @property
+    def name(self) -> str:
+        """The job's name in the config."""
+        return str(self._document["job"])
+
+    @property
+    def id(self) -> str:
+        """The same on every attempt."""
+        return str(self._document["id"])
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt, and for no other job."""
+        return str(self._document["idempotency_key"])
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return int(self._document["attempt"])
+
+    @property
+    def deferred(self) -> int:
+        """How often the handler has deferred it."""
+        return int(self._document.get("deferred", 0))
+
+    @property
+    def fence(self) -> int | None:
+        """The fencing token; None for a job with no keys."""
+        fence: int | None = self._document["fence"]
+        return fence
+
+    @property
+    def claim(self) -> str | None:
+        """For a job with a database: what its transaction gives to `leasehold.commit`."""
+        return self._document.get("claim")
+
+    @property
+    def keys(self) -> Keys:
+        """The keys that the job holds."""
+        keys = self._document["keys"]
+        return Keys(keys["write"], keys["read"])
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The value of each key, None where unset. Changes to write keys are committed."""
+        state: dict[str, Any] = self._document["state"]
+        if self._state_before is None:
+            self._state_before = {key: json.dumps(value) for key, value in state.items()}
+        return state
+
+    def expire(self, key: str, after: Duration) -> None:
+        """Has a write key's state deleted this long after the commit, or with "never" kept.
+
+        It replaces the config's `state_expiry`, and also renews a value that has not changed.
+        """
+        if key not in self.keys.write:
+            raise ValueError(f"{key!r} is not among the job's write keys: {self.keys.write}")
+        self._expiries[key] = as_written(after)
+
+    @property
+    def payload(self) -> Any:
+        """The body, if it is JSON; otherwise None."""
+        return self._document["payload"]
+
+    @property
+    def body(self) -> bytes:
+        """The body: its bytes if it is not JSON, and otherwise its text, with every digit."""
+        if (encoded := self._document.get("body_base64")) is not None:
+            return base64.b64decode(encoded)
+        # No object precedes the payload, and a quote inside a string would be escaped.
+        start = self._line.index(_PAYLOAD) + len(_PAYLOAD)
+        return self._line[start : _decoder.raw_decode(self._line, start)[1]].encode()
+
+    @property
+    def headers(self) -> dict[str, Any]:
+        headers: dict[str, Any] = self._document["headers"]
+        return headers
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        properties: dict[str, Any] = self._document["properties"]
+        return properties
+
+    @property
+    def queue(self) -> str:
+        return str(self._document["queue"])
+
+    @property
+    def routing_key(self) -> str:
+        return str(self._document["routing_key"])
+
+    @property
+    def traceparent(self) -> str | None:
+        """The W3C trace context, if there is one."""
+        return self._document.get("traceparent")
+
+    @property
+    def children(self) -> list[Child]:
+        """For a job that was named in `then`: how its parent's follow-ups have ended, in order."""
+        children = self._document.get("children", [])
+        return [Child(*(child.get(name) for name in Child._fields)) for child in children]
+
+    @property
+    def jobs(self) -> "list[Job]":
+        """The jobs of this call: those of a batch, or else just this one."""
+        return [self]
+
+    def then(self, job: str, payload: object = None, *, id: str | None = None) -> None:
+        """Sets the job that runs once all follow-ups have ended, in whatever way."""
+        self._then = {"job": job, "payload": payload, "id": id}
+
+    def enqueue(
+        self, job: str, payload: object, *, delay: Duration | None = None, id: str | None = None
+    ) -> None:
+        """Adds a follow-up job, which is published once this one is committed."""
+        follow_up = {"job": job, "payload": payload, "delay": as_written(delay), "id": id}
+        self._follow_ups.append(follow_up)
+
+    def publish(
+        self,
+        exchange: str,
+        routing_key: str,
+        payload: object,
+        *,
+        headers: dict[str, str | float | bool] | None = None,
+    ) -> None:
+        """Adds a message for an exchange in `publish_to`, which is sent once this is committed."""
+        self._published.append(
+            {
+                "exchange": exchange,
+                "routing_key": routing_key,
+                "payload": payload,
+                "headers": headers,
+            }
+        )
+
+    def commit(self, cursor: Cursor, result: object = None) -> None:
+        """Ends the transaction of a job with a database: call it last, inside that transaction.
+
+        It stores the result and all that `enqueue`, `then` and `publish` have added, and raises
+        unless this run may commit. `cursor` is one of psycopg or Django, or a psycopg connection.
+        """
+        if self.claim is None:
+            raise LookupError(f"the job {self.name} has no `database` in the config")
+        messages = {"enqueue": self._follow_ups or None, "publish": self._published or None}
+        outputs = {"result": result, "then": self._then, **messages}
+        given = {k: v for k, v in outputs.items() if v is not None}
+        stored = json.dumps(given, allow_nan=False) if given else None
+        cursor.execute("SELECT leasehold.commit(%s, %s::jsonb)", (self.claim, stored))
+        self._follow_ups, self._published, self._then = [], [], None
+
+    def __repr__(self) -> str:
+        return f"<leasehold.Job {self.name} {self.id!r}>"
+
+
+def done(job: Job, result: object = None) -> Reply:
+    """The reply that commits what the job has changed."""
+    reply: Reply = {"outcome": "done"}
+    if result is not None:
+        reply["result"] = result
+    if job._follow_ups:
+        reply["enqueue"] = job._follow_ups
+    if job._then:
+        reply["then"] = job._then
+    if job._published:
+        reply["publish"] = job._published
+    if (before := job._state_before) is not None:
+        after = dict.fromkeys(before) | job.state
+        changed = (key for key in after if json.dumps(after[key]) != before.get(key))
+        reply["state"] = {key: after[key] for key in changed}
+    if job._expiries:
+        # An expiry is set only with a value.
+        reply["state"] = {key: job.state.get(key) for key in job._expiries} | reply.get("state", {})
+        reply["state_expiry"] = job._expiries
+    return reply
+
+
+def document_of(job: Job) -> dict[str, Any]:
+    return job._document
+
+
+def mentions(job: Job, text: str) -> bool:
+    """Whether the text stands anywhere in the job's document."""
+    return text in job._line
+
+
+def seq_of(job: Job) -> int:
+    return int(job._document["seq"])
+
+
+running: ContextVar[Job] = ContextVar("leasehold job")
+
+
+def current() -> Job:
+    """The job that is running. Raises LookupError outside one, as under another worker."""
+    try:
+        return running.get()
+    except LookupError:
+        raise LookupError("leasehold is not running a job in this thread") from None

@@ -1,0 +1,43 @@
+"""`self.retry` for a job with a database.
+
+Such a job is done only once it has committed. If its next try were a new message, the daemon would
+run both that and this one again. So the message is not sent, and the job is deferred in its place.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from celery.utils.time import maybe_make_aware
+
+_ONLY_WHEN = {"countdown", "eta", "retries"}
+
+
+@contextmanager
+def retries_kept_back(task: Any, as_sent: Any) -> Iterator[list[float]]:
+    """Gives a list, to which a retry of the request `as_sent` adds its wait in seconds."""
+    waits: list[float] = []
+    make = task.signature_from_request
+
+    def signature_from_request(*args: Any, **options: Any) -> Any:
+        signature = make(*args, **options)
+        call = list(signature.args), signature.kwargs
+        if options.keys() == _ONLY_WHEN and call == (list(as_sent.args), as_sent.kwargs):
+            signature.apply_async = lambda: waits.append(_wait(task.app, options))
+        return signature
+
+    task.signature_from_request = signature_from_request
+    try:
+        yield waits
+    finally:
+        del task.signature_from_request
+
+
+def _wait(app: Any, options: dict[str, Any]) -> float:
+    if options["countdown"] or not (eta := options["eta"]):
+        return max(float(options["countdown"] or 0), 0)
+    if isinstance(eta, str):
+        eta = datetime.fromisoformat(eta)
+    return max(float(maybe_make_aware(eta, app.timezone).timestamp()) - time.time(), 0)

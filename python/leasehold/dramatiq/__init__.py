@@ -1,0 +1,1 @@
+"""`python -m leasehold.dramatiq MODULE...` runs Dramatiq actors as a `process` handler."""
