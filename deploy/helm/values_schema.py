@@ -1,9 +1,12 @@
 """Prints the chart's values.schema.json, with the daemon's own schema as that of `config`.
 
 python3 deploy/helm/values_schema.py > deploy/helm/leasehold/values.schema.json
+
+With --live-keys it prints files/live-keys.json: the config keys whose change restarts no pod.
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +40,16 @@ PULL_POLICIES = ["Always", "IfNotPresent", "Never"]
 OBJECT = {"type": "object"}
 OBJECTS = {"type": "array", "items": OBJECT}
 
+CONFIG_FILE = {"type": "string", "pattern": r"\.(toml|yaml|yml)$"}
 SECRET_KEY = table("name", "key", name=TEXT, key=TEXT)
 SECRETS = [
     server + part
     for server in ("amqp", "redis")
     for part in ("Url", "Password", "Ca", "Cert", "Key")
 ] + ["sentinelPassword", "consoleToken"]
+DATABASE_SECRETS = table(
+    **dict.fromkeys(["url", "password", "ca", "cert", "key"], table("name", name=TEXT, key=TEXT))
+)
 RESOURCES = table(requests=OBJECT, limits=OBJECT, claims=OBJECTS)
 PROBE = table(
     initialDelaySeconds=at_least(0),
@@ -57,13 +64,16 @@ SCHEDULE = table(
     schedule=TEXT,
     job=TEXT,
     payload={},
+    payloadJson=TEXT,
     timeZone=TEXT,
     suspend=SWITCH,
     startingDeadlineSeconds=at_least(10),
 )
 
 VALUES = {
-    "secrets": table(**dict.fromkeys(SECRETS, SECRET_KEY)),
+    "secrets": table(
+        **dict.fromkeys(SECRETS, SECRET_KEY), databases=by_name("^[a-z0-9_]+$", DATABASE_SECRETS)
+    ),
     "image": table(
         "repository",
         repository=TEXT,
@@ -72,6 +82,12 @@ VALUES = {
         pullPolicy={"enum": PULL_POLICIES},
     ),
     "imagePullSecrets": OBJECTS,
+    "command": TEXTS,
+    "inject": table(enabled=SWITCH, image=TEXT, pullPolicy={"enum": PULL_POLICIES}),
+    "initContainers": OBJECTS,
+    "extraContainers": OBJECTS,
+    "existingConfigMap": table("name", "key", name=TEXT, key=CONFIG_FILE),
+    "configFile": {"anyOf": [{"const": ""}, CONFIG_FILE]},
     "replicaCount": at_least(0),
     "handlerFiles": by_name("^[-._a-zA-Z0-9]+$", TEXT),
     "sidecar": table(
@@ -103,6 +119,7 @@ VALUES = {
         minReplicas=at_least(0),
         maxReplicas=at_least(1),
         managementUrl=SECRET_KEY,
+        queues=TEXTS,
         jobsPerReplica=at_least(1),
         pollingInterval=at_least(1),
         cooldownPeriod=at_least(0),
@@ -142,12 +159,13 @@ VALUES = {
 }
 
 
-def values_schema() -> Schema:
-    config = json.loads(CONFIG_SCHEMA.read_text())
+def values_schema(config: Schema) -> Schema:
     # References start at the root, so what they point to moves there.
     root = {key: config.pop(key) for key in ("$schema", "$defs", "definitions") if key in config}
     return table(config=config, **VALUES) | root
 
 
 if __name__ == "__main__":
-    print(json.dumps(values_schema(), indent=2))
+    config = json.loads(CONFIG_SCHEMA.read_text())
+    live_keys = config.pop("x-live-keys")
+    print(json.dumps(live_keys if "--live-keys" in sys.argv else values_schema(config), indent=2))

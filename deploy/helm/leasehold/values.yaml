@@ -1,7 +1,7 @@
 # The daemon's config, as in leasehold.toml. It becomes leasehold.yaml in a ConfigMap, with:
 #   namespace        by default "<Kubernetes namespace>.<release>"
 #   shutdown.drain   by default the longest job timeout; the grace period is 10 s more
-# Passwords of RabbitMQ and Redis, and the console's token, are moved from here into a Secret.
+# Passwords of RabbitMQ, Redis and databases, and the console's token, are moved from here into a Secret.
 config: {}
 #  amqp:
 #    url: amqp://worker@rabbitmq:5672/%2f
@@ -13,6 +13,11 @@ config: {}
 #      write: ["account:${payload.from}", "account:${payload.to}"]
 #      timeout: 30s
 #      handler: {kind: process, command: [python3, bank.py]}
+
+# In place of `config.jobs`, a config file of your own: a key of a ConfigMap, or a path in the image.
+# The rest of `config` then overrides that file, and `config.shutdown.drain` is required.
+existingConfigMap: {name: "", key: leasehold.yaml}
+configFile: ""
 
 # Keys of existing Secrets. Each one that has a name replaces its counterpart in `config`.
 secrets:
@@ -30,14 +35,32 @@ secrets:
   redisKey: {name: "", key: tls.key}
   sentinelPassword: {name: "", key: password}
   consoleToken: {name: "", key: token}
+  # By a database's name: any of url, password, ca, cert and key. Their keys default as above.
+  databases: {}
+  #  main:
+  #    password: {name: shop-app}
+  #    ca: {name: shop-ca}
 
-# Built from the repository's Dockerfile. Its entry point must run leasehold's command line.
+# Its entry point must run leasehold's command line, unless you set `command` or `inject`.
 image:
   repository: leasehold
   tag: "" # By default, the chart's appVersion.
   digest: "" # Replaces the tag.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# Replaces the image's entry point. A subcommand, such as `run`, is added to its end.
+command: []
+
+# Runs your unchanged `image` with /opt/leasehold/leasehold, which an init container copies there.
+inject:
+  enabled: false
+  image: "" # Built from the repository's Dockerfile, as in registry.example.com/leasehold:0.2.0
+  pullPolicy: IfNotPresent
+
+# Further containers of the workers' pods, as Kubernetes spells them.
+initContainers: []
+extraContainers: []
 
 # Ignored while `autoscaling` or `keda` is enabled.
 replicaCount: 2
@@ -73,7 +96,7 @@ schedules: {}
 #    schedule: "0 3 * * *"
 #    timeZone: Europe/Paris
 #    job: interest
-#    payload: {rate: 0.01}
+#    payload: {rate: 0.01}       # Or payloadJson: JSON text, whose numbers keep every digit.
 #    suspend: false
 
 tracing:
@@ -95,6 +118,7 @@ keda:
   maxReplicas: 10
   # The URL of RabbitMQ's management API, as in http://user:password@rabbitmq.NAMESPACE:15672/%2f
   managementUrl: {name: "", key: url}
+  queues: [] # With a config file of your own: the queues to watch.
   jobsPerReplica: 64
   pollingInterval: 15
   cooldownPeriod: 300

@@ -29,6 +29,14 @@ groups:
           summary: Redis does not answer {{ $value }} of the replicas.
           description: Jobs that need Redis wait, and spend no attempts. The log has the cause.
 
+      - alert: LeaseholdDatabaseDown
+        expr: count by (namespace, job, database) (leasehold_database_up == 0)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The database {{ $labels.database }} gives no claims to {{ $value }} of the replicas.
+          description: Its jobs wait, and spend no attempts. /readyz and the log have the cause.
+
       - alert: LeaseholdHandlerDown
         expr: max by (namespace, job, job_name) (leasehold_handler_up) == 0
         for: 5m
@@ -55,6 +63,30 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} has {{ $value }} dead letters."
           description: Read them with `leasehold dead list`, then replay or purge them.
+
+      - alert: LeaseholdKeysHalted
+        expr: max by (namespace, job, queue) (leasehold_order_jobs{state="halted"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} dead letters halt their keys in {{ $labels.queue }}."
+          description: Later jobs on those keys wait. Run `leasehold order list {{ $labels.queue }}`.
+
+      - alert: LeaseholdNoSequencer
+        expr: max by (namespace, job, queue) (leasehold_order_sequencer) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The ordered queue {{ $labels.queue }} has no sequencer.
+          description: Something else may consume the queue. Run `leasehold status`.
+
+      - alert: LeaseholdTurnTooLong
+        expr: max by (namespace, job, queue) (leasehold_order_oldest_turn_seconds) > 3600
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A job of {{ $labels.queue }} has had its turn for over an hour.
+          description: Later jobs on its keys wait. Run `leasehold order list {{ $labels.queue }}`.
 
       - alert: LeaseholdBacklogGrowing
         expr: >-

@@ -20,8 +20,11 @@ taken out of it, by their names in `secrets`.
 */}}
 {{- define "leasehold.resolved" -}}
 {{- $config := deepCopy .Values.config }}
-{{- $_ := set $config "namespace" ($config.namespace | default (printf "%s.%s" .Release.Namespace .Release.Name)) }}
-{{- $_ = merge $config (dict "shutdown" (dict "drain" (include "leasehold.longestTimeout" $config))) }}
+{{- /* A default must not move the locks and state that the user's own file has placed. */}}
+{{- if not (include "leasehold.ownFile" .) }}
+  {{- $_ := set $config "namespace" ($config.namespace | default (printf "%s.%s" .Release.Namespace .Release.Name)) }}
+{{- end }}
+{{- $_ := merge $config (dict "shutdown" (dict "drain" (include "leasehold.longestTimeout" $config))) }}
 {{- if .Values.console.enabled }}
   {{- $_ = merge $config (dict "console" (dict "listen" (printf "127.0.0.1:%d" (int .Values.console.port)))) }}
 {{- end }}
@@ -50,6 +53,7 @@ taken out of it, by their names in `secrets`.
     {{- $_ = mergeOverwrite $config $setting }}
   {{- end }}
 {{- end }}
+{{- include "leasehold.resolveDatabases" (dict "config" $config "inline" $inline "secrets" .Values.secrets.databases) }}
 {{- include "leasehold.refuseSecrets" $config }}
 {{- dict "config" $config "inline" $inline | toJson }}
 {{- end }}
@@ -67,7 +71,9 @@ taken out of it, by their names in `secrets`.
   {{- if regexMatch $withPassword . }}
     {{- $passwords = append $passwords (regexReplaceAll $withPassword . "${2}" | include "leasehold.percentDecoded") }}
   {{- end }}
-  {{- $urls = append $urls (regexReplaceAll $withPassword . "${1}@${3}" | replace "://@" "://") }}
+  {{- $url := regexReplaceAll $withPassword . "${1}@${3}" | replace "://@" "://" }}
+  {{- /* The daemon ignores such a parameter, and needs only its name to warn of it. */}}
+  {{- $urls = append $urls (regexReplaceAll `(?i)([?&]\w*pass\w*=)[^&]*` $url "${1}***") }}
 {{- end }}
 {{- if $urls }}{{ $_ := set . "url" (kindIs "slice" .url | ternary $urls (first $urls)) }}{{ end }}
 {{- if gt (len (uniq $passwords)) 1 }}
@@ -86,13 +92,37 @@ taken out of it, by their names in `secrets`.
 {{- (urlParse (print "x://x/" $path)).path | trimPrefix "/" }}
 {{- end }}
 
+{{/* Of a config: its jobs, each with the keys of `defaults` that it does not give itself. */}}
+{{- define "leasehold.jobs" -}}
+{{- $jobs := dict }}
+{{- range $name, $own := .jobs }}
+  {{- $job := $.defaults | default dict | deepCopy }}
+  {{- range $key, $value := $own }}
+    {{- if not (kindIs "invalid" $value) }}{{ $_ := set $job $key $value }}{{ end }}
+  {{- end }}
+  {{- $_ := set $jobs $name $job }}
+{{- end }}
+{{- toJson $jobs }}
+{{- end }}
+
+{{/* Of a config: its handlers, by their keys. A job that only names a shared one is left out. */}}
+{{- define "leasehold.handlers" -}}
+{{- $given := dict "defaults.handler" (.defaults).handler }}
+{{- range $name, $job := .jobs }}{{ $_ := set $given (printf "jobs.%s.handler" $name) ($job).handler }}{{ end }}
+{{- range $name, $handler := .handlers }}{{ $_ := set $given (printf "handlers.%s" $name) $handler }}{{ end }}
+{{- $handlers := dict }}
+{{- range $path, $handler := $given }}
+  {{- if kindIs "map" $handler }}{{ $_ := set $handlers $path $handler }}{{ end }}
+{{- end }}
+{{- toJson $handlers }}
+{{- end }}
+
 {{/* A handler's secrets have no file to move to, so those that can be recognised are refused. */}}
 {{- define "leasehold.refuseSecrets" -}}
 {{- $secretName := `(?i)(^|[_-])(authorization|cookie|\w*password|passwd|secret|token|(api|access|private|secret)[_-]?key)$` }}
-{{- range $name, $job := .jobs }}
-  {{- $handler := $job.handler | default dict }}
-  {{- $key := printf "config.jobs.%s.handler" $name }}
-  {{- $override := printf "LEASEHOLD__JOBS__%s__HANDLER" (upper $name) }}
+{{- range $path, $handler := include "leasehold.handlers" . | fromJson }}
+  {{- $key := printf "config.%s" $path }}
+  {{- $override := printf "LEASEHOLD__%s" (upper $path | replace "." "__") }}
   {{- range $variable, $_ := $handler.env }}
     {{- if regexMatch $secretName $variable }}
       {{- fail (printf "%s.env.%s would land in a ConfigMap; set it from a Secret in `env`, which handlers inherit" $key $variable) }}
@@ -134,7 +164,7 @@ taken out of it, by their names in `secrets`.
 {{/* Of a config. The two durations are the daemon's defaults for a timeout and for the drain. */}}
 {{- define "leasehold.longestTimeout" -}}
 {{- $longest := 0 }}
-{{- range .jobs }}{{ $longest = max $longest (include "leasehold.seconds" (.timeout | default "5m")) }}{{ end }}
+{{- range include "leasehold.jobs" . | fromJson }}{{ $longest = max $longest (include "leasehold.seconds" (.timeout | default "5m")) }}{{ end }}
 {{- $longest | default 25 }}s
 {{- end }}
 
@@ -146,24 +176,31 @@ taken out of it, by their names in `secrets`.
 {{/* Not empty if the daemon connects to Redis. */}}
 {{- define "leasehold.usesRedis" -}}
 {{- $config := include "leasehold.config" . | fromJson }}
-{{- $uses := or (hasKey $config "redis") .Values.secrets.redisUrl.name }}
-{{- range $config.jobs }}
+{{- $uses := or (hasKey $config "redis") .Values.secrets.redisUrl.name $config.schedules }}
+{{- range $config.queues }}{{ $uses = or $uses (. | default dict).ordered }}{{ end }}
+{{- range include "leasehold.jobs" $config | fromJson }}
   {{- $remember := .remember | default (empty .id | ternary "0s" "1h") | include "leasehold.seconds" }}
-  {{- $uses = or $uses .write .read .limit (ne $remember "0") }}
+  {{- $uses = or $uses .write .read .limit .debounce (ne $remember "0") }}
 {{- end }}
 {{- if $uses }}true{{ end }}
 {{- end }}
 
 {{/*
 Changes when a pod must restart to follow the values. It leaves out the keys that the daemon
-reloads (src/config/reload.rs), and the passwords, which it reads for each connection.
+reloads, and the passwords, which it reads for each connection.
 */}}
 {{- define "leasehold.restartChecksum" -}}
 {{- $resolved := include "leasehold.resolved" . | fromJson }}
-{{- $fixed := omit $resolved.config "pool" "locks" }}
-{{- $_ := set $fixed "log" (omit ($fixed.log | default dict) "level") }}
-{{- range $name, $job := $fixed.jobs }}
-  {{- $_ = set $fixed.jobs $name (omit $job "concurrency" "timeout" "retry" "limit" "lease" "max_wait" "remember" "state_expiry") }}
+{{- $fixed := $resolved.config }}
+{{- $_ := set $fixed "jobs" (include "leasehold.jobs" $fixed | fromJson) }}
+{{- $_ = unset $fixed "defaults" }}
+{{- range .Files.Get "files/live-keys.json" | fromJsonArray }}
+  {{- $path := splitList "." . }}
+  {{- if eq (first $path) "jobs" }}
+    {{- range $fixed.jobs }}{{ $_ = unset . (last $path) }}{{ end }}
+  {{- else }}
+    {{- $_ = set $fixed (first $path) (omit (get $fixed (first $path) | default dict) (last $path)) }}
+  {{- end }}
 {{- end }}
 {{- list $fixed (include "leasehold.usesRedis" .) $resolved.inline.consoleToken .Values.handlerFiles | toJson | sha256sum }}
 {{- end }}

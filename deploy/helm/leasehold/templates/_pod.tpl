@@ -1,6 +1,7 @@
 {{/* What the pods of workers, schedules and the test have in common. */}}
 
 {{- define "leasehold.podSpec" -}}
+{{- include "leasehold.checkSource" . -}}
 serviceAccountName: {{ include "leasehold.serviceAccountName" . | quote }}
 automountServiceAccountToken: {{ .Values.serviceAccount.automountToken }}
 enableServiceLinks: false
@@ -11,9 +12,15 @@ securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
 {{- end }}
 {{- end }}
 volumes:
+  {{- if not .Values.configFile }}
   - name: config
     configMap:
-      name: {{ include "leasehold.fullname" . }}
+      name: {{ .Values.existingConfigMap.name | default (include "leasehold.fullname" .) | quote }}
+  {{- end }}
+  {{- if .Values.inject.enabled }}
+  - name: leasehold-binary
+    emptyDir: {}
+  {{- end }}
   - name: tmp
     emptyDir: {}
   {{- with include "leasehold.secretSources" . }}
@@ -37,8 +44,11 @@ volumes:
 {{- if (include "leasehold.resolved" . | fromJson).inline }}
   {{- $sources = append $sources (dict "secret" (dict "name" (include "leasehold.fullname" .))) }}
 {{- end }}
+{{- $files := include "leasehold.databaseSecrets" . | fromJson }}
 {{- range $file, $_ := include "leasehold.secretFileKeys" . | fromYaml }}
-  {{- $from := get $.Values.secrets $file }}
+  {{- $_ = set $files $file (get $.Values.secrets $file) }}
+{{- end }}
+{{- range $file, $from := $files }}
   {{- if $from.name }}
     {{- $items := list (dict "key" $from.key "path" $file) }}
     {{- $sources = append $sources (dict "secret" (dict "name" $from.name "items" $items)) }}
@@ -51,6 +61,9 @@ volumes:
 {{- define "leasehold.container" -}}
 image: {{ include "leasehold.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- if or .Values.command .Values.inject.enabled }}
+command: {{ .Values.command | default (list (include "leasehold.program" .)) | toJson }}
+{{- end }}
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- if .Values.handlerFiles }}
@@ -58,7 +71,12 @@ workingDir: /handlers
 {{- end }}
 volumeMounts:
   {{- /* Whole folders, as a file that is mounted by subPath is never updated. */}}
+  {{- if not .Values.configFile }}
   - {name: config, mountPath: /etc/leasehold, readOnly: true}
+  {{- end }}
+  {{- if .Values.inject.enabled }}
+  - {name: leasehold-binary, mountPath: /opt/leasehold, readOnly: true}
+  {{- end }}
   - {name: tmp, mountPath: /tmp}
   {{- if include "leasehold.secretSources" . }}
   - {name: secrets, mountPath: /etc/leasehold-secrets, readOnly: true}
@@ -73,8 +91,17 @@ volumeMounts:
 envFrom: {{- toYaml . | nindent 2 }}
 {{- end }}
 env:
-  - {name: LEASEHOLD_CONFIG, value: /etc/leasehold/leasehold.yaml}
-  {{- range $variable, $from := dict "LEASEHOLD__AMQP__URL" .Values.secrets.amqpUrl "LEASEHOLD__REDIS__URL" .Values.secrets.redisUrl }}
+  - {name: LEASEHOLD_CONFIG, value: {{ include "leasehold.ownFile" . | default "/etc/leasehold/leasehold.yaml" | quote }}}
+  {{- if include "leasehold.ownFile" . }}
+  {{- include "leasehold.overrides" . | trim | nindent 2 }}
+  {{- end }}
+  {{- $urls := dict "LEASEHOLD__AMQP__URL" .Values.secrets.amqpUrl "LEASEHOLD__REDIS__URL" .Values.secrets.redisUrl }}
+  {{- range $name, $parts := .Values.secrets.databases }}
+    {{- with $parts.url }}
+      {{- $_ := set $urls (printf "LEASEHOLD__DATABASES__%s__URL" (upper $name)) (dict "name" .name "key" (.key | default "url")) }}
+    {{- end }}
+  {{- end }}
+  {{- range $variable, $from := $urls }}
   {{- if $from.name }}
   - name: {{ $variable }}
     valueFrom:

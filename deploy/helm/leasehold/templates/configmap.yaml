@@ -1,3 +1,4 @@
+{{- if not (include "leasehold.ownFile" .) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -6,3 +7,4 @@ metadata:
 data:
   leasehold.yaml: |
     {{- include "leasehold.config" . | fromJson | toYaml | nindent 4 }}
+{{- end }}

@@ -1,5 +1,5 @@
 {{- range $name, $schedule := .Values.schedules }}
-{{- if not (hasKey ($.Values.config.jobs | default dict) .job) }}
+{{- if not (or (include "leasehold.ownFile" $) (hasKey ($.Values.config.jobs | default dict) .job)) }}
   {{- fail (printf "schedules.%s.job: config.jobs has no job %q" $name .job) }}
 {{- end }}
 {{- $cronJob := printf "%s-%s" (include "leasehold.fullname" $) $name }}
@@ -29,6 +29,9 @@ spec:
         spec:
           restartPolicy: OnFailure
           {{- include "leasehold.podSpec" $ | nindent 10 }}
+          {{- with include "leasehold.installer" $ }}
+          initContainers: {{- . | nindent 12 }}
+          {{- end }}
           containers:
             - name: enqueue
               args:
@@ -38,7 +41,7 @@ spec:
                 - --
                 - {{ quote .job }}
                 {{- /* Kubernetes expands $(NAME) in arguments, and reads $$ as $. */}}
-                - {{ hasKey . "payload" | ternary .payload dict | toJson | replace "$" "$$" | toJson }}
+                - {{ include "leasehold.payload" (dict "name" $name "schedule" $schedule) | replace "$" "$$" | toJson }}
               {{- include "leasehold.commandResources" $ | nindent 14 }}
               {{- include "leasehold.container" $ | nindent 14 }}
                 - name: SCHEDULED_RUN

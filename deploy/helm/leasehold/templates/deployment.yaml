@@ -43,9 +43,21 @@ spec:
             matchLabels: {{- include "leasehold.workerLabels" $ | nindent 14 }}
         {{- end }}
         {{- end }}
-      {{- if .Values.sidecar.enabled }}
+      {{- if .Values.inject.enabled }}
+      # The image may have no init. The pod's own then reaps the processes that handlers orphan.
+      shareProcessNamespace: true
+      {{- end }}
+      {{- if or .Values.inject.enabled .Values.initContainers .Values.sidecar.enabled }}
       initContainers:
+        {{- with include "leasehold.installer" . }}
+        {{- . | nindent 8 }}
+        {{- end }}
+        {{- with .Values.initContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if .Values.sidecar.enabled }}
         {{- include "leasehold.sidecar" . | nindent 8 }}
+        {{- end }}
       {{- end }}
       containers:
         - name: leasehold
@@ -64,3 +76,6 @@ spec:
             {{- end }}
           {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,8 +1,8 @@
 {{- if .Values.keda.enabled }}
 {{- $name := include "leasehold.fullname" . }}
-{{- $queues := list }}
-{{- range .Values.config.jobs }}{{ $queues = append $queues .queue }}{{ end }}
-{{- if not $queues }}{{ fail "keda: there is no queue to watch; add a job to config.jobs" }}{{ end }}
+{{- $queues := .Values.keda.queues | default list }}
+{{- range include "leasehold.jobs" .Values.config | fromJson }}{{ $queues = append $queues .queue }}{{ end }}
+{{- if not $queues }}{{ fail "keda: there is no queue to watch; list those of your config file in keda.queues" }}{{ end }}
 {{- with .Values.keda }}
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
@@ -40,7 +40,15 @@ spec:
         protocol: http
         excludeUnacknowledged: "false"
         mode: QueueLength
+        {{- /* A queue of the user's own file may be ordered too. */}}
+        {{- if or (include "leasehold.ownFile" $) (dig "queues" . "ordered" false $.Values.config) }}
+        # With the jobs that have passed the sequencer, but not those that are parked behind a halt.
+        useRegex: "true"
+        operation: sum
+        queueName: {{ printf `^%s(\.ordered|\.waiting)?$` (regexQuoteMeta .) | quote }}
+        {{- else }}
         queueName: {{ quote . }}
+        {{- end }}
         value: {{ int $.Values.keda.jobsPerReplica | quote }}
       authenticationRef:
         name: {{ $name }}

@@ -15,6 +15,9 @@ spec:
   restartPolicy: Never
   activeDeadlineSeconds: 120
   {{- include "leasehold.podSpec" . | nindent 2 }}
+  {{- with include "leasehold.installer" . }}
+  initContainers: {{- . | nindent 4 }}
+  {{- end }}
   containers:
     - name: status
       args: [status]
