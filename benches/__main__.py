@@ -120,12 +120,12 @@ def measure(servers: Servers, name: str, scenario: Scenario, repeats: int, into:
                 with new_run(servers, contender, scenario.load, jobs) as run:
                     figures = scenario.measure(run)
             except RunError as error:
-                say(f"{name:8} {label:16} FAILED: {error}")
+                say(f"{name:9} {label:24} FAILED: {error}")
                 sound = False
                 continue
             into.add(name, label, figures)
             brief = "  ".join(f"{key} {report.number(value)}" for key, value in figures.items())
-            say(f"{name:8} {label:16} {brief}  [{jobs:,} jobs, {time.monotonic() - began:.1f} s]")
+            say(f"{name:9} {label:24} {brief}  [{jobs:,} jobs, {time.monotonic() - began:.1f} s]")
     return sound
 
 
@@ -138,7 +138,8 @@ def main() -> int:
     scenarios = choose(options)
     if not options.no_build:
         kinds = {type(entry[0]) for each in scenarios.values() for entry in each.entries.values()}
-        build(leasehold=Leasehold in kinds, apalis=Apalis in kinds, quick=options.quick)
+        is_ours = any(issubclass(kind, Leasehold) for kind in kinds)
+        build(leasehold=is_ours, apalis=Apalis in kinds, quick=options.quick)
     results = Results()
     with connect(options.running) as servers:
         versions = servers.versions()

@@ -11,7 +11,7 @@ QUICK = ["--config", "profile.release.package.leasehold.incremental=true"]
 
 
 def build(*, leasehold: bool, apalis: bool, quick: bool) -> None:
-    cargo("build", *CARGO, "--bin", "bench-bare")
+    cargo("build", *CARGO, "--bin", "bench-bare", "--bin", "bench-relay")
     if leasehold:
         cargo("build", *CARGO, *(QUICK if quick else []))
     if apalis:

@@ -6,9 +6,9 @@ from html import escape
 from benches.results import Results
 from benches.scenarios import SCENARIOS
 
-PANELS = ("locked", "hot", "noop")
+PANELS = ("locked", "hot", "hot-relay", "transfers", "noop")
 WIDTH, MARGIN, ROW = 720, 16, 24
-BARS_LEFT, BARS_WIDTH = 150, 490
+BARS_LEFT, BARS_WIDTH = 190, 450
 OURS, PEER, BARE, INK = "#0b6bcb", "#8c959f", "#d0d7de", "#1f2328"
 
 

@@ -22,6 +22,9 @@ class Stage:
     amqp_url: str
     redis_url: str
     locked: bool
+    transfers: bool
+    counts: bool
+    only_payees: bool
 
     @property
     def prefix(self) -> str:
@@ -40,15 +43,22 @@ class Contender:
     def commands(self, stage: Stage) -> list[list[str]]:
         raise NotImplementedError
 
+    def consumed_queue(self, stage: Stage) -> str:
+        return stage.name
+
     def environment(self, stage: Stage) -> dict[str, str]:
         return {}
 
 
 @dataclass(frozen=True)
 class Leasehold(Contender):
-    """The default config, but for the handler and `settings`."""
+    """The default config, but for the handler, `grouped`, `ordered`, `batch` and `settings`."""
 
     python: bool = False
+    grouped: bool = False
+    ordered: bool = False
+    #: The size of its batches, for jobs that lock nothing.
+    batch: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     #: Settings by dotted key, and a command to run the daemon under: both for experiments.
     overrides: dict[str, str] = field(default_factory=dict)
@@ -64,7 +74,15 @@ class Leasehold(Contender):
         }
         if stage.locked:
             config["redis"] = {"url": stage.redis_url}
-            job["write"] = ["${payload.key}"]
+            job["write"] = ["${payload.key}", *(["${payload.to}"] if stage.transfers else [])]
+        if stage.only_payees:
+            job["write"] = ["${payload.to}"]
+        if self.ordered:
+            config["queues"] = {stage.name: {"ordered": True}}
+        if self.grouped:
+            job["commit"] = "grouped"
+        if self.batch:
+            job["batch"] = {"size": self.batch}
         if self.python:
             command = [sys.executable, "-m", "benches.workers.leasehold_handler"]
             job["handler"] = {
@@ -73,13 +91,22 @@ class Leasehold(Contender):
                 "processes": 2,
                 "in_flight": 32,
             }
+        self.adapt(stage, config)
         path = stage.folder / "leasehold.toml"
         path.write_text(tomli_w.dumps(config))
         daemon = [*self.wrapper, str(PROGRAMS / "bench-leasehold"), "run", "--config", str(path)]
         return [daemon] * self.replicas
 
+    def consumed_queue(self, stage: Stage) -> str:
+        return f"{stage.name}.ordered" if self.ordered else stage.name
+
+    def adapt(self, stage: Stage, config: dict[str, Any]) -> None:
+        """For a subclass to change the config."""
+
     def environment(self, stage: Stage) -> dict[str, str]:
-        variables = {} if self.python else {"BENCH_RUST_HANDLER": "yes"}
+        variables = (
+            {} if self.python else {"BENCH_RUST_HANDLER": "batches" if self.batch else "jobs"}
+        )
         for key, value in self.overrides.items():
             path = key.replace("queue.", f"queues.{stage.name}.").replace("job.", f"jobs.{JOB}.")
             variables["LEASEHOLD__" + path.replace(".", "__").upper()] = value
@@ -104,6 +131,7 @@ class PythonPeer(Contender):
             "BENCH_QUEUE": stage.name,
             "BENCH_PREFIX": stage.prefix,
             "BENCH_LOCKED": "yes" if stage.locked else "no",
+            "BENCH_COUNTS": "yes" if stage.counts else "no",
             "BENCH_LOCK_POLL": str(self.lock_poll),
             "BENCH_WHEN_BUSY": self.when_busy,
         }
@@ -118,6 +146,36 @@ class Celery(PythonPeer):
         worker += ["worker", "--pool=solo", "--concurrency=1", "--loglevel=warning"]
         worker += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         return [[*worker, f"--prefetch-multiplier={self.prefetch}"]] * self.replicas
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        # leasehold's handler turns on these faster stacks of Celery's by itself.
+        return super().environment(stage) | {"USE_FAST_LOCALS": "yes"}
+
+
+@dataclass(frozen=True)
+class LeaseholdCelery(Leasehold):
+    """Celery's own task and app, under the keys that `leasehold init --celery` writes."""
+
+    envelope = "celery"
+    python: bool = True
+
+    def adapt(self, stage: Stage, config: dict[str, Any]) -> None:
+        config["queues"] = {stage.name: {"type_from": "${headers.task}", "answer": False}}
+        job = config["jobs"][JOB]
+        job["handler"]["command"][2:] = ["leasehold.celery", "benches.workers.celery_app"]
+        job |= {
+            "type": JOB,
+            "id": "${headers.id ?? properties.message_id}:${headers.retries ?? '0'}"
+            ":${headers.replaced_task_nesting ?? '0'}",
+            "remember": "0s",
+            "run_at": "${headers.eta}",
+            "write": ["${payload[0][0].key}"] if stage.locked else [],
+        }
+
+    def environment(self, stage: Stage) -> dict[str, str]:
+        # The task takes no lock of its own.
+        own = {"BENCH_LOCKED": "no", "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'python'}"}
+        return super().environment(stage) | Celery().environment(stage) | own
 
 
 @dataclass(frozen=True)

@@ -61,13 +61,18 @@ class Fleet:
     def memory(self) -> int:
         return sum(resident_bytes(pid, "VmRSS") for pid in self._pids())
 
-    def peak_memory(self) -> int:
-        return sum(resident_bytes(pid, "VmHWM") for pid in self._pids())
+    def peaks(self) -> list[int]:
+        """The most memory that each process has held."""
+        return [resident_bytes(pid, "VmHWM") for pid in self._pids()]
 
     def check(self) -> None:
         for root in self._roots:
             if root.poll() is not None:
                 raise RunError(f"a worker exited with code {root.returncode}")
+
+    def signal(self, number: int) -> None:
+        for root in self._roots:
+            root.send_signal(number)
 
     def stop(self) -> None:
         self.check()

@@ -4,6 +4,7 @@ import statistics
 import time
 
 from benches.fleet import Fleet, RunError
+from benches.relay import round_trip_ms
 from benches.run import Run
 
 Figures = dict[str, float]
@@ -24,13 +25,20 @@ def drain(run: Run) -> Figures:
         fleet.find_children()
         began, before = time.time_ns(), cpu_seconds(run, fleet)
         run.await_end(fleet)
-        after, peak = cpu_seconds(run, fleet), fleet.peak_memory()
+        after, peaks = cpu_seconds(run, fleet), fleet.peaks()
     run.check_totals()
     timed = [start for start in run.probe.times if start > began]
     if not timed:
         raise RunError("every job had started by the end of the warm-up; raise --scale")
     cpu = {name: 1e6 * (after[name] - before[name]) / len(timed) for name in after}
-    return {"rate": len(timed) / ((max(timed) - began) / 1e9), **cpu, "peak": peak / MIB}
+    sizes = {"peak": sum(peaks) / MIB, "process_peak": max(peaks) / MIB}
+    return {"rate": len(timed) / ((max(timed) - began) / 1e9), **cpu, **sizes}
+
+
+def drain_through_relay(run: Run) -> Figures:
+    """As `drain`, with the round trip that the relay was seen to add just before."""
+    added = round_trip_ms(run.stage.redis_url) - round_trip_ms(run.servers.redis_url)
+    return drain(run) | {"round_trip": added}
 
 
 def cpu_seconds(run: Run, fleet: Fleet) -> Figures:
@@ -91,7 +99,7 @@ def memory(run: Run) -> Figures:
     with run.workers() as fleet:
         run.await_end(fleet, watch=lambda started: samples.append((started, fleet.memory())))
         samples.append((jobs, fleet.memory()))
-        peak = max(fleet.peak_memory(), *(size for _, size in samples))
+        peak = max(sum(fleet.peaks()), *(size for _, size in samples))
     run.check_totals()
     # The state is deleted by now, so what is left is the record of each job.
     remembered = (run.servers.redis_bytes() - redis_before) / jobs

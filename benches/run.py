@@ -12,6 +12,7 @@ from pathlib import Path
 from benches.contenders import Contender, Stage, plain_environment
 from benches.fleet import Fleet, RunError
 from benches.probe import BYTES_PER_JOB, Probe
+from benches.relay import farther_away
 from benches.servers import Servers
 from rig.waiting import wait_for
 
@@ -26,17 +27,30 @@ class Load:
     """What the jobs of a scenario are."""
 
     locked: bool = True
+    #: A locked job adds one to the count of each key. Without this it only holds them.
+    counts: bool = True
     #: Every Nth job, from the first, has the one hot key. The rest have a key each.
     hot_every: int | None = None
     hot_ms: int = 0
     cold_ms: int = 0
+    #: Makes each job a transfer, which also writes one of this many other keys.
+    payees: int | None = None
+    #: Leaves each job only that other key.
+    only_payees: bool = False
+    #: The round trip that is added between every contender and Redis.
+    relay_ms: float = 0
 
     def is_hot(self, n: int) -> bool:
         return self.hot_every is not None and n % self.hot_every == 0
 
     def keys(self, jobs: int) -> int:
+        if self.only_payees:
+            return min(jobs, self.payees or 0)
         hot = len(range(0, jobs, self.hot_every)) if self.hot_every else 0
-        return jobs - hot + min(hot, 1)
+        return jobs - hot + min(hot, 1) + min(jobs, self.payees or 0)
+
+    def writes(self, jobs: int) -> int:
+        return jobs * (2 if self.payees and not self.only_payees else 1)
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class Run:
             "jobs": self.probe.jobs,
             "envelope": self.contender.envelope,
             "hot-every": self.load.hot_every,
+            "payees": self.load.payees,
             "hot-ms": self.load.hot_ms,
             "cold-ms": self.load.cold_ms,
             "rate": rate,
@@ -64,12 +79,15 @@ class Run:
         )
         return sent
 
+    def launch(self) -> Fleet:
+        env = plain_environment() | self.contender.environment(self.stage)
+        env["BENCH_PROBE"] = self.probe.path
+        return Fleet(self.contender.commands(self.stage), env, self.stage.folder / "log")
+
     @contextmanager
     def workers(self) -> Iterator[Fleet]:
         """Starts the contender, and at the end stops it as an operator would."""
-        env = plain_environment() | self.contender.environment(self.stage)
-        env["BENCH_PROBE"] = self.probe.path
-        with Fleet(self.contender.commands(self.stage), env, self.stage.folder / "log") as fleet:
+        with self.launch() as fleet:
             yield fleet
             fleet.stop()
         wait_for("the consumers to leave", lambda: self.servers.consumers(self.stage.name) == 0)
@@ -77,7 +95,9 @@ class Run:
     def await_consumers(self, fleet: Fleet) -> None:
         def all_there() -> bool:
             fleet.check()
-            return self.servers.consumers(self.stage.name) == self.contender.replicas
+            queue = self.contender.consumed_queue(self.stage)
+            # A replica of leasehold can count twice while it resizes its window.
+            return self.servers.consumers(queue) >= self.contender.replicas
 
         wait_for("every replica to consume", all_there, every=POLL)
 
@@ -104,12 +124,13 @@ class Run:
         """Each job ran once and was acked, and no update was lost. This deletes the state."""
         jobs = self.probe.jobs
         keys, total = self.servers.sweep(f"{self.stage.prefix}state:")
+        has_state = self.load.locked and self.load.counts
         totals = {
             "jobs started": (self.probe.started(), jobs),
             "jobs run twice": (self.probe.repeated(), 0),
             "messages left": (self.servers.messages(self.stage.name), 0),
-            "keys": (keys, self.load.keys(jobs) if self.load.locked else 0),
-            "sum of counts": (total, jobs if self.load.locked else 0),
+            "keys": (keys, self.load.keys(jobs) if has_state else 0),
+            "sum of counts": (total, self.load.writes(jobs) if has_state else 0),
         }
         wrong = [
             f"{what}: {got:,}, not {due:,}" for what, (got, due) in totals.items() if got != due
@@ -126,8 +147,21 @@ def new_probe(path: Path, jobs: int) -> Probe:
 @contextmanager
 def new_run(servers: Servers, contender: Contender, load: Load, jobs: int) -> Iterator[Run]:
     name = f"bench_{secrets.token_hex(2)}"
-    with tempfile.TemporaryDirectory(prefix=name, dir="/dev/shm") as folder, servers.queue(name):
-        stage = Stage(name, Path(folder), servers.amqp_url, servers.redis_url, load.locked)
+    with (
+        tempfile.TemporaryDirectory(prefix=name, dir="/dev/shm") as folder,
+        servers.queue(name),
+        farther_away(servers.redis_url, load.relay_ms) as redis_url,
+    ):
+        stage = Stage(
+            name,
+            Path(folder),
+            servers.amqp_url,
+            redis_url,
+            load.locked,
+            bool(load.payees),
+            load.counts,
+            load.only_payees,
+        )
         log = stage.folder / "log"
         log.touch()
         try:

@@ -1,12 +1,14 @@
 """What is measured. Each contender gets enough jobs for two or three seconds on two cores."""
 
+import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from benches import measures
-from benches.contenders import Apalis, Bare, Celery, Contender, Dramatiq, Leasehold
+from benches import ledger, measures
+from benches.contenders import Apalis, Bare, Celery, Contender, Dramatiq, Leasehold, LeaseholdCelery
 from benches.measures import Figures
 from benches.run import Load, Run
+from benches.takeover import LostSequencer, takeover
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,17 @@ class Scenario:
     once: bool = False
 
 
-def pool_of_8(replicas: int) -> tuple[Contender, int]:
-    return Leasehold(replicas, settings={"pool": {"concurrency": 8}}), 400 * replicas
+def pool_of_8(replicas: int, *, ordered: bool = False) -> tuple[Contender, int]:
+    pool = {"pool": {"concurrency": 8}}
+    return Leasehold(replicas, ordered=ordered, settings=pool), (
+        1000 if ordered else 400
+    ) * replicas
 
+
+POOL_OF_8 = Leasehold(settings={"pool": {"concurrency": 8}})
+GROUPED = Leasehold(replicas=2, grouped=True)
+# Order without a sequencer: a single consumer that runs a job at a time.
+ONE_AT_A_TIME = Leasehold(settings={"pool": {"concurrency": 1}})
 
 SCENARIOS = {
     "locked": Scenario(
@@ -31,9 +41,11 @@ SCENARIOS = {
         {
             "leasehold": (Leasehold(), 40_000),
             "leasehold-python": (Leasehold(python=True), 24_000),
+            "leasehold-ordered": (Leasehold(ordered=True), 16_000),
+            "leasehold-single": (ONE_AT_A_TIME, 10_000),
             "bare": (Bare(), 40_000),
-            "celery": (Celery(), 3_500),
-            "dramatiq": (Dramatiq(threads=8), 4_500),
+            "celery": (Celery(), 2_500),
+            "dramatiq": (Dramatiq(threads=8), 3_000),
         },
     ),
     "hot": Scenario(
@@ -41,10 +53,47 @@ SCENARIOS = {
         Load(hot_every=1),
         measures.drain,
         {
-            "leasehold": (Leasehold(replicas=2), 14_000),
-            "bare": (Bare(replicas=2, pool=1), 14_000),
-            "celery": (Celery(), 2_500),
-            "dramatiq": (Dramatiq(), 2_500),
+            "leasehold": (Leasehold(replicas=2), 10_000),
+            "leasehold-grouped": (GROUPED, 36_000),
+            "leasehold-grouped-python": (replace(GROUPED, python=True), 16_000),
+            "leasehold-ordered": (Leasehold(replicas=2, ordered=True), 5_000),
+            "leasehold-single": (ONE_AT_A_TIME, 10_000),
+            "bare": (Bare(replicas=2, pool=1), 10_000),
+            "celery": (Celery(), 2_000),
+            "dramatiq": (Dramatiq(), 1_600),
+        },
+    ),
+    "hot-relay": Scenario(
+        "One hot key, two replicas, Redis 1 ms away",
+        Load(hot_every=1, relay_ms=1),
+        measures.drain_through_relay,
+        {
+            "leasehold": (Leasehold(replicas=2), 1_800),
+            "leasehold-grouped": (GROUPED, 24_000),
+            "bare": (Bare(replicas=2, pool=1), 1_000),
+            "celery": (Celery(), 600),
+            "dramatiq": (Dramatiq(), 600),
+        },
+    ),
+    "transfers": Scenario(
+        "Transfers from one hot account to 10,000 others, two replicas",
+        Load(hot_every=1, payees=10_000),
+        measures.drain,
+        {
+            "leasehold": (Leasehold(replicas=2), 6_000),
+            "leasehold-grouped": (GROUPED, 20_000),
+            "celery": (Celery(), 1_500),
+            "dramatiq": (Dramatiq(), 1_300),
+        },
+    ),
+    "ledger": Scenario(
+        "Transfers in PostgreSQL with psycopg, to 1,000 accounts, four processes",
+        Load(counts=False, payees=1_000),
+        ledger.drain,
+        {
+            "leasehold-database": (ledger.LeaseholdLedger(), 5_000),
+            "leasehold-unprotected": (ledger.LeaseholdLedger(is_protected=False), 6_000),
+            "celery": (ledger.CeleryLedger(), 4_000),
         },
     ),
     "mixed": Scenario(
@@ -66,15 +115,61 @@ SCENARIOS = {
             "leasehold": (Leasehold(), 80_000),
             "apalis": (Apalis(), 80_000),
             "bare": (Bare(), 80_000),
-            "celery": (Celery(), 9_000),
-            "dramatiq": (Dramatiq(), 20_000),
+            "celery": (Celery(), 8_000),
+            "dramatiq": (Dramatiq(), 15_000),
         },
+    ),
+    "task": Scenario(
+        "An unchanged no-op Celery task, two processes",
+        Load(locked=False),
+        measures.drain,
+        {"leasehold-celery": (LeaseholdCelery(), 24_000), "celery": (Celery(), 8_000)},
+    ),
+    "task-lock": Scenario(
+        "The same task under a lock, on distinct keys",
+        Load(counts=False),
+        measures.drain,
+        {"leasehold-celery": (LeaseholdCelery(), 20_000), "celery": (Celery(), 4_000)},
     ),
     "replicas": Scenario(
         "Locked jobs of 50 ms, pool of 8",
         Load(cold_ms=50),
         measures.drain,
         {f"leasehold-x{replicas}": pool_of_8(replicas) for replicas in (1, 4, 8)},
+        # Its jobs' sleep sets its pace, so repeats differ by about a hundredth.
+        once=True,
+    ),
+    "ordered": Scenario(
+        "Ordered jobs of 50 ms on 1,000 keys, pool of 8",
+        Load(cold_ms=50, payees=1_000, only_payees=True),
+        measures.drain,
+        {
+            "leasehold-x1": pool_of_8(1, ordered=True),
+            "leasehold-x4": pool_of_8(4, ordered=True),
+            "leasehold-unordered-x4": pool_of_8(4),
+            "leasehold-single": (ONE_AT_A_TIME, 60),
+        },
+        once=True,
+    ),
+    "takeover": Scenario(
+        "An ordered queue loses its sequencer",
+        Load(),
+        takeover,
+        {
+            "leasehold-drained": (LostSequencer(), 100),
+            "leasehold-killed": (LostSequencer(ends_by=signal.SIGKILL), 100),
+            "leasehold-frozen": (LostSequencer(ends_by=signal.SIGSTOP), 100),
+        },
+        once=True,
+    ),
+    "batches": Scenario(
+        "A handler that takes 5 ms a call, pool of 8, with and without batches of 100",
+        Load(locked=False, cold_ms=5),
+        measures.drain,
+        {
+            "leasehold": (POOL_OF_8, 4_000),
+            "leasehold-batched": (replace(POOL_OF_8, batch=100), 80_000),
+        },
     ),
     "latency": Scenario(
         f"Publish to start, at {measures.LIGHT_RATE} locked jobs a second",

@@ -8,6 +8,7 @@ import pika
 import psutil  # type: ignore[import-untyped]
 import redis
 from pika.adapters.blocking_connection import BlockingChannel
+from pika.exceptions import ChannelClosedByBroker
 
 from benches.fleet import cpu_seconds
 
@@ -51,13 +52,19 @@ class Servers:
         finally:
             # A new channel, as Ctrl-C may have cut the other off in the middle of a call.
             channel = self._connection.channel()
-            for suffix in ["", ".dead", ".DQ", ".XQ", *(f".delay.{ms}" for ms in DELAYS_MS)]:
+            others = [".dead", ".DQ", ".XQ", ".ordered", ".waiting", ".parked"]
+            for suffix in ["", *others, *(f".delay.{ms}" for ms in DELAYS_MS)]:
                 channel.queue_delete(name + suffix)
                 channel.exchange_delete(name + suffix)
             channel.close()
 
     def consumers(self, queue: str) -> int:
-        return self._channel.queue_declare(queue, passive=True).method.consumer_count or 0
+        """0 for a queue that a contender has yet to declare."""
+        try:
+            return self._channel.queue_declare(queue, passive=True).method.consumer_count or 0
+        except ChannelClosedByBroker:
+            self._channel = self._connection.channel()
+            return 0
 
     def messages(self, queue: str) -> int:
         return self._channel.queue_declare(queue, passive=True).method.message_count or 0

@@ -7,7 +7,11 @@ from typing import Literal
 
 from benches.results import Results
 
-PYTHON_PEERS = ("celery", "dramatiq")
+PEERS = ("celery", "dramatiq")
+BARE = ("bare",)
+GROUPED = "leasehold-grouped"
+ORDERED = "leasehold-ordered"
+DATABASE = "leasehold-database"
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,13 @@ def faster(title: str, scenario: str, ours: str, rivals: tuple[str, ...], bound:
     return Target(title, ratio, "at least", bound)
 
 
-def linear(replicas: int) -> Target:
+def linear(replicas: int, bound: float, scenario: str = "replicas") -> Target:
     def ratio(results: Results) -> float:
-        one = results.median("replicas", "leasehold-x1", "rate")
-        return results.median("replicas", f"leasehold-x{replicas}", "rate") / (replicas * one)
+        one = results.median(scenario, "leasehold-x1", "rate")
+        return results.median(scenario, f"leasehold-x{replicas}", "rate") / (replicas * one)
 
-    return Target(f"{replicas} replicas, against {replicas} times one", ratio, "at least", 0.9)
+    kind = "ordered replicas" if scenario == "ordered" else "replicas"
+    return Target(f"{replicas} {kind}, against {replicas} times one", ratio, "at least", bound)
 
 
 def small(title: str, scenario: str, figure: str, bound: float) -> Target:
@@ -46,8 +51,25 @@ def small(title: str, scenario: str, figure: str, bound: float) -> Target:
     return Target(title, size, "at most", bound, "MiB")
 
 
+def soon(title: str, contender: str, bound: float) -> Target:
+    def seconds(results: Results) -> float:
+        return results.median("takeover", contender, "takeover")
+
+    return Target(title, seconds, "at most", bound, "s")
+
+
+def share(title: str, scenario: str, figure: str, rivals: tuple[str, ...], bound: float) -> Target:
+    """For a figure that should be small: ours, as a share of the best rival's."""
+
+    def ratio(results: Results) -> float:
+        best = min(results.median(scenario, rival, figure) for rival in rivals)
+        return results.median(scenario, "leasehold", figure) / best
+
+    return Target(title, ratio, "at most", bound)
+
+
 def cold_jobs_sooner(results: Results) -> float:
-    best = min(results.median("mixed", peer, "last_cold") for peer in PYTHON_PEERS)
+    best = min(results.median("mixed", peer, "last_cold") for peer in PEERS)
     return best / results.median("mixed", "leasehold", "last_cold")
 
 
@@ -56,27 +78,50 @@ def memory_growth(results: Results) -> float:
     return results.median("memory", "leasehold", "peak") / early
 
 
-def start_time(results: Results) -> float:
-    theirs = results.median("start", "dramatiq", "first_job")
-    return results.median("start", "leasehold", "first_job") / theirs
-
-
-PEER = "against the faster Python peer"
 TARGETS = [
-    faster(f"Locked, Python handler, {PEER}", "locked", "leasehold-python", PYTHON_PEERS, 4),
-    faster(f"Locked, Rust handler, {PEER}", "locked", "leasehold", PYTHON_PEERS, 10),
-    faster("Locked, Rust handler, against the bare loop", "locked", "leasehold", ("bare",), 0.8),
-    faster(f"One hot key, {PEER}", "hot", "leasehold", PYTHON_PEERS, 6),
-    Target("Last cold job, times sooner than the best peer", cold_jobs_sooner, "at least", 10),
-    faster("No-op, against apalis-amqp", "noop", "leasehold", ("apalis",), 1),
-    faster("No-op, against the bare loop", "noop", "leasehold", ("bare",), 0.8),
-    small("Memory when idle", "start", "idle", 20),
+    faster("Locked, against the bare loop", "locked", "leasehold", BARE, 0.8),
+    share("Locked, Redis time per job, against the bare loop", "locked", "redis_cpu", BARE, 1.6),
+    faster(
+        "Locked, Python handler, against the best peer", "locked", "leasehold-python", PEERS, 7.5
+    ),
+    faster("Hot key, against the bare loop", "hot", "leasehold", BARE, 1),
+    faster("Hot key, 1 ms away, against the bare loop", "hot-relay", "leasehold", BARE, 1),
+    faster("Hot key, grouped, against the best peer", "hot", GROUPED, PEERS, 12),
+    faster("Hot key, grouped, 1 ms away, against the best peer", "hot-relay", GROUPED, PEERS, 25),
+    faster(
+        "Hot key, grouped, Python handler, against the best peer",
+        "hot",
+        f"{GROUPED}-python",
+        PEERS,
+        6,
+    ),
+    faster("Transfers, grouped, against the best peer", "transfers", GROUPED, PEERS, 8),
+    faster("Ordered, distinct keys, against unordered", "locked", ORDERED, ("leasehold",), 0.4),
+    faster("Ordered, distinct keys, against the best peer", "locked", ORDERED, PEERS, 4),
+    faster("Ordered, hot key, against the best peer", "hot", ORDERED, PEERS, 1.5),
+    linear(4, 0.9, "ordered"),
+    soon("Next job after a drained sequencer", "leasehold-drained", 1),
+    soon("Next job after a killed sequencer, with a lease of 10 s", "leasehold-killed", 12),
+    soon("Next job after the broker drops a frozen sequencer", "leasehold-frozen", 2),
+    faster("PostgreSQL, against unprotected", "ledger", DATABASE, ("leasehold-unprotected",), 0.7),
+    faster("PostgreSQL, against Celery with an inbox", "ledger", DATABASE, ("celery",), 2),
+    faster("Batches of 100, against none", "batches", "leasehold-batched", ("leasehold",), 6),
+    Target("Last cold job, times sooner than the best peer", cold_jobs_sooner, "at least", 12),
+    faster("No-op, against apalis-amqp", "noop", "leasehold", ("apalis",), 1.05),
+    faster("A Celery task, against Celery", "task", "leasehold-celery", ("celery",), 2),
+    faster(
+        "A Celery task with a lock, against Celery", "task-lock", "leasehold-celery", ("celery",), 4
+    ),
+    small("Memory when idle", "start", "idle", 12),
+    small("Peak memory of a replica on a hot key", "hot", "process_peak", 24),
     small("Peak memory over 100,000 jobs", "memory", "early_peak", 64),
     small("Peak memory over 1,000,000 jobs", "memory", "peak", 64),
     Target("Peak over 1,000,000 jobs, against that over 100,000", memory_growth, "at most", 1.2),
-    Target("Time to the first job, against Dramatiq's", start_time, "at most", 0.5),
-    linear(4),
-    linear(8),
+    share("Time to the first job, against Dramatiq's", "start", "first_job", ("dramatiq",), 0.5),
+    linear(4, 0.9),
+    # These two bounds are what version 0.1.0 measured.
+    linear(8, 0.96),
+    share("Publish to start (p50), against the best peer", "latency", "p50", PEERS, 0.68),
 ]
 
 

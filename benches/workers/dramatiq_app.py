@@ -1,8 +1,5 @@
 """Dramatiq on a quorum queue, with no middleware but retries."""
 
-# The linters run without the peers installed.
-# mypy: disable-error-code="import-not-found"
-
 import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.middleware import Retries
@@ -11,7 +8,7 @@ from benches.workers import peer_job
 
 broker = RabbitmqBroker(url=peer_job.AMQP_URL, middleware=[Retries()])
 # Dramatiq has no setting for a queue's type.
-broker._build_queue_arguments = lambda _queue: {"x-queue-type": "quorum"}
+broker._build_queue_arguments = lambda _queue: {"x-queue-type": "quorum"}  # type: ignore[method-assign]
 dramatiq.set_broker(broker)
 
 
@@ -19,4 +16,4 @@ def work(job: peer_job.Work) -> None:
     peer_job.run(job, requeue=actor.send)
 
 
-actor = dramatiq.actor(work, queue_name=peer_job.QUEUE)
+actor = dramatiq.actor(queue_name=peer_job.QUEUE)(work)

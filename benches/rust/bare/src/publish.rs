@@ -1,6 +1,7 @@
 //! The publisher. Every contender gets the same payloads, each in the envelope that it reads.
 
 use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -23,6 +24,9 @@ pub struct Plan {
     /// Every Nth job, from the first, has the one hot key. The rest have a key each.
     #[arg(long, value_name = "N")]
     hot_every: Option<usize>,
+    /// Each job also has one of this many other keys, in turn.
+    #[arg(long, value_name = "N")]
+    payees: Option<NonZeroUsize>,
     /// How long a job on the hot key sleeps.
     #[arg(long, default_value_t = 0)]
     hot_ms: u64,
@@ -73,7 +77,8 @@ impl Plan {
             Some(every) if n.is_multiple_of(every) => ("hot".to_owned(), self.hot_ms),
             _ => (format!("account:{n}"), self.cold_ms),
         };
-        let mut work = Work { n, key, ms, pad: String::new() };
+        let to = self.payees.map(|payees| format!("account:{}", n % payees));
+        let mut work = Work { n, key, to, ms, pad: String::new() };
         work.pad = "x".repeat(PAYLOAD_BYTES - serde_json::to_string(&work)?.len());
         Ok(serde_json::to_string(&work)?)
     }

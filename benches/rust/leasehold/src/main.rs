@@ -6,28 +6,43 @@ use std::time::Duration;
 use std::{env, io};
 
 use bench_probe::{Probe, Work};
-use leasehold::{Done, Failure, Handlers, Job};
+use leasehold::{Batch, Done, Failure, Handlers, Job};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Adds one to the job's key, if the config gives it one.
+/// Adds one to each key that the config gives the job.
 async fn work(probe: Probe, job: Job<Work>) -> Result<Done, Failure> {
     probe.mark(job.payload.n);
     if job.payload.ms > 0 {
         tokio::time::sleep(Duration::from_millis(job.payload.ms)).await;
     }
-    let Some(key) = job.write_keys().first() else { return Ok(Done::new()) };
-    let count: u64 = job.state(key)?.unwrap_or(0);
-    Ok(Done::new().set(key, &(count + 1))?)
+    let mut done = Done::new();
+    for key in job.write_keys() {
+        let count: u64 = job.state(key)?.unwrap_or(0);
+        done = done.set(key, &(count + 1))?;
+    }
+    Ok(done)
+}
+
+/// Sleeps as long as one job would, however many it has.
+async fn work_on_batch(probe: Probe, batch: Batch<Work>) -> Result<Done, Failure> {
+    batch.jobs.iter().for_each(|job| probe.mark(job.payload.n));
+    let ms = batch.jobs.iter().map(|job| job.payload.ms).max().unwrap_or(0);
+    tokio::time::sleep(Duration::from_millis(ms)).await;
+    Ok(Done::new())
 }
 
 fn main() -> io::Result<ExitCode> {
     let mut handlers = Handlers::new();
     // A job cannot have both a Rust handler and one in the config.
-    if env::var_os("BENCH_RUST_HANDLER").is_some() {
+    if let Some(takes) = env::var_os("BENCH_RUST_HANDLER") {
         let probe = Probe::open()?;
-        handlers = handlers.with("work", move |job| work(probe, job));
+        handlers = if takes == "batches" {
+            handlers.with_batch("work", move |batch| work_on_batch(probe, batch))
+        } else {
+            handlers.with("work", move |job| work(probe, job))
+        };
     }
     Ok(leasehold::main(handlers))
 }

@@ -15,6 +15,9 @@ pub struct Work {
     pub n: usize,
     /// The key whose count it raises.
     pub key: String,
+    /// For a transfer, a second key whose count it raises.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
     /// How long it sleeps.
     pub ms: u64,
     /// Brings the JSON to 200 bytes.

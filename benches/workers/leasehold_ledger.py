@@ -1,0 +1,14 @@
+"""The transfer as a leasehold `process` handler. Only a job with a database has a claim."""
+
+import json
+import sys
+
+from benches.workers.transfer import database, transfer
+
+for line in sys.stdin:
+    job = json.loads(line)
+    transfer(job["payload"])
+    if "claim" in job:
+        database.execute("SELECT leasehold.commit(%s)", (job["claim"],))
+    database.commit()
+    print(json.dumps({"seq": job["seq"], "outcome": "done"}), flush=True)
