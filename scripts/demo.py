@@ -1,5 +1,5 @@
-"""Runs three replicas of examples/bank on a private RabbitMQ and Redis, ends two of them on the
-way, and checks that every balance is exact."""
+"""Runs three replicas on a private RabbitMQ and Redis. They move money while two of them are ended,
+and then take orders through their life in order, one of which an operator has to mend."""
 
 import argparse
 import itertools
@@ -8,20 +8,30 @@ import random
 import subprocess
 import sys
 import time
+import tomllib
 from contextlib import ExitStack
 from signal import Signals
 
 from tqdm import tqdm
 
-from rig import BINARY, Amqp, Config, Daemon, Handler, bank, free_port
-from rig.daemon import environment, write_config
+from rig import BINARY, Amqp, Config, Daemon, Handler, bank, free_port, wait_for
+from rig.daemon import ROOT, environment, write_config
 from rig.with_servers import private_servers
 
 QUEUE = "bank"
 AUDITS = "audits"
+SHOP = "shop"
+ORDERS = 200
 REPLICAS = 3
 TRANSFERS = 5000
 STALL_SECONDS = 60
+
+
+def order_job() -> Config:
+    folder = ROOT / "examples" / "order"
+    job: Config = tomllib.loads((folder / "leasehold.toml").read_text())["jobs"]["event"]
+    job["handler"]["command"] = [sys.executable, str(folder / "orders.py")]
+    return job
 
 
 class Fleet:
@@ -40,7 +50,8 @@ class Fleet:
             "redis": {"url": redis.url},
             "admin": {"listen": "127.0.0.1:0"},
             "locks": {"lease": "3s"},
-            "jobs": {"transfer": bank.job(QUEUE)},
+            "queues": {SHOP: {"ordered": True}},
+            "jobs": {"transfer": bank.job(QUEUE) | {"commit": "grouped"}, "event": order_job()},
         }
 
     def start(self, first_replica: Config) -> None:
@@ -58,9 +69,16 @@ class Fleet:
         held = sum(each.metric("jobs_running") + each.metric("jobs_waiting") for each in replicas)
         return self.amqp.depth(QUEUE) + int(held) or self.amqp.delayed(QUEUE)
 
+    def command(self, *arguments: str) -> str:
+        command = [str(BINARY), *arguments, "--config", str(self.replicas[0].config_file)]
+        return subprocess.check_output(command, env=environment(), text=True)
+
+    def show(self, *arguments: str) -> None:
+        print("\n$ leasehold", *arguments)
+        print(self.command(*arguments), end="")
+
     def state(self, keys: list[str]) -> dict[str, object]:
-        command = [BINARY, "state", "get", *keys, "--config", self.replicas[0].config_file]
-        lines = subprocess.check_output(list(map(str, command)), env=environment()).splitlines()
+        lines = self.command("state", "get", *keys).splitlines()
         return dict(zip(keys, map(json.loads, lines), strict=True))
 
 
@@ -88,8 +106,7 @@ def work_through_faults(fleet: Fleet) -> None:
             time.sleep(0.1)
 
 
-def prove(fleet: Fleet) -> None:
-    fleet.start({})
+def move_money(fleet: Fleet) -> None:
     transfers = bank.transfers(TRANSFERS)
     print(f"Publishing {TRANSFERS:,} transfers between {len(bank.ACCOUNTS)} accounts")
     fleet.amqp.publish_all(QUEUE, transfers)
@@ -104,6 +121,37 @@ def prove(fleet: Fleet) -> None:
     if actual != expected:
         sys.exit("\nSome balances are wrong.")
     print(f"\nEvery balance is exact after {TRANSFERS:,} transfers, a SIGTERM and a SIGKILL.")
+
+
+def ship_orders(fleet: Fleet) -> None:
+    """Order 81 has an event that the handler rejects, which halts that order and no other."""
+    life = ["created", "paid", "shipped"]
+    events = [{"order": order, "event": event} for order in range(ORDERS) for event in life]
+    events.insert(81 * len(life) + 1, {"order": 81, "event": "refunded"})
+    print(f"\nPublishing the events of {ORDERS} orders to an ordered queue; one of them is wrong")
+    fleet.amqp.publish_all(SHOP, events)
+
+    def wait_until_only(left: dict[str, str]) -> None:
+        def unshipped() -> dict[str, object]:
+            states = fleet.state([f"order:{order}" for order in range(ORDERS)])
+            return {key: state for key, state in states.items() if state != "shipped"}
+
+        wait_for("the orders to be shipped", lambda: unshipped() == left, STALL_SECONDS, every=0.2)
+
+    wait_until_only({"order:81": "created"})
+    wait_for("the halt", lambda: "halted" in fleet.command("order", "list", SHOP), every=0.2)
+    print("All other orders are shipped. What happened to order 81?")
+    fleet.show("job", "event", "81:shipped")
+    fleet.show("dead", "summary", SHOP)
+    fleet.show("dead", "purge", SHOP, "--id", "81:refunded", "--yes")
+    wait_until_only({})
+    print(f"\nAll {ORDERS} orders went from created to paid to shipped.")
+
+
+def prove(fleet: Fleet) -> None:
+    fleet.start({})
+    move_money(fleet)
+    ship_orders(fleet)
 
 
 def watch(fleet: Fleet) -> None:

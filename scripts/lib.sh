@@ -5,6 +5,9 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS=$PWD/.tools
+# The last release, which upgrades are tested from.
+# shellcheck disable=SC2034
+RELEASE=6b01c79b3575c0385c114e95c1a093f1a0c044d1
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
@@ -59,6 +62,25 @@ need_servers() {
         "rabbitmq-server redis-server" "rabbitmq-server redis-server" "rabbitmq redis"
 }
 
+need_postgres() {
+    local debian
+    # As root it runs as the user nobody, who may not be able to reach .tools/.
+    if ((EUID == 0)) && have apt-get && ! have initdb && [[ ! -d /usr/lib/postgresql ]]; then
+        apt_install postgresql
+    fi
+    # Debian keeps these programs off PATH.
+    for debian in /usr/lib/postgresql/*/bin; do have initdb || PATH=$debian:$PATH; done
+    need postgres "initdb postgres" postgresql postgresql postgresql
+    for debian in /usr/lib/postgresql/*/bin; do have initdb || PATH=$debian:$PATH; done
+}
+
+# conda-forge has none.
+need_pgbouncer() {
+    PATH=$PATH:/usr/sbin
+    have pgbouncer && return
+    if have apt-get; then apt_install pgbouncer; else brew install pgbouncer; fi
+}
+
 # A virtual environment with tests/requirements.txt, from which the `rig` package can be imported.
 need_python() {
     local venv=$TOOLS/venv
@@ -72,6 +94,19 @@ need_python() {
     fi
     PATH=$venv/bin:$PATH
     export PYTHONPATH=$PWD/tests
+}
+
+# Celery, Dramatiq and Django, and our own package. They stand beside the virtual environment, so
+# that scripts/test never depends on them.
+need_peers() {
+    local peers=$TOOLS/peers
+    if ! cmp -s tests/interop/requirements.txt "$peers/requirements.txt"; then
+        say "installing Celery, Dramatiq and Django into $peers"
+        rm -rf "$peers"
+        pip install --quiet --disable-pip-version-check --no-deps --target "$peers" -r tests/interop/requirements.txt
+        cp tests/interop/requirements.txt "$peers/requirements.txt"
+    fi
+    PYTHONPATH=$PYTHONPATH:$PWD/python:$peers
 }
 
 # Builds the debug binaries, and tells the rig where they are. A LEASEHOLD_BIN that is set stays.

@@ -1,4 +1,4 @@
-"""The `rig` fixture, and the daemons' logs in the report of a test that fails."""
+"""The `rig` and `database` fixtures, and the daemons' logs in the report of a test that fails."""
 
 import os
 import signal
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from rig import Rig
+from rig import BINARY, Rig
+from rig.postgres import Database, Postgres
 
 LOG_LINES_SHOWN = 40
 
@@ -25,6 +26,21 @@ def rig(tmp_path: Path) -> Iterator[Rig]:
         yield rig
 
 
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Postgres]:
+    """One for each of pytest's workers, so that a test may restart it."""
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres: Postgres) -> Database:
+    """A new database, with the schema."""
+    database = Database(postgres)
+    database.install(BINARY)
+    return database
+
+
 def pytest_configure() -> None:
     # Fixtures then stop their daemons and servers on SIGTERM, as they do on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -35,7 +51,9 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed and (rig := getattr(item, "funcargs", {}).get("rig")):
+    # By the teardown the logs may be gone.
+    has_logs = report.failed and report.when != "teardown"
+    if has_logs and (rig := getattr(item, "funcargs", {}).get("rig")):
         for daemon in rig.daemons:
             tail = daemon.output().splitlines()[-LOG_LINES_SHOWN:]
             report.sections.append((str(daemon.log_file), "\n".join(line[:500] for line in tail)))

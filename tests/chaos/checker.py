@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from chaos.commits import Commits
 from chaos.history import History, Run
@@ -65,6 +65,8 @@ def only_done_runs_change_state(history: History, commits: Commits) -> Iterator[
             writer = history.runs.get(value["run"] or "")
             if writer and writer.wrote.get(key) != value:
                 yield f"{key} was {value}, which {_show(writer)} did not write"
+            elif writer and writer.outcome != "done":
+                yield f"{key} was {value}, though {_show(writer)} replied {writer.outcome!r}"
 
 
 def overlaps(runs: Iterable[Run]) -> Iterator[str]:
@@ -115,6 +117,29 @@ def tokens_rise(history: History, commits: Commits) -> Iterator[str]:
             yield f"{_show(run)} had the token {run.fence}, after {earlier}"
 
 
+def commits_follow_the_order_of_sending(history: History, commits: Commits) -> Iterator[str]:
+    # Order is not promised across a failover that may lose writes.
+    if not history.is_ordered or history.failovers:
+        return
+    number = {job.id: number for number, job in enumerate(history.jobs)}
+    writers = {key: [r for r in runs if r.id in number] for key, runs in commits.lineage.items()}
+    for key, runs in writers.items():
+        for earlier, later in pairwise(runs):
+            if number[earlier.id] > number[later.id]:
+                yield f"{_show(earlier)} committed on {key} before {_show(later)}"
+    numbers = {key: sorted(number[run.id] for run in runs) for key, runs in writers.items()}
+    for run in (run for run in commits.binding if run.id in number):
+        for key in run.saw.keys() - run.wrote.keys():
+            sent_before = bisect_left(numbers.get(key, []), number[run.id])
+            expected = writers[key][sent_before - 1].name if sent_before else None
+            if run.saw[key]["run"] != expected:
+                yield f"{_show(run)} read {key} from run {run.saw[key]['run']}, not {expected}"
+
+
+def composed_jobs_keep_their_promises(history: History, commits: Commits) -> list[str]:
+    return history.miscomposed
+
+
 def nothing_is_left_behind(history: History, commits: Commits) -> list[str]:
     return history.leftovers
 
@@ -132,6 +157,8 @@ RULES: list[Rule] = [
     committed_runs_do_not_overlap,
     nobody_sees_half_a_transfer,
     tokens_rise,
+    commits_follow_the_order_of_sending,
+    composed_jobs_keep_their_promises,
     nothing_is_left_behind,
     daemons_exit_only_as_told,
 ]

@@ -21,7 +21,7 @@ JOBS_PER_SECOND = 30
 BACKLOG = 200
 
 
-def _stay_connected(
+def stay_connected(
     urls: list[str], stop: threading.Event, work: Callable[[BlockingChannel], None]
 ) -> None:
     for url in itertools.cycle(urls):
@@ -35,7 +35,7 @@ def _stay_connected(
 
 
 def produce(urls: list[str], seed: int, history: History, stop: threading.Event) -> None:
-    """Sends jobs at a steady rate. One that is not confirmed is sent again."""
+    """Sends jobs at a steady mean rate. One that is not confirmed is sent again."""
     sent: dict[str, Job] = {}
     stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed)
     pending = next(stream)
@@ -43,11 +43,13 @@ def produce(urls: list[str], seed: int, history: History, stop: threading.Event)
     def publish(channel: BlockingChannel) -> None:
         nonlocal pending
         channel.confirm_delivery()
-        due = time.monotonic()
+        due, pause = time.monotonic(), 0.0
         while not stop.wait(max(due - time.monotonic(), 0)):
             awaited = sum(not job.dies for job in sent.values()) - len(history.answered)
-            due = time.monotonic() + (10 if awaited > BACKLOG else 1) / JOBS_PER_SECOND
+            pause += (10 if awaited > BACKLOG else 1) / JOBS_PER_SECOND
             kind, payload = pending
+            if not payload.get("burst"):
+                due, pause = time.monotonic() + pause, 0.0
             follow_up = payload["follow_up"]["payload"]["id"] if "follow_up" in payload else None
             job = Job(payload["id"], time.monotonic(), False, payload.get("dies"), follow_up)
             job = sent.setdefault(job.id, job)
@@ -57,7 +59,7 @@ def produce(urls: list[str], seed: int, history: History, stop: threading.Event)
             sent[job.id] = replace(job, confirmed=True)
             pending = next(stream)
 
-    _stay_connected(urls, stop, publish)
+    stay_connected(urls, stop, publish)
     history.jobs = list(sent.values())
 
 
@@ -73,4 +75,4 @@ def listen(urls: list[str], history: History, stop: threading.Event) -> None:
             elif stop.is_set():
                 return
 
-    _stay_connected(urls, stop, consume)
+    stay_connected(urls, stop, consume)

@@ -4,12 +4,16 @@ import math
 from collections.abc import Iterator
 
 from chaos.history import History, Run
+from chaos.workload import GROUPED
 
 
 class Commits:
     """
     A run is known to have committed if anybody saw an effect of it: its value, its follow-up job,
     or its answer. It survives if each key that it wrote leads back to it from the final state.
+
+    A grouped run may see a value that its own replica has yet to commit, and perhaps never does. So
+    what it saw there counts only once it has itself committed, or gone to the dead letters.
     """
 
     def __init__(self, history: History) -> None:
@@ -17,10 +21,7 @@ class Commits:
         # By key: the runs behind its final value, oldest first.
         self.lineage = {key: list(self._walk_back(key))[::-1] for key in history.state}
 
-        witnessed: dict[str, float] = {}
-        for name, time in self._sightings():
-            if name is not None:
-                witnessed[name] = min(time, witnessed.get(name, math.inf))
+        witnessed = self._witnessed()
         self.unknown = sorted(witnessed.keys() - history.runs.keys())
 
         kept = {(key, run.name) for key, runs in self.lineage.items() for run in runs}
@@ -48,9 +49,32 @@ class Commits:
             yield run
             name = run.saw[key]["run"]
 
+    def _witnessed(self) -> dict[str, float]:
+        """The runs that are known to have committed, each with the time by which it had."""
+        witnessed: dict[str, float] = {}
+        sightings = list(self._sightings())
+        while sightings:
+            name, time = sightings.pop()
+            if name is None or (name in witnessed and witnessed[name] <= time):
+                continue
+            witnessed[name] = time
+            if run := self._history.runs.get(name):
+                sightings += [(value["run"], time) for value in run.saw.values()]
+        return witnessed
+
     def _sightings(self) -> Iterator[tuple[str | None, float]]:
+        runs = self._history.runs
         yield from self._history.answered.items()
         yield from ((value["run"], math.inf) for value in self._history.state.values())
-        for run in self._history.runs.values():
+        for letter in self._history.dead:
+            if last := runs.get(letter.error):
+                yield from ((value["run"], math.inf) for value in last.saw.values())
+        for run in runs.values():
             yield run.parent, run.began
-            yield from ((value["run"], run.began) for value in run.saw.values())
+            for value in run.saw.values():
+                if not may_share_a_group(run, runs.get(value["run"] or "")):
+                    yield value["run"], run.began
+
+
+def may_share_a_group(run: Run, other: Run | None) -> bool:
+    return other is not None and run.job == other.job == GROUPED and run.daemon == other.daemon

@@ -13,12 +13,26 @@ import threading
 import time
 
 UNSET = {"balance": 0, "run": None, "fence": 0}
+DAEMON = os.getppid()
+# When this child's grouped runs ended, by name.
+ended: dict[object, float] = {}
+
+
+def invite_fault(seen: list[object]) -> None:
+    """Tells a fault that waits for an open group, by deleting its file, that this is the moment."""
+    if any(time.monotonic() - ended.get(run, 0) < 0.005 for run in seen):
+        try:
+            os.unlink(f"fault-waits-for-{DAEMON}")
+        except FileNotFoundError:
+            return
+        time.sleep(0.01)
 
 
 def answer(line: str, log: int) -> None:
     began, job = time.monotonic(), json.loads(line)
     run, payload = os.urandom(8).hex(), job["payload"]
     saw = {key: value or UNSET for key, value in job["state"].items()}
+    invite_fault([value["run"] for value in saw.values()])
     wrote = {
         key: {"balance": saw[key]["balance"] + amount, "run": run, "fence": job["fence"]}
         for key, amount in payload["change"].items()
@@ -27,9 +41,9 @@ def answer(line: str, log: int) -> None:
 
     reply: dict[str, object]
     if payload.get("dies") == "rejected":
-        reply = {"outcome": "reject", "error": "as planned", "state": wrote}
+        reply = {"outcome": "reject", "error": run, "state": wrote}
     elif payload.get("dies") == "exhausted" or job["attempt"] <= payload.get("failures", 0):
-        reply = {"outcome": "retry", "error": "as planned", "state": wrote}
+        reply = {"outcome": "retry", "error": run, "state": wrote}
     else:
         reply = {"outcome": "done", "state": wrote, "result": run}
         if follow_up := payload.get("follow_up"):
@@ -40,6 +54,7 @@ def answer(line: str, log: int) -> None:
         "name": run,
         "job": job["job"],
         "id": payload["id"],
+        "daemon": DAEMON,
         "parent": payload.get("parent"),
         "fence": job["fence"],
         "saw": saw,
@@ -48,6 +63,8 @@ def answer(line: str, log: int) -> None:
         "began": began,
         "ended": time.monotonic(),
     }
+    if job["job"] == "grouped":
+        ended[run] = time.monotonic()
     # Logged before the reply, so a run whose line is missing or torn cannot have committed.
     os.write(log, f"\n{json.dumps(record)}".encode())
     os.write(1, f"{json.dumps(reply | {'seq': job['seq']})}\n".encode())

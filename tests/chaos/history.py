@@ -44,6 +44,8 @@ class Run:
     outcome: str
     began: float
     ended: float
+    # The process id of the daemon that called it.
+    daemon: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class DeadLetter:
     id: str
     reason: str
     attempts: int
+    # The name of its last run, if that ended in a reply.
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Failover:
 
 @dataclass
 class History:
+    # The queue was ordered. `jobs` are in the order of their sending.
+    is_ordered: bool = False
     jobs: list[Job] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
     # The runs that a daemon reported as done on reply_to, and when that was first heard.
@@ -71,6 +77,8 @@ class History:
     state: dict[str, Value] = field(default_factory=dict)
     # Only those that may lose commits.
     failovers: list[Failover] = field(default_factory=list)
+    # What is wrong with the jobs of composed.py.
+    miscomposed: list[str] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     bad_exits: list[str] = field(default_factory=list)
 

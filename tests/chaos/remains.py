@@ -8,15 +8,17 @@ from redis import Redis
 
 from chaos.history import DeadLetter, Value
 from chaos.processes import processes
-from chaos.workload import NAMESPACE, QUEUES
+from chaos.workload import BANK, COMPOSED, NAMESPACE, QUEUES
 from rig import Amqp
 
 PREFIX = f"{{{NAMESPACE}}}:"
 STATE = f"{PREFIX}state:"
 # Kept for good, and kept for a time. Any other key belongs to a lock or a replica.
 LASTING = {"state", "meta"}
-EXPIRING = {"done", "receipt", "marks"}
+EXPIRING = {"done", "receipt", "marks", "children", "parent", "debounced", "schedule", "heard"}
 NO_EXPIRY = -1
+ORDER_META = f"{PREFIX}order:{len(BANK)}:{BANK}:meta"
+ORDER_QUEUES = [f"{BANK}.{name}" for name in ("waiting", "parked", "ordered")]
 # The workload's delays are short: at most 100 ms x 2^9.
 DELAYS = [100 * 2**rung for rung in range(10)]
 
@@ -31,18 +33,19 @@ def take_dead_letters(amqp: Amqp) -> Iterator[DeadLetter]:
         for letter in amqp.take(queue, amqp.depth(queue)):
             reason = letter.headers.get("leasehold-reason", "given up by the broker")
             attempts = letter.headers.get("leasehold-attempts", 0)
-            yield DeadLetter(letter.payload["id"], reason, attempts)
+            error = letter.headers.get("leasehold-error", "")
+            yield DeadLetter(letter.payload["id"], reason, attempts, error)
 
 
 def stray_messages(amqp: Amqp) -> Iterator[str]:
-    for work in QUEUES:
+    for work in [*QUEUES, *filter(amqp.exists, [COMPOSED, *ORDER_QUEUES])]:
         for queue in [*(f"{work}.delay.{delay}" for delay in reversed(DELAYS)), work]:
             if depth := amqp.depth(queue):
                 yield f"{depth} messages in {queue}"
 
 
 def stray_keys(redis: Redis) -> Iterator[str]:
-    keys = list(redis.scan_iter(count=5000))
+    keys = [key for key in redis.scan_iter(count=5000) if key != ORDER_META]
     lives = redis.pipeline(transaction=False)
     for key in keys:
         lives.ttl(key)

@@ -11,9 +11,14 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 from typing import Self
 
 from chaos.processes import children
-from rig import Config, Daemon, Proxy
+from chaos.workload import LEASE
+from rig import Config, Daemon, Proxy, wait_for
 from rig.daemon import write_config
 
+# The seconds for which a fault waits for a group, before it strikes anyway.
+GROUP_WAIT = 3
+# The shortest that the daemon gives a sequencer.
+SEQUENCER_LEASE = 1.0
 # A fault is a function of how many seconds it lasts. It returns once it is over.
 Faults = dict[str, Callable[[float], None]]
 
@@ -33,10 +38,19 @@ class Replica:
     def daemon(self) -> Daemon:
         return self.lives[-1]
 
-    def faults(self) -> Faults:
+    def faults(self, is_ordered: bool) -> Faults:
+        in_groups: Faults = {
+            "replica: SIGKILL in a group": self._in_a_group(self._crash),
+            "replica: SIGSTOP in a group": self._in_a_group(lambda s: self._freeze(LEASE + s)),
+        }
+        # An ordered queue forms no groups.
+        in_order: Faults = {
+            "replica: SIGSTOP past a sequencer's lease": lambda s: self._freeze(SEQUENCER_LEASE + s)
+        }
         return {
             "replica: SIGKILL": self._crash,
             "replica: SIGSTOP": self._freeze,
+            **(in_order if is_ordered else in_groups),
             "replica: SIGTERM": self._roll,
             "handler child: SIGKILL": self._kill_children,
         }
@@ -59,6 +73,19 @@ class Replica:
             self.bad_exits.append(f"exit code {code}, not {expected}: {self.daemon.log_file}")
         if self.daemon.output().count("panicked at"):
             self.bad_exits.append(f"a panic: {self.daemon.log_file}")
+
+    def _in_a_group(self, fault: Callable[[float], None]) -> Callable[[float], None]:
+        """A group is open for milliseconds, which chance would seldom hit. See handler.py."""
+
+        def aimed(seconds: float) -> None:
+            request = self._config_file.with_name(f"fault-waits-for-{self.daemon.process.pid}")
+            request.touch()
+            with suppress(TimeoutError):
+                wait_for("a group", lambda: not request.exists(), GROUP_WAIT, every=0.002)
+            request.unlink(missing_ok=True)
+            fault(seconds)
+
+        return aimed
 
     def _crash(self, _: float) -> None:
         self.daemon.kill()

@@ -4,16 +4,28 @@ The daemon's Lua stands in its binary as plain text, so a copy with as many byte
 a build.
 """
 
-# By safeguard: text from src/store/lua/, and what replaces it.
+from pathlib import Path
+
+from rig import BINARY
+
+# By safeguard: text from src/store/lua/table/, and what replaces it. The uncontended path leaves
+# whatever fails its own checks to these.
 SABOTAGES = {
     "lease": (
-        "local request = load(operation.owner)\n"
-        "  if not request or request.token ~= operation.token or not is_holding(request) then",
-        'local request = load(operation.owner) or {writes={}, reads={}, owner=""}\n  if false then',
+        "local request = requests.load(operation.owner)\n  if not request"
+        " or request.token ~= operation.token or not locks.is_holding(request) then",
+        "local request = requests.load(operation.owner)"
+        ' or {writes={}, reads={}, owner=""}\n  if false then',
     ),
     "duplicates": (
-        'local record = request.record and redis.call("GET", record_key(request.record))',
+        "local record = request.record and"
+        ' redis.call("GET", context.prefix .. "done:" .. request.record)',
         "local record = false",
+    ),
+    # With --ordered: a sequencer no longer waits for the one before it to leave the broker.
+    "successor": (
+        "if operation.others ~= 0 then return waiting end",
+        "if not operation.others then return waiting end",
     ),
 }
 
@@ -23,3 +35,11 @@ def sabotaged(binary: bytes, safeguard: str) -> bytes:
     if check not in binary:
         raise LookupError(f"the binary lacks this Lua; update {__file__}:\n{check.decode()}")
     return binary.replace(check, stub.ljust(len(check)))
+
+
+def copy_binary(folder: Path, sabotage: str | None) -> Path:
+    """A copy, so that a build during the run changes nothing."""
+    binary, original = folder / "leasehold", BINARY.read_bytes()
+    binary.write_bytes(sabotaged(original, sabotage) if sabotage else original)
+    binary.chmod(0o755)
+    return binary

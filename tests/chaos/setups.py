@@ -1,5 +1,6 @@
 """The servers that a chaos run stands on, and the faults that they suffer."""
 
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -36,12 +37,20 @@ class Setup:
     failovers: list[Failover] = field(default_factory=list)
 
 
-def _restarts(name: str, server: Server) -> Faults:
+def restarts(name: str, server: Server) -> Faults:
     def crash(_: float) -> None:
         server.kill()
         server.start()
 
     return {f"{name}: restart": lambda _: server.restart(), f"{name}: SIGKILL": crash}
+
+
+def elect_leaders(broker: RabbitMQ, since: int) -> None:
+    """What docs/failures.md tells an operator to do for a queue that a crash left without one."""
+    log = broker.log.read_bytes()[since:].decode(errors="replace")
+    for queue in re.findall(r"member of queue '(\S+)' .* name_not_registered", log):
+        print(f"RabbitMQ started {queue} anew; electing its leader")
+        broker.ctl("eval", f"ra:trigger_election({{'%2F_{queue}', node()}}).")
 
 
 def _on_durable_redis(
@@ -50,14 +59,22 @@ def _on_durable_redis(
     store = stack.enter_context(Redis(folder / "redis", DURABLE))
     tracks = {
         "RabbitMQ": (faults, RABBITMQ_PERIOD),
-        "Redis": (_restarts("Redis with AOF", store), REDIS_PERIOD),
+        "Redis": (restarts("Redis with AOF", store), REDIS_PERIOD),
     }
     return Setup([node.url for node in nodes], {"url": store.url}, store.client, tracks)
 
 
 def single(folder: Path, stack: ExitStack) -> Setup:
     broker = stack.enter_context(RabbitMQ(folder / "rabbitmq", advanced=PROMPT_FORWARDING))
-    return _on_durable_redis(folder, stack, [broker], _restarts("RabbitMQ", broker))
+
+    def crash(_: float) -> None:
+        broker.kill()
+        logged = broker.log.stat().st_size
+        broker.start()
+        elect_leaders(broker, since=logged)
+
+    faults = restarts("RabbitMQ", broker) | {"RabbitMQ: SIGKILL": crash}
+    return _on_durable_redis(folder, stack, [broker], faults)
 
 
 def cluster(folder: Path, stack: ExitStack) -> Setup:

@@ -44,6 +44,44 @@ class Bank(History):
         return run
 
 
+def void_group(bank, **second):
+    """Two runs, the second on the first one's state. Neither is committed."""
+    first = bank.run("g1", job="grouped", commit=False)
+    return first, bank.run("g2", **{"job": "grouped", "saw": first.wrote, "commit": False} | second)
+
+
+def uncommitted_state_in_another_replica(bank):
+    void_group(bank, daemon=2)
+
+
+def uncommitted_state_outside_a_group(bank):
+    void_group(bank, job="transfer")
+
+
+def group_answered_and_gone(bank):
+    _, second = void_group(bank)
+    bank.answered[second.name] = second.ended
+
+
+def rejected_over_uncommitted_state(bank):
+    _, second = void_group(bank, outcome="reject")
+    bank.dead.append(DeadLetter("g2", "rejected", 1, second.name))
+
+
+def failed_member_seen(bank):
+    first, _ = void_group(bank)
+    bank.runs[first.name] = replace(first, outcome="retry")
+
+
+def group_committed_twice(bank):
+    first = bank.run("t", job="grouped", commit=False)
+    bank.run("t", job="grouped", saw=first.wrote)
+
+
+def token_shared_in_a_group(bank):
+    void_group(bank, fence=len(bank.runs) + 1)
+
+
 def unfinished_job(bank):
     bank.run("t", commit=False)
 
@@ -141,21 +179,51 @@ def token_rewound_by_a_failover(bank):
     bank.run("u", fence=lost.fence - 0.5)
 
 
+def writers_out_of_order(bank):
+    bank.is_ordered = True
+    bank.jobs.append(Job("sent first", 0, confirmed=True))
+    bank.run("sent second")
+    bank.run("sent first")
+
+
+def reader_ahead_of_a_writer(bank):
+    bank.is_ordered = True
+    bank.jobs.append(Job("sent first", 0, confirmed=True))
+    bank.run("reader", {"audits:1": 1}, read=[A], job="audit")
+    bank.run("sent first")
+
+
 BREACHES = {
+    "commits_follow_the_order_of_sending": [writers_out_of_order, reader_ahead_of_a_writer],
     "no_job_is_lost": [unfinished_job, missing_follow_up],
     "only_failing_jobs_die": [healthy_job_dead, dead_too_soon],
-    "no_change_is_applied_twice": [committed_twice],
+    "no_change_is_applied_twice": [committed_twice, group_committed_twice],
     "no_change_is_lost": [
         answered_and_gone,
         follow_up_of_nothing,
         gone_though_replicated,
         gone_after_the_failover,
         half_gone_in_a_failover,
+        uncommitted_state_in_another_replica,
+        uncommitted_state_outside_a_group,
+        group_answered_and_gone,
+        rejected_over_uncommitted_state,
     ],
-    "only_done_runs_change_state": [retry_committed, value_from_nowhere, value_altered],
+    "only_done_runs_change_state": [
+        retry_committed,
+        value_from_nowhere,
+        value_altered,
+        failed_member_seen,
+    ],
     "committed_runs_do_not_overlap": [writers_together, writer_beside_reader, stale_optimist],
     "nobody_sees_half_a_transfer": [torn_read, half_gone_in_a_failover],
-    "tokens_rise": [token_repeated, token_below_its_predecessor, token_rewound_by_a_failover],
+    "tokens_rise": [
+        token_repeated,
+        token_below_its_predecessor,
+        token_rewound_by_a_failover,
+        token_shared_in_a_group,
+    ],
+    "composed_jobs_keep_their_promises": [lambda bank: bank.miscomposed.append("a second tick")],
     "nothing_is_left_behind": [lambda bank: bank.leftovers.append("a lock")],
     "daemons_exit_only_as_told": [lambda bank: bank.bad_exits.append("a panic")],
 }
@@ -174,6 +242,7 @@ def bank():
 
 
 def test_a_sound_history_passes(bank):
+    bank.is_ordered = True
     assert check(bank) == {}
 
 
@@ -192,6 +261,13 @@ def test_a_commit_that_an_asynchronous_failover_undoes_is_reported_and_may_come_
     bank.run("t")
     assert check(bank) == {}
     assert Commits(bank).rolled_back == [lost]
+
+
+def test_a_group_that_is_never_committed_may_run_again(bank):
+    void_group(bank)
+    bank.run("g1", job="grouped")
+    bank.run("g2", job="grouped")
+    assert check(bank) == {}
 
 
 def test_a_follow_up_that_nobody_saw_commit_must_have_run_during_a_failover(bank):

@@ -1,57 +1,52 @@
 """One set-up under load and faults, from the start of its daemons to its history."""
 
-import json
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 
-from chaos import checker, clients, remains, workload
+from chaos import checker, clients, composed, remains, workload
 from chaos.commits import Commits
 from chaos.history import History, read_runs
-from chaos.replica import Faults, Replica, link_faults
-from chaos.schedule import Clock, Fault, Track, plan
+from chaos.replica import Replica, link_faults
 from chaos.setups import Setup
+from chaos.tracks import Tracks
 from rig import Amqp, Proxy, wait_for
 
 REPLICAS = 3
 # Mean seconds between the faults of one replica's process, and of each of its links.
 PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
-# Other faults go on for this many seconds into a long one.
-OVERLAP = 6
 # Once the faults are over, work that is still missing after this long with no run is lost. It is
 # twice the longest that the daemon defers a job for a stuck key.
 STANDSTILL = 120
 
 
 class Trial:
-    def __init__(self, setup: Setup, folder: Path, binary: Path, stack: ExitStack) -> None:
-        self.history = History(failovers=setup.failovers)
-        # Each fault, and when it began.
-        self.injected: list[tuple[Fault, float]] = []
+    def __init__(
+        self, setup: Setup, folder: Path, binary: Path, stack: ExitStack, *, is_ordered: bool
+    ) -> None:
+        self.history = History(is_ordered=is_ordered, failovers=setup.failovers)
+        self.tracks = Tracks(folder)
         self.replicas: list[Replica] = []
+        # Their promises do not hold where Redis may lose writes.
+        is_lossless = setup.redis_config.get("wait_for_replicas") != 0
+        self.composed = composed.Composed() if is_lossless else None
         self._setup = setup
         self._log = folder / "runs.jsonl"
         self._log.touch()
-        self._tracks: list[tuple[Track, Faults]] = []
         self._amqp = stack.enter_context(closing(Amqp(setup.amqp_urls[0])))
 
         for target, (faults, period) in setup.faults.items():
-            self._add_track(target, faults, period)
+            self.tracks.add(target, faults, period)
         for number in range(REPLICAS):
             self._add_replica(folder / f"replica{number}", binary, stack)
-
-    def _add_track(self, target: str, faults: Faults, period: float) -> None:
-        self._tracks.append((Track(target, list(faults), period), faults))
 
     def _add_replica(self, folder: Path, binary: Path, stack: ExitStack) -> None:
         def through_proxies(server: str, urls: list[str]) -> list[str]:
             proxies = [stack.enter_context(Proxy(url)) for url in urls]
-            self._add_track(f"{folder.name} to {server}", link_faults(server, proxies), LINK_PERIOD)
+            self.tracks.add(f"{folder.name} to {server}", link_faults(server, proxies), LINK_PERIOD)
             return [proxy.url for proxy in proxies]
 
         amqp = [f"{url}?heartbeat=1" for url in through_proxies("RabbitMQ", self._setup.amqp_urls)]
@@ -60,58 +55,49 @@ class Trial:
         if "sentinel" not in redis:
             redis["url"] = through_proxies("Redis", [redis["url"]])
         config = workload.config(self._log) | {"amqp": {"url": amqp}, "redis": redis}
+        if self.history.is_ordered:
+            config["queues"] = {workload.BANK: {"ordered": True, "after_dead": "continue"}}
+        if self.composed:
+            composed.add_jobs(config, self._log)
         replica = stack.enter_context(Replica(folder, binary, config))
         self.replicas.append(replica)
-        self._add_track(replica.name, replica.faults(), PROCESS_PERIOD)
+        self.tracks.add(replica.name, replica.faults(self.history.is_ordered), PROCESS_PERIOD)
 
     def run(self, seed: int, seconds: float) -> None:
         self._amqp.declare(clients.ANSWERS)
+        if self.composed:
+            self.composed.subscribe(self._amqp)
         self._amqp.close()
         for replica in self.replicas:
             replica.start()
             replica.daemon.wait_ready()
 
         urls, calm, over = self._setup.amqp_urls, threading.Event(), threading.Event()
-        with ThreadPoolExecutor(len(self._tracks) + 2) as pool, ExitStack() as stack:
+        with ThreadPoolExecutor(3) as pool, ExitStack() as stack:
             stack.callback(calm.set)
             stack.callback(over.set)
             listener = pool.submit(clients.listen, urls, self.history, over)
             producer = pool.submit(clients.produce, urls, seed, self.history, calm)
-            clock = Clock(OVERLAP)
-            tracks = [
-                pool.submit(self._inject, plan(seed, track, seconds), faults, clock, calm)
-                for track, faults in self._tracks
-            ]
-            for ended in wait(tracks, return_when=FIRST_EXCEPTION).done:
-                ended.result()
+            composer = self.composed and pool.submit(self.composed.produce, urls, seed, calm)
+            self.tracks.run(seed, seconds)
             print("the faults are over; finishing the work")
             calm.set()
             producer.result()
+            if composer:
+                composer.result()
             self._finish_work()
             over.set()
             listener.result()
         self._take_stock()
 
-    def _inject(
-        self, schedule: list[Fault], faults: Faults, clock: Clock, stop: threading.Event
-    ) -> None:
-        """A fault that is due while the one before it lasts comes late, and is never left out."""
-        for fault in schedule:
-            while clock.now() < fault.at and not stop.is_set():
-                stop.wait(max(fault.at - clock.now(), 0.05))
-            if stop.is_set():
-                return
-            # The daemons' logs have the wall clock.
-            entry = json.dumps(asdict(fault) | {"timestamp": datetime.now(UTC).isoformat()})
-            with self._log.with_name("faults.jsonl").open("a") as journal:
-                journal.write(entry + "\n")
-            self.injected.append((fault, time.monotonic()))
-            with clock.fault():
-                faults[fault.kind](fault.seconds)
-
     def _read_outcomes(self) -> None:
         self.history.dead += remains.take_dead_letters(self._amqp)
-        self.history.state = remains.state(self._setup.redis())
+        state = remains.state(self._setup.redis())
+        apart = {key: state.pop(key) for key in list(state) if key.startswith(workload.COMPOSED)}
+        self.history.state = state
+        if self.composed:
+            self.composed.read_outcomes(self._amqp, apart)
+            self.history.miscomposed = list(self.composed.violations())
         self.history.runs = read_runs(self._log)
 
     def _is_idle(self) -> bool:
@@ -119,6 +105,8 @@ class Trial:
         daemons = [replica.daemon for replica in self.replicas if replica.daemon.is_running()]
         for _ in range(2):
             if any(not daemon.is_ready() or daemon.metric("held_bytes") for daemon in daemons):
+                return False
+            if any(daemon.metric("order_jobs") for daemon in daemons):
                 return False
             if any(remains.stray_messages(self._amqp)):
                 return False
@@ -131,7 +119,8 @@ class Trial:
         while time.monotonic() - moved < STANDSTILL:
             if self._is_idle():
                 self._read_outcomes()
-                if not any(checker.no_job_is_lost(self.history, Commits(self.history))):
+                lost = checker.no_job_is_lost(self.history, Commits(self.history))
+                if not any(lost) and not (self.composed and any(self.composed.unfinished())):
                     return
             if (size := self._log.stat().st_size) > logged:
                 logged, moved = size, time.monotonic()

@@ -4,7 +4,8 @@ A few small banks keep the keys hot. Money only moves within a bank, so its bala
 
 A payload has an `id`; `change`, the amount to add to each key; `write` and `read`, its keys;
 `work`, the seconds to take; and perhaps `failures` (attempts to fail first), `dies` (the reason
-for which it must end in the dead letters) and `follow_up` (a job to enqueue).
+for which it must end in the dead letters) and `follow_up` (a job to enqueue). One with `burst` is
+sent with no pause after it.
 """
 
 import itertools
@@ -16,11 +17,16 @@ from typing import Any
 
 NAMESPACE = "chaos"
 BANK, RECEIPTS = QUEUES = ("bank", "receipts")
+# The queue of the jobs in composed.py, and what their keys begin with.
+COMPOSED = "composed"
 LEASE = 0.6
 DOOMED_ATTEMPTS = 3
 BANKS = [[f"account:{bank}{number}" for number in range(4)] for bank in "abc"]
 # How often each kind of job is sent.
 MIX = {"transfer": 60, "optimistic": 10, "audit": 15, "flaky": 9, "rejected": 3, "doomed": 3}
+GROUPED = "grouped"
+# The share of sendings that are a burst of grouped jobs on one account.
+BURSTS = 0.05
 
 Payload = dict[str, Any]
 
@@ -52,6 +58,7 @@ def config(log: Path) -> dict[str, Any]:
         "jobs": {
             "transfer": job("transfer"),
             "optimistic": job("optimistic", locking="optimistic"),
+            GROUPED: job(GROUPED, commit="grouped"),
             "audit": job("audit", limit={"running": 3}),
             "doomed": job("doomed", DOOMED_ATTEMPTS),
             # By the id that the daemon derives, which must be the same each time it is sent.
@@ -64,6 +71,29 @@ def _payload(job_id: str, change: dict[str, int], **more: object) -> Payload:
     return {"id": job_id, "change": change, "write": list(change), "read": [], **more}
 
 
+def _transfer(rng: random.Random, job_id: str, accounts: list[str], work: float) -> Payload:
+    (source, target), amount = accounts, rng.randint(1, 99)
+    payload = _payload(job_id, {source: -amount, target: amount}, work=work)
+    if rng.random() < 0.25:
+        receipt = _payload(f"{job_id}-receipt", {f"receipts:{rng.randrange(4)}": 1})
+        delay = rng.choice(["0s", "300ms"])
+        payload["follow_up"] = {"job": "receipt", "payload": receipt, "delay": delay}
+    return payload
+
+
+def _burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payload]]:
+    """Quick transfers from one account, of which several reach each replica and form a group."""
+    source, *others = rng.sample(rng.choice(BANKS), 4)
+    size = rng.randint(6, 18)
+    for number in range(size):
+        # Some outlast the time for which a group stays open, and a few the lease.
+        (work,) = rng.choices([0, 0.004, 0.04, 1.5 * LEASE], [60, 35, 4.7, 0.3])
+        payload = _transfer(rng, f"{burst_id}-{number}", [source, rng.choice(others)], work)
+        fates: list[Payload] = [{}, {"failures": 1}, {"dies": "rejected"}]
+        (fate,) = rng.choices(fates, [88, 6, 6])
+        yield GROUPED, payload | fate | {"burst": number < size - 1}
+
+
 def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
     kind = rng.choices(list(MIX), list(MIX.values()))[0]
     accounts = rng.choice(BANKS)
@@ -72,12 +102,7 @@ def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
     if kind == "audit":
         return kind, _payload(job_id, {f"audits:{rng.randrange(8)}": 1}, read=accounts, work=work)
 
-    (source, target), amount = rng.sample(accounts, 2), rng.randint(1, 99)
-    payload = _payload(job_id, {source: -amount, target: amount}, work=work)
-    if rng.random() < 0.25:
-        receipt = _payload(f"{job_id}-receipt", {f"receipts:{rng.randrange(4)}": 1})
-        delay = rng.choice(["0s", "300ms"])
-        payload["follow_up"] = {"job": "receipt", "payload": receipt, "delay": delay}
+    payload = _transfer(rng, job_id, rng.sample(accounts, 2), work)
     match kind:
         case "flaky":
             return "transfer", payload | {"failures": rng.randint(1, 2)}
@@ -93,5 +118,6 @@ def jobs(seed: int) -> Iterator[tuple[str, Payload]]:
     """Endless, as (type, payload). One in thirty comes twice, as from a producer in doubt."""
     rng = random.Random(seed)
     for number in itertools.count():
-        job = _job(rng, f"job-{number}")
-        yield from [job] * (2 if rng.random() < 1 / 30 else 1)
+        name = f"job-{number}"
+        for job in _burst(rng, name) if rng.random() < BURSTS else [_job(rng, name)]:
+            yield from [job] * (2 if rng.random() < 1 / 30 else 1)

@@ -1,45 +1,19 @@
-"""The console in a real browser. A script error or a breach of its policy fails any test."""
+"""The console's views, used with the keyboard alone."""
 
-import os
 import re
-import shutil
 
-import pytest
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Page, expect
 
 from rig import Rig, holds_for
+from rig.console import Console
 
 HTML = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which(os.environ.get("CHROMIUM", "chromium"))
-    assert program, "no Chromium: scripts/test-console installs it"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
-
-
-@pytest.fixture
-def page(browser):
-    faults = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line))
-        yield page
-    assert faults == []
 
 
 def start(rig: Rig, page: Page, job=None, **console):
-    console = {"listen": "127.0.0.1:0", **console}
-    daemon = rig.start(rig.config(console=console, jobs={"work": job or rig.job()}))
-    page.goto(f"http://{daemon.wait_log('serving the console')['address']}/")
-    return daemon
+    served = Console(rig, {"jobs": {"work": job or rig.job()}}, **console)
+    page.goto(served.url)
+    return served.daemon
 
 
 def press(within, name: str, role: str = "button") -> None:
@@ -59,7 +33,7 @@ def test_a_dead_letter_with_html_shows_as_text_and_finishes_once_replayed(rig: R
     press(page, "Dead letters", "link")
     page.get_by_role("searchbox", name="Id").fill("<b>first</b>")
     press(page, "Search")
-    expect(page.get_by_text("Showing 1 of 2")).to_be_visible()
+    expect(page.get_by_text("1 of 2 dead letters match")).to_be_visible()
     letter = page.get_by_role("article")
     letter.locator("summary").press("Enter")
     expect(letter.locator("details pre").first).to_contain_text(f'"note": "{HTML}"')
@@ -70,12 +44,15 @@ def test_a_dead_letter_with_html_shows_as_text_and_finishes_once_replayed(rig: R
     mended.touch()
     press(letter, "Replay")
     daemon.wait_settled("done")
-    expect(page.get_by_text("No match in the oldest 1 of 1")).to_be_visible()
+    press(page, "Search")
+    expect(page.get_by_text("No match among 1 dead letter")).to_be_visible()
 
     page.get_by_role("searchbox", name="Id").fill("")
     press(page, "Search")
     press(page.get_by_role("article"), "Delete")
     press(page.get_by_role("dialog"), "Delete")
+    expect(page.get_by_role("status")).to_have_text("Deleted 1 dead letter.")
+    press(page, "Search")
     expect(page.get_by_text("has no dead letters")).to_be_visible()
     press(page, "Overview", "link")
     expect(page.locator("#job-totals tbody td").nth(3)).to_have_text("1")
@@ -83,7 +60,7 @@ def test_a_dead_letter_with_html_shows_as_text_and_finishes_once_replayed(rig: R
 
 def test_a_queue_is_paused_and_resumed_across_two_replicas(rig: Rig, page: Page):
     replicas = [start(rig, page), rig.start()]
-    expect(page.get_by_text("2 of 2 replicas ready")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_text("2 of 2 replicas ready")
 
     press(page, "Pause")
     expect(page.get_by_role("status")).to_have_text(f"Paused {rig.queue} on 2 replicas.")
@@ -135,10 +112,15 @@ def test_the_page_asks_for_the_token_and_says_when_its_replica_is_gone(rig: Rig,
 
     page.get_by_label("Token").fill("wrong")
     press(page, "Sign in")
-    expect(page.get_by_role("alert")).to_contain_text("not the console's token")
+    expect(page.get_by_role("alert")).to_have_text("That is not the console's token.")
     page.get_by_label("Token").fill("sesame")
     press(page, "Sign in")
-    expect(page.get_by_text("1 of 1 replica ready")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_text("1 of 1 replica ready")
+    press(page, "Sign out")
+    expect(page.get_by_role("alert")).to_have_text("Signed out.")
+    page.get_by_label("Token").fill("sesame")
+    press(page, "Sign in")
+    expect(page.get_by_role("alert")).to_have_text("1 of 1 replica ready")
 
     daemon.stop()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
@@ -161,3 +143,13 @@ def test_a_page_of_another_origin_can_neither_read_nor_act(rig: Rig, page: Page)
 
     assert outcomes == ["rejected"] * 3
     assert rig.cli_json("status", "--json")[0]["queues"][0]["paused"] is False
+
+
+def test_a_parent_shows_how_many_of_its_children_have_ended(rig: Rig, page: Page):
+    daemon = start(rig, page)
+    children = [{"job": "work", "payload": {}}, {"job": "work", "payload": {"gate": "never"}}]
+    rig.publish({"reply": {"enqueue": children, "then": {"job": "work"}}}, message_id="p")
+    daemon.wait_settled("done", 2)
+
+    page.evaluate("location.hash = 'job?job=work&id=p'")
+    expect(page.locator("#sightings")).to_contain_text("1 of 2 children have ended, 1 done")

@@ -60,6 +60,21 @@ tests:
         exp_samples:
           - {value: 1, labels: '{alertname="LeaseholdRedisDown", job="down"}'}
 
+  - name: a database that is down
+    interval: 1m
+    input_series:
+      - series: leasehold_build_info
+        values: 1x120
+      - series: leasehold_database_up{database="lost"}
+        values: 0x10
+      - series: leasehold_database_up{database="restarted"}
+        values: 1 1 1 1 0 0 1x5
+    promql_expr_test:
+      - expr: count by (alertname, database) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {value: 1, labels: '{alertname="LeaseholdDatabaseDown", database="lost"}'}
+
   - name: a handler that is down everywhere
     interval: 1m
     input_series:
@@ -223,3 +238,28 @@ tests:
         eval_time: 6m
         exp_samples:
           - {value: 1, labels: '{alertname="LeaseholdConfigInvalid"}'}
+
+  - name: an ordered queue that stands still
+    interval: 1m
+    input_series:
+      - series: leasehold_build_info
+        values: 1x120
+      - series: leasehold_order_jobs{queue="halted", state="halted"}
+        values: 1x10
+      - series: leasehold_order_jobs{queue="well", state="waiting"}
+        values: 9x10
+      - series: leasehold_order_sequencer{queue="well", instance="a"}
+        values: 0x10
+      - series: leasehold_order_sequencer{queue="well", instance="b"}
+        values: 1x10
+      - series: leasehold_order_sequencer{queue="alone"}
+        values: 0x10
+      - series: leasehold_order_oldest_turn_seconds{queue="slow"}
+        values: 3600+60x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 7m
+        exp_samples:
+          - {value: 1, labels: '{alertname="LeaseholdKeysHalted", queue="halted"}'}
+          - {value: 1, labels: '{alertname="LeaseholdNoSequencer", queue="alone"}'}
+          - {value: 1, labels: '{alertname="LeaseholdTurnTooLong", queue="slow"}'}

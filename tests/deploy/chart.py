@@ -12,6 +12,8 @@ from rig import ROOT
 
 CHART = ROOT / "deploy" / "helm" / "leasehold"
 EXAMPLES = sorted((CHART.parent / "examples").glob("*.yaml"))
+JOB = {"queue": "bank", "write": ["${payload.a}"], "handler": {"kind": "exec", "command": ["true"]}}
+BASE = {"config": {"jobs": {"work": JOB}}}
 
 Values = dict[str, Any]
 Manifest = dict[str, Any]

@@ -6,14 +6,11 @@ import sys
 
 import pytest
 import yaml
-from chart import CHART, EXAMPLES, helm, refusal, render
+from chart import BASE, CHART, EXAMPLES, JOB, helm, refusal, render
 
 from rig import BINARY
 from rig.daemon import environment
 from rig.rig import merged
-
-JOB = {"queue": "bank", "write": ["${payload.a}"], "handler": {"kind": "exec", "command": ["true"]}}
-BASE = {"config": {"jobs": {"work": JOB}}}
 
 
 def with_config(**config):
@@ -28,6 +25,7 @@ VARIANTS = {
     **{path.stem: yaml.safe_load(path.read_text()) for path in EXAMPLES},
     "minimal": BASE,
     "hpa": BASE | {"autoscaling": {"enabled": True}, "handlerFiles": {"a.sh": "  indented\n"}},
+    "injected": BASE | {"inject": {"enabled": True, "image": "leasehold:1"}},
     "inline secrets": with_config(
         amqp={"url": "amqp://u:p@rabbitmq"},
         redis={"password": "p", "sentinel": {"name": "main", "url": ["redis://:s@a", "redis://b"]}},
@@ -72,10 +70,13 @@ def test_every_pod_meets_the_restricted_profile_and_can_write_to_tmp(values):
             assert {"name": "tmp", "mountPath": "/tmp"} in container["volumeMounts"]
 
 
-def test_the_values_schema_is_up_to_date():
-    script, schema = CHART.parent / "values_schema.py", CHART / "values.schema.json"
-    current = subprocess.check_output([sys.executable, script], text=True)
-    assert schema.read_text() == current, f"run: python3 {script} > {schema}"
+@pytest.mark.parametrize(
+    ("file", "flag"), [("values.schema.json", ""), ("files/live-keys.json", "--live-keys")]
+)
+def test_the_generated_files_are_up_to_date(file, flag):
+    script = CHART.parent / "values_schema.py"
+    current = subprocess.check_output([sys.executable, script, flag], text=True)
+    assert (CHART / file).read_text() == current, f"run: python3 {script} {flag} > {CHART / file}"
 
 
 @pytest.mark.parametrize(
@@ -208,6 +209,41 @@ def test_existing_secrets_replace_what_the_config_says():
         assert {"name": "secrets", "projected": {"sources": [password]}} in pod["volumes"]
 
 
+def test_a_databases_password_moves_to_a_secret_or_comes_from_one():
+    values = with_config(
+        databases={
+            "main": {"url": "postgres://app:hunter2@db/shop?sslmode=require"},
+            "stock": {"url": "postgres://app:stale@db/stock"},
+        }
+    )
+    given = {"stock": {"password": {"name": "pg"}, "ca": {"name": "pg", "key": "root"}}}
+    rendered = render(values | {"secrets": {"databases": given | {"old": {"url": {"name": "x"}}}}})
+    folder = "/etc/leasehold-secrets/database-"
+    assert rendered.secrets == {"database-main-password": "hunter2"}
+    assert rendered.config["databases"] == {
+        "main": {
+            "url": "postgres://app@db/shop?sslmode=require",
+            "password_file": f"{folder}main-password",
+        },
+        "stock": {
+            "url": "postgres://app@db/stock",
+            "password_file": f"{folder}stock-password",
+            "tls": {"ca_file": f"{folder}stock-ca"},
+        },
+        "old": {},
+    }
+    url = {"secretKeyRef": {"name": "x", "key": "url"}}
+    for pod in (each["spec"] for each in rendered.pods):
+        variables = pod["containers"][0]["env"]
+        assert {"name": "LEASEHOLD__DATABASES__OLD__URL", "valueFrom": url} in variables
+        [sources] = (each["projected"]["sources"] for each in pod["volumes"] if "projected" in each)
+        assert [item for source in sources for item in source["secret"].get("items", [])] == [
+            {"key": "root", "path": "database-stock-ca"},
+            {"key": "password", "path": "database-stock-password"},
+        ]
+    assert "no such database" in refusal(with_config() | {"secrets": {"databases": given}})
+
+
 TUNABLE = with_config(shutdown={"drain": "30s"}, amqp={"password": "old"})
 
 
@@ -289,6 +325,31 @@ def test_keda_counts_the_unacked_jobs_of_every_queue():
     watched = [each["metadata"] for each in triggers]
     assert [each["queueName"] for each in watched] == ["billing", "reminders"]
     assert {(m["protocol"], m["excludeUnacknowledged"]) for m in watched} == {("http", "false")}
+
+
+def test_keda_counts_the_jobs_past_a_sequencer_but_not_the_parked():
+    values = VARIANTS["production"]
+    config = values["config"] | {"queues": {"billing": {"ordered": True}}}
+    ordered, plain = render(values | {"config": config}).one("ScaledObject")["spec"]["triggers"]
+    assert ordered["metadata"]["queueName"] == r"^billing(\.ordered|\.waiting)?$"
+    assert (ordered["metadata"]["useRegex"], plain["metadata"].get("useRegex")) == ("true", None)
+
+
+@pytest.mark.parametrize(
+    ("job", "sections"),
+    [
+        ({}, {}),
+        ({"write": ["a"]}, {}),
+        ({"debounce": {"key": "a", "quiet": "1s"}}, {}),
+        ({}, {"queues": {"bank": {"ordered": True}}}),
+        ({}, {"schedules": {"nightly": {"cron": "0 0 * * *", "job": "work"}}}),
+    ],
+)
+def test_a_config_that_needs_redis_and_names_none_is_warned_of(job, sections):
+    work = {"queue": "bank", "handler": {"kind": "exec", "command": ["true"]}} | job
+    values = {"config": {"jobs": {"work": work}} | sections}
+    notes = helm("install", "--dry-run=client", "bank", values=values).stdout
+    assert ("pods look for Redis" in notes) == bool(job or sections)
 
 
 def test_the_console_is_off_until_enabled_and_then_on_loopback():

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from chart import CHART, render
+from chart import BASE, CHART, render
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig import ROOT
+from rig import ROOT, free_port
 
 ALERTS = CHART / "files" / "alerts.yaml"
 ALERT_TESTS = Path(__file__).with_name("alerts.test.yaml")
@@ -36,7 +36,12 @@ def check_rules(folder, groups):
 @pytest.fixture
 def exposition(rig):
     """/metrics of a daemon that has run nothing: an alert needs a counter to start at zero."""
-    return rig.start(rig.config(jobs={"work": rig.job(write=["k"])})).get("/metrics")[1]
+    config = rig.config(
+        queues={rig.queue: {"ordered": True}},
+        databases={"main": {"url": f"postgres://127.0.0.1:{free_port()}"}},
+        jobs={"work": rig.job(write=["k"], id="${payload}", database="main")},
+    )
+    return rig.start(config, ready=False).get("/metrics")[1]
 
 
 def test_promtool_finds_nothing_wrong_with_the_metrics(exposition):
@@ -84,7 +89,7 @@ def test_every_alert_is_seen_firing_in_a_test():
 
 def test_the_charts_alerts_watch_their_own_release_only(tmp_path):
     values = {"prometheusRule": {"enabled": True, "disabledAlerts": ["LeaseholdQueuePaused"]}}
-    groups = render(values).one("PrometheusRule")["spec"]["groups"]
+    groups = render(BASE | values).one("PrometheusRule")["spec"]["groups"]
     check_rules(tmp_path, groups)
     rules = groups[0]["rules"]
     assert {r["alert"] for r in RULES} - {r["alert"] for r in rules} == {"LeaseholdQueuePaused"}
@@ -94,6 +99,6 @@ def test_the_charts_alerts_watch_their_own_release_only(tmp_path):
 
 
 def test_the_chart_ships_the_dashboard_unchanged():
-    maps = render({"dashboard": {"enabled": True}}).all("ConfigMap")
+    maps = render(BASE | {"dashboard": {"enabled": True}}).all("ConfigMap")
     (shipped,) = (each for each in maps if "grafana_dashboard" in each["metadata"]["labels"])
     assert json.loads(shipped["data"]["leasehold.json"]) == DASHBOARD

@@ -98,7 +98,7 @@ def work(**settings) -> dict:
     [
         ({"pool": {"concurency": 4}}, "concurency", "did you mean `concurrency`"),
         ({"pool": {"concurrency": 0}}, "pool.concurrency", "from 1"),
-        ({"pool": {"concurrency": "many"}}, "pool.concurrency", "integer"),
+        ({"pool": {"concurrency": "many"}}, "pool.concurrency", "a whole number"),
         ({"locks": {"lease": "soon"}}, "locks.lease", "s"),
         ({"amqp": {"url": "http://127.0.0.1"}}, "amqp.url", "amqp://"),
         ({"bounds": {"body": "large"}}, "bounds.body", "iB"),

@@ -1,37 +1,21 @@
 """The console's API and its guards. tests/console has the page."""
 
-import http.client
 import json
-from contextlib import closing
 
 import pytest
 
 from rig import Rig, wait_for
+from rig.console import Console
 
 REJECT = {"outcome": "reject", "error": "no"}
 READS = ["status", "locks", "dead?queue=q", "state?key=k", "result?job=work&id=1", "unknown"]
-ACTIONS = ["pause", "resume", "cancel", "dead/replay", "dead/purge"]
+READS += ["delayed?queue=q", "dead/page?search=s", "job?job=work&id=1", "history?key=k"]
+ACTIONS = ["pause", "resume", "cancel", "dead/replay", "dead/purge", "delayed/run"]
 
 
-class Console:
-    def __init__(self, rig: Rig, redis=True, **settings):
-        sections = {} if redis else {"redis": None}
-        console = {"listen": "127.0.0.1:0", **settings}
-        self.daemon = rig.start(rig.config(console=console, **sections))
-        self.address = self.daemon.wait_log("serving the console")["address"]
-
-    def call(self, route: str, request=None, headers=None):
-        """A GET, or with `request` a POST. Returns the status and the answer."""
-        with closing(http.client.HTTPConnection(self.address, timeout=30)) as connection:
-            method, body = ("GET", None) if request is None else ("POST", json.dumps(request))
-            headers = {"Content-Type": "application/json", **(headers or {})}
-            connection.request(method, f"/api/{route}", body, headers)
-            response = connection.getresponse()
-            return response.status, json.load(response)
-
-    def statuses(self, headers) -> set[int]:
-        reads = {self.call(route, None, headers)[0] for route in READS}
-        return reads | {self.call(route, {}, headers)[0] for route in ACTIONS}
+def statuses(console: Console, headers) -> set[int]:
+    reads = {console.call(route, None, headers)[0] for route in READS}
+    return reads | {console.call(route, {}, headers)[0] for route in ACTIONS}
 
 
 def test_the_console_is_off_unless_configured(rig: Rig):
@@ -62,9 +46,9 @@ def test_with_a_token_every_route_answers_401_without_it(rig: Rig):
     file.write_text("sesame\n")
     console = Console(rig, token_file=str(file))
 
-    assert console.statuses({}) == {401}
+    assert statuses(console, {}) == {401}
     for wrong in ("Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", "sesame", "\xff"):
-        assert console.statuses({"Authorization": wrong}) == {401}
+        assert statuses(console, {"Authorization": wrong}) == {401}
     right = {"Authorization": "Bearer sesame", "Host": "console.example"}
     assert console.call("status", None, right)[0] == 200
     assert "sesame" not in console.daemon.output()
@@ -82,7 +66,7 @@ def test_with_no_token_other_sites_and_other_host_names_are_refused(rig: Rig):
         {"Host": "rebound.example", "Origin": "http://rebound.example"},
         {"Host": "127.0.0.1.rebound.example"},
     ):
-        assert console.statuses(foreign) == {403}, foreign
+        assert statuses(console, foreign) == {403}, foreign
     assert console.call("pause", {"queue": rig.queue}, {"Content-Type": "text/plain"})[0] == 415
     for tunnel in ("localhost:8080", "[::1]:8080"):
         code, fleet = console.call("status", None, {"Host": tunnel, "Origin": f"http://{tunnel}"})
@@ -95,7 +79,7 @@ def test_each_action_is_logged_with_its_caller(rig: Rig):
     for route in ACTIONS:
         request = {"job": "work", "id": "1"} if route == "cancel" else {"queue": rig.queue}
         assert console.call(route, request)[0] == 200
-        line = console.daemon.wait_log("console action", action=route.removeprefix("dead/"))
+        line = console.daemon.wait_log("console action", action=route.split("/")[-1])
         assert request.items() <= json.loads(line["request"]).items()
         assert line["peer"].startswith("127.0.0.1:")
 
@@ -119,7 +103,7 @@ def test_one_of_two_letters_with_one_id_is_deleted_and_a_misspelt_filter_deletes
 
 
 def test_without_redis_it_shows_its_own_replica_and_says_what_is_missing(rig: Rig):
-    console = Console(rig, redis=False)
+    console = Console(rig, {"redis": None})
 
     [replica] = wait_for("a replica", lambda: console.call("status")[1]["replicas"])
     assert replica["pid"] == console.daemon.process.pid

@@ -1,13 +1,10 @@
-"""Each example does what it says. tests/interop has the Node one, and test_bank.py the bank."""
+"""Each example does what it says. Those that are not here have a test beside their subject."""
 
 import gzip
-import json
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
-from rig import Rig, free_port, published
+from rig import ROOT, Rig, free_port, published, wait_for
 
 
 def test_the_python_example_counts_visits(rig: Rig):
@@ -50,22 +47,29 @@ def test_the_http_example_takes_jobs_that_were_sent_before_it_started(rig: Rig):
         assert endpoint.communicate()[0] == "welcome, ada@example.com (job m-1)\n"
 
 
-def test_the_fencing_example_refuses_a_holder_that_wakes_late(rig: Rig):
-    daemon = rig.start(published.example(rig, "fencing"))
+def test_the_catalog_example_imports_indexes_and_reports_when_its_schedule_fires(rig: Rig):
+    config, heard = published.example(rig, "catalog"), rig.new_queue("heard")
+    config["handlers"]["app"]["env"] = {"PYTHONPATH": str(ROOT / "python")}
+    assert "T03:00:00+0" in rig.cli("check", config=config).stdout
+    rows = ['{"sku": "a", "name": "A"}', '{"sku": "b", "name": ""}']
+    [tried] = rig.cli_json("try", "--json", "index", *rows, config=config, expect=1)
+    assert [failure["index"] for failure in tried["reply"]["failed"]] == [1]
+    rig.cli("try", "index", rows[0], config=config)
+    rig.amqp.declare(heard, "classic")
+    with rig.amqp.channel() as channel:
+        channel.queue_bind(heard, "amq.topic", "catalog.imported")
 
-    def row() -> tuple[int, int]:
-        with closing(sqlite3.connect(rig.folder / "prices.db")) as database:
-            return database.execute("SELECT cents, fence FROM prices").fetchone()
+    daemon = rig.start(config)
+    # As after a night on which no replica ran.
+    [schedule] = wait_for("the schedule", lambda: rig.redis.keys(f"{{{rig.namespace}}}:schedule:*"))
+    assert daemon.stop() == 0
+    rig.redis.hset(schedule, "after", 0)
+    daemon = rig.start(config)
 
-    rig.publish({"sku": "tea", "cents": 300})
-    daemon.wait_settled("done")
-    _, old_fence = row()
-    rig.publish({"sku": "tea", "cents": 350})
-    daemon.wait_settled("done", 2)
-
-    late = json.dumps({"seq": 1, "fence": old_fence, "payload": {"sku": "tea", "cents": 300}})
-    reply = subprocess.check_output(
-        [sys.executable, "prices.py"], cwd=rig.folder, input=late, text=True
-    )
-    assert json.loads(reply)["outcome"] == "retry"
-    assert row()[0] == 350
+    summary = {"rows": 8, "parts": {"done": 2, "dead": 1}}
+    assert rig.amqp.take(heard)[0].payload == summary == rig.state("report:products.csv")
+    daemon.wait_settled("done", 7, job_name="index")
+    daemon.wait_settled("done", 2, job_name="alert")
+    daemon.wait_log("index gave up on")
+    sitemap = rig.folder / "sitemap.txt"
+    wait_for("the sitemap", lambda: sitemap.exists() and len(sitemap.read_text().split()) == 8)

@@ -53,6 +53,7 @@ def test_the_environment_has_the_jobs_facts_and_none_of_the_daemons_settings(rig
     env = dict(entry.split("=", 1) for entry in entries)
     assert (env["LEASEHOLD_JOB"], env["LEASEHOLD_ATTEMPT"]) == ("work", "1")
     assert env["LEASEHOLD_JOB_ID"] == "a b\n$(touch x); é%00"
+    assert len(env["LEASEHOLD_IDEMPOTENCY_KEY"]) == 22
     assert 0 < int(env["LEASEHOLD_FENCE"]) < 2**53
     assert (env["Mixed_Case"], env["INHERITED"]) == ("set", "yes")
     assert not [name for name in env if name.startswith("LEASEHOLD__")]

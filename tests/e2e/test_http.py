@@ -69,6 +69,8 @@ def test_a_404_then_a_429_with_retry_after_then_a_204_is_one_job_done(rig: Rig):
     daemon.wait_settled("done")
     assert [request.headers["Leasehold-Attempt"] for request in endpoint.requests] == list("123")
     assert len({request.headers["Leasehold-Job-Id"] for request in endpoint.requests}) == 1
+    [key] = {request.headers["Leasehold-Idempotency-Key"] for request in endpoint.requests}
+    assert len(key) == 22
     assert endpoint.requests[2].time - endpoint.requests[1].time >= 3
     assert (daemon.settled("retried"), daemon.settled("dead")) == (2, 0)
 

@@ -18,11 +18,21 @@ def test_a_byte_order_mark_crlf_and_blank_lines_are_not_part_of_any_job(rig: Rig
     assert sorted(bodies) == [b"[3]", b'{"n": 1}', b'{"n": 9007199254740993}']
 
 
-@pytest.mark.parametrize("bad", ["{oops", "{} {}"])
-def test_a_bad_line_is_named_and_nothing_after_it_is_sent(rig: Rig, bad):
+@pytest.mark.parametrize(
+    ("bad", "advice"),
+    [
+        ("{oops", "double quotes"),
+        ("{} {}", "trailing characters"),
+        ('{"n": NaN}', "write null"),
+        ("[", "a line to itself"),
+        ("{}\r{}", "LF or CRLF"),
+    ],
+)
+def test_a_bad_line_is_named_and_nothing_after_it_is_sent(rig: Rig, bad, advice):
     done = rig.cli("enqueue", "work", stdin=f"1\n\n2\n{bad}\n3\n", expect=None)
 
     assert done.returncode != 0 and "line 4" in done.stderr
+    assert advice in done.stderr
     assert rig.amqp.depth(rig.queue) == 2
 
 

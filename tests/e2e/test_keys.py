@@ -26,8 +26,10 @@ def test_a_handler_gets_the_whole_job_document(rig: Rig):
 
     [run] = rig.handler.wait_finished()
     assert 0 < run.job.pop("fence") < 2**53
+    assert len(run.job.pop("idempotency_key")) == 22
     assert run.job == {
         "seq": run.job["seq"],
+        "queue": rig.queue,
         "job": "work",
         "id": "81",
         "attempt": 1,

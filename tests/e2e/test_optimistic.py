@@ -37,7 +37,7 @@ def test_it_commits_nothing_under_a_holder_and_falls_back_to_the_lease(rig: Rig,
 
     rig.publish({"name": "optimist", "add": 1})
 
-    wait_for("it to stand in line", lambda: rig.redis.exists(f"{{{rig.namespace}}}:line:lock:k"))
+    wait_for("it to stand in line", lambda: rig.cli_json("lock", "list", "--json")[0]["waiters"])
     assert (len(rig.handler.finished("optimist")), rig.state("k")) == (3, None)
     rig.handler.open("go")
     daemon.wait_settled("done", 2)

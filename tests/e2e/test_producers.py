@@ -19,6 +19,18 @@ def masstransit(kind):
     return body, {"content_type": "application/vnd.masstransit+json"}
 
 
+def nservicebus(kind):
+    assembly = "Shop, Version=1.0.0.0, Culture=neutral, PublicKeyToken=null"
+    types = f"Shop.{kind}, {assembly};Shop.I{kind}, {assembly}"
+    headers = {"NServiceBus.EnclosedMessageTypes": types, "NServiceBus.MessageId": UUID}
+    return b'\xef\xbb\xbf{"Account": 42}', {"headers": headers, "type": f"Shop.{kind}"}
+
+
+def celery(kind, retries=0):
+    headers = {"task": f"billing.{kind.lower()}", "id": UUID, "retries": retries}
+    return [[], {"account": 42}, {}], {"headers": headers}
+
+
 def symfony(kind):
     return CHARGE, {"headers": {"type": f"App\\Message\\{kind}"}}
 
@@ -43,6 +55,8 @@ def cloudevents(kind):
 SHAPES = {
     "Spring AMQP": (spring, "c-1", "account:42"),
     "MassTransit": (masstransit, UUID, "account:42"),
+    "NServiceBus": (nservicebus, UUID, "account:42"),
+    "Celery": (celery, f"{UUID}:0", "account:42"),
     "Symfony Messenger": (symfony, "c-1", "account:42"),
     "Laravel": (laravel, UUID, "class:App\\Jobs\\Charge"),
     "NestJS": (nest, "c-1", "account:42"),
@@ -67,6 +81,16 @@ def test_a_producers_messages_are_routed_keyed_and_deduplicated(rig: Rig, produc
         rig.publish(body, **properties)
 
     assert the_one_charge(rig, daemon) == (job_id, [key])
+
+
+def test_a_celery_task_that_retries_itself_is_no_duplicate(rig: Rig):
+    daemon = rig.start(published.producer(rig, "Celery"))
+
+    for retries in (0, 1, 2):
+        body, properties = celery("Charge", retries)
+        rig.publish(body, **properties)
+
+    daemon.wait_settled("done", 3, job_name="charge")
 
 
 def test_a_plain_clients_messages_are_routed_by_their_routing_key(rig: Rig):

@@ -1,11 +1,11 @@
 """TLS and passwords, against servers that demand both."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from rig import Rig
+from rig.certificates import issue_all
 from rig.ports import LOOPBACK, free_port
 from rig.servers import RabbitMQ
 
@@ -14,22 +14,10 @@ pytestmark = pytest.mark.xdist_group("tls")
 AWKWARD = "p@ss:/w?rd#%2f é"
 
 
-def issue(folder: Path, name: str, *options: str | Path) -> None:
-    request = f"req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name}".split()
-    files = ["-out", f"{name}.pem", "-keyout", f"{name}.key"]
-    subprocess.run(
-        ["openssl", *request, *files, *options], cwd=folder, check=True, capture_output=True
-    )
-
-
 @pytest.fixture(scope="module")
 def certificates(tmp_path_factory) -> Path:
     folder = tmp_path_factory.mktemp("certificates")
-    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=critical,CA:FALSE"]
-    issue(folder, "ca")
-    issue(folder, "other-ca")
-    issue(folder, "server", *signed, "-addext", f"subjectAltName=IP:{LOOPBACK}")
-    issue(folder, "client", *signed)
+    issue_all(folder)
     return folder
 
 

@@ -33,7 +33,7 @@ def test_celery_tasks_are_routed_keyed_and_deduplicated(rig: Rig):
     daemon.wait_settled("duplicate", job_name="charge")
     daemon.wait_settled("done", job_name="other")
     [run] = [run for run in rig.handler.started() if run.job["job"] == "charge"]
-    assert (run.job["id"], run.job["keys"]["write"]) == (task.id, ["account:42"])
+    assert (run.job["id"], run.job["keys"]["write"]) == (f"{task.id}:0", ["account:42"])
     assert run.payload[:2] == [[42], {"amount": 5}]
 
 

@@ -117,10 +117,16 @@ class Amqp:
 
     def delete_family(self, queue: str) -> None:
         """Deletes a work queue and all that the daemon declares for it."""
+        if not queue.endswith(".ordered") and self.exists(f"{queue}.ordered"):
+            self.delete_family(f"{queue}.ordered")
+            self.delete(f"{queue}.waiting")
+            self.delete(f"{queue}.parked")
         with self.channel() as channel:
             for level in reversed(DELAY_LEVELS):
                 channel.queue_delete(f"{queue}.delay.{level}")
                 channel.exchange_delete(f"{queue}.delay.{level}")
+            for name in ("filter", "return"):
+                channel.exchange_delete(f"{queue}.delay.{name}")
             channel.queue_delete(queue)
             channel.queue_delete(f"{queue}.dead")
 

@@ -24,6 +24,9 @@ BOOT_TIMEOUT = 120
 class Server:
     """A program that listens on `port`, in a process group of its own."""
 
+    # Who it runs as, if not we.
+    user: str | None = None
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
@@ -55,6 +58,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                user=self.user,
             )
 
     def wait_ready(self) -> None:

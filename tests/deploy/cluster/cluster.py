@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from rig import ROOT, wait_for
@@ -44,10 +45,10 @@ class Release:
         self.deployment = f"deployment/{name}-leasehold"
         self.selector = f"app.kubernetes.io/instance={name}"
 
-    def apply(self, **changes: Any) -> None:
+    def apply(self, chart: Path = CHART, **changes: Any) -> None:
         """Installs or upgrades, and waits until the pods that it replaces are gone."""
         self.values = merged(self.values, changes)
-        arguments = ["upgrade", "--install", self.name, str(CHART), "--values", "-"]
+        arguments = ["upgrade", "--install", self.name, str(chart), "--values", "-"]
         self.namespace.helm(*arguments, stdin=json.dumps(self.values))
         self.wait_settled()
 

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections import Counter
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import quote
@@ -18,7 +19,7 @@ import yaml
 from cluster import CHART, PATIENCE, Namespace, Release
 from outside import Prometheus, Record, steady_load
 
-from rig import Amqp, RabbitMQ, Redis, bank, free_port, wait_for
+from rig import ROOT, Amqp, RabbitMQ, Redis, bank, free_port, wait_for
 from rig.ports import is_listening
 from rig.rig import merged
 
@@ -26,6 +27,11 @@ HOST = os.environ["LEASEHOLD_E2E_HOST_IP"]
 PASSWORD = f"{secrets.token_hex(12)}@/:%?"
 EXAMPLES = CHART.parent / "examples"
 HANDLER_FILES = [bank.FOLDER / "bank.py", Path(__file__).with_name("witness.py")]
+
+
+def image(variable):
+    repository, tag = os.environ[variable].rsplit(":", 1)
+    return {"repository": repository, "tag": tag}
 
 
 def eventually(what, condition):
@@ -81,10 +87,9 @@ def namespace(rabbitmq, redis, record):
 def release(namespace, rabbitmq, record):
     """The bank example, not yet installed. RabbitMQ's password is inline, and Redis's a Secret."""
     name = f"bank-{secrets.token_hex(2)}"
-    repository, tag = os.environ["LEASEHOLD_E2E_IMAGE"].rsplit(":", 1)
     transfer = {"queue": name, "timeout": "30s", "handler": {"command": ["python3", "witness.py"]}}
     changes = {
-        "image": {"repository": repository, "tag": tag},
+        "image": image("LEASEHOLD_E2E_IMAGE"),
         "replicaCount": 1,
         "secrets": {"amqpUrl": None, "redisPassword": {"name": "bank-servers"}},
         "config": {"amqp": {"url": rabbitmq.url}, "jobs": {"transfer": transfer}},
@@ -124,6 +129,11 @@ def assert_exact_balances(release, record, sent):
     eventually("every balance to be exact", lambda: balances() == expected)
 
 
+def assert_orphans_are_reaped(release):
+    orphan = release.exec("sh", "-c", "sleep 1 >/dev/null 2>&1 & echo $!").strip()
+    eventually("the orphan to be reaped", lambda: orphan not in release.exec("ls", "/proc").split())
+
+
 def is_done(release, job_id):
     command = [*release.namespace.kubectl_command, "exec", release.deployment, "--"]
     result = [*command, "leasehold", "result", "transfer", job_id]
@@ -132,15 +142,20 @@ def is_done(release, job_id):
 
 def metric(address, name):
     with urlopen(f"http://{address}/metrics") as response:
-        return float(re.search(rf"^{name} (.*)", response.read().decode(), re.MULTILINE)[1])
+        return sum(map(float, re.findall(rf"^{name} (.*)", response.read().decode(), re.MULTILINE)))
+
+
+def wait_until_every_pod_works(release, record):
+    pods = set(release.pods())
+    eventually("each pod to work", lambda: pods <= {line["pod"] for line in record.lines[:]})
+    return pods
+
+
+def repeated(record):
+    return [job for job, runs in Counter(line["id"] for line in record.lines).items() if runs > 1]
 
 
 def test_scaling_and_a_rollout_under_load_run_no_job_twice(release, rabbitmq, amqp, record):
-    def wait_until_every_pod_works():
-        pods = set(release.pods())
-        eventually("each pod to work", lambda: pods <= {line["pod"] for line in record.lines[:]})
-        return pods
-
     def occupy_every_pod(pods):
         """So that whichever pods are stopped next have a job to drain."""
         busy = set()
@@ -153,21 +168,73 @@ def test_scaling_and_a_rollout_under_load_run_no_job_twice(release, rabbitmq, am
     sent, slow = [], []
     release.apply(config={"jobs": {"transfer": {"handler": {"processes": 8}}}})
     with steady_load(rabbitmq.url, release.name, sent):
-        wait_until_every_pod_works()
+        wait_until_every_pod_works(release, record)
         release.apply(replicaCount=4)
-        occupy_every_pod(wait_until_every_pod_works())
+        occupy_every_pod(wait_until_every_pod_works(release, record))
         release.apply(replicaCount=2)
-        before = wait_until_every_pod_works()
+        before = wait_until_every_pod_works(release, record)
         occupy_every_pod(before)
         release.apply(config={"bounds": {"keys": 100}})
-        assert not before & wait_until_every_pod_works()
+        assert not before & wait_until_every_pod_works(release, record)
 
     assert_exact_balances(release, record, sent)
     for name in slow:
         eventually(f"{name} to be done", lambda name=name: is_done(release, name))
-    runs = Counter(line["id"] for line in record.lines)
-    assert [job for job, count in runs.items() if count > 1] == []
-    print(f"{len(runs)} transfers ran once each")
+    assert repeated(record) == []
+
+
+def test_an_upgrade_from_the_last_release_under_load_runs_no_job_twice(
+    release, rabbitmq, record, tmp_path
+):
+    archive = ["git", "-C", ROOT, "archive", f"{os.environ['LEASEHOLD_E2E_RELEASE']}:deploy/helm"]
+    subprocess.run(["tar", "-xC", tmp_path], input=subprocess.check_output(archive), check=True)
+    sent = []
+    release.apply(tmp_path / "leasehold", image=image("LEASEHOLD_E2E_OLD_IMAGE"), replicaCount=3)
+    with steady_load(rabbitmq.url, release.name, sent):
+        old = wait_until_every_pod_works(release, record)
+        release.apply(image=image("LEASEHOLD_E2E_IMAGE"))
+        assert not old & wait_until_every_pod_works(release, record)
+
+    assert_exact_balances(release, record, sent)
+    assert repeated(record) == []
+
+
+def test_an_ordered_queue_keeps_its_order_through_a_rollout_and_a_lost_sequencer(
+    release, rabbitmq, record
+):
+    def sequencer():
+        addresses = {name: pod["status"]["podIP"] for name, pod in release.pods().items()}
+        is_it = "leasehold_order_sequencer{.*}"
+        return next((pod for pod, ip in addresses.items() if metric(f"{ip}:9464", is_it)), None)
+
+    sent = []
+    release.apply(replicaCount=3, config={"queues": {release.name: {"ordered": True}}})
+    with steady_load(rabbitmq.url, release.name, sent):
+        wait_until_every_pod_works(release, record)
+        release.apply(config={"bounds": {"keys": 100}})
+        wait_until_every_pod_works(release, record)
+        lost = eventually("a pod to be the sequencer", sequencer)
+        release.namespace.kubectl("delete", "pod", lost, "--force", "--grace-period=0")
+        release.wait_settled()
+        wait_until_every_pod_works(release, record)
+
+    assert_exact_balances(release, record, sent)
+    started = [line["id"] for line in record.lines]
+    for account in bank.ACCOUNTS:
+        expected = [each["transfer_id"] for each in sent if account in (each["from"], each["to"])]
+        # A transfer that was cut short starts again, before any later one does.
+        assert [job for job, _ in groupby(filter(set(expected).__contains__, started))] == expected
+
+
+def test_the_binary_is_put_into_an_image_whose_entry_point_is_not_used(release, amqp, record):
+    """The last release's image stands for the user's: it has Python, and no `install` command."""
+    inject = {"enabled": True, "image": os.environ["LEASEHOLD_E2E_IMAGE"]}
+    release.apply(image=image("LEASEHOLD_E2E_OLD_IMAGE"), inject=inject)
+    amqp.publish(release.name, slow_transfer("injected", 0))
+    [run] = eventually("the transfer to start", lambda: record.of("injected"))
+    assert release.exec("readlink", f"/proc/{run['daemon']}/exe") == "/opt/leasehold/leasehold\n"
+    assert_orphans_are_reaped(release)
+    release.namespace.helm("test", release.name)
 
 
 @pytest.mark.parametrize("end", ["force-delete", "SIGKILL"])
@@ -189,10 +256,7 @@ def test_a_pod_that_dies_under_load_costs_no_money(release, rabbitmq, amqp, reco
         release.wait_settled()
 
     assert_exact_balances(release, record, [*sent, held])
-    runs = Counter(line["id"] for line in record.lines)
-    repeated = [job for job, count in runs.items() if count > 1]
-    assert {record.of(job)[0]["pod"] for job in repeated} == {run["pod"]}
-    print(f"{len(runs)} transfers, of which {len(repeated)} ran again")
+    assert {record.of(job)[0]["pod"] for job in repeated(record)} == {run["pod"]}
 
 
 def test_prometheus_scrapes_every_pod_and_can_draw_the_dashboard(release, amqp, tmp_path):
@@ -275,8 +339,7 @@ def test_the_console_answers_through_a_port_forward(release):
 
 def test_the_image_reaps_orphans(release):
     release.apply()
-    orphan = release.exec("sh", "-c", "sleep 1 >/dev/null 2>&1 & echo $!").strip()
-    eventually("the orphan to be reaped", lambda: orphan not in release.exec("ls", "/proc").split())
+    assert_orphans_are_reaped(release)
 
 
 def test_the_api_server_accepts_the_optional_resources(namespace):

@@ -1,0 +1,1 @@
+"""The chaos run of a ledger in PostgreSQL."""

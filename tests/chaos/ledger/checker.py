@@ -1,0 +1,84 @@
+"""What a ledger's run leaves behind, and the rules that it must keep."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+Transfer = dict[str, Any]
+
+
+@dataclass
+class Books:
+    """Times are Unix seconds. Every account starts at 0."""
+
+    # By id, from before each is first sent.
+    sent: dict[str, Transfer] = field(default_factory=dict)
+    confirmed: set[str] = field(default_factory=set)
+    balances: dict[str, int] = field(default_factory=dict)
+    # Each transfer that committed, and when the run that did so began.
+    entries: list[tuple[str, float]] = field(default_factory=list)
+    receipts: list[str] = field(default_factory=list)
+    # Each dead letter's id, and when it died.
+    dead: list[tuple[str, float]] = field(default_factory=list)
+    # Done rows that would never expire, and daemons that ended badly.
+    leftovers: list[str] = field(default_factory=list)
+
+
+def no_transfer_is_applied_twice(books: Books) -> Iterator[str]:
+    counts = Counter(id for id, _ in books.entries)
+    return (f"{id} was applied {count} times" for id, count in counts.items() if count > 1)
+
+
+def every_balance_is_exact(books: Books) -> Iterator[str]:
+    due = dict.fromkeys(books.balances, 0)
+    for transfer in (books.sent[id] for id, _ in books.entries):
+        due[transfer["from"]] -= transfer["amount"]
+        due[transfer["to"]] += transfer["amount"]
+    for account, balance in books.balances.items():
+        if balance != due[account]:
+            yield f"{account} has {balance}, and its entries make {due[account]}"
+
+
+def no_transfer_is_lost(books: Books) -> Iterator[str]:
+    ended = {id for id, _ in books.entries + books.dead}
+    return (f"{id} is neither applied nor dead" for id in sorted(books.confirmed - ended))
+
+
+def each_entry_has_one_receipt(books: Books) -> Iterator[str]:
+    receipts, applied = Counter(books.receipts), {id for id, _ in books.entries}
+    for id in sorted(applied | set(receipts)):
+        if receipts[id] != (id in applied):
+            yield f"{id} has {receipts[id]} receipts, and {int(id in applied)} is due"
+
+
+def a_dead_transfer_is_not_applied(books: Books) -> Iterator[str]:
+    """A second copy of its message may still run it afterwards, as a replay would."""
+    began = dict(books.entries)
+    for id, died in books.dead:
+        if began.get(id, died) < died:
+            yield f"{id} went to the dead letters, and an earlier run of it committed"
+
+
+def only_late_transfers_die(books: Books) -> Iterator[str]:
+    return (f"{id} is dead" for id, _ in books.dead if "stall" not in books.sent.get(id, {}))
+
+
+def nothing_is_left_over(books: Books) -> Iterator[str]:
+    return iter(books.leftovers)
+
+
+RULES = [
+    no_transfer_is_applied_twice,
+    every_balance_is_exact,
+    no_transfer_is_lost,
+    each_entry_has_one_receipt,
+    a_dead_transfer_is_not_applied,
+    only_late_transfers_die,
+    nothing_is_left_over,
+]
+
+
+def check(books: Books) -> dict[str, list[str]]:
+    """The violations of each rule that has any."""
+    return {rule.__name__: broken for rule in RULES if (broken := list(rule(books)))}

@@ -1,0 +1,117 @@
+"""The ledger's handler: a plain read and then a write, with no row lock and no unique id.
+
+    handler.py URL FOLDER          is a `process` handler
+    handler.py URL FOLDER PORT     is an HTTP endpoint
+
+A fault asks for a freeze with a file in FOLDER, named for a point and for whose handler it wants.
+The first run to reach that point renames the file, and stands still until it is gone.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import psycopg
+
+URL, FOLDER, PORT = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
+OWNER = "endpoint" if PORT else str(os.getppid())
+# Between the read and the write, so that another run can fall in between.
+THINK = 0.02
+
+Json = dict[str, Any]
+idle: SimpleQueue[psycopg.Connection[Any]] = SimpleQueue()
+stdout_lock = threading.Lock()
+
+
+def last_read(accounts: list[str]) -> list[int]:
+    return [(FOLDER / f"read-{account}").stat().st_mtime_ns for account in accounts]
+
+
+def may_freeze(point: str, accounts: list[str]) -> None:
+    """A stale holder does most harm just after the next one has read, so half of them wake then."""
+    frozen = FOLDER / f"frozen-{OWNER}"
+    try:
+        (FOLDER / f"freeze-{OWNER}-{point}").rename(frozen)
+    except FileNotFoundError:
+        return
+    reads, is_alert = last_read(accounts), frozen.read_text() == "alert"
+    while frozen.exists() and not (is_alert and last_read(accounts) != reads):
+        time.sleep(0.004)
+
+
+def transfer(database: psycopg.Connection[Any], job: Json) -> None:
+    order, began = job["payload"], time.time()
+    accounts = sorted([order["from"], order["to"]])
+    may_freeze("before", accounts)
+    with database.transaction():
+        query = "SELECT name, balance FROM accounts WHERE name = ANY (%s)"
+        balances = dict(database.execute(query, (accounts,)))
+        for account in accounts:
+            (FOLDER / f"read-{account}").touch()
+        may_freeze("read", accounts)
+        time.sleep(order.get("stall", THINK))
+        balances[order["from"]] -= order["amount"]
+        balances[order["to"]] += order["amount"]
+        for account in accounts:
+            write = "UPDATE accounts SET balance = %s WHERE name = %s"
+            database.execute(write, (balances[account], account))
+        database.execute("INSERT INTO entries VALUES (%s, %s)", (order["id"], began))
+        may_freeze("written", accounts)
+        outputs = json.dumps({"enqueue": [{"job": "receipt", "payload": order["id"]}]})
+        database.execute("SELECT leasehold.commit(%s, %s::jsonb)", (job["claim"], outputs))
+        may_freeze("committing", accounts)
+    may_freeze("after", accounts)
+
+
+def receipt(database: psycopg.Connection[Any], job: Json) -> None:
+    with database.transaction():
+        database.execute("INSERT INTO receipts VALUES (%s)", (job["payload"],))
+        database.execute("SELECT leasehold.commit(%s)", (job["claim"],))
+
+
+def handle(job: Json) -> Json:
+    try:
+        try:
+            database = idle.get_nowait()
+        except Empty:
+            database = psycopg.connect(URL, autocommit=True)
+        try:
+            (receipt if job["job"] == "receipt" else transfer)(database, job)
+        finally:
+            if not database.closed:
+                idle.put(database)
+    except psycopg.Error as error:
+        with (FOLDER / "refusals").open("a") as refusals:
+            refusals.write(f"{error.sqlstate}\n")
+        return {"outcome": "retry", "error": str(error)}
+    return {"outcome": "done"}
+
+
+def reply_to(job: Json) -> None:
+    reply = json.dumps({"seq": job["seq"], **handle(job)})
+    with stdout_lock:
+        print(reply, flush=True)
+
+
+class Endpoint(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        reply = handle(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        # The daemon may have given up on it.
+        with suppress(OSError):
+            self.send_response_only(200 if reply["outcome"] == "done" else 500)
+            self.end_headers()
+
+
+if PORT:
+    ThreadingHTTPServer(("127.0.0.1", int(PORT[0])), Endpoint).serve_forever()
+with ThreadPoolExecutor(16) as pool:
+    for line in sys.stdin:
+        pool.submit(reply_to, json.loads(line))

@@ -1,0 +1,46 @@
+"""Each rule of the ledger's checker fails on books that break it, and no other does."""
+
+from dataclasses import replace
+
+import pytest
+
+from chaos.ledger.checker import Books, check
+from chaos.ledger.sabotage import sabotaged
+from rig import ROOT
+
+PAID = {"from": "a", "to": "b", "amount": 5}
+SOUND = Books(
+    sent={"paid": PAID, "late": PAID | {"stall": 2}},
+    confirmed={"paid", "late"},
+    balances={"a": -5, "b": 5},
+    entries=[("paid", 10)],
+    receipts=["paid"],
+    dead=[("late", 20)],
+)
+TWICE = {"balances": {"a": -10, "b": 10}}
+BOTH = TWICE | {"receipts": ["paid", "late"]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "rule"),
+    [
+        ({}, None),
+        (BOTH | {"entries": [("paid", 10), ("late", 21)]}, None),
+        (BOTH | {"entries": [("paid", 10), ("late", 19)]}, "a_dead_transfer_is_not_applied"),
+        (TWICE | {"entries": [("paid", 10), ("paid", 11)]}, "no_transfer_is_applied_twice"),
+        (TWICE, "every_balance_is_exact"),
+        ({"dead": []}, "no_transfer_is_lost"),
+        ({"receipts": []}, "each_entry_has_one_receipt"),
+        ({"receipts": ["paid", "paid"]}, "each_entry_has_one_receipt"),
+        ({"receipts": ["paid", "late"]}, "each_entry_has_one_receipt"),
+        ({"dead": [("late", 20), ("paid", 5)]}, "only_late_transfers_die"),
+        ({"leftovers": ["a row"]}, "nothing_is_left_over"),
+    ],
+)
+def test_the_checker_names_the_rule_that_is_broken(changes, rule):
+    assert list(check(replace(SOUND, **changes))) == ([rule] if rule else [])
+
+
+def test_the_sabotage_still_fits_the_schema():
+    with pytest.raises(LookupError):
+        sabotaged(sabotaged((ROOT / "src/database/schema.sql").read_text()))

@@ -1,0 +1,63 @@
+"""Helm reads numbers as floats. The chart must pass none on that it has changed."""
+
+import json
+
+import pytest
+from chart import helm, refusal, render
+
+JOB = {"queue": "bank", "handler": {"kind": "exec", "command": ["true"]}}
+
+
+def scheduled(**payload):
+    schedule = {"schedule": "@daily", "job": "work", **payload}
+    return {"config": {"jobs": {"work": JOB}}, "schedules": {"nightly": schedule}}
+
+
+def with_env(**env):
+    return {"config": {"jobs": {"work": JOB | {"handler": JOB["handler"] | {"env": env}}}}}
+
+
+def payload_of(values):
+    [_, cron_job, _] = render(values).pods
+    return cron_job["spec"]["containers"][0]["args"][-1]
+
+
+@pytest.mark.parametrize("payload", [2**53 + 1, {"orders": [None, {"id": -(10**30)}]}])
+def test_a_payload_that_helm_has_rounded_is_refused(payload):
+    assert "payloadJson" in refusal(scheduled(payload=payload))
+
+
+def test_a_payload_of_smaller_numbers_arrives_whole():
+    payload = {"id": 2**53 - 1, "rate": 0.01, "text": str(2**64), "none": None}
+    assert json.loads(payload_of(scheduled(payload=payload))) == payload
+
+
+def test_a_payload_given_as_text_keeps_every_digit():
+    text = '{"order": 9007199254740993, "price": 1.10}'
+    assert payload_of(scheduled(payloadJson=text + "\n")) == text
+    assert "is not JSON" in refusal(scheduled(payloadJson=text[:-1]))
+    assert "not both" in refusal(scheduled(payloadJson=text, payload=1))
+
+
+def test_a_number_in_a_handlers_env_is_warned_of_or_refused():
+    values = with_env(VERSION=3.10, PIN="007", LIMIT=10_000_000)
+    notes = helm("install", "--dry-run=client", "bank", values=values).stdout.split("NOTES:")[1]
+    assert "handler.env.VERSION" in notes
+    assert "handler.env.PIN" not in notes
+    assert "LIMIT: 10000000\n" in render(values).config_text
+    assert "handler.env.ID" in refusal(with_env(ID=2**53 + 1))
+
+
+def test_so_is_one_in_a_shared_handler_and_in_the_default_one():
+    handler = JOB["handler"] | {"env": {"VERSION": 3.10}}
+    jobs = {"named": {"queue": "bank", "handler": "app"}, "other": {"queue": "mail"}}
+    config = {"handlers": {"app": handler}, "defaults": {"handler": handler}, "jobs": jobs}
+    notes = helm("install", "--dry-run=client", "bank", values={"config": config}).stdout
+    assert "config.handlers.app.env.VERSION" in notes
+    assert "config.defaults.handler.env.VERSION" in notes
+
+
+def test_a_password_in_a_urls_query_stays_out_of_the_config_map():
+    amqp = {"url": "amqp://mq/?password=hunter2&heartbeat=5"}
+    config = render({"config": {"amqp": amqp, "jobs": {"work": JOB}}}).config
+    assert config["amqp"]["url"] == "amqp://mq/?password=***&heartbeat=5"

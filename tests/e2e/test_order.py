@@ -1,0 +1,402 @@
+"""Jobs of an ordered queue run and commit in the order of the queue, key by key."""
+
+import json
+import random
+import signal
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from rig import published, wait_for
+from rig.waiting import holds_for
+
+LEDGER = Path(__file__).with_name("order_handler.py")
+KEYS = {"id": "${payload.name}", "write": ["${payload.write[*]}"], "read": ["${payload.read[*]}"]}
+RETRY = {"attempts": 100, "delay": "100ms", "max_delay": "200ms"}
+
+
+def ordered(rig, queue=None, sections=None, **settings):
+    return rig.config(
+        queues={rig.queue: {"ordered": True, **(queue or {})}},
+        jobs={"work": rig.job(**{**KEYS, "retry": RETRY, **settings})},
+        **{"locks": {"lease": "2s"}, **(sections or {})},
+    )
+
+
+def with_ledger(rig, queue=None, **settings):
+    """Its handler counts each key's commits, and the jobs that find a count they do not expect."""
+    command = [sys.executable, "-I", "-S", str(LEDGER), str(rig.folder / "mended")]
+    handler = {"kind": "process", "command": command, "processes": 1, "in_flight": 64}
+    return ordered(rig, queue, handler=handler, **settings)
+
+
+def job(name, write="", read="", **script):
+    return {"name": name, "write": list(write), "read": list(read), **script}
+
+
+def entries(key_lists, counts, **script):
+    for keys in key_lists:
+        expects = {key: counts[key] for key in keys}
+        yield job("-".join(f"{k}.{n}" for k, n in expects.items()), keys, expects=expects, **script)
+        for key in keys:
+            counts[key] += 1
+
+
+def ledgers(rig, keys):
+    values = rig.redis.mget(f"{{{rig.namespace}}}:state:{key}" for key in keys)
+    return {key: json.loads(value) for key, value in zip(keys, values, strict=True) if value}
+
+
+def wait_ledger(rig, counts, timeout=120):
+    def is_complete():
+        return {key: each["count"] for key, each in ledgers(rig, counts).items()} == counts
+
+    wait_for("every job to commit", is_complete, timeout, every=0.2)
+    assert [key for key, each in ledgers(rig, counts).items() if each["misplaced"]] == []
+
+
+def started(rig):
+    return [run.name for run in rig.handler.started()]
+
+
+def order(rig):
+    return rig.cli_json("status", "--json")[0]["queues"][0]["order"]
+
+
+def wait_order(rig, **counts):
+    wait_for(f"the order to have {counts}", lambda: counts.items() <= order(rig).items(), every=0.1)
+
+
+def sequencer(daemons):
+    def find():
+        live = (daemon for daemon in daemons if daemon.is_running())
+        return next((daemon for daemon in live if daemon.metric("order_sequencer")), None)
+
+    return wait_for("a sequencer", find)
+
+
+def order_keys(rig):
+    return {key.rpartition(":")[2] for key in rig.redis.scan_iter(f"{{{rig.namespace}}}:order:*")}
+
+
+def test_a_job_waits_for_those_that_conflict_with_it_and_for_no_other(rig):
+    for _ in range(2):
+        rig.start(ordered(rig))
+    jobs = [
+        job("first", "a", gate="first"),
+        job("both", "ab"),
+        job("behind both", "b"),
+        job("reader 1", read="b", gate="readers"),
+        job("reader 2", read="b", gate="readers"),
+        job("writer", "b"),
+        job("other", "c"),
+        job("no keys"),
+    ]
+    rig.amqp.publish_all(rig.queue, jobs)
+    rig.handler.wait_started(3)
+    wait_order(rig, running=1, waiting=5)
+    assert sorted(started(rig)) == ["first", "no keys", "other"]
+    chain = rig.cli_json("order", "list", rig.queue, "b", "--json")
+    assert [(head["id"], head["state"]) for head in chain] == [
+        ("both", "waiting"),
+        ("first", "running"),
+    ]
+
+    rig.handler.open("first")
+    rig.handler.wait_started(7)
+    assert started(rig)[3:5] == ["both", "behind both"]
+    holds_for("the writer waits for the readers", lambda: "writer" not in started(rig), 0.3)
+    rig.handler.open("readers")
+    rig.handler.wait_finished(8)
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+def test_a_retry_holds_back_later_jobs_at_no_attempt_and_a_delayed_job_does_not(rig):
+    rig.start(ordered(rig, retry=RETRY | {"attempts": 3}))
+    rig.cli("enqueue", "work", json.dumps(job("delayed", "a")), "--delay", "1h")
+    rig.amqp.publish_all(rig.queue, [job("flaky", "a", fail=2), job("next", "a")])
+    rig.handler.wait_finished(name="next")
+    runs = [(run.name, run.attempt) for run in rig.handler.started()]
+    assert runs == [("flaky", 1), ("flaky", 2), ("flaky", 3), ("next", 1)]
+
+
+def test_more_readers_than_one_step_serves_all_get_their_turn(rig):
+    daemon = rig.start(ordered(rig))
+    readers = [job(f"reader {number}", read="a") for number in range(700)]
+    rig.amqp.publish_all(rig.queue, [job("first", "a", gate="go"), *readers, job("last", "a")])
+    wait_order(rig, waiting=701)
+    rig.handler.open("go")
+    daemon.wait_settled("done", 702)
+    assert started(rig)[-1] == "last"
+
+
+def halt(rig, queue=None):
+    daemon = rig.start(ordered(rig, queue))
+    jobs = [job("root", "a", reply={"outcome": "reject"}), job("next", "ab"), job("last", "b")]
+    rig.amqp.publish_all(rig.queue, jobs)
+    daemon.wait_settled("dead")
+    return daemon
+
+
+@pytest.mark.parametrize("remedy", ["purge", "cancel", "skip"])
+def test_a_dead_letter_halts_its_keys_until_it_is_given_up(rig, remedy):
+    daemon = halt(rig)
+    rig.publish({"name": "its keys cannot be computed"})
+    rig.publish(job("other", "c"))
+    rig.handler.wait_finished(name="other")
+    daemon.wait_metric("order_jobs", 1, state="halted")
+    daemon.wait_metric("order_jobs", 2, state="parked")
+    assert started(rig) == ["root", "other"]
+    for view in [("status",), ("lock", "list"), ("order", "list", rig.queue)]:
+        rows = [line.split() for line in rig.cli(*view).stdout.splitlines()]
+        assert [rig.queue, "a", "halted", "work", "root", "1"] in [r[:5] + r[6:] for r in rows]
+
+    commands = {
+        "purge": ("dead", "purge", rig.queue, "--yes"),
+        "cancel": ("cancel", "work", "root"),
+        "skip": ("order", "skip", rig.queue, "a"),
+    }
+    rig.cli(*commands[remedy])
+    rig.handler.wait_finished(name="last")
+    assert started(rig)[2:] == ["next", "last"]
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+def test_skipping_a_job_that_waits_for_another_key_frees_only_this_one(rig):
+    halt(rig)
+    wait_order(rig, parked=2)
+    assert "next" in rig.cli("order", "skip", rig.queue, "b").stderr
+    rig.handler.wait_finished(name="last")
+    wait_order(rig, halted=1, waiting=1, running=0)
+    assert "has a place" in rig.cli("order", "skip", rig.queue, "b", expect=1).stderr
+
+
+def test_with_continue_a_dead_letter_gives_up_its_place_and_a_replay_takes_a_new_one(rig):
+    daemon = halt(rig, {"after_dead": "continue"})
+    rig.handler.wait_finished(name="last")
+    rig.publish(job("running", "a", gate="go"))
+    rig.handler.wait_started(name="running")
+    rig.cli("dead", "replay", rig.queue)
+    wait_order(rig, waiting=1)
+    rig.handler.open("go")
+    daemon.wait_settled("dead", 2)
+
+
+def test_a_backlog_behind_a_halt_is_parked_and_runs_in_order_after_the_replay(rig):
+    config = with_ledger(rig, {"prefetch": 64})
+    daemons, counts = [rig.start(config) for _ in range(2)], defaultdict(int)
+    for key in "ab":
+        rig.amqp.publish_all(rig.queue, entries([[key]], counts, is_broken=True))
+        rig.amqp.publish_all(rig.queue, entries([[key]] * 1000, counts))
+    rig.amqp.publish_all(rig.queue, entries([["other"]] * 100, counts))
+    wait_ledger(rig, {"other": 100})
+    wait_order(rig, halted=2, parked=2000)
+    wait_for("the backlog to be parked", lambda: rig.amqp.depth(f"{rig.queue}.parked") == 2000 - 64)
+    sequencer(daemons).kill()
+
+    (rig.folder / "mended").touch()
+    rig.cli("dead", "replay", rig.queue, "--id", "b.0")
+    wait_ledger(rig, {"b": 1001})
+    assert rig.state("a") is None
+    rig.cli("dead", "replay", rig.queue)
+    wait_ledger(rig, counts)
+
+
+def test_other_keys_pass_a_backlog_behind_a_running_job(rig):
+    daemon = rig.start(ordered(rig, {"prefetch": 32}))
+    backlog = [job(number, "a", gate="go") for number in range(400)]
+    rig.amqp.publish_all(rig.queue, [*backlog, job("cold 1", "b"), job("cold 2", "b")])
+    rig.handler.wait_finished(name="cold 2")
+    rig.handler.open("go")
+    wait_for("the backlog", lambda: daemon.settled("done") == 402, 120, every=0.2)
+    assert [name for name in started(rig) if isinstance(name, int)] == list(range(400))
+
+
+def test_places_whose_messages_the_broker_has_lost_are_given_up(rig):
+    daemon = halt(rig)
+    wait_order(rig, parked=2)
+    daemon.stop()
+    rig.amqp.delete(f"{rig.queue}.parked")
+    rig.cli("dead", "purge", rig.queue, "--yes")
+    daemon = rig.start()
+    rig.publish(job("new", "b"))
+    rig.handler.wait_finished(name="new")
+    assert len(daemon.logs("no longer has this job's message")) == 2
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("kind", "commit", "total"), [("quorum", "each", 20_000), ("classic", "grouped", 4_000)]
+)
+def test_jobs_commit_in_order_while_replicas_are_drained_and_killed(rig, kind, commit, total):
+    rng, counts = random.Random(1), defaultdict(int)
+    keys = [f"k{number}" for number in range(200)]
+    key_lists = (rng.sample(keys, rng.choice([1] * 9 + [2])) for _ in range(total))
+    jobs = [each | {"fails": rng.random() < 0.1} for each in entries(key_lists, counts)]
+    rig.amqp.declare(rig.queue, kind, **({"delivery_limit": 50} if kind == "quorum" else {}))
+    rig.amqp.publish_all(rig.queue, jobs)
+    config = with_ledger(rig, {"kind": kind}, commit=commit)
+    daemons = [rig.start(config) for _ in range(3)]
+
+    def committed():
+        return sum(ledger["count"] for ledger in ledgers(rig, keys).values())
+
+    for step in range(6):
+        goal = total * (step + 1) // 8
+        wait_for(f"{goal} commits", lambda goal=goal: committed() >= goal, 180, every=0.2)
+        victim = sequencer(daemons) if step < 4 else daemons[0]
+        if step % 2:
+            victim.kill()
+        else:
+            assert victim.stop() == 0
+        daemons.remove(victim)
+        daemons.append(rig.start(config))
+    wait_ledger(rig, counts, 300)
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+def test_the_successor_of_a_frozen_sequencer_waits_until_the_broker_drops_it(rig):
+    config = with_ledger(rig, {"prefetch": 16})
+    config["amqp"]["url"] += "?heartbeat=3"
+    daemons, counts = [rig.start(config) for _ in range(2)], defaultdict(int)
+    frozen = sequencer(daemons)
+    frozen.signal(signal.SIGSTOP)
+    rig.amqp.publish_all(rig.queue, entries([["a"]] * 100, counts))
+    wait_order(rig, other_consumers=1)
+    wait_ledger(rig, counts)
+    frozen.signal(signal.SIGCONT)
+    rig.amqp.publish_all(rig.queue, entries([["a"]] * 100, counts))
+    wait_ledger(rig, counts)
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+def test_order_starts_once_the_last_unordered_replica_has_gone(rig):
+    old = rig.start(ordered(rig, {"ordered": False}))
+    new = rig.start(ordered(rig))
+    wait_order(rig, other_consumers=1)
+    rig.publish(job("meanwhile", "a"))
+    old.wait_settled("done")
+    old.stop()
+    rig.amqp.publish_all(rig.queue, [job("flaky", "a", fail=1), job("next", "a")])
+    new.wait_settled("done", 2)
+    assert started(rig)[1:] == ["flaky", "flaky", "next"]
+
+
+def test_turning_order_off_strands_nothing(rig):
+    old = halt(rig)
+    rig.amqp.publish_all(rig.queue, [job("retry", "c", fail=1, after="2s"), job("behind", "c")])
+    old.wait_settled("retried")
+    wait_order(rig, parked=2)
+    new = rig.start(ordered(rig, {"ordered": False}))
+    old.stop()
+    wait_for("all to be done", lambda: succeeded(rig) == {"next", "last", "retry", "behind"})
+    wait_for("no trace to be left", lambda: not order_keys(rig))
+    rig.cli("dead", "replay", rig.queue)
+    new.wait_settled("dead")
+
+
+def succeeded(rig):
+    runs = rig.handler.finished()
+    return {run.name for run in runs if run.attempt > run.payload.get("fail", 0)} - {"root"}
+
+
+@pytest.mark.parametrize("keeps", ["nothing", "a snapshot"])
+def test_after_redis_loses_writes_all_jobs_run_and_known_halts_stand(rig, keeps):
+    server = rig.private_redis('save ""\nappendonly no')
+    daemon = halt(rig)
+    rig.amqp.publish_all(rig.queue, [job("undone", "c", gate="go"), job("after", "c")])
+    wait_order(rig, halted=1, running=1, waiting=3)
+    if keeps == "a snapshot":
+        rig.redis.save()
+    rig.handler.open("go")
+    daemon.wait_settled("done", 2)
+    server.kill()
+    server.start()
+
+    rig.publish(job("new", "c"))
+    rig.handler.wait_finished(name="new")
+    daemon.wait_log("Redis may have lost writes")
+    if keeps == "a snapshot":
+        # Only the halt is known, so "last" waits only if the broker gives it back after "next".
+        wait_for("a job to be parked again", lambda: order(rig)["parked"])
+        wait_order(rig, halted=1, running=0)
+        holds_for("the halt to hold its next job back", lambda: "next" not in started(rig), 0.5)
+        rig.cli("dead", "purge", rig.queue, "--yes")
+    rig.handler.wait_finished(name="last")
+    rig.handler.wait_finished(name="next")
+
+
+def test_the_example_takes_each_order_through_its_life(rig):
+    config = published.example(rig, "order") | {"queues": {rig.queue: {"ordered": True}}}
+    daemons = [rig.start(config) for _ in range(2)]
+    life = ["created", "paid", "shipped"]
+    rig.amqp.publish_all(rig.queue, [{"order": n, "event": e} for n in range(100) for e in life])
+    wait_for("every event to be done", lambda: sum(d.settled("done") for d in daemons) == 300)
+    assert {rig.state(f"order:{number}") for number in range(100)} == {"shipped"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"), [("classic", {"max_priority": 5}), ("quorum", {"delivery_limit": -1})]
+)
+def test_doctor_names_a_queue_that_cannot_keep_order(rig, kind, arguments):
+    rig.amqp.declare(rig.queue, kind, **arguments)
+    report = rig.cli("doctor", "--wait", "1s", config=ordered(rig), expect=None).stdout
+    assert "cannot keep order" in report
+
+
+def test_the_sequencer_warns_once_of_priorities(rig):
+    daemon = rig.start(ordered(rig))
+    for name, priority in [("a", 0), ("b", 9), ("c", 9)]:
+        rig.publish(job(name, "k"), priority=priority)
+    daemon.wait_settled("done", 3)
+    daemon.wait_log("has a priority", level="WARN")
+    assert sum("has a priority" in line["message"] for line in daemon.logs()) == 1
+
+
+def test_a_cancel_frees_the_keys_of_a_job_that_waits_for_its_retry(rig):
+    daemon = rig.start(ordered(rig))
+    rig.amqp.publish_all(rig.queue, [job("first", "a", fail=1, after="1h"), job("next", "a")])
+    daemon.wait_settled("retried")
+    wait_order(rig, waiting=1)
+    held = f"{{{rig.namespace}}}:order:*:in:*"
+    wait_for("it to be passed on", lambda: sum(map(rig.redis.hlen, rig.redis.keys(held))) == 1)
+
+    cancelled = rig.cli("cancel", "work", "first")
+
+    assert "its keys are free now" in cancelled.stdout + cancelled.stderr
+    rig.handler.wait_finished(name="next")
+    rig.cli("delayed", "run", rig.queue)
+    daemon.wait_settled("cancelled")
+    assert started(rig) == ["first", "next"]
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+def test_a_job_expires_while_it_waits_for_its_turn(rig):
+    daemon = rig.start(ordered(rig, expires="${payload.until}"))
+    rig.amqp.publish_all(rig.queue, [job("first", "a", gate="go"), job("late", "a", until="1s")])
+    wait_order(rig, waiting=1)
+    holds_for("it waits", lambda: not rig.handler.started("late"), 1.1)
+
+    rig.handler.open("go")
+
+    daemon.wait_settled("dead")
+    assert started(rig) == ["first"]
+
+
+def test_a_job_that_halted_its_keys_is_found_and_cancelled_under_its_new_name(rig):
+    daemon = halt(rig)
+    wait_order(rig, halted=1, parked=2)
+    daemon.stop()
+    renamed = {"work": None, "new": rig.job(**KEYS, formerly="work")}
+    rig.start(rig.config(queues={rig.queue: {"ordered": True}}, jobs=renamed))
+
+    for name, state in [("root", "dead"), ("next", "waiting")]:
+        [seen] = rig.cli_json("job", "new", name, "--json")
+        assert [each["state"] for each in seen["found"]] == [state]
+    rig.cli("cancel", "new", "root")
+
+    rig.handler.wait_finished(name="last")
+    rig.cli("dead", "replay", rig.queue, expect=None)
+    assert len(rig.cli_json("dead", "list", rig.queue, "--job", "new", "--json")) == 1

@@ -1,0 +1,135 @@
+"""Unchanged Dramatiq actors, under the config that `init --dramatiq` writes."""
+
+import os
+import subprocess
+import sys
+import time
+
+import dramatiq
+import pytest
+from dramatiq.brokers.rabbitmq import RabbitmqBroker
+from dramatiq.middleware import GroupCallbacks
+from dramatiq.rate_limits.backends import RedisBackend as Barriers
+from dramatiq.results import ResultFailure, Results
+from dramatiq.results.backends import RedisBackend
+
+from rig import wait_for
+
+PATIENCE_MS = 30_000
+LOCK = "account:${payload.kwargs.account ?? payload.args[0]}"
+
+
+@pytest.fixture(scope="module")
+def daemon(shared_project):
+    shared_project.init("--dramatiq", "actors")
+    return shared_project.start(
+        redis={"url": shared_project.rig.redis_url},
+        handlers={"dramatiq": {"processes": 2}},
+        defaults={"remember": "1h"},
+        jobs={"deposit": {"write": [LOCK]}},
+    )
+
+
+@pytest.fixture(scope="module")
+def broker(shared_project, daemon):
+    rig = shared_project.rig
+    broker = RabbitmqBroker(url=rig.amqp.url, confirm_delivery=True)
+    results = RedisBackend(url=rig.redis_url, namespace=shared_project.env["APP_PREFIX"])
+    broker.add_middleware(Results(backend=results))
+    broker.add_middleware(GroupCallbacks(Barriers(url=rig.redis_url), barrier_ttl=60_000))
+    dramatiq.set_broker(broker)
+    yield broker
+    broker.close()
+
+
+@pytest.fixture
+def message(shared_project, broker):
+    queue = shared_project.rig.queue
+    return lambda actor, *args, **kwargs: dramatiq.Message(queue, actor, args, kwargs, {})
+
+
+def result(sent):
+    return sent.get_result(block=True, timeout=PATIENCE_MS)
+
+
+def dead_error(project):
+    [letter] = project.rig.amqp.take(project.rig.dead_queue)
+    return letter.headers["leasehold-error"]
+
+
+def test_middleware_sees_the_boot_and_each_message(shared_project, broker, message):
+    sent = broker.enqueue(message("add", 1, 2))
+
+    assert result(sent) == 3
+    wait_for("the hooks", lambda: shared_project.notes(sent.message_id) == ["process", "ack"])
+    assert set(shared_project.notes("middleware")) == {"process_boot", "worker_boot"}
+
+
+def test_pipelines_and_groups_give_their_results(shared_project, message):
+    assert result((message("add", 1, 2) | message("add", 10) | message("add", 100)).run()) == 113
+
+    group = dramatiq.group(message("add", n, n) for n in range(100))
+    group.add_completion_callback(message("record", "group"))
+    results = group.run().get_results(block=True, timeout=PATIENCE_MS)
+    assert list(results) == [2 * n for n in range(100)]
+    assert wait_for("the callback", lambda: shared_project.notes("group")) == ["ran"]
+
+
+def test_a_delayed_message_waits_in_the_broker(shared_project, broker, message):
+    rig, start = shared_project.rig, time.time()
+    # A short delay can be over before the test has looked.
+    broker.enqueue(message("now"), delay=3_600_000)
+    sent = broker.enqueue(message("now"), delay=2000)
+
+    wait_for("a delay queue to hold it", lambda: rig.amqp.delayed(f"{rig.queue}.DQ"))
+    assert result(sent) >= start + 1.999
+
+
+def test_an_actor_that_fails_for_good_is_a_dead_letter(shared_project, broker, message):
+    sent = broker.enqueue(message("fail", "no stock"))
+
+    with pytest.raises(ResultFailure, match="no stock"):
+        result(sent)
+    error = dead_error(shared_project)
+    assert "in fail" in error and "ValueError: no stock" in error
+    assert shared_project.notes(sent.message_id) == [*["process", "ack"] * 2, "process", "nack"]
+
+
+def test_retried_and_delayed_messages_are_locked_and_commit_once(
+    shared_project, daemon, broker, message
+):
+    for n in range(30):
+        deposit = message("deposit", "a", 5, fail_first=n % 3 == 0)
+        broker.enqueue(deposit, delay=100 if n % 2 else None)
+
+    daemon.wait_settled("done", 40, job_name="deposit")
+    assert shared_project.rig.state("account:a") == 150
+
+
+def test_a_time_limit_is_raised_inside_the_actor(broker, message):
+    assert (
+        result(broker.enqueue(message("tidies_up").copy(options={"time_limit": 100}))) == "tidied"
+    )
+
+
+def test_an_unknown_actor_and_a_broken_message_are_dead_letters(shared_project, broker, message):
+    broker.enqueue(message("of_a_later_version"))
+    assert "of_a_later_version" in dead_error(shared_project)
+
+    shared_project.rig.publish({"message_id": "m-1"})
+    assert "Dramatiq cannot take this message" in dead_error(shared_project)
+
+
+def test_leasehold_and_dramatiqs_worker_share_a_queue(shared_project, daemon, message):
+    rig, before = shared_project.rig, daemon.settled("done", job_name="add")
+    command = [sys.executable, "-m", "dramatiq", "actors", "--processes=1", "--threads=1"]
+    with subprocess.Popen(command, cwd=rig.folder, env=os.environ | shared_project.env) as worker:
+        try:
+            wait_for("both to consume", lambda: rig.amqp.consumers(rig.queue) == 2)
+            pipelines = [
+                (message("add", n, 0) | message("add", 1)).run(delay=50) for n in range(40)
+            ]
+            assert [result(pipeline) for pipeline in pipelines] == list(range(1, 41))
+        finally:
+            worker.terminate()
+    assert 0 < daemon.settled("done", job_name="add") - before < 80

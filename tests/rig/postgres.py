@@ -1,0 +1,118 @@
+"""A private PostgreSQL on loopback, and databases in it with the manual's roles."""
+
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from signal import Signals
+from typing import Any
+
+import psycopg
+
+from rig.ports import LOOPBACK
+from rig.servers import Server
+
+GRANTS = """
+GRANT USAGE ON SCHEMA leasehold TO app;
+GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA leasehold TO app;
+"""
+
+
+class Unprivileged(Server):
+    """A server that refuses to run as root. Its files are where another user can reach them."""
+
+    user = "nobody" if os.geteuid() == 0 else None
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder = Path(tempfile.mkdtemp(prefix="leasehold-postgres-"))
+        self._give_away(self.folder)
+
+    def write(self, name: str, text: str) -> Path:
+        """A file that only the server can read."""
+        file = self.folder / name
+        file.write_text(text)
+        file.chmod(0o600)
+        self._give_away(file)
+        return file
+
+    def _give_away(self, path: Path) -> None:
+        if self.user:
+            shutil.chown(path, self.user)
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        shutil.rmtree(self.folder)
+
+
+class Postgres(Unprivileged):
+    """It trusts every role on loopback. `settings` are read at each start."""
+
+    def __init__(self, folder: Path, **settings: object) -> None:
+        super().__init__(folder)
+        self.settings = {"listen_addresses": LOOPBACK, "unix_socket_directories": "", **settings}
+        initdb = "initdb --no-sync --auth=trust --username=postgres --encoding=UTF8 --locale=C data"
+        made = subprocess.run(
+            initdb.split(), cwd=self.folder, user=self.user, capture_output=True, text=True
+        )
+        if made.returncode != 0:
+            raise RuntimeError(f"initdb failed:\n{made.stderr}")
+
+    def url(self, database: str = "postgres", role: str = "postgres") -> str:
+        return f"postgres://{role}@{LOOPBACK}:{self.port}/{database}"
+
+    def command(self) -> list[str]:
+        settings = (f"--{name}={value}" for name, value in self.settings.items())
+        return ["postgres", "-D", "data", "-p", str(self.port), *settings]
+
+    def is_ready(self) -> bool:
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url(), connect_timeout=5):
+            return True
+        return False
+
+    def stop(self) -> None:
+        """An orderly shutdown, which does not wait for clients."""
+        self._end(Signals.SIGINT)
+
+    def kill(self) -> None:
+        """A crash: every process exits at once, and the next start replays the log."""
+        self._end(Signals.SIGQUIT)
+
+
+class Database:
+    """A new database. `owner` may create in it, and `app` has only what it is granted."""
+
+    def __init__(self, server: Postgres) -> None:
+        self.server, self.name = server, f"shop_{secrets.token_hex(4)}"
+        self.url, self.owner_url = server.url(self.name, "app"), server.url(self.name, "owner")
+        with psycopg.connect(server.url(), autocommit=True) as admin:
+            for role in ("owner", "app"):
+                with suppress(psycopg.errors.DuplicateObject):
+                    admin.execute(f"CREATE ROLE {role} LOGIN")
+            admin.execute(f"CREATE DATABASE {self.name} OWNER owner")
+        self.sql("ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT ALL ON TABLES TO app")
+
+    def install(self, binary: Path) -> None:
+        """Runs the SQL of `database migrate --print`, and the manual's grants."""
+        self.sql(subprocess.check_output([binary, "database", "migrate", "--print"], text=True))
+        self.sql(GRANTS)
+
+    def sql(self, statement: str, *parameters: object) -> list[tuple[Any, ...]]:
+        """Runs as the owner, on a connection of its own."""
+        with psycopg.connect(self.owner_url) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def value(self, statement: str, *parameters: object) -> Any:
+        return self.sql(statement, *parameters)[0][0]
+
+    @contextmanager
+    def transaction(self, isolation: str = "READ COMMITTED") -> Iterator[psycopg.Connection[Any]]:
+        """As `app`. It commits at the end of the block."""
+        with psycopg.connect(self.url) as connection:
+            connection.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}")
+            yield connection
