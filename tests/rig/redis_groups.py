@@ -110,9 +110,17 @@ class SentinelGroup(_Group):
     def fail_over(self) -> Redis:
         """Promotes a replica though the primary is well, and returns it."""
         old = self.primary()
-        order = ("SENTINEL", "FAILOVER", self.NAME)
-        wait_for("Sentinel to begin a failover", lambda: ask(self.sentinels[0], *order))
-        return self.wait_replaced(old)
+
+        def is_replaced() -> bool:
+            # Sentinel gives up on a replica that is slow to answer, and does not try again unasked.
+            fields = ask(self.sentinels[0], "SENTINEL", "MASTER", self.NAME) or []
+            seen = dict(zip(fields[::2], fields[1::2], strict=True))
+            if seen.get("port") == str(old.port) and "failover_in_progress" not in seen["flags"]:
+                ask(self.sentinels[0], "SENTINEL", "FAILOVER", self.NAME)
+            return self.primary() is not old
+
+        wait_for("Sentinel to promote a replica", is_replaced, timeout=60)
+        return self.primary()
 
     def wait_replaced(self, old: Redis) -> Redis:
         wait_for("Sentinel to name a new primary", lambda: self.primary() is not old, timeout=60)
@@ -131,6 +139,9 @@ class SentinelGroup(_Group):
         # A sentinel looks for replicas as it starts, and then only every ten seconds.
         wait_for("the replicas to sync", lambda: all(map(is_synced_replica, self.nodes[1:])))
         self._start(self.sentinels)
+        # A sentinel that gets no CPU for 2 s would do nothing for the next 30.
+        for sentinel in self.sentinels:
+            ask(sentinel, "SENTINEL", "DEBUG", "TILT-PERIOD", 1000)
 
         def knows_all(sentinel: Redis) -> bool:
             peers = ask(sentinel, "SENTINEL", "SENTINELS", self.NAME) or []
