@@ -236,6 +236,16 @@ impl Consumer {
         Ok(())
     }
 
+    /// When a node of a cluster crashes, a quorum queue takes deliveries back only from those of the
+    /// node's channels that have a subscription. It finds the others when its leader next moves.
+    pub fn may_strand_deliveries(&self) -> bool {
+        let is_resizing = self.window > 0;
+        let holds_deliveries = Arc::strong_count(&self.open.source) > 1;
+        self.declaration.kind() == Some("quorum")
+            && self.subscription.is_none()
+            && (is_resizing || holds_deliveries)
+    }
+
     pub fn check(&self) -> Result<(), BrokerError> {
         if self.open.channel.status().connected() {
             Ok(())

@@ -80,6 +80,13 @@ impl Intake {
         let _ =
             self.events.send(Event::Connected { queue: self.queue, commands, has_fixed_window });
         let ended = closing.run_until_cancelled(self.consume(&mut consumer, &mut inbox)).await;
+        if ended.is_some() && consumer.may_strand_deliveries() {
+            warn!(
+                queue = self.name(),
+                "jobs may be stranded: if a node of a RabbitMQ cluster has crashed, those that this \
+                 replica held stay unacknowledged until you move the queue's leader"
+            );
+        }
         let _ = self.events.send(Event::Disconnected { queue: self.queue });
         self.metrics.consumer_up.set(0);
         self.metrics.prefetch.set(0);

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from chaos.history import Failover
 from chaos.replica import Faults
 from chaos.workload import BANK
 from rig import Config, RabbitMQ, Redis, wait_for
-from rig.rabbitmq_cluster import leader, rabbitmq_cluster
+from rig.rabbitmq_cluster import leader, rabbitmq_cluster, release_stranded_jobs
 from rig.redis_groups import SentinelGroup
 from rig.servers import Server
 
@@ -35,6 +35,8 @@ class Setup:
     # By server: its faults, and their period.
     faults: dict[str, tuple[Faults, float]]
     failovers: list[Failover] = field(default_factory=list)
+    # Returns the queues that had any. Only a cluster can strand a job.
+    release_stranded_jobs: Callable[[], list[str]] = list
 
 
 def restarts(name: str, server: Server) -> Faults:
@@ -87,7 +89,8 @@ def cluster(folder: Path, stack: ExitStack) -> Setup:
         node.start()
 
     faults: Faults = {"RabbitMQ cluster: SIGKILL of the leader": lose_leader}
-    return _on_durable_redis(folder, stack, nodes, faults)
+    setup = _on_durable_redis(folder, stack, nodes, faults)
+    return replace(setup, release_stranded_jobs=partial(release_stranded_jobs, nodes))
 
 
 def sentinel(folder: Path, stack: ExitStack, wait_for_replicas: int) -> Setup:

@@ -21,6 +21,8 @@ PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
 # Once the faults are over, work that is still missing after this long with no run is lost. It is
 # twice the longest that the daemon defers a job for a stuck key.
 STANDSTILL = 120
+# After this long with no run, it looks for jobs that RabbitMQ has stranded.
+SUSPECT_STRANDED = 20
 
 
 class Trial:
@@ -124,6 +126,9 @@ class Trial:
                     return
             if (size := self._log.stat().st_size) > logged:
                 logged, moved = size, time.monotonic()
+            if time.monotonic() - moved > SUSPECT_STRANDED:
+                for queue in self._setup.release_stranded_jobs():
+                    print(f"RabbitMQ has stranded jobs; moved the leader of {queue}")
             time.sleep(0.5)
 
     def _take_stock(self) -> None:

@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from rig.servers import Epmd, RabbitMQ
 
 NODES = 3
+UNACKED = "messages_unacknowledged"
 
 
 @contextmanager
@@ -32,6 +34,23 @@ def rabbitmq_cluster(folder: Path, advanced: str = "[].") -> Iterator[list[Rabbi
 
 def leader(nodes: list[RabbitMQ], queue: str) -> RabbitMQ | None:
     """The node that leads a quorum queue; None during an election."""
-    queues = json.loads(nodes[0].ctl("list_queues", "name", "leader", "--formatter", "json"))
-    leaders = {row["name"]: row["leader"] for row in queues}
+    leaders = {row["name"]: row["leader"] for row in _list(nodes, "queues", "name", "leader")}
     return next((node for node in nodes if node.node == leaders.get(queue)), None)
+
+
+def release_stranded_jobs(nodes: list[RabbitMQ]) -> list[str]:
+    """Does what docs/failures.md says for messages that no channel holds. Returns their queues."""
+    queues = _list(nodes, "queues", "name", "leader", UNACKED)
+    unacked = [queue for queue in queues if queue[UNACKED]]
+    held = sum(channel[UNACKED] for channel in _list(nodes, "channels", UNACKED))
+    if sum(queue[UNACKED] for queue in unacked) <= held:
+        return []
+    for queue in unacked:
+        follower = next(node for node in nodes if node.node != queue["leader"])
+        member = f"{{'%2F_{queue['name']}', node()}}"
+        follower.ctl("eval", f"Queue = {member}, ra:transfer_leadership(Queue, Queue).")
+    return [queue["name"] for queue in unacked]
+
+
+def _list(nodes: list[RabbitMQ], objects: str, *columns: str) -> Any:
+    return json.loads(nodes[0].ctl(f"list_{objects}", *columns, "--formatter", "json"))
