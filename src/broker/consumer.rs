@@ -147,7 +147,7 @@ impl Consumer {
         let settled = self.open.hold().await?;
         // A quorum queue deals its messages out to two subscriptions in no common order. Any other
         // queue may be auto-delete, and would not survive a moment without one.
-        let cancels_first = window > 0 && self.declaration.kind() == Some("quorum");
+        let cancels_first = window > 0 && self.declaration.is_quorum();
         if cancels_first && self.subscription.is_some() {
             self.await_deliveries_on_their_way(&settled).await?;
         }
@@ -241,7 +241,7 @@ impl Consumer {
     pub fn may_strand_deliveries(&self) -> bool {
         let is_resizing = self.window > 0;
         let holds_deliveries = Arc::strong_count(&self.open.source) > 1;
-        self.declaration.kind() == Some("quorum")
+        self.declaration.is_quorum()
             && self.subscription.is_none()
             && (is_resizing || holds_deliveries)
     }

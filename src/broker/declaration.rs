@@ -37,6 +37,10 @@ impl Declaration {
         self.arguments.get(QUEUE_TYPE)?.as_str()
     }
 
+    pub fn is_quorum(&self) -> bool {
+        self.kind() == Some("quorum")
+    }
+
     pub fn has_single_active_consumer(&self) -> bool {
         self.arguments.get(SINGLE_ACTIVE_CONSUMER) == Some(&Value::Bool(true))
     }

@@ -89,7 +89,7 @@ impl Family<'_> {
         if own.contains_key("max-priority") {
             findings.push(finding(Problem, "it has priorities").fix(self.replace(self.name)));
         }
-        if self.work.kind() == Some("quorum") && !has_limit {
+        if self.work.is_quorum() && !has_limit {
             let severity = if self.policies.is_some() { Problem } else { Warning };
             let why = "with no delivery limit, what a crashed replica held goes to its back";
             findings.push(finding(severity, why).fix("give it a `delivery-limit` with a policy"));
