@@ -8,7 +8,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
 use super::hand::TICK;
-use super::term::{Post, Term, TermError};
+use super::post::Post;
+use super::term::{Term, TermError};
 use crate::backoff::Backoff;
 use crate::broker::Sources;
 use crate::config::Prefetch;

@@ -8,6 +8,7 @@
 mod arrival;
 mod election;
 mod hand;
+mod post;
 mod retire;
 mod round;
 mod term;

@@ -4,7 +4,7 @@
 //! a place that Redis has in a queue always has a message there, and a crash at worst makes a copy.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, OptionFuture};
@@ -16,12 +16,11 @@ use tracing::warn;
 
 use super::arrival::{self, Arrival};
 use super::hand::{Action, Hand, TICK, Ticket, Time};
+use super::post::Post;
 use crate::broker::{BrokerError, Counts, Delivery, Sources};
 use crate::job::{Place, Source};
-use crate::store::{Entry, Lead, Move, OrderSummary, Sequencing, Step, Stepped, StoreError, Turns};
-use crate::telemetry::OrderMetrics;
-use crate::worker::event::{Event, Events};
-use crate::worker::shared::Shared;
+use crate::store::{Entry, Lead, Move, Step, Stepped, StoreError, Turns};
+use crate::worker::event::Event;
 
 /// The most messages, and the most keys, of one step or one publish.
 const MOST_TOGETHER: usize = 256;
@@ -49,44 +48,6 @@ pub(super) enum TermError {
     Broker(#[from] BrokerError),
     #[error(transparent)]
     Store(#[from] StoreError),
-}
-
-/// What all of a replica's terms on one queue share.
-pub(super) struct Post {
-    pub shared: Arc<Shared>,
-    pub queue: usize,
-    pub events: Events,
-    pub sequencing: Sequencing,
-    pub metrics: OrderMetrics,
-    pub priority_warning: Once,
-}
-
-impl Post {
-    pub fn name(&self) -> &str {
-        &self.shared.queues[self.queue]
-    }
-
-    /// It is renewed at each tick.
-    pub fn lease(&self) -> Duration {
-        (*self.shared.config().locks.lease).max(4 * TICK)
-    }
-
-    /// No setting shows whether producers send priorities, so `doctor` cannot warn of them.
-    fn warn_of_priority(&self, delivery: &Delivery) {
-        if delivery.message().properties.priority.is_some_and(|priority| priority > 0) {
-            let why = "a message has a priority, so RabbitMQ may let it overtake earlier ones";
-            self.priority_warning.call_once(|| warn!(queue = self.name(), "{why}; send none"));
-        }
-    }
-
-    pub fn show(&self, summary: &OrderSummary) {
-        let metrics = &self.metrics;
-        metrics.running.set(summary.running as i64);
-        metrics.halted.set(summary.halted as i64);
-        metrics.waiting.set(summary.waiting.saturating_sub(summary.parked) as i64);
-        metrics.parked.set(summary.parked as i64);
-        metrics.oldest_turn.set((summary.oldest_turn_ms / 1000) as i64);
-    }
 }
 
 struct Job {

@@ -1,0 +1,50 @@
+//! What a replica's elections and terms on one queue share.
+
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::hand::TICK;
+use crate::broker::Delivery;
+use crate::store::{OrderSummary, Sequencing};
+use crate::telemetry::OrderMetrics;
+use crate::worker::event::Events;
+use crate::worker::shared::Shared;
+
+pub(super) struct Post {
+    pub shared: Arc<Shared>,
+    pub queue: usize,
+    pub events: Events,
+    pub sequencing: Sequencing,
+    pub metrics: OrderMetrics,
+    pub priority_warning: Once,
+}
+
+impl Post {
+    pub fn name(&self) -> &str {
+        &self.shared.queues[self.queue]
+    }
+
+    /// It is renewed at each tick.
+    pub fn lease(&self) -> Duration {
+        (*self.shared.config().locks.lease).max(4 * TICK)
+    }
+
+    /// No setting shows whether producers send priorities, so `doctor` cannot warn of them.
+    pub fn warn_of_priority(&self, delivery: &Delivery) {
+        if delivery.message().properties.priority.is_some_and(|priority| priority > 0) {
+            let why = "a message has a priority, so RabbitMQ may let it overtake earlier ones";
+            self.priority_warning.call_once(|| warn!(queue = self.name(), "{why}; send none"));
+        }
+    }
+
+    pub fn show(&self, summary: &OrderSummary) {
+        let metrics = &self.metrics;
+        metrics.running.set(summary.running as i64);
+        metrics.halted.set(summary.halted as i64);
+        metrics.waiting.set(summary.waiting.saturating_sub(summary.parked) as i64);
+        metrics.parked.set(summary.parked as i64);
+        metrics.oldest_turn.set((summary.oldest_turn_ms / 1000) as i64);
+    }
+}
