@@ -26,7 +26,7 @@ def rabbitmq_cluster(folder: Path, advanced: str = "[].") -> Iterator[list[Rabbi
             node.launch()
         for node in nodes:
             node.wait_ready()
-        running = json.loads(nodes[0].ctl("cluster_status", "--formatter", "json"))["running_nodes"]
+        running = _ask(nodes, "cluster_status")["running_nodes"]
         if len(running) != NODES:
             raise RuntimeError(f"the cluster formed with only {running}; see {folder}")
         yield nodes
@@ -34,15 +34,15 @@ def rabbitmq_cluster(folder: Path, advanced: str = "[].") -> Iterator[list[Rabbi
 
 def leader(nodes: list[RabbitMQ], queue: str) -> RabbitMQ | None:
     """The node that leads a quorum queue; None during an election."""
-    leaders = {row["name"]: row["leader"] for row in _list(nodes, "queues", "name", "leader")}
+    leaders = {row["name"]: row["leader"] for row in _ask(nodes, "list_queues", "name", "leader")}
     return next((node for node in nodes if node.node == leaders.get(queue)), None)
 
 
 def release_stranded_jobs(nodes: list[RabbitMQ]) -> list[str]:
     """Does what docs/failures.md says for messages that no channel holds. Returns their queues."""
-    queues = _list(nodes, "queues", "name", "leader", UNACKED)
+    queues = _ask(nodes, "list_queues", "name", "leader", UNACKED)
     unacked = [queue for queue in queues if queue[UNACKED]]
-    held = sum(channel[UNACKED] for channel in _list(nodes, "channels", UNACKED))
+    held = sum(channel[UNACKED] for channel in _ask(nodes, "list_channels", UNACKED))
     if sum(queue[UNACKED] for queue in unacked) <= held:
         return []
     for queue in unacked:
@@ -52,5 +52,5 @@ def release_stranded_jobs(nodes: list[RabbitMQ]) -> list[str]:
     return [queue["name"] for queue in unacked]
 
 
-def _list(nodes: list[RabbitMQ], objects: str, *columns: str) -> Any:
-    return json.loads(nodes[0].ctl(f"list_{objects}", *columns, "--formatter", "json"))
+def _ask(nodes: list[RabbitMQ], *command: str) -> Any:
+    return json.loads(nodes[0].ctl(*command, "--formatter", "json"))
