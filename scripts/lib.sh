@@ -62,6 +62,14 @@ need_servers() {
         "rabbitmq-server redis-server" "rabbitmq-server redis-server" "rabbitmq redis"
 }
 
+# Its package also has a program named redis-server, which must not hide the real one. So it gets
+# a folder of its own, at the end of PATH.
+need_valkey() {
+    local path=$PATH
+    need valkey valkey-server valkey-server valkey-server valkey
+    PATH=$path:$(dirname "$(command -v valkey-server)")
+}
+
 need_postgres() {
     local debian
     # As root it runs as the user nobody, who may not be able to reach .tools/.

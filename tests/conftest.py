@@ -1,4 +1,4 @@
-"""The `rig` and `database` fixtures, and the daemons' logs in the report of a test that fails."""
+"""The fixtures that all tests share, and the daemons' logs in the report of a test that fails."""
 
 import os
 import signal
@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from rig import BINARY, Rig
+from rig import BINARY, Redis, Rig
 from rig.postgres import Database, Postgres
+from rig.servers import REDIS_PROGRAMS
 
 LOG_LINES_SHOWN = 40
 
@@ -24,6 +25,16 @@ def rig(tmp_path: Path) -> Iterator[Rig]:
     urls = shared_server("LEASEHOLD_TEST_AMQP_URL"), shared_server("LEASEHOLD_TEST_REDIS_URL")
     with Rig(tmp_path, *urls) as rig:
         yield rig
+
+
+@pytest.fixture(params=list(REDIS_PROGRAMS))
+def redis_kind(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """Runs a test twice: the servers that it makes from here on are Redis, and then Valkey.
+
+    The shared server is always Redis, so the test must start one of its own.
+    """
+    monkeypatch.setattr(Redis, "default_program", REDIS_PROGRAMS[request.param])
+    return str(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,8 @@ from rig.waiting import wait_for
 # Redis otherwise waits five seconds for more replicas before it syncs the first.
 QUICK_SYNC = "repl-diskless-sync-delay 0\nrepl-ping-replica-period 1"
 DOWN_AFTER_MS = 1500
+KEYS_PER_MIGRATE = 500
+MIGRATE_TIMEOUT_MS = 30_000
 
 
 def ask(server: Redis, *command: object) -> Any:
@@ -43,6 +45,25 @@ def is_synced_replica(server: Redis) -> bool:
 
 def replica_of(primary: Redis, folder: Path, config: str = "") -> Redis:
     return Redis(folder, f"{QUICK_SYNC}\nreplicaof {LOOPBACK} {primary.port}\n{config}")
+
+
+def _set_slot(node: Redis, slot: int, state: str, other: Redis) -> None:
+    def is_set() -> bool:
+        return bool(
+            ask(node, "CLUSTER", "SETSLOT", slot, state, ask(other, "CLUSTER", "MYID") or "")
+        )
+
+    wait_for(f"a node to take SETSLOT {state}", is_set)
+
+
+def _move_keys(source: Redis, target: Redis, slot: int, count: int) -> int:
+    """Moves at most `count` keys of a slot, and returns how many it found."""
+    client: Any = redis.Redis(LOOPBACK, source.port, socket_timeout=MIGRATE_TIMEOUT_MS / 1000)
+    with client:
+        names = client.execute_command("CLUSTER", "GETKEYSINSLOT", slot, count)
+        if names:
+            client.migrate(LOOPBACK, target.port, names, 0, MIGRATE_TIMEOUT_MS)
+    return len(names)
 
 
 class _Group:
@@ -158,6 +179,8 @@ class Cluster(_Group):
 
     def __init__(self, folder: Path, config: str = "") -> None:
         self._bus_ports = [free_port() for _ in range(2 * self.SHARDS)]
+        # By namespace: the source and the target of a slot move that has begun.
+        self._moves: dict[str, tuple[Redis, Redis]] = {}
         common = (
             f"{QUICK_SYNC}\ncluster-enabled yes\ncluster-node-timeout {DOWN_AFTER_MS}\n"
             f"cluster-replica-validity-factor 0\n{config}"
@@ -183,13 +206,43 @@ class Cluster(_Group):
         wait_for("a replica to take over", lambda: self.primary(namespace) is not old, timeout=60)
         return self.primary(namespace)
 
+    def begin_slot_move(self, namespace: str, keys: int = 0) -> Redis:
+        """Starts to move the namespace's slot to another shard, and returns that shard's primary.
+
+        Only `keys` of its keys are moved, so the rest stay behind until `finish_slot_move`.
+        """
+        slot, source = key_slot(namespace.encode()), self.primary(namespace)
+        target = next(node for node in self._primaries() if node is not source)
+        self._moves[namespace] = source, target
+        _set_slot(target, slot, "IMPORTING", source)
+        _set_slot(source, slot, "MIGRATING", target)
+        _move_keys(source, target, slot, keys)
+        return target
+
+    def finish_slot_move(self, namespace: str) -> Redis:
+        """Moves the remaining keys, gives the slot to its new primary, and returns that node."""
+        slot, (source, target) = key_slot(namespace.encode()), self._moves.pop(namespace)
+        while _move_keys(source, target, slot, KEYS_PER_MIGRATE):
+            pass
+        others = [node for node in self._primaries() if node not in (source, target)]
+        # The target comes first, or the two would redirect clients to each other.
+        for node in (target, source, *others):
+            _set_slot(node, slot, "NODE", target)
+        wait_for("the Cluster to name the new owner", lambda: self.primary(namespace) is target)
+        return target
+
+    def _primaries(self) -> list[Redis]:
+        return [node for node in self.nodes if (ask(node, "ROLE") or [None])[0] == "master"]
+
     def wait_whole(self) -> None:
         """Waits until every node sees each shard with a replica, and those have caught up."""
 
         def sees_all(node: Redis) -> bool:
             ranges = ask(node, "CLUSTER", "SLOTS") or []
             is_up = "cluster_state:ok" in (ask(node, "CLUSTER", "INFO") or "")
-            return is_up and sum(len(nodes) for _, _, *nodes in ranges) == len(self.nodes)
+            # After a slot move, a shard has several ranges.
+            ports = {at[1] for _, _, *nodes in ranges for at in nodes}
+            return is_up and len(ports) == len(self.nodes)
 
         def is_whole() -> bool:
             synced = sum(map(is_synced_replica, self.nodes))

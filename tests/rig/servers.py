@@ -19,6 +19,7 @@ from rig.ports import LOOPBACK, free_port, is_listening
 from rig.waiting import wait_for
 
 BOOT_TIMEOUT = 120
+REDIS_PROGRAMS = {"redis": "redis-server", "valkey": "valkey-server"}
 
 
 class Server:
@@ -109,15 +110,25 @@ class Server:
 class Redis(Server):
     """`config` holds lines of redis.conf, which override ours; `arguments` can be `--sentinel`."""
 
-    def __init__(self, folder: Path, config: str = "", arguments: Sequence[str] = ()) -> None:
+    # The `redis_kind` fixture changes this, and with it every server that a test then makes.
+    default_program = REDIS_PROGRAMS["redis"]
+
+    def __init__(
+        self,
+        folder: Path,
+        config: str = "",
+        arguments: Sequence[str] = (),
+        program: str | None = None,
+    ) -> None:
         super().__init__(folder)
+        self.program = program or self.default_program
         self.url = f"redis://{LOOPBACK}:{self.port}"
         self.config_file = folder / "redis.conf"
         self.config_file.write_text(f'bind {LOOPBACK}\nport {self.port}\nsave ""\n{config}\n')
         self._arguments = arguments
 
     def command(self) -> list[str]:
-        return ["redis-server", str(self.config_file), *self._arguments]
+        return [self.program, str(self.config_file), *self._arguments]
 
     def client(self) -> redis.Redis:
         return redis.Redis.from_url(self.url, decode_responses=True)
