@@ -11,13 +11,16 @@ use lapin::Channel;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::ack_watch::{AckWatcher, report_safe_acks};
 
 /// An ack costs the broker more than a delivery does. So it waits this long for others to join it,
 /// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
 const LINGER: Duration = Duration::from_millis(2);
 
 pub(super) enum Settlement {
-    Ack(u64),
+    Ack(u64, Vec<AckWatcher>),
     Requeue(u64),
     /// The broker dead-letters it.
     Reject(u64),
@@ -64,6 +67,7 @@ struct Batch {
     /// As the batches before it left them.
     open_tags: OpenTags,
     acks: Vec<u64>,
+    watchers: Vec<AckWatcher>,
     /// Each tag, and whether it goes back to its queue.
     nacks: Vec<(u64, bool)>,
     window: u16,
@@ -74,7 +78,10 @@ struct Batch {
 impl Batch {
     fn add(&mut self, settlement: Option<Settlement>) {
         match settlement {
-            Some(Settlement::Ack(tag)) => self.acks.push(tag),
+            Some(Settlement::Ack(tag, watchers)) => {
+                self.acks.push(tag);
+                self.watchers.extend(watchers);
+            }
             Some(Settlement::Requeue(tag)) => self.nacks.push((tag, true)),
             Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
             Some(Settlement::Hold(answer)) => {
@@ -106,7 +113,21 @@ impl Batch {
 /// Ends with the channel. The broker then requeues whatever was not settled.
 pub(super) async fn settle_all(
     channel: Channel,
+    settlements: mpsc::UnboundedReceiver<Settlement>,
+) -> lapin::Result<()> {
+    let (closing, (watchers, sent)) = (CancellationToken::new(), mpsc::unbounded_channel());
+    let sending = async {
+        let _closing = closing.drop_guard_ref();
+        send_settlements(&channel, settlements, watchers).await
+    };
+    tokio::try_join!(sending, report_safe_acks(&channel, sent, &closing)).map(drop)
+}
+
+/// Passes on the watchers of each batch of acks once it is sent.
+async fn send_settlements(
+    channel: &Channel,
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
+    watchers: mpsc::UnboundedSender<Vec<AckWatcher>>,
 ) -> lapin::Result<()> {
     let mut batch = Batch::default();
     while !batch.closing {
@@ -125,6 +146,9 @@ pub(super) async fn settle_all(
         )
         .await?;
         batch.acks.clear();
+        if !batch.watchers.is_empty() {
+            let _ = watchers.send(std::mem::take(&mut batch.watchers));
+        }
     }
     Ok(())
 }

@@ -6,9 +6,10 @@ use std::time::{Duration, SystemTime};
 use lapin::ChannelStatus;
 use tokio::sync::mpsc;
 
+use super::ack_watch::AckWatcher;
 use super::acks::Settlement;
 use super::envelope::Received;
-use crate::job::{Message, Place};
+use crate::job::{Lineage, Message, Place};
 
 /// What a delivery needs of the channel and the queue that it came from.
 pub(super) struct Source {
@@ -23,7 +24,8 @@ pub(super) struct Source {
 pub(crate) struct Delivery {
     pub(super) received: Received,
     redelivered: bool,
-    settlement: fn(u64) -> Settlement,
+    settlement: fn(u64, Vec<AckWatcher>) -> Settlement,
+    watchers: Vec<AckWatcher>,
     tag: u64,
     source: Arc<Source>,
 }
@@ -35,11 +37,32 @@ impl Delivery {
         redelivered: bool,
         source: Arc<Source>,
     ) -> Self {
-        Self { received, redelivered, settlement: Settlement::Requeue, tag, source }
+        let settlement = |tag, _| Settlement::Requeue(tag);
+        Self { received, redelivered, settlement, watchers: Vec::new(), tag, source }
     }
 
     pub fn message(&self) -> &Arc<Message> {
         &self.received.message
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        self.received.lineage()
+    }
+
+    /// Its copies carry this lineage from now on.
+    pub fn set_lineage(&mut self, lineage: Lineage) {
+        self.received.lineage = Box::new(lineage).into();
+    }
+
+    /// Has `call` told whether the delivery's ack is safe, once that is known. It is told false if the
+    /// delivery ends in any other way, and must not block.
+    pub fn watch_ack(&mut self, call: impl FnOnce(bool) + Send + Sync + 'static) {
+        self.watchers.push(AckWatcher::new(call));
+    }
+
+    /// Takes over the watchers of a stand-in from `lend`.
+    pub fn add_watchers(&mut self, watchers: Vec<AckWatcher>) {
+        self.watchers.extend(watchers);
     }
 
     pub fn tag(&self) -> u64 {
@@ -68,9 +91,15 @@ impl Delivery {
     /// delayed is never early, whatever its sender's clock says.
     pub fn early_by(&self) -> Option<Duration> {
         let rest = self.message().trail.due?.duration_since(SystemTime::now()).ok()?;
+        self.was_delayed().then_some(rest)
+    }
+
+    /// Whether it has come out of one of its queue's delay queues.
+    pub fn was_delayed(&self) -> bool {
         let deaths = self.received.headers().deaths();
-        let mut queues = deaths.as_array()?.iter().filter_map(|death| death["queue"].as_str());
-        queues.any(|queue| queue.starts_with(&self.source.delay_prefix)).then_some(rest)
+        let mut queues =
+            deaths.as_array().into_iter().flatten().filter_map(|it| it["queue"].as_str());
+        queues.any(|queue| queue.starts_with(&self.source.delay_prefix))
     }
 
     /// False once its channel has closed: it can no longer be acked, and will be delivered again.
@@ -81,6 +110,8 @@ impl Delivery {
     /// Becomes `redelivery`, a later delivery of the same message.
     pub fn replace_with(&mut self, mut redelivery: Self) {
         redelivery.received.given_id = self.received.given_id.take();
+        redelivery.set_lineage(self.lineage().clone());
+        redelivery.watchers = std::mem::take(&mut self.watchers);
         *self = redelivery;
     }
 
@@ -94,8 +125,11 @@ impl Delivery {
         Arc::make_mut(&mut self.received.message).trail.expires = Some(time);
     }
 
-    /// A stand-in with a place, which settles nothing in the broker, and whether that is acked.
-    pub fn lend(&self, place: Place) -> (Self, impl Future<Output = bool> + use<>) {
+    /// A stand-in with a place, which settles nothing in the broker, and its watchers if it is acked.
+    pub fn lend(
+        &self,
+        place: Place,
+    ) -> (Self, impl Future<Output = Option<Vec<AckWatcher>>> + use<>) {
         let (settlements, mut settled) = mpsc::unbounded_channel();
         let source = Source {
             status: self.source.status.clone(),
@@ -104,7 +138,11 @@ impl Delivery {
             keeps_rejected: false,
         };
         let lent = Self::new(self.received.with_place(place), self.tag, false, Arc::new(source));
-        (lent, async move { matches!(settled.recv().await, Some(Settlement::Ack(_))) })
+        let watchers = async move {
+            let Some(Settlement::Ack(_, watchers)) = settled.recv().await else { return None };
+            Some(watchers)
+        };
+        (lent, watchers)
     }
 
     pub fn ack(mut self) {
@@ -119,13 +157,14 @@ impl Delivery {
     /// Has the broker itself move it to the dead letters, which takes no copy.
     pub fn reject(mut self) {
         if self.can_reject() {
-            self.settlement = Settlement::Reject;
+            self.settlement = |tag, _| Settlement::Reject(tag);
         }
     }
 }
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        let _ = self.source.settlements.send((self.settlement)(self.tag));
+        let watchers = std::mem::take(&mut self.watchers);
+        let _ = self.source.settlements.send((self.settlement)(self.tag, watchers));
     }
 }

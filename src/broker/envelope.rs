@@ -1,6 +1,6 @@
 //! Properties and headers: what we read from a message.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use lapin::BasicProperties;
@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::unreadable::{Originals, Unparsed};
 use super::values::{self, entry_size, long, short};
-use crate::job::{MAX_MESSAGE_ID, Message, Origin, Place, Properties, Publication, Trail};
+use crate::job::{Lineage, MAX_MESSAGE_ID, Message, Origin, Place, Properties, Publication, Trail};
 
 /// Our headers. Their names and values are part of the stored format.
 pub(super) mod header {
@@ -27,6 +27,7 @@ pub(super) mod header {
     pub const DEBOUNCED: &str = "leasehold-debounced";
     pub const LAST_ERROR: &str = "leasehold-last-error";
     pub const RUN_NOW: &str = "leasehold-run-now";
+    pub const LINEAGE: &str = "leasehold-lineage";
     pub const TRACEPARENT: &str = "leasehold-traceparent";
     pub const ROUTING_KEY: &str = "leasehold-routing-key";
     pub const USER_ID: &str = "leasehold-user-id";
@@ -167,6 +168,9 @@ pub(super) struct Received {
     pub given_id: Option<Arc<str>>,
     /// If it cannot be read as it is, `message` has stand-ins for these.
     pub originals: Option<Box<Originals>>,
+    /// It is worked out when first needed, as that takes a digest of the body.
+    pub lineage: OnceLock<Box<Lineage>>,
+    is_redelivered: bool,
 }
 
 impl Received {
@@ -179,7 +183,25 @@ impl Received {
             properties: Box::new(delivery.properties),
             given_id: None,
             originals: originals.map(Box::new),
+            lineage: OnceLock::new(),
+            is_redelivered: delivery.redelivered,
         }
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        self.lineage.get_or_init(|| {
+            let headers = self.headers();
+            let lineage = headers.text(header::LINEAGE).and_then(|text| Lineage::parse(&text));
+            let lineage =
+                lineage.unwrap_or_else(|| Lineage::begin(&self.message, self.is_redelivered));
+            if headers.get(header::REASON).is_none() {
+                return Box::new(lineage);
+            }
+            // A dead letter that any tool moves back to its queue is replayed.
+            let died_at = headers.text(header::DIED_AT).and_then(|it| it.parse().ok());
+            let died_at = died_at.map_or(0, jiff::Timestamp::as_millisecond);
+            Box::new(lineage.replayed(died_at.try_into().unwrap_or(0)))
+        })
     }
 
     /// The same message with a place.
@@ -187,8 +209,14 @@ impl Received {
         let routing_key = short(&self.message.routing_key);
         let mut message = read(self.message.body.clone(), &self.properties, &routing_key);
         message.trail.place = Some(place);
-        let properties = self.properties.clone();
-        Self { message: message.into(), properties, given_id: None, originals: None }
+        Self {
+            message: message.into(),
+            properties: self.properties.clone(),
+            given_id: None,
+            originals: None,
+            lineage: Box::new(Lineage { is_copy: true, ..self.lineage().clone() }).into(),
+            is_redelivered: false,
+        }
     }
 
     pub fn headers(&self) -> Headers<'_> {

@@ -3,6 +3,7 @@
 //! Each queue is consumed on a connection of its own, so that trouble with one stays there. All
 //! publishing shares another, because a resource alarm blocks a publishing connection, acks included.
 
+mod ack_watch;
 mod acks;
 mod answers;
 mod connect;
@@ -41,6 +42,7 @@ use futures_util::future::select_all;
 
 use crate::config::{Config, QueueConfig};
 use crate::job::{Death, Place, Properties, Publication, Source, Trail};
+pub(crate) use ack_watch::AckWatcher;
 use answers::AnswerQueue;
 use connect::Connector;
 pub(crate) use consumer::Consumer;

@@ -10,7 +10,9 @@ use serde_json::Value;
 use super::envelope::{MAX_HEADERS, Received, header, is_the_brokers, read};
 use super::unreadable::Originals;
 use super::values::{self, integer, long, short};
-use crate::job::{Death, Message, Origin, Properties, Publication, Reason, Trail, random_id};
+use crate::job::{
+    Death, Lineage, Message, Origin, Properties, Publication, Reason, Trail, random_id,
+};
 
 const MAX_ERROR: usize = 8 * 1024;
 const MAX_LAST_ERROR: usize = 1024;
@@ -46,11 +48,22 @@ pub(crate) struct NewJob<'a> {
     pub reply_to: Option<&'a str>,
     pub traceparent: Option<&'a str>,
     pub origin: Option<&'a Origin>,
+    /// For a follow-up, which its parent may send more than once.
+    pub lineage: Option<&'a Lineage>,
 }
 
 impl<'a> NewJob<'a> {
     pub fn new(job: &'a str, id: &'a str, payload: &'a str) -> Self {
-        Self { job, id, payload, headers: &[], reply_to: None, traceparent: None, origin: None }
+        Self {
+            job,
+            id,
+            payload,
+            headers: &[],
+            reply_to: None,
+            traceparent: None,
+            origin: None,
+            lineage: None,
+        }
     }
 
     /// The message as a daemon will see it, once it is published to `queue`.
@@ -133,6 +146,7 @@ impl<'a> Outgoing<'a> {
             ..Trail::default()
         };
         let mut headers: Vec<(&str, _)> = trail_headers(&trail, queue);
+        headers.extend(job.lineage.map(|lineage| (header::LINEAGE, long(&lineage.to_string()))));
         headers.extend(job.traceparent.map(|parent| ("traceparent", long(parent))));
         headers.extend(job.headers.iter().map(|(name, value)| (name.as_str(), long(value))));
         let mut properties =
@@ -179,7 +193,9 @@ impl<'a> Outgoing<'a> {
         let given = &message.properties;
         let user_id =
             given.user_id.as_deref().map(|user| (header::USER_ID, long(short(user).as_str())));
-        for (name, value) in trail_headers(trail, &message.routing_key).into_iter().chain(user_id) {
+        let lineage = (header::LINEAGE, long(&received.lineage().to_string()));
+        let ours = trail_headers(trail, &message.routing_key).into_iter().chain(user_id);
+        for (name, value) in ours.chain([lineage]) {
             headers.insert(short(name), value);
         }
 

@@ -154,13 +154,10 @@ impl Submission<'_> {
 
     pub(crate) fn as_new_job<'a>(&'a self, reply_to: Option<&'a str>) -> NewJob<'a> {
         NewJob {
-            origin: None,
-            job: self.job,
-            id: &self.message_id,
-            payload: &self.payload,
             headers: &self.headers,
             reply_to,
             traceparent: self.traceparent.as_deref(),
+            ..NewJob::new(self.job, &self.message_id, &self.payload)
         }
     }
 

@@ -21,6 +21,10 @@ pub(crate) enum Reason {
     Expired,
     /// It keeps killing the daemon.
     Crashed,
+    /// It has no id, and either it or an equal message has committed.
+    MaybeDone,
+    /// Its handler answered `done`, but did not commit with its claim in the job's database.
+    Uncommitted,
     /// Not a job, but the headers of one whose dead letter had no room for them.
     Headers,
 }
@@ -36,6 +40,8 @@ impl Reason {
             Self::Unreadable => "unreadable",
             Self::Expired => "expired",
             Self::Crashed => "crashed",
+            Self::MaybeDone => "maybe_done",
+            Self::Uncommitted => "uncommitted",
             Self::Headers => "headers",
         }
     }

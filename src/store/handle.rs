@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use redis::FromRedisValue;
 use redis::aio::MultiplexedConnection;
+use redis::{FromRedisValue, Script, ScriptInvocation};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::error::StoreError;
@@ -73,6 +73,11 @@ impl Store {
 
     pub(super) fn key(&self, name: impl std::fmt::Display) -> String {
         format!("{}{name}", self.0.session.prefix)
+    }
+
+    /// See [`Session::script`].
+    pub(super) fn script<'a>(&self, script: &'a Script) -> ScriptInvocation<'a> {
+        self.0.session.script(script)
     }
 
     pub(super) fn connection(&self) -> Result<MultiplexedConnection, StoreError> {

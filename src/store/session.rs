@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
+use redis::{Script, ScriptInvocation};
 use tokio::sync::{RwLock, mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -103,6 +104,13 @@ impl Session {
 
     pub fn meta_key(&self) -> String {
         format!("{}meta", self.prefix)
+    }
+
+    /// An invocation whose first key is the meta hash, and whose second never exists. While the
+    /// namespace's slot moves, a Cluster refuses a call that has a missing key, so no script runs on
+    /// half of the namespace.
+    pub fn script<'a>(&self, script: &'a Script) -> ScriptInvocation<'a> {
+        script.key(&[self.meta_key(), format!("{}never", self.prefix)])
     }
 
     pub async fn until(&self, condition: impl FnMut(&Health) -> bool) -> Health {

@@ -17,7 +17,7 @@ use tracing::warn;
 use super::arrival::{self, Arrival};
 use super::hand::{Action, Hand, TICK, Ticket, Time};
 use super::post::Post;
-use crate::broker::{BrokerError, Counts, Delivery, Sources};
+use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
 use crate::job::{Place, Source};
 use crate::store::{Entry, Lead, Move, Step, Stepped, StoreError, Turns};
 use crate::worker::event::Event;
@@ -56,14 +56,16 @@ struct Job {
     arrival: Arrival,
     /// Its place is ours, or of an earlier epoch, so Redis need not know it.
     is_new: bool,
+    /// Those of its stand-in, if the job has run in this replica.
+    watchers: Vec<AckWatcher>,
 }
 
 /// What the sequencer has been waiting for, apart from Redis.
 enum Finished {
     /// Of the copies for this outbox, the first are confirmed and the second are not.
     Published(Option<Source>, Vec<Ticket>, Vec<Ticket>),
-    /// The dispatcher is done with it, or has handed it back.
-    Lent { ticket: Ticket, is_settled: bool },
+    /// The dispatcher has acked the stand-in, which had these watchers, or has handed it back.
+    Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
     /// With the `unread` for which all of the source is to be read.
     Counted(Source, Result<Counts, BrokerError>, Option<u64>),
 }
@@ -239,7 +241,10 @@ impl<'a> Term<'a> {
         };
         self.last_ticket += 1;
         let (ticket, arrival) = ((place, self.last_ticket), arrival.unwrap_or_default());
-        self.jobs.insert(ticket, Job { delivery: delivery.into(), source, arrival, is_new });
+        self.jobs.insert(
+            ticket,
+            Job { delivery: delivery.into(), source, arrival, is_new, watchers: Vec::new() },
+        );
         if place == 0 {
             return self.outboxes[0].tickets.push_back(ticket);
         }
@@ -276,7 +281,7 @@ impl<'a> Term<'a> {
                 let _ =
                     self.post.events.send(Event::Delivered { queue: self.post.queue, delivery });
                 self.lent += 1;
-                let finished = move |is_settled| Finished::Lent { ticket, is_settled };
+                let finished = move |watchers| Finished::Lent { ticket, watchers };
                 self.pending.push(settling.map(finished).boxed());
             }
             Action::Run { .. } => self.outboxes[0].tickets.push_back(ticket),
@@ -287,9 +292,10 @@ impl<'a> Term<'a> {
 
     fn ack(&mut self, ticket: Ticket) {
         self.hand.release(ticket);
-        if let Some(delivery) =
-            self.jobs.remove(&ticket).and_then(|job| Arc::into_inner(job.delivery))
+        if let Some(job) = self.jobs.remove(&ticket)
+            && let Some(mut delivery) = Arc::into_inner(job.delivery)
         {
+            delivery.add_watchers(job.watchers);
             delivery.ack();
         }
     }
@@ -320,9 +326,10 @@ impl<'a> Term<'a> {
                 to.into_iter().for_each(|source| self.hand.note_arrival(source));
                 confirmed.into_iter().for_each(|ticket| self.note_sent(ticket, to));
             }
-            Finished::Lent { ticket, is_settled } => {
+            Finished::Lent { ticket, watchers } => {
                 self.lent -= 1;
-                if is_settled {
+                if let Some(watchers) = watchers {
+                    self.jobs.entry(ticket).and_modify(|job| job.watchers = watchers);
                     self.note_sent(ticket, None);
                 } else {
                     self.outboxes[0].tickets.push_back(ticket);

@@ -1,0 +1,56 @@
+//! Learning that an ack is safe, which means that the broker will not deliver its message again.
+//!
+//! AMQP confirms no ack. But the broker handles a channel's frames in order, so an answer to a later
+//! request shows that the ack has arrived. The queue then needs a moment to store it.
+
+use std::time::Duration;
+
+use lapin::Channel;
+use lapin::options::ChannelFlowOptions;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+/// How long a queue is given to store an ack that its node has received.
+const TIME_TO_STORE: Duration = Duration::from_millis(500);
+/// The same when the channel is closing, where a drain is waiting.
+const TIME_TO_STORE_AT_CLOSE: Duration = Duration::from_millis(100);
+
+/// A function that is called once: with true if a delivery's ack is safe, and otherwise with false.
+pub(crate) struct AckWatcher(Option<Box<dyn FnOnce(bool) + Send + Sync>>);
+
+impl AckWatcher {
+    pub fn new(call: impl FnOnce(bool) + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(call)))
+    }
+
+    fn report_safe(mut self) {
+        self.0.take().into_iter().for_each(|call| call(true));
+    }
+}
+
+impl Drop for AckWatcher {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|call| call(false));
+    }
+}
+
+/// Takes the watchers of acks that have been sent, and reports to them. It ends when `sent` is closed
+/// and all have heard, or when the channel fails.
+pub(super) async fn report_safe_acks(
+    channel: &Channel,
+    mut sent: mpsc::UnboundedReceiver<Vec<AckWatcher>>,
+    closing: &CancellationToken,
+) -> lapin::Result<()> {
+    // The channel is always active, so this request changes nothing.
+    let round_trip = || channel.channel_flow(ChannelFlowOptions { active: true });
+    let mut batches = Vec::new();
+    while sent.recv_many(&mut batches, usize::MAX).await > 0 {
+        round_trip().await?;
+        sleep(TIME_TO_STORE_AT_CLOSE).await;
+        closing.run_until_cancelled(sleep(TIME_TO_STORE - TIME_TO_STORE_AT_CLOSE)).await;
+        round_trip().await?;
+        batches.drain(..).flatten().for_each(AckWatcher::report_safe);
+    }
+    Ok(())
+}

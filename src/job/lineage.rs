@@ -1,0 +1,154 @@
+//! What tells the copies of one message from other messages, even from equal ones.
+
+use std::fmt::{self, Display};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::digest::{digest, random_id};
+use super::message::Message;
+
+/// The longest part of a `leasehold-lineage` header that is read, as any producer can set one.
+const MAX_PART: usize = 32;
+
+/// A message as its producer sent it, together with all the copies that leasehold has made of it.
+/// Copies carry it in the `leasehold-lineage` header.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Lineage {
+    /// A digest of the first message. Equal messages have the same.
+    pub content: String,
+    /// No other message has this id, not even an equal one.
+    pub id: String,
+    /// The lineage came in the header, so another copy may exist.
+    pub is_copy: bool,
+    /// The first message was redelivered. Its earlier delivery had another id, and Redis has yet to
+    /// say which.
+    pub is_unmatched: bool,
+    /// The first message was redelivered, whether or not it has been matched since.
+    pub was_redelivered: bool,
+    /// It has been replayed from the dead letters.
+    pub is_replayed: bool,
+    /// When it last went to the dead letters, in Unix milliseconds; 0 if it has not, or does not say.
+    pub died_at: u64,
+    /// Either this message or an equal one has had an effect, and nothing tells which.
+    pub is_maybe_done: bool,
+}
+
+impl Lineage {
+    /// A new lineage, for a message that carries none.
+    pub fn begin(message: &Message, is_redelivered: bool) -> Self {
+        let Message { body, headers, properties, routing_key, trail } = message;
+        let origin = trail.origin.as_ref().map(ToString::to_string);
+        let envelope = serde_json::to_vec(&(headers, properties, routing_key, &trail.job, origin));
+        Self {
+            is_unmatched: is_redelivered,
+            was_redelivered: is_redelivered,
+            is_copy: false,
+            ..Self::copied(digest(&[&envelope.unwrap_or_default(), body]), new_id())
+        }
+    }
+
+    fn copied(content: String, id: String) -> Self {
+        Self {
+            content,
+            id,
+            is_copy: true,
+            is_unmatched: false,
+            was_redelivered: false,
+            is_replayed: false,
+            died_at: 0,
+            is_maybe_done: false,
+        }
+    }
+
+    /// The lineage of a job's follow-up at `index`, given the id of the job's own. It is the same each
+    /// time the follow-up is sent.
+    pub fn of_follow_up(parent_id: &str, index: u64) -> Self {
+        Self::copied(digest(&[parent_id.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
+    }
+
+    /// What a dead letter's lineage becomes when the letter is replayed.
+    pub fn replayed(&self, died_at: u64) -> Self {
+        Self {
+            content: self.content.clone(),
+            // The operator has decided that a `maybe_done` letter is not the message that committed.
+            id: if self.is_maybe_done { digest(&[self.id.as_bytes()]) } else { self.id.clone() },
+            is_copy: true,
+            // RabbitMQ itself dead-letters a first message, which has been delivered by then.
+            is_unmatched: self.is_unmatched || !self.is_copy,
+            was_redelivered: self.was_redelivered,
+            is_replayed: true,
+            died_at,
+            is_maybe_done: false,
+        }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut words = text.split(' ');
+        let mut part = || {
+            let is_name = |word: &&str| {
+                let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+                (1..=MAX_PART).contains(&word.len()) && word.bytes().all(is_plain)
+            };
+            words.next().filter(is_name).map(str::to_owned)
+        };
+        let lineage = Self::copied(part()?, part()?);
+        let has = |flag| words.clone().any(|word| word == flag);
+        let died_at = words.clone().find_map(|word| word.strip_prefix("replayed=")?.parse().ok());
+        Some(Self {
+            is_unmatched: has("unmatched"),
+            was_redelivered: has("redelivered"),
+            is_replayed: died_at.is_some(),
+            died_at: died_at.unwrap_or(0),
+            is_maybe_done: has("maybe_done"),
+            ..lineage
+        })
+    }
+}
+
+impl Display for Lineage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.content, self.id)?;
+        if self.is_replayed {
+            write!(formatter, " replayed={}", self.died_at)?;
+        }
+        let flags = [
+            (self.is_unmatched, " unmatched"),
+            (self.was_redelivered, " redelivered"),
+            (self.is_maybe_done, " maybe_done"),
+        ];
+        flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, it)| formatter.write_str(it))
+    }
+}
+
+/// A random part for the process and a counter, which is cheaper than a random id for each message.
+fn new_id() -> String {
+    static PROCESS: LazyLock<String> = LazyLock::new(|| digest(&[random_id().as_bytes()]));
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    format!("{}{:x}", &PROCESS[..12], SERIAL.fetch_add(1, Ordering::Relaxed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_messages_share_their_content_and_not_their_id() {
+        let message = Message { body: b"1".to_vec(), ..Message::default() };
+        let [one, equal] = [(); 2].map(|()| Lineage::begin(&message, false));
+        let other = Lineage::begin(&Message { routing_key: "k".into(), ..message }, false);
+
+        assert_eq!(one.content, equal.content);
+        assert_ne!(one.id, equal.id);
+        assert_ne!(one.content, other.content);
+    }
+
+    #[test]
+    fn the_header_gives_a_copy_the_same_lineage_and_a_malformed_one_gives_none() {
+        let lineage = Lineage::begin(&Message::default(), true).replayed(7);
+
+        assert_eq!(Lineage::parse(&lineage.to_string()), Some(lineage));
+        for malformed in ["", "a", "a  b", "a b\n", &format!("a {}", "b".repeat(33))] {
+            assert_eq!(Lineage::parse(malformed), None, "{malformed:?}");
+        }
+    }
+}
