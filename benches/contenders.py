@@ -39,6 +39,8 @@ class Contender:
     envelope: ClassVar[str] = "plain"
     #: Consumers of the queue, each a process.
     replicas: int = 1
+    #: Gives it a Redis of its own, with one replica on this machine.
+    has_redis_replica: bool = False
 
     def commands(self, stage: Stage) -> list[list[str]]:
         raise NotImplementedError
@@ -52,13 +54,15 @@ class Contender:
 
 @dataclass(frozen=True)
 class Leasehold(Contender):
-    """The default config, but for the handler, `grouped`, `ordered`, `batch` and `settings`."""
+    """The default config, but for the handler and what the fields below change."""
 
     python: bool = False
     grouped: bool = False
     ordered: bool = False
     #: The size of its batches, for jobs that lock nothing.
     batch: int | None = None
+    #: The job's `id` template, in place of the default id.
+    id: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     #: Settings by dotted key, and a command to run the daemon under: both for experiments.
     overrides: dict[str, str] = field(default_factory=dict)
@@ -81,6 +85,8 @@ class Leasehold(Contender):
             config["queues"] = {stage.name: {"ordered": True}}
         if self.grouped:
             job["commit"] = "grouped"
+        if self.id:
+            job["id"] = self.id
         if self.batch:
             job["batch"] = {"size": self.batch}
         if self.python:

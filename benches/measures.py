@@ -14,6 +14,8 @@ NS_PER_MS = 1e6
 WARM_UP = 0.1  # The share of a run's jobs that is not timed.
 LIGHT_RATE = 200
 IDLE_SECONDS = 1
+# Redis shrinks its table of keys in the background, once they have been deleted.
+SHRINK_SECONDS = 1
 
 
 def drain(run: Run) -> Figures:
@@ -100,8 +102,24 @@ def memory(run: Run) -> Figures:
         run.await_end(fleet, watch=lambda started: samples.append((started, fleet.memory())))
         samples.append((jobs, fleet.memory()))
         peak = max(sum(fleet.peaks()), *(size for _, size in samples))
+        run.await_safe_acks()
     run.check_totals()
-    # The state is deleted by now, so what is left is the record of each job.
-    remembered = (run.servers.redis_bytes() - redis_before) / jobs
     early = max(size for started, size in samples if started <= jobs / 10)
-    return {"early_peak": early / MIB, "peak": peak / MIB, "record": remembered}
+    return {"early_peak": early / MIB, "peak": peak / MIB} | record_size(run, redis_before)
+
+
+def records(run: Run) -> Figures:
+    """Only what Redis keeps."""
+    redis_before = run.servers.redis_bytes()
+    run.publish()
+    with run.workers() as fleet:
+        run.await_end(fleet)
+        run.await_safe_acks()
+    run.check_totals()
+    return record_size(run, redis_before)
+
+
+def record_size(run: Run, redis_before: int) -> Figures:
+    """The check of the totals has deleted the state, so what is left is the record of each job."""
+    time.sleep(SHRINK_SECONDS)
+    return {"record": (run.servers.redis_bytes() - redis_before) / run.probe.jobs}

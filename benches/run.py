@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,6 +120,11 @@ class Run:
         self.await_jobs(fleet, self.probe.jobs, watch)
         time.sleep(SETTLE)
 
+    def await_safe_acks(self) -> None:
+        """leasehold keeps a receipt for each job until it knows that the broker has its ack."""
+        receipts = f"{self.stage.prefix}receipts"
+        wait_for("every ack to be safe", lambda: not self.servers.has_key(receipts), every=POLL)
+
     def check_totals(self) -> None:
         """Each job ran once and was acked, and no update was lost. This deletes the state."""
         jobs = self.probe.jobs
@@ -146,15 +151,17 @@ def new_probe(path: Path, jobs: int) -> Probe:
 
 @contextmanager
 def new_run(servers: Servers, contender: Contender, load: Load, jobs: int) -> Iterator[Run]:
-    name = f"bench_{secrets.token_hex(2)}"
-    with (
-        tempfile.TemporaryDirectory(prefix=name, dir="/dev/shm") as folder,
-        servers.queue(name),
-        farther_away(servers.redis_url, load.relay_ms) as redis_url,
-    ):
+    # A name must not come again: the broker's witness would take the swept Redis for a loss.
+    name = f"bench_{secrets.token_hex(4)}"
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=name, dir="/dev/shm")))
+        if contender.has_redis_replica:
+            servers = stack.enter_context(servers.with_replicated_redis(folder))
+        stack.enter_context(servers.queue(name))
+        redis_url = stack.enter_context(farther_away(servers.redis_url, load.relay_ms))
         stage = Stage(
             name,
-            Path(folder),
+            folder,
             servers.amqp_url,
             redis_url,
             load.locked,

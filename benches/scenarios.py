@@ -40,6 +40,7 @@ SCENARIOS = {
         measures.drain,
         {
             "leasehold": (Leasehold(), 40_000),
+            "leasehold-replicated": (Leasehold(has_redis_replica=True), 40_000),
             "leasehold-python": (Leasehold(python=True), 24_000),
             "leasehold-ordered": (Leasehold(ordered=True), 16_000),
             "leasehold-single": (ONE_AT_A_TIME, 10_000),
@@ -54,6 +55,7 @@ SCENARIOS = {
         measures.drain,
         {
             "leasehold": (Leasehold(replicas=2), 10_000),
+            "leasehold-replicated": (Leasehold(replicas=2, has_redis_replica=True), 10_000),
             "leasehold-grouped": (GROUPED, 36_000),
             "leasehold-grouped-python": (replace(GROUPED, python=True), 16_000),
             "leasehold-ordered": (Leasehold(replicas=2, ordered=True), 5_000),
@@ -191,6 +193,16 @@ SCENARIOS = {
             "celery": (Celery(replicas=1), 1),
             "dramatiq": (Dramatiq(replicas=1), 1),
         },
+    ),
+    "records": Scenario(
+        "100,000 remembered jobs on 1,000 keys",
+        Load(payees=1_000, only_payees=True),
+        measures.records,
+        {
+            "leasehold": (Leasehold(), 100_000),
+            "leasehold-own-id": (Leasehold(id="${payload.n}"), 100_000),
+        },
+        once=True,
     ),
     "memory": Scenario(
         "1,000,000 locked jobs on distinct keys",

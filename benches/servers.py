@@ -1,7 +1,8 @@
 """RabbitMQ and Redis as the benchmark sees them: queues, totals, CPU time and memory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pika
@@ -10,7 +11,9 @@ import redis
 from pika.adapters.blocking_connection import BlockingChannel
 from pika.exceptions import ChannelClosedByBroker
 
-from benches.fleet import cpu_seconds
+from benches.fleet import RunError, cpu_seconds
+from rig import Redis, wait_for
+from rig.redis_groups import QUICK_SYNC, is_synced_replica, replica_of
 
 # In Redis, as a million keys would take Python longer than the run did. It returns the cursor, the
 # number of keys deleted, and the sum of those that held a number.
@@ -58,6 +61,24 @@ class Servers:
                 channel.exchange_delete(name + suffix)
             channel.close()
 
+    @contextmanager
+    def with_replicated_redis(self, folder: Path) -> Iterator["Servers"]:
+        """The same broker, beside a new Redis that has one replica."""
+        with (
+            Redis(folder / "primary", QUICK_SYNC) as primary,
+            replica_of(primary, folder / "replica") as replica,
+            closing(Servers(self.amqp_url, primary.url)) as servers,
+        ):
+
+            def is_online() -> bool:
+                listed = primary.client().info("replication").get("slave0", {})
+                return is_synced_replica(replica) and listed.get("state") == "online"
+
+            wait_for("Redis's replica to sync", is_online)
+            yield servers
+            if not is_online():
+                raise RunError("Redis lost its replica during the run")
+
     def consumers(self, queue: str) -> int:
         """0 for a queue that a contender has yet to declare."""
         try:
@@ -77,6 +98,9 @@ class Servers:
             keys, total = keys + found, total + subtotal
             if cursor == 0:
                 return keys, total
+
+    def has_key(self, key: str) -> bool:
+        return bool(self._redis.exists(key))
 
     def redis_bytes(self) -> int:
         return int(self._redis.info("memory")["used_memory"])

@@ -11,6 +11,7 @@ PEERS = ("celery", "dramatiq")
 BARE = ("bare",)
 GROUPED = "leasehold-grouped"
 ORDERED = "leasehold-ordered"
+REPLICATED = "leasehold-replicated"
 DATABASE = "leasehold-database"
 
 
@@ -51,6 +52,13 @@ def small(title: str, scenario: str, figure: str, bound: float) -> Target:
     return Target(title, size, "at most", bound, "MiB")
 
 
+def record_size(title: str, scenario: str, contender: str) -> Target:
+    def size(results: Results) -> float:
+        return results.median(scenario, contender, "record")
+
+    return Target(title, size, "at most", 100, "bytes")
+
+
 def soon(title: str, contender: str, bound: float) -> Target:
     def seconds(results: Results) -> float:
         return results.median("takeover", contender, "takeover")
@@ -84,6 +92,8 @@ TARGETS = [
     faster(
         "Locked, Python handler, against the best peer", "locked", "leasehold-python", PEERS, 7.5
     ),
+    faster("Locked, one Redis replica, against none", "locked", REPLICATED, ("leasehold",), 0.7),
+    faster("Hot key, one Redis replica, against none", "hot", REPLICATED, ("leasehold",), 0.8),
     faster("Hot key, against the bare loop", "hot", "leasehold", BARE, 1),
     faster("Hot key, 1 ms away, against the bare loop", "hot-relay", "leasehold", BARE, 1),
     faster("Hot key, grouped, against the best peer", "hot", GROUPED, PEERS, 12),
@@ -117,6 +127,9 @@ TARGETS = [
     small("Peak memory over 100,000 jobs", "memory", "early_peak", 64),
     small("Peak memory over 1,000,000 jobs", "memory", "peak", 64),
     Target("Peak over 1,000,000 jobs, against that over 100,000", memory_growth, "at most", 1.2),
+    record_size("Redis for a remembered job, default id", "records", "leasehold"),
+    record_size("Redis for a remembered job, id from a template", "records", "leasehold-own-id"),
+    record_size("Redis for each of 1,000,000 remembered jobs", "memory", "leasehold"),
     share("Time to the first job, against Dramatiq's", "start", "first_job", ("dramatiq",), 0.5),
     linear(4, 0.9),
     # These two bounds are what version 0.1.0 measured.
