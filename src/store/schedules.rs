@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use redis::Script;
 
 use super::{Store, StoreError};
@@ -10,9 +10,6 @@ use crate::config::ScheduleConfig;
 use crate::job::digest;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/schedule.lua")));
-
-/// A schedule that no replica has looked at for this long starts anew.
-const LIFE_SECONDS: u64 = 31 * 24 * 3600;
 
 /// Who is to publish the job for one of a schedule's times.
 #[derive(PartialEq)]
@@ -39,12 +36,17 @@ impl Store {
 
     async fn on_schedule(
         &self,
-        key: String,
         operation: &str,
-        [due, now]: [Timestamp; 2],
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
     ) -> Result<String, StoreError> {
-        let mut script = SCRIPT.key(key);
-        script.arg((operation, due.as_second(), now.as_second(), LIFE_SECONDS));
+        let just_before = due.checked_sub(SignedDuration::from_secs(1)).ok();
+        let previous = just_before.and_then(|time| schedule.latest_at(time));
+        let previous = previous.map_or(0, |time| time.timestamp().as_second());
+        let mut script = self.script(&SCRIPT);
+        script.key(self.key("expiries")).key(self.schedule_key(name, schedule));
+        script.arg((operation, due.as_second(), previous));
         Ok(script.invoke_async(&mut self.connection()?).await?)
     }
 
@@ -53,10 +55,8 @@ impl Store {
         name: &str,
         schedule: &ScheduleConfig,
         due: Timestamp,
-        now: Timestamp,
     ) -> Result<Tick, StoreError> {
-        let answer =
-            self.on_schedule(self.schedule_key(name, schedule), "claim", [due, now]).await?;
+        let answer = self.on_schedule("claim", name, schedule, due).await?;
         Ok(match answer.as_str() {
             "yours" => Tick::Ours,
             "taken" => Tick::Taken,
@@ -70,7 +70,7 @@ impl Store {
         schedule: &ScheduleConfig,
         due: Timestamp,
     ) -> Result<(), StoreError> {
-        self.on_schedule(self.schedule_key(name, schedule), "published", [due, due]).await.map(drop)
+        self.on_schedule("published", name, schedule, due).await.map(drop)
     }
 
     pub async fn last_tick(

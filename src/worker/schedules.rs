@@ -82,7 +82,7 @@ async fn fire_if_due(
     let (schedule, now) = (&config.schedules[name], store.now().await?);
     let looked = tokio::time::Instant::now();
     let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
-    match store.claim_tick(name, schedule, due, now).await? {
+    match store.claim_tick(name, schedule, due).await? {
         Tick::Taken => return Ok(WHILE_TAKEN),
         Tick::Done => {}
         Tick::Ours => {
