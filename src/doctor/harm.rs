@@ -47,13 +47,13 @@ pub(super) fn harm(
             "drops old dead letters, or holds up jobs that cannot become one"
         }
         (Role::Dead, "delivery-limit") if is_below(NO_DELIVERY_LIMIT.into()) => {
-            "deletes a dead letter that other tools, or an older leasehold, read that often"
+            "deletes a dead letter that other tools read that often"
         }
         (Role::Delay, "message-ttl") => {
-            "cuts delays short, and an older replica then runs the job early"
+            "cuts delays short, so a replica must delay each job again for the rest"
         }
         (Role::Delay, "dead-letter-routing-key") => {
-            "makes delayed jobs lose their way, and an older replica then runs them early"
+            "makes delayed jobs come back early, so a replica must delay each again"
         }
         (Role::Delay, "max-length" | "max-length-bytes") => {
             "holds up retries once the queue is full"

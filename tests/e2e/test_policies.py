@@ -8,6 +8,7 @@ import pytest
 
 from rig import BINARY, Rig, wait_for
 from rig.daemon import environment
+from rig.other_version import OtherVersion
 
 pytestmark = pytest.mark.xdist_group("managed")
 
@@ -148,3 +149,17 @@ def test_a_delay_queue_that_vanishes_is_reported_and_then_kept_alive(rig: Rig, v
 
     rig.publish({"name": "later", "fail": 1, "after": "12800ms"})
     rig.handler.wait_finished(2, name="later")
+
+
+@pytest.mark.parametrize("version", [None, "3.13.7"])
+def test_a_delayed_job_outlives_an_expires_that_cannot_be_read(rig: Rig, vhost, version):
+    vhost.set_policy(f"^{rig.queue}.delay", {"expires": 15_000})
+    url = rig.cleanup.enter_context(OtherVersion(vhost.url, version)).url if version else vhost.url
+    daemon = rig.start(rig.config(amqp={"url": url}))
+
+    rig.publish({"fail": 1, "after": "25600ms" if version is None else "6400ms"})
+
+    failed, retried = rig.handler.wait_finished(2, timeout=45)
+    assert retried.started - failed.finished >= (6.4 if version else 25.6)
+    # RabbitMQ 3 is made to send the job on early, as it would put it back behind younger ones.
+    assert daemon.settled("deferred") == (1 if version else 0)
