@@ -27,7 +27,13 @@ pub(super) enum Dead {
     /// Show dead letters, oldest first, and leave them where they are
     List(Showing),
     /// Send dead letters back to their queue, as attempt 1
-    Replay(Sending),
+    Replay {
+        #[command(flatten)]
+        sending: Sending,
+        /// Also replay jobs that may have taken effect: the reasons uncommitted and maybe_done
+        #[arg(long)]
+        force: bool,
+    },
     /// Delete dead letters for good
     Purge {
         #[command(flatten)]
@@ -70,8 +76,8 @@ pub(super) async fn dead(command: Dead, client: &Client) -> Result<(), Error> {
     match command {
         Dead::Summary(showing) => summary(client, Among::Dead, showing).await,
         Dead::List(showing) => list(client, Among::Dead, showing).await,
-        Dead::Replay(Sending { selection, rate }) => {
-            send(client, Action::Replay(rate), &selection).await
+        Dead::Replay { sending: Sending { selection, rate }, force } => {
+            send(client, Action::Replay { rate, force }, &selection).await
         }
         Dead::Purge { selection, yes } => purge(client, &selection, yes).await,
     }

@@ -10,16 +10,23 @@ use crate::broker::{Among, Letter, is_full_batch};
 use crate::client::Client;
 use crate::config::Rate;
 use crate::error::Error;
+use crate::job::Reason;
 use crate::store::{Places, job_label};
 
 /// How long a replay waits to hear from Redis which jobs are cancelled.
 const CANCELS_PATIENCE: Duration = Duration::from_secs(5);
 const CANCELS_NAMED: usize = 10;
+const NEEDS_FORCE: &str = "stayed, as a job with the reason \"uncommitted\" or \"maybe_done\" may have \
+                           taken effect. Delete its letter if it has, and replay it with --force if not.";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
-    /// Sends dead letters back to their queue, as attempt 1.
-    Replay(Option<Rate>),
+    /// Sends dead letters back to their queue, as attempt 1. Without `force`, the letters of jobs
+    /// that may have taken effect stay.
+    Replay {
+        rate: Option<Rate>,
+        force: bool,
+    },
     Purge,
     /// Ends the wait of delayed jobs.
     Run(Option<Rate>),
@@ -33,7 +40,7 @@ impl Action {
     /// What it has done to a letter.
     pub fn participle(self) -> &'static str {
         match self {
-            Self::Replay(_) => "replayed",
+            Self::Replay { .. } => "replayed",
             Self::Purge => "deleted",
             Self::Run(_) => "started",
         }
@@ -49,6 +56,8 @@ pub(crate) struct Mended {
     pub cancelled: Vec<(String, String)>,
     /// Redis could not say which jobs are cancelled.
     pub cancels_unknown: bool,
+    /// The ids of the letters that stay, as their jobs may have taken effect.
+    pub needs_force: Vec<String>,
     /// Letters that stay, as they only hold the headers of another.
     pub not_jobs: u64,
     /// The ids of those that were no longer there.
@@ -68,6 +77,7 @@ impl Mended {
         );
         let counts = [
             (self.cancelled.len() as u64, cancelled.as_str()),
+            (self.needs_force.len() as u64, NEEDS_FORCE),
             (self.not_jobs, "stayed, as a letter with the reason \"headers\" is no job."),
             (self.missing.len() as u64, "had already gone."),
         ];
@@ -76,6 +86,10 @@ impl Mended {
         let unknown = self.cancels_unknown.then(|| unknown.to_owned());
         counts.map(|(count, what)| format!("{count} {what}")).chain(unknown).collect()
     }
+}
+
+fn may_have_taken_effect(letter: &Letter) -> bool {
+    [Reason::Uncommitted, Reason::MaybeDone].iter().any(|reason| letter.reason == reason.as_str())
 }
 
 struct Mending<'a> {
@@ -148,9 +162,17 @@ impl Mending<'_> {
                     continue;
                 }
             }
-            let (Action::Replay(rate) | Action::Run(rate)) = action else {
-                self.delete(letter).await?;
-                continue;
+            let rate = match action {
+                Action::Purge => {
+                    self.delete(letter).await?;
+                    continue;
+                }
+                Action::Replay { force: false, .. } if may_have_taken_effect(&letter) => {
+                    self.mended.needs_force.push(letter.letter.clone());
+                    self.pass.reading.keep(letter).await?;
+                    continue;
+                }
+                Action::Replay { rate, .. } | Action::Run(rate) => rate,
             };
             // Where it goes depends on its place, and when it goes on the rate.
             if rate.is_some() || letter.message().trail.place.is_some() {

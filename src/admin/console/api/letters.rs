@@ -38,7 +38,7 @@ pub(super) fn router() -> Router<Arc<Api>> {
     };
     let acting = |name, action| post(move |api, peer, body| mend(api, peer, body, name, action));
     let dead = reading(Among::Dead)
-        .route("/replay", acting("replay", Action::Replay(None)))
+        .route("/replay", acting("replay", Action::Replay { rate: None, force: false }))
         .route("/purge", acting("purge", Action::Purge));
     let delayed = reading(Among::Delayed).route("/run", acting("run", Action::Run(None)));
     Router::new().nest("/dead", dead).nest("/delayed", delayed)
@@ -176,9 +176,16 @@ async fn mend(
     peer: Peer,
     body: Body<Value>,
     name: &'static str,
-    action: Action,
+    mut action: Action,
 ) -> Answer {
     let Json(mut request) = body?;
+    if let Action::Replay { force, .. } = &mut action
+        && let Some(given) = request.as_object_mut().and_then(|fields| fields.remove("force"))
+    {
+        *force = parse(given)?;
+    }
+    // The log must show that a replay was forced.
+    let name = if let Action::Replay { force: true, .. } = action { "force-replay" } else { name };
     if request.get("search").is_none() {
         let selection: Selection = parse(request)?;
         let work = move |api: Arc<Api>, selection| async move {
@@ -227,6 +234,9 @@ async fn mend_selection(api: &Api, action: Action, selection: Selection) -> Resu
 
 fn answer(action: Action, mended: &Mended) -> Value {
     let mut answer = json!({ action.participle(): mended.done.len() });
+    if !mended.needs_force.is_empty() {
+        answer["needs_force"] = json!(mended.needs_force.len());
+    }
     if let remarks @ [_, ..] = mended.remarks().as_slice() {
         answer["remarks"] = json!(remarks);
     }

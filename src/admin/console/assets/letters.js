@@ -15,7 +15,7 @@ const KINDS = {
     title: ["Dead letters", "oldest first"],
     noun: "dead letter",
     none: "A job comes here when it is rejected or runs out of attempts.",
-    reasons: ["rejected", "exhausted", "unrouted", "template", "too_large", "unreadable", "expired", "crashed"],
+    reasons: ["rejected", "exhausted", "unrouted", "template", "too_large", "unreadable", "expired", "crashed", "uncommitted", "maybe_done"],
     actions: [["Replay", "replay", "replayed", ""], ["Delete", "purge", "deleted", " for good"]],
   },
   delayed: {
@@ -108,6 +108,9 @@ function show(search) {
 
 const inWords = (filters) => filters.map(([name, value]) => `${name} "${value}"`).join(" and ");
 
+const forceQuestion = (number) =>
+  `${counted(number, "job")} with the reason "uncommitted" or "maybe_done" may have taken effect, and would then take effect twice. Replay anyway?`;
+
 /** Buttons for `number` letters, which `scope` picks from the search and `filters` describe. */
 function actions(search, { scope, number, filters, label = "", asks = true }) {
   const { view, selection, page } = search;
@@ -117,7 +120,12 @@ function actions(search, { scope, number, filters, label = "", asks = true }) {
       const what = `${counted(number, noun)} of ${selection.queue}${filters.length > 0 ? ` with ${inWords(filters)}` : ""}`;
       if ((asks || route === "purge") && !(await ask(`${verb} ${what}${ending}?`, verb))) return;
       await act(async () => {
-        const answer = await withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope }));
+        const send = (more) => withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope, ...more }));
+        let answer = await send();
+        if (answer.needs_force && (await ask(forceQuestion(answer.needs_force), "Replay anyway"))) {
+          const forced = await send({ force: true });
+          answer = { ...forced, replayed: answer.replayed + forced.replayed };
+        }
         return [`${field[0].toUpperCase()}${field.slice(1)} ${counted(answer[field], noun)}.`, ...(answer.remarks ?? [])].join(" ");
       });
       if (shown?.page.search === page.search) await turnTo(shown, {});
