@@ -10,7 +10,7 @@ use crate::job::{
     Death, Fields, Identity, Keys, Message, NoPayload, Origin, Reason, Template, TemplateError,
     random_id,
 };
-use crate::store::{Limit, record_name};
+use crate::store::{Limit, record_name, record_name_with_result};
 pub(crate) use timing::Timing;
 
 pub(crate) struct Decoded {
@@ -29,6 +29,8 @@ pub(crate) struct Decoded {
 pub(crate) struct Former {
     /// The record by which that job knows a duplicate.
     pub record: String,
+    /// The name under which Redis is asked for it, which also finds a record that has a result.
+    pub sought_record: String,
     pub idempotency_key: String,
 }
 
@@ -161,7 +163,10 @@ fn former(config: &Config, job: &JobConfig, message: &Message, fields: &Fields) 
         let (queue, job) = (name.queue_of(&job.queue), name.job.as_str());
         let body = rule.id.is_none().then_some(message.body.as_slice());
         let idempotency_key = Identity { queue, job, id: &id, body }.idempotency_key();
-        Some(Former { record: record_name(queue, job, &id, body), idempotency_key })
+        let record = record_name(queue, job, &id, body);
+        let sought_record = body
+            .map_or_else(|| record.clone(), |body| record_name_with_result(queue, job, &id, body));
+        Some(Former { record, sought_record, idempotency_key })
     });
     known.collect()
 }

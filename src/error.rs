@@ -76,7 +76,7 @@ impl From<BrokerError> for Error {
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
         Self::new(
-            if matches!(error, StoreError::Unavailable(_)) {
+            if matches!(error, StoreError::Unavailable(_) | StoreError::Paused(_)) {
                 ErrorKind::Unavailable
             } else {
                 ErrorKind::Other

@@ -192,8 +192,9 @@ impl Received {
         self.lineage.get_or_init(|| {
             let headers = self.headers();
             let lineage = headers.text(header::LINEAGE).and_then(|text| Lineage::parse(&text));
-            let lineage =
+            let mut lineage =
                 lineage.unwrap_or_else(|| Lineage::begin(&self.message, self.is_redelivered));
+            lineage.was_redelivered |= self.is_redelivered;
             if headers.get(header::REASON).is_none() {
                 return Box::new(lineage);
             }

@@ -92,6 +92,11 @@ impl BrokerError {
         self.refusal(AMQPSoftError::RESOURCELOCKED).is_some()
     }
 
+    /// Whether the broker may have taken a message although publishing it has failed so.
+    pub fn leaves_doubt(&self) -> bool {
+        matches!(self, Self::Amqp(_) | Self::Silent | Self::Blocked | Self::Unrouted)
+    }
+
     pub fn is_access_refused(&self) -> bool {
         self.refusal(AMQPSoftError::ACCESSREFUSED).is_some()
     }

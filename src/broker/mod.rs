@@ -32,6 +32,7 @@ mod tests;
 mod topology;
 mod unreadable;
 mod values;
+mod witness;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -44,7 +45,7 @@ use crate::config::{Config, QueueConfig};
 use crate::job::{Death, Place, Properties, Publication, Source, Trail};
 pub(crate) use ack_watch::AckWatcher;
 use answers::AnswerQueue;
-use connect::Connector;
+use connect::{Connector, Transport};
 pub(crate) use consumer::Consumer;
 pub(crate) use declaration::Declaration;
 pub(crate) use delays::{delay_queue_names, way_back_names};
@@ -63,6 +64,7 @@ use queue::Queue;
 pub(crate) use queue::{Depth, dead_name};
 pub(crate) use reading::{Reading, is_full_batch};
 pub(crate) use topology::NO_DELIVERY_LIMIT;
+pub(crate) use witness::WitnessExchanges;
 
 /// Connects when first used. A method that publishes returns `Ok` only for messages that the
 /// broker has both routed and confirmed.
@@ -98,6 +100,10 @@ impl Broker {
     /// Connects for an ordered queue's sequencer.
     pub async fn sources(&self, queue: &str, window: u16) -> Result<Sources, BrokerError> {
         Sources::open(&self.connector, self.queue(queue)?, window).await
+    }
+
+    pub async fn witness_exchanges(&self) -> Result<WitnessExchanges, BrokerError> {
+        self.connector.connect("witness", Transport::Direct).await.map(WitnessExchanges)
     }
 
     /// Publishes copies with these places: to the queue `to`, or else for the replicas to run.

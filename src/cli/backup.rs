@@ -8,7 +8,6 @@ use super::table::counted;
 use super::{input, output};
 use crate::client::{Client, Imported};
 use crate::error::{Error, ErrorKind};
-use crate::store::Kept;
 
 /// Keys that are named, of those that an import has refused.
 const NAMED: usize = 10;
@@ -19,8 +18,7 @@ pub(super) async fn export(client: &Client, prefix: &str, records: bool) -> Resu
         true => output::json_line(line),
         false => output::line(line.replace(['\n', '\r'], " ")),
     };
-    client.export(Kept::State, prefix, write).await?;
-    if records { client.export(Kept::Records, "", write).await } else { Ok(()) }
+    client.export(prefix, records, write).await
 }
 
 /// Stops at the first bad line, with all before it imported and none after.
@@ -57,11 +55,17 @@ pub(super) async fn import(
         });
     }
     let outcome = import.flush().await.and(outcome);
-    let Imported { written, unchanged, expired, refused } = import.so_far;
+    let Imported { written, unchanged, expired, refused, is_whole } = import.so_far;
     output::note(format_args!(
         "Imported {written}; {unchanged} were there already, and {expired} have expired."
     ));
     outcome?;
+    if client.store().await?.loss().is_some() {
+        let unless = if is_whole { "If commits were made after this export, jobs" } else { "Jobs" };
+        output::note(format_args!(
+            "Redis has lost data. {unless} with keys wait until you run `leasehold state accept-loss`."
+        ));
+    }
     if refused.is_empty() {
         return Ok(());
     }

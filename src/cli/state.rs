@@ -9,7 +9,6 @@ use super::{backup, input, output};
 use crate::client::Client;
 use crate::config::Period;
 use crate::error::Error;
-use crate::store::Kept;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -65,10 +64,23 @@ pub(super) enum Command {
         #[arg(long)]
         overwrite: bool,
     },
+    /// Take Redis's data as it is for right after it has lost some, so that jobs with keys go on
+    AcceptLoss,
 }
 
 pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
+    if !matches!(command, Command::Import { .. } | Command::AcceptLoss) {
+        client.store().await?.loss().iter().for_each(|loss| output::note(format_args!("{loss}.")));
+    }
     match command {
+        Command::AcceptLoss => {
+            output::note(if client.store().await?.accept_loss().await? {
+                "The loss is accepted. Jobs go on with the data that Redis has now."
+            } else {
+                "No replica has found a loss. Replicas will take the data that Redis has now for right."
+            });
+            Ok(())
+        }
         Command::Get { keys } => {
             let values = client.store().await?.read_state(&keys).await?;
             values.iter().try_for_each(|value| output::json_line(value.get()))
@@ -119,7 +131,7 @@ async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
     }
 
     let store = client.store().await?;
-    let keys = Vec::from_iter(store.list(Kept::State, prefix).await?);
+    let keys = Vec::from_iter(store.list(prefix).await?);
     let width = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default().min(60);
     for keys in keys.chunks(100) {
         for (key, value) in keys.iter().zip(store.read_state(keys).await?) {

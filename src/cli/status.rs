@@ -49,11 +49,20 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
         print_replicas(&status.replicas)?;
         print_jobs(status)?;
         print_running(&status.replicas)?;
+        print_copies(status)?;
     } else if status.redis_error.is_none() {
         let namespace = &status.namespace;
         output::note(format_args!("\nNo replica is running in the namespace {namespace:?}."));
     }
     print_cancels(status)
+}
+
+fn print_copies(status: &FleetStatus) -> Result<(), Error> {
+    match status.redis_copies {
+        None => Ok(()),
+        Some(1) => output::line("\nA commit has 1 copy: no Redis replica confirms it."),
+        Some(copies) => output::line(format!("\nA commit has {copies} copies in Redis.")),
+    }
 }
 
 fn print_queues(status: &FleetStatus) -> Result<(), Error> {

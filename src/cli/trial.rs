@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::handler::{Ending, Handler, Handlers};
 use crate::job::{Death, Document, Keys, Message, Reply};
 use crate::telemetry::logs;
-use crate::worker::{Member, STOP_GRACE, share_out, vet, without_commit};
+use crate::worker::{Member, STOP_GRACE, refuse_own_duplicate, share_out, vet, without_commit};
 use database::Claimed;
 use report::Report;
 
@@ -85,7 +85,7 @@ async fn try_job(
     let (config, (mut document, former)) =
         (client.config(), prepare_call(arguments, client, report)?);
     let of_batch: Vec<_> = document.jobs.iter().map(|job| job.keys.clone()).collect();
-    let (job, keys) = (document.job.clone(), document.keys.clone());
+    let (job, id, keys) = (document.job.clone(), document.id.clone(), document.keys.clone());
     let settings = &config.jobs[&*job];
     let claimed = match client.database_of(settings) {
         Some(database) => Some(Claimed::issue(database, &mut document, former, config).await?),
@@ -113,7 +113,7 @@ async fn try_job(
                 Err(failure) => *failure,
             }
         }
-        reply => vet(reply, &keys, settings, config),
+        reply => refuse_own_duplicate(vet(reply, &keys, settings, config), &job, &[&id], config),
     };
     match if claimed.is_some() { without_commit(vetted) } else { vetted } {
         Reply::Retry { error, .. } | Reply::TooLarge { error } if says_done => {

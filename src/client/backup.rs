@@ -9,13 +9,15 @@ use serde_json::value::RawValue;
 use super::Client;
 use crate::config::parse_time;
 use crate::error::Error;
-use crate::store::{Change, Kept, Saved};
+use crate::store::{Change, Saved};
 
 /// Keys are read, or locked and written, together: up to this many, or this many bytes.
 const BATCH: usize = 100;
 const BATCH_BYTES: usize = 1 << 20;
+/// Lua's numbers are exact below this.
+const MAX_POSITION: u64 = 1 << 53;
 
-/// A key and its value, or a record's name and its text.
+/// A key and its value, a record's name and its text, or the position that ends a whole export.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct Line {
@@ -29,6 +31,15 @@ struct Line {
     text: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     expires_at: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    position: Option<u64>,
+}
+
+impl Line {
+    fn expiring(time: Option<SystemTime>) -> Self {
+        let expires_at = time.map(|time| humantime::format_rfc3339_millis(time).to_string());
+        Self { expires_at, ..Self::default() }
+    }
 }
 
 fn even_null<'de, D: Deserializer<'de>>(given: D) -> Result<Option<Box<RawValue>>, D::Error> {
@@ -43,6 +54,8 @@ pub(crate) struct Imported {
     pub expired: u64,
     /// Keys that have another value, and keep it.
     pub refused: Vec<String>,
+    /// Redis now has all of an export of everything.
+    pub is_whole: bool,
 }
 
 /// Takes lines one by one, and writes them in batches.
@@ -56,31 +69,38 @@ pub(crate) struct Import<'a> {
 }
 
 impl Client {
-    /// Gives `write` a line for each key that starts with `prefix`, or for each record.
+    /// Gives `write` a line for each key that starts with `prefix`, and `with_records` for each record.
+    /// An export of everything ends with the position of the last commit that it is sure to have.
     pub(crate) async fn export(
         &self,
-        kept: Kept,
         prefix: &str,
+        with_records: bool,
         mut write: impl FnMut(&str) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        let mut write = |line: Line| write(&serde_json::to_string(&line).map_err(Error::other)?);
         let store = self.store().await?;
-        for names in Vec::from_iter(store.list(kept, prefix).await?).chunks(BATCH) {
-            for Saved { name, text, expires } in store.read_saved(kept, names).await? {
-                let expires_at = expires.map(|at| humantime::format_rfc3339_millis(at).to_string());
-                let mut line = Line { expires_at, ..Line::default() };
-                if let Kept::Records = kept {
-                    (line.record, line.text) =
-                        (Some(name), Some(String::from_utf8_lossy(&text).into()));
-                } else {
-                    let value = serde_json::from_slice(&text).map_err(|_| {
-                        Error::other(format!(
-                            "the state of {name:?} is not JSON; replace it with `state set`"
-                        ))
-                    })?;
-                    (line.key, line.value) = (Some(name), Some(value));
-                }
-                write(&serde_json::to_string(&line).map_err(Error::other)?)?;
+        let position = store.last_commit().await?;
+        for names in Vec::from_iter(store.list(prefix).await?).chunks(BATCH) {
+            for Saved { name, text, expires } in store.read_saved_state(names).await? {
+                let value = serde_json::from_slice(&text).map_err(|_| {
+                    Error::other(format!(
+                        "the state of {name:?} is not JSON; replace it with `state set`"
+                    ))
+                })?;
+                write(Line { key: Some(name), value: Some(value), ..Line::expiring(expires) })?;
             }
+        }
+        let mut cursor = with_records.then(String::new);
+        while let Some(current) = cursor {
+            let (next, records) = store.scan_records(&current).await?;
+            for Saved { name, text, expires } in records {
+                let text = Some(String::from_utf8_lossy(&text).into());
+                write(Line { record: Some(name), text, ..Line::expiring(expires) })?;
+            }
+            cursor = Some(next).filter(|next| !next.is_empty());
+        }
+        if with_records && prefix.is_empty() && store.loss().is_none() {
+            write(Line { position: Some(position), ..Line::default() })?;
         }
         Ok(())
     }
@@ -111,10 +131,17 @@ impl Import<'_> {
             }
             Line { key: None, value: None, record: Some(name), text: Some(text), .. } => {
                 let record = Saved { name, text: text.into(), expires };
-                if !record.is_record() || expires.is_none() {
+                if !record.is_record() {
                     return Err(Error::invalid("it is not a record as `state export` writes one"));
                 }
                 self.records.push(record);
+            }
+            Line { key: None, record: None, position: Some(position @ ..MAX_POSITION), .. } => {
+                self.flush().await?;
+                if self.so_far.refused.is_empty() {
+                    self.client.store().await?.note_import(position).await?;
+                    self.so_far.is_whole = true;
+                }
             }
             _ => return Err(Error::invalid(shape)),
         }
@@ -153,7 +180,7 @@ impl Import<'_> {
         let (store, keys) = (self.client.store().await?, Vec::from_iter(state.keys().cloned()));
         loop {
             let lease = self.client.lock_for_writing(&keys).await?;
-            let present = store.read_saved(Kept::State, &keys).await?;
+            let present = store.read_saved_state(&keys).await?;
             let (mut changes, mut refused) = (BTreeMap::new(), Vec::new());
             for (key, (value, expires)) in state {
                 let old = present.iter().find(|saved| saved.name == *key).map(|saved| &saved.text);

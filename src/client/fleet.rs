@@ -27,6 +27,10 @@ pub(crate) struct FleetStatus {
     pub uses_redis: bool,
     pub redis_error: Option<String>,
     pub amqp_error: Option<String>,
+    /// Why jobs with keys wait, if Redis has lost data.
+    pub state_lost: Option<String>,
+    /// How many Redis servers have each commit before its ack, by the replica that knows of the fewest.
+    pub redis_copies: Option<u32>,
     pub replicas: Vec<Report>,
     /// Those that have lately fallen silent without signing off.
     pub lost_replicas: Vec<LostReplica>,
@@ -101,6 +105,8 @@ impl Client {
         let status = FleetStatus {
             namespace: config.namespace.clone(),
             uses_redis: config.redis.is_some(),
+            state_lost: self.0.store.get().and_then(|store| store.loss()),
+            redis_copies: replicas.iter().map(|it| it.redis_copies).filter(|&it| it > 0).min(),
             redis_error,
             amqp_error: depths.err().map(|error| error.to_string()),
             replicas,

@@ -137,8 +137,10 @@ impl Lock<'_> {
         let mut request = store.request(claim);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
-        if let Some(token) = request.token().await? {
-            return Ok((request, token));
+        match request.token().await {
+            Ok(Some(token)) => return Ok((request, token)),
+            Ok(None) | Err(StoreError::Paused(_)) => {}
+            Err(error) => return Err(error.into()),
         }
         let granted = async {
             loop {

@@ -27,7 +27,7 @@ use crate::broker::Broker;
 use crate::config::{Config, JobConfig};
 use crate::database::Database;
 use crate::error::Error;
-use crate::store::Store;
+use crate::store::{SessionRole, Store};
 
 /// A handle on the servers and the namespace of a [`Config`]. It connects when first used, and
 /// clones share the connections.
@@ -83,7 +83,7 @@ impl Client {
         let redis = config.redis.as_ref().ok_or_else(|| {
             Error::invalid("this needs Redis, and the config has none; set redis.url")
         })?;
-        let store = self.0.store.get_or_init(|| Store::open(&config.namespace, redis));
+        let store = self.0.store.get_or_init(|| Store::open(config, redis, SessionRole::Client));
         store.check().await?;
         Ok(store)
     }

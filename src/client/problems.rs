@@ -10,6 +10,7 @@ impl FleetStatus {
     /// The gravest first.
     pub(super) fn problems(&self) -> Vec<String> {
         let mut found: Vec<_> = self.amqp_error.iter().chain(&self.redis_error).cloned().collect();
+        found.extend(self.state_lost.iter().map(|loss| format!("{loss}.")));
         if self.uses_redis && self.redis_error.is_none() && self.replicas.is_empty() {
             found.push("No replica is running.".to_owned());
         }
@@ -18,8 +19,12 @@ impl FleetStatus {
         format!("The replica {name} has been silent for {seconds}s: it died, is frozen, or lost Redis.")
     }));
         let working: Vec<_> = self.replicas.iter().filter(|replica| !replica.draining).collect();
-        found.extend(working.iter().filter(|replica| !replica.ready).map(|replica| {
-            format!("The replica {} is not ready: {}.", replica.name(), replica.troubles.join("; "))
+        found.extend(working.iter().filter_map(|replica| {
+            // A loss is the fleet's trouble, and has been told once.
+            let own = replica.troubles.iter().filter(|it| Some(*it) != self.state_lost.as_ref());
+            let own = own.map(String::as_str).collect::<Vec<_>>().join("; ");
+            (!own.is_empty())
+                .then(|| format!("The replica {} is not ready: {own}.", replica.name()))
         }));
         found.extend(stuck_pools(&working));
         for job in self.queues.iter().flat_map(|queue| &queue.jobs) {

@@ -13,13 +13,17 @@ use super::lock::this_process;
 use crate::error::{Error, ErrorKind};
 use crate::store::{Author, Change, Commit, Committed, HistoryWrite, Request};
 
-/// Within the life of a commit's receipt, so that "lost" can be believed.
+/// Within the life of a commit's proof, so that "lost" can be believed.
 const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Client {
-    /// A key's last committed value. It takes no lock.
+    /// A key's last committed value. It takes no lock, and fails while Redis is known to have lost data.
     pub async fn state<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
-        let values = self.store().await?.read_state(&[key.to_owned()]).await?;
+        let store = self.store().await?;
+        let values = store.read_state(&[key.to_owned()]).await?;
+        if let Some(loss) = store.loss() {
+            return Err(Error::new(ErrorKind::Unavailable, loss));
+        }
         let json = values.first().map_or("null", |value| value.get());
         serde_json::from_str(json).map_err(|cause| {
             Error::invalid(format!("the state of {key:?} is not of the type asked for: {cause}"))

@@ -240,7 +240,7 @@ pub(super) async fn await_answers(
     let (reports, deadline) = (store.reports().await?, Instant::now() + ANSWER_PATIENCE);
     loop {
         let answers = store.answers(question).await?;
-        let is_awaited = |report: &Report| report.answers && !answers.contains_key(&report.id);
+        let is_awaited = |report: &Report| !answers.contains_key(&report.id);
         if !reports.iter().any(is_awaited) || Instant::now() >= deadline {
             return Ok((reports, answers));
         }

@@ -38,7 +38,7 @@ pub use load::ConfigError;
 pub(crate) use queue::{AfterDead, ORDER_SUFFIXES, Prefetch, QueueConfig, QueueKind};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
-pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig};
+pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, WaitForReplicas};
 pub(crate) use time::{Expiry, parse_expiry, parse_time};
 pub(crate) use validate::LEASE;
 pub(crate) use values::{Period, Rate, Size};

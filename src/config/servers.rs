@@ -1,12 +1,14 @@
 //! How to reach RabbitMQ and Redis.
 
+use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::secret::read_file;
-use super::values::List;
+use super::values::{List, written_as_text};
 use super::{Period, Secret, SecretUrl, UnreadableFile};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -51,8 +53,41 @@ pub(crate) struct RedisConfig {
     pub tls: TlsConfig,
     /// Asks Sentinel for the primary's address, in place of the one in `url`.
     pub sentinel: Option<SentinelConfig>,
-    /// How many Redis replicas must have a grant or a commit before it counts.
-    pub wait_for_replicas: u8,
+    /// With "auto", a job is acked once every Redis replica that is online has its commit. With a
+    /// number, that many must have a grant or a commit before it counts.
+    pub wait_for_replicas: WaitForReplicas,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum WaitForReplicas {
+    Auto,
+    Count(u8),
+}
+
+written_as_text!(WaitForReplicas, ["string", "integer"]);
+
+impl FromStr for WaitForReplicas {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "auto" => Ok(Self::Auto),
+            count => count.parse().map(Self::Count).map_err(|_| {
+                format!(
+                    "{text:?} is not a number of replicas; write \"auto\" or a number from 0 to 255"
+                )
+            }),
+        }
+    }
+}
+
+impl fmt::Display for WaitForReplicas {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Count(count) => count.fmt(formatter),
+        }
+    }
 }
 
 impl Default for RedisConfig {
@@ -63,7 +98,7 @@ impl Default for RedisConfig {
             password_file: None,
             tls: TlsConfig::default(),
             sentinel: None,
-            wait_for_replicas: 0,
+            wait_for_replicas: WaitForReplicas::Auto,
         }
     }
 }

@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use crate::backoff::Backoff;
 use crate::config::Config;
 use crate::handler::Handlers;
-use crate::store::Store;
+use crate::store::{SessionRole, Store};
 pub(crate) use finding::{Finding, Severity};
 
 /// Every check, worst findings first. Probes watch their queues for `probe_for`.
@@ -33,7 +33,7 @@ pub(crate) async fn examine(
     };
     let of_redis = async {
         let Some(settings) = &config.redis else { return Vec::new() };
-        redis::check(&Store::open(&config.namespace, settings), settings).await
+        redis::check(&Store::open(config, settings, SessionRole::Client), settings).await
     };
     let (of_rabbitmq, of_redis, of_databases, of_handlers) = tokio::join!(
         of_rabbitmq,

@@ -2,7 +2,7 @@
 
 use super::finding::Severity::{Note, Problem, Warning};
 use super::finding::{Finding, Severity, is_before, run};
-use crate::config::RedisConfig;
+use crate::config::{RedisConfig, WaitForReplicas};
 use crate::store::{ServerSettings, Store};
 
 const SUBJECT: &str = "Redis";
@@ -21,6 +21,7 @@ pub(super) async fn check(store: &Store, config: &RedisConfig) -> Vec<Finding> {
     };
     let channels = store.check_channels().await.ok().flatten();
     findings.extend(channels.map(|text| from_text(Warning, &text)));
+    findings.extend(store.loss().map(|loss| Finding::new(Problem, SUBJECT, loss)));
     findings.extend(usable.err().map(|error| from_text(Problem, &error.to_string())));
     findings
 }
@@ -51,20 +52,22 @@ fn judge(server: &ServerSettings, config: &RedisConfig) -> Vec<Finding> {
         let what = format!("it is version {version}, which lacks commands that the locks need");
         find(Problem, what, "upgrade to 7.0 or later".to_owned());
     }
-    if let Some(policy) = server.eviction.as_ref().filter(|policy| *policy != "noeviction") {
+    if let Some(policy) = server.eviction.as_ref().filter(|policy| policy.starts_with("allkeys")) {
         let what = format!(
-            "its maxmemory-policy is {policy}, which can evict locks and records of done jobs"
+            "its maxmemory-policy is {policy}, which can evict any of our keys, so jobs wait when it is \
+             near its maxmemory, and stop if it evicts anything"
         );
         find(Problem, what, set("maxmemory-policy", "noeviction"));
     }
-    if server.is_full {
+    // A Redis that evicts other keys works at its limit.
+    if server.is_full && server.eviction.as_ref().is_none_or(|policy| policy == "noeviction") {
         let what = "it has reached its maxmemory, so jobs that need it wait".to_owned();
         find(Problem, what, "raise maxmemory, or shorten the jobs' `remember`".to_owned());
     }
     if server.appends == Some(false) {
         // Hosted services often keep data by replicas alone.
         let severity = if server.replicas > 0 { Warning } else { Problem };
-        let what = "it has no append-only file, so a restart undoes commits of jobs that are acked";
+        let what = "it has no append-only file, so a restart loses commits, and jobs then stop";
         find(severity, what.to_owned(), set("appendonly", "yes"));
     } else if let Some(when) = server.fsync.as_ref().filter(|when| *when != "always") {
         let what =
@@ -75,8 +78,10 @@ fn judge(server: &ServerSettings, config: &RedisConfig) -> Vec<Finding> {
         let what = "it failed to write to its disk, and then refuses writes".to_owned();
         find(Problem, what, "free its disk; its log has the cause".to_owned());
     }
-    if server.replicas < config.wait_for_replicas.into() {
-        let (has, wanted) = (server.replicas, config.wait_for_replicas);
+    if let WaitForReplicas::Count(wanted) = config.wait_for_replicas
+        && server.replicas < wanted.into()
+    {
+        let has = server.replicas;
         let what =
             format!("it has {has} replicas and redis.wait_for_replicas is {wanted}, so jobs wait");
         find(Problem, what, "add replicas, or lower redis.wait_for_replicas".to_owned());

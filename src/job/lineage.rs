@@ -23,7 +23,7 @@ pub(crate) struct Lineage {
     /// The first message was redelivered. Its earlier delivery had another id, and Redis has yet to
     /// say which.
     pub is_unmatched: bool,
-    /// The first message was redelivered, whether or not it has been matched since.
+    /// This message, or one that it is a copy of, was redelivered.
     pub was_redelivered: bool,
     /// It has been replayed from the dead letters.
     pub is_replayed: bool,

@@ -2,64 +2,75 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::{Outputs, Store, StoreError};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Kept {
-    State,
-    Records,
-}
+use super::record::{NAME_LENGTH, Outputs, stored_name};
+use super::{Store, StoreError};
 
 /// A key's state or a job's record, as it is stored.
+#[derive(Deserialize)]
+#[serde(from = "(String, ByteBuf, u64)")]
 pub(crate) struct Saved {
     pub name: String,
     pub text: Vec<u8>,
     pub expires: Option<SystemTime>,
 }
 
-impl Kept {
-    pub(super) fn prefix(self) -> &'static str {
-        match self {
-            Self::State => "state:",
-            Self::Records => "done:",
-        }
+impl From<(String, ByteBuf, u64)> for Saved {
+    fn from((name, text, expires_ms): (String, ByteBuf, u64)) -> Self {
+        let expires = (expires_ms > 0).then(|| UNIX_EPOCH + Duration::from_millis(expires_ms));
+        Self { name, text: text.into_vec(), expires }
     }
+}
+
+/// A record as `add_records` takes it: its name, its token, its expiry and its outputs.
+type NewRecord<'a> = (String, u64, u64, &'a str);
+
+#[derive(Serialize)]
+#[serde(tag = "verb", rename_all = "snake_case")]
+pub(super) enum Verb<'a> {
+    ReadState { names: &'a [String] },
+    ReadRecord { name: String },
+    ReadReceipt { lineage: &'a str },
+    ScanRecords { cursor: &'a str },
+    AddRecords { records: Vec<NewRecord<'a>> },
 }
 
 impl Saved {
     pub fn is_record(&self) -> bool {
-        self.text.first().is_some_and(u8::is_ascii_digit)
-            && Outputs::from_record(&self.text).is_ok()
+        self.as_record().is_some()
+    }
+
+    fn as_record(&self) -> Option<NewRecord<'_>> {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if self.name.len() < NAME_LENGTH || !self.name.bytes().all(is_plain) {
+            return None;
+        }
+        Outputs::from_record(&self.text).ok()?;
+        let text = str::from_utf8(&self.text).ok()?;
+        let (token, outputs) = text.split_once(' ').unwrap_or((text, ""));
+        let token = token.parse().ok().filter(|&token| token < 1 << 53)?;
+        let expires = self.expires?.duration_since(UNIX_EPOCH).ok()?.as_millis().min(1 << 47);
+        Some((stored_name(&self.name), token, expires as u64, outputs))
     }
 }
 
 impl Store {
-    /// Those of the names that exist, at one moment.
-    pub async fn read_saved(&self, kept: Kept, names: &[String]) -> Result<Vec<Saved>, StoreError> {
-        let mut read = redis::pipe();
-        read.atomic();
-        for key in names.iter().map(|name| self.key(format_args!("{}{name}", kept.prefix()))) {
-            read.get(&key).cmd("PEXPIRETIME").arg(&key);
-        }
-        let found: Vec<(Option<Vec<u8>>, i64)> = self.query(&read).await?;
-        let saved = names.iter().zip(found).filter_map(|(name, (text, expires))| {
-            let expires =
-                u64::try_from(expires).ok().map(|ms| UNIX_EPOCH + Duration::from_millis(ms));
-            Some(Saved { name: name.clone(), text: text?, expires })
-        });
-        Ok(saved.collect())
+    /// The state of those of the keys that have any, at one moment.
+    pub async fn read_saved_state(&self, names: &[String]) -> Result<Vec<Saved>, StoreError> {
+        self.read_data(Verb::ReadState { names }).await
+    }
+
+    /// The cursor of the next page, which is empty after the last, and a page of the records. The
+    /// first cursor is empty too.
+    pub async fn scan_records(&self, cursor: &str) -> Result<(String, Vec<Saved>), StoreError> {
+        self.read_data(Verb::ScanRecords { cursor }).await
     }
 
     /// Adds the records that are missing, and returns their number.
     pub async fn add_records(&self, records: &[Saved]) -> Result<usize, StoreError> {
-        let mut write = redis::pipe();
-        for Saved { name, text, expires } in records {
-            write.cmd("SET").arg(self.key(format_args!("done:{name}"))).arg(text).arg("NX");
-            if let Some(since) = expires.and_then(|time| time.duration_since(UNIX_EPOCH).ok()) {
-                write.arg("PXAT").arg(since.as_millis() as u64);
-            }
-        }
-        let added: Vec<Option<String>> = self.query(&write).await?;
-        Ok(added.iter().flatten().count())
+        let records = records.iter().filter_map(Saved::as_record).collect();
+        self.change_data(Verb::AddRecords { records }).await
     }
 }

@@ -4,10 +4,13 @@
 //! jobs need goes into flat lists that one Redis command can take whole.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use super::claim::{Claim, Commit, ID_LOCK};
+use super::claim::{Claim, Commit, DoneJob, ID_LOCK};
+use super::receipt::Update;
+use super::record::stored_name;
 use super::wire::milliseconds;
 use crate::job::Place;
 
@@ -16,8 +19,19 @@ const MOST_JOBS: usize = 256;
 const MOST_BYTES: usize = 1 << 20;
 /// A request with more locks takes the general path. A flat list then stays within Lua's 8,000 arguments.
 const MOST_PLAIN_LOCKS: usize = 8;
-/// How long a commit's receipt lasts, as in `commit.lua`.
-const RECEIPT_MS: u64 = 60_000;
+/// How long a commit's proof lasts, as in `commit.lua`.
+const PROOF_LIFE: Duration = Duration::from_secs(60);
+
+/// The kinds of write that `lua/table/state.lua` knows.
+#[derive(Clone, Copy)]
+enum WriteKind {
+    State = 1,
+    Record,
+    Receipt,
+    Outputs,
+    History,
+    Proof,
+}
 
 /// A MessagePack array in the making. Writing to memory cannot fail.
 #[derive(Default)]
@@ -66,9 +80,15 @@ struct Request<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     optimistic: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    record: Option<&'a str>,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    former: &'a [String],
+    lineage: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    record: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    former: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    copy_record: Option<(String, u64)>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    ignores_loss: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     keeps: Vec<String>,
 }
@@ -102,8 +122,11 @@ impl<'a> Request<'a> {
             limit,
             optimistic: (claim.optimistic && !claim.keys.is_empty())
                 .then_some(claim.keys.write().len()),
-            record: claim.duplicate_record(),
-            former: &claim.records.former,
+            lineage: claim.repeated_lineage(),
+            record: claim.duplicate_record().map(stored_name),
+            former: claim.records.former.iter().map(|name| stored_name(name)).collect(),
+            copy_record: claim.records.of_copy.as_ref().map(|it| (stored_name(&it.name), it.since)),
+            ignores_loss: claim.ignores_loss,
             keeps: Vec::new(),
         }
     }
@@ -148,9 +171,10 @@ pub(super) struct Holder<'a> {
 
 /// Whether `uncontended.lua` can serve the claim.
 fn is_plain(claim: &Claim) -> bool {
-    let locks = claim.keys.len() + usize::from(claim.duplicate_record().is_some());
+    let ids = [claim.duplicate_record(), claim.repeated_lineage()].iter().flatten().count();
+    let locks = claim.keys.len() + ids;
     let only_writes = claim.keys.read().is_empty() && claim.limit.is_none() && !claim.optimistic;
-    only_writes && locks > 0 && locks + claim.records.former.len() <= MOST_PLAIN_LOCKS
+    only_writes && claim.records.of_copy.is_none() && (1..=MOST_PLAIN_LOCKS).contains(&locks)
 }
 
 /// At most one operation for each owner.
@@ -167,6 +191,9 @@ pub(super) struct Batch<'a> {
     probes: List,
     asked_locks: List,
     keys: List,
+    added_receipts: List,
+    removed_receipts: List,
+    released_receipts: List,
     /// The locks that plain commits release, and those that asks keep.
     released: Vec<String>,
     kept: Vec<String>,
@@ -203,18 +230,16 @@ impl<'a> Batch<'a> {
                     self.probes.text(&[prefix, "line:", lock]);
                 }
             }
-            for record in
-                request.record.into_iter().chain(request.former.iter().map(String::as_str))
-            {
-                self.probes.text(&[prefix, "done:", record]);
-            }
             request.state.iter().for_each(|key| self.keys.text(&[prefix, "state:", key]));
         }
         let mut packed = rmp_serde::to_vec_named(&request).unwrap_or_default();
-        // The first byte of so small a map holds its length. The script appends two more entries.
+        // The first byte of a map of up to 15 entries holds its length. A request has at most 13, and
+        // the script appends two.
         packed.first_mut().into_iter().for_each(|length| *length += 2);
         self.asks.count += 1;
-        let _ = rmp::encode::write_array_len(&mut self.asks.bytes, 6);
+        let records = request.record.iter().chain(&request.former);
+        let _ =
+            rmp::encode::write_array_len(&mut self.asks.bytes, 7 + records.clone().count() as u32);
         let _ = rmp::encode::write_str(&mut self.asks.bytes, owner);
         // Redis's MessagePack knows strings of any bytes, and no binary type.
         let _ = rmp::encode::write_str_len(&mut self.asks.bytes, packed.len() as u32);
@@ -224,55 +249,19 @@ impl<'a> Batch<'a> {
         for number in [lease].into_iter().chain(counts) {
             let _ = rmp::encode::write_uint(&mut self.asks.bytes, number);
         }
+        let mut names = List::default();
+        names.text_or_false(request.lineage.as_ref().map(std::slice::from_ref));
+        records.for_each(|record| names.text(&[record]));
+        self.asks.bytes.extend(names.bytes);
         self.kept.append(&mut request.keeps);
         self.jobs += 1;
     }
 
     pub fn commit(&mut self, holder: &Holder, commit: &Commit) {
-        let (prefix, writes_before) = (self.prefix, self.writes.count);
-        let stamp = format!("{} ", holder.token);
-        // The first write is the commit's proof. One that only gives keys back, and keeps its token,
-        // must leave none: that would pass for the proof of the commit that is still to come.
-        let is_followed = commit.except.as_ref().is_some_and(|(_, token)| *token == holder.token);
-        let record_is_proof = commit.jobs.first().is_some_and(|(claim, _)| {
-            !claim.records.names.is_empty() && milliseconds(claim.records.remember) >= RECEIPT_MS
-        });
-        if !record_is_proof && !is_followed {
-            self.write(&["receipt:", holder.owner], Some(&[&stamp, "committed"]), Some(RECEIPT_MS));
-            self.writes.push(&false);
-        }
-        for (claim, outputs) in &commit.jobs {
-            for name in &claim.records.names {
-                self.write(
-                    &["done:", name],
-                    Some(&[&stamp, outputs]),
-                    Some(milliseconds(claim.records.remember)),
-                );
-                self.writes.push(&false);
-            }
-        }
-        for (key, change) in &commit.state {
-            let value = [change.value.get()];
-            self.write(
-                &["state:", key],
-                (value != ["null"]).then_some(&value),
-                change.expiry.map(milliseconds),
-            );
-            self.writes.text(&[prefix, "changed:", key]);
-        }
-        for change in &commit.history {
-            self.write(
-                &["history:", &change.key],
-                Some(&[&change.json]),
-                change.life.map(milliseconds),
-            );
-            self.writes.push(&change.keep);
-        }
-        let writes = (self.writes.count - writes_before) / 4;
-
+        let (prefix, writes) = (self.prefix, self.add_writes(holder, commit));
         self.labels.text(&[&holder.claim.label]);
         let places: Vec<_> =
-            commit.jobs.iter().filter_map(|(claim, _)| claim.place.as_ref()).collect();
+            commit.jobs.iter().filter_map(|job| job.claim.place.as_ref()).collect();
         if is_plain(holder.claim) && !holder.is_group {
             let released_before = self.released.len();
             self.released.extend(holder.claim.exclusive_locks());
@@ -293,20 +282,81 @@ impl<'a> Batch<'a> {
                 reads: claim.read_locks().collect(),
                 limit: claim.limit.is_some(),
             });
-            let labels = commit.jobs.iter().map(|(claim, _)| claim.label.as_str()).collect();
+            let labels = commit.jobs.iter().map(|job| job.claim.label.as_str()).collect();
             let terms = Terms { labels, versions: holder.versions, except, places };
             self.commits.push(&(holder.owner, holder.token, 0, writes, terms));
         }
         self.jobs += commit.jobs.len().max(1);
     }
 
-    /// The first three entries of a write; the channel is the caller's to add.
-    fn write(&mut self, &[kind, name]: &[&str; 2], value: Option<&[&str]>, life_ms: Option<u64>) {
-        self.writes.text(&[self.prefix, kind, name]);
+    /// Returns how many writes the commit has.
+    fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
+        let before = self.writes.count;
+        // The first write is the commit's proof. One that only gives keys back, and keeps its token,
+        // must leave none: that would pass for the proof of the commit that is still to come.
+        let is_followed = commit.except.as_ref().is_some_and(|(_, token)| *token == holder.token);
+        commit.jobs.iter().for_each(|job| self.add_receipts(job));
+        if self.writes.count == before && !is_followed {
+            let proof = [&holder.token.to_string(), " committed"];
+            self.write(WriteKind::Proof, ["proof:", holder.owner], Some(&proof), Some(PROOF_LIFE));
+            self.writes.push(&false);
+        }
+        for DoneJob { claim, outputs, .. } in &commit.jobs {
+            let records = claim.records.names.iter().map(|name| (name, claim.records.remember));
+            for (name, life) in
+                records.chain(claim.records.of_copy.iter().map(|it| (&it.name, it.life)))
+            {
+                self.write(WriteKind::Record, ["records:", ""], Some(&[outputs]), Some(life));
+                self.writes.text(&[&stored_name(name)]);
+            }
+        }
+        for (key, change) in &commit.state {
+            let value = [change.value.get()];
+            let value = (value != ["null"]).then_some(&value[..]);
+            self.write(WriteKind::State, ["state:", key], value, change.expiry);
+            self.writes.text(&[self.prefix, "changed:", key]);
+        }
+        for change in &commit.history {
+            self.write(
+                WriteKind::History,
+                ["history:", &change.key],
+                Some(&[&change.json]),
+                change.life,
+            );
+            self.writes.push(&change.keep);
+        }
+        (self.writes.count - before) / 5
+    }
+
+    fn add_receipts(&mut self, DoneJob { claim, outputs, follow_ups }: &DoneJob) {
+        let Some(receipt) = &claim.receipt else { return };
+        self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);
+        self.writes.text(&[&receipt.holder]);
+        if !outputs.is_empty() {
+            self.write(WriteKind::Outputs, ["outputs", ""], Some(&[outputs]), None);
+            self.writes.text(&[&receipt.lineage]);
+        }
+        for stem in follow_ups {
+            self.write(WriteKind::Receipt, ["receipts", ""], Some(&[stem, " copied"]), None);
+            self.writes.push(&false);
+        }
+    }
+
+    /// Adds the first four entries of a write; its detail is the caller's to add.
+    fn write(
+        &mut self,
+        kind: WriteKind,
+        key: [&str; 2],
+        value: Option<&[&str]>,
+        life: Option<Duration>,
+    ) {
+        self.writes.push(&(kind as u8));
+        self.writes.text(&[self.prefix, key[0], key[1]]);
         self.writes.text_or_false(value);
-        let life = life_ms.map(|life| life.to_string());
-        self.writes
-            .text_or_false(life.as_deref().map(|life| [life]).as_ref().map(|life| &life[..]));
+        match life {
+            Some(life) => self.writes.push(&milliseconds(life)),
+            None => self.writes.push(&false),
+        }
     }
 
     pub fn renew(&mut self, owner: &str, waiting: bool) {
@@ -324,7 +374,24 @@ impl<'a> Batch<'a> {
         self.operations.push(&Operation::Extend { owner, followers });
     }
 
-    /// One on an ordered queue; see `sequencing.lua`.
+    pub fn update_receipts(&mut self, update: &Update) {
+        match update {
+            Update::Add(member) => {
+                self.added_receipts.text(&["0"]);
+                self.added_receipts.text(&[member]);
+            }
+            Update::Remove(stem) => {
+                self.removed_receipts.text(&[stem, " held"]);
+                self.removed_receipts.text(&[stem, " done"]);
+            }
+            Update::Release { stem, keeps, is_redelivery } => {
+                self.released_receipts.push(&(stem, keeps, is_redelivery));
+            }
+            Update::Flush(_) => {}
+        }
+    }
+
+    /// One that belongs to no request.
     pub fn operation(&mut self, operation: &impl Serialize) {
         self.operations.push(operation);
     }
@@ -352,6 +419,9 @@ impl<'a> Batch<'a> {
             self.asked_locks,
             self.keys,
             changed,
+            self.added_receipts,
+            self.removed_receipts,
+            self.released_receipts,
         ];
         let mut bytes = Vec::with_capacity(lists.iter().map(|list| list.bytes.len() + 5).sum());
         for list in lists {

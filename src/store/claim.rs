@@ -7,6 +7,8 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 
 use super::history::HistoryWrite;
+use super::receipt::ReceiptName;
+use super::record::stored_name;
 use crate::config::Rate;
 use crate::job::{Keys, Place};
 
@@ -26,8 +28,12 @@ pub(crate) struct Claim {
     pub optimistic: bool,
     /// The grant comes with the keys' state.
     pub with_state: bool,
+    /// Its job keeps its state in a database, so it runs even while Redis has lost data.
+    pub ignores_loss: bool,
     pub limit: Option<Limit>,
     pub records: Records,
+    /// That of the job's delivery, to which the commit adds.
+    pub receipt: Option<ReceiptName>,
     /// An ordered queue, and the place in it that the commit frees.
     pub place: Option<(String, Place)>,
 }
@@ -49,11 +55,24 @@ pub(crate) struct Records {
     pub find_duplicates: bool,
     /// Further records that make it a duplicate. They are written only if they are among `names`.
     pub former: Vec<String>,
+    pub of_copy: Option<CopyRecord>,
+}
+
+/// A further record, for a copy that may exist twice although every ack was safe.
+#[derive(Clone, Debug)]
+pub(crate) struct CopyRecord {
+    pub name: String,
+    pub life: Duration,
+    /// The job is a duplicate only of one that started after this time, in Unix microseconds.
+    pub since: u64,
 }
 
 impl Claim {
     pub fn needs_redis(&self) -> bool {
-        !self.keys.is_empty() || self.limit.is_some() || !self.records.names.is_empty()
+        !self.keys.is_empty()
+            || self.limit.is_some()
+            || !self.records.names.is_empty()
+            || self.receipt.is_some()
     }
 
     pub fn duplicate_record(&self) -> Option<&str> {
@@ -79,9 +98,20 @@ impl Claim {
         self.limit.as_ref().map(|limit| [LIMIT_LOCK, &limit.key].concat())
     }
 
-    /// The locks that it holds alone: those of its write keys, and then that of its id.
+    /// The lineage to look up before a grant, if another of its messages may have committed.
+    pub(super) fn repeated_lineage(&self) -> Option<&str> {
+        self.receipt.as_ref().filter(|it| it.may_be_repeat).map(|it| it.lineage.as_str())
+    }
+
+    /// The locks that it holds alone: those of its write keys, and then those that keep it apart from
+    /// a duplicate.
     pub(super) fn exclusive_locks(&self) -> impl Iterator<Item = String> {
-        self.write_locks().chain(self.duplicate_record().map(|record| [ID_LOCK, record].concat()))
+        let ids = [
+            self.duplicate_record().map(stored_name),
+            self.repeated_lineage().map(str::to_owned),
+            self.records.of_copy.as_ref().map(|record| stored_name(&record.name)),
+        ];
+        self.write_locks().chain(ids.into_iter().flatten().map(|id| [ID_LOCK, &id].concat()))
     }
 }
 
@@ -89,12 +119,20 @@ impl Claim {
 #[derive(Debug, Default)]
 pub(crate) struct Commit {
     pub state: BTreeMap<String, Change>,
-    /// The jobs that are done, each with its outputs in the form of a record.
-    pub jobs: Vec<(Arc<Claim>, String)>,
+    pub jobs: Vec<DoneJob>,
     /// Oldest first.
     pub history: Vec<HistoryWrite>,
     /// A job of the group that still runs, with its token. It keeps its locks.
     pub except: Option<(Arc<Claim>, u64)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct DoneJob {
+    pub claim: Arc<Claim>,
+    /// In the form of a record.
+    pub outputs: String,
+    /// The stems of its receipts for the follow-ups that it is about to send.
+    pub follow_ups: Vec<String>,
 }
 
 #[derive(Debug)]

@@ -135,6 +135,9 @@ impl Node {
             else {
                 return Ok((node, connection));
             };
+            if error.code() == Some("ASK") {
+                return Err(error.into());
+            }
             address =
                 match error.redirect_node().and_then(|(target, _slot)| target.rsplit_once(':')) {
                     // An empty host means the one that answered.
@@ -164,6 +167,10 @@ impl Node {
             .get_multiplexed_async_connection_with_config(&options)
             .await
             .map_err(|error| self.blame(error))
+    }
+
+    pub async fn another_connection(&self) -> Result<MultiplexedConnection, StoreError> {
+        self.connect(AsyncConnectionConfig::new(), PATIENCE).await
     }
 
     /// Subscribes on a connection of its own: Redis drops a subscriber whose replies pile up.
@@ -289,6 +296,15 @@ impl<'a> Sentinels<'a> {
             }
         }
         Err(failure)
+    }
+
+    /// Whether the sentinel that has just answered reaches enough others to rule out a failover that it
+    /// knows nothing of. One that may not be asked is believed.
+    pub async fn has_quorum(&mut self) -> bool {
+        let Some(connection) = &mut self.connection else { return false };
+        let mut check = redis::cmd("SENTINEL");
+        let checked = check.arg("CKQUORUM").arg(&self.config.name).exec_async(connection).await;
+        checked.err().is_none_or(|error| error.code() == Some("NOPERM"))
     }
 
     async fn ask(&mut self, mut connection: MultiplexedConnection) -> Result<Address, StoreError> {

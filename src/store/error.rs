@@ -3,13 +3,20 @@
 use crate::config::UnreadableFile;
 
 /// The version of the layout of Redis keys.
-pub(super) const FORMAT: &str = "1";
+pub(super) const FORMAT: &str = "2";
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum StoreError {
     /// The call may or may not have run.
     #[error("Redis is not available: {0}")]
     Unavailable(String),
+    /// Redis grants nothing for a short while, and then goes on by itself.
+    #[error("Redis is not available: {0}")]
+    Paused(&'static str),
+    #[error(
+        "this namespace is still stored in format 1; start a replica of this version, which migrates it"
+    )]
+    NotMigrated,
     #[error(
         "this namespace is stored in format {0}, and this version knows only format {FORMAT}; upgrade leasehold"
     )]
@@ -23,6 +30,11 @@ pub(crate) enum StoreError {
 impl From<redis::RedisError> for StoreError {
     fn from(error: redis::RedisError) -> Self {
         match error.code() {
+            Some("FORMAT") if error.detail() == Some("1") => Self::NotMigrated,
+            Some("EPOCH") => Self::Unavailable("its data has been emptied or replaced".to_owned()),
+            Some("TRYAGAIN" | "ASK") => {
+                Self::Unavailable("the namespace's slot is moving to another node".to_owned())
+            }
             Some("FORMAT") => Self::Format(error.detail().unwrap_or_default().to_owned()),
             _ => Self::Unavailable(error.to_string()),
         }

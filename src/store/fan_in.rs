@@ -85,7 +85,7 @@ impl Store {
         let mut connection = self.connection()?;
         let answer = script.invoke_async(&mut connection).await?;
         // A child is acked once it is counted, so the count must outlast a failover as its commit does.
-        self.0.session.wait_for_replicas(&mut connection).await?.map_or(Ok(answer), Err)
+        self.await_replicas().await.map(|()| answer)
     }
 
     /// Returns the indexes of the children that have not ended, and the `then` job if it is due.

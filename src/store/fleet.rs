@@ -50,14 +50,13 @@ impl Store {
     pub async fn heartbeat(&self, report: &str, known: &str) -> Result<Option<Orders>, StoreError> {
         let session = self.session_id();
         let keys = [
-            self.key("meta"),
             self.key("replicas"),
             self.report_key(session),
             self.key("paused"),
             self.key("cancelled"),
         ];
-        let mut script = HEARTBEAT.key(&keys);
-        script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
+        let mut script = self.script(&HEARTBEAT);
+        script.key(&keys).arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
         script.arg(self.heard_as()).arg(milliseconds(LOST_FOR));
         let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
         Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))

@@ -8,6 +8,7 @@ mod batch;
 mod claim;
 mod connect;
 mod debounce;
+mod durability;
 mod entry;
 mod error;
 mod fan_in;
@@ -21,11 +22,14 @@ mod operator;
 mod permissions;
 mod places;
 mod questions;
+mod receipt;
 mod record;
+mod replication;
 mod report;
 mod request;
 mod requests;
 mod schedules;
+mod scripts;
 mod sequencing;
 mod server;
 mod session;
@@ -33,10 +37,12 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod witness;
 
-pub(crate) use backup::{Kept, Saved};
-pub(crate) use claim::{Change, Claim, Commit, Limit, Records};
+pub(crate) use backup::Saved;
+pub(crate) use claim::{Change, Claim, Commit, CopyRecord, DoneJob, Limit, Records};
 pub(crate) use debounce::{Arrival, Debounced};
+pub(crate) use durability::{Durability, Position, Replication};
 pub(crate) use error::StoreError;
 pub(crate) use fan_in::{Children, EndedChild, NewFanIn, Progress, ThenJob};
 pub(crate) use fleet::{Orders, job_label};
@@ -49,7 +55,8 @@ pub(crate) use operator::{
 };
 pub(crate) use places::{Head, OrderSummary, PlaceSet, Places, Retirement};
 pub(crate) use questions::{Answer, HeldJob, Question, Subject};
-pub(crate) use record::{Outputs, record_name};
+pub(crate) use receipt::{Match, MatchRules, Receipt, Release};
+pub(crate) use record::{Outputs, record_name, record_name_with_result};
 pub(crate) use report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
 pub(crate) use request::Request;
 pub(crate) use requests::Requests;
@@ -58,3 +65,5 @@ pub(crate) use sequencing::{
     Entry, Lead, Move, PlaceStanding, Role, Sequencing, Step, Stepped, Turns,
 };
 pub(crate) use server::ServerSettings;
+pub(crate) use session::SessionRole;
+pub(crate) use witness::ExpectedWitness;

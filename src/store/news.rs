@@ -54,6 +54,8 @@ pub(crate) enum Committed {
     LeaseLost,
     Conflict,
     Cancelled,
+    /// A redelivery has taken the place of one of its jobs.
+    Taken,
     Refused(StoreError),
 }
 

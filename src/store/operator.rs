@@ -86,7 +86,8 @@ impl Store {
             Order::Uncancel { job, id } => ("uncancel", job_label(job, id)),
             Order::Answer => ("answer", String::new()),
         };
-        let mut script = ORDER.key(&[self.key("meta"), self.key("paused"), self.key("cancelled")]);
+        let mut script = self.script(&ORDER);
+        script.key(&[self.key("paused"), self.key("cancelled")]);
         script.arg(verb).arg(subject).arg(random_id());
         script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
         Ok(match script.invoke_async::<i64>(&mut self.connection()?).await? {

@@ -6,6 +6,7 @@ use redis::Script;
 use redis::aio::MultiplexedConnection;
 
 use super::error::StoreError;
+use super::scripts::command_words;
 
 static PERMISSIONS: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("lua/permissions.lua")));
@@ -15,7 +16,8 @@ async fn forbidden(
     connection: &mut MultiplexedConnection,
     prefix: &str,
 ) -> Result<(Vec<String>, Vec<String>, Vec<String>), StoreError> {
-    Ok(PERMISSIONS.key(format!("{prefix}meta")).invoke_async(connection).await?)
+    let mut script = PERMISSIONS.key(format!("{prefix}meta"));
+    Ok(script.arg(command_words()).invoke_async(connection).await?)
 }
 
 /// What is wrong and the command that fixes it, if the user may not publish on our channels. That

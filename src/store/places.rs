@@ -4,11 +4,9 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::batch::Batch;
 use super::error::StoreError;
 use super::fleet::split_label;
 use super::handle::Store;
-use super::wire::{self, Kind};
 use crate::job::Place;
 
 /// How many jobs one call looks at for the operator.
@@ -125,8 +123,6 @@ enum Verb<'a> {
 
 #[derive(Serialize)]
 struct Operation<'a, V> {
-    op: &'static str,
-    owner: &'static str,
     queue: &'a str,
     #[serde(flatten)]
     verb: V,
@@ -151,21 +147,16 @@ impl Places {
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        let session = &self.store.0.session;
-        let mut batch = Batch::new(&session.prefix);
-        batch.operation(&Operation { op: "sequence", owner: "", queue: &self.queue, verb });
-        let called = session.call(batch.finish(&[]), 0).await?;
-        called.reply.notices.into_iter().for_each(|notice| session.pass_on(notice));
-        let answer = called.reply.answers.into_iter().next().unwrap_or_default();
-        match called.unreplicated {
-            Some(error) => Err(error),
-            None if answer.is == Kind::Refused => Err(StoreError::Refused(answer.error)),
-            None => wire::decode(&answer.record),
-        }
+        self.store.operate("sequence", Operation { queue: &self.queue, verb }, true).await
+    }
+
+    /// For a verb that changes nothing, and so need not wait for Redis's replicas.
+    async fn read<T: DeserializeOwned>(&self, verb: Verb<'_>) -> Result<T, StoreError> {
+        self.store.operate("sequence", Operation { queue: &self.queue, verb }, false).await
     }
 
     async fn heads(&self, verb: Verb<'_>) -> Result<Vec<Head>, StoreError> {
-        Ok(self.call::<Vec<Head>>(verb).await?.into_iter().map(Head::split).collect())
+        Ok(self.read::<Vec<Head>>(verb).await?.into_iter().map(Head::split).collect())
     }
 
     /// Gives the next jobs their turn. Returns whether there was such a place.
@@ -195,7 +186,7 @@ impl Places {
     }
 
     pub async fn summary(&self) -> Result<OrderSummary, StoreError> {
-        self.call(Verb::Summary).await
+        self.read(Verb::Summary).await
     }
 
     /// The halted keys, and then those on which jobs wait for a running one; the oldest of each.
@@ -210,7 +201,7 @@ impl Places {
 
     /// Lets the jobs behind a key's first place pass it.
     pub async fn skip(&self, key: &str, label: Option<&str>) -> Result<Option<Head>, StoreError> {
-        Ok(self.heads(Verb::Skip { key, label }).await?.pop())
+        Ok(self.call::<Vec<Head>>(Verb::Skip { key, label }).await?.pop().map(Head::split))
     }
 
     /// The first places of the keys on which the job with this label waits for its turn.
@@ -218,7 +209,7 @@ impl Places {
         let mut cursor = "0".to_owned();
         loop {
             let (next, heads): (String, Vec<Head>) =
-                self.call(Verb::Blockers { label, cursor: &cursor, most: 5 * PAGE }).await?;
+                self.read(Verb::Blockers { label, cursor: &cursor, most: 5 * PAGE }).await?;
             if next == "0" || !heads.is_empty() {
                 return Ok(heads.into_iter().map(Head::split).collect());
             }

@@ -1,11 +1,13 @@
 //! What is remembered of a job that is done.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use serde_json::value::RawValue;
 
-use super::{Store, StoreError};
+use super::backup::{Saved, Verb};
+use super::{Claim, Store, StoreError};
 use crate::job::{FanIn, FollowUp, Publication, digest};
 
 /// The name of a job's record. With `body`, only a message with that very body has this name.
@@ -14,7 +16,23 @@ pub(crate) fn record_name(queue: &str, job: &str, id: &str, body: Option<&[u8]>)
     digest(if body.is_some() { &parts } else { &parts[..3] })
 }
 
-/// What a job sends out once it is committed. A duplicate sends it again from the record.
+/// The name for a job with the default id: a duplicate has the same id and body, and its result is
+/// found by the id alone.
+pub(crate) fn record_name_with_result(queue: &str, job: &str, id: &str, body: &[u8]) -> String {
+    record_name(queue, job, id, Some(body)) + &record_name(queue, job, id, None)
+}
+
+/// Redis keeps this many characters of a digest, which are 90 bits.
+pub(super) const NAME_LENGTH: usize = 15;
+
+/// A record's name as `lua/table/records.lua` takes it. It leaves such a name as it is.
+pub(super) fn stored_name(name: &str) -> String {
+    let part = |start: usize| name.get(start..start + NAME_LENGTH).unwrap_or_default();
+    let is_double = name.len() >= 2 * NAME_LENGTH;
+    [part(0), if is_double { part(name.len() / 2) } else { "" }].concat()
+}
+
+/// What a job sends out once it is committed. A redelivery sends it again from its receipt or its record.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Outputs {
@@ -26,6 +44,9 @@ pub(crate) struct Outputs {
     pub publish: Vec<Publication>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub then: Option<Box<FanIn>>,
+    /// The id of the lineage from which those of the follow-ups are derived.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<String>,
     /// Which of the claim's former records these were found in, if in one of those.
     #[serde(skip)]
     pub former: Option<usize>,
@@ -73,22 +94,33 @@ pub(crate) struct Record {
 
 impl Store {
     pub async fn read_dated_record(&self, name: &str) -> Result<Option<Record>, StoreError> {
-        let key = self.key(format_args!("done:{name}"));
-        let (record, expires): (Option<Vec<u8>>, i64) =
-            self.query(redis::pipe().get(&key).cmd("PEXPIRETIME").arg(&key)).await?;
-        let Some(record) = record else { return Ok(None) };
-        let stamp = record.split(|&byte| byte == b' ').next().unwrap_or_default();
-        let token = String::from_utf8_lossy(stamp).parse().ok().filter(|&token| token < 1 << 53);
+        let mut found: Vec<Saved> =
+            self.read_data(Verb::ReadRecord { name: stored_name(name) }).await?;
+        let Some(Saved { text, expires, .. }) = found.pop() else { return Ok(None) };
+        let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();
         Ok(Some(Record {
-            outputs: Outputs::from_record(&record)?,
-            token: token.unwrap_or_default(),
-            expires: Duration::from_millis(expires.max(0).unsigned_abs()),
+            outputs: Outputs::from_record(&text)?,
+            token: String::from_utf8_lossy(stamp).parse().unwrap_or_default(),
+            expires: expires
+                .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+                .unwrap_or_default(),
         }))
     }
 
     pub async fn read_record(&self, name: &str) -> Result<Option<Outputs>, StoreError> {
-        let key = self.key(format_args!("done:{name}"));
-        let (record,): (Option<Vec<u8>>,) = self.query(redis::pipe().get(key)).await?;
-        record.as_deref().map(Outputs::from_record).transpose()
+        Ok(self.read_dated_record(name).await?.map(|record| record.outputs))
+    }
+
+    /// The outputs of a claim's job, if it has committed.
+    pub async fn outputs_if_done(&self, claim: &Claim) -> Result<Option<Outputs>, StoreError> {
+        if let Some(receipt) = &claim.receipt {
+            let found: Vec<ByteBuf> =
+                self.read_data(Verb::ReadReceipt { lineage: &receipt.lineage }).await?;
+            if let Some(record) = found.first() {
+                return Outputs::from_record(record).map(Some);
+            }
+        }
+        let Some(record) = claim.duplicate_record() else { return Ok(None) };
+        self.read_record(record).await
     }
 }

@@ -28,8 +28,8 @@ pub(crate) struct Report {
     pub lines: Vec<LocalLine>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,
-    /// It answers questions, which the first release does not.
-    pub answers: bool,
+    /// How many Redis servers confirm its commits, the primary included.
+    pub redis_copies: u32,
 }
 
 impl Report {

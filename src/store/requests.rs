@@ -15,22 +15,28 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, watch};
 use tokio::task::yield_now;
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::batch::{Batch, Holder};
 use super::claim::{Claim, Commit};
+use super::durability::Position;
 use super::entry::{Entry, Phase};
 use super::error::StoreError;
 use super::handle::Store;
 use super::news::{Committed, Follower, News};
+use super::receipt::Update;
 use super::session::{Called, Health, Session};
 use super::wire::{Answer, Kind};
+use crate::config::WaitForReplicas;
 
 /// Chosen by the caller, and never used twice.
 pub(crate) type RequestId = u64;
 
 /// Renewals go before all else, but only so many in one call.
 const MOST_RENEWALS: usize = 128;
+const MOST_RECEIPT_UPDATES: usize = 1024;
+/// Updates of receipts that nobody waits for go with the next call, or after this long in one of their own.
+const RECEIPT_LINGER: Duration = Duration::from_millis(2);
 const IDLE: Duration = Duration::from_secs(3600);
 
 enum Operation {
@@ -55,6 +61,13 @@ pub(crate) struct Requests {
     unsent: VecDeque<(RequestId, Operation)>,
     renewals: VecDeque<RequestId>,
     unfinished_lines: Vec<String>,
+    /// It sends the session's updates of receipts, which only one caller may do.
+    sends_receipts: bool,
+    /// When those that are unsent are worth a call.
+    receipts_due: Option<Instant>,
+    sent_receipts: Vec<Update>,
+    /// All that its news so far rests on was written by this position.
+    position: Position,
     call: Option<BoxFuture<'static, Result<Called, StoreError>>>,
     /// The operations of that call, and when it was sent.
     sent: Vec<(RequestId, Operation)>,
@@ -84,6 +97,10 @@ impl Store {
             unsent: VecDeque::new(),
             renewals: VecDeque::new(),
             unfinished_lines: Vec::new(),
+            sends_receipts: false,
+            receipts_due: None,
+            sent_receipts: Vec::new(),
+            position: Position::default(),
             call: None,
             sent: Vec::new(),
             sent_at: Instant::now(),
@@ -93,6 +110,13 @@ impl Store {
             timer: Box::pin(sleep(IDLE)),
             news: Vec::new(),
         }
+    }
+
+    /// The same for the worker's jobs. These requests also send the updates of their receipts.
+    pub fn requests_of_jobs(&self, state_bound: usize) -> Requests {
+        let mut requests = self.requests(state_bound);
+        requests.sends_receipts = true;
+        requests
     }
 }
 
@@ -105,6 +129,11 @@ impl Drop for Requests {
 impl Requests {
     pub fn store(&self) -> &Store {
         &self.store
+    }
+
+    /// The position that Redis's replicas must confirm before anything may rest on the news so far.
+    pub fn position(&self) -> Position {
+        self.position
     }
 
     /// `keeps` are the indexes of the write locks that the caller has just had, and keeps whoever waits.
@@ -171,7 +200,10 @@ impl Requests {
 
     /// Resolves once all that was sent has been answered, or Redis is not available.
     pub async fn flush(&mut self) {
-        while self.call.is_some() || !self.unsent.is_empty() && self.store.connection().is_ok() {
+        self.receipts_due = self.has_receipts().then(Instant::now);
+        while self.call.is_some()
+            || (!self.unsent.is_empty() || self.has_receipts()) && self.store.connection().is_ok()
+        {
             self.work().await;
             self.take_news(Instant::now());
         }
@@ -198,17 +230,79 @@ impl Requests {
         if !self.news.is_empty() {
             return;
         }
+        let is_idle = self.call.is_none();
+        let lingering = self.receipts_due.filter(|_| is_idle && self.store.connection().is_ok());
+        let has_work = self.has_work();
+        let receipts = &self.store.0.session.receipts;
         tokio::select! {
             biased;
             Some(called) = OptionFuture::from(self.call.as_mut()) => self.end_call(called),
             Some(notice) = self.notices.recv() => self.hear_notice(notice, false),
-            _ = self.health.changed(), if self.call.is_none() && self.has_work() => {}
+            _ = self.health.changed(), if is_idle && has_work => {}
+            () = receipts.changed.notified(), if self.sends_receipts => self.plan_receipts(),
+            Some(()) = OptionFuture::from(lingering.map(sleep_until)) => {}
             () = &mut self.timer => {}
         }
     }
 
     fn has_work(&self) -> bool {
         !(self.unsent.is_empty() && self.renewals.is_empty() && self.unfinished_lines.is_empty())
+            || self.receipts_due.is_some_and(|due| due <= Instant::now())
+    }
+
+    fn has_receipts(&self) -> bool {
+        self.sends_receipts && !self.session().receipts.unsent.lock().is_empty()
+    }
+
+    fn plan_receipts(&mut self) {
+        let unsent = self.store.0.session.receipts.unsent.lock();
+        let is_urgent = unsent.len() >= MOST_RECEIPT_UPDATES
+            || unsent.iter().any(|update| matches!(update, Update::Flush(_)));
+        let due = Instant::now() + if is_urgent { Duration::ZERO } else { RECEIPT_LINGER };
+        self.receipts_due =
+            (!unsent.is_empty()).then(|| self.receipts_due.map_or(due, |old| old.min(due)));
+    }
+
+    fn add_receipts(&mut self, batch: &mut Batch) {
+        if self.sends_receipts {
+            let mut unsent = self.store.0.session.receipts.unsent.lock();
+            let count = unsent.len().min(MOST_RECEIPT_UPDATES);
+            self.sent_receipts = unsent.drain(..count).collect();
+            self.receipts_due = (!unsent.is_empty()).then(Instant::now);
+            self.sent_receipts.iter().for_each(|update| batch.update_receipts(update));
+        }
+    }
+
+    /// Updates that may not have run are sent again, before any that have come since.
+    fn end_receipts(&mut self, has_run: bool) {
+        for update in std::mem::take(&mut self.sent_receipts).into_iter().rev() {
+            match update {
+                Update::Flush(flushed) if has_run => drop(flushed.send(())),
+                _ if has_run => {}
+                update => {
+                    self.store.0.session.receipts.unsent.lock().push_front(update);
+                    self.receipts_due = Some(Instant::now());
+                }
+            }
+        }
+    }
+
+    /// With a number of replicas, nothing counts until they have it. With "auto", a grant or a commit
+    /// lets jobs go on at once, and only a lease must not be counted from an unconfirmed renewal.
+    fn awaits_replicas(&self) -> bool {
+        let renews_lease = |(id, operation): &(RequestId, Operation)| {
+            matches!(operation, Operation::Renew)
+                && self.entries.get(id).is_some_and(|entry| entry.phase == Phase::Holding)
+        };
+        self.waits_for_grants() || self.sent.iter().any(renews_lease)
+    }
+
+    /// A caller that is not a job has no ack that could wait in their place.
+    fn waits_for_grants(&self) -> bool {
+        match self.session().config.wait_for_replicas {
+            WaitForReplicas::Auto => !self.sends_receipts,
+            WaitForReplicas::Count(count) => count > 0,
+        }
     }
 
     /// Finds the leases that are ending, and those to renew.
@@ -238,6 +332,7 @@ impl Requests {
         }
         let session = self.session().clone();
         let mut batch = Batch::new(&session.prefix);
+        self.add_receipts(&mut batch);
         let renewals: Vec<_> =
             self.renewals.drain(..self.renewals.len().min(MOST_RENEWALS)).collect();
         for id in renewals {
@@ -253,7 +348,8 @@ impl Requests {
         let (batch, bound) =
             (batch.finish(&std::mem::take(&mut self.unfinished_lines)), self.state_bound);
         self.sent_at = Instant::now();
-        self.call = Some(async move { session.call(batch, bound).await }.boxed());
+        let awaits_replicas = self.awaits_replicas();
+        self.call = Some(async move { session.call(batch, bound, awaits_replicas).await }.boxed());
     }
 
     fn add(&mut self, batch: &mut Batch, id: RequestId, operation: Operation) {
@@ -282,6 +378,7 @@ impl Requests {
     fn end_call(&mut self, called: Result<Called, StoreError>) {
         let (sent, later) = (std::mem::take(&mut self.sent), std::mem::take(&mut self.unsent));
         self.call = None;
+        self.end_receipts(called.is_ok());
         match called {
             Ok(called) => self.hear_reply(sent, called),
             Err(error) => {
@@ -298,6 +395,7 @@ impl Requests {
     fn hear_reply(&mut self, sent: Vec<(RequestId, Operation)>, called: Called) {
         let trouble = called.trouble();
         let Called { reply, unreplicated } = called;
+        self.position = reply.summary.position;
         let by_id = |answer: Answer| Some((self.id_of(&answer.owner)?, answer));
         let mut answers: FxHashMap<_, _> = reply.answers.into_iter().filter_map(by_id).collect();
         let mut committed = reply.committed.into_iter().peekable();
@@ -327,7 +425,7 @@ impl Requests {
                 Kind::Granted | Kind::Duplicate | Kind::Held | Kind::Extended | Kind::Committed => {
                     &unreplicated
                 }
-                Kind::Full => &trouble,
+                Kind::Closed => &trouble,
                 _ => &None,
             };
             match refusal {
@@ -391,6 +489,7 @@ impl Requests {
             Kind::Committed => Committed::Yes,
             Kind::Conflict => Committed::Conflict,
             Kind::Cancelled => Committed::Cancelled,
+            Kind::Taken => Committed::Taken,
             Kind::Refused => Committed::Refused(StoreError::Refused(answer.error)),
             _ => Committed::LeaseLost,
         };
@@ -406,15 +505,20 @@ impl Requests {
         self.news.push((id, News::Committed(committed)));
     }
 
-    /// `is_replicated` says that Redis's replicas are known to have what the notice tells of.
-    fn hear_notice(&mut self, mut notice: Answer, is_replicated: bool) {
+    /// `is_in_reply` says that the notice came with the answers to a call, and counts as they do.
+    fn hear_notice(&mut self, mut notice: Answer, is_in_reply: bool) {
         let Some(id) = self.id_of(&notice.owner) else { return self.session().pass_on(notice) };
-        if !is_replicated
-            && self.session().config.wait_for_replicas > 0
-            && notice.is != Kind::Waiting
-        {
-            // It is asked for again, in a call that waits for them.
+        let must_ask_again = match notice.is {
+            Kind::Waiting => false,
+            // A grant's token is its position. A late notice of an earlier epoch has a lower one.
+            Kind::Granted => self.waits_for_grants() || notice.token < self.position.epoch,
+            _ => true,
+        };
+        if must_ask_again && !is_in_reply {
             notice.is = Kind::Ready;
+        }
+        if notice.is == Kind::Granted {
+            self.position.token = self.position.token.max(notice.token);
         }
         match self.entries.get_mut(&id) {
             Some(entry) if entry.is_in_call => self.early_notices.push(notice),

@@ -1,13 +1,10 @@
 //! The sequencer's side of an ordered queue's places: its lease, and the steps of its term.
 //! `lua/table/sequencing.lua` carries them out.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use redis::InfoDict;
 use serde::{Deserialize, Serialize, Serializer};
 use tokio::sync::mpsc;
 
@@ -122,26 +119,16 @@ pub(crate) struct Lead {
     pub unsent: Vec<(Place, String)>,
 }
 
-/// The Redis process that we talk to.
-#[derive(Clone, Serialize)]
-struct Server {
-    id: String,
-    /// If it has taken over from another, it has all that the other confirmed.
-    is_lossless: bool,
-}
-
 #[derive(Serialize)]
 #[serde(tag = "verb", rename_all = "lowercase")]
 enum Verb<'a> {
     Lead {
         lease: u64,
-        server: Server,
         listener: String,
         others: Option<u32>,
     },
     Step {
         lease: u64,
-        server: Server,
         #[serde(flatten)]
         step: &'a Step,
     },
@@ -152,18 +139,20 @@ enum Verb<'a> {
 pub(crate) struct Sequencing {
     places: Places,
     listener: String,
-    /// With the count of reconnects at which it was read.
-    server: Mutex<Option<(u64, Server)>>,
 }
 
 /// Tells of places that have got their turn. It can miss some.
 pub(crate) struct Turns {
     notices: mpsc::UnboundedReceiver<Answer>,
-    /// False if a notice may tell of a commit that Redis's replicas have yet to confirm.
-    pub are_final: bool,
+    store: Store,
 }
 
 impl Turns {
+    /// False if a notice may tell of a commit that Redis's replicas have yet to confirm.
+    pub fn are_final(&self) -> bool {
+        !self.store.0.session.rounds.latest.borrow().has_replicas
+    }
+
     /// The place, and for how long the one before it had its turn. Cancel safe.
     pub async fn next(&mut self) -> Option<(Place, Duration)> {
         let notice = self.notices.recv().await?;
@@ -178,8 +167,8 @@ impl Store {
         let (listener, (sender, notices)) =
             (format!("{}.{serial:x}", session.id), mpsc::unbounded_channel());
         session.listeners.lock().insert(listener.clone(), sender);
-        let turns = Turns { notices, are_final: session.config.wait_for_replicas == 0 };
-        (Sequencing { places: self.places(queue), listener, server: Mutex::default() }, turns)
+        let turns = Turns { notices, store: self.clone() };
+        (Sequencing { places: self.places(queue), listener }, turns)
     }
 }
 
@@ -192,47 +181,15 @@ impl Drop for Sequencing {
 impl Sequencing {
     /// Takes or renews the lease. `others` counts the other consumers of the queue, where we know.
     pub async fn lead(&self, lease: Duration, others: Option<u32>) -> Result<Lead, StoreError> {
-        let (server, listener) = (self.server().await?, format!("{}.0", self.listener));
-        self.places.call(Verb::Lead { lease: milliseconds(lease), server, listener, others }).await
+        let listener = format!("{}.0", self.listener);
+        self.places.call(Verb::Lead { lease: milliseconds(lease), listener, others }).await
     }
 
     pub async fn step(&self, lease: Duration, step: &Step) -> Result<Stepped, StoreError> {
-        let server = self.server().await?;
-        self.places.call(Verb::Step { lease: milliseconds(lease), server, step }).await
+        self.places.call(Verb::Step { lease: milliseconds(lease), step }).await
     }
 
     pub async fn resign(&self) -> Result<(), StoreError> {
         self.places.call::<bool>(Verb::Resign).await.map(drop)
-    }
-
-    async fn server(&self) -> Result<Server, StoreError> {
-        let store = &self.places.store;
-        let reconnects = store.reconnects();
-        if let Some((_, server)) = self.server.lock().clone().filter(|(at, _)| *at == reconnects) {
-            return Ok(server);
-        }
-        let mut connection = store.connection()?;
-        let info = unless_forbidden(redis::cmd("INFO").query_async(&mut connection).await)?;
-        let mut config = redis::cmd("CONFIG");
-        let config = config.arg("GET").arg("appendfsync").query_async(&mut connection).await;
-        let config: HashMap<String, String> = unless_forbidden(config)?.unwrap_or_default();
-
-        let field = |name| info.as_ref().and_then(|info: &InfoDict| info.get::<String>(name));
-        let was_replica = field("master_replid2").is_some_and(|id| id.bytes().any(|b| b != b'0'));
-        let is_durable = field("aof_enabled").as_deref() == Some("1")
-            && config.get("appendfsync").is_some_and(|fsync| fsync == "always");
-        let is_lossless =
-            if was_replica { store.0.session.config.wait_for_replicas > 0 } else { is_durable };
-        let server = Server { id: field("run_id").unwrap_or_default(), is_lossless };
-        *self.server.lock() = Some((reconnects, server.clone()));
-        Ok(server)
-    }
-}
-
-/// Hosted services rename or forbid commands, and Redis then answers with an error of its own.
-fn unless_forbidden<T>(answer: redis::RedisResult<T>) -> Result<Option<T>, StoreError> {
-    match answer {
-        Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => Ok(None),
-        answer => Ok(Some(answer?)),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use redis::InfoDict;
+use redis::aio::MultiplexedConnection;
 
 use super::{Store, StoreError, permissions};
 
@@ -19,6 +20,19 @@ pub(crate) struct ServerSettings {
     pub fsync: Option<String>,
     pub cannot_save: bool,
     pub replicas: u64,
+}
+
+/// Whether Redis writes each command to its disk before it answers. Hosted services rename or forbid
+/// CONFIG, and then that is not known.
+pub(super) async fn is_durable(connection: &mut MultiplexedConnection) -> Result<bool, StoreError> {
+    let mut command = redis::cmd("CONFIG");
+    command.arg("GET").arg("appendonly").arg("appendfsync");
+    let settings: HashMap<String, String> = match command.query_async(connection).await {
+        Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => HashMap::new(),
+        settings => settings?,
+    };
+    let is = |name, value| settings.get(name).is_some_and(|set| set == value);
+    Ok(is("appendonly", "yes") && is("appendfsync", "always"))
 }
 
 impl Store {

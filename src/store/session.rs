@@ -16,16 +16,19 @@ use tracing::{info, warn};
 
 use super::batch::Batch;
 use super::connect::{Finder, Messages, Node, PATIENCE, Sentinels, Subscription};
+use super::durability::{Durability, Position, Summary};
 use super::error::{FORMAT, StoreError};
-use super::permissions;
-use super::wire::{self, Answer, Reply, SCRIPT};
+use super::receipt::Updates;
+use super::replication::Rounds;
+use super::scripts::{JOIN, TABLE};
+use super::wire::{self, Answer, Granting, Reply, milliseconds};
+use super::{permissions, server};
 use crate::backoff::Backoff;
-use crate::config::RedisConfig;
+use crate::config::{Config, RedisConfig};
 use crate::job::{digest, random_id};
 
 /// How often an idle connection, and Sentinel, are checked.
-const PULSE: Duration = Duration::from_millis(500);
-const REPLICA_WAIT_MS: u64 = 500;
+pub(super) const PULSE: Duration = Duration::from_millis(500);
 /// A larger reply takes a millisecond or more to read, so that is done on another thread.
 const QUICK_REPLY: usize = 256 << 10;
 
@@ -33,17 +36,35 @@ const QUICK_REPLY: usize = 256 << 10;
 pub(super) enum Health {
     Connecting,
     Down(StoreError),
-    /// Redis answers; with `trouble`, it grants nothing. `serial` tells connections apart.
+    /// Redis answers. `serial` tells connections apart.
     Connected {
         connection: MultiplexedConnection,
         serial: u64,
-        trouble: Option<StoreError>,
+        granting: Granting,
+        /// Too few of Redis's replicas confirm its writes.
+        shortfall: Option<StoreError>,
     },
+}
+
+/// Whose session it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SessionRole {
+    Replica,
+    /// It never migrates a namespace, as that stops the replicas of the last release.
+    Client,
 }
 
 impl Health {
     pub fn is_up(&self) -> bool {
-        matches!(self, Self::Connected { trouble: None, .. })
+        matches!(self, Self::Connected { granting: Granting::Open, shortfall: None, .. })
+    }
+
+    /// Why Redis grants nothing, or why that would be of no use.
+    pub fn trouble(&self) -> Option<StoreError> {
+        match self {
+            Self::Connected { granting, shortfall, .. } => granting.trouble().or(shortfall.clone()),
+            _ => self.connection().err(),
+        }
     }
 
     pub fn connection(&self) -> Result<&MultiplexedConnection, StoreError> {
@@ -54,7 +75,7 @@ impl Health {
         }
     }
 
-    fn serial(&self) -> Option<u64> {
+    pub fn serial(&self) -> Option<u64> {
         if let Self::Connected { serial, .. } = self { Some(*serial) } else { None }
     }
 }
@@ -68,8 +89,7 @@ pub(super) struct Called {
 
 impl Called {
     pub fn trouble(&self) -> Option<StoreError> {
-        let full = || StoreError::Unavailable("it is out of memory (maxmemory)".to_owned());
-        self.reply.full.then(full).or_else(|| self.unreplicated.clone())
+        self.reply.granting.trouble().or_else(|| self.unreplicated.clone())
     }
 }
 
@@ -77,8 +97,13 @@ pub(super) struct Session {
     pub id: String,
     pub prefix: String,
     pub config: RedisConfig,
+    role: SessionRole,
+    longest_lease: Duration,
     pub started: Instant,
     pub health: watch::Sender<Health>,
+    pub durability: watch::Sender<Durability>,
+    pub rounds: Rounds,
+    pub receipts: Updates,
     pub reconnects: AtomicU64,
     /// Where notices go, by what stands before the last dot of their owner.
     pub listeners: Mutex<HashMap<String, mpsc::UnboundedSender<Answer>>>,
@@ -88,13 +113,19 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(namespace: &str, config: &RedisConfig) -> Self {
+    pub fn new(config: &Config, redis: &RedisConfig, role: SessionRole) -> Self {
+        let leases = config.jobs.values().map(|job| job.lease());
         Self {
             id: digest(&[random_id().as_bytes()])[..12].to_owned(),
-            prefix: format!("{{{namespace}}}:"),
-            config: config.clone(),
+            prefix: format!("{{{}}}:", config.namespace),
+            config: redis.clone(),
+            role,
+            longest_lease: leases.fold(*config.locks.lease, Duration::max),
             started: Instant::now(),
             health: watch::Sender::new(Health::Connecting),
+            durability: watch::Sender::default(),
+            rounds: Rounds::default(),
+            receipts: Updates::default(),
             reconnects: AtomicU64::new(0),
             listeners: Mutex::default(),
             listener_serial: AtomicU64::new(0),
@@ -119,6 +150,17 @@ impl Session {
         health.wait_for(condition).await.map_or(Health::Connecting, |health| health.clone())
     }
 
+    pub fn connected_serial(&self) -> Result<Option<u64>, StoreError> {
+        let health = self.health.borrow();
+        health.connection().map(|_| health.serial())
+    }
+
+    /// Resolves once the connection with this serial is given up.
+    pub async fn until_replaced(&self, serial: Option<u64>) -> StoreError {
+        self.until(|health| health.serial() != serial).await;
+        StoreError::Unavailable("the connection was lost".to_owned())
+    }
+
     pub async fn run(self: Arc<Self>) {
         let (mut backoff, mut finder) = (Backoff::reconnecting(), Finder::default());
         for serial in 0.. {
@@ -136,7 +178,7 @@ impl Session {
                 backoff.reset_after(began.elapsed());
             }
             if backoff.is_worth_a_warning() {
-                warn!("{error}; jobs that need it wait");
+                warn_of(&error);
             }
             sleep(backoff.next()).await;
         }
@@ -150,11 +192,49 @@ impl Session {
         let (node, mut connection) = finder.find(&self.config, &self.meta_key()).await?;
         permissions::check(&mut connection, &self.prefix).await?;
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
-        let trouble = self.send(&mut connection, self.pulse(), 0).await?.trouble();
-        self.health.send_replace(Health::Connected { connection, serial, trouble: None });
-        self.report(serial, trouble);
+        self.rounds.forget_connection();
+        self.join(&mut connection).await?;
+        let granting = self.send(&mut connection, self.pulse(), 0).await?.granting;
+        self.health.send_replace(Health::Connected {
+            connection,
+            serial,
+            granting,
+            shortfall: None,
+        });
         info!(host = node.address.0, port = node.address.1, "connected to Redis");
+        granting.trouble().iter().for_each(warn_of);
         Ok((node, subscription))
+    }
+
+    /// Runs `lua/join.lua`.
+    async fn join(&self, connection: &mut MultiplexedConnection) -> Result<(), StoreError> {
+        #[derive(serde::Serialize)]
+        struct Caller {
+            seen: Position,
+            commit: Position,
+            has_state: bool,
+            epochs: Vec<u64>,
+            longest_lease: u64,
+            may_migrate: bool,
+            is_durable: bool,
+        }
+
+        let known = self.durability.borrow().clone();
+        let caller = Caller {
+            seen: known.seen,
+            commit: known.commit,
+            has_state: known.has_state(),
+            epochs: known.known_epochs(),
+            longest_lease: milliseconds(self.longest_lease),
+            may_migrate: self.role == SessionRole::Replica,
+            is_durable: server::is_durable(connection).await?,
+        };
+        let mut script = self.script(&JOIN);
+        script.arg((FORMAT, &self.id, 0)).arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
+        let (summary, last_tokens) =
+            wire::decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
+        self.durability.send_modify(|durability| durability.note_join(&summary, last_tokens));
+        Ok(())
     }
 
     /// Looks after a connection until anything fails.
@@ -171,6 +251,7 @@ impl Session {
         tokio::select! {
             failed = given_up => failed,
             failed = self.keep_pulsing() => failed,
+            failed = self.keep_replicating(node) => failed,
             failed = self.pass_on_notices(subscription.messages) => failed,
             failed = keep_alive(subscription.connection) => failed,
             failed = self.follow_sentinels(node) => failed,
@@ -183,39 +264,56 @@ impl Session {
 
     async fn keep_pulsing(&self) -> Result<Infallible, StoreError> {
         loop {
-            sleep(PULSE).await;
-            if self.calls.try_write().is_ok() {
-                self.call(self.pulse(), 0).await?;
+            // Each call takes a migration one step further.
+            let is_migrating = matches!(
+                *self.health.borrow(),
+                Health::Connected { granting: Granting::Migrating, .. }
+            );
+            if !is_migrating {
+                sleep(PULSE).await;
+            }
+            if is_migrating || self.calls.try_write().is_ok() {
+                self.call(self.pulse(), 0, false).await?;
             }
         }
     }
 
     /// Runs a batch. After an error it may or may not have run, and the connection is replaced.
     /// `state_bound` is the most state that one job may be granted.
-    pub async fn call(&self, batch: Vec<u8>, state_bound: usize) -> Result<Called, StoreError> {
-        let _calling = self.calls.read().await;
+    pub async fn call(
+        &self,
+        batch: Vec<u8>,
+        state_bound: usize,
+        awaits_replicas: bool,
+    ) -> Result<Called, StoreError> {
+        let calling = self.calls.read().await;
         let (mut connection, serial) = {
             let health = self.health.borrow();
             (health.connection()?.clone(), health.serial())
         };
-        let called = tokio::select! {
+        let sent = tokio::select! {
             biased;
-            called = self.send(&mut connection, batch, state_bound) => called,
-            _ = self.until(|health| health.serial() != serial) => {
-                return Err(StoreError::Unavailable("the connection was lost".to_owned()));
-            }
+            sent = self.send(&mut connection, batch, state_bound) => sent,
+            error = self.until_replaced(serial) => return Err(error),
         };
-        match &called {
-            Ok(called) => self.report(serial.unwrap_or_default(), called.trouble()),
-            Err(error) => drop(self.health.send_if_modified(|health| {
-                let is_current = health.serial() == serial;
-                if is_current {
-                    *health = Health::Down(error.clone());
-                }
-                is_current
-            })),
-        }
-        called
+        drop(calling);
+        self.health.send_if_modified(|health| match (&sent, health) {
+            (_, health) if health.serial() != serial => false,
+            (Ok(reply), Health::Connected { granting, .. }) => {
+                let is_changed = std::mem::replace(granting, reply.granting) != reply.granting;
+                reply.granting.trouble().filter(|_| is_changed).iter().for_each(warn_of);
+                is_changed
+            }
+            (Ok(_), _) => false,
+            (Err(error), health) => {
+                *health = Health::Down(error.clone());
+                true
+            }
+        });
+        let reply = sent?;
+        let unreplicated =
+            if awaits_replicas { self.await_replicas(serial).await.err() } else { None };
+        Ok(Called { reply, unreplicated })
     }
 
     async fn send(
@@ -223,48 +321,38 @@ impl Session {
         connection: &mut MultiplexedConnection,
         batch: Vec<u8>,
         state_bound: usize,
-    ) -> Result<Called, StoreError> {
+    ) -> Result<Reply, StoreError> {
         connection.set_response_timeout(PATIENCE * (1 + (batch.len() >> 20)) as u32);
-        let mut script = SCRIPT.key(self.meta_key());
-        script.arg(FORMAT).arg(&self.id).arg(state_bound).arg(batch);
+        let (mut script, seen) = (self.script(&TABLE), self.durability.borrow().seen);
+        script.arg((FORMAT, &self.id, state_bound)).arg(batch).arg((seen.epoch, seen.token));
         let packed: Vec<u8> = script.invoke_async(connection).await?;
-        let reply = if packed.len() <= QUICK_REPLY {
+        let reply: Reply = if packed.len() <= QUICK_REPLY {
             wire::decode(&packed)?
         } else {
             let decoding = tokio::task::spawn_blocking(move || wire::decode(&packed));
             decoding.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))??
         };
-        Ok(Called { reply, unreplicated: self.wait_for_replicas(connection).await? })
+        self.note_answer(&reply.summary, self.is_confirmed_at_once());
+        Ok(reply)
     }
 
-    /// Every call writes, so this covers all that its answers rest on. Returns the shortfall, if any.
-    pub async fn wait_for_replicas(
-        &self,
-        connection: &mut MultiplexedConnection,
-    ) -> Result<Option<StoreError>, StoreError> {
-        let wanted = self.config.wait_for_replicas;
-        if wanted == 0 {
-            return Ok(None);
-        }
-        let reached: u32 =
-            redis::cmd("WAIT").arg(wanted).arg(REPLICA_WAIT_MS).query_async(connection).await?;
-        let problem = || {
-            format!(
-                "only {reached} of redis.wait_for_replicas = {wanted} replicas confirm its writes"
-            )
-        };
-        Ok((reached < wanted.into()).then(|| StoreError::Unavailable(problem())))
+    /// Wakes those who watch the durability only for news: a mere new position is none.
+    pub fn note_answer(&self, summary: &Summary, is_confirmed: bool) {
+        self.durability.send_if_modified(|durability| {
+            let before = (durability.is_lost(), durability.has_state());
+            durability.note_answer(summary);
+            if is_confirmed {
+                durability.note_confirmation(summary);
+            }
+            before != (durability.is_lost(), durability.has_state())
+        });
     }
 
-    fn report(&self, serial: u64, trouble: Option<StoreError>) {
+    pub fn note_shortfall(&self, now: Option<StoreError>) {
         self.health.send_if_modified(|health| match health {
-            Health::Connected { serial: current, trouble: old, .. }
-                if *current == serial && old.is_some() != trouble.is_some() =>
-            {
-                if let Some(trouble) = &trouble {
-                    warn!("{trouble}; jobs that need it wait");
-                }
-                *old = trouble;
+            Health::Connected { shortfall, .. } if *shortfall != now => {
+                now.iter().for_each(warn_of);
+                *shortfall = now;
                 true
             }
             _ => false,
@@ -300,6 +388,10 @@ impl Session {
             }
         }
     }
+}
+
+fn warn_of(trouble: &StoreError) {
+    warn!("{trouble}; jobs that need it wait");
 }
 
 async fn keep_alive(mut subscriber: MultiplexedConnection) -> Result<Infallible, StoreError> {

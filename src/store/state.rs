@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::connect::{Finder, Messages, Subscription};
-use super::{Kept, Store, StoreError};
+use super::{Store, StoreError};
 use crate::backoff::Backoff;
 
 /// How often a watch reads its key, for the changes that are not announced: expiry, or a gap.
@@ -36,16 +36,18 @@ impl Store {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
-        let names: Vec<String> = keys.iter().map(|key| self.state_key(key)).collect();
-        let (values,): (Vec<Option<Vec<u8>>>,) =
-            self.query(redis::pipe().cmd("MGET").arg(names)).await?;
-        keys.iter().zip(values).map(|(key, value)| parse(key, value.as_deref())).collect()
+        let mut found = self.read_saved_state(keys).await?.into_iter().peekable();
+        let value = |key: &String| {
+            let saved = found.next_if(|saved| saved.name == *key);
+            parse(key, saved.as_ref().map(|saved| &saved.text[..]))
+        };
+        keys.iter().map(value).collect()
     }
 
-    /// The keys that have state, or the records, that start with `prefix`. This scans Redis, in small steps.
-    pub async fn list(&self, kept: Kept, prefix: &str) -> Result<BTreeSet<String>, StoreError> {
+    /// The keys that have state and start with `prefix`. This scans Redis, in small steps.
+    pub async fn list(&self, prefix: &str) -> Result<BTreeSet<String>, StoreError> {
         let escape = |c| "\\*?[]".contains(c).then_some('\\').into_iter().chain([c]);
-        let start = self.key(kept.prefix());
+        let start = self.state_key("");
         let pattern: String =
             start.chars().chain(prefix.chars()).flat_map(escape).chain(['*']).collect();
         let common = start.len();

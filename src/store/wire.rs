@@ -1,43 +1,14 @@
-//! The lock table's script, and its replies. `lua/table` has each operation's contract.
+//! The lock table's replies. `lua/table` has each operation's contract.
 
 use std::fmt;
-use std::sync::LazyLock;
 
 use serde::de::{self, DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_bytes::ByteBuf;
 use serde_json::value::RawValue;
 
+use super::durability::Summary;
 use super::error::StoreError;
-
-/// Makes each file a function, so that it has its own scope and costs nothing until it is imported.
-macro_rules! lua_files {
-    ($($name:literal),*) => {
-        concat!(
-            "local files, loaded = {}, {}\n",
-            "local function import(name) loaded[name] = loaded[name] or files[name]() return loaded[name] end\n",
-            $("files.", $name, " = function()\n", include_str!(concat!("lua/table/", $name, ".lua")), "end\n",)*
-            include_str!("lua/table/call.lua"),
-        )
-    };
-}
-
-pub(super) const SOURCE: &str = lua_files!(
-    "context",
-    "state",
-    "uncontended",
-    "requests",
-    "locks",
-    "lines",
-    "commit",
-    "extend",
-    "operations",
-    "places",
-    "sequencing",
-    "halts"
-);
-
-pub(super) static SCRIPT: LazyLock<redis::Script> = LazyLock::new(|| redis::Script::new(SOURCE));
 
 pub(super) fn milliseconds(duration: std::time::Duration) -> u64 {
     u64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
@@ -53,13 +24,15 @@ pub(super) enum Kind {
     #[default]
     Ready,
     Oversized,
-    Full,
+    /// Redis grants nothing now; the reply's `granting` says why.
+    Closed,
     Held,
     Lost,
     Extended,
     Committed,
     Conflict,
     Cancelled,
+    Taken,
     Released,
     Refused,
 }
@@ -97,7 +70,34 @@ pub(super) struct Reply {
     pub notices: Vec<Answer>,
     /// Lines for the next call to advance.
     pub unfinished: Vec<String>,
-    pub full: bool,
+    pub granting: Granting,
+    pub summary: Summary,
+}
+
+/// Whether the lock table grants new requests, or why not.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Granting {
+    Open,
+    Full,
+    Paused,
+    Migrating,
+}
+
+impl Granting {
+    pub fn trouble(self) -> Option<StoreError> {
+        match self {
+            Self::Open => None,
+            Self::Full => Some(StoreError::Unavailable(
+                "it is out of memory, or so near its maxmemory that it may evict our keys"
+                    .to_owned(),
+            )),
+            Self::Paused => Some(StoreError::Paused(
+                "it may have forgotten locks, so it grants none until their leases have ended",
+            )),
+            Self::Migrating => Some(StoreError::Paused("the namespace's keys are being migrated")),
+        }
+    }
 }
 
 /// A key's state, unless that is not JSON.

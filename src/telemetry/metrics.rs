@@ -52,10 +52,16 @@ pub(crate) struct Metrics {
     pub held_bytes: IntGauge,
     pub draining: IntGauge,
     pub amqp_reconnects: IntCounter,
-    /// Whether it is up, and its reconnects.
-    pub redis: Option<(IntGauge, IntCounter)>,
+    pub redis: Option<RedisMetrics>,
     pub reloads_applied: IntCounter,
     pub reloads_invalid: IntCounter,
+}
+
+pub(crate) struct RedisMetrics {
+    pub up: IntGauge,
+    pub copies: IntGauge,
+    pub state_lost: IntGauge,
+    pub reconnects: IntCounter,
 }
 
 #[derive(Clone)]
@@ -173,7 +179,7 @@ impl Series<'_> {
                 .gauge("handler_up", "0 while the handler cannot be reached or started.")?,
             without_id: self.counter(
                 "jobs_without_id_total",
-                "Messages with no id, which may run more than once.",
+                "Messages with no id, whose duplicates from a producer cannot be known.",
             )?,
             leases_lost: self.counter(
                 "leases_lost_total",
@@ -275,8 +281,18 @@ impl Metrics {
             all.with("result", result)
                 .counter("config_reloads_total", "Changes of the config file.")
         };
-        let redis =
-            || Ok((all.gauge("redis_up", "1 while Redis grants locks.")?, reconnects("redis")?));
+        let redis = || {
+            Ok(RedisMetrics {
+                up: all.gauge("redis_up", "1 while Redis grants locks.")?,
+                copies: all.gauge(
+                    "redis_copies",
+                    "Redis servers that confirm a commit, the primary included.",
+                )?,
+                state_lost: all
+                    .gauge("state_lost", "1 while jobs wait because Redis has lost data.")?,
+                reconnects: reconnects("redis")?,
+            })
+        };
         let jobs =
             config.jobs.keys().map(|name| Ok((name.clone(), all.with("job_name", name).job()?)));
         let queues = config

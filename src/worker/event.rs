@@ -28,7 +28,7 @@ pub(super) enum Event {
         queue: usize,
         delivery: Delivery,
     },
-    /// It has been looked up, or the crash-loop guard has been asked about it again.
+    /// It has been matched or looked up, or the crash-loop guard has been asked about it again.
     Reassessed {
         job: JobId,
         prepared: Box<Prepared>,
@@ -53,6 +53,8 @@ pub(super) enum Event {
     Ordered(Orders),
     Asked(Subject, oneshot::Sender<Answer>),
     Reconfigured,
+    /// Jobs or acks that have waited for the witness may go on.
+    WitnessChanged,
     /// Start no more jobs, and end when none is left.
     Drain,
     /// Stop the jobs that still run.

@@ -10,6 +10,8 @@ use crate::store::Outputs;
 pub(super) enum Fate {
     Done(Outputs),
     Duplicate(Outputs),
+    /// Either it or an equal message has committed, with these outputs.
+    MaybeDone(Outputs),
     Cancelled,
     /// An attempt is spent: the job is retried, or dead if that was its last.
     Failed {

@@ -16,6 +16,7 @@ mod order;
 mod place;
 mod prepare;
 mod reach;
+mod receipts;
 mod report;
 mod run;
 mod schedules;
@@ -23,11 +24,12 @@ mod settle;
 mod shared;
 mod unsettled;
 mod vet;
+mod witness;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
@@ -37,7 +39,7 @@ use tracing::info;
 
 use crate::config::{Config, ConfigError};
 use crate::handler::Handlers;
-use crate::store::{Report, Store};
+use crate::store::{Report, Requests, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::{Member, share_out};
 pub(crate) use database::{claim_for, outputs_of, without_commit};
@@ -47,7 +49,8 @@ use intake::Intake;
 pub(crate) use run::STOP_GRACE;
 pub(crate) use schedules::check_schedules;
 use shared::Shared;
-pub(crate) use vet::vet;
+pub(crate) use vet::{refuse_own_duplicate, vet};
+use witness::WitnessKeeper;
 
 /// After the drain's deadline: time to stop jobs and hand them back, then time to close. With
 /// the process's own exit they stay under the 5 s that we promise.
@@ -107,9 +110,11 @@ impl Worker {
         for job_type in &self.shared.types {
             job_type.metrics.handler_up.set(job_type.handler.is_up().into());
         }
-        if let (Some(store), Some((up, reconnects))) = (self.store(), &metrics.redis) {
-            up.set(store.is_up().into());
-            reconnects.inc_by(store.reconnects().saturating_sub(reconnects.get()));
+        if let (Some(store), Some(redis)) = (self.store(), &metrics.redis) {
+            redis.up.set(store.is_up().into());
+            redis.copies.set(store.copies().into());
+            redis.state_lost.set(store.loss().is_some().into());
+            redis.reconnects.inc_by(store.reconnects().saturating_sub(redis.reconnects.get()));
         }
         metrics
     }
@@ -143,6 +148,8 @@ impl Worker {
             spawn(report::keep_reporting(shared.clone(), self.started, self.events.clone()));
         let _upkeep: Vec<_> =
             shared.databases.values().map(|link| spawn(link.clone().keep_up())).collect();
+        let witness = WitnessKeeper::new(shared, self.events.clone());
+        let witness = witness.map(|keeper| spawn(keeper.run_until(closing.clone())));
 
         // The dispatcher ends by itself only if it panics, and a replica must not live on without it.
         let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
@@ -160,7 +167,11 @@ impl Worker {
         closing.cancel();
 
         let sign_off = async {
-            if let (Some(store), Some(Ok(Some(mut requests)))) = (self.store(), drained) {
+            let mut requests = drained.and_then(Result::ok).flatten();
+            // Locks are released at once. Receipts are released as the closing channels confirm their acks.
+            let flushing = OptionFuture::from(requests.as_mut().map(Requests::flush));
+            tokio::join!(flushing, join_all(intakes));
+            if let Some((store, mut requests)) = self.store().zip(requests) {
                 requests.flush().await;
                 let _ = store.sign_off().await;
             }
@@ -168,7 +179,7 @@ impl Worker {
         let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));
         let closed = async {
             tokio::join!(
-                join_all(intakes),
+                OptionFuture::from(witness),
                 handlers,
                 shared.broker.close(),
                 sign_off,

@@ -13,25 +13,32 @@ use super::fate::Fate;
 use super::guard::{Suspicion, Verdict};
 use super::job_log::JobLog;
 use super::link::Link;
+use super::receipts::{self, copy_record, has_receipts, match_rules};
 use super::shared::Shared;
 use crate::admission::{Mode, Needs};
 use crate::broker::Delivery;
 use crate::config::{CommitMode, Config, JobConfig, Locking};
 use crate::decode::{self, Decoded, Timing};
 use crate::job::{Death, Identity, Message, Origin, Reason, digest, name_messages};
-use crate::store::{Claim, Debounced, Outputs, Records, job_label, record_name};
+use crate::store::{
+    Claim, CopyRecord, Debounced, Match, MatchRules, Outputs, Position, Receipt, Records,
+    job_label, record_name, record_name_with_result,
+};
 use crate::telemetry::Span;
 
 /// A quorum queue drops a message after 20 deliveries by default; a copy starts the count afresh.
 const WORN_AFTER: u32 = 10;
 /// How long the result of an awaited job is kept, if its config remembers nothing.
 const AWAITED_REMEMBER: Duration = Duration::from_secs(3600);
-/// A crash can have the job of a fan-in or a schedule published twice. Its record keeps it from
-/// running twice, so it is remembered for at least this long, whatever its config says.
+/// A crash can have the job of a fan-in or a schedule published twice. A record that lasts this long
+/// keeps it from running twice, whatever its config says.
 const THEN_REMEMBER: Duration = Duration::from_secs(3600);
 const SCHEDULED_REMEMBER: Duration = Duration::from_secs(24 * 3600);
 /// How long a suspect waits to learn whether another replica's run of it has crashed too.
 const VERDICT_WAIT: Duration = Duration::from_millis(500);
+/// How long a redelivery that cannot be matched yet holds up the deliveries behind it. A replica that
+/// has died counts as dead within this time.
+const MATCH_WAIT: Duration = Duration::from_secs(3);
 
 /// A delivery, with all that settling it takes.
 pub(super) struct Received {
@@ -49,6 +56,12 @@ pub(super) struct Received {
     pub timing: Timing,
     /// Set once it is known to be a job that can run.
     pub claim: Option<Arc<Claim>>,
+    /// Set if its job has receipts, with how a redelivery of it is matched.
+    pub receipt: Option<(Receipt, MatchRules)>,
+    /// Redis's replicas must have all writes up to this position before it is settled.
+    pub position: Option<Position>,
+    /// Its commit in Redis has freed its place in an ordered queue.
+    pub has_freed_place: bool,
     pub span: Span,
     /// With `log.jobs`.
     pub log: Option<Box<JobLog>>,
@@ -105,12 +118,47 @@ pub(super) async fn prepare_slowly(
     } else {
         prepare(&shared, queue, delivery)
     };
-    match prepared {
+    // Order is kept through an outage of Redis, unless jobs that can run without it would wait too.
+    let config = shared.config();
+    let all_need_redis = config.jobs_of(&shared.queues[queue]).all(|(_, job)| job.needs_redis());
+    let keeps_its_turn =
+        |waited, is_answering: bool| waited < MATCH_WAIT || !is_answering && all_need_redis;
+    match match_redelivery(&shared, prepared, keeps_its_turn).await {
         (received, Ok(job)) if received.delivery.is_redelivered() => {
             consult_guard(&shared, received, job).await
         }
         other => other,
     }
+}
+
+/// Goes on matching a job that `is_unmatched`, for as long as it takes.
+pub(super) async fn await_match(shared: &Shared, received: Received, job: Runnable) -> Prepared {
+    match match_redelivery(shared, (received, Ok(job)), |_, _| true).await {
+        (received, Ok(_)) if received.is_unmatched() => (received, Err(Fate::Requeued)),
+        matched => matched,
+    }
+}
+
+async fn match_redelivery(
+    shared: &Shared,
+    (mut received, job): Prepared,
+    is_worth_waiting: impl Fn(Duration, bool) -> bool,
+) -> Prepared {
+    let is_unmatched = received.is_unmatched();
+    let Some((receipt, rules)) = received.receipt.as_mut().filter(|_| is_unmatched) else {
+        return (received, job);
+    };
+    let matching = (&mut *receipt, &mut received.delivery);
+    let job = match receipts::match_redelivery(shared, matching, *rules, is_worth_waiting).await {
+        Match::Undecided => job,
+        Match::MaybeDone(outputs) => Err(Fate::MaybeDone(outputs)),
+        Match::Found => job.map(|mut job| {
+            Arc::make_mut(&mut job.claim).receipt = Some(receipt.name().clone());
+            received.claim = Some(job.claim.clone());
+            job
+        }),
+    };
+    (received, job)
 }
 
 /// Asks the guard again, for a job that `awaits_verdict`.
@@ -171,6 +219,9 @@ fn assemble(
         attempts,
         timing,
         claim: None,
+        receipt: None,
+        position: None,
+        has_freed_place: false,
         span,
         log: None,
     };
@@ -180,6 +231,15 @@ fn assemble(
             decoded.as_ref().map(|it| it.keys.clone()).unwrap_or_default();
     }
     received.span.set("leasehold.job", received.name(shared).unwrap_or_default());
+    if let (Some(name), Ok(decoded)) = (received.name(shared), &decoded) {
+        let (settings, delivery) = (&received.config.jobs[name], &received.delivery);
+        let store = shared.store.as_ref().filter(|_| has_receipts(settings, !decoded.anonymous));
+        received.receipt = store.map(|store| {
+            let receipt =
+                store.receipt(&settings.queue, delivery.lineage(), delivery.is_redelivered());
+            (receipt, match_rules(settings, delivery, !decoded.anonymous))
+        });
+    }
     if let Some(fate) = fate_of_message(&received.delivery) {
         return (received, Err(fate));
     }
@@ -196,8 +256,11 @@ fn assemble(
         shared_type.metrics.without_id.inc();
         shared_type.warned_of_no_id.call_once(|| {
             let _logs = received.log_span(shared).entered();
-            warn!("a message has no id, so a redelivery would run it again; set this job's `id` to a key in its payload");
+            warn!("a message has no id, so it would run twice if its producer sent it twice; set this job's `id` to a key in its payload");
         });
+    }
+    if received.receipt.is_some() && received.delivery.lineage().is_maybe_done {
+        return (received, Err(Fate::MaybeDone(Outputs::default())));
     }
     if let Some(wait) = timing.wait(SystemTime::now()) {
         return (received, Err(Fate::NotDue(wait)));
@@ -216,7 +279,13 @@ fn assemble(
     received.former_keys = decoded.former.iter().map(|it| it.idempotency_key.clone()).collect();
     let settings = &received.config.jobs[&*shared_type.name];
     let has_redis = shared.store.is_some();
-    let claim = Arc::new(claim(&shared_type.name, settings, &message, decoded, has_redis));
+    let mut claim = claim(&shared_type.name, settings, &message, decoded, has_redis);
+    if let Some((receipt, _)) = &received.receipt {
+        claim.receipt = Some(receipt.name().clone());
+        let of_copy = || copy_record(settings, &id, &received.delivery);
+        claim.records.of_copy = claim.records.of_copy.or_else(of_copy);
+    }
+    let claim = Arc::new(claim);
     received.claim = Some(claim.clone());
     let debounced = debounce_key.map(|key| {
         Box::new(debounced([&settings.queue, &shared_type.name, &id], &key, &message, &claim))
@@ -244,22 +313,29 @@ fn claim(
     decoded: Decoded,
     has_redis: bool,
 ) -> Claim {
-    let awaited = message.trail.awaited && has_redis;
-    let remember = settings.remember().max(match message.trail.origin.as_deref() {
-        Some(Origin::Then { .. }) if has_redis => THEN_REMEMBER,
-        Some(Origin::Schedule) if has_redis => SCHEDULED_REMEMBER,
-        _ => Duration::ZERO,
-    });
+    let origin = message.trail.origin.as_deref().filter(|_| has_redis);
+    let is_scheduled = origin == Some(&Origin::Schedule);
+    let remember =
+        settings.remember().max(if is_scheduled { SCHEDULED_REMEMBER } else { Duration::ZERO });
+    let of_copy = match origin {
+        Some(Origin::Then { fan_in }) => {
+            Some(CopyRecord { name: digest(&[fan_in.as_bytes()]), life: THEN_REMEMBER, since: 0 })
+        }
+        _ => None,
+    };
+    let keeps_result = message.trail.awaited && has_redis || of_copy.is_some();
     let Decoded { id, anonymous, keys, limit, former, .. } = decoded;
-    let record = |body| record_name(&settings.queue, name, &id, body);
     let remembered = !remember.is_zero() && !anonymous;
-    // By default the body is part of what makes a duplicate; a result is found by id alone.
     let mut names = Vec::new();
-    names.extend((remembered && settings.id.is_none()).then(|| record(Some(&message.body))));
-    names.extend((remembered || awaited).then(|| record(None)));
+    if remembered && settings.id.is_none() {
+        names.push(record_name_with_result(&settings.queue, name, &id, &message.body));
+    } else if remembered || keeps_result {
+        names.push(record_name(&settings.queue, name, &id, None));
+    }
     // These are written too, for the replicas that still have the earlier config.
-    let former: Vec<_> = former.into_iter().filter(|_| remembered).map(|it| it.record).collect();
-    names.extend_from_slice(&former);
+    let former = former.into_iter().filter(|_| remembered);
+    let (written, former): (Vec<_>, _) = former.map(|it| (it.record, it.sought_record)).unzip();
+    names.extend(written);
     let remember = if remembered { remember } else { AWAITED_REMEMBER };
     Claim {
         label: job_label(name, &id),
@@ -268,9 +344,11 @@ fn claim(
         // One that was deferred may have fallen back to a lease already, and must not start over.
         optimistic: settings.locking == Locking::Optimistic && message.trail.deferrals == 0,
         with_state: true,
+        ignores_loss: settings.database.is_some(),
+        receipt: None,
         place: message.trail.place.map(|place| (settings.queue.clone(), place)),
         limit,
-        records: Records { names, remember, find_duplicates: remembered, former },
+        records: Records { names, remember, find_duplicates: remembered, former, of_copy },
     }
 }
 
@@ -283,6 +361,18 @@ impl Received {
         shared.types[self.job_type?].database.as_deref()
     }
 
+    /// Whether it is a redelivery whose earlier delivery Redis has yet to find.
+    pub fn is_unmatched(&self) -> bool {
+        self.receipt.is_some() && self.delivery.lineage().is_unmatched
+    }
+
+    /// Whether an earlier delivery or run of this very message may have committed, and then failed to
+    /// send its outputs.
+    pub fn may_have_run_before(&self) -> bool {
+        let (trail, lineage) = (&self.delivery.message().trail, self.delivery.lineage());
+        lineage.was_redelivered || lineage.is_replayed || trail.attempts + trail.deferrals > 0
+    }
+
     pub fn is_to_be_answered(&self, shared: &Shared) -> bool {
         let message = self.delivery.message();
         message.properties.reply_to.is_some()
@@ -292,9 +382,12 @@ impl Received {
     /// Gives each follow-up and each published message the id that it had when the job was first done.
     pub fn name_follow_ups(&self, shared: &Shared, outputs: &mut Outputs) {
         let (Some(job), Some(id)) = (self.name(shared), &self.id) else { return };
+        if self.receipt.is_some() && outputs.has_messages() {
+            outputs.lineage.get_or_insert_with(|| self.delivery.lineage().id.clone());
+        }
         let published = outputs.publish.iter().map(|message| &message.id);
-        let jobs = outputs.enqueue.iter().chain(outputs.then.iter().map(|then| &then.job));
-        if jobs.map(|next| &next.id).chain(published).all(Option::is_some) {
+        let jobs = outputs.enqueue.iter().map(|next| &next.id);
+        if jobs.chain(published).all(Option::is_some) && outputs.then.is_none() {
             return;
         }
         let former = outputs.former.and_then(|index| self.former_keys.get(index).cloned());
@@ -305,7 +398,15 @@ impl Received {
         });
         name_messages(&parent, &mut outputs.enqueue, &mut outputs.publish);
         if let Some(then) = &mut outputs.then {
-            then.job.id.get_or_insert_with(|| format!("{parent}-then"));
+            // A database gives its `then` a new name each time that it is read.
+            if let Some(lineage) =
+                outputs.lineage.as_ref().filter(|_| self.database(shared).is_some())
+            {
+                then.name = digest(&[lineage.as_bytes()]);
+            }
+            // A parent that runs twice has two fan-ins, and each has a `then` job of its own.
+            let fan_in = digest(&[then.name.as_bytes()]);
+            then.job.id.get_or_insert_with(|| format!("{parent}-then-{}", &fan_in[..8]));
         }
     }
 

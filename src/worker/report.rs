@@ -72,16 +72,26 @@ fn troubles(shared: &Shared) -> Vec<String> {
     if shared.draining.is_cancelled() {
         return vec!["draining".to_owned()];
     }
-    let redis = shared.store.iter().filter(|store| !store.is_up());
     let down = shared.metrics.queues.iter().filter(|(_, queue)| queue.consumer_up.get() == 0);
     let unsettled = shared.queues.iter().zip(&shared.unsettled).filter_map(|(name, jobs)| {
         let (count, cause) = jobs.trouble()?;
         Some(format!("the queue {name:?} has jobs that cannot be settled ({count}): {cause}"))
     });
-    (redis.map(|_| "Redis is not available".to_owned()))
+    (shared.store.iter().flat_map(|store| redis_troubles(shared, store)))
         .chain(shared.databases.values().filter_map(|link| link.trouble()))
         .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
         .chain(unsettled)
+        .collect()
+}
+
+fn redis_troubles(shared: &Shared, store: &Store) -> Vec<String> {
+    let unchecked = "Redis has yet to be compared with its witness in RabbitMQ";
+    let is_checked = shared.witness.has_checked(&store.durability().borrow());
+    let trouble = store.trouble().map(|error| error.to_string());
+    store
+        .loss()
+        .into_iter()
+        .chain(trouble.or((!is_checked).then(|| unchecked.to_owned())))
         .collect()
 }
 
@@ -121,7 +131,7 @@ pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
         running,
         lines,
         youngest_run_ms,
-        answers: true,
+        redis_copies: shared.store.as_ref().map_or(0, Store::copies),
     }
 }
 

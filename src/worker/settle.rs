@@ -15,6 +15,8 @@ use super::fate::Fate;
 use super::job_log::JobLog;
 use super::place::end_place;
 use super::prepare::Received;
+use super::reach::reach;
+use super::receipts::{self, follow_up_stems};
 use super::shared::Shared;
 use super::unsettled::{Publishing, Tries};
 use super::vet::{check_follow_ups, check_publications, check_then};
@@ -22,7 +24,7 @@ use crate::backoff::{Backoff, doubled};
 use crate::broker::{AnswerKind, BrokerError, Delivery};
 use crate::config::{AfterDead, Config, RetryConfig};
 use crate::job::{Death, MAX_DELAY, Reason, RetryAfter, Trail, random_id};
-use crate::store::{Outputs, StoreError};
+use crate::store::{Outputs, Receipt, Release, StoreError};
 use crate::telemetry::{Outcome, Span};
 
 /// So that a handler which defers by nothing does not spin.
@@ -55,7 +57,10 @@ pub(super) fn settle_at_once(
         Fate::Done(outputs)
             if !outputs.has_messages() && !is_awaited && !enabled!(Level::DEBUG) =>
         {
-            received.delivery.ack();
+            let follow_ups = Vec::new();
+            let release =
+                if outputs.result.is_none() { Release::Done } else { Release::Sent { follow_ups } };
+            receipts::ack(received.delivery, received.receipt.map(|(receipt, _)| receipt), release);
             record_outcome(shared, received.job_type, received.span, received.log, Outcome::Done);
             None
         }
@@ -77,8 +82,12 @@ pub(super) async fn settle(
     if let Some(link) = database {
         fate = Box::pin(end_unless_done(shared, link, &received, fate)).await;
     }
-    if let Fate::Done(outputs) | Fate::Duplicate(outputs) = &mut fate {
+    let mut follow_ups = Vec::new();
+    if let Fate::Done(outputs) | Fate::Duplicate(outputs) | Fate::MaybeDone(outputs) = &mut fate {
         received.name_follow_ups(shared, outputs);
+    }
+    if let (Fate::Done(outputs), Some((receipt, _))) = (&fate, &received.receipt) {
+        follow_ups = follow_up_stems(&received.config, receipt, outputs);
     }
     let (name, logs) = (received.name(shared), received.log_span(shared));
     let is_answered = received.is_to_be_answered(shared);
@@ -91,10 +100,13 @@ pub(super) async fn settle(
         attempts,
         timing,
         claim,
+        receipt,
+        has_freed_place,
         span,
         log,
         ..
     } = received;
+    let receipt = receipt.map(|(receipt, _)| receipt);
     let settings = name.map(|name| &config.jobs[name]);
     let has_own_id = settings.is_some_and(|settings| settings.id.is_some());
     if id.is_none() && !has_own_id {
@@ -117,9 +129,12 @@ pub(super) async fn settle(
         retry: settings.map_or_else(RetryConfig::default, |settings| settings.retry),
         expires: timing.expires,
         is_answered,
+        receipt: receipt.as_ref(),
+        has_freed_place,
         span: &span,
     };
     let is_done = matches!(fate, Fate::Done(_));
+    let has_committed = matches!(fate, Fate::Done(_) | Fate::Duplicate(_));
     let mut concluded = settler.conclude(&delivery, fate).instrument(logs).await;
     if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
         (&concluded, database, &claim)
@@ -127,10 +142,15 @@ pub(super) async fn settle(
     {
         concluded = Err(Unacked::Gone);
     }
+    // A job that has committed and still goes on as a copy must be found done when that comes.
+    let has_gone_on = has_committed && !matches!(concluded, Ok(Outcome::Done | Outcome::Duplicate));
+    let may_come_again = has_gone_on || settler.publishing.may_have_sent_twice();
+    drop(settler);
     let is_acked = concluded.is_ok();
     let outcome = match concluded {
         Ok(outcome) => {
-            delivery.ack();
+            let release = if may_come_again { Release::Keep } else { Release::Sent { follow_ups } };
+            receipts::ack(delivery, receipt, release);
             outcome
         }
         Err(Unacked::TooLargeToCopy) => {
@@ -140,7 +160,6 @@ pub(super) async fn settle(
         Err(Unacked::Gone) if is_done => Outcome::Done,
         Err(Unacked::Gone) => Outcome::Requeued,
     };
-    drop(settler);
     record_outcome(shared, job_type, span, log, outcome);
     is_acked
 }
@@ -153,12 +172,12 @@ fn due_after(delay: Duration, old: &Trail) -> Trail {
 /// A cancel can come after the commit and before the ack. The job is done then, and its follow-ups
 /// may still have to be sent.
 async fn cancel_unless_done(shared: &Shared, received: &Received) -> Fate {
-    let records = received.claim.as_ref().map(|claim| &claim.records);
-    let record = records.filter(|records| records.find_duplicates).and_then(|it| it.names.first());
-    let Some((store, record)) = shared.store.as_ref().zip(record) else { return Fate::Cancelled };
+    let Some((store, claim)) = shared.store.as_ref().zip(received.claim.as_ref()) else {
+        return Fate::Cancelled;
+    };
     let mut backoff = Backoff::reconnecting();
     while received.delivery.is_current() {
-        match store.read_record(record).await {
+        match store.outputs_if_done(claim).await {
             Ok(Some(outputs)) => return Fate::Duplicate(outputs),
             Err(StoreError::Unavailable(_)) if shared.draining.is_cancelled() => break,
             Err(StoreError::Unavailable(_)) => sleep(backoff.next()).await,
@@ -182,6 +201,8 @@ struct Settler<'a> {
     retry: RetryConfig,
     expires: Option<SystemTime>,
     is_answered: bool,
+    receipt: Option<&'a Receipt>,
+    has_freed_place: bool,
     span: &'a Span,
 }
 
@@ -202,12 +223,13 @@ impl Settler<'_> {
         if let Some((origin, last_words)) = origin {
             Box::pin(self.tell_fan_in(delivery, origin, &carried_out, last_words)).await?;
         }
-        // A commit has freed its job's place, and a copy keeps it.
+        // A copy keeps its job's place.
         let halts = match carried_out {
             Ok(Outcome::Dead) | Err(Unacked::TooLargeToCopy) => {
                 !has_expired && self.config.queues[self.queue].after_dead == AfterDead::Halt
             }
             Ok(Outcome::Duplicate | Outcome::Cancelled | Outcome::Superseded) => false,
+            Ok(Outcome::Done) if !self.has_freed_place => false,
             _ => return carried_out,
         };
         let has_ended = end_place(self.shared, self.queue, delivery, halts).await;
@@ -227,6 +249,7 @@ impl Settler<'_> {
                     self.fail(delivery, &Death::new(Reason::Exhausted, error), None).await
                 }
             },
+            Fate::MaybeDone(outputs) => Box::pin(self.end_as_maybe_done(delivery, &outputs)).await,
             Fate::Cancelled => {
                 info!("cancelled");
                 self.answer_error(delivery, AnswerKind::Cancelled, "the job was cancelled").await;
@@ -391,6 +414,13 @@ impl Settler<'_> {
     where
         F: Future<Output = Result<(), BrokerError>>,
     {
+        // An unmatched copy says so, and is matched when it next arrives.
+        let receipt = self.receipt.filter(|_| !delivery.lineage().is_unmatched);
+        if let Some((receipt, store)) = receipt.zip(self.shared.store.as_ref()) {
+            receipt.note_copy();
+            let noting = reach(self.shared, delivery, self.set_aside, || store.flush_receipts());
+            Box::pin(noting).await.ok_or(Unacked::Gone)?;
+        }
         let mut tries = self.publishing.tries();
         while delivery.is_current() {
             match tries.run(Box::pin(publish(&tries))).await {

@@ -10,10 +10,11 @@ use tokio_util::sync::CancellationToken;
 use super::guard::Guard;
 use super::link::Link;
 use super::unsettled::Unsettled;
+use super::witness::Witness;
 use crate::broker::Broker;
 use crate::config::{Config, ConfigError};
 use crate::handler::{Handler, Handlers};
-use crate::store::{LocalLine, RunningJob, Store};
+use crate::store::{LocalLine, RunningJob, SessionRole, Store};
 use crate::telemetry::{JobMetrics, Metrics, Tracer};
 
 /// All that the jobs of one name share.
@@ -22,6 +23,9 @@ pub(super) struct JobType {
     pub queue: Arc<str>,
     pub handler: Handler,
     pub database: Option<Arc<Link>>,
+    pub uses_redis: bool,
+    /// Its keys may have state, so it waits while Redis has lost data.
+    pub needs_state: bool,
     pub metrics: JobMetrics,
     pub warned_of_no_id: Once,
 }
@@ -40,6 +44,7 @@ pub(super) struct Shared {
     pub store: Option<Store>,
     pub databases: BTreeMap<String, Arc<Link>>,
     pub guard: Guard,
+    pub witness: Witness,
     pub metrics: Metrics,
     pub tracer: Tracer,
     /// In the order of the config's jobs, and of its work queues.
@@ -65,17 +70,21 @@ impl Shared {
                 queue: job.queue.as_str().into(),
                 handler: Handler::start(name, &config, handlers)?,
                 database: job.database.as_ref().and_then(|name| databases.get(name)).cloned(),
+                uses_redis: job.needs_redis(),
+                needs_state: job.has_keys() && job.database.is_none(),
                 metrics: metrics.jobs[name].clone(),
                 warned_of_no_id: Once::new(),
             })
         });
         let types = types.collect::<Result<_, _>>()?;
-        let store = config.redis.as_ref().map(|redis| Store::open(&config.namespace, redis));
+        let store =
+            config.redis.as_ref().map(|redis| Store::open(&config, redis, SessionRole::Replica));
         let gauges = config.work_queues().map(|(name, _)| metrics.queues[name].unsettled.clone());
         Ok(Self {
             unsettled: gauges.map(Unsettled::new).collect(),
             broker: Broker::new(&config),
             guard: Guard::new(store.clone(), &config.namespace),
+            witness: Witness::new(&config),
             store,
             databases,
             metrics,

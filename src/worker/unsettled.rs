@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -60,6 +61,7 @@ pub(super) struct Publishing<'a> {
     draining: &'a CancellationToken,
     set_aside: &'a (dyn Fn() + Sync),
     serial: OnceLock<u64>,
+    may_have_sent_twice: AtomicBool,
 }
 
 impl<'a> Publishing<'a> {
@@ -70,7 +72,19 @@ impl<'a> Publishing<'a> {
         draining: &'a CancellationToken,
         set_aside: &'a (dyn Fn() + Sync),
     ) -> Self {
-        Self { unsettled, broker, draining, set_aside, serial: OnceLock::new() }
+        Self {
+            unsettled,
+            broker,
+            draining,
+            set_aside,
+            serial: OnceLock::new(),
+            may_have_sent_twice: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether a try has failed in a way that leaves open if the broker took its message.
+    pub fn may_have_sent_twice(&self) -> bool {
+        self.may_have_sent_twice.load(Ordering::Relaxed)
     }
 
     pub fn tries(&self) -> Tries<'_> {
@@ -128,6 +142,7 @@ impl Tries<'_> {
     /// Waits for the next try, after one that failed.
     pub async fn pause(&mut self, error: &BrokerError) {
         self.publishing.hold(error);
+        self.publishing.may_have_sent_twice.fetch_or(error.leaves_doubt(), Ordering::Relaxed);
         let is_too_large = matches!(error, BrokerError::TooLarge { .. });
         if self.backoff.is_worth_a_warning() || is_too_large {
             warn!("cannot publish, so the job is held: {error}");

@@ -4,8 +4,9 @@ use std::fmt;
 
 use serde_json::value::RawValue;
 
-use crate::broker::check_publication;
+use crate::broker::{NewJob, check_publication};
 use crate::config::{Bounds, Config, JobConfig, Size};
+use crate::decode::decode;
 use crate::job::{Done, FanIn, FollowUp, Keys, MAX_DELAY, MAX_MESSAGE_ID, Publication, Reply};
 
 /// Redis reads the endings of all children in one step.
@@ -29,6 +30,48 @@ pub(crate) fn vet(reply: Reply, keys: &Keys, job: &JobConfig, config: &Config) -
         .and_then(|()| check_then(done.then.as_deref(), done.enqueue.len(), config))
         .and_then(|()| check_publications(&done.publish, &job.publish_to))
         .map_or_else(|error| Reply::Retry { error, after: None }, |()| reply)
+}
+
+/// Fails a success that enqueues a job which would be dropped as a duplicate of the one that replies.
+/// `ids` are those of the jobs of the name `job` that the reply is for.
+pub(crate) fn refuse_own_duplicate(
+    reply: Reply,
+    job: &str,
+    ids: &[&str],
+    config: &Config,
+) -> Reply {
+    let Reply::Done(done) = &reply else { return reply };
+    let follow_ups = done.enqueue.iter().chain(done.then.iter().map(|then| &then.job));
+    match check_own_duplicates(follow_ups, job, ids, config) {
+        Ok(()) => reply,
+        Err(error) => Reply::Retry { error, after: None },
+    }
+}
+
+pub(super) fn check_own_duplicates<'a>(
+    mut follow_ups: impl Iterator<Item = &'a FollowUp>,
+    job: &str,
+    ids: &[&str],
+    config: &Config,
+) -> Result<(), String> {
+    let Some(settings) = config.jobs.get(job) else { return Ok(()) };
+    let Some(template) = &settings.id else { return Ok(()) };
+    follow_ups.try_for_each(|next| {
+        let is_same_job = config.job_called(&next.job).is_some_and(|(name, _)| name == job);
+        if !is_same_job || next.delay() >= settings.remember() {
+            return Ok(());
+        }
+        let new = NewJob::new(job, next.id.as_deref().unwrap_or_default(), next.payload.get());
+        match decode(config, job, &new.as_received(&settings.queue)) {
+            Ok(decoded) if ids.contains(&&*decoded.id) => Err(format!(
+                "the reply enqueues {job:?} with this job's own id, {:?}, so that would be dropped as a \
+                 duplicate; the id comes from `id = \"{template}\"`, so add to that template a field \
+                 that differs from step to step, such as ${{payload.step}}",
+                decoded.id
+            )),
+            _ => Ok(()),
+        }
+    })
 }
 
 fn find_oversize(done: &Done, bounds: &Bounds) -> Option<String> {

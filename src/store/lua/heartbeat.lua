@@ -1,6 +1,6 @@
 -- Publishes a replica's report, and reads the operator's orders if they have changed.
 --
--- KEYS     meta, replicas, this replica's report, paused, cancelled
+-- KEYS     meta, a key that never exists, replicas, this replica's report, paused, cancelled
 -- ARGV     session, report, its life (ms), the version of the orders that the replica has;
 --          its member of `heard`, and for how long (ms) a silent one stays there
 -- Returns  nil, or { version, paused queues, cancelled jobs }
@@ -9,10 +9,9 @@ local clock = redis.call("TIME")
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 -- A first write that cannot grow Redis lets the rest through when it is out of memory.
-redis.call("ZREMRANGEBYSCORE", KEYS[2], "-inf", now)
-redis.call("ZADD", KEYS[2], now + ARGV[3], ARGV[1])
-redis.call("PEXPIRE", KEYS[2], ARGV[3])
-redis.call("SET", KEYS[3], ARGV[2], "PX", ARGV[3])
+redis.call("ZREMRANGEBYSCORE", KEYS[3], "-inf", now)
+redis.call("ZADD", KEYS[3], now + ARGV[3], ARGV[1])
+redis.call("SET", KEYS[4], ARGV[2], "PX", ARGV[3])
 
 -- Whoever stops without signing off stays here for a while. A user may lack the permission for it.
 local heard = string.sub(KEYS[1], 1, -#"meta" - 1) .. "heard"
@@ -20,8 +19,8 @@ redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
 redis.pcall("ZADD", heard, now, ARGV[5])
 redis.pcall("PEXPIRE", heard, ARGV[6])
 
-local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[5], "-inf", now) > 0
+local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[6], "-inf", now) > 0
 if lapsed then redis.call("HSET", KEYS[1], "orders", now) end
 local version = redis.call("HGET", KEYS[1], "orders") or "none"
 if version == ARGV[4] then return nil end
-return { version, redis.call("SMEMBERS", KEYS[4]), redis.call("ZRANGE", KEYS[5], 0, -1) }
+return { version, redis.call("SMEMBERS", KEYS[5]), redis.call("ZRANGE", KEYS[6], 0, -1) }

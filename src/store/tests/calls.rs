@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::job::Keys;
 use crate::store::batch::{Batch, Holder};
 use crate::store::wire::Answer;
-use crate::store::{self, Change, Claim, Commit, Records};
+use crate::store::{self, Change, Claim, Commit, DoneJob, Records};
 
 const KEYS: [&str; 4] = ["a", "b", "c", "d"];
 pub const LIMITS: [Limit; 3] = [
@@ -66,7 +66,7 @@ impl Ask {
             keys,
             limit: LIMITS.get(rng.usize(..10)).copied(),
             // Neighbours share an id, as copies of one job do.
-            record: (rng.u8(..3) == 0).then(|| (id / 6).to_string()),
+            record: (rng.u8(..3) == 0).then(|| format!("{:015}", id / 6)),
         }
     }
 
@@ -90,14 +90,14 @@ impl Ask {
                 .into(),
             optimistic: self.optimistic,
             with_state: true,
-            place: None,
             limit,
             records: Records {
                 names: Vec::from_iter(self.record.clone()),
                 remember: Duration::from_millis(remember),
                 find_duplicates: true,
-                former: Vec::new(),
+                ..Records::default()
             },
+            ..Claim::default()
         })
     }
 
@@ -158,7 +158,11 @@ impl Call {
                     |key: &String| (key.clone(), Change { value: value.clone(), expiry: None });
                 let commit = Commit {
                     state: claim.keys.write().iter().map(change).collect(),
-                    jobs: vec![(claim.clone(), String::new())],
+                    jobs: vec![DoneJob {
+                        claim: claim.clone(),
+                        outputs: String::new(),
+                        follow_ups: Vec::new(),
+                    }],
                     except: except.as_ref().map(|(follower, token)| (follower.claim(0), *token)),
                     ..Commit::default()
                 };

@@ -7,6 +7,7 @@ for _, how in ipairs({ "call", "pcall" }) do
   redis[how] = function(command, key, ...)
     if command == "TIME" then return { math.floor(KEYS[2] / 1000), KEYS[2] % 1000 * 1000 } end
     if command == "SPUBLISH" then return real.call("RPUSH", KEYS[1] .. ":published", key, ...) end
+    if command == "INFO" then return real.call(command, key, ...) end
     real.call("SADD", KEYS[1] .. ":named", key)
     return real[how](command, key, ...)
   end

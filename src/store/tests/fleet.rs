@@ -130,13 +130,12 @@ impl Fleet {
                 } else {
                     self.rng.u32(..).to_string()
                 };
-                // A long-lived record doubles as the receipt, and a short-lived one does not.
                 Action::Commit {
                     grant,
                     value,
                     is_group: self.jobs[index].is_group,
                     except: self.jobs[index].follower.clone().filter(|_| self.rng.bool()),
-                    remember: if self.rng.bool() { 59_000 } else { 600_000 },
+                    remember: 600_000,
                 }
             }
             (_, grant) => Action::Renew { waiting: grant.is_none() },
@@ -199,23 +198,32 @@ impl Fleet {
 
     /// A session that lives on does not keep the requests that it has abandoned.
     fn abandon_all(&mut self) -> Verdict {
-        let (session, ask) = (SESSIONS[0], Rc::new(Ask { lease: AGES + 5, ..Ask::default() }));
+        let (session, ask) = (SESSIONS[0], Rc::new(Ask { lease: 2 * AGES + 5, ..Ask::default() }));
         self.send(
             session,
             &[Call { owner: format!("{session}.last"), ask, action: Action::Acquire }],
         )?;
         self.pass(AGES);
-        (0..5).try_for_each(|_pulse| self.send(session, &[]))?;
+        self.sweep()?;
         require!(self.table.stored_requests(session) == 1, "expired requests are left over");
         Ok(())
     }
 
+    /// Sends a few pulses, far enough apart for each to do the upkeep.
+    fn sweep(&mut self) -> Verdict {
+        (0..5).try_for_each(|_pulse| {
+            self.pass(100);
+            self.send(SESSIONS[0], &[])
+        })
+    }
+
     fn check_leftovers(&mut self) -> Verdict {
         self.pass(AGES);
+        self.sweep()?;
         for (key, expires) in self.table.keys() {
             let may_stay = match key.split(':').next() {
-                Some("state" | "meta") => true,
-                Some("done" | "receipt") => expires,
+                Some("state" | "meta" | "records") => !expires,
+                Some("proof") => expires,
                 _ => false,
             };
             require!(may_stay, "{key} is left over");

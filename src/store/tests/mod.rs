@@ -8,7 +8,7 @@ mod table;
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use super::wire::SOURCE;
+use super::scripts::TABLE_SOURCE as SOURCE;
 use calls::{Action, Ask, Call, LIMITS};
 use fleet::Fleet;
 use table::Table;
@@ -28,7 +28,7 @@ const BREAKS: &[(&str, &str, &str)] = &[
         "readers_until(limit.name, limit.running + 1)",
         "overlap",
     ),
-    ("owner, \"NX\", \"PXAT\"", "owner, \"PXAT\"", "overlap"),
+    ("holder, \"NX\")", "holder)", "overlap"),
     ("all_free or try(", "true or try(", "overlap"),
     ("locks.are_unwanted(added, {}) and ", "", "a follower"),
     ("(limit.burst - 1)", "limit.burst", "the rate was exceeded"),
@@ -48,19 +48,28 @@ const BREAKS: &[(&str, &str, &str)] = &[
         "context.now_us",
         "the token did not rise",
     ),
-    ("if request.expires > context.now then return request end", "do return request end", ""),
+    ("request and request.expires > context.now and request or nil", "request", ""),
     ("  locks.hold(request)\n  return operation", "  return operation", ""),
-    ("is_usual = is_usual and holders[at] == owner", "", "expected"),
+    ("holder ~= owner or tonumber(expires)", "not holder or tonumber(expires)", "expected"),
+    (" or tonumber(expires) <= context.now then return false", " then return false", "expected"),
+    ("if writer_until and writer_until > context.now then", "if false then", "overlap"),
     ("request.token, request.label = except.token, except.label", "", ""),
     ("request.token ~= operation.token", "not request.token", ""),
-    ("and earlier_answer(receipt, writes[first], stamp)", "and false", "expected"),
+    ("and earlier_answer(proof, stamp, writes, first)", "and false", "expected"),
     ("redis.sha1hex(value) ~= versions[i] or ", "", "expected Conflict"),
     (" or locks.held_until(\"lock:\" .. request.state[i], mode)", "", "expected Conflict"),
     ("  if record then\n", "  if false then\n", "a duplicate was misjudged"),
-    ("context.keep_until(readers_key(name), request.expires)", "", "is left over"),
-    ("context.keep_until(line_key(claim.name), request.expires)", "", "is left over"),
+    (
+        "import(\"lines\").drop(request) end",
+        "import(\"requests\").forget(request.owner) end",
+        "is left over",
+    ),
     ("and request.optimistic then request.token", "and false then request.token", "older token"),
-    ("then import(\"requests\").sweep() end", "then end", "expired requests are left over"),
+    (
+        "if any_session then sweep_requests(",
+        "if false then sweep_requests(",
+        "expired requests are left over",
+    ),
 ];
 
 #[test]

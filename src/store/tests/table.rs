@@ -15,6 +15,8 @@ use crate::store::wire::{self, Answer, Kind, decode};
 /// The test's clock starts this far ahead of Redis's, so Redis expires none of its leases itself.
 const HEAD_START_SECONDS: u64 = 3600;
 
+const EPOCH: &str = "1";
+
 /// Does what Redis would have done by the time ARGV[2] to the keys that expire after ARGV[1].
 const EXPIRE: &str = r#"
     for _, key in ipairs(redis.call("SMEMBERS", KEYS[1])) do
@@ -52,14 +54,10 @@ impl Table {
         let start = (seconds + HEAD_START_SECONDS) * 1000;
         let script = Script::new(&[include_str!("clock.lua"), source].concat());
         script.load(&mut redis).unwrap();
-        Self {
-            redis,
-            script,
-            prefix: format!("{{test-{}}}:", random_id()),
-            start,
-            now: start,
-            unfinished: Vec::new(),
-        }
+        let prefix = format!("{{test-{}}}:", random_id());
+        let meta = [("format", FORMAT), ("epoch", EPOCH)];
+        let () = redis.hset_multiple(format!("{prefix}meta"), &meta).unwrap();
+        Self { redis, script, prefix, start, now: start, unfinished: Vec::new() }
     }
 
     fn key(&self, name: &str) -> String {
@@ -74,7 +72,8 @@ impl Table {
             .arg(FORMAT)
             .arg(session)
             .arg(1 << 20)
-            .arg(batch.finish(&self.unfinished));
+            .arg(batch.finish(&self.unfinished))
+            .arg((EPOCH, 0));
         let (list, mut commands) = (self.key("meta:published"), redis::pipe());
         commands.invoke_script(&call).lrange(&list, 0, -1).del(&list).ignore();
         let (reply, published): (Vec<u8>, Vec<(String, Vec<u8>)>) =

@@ -19,6 +19,7 @@ use crate::worker::prepare::Received;
 use crate::worker::run::{Call, Run};
 use crate::worker::settle::settle;
 use crate::worker::unsettled::HOLD_AFTER;
+use crate::worker::vet::refuse_own_duplicate;
 
 impl Dispatcher {
     pub(super) fn start_batch(&mut self, ids: Vec<JobId>, group: GroupId, lock_wait: Duration) {
@@ -46,8 +47,9 @@ impl Dispatcher {
             let read = keys.iter().filter(|key| id == first || !claim.keys.contains(key));
             state.extend(read.cloned().zip(grant.into_iter().flat_map(|grant| grant.state)));
 
-            let expired = job.received.timing.check_expiry(now).err().map(Fate::Dead);
-            (job.fate, job.turn) = (is_cancelled.then_some(Fate::Cancelled).or(expired), None);
+            job.fate =
+                is_cancelled.then_some(Fate::Cancelled).or_else(|| job.fate_before_start(now));
+            job.turn = None;
             job.fence = fence;
             if job.fate.is_none() {
                 documents.push(Document { fence, ..job.document(&shared, &span, self.now, now) });
@@ -82,6 +84,7 @@ impl Dispatcher {
         let called: Vec<_> = called.map(|&(id, _)| id).collect();
         for id in &called {
             let Some(job) = self.jobs.get_mut(id) else { continue };
+            job.has_run = true;
             if let Some(log) = &mut job.received.log {
                 log.note_run(job.received.attempts + 1, run.started, self.now);
             }
@@ -112,8 +115,14 @@ impl Dispatcher {
         let members: Vec<_> = claims
             .map(|claim| Member { keys: &claim.keys, is_remembered: claim.records.find_duplicates })
             .collect();
-        let replies =
-            share_out(done, &members, first.settings(&self.shared), &first.received.config)?;
+        let (name, config) =
+            (&self.shared.types[first.runnable.job_type].name, &first.received.config);
+        let own_ids: Vec<_> = jobs.iter().map(|job| &*job.runnable.id).collect();
+        let done = match refuse_own_duplicate(Reply::Done(done), name, &own_ids, config) {
+            Reply::Done(done) => done,
+            refusal => return Err(refusal.into()),
+        };
+        let replies = share_out(done, &members, first.settings(&self.shared), config)?;
         let results = ids.iter().zip(replies).map(|(&id, reply)| {
             self.note_conclusion(id, None, conclude(Ending::Replied(reply), None))
         });

@@ -13,7 +13,9 @@ use crate::telemetry::Outcome;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::{look_up, note_arrival};
-use crate::worker::prepare::{Prepared, await_verdict, is_slow, is_worn, prepare, prepare_slowly};
+use crate::worker::prepare::{
+    Prepared, await_match, await_verdict, is_slow, is_worn, prepare, prepare_slowly,
+};
 use crate::worker::settle::record_outcome;
 
 fn queue_settings(config: &Config, queue: &str, has_fixed_window: bool) -> QueueSettings {
@@ -104,6 +106,14 @@ impl Dispatcher {
             other => other,
         };
         match runnable {
+            Ok(runnable) if received.is_unmatched() => {
+                let (shared, events) = (self.shared.clone(), self.events.clone());
+                self.admission.set_aside(id);
+                tokio::spawn(async move {
+                    let prepared = Box::new(await_match(&shared, received, runnable).await);
+                    let _ = events.send(Event::Reassessed { job: id, prepared });
+                });
+            }
             Ok(runnable) if runnable.needs_look_up => {
                 let (shared, events) = (self.shared.clone(), self.events.clone());
                 let arrival = note_arrival();
@@ -133,6 +143,7 @@ impl Dispatcher {
                     history: Vec::new(),
                     fate: None,
                     conflicts: 0,
+                    has_run: false,
                     was_done_before: false,
                     turn: None,
                 };

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use super::state::{Dispatcher, Group};
+use super::state::{Dispatcher, Group, Job};
 use crate::admission::{CommitResult, GroupId, JobId};
 use crate::job::{Death, Reason};
-use crate::store::{Claim, Commit, Committed, Follower, News};
+use crate::store::{Claim, Commit, Committed, DoneJob, Follower, Grant, News, Outputs, Requests};
 use crate::worker::fate::{Fate, Interruption};
+use crate::worker::receipts::follow_up_stems;
 
 /// After this many conflicts an optimistic job takes a lease, so that it is sure to finish.
 const MAX_CONFLICTS: u32 = 3;
@@ -61,9 +62,15 @@ impl Dispatcher {
             if let Some(Fate::Done(outputs)) = &job.fate {
                 let (claim, changes) =
                     (job.runnable.claim.clone(), std::mem::take(&mut job.changes));
-                let outputs =
-                    if claim.records.names.is_empty() { String::new() } else { outputs.to_json() };
-                commit.jobs.push((claim, outputs));
+                let receipt = job.received.receipt.iter().filter(|_| !job.was_done_before);
+                let follow_ups = receipt
+                    .flat_map(|(receipt, _)| {
+                        follow_up_stems(&job.received.config, receipt, outputs)
+                    })
+                    .collect();
+                let is_kept = !claim.records.names.is_empty() || claim.receipt.is_some();
+                let outputs = if is_kept { outputs.to_json() } else { String::new() };
+                commit.jobs.push(DoneJob { claim, outputs, follow_ups });
                 commit.history.append(&mut job.history);
                 if commit.state.is_empty() {
                     commit.state = changes
@@ -101,13 +108,17 @@ impl Dispatcher {
         match news {
             News::Granted(grant) => {
                 group.granted_at = Some(self.now);
-                self.jobs.entry(first).and_modify(|job| job.grant = Some(grant));
+                self.note_grant(first, grant);
                 self.admission.granted(id);
             }
             News::Waiting { lock, allowed_in } => {
                 self.admission.told_to_wait(id, &lock, allowed_in)
             }
-            News::Duplicate(outputs) => self.withdraw(first, Fate::Duplicate(outputs)),
+            News::Duplicate(outputs) => {
+                if let Some(fate) = self.note_duplicate(first, outputs) {
+                    self.withdraw(first, fate);
+                }
+            }
             News::Oversized(size) => {
                 let bound = self.shared.config().bounds.job_state();
                 let error = format!(
@@ -118,6 +129,7 @@ impl Dispatcher {
             News::Refused(error) => self.withdraw(first, Fate::failed(error, None)),
             News::Dropped(_) => {
                 self.check_redis();
+                self.check_handlers();
                 self.admission.request_ended(id);
             }
             News::Extended(followers) => self.hear_of_followers(id, followers),
@@ -131,6 +143,23 @@ impl Dispatcher {
             }
             News::Committed(committed) => self.hear_of_commit(id, &committed),
         }
+    }
+
+    /// The job, which from now on is settled only once Redis's replicas have what Redis has just said.
+    fn job_with_news(&mut self, id: JobId) -> Option<&mut Job> {
+        let job = self.jobs.get_mut(&id)?;
+        job.received.position = self.requests.as_ref().map(Requests::position);
+        Some(job)
+    }
+
+    fn note_grant(&mut self, id: JobId, grant: Grant) {
+        if let Some(job) = self.job_with_news(id) {
+            job.grant = Some(grant);
+        }
+    }
+
+    fn note_duplicate(&mut self, id: JobId, outputs: Outputs) -> Option<Fate> {
+        self.job_with_news(id).map(|job| job.duplicate(outputs))
     }
 
     pub(super) fn check_redis(&mut self) {
@@ -149,12 +178,11 @@ impl Dispatcher {
         }
         for (job, follower) in invited.into_iter().flatten().zip(followers) {
             match follower {
-                Follower::Granted(grant) => {
-                    self.jobs.entry(job).and_modify(|job| job.grant = Some(grant));
-                }
+                Follower::Granted(grant) => self.note_grant(job, grant),
                 Follower::Duplicate(outputs) => {
-                    let Some(removed) = self.remove(job) else { continue };
-                    self.settle(job, removed.received, Fate::Duplicate(outputs));
+                    let fate = self.note_duplicate(job, outputs);
+                    let Some((fate, removed)) = fate.zip(self.remove(job)) else { continue };
+                    self.settle(job, removed.received, fate);
                 }
             }
         }
@@ -162,17 +190,21 @@ impl Dispatcher {
 
     fn hear_of_commit(&mut self, id: GroupId, committed: &Committed) {
         let Some(group) = self.groups.get_mut(&id) else { return };
-        let mut takes_lease = None;
-        for id in std::mem::take(&mut group.committing) {
-            let Some(job) = self.jobs.get_mut(&id) else { continue };
+        let (jobs, mut takes_lease) = (std::mem::take(&mut group.committing), None);
+        let shared = self.shared.clone();
+        let job_type = &shared.types[group.job_type];
+        for id in jobs {
+            let Some(job) = self.job_with_news(id) else { continue };
             // Of a refused group no job is settled, so only a lone job meets the fate that is set here.
             match committed {
-                Committed::Yes => {}
+                Committed::Yes => job.received.has_freed_place = true,
+                Committed::LeaseLost => self.note_lost_lease(id),
+                _ if job_type.database.is_some() => {}
+                Committed::Taken => job.fate = Some(Fate::Requeued),
                 Committed::Cancelled => job.fate = Some(Fate::Cancelled),
                 Committed::Refused(error) => job.fate = Some(Fate::failed(error, None)),
-                Committed::LeaseLost => self.note_lost_lease(id),
                 Committed::Conflict => {
-                    self.shared.types[job.runnable.job_type].metrics.conflicts.inc();
+                    job_type.metrics.conflicts.inc();
                     job.conflicts += 1;
                     if job.conflicts >= MAX_CONFLICTS {
                         Arc::make_mut(&mut job.runnable.claim).optimistic = false;
@@ -183,7 +215,11 @@ impl Dispatcher {
         }
         let result = match committed {
             Committed::Yes => CommitResult::Committed,
-            Committed::Cancelled | Committed::Refused(_) => CommitResult::Refused,
+            // Such a job has committed in its database, and only this replica has its reply.
+            _ if job_type.database.is_some() => CommitResult::Committed,
+            Committed::Cancelled | Committed::Taken | Committed::Refused(_) => {
+                CommitResult::Refused
+            }
             Committed::LeaseLost | Committed::Conflict => CommitResult::Repeat,
         };
         self.admission.committed(id, result);

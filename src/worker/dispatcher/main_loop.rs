@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{info, warn};
 
+use super::confirmations::next_change;
 use super::state::{Dispatcher, Queue, admission_settings};
 use crate::admission::{Action, JobId, TICK};
 use crate::store::Requests;
@@ -46,6 +47,7 @@ impl Dispatcher {
                 biased;
                 Some(heard) = OptionFuture::from(self.requests.as_mut().map(Requests::next)) => news = heard,
                 _ = ticker.tick() => is_tick = true,
+                () = next_change(self.durability.as_mut()), if !self.unconfirmed.is_empty() => {}
                 next = next_prepared(&mut self.queues) => prepared = Some(next),
                 _ = inbox.recv_many(&mut events, MOST_EVENTS) => {}
             }
@@ -92,6 +94,7 @@ impl Dispatcher {
             Event::Disconnected { queue } => self.lose_connection(queue),
             Event::Ordered(orders) => {
                 self.orders = Some(orders);
+                self.check_handlers();
                 self.check_redis();
                 self.update_queues();
                 self.cancel_jobs();
@@ -101,6 +104,7 @@ impl Dispatcher {
             Event::Reconfigured => {
                 self.admission.tune(&admission_settings(&self.shared, &self.shared.config()))
             }
+            Event::WitnessChanged => self.check_handlers(),
             Event::Drain => {
                 info!(running = self.runs.len(), "draining");
                 self.is_draining = true;
@@ -122,6 +126,7 @@ impl Dispatcher {
         self.runs.values_mut().for_each(|(run, _)| run.enforce_timeout(self.now));
         self.check_handlers();
         self.check_redis();
+        self.set_unconfirmed_aside();
         self.admission.tick();
         if ticks.is_multiple_of(TICKS_TO_A_REPORT) {
             self.note_activity();
@@ -131,6 +136,7 @@ impl Dispatcher {
     /// Carrying one out can be news to admission, so this goes on until it has nothing to add.
     fn carry_out_decisions(&mut self) {
         loop {
+            self.settle_confirmed();
             let actions = self.admission.decide();
             if actions.is_empty() {
                 break;
@@ -153,15 +159,12 @@ impl Dispatcher {
             Action::Release { group } => self.end_group(group, false),
             Action::Abandon { group } => self.end_group(group, true),
             Action::Settle { job: id } => {
-                let Some(job) = self.remove(id) else { return };
-                let fate = match job.fate {
-                    Some(Fate::Done(outputs)) if job.was_done_before => Fate::Duplicate(outputs),
+                let Some(mut job) = self.remove(id) else { return };
+                let fate = match job.fate.take() {
+                    Some(Fate::Done(outputs)) if job.was_done_before => job.duplicate(outputs),
                     fate => fate.unwrap_or(Fate::Requeued),
                 };
-                match job.turn {
-                    None => self.settle(id, job.received, fate),
-                    Some(turn) => self.settle_in_turn(id, job.received, fate, turn),
-                }
+                self.settle_with(id, job.received, fate, job.turn);
             }
             Action::Defer { job: id, delay, since } => {
                 let Some(job) = self.remove(id) else { return };

@@ -6,6 +6,7 @@
 
 mod activity;
 mod batches;
+mod confirmations;
 mod deliveries;
 mod locks;
 mod main_loop;

@@ -19,7 +19,7 @@ use crate::worker::event::Event;
 use crate::worker::fate::{Conclusion, Fate, Interruption, conclude};
 use crate::worker::run::{Call, Run, time_in_queue};
 use crate::worker::shared::Shared;
-use crate::worker::vet::vet;
+use crate::worker::vet::{refuse_own_duplicate, vet};
 
 impl Group {
     /// The state of a grouped job's keys: what the jobs before it have left, or else what Redis `read`.
@@ -37,6 +37,15 @@ impl Group {
 }
 
 impl Job {
+    /// Why the job must not start after all.
+    pub(super) fn fate_before_start(&self, now: SystemTime) -> Option<Fate> {
+        // The broker has its message again, and another replica may have run and forgotten it by now.
+        if self.received.receipt.is_some() && !self.received.delivery.is_current() {
+            return Some(Fate::Requeued);
+        }
+        self.received.timing.check_expiry(now).err().map(Fate::Dead)
+    }
+
     /// Its document, with no fence or state yet, for a run that starts now by both clocks.
     pub(super) fn document(
         &self,
@@ -91,8 +100,8 @@ impl Dispatcher {
             state = if is_grouped { group.state_for(&keys, grant.state) } else { grant.state };
         }
         // Only now is it known to be no duplicate, and a group has the state that was read for it.
-        if let Err(death) = job.received.timing.check_expiry(now) {
-            return self.take_in(id, group_id, Conclusion::Settle(Fate::Dead(death)), false);
+        if let Some(fate) = job.fate_before_start(now) {
+            return self.take_in(id, group_id, Conclusion::Settle(fate), false);
         }
 
         let span = job.received.span.child("handler");
@@ -131,11 +140,21 @@ impl Dispatcher {
         if let Some(log) = &mut job.received.log {
             log.note_run(job.received.attempts + 1, run.started, self.now);
         }
+        let had_run = std::mem::replace(&mut job.has_run, true);
         let may_still_run = matches!(ending, Ending::Abandoned | Ending::Disconnected { .. });
         let ending = match ending {
             Ending::Replied(reply) => {
                 let (keys, settings) = (&job.runnable.claim.keys, job.settings(&self.shared));
-                Ending::Replied(vet(reply, keys, settings, &job.received.config))
+                let (name, config) =
+                    (&self.shared.types[job.runnable.job_type].name, &job.received.config);
+                let reply = vet(reply, keys, settings, config);
+                // After a commit in the database it is too late to fail the attempt.
+                let ids = [&*job.runnable.id];
+                Ending::Replied(if verdict.is_some() {
+                    reply
+                } else {
+                    refuse_own_duplicate(reply, name, &ids, config)
+                })
             }
             other => other,
         };
@@ -143,6 +162,7 @@ impl Dispatcher {
             return self.take_in(id, group, conclude(ending, run.interruption), may_still_run);
         };
         job.was_done_before = matches!(*verdict, Verdict::DoneBefore(_));
+        job.has_run = had_run || !job.was_done_before;
         // A transaction that has committed is over, wherever its handler is.
         let may_still_run = may_still_run && !verdict.is_done();
         let conclusion = job.received.log_span(&self.shared).in_scope(|| {
@@ -188,11 +208,9 @@ impl Dispatcher {
                 };
                 job.changes = state.into_iter().map(change).collect();
                 job.history = job.history_writes(&self.shared);
-                let mut outputs = Outputs { result, enqueue, publish, then, former: None };
-                // A replica that finds the record under another name would derive other ids.
-                if !job.received.former_keys.is_empty() {
-                    job.received.name_follow_ups(&self.shared, &mut outputs);
-                }
+                let mut outputs = Outputs { result, enqueue, publish, then, ..Outputs::default() };
+                // A redelivery that has no id, or another name by then, would derive other ids.
+                job.received.name_follow_ups(&self.shared, &mut outputs);
                 job.fate = Some(Fate::Done(outputs));
                 RunResult::Succeeded
             }
@@ -212,12 +230,18 @@ impl Dispatcher {
     }
 
     pub(super) fn check_handlers(&mut self) {
+        let (is_unchecked, is_lost) =
+            self.durability.as_ref().map_or((false, false), |durability| {
+                let durability = durability.borrow();
+                (!self.shared.witness.has_checked(&durability), durability.is_lost())
+            });
         for (index, job_type) in self.shared.types.iter().enumerate() {
             // One that is down gets a call now and then, as only that can show otherwise.
             let is_worth_a_call =
                 job_type.handler.is_up() || job_type.handler.ready().now_or_never().is_some();
             let is_cut_off = job_type.database.as_ref().is_some_and(|link| !link.database.is_up());
-            self.admission.set_handler_up(index, is_worth_a_call && !is_cut_off);
+            let lacks_data = is_unchecked && job_type.uses_redis || is_lost && job_type.needs_state;
+            self.admission.set_handler_up(index, is_worth_a_call && !is_cut_off && !lacks_data);
         }
     }
 

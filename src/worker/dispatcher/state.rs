@@ -1,6 +1,6 @@
 //! What the dispatcher holds, and how a job leaves it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -12,13 +12,16 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::confirmations::Unconfirmed;
 use crate::admission::{
     Admission, BatchSettings, GroupId, JobId, RunResult, Settings, Time, TypeSettings,
 };
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
 use crate::job::Keys;
-use crate::store::{Author, Change, Claim, Grant, HistoryWrite, Orders, Requests};
+use crate::store::{
+    Author, Change, Claim, Durability, Grant, HistoryWrite, Orders, Outputs, Requests,
+};
 use crate::worker::event::{Command, Event, Events};
 use crate::worker::fate::Fate;
 use crate::worker::prepare::{Prepared, Received, Runnable};
@@ -40,6 +43,8 @@ pub(super) struct Job {
     pub fate: Option<Fate>,
     /// How often an optimistic run has been repeated.
     pub conflicts: u32,
+    /// Its handler has been called for this delivery.
+    pub has_run: bool,
     /// Only its database knew it for a duplicate. It commits in Redis, which then knows it too.
     pub was_done_before: bool,
     pub turn: Option<AckTurn>,
@@ -61,6 +66,17 @@ pub(super) struct Batch {
 impl Job {
     pub fn settings(&self, shared: &Shared) -> &JobConfig {
         &self.received.config.jobs[&*shared.types[self.runnable.job_type].name]
+    }
+
+    /// The fate of a duplicate. A producer's second message sends nothing again: that is for the first
+    /// message to do, and a ring of jobs would otherwise go round for ever.
+    pub fn duplicate(&self, outputs: Outputs) -> Fate {
+        let sends_again = self.has_run || self.received.may_have_run_before();
+        Fate::Duplicate(if sends_again {
+            outputs
+        } else {
+            Outputs { result: outputs.result, ..Outputs::default() }
+        })
     }
 
     /// What its changes add to the histories of their keys.
@@ -112,6 +128,9 @@ pub(in crate::worker) struct Dispatcher {
     pub(super) admission: Admission,
     /// `None` without Redis.
     pub(super) requests: Option<Requests>,
+    pub(super) durability: Option<watch::Receiver<Durability>>,
+    /// In the order in which they have ended.
+    pub(super) unconfirmed: VecDeque<Unconfirmed>,
     pub(super) queues: Vec<Queue>,
     pub(super) jobs: FxHashMap<JobId, Box<Job>>,
     pub(super) last_job: JobId,
@@ -138,7 +157,9 @@ impl Dispatcher {
             requests: shared
                 .store
                 .as_ref()
-                .map(|store| store.requests(config.bounds.job_state().0)),
+                .map(|store| store.requests_of_jobs(config.bounds.job_state().0)),
+            durability: shared.store.as_ref().map(|store| store.durability()),
+            unconfirmed: VecDeque::new(),
             queues: shared.queues.iter().map(|_| Queue::default()).collect(),
             jobs: FxHashMap::default(),
             last_job: 0,
@@ -179,6 +200,33 @@ impl Dispatcher {
 
     /// Carries out a delivery's fate. Admission must be done with its job.
     pub(super) fn settle(&mut self, job: JobId, received: Received, fate: Fate) {
+        self.settle_with(job, received, fate, None);
+    }
+
+    /// A fate that rests on what Redis has said waits for Redis's replicas.
+    pub(super) fn settle_with(
+        &mut self,
+        job: JobId,
+        received: Received,
+        fate: Fate,
+        turn: Option<AckTurn>,
+    ) {
+        if received.position.is_none() || matches!(fate, Fate::Requeued | Fate::Deferred { .. }) {
+            return self.settle_now(job, received, fate, turn);
+        }
+        self.unconfirmed.push_back(Unconfirmed { job, received, fate, turn });
+    }
+
+    pub(super) fn settle_now(
+        &mut self,
+        job: JobId,
+        received: Received,
+        fate: Fate,
+        turn: Option<AckTurn>,
+    ) {
+        if let Some(turn) = turn {
+            return self.settle_in_turn(job, received, fate, turn);
+        }
         let Some((received, fate)) = settle_at_once(&self.shared, received, fate) else {
             return self.admission.settled(job);
         };

@@ -7,10 +7,11 @@ use crate::broker::Delivery;
 use crate::config::Config;
 use crate::decode;
 use crate::job::{Keys, Message, digest};
-use crate::store::job_label;
+use crate::store::{MatchRules, Receipt, StoreError, job_label};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::{look_up, note_arrival};
 use crate::worker::prepare::prepare_slowly;
+use crate::worker::receipts::{has_receipts, match_once, match_rules};
 use crate::worker::settle::settle;
 use crate::worker::shared::Shared;
 
@@ -23,6 +24,8 @@ pub(super) struct Arrival {
     /// A second copy of it would be known for a duplicate.
     pub is_remembered: bool,
     pub expires: Option<SystemTime>,
+    /// Set if its job has receipts: that job's name, and whether the message has an id.
+    pub with_receipts: Option<(String, bool)>,
 }
 
 /// `None` for a message that is no job, or is not due yet.
@@ -62,8 +65,31 @@ fn identify(
         label,
         is_remembered: !decoded.anonymous && !config.jobs[name].remember().is_zero(),
         expires: decoded.timing.expires,
+        with_receipts: has_receipts(&config.jobs[name], !decoded.anonymous)
+            .then(|| (name.to_owned(), !decoded.anonymous)),
         keys: decoded.keys,
     })
+}
+
+/// The receipts of a message that the sequencer holds, if its job has any. A redelivery is matched first,
+/// so that its copy has the lineage of any copy that an earlier sequencer has made.
+pub(super) async fn receipt(
+    shared: &Shared,
+    arrival: &Arrival,
+    delivery: &mut Delivery,
+) -> Result<Option<Receipt>, StoreError> {
+    let (Some(store), Some((job, has_id))) = (&shared.store, &arrival.with_receipts) else {
+        return Ok(None);
+    };
+    let config = shared.config();
+    let settings = &config.jobs[job];
+    let mut receipt = store.receipt(&settings.queue, delivery.lineage(), delivery.is_redelivered());
+    if delivery.lineage().is_unmatched {
+        let rules =
+            MatchRules { is_only_consumer: true, ..match_rules(settings, delivery, *has_id) };
+        match_once(store, &mut receipt, delivery, rules).await?;
+    }
+    Ok(Some(receipt))
 }
 
 /// Settles a message that `read` has turned down as any queue's would be. It takes no place.

@@ -19,8 +19,9 @@ use super::hand::{Action, Hand, TICK, Ticket, Time};
 use super::post::Post;
 use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
 use crate::job::{Place, Source};
-use crate::store::{Entry, Lead, Move, Step, Stepped, StoreError, Turns};
+use crate::store::{Entry, Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
 use crate::worker::event::Event;
+use crate::worker::receipts;
 
 /// The most messages, and the most keys, of one step or one publish.
 const MOST_TOGETHER: usize = 256;
@@ -58,12 +59,20 @@ struct Job {
     is_new: bool,
     /// Those of its stand-in, if the job has run in this replica.
     watchers: Vec<AckWatcher>,
+    receipt: Option<Receipt>,
+    /// A publish of its copy has failed, and may have reached the broker all the same.
+    may_be_sent_twice: bool,
 }
 
 /// What the sequencer has been waiting for, apart from Redis.
 enum Finished {
-    /// Of the copies for this outbox, the first are confirmed and the second are not.
-    Published(Option<Source>, Vec<Ticket>, Vec<Ticket>),
+    /// The copies for one outbox. With `leaves_doubt`, the broker may have those that have failed too.
+    Published {
+        to: Option<Source>,
+        confirmed: Vec<Ticket>,
+        failed: Vec<Ticket>,
+        leaves_doubt: bool,
+    },
     /// The dispatcher has acked the stand-in, which had these watchers, or has handed it back.
     Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
     /// With the `unread` for which all of the source is to be read.
@@ -166,7 +175,7 @@ impl<'a> Term<'a> {
                 _ = ticker.tick() => self.tick(sources)?,
                 Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.hear(stepped, sources)?,
                 Some((place, after)) = turns.next() => {
-                    if turns.are_final {
+                    if turns.are_final() {
                         self.hand.give_turn(place, Some(after), self.now());
                     } else {
                         self.untold.entries.extend(self.hand.waiting(Some(place)));
@@ -175,7 +184,7 @@ impl<'a> Term<'a> {
                 Some(finished) = self.pending.next() => self.take_in(finished)?,
                 delivered = sources.next() => {
                     let (source, delivery) = delivered?;
-                    self.receive(source, delivery).await;
+                    self.receive(source, delivery).await?;
                     received += 1;
                     if received.is_multiple_of(YIELD_AFTER) {
                         tokio::task::yield_now().await;
@@ -219,12 +228,13 @@ impl<'a> Term<'a> {
         self.pending.push(counting.map(move |it| Finished::Counted(source, it, unread)).boxed());
     }
 
-    async fn receive(&mut self, source: Source, mut delivery: Delivery) {
+    async fn receive(&mut self, source: Source, mut delivery: Delivery) -> Result<(), TermError> {
         let Post { shared, queue, .. } = self.post;
         let (arrival, mut leaves_at) = (arrival::read(shared, *queue, &delivery).await, Time::MAX);
         let (place, is_new) = match (source, &arrival) {
             (Source::Queue, None) => {
-                return drop(tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery)));
+                tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery));
+                return Ok(());
             }
             (Source::Queue, Some(arrival)) => {
                 self.post.warn_of_priority(&delivery);
@@ -241,15 +251,22 @@ impl<'a> Term<'a> {
         };
         self.last_ticket += 1;
         let (ticket, arrival) = ((place, self.last_ticket), arrival.unwrap_or_default());
-        self.jobs.insert(
-            ticket,
-            Job { delivery: delivery.into(), source, arrival, is_new, watchers: Vec::new() },
-        );
+        // A delivery that is dropped before the connection closes would let later ones pass it.
+        let (receipt, matched) = match arrival::receipt(shared, &arrival, &mut delivery).await {
+            Ok(receipt) => (receipt, Ok(())),
+            Err(error) => (None, Err(error)),
+        };
+        let (delivery, watchers) = (delivery.into(), Vec::new());
+        let job =
+            Job { delivery, source, arrival, is_new, watchers, receipt, may_be_sent_twice: false };
+        self.jobs.insert(ticket, job);
         if place == 0 {
-            return self.outboxes[0].tickets.push_back(ticket);
+            self.outboxes[0].tickets.push_back(ticket);
+        } else {
+            self.hand.take(ticket, source, leaves_at);
+            self.untold.entries.push_back(ticket);
         }
-        self.hand.take(ticket, source, leaves_at);
-        self.untold.entries.push_back(ticket);
+        matched.map_err(TermError::from)
     }
 
     /// The place that a message of the producers' queue had, or else a new one; 0 if it needs none.
@@ -296,7 +313,12 @@ impl<'a> Term<'a> {
             && let Some(mut delivery) = Arc::into_inner(job.delivery)
         {
             delivery.add_watchers(job.watchers);
-            delivery.ack();
+            let release = if job.may_be_sent_twice {
+                Release::Keep
+            } else {
+                Release::Sent { follow_ups: Vec::new() }
+            };
+            receipts::ack(delivery, job.receipt, release);
         }
     }
 
@@ -312,6 +334,9 @@ impl<'a> Term<'a> {
                     (self.jobs[ticket].delivery.clone(), Some(ticket.0).filter(|&place| place > 0))
                 };
                 let copies = tickets.iter().map(copy).collect();
+                let receipts =
+                    tickets.iter().filter_map(|ticket| self.jobs[ticket].receipt.as_ref());
+                receipts.for_each(Receipt::note_copy);
                 self.pending.push(publish(self.post, to, tickets, copies).boxed());
             }
         }
@@ -319,7 +344,10 @@ impl<'a> Term<'a> {
 
     fn take_in(&mut self, finished: Finished) -> Result<(), TermError> {
         match finished {
-            Finished::Published(to, confirmed, failed) => {
+            Finished::Published { to, confirmed, failed, leaves_doubt } => {
+                for ticket in failed.iter().filter(|_| leaves_doubt) {
+                    self.jobs.entry(*ticket).and_modify(|job| job.may_be_sent_twice = true);
+                }
                 let outbox = &mut self.outboxes[outbox_of(to)];
                 outbox.publishes -= 1;
                 failed.into_iter().rev().for_each(|ticket| outbox.tickets.push_front(ticket));
@@ -465,8 +493,24 @@ async fn publish(
     tickets: Vec<Ticket>,
     copies: Vec<(Arc<Delivery>, Option<Place>)>,
 ) -> Finished {
+    if let Some(store) = &post.shared.store
+        && store.flush_receipts().await.is_err()
+    {
+        sleep(RETRY_PAUSE).await;
+        return Finished::Published {
+            to,
+            confirmed: Vec::new(),
+            failed: tickets,
+            leaves_doubt: false,
+        };
+    }
     let Err(error) = post.shared.broker.pass_on(post.name(), to, &copies).await else {
-        return Finished::Published(to, tickets, Vec::new());
+        return Finished::Published {
+            to,
+            confirmed: tickets,
+            failed: Vec::new(),
+            leaves_doubt: false,
+        };
     };
     warn!(queue = post.name(), "the sequencer cannot publish, so jobs wait: {error}");
     sleep(4 * TICK).await;
@@ -480,5 +524,10 @@ async fn publish(
         let chosen = tickets.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
         chosen.map(|(_, &ticket)| ticket).collect()
     };
-    Finished::Published(to, part(false), part(true))
+    Finished::Published {
+        to,
+        confirmed: part(false),
+        failed: part(true),
+        leaves_doubt: error.leaves_doubt(),
+    }
 }

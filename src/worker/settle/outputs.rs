@@ -11,7 +11,9 @@ use crate::broker::{AnswerKind, BrokerError, Delivery, NewJob};
 use crate::job::{Death, Publication, Reason};
 use crate::store::Outputs;
 use crate::telemetry::Outcome;
+use crate::worker::receipts::lineage_of_follow_up;
 use crate::worker::unsettled::Tries;
+use crate::worker::vet::check_own_duplicates;
 
 /// A caller that has waited longer than this for its answer is not worth holding a job for.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
@@ -24,17 +26,54 @@ impl Settler<'_> {
         outputs: &Outputs,
         sent: Outcome,
     ) -> Result<Outcome, Unacked> {
-        let too_large = self.send_follow_ups(delivery, outputs).await?;
-        let too_large = self.send_publications(delivery, &outputs.publish).await?.or(too_large);
+        let too_large = self.send_messages(delivery, outputs).await?;
         if self.is_answered {
             self.answer(delivery, AnswerKind::Done, outputs.result().get()).await;
         }
-        let Some(error) = too_large else { return Ok(sent) };
-        let error = format!(
-            "the job is done, but a follow-up is not sent: {error}; raise that, and replay the job"
-        );
-        let death = Death::new(Reason::TooLarge, error);
+        let too_large = too_large.map(|error| {
+            let fix = "raise that, and replay the job";
+            Death::new(
+                Reason::TooLarge,
+                format!("the job is done, but a follow-up is not sent: {error}; {fix}"),
+            )
+        });
+        let Some(death) = too_large.or_else(|| self.own_duplicate(outputs)) else {
+            return Ok(sent);
+        };
         self.publish_dead_letter(delivery, &death, self.attempts + 1).await.map(|()| Outcome::Dead)
+    }
+
+    /// A job with a database has committed by the time that its outputs are seen, so a follow-up that
+    /// is its own duplicate cannot fail the attempt.
+    fn own_duplicate(&self, outputs: &Outputs) -> Option<Death> {
+        let (job, id) =
+            self.name.zip(self.id).filter(|(job, _)| self.config.jobs[*job].database.is_some())?;
+        let error = check_own_duplicates(outputs.enqueue.iter(), job, &[id], self.config).err()?;
+        Some(Death::new(Reason::Rejected, format!("the job is done, but {error}")))
+    }
+
+    /// Whichever of the equal messages has committed, its outputs may not have been sent.
+    pub(super) async fn end_as_maybe_done(
+        &self,
+        delivery: &Delivery,
+        outputs: &Outputs,
+    ) -> Result<Outcome, Unacked> {
+        if self.check_outputs(outputs).is_ok() {
+            self.send_messages(delivery, outputs).await?;
+        }
+        let error = "this message has no id, and a replica stopped just as it or an equal one had been \
+                     applied; replay it only if it has not been, and give the job an `id`";
+        self.dead_letter(delivery, &Death::new(Reason::MaybeDone, error), self.attempts).await
+    }
+
+    /// Returns the broker's refusal, if any of them is too large.
+    async fn send_messages(
+        &self,
+        delivery: &Delivery,
+        outputs: &Outputs,
+    ) -> Result<Option<BrokerError>, Unacked> {
+        let too_large = self.send_follow_ups(delivery, outputs).await?;
+        Ok(self.send_publications(delivery, &outputs.publish).await?.or(too_large))
     }
 
     /// They are sent even if the delivery is gone: with its queue deleted, no duplicate would send them.
@@ -52,7 +91,9 @@ impl Settler<'_> {
             Some(fan_in) => Box::pin(self.begin_fan_in(delivery, fan_in, count)).await?,
             None => (0..count).map(|index| (index, None)).collect(),
         };
-        for (index, origin) in &unsent {
+        let lineage = |(index, _): &(usize, _)| lineage_of_follow_up(self.config, outputs, *index);
+        let lineages: Vec<_> = unsent.iter().map(lineage).collect();
+        for ((index, origin), lineage) in unsent.iter().zip(&lineages) {
             let next = &outputs.enqueue[*index];
             // `check_follow_ups` has found the job, and `name_follow_ups` has given the id.
             let (Some((_, settings)), Some(id)) = (self.config.job_called(&next.job), &next.id)
@@ -62,6 +103,7 @@ impl Settler<'_> {
             let job = NewJob {
                 traceparent,
                 origin: origin.as_ref(),
+                lineage: lineage.as_ref(),
                 ..NewJob::new(&next.job, id, next.payload.get())
             };
             batches.entry((next.delay(), &settings.queue)).or_default().push(job);

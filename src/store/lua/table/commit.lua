@@ -8,19 +8,20 @@
 --   except        a job of the group that still runs, as { token, label, writes, reads, limit }. Its
 --                 locks stay, whatever the answer, and the request takes its token.
 --
--- The first write is the commit's proof, whose value begins with the token: a record that lives
--- long enough, or else the receipt. A commit with no writes only gives locks back.
--- Answers "committed"; or, with nothing written, "lost", "conflict", "cancelled" or "refused".
+-- The first write is the commit's proof: a job's receipt, or else a key for that purpose alone, whose
+-- value begins with the token. A commit with no writes only gives locks back.
+-- Answers "committed"; or, with nothing written, "lost", "conflict", "cancelled", "taken" (a redelivery
+-- has taken a job's place) or "refused".
 
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")
 
 -- A commit that is repeated within this time of the last try is sure to get the same answer.
-local RECEIPT_MS = 60000
+local PROOF_MS = 60000
 
-local function earlier_answer(receipt, proof, stamp)
-  if proof ~= receipt and redis.pcall("GETRANGE", proof, 0, #stamp - 1) == stamp then return "committed" end
-  return string.match(redis.call("GETEX", receipt, "PX", RECEIPT_MS) or "", "^" .. stamp .. "(.+)") or "lost"
+local function earlier_answer(proof, stamp, writes, first)
+  if writes[first] == state.RECEIPT and import("receipts").exists(writes[first + 2]) then return "committed" end
+  return string.match(redis.call("GETEX", proof, "PX", PROOF_MS) or "", "^" .. stamp .. "(.+)") or "lost"
 end
 
 local function is_cancelled(labels)
@@ -67,20 +68,22 @@ local function release(request, except)
 end
 
 return function(operation, writes, first, last)
-  local stamp, receipt = context.integer(operation.token) .. " ", context.prefix .. "receipt:" .. operation.owner
+  local stamp, proof = context.integer(operation.token) .. " ", context.prefix .. "proof:" .. operation.owner
   local request = requests.load(operation.owner)
   if not request or request.token ~= operation.token or not locks.is_holding(request) then
-    return { is = first <= last and earlier_answer(receipt, writes[first], stamp) or "lost" }
+    return { is = first <= last and earlier_answer(proof, stamp, writes, first) or "lost" }
   end
 
   local forbidden = state.forbidden(writes, first, last)
-  local refusal = is_cancelled(operation.labels) and "cancelled"
+  local refusal = requests.lacks_state(request) and "lost"
+    or is_cancelled(operation.labels) and "cancelled"
+    or state.is_taken(writes, first, last) and "taken"
     or request.optimistic and has_conflict(request, operation.versions) and "conflict"
     or forbidden and "refused"
   if refusal then
-    redis.pcall("SET", receipt, stamp .. refusal, "PX", RECEIPT_MS)
+    redis.pcall("SET", proof, stamp .. refusal, "PX", PROOF_MS)
   else
-    state.write(writes, first, last)
+    state.write(writes, first, last, operation.token)
     if operation.places then pcall(import("places").free_all, operation.places, operation.token) end
   end
   -- The answer stands now. Locks that cannot be released will lapse.

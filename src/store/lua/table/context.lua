@@ -1,4 +1,4 @@
--- What every file needs of the call that it runs in: names, the clock, tokens and the reply.
+-- What every file needs of the call that it runs in: names, the clock, the meta hash, tokens and the reply.
 
 local clock = redis.call("TIME")
 
@@ -6,9 +6,9 @@ local context = {
   prefix = string.sub(KEYS[1], 1, -#"meta" - 1),
   session = ARGV[2],
   now_us = clock[1] * 1000000 + clock[2],
-  last_token = 0,
-  -- True while Redis is out of memory.
-  full = false,
+  -- Set while no new request is granted: "full", "paused" or "migrating". Only a full Redis still
+  -- serves the requests that stand in line.
+  closed = false,
   -- The latest expiry that this call has given to a request of its session.
   session_expires = 0,
   -- The lines that may be able to move, by key. One can stand here more than once.
@@ -20,10 +20,58 @@ local context = {
 context.now = math.floor(context.now_us / 1000)
 context.session_key = context.prefix .. "session:" .. context.session
 
+-- The fields of the meta hash that most calls need. docs/format.md describes them.
+local format, token, epoch, commit, commit_epoch, has_state, loss, paused_until, migration, upkept_at, policy,
+  can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written = unpack(redis.call(
+  "HMGET", KEYS[1], "format", "token", "epoch", "commit", "commit_epoch", "has_state", "loss", "paused_until",
+  "migration", "upkept_at", "policy", "can_be_evicted", "has_listed_state", "ttl_until", "taken_until",
+  "records_due", "records_written"))
+local meta = {
+  format = format, epoch = epoch, commit = commit, commit_epoch = commit_epoch, has_state = has_state, loss = loss,
+  paused_until = paused_until, migration = migration, upkept_at = upkept_at, policy = policy,
+  can_be_evicted = can_be_evicted, has_listed_state = has_listed_state, ttl_until = ttl_until,
+  taken_until = taken_until, records_due = records_due, records_written = records_written,
+}
+context.meta, context.last_token = meta, tonumber(token) or 0
+
 -- Lua's own conversion keeps only 14 digits.
 function context.integer(number) return string.format("%d", number) end
 
--- Tickets and fencing tokens. Following the clock keeps them rising when Redis loses its data.
+local changed_fields = {}
+
+-- Changes a field of the meta hash, which `save_meta` then writes. False deletes it at once.
+function context.set(field, value)
+  if type(value) == "number" then value = context.integer(value) end
+  if meta[field] == value then return end
+  meta[field], changed_fields[field] = value, value or nil
+  if not value then redis.call("HDEL", KEYS[1], field) end
+end
+
+-- Reads any field of the meta hash.
+function context.get(field)
+  if meta[field] == nil then meta[field] = redis.call("HGET", KEYS[1], field) end
+  return meta[field]
+end
+
+-- The same for a field that holds a number. One that is missing counts as 0.
+function context.number(field) return tonumber(context.get(field)) or 0 end
+
+function context.save_meta()
+  local fields = {}
+  for field, value in pairs(changed_fields) do
+    fields[#fields + 1] = field
+    fields[#fields + 1] = value
+  end
+  if #fields == 0 then return end
+  redis.call("HSET", KEYS[1], unpack(fields))
+  changed_fields = {}
+end
+
+-- Out of memory, Redis refuses a script's first write if that can grow it, and no write after one that
+-- cannot. This makes such a write, which changes nothing.
+function context.allow_writes() redis.call("HDEL", KEYS[1], "") end
+
+-- Tickets, fencing tokens and positions. Following the clock keeps them rising when Redis loses its data.
 function context.next_token()
   context.last_token = math.max(context.last_token + 1, context.now_us)
   return context.last_token
@@ -35,13 +83,14 @@ function context.lease_end(lease)
   return context.now + lease
 end
 
--- For keys whose members carry their own expiry. It adds a second, so that most calls change nothing.
--- Returns the key's new expiry, if it has one.
-function context.keep_until(key, expires)
-  if redis.call("PEXPIRETIME", key) >= expires then return nil end
-  redis.call("PEXPIREAT", key, context.integer(expires + 1000))
-  return expires + 1000
+-- What a session must know of the namespace's data; `Summary` in durability.rs reads it.
+function context.summary(position)
+  local last_commit = { tonumber(meta.commit_epoch) or 0, tonumber(meta.commit) or 0 }
+  return { { tonumber(meta.epoch), position }, last_commit, meta.has_state ~= false, meta.loss or "" }
 end
+
+-- The value of a field in the text that the command INFO gives.
+function context.info_field(info, field) return string.match(info, "\n" .. field .. ":([^\r]*)") end
 
 -- Answers one owner's operation. An error in it is that owner's alone.
 function context.answer(owner, operation, ...)

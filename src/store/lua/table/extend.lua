@@ -19,7 +19,10 @@ end
 
 -- `written` and `read` are the sets of the group's locks.
 local function admit(request, follower, written, read)
-  if follower.record and written["id:" .. follower.record] then return nil end
+  for _, name in ipairs(follower.writes) do
+    if written[name] and string.sub(name, 1, #"id:") == "id:" then return nil end
+  end
+  if requests.lacks_state(follower) then return nil end
   local record = requests.earlier_record(follower)
   if record then return { record = record } end
 
@@ -58,7 +61,7 @@ end
 
 return function(operation)
   local request, followers = requests.load(operation.owner), {}
-  if request and request.token and not context.full then
+  if request and request.token and not context.closed then
     local written, read = set_of(request.writes), set_of(request.reads)
     for i, follower in ipairs(operation.followers) do
       -- A follower that Redis refuses meets the same error when it asks for itself.

@@ -32,7 +32,6 @@ function lines.join(request)
   for _, claim in ipairs(claims_of(request)) do
     if stands_in(request, claim.name) then
       redis.call("ZADD", line_key(claim.name), integer(request.ticket), claim.mode .. request.owner)
-      context.keep_until(line_key(claim.name), request.expires)
     end
   end
 end
@@ -137,6 +136,10 @@ end
 -- Settles what can be settled for a request that holds nothing: a duplicate, a grant, or a wait.
 -- It may pass the waiters of the locks in the set `passed`.
 function lines.consider(request, passed)
+  if context.closed and context.closed ~= "full" or requests.lacks_state(request) then
+    lines.drop(request)
+    return { is = context.closed and "closed" or "lost" }
+  end
   local record = requests.earlier_record(request)
   if record then
     lines.drop(request)

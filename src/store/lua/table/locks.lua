@@ -1,8 +1,9 @@
 -- Who holds a lock. A lock named N is up to three keys, none while it is idle:
---   N          the writer's owner; it expires with the lease
+--   N          the writer's owner, a space, and its expiry
 --   readers:N  sorted set of owner -> expiry
 --   line:N     sorted set of mode .. owner -> ticket; see lines.lua
 -- A limit is a lock whose holders are readers, up to a number, and which has a pace in rate:N.
+-- No key has a TTL, so none can be evicted. What has expired counts for nothing until upkeep.lua removes it.
 
 local context = import("context")
 local prefix, integer = context.prefix, context.integer
@@ -37,15 +38,14 @@ function locks.hold(request)
   for _, name in ipairs(shared_names(request)) do
     redis.call("ZREMRANGEBYSCORE", readers_key(name), "-inf", NOW)
     redis.call("ZADD", readers_key(name), expires, request.owner)
-    context.keep_until(readers_key(name), request.expires)
   end
-  for _, name in ipairs(request.writes) do redis.call("SET", writer_key(name), request.owner, "PXAT", expires) end
+  for _, name in ipairs(request.writes) do redis.call("SET", writer_key(name), request.owner .. " " .. expires) end
 end
 
 local function own_writer_keys(request)
   local keys, own = writer_keys(request), {}
   for i, writer in ipairs(#keys > 0 and redis.call("MGET", unpack(keys)) or {}) do
-    if writer == request.owner then own[#own + 1] = keys[i] end
+    if writer and string.match(writer, "^%S*") == request.owner then own[#own + 1] = keys[i] end
   end
   return own
 end
@@ -91,8 +91,8 @@ end
 
 -- When a holder that conflicts with this mode expires; nil if there is none.
 function locks.held_until(name, mode)
-  local writer = redis.call("PEXPIRETIME", writer_key(name))
-  if writer >= 0 then return writer end
+  local writer_until = tonumber(string.match(redis.call("GET", writer_key(name)) or "", " (%d+)$"))
+  if writer_until and writer_until > context.now then return writer_until end
   if mode == locks.WRITE then return locks.readers_until(name, 1) end
 end
 
@@ -108,7 +108,8 @@ end
 function locks.spend_rate(limit)
   if not (limit and limit.interval) then return end
   local paid = paid_until(limit) + limit.interval
-  redis.call("SET", rate_key(limit.name), integer(paid), "PXAT", integer(math.floor(paid / 1000) + 1))
+  redis.call("SET", rate_key(limit.name), integer(paid))
+  import("expiries").add(rate_key(limit.name), math.floor(paid / 1000) + 1)
 end
 
 return locks

@@ -9,7 +9,7 @@ local operations = {}
 -- caller has just had and keeps, whoever waits for them.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
 -- retry_ms, paced), "ready" (granted; ask again for the state), "oversized" (size; the request has
--- ended), or "full" while Redis is out of memory.
+-- ended), "closed" while Redis grants nothing, or "lost" while it lacks the state that is asked for.
 function operations.acquire(request)
   local kept = {}
   for _, name in ipairs(request.keeps or {}) do
@@ -17,7 +17,7 @@ function operations.acquire(request)
     -- If it does not take them after all, others must hear that they are free.
     locks.touch(name)
   end
-  if context.full then return { is = "full" } end
+  if context.closed then return { is = "closed" } end
   request.keeps, request.since = nil, context.now
   return lines.consider(request, kept)
 end
@@ -48,12 +48,14 @@ end
 
 -- Ends a request, whether it holds or waits; safe to repeat.
 function operations.release(operation)
-  local request = requests.load(operation.owner)
+  local request = requests.load_even_expired(operation.owner)
   if request then lines.drop(request) end
   return { is = "released" }
 end
 
 function operations.extend(operation) return import("extend")(operation) end
+
+function operations.data(operation) return import("data")(operation) end
 
 function operations.sequence(operation) return import("sequencing")(operation) end
 

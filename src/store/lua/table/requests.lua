@@ -1,9 +1,10 @@
 -- Where requests are kept: each is a map in its session's hash, under its owner ("<session>.<rest>").
--- An owner asks once, so it is granted at most once. Replicas of every version read these maps.
+-- An owner asks once, so it is granted at most once.
 --
 --   from the caller  owner, lease (ms), label, writes and reads (names of locks), limit, state (keys to
---                    read), optimistic, record and former (the job is a duplicate if one of these
---                    records exists)
+--                    read), optimistic, ignores_loss; and what makes the job a duplicate: lineage (if
+--                    that has committed), record and former (if one exists), copy_record (its name, and
+--                    the earliest token that counts)
 --   kept here        expires (ms); while it waits since, ticket, moves and line; once granted token
 
 local context = import("context")
@@ -18,35 +19,40 @@ function requests.save(request) redis.call("HSET", session_key(request.owner), r
 
 function requests.forget(owner) redis.call("HDEL", session_key(owner), owner) end
 
--- The owner's request, if it is live. Expiry is final: nothing brings an expired request back.
-function requests.load(owner)
+function requests.load_even_expired(owner)
   local packed = redis.call("HGET", session_key(owner), owner)
-  if not packed then return nil end
-  local request = cmsgpack.unpack(packed)
-  if request.expires > context.now then return request end
-  requests.forget(owner)
+  return packed and cmsgpack.unpack(packed) or nil
 end
 
--- Nothing loads a request that was abandoned, or whose release was lost, and a busy session's hash
--- never expires. So the session looks at a few of its requests now and then.
-function requests.sweep()
-  for _, owner in ipairs(redis.call("HRANDFIELD", context.session_key, 32)) do requests.load(owner) end
+-- The owner's request, if it is live. Expiry is final: nothing brings an expired request back.
+function requests.load(owner)
+  local request = requests.load_even_expired(owner)
+  return request and request.expires > context.now and request or nil
 end
+
+-- Whether the request's job must wait, as Redis has lost data and its keys may have had state.
+function requests.lacks_state(request) return context.meta.loss and #request.state > 0 and not request.ignores_loss end
 
 -- What is remembered of the job, if it is done. A former record begins with its index and a colon.
 function requests.earlier_record(request)
-  local record = request.record and redis.call("GET", context.prefix .. "done:" .. request.record)
-  if record then return record end
+  local text = request.lineage and import("receipts").find(request.lineage)
+  if text then return text end
+  local records = import("records")
+  local record = request.record and records.find(request.record)
+  if record then return records.text(record) end
   for i, name in ipairs(request.former or {}) do
-    record = redis.call("GET", context.prefix .. "done:" .. name)
-    if record then return (i - 1) .. ":" .. record end
+    record = records.find(name)
+    if record then return (i - 1) .. ":" .. records.text(record) end
   end
-  return record
+  record = request.copy_record and records.find(request.copy_record[1])
+  return record and record.token >= request.copy_record[2] and records.text(record)
 end
 
+-- The keys of the request's state, ready to be read.
 function requests.state_keys(request)
   local keys = {}
   for i, key in ipairs(request.state) do keys[i] = context.prefix .. "state:" .. key end
+  if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   return keys
 end
 

@@ -7,7 +7,7 @@
 --   term, serial     its term, once it consumes, and the latest step of that
 --   listener         the owner under which it hears of turns
 --   last             the latest place
---   server, epoch    the Redis process that last ran a step, and the last place before the epoch
+--   server, epoch    the namespace's `whole_since` when the epoch began, and the last place before it
 --   clearing         a cursor, while the places of an earlier epoch are removed
 --   unread           set while the broker may have waiting messages of which Redis knows nothing
 --   halts            changes whenever a halt begins or ends
@@ -59,12 +59,7 @@ local function clear(queue, cursor, keeps_halts)
 end
 
 -- Whether Redis is sure to have all that it confirmed in this epoch.
-local function is_whole(queue, meta, server)
-  if meta.server == server.id then return true end
-  if not (meta.server and server.is_lossless) then return false end
-  queue:call("HSET", "meta", "server", server.id)
-  return true
-end
+local function is_whole(meta) return meta.server == context.get("whole_since") end
 
 -- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
 -- that is frozen or cut off still holds messages, which are older than any that the queue has.
@@ -80,9 +75,9 @@ function verbs.lead(queue, operation)
   if operation.others ~= 0 then return waiting end
 
   local last = math.max(tonumber(meta.last) or 0, context.now_us)
-  if not is_whole(queue, meta, operation.server) then
+  if not is_whole(meta) then
     meta.epoch, meta.clearing = integer(last), "0"
-    queue:call("HSET", "meta", "server", operation.server.id, "epoch", meta.epoch, "unread", meta.epoch)
+    queue:call("HSET", "meta", "server", context.get("whole_since"), "epoch", meta.epoch, "unread", meta.epoch)
   end
   if meta.clearing and not clear(queue, meta.clearing, true) then
     waiting.is = "clearing"
@@ -158,8 +153,8 @@ end
 function verbs.step(queue, operation)
   local meta = read_meta(queue)
   local is_current = meta.term == integer(operation.term) and tonumber(meta.serial) < operation.serial
-  if not (is_current and is_whole(queue, meta, operation.server)) then return { is_deposed = true } end
-  if context.full then error("it is out of memory (maxmemory)", 0) end
+  if not (is_current and is_whole(meta)) then return { is_deposed = true } end
+  if context.closed == "full" then error("it is out of memory (maxmemory)", 0) end
   meta.vacant = false
   queue:call("HSET", "meta", "serial", operation.serial, "expires", integer(context.now + operation.lease), "last", integer(operation.last))
 

@@ -1,9 +1,11 @@
 -- Reading state within its bounds, and making a commit's writes whole or not at all.
 --
--- Redis undoes nothing when a script fails. So a commit writes only with SET and DEL, which no key's
--- type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
+-- Redis undoes nothing when a script fails. So a commit writes state only with SET and DEL, which no
+-- key's type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
+-- Its first write, the proof, may still raise. No later one does.
 
-local call, try = redis.call, redis.pcall
+local context = import("context")
+local call, try, meta = redis.call, redis.pcall, context.meta
 
 local state = {
   -- Past this many bytes a call hands out no more state, as Redis serves nobody else meanwhile.
@@ -19,8 +21,19 @@ function state.size(keys, first, last)
   return size
 end
 
+-- `writes` is a flat list with five entries for each write: its kind, its key, its value, its life in
+-- ms, and a detail. What a write does not have is false. The kinds are those of `WriteKind` in batch.rs:
+--   STATE    no value deletes the key; the detail is the channel to announce it on
+--   RECORD   the detail is the record's name
+--   RECEIPT  the value is the member; the detail is its holder, for a job's own receipt
+--   OUTPUTS  the detail is the lineage
+--   HISTORY  the detail is how many changes to keep; if it is negative, only where there is a history
+--   PROOF    a key that answers a repeat of the commit, where no receipt does
+local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF = 1, 2, 3, 4, 5, 6
+state.WRITE_LENGTH, state.RECEIPT = 5, RECEIPT
+
 -- Only a pattern that covers the whole namespace matches both of these names.
-local prefix = import("context").prefix
+local prefix = context.prefix
 local may_write_all
 local function is_unrestricted()
   if may_write_all == nil then
@@ -30,47 +43,70 @@ local function is_unrestricted()
   return may_write_all
 end
 
--- `writes` is a flat list with four entries for each write: the key; the value, or false to delete
--- it; its life in ms, or false; and the channel to announce it on, or false. A number in place of
--- the channel makes the write an addition to a key's history.
 -- Returns the first key in writes[first..last] that the user may not write.
 function state.forbidden(writes, first, last)
   if is_unrestricted() then return nil end
-  for i = first, last, 4 do
+  for i = first, last, 5 do
     local is_allowed
-    if writes[i + 1] then
-      is_allowed = redis.acl_check_cmd("SET", writes[i], "")
+    if writes[i + 2] then
+      is_allowed = redis.acl_check_cmd("SET", writes[i + 1], "")
     else
-      is_allowed = redis.acl_check_cmd("DEL", writes[i])
+      is_allowed = redis.acl_check_cmd("DEL", writes[i + 1])
     end
-    if not is_allowed then return writes[i] end
+    if not is_allowed then return writes[i + 1] end
   end
 end
 
--- Keeps the latest `keep` changes; if that is negative, only of a key that has a history already.
--- It raises nothing, so that the commit's other writes stay whole.
-local function add_to_history(key, change, life, keep)
-  local context = import("context")
-  try(keep > 0 and "LPUSH" or "LPUSHX", key, context.integer(context.now) .. " " .. change)
-  try("LTRIM", key, 0, math.abs(keep) - 1)
-  if life then try("PEXPIRE", key, life) else try("PERSIST", key) end
+-- Whether a redelivery has taken the place of one of the commit's jobs.
+function state.is_taken(writes, first, last)
+  for i = first, meta.taken_until and last or 0, 5 do
+    if writes[i] == RECEIPT and writes[i + 4] and import("receipts").is_taken(writes[i + 4]) then return true end
+  end
+  return false
 end
 
-function state.write(writes, first, last)
-  for i = first, last, 4 do
-    local key, value, life, channel = writes[i], writes[i + 1], writes[i + 2], writes[i + 3]
-    if type(channel) == "number" then
-      add_to_history(key, value, life, channel)
-      channel = false
-    elseif not value then
-      call("DEL", key)
-    elseif life then
+local function set_expiry(key, life)
+  if life or meta.has_listed_state then pcall(import("expiries").set_for_state, key, life and context.now + life) end
+end
+
+local function add_to_history(key, change, life, keep)
+  try(keep > 0 and "LPUSH" or "LPUSHX", key, context.integer(context.now) .. " " .. change)
+  try("LTRIM", key, 0, math.abs(keep) - 1)
+  try("PERSIST", key)
+  set_expiry(key, life)
+end
+
+local function write_state(key, value, life, channel)
+  if value then call("SET", key, value) else call("DEL", key) end
+  set_expiry(key, value and life)
+  if value and not meta.has_state then context.set("has_state", "1") end
+  -- A watcher reads a value that is too large to announce, and polls for what it does not hear.
+  try("SPUBLISH", channel, not value and "null" or #value <= 65536 and value or "")
+end
+
+local is_commit_noted = false
+
+function state.write(writes, first, last, token)
+  for i = first, last, 5 do
+    local kind, key, value, life, detail = writes[i], writes[i + 1], writes[i + 2], writes[i + 3], writes[i + 4]
+    if kind == STATE then
+      write_state(key, value, life, detail)
+    elseif kind == RECORD then
+      pcall(import("records").write, detail, token, context.now + life, value)
+    elseif kind == RECEIPT then
+      call("ZADD", key, "0", value)
+    elseif kind == OUTPUTS then
+      try("HSET", key, detail, value)
+    elseif kind == HISTORY then
+      add_to_history(key, value, life, detail)
+    elseif kind == PROOF then
       call("SET", key, value, "PX", life)
-    else
-      call("SET", key, value)
     end
-    -- A watcher reads a value that is too large to announce, and polls for what it does not hear.
-    if channel then try("SPUBLISH", channel, not value and "null" or #value <= 65536 and value or "") end
+    if not is_commit_noted and (kind == STATE or kind == RECORD or kind == RECEIPT) then
+      is_commit_noted = true
+      context.set("commit", context.position)
+      context.set("commit_epoch", meta.epoch)
+    end
   end
 end
 

@@ -11,6 +11,16 @@ local try = redis.pcall
 
 local uncontended = {}
 
+-- Whether all of locks[first..last] are the owner's, and have not expired; see locks.lua.
+local function are_held(holders, first, last, owner)
+  local holder, expires = string.match(holders[first] or "", "^(%S+) (%d+)$")
+  if holder ~= owner or tonumber(expires) <= context.now then return false end
+  for at = first + 1, last do
+    if holders[at] ~= holders[first] then return false end
+  end
+  return true
+end
+
 -- commits   for each, { owner, token, its locks, its writes, terms }; see commit.lua
 -- locks     the keys that their owners must still hold
 -- labels    for each commit, the name under which its job may have been cancelled
@@ -22,12 +32,12 @@ function uncontended.commit(commits, locks, labels, writes)
   local last_lock, last_write = 0, 0
   for i, commit in ipairs(commits) do
     local owner, first_lock, first_write = commit[1], last_lock + 1, last_write + 1
-    last_lock, last_write = last_lock + commit[3], last_write + 4 * commit[4]
-    local is_usual = first_lock <= last_lock and cancels[i] == false
-    for at = first_lock, last_lock do is_usual = is_usual and holders[at] == owner end
+    last_lock, last_write = last_lock + commit[3], last_write + state.WRITE_LENGTH * commit[4]
+    local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
+      and are_held(holders, first_lock, last_lock, owner)
 
-    if is_usual and not state.forbidden(writes, first_write, last_write) then
-      state.write(writes, first_write, last_write)
+    if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
+      state.write(writes, first_write, last_write, commit[2])
       if commit[5] then pcall(import("places").free_all, commit[5].places, commit[2]) end
       for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end
       committed[#committed + 1], owners[#owners + 1] = i, owner
@@ -53,9 +63,9 @@ local function read_small(keys, first, last, values)
 end
 
 -- Takes locks[first..last], all or none.
-local function take(locks, first, last, owner, expires)
+local function take(locks, first, last, holder)
   for at = first, last do
-    local taken = try("SET", locks[at], owner, "NX", "PXAT", expires)
+    local taken = try("SET", locks[at], holder, "NX")
     if not (taken and taken.ok) then
       if at > first then try("DEL", unpack(locks, first, at - 1)) end
       return false
@@ -64,13 +74,28 @@ local function take(locks, first, last, owner, expires)
   return true
 end
 
--- asks      for each, { owner, its request, lease, its probes, its locks, its keys }. The request is
---           in MessagePack, but for its last two entries: `token` and `expires`.
--- probes    keys that must not exist: of readers, of lines, and of the record of a duplicate
+local function is_done(ask)
+  if ask[7] and import("receipts").find(ask[7]) then return true end
+  for at = 8, #ask do
+    if import("records").find(ask[at]) then return true end
+  end
+  return false
+end
+
+local function is_new(ask)
+  local succeeded, is_duplicate = pcall(is_done, ask)
+  return succeeded and not is_duplicate
+end
+
+-- asks      for each, { owner, its request, lease, its probes, its locks, its keys, its lineage or false },
+--           and then the names of its records. The request is in MessagePack, but for its last two
+--           entries: `token` and `expires`.
+-- probes    keys that must not exist: of readers and of lines
 -- keys      the state to read
 -- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.
 function uncontended.acquire(asks, probes, locks, keys)
-  local all_free = #probes > 0 and try("EXISTS", unpack(probes)) == 0
+  local all_free = #probes == 0 or try("EXISTS", unpack(probes)) == 0
+  if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   local granted, tokens, requests, values, others = {}, {}, {}, {}, {}
   local last_probe, last_lock, last_key = 0, 0, 0
   local lease, expires, expires_text
@@ -79,13 +104,13 @@ function uncontended.acquire(asks, probes, locks, keys)
     last_probe, last_lock, last_key = last_probe + ask[4], last_lock + ask[5], last_key + ask[6]
     if ask[3] ~= lease then
       lease, expires = ask[3], context.lease_end(ask[3])
-      expires_text = context.integer(expires)
+      expires_text = " " .. context.integer(expires)
     end
 
-    local is_free = first_lock <= last_lock and not context.full
-      and (all_free or try("EXISTS", unpack(probes, first_probe, last_probe)) == 0)
+    local is_free = first_lock <= last_lock and not context.closed and not context.meta.loss
+      and (all_free or try("EXISTS", unpack(probes, first_probe, last_probe)) == 0) and is_new(ask)
     local values_before = #values
-    if is_free and read_small(keys, first_key, last_key, values) and take(locks, first_lock, last_lock, owner, expires_text) then
+    if is_free and read_small(keys, first_key, last_key, values) and take(locks, first_lock, last_lock, owner .. expires_text) then
       local token = context.next_token()
       granted[#granted + 1], tokens[#tokens + 1] = i, token
       requests[#requests + 1] = owner

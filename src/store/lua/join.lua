@@ -1,0 +1,100 @@
+-- What a session does before its first call on a connection: it finds out whether Redis still has all
+-- that it had, and creates or migrates the namespace.
+--
+-- An epoch is a stretch of the namespace's history on one primary. It is named by its first token. When
+-- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
+--
+-- ARGV[4]  in MessagePack:
+--            seen           the epoch and the token that the caller last saw, or zeros
+--            commit         the same for the latest commit that it knows to have been confirmed
+--            has_state      the namespace held state then
+--            epochs         the epochs whose last tokens it asks for
+--            longest_lease  of its config (ms)
+--            may_migrate    it is a replica, and not a command
+--            is_durable     Redis writes each command to its disk before it answers
+-- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history
+
+local context, loss = import("context"), import("loss")
+local meta, caller = context.meta, cmsgpack.unpack(ARGV[4])
+local EPOCHS = context.prefix .. "epochs"
+
+local is_migrated = meta.format == "1" and caller.may_migrate
+if meta.format and meta.format ~= ARGV[1] and not is_migrated then return redis.error_reply("FORMAT " .. meta.format) end
+context.allow_writes()
+
+local info = redis.call("INFO", "server", "replication")
+local function field(name) return context.info_field(info, name) or "" end
+local server, stored_token = field("run_id"), context.last_token
+-- A primary that was a replica before, or has restarted from a snapshot, names the history that it continues.
+local predecessor = string.match(field("master_replid2"), "^.*[^0].*$")
+
+local function last_token_of(epoch)
+  if epoch == tonumber(meta.epoch) then return context.last_token end
+  return tonumber(redis.call("HGET", EPOCHS, context.integer(epoch))) or 0
+end
+
+local function begin_epoch()
+  if meta.epoch then redis.call("HSET", EPOCHS, meta.epoch, context.integer(stored_token)) end
+  context.set("epoch", context.next_token())
+  context.set("server", server)
+  context.set("predecessor", predecessor or false)
+  context.set("replicas", false)
+  context.set("evicted", false)
+end
+
+-- Another process has the namespace now, or this one has been a replica meanwhile, or its data has gone back.
+local function continue_on_other_primary(has_gone_back)
+  local is_restarted = (math.floor(context.now / 1000) - (tonumber(field("uptime_in_seconds")) or 0) + 1) * 1000000 > stored_token
+  local is_promoted = predecessor and predecessor == context.get("replication_id")
+  local has_moved = field("redis_mode") .. field("server_mode") == "cluster" and not is_restarted and not is_promoted
+  local is_whole = has_moved or is_restarted and caller.is_durable and not is_promoted
+  -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
+  local has_places = is_whole or is_promoted and not is_restarted and context.number("replicas") > 0
+  if has_gone_back or not is_whole then loss.pause() end
+  if has_gone_back or not has_places then loss.forget_places() end
+  begin_epoch()
+  if is_restarted then context.set("evicted", 0) end
+  if meta.migration then import("migration").begin() end
+  -- Replicas with a longer lease say so again as they join.
+  context.set("longest_lease", caller.longest_lease)
+end
+
+context.set("longest_lease", math.max(context.number("longest_lease"), caller.longest_lease))
+local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
+if not meta.epoch then
+  context.set("format", ARGV[1])
+  -- Sequencers of format 1 have stored this id with the places.
+  context.set("whole_since", is_migrated and server or context.next_token())
+  begin_epoch()
+  if is_migrated then
+    import("migration").begin()
+    context.set("commit", meta.epoch)
+    context.set("commit_epoch", meta.epoch)
+    -- Replicas that know only format 1 stop now, and their locks still have TTLs.
+    if redis.call("EXISTS", context.prefix .. "sessions") == 1 then loss.pause() end
+  end
+else
+  local has_gone_back = seen_epoch == tonumber(meta.epoch) and seen_token > stored_token
+  local is_same_server = context.get("server") == server and (not predecessor or predecessor == context.get("predecessor"))
+  if not is_same_server then
+    continue_on_other_primary(false)
+  elseif has_gone_back then
+    continue_on_other_primary(true)
+  end
+end
+context.set("replication_id", field("master_replid"))
+
+local commit_epoch, commit_token = caller.commit[1], caller.commit[2]
+local is_forgiven = math.max(context.number("accepted"), context.number("imported")) >= commit_token
+if not is_forgiven and last_token_of(commit_epoch) < commit_token then
+  if caller.has_state then context.set("has_state", "1") end
+  loss.declare("it lacks commits that it had confirmed", commit_token)
+elseif seen_epoch > 0 and last_token_of(seen_epoch) == 0 then
+  loss.pause()
+end
+
+local last_tokens = {}
+for i, epoch in ipairs(caller.epochs) do last_tokens[i] = last_token_of(epoch) end
+context.set("token", context.next_token())
+context.save_meta()
+return cmsgpack.pack({ context.summary(context.last_token), last_tokens })

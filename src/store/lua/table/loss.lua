@@ -1,0 +1,41 @@
+-- What follows when Redis may have lost locks or data.
+
+local context = import("context")
+
+-- A holder may have been granted its keys by the old primary this long after a replica took over.
+local MARGIN_MS = 1000
+
+local loss = {}
+
+-- Grants nothing until each holder that Redis may have forgotten has stopped.
+function loss.pause()
+  local time = context.now + context.number("longest_lease") + MARGIN_MS
+  context.set("paused_until", math.max(context.number("paused_until"), time))
+end
+
+-- Tells the sequencers of ordered queues that the places in Redis may be wrong.
+function loss.forget_places() context.set("whole_since", context.next_token()) end
+
+-- Notes that data is gone. `lost_commit` is the position of the latest commit that is known to be among it.
+-- Jobs that need state wait from now on, if the namespace has held any.
+function loss.declare(cause, lost_commit)
+  loss.pause()
+  loss.forget_places()
+  if not context.meta.has_state then return end
+  context.set("loss", context.meta.loss or cause)
+  context.set("lost_commit", math.max(context.number("lost_commit"), lost_commit))
+end
+
+-- Takes the data as it is for right. That counts as a commit, so that the witness is written anew.
+-- Returns whether jobs were waiting.
+function loss.accept()
+  local was_lost, position = context.meta.loss ~= false, context.next_token()
+  context.set("accepted", math.max(position, context.number("lost_commit")))
+  context.set("commit", position)
+  context.set("commit_epoch", context.meta.epoch)
+  context.set("loss", false)
+  context.set("lost_commit", false)
+  return was_lost
+end
+
+return loss

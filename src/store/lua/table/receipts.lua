@@ -1,0 +1,202 @@
+-- Receipts, by which our own duplicates are known: a redelivery, or a second copy, of a message whose
+-- job has committed. A delivery has receipts from its arrival until its ack is known to be safe, so
+-- only those of a delivery that ended badly stay. receipt.rs tells the whole story.
+--
+-- A receipt is a member of the sorted set `receipts`, which is ordered by its text:
+--   <content> <id> <time> <holder> <first|copy> <kind>
+-- The content and the id are the message's lineage. The holder names one delivery, and begins with its
+-- session. `first` marks a message as its producer sent it. The kinds:
+--   held      the delivery has arrived
+--   done      its job has committed; the hash `outputs` has what that sends, by lineage
+--   copied    a copy of it may have been published
+--   doubted   it is to be a `maybe_done` letter
+--   ended     the delivery has ended with no safe ack
+--   settled   the lineage's job has committed, and that delivery is over
+--   kept      the lineage may have a further message, which can come at any time
+
+local context = import("context")
+local RECEIPTS, OUTPUTS, TAKEN = context.prefix .. "receipts", context.prefix .. "outputs", context.prefix .. "taken"
+
+local DAY_MS = 24 * 3600 * 1000
+-- Nothing tells whether the redelivery that a receipt waits for will ever come.
+local RECEIPT_LIFE_MS = 366 * DAY_MS
+local SWEEP_PERIOD_MS, MAX_SWEPT = 1000, 256
+-- A replica reports twice a second, and `replicas` lists it for five. After two it counts as dead here.
+local LISTED_AFTER_DEATH_MS = 3000
+
+local receipts = {}
+
+local function add(member) redis.call("ZADD", RECEIPTS, 0, member) end
+
+local function parse(member)
+  local stem, lineage, time, holder, origin, kind = string.match(member, "^((%S+ %S+) (%d+) (%S+) (%a+)) (%a+)$")
+  return { member = member, stem = stem, lineage = lineage, time = tonumber(time), holder = holder, origin = origin, kind = kind }
+end
+
+local function members_of(prefix) return redis.call("ZRANGEBYLEX", RECEIPTS, "[" .. prefix .. " ", "(" .. prefix .. "!") end
+
+-- The deliveries that have receipts of a content or a lineage. `has` is by kind, and gives the member.
+local function deliveries_of(prefix)
+  local deliveries, by_holder = {}, {}
+  for _, member in ipairs(members_of(prefix)) do
+    local receipt = parse(member)
+    local delivery = by_holder[receipt.holder]
+    if not delivery then
+      delivery = { holder = receipt.holder, session = string.match(receipt.holder, "^[^.]*"), origin = receipt.origin, has = {} }
+      by_holder[receipt.holder], deliveries[#deliveries + 1] = delivery, delivery
+    end
+    delivery.has[receipt.kind] = member
+    -- A delivery that never heard the answer to its match ends under a lineage of its own.
+    if receipt.kind ~= "ended" or not delivery.stem then
+      delivery.stem, delivery.lineage, delivery.time = receipt.stem, receipt.lineage, receipt.time
+    end
+  end
+  return deliveries
+end
+
+local function remove_open_receipts(delivery)
+  for kind, member in pairs(delivery.has) do
+    if kind ~= "settled" and kind ~= "kept" then redis.call("ZREM", RECEIPTS, member) end
+  end
+end
+
+-- Ends the receipts of a delivery whose message has come again. If its replica was only frozen, the
+-- sorted set `taken` keeps it from committing.
+local function take_over(delivery)
+  remove_open_receipts(delivery)
+  if delivery.has.done then add(delivery.stem .. " settled") end
+  if delivery.has.copied then add(delivery.stem .. " kept") end
+  if not delivery.has.ended then
+    redis.call("ZADD", TAKEN, context.integer(context.now + DAY_MS), delivery.holder)
+    context.set("taken_until", context.now + DAY_MS)
+  end
+end
+
+function receipts.is_taken(holder) return redis.call("ZSCORE", TAKEN, holder) ~= false end
+
+function receipts.exists(member) return redis.call("ZSCORE", RECEIPTS, member) ~= false end
+
+-- If a lineage's job has committed, its outputs in the form of a record.
+function receipts.find(lineage)
+  for _, member in ipairs(members_of(lineage)) do
+    local kind = string.match(member, "%a+$")
+    if kind == "done" or kind == "settled" then return "0 " .. (redis.call("HGET", OUTPUTS, lineage) or "") end
+  end
+end
+
+-- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
+-- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats.
+local function release(stem, keeps, is_redelivery)
+  local own = parse(stem .. " held")
+  if keeps then add(stem .. " kept") end
+  for _, delivery in ipairs(deliveries_of(own.lineage)) do
+    if delivery.holder == own.holder then
+      remove_open_receipts(delivery)
+      if delivery.has.done then add(stem .. " settled") end
+    elseif is_redelivery and delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
+      take_over(delivery)
+    end
+  end
+  local rest = members_of(own.lineage)
+  for _, member in ipairs(rest) do
+    if string.sub(member, -#"settled") ~= "settled" then return end
+  end
+  if #rest > 0 then redis.call("ZREM", RECEIPTS, unpack(rest)) end
+  redis.call("HDEL", OUTPUTS, own.lineage)
+end
+
+-- `added` has a score before each member, and `released` has the arguments of `release`. Safe to repeat.
+function receipts.update(added, removed, released)
+  if #added > 0 then redis.call("ZADD", RECEIPTS, unpack(added)) end
+  if #removed > 0 then redis.call("ZREM", RECEIPTS, unpack(removed)) end
+  for _, each in ipairs(released) do release(each[1], each[2], each[3]) end
+end
+
+local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
+
+-- Sorts the deliveries of first messages with this content: those that are over and had an effect, those
+-- that are over and had none, and those that a live replica may still ack.
+local function sort_deliveries(request)
+  local effects, unstarted, live, is_alive = {}, {}, {}, {}
+  for _, delivery in ipairs(deliveries_of(request.content)) do
+    local session = delivery.session
+    if delivery.holder == request.holder then return delivery end
+    if is_alive[session] == nil then
+      local listed_until = tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0
+      is_alive[session] = session == context.session or not request.is_only_consumer and listed_until - LISTED_AFTER_DEATH_MS > context.now
+    end
+    if delivery.origin == "first" and (delivery.has.held or has_effect(delivery)) then
+      table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
+    end
+  end
+  return nil, effects, unstarted, live
+end
+
+-- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
+-- can stand in for it. But if another session had an effect later, that may have been this very message.
+local function find_sure_to_return(unstarted, effects)
+  for _, candidate in ipairs(unstarted) do
+    local is_sure = true
+    for _, effect in ipairs(effects) do
+      is_sure = effect.session == candidate.session or effect.time < candidate.time
+      if not is_sure then break end
+    end
+    if is_sure then return candidate end
+  end
+end
+
+local function matched(lineage, time, is_doubted)
+  return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
+end
+
+-- Finds the earlier delivery of a first message that has been redelivered, and takes its place. Safe to repeat.
+--   content, id, holder  the redelivery's own
+--   since                when it first asked, or 0
+--   has_id               equal messages are one job
+--   is_remembered        the job's record and its id's lock keep it apart from a delivery that is still live
+--   is_only_consumer     no other session holds deliveries of the queue
+-- Returns the lineage and the time of its receipts. With no lineage, the caller must ask again with that time.
+function receipts.match(request)
+  local own, effects, unstarted, live = sort_deliveries(request)
+  if own then return matched(own.lineage, own.time, own.has.doubted ~= nil) end
+
+  local since = request.since > 0 and request.since or context.now
+  local over = find_sure_to_return(unstarted, effects) or effects[1]
+  local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
+  if not over and not request.is_remembered and not request.is_only_consumer then
+    for _, delivery in ipairs(live) do
+      if delivery.time <= since then return { time = since } end
+    end
+  end
+
+  -- The ack of a message that had an effect may have arrived, and this may be an equal message.
+  local is_doubted = earlier.has.doubted ~= nil
+  if not request.has_id and has_effect(earlier) then
+    for _, others in ipairs({ effects, unstarted, live }) do
+      for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
+    end
+  end
+  local stem = earlier.lineage .. " " .. context.integer(earlier.time) .. " " .. request.holder .. " first "
+  add(stem .. (is_doubted and "doubted" or over and over.has.done and "done" or "held"))
+  if over then take_over(over) end
+  return matched(earlier.lineage, earlier.time, is_doubted)
+end
+
+function receipts.sweep()
+  if math.abs(context.now - context.number("receipts_swept_at")) < SWEEP_PERIOD_MS then return end
+  context.set("receipts_swept_at", context.now)
+  redis.call("ZREMRANGEBYSCORE", TAKEN, "-inf", context.integer(context.now))
+  if context.number("taken_until") <= context.now then context.set("taken_until", false) end
+
+  local members = redis.call("ZRANGEBYLEX", RECEIPTS, "(" .. (context.get("receipts_cursor") or ""), "+", "LIMIT", 0, MAX_SWEPT)
+  for _, member in ipairs(members) do
+    local receipt = parse(member)
+    if receipt.time + RECEIPT_LIFE_MS < context.now then
+      redis.call("ZREM", RECEIPTS, member)
+      if not receipts.find(receipt.lineage) then redis.call("HDEL", OUTPUTS, receipt.lineage) end
+    end
+  end
+  context.set("receipts_cursor", #members == MAX_SWEPT and members[#members])
+end
+
+return receipts

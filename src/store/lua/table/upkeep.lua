@@ -1,0 +1,38 @@
+-- What one call of the fleet does ten times a second: it deletes what has expired. No key that matters
+-- has a TTL, since the `volatile-*` policies evict such keys. Each step does a bounded amount of work.
+
+local context = import("context")
+local NOW = context.integer(context.now)
+
+local MAX_REQUESTS_OF_A_LIVE_SESSION, MAX_REQUESTS_OF_A_DEAD_SESSION, MAX_DEAD_SESSIONS = 32, 256, 4
+
+-- Ends the expired ones among some of a session's requests. Returns whether it has none left.
+local function sweep_requests(session, most)
+  local key = context.prefix .. "session:" .. session
+  local found = redis.call("HRANDFIELD", key, most, "WITHVALUES")
+  for at = 2, #found, 2 do
+    local request = cmsgpack.unpack(found[at])
+    if request.expires <= context.now then import("lines").drop(request) end
+  end
+  return redis.call("EXISTS", key) == 0
+end
+
+local function sweep_sessions()
+  local sessions = context.prefix .. "sessions"
+  for _, session in ipairs(redis.call("ZRANGEBYSCORE", sessions, "-inf", NOW, "LIMIT", 0, MAX_DEAD_SESSIONS)) do
+    if sweep_requests(session, MAX_REQUESTS_OF_A_DEAD_SESSION) then redis.call("ZREM", sessions, session) end
+  end
+  -- A live session has expired requests too: those that it abandoned, or whose release was lost.
+  local any_session = redis.call("ZRANDMEMBER", sessions)
+  if any_session then sweep_requests(any_session, MAX_REQUESTS_OF_A_LIVE_SESSION) end
+end
+
+return function()
+  context.set("upkept_at", context.now)
+  if context.number("paused_until") <= context.now then context.set("paused_until", false) end
+  if context.meta.migration then import("migration").step() end
+  -- A key of the wrong type must not stop every job.
+  for _, sweep in ipairs({ sweep_sessions, import("expiries").sweep, import("records").sweep, import("receipts").sweep }) do
+    pcall(sweep)
+  end
+end

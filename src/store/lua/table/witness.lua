@@ -1,0 +1,83 @@
+-- Redis's side of the witness, which worker/witness.rs describes. The hash `witnesses` has, for each queue:
+--   positions   the commits that may have an exchange in RabbitMQ, oldest first
+--   begun_at    when a replica last began to write one (ms)
+--   written     the token at which one last finished
+
+local context = import("context")
+local WITNESSES = context.prefix .. "witnesses"
+
+-- Each writing changes RabbitMQ's metadata twice, so the fleet does it only this often for a queue.
+local PERIOD_MS = 5000
+
+local verbs = {}
+
+local function load(queue)
+  local packed = redis.call("HGET", WITNESSES, queue)
+  return packed and cmsgpack.unpack(packed) or { positions = {}, begun_at = 0, written = 0 }
+end
+
+local function save(queue, entry) redis.call("HSET", WITNESSES, queue, cmsgpack.pack(entry)) end
+
+local function is_excused(entry) return context.number("accepted") > entry.written end
+
+-- Gives what tells whether Redis has the data that the witness has seen.
+function verbs.read_witness(operation)
+  local entry = load(operation.queue)
+  return {
+    positions = entry.positions,
+    commit = context.number("commit"),
+    imported = context.number("imported"),
+    lost_commit = context.number("lost_commit"),
+    is_excused = is_excused(entry),
+  }
+end
+
+-- Gives the position that the caller is to write, and then those that it replaces; or none, if nothing is
+-- due. With `is_urgent` something always is.
+function verbs.begin_witness(operation)
+  local entry = load(operation.queue)
+  local positions, commit = entry.positions, context.number("commit")
+  -- Without state nothing can be lost but locks, so any position stands for the namespace.
+  local is_behind = context.meta.has_state and commit ~= positions[#positions]
+  local is_due = (is_behind or #positions ~= 1 or is_excused(entry)) and math.abs(context.now - entry.begun_at) >= PERIOD_MS
+  if context.meta.loss or not (is_due or operation.is_urgent) then return {} end
+  if #positions == 0 or is_behind and (#positions == 1 or operation.is_urgent) then
+    table.insert(positions, commit > 0 and commit or tonumber(context.meta.epoch))
+  end
+  entry.begun_at = context.now
+  save(operation.queue, entry)
+
+  local all = { positions[#positions], unpack(positions, 1, #positions - 1) }
+  local imported = context.number("imported")
+  if imported > 0 and imported ~= all[1] and context.number("imported_at") > entry.written then table.insert(all, imported) end
+  return all
+end
+
+-- Notes that `position` has its exchange, and that those before it have none.
+function verbs.end_witness(operation)
+  local entry = load(operation.queue)
+  for at, position in ipairs(entry.positions) do
+    if position == operation.position then
+      entry.positions, entry.written = { unpack(entry.positions, at) }, context.next_token()
+      save(operation.queue, entry)
+      return true
+    end
+  end
+  return false
+end
+
+-- Notes that the witness has seen data that Redis lacks.
+function verbs.contradict(operation)
+  if operation.has_state then context.set("has_state", "1") end
+  import("loss").declare("it is empty or out of date, or it is not the Redis that this namespace has used", 0)
+  return true
+end
+
+-- Notes that all of an export has been imported, which had each commit up to `position`.
+function verbs.note_import(operation)
+  context.set("imported", operation.position)
+  context.set("imported_at", context.next_token())
+  return true
+end
+
+return verbs

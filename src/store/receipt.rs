@@ -1,0 +1,248 @@
+//! Receipts, which keep our own duplicates from being applied.
+//!
+//! RabbitMQ delivers a message again if its ack is lost, however late, and a copy that we publish may
+//! then exist beside it. So Redis has receipts of each delivery: that it has arrived, that its job has
+//! committed, and that a copy of it is about to be published. They are removed once the delivery's ack
+//! is known to be safe. Those that stay tell a redelivery which lineage it belongs to, and tell every
+//! message of that lineage whether its job is done. `lua/table/receipts.lua` has the rules.
+//!
+//! Receipts are added and removed by the worker's calls to the lock table, in the order of the requests.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use tokio::sync::{Notify, oneshot};
+
+use super::error::StoreError;
+use super::handle::Store;
+use super::record::{NAME_LENGTH, Outputs};
+use super::session::Session;
+use crate::job::{Lineage, digest};
+
+pub(super) enum Update {
+    Add(String),
+    /// Removes the receipts `held` and `done` of this stem, and looks at no other.
+    Remove(String),
+    Release {
+        stem: String,
+        keeps: bool,
+        is_redelivery: bool,
+    },
+    /// It is answered once Redis has all updates before it.
+    Flush(oneshot::Sender<()>),
+}
+
+/// The updates that have yet to be sent.
+#[derive(Default)]
+pub(super) struct Updates {
+    pub unsent: Mutex<VecDeque<Update>>,
+    /// Wakes the sender when `unsent` stops being empty, or somebody waits for it.
+    pub changed: Notify,
+    last_holder: AtomicU64,
+}
+
+impl Updates {
+    fn push(&self, update: Update) {
+        let (is_awaited, mut unsent) = (matches!(update, Update::Flush(_)), self.unsent.lock());
+        if unsent.is_empty() || is_awaited {
+            self.changed.notify_one();
+        }
+        unsent.push_back(update);
+    }
+}
+
+/// What all receipts of one delivery begin with.
+#[derive(Clone, Debug)]
+pub(crate) struct ReceiptName {
+    /// A digest of the queue and the lineage's content, a space, and the lineage's id.
+    pub(super) lineage: String,
+    /// When the message first arrived, in milliseconds on Redis's clock. It is never later than that.
+    time: u64,
+    pub(super) holder: String,
+    /// The message is its producer's, or stands in for that.
+    is_first: bool,
+    /// Another message of the lineage may exist, and may have committed.
+    pub(super) may_be_repeat: bool,
+}
+
+impl ReceiptName {
+    pub(super) fn stem(&self) -> String {
+        let origin = if self.is_first { "first" } else { "copy" };
+        format!("{} {} {} {origin}", self.lineage, self.time, self.holder)
+    }
+
+    pub fn lineage_id(&self) -> &str {
+        self.lineage.split_once(' ').map_or("", |(_, id)| id)
+    }
+
+    /// The stem of this delivery's receipt for a follow-up that it sends to `queue`.
+    pub fn stem_for_follow_up(&self, queue: &str, lineage: &Lineage) -> String {
+        Self { lineage: lineage_in(queue, lineage), is_first: false, ..self.clone() }.stem()
+    }
+}
+
+/// Equal messages on two queues are two jobs.
+fn lineage_in(queue: &str, lineage: &Lineage) -> String {
+    let content = digest(&[queue.as_bytes(), lineage.content.as_bytes()]);
+    [&content[..NAME_LENGTH], " ", &lineage.id].concat()
+}
+
+/// What Redis needs to know of a redelivered message to match it with its earlier delivery.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct MatchRules {
+    pub has_id: bool,
+    pub is_remembered: bool,
+    pub is_only_consumer: bool,
+}
+
+pub(crate) enum Match {
+    /// The receipt has the lineage of the earlier delivery now, or keeps its own if there was none.
+    Found,
+    /// Either this message or an equal one has had an effect. The outputs are those of that commit.
+    MaybeDone(Outputs),
+    /// A live replica holds an equal message, which may be this one.
+    Undecided,
+}
+
+/// The receipts of one delivery. Dropping it notes that the delivery has ended with no safe ack.
+pub(crate) struct Receipt {
+    session: Arc<Session>,
+    name: ReceiptName,
+    is_redelivery: bool,
+    /// When it was first found undecided.
+    undecided_since: u64,
+    is_released: bool,
+}
+
+impl Store {
+    /// The receipts of a delivery from `queue` that has just arrived. If its lineage is unmatched, it has
+    /// none until it is matched.
+    pub fn receipt(&self, queue: &str, lineage: &Lineage, is_redelivered: bool) -> Receipt {
+        let session = self.0.session.clone();
+        let serial = session.receipts.last_holder.fetch_add(1, Ordering::Relaxed);
+        let name = ReceiptName {
+            lineage: lineage_in(queue, lineage),
+            time: session.durability.borrow().seen.token / 1000,
+            holder: format!("{}.{serial:x}", session.id),
+            is_first: !lineage.is_copy || lineage.is_unmatched,
+            may_be_repeat: lineage.is_copy || lineage.is_unmatched,
+        };
+        let is_redelivery = is_redelivered || lineage.is_unmatched;
+        let receipt =
+            Receipt { session, name, is_redelivery, undecided_since: 0, is_released: false };
+        if !receipt.name.may_be_repeat {
+            receipt.add("held");
+        }
+        receipt
+    }
+
+    /// Waits until Redis and its replicas have all receipts that were added before. After an error
+    /// they are still to be sent, and this may be called again.
+    pub async fn flush_receipts(&self) -> Result<(), StoreError> {
+        let session = &self.0.session;
+        let (serial, (flushed, answer)) = (session.connected_serial()?, oneshot::channel());
+        session.receipts.push(Update::Flush(flushed));
+        tokio::select! {
+            Ok(()) = answer => session.await_replicas(serial).await,
+            error = session.until_replaced(serial) => Err(error),
+        }
+    }
+
+    /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat.
+    pub async fn match_redelivery(
+        &self,
+        receipt: &mut Receipt,
+        rules: MatchRules,
+    ) -> Result<Match, StoreError> {
+        #[derive(Serialize)]
+        #[serde(tag = "verb", rename = "match_redelivery")]
+        struct Request<'a> {
+            content: &'a str,
+            id: &'a str,
+            holder: &'a str,
+            since: u64,
+            #[serde(flatten)]
+            rules: MatchRules,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Matched {
+            lineage: Option<String>,
+            time: u64,
+            is_maybe_done: bool,
+            record: ByteBuf,
+        }
+
+        // This replica may have had the earlier delivery, and must first say that it has ended.
+        self.flush_receipts().await?;
+        let (content, id) = receipt.name.lineage.split_once(' ').unwrap_or_default();
+        let (holder, since) = (&receipt.name.holder, receipt.undecided_since);
+        let matched: Matched =
+            self.change_data(Request { content, id, holder, since, rules }).await?;
+        let Some(lineage) = matched.lineage else {
+            receipt.undecided_since = matched.time;
+            return Ok(Match::Undecided);
+        };
+        (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
+        if !matched.is_maybe_done {
+            return Ok(Match::Found);
+        }
+        Ok(Match::MaybeDone(Outputs::from_record(&matched.record).unwrap_or_default()))
+    }
+}
+
+impl Receipt {
+    pub fn name(&self) -> &ReceiptName {
+        &self.name
+    }
+
+    fn add(&self, kind: &str) {
+        self.session.receipts.push(Update::Add(format!("{} {kind}", self.name.stem())));
+    }
+
+    /// To be called before a copy is published, and followed by [`Store::flush_receipts`].
+    pub fn note_copy(&self) {
+        self.add("copied");
+    }
+
+    /// To be called once the delivery's ack is safe.
+    pub fn release(mut self, release: Release) {
+        self.is_released = true;
+        let (updates, stem) = (&self.session.receipts, self.name.stem());
+        match release {
+            Release::Done if !self.name.may_be_repeat => updates.push(Update::Remove(stem)),
+            _ => {
+                let keeps = matches!(release, Release::Keep);
+                updates.push(Update::Release { stem, keeps, is_redelivery: self.is_redelivery });
+            }
+        }
+        if let Release::Sent { follow_ups } = release {
+            for stem in follow_ups {
+                updates.push(Update::Release { stem, keeps: false, is_redelivery: false });
+            }
+        }
+    }
+}
+
+/// What a delivery has left behind.
+pub(crate) enum Release {
+    /// Its job has committed, and has no outputs.
+    Done,
+    /// Whatever it has sent was sent once. These are the stems of its receipts for follow-ups.
+    Sent { follow_ups: Vec<String> },
+    /// A further message of its lineage may come at any time, so the job's commit stays known.
+    Keep,
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        // Only a first message's receipts are ever matched with a redelivery.
+        if !self.is_released && self.name.is_first {
+            self.add("ended");
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Redis's side of the witness, and ending a loss. `lua/table/witness.lua` carries it out.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Store, StoreError};
+
+/// What Redis says that the witness on one queue should be. All numbers are positions of commits.
+#[derive(Debug, Deserialize)]
+pub(crate) struct ExpectedWitness {
+    /// Those that replicas have begun to write.
+    pub positions: Vec<u64>,
+    /// The latest commit. Redis may have been restored from just before that was written.
+    pub commit: u64,
+    /// The latest commit of an export that has been imported whole, or 0.
+    pub imported: u64,
+    /// The latest commit that Redis is known to have lost, or 0.
+    pub lost_commit: u64,
+    /// A loss has been accepted since the witness was last written, so it proves nothing.
+    pub is_excused: bool,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "verb", rename_all = "snake_case")]
+enum Verb<'a> {
+    ReadWitness { queue: &'a str },
+    BeginWitness { queue: &'a str, is_urgent: bool },
+    EndWitness { queue: &'a str, position: u64 },
+    Contradict { has_state: bool },
+    NoteImport { position: u64 },
+    AcceptLoss,
+}
+
+impl Store {
+    pub async fn expected_witness(&self, queue: &str) -> Result<ExpectedWitness, StoreError> {
+        self.read_data(Verb::ReadWitness { queue }).await
+    }
+
+    /// The position to write to the witness, and then those that it replaces. There is none while
+    /// the witness is current or was written lately, unless this `is_urgent`.
+    pub async fn begin_witness(
+        &self,
+        queue: &str,
+        is_urgent: bool,
+    ) -> Result<Vec<u64>, StoreError> {
+        self.change_data(Verb::BeginWitness { queue, is_urgent }).await
+    }
+
+    pub async fn end_witness(&self, queue: &str, position: u64) -> Result<(), StoreError> {
+        self.change_data::<bool>(Verb::EndWitness { queue, position }).await.map(drop)
+    }
+
+    /// Notes that the witness has seen data that Redis lacks, and whether state was among it.
+    pub async fn note_loss(&self, has_state: bool) -> Result<(), StoreError> {
+        self.change_data::<bool>(Verb::Contradict { has_state }).await.map(drop)
+    }
+
+    /// Notes that all of an export has been imported, which had each commit up to `position`.
+    pub async fn note_import(&self, position: u64) -> Result<(), StoreError> {
+        self.change_data::<bool>(Verb::NoteImport { position }).await.map(drop)
+    }
+
+    /// Takes Redis's data as it is for right. Returns whether it was known to have lost any.
+    pub async fn accept_loss(&self) -> Result<bool, StoreError> {
+        self.change_data(Verb::AcceptLoss).await
+    }
+
+    /// The position of the latest commit.
+    pub async fn last_commit(&self) -> Result<u64, StoreError> {
+        Ok(self.expected_witness("").await?.commit)
+    }
+}

@@ -1,0 +1,71 @@
+//! Jobs that have ended, and wait until Redis's replicas have what their fate rests on.
+
+use futures_util::future::pending;
+
+use super::state::{AckTurn, Dispatcher};
+use crate::admission::JobId;
+use crate::store::{Durability, Replication};
+use crate::worker::fate::Fate;
+use crate::worker::prepare::Received;
+
+pub(super) struct Unconfirmed {
+    pub job: JobId,
+    pub received: Received,
+    pub fate: Fate,
+    pub turn: Option<AckTurn>,
+}
+
+/// Resolves when more may be confirmed. Cancel safe.
+pub(super) async fn next_change(durability: Option<&mut tokio::sync::watch::Receiver<Durability>>) {
+    match durability {
+        Some(durability) => drop(durability.changed().await),
+        None => pending().await,
+    }
+}
+
+impl Dispatcher {
+    /// Settles the jobs that need wait no longer, in the order in which they ended.
+    pub(super) fn settle_confirmed(&mut self) {
+        while let Some(replication) = self.replication_of_oldest() {
+            if replication == Replication::Pending {
+                return;
+            }
+            let Some(Unconfirmed { job, mut received, mut fate, turn }) =
+                self.unconfirmed.pop_front()
+            else {
+                return;
+            };
+            if replication == Replication::Undone {
+                // The database has the last word on its jobs. Any other runs again, or is found done.
+                let is_done = matches!(fate, Fate::Done(_) | Fate::Duplicate(_));
+                received.has_freed_place = false;
+                if !is_done || received.database(&self.shared).is_none() {
+                    fate = Fate::Requeued;
+                }
+            }
+            self.settle_now(job, received, fate, turn);
+        }
+    }
+
+    fn replication_of_oldest(&mut self) -> Option<Replication> {
+        let position = self.unconfirmed.front()?.received.position?;
+        let (store, durability) = self.shared.store.as_ref().zip(self.durability.as_mut())?;
+        let durability = durability.borrow_and_update();
+        let replication = durability.replication(position);
+        if replication == Replication::Pending {
+            store.want_confirmation();
+        }
+        Some(if self.shared.witness.allows_acks(&durability) {
+            replication
+        } else {
+            Replication::Pending
+        })
+    }
+
+    /// While Redis is not available these jobs must not keep those that do not need it out of the window.
+    pub(super) fn set_unconfirmed_aside(&mut self) {
+        if self.shared.store.as_ref().is_some_and(|store| !store.is_up()) {
+            self.unconfirmed.iter().for_each(|it| self.admission.set_aside(it.job));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! A job's side of its receipts, which `store/receipt.rs` explains: which jobs have them, matching a
+//! redelivery with its earlier delivery, and what they say of follow-ups.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::shared::Shared;
+use crate::backoff::Backoff;
+use crate::broker::Delivery;
+use crate::config::{Config, JobConfig};
+use crate::job::{Lineage, digest};
+use crate::store::{CopyRecord, Match, MatchRules, Outputs, Receipt, Release, Store, StoreError};
+
+/// A record that lasts this long outlasts a delivery whose replica has not noticed that it is gone.
+const LONG_REMEMBER: Duration = Duration::from_secs(600);
+/// A delay queue that is not sure to have passed a message on does so again some minutes later.
+const DELAYED_TWICE_WITHIN: Duration = Duration::from_secs(3600);
+/// A second letter of a job can be replayed at any time. Receipts last as long.
+const REPLAYED_TWICE_WITHIN: Duration = Duration::from_secs(366 * 24 * 3600);
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// Whether running a job's message twice could apply it twice, or break what `remember` promises.
+pub(super) fn has_receipts(settings: &JobConfig, has_id: bool) -> bool {
+    !settings.write.is_empty() || has_id && !settings.remember().is_zero()
+}
+
+pub(super) fn match_rules(settings: &JobConfig, delivery: &Delivery, has_id: bool) -> MatchRules {
+    // A copy has an id even if its first message had none, unless that comes from the job's template.
+    let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
+    let is_remembered = has_id && settings.remember() >= LONG_REMEMBER;
+    MatchRules { has_id, is_remembered, is_only_consumer: false }
+}
+
+/// Asks Redis once, and gives the delivery the lineage that it finds.
+pub(super) async fn match_once(
+    store: &Store,
+    receipt: &mut Receipt,
+    delivery: &mut Delivery,
+    rules: MatchRules,
+) -> Result<Match, StoreError> {
+    let found = store.match_redelivery(receipt, rules).await?;
+    if !matches!(found, Match::Undecided) {
+        delivery.set_lineage(Lineage {
+            id: receipt.name().lineage_id().to_owned(),
+            is_unmatched: false,
+            is_maybe_done: matches!(found, Match::MaybeDone(_)),
+            ..delivery.lineage().clone()
+        });
+    }
+    Ok(found)
+}
+
+/// Asks until the delivery is matched, is gone, or the replica drains. It also gives up when
+/// `is_worth_waiting`, which is told for how long it has asked and whether Redis answers, says no.
+pub(super) async fn match_redelivery(
+    shared: &Shared,
+    (receipt, delivery): (&mut Receipt, &mut Delivery),
+    rules: MatchRules,
+    is_worth_waiting: impl Fn(Duration, bool) -> bool,
+) -> Match {
+    let (mut backoff, began) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), Instant::now());
+    while let Some(store) = shared.store.as_ref().filter(|_| delivery.is_current()) {
+        let is_answering = match match_once(store, receipt, delivery, rules).await {
+            Ok(Match::Undecided) => true,
+            Ok(found) => return found,
+            Err(_) => false,
+        };
+        if !is_worth_waiting(began.elapsed(), is_answering)
+            || shared.draining.run_until_cancelled(sleep(backoff.next())).await.is_none()
+        {
+            break;
+        }
+    }
+    Match::Undecided
+}
+
+/// The record that keeps a copy from being applied twice where the broker or an operator, and not a
+/// lost ack, makes the second message.
+pub(super) fn copy_record(
+    settings: &JobConfig,
+    id: &str,
+    delivery: &Delivery,
+) -> Option<CopyRecord> {
+    let lineage = delivery.lineage();
+    let name = |last: &str| digest(&[&*settings.queue, &lineage.content, last].map(str::as_bytes));
+    if lineage.is_replayed {
+        // An equal letter that died after this one was replayed is another job.
+        let since = lineage.died_at.saturating_mul(1000).min(1 << 53);
+        return Some(CopyRecord { name: name(id), life: REPLAYED_TWICE_WITHIN, since });
+    }
+    (lineage.is_copy && settings.remember() < DELAYED_TWICE_WITHIN && delivery.was_delayed())
+        .then(|| CopyRecord { name: name(&lineage.id), life: DELAYED_TWICE_WITHIN, since: 0 })
+}
+
+/// The lineage of the follow-up at `index`, if its job has receipts.
+pub(super) fn lineage_of_follow_up(
+    config: &Config,
+    outputs: &Outputs,
+    index: usize,
+) -> Option<Lineage> {
+    let (_, settings) = config.job_called(&outputs.enqueue.get(index)?.job)?;
+    let parent = outputs.lineage.as_ref().filter(|_| has_receipts(settings, true))?;
+    Some(Lineage::of_follow_up(parent, index as u64))
+}
+
+/// The stems of the receipts by which a follow-up that is sent twice is applied once.
+pub(super) fn follow_up_stems(
+    config: &Config,
+    receipt: &Receipt,
+    outputs: &Outputs,
+) -> Vec<String> {
+    let stem = |index: usize| {
+        let (_, settings) = config.job_called(&outputs.enqueue[index].job)?;
+        let lineage = lineage_of_follow_up(config, outputs, index)?;
+        Some(receipt.name().stem_for_follow_up(&settings.queue, &lineage))
+    };
+    (0..outputs.enqueue.len()).filter_map(stem).collect()
+}
+
+/// Acks a delivery, and releases its receipts once that ack is safe.
+pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: Release) {
+    if let Some(receipt) = receipt {
+        delivery.watch_ack(move |is_safe| {
+            if is_safe {
+                receipt.release(release);
+            }
+        });
+    }
+    delivery.ack();
+}
