@@ -60,6 +60,29 @@ tests:
         exp_samples:
           - {value: 1, labels: '{alertname="LeaseholdRedisDown", job="down"}'}
 
+  - name: a loss of data that any replica sees, at once and until it is accepted
+    interval: 1m
+    input_series:
+      - series: leasehold_build_info
+        values: 1x120
+      - series: leasehold_state_lost{job="lost", instance="a"}
+        values: 0 0 1 1 0x10
+      - series: leasehold_state_lost{job="lost", instance="b"}
+        values: 0x14
+      - series: leasehold_state_lost{job="whole"}
+        values: 0x14
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {value: 1, labels: '{alertname="LeaseholdStateLost", job="lost"}'}
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+
   - name: a database that is down
     interval: 1m
     input_series:

@@ -30,12 +30,33 @@ class Rendered:
         (manifest,) = self.all(kind)
         return manifest
 
+    def secret(self, name: str) -> dict[str, str]:
+        """The decoded keys of a Secret; none if the chart has not made it."""
+        named = (each for each in self.all("Secret") if each["metadata"]["name"] == name)
+        data = (item for secret in named for item in secret["data"].items())
+        return {key: base64.b64decode(value).decode() for key, value in data}
+
+    def environment(self, pod: Manifest) -> dict[str, str]:
+        """The variables that a pod's first container gets from the chart's own objects."""
+        variables = {}
+        for entry in pod["spec"]["containers"][0]["env"]:
+            source = entry.get("valueFrom", {}).get("secretKeyRef")
+            if "value" in entry:
+                variables[entry["name"]] = entry["value"].replace("$$", "$")
+            elif source and (secret := self.secret(source["name"])):
+                variables[entry["name"]] = secret[source["key"]]
+        return variables
+
+    @property
+    def public_text(self) -> str:
+        """All that someone who may not read Secrets can see."""
+        return json.dumps([each for each in self.manifests if each["kind"] != "Secret"])
+
     @property
     def config_text(self) -> str:
-        (text,) = filter(
-            None, (each["data"].get("leasehold.yaml") for each in self.all("ConfigMap"))
-        )
-        return str(text)
+        """The file that the workers mount."""
+        (volume,) = (each for each in self.worker["spec"]["volumes"] if each["name"] == "config")
+        return self.secret(volume["secret"]["secretName"])["leasehold.yaml"]
 
     @property
     def config(self) -> Any:
@@ -43,8 +64,8 @@ class Rendered:
 
     @property
     def secrets(self) -> dict[str, str]:
-        data = (item for secret in self.all("Secret") for item in secret["data"].items())
-        return {name: base64.b64decode(value).decode() for name, value in data}
+        """The passwords that the chart has moved to files."""
+        return self.secret("bank-leasehold")
 
     @property
     def worker(self) -> Any:

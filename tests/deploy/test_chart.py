@@ -31,6 +31,8 @@ VARIANTS = {
         redis={"password": "p", "sentinel": {"name": "main", "url": ["redis://:s@a", "redis://b"]}},
         console={"listen": "0.0.0.0:9465", "token": "t"},
     ),
+    "replicas counted": with_config(redis={"wait_for_replicas": 2}),
+    "replicas found": with_config(redis={"wait_for_replicas": "auto"}),
     "large numbers": with_config(
         bounds={"held": 4_000_000_000},
         queues={"bank": {"arguments": {"x-max-length": 10_000_000}}},
@@ -167,7 +169,7 @@ def test_a_password_in_the_config_moves_to_a_secret(config, name, secret):
     rendered = render(with_config(**config))
     assert rendered.secrets == {name: secret}
     assert f"/etc/leasehold-secrets/{name}" in rendered.config_text
-    assert "hunter2" not in json.dumps([m for m in rendered.manifests if m["kind"] != "Secret"])
+    assert "hunter2" not in rendered.public_text + rendered.config_text
 
 
 def test_a_url_loses_only_its_password():
@@ -180,19 +182,50 @@ def test_a_url_loses_only_its_password():
     assert config["redis"]["url"] == "redis://[::1]/2"
 
 
+HTTP = {"kind": "http", "command": None, "url": "http://api"}
+IN_OWN_FILE = {"configFile": "/app/leasehold.toml", "config": {"shutdown": {"drain": "1m"}}}
+URLS_WITH_SECRETS = [
+    {"amqp": {"management_url": "https://monitor:hunter2@mq:15671"}},
+    {"redis": {"url": "redis://hunter2@redis"}},
+    {"redis": {"sentinel": {"name": "main", "url": "redis://sentinel?auth=hunter2"}}},
+    {"databases": {"main": {"url": "postgres://db/shop?sslpassword=hunter2"}}},
+]
+
+
 @pytest.mark.parametrize(
-    "handler",
+    "values",
     [
-        {"env": {"DB_PASSWORD": "hunter2"}},
-        {"env": {"DATABASE": "postgres://u:hunter2@db"}},
-        {"kind": "http", "command": None, "url": "http://u:hunter2@api"},
-        {"kind": "http", "command": None, "headers": {"Authorization": "hunter2"}},
+        *(with_config(**config) for config in URLS_WITH_SECRETS),
+        *(merged(IN_OWN_FILE, {"config": config}) for config in URLS_WITH_SECRETS),
+        with_job(handler={"env": {"DB_PASSWORD": "hunter2"}}),
+        with_job(handler={"env": {"SENTRY_DSN": "https://hunter2@sentry/1"}}),
+        with_job(handler={"command": ["charge", "--key=hunter2"]}),
+        with_job(handler=HTTP | {"url": "https://hooks/services/hunter2"}),
+        with_job(handler=HTTP | {"headers": {"X-Signature": "hunter2"}}),
+        with_config(handlers={"app": JOB["handler"] | {"env": {"PIN": "hunter2"}}}),
+        BASE | {"tracing": {"endpoint": "https://shop:hunter2@collector"}},
     ],
 )
-def test_a_handlers_secret_is_refused_and_not_repeated(handler):
-    message = refusal(with_job(handler=handler))
-    assert "would land in a ConfigMap" in message
-    assert "hunter2" not in message
+def test_a_secret_under_any_name_reaches_the_daemon_and_shows_only_in_secrets(values):
+    values = values | {"schedules": {"nightly": {"schedule": "@daily", "job": "work"}}}
+    rendered = render(values)
+    notes = helm("install", "--dry-run=client", "bank", values=values).stdout.split("NOTES:")[1]
+
+    assert "hunter2" not in rendered.public_text + notes
+    file = "" if "configFile" in values else rendered.config_text
+    assert "hunter2" in file + json.dumps(rendered.environment(rendered.worker))
+    changed = render(json.loads(json.dumps(values).replace("hunter2", "hunter3")))
+    assert changed.worker != rendered.worker, "the pods must restart to read it"
+
+
+def test_a_schedule_whose_runs_would_be_duplicates_is_refused():
+    schedule = {"schedules": {"often": {"schedule": "* * * * *", "job": "work"}}}
+    assert "dropped as a duplicate" in refusal(with_job(id="${payload.a}") | schedule)
+    for job in {"id": "${properties.message_id}"}, {"id": "${payload.a}", "remember": "0s"}:
+        assert render(with_job(**job) | schedule).all("CronJob")
+    nightly = {"schedules": {"nightly": {"schedule": "0 3 * * *", "job": "work"}}}
+    assert render(with_job(id="${payload.a}") | nightly).all("CronJob")
+    assert "dropped as a duplicate" in refusal(with_job(id="${payload.a}", remember="1d") | nightly)
 
 
 def test_existing_secrets_replace_what_the_config_says():

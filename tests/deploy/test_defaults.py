@@ -1,7 +1,7 @@
 """The chart reads `config.defaults` as the daemon does."""
 
 import pytest
-from chart import refusal, render
+from chart import render
 
 from rig.rig import merged
 
@@ -34,8 +34,3 @@ def test_the_drain_and_keda_follow_the_defaults():
 )
 def test_a_default_restarts_pods_when_the_jobs_own_key_would(keys, restarts):
     assert (render(with_defaults(**keys)).worker != render(VALUES).worker) == restarts
-
-
-def test_a_secret_in_the_default_handler_is_refused():
-    message = refusal(with_defaults(handler={"env": {"DB_PASSWORD": "hunter2"}}))
-    assert "config.defaults.handler.env.DB_PASSWORD" in message and "hunter2" not in message

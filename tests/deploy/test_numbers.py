@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from chart import helm, refusal, render
+from chart import refusal, render
 
 JOB = {"queue": "bank", "handler": {"kind": "exec", "command": ["true"]}}
 
@@ -39,25 +39,15 @@ def test_a_payload_given_as_text_keeps_every_digit():
     assert "not both" in refusal(scheduled(payloadJson=text, payload=1))
 
 
-def test_a_number_in_a_handlers_env_is_warned_of_or_refused():
-    values = with_env(VERSION=3.10, PIN="007", LIMIT=10_000_000)
-    notes = helm("install", "--dry-run=client", "bank", values=values).stdout.split("NOTES:")[1]
-    assert "handler.env.VERSION" in notes
-    assert "handler.env.PIN" not in notes
-    assert "LIMIT: 10000000\n" in render(values).config_text
-    assert "handler.env.ID" in refusal(with_env(ID=2**53 + 1))
+@pytest.mark.parametrize("number", [3.10, 7, 2**53 + 1])
+def test_a_number_in_a_handlers_env_must_be_in_quotes(number):
+    assert "handler.env.PIN: Helm reads" in refusal(with_env(PIN=number))
+    assert render(with_env(PIN="007")).config["jobs"]["work"]["handler"]["env"] == {"PIN": "007"}
 
 
-def test_so_is_one_in_a_shared_handler_and_in_the_default_one():
+def test_so_must_one_in_a_shared_handler_and_in_the_default_one():
     handler = JOB["handler"] | {"env": {"VERSION": 3.10}}
-    jobs = {"named": {"queue": "bank", "handler": "app"}, "other": {"queue": "mail"}}
-    config = {"handlers": {"app": handler}, "defaults": {"handler": handler}, "jobs": jobs}
-    notes = helm("install", "--dry-run=client", "bank", values={"config": config}).stdout
-    assert "config.handlers.app.env.VERSION" in notes
-    assert "config.defaults.handler.env.VERSION" in notes
-
-
-def test_a_password_in_a_urls_query_stays_out_of_the_config_map():
-    amqp = {"url": "amqp://mq/?password=hunter2&heartbeat=5"}
-    config = render({"config": {"amqp": amqp, "jobs": {"work": JOB}}}).config
-    assert config["amqp"]["url"] == "amqp://mq/?password=***&heartbeat=5"
+    shared = {"handlers": {"app": handler}, "jobs": {"work": {"queue": "bank", "handler": "app"}}}
+    default = {"defaults": {"handler": handler}, "jobs": {"work": {"queue": "bank"}}}
+    assert "config.handlers.app.env.VERSION" in refusal({"config": shared})
+    assert "config.defaults.handler.env.VERSION" in refusal({"config": default})

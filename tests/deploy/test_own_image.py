@@ -87,12 +87,13 @@ def test_the_values_override_an_own_file_and_leave_it_its_namespace(tmp_path):
         "bounds": {"held": 4_000_000_000},
     }
     more = {"config": config, "console": {"enabled": True}, "secrets": {"redisUrl": {"name": "r"}}}
-    entries = render(merged(IN_MAP, more)).worker["spec"]["containers"][0]["env"]
+    rendered = render(merged(IN_MAP, more))
+    entries = rendered.worker["spec"]["containers"][0]["env"]
     assert len({each["name"] for each in entries}) == len(entries)
-    assert "hunter2" not in json.dumps(entries) and "$$(a)" in json.dumps(entries)
+    assert "hunter2" not in rendered.public_text
 
     (tmp_path / "shop.toml").write_text(OWN_FILE)
-    env = {each["name"]: each.get("value", "redis://r").replace("$$", "$") for each in entries}
+    env = rendered.environment(rendered.worker)
     check = [BINARY, "check", "--print", "--config", tmp_path / "shop.toml"]
     read = json.loads(subprocess.check_output(check, env=environment(env)))
     assert (read["namespace"], read["shutdown"]["drain"]) == ("from-the-file", "2m")
@@ -103,6 +104,12 @@ def test_the_values_override_an_own_file_and_leave_it_its_namespace(tmp_path):
         "0.0.0.0:9464",
         "127.0.0.1:9465",
     )
+
+
+def test_kubernetes_expands_nothing_in_an_override():
+    pod = render(merged(IN_MAP, {"config": {"amqp": {"password_file": "/$(a)"}}})).worker
+    variable = {"name": "LEASEHOLD__AMQP__PASSWORD_FILE", "value": "/$$(a)"}
+    assert variable in pod["spec"]["containers"][0]["env"]
 
 
 def test_keda_watches_the_queues_that_are_listed_for_an_own_file():

@@ -1,7 +1,7 @@
-# The daemon's config, as in leasehold.toml. It becomes leasehold.yaml in a ConfigMap, with:
+# The daemon's config, as in leasehold.toml. It becomes leasehold.yaml in a Secret, with:
 #   namespace        by default "<Kubernetes namespace>.<release>"
 #   shutdown.drain   by default the longest job timeout; the grace period is 10 s more
-# Passwords of RabbitMQ, Redis and databases, and the console's token, are moved from here into a Secret.
+# Passwords of RabbitMQ, Redis and databases, and the console's token, become files of their own.
 config: {}
 #  amqp:
 #    url: amqp://worker@rabbitmq:5672/%2f

@@ -9,7 +9,7 @@ from rig import ROOT, wait_for
 from rig.rig import merged
 
 CHART = ROOT / "deploy" / "helm" / "leasehold"
-# The kubelet takes up to a minute and a half to update a mounted ConfigMap.
+# The kubelet takes up to a minute and a half to update a mounted Secret.
 PATIENCE = 240
 
 

@@ -29,6 +29,13 @@ groups:
           summary: Redis does not answer {{ $value }} of the replicas.
           description: Jobs that need Redis wait, and spend no attempts. The log has the cause.
 
+      - alert: LeaseholdStateLost
+        expr: max by (namespace, job) (leasehold_state_lost) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Redis has lost data, so jobs that may have state wait.
+          description: Restore Redis's data, or run `leasehold state accept-loss` to go on without it.
+
       - alert: LeaseholdDatabaseDown
         expr: count by (namespace, job, database) (leasehold_database_up == 0)
         for: 2m

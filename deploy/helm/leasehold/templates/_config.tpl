@@ -15,8 +15,8 @@ consoleToken: console.token_file
 {{- end }}
 
 {{/*
-`config`, with the chart's defaults and with no secret; and `inline`, the secrets that were
-taken out of it, by their names in `secrets`.
+`config`, with the chart's defaults; and `inline`, the servers' passwords and the console's token,
+by their names in `secrets`. Those become files, so that a new password needs no restart.
 */}}
 {{- define "leasehold.resolved" -}}
 {{- $config := deepCopy .Values.config }}
@@ -54,12 +54,35 @@ taken out of it, by their names in `secrets`.
   {{- end }}
 {{- end }}
 {{- include "leasehold.resolveDatabases" (dict "config" $config "inline" $inline "secrets" .Values.secrets.databases) }}
-{{- include "leasehold.refuseSecrets" $config }}
+{{- include "leasehold.checkNumbers" $config }}
 {{- dict "config" $config "inline" $inline | toJson }}
 {{- end }}
 
 {{- define "leasehold.config" -}}
 {{ (include "leasehold.resolved" . | fromJson).config | toJson }}
+{{- end }}
+
+{{/*
+The keys of the Secret `<fullname>-config`. The config file is one of them, because no rule can tell
+which of a handler's arguments, variables, headers and URLs hold a secret. The others are variables.
+*/}}
+{{- define "leasehold.configData" -}}
+{{- $data := dict }}
+{{- if include "leasehold.ownFile" . }}
+  {{- range $name, $text := include "leasehold.overrides" . | fromJson }}
+    {{- if hasSuffix "URL" $name }}{{ $_ := set $data $name $text }}{{ end }}
+  {{- end }}
+{{- else }}
+  {{- $_ := set $data "leasehold.yaml" (printf "%s\n" (include "leasehold.config" . | fromJson | toYaml)) }}
+{{- end }}
+{{- with .Values.tracing.endpoint }}{{ $_ := set $data "OTEL_EXPORTER_OTLP_ENDPOINT" . }}{{ end }}
+{{- toJson $data }}
+{{- end }}
+
+{{/* Of a list of the chart's root and a key of that Secret: the entry of `env` with that name. */}}
+{{- define "leasehold.secretVariable" -}}
+{{- $from := dict "name" (printf "%s-config" (include "leasehold.fullname" (first .))) "key" (last .) -}}
+- {{ dict "name" (last .) "valueFrom" (dict "secretKeyRef" $from) | toJson }}
 {{- end }}
 
 {{/* Removes a section's password or token, and the passwords of its URLs, and gives the one that counts. */}}
@@ -71,9 +94,7 @@ taken out of it, by their names in `secrets`.
   {{- if regexMatch $withPassword . }}
     {{- $passwords = append $passwords (regexReplaceAll $withPassword . "${2}" | include "leasehold.percentDecoded") }}
   {{- end }}
-  {{- $url := regexReplaceAll $withPassword . "${1}@${3}" | replace "://@" "://" }}
-  {{- /* The daemon ignores such a parameter, and needs only its name to warn of it. */}}
-  {{- $urls = append $urls (regexReplaceAll `(?i)([?&]\w*pass\w*=)[^&]*` $url "${1}***") }}
+  {{- $urls = append $urls (regexReplaceAll $withPassword . "${1}@${3}" | replace "://@" "://") }}
 {{- end }}
 {{- if $urls }}{{ $_ := set . "url" (kindIs "slice" .url | ternary $urls (first $urls)) }}{{ end }}
 {{- if gt (len (uniq $passwords)) 1 }}
@@ -115,28 +136,6 @@ taken out of it, by their names in `secrets`.
   {{- if kindIs "map" $handler }}{{ $_ := set $handlers $path $handler }}{{ end }}
 {{- end }}
 {{- toJson $handlers }}
-{{- end }}
-
-{{/* A handler's secrets have no file to move to, so those that can be recognised are refused. */}}
-{{- define "leasehold.refuseSecrets" -}}
-{{- $secretName := `(?i)(^|[_-])(authorization|cookie|\w*password|passwd|secret|token|(api|access|private|secret)[_-]?key)$` }}
-{{- range $path, $handler := include "leasehold.handlers" . | fromJson }}
-  {{- $key := printf "config.%s" $path }}
-  {{- $override := printf "LEASEHOLD__%s" (upper $path | replace "." "__") }}
-  {{- range $variable, $_ := $handler.env }}
-    {{- if regexMatch $secretName $variable }}
-      {{- fail (printf "%s.env.%s would land in a ConfigMap; set it from a Secret in `env`, which handlers inherit" $key $variable) }}
-    {{- end }}
-  {{- end }}
-  {{- range $header, $_ := $handler.headers }}
-    {{- if regexMatch $secretName $header }}
-      {{- fail (printf "%s.headers.%s would land in a ConfigMap; set %s__HEADERS__%s from a Secret in `env`" $key $header $override (upper $header)) }}
-    {{- end }}
-  {{- end }}
-  {{- if regexMatch `://[^:/"\s]*:[^/"\s]+@` (toJson $handler) }}
-    {{- fail (printf "%s has a URL with a password, which would land in a ConfigMap; set it from a Secret in `env`" $key) }}
-  {{- end }}
-{{- end }}
 {{- end }}
 
 {{/* A duration as the daemon reads it, such as "1h 30m", in whole seconds rounded up. */}}
@@ -202,7 +201,7 @@ reloads, and the passwords, which it reads for each connection.
     {{- $_ = set $fixed (first $path) (omit (get $fixed (first $path) | default dict) (last $path)) }}
   {{- end }}
 {{- end }}
-{{- list $fixed (include "leasehold.usesRedis" .) $resolved.inline.consoleToken .Values.handlerFiles | toJson | sha256sum }}
+{{- list $fixed (include "leasehold.usesRedis" .) $resolved.inline.consoleToken .Values.handlerFiles .Values.tracing | toJson | sha256sum }}
 {{- end }}
 
 {{- define "leasehold.adminPort" -}}

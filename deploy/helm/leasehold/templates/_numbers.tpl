@@ -28,19 +28,15 @@
 {{- end }}
 {{- end }}
 
-{{/* Of a config: the keys of handlers' variables and headers that are numbers, as a JSON list. */}}
-{{- define "leasehold.unquotedNumbers" -}}
-{{- $keys := list }}
+{{/* Of a config: refuses a number as a handler's variable or header, whose spelling Helm has lost. */}}
+{{- define "leasehold.checkNumbers" -}}
 {{- range $path, $handler := include "leasehold.handlers" . | fromJson }}
   {{- range $table, $entries := pick $handler "env" "headers" }}
     {{- range $name, $value := $entries }}
-      {{- $key := printf "config.%s.%s.%s" $path $table $name }}
-      {{- if include "leasehold.mayBeRounded" $value }}
-        {{- fail (printf "%s: Helm rounds numbers from 2^53 on; put it in quotes" $key) }}
+      {{- if kindIs "float64" $value }}
+        {{- fail (printf "config.%s.%s.%s: Helm reads 3.10 as 3.1, and 007 as 7; put it in quotes" $path $table $name) }}
       {{- end }}
-      {{- if kindIs "float64" $value }}{{ $keys = append $keys $key }}{{ end }}
     {{- end }}
   {{- end }}
 {{- end }}
-{{- toJson $keys }}
 {{- end }}

@@ -25,7 +25,7 @@
 {{- end }}
 {{- end }}
 
-{{/* The entries of `env` that lay `config` over the file. */}}
+{{/* The variables that lay `config` over the file, as a JSON object. */}}
 {{- define "leasehold.overrides" -}}
 {{- $config := include "leasehold.config" . | fromJson }}
 {{- $_ := merge $config (dict "admin" (dict "listen" (printf "0.0.0.0:%s" (include "leasehold.adminPort" .)))) }}
@@ -35,19 +35,33 @@
 {{- range $name, $parts := .Values.secrets.databases }}
   {{- if $parts.url }}{{ $_ = unset (get $config.databases $name) "url" }}{{ end }}
 {{- end }}
-{{- include "leasehold.variables" (dict "path" (list) "value" $config) }}
+{{- $variables := dict }}
+{{- include "leasehold.addVariables" (dict "to" $variables "path" (list) "value" $config) }}
+{{- toJson $variables }}
 {{- end }}
 
-{{- define "leasehold.variables" -}}
+{{- define "leasehold.addVariables" -}}
 {{- if kindIs "map" .value }}
   {{- range $name, $value := .value }}
-    {{- include "leasehold.variables" (dict "path" (append $.path $name) "value" $value) }}
+    {{- include "leasehold.addVariables" (dict "to" $.to "path" (append $.path $name) "value" $value) }}
   {{- end }}
 {{- else if kindIs "slice" .value }}
   {{- fail (printf "config.%s: a variable cannot hold a list; write it in your own file" (join "." .path)) }}
 {{- else if not (kindIs "invalid" .value) }}
-  {{- /* Kubernetes expands $(NAME) in a value, and reads $$ as $. */}}
-  {{- $text := kindIs "string" .value | ternary .value (toJson .value) | replace "$" "$$" }}
-- {name: {{ print "LEASEHOLD__" (join "__" .path | upper) | toJson }}, value: {{ toJson $text }}}
+  {{- $text := kindIs "string" .value | ternary .value (toJson .value) }}
+  {{- $_ := set .to (print "LEASEHOLD__" (join "__" .path | upper)) $text }}
+{{- end }}
+{{- end }}
+
+{{/* Those variables as entries of `env`. Each URL comes from a Secret, as it may have a login. */}}
+{{- define "leasehold.overridesAsEnv" -}}
+{{- $secret := include "leasehold.configData" . | fromJson }}
+{{- range $name, $text := include "leasehold.overrides" . | fromJson }}
+{{- if hasKey $secret $name }}
+{{ include "leasehold.secretVariable" (list $ $name) }}
+{{- else }}
+{{- /* Kubernetes expands $(NAME) in a value, and reads $$ as $. */}}
+- {name: {{ toJson $name }}, value: {{ replace "$" "$$" $text | toJson }}}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -12,10 +12,15 @@ securityContext: {{- toYaml .Values.podSecurityContext | nindent 2 }}
 {{- end }}
 {{- end }}
 volumes:
-  {{- if not .Values.configFile }}
+  {{- if .Values.existingConfigMap.name }}
   - name: config
     configMap:
-      name: {{ .Values.existingConfigMap.name | default (include "leasehold.fullname" .) | quote }}
+      name: {{ quote .Values.existingConfigMap.name }}
+  {{- else if not .Values.configFile }}
+  - name: config
+    secret:
+      secretName: {{ include "leasehold.fullname" . }}-config
+      items: [{key: leasehold.yaml, path: leasehold.yaml}]
   {{- end }}
   {{- if .Values.inject.enabled }}
   - name: leasehold-binary
@@ -93,7 +98,7 @@ envFrom: {{- toYaml . | nindent 2 }}
 env:
   - {name: LEASEHOLD_CONFIG, value: {{ include "leasehold.ownFile" . | default "/etc/leasehold/leasehold.yaml" | quote }}}
   {{- if include "leasehold.ownFile" . }}
-  {{- include "leasehold.overrides" . | trim | nindent 2 }}
+  {{- include "leasehold.overridesAsEnv" . | trim | nindent 2 }}
   {{- end }}
   {{- $urls := dict "LEASEHOLD__AMQP__URL" .Values.secrets.amqpUrl "LEASEHOLD__REDIS__URL" .Values.secrets.redisUrl }}
   {{- range $name, $parts := .Values.secrets.databases }}

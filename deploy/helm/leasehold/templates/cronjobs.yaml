@@ -2,6 +2,14 @@
 {{- if not (or (include "leasehold.ownFile" $) (hasKey ($.Values.config.jobs | default dict) .job)) }}
   {{- fail (printf "schedules.%s.job: config.jobs has no job %q" $name .job) }}
 {{- end }}
+{{- $job := get (include "leasehold.jobs" $.Values.config | fromJson) .job | default dict }}
+{{- /* A change of the clocks can put two daily runs 23 hours apart. */}}
+{{- $isAtMostDaily := regexMatch `^\s*(\d+\s+\d+\s|@(daily|midnight|weekly|monthly|yearly|annually))` .schedule }}
+{{- $remember := include "leasehold.seconds" ($job.remember | default "1h") | int64 }}
+{{- $mayRemember := gt $remember (ternary 79200 0 $isAtMostDaily | int64) }}
+{{- if and $job.id $mayRemember (not (contains "message_id" $job.id)) }}
+  {{- fail (printf "schedules.%s: each run would have the same id, and could be dropped as a duplicate; begin config.jobs.%s.id with ${properties.message_id}, or use config.schedules" $name .job) }}
+{{- end }}
 {{- $cronJob := printf "%s-%s" (include "leasehold.fullname" $) $name }}
 {{- /* Kubernetes allows 52 characters; the digest keeps shortened names apart. */}}
 {{- if gt (len $cronJob) 52 }}

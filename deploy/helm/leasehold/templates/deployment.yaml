@@ -63,8 +63,8 @@ spec:
         - name: leasehold
           args: [run]
           {{- include "leasehold.container" . | nindent 10 }}
-            {{- with .Values.tracing.endpoint }}
-            - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+            {{- if .Values.tracing.endpoint }}
+            {{- include "leasehold.secretVariable" (list . "OTEL_EXPORTER_OTLP_ENDPOINT") | nindent 12 }}
             {{- end }}
           ports:
             - {name: metrics, containerPort: {{ include "leasehold.adminPort" . }}}
