@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import quote
+
+from leasehold._password_files import save_password
 
 FORMATS = ["toml", "yaml"]
 
@@ -24,16 +27,50 @@ class Table(NamedTuple):
     comment: str = ""
 
 
-def amqp_url(secure: bool, user: str, password: str, host: str, port: int, vhost: str) -> str:
-    user, password, vhost = (quote(part, safe="") for part in (user, password, vhost))
+class AmqpNode(NamedTuple):
+    is_secure: bool
+    user: str
+    password: str
+    host: str
+    port: int
+    vhost: str
+
+
+def url_without_password(scheme: str, user: str | None, host: str, port: int, path: str) -> str:
+    login = f"{quote(user, safe='')}@" if user else ""
     host = f"[{host}]" if ":" in host else host
-    return f"{'amqps' if secure else 'amqp'}://{user}:{password}@{host}:{port}/{vhost}"
+    return f"{scheme}://{login}{host}:{port}/{quote(path, safe='')}"
 
 
-def amqp_table(urls: list[str], tls: dict[str, str] | None = None) -> Table:
-    hint = "Before you share this file, move the URL to the variable LEASEHOLD__AMQP__URL."
-    url = Key("url", urls[0] if len(urls) == 1 else urls, hint)
-    return Table(("amqp",), [url, Key("tls", tls or None)])
+def password_key(server: str, password: str | None) -> Key:
+    variable = f"LEASEHOLD__{server.upper()}__PASSWORD_FILE"
+    hint = f"Git ignores this file. On another machine, name that machine's in {variable}."
+    return Key("password_file", save_password(server, password) if password else None, hint)
+
+
+def amqp_table(nodes: list[AmqpNode], tls: dict[str, str] | None = None) -> Table:
+    first = nodes[0]
+    # RabbitMQ's default login is no secret, and is what a URL with no login means.
+    is_guest = (first.user, first.password) == ("guest", "guest")
+    urls = []
+    for node in nodes:
+        if node.password != first.password:
+            print(f"Left out {node.host}:{node.port}, which has another password", file=sys.stderr)
+            continue
+        scheme = "amqps" if node.is_secure else "amqp"
+        user = None if is_guest and node.user == "guest" else node.user
+        urls.append(url_without_password(scheme, user, node.host, node.port, node.vhost))
+    keys = [
+        Key("url", urls[0] if len(urls) == 1 else urls),
+        password_key("amqp", None if is_guest else first.password),
+        Key("tls", tls or None),
+    ]
+    return Table(("amqp",), keys)
+
+
+def shutdown_table(drain: str) -> Table:
+    about = "A task that is still running this long after a SIGTERM is stopped, and runs again."
+    return Table(("shutdown",), [Key("drain", drain, about)])
 
 
 def queue_table(queue: str, type_from: str | None, *more: Key) -> Table:

@@ -30,7 +30,7 @@ const NEXT_FOR_THE_STARTER: &str = r#"Next, from that directory:
   leasehold enqueue greet '{"name": "Ada"}' --wait"#;
 
 const NEXT_FOR_A_FRAMEWORK: &str =
-    "It holds the servers' URLs with their passwords, so only you can read it.
+    "It holds no password. Any that the app has are in .leasehold/, which Git ignores.
 Next, from that directory, beside your present workers or in their place:
   leasehold run";
 

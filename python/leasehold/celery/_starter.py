@@ -4,11 +4,21 @@ import math
 import os
 import sys
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from celery.utils.time import rate
 
-from leasehold._starter import JobNames, Key, Table, amqp_table, amqp_url, queue_table
+from leasehold._starter import (
+    AmqpNode,
+    JobNames,
+    Key,
+    Table,
+    amqp_table,
+    password_key,
+    queue_table,
+    shutdown_table,
+    url_without_password,
+)
 from leasehold.celery._queues import queue_of, work_queues
 
 # As long as RabbitMQ's default consumer_timeout safely allows, in seconds.
@@ -34,11 +44,14 @@ def starter(app: Any, command: list[str]) -> list[Table]:
         Key("processes", processes, "Tasks at once in one replica, as `--concurrency` was."),
         Key("max_jobs", conf.worker_max_tasks_per_child or None),
     ]
+    # Celery's worker lets every running task finish before it exits.
+    limits = [task.time_limit or task.soft_time_limit or 0 for task in app.tasks.values()]
     answer = Key("answer", False, "Celery's result backend answers the caller.")
     return [
         _broker(app),
         *_redis(app),
         *([Table(("pool",), [Key("concurrency", processes)])] if processes > 64 else []),
+        shutdown_table(_timeout(max(conf.task_time_limit or 0, 0, *limits)) or f"{TIMEOUT // 60}m"),
         Table(("handlers", "celery"), handler),
         Table(("defaults",), _defaults(part), "For every job, unless it has the key itself."),
         *(queue_table(queue, f"${{{part}.task}}", answer) for queue in queues),
@@ -54,7 +67,7 @@ def _defaults(part: str) -> list[Key]:
     return [
         Key("handler", "celery"),
         Key("id", id, "A retry and a replacement keep the task's id, but are jobs of their own."),
-        Key("remember", "0s", 'With "1h" and Redis, a task that is delivered twice runs once.'),
+        Key("remember", "0s", 'With "1h" and Redis, a task that is sent twice runs once.'),
         Key("run_at", f"${{{part}.eta}}"),
         Key("timeout", f"{TIMEOUT // 60}m"),
         Key("retry", {"attempts": 3}, "For crashes and timeouts. Celery retries exceptions."),
@@ -66,7 +79,8 @@ def _jobs(app: Any, queues: list[str]) -> list[Table]:
     names = JobNames(tasks)
     hint = (
         "To lock a task by an argument, given by name or by position, add to its job:\n"
-        '  write = ["account:${payload[1].account ?? payload[0][0]}"]'
+        '  write = ["account:${payload[1].account ?? payload[0][0]}"]\n'
+        'If the task changes state, add `remember = "1h"` too.'
     )
     jobs: list[Table] = []
     for name in tasks:
@@ -106,15 +120,15 @@ def _broker(app: Any) -> Table:
     first = app.connection_for_read()
     if first.transport.driver_type != "amqp":
         sys.exit(f"the app's broker is {first.transport_cls}, and leasehold needs RabbitMQ")
-    urls = []
+    nodes = []
     for node in [first.clone(hostname=url) for url in first.alt] or [first]:
         info, secure = node.info(), bool(node.ssl) or node.transport_cls == "amqps"
         port = node.port or (5671 if secure else 5672)
         login = info["userid"], info["password"]
-        urls.append(amqp_url(secure, *login, info["hostname"], port, info["virtual_host"]))
+        nodes.append(AmqpNode(secure, *login, info["hostname"], port, info["virtual_host"]))
     files = first.ssl if isinstance(first.ssl, dict) else {}
     names = {"ca_certs": "ca_file", "certfile": "cert_file", "keyfile": "key_file"}
-    return amqp_table(urls, {names[key]: str(files[key]) for key in names if files.get(key)})
+    return amqp_table(nodes, {names[key]: str(files[key]) for key in names if files.get(key)})
 
 
 def _redis(app: Any) -> list[Table]:
@@ -122,4 +136,11 @@ def _redis(app: Any) -> list[Table]:
     if backend.scheme not in ("redis", "rediss") or not backend.hostname:
         return []
     about = "For locks and state. This is the app's result backend; any Redis 7 will do."
-    return [Table(("redis",), [Key("url", backend._replace(query="").geturl(), about)])]
+    # Celery takes each of these from the URL, from its query, or else from a setting.
+    query, conf = dict(parse_qsl(backend.query)), app.conf
+    user = unquote(backend.username or "") or query.get("username") or conf.redis_username
+    password = unquote(backend.password or "") or query.get("password") or conf.redis_password
+    port = backend.port or conf.redis_port or 6379
+    database = backend.path.strip("/") or query.get("db") or conf.redis_db or 0
+    url = url_without_password(backend.scheme, user, backend.hostname, port, str(database))
+    return [Table(("redis",), [Key("url", url, about), password_key("redis", password)])]

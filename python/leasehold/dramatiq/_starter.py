@@ -9,11 +9,20 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.common import dq_name
 from dramatiq.middleware import TimeLimit
 
-from leasehold._starter import JobNames, Key, Table, amqp_table, amqp_url, queue_table
+from leasehold._starter import (
+    AmqpNode,
+    JobNames,
+    Key,
+    Table,
+    amqp_table,
+    queue_table,
+    shutdown_table,
+)
 
 # The defaults of `dramatiq`; the limit is in milliseconds.
 THREADS = 8
 TIME_LIMIT = 600_000
+DRAIN = "10m"
 # For an actor to report that it has met its own time limit, and the most that a job can have.
 GRACE = 30
 LONGEST = 30 * 24 * 3600
@@ -38,15 +47,16 @@ def starter(broker: RabbitmqBroker, command: list[str]) -> list[Table]:
             "${payload.message_id}:${payload.options.retries ?? '0'}" if is_json else None,
             "A retry keeps the message's id, but is a job of its own.",
         ),
-        Key("remember", "0s", 'With "1h" and Redis, a message that is delivered twice runs once.'),
+        Key("remember", "0s", 'With "1h" and Redis, a message that is sent twice runs once.'),
         Key("timeout", _timeout(next(limits, TIME_LIMIT))),
         Key("retry", {"attempts": 3}, "For crashes and timeouts. Dramatiq retries exceptions."),
     ]
     nodes = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
     slots = processes * THREADS
     return [
-        amqp_table([_url(node) for node in nodes]),
+        amqp_table([_node(node) for node in nodes]),
         *([Table(("pool",), [Key("concurrency", slots)])] if slots > 64 else []),
+        shutdown_table(DRAIN),
         Table(("handlers", "dramatiq"), handler),
         Table(("defaults",), defaults, "For every job, unless it has the key itself."),
         *(queue_table(queue, "${payload.actor_name}" if is_json else None) for queue in queues),
@@ -59,7 +69,8 @@ def _jobs(actors: dict[str, Any], queues: list[str]) -> list[Table]:
     names = JobNames(actors)
     hint = (
         "To lock an actor by an argument, given by name or by position, add to its job:\n"
-        '  write = ["account:${payload.kwargs.account ?? payload.args[0]}"]'
+        '  write = ["account:${payload.kwargs.account ?? payload.args[0]}"]\n'
+        'If the actor changes state, add `remember = "1h"` too.'
     )
     jobs: list[Table] = []
     for name, actor in sorted(actors.items()):
@@ -81,6 +92,6 @@ def _timeout(milliseconds: float) -> str:
     return f"{math.ceil(min(milliseconds / 1000 + GRACE, LONGEST))}s"
 
 
-def _url(node: Any) -> str:
+def _node(node: Any) -> AmqpNode:
     login = node.credentials.username, node.credentials.password
-    return amqp_url(bool(node.ssl_options), *login, node.host, node.port, node.virtual_host)
+    return AmqpNode(bool(node.ssl_options), *login, node.host, node.port, node.virtual_host)
