@@ -1,11 +1,11 @@
-"""Django commits each statement by itself, unless it is inside `transaction.atomic`."""
+"""Django commits each statement by itself, unless it is inside a block such as the job's."""
 
 import os
 from typing import Any
 
 import django
 from django.conf import settings
-from django.db import close_old_connections, connection, models, transaction
+from django.db import close_old_connections, connection, models
 
 import leasehold
 
@@ -25,7 +25,7 @@ class Account(models.Model):  # type: ignore[misc]
 
 def transfer(order: dict[str, Any]) -> None:
     close_old_connections()  # As Django does before each request.
-    with transaction.atomic(), connection.cursor() as cursor:
+    with leasehold.current().transaction(connection) as transaction:
         accounts = Account.objects.in_bulk([order["from"], order["to"]])
         source, target = accounts[order["from"]], accounts[order["to"]]
         if source.balance < order["amount"]:
@@ -34,7 +34,7 @@ def transfer(order: dict[str, Any]) -> None:
         target.balance += order["amount"]
         source.save()
         target.save()
-        leasehold.current().commit(cursor, result=source.balance)
+        transaction.result = source.balance
 
 
 leasehold.serve(transfer)

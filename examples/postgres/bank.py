@@ -25,7 +25,7 @@ def connected() -> psycopg.Connection[Any]:
 
 def transfer(order: dict[str, Any]) -> None:
     job, database = leasehold.current(), connected()
-    with database.transaction():
+    with job.transaction(database) as transaction:
         balances = dict(database.execute(READ, (order["from"], order["to"])))
         if balances[order["from"]] < order["amount"]:
             raise leasehold.Reject("the balance is too low")
@@ -34,7 +34,7 @@ def transfer(order: dict[str, Any]) -> None:
         for name, balance in balances.items():
             database.execute(WRITE, (balance, name))
         job.enqueue("receipt", order)
-        job.commit(database, result=balances[order["from"]])
+        transaction.result = balances[order["from"]]
 
 
 def receipt(order: dict[str, Any]) -> None:

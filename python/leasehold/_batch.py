@@ -67,7 +67,7 @@ def batch_done(batch: Batch, results: list[Any] | None, failed: dict[int, Reply]
     """The reply that commits what the batch has changed, but for the jobs at these indexes."""
     for index, job in enumerate(batch.jobs):
         if index not in failed:
-            batch._follow_ups += job._follow_ups
-            batch._published += job._published
+            batch._outputs.follow_ups += job._outputs.follow_ups
+            batch._outputs.published += job._outputs.published
     failures = [{"index": index, **failure} for index, failure in failed.items()]
     return done(batch) | {"results": results, "failed": failures}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from leasehold._batch import read_call
-from leasehold._job import Job, Reply, running, seq_of
+from leasehold._job import Job, Reply, claim_of, running, seq_of
 
 Handle = Callable[[Job], Reply]
 
@@ -72,6 +72,10 @@ class Channel:
             self.reply(job, reply)
 
     def reply(self, job: Job, reply: Reply) -> None:
+        if (claim := claim_of(job)) and claim.error:
+            # The daemon makes a `done` with no commit a dead letter that is replayed only by force.
+            print(f"{job.name} {job.id}: {claim.error}", file=sys.stderr, flush=True)
+            reply = _ONLY_DONE
         try:
             self._write(seq_of(job), reply)
         except (TypeError, ValueError, RecursionError) as error:

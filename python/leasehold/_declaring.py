@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-PAUSE = 2.0
+from leasehold._broker_waits import PAUSE
 
 logger = logging.getLogger("leasehold")
 

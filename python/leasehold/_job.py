@@ -4,7 +4,11 @@ import base64
 import json
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+from leasehold._claim import Claim
+from leasehold._outputs import Outputs
+from leasehold._transaction import Transaction
 
 Duration = float | str | timedelta
 """Seconds, text such as "1h 30m", or a timedelta."""
@@ -17,10 +21,6 @@ _decoder = json.JSONDecoder()
 
 def as_written(duration: Duration | None) -> float | str | None:
     return duration.total_seconds() if isinstance(duration, timedelta) else duration
-
-
-class Cursor(Protocol):
-    def execute(self, statement: Any, parameters: Any, /) -> object: ...
 
 
 class Keys(NamedTuple):
@@ -42,24 +42,16 @@ class Child(NamedTuple):
 class Job:
     """A job document, and the changes that are committed if the job succeeds."""
 
-    __slots__ = (
-        "_document",
-        "_expiries",
-        "_follow_ups",
-        "_line",
-        "_published",
-        "_state_before",
-        "_then",
-    )
+    __slots__ = ("_claim", "_document", "_expiries", "_line", "_outputs", "_state_before")
 
     def __init__(self, line: str, document: dict[str, Any] | None = None) -> None:
         self._line = line
         self._document: dict[str, Any] = document or _decoder.raw_decode(line)[0]
-        self._then: dict[str, Any] | None = None
         self._state_before: dict[str, str] | None = None
         self._expiries: dict[str, float | str | None] = {}
-        self._follow_ups: list[dict[str, Any]] = []
-        self._published: list[dict[str, Any]] = []
+        self._outputs = Outputs()
+        claim = self._document.get("claim")
+        self._claim = None if claim is None else Claim(claim, self._outputs)
 
     @property
     def name(self) -> str:
@@ -95,7 +87,10 @@ class Job:
     @property
     def claim(self) -> str | None:
         """For a job with a database: what its transaction gives to `leasehold.commit`."""
-        return self._document.get("claim")
+        if self._claim is None:
+            return None
+        self._claim.was_read = True
+        return self._claim.text
 
     @property
     def keys(self) -> Keys:
@@ -170,14 +165,14 @@ class Job:
 
     def then(self, job: str, payload: object = None, *, id: str | None = None) -> None:
         """Sets the job that runs once all follow-ups have ended, in whatever way."""
-        self._then = {"job": job, "payload": payload, "id": id}
+        self._outputs.then = {"job": job, "payload": payload, "id": id}
 
     def enqueue(
         self, job: str, payload: object, *, delay: Duration | None = None, id: str | None = None
     ) -> None:
         """Adds a follow-up job, which is published once this one is committed."""
         follow_up = {"job": job, "payload": payload, "delay": as_written(delay), "id": id}
-        self._follow_ups.append(follow_up)
+        self._outputs.follow_ups.append(follow_up)
 
     def publish(
         self,
@@ -188,7 +183,7 @@ class Job:
         headers: dict[str, str | float | bool] | None = None,
     ) -> None:
         """Adds a message for an exchange in `publish_to`, which is sent once this is committed."""
-        self._published.append(
+        self._outputs.published.append(
             {
                 "exchange": exchange,
                 "routing_key": routing_key,
@@ -197,20 +192,31 @@ class Job:
             }
         )
 
-    def commit(self, cursor: Cursor, result: object = None) -> None:
-        """Ends the transaction of a job with a database: call it last, inside that transaction.
+    def transaction(self, connection: object) -> Transaction:
+        """For a job with a database: a `with` or `async with` block that takes effect exactly once.
+
+        The block is one transaction, whatever the connection's autocommit setting. At its end it
+        stores its `result` and all that `enqueue`, `then` and `publish` have added, and commits.
+        It rolls back on an error, and if this run may no longer commit.
+
+        `connection` is one of psycopg 2 or 3, asyncpg, SQLAlchemy or Django, or a SQLAlchemy
+        session.
+        """
+        return Transaction(self._required_claim(), connection)
+
+    def commit(self, cursor: object, result: object = None) -> None:
+        """For a transaction that you open and commit yourself: call it last, inside that one.
 
         It stores the result and all that `enqueue`, `then` and `publish` have added, and raises
-        unless this run may commit. `cursor` is one of psycopg or Django, or a psycopg connection.
+        unless this run may commit. `cursor` is a cursor, or a connection as for `transaction`.
+        Outside a transaction, or with an asynchronous connection, it raises `CommitError`.
         """
-        if self.claim is None:
+        self._required_claim().commit(cursor, result)
+
+    def _required_claim(self) -> Claim:
+        if self._claim is None:
             raise LookupError(f"the job {self.name} has no `database` in the config")
-        messages = {"enqueue": self._follow_ups or None, "publish": self._published or None}
-        outputs = {"result": result, "then": self._then, **messages}
-        given = {k: v for k, v in outputs.items() if v is not None}
-        stored = json.dumps(given, allow_nan=False) if given else None
-        cursor.execute("SELECT leasehold.commit(%s, %s::jsonb)", (self.claim, stored))
-        self._follow_ups, self._published, self._then = [], [], None
+        return self._claim
 
     def __repr__(self) -> str:
         return f"<leasehold.Job {self.name} {self.id!r}>"
@@ -218,15 +224,7 @@ class Job:
 
 def done(job: Job, result: object = None) -> Reply:
     """The reply that commits what the job has changed."""
-    reply: Reply = {"outcome": "done"}
-    if result is not None:
-        reply["result"] = result
-    if job._follow_ups:
-        reply["enqueue"] = job._follow_ups
-    if job._then:
-        reply["then"] = job._then
-    if job._published:
-        reply["publish"] = job._published
+    reply: Reply = {"outcome": "done", **job._outputs.as_fields(result)}
     if (before := job._state_before) is not None:
         after = dict.fromkeys(before) | job.state
         changed = (key for key in after if json.dumps(after[key]) != before.get(key))
@@ -236,6 +234,10 @@ def done(job: Job, result: object = None) -> Reply:
         reply["state"] = {key: job.state.get(key) for key in job._expiries} | reply.get("state", {})
         reply["state_expiry"] = job._expiries
     return reply
+
+
+def claim_of(job: Job) -> Claim | None:
+    return job._claim
 
 
 def document_of(job: Job) -> dict[str, Any]:

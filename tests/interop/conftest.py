@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,14 @@ def project(rig: Rig) -> Project:
 
 
 @pytest.fixture(scope="module")
-def shared_project(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Project]:
-    """For the tests of a module that can use one daemon."""
+def new_project(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[[], Project]]:
+    """Makes projects that last until the module's tests have ended."""
     urls = os.environ["LEASEHOLD_TEST_AMQP_URL"], os.environ["LEASEHOLD_TEST_REDIS_URL"]
-    with Rig(tmp_path_factory.mktemp("project"), *urls) as rig:
-        yield Project(rig)
+    with ExitStack() as rigs:
+        yield lambda: Project(rigs.enter_context(Rig(tmp_path_factory.mktemp("project"), *urls)))
+
+
+@pytest.fixture(scope="module")
+def shared_project(new_project: Callable[[], Project]) -> Project:
+    """For the tests of a module that can use one daemon."""
+    return new_project()

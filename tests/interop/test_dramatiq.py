@@ -106,6 +106,40 @@ def test_retried_and_delayed_messages_are_locked_and_commit_once(
     assert shared_project.rig.state("account:a") == 150
 
 
+def test_a_retry_that_cannot_be_sent_is_made_by_the_daemon(shared_project, daemon, broker, message):
+    sent = broker.enqueue(message("fails_once", "unsent").copy(options={"refuse_to_send": True}))
+
+    assert result(sent) == "second time"
+    daemon.wait_settled("done", job_name="fails_once")
+    assert daemon.settled("retried", job_name="fails_once") == 1
+    assert shared_project.notes("unsent") == ["ran"] * 2
+
+
+@pytest.mark.parametrize("successor", ["pipeline", "callback", "group callback", "own middleware"])
+def test_an_actor_whose_successor_cannot_be_sent_is_a_dead_letter(
+    shared_project, broker, message, successor
+):
+    first = message("record", successor)
+    refused = message("record", "never").copy(options={"refuse_to_send": True})
+    if successor == "pipeline":
+        (first | refused).run()
+    elif successor == "group callback":
+        group = dramatiq.group([first])
+        group.add_completion_callback(refused)
+        group.run()
+    else:
+        option = "on_success" if successor == "callback" else "send_from_a_hook"
+        broker.enqueue(first.copy(options={option: "of_a_later_version"}))
+
+    assert "could not be sent" in dead_error(shared_project)
+    assert shared_project.notes(successor) == ["ran"]
+
+
+def test_errors_that_lose_no_message_fail_no_job(daemon, broker, message):
+    broker.enqueue(message("does_without_its_message").copy(options={"break_a_hook": True}))
+    daemon.wait_settled("done", job_name="does_without_its_message")
+
+
 def test_a_time_limit_is_raised_inside_the_actor(broker, message):
     assert (
         result(broker.enqueue(message("tidies_up").copy(options={"time_limit": 100}))) == "tidied"

@@ -1,7 +1,7 @@
 """`self.retry` for a job with a database.
 
-Such a job is done only once it has committed. If its next try were a new message, the daemon would
-run both that and this one again. So the message is not sent, and the job is deferred in its place.
+Such a job is done only once it has committed. If its next try were a new message, this one would
+end with no commit, as a dead letter. So the message is not sent, and the job is deferred instead.
 """
 
 import time
@@ -12,16 +12,20 @@ from typing import Any
 
 from celery.utils.time import maybe_make_aware
 
+from leasehold._claim import Claim
+
 _ONLY_WHEN = {"countdown", "eta", "retries"}
 
 
 @contextmanager
-def retries_kept_back(task: Any, as_sent: Any) -> Iterator[list[float]]:
+def retries_kept_back(task: Any, as_sent: Any, claim: Claim) -> Iterator[list[float]]:
     """Gives a list, to which a retry of the request `as_sent` adds its wait in seconds."""
     waits: list[float] = []
     make = task.signature_from_request
 
     def signature_from_request(*args: Any, **options: Any) -> Any:
+        # This makes `self.retry` raise that error, so the task fails and sends nothing.
+        claim.raise_earlier_error()
         signature = make(*args, **options)
         call = list(signature.args), signature.kwargs
         if options.keys() == _ONLY_WHEN and call == (list(as_sent.args), as_sent.kwargs):

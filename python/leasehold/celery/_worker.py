@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import traceback
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -25,13 +26,17 @@ from celery.utils.objects import Bunch
 from celery.worker.request import Request
 from kombu.exceptions import ContentDisallowed, DecodeError
 
+from leasehold import _django
 from leasehold._channel import Channel, exit_now, failure
+from leasehold._claim import Claim
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, done
+from leasehold._job import Job, Reply, claim_of, done
 from leasehold.celery import _queues
+from leasehold.celery._django import body_in_transaction
 from leasehold.celery._limits import time_limit
 from leasehold.celery._requests import Requests, UnknownTaskError
 from leasehold.celery._retries import retries_kept_back
+from leasehold.celery._sending import send_reliably, watch_chords
 
 # Where Celery's worker logs that a task has arrived.
 arrivals = logging.getLogger("celery.worker.strategy")
@@ -42,9 +47,7 @@ class Worker:
 
     def __init__(self, app: Any, channel: Channel, loglevel: str) -> None:
         self._app, self._channel = app, channel
-        # A job is acked on its reply, so the retry or next task that it sent must be safe.
-        options = app.conf.broker_transport_options
-        app.conf.broker_transport_options = {"confirm_publish": True, **options}
+        send_reliably(app.conf)
         # This imports the tasks, sets up Django and logging, and sends the signals of a start.
         # It connects to nothing, as we never start it.
         self._worker = app.Worker(
@@ -52,6 +55,7 @@ class Worker:
         )
         self._hostname = self._worker.hostname
         self._requests = Requests(app, self._hostname)
+        self._chord_errors = watch_chords(app.backend)
         # The tasks that have no time limit, and no kind of request of their own.
         self._plain_tasks: dict[str, Any] = {}
         for name, task in app.tasks.items():
@@ -74,9 +78,14 @@ class Worker:
         signals.worker_shutdown.send(sender=worker)
 
     def _handle(self, job: Job) -> Reply:
+        self._chord_errors.clear()
+        reply = self._run_task(job)
+        return failure("reject", self._chord_errors[0]) if self._chord_errors else reply
+
+    def _run_task(self, job: Job) -> Reply:
         requests, task = self._requests, self._plain_tasks.get(str(job.headers.get("task")))
         is_watched = signals.task_received.receivers or arrivals.isEnabledFor(logging.INFO)
-        if task is None or is_watched or job.claim is not None:
+        if task is None or is_watched or claim_of(job):
             return self._handle_in_full(job)
         if (given := requests.plain_request_dict(job)) is None:
             return self._handle_in_full(job)
@@ -96,11 +105,12 @@ class Worker:
             signals.task_rejected.send(sender=consumer, message=message, exc=error)
             return failure("reject", f"Celery cannot take this message: {error!r}")
 
-        if job.claim is not None:
+        if claim := claim_of(job):
             given = request.request_dict
             given["retries"] = (given.get("retries") or 0) + job.deferred
         if request.expires and request.revoked():
-            return done(job)
+            # A job with a database cannot be done without a commit.
+            return failure("reject", "the task expired before it ran") if claim else done(job)
         # Only for a job with no `run_at`.
         if request.eta and (early := request.eta.timestamp() - time.time()) > 0:
             return {"outcome": "defer", "after": early}
@@ -113,11 +123,20 @@ class Worker:
         }
         arrivals.info(LOG_RECEIVED, about, extra={"data": about})
         signals.task_received.send(sender=consumer, request=request)
-        if job.claim is None:
+        if claim is None:
             return self._execute(job, request)
+        return self._execute_with_claim(job, request, claim)
+
+    def _execute_with_claim(self, job: Job, request: Any, claim: Claim) -> Reply:
+        task, tracer = request.task, request.task.__trace__
         # Read afresh, as the task may change its arguments in place.
         as_sent = self._requests.request(self._requests.message(job))
-        with retries_kept_back(request.task, as_sent) as waits:
+        with retries_kept_back(task, as_sent, claim) as waits, ExitStack() as cleanup:
+            if _django.is_configured():
+                cleanup.enter_context(body_in_transaction(task, job, waits))
+                # A tracer keeps the function that the task had when the tracer was built.
+                cleanup.callback(setattr, task, "__trace__", tracer)
+                self._add_tracer(task)
             reply = self._execute(job, request)
         return {"outcome": "defer", "after": waits[0]} if waits else reply
 
@@ -176,10 +195,9 @@ def _interrupt(request: Any, limit: float) -> None:
 def _failed(job: Job, request: Any, info: Any) -> Reply:
     """For a task that raised. `info` is billiard's `ExceptionInfo`."""
     request.on_failure(info, return_ok=True)
-    error = info.exception
+    error, claim = info.exception, claim_of(job)
     match error.exc if isinstance(error, ExceptionWithTraceback) else error:
-        case Ignore() | Retry() if job.claim is not None:
-            # With no commit, `done` would run it again, and send its successor again.
+        case Ignore() | Retry() if claim and not claim.calls:
             why = "it was ignored, replaced or retried as another call, and committed nothing"
             return failure("reject", f"{info.traceback}The task has a database, but {why}")
         case Ignore():

@@ -10,31 +10,12 @@ from dramatiq.common import current_millis, q_name
 from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.worker import WorkerThread
 
+from leasehold import _django
 from leasehold._channel import Channel, failure, in_threads
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, current, done
-
-
-class _Claimed(dramatiq.MessageProxy):
-    """The message of a job with a database, which is done only once it has committed.
-
-    If its next try were a new message, the daemon would run both that and this one again. So the
-    message is not sent, and the job is deferred in its place.
-    """
-
-    retry_after: float | None = None
-
-
-def _keep_retries_back(broker: Any) -> None:
-    send = broker.enqueue
-
-    def enqueue(message: Any, *, delay: float | None = None, **more: Any) -> Any:
-        if not isinstance(message, _Claimed):
-            return send(message, delay=delay, **more)
-        message.retry_after = max(delay or 0, 0) / 1000
-        return message
-
-    broker.enqueue = enqueue
+from leasehold._job import Job, Reply, claim_of, current, done
+from leasehold.dramatiq._django import BrokerWithTransactions
+from leasehold.dramatiq._sending import Delivery, current_delivery, watch_middleware, watch_sending
 
 
 class Worker:
@@ -42,10 +23,7 @@ class Worker:
 
     def __init__(self, broker: RabbitmqBroker, channel: Channel) -> None:
         self._broker, self._channel = broker, channel
-        # A job is acked on its reply, so the retry or the next message that it sent must be safe.
-        broker.confirm_delivery = True
-        del broker.channel
-        _keep_retries_back(broker)
+        watch_sending(broker)
 
     def run(self, threads: int) -> None:
         broker = self._broker
@@ -54,6 +32,7 @@ class Worker:
         worker = dramatiq.Worker(broker, worker_threads=threads)
         broker.emit_before("worker_boot", worker)
         broker.emit_after("worker_boot", worker)
+        watch_middleware(broker)
         in_threads(threads, lambda: _Thread(broker).serve(self._channel))
         worker.stop()
         broker.close()
@@ -72,8 +51,9 @@ class _Thread:
         self._broker = broker
         self._reply: Reply = {}
         us: Any = self
+        seen: Any = BrokerWithTransactions(broker) if _django.is_configured() else broker
         self._thread = WorkerThread(
-            broker=broker, consumers=defaultdict(lambda: us), work_queue=us, worker_timeout=0
+            broker=seen, consumers=defaultdict(lambda: us), work_queue=us, worker_timeout=0
         )
 
     def serve(self, channel: Channel) -> None:
@@ -88,18 +68,26 @@ class _Thread:
             return failure("reject", f"Dramatiq cannot take this message: {error.error!r}")
         if message.options.get("eta") is not None:
             return self._forward(message)
-        if job.claim is not None and job.deferred:
+        has_database = claim_of(job) is not None
+        if has_database and job.deferred:
             message.options["retries"] = message.options.get("retries", 0) + job.deferred
-        delivery = dramatiq.MessageProxy(message) if job.claim is None else _Claimed(message)
+        delivery = Delivery(message, has_database)
+        token = current_delivery.set(delivery)
         try:
-            self._broker.get_actor(message.actor_name)
+            self._process(delivery)
+        finally:
+            current_delivery.reset(token)
+        return self._reply
+
+    def _process(self, delivery: Delivery) -> None:
+        try:
+            self._broker.get_actor(delivery.actor_name)
         except ActorNotFound as error:
             delivery.fail()
             delivery.stuff_exception(error)
             self.post_process_message(delivery)
         else:
             self._thread.process_message(delivery)
-        return self._reply
 
     def _forward(self, message: dramatiq.Message[Any]) -> Reply:
         """Moves a delayed message to its work queue, where its own job locks its keys."""
@@ -112,19 +100,39 @@ class _Thread:
         self._broker.enqueue(due)
         return {"outcome": "done"}
 
-    def post_process_message(self, delivery: dramatiq.MessageProxy) -> None:
-        error = delivery._exception
-        if delivery.failed:
-            told = "".join(traceback.format_exception(error)) if error else "middleware failed it"
-            self._reply = failure("reject", told)
-        elif isinstance(delivery, _Claimed) and delivery.retry_after is not None:
-            self._reply = {"outcome": "defer", "after": delivery.retry_after}
-        else:
-            # After an error, the next try is a new message. This one commits nothing.
-            self._reply = {"outcome": "done"} if error else done(current())
+    def post_process_message(self, delivery: Delivery) -> None:
+        job = current()
+        claim = claim_of(job)
+        if (claim and claim.error) or _reply_to(job, delivery)["outcome"] == "reject":
+            delivery.fail()
         event = "nack" if delivery.failed else "ack"
         self._broker.emit_before(event, delivery)
         self._broker.emit_after(event, delivery)
+        # Those hooks may have tried to send a message too.
+        self._reply = _reply_to(job, delivery)
 
     def task_done(self) -> None:
         """There is no work queue to tell."""
+
+
+def _reply_to(job: Job, delivery: Delivery) -> Reply:
+    error, send_error = delivery._exception, delivery.send_error
+    if not (error or send_error or delivery.failed):
+        return done(job) if delivery.retry_after is None else _deferral(delivery)
+    told = "".join(traceback.format_exception(error)) if error else ""
+    if send_error:
+        told += "".join(traceback.format_exception(send_error))
+        told += "The actor has run, but a message that follows from it could not be sent"
+        # The daemon's retry stands in for Dramatiq's. An actor that has succeeded is not repeated.
+        is_retry_lost = error and not delivery.failed and not delivery.is_retry_sent
+        return failure("retry" if is_retry_lost else "reject", told)
+    if not delivery.failed and delivery.retry_after is not None:
+        return _deferral(delivery)
+    if not delivery.failed and delivery.has_sent:
+        # The next try is a new message. This one commits nothing.
+        return {"outcome": "done"}
+    return failure("reject", told or "middleware failed it")
+
+
+def _deferral(delivery: Delivery) -> Reply:
+    return {"outcome": "defer", "after": delivery.retry_after}

@@ -2,11 +2,12 @@
 
 import os
 import time
+from contextlib import suppress
 from functools import partial
 
 import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
-from dramatiq.middleware import GroupCallbacks, TimeLimitExceeded
+from dramatiq.middleware import GroupCallbacks, MiddlewareError, TimeLimitExceeded
 from dramatiq.rate_limits.backends import RedisBackend as Barriers
 from dramatiq.results import Results
 from dramatiq.results.backends import RedisBackend
@@ -28,6 +29,16 @@ class Witness(dramatiq.Middleware):
 
     def before_process_message(self, broker, message):
         note(message.message_id, "process")
+
+    def before_enqueue(self, broker, message, delay):
+        if message.options.get("refuse_to_send"):
+            raise MiddlewareError("refused by the app")
+
+    def after_process_message(self, broker, message, *, result=None, exception=None):
+        if message.options.get("break_a_hook"):
+            raise ValueError("a hook that sends nothing has failed")
+        if message.options.get("send_from_a_hook"):
+            broker.enqueue(record.message("hook").copy(options={"refuse_to_send": True}))
 
     def after_ack(self, broker, message):
         note(message.message_id, "ack")
@@ -59,6 +70,21 @@ def now():
 @actor
 def record(to):
     note(to, "ran")
+
+
+@actor
+def fails_once(to):
+    is_first = not os.path.exists(f"{to}.notes")
+    note(to, "ran")
+    if is_first:
+        raise ValueError("the first run fails")
+    return "second time"
+
+
+@actor
+def does_without_its_message():
+    with suppress(MiddlewareError):
+        broker.enqueue(record.message("optional").copy(options={"refuse_to_send": True}))
 
 
 @actor

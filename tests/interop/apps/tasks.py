@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -91,6 +92,18 @@ def retries_twice(self, countdown=0.2):
     if self.request.retries < 2:
         raise self.retry(countdown=countdown)
     return self.request.retries
+
+
+@app.task(bind=True)
+def retries_on(self, queue):
+    raise self.retry(queue=queue, countdown=0)
+
+
+@app.task
+def notes_an_outage_later():
+    """By default, Celery gives up on a message in less than this time."""
+    threading.Timer(3, note, ("outage", "long enough")).start()
+    return 7
 
 
 @app.task(autoretry_for=[KeyError], max_retries=2, default_retry_delay=0.1)

@@ -1,0 +1,70 @@
+"""A job's right to commit in PostgreSQL, and the call of `leasehold.commit` that uses it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from leasehold import _drivers
+from leasehold._outputs import Outputs
+
+# The outputs go as text, so that no JSON codec of the user's encodes them a second time.
+CALL = "SELECT leasehold.commit(%s, CAST(CAST(%s AS text) AS jsonb))"
+
+_NO_TRANSACTION = (
+    "job.commit was called outside a transaction, as under autocommit. "
+    "Do the job's work inside `with job.transaction(connection)`."
+)
+_ASYNCHRONOUS = (
+    "job.commit cannot wait for an asynchronous connection. "
+    "Do the job's work inside `async with job.transaction(connection)`."
+)
+
+
+class CommitError(Exception):
+    """`job.commit` was called where it protects nothing.
+
+    The job is not run again, even if this is caught, because its writes may be in the database.
+    """
+
+
+class Claim:
+    def __init__(self, text: str, outputs: Outputs) -> None:
+        self.text = text
+        self.outputs = outputs
+        self.calls = 0
+        self.error: CommitError | None = None
+        # Code that has read the claim's text may make the call in SQL of its own.
+        self.was_read = False
+        self.after_call: Callable[[], None] | None = None
+
+    def commit(self, cursor: Any, result: object) -> None:
+        """Makes the call in a transaction that the user's code has opened."""
+        if _drivers.is_async(cursor):
+            self._fail(_ASYNCHRONOUS)
+        elif self.error is None and not _drivers.is_in_transaction(cursor):
+            self._fail(_NO_TRANSACTION)
+        self.call(cursor, result)
+
+    def call(self, connection: Any, result: object) -> None:
+        _drivers.execute(connection, CALL, *self.arguments(result))
+        self.note_call()
+
+    def arguments(self, result: object) -> tuple[str, str | None]:
+        self.raise_earlier_error()
+        fields = self.outputs.as_fields(result)
+        return self.text, json.dumps(fields, allow_nan=False) if fields else None
+
+    def note_call(self) -> None:
+        self.calls += 1
+        # The database has the outputs now, so the reply must not repeat them.
+        self.outputs.replace_with(Outputs())
+        if self.after_call:
+            self.after_call()
+
+    def raise_earlier_error(self) -> None:
+        if self.error:
+            raise self.error
+
+    def _fail(self, why: str) -> None:
+        self.error = CommitError(f"{why} Its writes may be in the database, so it is not retried.")
+        raise self.error

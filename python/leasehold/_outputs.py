@@ -1,0 +1,34 @@
+"""The messages that a job sends once it is committed."""
+
+from typing import Any
+
+
+class Outputs:
+    __slots__ = ("follow_ups", "published", "then")
+
+    def __init__(self) -> None:
+        self.follow_ups: list[dict[str, Any]] = []
+        self.published: list[dict[str, Any]] = []
+        self.then: dict[str, Any] | None = None
+
+    def as_fields(self, result: object) -> dict[str, Any]:
+        """The fields that a reply and the second argument of `leasehold.commit` have in common."""
+        fields: dict[str, Any] = {}
+        if result is not None:
+            fields["result"] = result
+        if self.follow_ups:
+            fields["enqueue"] = self.follow_ups
+        if self.then:
+            fields["then"] = self.then
+        if self.published:
+            fields["publish"] = self.published
+        return fields
+
+    def copy(self) -> "Outputs":
+        copy = Outputs()
+        copy.replace_with(self)
+        return copy
+
+    def replace_with(self, other: "Outputs") -> None:
+        self.follow_ups, self.published = list(other.follow_ups), list(other.published)
+        self.then = other.then

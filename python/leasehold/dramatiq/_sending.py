@@ -1,0 +1,99 @@
+"""The messages that middleware sends for an actor: retries, next steps and callbacks.
+
+A job is acked on its reply, so by then each of them must be in the broker, or the job must fail.
+Dramatiq only logs an error in a middleware's hook, so this module notes those that lose a message.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import dramatiq
+from dramatiq.errors import ConnectionClosed
+from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
+from pika.exceptions import AMQPConnectionError, NackError
+
+from leasehold._broker_waits import PAUSE, SEND_PATIENCE
+
+# Any error in a hook of these leaves a message unsent, also one that precedes the sending.
+_SENDING_MIDDLEWARE = (Callbacks, GroupCallbacks, Pipelines, Retries)
+
+logger = logging.getLogger("leasehold")
+
+
+class Delivery(dramatiq.MessageProxy):
+    """A job's message, and what has become of the messages that middleware sent for it."""
+
+    def __init__(self, message: dramatiq.Message[Any], has_database: bool) -> None:
+        super().__init__(message)
+        self.has_database = has_database
+        self.retry_after: float | None = None
+        self.has_sent = False
+        self.is_retry_sent = False
+        self.send_error: Exception | None = None
+
+
+current_delivery: ContextVar[Delivery | None] = ContextVar("leasehold delivery", default=None)
+
+
+def watch_sending(broker: Any) -> None:
+    broker.confirm_delivery = True
+    del broker.channel
+    broker.enqueue = partial(_enqueue, broker.enqueue)
+    broker.emit_after = partial(_emit_after, broker.emit_after)
+
+
+def watch_middleware(broker: Any) -> None:
+    """Call this once the broker has all its middleware."""
+    for middleware in broker.middleware:
+        if isinstance(middleware, _SENDING_MIDDLEWARE):
+            hook = partial(_noting_errors, middleware.after_process_message)
+            middleware.after_process_message = hook  # type: ignore[method-assign]
+
+
+def _emit_after(emit: Callable[..., None], signal: str, *args: Any, **kwargs: Any) -> None:
+    if signal == "process_message" and (delivery := current_delivery.get()):
+        # The actor has seen the errors of its own messages, and may have dealt with them.
+        delivery.has_sent, delivery.send_error = False, None
+    emit(signal, *args, **kwargs)
+
+
+def _enqueue(send: Callable[..., Any], message: Any, **options: Any) -> Any:
+    if (delivery := current_delivery.get()) is None:
+        return send(message, **options)
+    if message is delivery and delivery.has_database:
+        # A job with a database is done only once it has committed. So its next try is not a new
+        # message, and the job is deferred instead.
+        delivery.retry_after = max(options.get("delay") or 0, 0) / 1000
+        return message
+    sent = _noting_errors(_send_patiently, partial(send, message, **options))
+    delivery.has_sent = True
+    delivery.is_retry_sent |= message.message_id == delivery.message_id
+    return sent
+
+
+def _noting_errors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if delivery := current_delivery.get():
+            delivery.send_error = error
+        raise
+
+
+def _send_patiently(send: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + SEND_PATIENCE
+    while True:
+        try:
+            return send()
+        except (ConnectionClosed, OSError) as error:
+            # Dramatiq also reports a refusal that will not pass as a closed connection.
+            cause = error.message if isinstance(error, ConnectionClosed) else error
+            may_pass = isinstance(cause, AMQPConnectionError | NackError | OSError)
+            if not may_pass or time.monotonic() > deadline:
+                raise
+            logger.warning("cannot send a message, and will try again: %r", cause)
+        time.sleep(PAUSE)
