@@ -3,7 +3,6 @@
 The package depends on none of these libraries, so it knows a connection by its class's module.
 """
 
-import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -30,6 +29,8 @@ def _library(connection: object) -> str | None:
 
 
 def is_async(connection: Any) -> bool:
+    import inspect  # It would slow the start of a handler that has no database.
+
     execute = getattr(connection, "execute", None)
     return _library(connection) == "asyncpg" or inspect.iscoroutinefunction(execute)
 

@@ -12,7 +12,7 @@ TASK_ID = "${headers.id}:${headers.replaced_task_nesting ?? '0'}"
 IDS = {
     "celery": dict.fromkeys(["charge", "plain", "exempt", "repeat"], TASK_ID)
     | {"repeat_under_one_id": "${headers.id}"},
-    "dramatiq": {"charge": "${payload.message_id}"},
+    "dramatiq": dict.fromkeys(["charge", "charge_async"], "${payload.message_id}"),
 }
 
 
@@ -143,6 +143,13 @@ def test_an_overtaken_task_is_never_reported_as_failed(celery_shop):
 
     assert sent.get(PATIENCE) == "charged"
     assert (celery_shop.balance(), celery_shop.project.notes("errors")) == (900, [])
+
+
+def test_an_async_actor_does_not_pass_for_protected(shops):
+    shop = shops["dramatiq"].reset()
+    shop.run("charge_async", outcome="dead")
+
+    assert (shop.dead_letter()["leasehold-reason"], shop.balance()) == ("uncommitted", 900)
 
 
 def test_a_task_can_ask_for_no_transaction(celery_shop):

@@ -37,6 +37,16 @@ def test_dramatiq_sends_a_retry_and_a_next_step_once_the_broker_is_back(project)
     assert [len(project.notes(name)) for name in ("first", "next", "retried")] == [1, 1, 2]
 
 
+def test_an_actor_that_fails_with_nothing_to_retry_it_is_a_dead_letter(project):
+    rig = project.rig
+    project.init("--dramatiq", "actors_without_retries")
+    project.start(handlers={"dramatiq": {"processes": 1}})
+
+    rig.publish(dramatiq.Message(rig.queue, "fail", ("no stock",), {}, {}).encode())
+
+    assert "ValueError: no stock" in rig.amqp.take(rig.dead_queue)[0].headers["leasehold-error"]
+
+
 def test_celery_sends_a_chords_body_once_the_broker_is_back(project):
     proxy, daemon = start_behind_a_proxy(project, "celery", "tasks")
     app = client(project.rig)

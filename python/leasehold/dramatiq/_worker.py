@@ -103,7 +103,9 @@ class _Thread:
     def post_process_message(self, delivery: Delivery) -> None:
         job = current()
         claim = claim_of(job)
-        if (claim and claim.error) or _reply_to(job, delivery)["outcome"] == "reject":
+        has_error = delivery._exception or delivery.send_error
+        is_rejected = has_error and _reply_to(job, delivery)["outcome"] == "reject"
+        if is_rejected or (claim and claim.error):
             delivery.fail()
         event = "nack" if delivery.failed else "ack"
         self._broker.emit_before(event, delivery)
