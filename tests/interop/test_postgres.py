@@ -44,7 +44,7 @@ def check_transfers(rig: Rig, database: Database, daemon, count: int):
     orders.append({"id": "last", "amount": 7, **there})
     rig.amqp.publish_all(rig.queue, [*orders, {"id": "greedy", "amount": 900, **there}])
     wait_for("the transfers", lambda: daemon.settled("done") == len(orders), timeout=120)
-    rig.redis.delete(*rig.redis.keys(f"{{{rig.namespace}}}:done:*"))
+    rig.redis.delete(*rig.redis.keys(f"{{{rig.namespace}}}:records:*"))
     rig.amqp.publish_all(rig.queue, orders)
     daemon.wait_settled("duplicate", len(orders))
 
