@@ -90,7 +90,12 @@ impl Store {
         script.key(&[self.key("paused"), self.key("cancelled")]);
         script.arg(verb).arg(subject).arg(random_id());
         script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
-        Ok(match script.invoke_async::<i64>(&mut self.connection()?).await? {
+        let answer: i64 = script.invoke_async(&mut self.connection()?).await?;
+        // A cancel that a failover could undo would let its job run after all.
+        if matches!(order, Order::Cancel { .. }) {
+            self.await_replicas().await?;
+        }
+        Ok(match answer {
             1.. => Ordered::Changed,
             0 => Ordered::AlreadySo,
             _ => Ordered::TooManyCancels,

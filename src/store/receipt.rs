@@ -209,6 +209,14 @@ impl Receipt {
         self.add("copied");
     }
 
+    /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.
+    pub fn note_ended(&self) {
+        // Only a first message's receipts are ever matched with a redelivery.
+        if self.name.is_first {
+            self.add("ended");
+        }
+    }
+
     /// To be called once the delivery's ack is safe.
     pub fn release(mut self, release: Release) {
         self.is_released = true;
@@ -240,9 +248,8 @@ pub(crate) enum Release {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        // Only a first message's receipts are ever matched with a redelivery.
-        if !self.is_released && self.name.is_first {
-            self.add("ended");
+        if !self.is_released {
+            self.note_ended();
         }
     }
 }

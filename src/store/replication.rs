@@ -5,6 +5,7 @@
 //! only their acks, their outputs and their leases wait for a round.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -157,7 +158,8 @@ impl Session {
         may_expect_fewer: bool,
     ) -> Result<Replicas, StoreError> {
         let (mut script, epoch) = (self.script(&REPLICATION), self.durability.borrow().epoch());
-        script.arg((FORMAT, &self.id, 0, epoch, may_expect_fewer));
+        let longest_lease = self.longest_lease.load(Ordering::Relaxed);
+        script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer));
         let replicas: Replicas = wire::decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
         self.note_answer(&replicas.summary, false);
         Ok(replicas)

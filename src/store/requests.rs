@@ -26,7 +26,7 @@ use super::handle::Store;
 use super::news::{Committed, Follower, News};
 use super::receipt::Update;
 use super::session::{Called, Health, Session};
-use super::wire::{Answer, Kind};
+use super::wire::{Answer, Kind, milliseconds};
 use crate::config::WaitForReplicas;
 
 /// Chosen by the caller, and never used twice.
@@ -138,6 +138,10 @@ impl Requests {
 
     /// `keeps` are the indexes of the write locks that the caller has just had, and keeps whoever waits.
     pub fn ask(&mut self, id: RequestId, claim: Arc<Claim>, keeps: Vec<usize>) {
+        // A replica's leases can be tuned while it runs.
+        if self.sends_receipts {
+            self.session().longest_lease.fetch_max(milliseconds(claim.lease), Ordering::Relaxed);
+        }
         let keys = if claim.with_state { claim.keys.len() } else { 0 };
         self.entries.insert(id, Entry::new(self.owner(id), claim, self.sent_at));
         self.unsent.push_back((id, Operation::Ask { keeps, keys }));

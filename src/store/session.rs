@@ -98,7 +98,8 @@ pub(super) struct Session {
     pub prefix: String,
     pub config: RedisConfig,
     role: SessionRole,
-    longest_lease: Duration,
+    /// In milliseconds: of the config, and of any request since.
+    pub longest_lease: AtomicU64,
     pub started: Instant,
     pub health: watch::Sender<Health>,
     pub durability: watch::Sender<Durability>,
@@ -120,7 +121,7 @@ impl Session {
             prefix: format!("{{{}}}:", config.namespace),
             config: redis.clone(),
             role,
-            longest_lease: leases.fold(*config.locks.lease, Duration::max),
+            longest_lease: milliseconds(leases.fold(*config.locks.lease, Duration::max)).into(),
             started: Instant::now(),
             health: watch::Sender::new(Health::Connecting),
             durability: watch::Sender::default(),
@@ -225,7 +226,7 @@ impl Session {
             commit: known.commit,
             has_state: known.has_state(),
             epochs: known.known_epochs(),
-            longest_lease: milliseconds(self.longest_lease),
+            longest_lease: self.longest_lease.load(Ordering::Relaxed),
             may_migrate: self.role == SessionRole::Replica,
             is_durable: server::is_durable(connection).await?,
         };

@@ -119,6 +119,28 @@ pub(super) fn follow_up_stems(
     (0..outputs.enqueue.len()).filter_map(stem).collect()
 }
 
+/// Awaits `settling`. If the broker takes the delivery back meanwhile, its redelivery is told not to wait,
+/// as a replica that is cut off from the broker keeps trying to publish.
+pub(super) async fn while_settling<T>(
+    delivery: &Delivery,
+    receipt: Option<&Receipt>,
+    settling: impl Future<Output = T>,
+) -> T {
+    let Some(receipt) = receipt else { return settling.await };
+    let watching = async {
+        while delivery.is_current() {
+            sleep(LONGEST_PAUSE).await;
+        }
+        receipt.note_ended();
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        settled = settling => settled,
+        never = watching => never,
+    }
+}
+
 /// Acks a delivery, and releases its receipts once that ack is safe.
 pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: Release) {
     if let Some(receipt) = receipt {

@@ -135,7 +135,8 @@ pub(super) async fn settle(
     };
     let is_done = matches!(fate, Fate::Done(_));
     let has_committed = matches!(fate, Fate::Done(_) | Fate::Duplicate(_));
-    let mut concluded = settler.conclude(&delivery, fate).instrument(logs).await;
+    let concluding = settler.conclude(&delivery, fate).instrument(logs);
+    let mut concluded = receipts::while_settling(&delivery, receipt.as_ref(), concluding).await;
     if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
         (&concluded, database, &claim)
         && !Box::pin(confirm(shared, link, &config, &claim.records, &delivery)).await

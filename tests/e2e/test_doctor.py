@@ -265,7 +265,7 @@ def test_a_management_api_that_refuses_the_login_is_found(rig: Rig, vhost):
 @pytest.mark.parametrize(
     ("settings", "wanted", "what"),
     [
-        (f"{DURABLE}\nmaxmemory-policy allkeys-lru", 0, "can evict locks"),
+        (f"{DURABLE}\nmaxmemory-policy allkeys-lru", 0, "can evict any of our keys"),
         ("appendonly no", 0, "no append-only file"),
         (DURABLE, 1, "has 0 replicas"),
     ],

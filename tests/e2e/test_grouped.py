@@ -1,6 +1,7 @@
 """`commit = "grouped"`: jobs that follow each other on a key commit together."""
 
 import signal
+import time
 
 from rig import Daemon, Rig, holds_for, wait_for
 
@@ -21,7 +22,7 @@ def line_up(rig: Rig, daemon: Daemon, jobs: list[dict]) -> None:
     daemon.wait_settled("done", 50)
     rig.cli("state", "set", "hot", "0")
     lock = f"{{{rig.namespace}}}:lock:hot"
-    rig.redis.set(lock, "outsider", px=600_000)
+    rig.redis.set(lock, f"outsider {round((time.time() + 600) * 1000)}")
     rig.amqp.publish_all(rig.queue, jobs)
     daemon.wait_metric("jobs_waiting", len(jobs))
 
@@ -32,8 +33,8 @@ def let_go(rig: Rig) -> None:
 
 def commits(rig: Rig) -> int:
     """A record begins with the token that committed it."""
-    names = list(rig.redis.scan_iter(f"{{{rig.namespace}}}:done:*", count=10_000))
-    return len(set(rig.redis.mget(names)))
+    lines = rig.cli_json("state", "export", "--records")
+    return len({line["text"].split()[0] for line in lines if "record" in line})
 
 
 def test_thousands_on_two_replicas_are_exact_in_few_commits_under_rising_fences(rig: Rig):
@@ -95,7 +96,8 @@ def test_no_member_is_settled_before_its_commit_and_all_run_again_if_that_fails(
     rig.handler.wait_finished(name="a")
     holds_for("nothing is settled", lambda: daemon.metric("jobs_total") == 50, 0.5)
     daemon.signal(signal.SIGSTOP)
-    wait_for("the lease to end", lambda: not rig.redis.exists(f"{{{rig.namespace}}}:lock:hot"))
+    lock = f"{{{rig.namespace}}}:lock:hot"
+    wait_for("the lease to end", lambda: int(rig.redis.get(lock).split()[1]) < time.time() * 1000)
     link.cut()
     link.restore()
     daemon.signal(signal.SIGCONT)

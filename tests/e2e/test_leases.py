@@ -166,13 +166,13 @@ def test_a_full_redis_lets_holders_finish_and_makes_new_jobs_wait(rig: Rig):
     assert (rig.state("new"), daemon.metric("leases_lost_total")) == (1, 0)
 
 
-@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru", "allkeys-lru"])
 def test_a_policy_that_can_evict_locks_is_warned_of(rig: Rig, policy):
     rig.private_redis(f"maxmemory 100mb\nmaxmemory-policy {policy}")
 
     warnings = start(rig).logs("maxmemory-policy")
 
-    assert [policy in line["message"] for line in warnings] == [True] * (policy != "noeviction")
+    assert [policy in line["message"] for line in warnings] == [True] * (policy == "allkeys-lru")
 
 
 def test_a_namespace_in_an_unknown_format_is_refused_and_left_alone(rig: Rig):

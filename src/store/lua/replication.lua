@@ -4,7 +4,7 @@
 -- A replica that drops off the primary's list may have been promoted, and then this primary's writes
 -- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it.
 --
--- ARGV     the format; the caller's session; nothing; its epoch; "1" if `replicas` may fall
+-- ARGV     the format; the caller's session; its longest lease (ms); its epoch; "1" if `replicas` may fall
 -- Returns  in MessagePack: the summary; the replicas that are listed, online and expected; and whether
 --          that has been more than those online for long
 
@@ -28,6 +28,7 @@ else
   if is_overdue and ARGV[5] == "1" then context.set("replicas", online) end
 end
 
+context.set("longest_lease", math.max(context.number("longest_lease"), tonumber(ARGV[3])))
 context.set("replication_id", context.info_field(info, "master_replid") or "")
 context.set("token", context.next_token())
 context.save_meta()

@@ -48,14 +48,15 @@ impl Dispatcher {
     }
 
     fn replication_of_oldest(&mut self) -> Option<Replication> {
-        let position = self.unconfirmed.front()?.received.position?;
+        let received = &self.unconfirmed.front()?.received;
+        let (position, can_be_acked) = (received.position?, received.delivery.is_current());
         let (store, durability) = self.shared.store.as_ref().zip(self.durability.as_mut())?;
         let durability = durability.borrow_and_update();
         let replication = durability.replication(position);
         if replication == Replication::Pending {
             store.want_confirmation();
         }
-        Some(if self.shared.witness.allows_acks(&durability) {
+        Some(if !can_be_acked || self.shared.witness.allows_acks(&durability) {
             replication
         } else {
             Replication::Pending

@@ -159,9 +159,9 @@ impl Dispatcher {
             Action::Release { group } => self.end_group(group, false),
             Action::Abandon { group } => self.end_group(group, true),
             Action::Settle { job: id } => {
-                let Some(mut job) = self.remove(id) else { return };
-                let fate = match job.fate.take() {
-                    Some(Fate::Done(outputs)) if job.was_done_before => job.duplicate(outputs),
+                let Some(job) = self.remove(id) else { return };
+                let fate = match job.fate {
+                    Some(Fate::Done(outputs)) if job.was_done_before => Fate::Duplicate(outputs),
                     fate => fate.unwrap_or(Fate::Requeued),
                 };
                 self.settle_with(id, job.received, fate, job.turn);

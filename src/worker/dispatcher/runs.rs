@@ -140,7 +140,7 @@ impl Dispatcher {
         if let Some(log) = &mut job.received.log {
             log.note_run(job.received.attempts + 1, run.started, self.now);
         }
-        let had_run = std::mem::replace(&mut job.has_run, true);
+        job.has_run = true;
         let may_still_run = matches!(ending, Ending::Abandoned | Ending::Disconnected { .. });
         let ending = match ending {
             Ending::Replied(reply) => {
@@ -162,7 +162,6 @@ impl Dispatcher {
             return self.take_in(id, group, conclude(ending, run.interruption), may_still_run);
         };
         job.was_done_before = matches!(*verdict, Verdict::DoneBefore(_));
-        job.has_run = had_run || !job.was_done_before;
         // A transaction that has committed is over, wherever its handler is.
         let may_still_run = may_still_run && !verdict.is_done();
         let conclusion = job.received.log_span(&self.shared).in_scope(|| {

@@ -160,7 +160,8 @@ function receipts.match(request)
   local own, effects, unstarted, live = sort_deliveries(request)
   if own then return matched(own.lineage, own.time, own.has.doubted ~= nil) end
 
-  local since = request.since > 0 and request.since or context.now
+  -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
+  local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
   local over = find_sure_to_return(unstarted, effects) or effects[1]
   local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
   if not over and not request.is_remembered and not request.is_only_consumer then

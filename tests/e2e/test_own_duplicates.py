@@ -1,0 +1,297 @@
+"""A redelivery, a copy or a second letter of a committed job is never applied again, however late.
+
+`remember` is only the window for a producer's duplicates.
+"""
+
+import pytest
+
+from rig import Daemon, Rig, holds_for, wait_for
+from rig.deposits import deposit, deposits_config
+
+SHORT = {"remember": "500ms"}
+NOT_REMEMBERED = {"remember": "0s"}
+NO_ID = {"id": None}
+# A deposit of this is rejected under these bounds, and succeeds without them.
+FORTUNE, SMALL_STATE = 10**20, {"state": "16B"}
+
+
+@pytest.fixture(autouse=True)
+def own_redis(rig: Rig, redis_kind: str) -> None:
+    rig.private_redis()
+
+
+def outlast_remember(rig: Rig, job: str = "work", job_id: str = "1") -> None:
+    wait_for("the record to expire", lambda: rig.cli("result", job, job_id, expect=None).returncode)
+
+
+def commit_and_die_before_the_acks(rig: Rig, payloads: list[dict], job: dict, **sections) -> None:
+    """Leaves a config with no proxy as the latest."""
+    broker = rig.proxy(rig.amqp.url)
+    daemon = rig.start(deposits_config(rig, job, amqp={"url": broker.url}, **sections))
+    rig.cli("state", "set", "balance", "0")
+    rig.amqp.publish_all(rig.queue, [payload | {"gate": "go"} for payload in payloads])
+    rig.handler.wait_started()
+    wait_for("the jobs", lambda: daemon.metric("held_bytes") and not rig.amqp.depth(rig.queue))
+    broker.silence()
+    rig.handler.open("go")
+    wait_for("the commits", lambda: rig.state("balance") == sum(it["add"] for it in payloads))
+    daemon.kill()
+    broker.refuse()
+    deposits_config(rig, job, **sections)
+
+
+def assert_no_receipt_stays(rig: Rig, daemon: Daemon) -> None:
+    assert daemon.stop() == 0
+    assert rig.redis.zrange(f"{{{rig.namespace}}}:receipts", 0, -1) == []
+    assert not rig.redis.exists(f"{{{rig.namespace}}}:outputs")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        SHORT,
+        NOT_REMEMBERED,
+        NO_ID,
+        NO_ID | {"commit": "grouped"},
+        NO_ID | {"locking": "optimistic"},
+    ],
+    ids=str,
+)
+def test_a_job_whose_replica_died_before_its_ack_is_applied_once_and_sends_its_follow_up(
+    rig: Rig, job
+):
+    reply = {"enqueue": [{"job": "mail", "payload": {"name": "mail"}}]}
+    jobs = {"mail": rig.job(type="mail")}
+    commit_and_die_before_the_acks(rig, [{"n": 1, "add": 5, "reply": reply}], job, jobs=jobs)
+    outlast_remember(rig)
+
+    daemon = rig.start()
+
+    daemon.wait_settled("duplicate")
+    daemon.wait_settled("done", job_name="mail")
+    assert (rig.state("balance"), daemon.settled("dead")) == (5, 0)
+    assert_no_receipt_stays(rig, daemon)
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_the_same_holds_on_an_ordered_queue(rig: Rig, job):
+    ordered = {rig.queue: {"ordered": True}}
+    commit_and_die_before_the_acks(rig, [{"n": 1, "add": 5}], job, queues=ordered)
+
+    daemon = rig.start()
+    deposit(rig, [2], amount=100)
+
+    daemon.wait_settled("done")
+    wait_for("the redelivery", lambda: daemon.settled("duplicate"))
+    assert rig.state("balance") == 105
+
+
+@pytest.mark.parametrize("job", [SHORT, NOT_REMEMBERED], ids=str)
+def test_a_producers_message_with_the_same_id_is_a_new_job_after_remember(rig: Rig, job):
+    commit_and_die_before_the_acks(rig, [{"n": 1, "add": 5}], job)
+    daemon = rig.start()
+    daemon.wait_settled("duplicate")
+    outlast_remember(rig)
+
+    rig.publish({"n": 1, "add": 5, "gate": "go"})
+
+    daemon.wait_settled("done")
+    assert rig.state("balance") == 10
+
+
+@pytest.mark.parametrize("ending", ["drain", "kill"])
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_equal_messages_that_come_back_unstarted_are_each_applied(rig: Rig, job, ending):
+    daemon = rig.start(deposits_config(rig, job, shutdown={"drain": "0s"}))
+    rig.amqp.publish_all(rig.queue, [{"n": 1, "add": 1, "gate": "go"}] * 30)
+    daemon.wait_metric("jobs_waiting", 29)
+    wait_for("their receipts", lambda: rig.redis.zcard(f"{{{rig.namespace}}}:receipts") == 30)
+    daemon.stop() if ending == "drain" else daemon.kill()
+    rig.handler.open("go")
+
+    daemon = rig.start()
+
+    daemon.wait_settled("done", 30)
+    assert rig.state("balance") == 30
+    assert_no_receipt_stays(rig, daemon)
+
+
+def test_an_equal_message_is_not_taken_for_the_one_that_was_acked_just_before_a_crash(rig: Rig):
+    daemon = rig.start(deposits_config(rig, NO_ID))
+    rig.amqp.publish_all(rig.queue, [{"add": 1, "sleep": 0.3}] * 2)
+    rig.handler.wait_started(2)
+    daemon.wait_settled("done")
+    daemon.kill()
+
+    daemon = rig.start()
+
+    wait_for("both", lambda: rig.state("balance") == 2)
+    holds_for("it stays so", lambda: rig.state("balance") == 2, 0.5)
+
+
+def test_where_equal_messages_cannot_be_told_apart_none_is_applied_again(rig: Rig):
+    commit_and_die_before_the_acks(rig, [{"add": 5}] * 2, NO_ID)
+
+    daemon = rig.start()
+
+    daemon.wait_metric("jobs_total", 2)
+    letters = rig.cli_json("dead", "list", rig.queue, "--json")
+    assert {letter["reason"] for letter in letters} == {"maybe_done"}
+    assert rig.state("balance") == 10
+    rig.cli("dead", "replay", rig.queue, "--force")
+    wait_for("the replays", lambda: rig.state("balance") == 10 + 5 * len(letters))
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_redelivery_waits_for_a_job_that_still_runs_on_another_replica(rig: Rig, job):
+    broker = rig.proxy(rig.amqp.url)
+    first = rig.start(deposits_config(rig, job, amqp={"url": broker.url}))
+    rig.publish({"n": 1, "add": 5, "gate": "go"})
+    rig.handler.wait_started()
+    second = rig.start(deposits_config(rig, job))
+
+    broker.refuse()
+    wait_for("the redelivery", lambda: second.metric("held_bytes"))
+    rig.handler.open("go")
+
+    first.wait_settled("done")
+    second.wait_settled("duplicate")
+    assert (rig.state("balance"), len(rig.handler.started())) == (5, 1)
+
+
+@pytest.mark.parametrize("job", [SHORT, NO_ID], ids=str)
+def test_a_letter_whose_job_has_committed_since_is_not_applied_by_a_replay(rig: Rig, job):
+    """The hook's queue is full, so the replica dies between the letter and the ack."""
+    hooks = rig.new_queue("hooks")
+    rig.amqp.declare(hooks, "classic", max_length=0, overflow="reject-publish")
+    jobs = {"page": rig.job(queue=hooks)}
+    failing = deposits_config(rig, job | {"on_dead": "page"}, jobs=jobs, bounds=SMALL_STATE)
+    rig.cli("pause", hooks)
+    daemon = rig.start(failing)
+    deposit(rig, [1], amount=FORTUNE)
+    wait_for("the letter", lambda: rig.amqp.depth(rig.dead_queue))
+    daemon.kill()
+    daemon = rig.start(deposits_config(rig, job))
+    daemon.wait_settled("done")
+    daemon.stop()
+    outlast_remember(rig)
+
+    daemon = rig.start()
+    rig.cli("dead", "replay", rig.queue)
+
+    daemon.wait_settled("duplicate")
+    assert rig.state("balance") == FORTUNE
+
+
+def test_the_second_of_two_letters_is_a_duplicate_but_a_later_death_is_a_new_job(rig: Rig):
+    def bury(count: int) -> None:
+        daemon = rig.start(deposits_config(rig, SHORT, bounds=SMALL_STATE))
+        deposit(rig, [1] * count, amount=FORTUNE)
+        daemon.wait_settled("dead", count)
+        daemon.stop()
+
+    def replay_one(outcome: str) -> None:
+        daemon = rig.start(deposits_config(rig, SHORT))
+        rig.cli("dead", "replay", rig.queue, "--limit", "1")
+        daemon.wait_settled(outcome)
+        daemon.stop()
+        outlast_remember(rig)
+
+    bury(2)
+    replay_one("done")
+    replay_one("duplicate")
+    assert rig.state("balance") == FORTUNE
+    bury(1)
+    replay_one("done")
+    assert rig.state("balance") == 2 * FORTUNE
+
+
+@pytest.mark.xdist_group("managed")
+def test_replaying_a_too_large_letter_late_only_sends_its_follow_up(
+    rig: Rig, vhost, limit_message_size
+):
+    limit_message_size(20_000)
+    jobs = {"mail": rig.job(type="mail")}
+    script = "import json,sys; json.load(sys.stdin); print(json.dumps({'outcome': 'done',"
+    script += " 'state': {'balance': 5}, 'enqueue': [{'job': 'mail', 'payload': 'x' * 30000}]}))"
+    handler = {"kind": "exec", "command": ["python3", "-c", script], "input": "job"}
+    job = SHORT | {"handler": handler | {"processes": None, "in_flight": None}}
+    daemon = rig.start(deposits_config(rig, job, jobs=jobs))
+    deposit(rig, [1])
+    daemon.wait_settled("dead")
+    daemon.stop()
+    rig.cli("state", "set", "balance", "7")
+    outlast_remember(rig)
+
+    limit_message_size(16 << 20)
+    daemon = rig.start()
+    rig.cli("dead", "replay", rig.queue)
+
+    daemon.wait_settled("done", job_name="mail")
+    daemon.wait_settled("duplicate", job_name="work")
+    assert rig.state("balance") == 7
+
+
+def test_a_follow_up_that_a_redelivered_parent_sends_again_is_applied_once(rig: Rig):
+    """The exchange is missing, so the replica dies between the follow-up and the parent's ack."""
+    exchange = f"{rig.namespace}-events"
+    jobs = {"fee": rig.job(type="fee", write=["fees"], remember="0s")}
+    daemon = rig.start(deposits_config(rig, SHORT | {"publish_to": [exchange]}, jobs=jobs))
+    reply = {
+        "enqueue": [{"job": "fee", "payload": {"add": 1}}],
+        "publish": [{"exchange": exchange}],
+    }
+    rig.publish({"n": 1, "add": 5, "reply": reply})
+    daemon.wait_settled("done", job_name="fee")
+    prefix = f"{{{rig.namespace}}}:"
+    wait_for(
+        "the follow-up's ack to be safe",
+        lambda: any(it.endswith("settled") for it in rig.redis.zrange(f"{prefix}receipts", 0, -1)),
+    )
+    daemon.kill()
+    with rig.amqp.channel() as channel:
+        channel.exchange_declare(exchange, "fanout")
+    outlast_remember(rig)
+
+    daemon = rig.start()
+
+    daemon.wait_settled("duplicate", 2)
+    assert (rig.state("balance"), rig.state("fees")) == (5, 1)
+
+
+def test_retries_deferrals_and_follow_ups_leave_no_receipt(rig: Rig):
+    jobs = {"fee": rig.job(type="fee", write=["fees"])}
+    daemon = rig.start(deposits_config(rig, jobs=jobs))
+    reply = {"result": 1, "enqueue": [{"job": "fee", "payload": {"add": 1}}]}
+    payloads = [
+        {"n": n, "add": 1, "fail": n % 3, "after": "100ms", "reply": reply} for n in range(30)
+    ]
+
+    rig.amqp.publish_all(rig.queue, payloads)
+
+    daemon.wait_settled("done", 60)
+    assert (rig.state("balance"), rig.state("fees")) == (30, 30)
+    assert_no_receipt_stays(rig, daemon)
+
+
+def test_a_job_that_enqueues_its_own_duplicate_fails_and_is_told_what_to_write(rig: Rig):
+    daemon = rig.start(deposits_config(rig, {"retry": {"attempts": 1}}))
+    step = {"job": "work", "id": "another", "payload": {"n": 1, "step": 2}}
+
+    rig.publish({"n": 1, "add": 5, "reply": {"enqueue": [step]}})
+
+    [letter] = rig.amqp.take(rig.dead_queue)
+    error = letter.headers["leasehold-error"]
+    assert 'id = "${payload.n}"' in error and "${payload.step}" in error
+    assert (rig.state("balance"), daemon.settled("done")) == (None, 0)
+
+
+def test_a_ring_of_jobs_goes_round_once(rig: Rig):
+    jobs = {"back": rig.job(type="back", id="${payload.n}")}
+    daemon = rig.start(deposits_config(rig, jobs=jobs))
+    back = {"n": 1, "reply": {"enqueue": [{"job": "work", "payload": {"n": 1}}]}}
+
+    rig.publish({"n": 1, "add": 5, "reply": {"enqueue": [{"job": "back", "payload": back}]}})
+
+    daemon.wait_settled("duplicate")
+    holds_for("the ring has ended", lambda: daemon.metric("jobs_total") == 3, 1)
