@@ -51,6 +51,7 @@ impl SettledChannel {
             settlements,
             delay_prefix: delay_prefix(&queue.name),
             keeps_rejected: declaration.dead_letters_to(&queue.dead_name),
+            deliveries_before_copy: super::delivery_limit::deliveries_before_copy(declaration),
         };
         let settler = AbortOnDropHandle::new(tokio::spawn(settle_all(channel.clone(), unsent)));
         Ok(Self { channel, source: Arc::new(source), settler })

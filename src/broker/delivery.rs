@@ -18,6 +18,7 @@ pub(super) struct Source {
     pub delay_prefix: String,
     /// The queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
+    pub deliveries_before_copy: u32,
 }
 
 /// Dropping it hands it back.
@@ -78,6 +79,11 @@ impl Delivery {
         if self.redelivered { self.received.headers().delivery_count() } else { 0 }
     }
 
+    /// Whether it is to be replaced with a copy, before its queue drops it.
+    pub fn is_near_delivery_limit(&self) -> bool {
+        self.earlier_deliveries() >= self.source.deliveries_before_copy
+    }
+
     pub fn header_bytes(&self) -> usize {
         self.received.headers().size()
     }
@@ -136,6 +142,7 @@ impl Delivery {
             settlements,
             delay_prefix: self.source.delay_prefix.clone(),
             keeps_rejected: false,
+            deliveries_before_copy: self.source.deliveries_before_copy,
         };
         let lent = Self::new(self.received.with_place(place), self.tag, false, Arc::new(source));
         let watchers = async move {

@@ -1,9 +1,10 @@
-//! How often a dead letter can be read before the broker drops it.
+//! How often a job can be delivered, or a dead letter read, before the broker drops it.
 //!
 //! A quorum queue counts each reading as a delivery. We declare the dead letters with a limit that
 //! no reading reaches, but a policy's lower one wins.
 
 use super::connect::Connection;
+use super::declaration::Declaration;
 use super::error::BrokerError;
 use super::policies::Policies;
 use super::probe::{self, PROBED_DELIVERIES};
@@ -14,6 +15,15 @@ const DEFAULT_LIMIT: u64 = 20;
 /// So many letters are quickly copied, which is safe under any policy. A probe is not: it misses a
 /// pattern that matches nothing but the queue's exact name.
 const WORTH_A_PROBE: u32 = 1000;
+
+/// After how many deliveries a job is replaced with a copy, whose count starts afresh.
+///
+/// That is half of the queue's limit, as a replica can die before it has made the copy. It is at least
+/// two, since the crash-loop guard marks a job only when it runs on a redelivery.
+pub(super) fn deliveries_before_copy(declaration: &Declaration) -> u32 {
+    let limit = declaration.arguments.get("x-delivery-limit").and_then(|limit| limit.as_u64());
+    (limit.unwrap_or(DEFAULT_LIMIT).min(DEFAULT_LIMIT) as u32 / 2).max(2)
+}
 
 /// A limit that the queue's own is not below. `policies` are the vhost's, where they can be read.
 pub(super) async fn of_dead_letters(

@@ -26,8 +26,6 @@ use crate::store::{
 };
 use crate::telemetry::Span;
 
-/// A quorum queue drops a message after 20 deliveries by default; a copy starts the count afresh.
-const WORN_AFTER: u32 = 10;
 /// How long the result of an awaited job is kept, if its config remembers nothing.
 const AWAITED_REMEMBER: Duration = Duration::from_secs(3600);
 /// A crash can have the job of a fan-in or a schedule published twice. A record that lasts this long
@@ -86,7 +84,7 @@ pub(super) type Prepared = (Received, Result<Runnable, Fate>);
 type Identified = (Option<usize>, Result<Decoded, Death>);
 
 pub(super) fn is_worn(delivery: &Delivery) -> bool {
-    delivery.earlier_deliveries() >= WORN_AFTER
+    delivery.is_near_delivery_limit()
 }
 
 /// Whether a delivery needs `prepare_slowly`. Only a redelivered one can have been running in a crash.

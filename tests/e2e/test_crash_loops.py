@@ -73,3 +73,17 @@ def test_one_crash_makes_nobody_a_suspect(rig: Rig, kind, redis):
     assert {run.attempt for run in rig.handler.wait_started(20)} == {1}
     rig.handler.open("go")
     daemon.wait_settled("done", 10)
+
+
+def test_a_queue_with_a_low_delivery_limit_and_no_dead_letter_exchange_drops_no_job(rig: Rig):
+    rig.amqp.declare(rig.queue, delivery_limit=4)
+    queues = {rig.queue: {"prefetch": 10}}
+    rig.config(jobs={"work": rig.job(concurrency=1)}, queues=queues, shutdown={"drain": "0s"})
+    rig.amqp.publish_all(rig.queue, [{"name": n, "gate": "go"} for n in range(5)])
+    for runs in range(1, 7):
+        daemon = rig.start()
+        rig.handler.wait_started(runs, timeout=10)
+        assert daemon.stop() == 0
+
+    rig.handler.open("go")
+    rig.start().wait_settled("done", 5)
