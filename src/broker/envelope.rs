@@ -100,7 +100,7 @@ pub(super) fn read(
                 .filter(|_| headers.get(header::REASON).is_none()),
             place: headers.number(header::PLACE),
             origin: headers.text(header::ORIGIN).and_then(|it| Origin::parse(&it)).map(Box::new),
-            debounced: headers.get(header::DEBOUNCED).is_some(),
+            debounced: headers.debounce_number(),
             last_error: headers.text(header::LAST_ERROR),
             run_now: headers.get(header::RUN_NOW).is_some(),
             traceparent: headers.text(header::TRACEPARENT),
@@ -245,6 +245,16 @@ impl<'a> Headers<'a> {
         // Past this, which is in the year 6429, a time might not be written in RFC 3339.
         let milliseconds = self.number(name).filter(|&number| number < 1 << 47)?;
         Some(UNIX_EPOCH + Duration::from_millis(milliseconds))
+    }
+
+    /// Format 1 wrote `true` and no number. Such jobs are in the order in which they were first due,
+    /// which the header of one that has been retried no longer tells.
+    fn debounce_number(self) -> Option<u64> {
+        let has_run = || self.count(header::ATTEMPTS) + self.count(header::DEFER_REPLIES) > 0;
+        let due = || self.number(header::DUE).filter(|&due| due < 1 << 47 && !has_run());
+        // Redis's scripts count exactly up to 2^53.
+        let number = self.get(header::DEBOUNCED)?.as_u64().filter(|&number| number < 1 << 53);
+        number.or_else(due).or(Some(crate::job::OLDEST_DEBOUNCED))
     }
 
     /// Zero if missing; small enough to add to.

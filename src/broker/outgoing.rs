@@ -116,7 +116,7 @@ fn trail_headers(trail: &Trail, routing_key: &str) -> Vec<(&'static str, AMQPVal
         (header::RUN_NOW, trail.run_now.then_some(AMQPValue::Boolean(true))),
         (header::AWAITED, trail.awaited.then_some(AMQPValue::Boolean(true))),
         (header::ORIGIN, trail.origin.as_ref().map(|origin| long(&origin.to_string()))),
-        (header::DEBOUNCED, trail.debounced.then_some(AMQPValue::Boolean(true))),
+        (header::DEBOUNCED, trail.debounced.map(integer)),
         (header::DUE, due.map(|due| integer(due.as_millis()))),
         (
             header::TRACEPARENT,

@@ -48,7 +48,7 @@ pub(super) struct Queue {
     pub delays: Delays,
     /// It has delivered a message that the client library cannot parse.
     pub needs_relay: AtomicBool,
-    /// If it is ordered: the queue of its jobs that have their turn, which the replicas consume.
+    /// If it has a sequencer: the queue of its jobs that have their turn, which the replicas consume.
     pub turns: Option<Arc<Queue>>,
     /// Only the sequencer publishes to it. In any other queue a message's place means nothing.
     pub has_places: bool,
@@ -66,7 +66,7 @@ impl Queue {
             has_places: false,
             config: config.clone(),
         };
-        Self { turns: config.ordered.then(|| queue.for_turns().into()), ..queue }
+        Self { turns: config.is_sequenced().then(|| queue.for_turns().into()), ..queue }
     }
 
     /// A queue of the sequencer's, which shares this one's dead letters.

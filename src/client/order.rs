@@ -15,10 +15,10 @@ pub(crate) struct OrderStatus {
 }
 
 impl Client {
-    /// `None` for a queue that is not ordered.
+    /// `None` for a queue that has no sequencer.
     pub(super) async fn places(&self, queue: &str) -> Result<Option<Places>, Error> {
         self.check_queue(queue)?;
-        if !self.config().queues[queue].ordered {
+        if !self.config().queues[queue].is_sequenced() {
             return Ok(None);
         }
         Ok(Some(self.store().await?.places(queue)))
@@ -38,7 +38,7 @@ impl Client {
     /// The halted keys of all ordered queues that start with `prefix`, each with its queue.
     pub(crate) async fn halted_keys(&self, prefix: &str) -> Result<Vec<(&str, Head)>, Error> {
         let mut halted = Vec::new();
-        for (queue, _) in self.config().work_queues().filter(|(_, queue)| queue.ordered) {
+        for (queue, _) in self.config().work_queues().filter(|(_, queue)| queue.is_sequenced()) {
             let keys = self.ordered(queue).await?.list().await?.into_iter();
             let keys = keys.filter(|head| head.is_halted() && head.key.starts_with(prefix));
             halted.extend(keys.map(|head| (queue.as_str(), head)));

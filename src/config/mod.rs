@@ -191,7 +191,8 @@ impl Config {
     fn complete(&mut self) {
         for job in self.jobs.values_mut() {
             job.complete(&self.locks, &self.handlers);
-            self.queues.entry(job.queue.clone()).or_default();
+            let queue = self.queues.entry(job.queue.clone()).or_default();
+            queue.has_debounce |= job.debounce.is_some();
         }
         let has_order = self.queues.values().any(|queue| queue.ordered);
         if has_order || !self.schedules.is_empty() || self.jobs.values().any(JobConfig::needs_redis)

@@ -31,9 +31,20 @@ pub(crate) struct QueueConfig {
     pub bindings: Vec<Binding>,
     /// Further arguments to declare it with, if it is missing.
     pub arguments: BTreeMap<String, serde_json::Value>,
+    /// One of its jobs has a `debounce`.
+    #[serde(skip)]
+    pub has_debounce: bool,
 }
 
-/// An ordered queue `Q` adds the queues `Q.SUFFIX`. The first holds the jobs that have their turn.
+impl QueueConfig {
+    /// Whether its messages pass a sequencer. Only a sole consumer sees the order of a queue, which
+    /// `debounce` needs as much as `ordered` does.
+    pub fn is_sequenced(&self) -> bool {
+        self.ordered || self.has_debounce
+    }
+}
+
+/// A queue `Q` with a sequencer adds the queues `Q.SUFFIX`. The first holds the jobs that have their turn.
 pub(crate) const ORDER_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
 
 impl Default for QueueConfig {
@@ -48,6 +59,7 @@ impl Default for QueueConfig {
             kind: QueueKind::default(),
             bindings: Vec::new(),
             arguments: BTreeMap::new(),
+            has_debounce: false,
         }
     }
 }

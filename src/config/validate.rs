@@ -206,7 +206,7 @@ impl Config {
     fn validate_queue(&self, name: &str, queue: &QueueConfig) -> Checked {
         let key = format!("queues.{name}");
         amqp_name(&key, name, QUEUE_NAME)?;
-        if queue.ordered {
+        if queue.is_sequenced() {
             amqp_name(&key, name, QUEUE_NAME - ".ordered".len())?;
             for own in ORDER_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
                 let problem = format!("it needs the name {own:?}, which another queue has");

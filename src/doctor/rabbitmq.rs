@@ -98,7 +98,7 @@ impl Checks<'_> {
             .collect();
         for family in &families {
             self.findings.extend(family.findings());
-            if family.config.ordered {
+            if family.config.is_sequenced() {
                 let is_old = inspector.version().is_some_and(|version| is_before(version, (4, 0)));
                 self.findings.extend(family.order_findings(!is_old));
             }

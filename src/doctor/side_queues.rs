@@ -21,7 +21,7 @@ impl SideQueues {
     pub fn of(queue: &str, config: &QueueConfig) -> Vec<Self> {
         let mut all = vec![Self::single(Role::Dead, queue, "dead")];
         all.extend(with_delays(queue, config).iter().map(|queue| Self::delays_of(queue)));
-        if config.ordered {
+        if config.is_sequenced() {
             let [mut turns, waiting, parked] =
                 ORDER_SUFFIXES.map(|suffix| Self::single(Role::Ordered, queue, suffix));
             if config.kind == QueueKind::Classic {
@@ -67,5 +67,5 @@ pub(super) fn with_delays(queue: &str, config: &QueueConfig) -> Vec<String> {
 }
 
 pub(super) fn order_suffixes(config: &QueueConfig) -> &'static [&'static str] {
-    if config.ordered { &ORDER_SUFFIXES } else { &[] }
+    if config.is_sequenced() { &ORDER_SUFFIXES } else { &[] }
 }

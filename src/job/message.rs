@@ -10,6 +10,8 @@ use super::place::Place;
 
 /// A message id is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID: usize = 255;
+/// The number of a debounced job that is known only to have come before all others of its key.
+pub(crate) const OLDEST_DEBOUNCED: u64 = 1;
 
 /// What templates and handlers see of a message. It is the same for every copy.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,8 +71,8 @@ pub(crate) struct Trail {
     /// In an ordered queue, once the sequencer has passed it on.
     pub place: Option<Place>,
     pub origin: Option<Box<Origin>>,
-    /// Its arrival has been counted for its `debounce`.
-    pub debounced: bool,
+    /// Its number among the jobs of its `debounce` key, once it has been counted.
+    pub debounced: Option<u64>,
     /// Why its last attempt failed.
     pub last_error: Option<String>,
     /// An operator has ended its delay, so its `run_at` and its debounce no longer hold it back.

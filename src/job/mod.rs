@@ -26,7 +26,7 @@ pub(crate) use fields::Fields;
 pub(crate) use identity::Identity;
 pub(crate) use json::approximate;
 pub(crate) use lineage::Lineage;
-pub(crate) use message::{MAX_MESSAGE_ID, Message, Properties, Trail};
+pub(crate) use message::{MAX_MESSAGE_ID, Message, OLDEST_DEBOUNCED, Properties, Trail};
 pub(crate) use origin::Origin;
 pub(crate) use payload::NoPayload;
 pub(crate) use place::{Place, Source};

@@ -1,10 +1,10 @@
-//! Which job of a burst is the last. `lua/debounce.lua` has the rules.
+//! Which of the jobs that share a debounce key run. `lua/debounce.lua` has the rules.
 
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use redis::Script;
-use tokio::time::Instant;
+use redis::{Script, ScriptInvocation};
 
 use super::wire::milliseconds;
 use super::{Store, StoreError};
@@ -13,51 +13,101 @@ use crate::config::DebounceConfig;
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/debounce.lua")));
 
 /// A job that has a `debounce`, by the digests that stand for it in Redis.
+#[derive(Debug)]
 pub(crate) struct Debounced {
     /// The same for the jobs that supersede each other.
     pub key: String,
-    /// The same for all copies of this one.
-    pub name: String,
-    /// The record by which it is a duplicate, if it has one.
-    pub record: Option<String>,
-    /// When its message says that it was sent, in milliseconds; 0 if it does not.
-    pub sent: u64,
+    /// Later jobs of the key have higher numbers. It is `None` until the job has been counted.
+    pub number: Option<u64>,
+    /// The name under which format 1 noted the job's fate, if no sequencer has numbered it.
+    pub format_1_name: Option<String>,
+    /// Redis has answered that a later job of the key has started, so this one must not.
+    pub is_overtaken: AtomicBool,
 }
 
-/// When a job came to this replica.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub at: Instant,
-    /// Rises from job to job.
+impl Debounced {
+    pub fn is_overtaken(&self) -> bool {
+        self.is_overtaken.load(Ordering::Relaxed)
+    }
+}
+
+/// What a sequencer tells Redis of a message that it has taken from the queue.
+pub(crate) struct Arrival<'a> {
+    pub settings: &'a DebounceConfig,
+    pub term: u64,
+    /// It rises from message to message within a term.
     pub serial: u64,
-    /// It has been to a replica before, so nothing tells which jobs it came after.
-    pub is_repeated: bool,
+    pub is_redelivered: bool,
+    pub has_message_id: bool,
+    /// For a job that is remembered: a digest that its duplicates share, and for how long they may come.
+    pub remembered: Option<(String, Duration)>,
 }
 
 impl Store {
-    /// How long the job has yet to wait; `None` if it is superseded. `arrival` is left out for a
-    /// job that has been counted.
-    pub async fn debounce(
+    fn debounce_key(&self, job: &Debounced) -> String {
+        self.key(format_args!("burst:{}", job.key))
+    }
+
+    fn debounce_script(&self, operation: &str) -> ScriptInvocation<'static> {
+        let mut script = self.script(&SCRIPT);
+        script.key(self.key("expiries")).arg(operation);
+        script
+    }
+
+    /// Returns the job's number and how long it is to wait; `None` if a later sequencer has begun.
+    pub async fn count_debounced(
         &self,
         job: &Debounced,
-        settings: &DebounceConfig,
-        arrival: Option<Arrival>,
-    ) -> Result<Option<Duration>, StoreError> {
-        let keys = [
-            self.key(format_args!("debounce:{}", job.key)),
-            self.key(format_args!("debounced:{}", job.name)),
-            self.key(format_args!("done:{}", job.record.as_deref().unwrap_or_default())),
-        ];
-        let mut script = SCRIPT.key(&keys);
-        match arrival {
-            None => script.arg("look"),
-            Some(Arrival { at, serial, is_repeated }) => script
-                .arg(if is_repeated { "again" } else { "new" })
-                .arg(milliseconds(*settings.quiet))
-                .arg(milliseconds(*settings.at_most.unwrap_or_default()))
-                .arg((at.elapsed().as_micros() as u64, self.session_id(), serial, job.sent)),
-        };
-        let wait: i64 = script.invoke_async(&mut self.connection()?).await?;
-        Ok(wait.try_into().ok().map(Duration::from_millis))
+        request: &Arrival<'_>,
+    ) -> Result<Option<(u64, Duration)>, StoreError> {
+        let Arrival { settings, term, serial, remembered, .. } = request;
+        let (name, remember) = remembered.as_ref().map(|(name, time)| (name, *time)).unzip();
+        let at_most = *settings.at_most.unwrap_or_default();
+        let mut script = self.debounce_script("count");
+        script
+            .key(self.debounce_key(job))
+            .key(name.map(|name| self.key(format_args!("counted:{name}"))))
+            .arg((term, serial))
+            .arg(&[*settings.quiet, at_most, remember.unwrap_or_default()].map(milliseconds))
+            .arg((request.is_redelivered, request.has_message_id));
+        let answer: Option<(u64, u64)> = script.invoke_async(&mut self.connection()?).await?;
+        Ok(answer.map(|(number, wait)| (number, Duration::from_millis(wait))))
+    }
+
+    /// Whether a job whose wait is over was the last of its burst.
+    pub async fn is_last_of_burst(&self, job: &Debounced) -> Result<bool, StoreError> {
+        let Some(number) = job.number else { return Ok(true) };
+        let format_1_key =
+            job.format_1_name.as_ref().map(|name| self.key(format_args!("debounced:{name}")));
+        let mut script = self.debounce_script("check");
+        script.key(self.debounce_key(job)).key(format_1_key).arg(number);
+        Ok(script.invoke_async(&mut self.connection()?).await?)
+    }
+
+    /// Notes that these jobs start, in this order, and marks those that are overtaken instead.
+    /// The caller must hold the locks of their debounce keys.
+    pub async fn start_debounced(&self, jobs: &[Arc<Debounced>]) -> Result<(), StoreError> {
+        let counted = || jobs.iter().filter(|job| job.number.is_some());
+        let mut script = self.debounce_script("start");
+        for job in counted() {
+            script.key(self.debounce_key(job)).arg(job.number);
+        }
+        let may_run: Vec<bool> = script.invoke_async(&mut self.connection()?).await?;
+        for (job, may_run) in counted().zip(may_run) {
+            job.is_overtaken.store(!may_run, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Notes that a job will not come again, so that its key can expire once all its jobs have ended.
+    pub async fn finish_debounced(
+        &self,
+        job: &Debounced,
+        remember: Duration,
+    ) -> Result<(), StoreError> {
+        let Some(number) = job.number else { return Ok(()) };
+        let mut script = self.debounce_script("finish");
+        script.key(self.debounce_key(job)).arg((number, milliseconds(remember)));
+        Ok(script.invoke_async(&mut self.connection()?).await?)
     }
 }

@@ -80,7 +80,8 @@ impl Store {
         operation: &str,
         arguments: impl ToRedisArgs,
     ) -> Result<T, StoreError> {
-        let mut script = SCRIPT.key(self.key(format_args!("children:{name}")));
+        let mut script = self.script(&SCRIPT);
+        script.key(self.key("expiries")).key(self.key(format_args!("children:{name}")));
         script.arg(operation).arg(milliseconds(LIFE)).arg(arguments);
         let mut connection = self.connection()?;
         let answer = script.invoke_async(&mut connection).await?;
@@ -121,6 +122,10 @@ impl Store {
 
     pub async fn note_then_sent(&self, name: &str) -> Result<(), StoreError> {
         self.on_fan_in(name, "sent", None::<u8>).await
+    }
+
+    pub async fn note_parent_acked(&self, name: &str) -> Result<(), StoreError> {
+        self.on_fan_in(name, "acked", None::<u8>).await
     }
 
     pub async fn read_children(&self, name: &str) -> Result<Children, StoreError> {

@@ -295,9 +295,9 @@ impl Metrics {
         };
         let jobs =
             config.jobs.keys().map(|name| Ok((name.clone(), all.with("job_name", name).job()?)));
-        let queues = config
-            .work_queues()
-            .map(|(name, it)| Ok((name.clone(), all.with("queue", name).queue(it.ordered)?)));
+        let queues = config.work_queues().map(|(name, it)| {
+            Ok((name.clone(), all.with("queue", name).queue(it.is_sequenced())?))
+        });
         let databases = config
             .used_databases()
             .map(|(name, _)| Ok((name.clone(), all.with("database", name).database()?)));

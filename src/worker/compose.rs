@@ -1,6 +1,6 @@
-//! What one job means for others: its debounce, its fan-in and its `on_dead` hook. It only builds data.
+//! What one job means for others: its fan-in and its `on_dead` hook. It only builds data.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 use super::fate::Fate;
 use crate::broker::shorten;
 use crate::config::Config;
-use crate::job::{Death, FanIn, Message, digest};
-use crate::store::{Claim, Debounced, NewFanIn, ThenJob, record_name};
+use crate::job::{Death, FanIn};
+use crate::store::{NewFanIn, ThenJob, record_name};
 
 /// Errors are cut to this for a fan-in, which may have thousands.
 const CHILD_ERROR: usize = 1024;
@@ -64,27 +64,4 @@ pub(super) fn hook_payload(
     }
     let (reason, error) = (death.reason.as_str(), shorten(&death.error, HOOK_ERROR));
     serde_json::to_string(&Dead { job, id, reason, error, payload }).unwrap_or_default()
-}
-
-/// What Redis is told of a job with the debounce key `key`. `names` are its queue, its name and its id.
-pub(super) fn debounced(
-    names: [&str; 3],
-    key: &str,
-    message: &Message,
-    claim: &Claim,
-) -> Debounced {
-    let [queue, job, id] = names.map(str::as_bytes);
-    Debounced {
-        key: digest(&[queue, job, key.as_bytes()]),
-        name: digest(&[queue, job, id, &message.body]),
-        record: claim.duplicate_record().map(str::to_owned),
-        sent: sent_ms(message),
-    }
-}
-
-fn sent_ms(message: &Message) -> u64 {
-    let due = message.trail.due.and_then(|due| due.duration_since(UNIX_EPOCH).ok());
-    // AMQP means seconds, and many producers give milliseconds.
-    let stamp = message.properties.timestamp.map(|it| if it < 1 << 37 { it * 1000 } else { it });
-    due.map(|due| due.as_millis() as u64).or(stamp).filter(|&ms| ms < 1 << 47).unwrap_or(0)
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use tokio_util::sync::CancellationToken;
+
 use crate::config::Period;
 use crate::handler::Ending;
 use crate::job::{Death, Done, Reason, Reply, RetryAfter};
@@ -30,7 +32,12 @@ pub(super) enum Fate {
     /// It waits in a delay queue, as its `run_at` has not come.
     NotDue(Duration),
     /// It waits in a delay queue, to see whether a later job with its `debounce` key comes.
-    Debounced(Duration),
+    Debounced {
+        number: u64,
+        wait: Duration,
+        /// It is not acked until this is cancelled, when the message before it on its key is settled.
+        ack_after: Option<CancellationToken>,
+    },
     /// One has come, and runs in its place.
     Superseded,
     /// It waits in a delay queue, as its handler has answered `defer`.

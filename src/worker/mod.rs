@@ -4,6 +4,7 @@
 mod batch;
 mod compose;
 mod database;
+mod debounce;
 mod dispatcher;
 mod event;
 mod fate;
@@ -137,11 +138,11 @@ impl Worker {
             |queue| spawn(Intake::new(shared, queue, self.events.clone()).run(closing.clone()));
         let intakes = (0..shared.queues.len()).map(intake);
         let config = self.config();
-        let ordered =
-            (0..shared.queues.len()).filter(|&at| config.queues[&shared.queues[at]].ordered);
+        let sequenced =
+            (0..shared.queues.len()).filter(|&at| config.queues[&shared.queues[at]].is_sequenced());
         let sequencer =
             |queue| spawn(order::keep_sequencing(shared.clone(), queue, self.events.clone()));
-        let intakes: Vec<_> = intakes.chain(ordered.map(sequencer)).collect();
+        let intakes: Vec<_> = intakes.chain(sequenced.map(sequencer)).collect();
         let schedule = |name: &String| spawn(schedules::keep_firing(shared.clone(), name.clone()));
         let schedules: Vec<_> = config.schedules.keys().map(schedule).collect();
         let reporting =

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use tokio::time::sleep;
 use tracing::{error_span, warn};
 
-use super::compose::debounced;
+use super::debounce;
 use super::fate::Fate;
 use super::guard::{Suspicion, Verdict};
 use super::job_log::JobLog;
@@ -60,6 +60,8 @@ pub(super) struct Received {
     pub position: Option<Position>,
     /// Its commit in Redis has freed its place in an ordered queue.
     pub has_freed_place: bool,
+    /// Set with the claim, for a job that has a `debounce`.
+    pub debounced: Option<Arc<Debounced>>,
     pub span: Span,
     /// With `log.jobs`.
     pub log: Option<Box<JobLog>>,
@@ -73,7 +75,6 @@ pub(super) struct Runnable {
     pub suspicion: Option<Arc<Suspicion>>,
     /// It has a `debounce` or is a `then` job, and Redis has not been asked about that yet.
     pub needs_look_up: bool,
-    pub debounced: Option<Box<Debounced>>,
     pub children: Option<Arc<RawValue>>,
 }
 
@@ -220,6 +221,7 @@ fn assemble(
         receipt: None,
         position: None,
         has_freed_place: false,
+        debounced: None,
         span,
         log: None,
     };
@@ -265,7 +267,8 @@ fn assemble(
     }
     // One that its debounce has yet to count is about to be copied anyway, and must not pass for new.
     let debounce_key = decoded.debounce.take();
-    if is_worn(&received.delivery) && (debounce_key.is_none() || message.trail.debounced) {
+    if is_worn(&received.delivery) && (debounce_key.is_none() || message.trail.debounced.is_some())
+    {
         return (
             received,
             Err(Fate::Deferred {
@@ -277,6 +280,8 @@ fn assemble(
     received.former_keys = decoded.former.iter().map(|it| it.idempotency_key.clone()).collect();
     let settings = &received.config.jobs[&*shared_type.name];
     let has_redis = shared.store.is_some();
+    received.debounced = debounce_key
+        .map(|key| debounce::identify([&settings.queue, &shared_type.name, &id], &key, &message));
     let mut claim = claim(&shared_type.name, settings, &message, decoded, has_redis);
     if let Some((receipt, _)) = &received.receipt {
         claim.receipt = Some(receipt.name().clone());
@@ -285,13 +290,9 @@ fn assemble(
     }
     let claim = Arc::new(claim);
     received.claim = Some(claim.clone());
-    let debounced = debounce_key.map(|key| {
-        Box::new(debounced([&settings.queue, &shared_type.name, &id], &key, &message, &claim))
-    });
-    let needs_look_up =
-        debounced.is_some() || matches!(message.trail.origin.as_deref(), Some(Origin::Then { .. }));
-    let job =
-        Runnable { job_type, id, claim, suspicion: None, needs_look_up, debounced, children: None };
+    let needs_look_up = received.debounced.is_some()
+        || matches!(message.trail.origin.as_deref(), Some(Origin::Then { .. }));
+    let job = Runnable { job_type, id, claim, suspicion: None, needs_look_up, children: None };
     (received, Ok(job))
 }
 

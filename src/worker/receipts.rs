@@ -30,7 +30,9 @@ pub(super) fn match_rules(settings: &JobConfig, delivery: &Delivery, has_id: boo
     // A copy has an id even if its first message had none, unless that comes from the job's template.
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
     let is_remembered = has_id && settings.remember() >= LONG_REMEMBER;
-    MatchRules { has_id, is_remembered, is_only_consumer: false }
+    // The sequencer counts such a message anew, and it then supersedes any copy of an equal one.
+    let is_uncounted = settings.debounce.is_some() && delivery.message().trail.debounced.is_none();
+    MatchRules { has_id: has_id || is_uncounted, is_remembered, is_only_consumer: is_uncounted }
 }
 
 /// Asks Redis once, and gives the delivery the lineage that it finds.

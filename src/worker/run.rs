@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::database::{Verdict, under_claim};
+use super::debounce::may_start;
 use super::fate::Interruption;
 use super::guard::{Mark, Suspicion};
 use super::shared::Shared;
@@ -16,6 +17,7 @@ use crate::config::Period;
 use crate::database::Claim;
 use crate::handler::Ending;
 use crate::job::{Document, Message};
+use crate::store::Debounced;
 use crate::telemetry::Span;
 
 /// From asking a job to stop to killing it.
@@ -36,6 +38,8 @@ pub(super) struct Call {
     pub timeout: Period,
     /// One for each of its jobs that has been redelivered.
     pub suspicions: Vec<Arc<Suspicion>>,
+    /// One for each of its jobs that has a `debounce`.
+    pub debounced: Vec<Arc<Debounced>>,
     /// For a job with a database.
     pub claim: Option<Claim>,
     pub span: Span,
@@ -50,14 +54,17 @@ impl Run {
         now: Instant,
         ended: impl FnOnce(Ending, Option<Box<Verdict>>) + Send + 'static,
     ) -> Self {
-        let Call { job_type, document, timeout, suspicions, claim, span, logs } = call;
+        let Call { job_type, document, timeout, suspicions, debounced, claim, span, logs } = call;
         let (stop, stopping) = watch::channel(None);
-        if suspicions.is_empty() && claim.is_none() {
+        if suspicions.is_empty() && debounced.is_empty() && claim.is_none() {
             let ended = |ending| ended(ending, None);
             shared.types[job_type].handler.begin(document, stopping, logs, ended);
         } else {
             let shared = shared.clone();
             let wrapped = async move {
+                if !may_start(&shared, &debounced).await {
+                    return ended(Ending::Unavailable, None);
+                }
                 let job_type = &shared.types[job_type];
                 let marked = async {
                     let marks = join_all(suspicions.iter().map(|it| shared.guard.mark(it))).await;

@@ -50,8 +50,9 @@ pub(super) fn settle_at_once(
     received: Received,
     fate: Fate,
 ) -> Option<(Received, Fate)> {
-    let is_awaited =
-        received.is_to_be_answered(shared) || received.delivery.message().trail.origin.is_some();
+    let is_awaited = received.is_to_be_answered(shared)
+        || received.delivery.message().trail.origin.is_some()
+        || received.debounced.is_some();
     match &fate {
         _ if received.database(shared).is_some() => Some((received, fate)),
         Fate::Done(outputs)
@@ -102,6 +103,7 @@ pub(super) async fn settle(
         claim,
         receipt,
         has_freed_place,
+        debounced,
         span,
         log,
         ..
@@ -135,6 +137,7 @@ pub(super) async fn settle(
     };
     let is_done = matches!(fate, Fate::Done(_));
     let has_committed = matches!(fate, Fate::Done(_) | Fate::Duplicate(_));
+    let fan_in = composed::fan_in_of(&fate);
     let concluding = settler.conclude(&delivery, fate).instrument(logs);
     let mut concluded = receipts::while_settling(&delivery, receipt.as_ref(), concluding).await;
     if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
@@ -150,6 +153,15 @@ pub(super) async fn settle(
     let is_acked = concluded.is_ok();
     let outcome = match concluded {
         Ok(outcome) => {
+            let remember = claim.map(|claim| claim.records.remember).unwrap_or_default();
+            composed::note_end_after_ack(
+                shared,
+                &mut delivery,
+                outcome,
+                debounced,
+                remember,
+                fan_in,
+            );
             let release = if may_come_again { Release::Keep } else { Release::Sent { follow_ups } };
             receipts::ack(delivery, receipt, release);
             outcome
@@ -270,10 +282,8 @@ impl Settler<'_> {
                 self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
             }
             Fate::NotDue(delay) => self.put_off(delivery, delay, 0).await,
-            Fate::Debounced(delay) => {
-                let trail =
-                    Trail { debounced: true, ..due_after(delay, &delivery.message().trail) };
-                self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
+            Fate::Debounced { number, wait, ack_after } => {
+                self.wait_for_quiet(delivery, number, wait, ack_after).await
             }
             Fate::Superseded => {
                 debug!("superseded");

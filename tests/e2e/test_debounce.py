@@ -1,36 +1,82 @@
-"""`debounce`: of a burst of jobs on a key, only the last runs."""
+"""`debounce`: of a burst of jobs on a key, only the last runs, and the last job runs last."""
 
+import base64
+import hashlib
 import itertools
+import json
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from rig import wait_for
 
+DAY_MS = 24 * 3600 * 1000
 
-def configure(rig, ordered=False, **debounce):
-    job = rig.job(write="${payload.name}", debounce={"key": "${payload.name}", **debounce})
-    # A window that is resized can have a job redelivered, which then runs beside the last.
-    queue = {"ordered": ordered, "prefetch": 200}
-    return rig.config(jobs={"work": job}, queues={rig.queue: queue})
+
+def configure(rig, ordered=False, job=None, **debounce):
+    work = rig.job(debounce={"key": "${payload.name}", **debounce}, lease="1s", **(job or {}))
+    queues = {rig.queue: {"ordered": ordered}}
+    return rig.config(jobs={"work": work}, queues=queues, locks={"lease": "1s"})
 
 
 def ran(rig):
-    return sorted((run.name, run.payload["n"]) for run in rig.handler.started())
+    """In the order of starting."""
+    return [(run.name, run.payload["n"]) for run in rig.handler.started()]
 
 
-@pytest.mark.parametrize(("replicas", "ordered"), [(1, False), (2, True)])
-def test_only_the_last_job_of_each_key_runs(rig, replicas, ordered):
-    config = configure(rig, ordered, quiet="6s")
-    daemons = [rig.start(config) for _ in range(replicas)]
-    rig.amqp.publish_all(rig.queue, [{"name": f"doc{n % 4}", "n": n} for n in range(1000)])
+def wait_ended(daemons, count, timeout=30):
+    outcomes = list(itertools.product(daemons, ("done", "superseded", "duplicate")))
+    wait_for("all to end", lambda: sum(it.settled(to) for it, to in outcomes) >= count, timeout)
 
-    def settled(outcome):
-        return sum(daemon.settled(outcome) for daemon in daemons)
 
-    wait_for("all to end", lambda: settled("done") + settled("superseded") == 1000, 90)
-    assert ran(rig) == [(f"doc{n % 4}", n) for n in range(996, 1000)]
-    assert all(rig.redis.ttl(key) != -1 for key in rig.redis.keys(f"*{rig.namespace}*:debounce*"))
+def wait_sequencer(*daemons):
+    def sequencer():
+        return next((it for it in daemons if it.logs("this replica is the sequencer")), None)
+
+    return wait_for("a sequencer", sequencer)
+
+
+def days_left(rig, key):
+    return (rig.redis.zscore(f"{{{rig.namespace}}}:expiries", key) - time.time() * 1000) / DAY_MS
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_under_a_backlog_on_two_replicas_only_the_last_job_of_each_key_runs(rig, ordered):
+    config = configure(rig, ordered, {"write": "${payload.name}"}, quiet="5s")
+    daemons = [rig.start(config) for _ in range(2)]
+    jobs = [(f"doc{key:02}", n) for key in range(50) for n in range(20)]
+    rig.amqp.publish_all(rig.queue, [{"name": name, "n": n} for name, n in jobs])
+
+    wait_ended(daemons, len(jobs), 90)
+
+    assert sorted(ran(rig)) == [(f"doc{key:02}", 19) for key in range(50)]
+
+
+@pytest.mark.parametrize("remember", ["0s", None])
+def test_a_job_that_equals_a_superseded_one_is_still_the_last(rig, remember):
+    job = {"id": "${payload.n}", "remember": remember}
+    daemon = rig.start(configure(rig, job=job, quiet="2s"))
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2, 1)])
+
+    wait_ended([daemon], 3)
+
+    assert ran(rig) == [("doc", 1)]
+
+
+def test_a_message_that_is_sent_again_does_not_supersede_a_later_one(rig):
+    daemon = rig.start(configure(rig, quiet="2s"))
+    for n in (1, 2, 1):
+        rig.publish({"name": "doc", "n": n}, message_id=f"m{n}")
+    wait_ended([daemon], 3)
+    assert ran(rig) == [("doc", 2)]
+
+    # Nor does one that has run, or one from an earlier burst.
+    for n in (3, 2, 1):
+        rig.publish({"name": "doc", "n": n}, message_id=f"m{n}")
+    wait_ended([daemon], 6)
+    assert (ran(rig), daemon.settled("duplicate")) == ([("doc", 2), ("doc", 3)], 1)
 
 
 def test_a_job_waits_for_quiet_and_a_later_one_starts_a_new_burst(rig):
@@ -54,34 +100,147 @@ def test_a_stream_that_never_rests_still_runs_its_latest_job(rig):
     wait_for("the last", lambda: ("doc", -1) in ran(rig))
 
 
-def test_an_old_job_that_comes_again_does_not_supersede_the_last(rig):
-    rig.amqp.declare(rig.queue)
-    with rig.amqp.channel() as crashing:
-        rig.publish({"name": "doc", "n": 1})
-        wait_for("a delivery", lambda: crashing.basic_get(rig.queue)[0])
-        daemon = rig.start(configure(rig, quiet="4s"))
-        rig.publish({"name": "doc", "n": 2}, message_id="two", timestamp=2000)
-        rig.publish({"name": "doc", "n": 3}, message_id="three", timestamp=3000)
-        counted = f"{{{rig.namespace}}}:debounced:*"
-        wait_for("both to be counted", lambda: len(rig.redis.keys(counted)) == 2)
-    # From a producer in doubt, and from one that was held up.
-    rig.publish({"name": "doc", "n": 2}, message_id="two")
-    rig.publish({"name": "doc", "n": 0}, timestamp=1000)
+def test_a_retry_or_a_replay_does_not_run_after_a_later_job(rig):
+    daemon = rig.start(configure(rig, quiet="100ms"))
+    rig.publish({"name": "retried", "n": 1, "fail": 1, "after": "10s"})
+    rig.publish({"name": "replayed", "n": 1, "reply": {"outcome": "reject"}})
+    daemon.wait_settled("retried")
+    daemon.wait_settled("dead")
+    rig.amqp.publish_all(rig.queue, [{"name": name, "n": 2} for name in ("retried", "replayed")])
+    daemon.wait_settled("done", 2)
 
-    wait_for("all to end", lambda: daemon.settled("done") + daemon.settled("superseded") == 5)
-    assert [run for run in ran(rig) if run[1] >= 2] == [("doc", 3)]
+    # A key is kept for as long as one of its jobs may still come.
+    bursts = rig.redis.keys(f"{{{rig.namespace}}}:burst:*")
+    wait_for("the ends", lambda: [rig.redis.hget(it, "unended") for it in bursts] == ["1", "1"])
+    assert all(days_left(rig, key) > 30 for key in bursts)
+    rig.cli("delayed", "run", rig.queue)
+    rig.cli("dead", "replay", rig.queue)
+
+    daemon.wait_settled("superseded", 2)
+    assert [n for _, n in ran(rig)] == [1, 1, 2, 2]
+    wait_for("the keys to expire in an hour", lambda: all(days_left(rig, k) < 0.05 for k in bursts))
+
+
+@pytest.mark.parametrize("is_batched", [False, True], ids=["single", "batch"])
+def test_a_job_that_waits_for_its_keys_does_not_run_after_a_later_one(rig, is_batched):
+    config = configure(rig, job={"write": "${payload.key}", "type": "edit"}, quiet="100ms")
+    config["jobs"]["hold"] = rig.job(write="busy", type="hold")
+    calls = rig.folder / "calls"
+    if is_batched:
+        command = [sys.executable, "-IS", str(Path(__file__).with_name("batch_handler.py")), calls]
+        handler = {"kind": "process", "command": list(map(str, command))}
+        config["jobs"]["work"] |= {"batch": {"size": 4}, "handler": handler}
+    daemon = rig.start(config)
+    rig.publish({"gate": "busy"}, type="hold")
+    rig.handler.wait_started()
+    rig.publish({"name": "doc", "n": 1, "key": "busy", "add": 1}, type="edit", message_id="old")
+    wait_for("it to wait", lambda: "old" in rig.cli("lock", "list").stdout)
+    rig.publish({"name": "doc", "n": 2, "key": "free", "add": 1}, type="edit")
+    daemon.wait_settled("done", job_name="work")
+
+    rig.handler.open("busy")
+
+    wait_ended([daemon], 3)
+    assert (rig.state("busy"), rig.state("free"), daemon.settled("superseded")) == (None, 1, 1)
+
+
+@pytest.mark.parametrize("has_ids", [False, True], ids=["no-ids", "ids"])
+def test_the_order_holds_while_sequencers_are_killed_and_drained(rig, has_ids):
+    job = {"write": "${payload.name}", "id": "${payload.name} ${payload.n}" if has_ids else None}
+    config = configure(rig, job=job, quiet="200ms", at_most="400ms")
+    daemons, keys = [rig.start(config) for _ in range(2)], [f"doc{key}" for key in range(5)]
+    for round, end in enumerate(("kill", "stop", "kill")):
+        sequencer = wait_sequencer(*daemons)
+        counted = sequencer.settled("deferred")
+        versions = range(100 * round, 100 * (round + 1))
+        jobs = [{"name": k, "n": n, "reply": {"state": {k: n}}} for n in versions for k in keys]
+        rig.amqp.publish_all(rig.queue, jobs)
+        wait_for("a count", lambda it=sequencer, n=counted: it.settled("deferred") > n, every=0.005)
+        getattr(sequencer, end)()
+        daemons[daemons.index(sequencer)] = rig.start(config)
+
+    def is_idle():
+        queues = (rig.queue, f"{rig.queue}.ordered")
+        waiting = sum(rig.amqp.depth(queue) for queue in queues) + rig.amqp.delayed(rig.queue)
+        return waiting + sum(daemon.metric("held_bytes") for daemon in daemons) == 0
+
+    wait_for("the last jobs", lambda: all(rig.state(key) == 299 for key in keys), 60)
+    wait_for("all to end", is_idle)
+    for key in keys:
+        versions = [n for name, n in ran(rig) if name == key]
+        assert (versions, rig.state(key)) == (sorted(versions), 299)
+
+
+def test_the_last_job_runs_last_if_redis_has_lost_the_burst(rig):
+    daemon = rig.start(configure(rig, quiet="1h"))
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in range(20)])
+    daemon.wait_settled("deferred", 20)
+    assert rig.redis.delete(*rig.redis.keys(f"{{{rig.namespace}}}:burst:*")) == 1
+
+    rig.cli("delayed", "run", rig.queue)
+
+    wait_ended([daemon], 20)
+    assert ran(rig) == sorted(ran(rig))
+    assert ran(rig)[-1] == ("doc", 19)
+
+
+def digest(*parts):
+    joined = b"".join(len(part).to_bytes(8) + part for part in map(str.encode, parts))
+    return base64.urlsafe_b64encode(hashlib.sha256(joined).digest()[:16]).decode().rstrip("=")
+
+
+def test_jobs_that_format_1_has_counted_end_rightly(rig):
+    daemon, now = rig.start(configure(rig, quiet="1h")), int(time.time() * 1000)
+
+    def send(name, n, due, fate=None, **headers):
+        payload, id = {"name": name, "n": n}, f"{name}-{n}"
+        if fate:
+            noted = digest(rig.queue, "work", id, json.dumps(payload))
+            rig.redis.set(f"{{{rig.namespace}}}:debounced:{noted}", fate)
+        headers = {"debounced": True, "due": due, **headers}
+        count = sum(daemon.settled(outcome) for outcome in ("done", "superseded"))
+        rig.publish(
+            payload, message_id=id, headers={f"leasehold-{k}": v for k, v in headers.items()}
+        )
+        wait_ended([daemon], count + 1)
+
+    send("noted", 1, now - 2000, "superseded")
+    send("noted", 2, now - 1000, now - 1000)
+    # These come late, and their notes have expired.
+    send("late", 3, now - 1000)
+    send("late", 2, now - 2000)
+    send("late", 1, now, attempts=1)
+    # A job that comes after the upgrade is in the burst of one that was not yet due.
+    rig.publish({"name": "open", "n": 2})
+    daemon.wait_settled("deferred")
+    send("open", 1, now + 60_000, now + 60_000)
+
+    assert ran(rig) == [("noted", 2), ("late", 3)]
+
+
+def test_other_jobs_of_the_queue_start_in_order_and_are_held_up_by_no_failure(rig):
+    config = configure(rig, job={"type": "edit"}, quiet="1s")
+    config["jobs"]["other"] = rig.job(write="key")
+    daemon = rig.start(config)
+    rig.publish({"reply": {"outcome": "reject"}})
+    rig.publish({"fail": 1, "after": "10s"})
+    rig.amqp.publish_all(rig.queue, [{"name": n} for n in range(50)])
+
+    daemon.wait_settled("done", 50)
+
+    assert [run.name for run in rig.handler.started()] == [None, None, *range(50)]
 
 
 def test_jobs_wait_through_an_outage_of_redis(rig):
     redis = rig.private_redis()
     daemon = rig.start(configure(rig, quiet="3s"))
+    wait_sequencer(daemon)
     redis.kill()
     daemon.wait_unready()
     rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in range(20)])
-    wait_for("them to arrive", lambda: daemon.metric("held_bytes"))
     redis.start()
-    wait_for("all to end", lambda: daemon.settled("done") + daemon.settled("superseded") == 20)
-    assert ("doc", 19) in ran(rig)
+    daemon.wait_settled("done")
+    assert ran(rig) == [("doc", 19)]
 
 
 @pytest.mark.parametrize("ordered", [False, True])

@@ -1,5 +1,7 @@
 """`then`: one job that runs when all of a reply's follow-ups have ended. And `on_dead`."""
 
+import time
+
 import pytest
 
 from rig import wait_for
@@ -24,6 +26,10 @@ def fan_out(rig, children, report=None, message_id="p"):
 
 def fan_ins(rig):
     return rig.redis.keys(f"{{{rig.namespace}}}:children:*")
+
+
+def seconds_left(rig, key):
+    return rig.redis.zscore(f"{{{rig.namespace}}}:expiries", key) / 1000 - time.time()
 
 
 def test_then_waits_for_every_kind_of_ending_and_gets_each_in_order(rig):
@@ -64,7 +70,7 @@ def test_then_waits_for_every_kind_of_ending_and_gets_each_in_order(rig):
         "finished": True,
     }
     [left] = fan_ins(rig)
-    assert 0 < rig.redis.ttl(left) <= 3600
+    wait_for("it to expire within an hour", lambda: 0 < seconds_left(rig, left) <= 3600)
     assert not rig.redis.hexists(left, "0")
 
 
@@ -78,6 +84,65 @@ def test_then_runs_once_after_thousands_of_children_through_a_crash(rig):
     second.wait_metric("held_bytes", 0)
     assert [child["result"] for child in report.job["children"]] == list(range(2000))
     assert (rig.state("reports"), len(rig.handler.started("report"))) == (1, 1)
+
+
+@pytest.mark.parametrize("report", [{}, {"write": None}], ids=["remembered", "not-remembered"])
+@pytest.mark.parametrize("child", ["0s", "1h"])
+def test_a_parent_that_is_not_remembered_has_a_then_job_for_each_run(rig, report, child):
+    config = configure(rig, parent={"remember": "0s"}, child={"remember": child}, report=report)
+    daemon = rig.start(rig.config(jobs=config["jobs"]))
+
+    for runs in (1, 2):
+        fan_out(rig, [{"reply": {"result": n}} for n in range(3)])
+        daemon.wait_settled("done", runs, job_name="report")
+
+    daemon.wait_metric("held_bytes", 0)
+    reports = rig.handler.started("report")
+    assert [[it["result"] for it in run.job["children"]] for run in reports] == [[0, 1, 2]] * 2
+    assert daemon.settled("done", job_name="child") == (6 if child == "0s" else 3)
+
+
+def test_a_finished_fan_in_is_kept_while_its_parent_may_come_again(rig):
+    config = configure(rig, parent={"publish_to": f"{rig.namespace}-events"})
+    daemon = rig.start(config)
+    # The parent is held for its event, as the exchange is missing.
+    event = {"exchange": f"{rig.namespace}-events", "routing_key": "", "payload": 1}
+    reply = {"enqueue": [{"job": "child"}], "then": {"job": "report"}, "publish": [event]}
+    rig.publish({"reply": reply}, type="parent", message_id="p")
+    daemon.wait_settled("done", job_name="report")
+    [key] = fan_ins(rig)
+    assert seconds_left(rig, key) > 30 * 24 * 3600
+
+    with rig.amqp.channel() as channel:
+        channel.exchange_declare(event["exchange"])
+        wait_for("it to expire within an hour", lambda: seconds_left(rig, key) <= 3600)
+        channel.exchange_delete(event["exchange"])
+
+
+def test_a_fan_in_a_debounce_and_a_schedule_outlast_a_cache_in_their_redis(rig, redis_kind):
+    rig.private_redis("maxmemory 8mb\nmaxmemory-policy volatile-lru\nmaxmemory-samples 64")
+    jobs = configure(rig, edit={"debounce": {"quiet": "10s"}}, tick={})["jobs"]
+    daemon = rig.start(rig.config(jobs=jobs, schedules={"t": {"cron": "0 0 1 1 *", "job": "tick"}}))
+    fan_out(rig, [{"reply": {"result": 1}}, {"fail": 1}, {"gate": "filled"}])
+    for n in (1, 2):
+        rig.publish({"name": "edit", "n": n}, type="edit", message_id=str(n))
+    daemon.wait_settled("deferred", 2, job_name="edit")
+    rig.handler.wait_started(4)
+    kinds = ("children", "parent", "burst", "counted", "schedule")
+    ours = [key for kind in kinds for key in rig.redis.keys(f"{{{rig.namespace}}}:{kind}:*")]
+
+    for n in range(600):
+        rig.redis.set(f"cache:{n}", "x" * 50_000, ex=3600)
+
+    assert rig.redis.info("stats")["evicted_keys"] > 400
+    assert [rig.redis.ttl(key) for key in ours] == [-1] * 6
+    assert all(seconds_left(rig, key) > 0 for key in ours)
+    rig.handler.open("filled")
+    [report] = rig.handler.wait_finished(name="report")
+    assert [child["outcome"] for child in report.job["children"]] == ["done", "dead", "done"]
+    rig.cli("delayed", "run", rig.queue)
+    daemon.wait_settled("superseded")
+    assert [run.payload["n"] for run in rig.handler.wait_finished(name="edit")] == [2]
 
 
 def test_then_with_no_children_runs_at_once_and_keeps_them_for_a_replay(rig):

@@ -1,21 +1,24 @@
 -- One fan-in: a parent's children, and the job that runs when all have ended. Each operation is safe to repeat.
 --
--- KEYS[1]  its hash:
+-- KEYS[3]  the sorted set of keys that are to expire
+-- KEYS[4]  the fan-in's hash:
 --            count, ended   how many children it has, and how many have ended
 --            <outcome>      how many have ended so; <index> is one child's ending, in JSON
 --            bytes          the size of those endings
 --            then           the job to run, until that is known to be published
 --            parent, keep   the key that leads here from the parent, and the life of both once it is finished
 --            finished       set once that job has ended; only the counts are left then
+--            unacked        set while the broker may deliver the parent again
 -- ARGV     the operation, the hash's life (ms), and what the operation takes
 
-local key, operation, life = KEYS[1], ARGV[1], ARGV[2]
+local expiries, key, operation, life = KEYS[3], KEYS[4], ARGV[1], ARGV[2]
 local count, ended, finished, parent = unpack(redis.call("HMGET", key, "count", "ended", "finished", "parent"))
 
 local function keep_for(time)
-  redis.call("PEXPIRE", key, time)
+  local expires = string.format("%d", redis.call("TIME")[1] * 1000 + time)
+  redis.call("ZADD", expiries, expires, key)
   -- A later run of the parent may have taken it over.
-  if redis.call("GET", parent) == key then redis.call("PEXPIRE", parent, time) end
+  if redis.call("GET", parent) == key then redis.call("ZADD", expiries, expires, parent) end
 end
 
 -- Whoever is given the job publishes it, and then calls `sent`.
@@ -27,7 +30,7 @@ local operations = {}
 function operations.begin(children, job, parent_key, keep)
   if not count then
     count, ended, parent = children, 0, parent_key
-    redis.call("HSET", key, "count", count, "ended", 0, "bytes", 0, "then", job, "parent", parent, "keep", keep)
+    redis.call("HSET", key, "count", count, "ended", 0, "bytes", 0, "then", job, "parent", parent, "keep", keep, "unacked", 1)
     redis.call("SET", parent, key)
   end
   if not finished then keep_for(life) end
@@ -68,11 +71,17 @@ end
 function operations.finish()
   if not count or finished then return end
   local names = { "keep", "parent", "count", "ended", "done", "dead", "cancelled", "superseded" }
-  local values = redis.call("HMGET", key, unpack(names))
+  local values, unacked = redis.call("HMGET", key, unpack(names)), redis.call("HGET", key, "unacked")
   redis.call("UNLINK", key)
   for i, name in ipairs(names) do redis.call("HSET", key, name, values[i] or 0) end
   redis.call("HSET", key, "finished", 1)
-  keep_for(values[1])
+  if unacked then redis.call("HSET", key, "unacked", 1) end
+  keep_for(unacked and life or values[1])
+end
+
+-- The parent's ack is safe, so only a producer can send the parent again.
+function operations.acked()
+  if redis.call("HDEL", key, "unacked") == 1 and finished then keep_for(redis.call("HGET", key, "keep")) end
 end
 
 return operations[operation](unpack(ARGV, 3))

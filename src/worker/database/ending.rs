@@ -28,6 +28,7 @@ pub(in crate::worker) async fn end_unless_done(
     let (config, settings) = (&received.config, &received.config.jobs[name]);
     let is_last = match fate {
         Fate::Cancelled | Fate::Dead(_) | Fate::Rejected(_) => true,
+        Fate::Superseded => received.debounced.as_ref().is_some_and(|job| job.is_overtaken()),
         Fate::Failed { .. } => received.attempts + 1 >= settings.retry.attempts,
         _ => false,
     };

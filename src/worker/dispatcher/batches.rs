@@ -37,7 +37,7 @@ impl Dispatcher {
         }
 
         let (mut jobs, mut documents, mut suspicions) = (Vec::new(), Vec::new(), Vec::new());
-        let mut state = HashMap::new();
+        let (mut state, mut debounced) = (HashMap::new(), Vec::new());
         for id in ids {
             let is_cancelled = self.jobs.get(&id).is_some_and(|it| self.is_cancelled(&it.runnable));
             let Some(job) = self.jobs.get_mut(&id) else { continue };
@@ -53,6 +53,7 @@ impl Dispatcher {
             job.fence = fence;
             if job.fate.is_none() {
                 documents.push(Document { fence, ..job.document(&shared, &span, self.now, now) });
+                debounced.extend(job.received.debounced.clone());
                 suspicions.extend(job.runnable.suspicion.clone());
             }
             jobs.push((id, job.fate.as_ref().map(|_| RunResult::Failed)));
@@ -63,7 +64,8 @@ impl Dispatcher {
         let value = |key| state.remove(key).unwrap_or_else(|| RawValue::NULL.to_owned());
         document.state = document.keys.iter().map(value).collect();
 
-        let call = Call { job_type, document, timeout, suspicions, claim: None, span, logs };
+        let call =
+            Call { job_type, document, timeout, suspicions, debounced, claim: None, span, logs };
         let events = self.events.clone();
         let ended = move |ending, _| drop(events.send(Event::BatchEnded { first, ending }));
         self.runs.insert(first, (Run::start(&shared, call, self.now, ended), Some(group)));

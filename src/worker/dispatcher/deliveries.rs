@@ -12,7 +12,7 @@ use crate::config::{Config, Prefetch};
 use crate::telemetry::Outcome;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
-use crate::worker::look_up::{look_up, note_arrival};
+use crate::worker::look_up::look_up;
 use crate::worker::prepare::{
     Prepared, await_match, await_verdict, is_slow, is_worn, prepare, prepare_slowly,
 };
@@ -116,11 +116,9 @@ impl Dispatcher {
             }
             Ok(runnable) if runnable.needs_look_up => {
                 let (shared, events) = (self.shared.clone(), self.events.clone());
-                let arrival = note_arrival();
                 tokio::spawn(async move {
                     let set_aside = || drop(events.send(Event::HeldUp { job: id }));
-                    let prepared =
-                        look_up(&shared, (received, runnable), arrival, &set_aside).await;
+                    let prepared = look_up(&shared, (received, runnable), &set_aside).await;
                     let _ = events.send(Event::Reassessed { job: id, prepared: prepared.into() });
                 });
             }

@@ -43,6 +43,9 @@ impl Job {
         if self.received.receipt.is_some() && !self.received.delivery.is_current() {
             return Some(Fate::Requeued);
         }
+        if self.received.debounced.as_ref().is_some_and(|job| job.is_overtaken()) {
+            return Some(Fate::Superseded);
+        }
         self.received.timing.check_expiry(now).err().map(Fate::Dead)
     }
 
@@ -120,6 +123,7 @@ impl Dispatcher {
             document,
             timeout,
             suspicions,
+            debounced: job.received.debounced.iter().cloned().collect(),
             claim,
             span,
             logs,

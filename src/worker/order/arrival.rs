@@ -9,7 +9,6 @@ use crate::decode;
 use crate::job::{Keys, Message, digest};
 use crate::store::{MatchRules, Receipt, StoreError, job_label};
 use crate::worker::fate::Fate;
-use crate::worker::look_up::{look_up, note_arrival};
 use crate::worker::prepare::prepare_slowly;
 use crate::worker::receipts::{has_receipts, match_once, match_rules};
 use crate::worker::settle::settle;
@@ -26,6 +25,8 @@ pub(super) struct Arrival {
     pub expires: Option<SystemTime>,
     /// Set if its job has receipts: that job's name, and whether the message has an id.
     pub with_receipts: Option<(String, bool)>,
+    /// The job's name and its debounce key, if it has yet to be counted for that.
+    pub uncounted: Option<(String, String)>,
 }
 
 /// `None` for a message that is no job, or is not due yet.
@@ -51,15 +52,14 @@ fn identify(
 ) -> Option<Arrival> {
     let (name, decoded) = decode::identify(config, queue, message, header_bytes);
     let (name, decoded) = (name?, decoded.ok()?);
-    // With a place, a job would hold back the later ones that are to supersede it.
-    let is_to_be_debounced = decoded.debounce.is_some() && !message.trail.debounced;
-    if is_to_be_debounced || decoded.timing.wait(SystemTime::now()).is_some() {
+    if decoded.timing.wait(SystemTime::now()).is_some() {
         return None;
     }
     let id = if decoded.anonymous { "" } else { &decoded.id };
     let label = job_label(name, id);
     let keys = decoded.keys.iter().map(String::as_bytes);
     let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
+    let debounce_key = decoded.debounce.filter(|_| message.trail.debounced.is_none());
     Some(Arrival {
         fingerprint: digest(&parts),
         label,
@@ -68,6 +68,7 @@ fn identify(
         with_receipts: has_receipts(&config.jobs[name], !decoded.anonymous)
             .then(|| (name.to_owned(), !decoded.anonymous)),
         keys: decoded.keys,
+        uncounted: debounce_key.map(|key| (name.to_owned(), key)),
     })
 }
 
@@ -93,21 +94,9 @@ pub(super) async fn receipt(
 }
 
 /// Settles a message that `read` has turned down as any queue's would be. It takes no place.
-pub(super) fn turn_away(
-    shared: Arc<Shared>,
-    queue: usize,
-    delivery: Delivery,
-) -> impl Future<Output = ()> {
-    let arrival = note_arrival();
-    async move {
-        let (received, job) = match prepare_slowly(shared.clone(), queue, delivery).await {
-            (received, Ok(job)) if job.needs_look_up => {
-                look_up(&shared, (received, job), arrival, &|| ()).await
-            }
-            other => other,
-        };
-        // It has just become due, or the config has changed.
-        let to_the_back = Fate::Deferred { delay: Duration::ZERO, waiting_since: None };
-        settle(&shared, received, job.err().unwrap_or(to_the_back), &|| {}).await;
-    }
+pub(super) async fn turn_away(shared: Arc<Shared>, queue: usize, delivery: Delivery) {
+    let (received, job) = prepare_slowly(shared.clone(), queue, delivery).await;
+    // It has just become due, or the config has changed.
+    let to_the_back = Fate::Deferred { delay: Duration::ZERO, waiting_since: None };
+    settle(&shared, received, job.err().unwrap_or(to_the_back), &|| {}).await;
 }

@@ -24,7 +24,7 @@ impl Retirements {
     /// To be called whenever the operator's orders change, as a queue's first sequencer changes them.
     pub fn look(&mut self, shared: &Arc<Shared>) {
         self.0.retain(|_, task| !task.is_finished());
-        for (name, _) in shared.config().work_queues().filter(|(_, queue)| !queue.ordered) {
+        for (name, _) in shared.config().work_queues().filter(|(_, queue)| !queue.is_sequenced()) {
             let start =
                 || AbortOnDropHandle::new(tokio::spawn(retire(shared.clone(), name.clone())));
             self.0.entry(name.clone()).or_insert_with(start);

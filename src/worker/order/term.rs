@@ -20,6 +20,7 @@ use super::post::Post;
 use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
 use crate::job::{Place, Source};
 use crate::store::{Entry, Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
+use crate::worker::debounce::DebounceCounter;
 use crate::worker::event::Event;
 use crate::worker::receipts;
 
@@ -98,6 +99,9 @@ pub(super) struct Term<'a> {
     post: &'a Post,
     began: Instant,
     hand: Hand,
+    /// Otherwise the queue has a sequencer only for `debounce`, and its jobs get no places.
+    is_ordered: bool,
+    debounce: DebounceCounter,
     jobs: FxHashMap<Ticket, Job>,
     /// Its term, serial and last place.
     step: Step,
@@ -137,6 +141,8 @@ impl<'a> Term<'a> {
             post,
             began: Instant::now(),
             hand,
+            is_ordered: post.shared.config().queues[post.name()].ordered,
+            debounce: DebounceCounter::new(lead.term),
             jobs: FxHashMap::default(),
             step: Step { term: lead.term, last: lead.last, ..Step::default() },
             epoch: lead.summary.epoch.unwrap_or(0),
@@ -236,6 +242,11 @@ impl<'a> Term<'a> {
                 tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery));
                 return Ok(());
             }
+            // With a place, a job would hold back the later ones that are to supersede it.
+            (Source::Queue, Some(Arrival { uncounted: Some(key), .. })) => {
+                self.debounce.spawn_count(shared.clone(), *queue, key.clone(), delivery);
+                return Ok(());
+            }
             (Source::Queue, Some(arrival)) => {
                 self.post.warn_of_priority(&delivery);
                 arrival.expires.into_iter().for_each(|time| delivery.fix_expiry(time));
@@ -271,7 +282,7 @@ impl<'a> Term<'a> {
 
     /// The place that a message of the producers' queue had, or else a new one; 0 if it needs none.
     fn place_of(&mut self, arrival: &Arrival, is_redelivered: bool) -> (Place, bool) {
-        if arrival.keys.is_empty() {
+        if arrival.keys.is_empty() || !self.is_ordered {
             return (0, false);
         }
         if self.hand.expects_redeliveries() {
@@ -325,7 +336,8 @@ impl<'a> Term<'a> {
     fn start_publishes(&mut self) {
         for to in [None, Some(Source::Waiting), Some(Source::Parked)] {
             let outbox = &mut self.outboxes[outbox_of(to)];
-            let most = if to.is_none() { MOST_PUBLISHES } else { 1 };
+            // Jobs that have no place keep the queue's order only if they are published in it.
+            let most = if to.is_none() && self.is_ordered { MOST_PUBLISHES } else { 1 };
             while !outbox.tickets.is_empty() && outbox.publishes < most {
                 outbox.publishes += 1;
                 let tickets: Vec<_> =

@@ -1,19 +1,85 @@
-//! The part of settling that tells other jobs of this one: its `on_dead` hook, and its fan-in.
+//! The part of settling that tells other jobs of this one: its `on_dead` hook, its fan-in and its debounce.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::value::RawValue;
-use tracing::warn;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
 
-use super::{Settler, Unacked};
+use super::{Settler, Unacked, due_after};
 use crate::broker::{Delivery, NewJob};
-use crate::job::{Death, FanIn, Origin, random_id};
-use crate::store::{EndedChild, StoreError, ThenJob};
+use crate::job::{Death, FanIn, Origin, Trail, random_id};
+use crate::store::{Debounced, EndedChild, StoreError, ThenJob};
 use crate::telemetry::Outcome;
 use crate::worker::compose::{hook_payload, new_fan_in};
+use crate::worker::fate::Fate;
 use crate::worker::reach::reach;
+use crate::worker::shared::Shared;
+
+/// The name of the fan-in that a job with this fate begins.
+pub(super) fn fan_in_of(fate: &Fate) -> Option<String> {
+    let (Fate::Done(outputs) | Fate::Duplicate(outputs)) = fate else { return None };
+    outputs.then.as_ref().map(|fan_in| fan_in.name.clone())
+}
+
+/// Lets a job's debounce key and its fan-in expire, once the broker cannot deliver the job again.
+/// If Redis is not told, it only keeps them for longer.
+pub(super) fn note_end_after_ack(
+    shared: &Shared,
+    delivery: &mut Delivery,
+    outcome: Outcome,
+    debounced: Option<Arc<Debounced>>,
+    remember: Duration,
+    fan_in: Option<String>,
+) {
+    use Outcome::{Cancelled, Done, Duplicate, Superseded};
+    // A job with any other outcome has a copy or a dead letter, and may come again.
+    let has_ended = matches!(outcome, Done | Duplicate | Cancelled | Superseded);
+    if !has_ended || debounced.is_none() && fan_in.is_none() {
+        return;
+    }
+    let Some(store) = shared.store.clone() else { return };
+    let note_end = async move {
+        if let Some(job) = debounced {
+            store.finish_debounced(&job, remember).await?;
+        }
+        if let Some(name) = fan_in {
+            store.note_parent_acked(&name).await?;
+        }
+        Ok::<_, StoreError>(())
+    };
+    let (safe, is_safe) = oneshot::channel();
+    delivery.watch_ack(move |is_safe| {
+        let _ = safe.send(is_safe);
+    });
+    tokio::spawn(async move {
+        if is_safe.await == Ok(true)
+            && let Err(error) = note_end.await
+        {
+            debug!("Redis was not told that a job has ended: {error}");
+        }
+    });
+}
 
 impl Settler<'_> {
+    /// Puts a copy of a job that has been counted for its `debounce` into a delay queue.
+    pub(super) async fn wait_for_quiet(
+        &self,
+        delivery: &Delivery,
+        number: u64,
+        wait: Duration,
+        ack_after: Option<CancellationToken>,
+    ) -> Result<Outcome, Unacked> {
+        let trail = Trail { debounced: Some(number), ..due_after(wait, &delivery.message().trail) };
+        self.republish(delivery, trail, wait).await?;
+        if let Some(previous) = ack_after {
+            previous.cancelled().await;
+        }
+        Ok(Outcome::Deferred)
+    }
+
     /// Enqueues the job's `on_dead`; without the payload, if that would make it too large.
     pub(super) async fn call_hook(
         &self,

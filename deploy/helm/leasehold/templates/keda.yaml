@@ -2,6 +2,8 @@
 {{- $name := include "leasehold.fullname" . }}
 {{- $queues := .Values.keda.queues | default list }}
 {{- range include "leasehold.jobs" .Values.config | fromJson }}{{ $queues = append $queues .queue }}{{ end }}
+{{- $debounced := list }}
+{{- range include "leasehold.jobs" .Values.config | fromJson }}{{ if .debounce }}{{ $debounced = append $debounced .queue }}{{ end }}{{ end }}
 {{- if not $queues }}{{ fail "keda: there is no queue to watch; list those of your config file in keda.queues" }}{{ end }}
 {{- with .Values.keda }}
 apiVersion: keda.sh/v1alpha1
@@ -40,8 +42,8 @@ spec:
         protocol: http
         excludeUnacknowledged: "false"
         mode: QueueLength
-        {{- /* A queue of the user's own file may be ordered too. */}}
-        {{- if or (include "leasehold.ownFile" $) (dig "queues" . "ordered" false $.Values.config) }}
+        {{- /* A queue with a debounced job has a sequencer too, and so may one of the user's own file. */}}
+        {{- if or (include "leasehold.ownFile" $) (has . $debounced) (dig "queues" . "ordered" false $.Values.config) }}
         # With the jobs that have passed the sequencer, but not those that are parked behind a halt.
         useRegex: "true"
         operation: sum

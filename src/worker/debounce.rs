@@ -1,0 +1,202 @@
+//! A debounced job's path, on which the last job of a key runs last.
+//!
+//! 1. Only a queue's sole consumer sees its order, so the queue has a sequencer. That has Redis give
+//!    each job a number, and puts a copy with the number into a delay queue.
+//! 2. When the copy reaches a replica, it ends unless it was the last job of its burst.
+//! 3. It locks its debounce key, and runs unless a job with a higher number has started meanwhile.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
+
+use super::fate::Fate;
+use super::prepare::{Received, Runnable, prepare_slowly};
+use super::reach::reach;
+use super::settle::settle;
+use super::shared::Shared;
+use crate::broker::Delivery;
+use crate::job::{Message, OLDEST_DEBOUNCED, digest};
+use crate::store::{Arrival, Claim, Debounced, Outputs, Store, StoreError};
+
+/// Redis gives numbers from its clock in microseconds, so it has given none that is lower than this.
+const LOWEST_COUNTED: u64 = 1 << 47;
+/// The pause between looks at a closing channel, and before Redis is asked again for a start.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// What Redis is told of a job with the debounce key `key`. `names` are its queue, its name and its id.
+pub(super) fn identify(names: [&str; 3], key: &str, message: &Message) -> Arc<Debounced> {
+    let [queue, job, id] = names.map(str::as_bytes);
+    let number = message.trail.debounced;
+    Arc::new(Debounced {
+        key: digest(&[queue, job, key.as_bytes()]),
+        number,
+        format_1_name: number
+            .filter(|&number| number < LOWEST_COUNTED)
+            .map(|_| digest(&[queue, job, id, &message.body])),
+        is_overtaken: false.into(),
+    })
+}
+
+/// How far a message has come in the sequencer. Each token is cancelled once its step is over.
+#[derive(Clone, Default)]
+struct Progress {
+    counted: CancellationToken,
+    settled: CancellationToken,
+}
+
+/// Counts the debounced jobs of one sequencer's term.
+///
+/// The messages of a key are counted in their order, and acked in it. So those that a crash leaves
+/// unacked are the latest, and the next sequencer can count them again without changing the order.
+pub(super) struct DebounceCounter {
+    term: u64,
+    serial: u64,
+    /// By job name and debounce key, the latest message.
+    latest: HashMap<(String, String), Progress>,
+}
+
+/// One message's turn to be counted.
+struct CountTurn {
+    term: u64,
+    serial: u64,
+    previous: Option<Progress>,
+    counted: DropGuard,
+}
+
+impl DebounceCounter {
+    pub fn new(term: u64) -> Self {
+        Self { term, serial: 0, latest: HashMap::new() }
+    }
+
+    /// Counts and settles a message of the producers' queue. It must be called in the queue's order.
+    pub fn spawn_count(
+        &mut self,
+        shared: Arc<Shared>,
+        queue: usize,
+        key: (String, String),
+        delivery: Delivery,
+    ) {
+        self.serial += 1;
+        if self.serial.is_multiple_of(1024) {
+            self.latest.retain(|_, progress| !progress.settled.is_cancelled());
+        }
+        let progress = Progress::default();
+        let turn = CountTurn {
+            term: self.term,
+            serial: self.serial,
+            previous: self.latest.insert(key, progress.clone()),
+            counted: progress.counted.drop_guard(),
+        };
+        let settled = progress.settled.drop_guard();
+        tokio::spawn(async move {
+            count_and_settle(shared, queue, delivery, turn).await;
+            drop(settled);
+        });
+    }
+}
+
+async fn count_and_settle(shared: Arc<Shared>, queue: usize, delivery: Delivery, turn: CountTurn) {
+    let (received, job) = prepare_slowly(shared.clone(), queue, delivery).await;
+    if let Some(previous) = &turn.previous {
+        previous.counted.cancelled().await;
+    }
+    let fate = match job {
+        Ok(job) => count(&shared, &received, &job, &turn).await.unwrap_or(Fate::Requeued),
+        Err(fate) => fate,
+    };
+    // A message that is handed back by itself would come after later ones. The broker keeps the order
+    // only of what it takes back from a channel that closes.
+    while matches!(fate, Fate::Requeued) && received.delivery.is_current() {
+        sleep(PAUSE).await;
+    }
+    drop(turn.counted);
+    settle(&shared, received, fate, &|| {}).await;
+    if let Some(previous) = &turn.previous {
+        previous.settled.cancelled().await;
+    }
+}
+
+/// `None` if the term is ending.
+async fn count(
+    shared: &Shared,
+    received: &Received,
+    job: &Runnable,
+    turn: &CountTurn,
+) -> Option<Fate> {
+    let (delivery, message, claim) = (&received.delivery, received.delivery.message(), &job.claim);
+    let settings = received.config.jobs[&*shared.types[job.job_type].name].debounce.as_ref()?;
+    let (store, debounced) = shared.store.as_ref().zip(received.debounced.as_ref())?;
+    let ack_after = turn.previous.as_ref().map(|previous| previous.settled.clone());
+
+    // This copy is from before the job had a `debounce`, so every counted job came after it.
+    let trail = &message.trail;
+    if trail.attempts + trail.unrouted + trail.deferrals + trail.defer_replies > 0 {
+        return Some(Fate::Debounced { number: OLDEST_DEBOUNCED, wait: Duration::ZERO, ack_after });
+    }
+    // A duplicate will not run, so it must not take the place of a job that would.
+    if let Some(outputs) = reach(shared, delivery, &|| (), || find_record(store, claim)).await? {
+        return Some(Fate::Duplicate(outputs));
+    }
+    let message_id = message.properties.message_id.as_deref();
+    let name = |record: &str| {
+        digest(&[record.as_bytes(), message_id.unwrap_or_default().as_bytes(), &message.body])
+    };
+    let request = Arrival {
+        settings,
+        term: turn.term,
+        serial: turn.serial,
+        is_redelivered: delivery.is_redelivered(),
+        has_message_id: message_id.is_some(),
+        remembered: claim.duplicate_record().map(|record| (name(record), claim.records.remember)),
+    };
+    let counting = || store.count_debounced(debounced, &request);
+    let (number, wait) = reach(shared, delivery, &|| (), counting).await??;
+    Some(Fate::Debounced { number, wait, ack_after })
+}
+
+/// The outputs of the job, if it is remembered as done.
+async fn find_record(store: &Store, claim: &Claim) -> Result<Option<Outputs>, StoreError> {
+    let former = claim.records.former.iter().enumerate().map(|(at, name)| (Some(at), &**name));
+    for (former, name) in claim.duplicate_record().map(|own| (None, own)).into_iter().chain(former)
+    {
+        if let Some(outputs) = store.read_record(name).await? {
+            return Ok(Some(Outputs { former, ..outputs }));
+        }
+    }
+    Ok(None)
+}
+
+/// Ends a job whose wait is over, if a later one came during that wait.
+pub(super) async fn check_last_of_burst(
+    shared: &Shared,
+    received: &Received,
+    set_aside: &(dyn Fn() + Sync),
+) -> Result<(), Fate> {
+    let Some((store, job)) = shared.store.as_ref().zip(received.debounced.as_ref()) else {
+        return Ok(());
+    };
+    match reach(shared, &received.delivery, set_aside, || store.is_last_of_burst(job)).await {
+        Some(true) => Ok(()),
+        Some(false) => Err(Fate::Superseded),
+        None => Err(Fate::Requeued),
+    }
+}
+
+/// Whether the handler may be called for these jobs, which hold their locks. If not, they are to
+/// start again, and those that are overtaken then end as superseded.
+pub(super) async fn may_start(shared: &Shared, jobs: &[Arc<Debounced>]) -> bool {
+    let Some(store) = shared.store.as_ref().filter(|_| !jobs.is_empty()) else { return true };
+    if let Err(error) = store.start_debounced(jobs).await {
+        // An outage is in the log already.
+        if store.is_up() {
+            warn!("the job is held: {error}");
+        }
+        sleep(PAUSE).await;
+        return false;
+    }
+    !jobs.iter().any(|job| job.is_overtaken())
+}
