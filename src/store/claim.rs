@@ -36,6 +36,9 @@ pub(crate) struct Claim {
     pub receipt: Option<ReceiptName>,
     /// An ordered queue, and the place in it that the commit frees.
     pub place: Option<(String, Place)>,
+    /// The digest of its debounce key. It is locked as an id is, so that two jobs of that key never
+    /// run together.
+    pub debounce_key: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +76,7 @@ impl Claim {
             || self.limit.is_some()
             || !self.records.names.is_empty()
             || self.receipt.is_some()
+            || self.debounce_key.is_some()
     }
 
     pub fn duplicate_record(&self) -> Option<&str> {
@@ -104,9 +108,10 @@ impl Claim {
     }
 
     /// The locks that it holds alone: those of its write keys, and then those that keep it apart from
-    /// a duplicate.
+    /// another job of its debounce key and from a duplicate.
     pub(super) fn exclusive_locks(&self) -> impl Iterator<Item = String> {
         let ids = [
+            self.debounce_key.clone(),
             self.duplicate_record().map(stored_name),
             self.repeated_lineage().map(str::to_owned),
             self.records.of_copy.as_ref().map(|record| stored_name(&record.name)),

@@ -288,6 +288,7 @@ fn assemble(
         let of_copy = || copy_record(settings, &id, &received.delivery);
         claim.records.of_copy = claim.records.of_copy.or_else(of_copy);
     }
+    claim.debounce_key = received.debounced.as_ref().map(|job| job.key.clone());
     let claim = Arc::new(claim);
     received.claim = Some(claim.clone());
     let needs_look_up = received.debounced.is_some()
@@ -347,6 +348,7 @@ fn claim(
         receipt: None,
         place: message.trail.place.map(|place| (settings.queue.clone(), place)),
         limit,
+        debounce_key: None,
         records: Records { names, remember, find_duplicates: remembered, former, of_copy },
     }
 }

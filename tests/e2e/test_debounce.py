@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import wait_for
+from rig import holds_for, wait_for
 
 DAY_MS = 24 * 3600 * 1000
 
@@ -144,6 +144,20 @@ def test_a_job_that_waits_for_its_keys_does_not_run_after_a_later_one(rig, is_ba
     assert (rig.state("busy"), rig.state("free"), daemon.settled("superseded")) == (None, 1, 1)
 
 
+def test_two_jobs_of_a_key_never_run_at_once(rig):
+    daemon = rig.start(configure(rig, job={"remember": "0s"}, quiet="100ms"))
+    rig.publish({"name": "doc", "n": 1, "gate": "slow"})
+    rig.handler.wait_started()
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": 2}, {"name": "other", "n": 2}])
+    rig.handler.wait_finished(name="other")
+    holds_for("the later job waits", lambda: ("doc", 2) not in ran(rig), 0.5)
+
+    rig.handler.open("slow")
+
+    wait_ended([daemon], 3)
+    assert ran(rig)[-1] == ("doc", 2)
+
+
 @pytest.mark.parametrize("has_ids", [False, True], ids=["no-ids", "ids"])
 def test_the_order_holds_while_sequencers_are_killed_and_drained(rig, has_ids):
     job = {"write": "${payload.name}", "id": "${payload.name} ${payload.n}" if has_ids else None}
@@ -154,6 +168,8 @@ def test_the_order_holds_while_sequencers_are_killed_and_drained(rig, has_ids):
         counted = sequencer.settled("deferred")
         versions = range(100 * round, 100 * (round + 1))
         jobs = [{"name": k, "n": n, "reply": {"state": {k: n}}} for n in versions for k in keys]
+        # Equal messages cannot be told apart when they are redelivered, and need not be.
+        jobs[::10] = [{"name": "equal", "n": 0}] * 50
         rig.amqp.publish_all(rig.queue, jobs)
         wait_for("a count", lambda it=sequencer, n=counted: it.settled("deferred") > n, every=0.005)
         getattr(sequencer, end)()
@@ -169,6 +185,8 @@ def test_the_order_holds_while_sequencers_are_killed_and_drained(rig, has_ids):
     for key in keys:
         versions = [n for name, n in ran(rig) if name == key]
         assert (versions, rig.state(key)) == (sorted(versions), 299)
+    assert ("equal", 0) in ran(rig)
+    assert rig.amqp.depth(rig.dead_queue) == 0
 
 
 def test_the_last_job_runs_last_if_redis_has_lost_the_burst(rig):
