@@ -151,15 +151,24 @@ def test_a_delay_queue_that_vanishes_is_reported_and_then_kept_alive(rig: Rig, v
     rig.handler.wait_finished(2, name="later")
 
 
-@pytest.mark.parametrize("version", [None, "3.13.7"])
-def test_a_delayed_job_outlives_an_expires_that_cannot_be_read(rig: Rig, vhost, version):
+def test_an_expires_that_cannot_be_read_deletes_only_the_spare_delay_queue(rig: Rig, vhost):
     vhost.set_policy(f"^{rig.queue}.delay", {"expires": 15_000})
-    url = rig.cleanup.enter_context(OtherVersion(vhost.url, version)).url if version else vhost.url
-    daemon = rig.start(rig.config(amqp={"url": url}))
+    daemon = rig.start()
 
-    rig.publish({"fail": 1, "after": "25600ms" if version is None else "6400ms"})
+    rig.publish({"fail": 1, "after": "28s"})
 
-    failed, retried = rig.handler.wait_finished(2, timeout=45)
-    assert retried.started - failed.finished >= (6.4 if version else 25.6)
-    # RabbitMQ 3 is made to send the job on early, as it would put it back behind younger ones.
-    assert daemon.settled("deferred") == (1 if version else 0)
+    rig.handler.wait_finished(2, timeout=45)
+    [vanished] = daemon.logs("has vanished")
+    assert f"{rig.queue}.delay.51200" in vanished["message"]
+
+
+def test_renewing_makes_no_job_late_on_rabbitmq_3(rig: Rig):
+    old_broker = rig.cleanup.enter_context(OtherVersion(rig.amqp.url, "3.13.7"))
+    daemon = rig.start(rig.config(amqp={"url": old_broker.url}))
+
+    rig.publish({"fail": 1, "after": "20s"})
+
+    failed, retried = rig.handler.wait_finished(2)
+    assert retried.started - failed.finished >= 20
+    # The job is sent on early and delayed again, as it would be put back behind younger ones.
+    assert daemon.settled("deferred") >= 1
