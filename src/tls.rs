@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    WantsVerifier,
+};
 use rustls_platform_verifier::BuilderVerifierExt;
 
 use crate::config::TlsConfig;
@@ -35,10 +39,7 @@ impl Pems {
     }
 
     pub fn client_config(&self) -> Result<ClientConfig, String> {
-        let provider = CryptoProvider::get_default().ok_or("cannot set up TLS: no provider")?;
-        let builder = ClientConfig::builder_with_provider(Arc::clone(provider))
-            .with_safe_default_protocol_versions()
-            .map_err(|cause| format!("cannot set up TLS: {cause}"))?;
+        let builder = builder()?;
         let builder = match &self.authorities {
             Some(pem) => builder.with_root_certificates(authorities(pem)?),
             None => builder
@@ -52,6 +53,63 @@ impl Pems {
                 .ok_or("tls.cert_file and tls.key_file must hold a PEM certificate and its key")?,
             None => builder.with_no_client_auth(),
         })
+    }
+}
+
+fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
+    let provider = CryptoProvider::get_default().ok_or("cannot set up TLS: no provider")?;
+    ClientConfig::builder_with_provider(Arc::clone(provider))
+        .with_safe_default_protocol_versions()
+        .map_err(|cause| format!("cannot set up TLS: {cause}"))
+}
+
+/// Encrypts, but takes any server for the right one. Use it only where the alternative is plain text.
+pub(crate) fn unverified_client_config() -> Result<ClientConfig, String> {
+    let builder = builder()?;
+    let schemes = builder.crypto_provider().signature_verification_algorithms.supported_schemes();
+    let verifier = Arc::new(AnyServer { schemes });
+    Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
+}
+
+/// It does not check signatures either. One by an unverified certificate proves nothing, and rustls
+/// cannot read the X.509 version 1 certificates that many PostgreSQL servers have.
+#[derive(Debug)]
+struct AnyServer {
+    schemes: Vec<SignatureScheme>,
+}
+
+impl ServerCertVerifier for AnyServer {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.schemes.clone()
     }
 }
 

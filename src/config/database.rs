@@ -30,8 +30,21 @@ impl DatabaseConfig {
         modes.last().map(|(_, mode)| mode.into_owned())
     }
 
-    /// The server's certificate and name are then verified, whichever mode asks for it.
-    pub fn has_tls(&self) -> bool {
-        self.ssl_mode().map_or(self.tls != TlsConfig::default(), |mode| mode != "disable")
+    pub fn tls_mode(&self) -> TlsMode {
+        match self.ssl_mode().as_deref() {
+            Some("disable") => TlsMode::Off,
+            None | Some("prefer") if self.tls == TlsConfig::default() => TlsMode::Preferred,
+            _ => TlsMode::Verified,
+        }
     }
+}
+
+/// What a database's `sslmode` and `tls` table ask for.
+#[derive(Clone, Copy)]
+pub(crate) enum TlsMode {
+    Off,
+    /// TLS with any certificate if the server takes it, and otherwise plain text, as in libpq.
+    Preferred,
+    /// TLS only, with the server's certificate and name verified.
+    Verified,
 }

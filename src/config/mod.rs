@@ -17,6 +17,7 @@ mod secret;
 mod servers;
 mod spelling;
 mod time;
+mod urls;
 mod validate;
 mod validate_compose;
 mod values;
@@ -30,7 +31,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use compose::DebounceConfig;
-pub(crate) use database::DatabaseConfig;
+pub(crate) use database::{DatabaseConfig, TlsMode};
 pub(crate) use expiry::KeyExpiry;
 pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
 pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};

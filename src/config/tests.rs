@@ -143,37 +143,69 @@ fn an_unquoted_name_that_would_change_is_refused() {
 }
 
 #[test]
-fn each_ignored_part_of_a_url_is_warned_of_and_none_is_printed() {
+fn each_part_of_a_url_that_would_be_ignored_is_refused_and_none_is_printed() {
+    let sentinel = "redis.sentinel = { name = 'm', url = 'redis://h' }";
     for (text, expected) in [
         ("redis.url = 'redis://s3cret@host'", "redis://:PASSWORD@host"),
-        ("redis.url = 'redis://host/2?db=3'", "db is ignored; database 2 is used"),
-        ("redis.url = 'redis://host?s3cret'", "*** is ignored"),
-        ("redis.url = 'rediss://host/#s3cret'", "from # on is ignored"),
-        ("redis.url = 'rediss://host?ssl_ca_certs=s3cret'", "redis.tls"),
-        ("redis.sentinel = { name = 'm', url = 'redis://h?password=s3cret' }", "sentinel.password"),
-        ("amqp.url = 'amqp://host/?heartbeat=5&password=s3cret'", "set amqp.password"),
+        ("redis.url = 'redis://host?db=3'", "its data is in database 0, so remove the parameter"),
+        ("redis.url = 'redis://host/2?DB=3'", "its data is in database 2"),
+        ("redis.url = 'redis://host?s3cret'", "*** would be ignored"),
+        ("redis.url = 'rediss://host/#s3cret'", "from # on would be ignored"),
         (
-            "amqp.url = ['amqp://a?retry_delay=1', 'amqp://b?retry_delay=1']",
-            "retry_delay is ignored",
+            "redis.url = 'rediss://host?ssl_ca_certs=s3cret'",
+            "rediss://, and give the files in redis.tls",
         ),
+        ("redis.url = ['redis://a/1', 'redis://b']", "give each the number"),
+        (&format!("redis.url = ['redis://a', 'redis://b']\n{sentinel}"), "keep the first"),
+        ("redis.sentinel = { name = 'm', url = 'redis://h?password=s3cret' }", "sentinel.password"),
+        ("redis.sentinel = { name = 'm', url = 'redis://s3cret@h' }", "sentinel.password"),
+        ("redis.sentinel = { name = 'm', url = 'redis://h/s3cret' }", "remove the path"),
+        ("amqp.url = 'amqp://host/?heartbeat=5&password=s3cret'", "set amqp.password"),
+        ("amqp.url = 'amqp://host/?heartbeat=5&heartbeat=9'", "heartbeat is given twice"),
+        ("amqp.url = ['amqp://a', 'amqp://b?retry_delay=1']", "retry_delay would be ignored"),
+        ("amqp.url = ['amqp://a/shop', 'amqp://b']", "the same vhost"),
+        ("amqp.url = 'amqp://a/#s3cret'", "write a # as %23"),
+        ("amqp.management_url = 'http://a/#/s3cret'", "management_url: the part from #"),
+        ("amqp.management_url = 'http://:s3cret@a'", "a password with no user"),
+        ("databases.d.url = 'postgres://db/a?options=s3cret'", "takes only sslmode"),
+        ("handlers.h = { kind = 'http', url = 'http://a/#s3cret' }", "handlers.h.url: the part"),
     ] {
-        let warnings = Config::from_toml(text).unwrap().warnings();
-        assert!(warnings.len() == 1 && warnings[0].contains(expected), "{text}: {warnings:?}");
-        assert!(!format!("{warnings:?} {}", printed(text)).contains("s3cret"), "{text}");
+        let error = Config::from_toml(text).unwrap_err().to_string();
+        assert!(error.contains(expected) && !error.contains("s3cret"), "{text}: {error}");
     }
-    let sound = "amqp.url = 'amqp://a:b@host?heartbeat=5'\nredis = { url = 'redis://app@host/3', password = 'p' }";
-    assert_eq!(Config::from_toml(sound).unwrap().warnings(), [""; 0]);
+    let sound = "amqp.url = ['amqp://a:b@host?heartbeat=5', 'amqp://other/%2f', 'amqp://third/']
+        redis = { url = 'redis://app@host/3', password = 'p' }
+        handlers.h = { kind = 'http', url = 'http://a/?token=1' }";
     assert_eq!(printed(sound)["amqp"]["url"][0], "amqp://a:***@host?heartbeat=5");
+    Config::from_toml("redis.url = ['redis://default@a', 'redis://b/0']").unwrap();
 }
 
 #[test]
-fn a_value_that_a_template_engine_left_blank_is_warned_of() {
-    let yaml = "namespace:\nredis:\njobs:\n  j:\n    queue: q\n    write:\n";
-    let mut warnings = Config::parse(yaml, FileFormat::Yaml).unwrap().warnings();
-    warnings.sort();
-    let keys: Vec<_> =
-        warnings.iter().filter_map(|line| line.split_once(": has no value")).collect();
-    assert!(matches!(keys[..], [("jobs.j.write", _), ("namespace", _)]), "{warnings:?}");
+fn a_blank_value_is_refused_where_its_default_would_be_unsafe() {
+    for (yaml, key) in [
+        ("namespace:", "namespace"),
+        ("redis: {url: }", "redis.url"),
+        ("defaults: {id: }", "defaults.id"),
+        ("jobs: {j: {queue: q, write: }}", "jobs.j.write"),
+        ("jobs: {j: {queue: q, database: }}", "jobs.j.database"),
+        ("jobs: {j: {queue: q}}\nqueues: {q: {ordered: }}", "queues.q.ordered"),
+    ] {
+        let error = Config::parse(yaml, FileFormat::Yaml).unwrap_err().to_string();
+        assert_eq!(error, format!("{key}: has no value; give one, or remove the key"));
+    }
+    let harmless = "redis:\njobs: {j: {queue: q, timeout: , handler: {kind: exec, command: [a], env: {id: }}}}";
+    Config::parse(harmless, FileFormat::Yaml).unwrap();
+}
+
+#[test]
+fn a_misspelt_prefix_that_would_let_state_expire_too_soon_is_refused() {
+    let with_expiry = |table| {
+        let job = "queue = 'q', write = 'account:${payload.a}'";
+        Config::from_toml(&format!("jobs.j = {{ {job}, state_expiry = {table} }}"))
+    };
+    let error = with_expiry("{ '' = '1h', 'acount:' = 'never' }").unwrap_err().to_string();
+    assert!(error.contains("\"acount:\"") && error.contains("expire too soon"), "{error}");
+    assert_eq!(with_expiry("{ '' = '1h', 'acount:' = '1m' }").unwrap().warnings().len(), 1);
 }
 
 #[test]

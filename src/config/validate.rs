@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::handler::HandlerChoice;
+use super::warnings::describe_unused_prefix;
 use super::{
     CommitMode, Config, ConfigError, DatabaseConfig, Expiry, HandlerConfig, HandlerKind, Input,
     JobConfig, Locking, LocksConfig, ORDER_SUFFIXES, Period, QueueConfig, SecretUrl, Size,
@@ -85,6 +86,7 @@ fn paired(section: &str, tls: &TlsConfig) -> Checked {
 
 impl Config {
     pub(super) fn validate(&self) -> Checked {
+        self.validate_blank_keys()?;
         plain_name("namespace", &self.namespace)?;
         self.validate_servers()?;
         within("pool.concurrency", self.pool.concurrency, CONCURRENCY)?;
@@ -126,6 +128,9 @@ impl Config {
         self.databases.iter().try_for_each(|(name, database)| validate_database(name, database))?;
         self.jobs.iter().try_for_each(|(name, job)| validate_job(name, job))?;
         self.jobs.iter().try_for_each(|(name, job)| self.validate_use_of_database(name, job))?;
+        self.validate_url_parts()?;
+        self.validate_database_names()?;
+        self.validate_expiry_prefixes()?;
         self.validate_composition()?;
         self.queues.iter().try_for_each(|(name, queue)| self.validate_queue(name, queue))
     }
@@ -135,6 +140,56 @@ impl Config {
         // The real `locks` are checked under their own name.
         defaults.complete(&LocksConfig::default(), &self.handlers);
         validate_settings("defaults", defaults)
+    }
+
+    /// A template engine leaves a key blank when its variable is unset. The defaults of these keys
+    /// would run jobs with no lock, no record or no order, or on other servers' data.
+    fn validate_blank_keys(&self) -> Checked {
+        const OF_JOBS: [&str; 7] =
+            ["type", "id", "write", "read", "remember", "database", "state_expiry"];
+        let decides_safety = |key: &&String| {
+            let (section, field) = key.rsplit_once('.').unwrap_or(("", key));
+            match section.split_once('.').unwrap_or((section, "")) {
+                ("", _) => field == "namespace",
+                ("amqp" | "redis", "") => field == "url",
+                ("defaults", "") => OF_JOBS.contains(&field),
+                ("jobs", job) => self.jobs.contains_key(job) && OF_JOBS.contains(&field),
+                ("queues", queue) => self.queues.contains_key(queue) && field == "ordered",
+                _ => false,
+            }
+        };
+        let Some(key) = self.blank.iter().filter(decides_safety).min() else { return Ok(()) };
+        Err(ConfigError::at(key, "has no value; give one, or remove the key"))
+    }
+
+    /// A variable meant for `databases.Main` adds `databases.main`, and jobs would go on using the
+    /// file's URL.
+    fn validate_database_names(&self) -> Checked {
+        self.databases.keys().try_for_each(|name| {
+            let lower = name.to_lowercase();
+            require(
+                lower == *name || !self.databases.contains_key(&lower),
+                format_args!("databases.{name}"),
+                format_args!(
+                    "differs from databases.{lower} only in case; variables reach only names in lower case, so rename it"
+                ),
+            )
+        })
+    }
+
+    /// If a prefix is misspelt, the keys that it was meant for get the expiry of a shorter one.
+    fn validate_expiry_prefixes(&self) -> Checked {
+        for (job, table, prefix) in self.unused_expiry_prefixes() {
+            let meant = table.of(prefix).unwrap_or(Duration::MAX);
+            let mut shorter = prefix.char_indices().filter_map(|(end, _)| table.of(&prefix[..end]));
+            if shorter.any(|expiry| expiry < meant) {
+                let problem = describe_unused_prefix(job, prefix);
+                return Err(ConfigError(format!(
+                    "{problem}; as it stands, the state that it is meant for would expire too soon"
+                )));
+            }
+        }
+        Ok(())
     }
 
     fn validate_servers(&self) -> Checked {
@@ -185,7 +240,7 @@ impl Config {
             (
                 !job.remember().is_zero(),
                 "remember",
-                "must be more than 0s, as a job with a database commits once only while it is remembered",
+                "must be more than 0s, as a producer's duplicate of a job with a database would commit again",
             ),
             (
                 job.locking == Locking::Lease,
@@ -260,15 +315,16 @@ fn validate_database(name: &str, database: &DatabaseConfig) -> Checked {
     plain_name(&section, name)?;
     let is_postgres = matches!(database.url.expose().scheme(), "postgres" | "postgresql");
     require(is_postgres, &key, "must start with postgres:// or postgresql://")?;
-    let is_certain =
-        |mode: &str| ["disable", "require", "verify-ca", "verify-full"].contains(&mode);
+    let mode = database.ssl_mode();
+    let is_known =
+        |mode| ["disable", "prefer", "require", "verify-ca", "verify-full"].contains(&mode);
     require(
-        database.ssl_mode().is_none_or(|mode| is_certain(&mode)),
+        mode.as_deref().is_none_or(is_known),
         &key,
-        "TLS is either on or off; write sslmode=verify-full or sslmode=disable",
+        "sslmode must be verify-full, verify-ca, require, prefer or disable",
     )?;
     require(
-        database.has_tls() || *tls == TlsConfig::default(),
+        mode.as_deref() != Some("disable") || *tls == TlsConfig::default(),
         &key,
         format!("has sslmode=disable, so {section}.tls has no effect"),
     )?;

@@ -7,15 +7,17 @@ use deadpool::managed::{self, Metrics, Object, Pool, PoolError, RecycleError, Re
 use futures_util::future::join3;
 use percent_encoding::percent_decode_str;
 use tokio::time::timeout;
-use tokio_postgres::config::SslMode;
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
-use tokio_postgres::{Client, NoTls, Row};
+use tokio_postgres::{Client, Config, NoTls, Row, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::error::DatabaseError;
-use crate::config::DatabaseConfig;
-use crate::tls::Pems;
+use super::error::{DatabaseError, cause_of};
+use crate::config::{DatabaseConfig, TlsMode};
+use crate::tls::{Pems, unverified_client_config};
 
 /// One for each kind of batch, one for upkeep, and two for the jobs whose rows are locked.
 const MOST_CONNECTIONS: usize = 6;
@@ -32,7 +34,7 @@ pub(super) struct Connection {
 
 /// Reads the password and the PEM files again for each connection.
 pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, DatabaseError> {
-    let (url, mut config) = (&settings.url, tokio_postgres::Config::new());
+    let (url, mut config) = (&settings.url, Config::new());
     config
         .host(percent_decode_str(url.host()).decode_utf8_lossy())
         .port(url.expose().port().unwrap_or(5432))
@@ -50,18 +52,48 @@ pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, Dat
         config.password(password.expose());
     }
 
-    let failed = |error| DatabaseError::unavailable(&error);
-    let (client, task) = if settings.has_tls() {
-        let tls = Pems::read(&settings.tls).and_then(|pems| pems.client_config());
-        let tls = MakeRustlsConnect::new(tls.map_err(DatabaseError::Unavailable)?);
-        let (client, link) =
-            config.ssl_mode(SslMode::Require).connect(tls).await.map_err(failed)?;
-        (client, tokio::spawn(link))
-    } else {
-        let (client, link) = config.connect(NoTls).await.map_err(failed)?;
-        (client, tokio::spawn(link))
+    let is_socket = matches!(config.get_hosts(), [Host::Unix(_)]);
+    match settings.tls_mode() {
+        TlsMode::Verified => {
+            let tls = Pems::read(&settings.tls).and_then(|pems| pems.client_config());
+            let tls = MakeRustlsConnect::new(tls.map_err(DatabaseError::Unavailable)?);
+            let opened = open(config.ssl_mode(SslMode::Require), tls).await;
+            opened.map_err(|error| DatabaseError::unavailable(&error))
+        }
+        TlsMode::Preferred if !is_socket => open_preferring_tls(&mut config).await,
+        TlsMode::Preferred | TlsMode::Off => {
+            open(&config, NoTls).await.map_err(|error| DatabaseError::unavailable(&error))
+        }
+    }
+}
+
+async fn open<T>(config: &Config, tls: T) -> Result<Connection, tokio_postgres::Error>
+where
+    T: MakeTlsConnect<Socket, Stream: Send + 'static>,
+{
+    let (client, link) = config.connect(tls).await?;
+    Ok(Connection { client, _task: AbortOnDropHandle::new(tokio::spawn(link)) })
+}
+
+/// The client goes on in plain text by itself if the server has no TLS. As libpq does, this also
+/// tries plain text if the handshake fails, or pg_hba.conf takes no connection with TLS.
+async fn open_preferring_tls(config: &mut Config) -> Result<Connection, DatabaseError> {
+    let tls = unverified_client_config().map_err(DatabaseError::Unavailable)?;
+    let first = match open(config.ssl_mode(SslMode::Prefer), MakeRustlsConnect::new(tls)).await {
+        Ok(connection) => return Ok(connection),
+        Err(error) => error,
     };
-    Ok(Connection { client, _task: AbortOnDropHandle::new(task) })
+    // The client tells the kinds of its own errors apart only in their text.
+    let has_failed_handshake = first.to_string().contains("TLS handshake");
+    let is_refused = first.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION);
+    if !has_failed_handshake && !is_refused {
+        return Err(DatabaseError::unavailable(&first));
+    }
+    open(config, NoTls).await.map_err(|second| {
+        let mut causes = vec![cause_of(&first), cause_of(&second)];
+        causes.dedup();
+        DatabaseError::Unavailable(causes.join("; and without TLS: "))
+    })
 }
 
 pub(super) async fn in_time<T>(

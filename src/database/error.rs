@@ -42,9 +42,13 @@ impl DatabaseError {
 
     /// For an error that says nothing of the schema or of the rights on it.
     pub(super) fn unavailable(error: &tokio_postgres::Error) -> Self {
-        let refusal = error.as_db_error().map(|refusal| refusal.message().to_owned());
-        Self::Unavailable(refusal.unwrap_or_else(|| with_causes(error)))
+        Self::Unavailable(cause_of(error))
     }
+}
+
+/// The server's own words, if it has refused.
+pub(super) fn cause_of(error: &tokio_postgres::Error) -> String {
+    error.as_db_error().map_or_else(|| with_causes(error), |refusal| refusal.message().to_owned())
 }
 
 impl From<tokio_postgres::Error> for DatabaseError {

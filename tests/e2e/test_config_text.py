@@ -1,7 +1,5 @@
 """What a config's text says is what the daemon does, or else it says so."""
 
-import json
-
 import pytest
 
 from rig import Rig
@@ -24,25 +22,26 @@ jobs:
     assert (rig.folder / "seen").read_text() == "041496 3.10 007\n"
 
 
-def test_ignored_parts_of_urls_are_warned_of_stay_ignored_and_are_never_shown(rig: Rig):
-    redis_url = rig.redis_url.replace("://", "://s3cret@") + "?db=3"
-    config = rig.config(
-        amqp={"url": rig.amqp.url + "?password=s3cret"},
-        redis={"url": redis_url},
-        jobs={"work": rig.job(write="a")},
-    )
+def test_a_redis_database_given_as_a_parameter_is_refused_and_the_fix_keeps_the_data(rig: Rig):
+    server = rig.private_redis()
+    address = f"redis://127.0.0.1:{server.port}"
+    rig.cli("state", "set", "a", "20", config=rig.config(redis={"url": address}))
+    config = rig.config(redis={"url": f"{address}?db=3&password=s3cret"})
 
-    checked = rig.cli("check", "--print")
-    daemon = rig.start(config)
-    rig.publish({"add": 1})
+    for command in ["check"], ["run"], ["state", "get", "a"]:
+        said = rig.cli(*command, config=config, expect=2).stderr
+        assert "redis.url: the parameter db would be ignored" in said
+        assert "its data is in database 0, so remove the parameter and change nothing else" in said
+        assert "s3cret" not in said
 
-    daemon.wait_settled("done")
-    assert rig.state("a") == 1
-    assert "***@" in json.loads(checked.stdout)["redis"]["url"][0]
-    for said in (checked.stderr, daemon.output()):
-        for advice in ("set amqp.password", "redis://:PASSWORD@host", "db is ignored"):
-            assert advice in said
-    assert "s3cret" not in checked.stdout + checked.stderr + daemon.output()
+    assert rig.cli_json("state", "get", "a", config=rig.config(redis={"url": address})) == [20]
+
+
+def test_a_variable_that_would_miss_its_database_is_refused(rig: Rig):
+    rig.config(databases={"Main": {"url": "postgres://127.0.0.1/staging"}})
+    override = {"LEASEHOLD__DATABASES__MAIN__URL": "postgres://127.0.0.1/shop"}
+
+    assert "only in case" in rig.cli("check", env=override, expect=2).stderr
 
 
 @pytest.mark.parametrize("name", ["empty.toml", "empty.yaml"])
