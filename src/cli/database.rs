@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Install the schema `leasehold`; where it is there already, nothing changes
+    /// Install or upgrade the schema `leasehold`; where it is up to date, nothing changes
     Migrate {
         /// The NAME of a [databases.NAME] section
         #[arg(required_unless_present = "print")]
@@ -35,7 +35,7 @@ pub(super) async fn run(command: Command, path: &Path) -> Result<(), Error> {
     let is_new = Database::open(settings).migrate().await.map_err(|error| match error {
         DatabaseError::Unavailable(cause) => Error::new(
             ErrorKind::Unavailable,
-            format!("cannot install the schema in the database {name:?}: {cause}"),
+            format!("cannot install or upgrade the schema in the database {name:?}: {cause}"),
         ),
         other => Error::other(other.about(&name)),
     })?;

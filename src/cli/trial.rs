@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::handler::{Ending, Handler, Handlers};
 use crate::job::{Death, Document, Keys, Message, Reply};
 use crate::telemetry::logs;
-use crate::worker::{Member, STOP_GRACE, refuse_own_duplicate, share_out, vet, without_commit};
+use crate::worker::{Member, STOP_GRACE, UNCOMMITTED, refuse_own_duplicate, share_out, vet};
 use database::Claimed;
 use report::Report;
 
@@ -104,6 +104,11 @@ async fn try_job(
     let reply = reply?;
     report.reply(&reply)?;
     let says_done = matches!(reply, Reply::Done(_));
+    if says_done && claimed.is_some() {
+        return Err(Error::other(format!(
+            "this job would go to the dead letters as uncommitted: {UNCOMMITTED}"
+        )));
+    }
     let vetted = match reply {
         Reply::Done(done) if !of_batch.is_empty() => {
             let members: Vec<_> =
@@ -115,7 +120,7 @@ async fn try_job(
         }
         reply => refuse_own_duplicate(vet(reply, &keys, settings, config), &job, &[&id], config),
     };
-    match if claimed.is_some() { without_commit(vetted) } else { vetted } {
+    match vetted {
         Reply::Retry { error, .. } | Reply::TooLarge { error } if says_done => {
             Err(Error::other(format!("this would not be committed: {error}")))
         }

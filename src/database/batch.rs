@@ -27,9 +27,16 @@ pub(super) struct Answer {
 
 impl Answer {
     pub fn from_row(row: &Row) -> Result<Self, DatabaseError> {
-        let (idempotency_key, outputs): (Option<String>, _) = (row.try_get(1)?, row.try_get(2)?);
-        let commit = idempotency_key.map(|idempotency_key| Commit { idempotency_key, outputs });
-        Ok(Self { token: row.try_get(0)?, commit })
+        let commit = match row.try_get("idempotency_key")? {
+            Some(idempotency_key) => Some(Commit {
+                idempotency_key,
+                outputs: row.try_get("outputs")?,
+                is_autocommit: row.try_get("is_autocommit")?,
+                is_expired: row.try_get("is_expired")?,
+            }),
+            None => None,
+        };
+        Ok(Self { token: row.try_get("token")?, commit })
     }
 }
 

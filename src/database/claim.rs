@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use serde::Serialize;
 use serde_json::json;
 
-use crate::job::{Keys, digest, random_id};
+use crate::job::{Keys, Lineage, digest, random_id};
 
 /// A claim whose replica has died is swept this long after its job's timeout.
 const GRACE: Duration = Duration::from_secs(600);
@@ -14,11 +15,37 @@ const LONGEST: Duration = Duration::from_secs(i32::MAX as u64);
 /// A job, by all that stands for it in the table `done`: its own record, then its former ones.
 pub(crate) struct Subject {
     pub(super) records: Vec<String>,
+    receipt: Option<Receipt>,
+}
+
+/// What tells one delivery of a job from a producer's new job with the same id. It is the SQL type
+/// `leasehold.delivery`.
+#[derive(Clone, Serialize)]
+pub(crate) struct Receipt {
+    lineage: String,
+    content: String,
+    is_copy: bool,
+    is_replayed: bool,
+    was_redelivered: bool,
+}
+
+impl Receipt {
+    pub fn new(lineage: &Lineage, is_redelivered: bool) -> Self {
+        Self {
+            lineage: format!("{}.{}", lineage.content, lineage.id),
+            content: lineage.content.clone(),
+            is_copy: lineage.is_copy,
+            is_replayed: lineage.is_replayed,
+            // A match in Redis does not count, as an emptied Redis finds no earlier delivery.
+            was_redelivered: is_redelivered || lineage.was_redelivered || lineage.is_unmatched,
+        }
+    }
 }
 
 /// The right of one run of a job to commit.
 pub(crate) struct Claim {
     pub(super) subject: Subject,
+    job_name: String,
     pub(super) token: String,
     /// The request that issues it.
     pub(super) request: String,
@@ -31,6 +58,10 @@ pub(crate) struct Commit {
     pub idempotency_key: String,
     /// The JSON that the handler gave to `leasehold.commit`.
     pub outputs: Option<String>,
+    /// The handler made the call outside a transaction.
+    pub is_autocommit: bool,
+    /// The job's `remember` is over and its outputs were sent, so `outputs` has only its result.
+    pub is_expired: bool,
 }
 
 /// What a claim had come to when it was revoked.
@@ -58,7 +89,12 @@ impl Subject {
                 distinct.push(record);
             }
         }
-        Self { records: distinct }
+        Self { records: distinct, receipt: None }
+    }
+
+    /// The job as one delivery of it sees it.
+    pub fn with_receipt(self, receipt: Option<Receipt>) -> Self {
+        Self { receipt, ..self }
     }
 
     fn job(&self) -> &str {
@@ -66,11 +102,19 @@ impl Subject {
     }
 
     pub(super) fn revocation(&self, token: &str, is_final: bool) -> String {
-        json!({ "token": token, "records": self.records, "is_final": is_final }).to_string()
+        let Self { records, receipt } = self;
+        json!({ "token": token, "records": records, "delivery": receipt, "is_final": is_final })
+            .to_string()
     }
 
     pub(super) fn confirmation(&self, remember: Duration) -> String {
-        json!({ "records": self.records, "remember": interval(remember) }).to_string()
+        let Self { records, receipt } = self;
+        json!({ "records": records, "delivery": receipt, "remember": interval(remember) })
+            .to_string()
+    }
+
+    pub(super) fn release(&self) -> serde_json::Value {
+        json!({ "records": self.records, "delivery": self.receipt })
     }
 }
 
@@ -80,6 +124,8 @@ pub(crate) struct Terms<'a> {
     pub name: &'a str,
     pub idempotency_key: &'a str,
     pub records: &'a [String],
+    /// `leasehold try` has no delivery, and so no receipt.
+    pub receipt: Option<Receipt>,
     pub keys: &'a Keys,
     pub timeout: Duration,
     /// The most that the outputs may have.
@@ -89,7 +135,9 @@ pub(crate) struct Terms<'a> {
 impl Claim {
     /// It is void until the database has issued it.
     pub fn new(terms: &Terms) -> Self {
-        let (subject, token) = (Subject::new(terms.namespace, terms.records), random_id());
+        let subject =
+            Subject::new(terms.namespace, terms.records).with_receipt(terms.receipt.clone());
+        let token = random_id();
         let keys = |keys| in_namespace(terms.namespace, keys).collect::<Vec<_>>();
         let request = json!({
             "job": subject.job(),
@@ -97,12 +145,17 @@ impl Claim {
             "name": terms.name,
             "idempotency_key": terms.idempotency_key,
             "records": subject.records,
+            "delivery": subject.receipt,
             "writes": keys(terms.keys.write()),
             "reads": keys(terms.keys.read()),
             "most_bytes": terms.most_bytes,
             "lasts": interval(terms.timeout + GRACE),
         });
-        Self { request: request.to_string(), subject, token }
+        Self { request: request.to_string(), subject, job_name: terms.name.to_owned(), token }
+    }
+
+    pub fn job_name(&self) -> &str {
+        &self.job_name
     }
 
     pub fn subject(&self) -> &Subject {

@@ -11,6 +11,8 @@ pub(crate) enum DatabaseError {
     Busy,
     #[error("lacks the schema leasehold")]
     NoSchema,
+    #[error("has version {0} of the schema leasehold, which is older than this program")]
+    OlderSchema(i32),
     #[error("has version {0} of the schema leasehold, which is newer than this program")]
     NewerSchema(i32),
     #[error("refuses our role: {0}")]
@@ -25,6 +27,9 @@ impl DatabaseError {
     pub fn fix(&self, name: &str) -> Option<String> {
         match self {
             Self::NoSchema => Some(format!("run: leasehold database migrate {name}")),
+            Self::OlderSchema(_) => Some(format!(
+                "as the role that owns the schema, run: leasehold database migrate {name}"
+            )),
             Self::NewerSchema(_) => Some("upgrade leasehold".to_owned()),
             Self::Denied(_) => Some(
                 "grant it USAGE on the schema leasehold and EXECUTE on all its functions"

@@ -8,7 +8,7 @@ use tokio_postgres::types::Type;
 
 use super::batch::{Answer, Batches};
 use super::claim::{Claim, Commit, Revoked, Subject};
-use super::connect::Connections;
+use super::connect::{Connections, in_time};
 use super::error::DatabaseError;
 use super::schema;
 use super::server::{ServerFacts, read_facts};
@@ -76,6 +76,7 @@ impl Database {
             if !self.is_up() {
                 self.revocations.probe().await?;
                 self.confirmations.probe().await?;
+                self.release(&[]).await?;
             }
             Ok(())
         };
@@ -120,7 +121,15 @@ impl Database {
         self.note(self.confirmations.call("", &job.confirmation(remember), alone).await).map(drop)
     }
 
+    /// The acks of these jobs' deliveries are safe, so their receipts are no longer needed.
+    pub async fn release(&self, jobs: &[Subject]) -> Result<(), DatabaseError> {
+        let list = jobs.iter().map(Subject::release).collect::<serde_json::Value>().to_string();
+        let statement = "SELECT leasehold.release($1::json)";
+        self.connections.query(statement, &[(&list, Type::TEXT)]).await.map(drop)
+    }
+
     pub async fn find(&self, job: &Subject) -> Result<Option<Commit>, DatabaseError> {
+        schema::check(&self.connections).await?;
         let parameters = [(&job.records as _, Type::TEXT_ARRAY)];
         let rows =
             self.connections.query("SELECT * FROM leasehold.result($1)", &parameters).await?;
@@ -134,7 +143,12 @@ impl Database {
         Ok(swept.unsigned_abs())
     }
 
-    /// Installs the schema. Returns false if it was there already.
+    /// Upgrades an older schema if our role may. Returns whether it has.
+    pub async fn upgrade_if_allowed(&self) -> Result<bool, DatabaseError> {
+        Ok(schema::may_upgrade(&self.connections).await? && in_time(self.migrate()).await?)
+    }
+
+    /// Installs or upgrades the schema. Returns false if it was up to date already.
     pub async fn migrate(&self) -> Result<bool, DatabaseError> {
         schema::migrate(self.connections.settings()).await
     }

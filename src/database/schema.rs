@@ -1,4 +1,4 @@
-//! Installing the schema, and knowing its version.
+//! Installing and upgrading the schema, and knowing its version.
 
 use tokio_postgres::Client;
 
@@ -6,40 +6,77 @@ use super::connect::{Connections, connect, in_time};
 use super::error::DatabaseError;
 use crate::config::DatabaseConfig;
 
-pub(crate) const SCHEMA: &str = include_str!("schema.sql");
-pub(crate) const VERSION: i32 = 1;
+/// One script that brings a database from any earlier version, or from none, to [`VERSION`].
+///
+/// Each version's file changes tables and types, and skips itself if the database has that version. A
+/// released one never changes. Functions are defined once, as they are today, and are replaced on
+/// every run. `begin.sql` and `end.sql` both name the current version.
+pub(crate) const SCHEMA: &str = concat!(
+    include_str!("migrations/begin.sql"),
+    "\n",
+    include_str!("migrations/version_1.sql"),
+    "\n",
+    include_str!("migrations/version_2.sql"),
+    "\n",
+    include_str!("receipts.sql"),
+    "\n",
+    include_str!("schema.sql"),
+    "\n",
+    include_str!("migrations/end.sql"),
+);
+pub(crate) const VERSION: i32 = 2;
 
 const READ_VERSION: &str = "SELECT leasehold.version()";
-
-fn accept(version: i32) -> Result<(), DatabaseError> {
-    if version > VERSION { Err(DatabaseError::NewerSchema(version)) } else { Ok(()) }
-}
+const FROM_VERSION_FUNCTION: &str = "FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace \
+                                     WHERE n.nspname = 'leasehold' AND p.proname = 'version'";
+/// An upgrade that waits for a lock holds up every job behind it, so it soon gives up.
+const BEGIN_MIGRATION: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+     SET LOCAL idle_in_transaction_session_timeout = '5s'; \
+     SELECT pg_advisory_xact_lock(hashtext('leasehold'), hashtext('migrate')); \
+     SET LOCAL lock_timeout = '2s'";
 
 pub(super) async fn check(connections: &Connections) -> Result<(), DatabaseError> {
-    accept(connections.value(READ_VERSION, &[]).await?)
+    match connections.value(READ_VERSION, &[]).await? {
+        VERSION => Ok(()),
+        version @ ..VERSION => Err(DatabaseError::OlderSchema(version)),
+        version => Err(DatabaseError::NewerSchema(version)),
+    }
 }
 
-/// Returns false if the schema was there already. Several callers may run at once.
+/// Whether our role has the rights of the schema's owner, and may create objects in it.
+pub(super) async fn may_upgrade(connections: &Connections) -> Result<bool, DatabaseError> {
+    let statement = format!(
+        "SELECT pg_has_role(p.proowner, 'USAGE') AND has_schema_privilege(n.oid, 'CREATE') \
+         {FROM_VERSION_FUNCTION}"
+    );
+    connections.value(&statement, &[]).await
+}
+
+/// Returns false if the schema was up to date already. Several callers may run at once.
 pub(super) async fn migrate(settings: &DatabaseConfig) -> Result<bool, DatabaseError> {
     let connection = in_time(connect(settings)).await?;
     let found = install(&connection.client).await;
     // Lacking the right to create is not what the grants of the daemon's role would mend.
-    let found = found.map_err(|error| DatabaseError::unavailable(&error))?;
-    found.map_or(Ok(true), |version| accept(version).map(|()| false))
+    match found.map_err(|error| DatabaseError::unavailable(&error))? {
+        Some(version) if version > VERSION => Err(DatabaseError::NewerSchema(version)),
+        found => Ok(found != Some(VERSION)),
+    }
 }
 
-/// Returns the version that it found instead.
+/// Returns the version that the database had before.
 async fn install(client: &Client) -> Result<Option<i32>, tokio_postgres::Error> {
-    let alone = "BEGIN ISOLATION LEVEL READ COMMITTED; \
-                 SELECT pg_advisory_xact_lock(hashtext('leasehold'), hashtext('migrate'))";
-    client.batch_execute(alone).await?;
-    let ours = "SELECT FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace \
-                WHERE n.nspname = 'leasehold' AND p.proname = 'version'";
-    let found = if client.query_typed(ours, &[]).await?.is_empty() {
-        client.batch_execute(SCHEMA).await?;
+    client.batch_execute(BEGIN_MIGRATION).await?;
+    let found = if client
+        .query_typed(&format!("SELECT {FROM_VERSION_FUNCTION}"), &[])
+        .await?
+        .is_empty()
+    {
         None
     } else {
         client.query_typed(READ_VERSION, &[]).await?.pop().map(|row| row.try_get(0)).transpose()?
     };
+    if found.is_none_or(|version| version < VERSION) {
+        client.batch_execute(SCHEMA).await?;
+    }
     client.batch_execute("COMMIT").await.map(|()| found)
 }

@@ -1,4 +1,4 @@
--- Version 1 of the schema `leasehold`, for PostgreSQL 13 and later. Run it once, in one transaction.
+-- The functions for claims and commits.
 --
 -- Before a job runs, the daemon calls `claim`, which stamps each of the job's keys with a random
 -- token. The handler ends its transaction with `commit`, which locks those rows and raises unless
@@ -9,55 +9,8 @@
 -- The functions run as their owner, and callers need no right on the tables. Their plans are kept for
 -- as long as a connection lives, so they are held to the indexes: a table may be empty when it is made.
 
-DO $$ BEGIN
-    -- IF NOT EXISTS would ask for the right to create schemas even where this one was made for us.
-    IF to_regnamespace('leasehold') IS NULL THEN CREATE SCHEMA leasehold; END IF;
-END $$;
-
--- A row for each key that was claimed lately. Readers that follow each other share a token and leave
--- the row as it is, since at REPEATABLE READ a changed row would fail those that still run.
-CREATE TABLE leasehold.keys (
-    key text COLLATE "C" PRIMARY KEY,
-    token text COLLATE "C" NOT NULL,
-    is_shared boolean NOT NULL,
-    stamped_at timestamptz NOT NULL DEFAULT now()
-) WITH (fillfactor = 70, vacuum_truncate = false);
-
--- A row for each job that may commit now.
-CREATE TABLE leasehold.claims (
-    job text COLLATE "C" PRIMARY KEY,
-    token text COLLATE "C" NOT NULL,
-    name text NOT NULL,
-    idempotency_key text NOT NULL,
-    -- What stands for the job in `done`: `job`, and the same under each of its former names.
-    records text[] COLLATE "C" NOT NULL,
-    writes text[] COLLATE "C" NOT NULL,
-    reads text[] COLLATE "C" NOT NULL,
-    read_tokens text[] COLLATE "C" NOT NULL,
-    most_bytes integer NOT NULL,
-    lasts interval NOT NULL,
-    issued_at timestamptz NOT NULL
-) WITH (vacuum_truncate = false);
-
--- A row for each job that has committed. It has no expiry until its outputs have been sent.
-CREATE TABLE leasehold.done (
-    job text COLLATE "C" PRIMARY KEY,
-    name text NOT NULL,
-    idempotency_key text NOT NULL,
-    outputs jsonb,
-    committed_at timestamptz NOT NULL DEFAULT now(),
-    expires_at timestamptz
-) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0.05);
-CREATE INDEX done_expires_at ON leasehold.done (expires_at) WHERE expires_at IS NOT NULL;
-
--- What the daemon is told of the request that has this token. A job that is done has its
--- idempotency key here.
-CREATE TYPE leasehold.answer AS (token text, idempotency_key text, outputs text);
-
-CREATE FUNCTION leasehold.version() RETURNS integer LANGUAGE sql AS 'SELECT 1';
-
 -- The last statement of a handler's transaction.
-CREATE FUNCTION leasehold.commit(claim text, outputs jsonb DEFAULT NULL) RETURNS boolean
+CREATE OR REPLACE FUNCTION leasehold.commit(claim text, outputs jsonb DEFAULT NULL) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -66,6 +19,15 @@ DECLARE
     held leasehold.claims;
     standing bigint;
 BEGIN
+    -- A transaction that has written nothing may be autocommit's own, which only its end can show. A
+    -- statement that reaches us through a function, or is sent together with its COMMIT, is not suspect.
+    IF pg_current_xact_id_if_assigned() IS NULL THEN
+        IF current_query() ~* 'commit"?\s*\(' AND current_query() !~* ';.*\m(commit|end|prepare)\M' THEN
+            PERFORM set_config('leasehold.suspect_call', current_query(), true);
+            SET CONSTRAINTS leasehold.check_autocommit DEFERRED;
+        END IF;
+    END IF;
+
     DELETE FROM leasehold.claims c
     WHERE c.job = split_part(claim, '.', 1) AND c.token = split_part(claim, '.', 2)
     RETURNING * INTO held;
@@ -113,11 +75,30 @@ BEGIN
     RETURN set_config('idle_in_transaction_session_timeout', '5s', true) IS NOT NULL;
 END $$;
 
+-- Runs as the transaction of a suspect call commits. If the client has sent COMMIT, that is the current
+-- query; under autocommit it is none, or still the call. One statement or one pipeline that also uses a
+-- table of the application's is a transaction all the same, and its locks show that.
+CREATE OR REPLACE FUNCTION leasehold.check_autocommit() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off
+AS $$
+BEGIN
+    IF current_query() <> current_setting('leasehold.suspect_call') THEN RETURN NULL; END IF;
+    UPDATE leasehold.done SET is_autocommit = true WHERE job = NEW.job AND NOT EXISTS (
+        SELECT FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE l.pid = pg_backend_pid() AND n.nspname NOT IN ('leasehold', 'pg_catalog', 'pg_toast'));
+    RETURN NULL;
+END $$;
+
+DROP TRIGGER IF EXISTS check_autocommit ON leasehold.done;
+CREATE CONSTRAINT TRIGGER check_autocommit AFTER INSERT ON leasehold.done INITIALLY DEFERRED
+FOR EACH ROW WHEN (current_setting('leasehold.suspect_call', true) <> '')
+EXECUTE FUNCTION leasehold.check_autocommit();
+
 -- The functions below are the daemon's. Each takes a list of requests, needs READ COMMITTED, and
 -- raises lock_not_available rather than wait for a handler's transaction.
 
 -- Issues claims, and answers for the jobs that are done instead.
-CREATE FUNCTION leasehold.claim(requests json) RETURNS SETOF leasehold.answer
+CREATE OR REPLACE FUNCTION leasehold.claim(requests json) RETURNS SETOF leasehold.answer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET lock_timeout = '25ms'
@@ -128,6 +109,7 @@ DECLARE
     all_reads text[] := ARRAY(SELECT DISTINCT unnest(c.reads) FROM unnest(asked) c ORDER BY 1);
     all_records text[] := ARRAY(SELECT unnest(c.records) FROM unnest(asked) c);
     shared_token text;
+    is_known boolean;
     standing bigint;
 BEGIN
     -- A claim that a crash loses is unknown, and so void. Any later commit puts it on disk.
@@ -161,22 +143,28 @@ BEGIN
         reads = excluded.reads, read_tokens = excluded.read_tokens,
         most_bytes = excluded.most_bytes, lasts = excluded.lasts, issued_at = excluded.issued_at;
 
-    -- No earlier claim of these jobs can commit any more, so this later statement sees all that did.
-    IF EXISTS (SELECT FROM leasehold.done WHERE job = ANY (all_records)) THEN
-        DELETE FROM leasehold.done WHERE job = ANY (all_records) AND expires_at < now();
+    -- No earlier claim of these jobs can commit any more, so these later statements see all that did.
+    is_known := EXISTS (SELECT FROM leasehold.done WHERE job = ANY (all_records))
+        OR EXISTS (SELECT FROM leasehold.receipts WHERE job = ANY (all_records) AND idempotency_key IS NOT NULL);
+    -- An expired commit goes first, as a message that comes after it must not get a receipt for it.
+    IF is_known THEN PERFORM leasehold.expire(all_records); END IF;
+    PERFORM leasehold.add_receipts(requests, is_claim => true);
+    IF is_known THEN
         RETURN QUERY
         WITH finished AS (
-            SELECT c.job, c.token, d.* FROM unnest(asked) c, leasehold.find(c.records) d
+            SELECT r.job, r.token, d.*
+            FROM json_to_recordset(requests) AS r (job text, token text, records text[], delivery leasehold.delivery),
+                leasehold.find(r.records, r.delivery) d
         ), needless AS (
             DELETE FROM leasehold.claims WHERE job = ANY (ARRAY(SELECT f.job FROM finished f))
         )
-        SELECT f.token COLLATE "default", f.idempotency_key, f.outputs FROM finished f;
+        SELECT f.token, f.idempotency_key, f.outputs, f.is_autocommit, f.is_expired FROM finished f;
     END IF;
 END $$;
 
 -- Revokes the claim with each request's token, or with `is_final` whatever claim its job has. It answers
 -- for the jobs that are done, and for the claims that were not void until now.
-CREATE FUNCTION leasehold.revoke(requests json) RETURNS SETOF leasehold.answer
+CREATE OR REPLACE FUNCTION leasehold.revoke(requests json) RETURNS SETOF leasehold.answer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET lock_timeout = '25ms'
@@ -187,10 +175,11 @@ DECLARE
     answer leasehold.answer;
 BEGIN
     FOR request IN
-        SELECT * FROM json_to_recordset(requests) AS (token text, records text[], is_final boolean)
+        SELECT * FROM json_to_recordset(requests)
+            AS (token text, records text[], delivery leasehold.delivery, is_final boolean)
     LOOP
         -- Most jobs have committed, and their claims went with that.
-        SELECT request.token, d.* INTO answer FROM leasehold.find(request.records) d;
+        SELECT request.token, d.* INTO answer FROM leasehold.find(request.records, request.delivery) d;
         IF NOT FOUND THEN
             WITH revoked AS (
                 DELETE FROM leasehold.claims c
@@ -198,8 +187,13 @@ BEGIN
                 RETURNING *
             )
             SELECT * INTO held FROM revoked r WHERE r.token = request.token;
-            -- That has waited for any commit that was under way, so this later statement sees it.
-            SELECT request.token, d.* INTO answer FROM leasehold.find(request.records) d;
+            -- That has waited for any commit that was under way, so the later statements see it.
+            PERFORM leasehold.expire(request.records);
+            -- A message can become a dead letter without ever having had a claim.
+            IF request.is_final THEN
+                PERFORM leasehold.add_receipts(json_build_array(request), is_claim => false);
+            END IF;
+            SELECT request.token, d.* INTO answer FROM leasehold.find(request.records, request.delivery) d;
         END IF;
         IF FOUND THEN
             RETURN NEXT answer;
@@ -208,13 +202,13 @@ BEGIN
             WHERE k.key = ANY (held.writes || held.reads)
                 AND (k.token = held.token OR k.token = ANY (held.read_tokens) AND k.key = ANY (held.reads))
         ) THEN
-            RETURN NEXT (request.token, NULL::text, NULL::text)::leasehold.answer;
+            RETURN NEXT (request.token, NULL, NULL, NULL, NULL)::leasehold.answer;
         END IF;
     END LOOP;
 END $$;
 
 -- The outputs of these jobs have been sent, so the time for which they are remembered begins.
-CREATE FUNCTION leasehold.confirm(requests json) RETURNS SETOF leasehold.answer
+CREATE OR REPLACE FUNCTION leasehold.confirm(requests json) RETURNS SETOF leasehold.answer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET lock_timeout = '25ms'
@@ -227,28 +221,24 @@ BEGIN
     FROM json_to_recordset(requests) AS r (records text[], remember interval), unnest(r.records) job;
     UPDATE leasehold.done SET expires_at = now() + times[array_position(jobs, job)]
     WHERE job = ANY (jobs) AND expires_at IS NULL;
+    -- A duplicate that Redis has recognised has had no claim.
+    PERFORM leasehold.add_receipts(requests, is_claim => false);
 END $$;
 
--- What is remembered under any of these records. It has no settings, so that it is inlined.
-CREATE FUNCTION leasehold.find(records text[]) RETURNS TABLE (idempotency_key text, outputs text)
-LANGUAGE sql STABLE AS $$
-    SELECT d.idempotency_key, d.outputs::text FROM leasehold.done d
-    WHERE d.job = ANY (records) AND (d.expires_at IS NULL OR d.expires_at >= now()) LIMIT 1
-$$;
-
-CREATE FUNCTION leasehold.result(records text[]) RETURNS SETOF leasehold.answer
+-- What is remembered under any of these records.
+CREATE OR REPLACE FUNCTION leasehold.result(records text[]) RETURNS SETOF leasehold.answer
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT '', d.* FROM leasehold.find(records) d
+    SELECT '', d.* FROM leasehold.find(records, NULL) d
 $$;
 
 -- How many jobs committed more than an hour ago, and have not been seen to their end by any replica.
-CREATE FUNCTION leasehold.unconfirmed() RETURNS bigint
+CREATE OR REPLACE FUNCTION leasehold.unconfirmed() RETURNS bigint
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT count(*) FROM leasehold.done WHERE expires_at IS NULL AND committed_at < now() - interval '1 hour'
 $$;
 
 -- Deletes up to `most` old rows of each table, and returns how many in all. One caller does so at a time.
-CREATE FUNCTION leasehold.sweep(most integer) RETURNS bigint
+CREATE OR REPLACE FUNCTION leasehold.sweep(most integer) RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
 AS $$
@@ -256,6 +246,7 @@ DECLARE
     unused text[];
     of_claims bigint;
     of_done bigint;
+    of_receipts bigint;
     of_keys bigint;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtext('leasehold'), hashtext('sweep')) THEN RETURN 0; END IF;
@@ -264,10 +255,13 @@ BEGIN
     DELETE FROM leasehold.claims WHERE job = ANY (ARRAY(
         SELECT job FROM leasehold.claims WHERE issued_at + lasts < now() LIMIT most FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS of_claims = ROW_COUNT;
-    DELETE FROM leasehold.done WHERE job = ANY (ARRAY(
+    of_done := leasehold.expire(ARRAY(
         SELECT job FROM leasehold.done WHERE expires_at < now()
         ORDER BY expires_at LIMIT most FOR UPDATE SKIP LOCKED));
-    GET DIAGNOSTICS of_done = ROW_COUNT;
+    DELETE FROM leasehold.receipts WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM leasehold.receipts WHERE noted_at < now() - interval '1 year'
+        ORDER BY noted_at LIMIT most FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS of_receipts = ROW_COUNT;
 
     unused := ARRAY(
         SELECT key FROM leasehold.keys
@@ -278,7 +272,5 @@ BEGIN
     DELETE FROM leasehold.keys WHERE key = ANY (ARRAY(
         SELECT unnest(unused) EXCEPT SELECT unnest(c.reads) FROM leasehold.claims c));
     GET DIAGNOSTICS of_keys = ROW_COUNT;
-    RETURN of_claims + of_done + of_keys;
+    RETURN of_claims + of_done + of_receipts + of_keys;
 END $$;
-
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA leasehold FROM PUBLIC;

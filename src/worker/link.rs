@@ -1,14 +1,16 @@
 //! A replica's use of one database: its health, its sweeping, and calls that must get through.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use crate::backoff::Backoff;
 use crate::config::DatabaseConfig;
-use crate::database::{Database, DatabaseError};
+use crate::database::{Database, DatabaseError, Subject, VERSION};
 use crate::telemetry::DatabaseMetrics;
 
 /// Between checks of a database that is well, and between sweeps that leave nothing behind.
@@ -16,6 +18,9 @@ const PERIOD: Duration = Duration::from_secs(2);
 /// So few rows are locked for so short a time that no claim gives up on them.
 const SWEEP_STEP: i32 = 500;
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
+/// Receipts are released this often, and this many to a statement.
+const RELEASE_PERIOD: Duration = Duration::from_millis(500);
+const RELEASE_STEP: usize = 500;
 /// Between the tries of a call. Its job holds its keys meanwhile, so they stay short.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -24,28 +29,114 @@ pub(super) struct Link {
     name: String,
     pub database: Database,
     pub metrics: DatabaseMetrics,
+    /// The names of the jobs whose handlers have committed under autocommit. They wait for as long as
+    /// this replica lives: a new child or a new call would run the same code.
+    autocommitting: Mutex<BTreeSet<String>>,
+    /// The deliveries whose acks are safe, and whose receipts are still in the database.
+    acked: Arc<Mutex<Vec<Subject>>>,
+    /// Held while receipts are released, so that a drain waits for a call that is under way.
+    releasing: tokio::sync::Mutex<()>,
 }
 
 impl Link {
     pub fn open(name: &str, settings: &DatabaseConfig, metrics: DatabaseMetrics) -> Arc<Self> {
-        Arc::new(Self { name: name.to_owned(), database: Database::open(settings), metrics })
+        Arc::new(Self {
+            name: name.to_owned(),
+            database: Database::open(settings),
+            metrics,
+            autocommitting: Mutex::default(),
+            acked: Arc::default(),
+            releasing: tokio::sync::Mutex::default(),
+        })
     }
 
-    /// Why its jobs wait, if they do.
+    /// Whether the jobs of this name may start.
+    pub fn takes(&self, job: &str) -> bool {
+        self.database.is_up() && !self.is_autocommitting(job)
+    }
+
+    pub fn is_autocommitting(&self, job: &str) -> bool {
+        self.autocommitting.lock().contains(job)
+    }
+
+    /// Makes the jobs of this name wait from now on.
+    pub fn note_autocommit(&self, job: &str) {
+        if self.autocommitting.lock().insert(job.to_owned()) {
+            error!("{}", self.describe_autocommit(job));
+        }
+    }
+
+    fn describe_autocommit(&self, job: &str) -> String {
+        format!(
+            "the jobs named {job:?} wait, as their handler called leasehold.commit under autocommit in \
+             the database {:?}, where a retry would repeat its writes; put the writes and the call in \
+             one transaction, and restart the handler and this replica",
+            self.name
+        )
+    }
+
+    /// Why some or all of its jobs wait, if they do.
     pub fn trouble(&self) -> Option<String> {
+        let mut troubles = Vec::from_iter(self.outage());
+        troubles.extend(self.autocommitting.lock().iter().map(|job| self.describe_autocommit(job)));
+        (!troubles.is_empty()).then(|| troubles.join("; "))
+    }
+
+    fn outage(&self) -> Option<String> {
         self.database.trouble().map(|error| error.about(&self.name))
+    }
+
+    /// A watcher for `Delivery::watch_ack`, which has the delivery's receipt released.
+    pub fn release_when_safe(&self, job: Subject) -> impl FnOnce(bool) + use<> {
+        let acked = Arc::clone(&self.acked);
+        move |is_safe| acked.lock().extend(is_safe.then_some(job))
+    }
+
+    /// Releases the receipts of all acks that are known to be safe. After a failure the rest wait for
+    /// the next call; they stay few, as no job is acked while its database is down.
+    pub async fn release_receipts(&self) {
+        let _turn = self.releasing.lock().await;
+        let mut jobs = std::mem::take(&mut *self.acked.lock());
+        while !jobs.is_empty() && self.database.is_up() {
+            let rest = jobs.len().saturating_sub(RELEASE_STEP);
+            if self.database.release(&jobs[rest..]).await.is_err() {
+                break;
+            }
+            jobs.truncate(rest);
+        }
+        self.acked.lock().append(&mut jobs);
     }
 
     /// Keeps `trouble` true, and the tables level.
     pub async fn keep_up(self: Arc<Self>) {
-        tokio::join!(self.keep_checking(), self.keep_sweeping());
+        tokio::join!(self.keep_checking(), self.keep_sweeping(), self.keep_releasing());
+    }
+
+    async fn keep_releasing(&self) {
+        loop {
+            sleep(RELEASE_PERIOD).await;
+            self.release_receipts().await;
+        }
+    }
+
+    /// Checks the database, and upgrades an older schema if our role may.
+    async fn check(&self) {
+        let Err(DatabaseError::OlderSchema(_)) = self.database.check().await else { return };
+        match self.database.upgrade_if_allowed().await {
+            Ok(false) => {}
+            Ok(true) => {
+                info!("upgraded the schema in the database {:?} to version {VERSION}", self.name);
+                let _ = self.database.check().await;
+            }
+            Err(error) => warn!("the schema is not upgraded yet, as {}", error.about(&self.name)),
+        }
     }
 
     async fn keep_checking(&self) {
         let (mut backoff, mut reported) = (Backoff::reconnecting(), None);
         let mut up_since = Instant::now();
         loop {
-            let _ = self.database.check().await;
+            self.check().await;
             if self.database.is_up() {
                 if reported.take().is_some() {
                     info!("the database {:?} is available", self.name);
@@ -55,7 +146,7 @@ impl Link {
                 let _ = timeout(PERIOD, self.database.troubled()).await;
                 backoff.reset_after(up_since.elapsed());
             }
-            if let Some(trouble) = self.trouble() {
+            if let Some(trouble) = self.outage() {
                 self.metrics.up.set(0);
                 if reported.as_ref() != Some(&trouble) {
                     warn!("jobs wait, as {trouble}");

@@ -43,7 +43,7 @@ use crate::handler::Handlers;
 use crate::store::{Report, Requests, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::{Member, share_out};
-pub(crate) use database::{claim_for, outputs_of, without_commit};
+pub(crate) use database::{UNCOMMITTED, claim_for, outputs_of};
 use dispatcher::Dispatcher;
 use event::{Event, Events};
 use intake::Intake;
@@ -172,10 +172,14 @@ impl Worker {
             // Locks are released at once. Receipts are released as the closing channels confirm their acks.
             let flushing = OptionFuture::from(requests.as_mut().map(Requests::flush));
             tokio::join!(flushing, join_all(intakes));
-            if let Some((store, mut requests)) = self.store().zip(requests) {
-                requests.flush().await;
-                let _ = store.sign_off().await;
-            }
+            let in_redis = async {
+                if let Some((store, mut requests)) = self.store().zip(requests) {
+                    requests.flush().await;
+                    let _ = store.sign_off().await;
+                }
+            };
+            let in_databases = shared.databases.values().map(|link| link.release_receipts());
+            tokio::join!(in_redis, join_all(in_databases));
         };
         let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));
         let closed = async {

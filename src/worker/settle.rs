@@ -142,7 +142,7 @@ pub(super) async fn settle(
     let mut concluded = receipts::while_settling(&delivery, receipt.as_ref(), concluding).await;
     if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
         (&concluded, database, &claim)
-        && !Box::pin(confirm(shared, link, &config, &claim.records, &delivery)).await
+        && !Box::pin(confirm(shared, link, &config, &claim.records, &mut delivery)).await
     {
         concluded = Err(Unacked::Gone);
     }

@@ -137,15 +137,12 @@ def test_outputs_are_sent_though_the_handler_the_daemon_and_redis_die_after_the_
     wait_for("the row to be swept", lambda: rows(database, "done") == 0)
 
 
-@pytest.mark.parametrize(
-    ("script", "error"), [({}, "no transaction of it has committed"), ({"add": 1}, "sets `state`")]
-)
-def test_done_with_no_commit_fails_and_no_claim_of_a_dead_job_commits(rig, database, script, error):
+def test_no_claim_of_a_dead_job_commits(rig, database):
     rig.start(configure(rig, database))
     rig.handler.open("one")
-    send(rig, "one", **script)
+    send(rig, "one", fail=2)
 
-    assert error in rig.amqp.take(rig.dead_queue)[0].headers["leasehold-error"]
+    assert rig.amqp.take(rig.dead_queue)[0].headers["leasehold-reason"] == "exhausted"
     claims = [run.job["claim"] for run in rig.handler.started()]
     assert [refusal(database, claim) for claim in [*claims, "", "a.b", None]] == ["LH002"] * 5
 
@@ -177,7 +174,8 @@ def test_an_exec_handler_has_its_claim_and_try_commits_with_one(rig, database):
 
     configure(rig, database)
     forgetful = rig.cli("try", "work", payload.replace("one", "three"), expect=1)
-    assert "no transaction of it has committed" in forgetful.stderr
+    assert "dead letters as uncommitted" in forgetful.stderr
+    assert "its writes may be in the database" in forgetful.stderr
 
 
 @pytest.mark.parametrize("has_committed", [False, True])
@@ -209,7 +207,7 @@ def test_a_cancel_revokes_the_claim_of_a_dead_replica_unless_it_has_committed(
 def test_a_later_claim_voids_a_conflicting_one_before_it_commits_and_at_no_attempt(
     rig, database, earlier, later, is_void
 ):
-    old, first, second = frozen_with(rig, database, "old", **earlier)
+    old, first, second = frozen_with(rig, database, "old", fail=1, **earlier)
     with database.transaction("REPEATABLE READ") as reader:
         reader.execute("SELECT 1")
         send(rig, "new", **later)

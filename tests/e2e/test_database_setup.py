@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from rig import BINARY, ROOT, Rig, published, wait_for
-from rig.certificates import issue_all
+from rig.certificates import issue, issue_all
 from rig.postgres import GRANTS, Database, Postgres
 
 
@@ -32,7 +32,8 @@ def findings(rig: Rig):
         ("", {"commit": "grouped"}, "cannot be grouped"),
         ("", {"database": "postgres://app:hunter2@db"}, "no section has this name"),
         ("mysql://app:hunter2@db/shop", {}, "must start with postgres://"),
-        ("postgres://app:hunter2@db/shop?sslmode=prefer", {}, "either on or off"),
+        ("postgres://app:hunter2@db/shop?sslmode=allow", {}, "sslmode must be verify-full"),
+        ("postgres://app:hunter2@db/shop?sslrootcert=ca", {}, "the files in databases.main.tls"),
     ],
 )
 def test_check_refuses_what_cannot_work(rig, url, settings, said):
@@ -40,14 +41,6 @@ def test_check_refuses_what_cannot_work(rig, url, settings, said):
     error = rig.cli("check", expect=2).stderr
     assert said in error
     assert "hunter2" not in error
-
-
-def test_check_says_which_parts_of_a_url_are_ignored(rig):
-    configure(rig, "postgresql://app:hunter2@db/shop?sslmode=require&sslrootcert=ca.pem")
-    checked = rig.cli("check", "--print")
-    assert checked.stderr.count("warning") == 1
-    assert "give the files in databases.main.tls" in checked.stderr
-    assert "hunter2" not in checked.stdout
 
 
 def test_jobs_wait_for_the_schema_and_the_grants_and_readiness_says_so(rig, postgres):
@@ -80,7 +73,7 @@ def test_jobs_wait_for_the_schema_and_the_grants_and_readiness_says_so(rig, post
         app.execute("SELECT FROM leasehold.claims")
 
     database.sql(
-        "CREATE OR REPLACE FUNCTION leasehold.version() RETURNS int LANGUAGE sql AS 'SELECT 2'"
+        "CREATE OR REPLACE FUNCTION leasehold.version() RETURNS int LANGUAGE sql AS 'SELECT 3'"
     )
     wait_trouble("newer than this program")
     assert "newer" in rig.cli("database", "migrate", "main", config=as_owner, expect=1).stderr
@@ -128,6 +121,38 @@ def test_tls_is_verified_and_a_password_file_is_read_again(rig):
     password.write_text("p@ss:/w?rd#%2f é\r\n")
     daemon.wait_ready()
     assert "last-month" not in daemon.output()
+
+
+@pytest.mark.parametrize("query", ["", "?sslmode=prefer"])
+def test_without_a_mode_tls_is_tried_first_and_plain_text_only_where_it_fails(rig, query):
+    issue(rig.folder, "server")
+    server = Postgres(rig.folder / "postgres", ssl="on")
+    for setting, name in {"cert": "server.pem", "key": "server.key"}.items():
+        server.settings[f"ssl_{setting}_file"] = server.write(name, (rig.folder / name).read_text())
+    rules = "hostssl all owner all reject\nhost all all all trust"
+    server.settings["hba_file"] = server.write("hba.conf", rules)
+    database = Database(rig.run_server(server))
+    database.install(BINARY)
+
+    def uses_tls(url):
+        with rig.start(configure(rig, url)), psycopg.connect(server.url()) as admin:
+            ours = (
+                "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'leasehold'"
+            )
+            latest = admin.execute(f"SELECT ssl FROM {ours} ORDER BY backend_start DESC")
+            return latest.fetchall()[0][0]
+
+    assert uses_tls(database.url + query) is True
+    assert uses_tls(database.url + "?sslmode=disable") is False
+    assert uses_tls(database.owner_url + query) is False
+    configure(rig, database.url + query, {"tls": {"ca_file": "server.pem"}})
+    assert "invalid peer certificate" in findings(rig)[0]["what"]
+
+    server.stop()
+    # The daemon has no cipher in common with this server.
+    server.settings |= {"ssl_max_protocol_version": "TLSv1.2", "ssl_ciphers": "AES128-SHA"}
+    server.start()
+    assert uses_tls(database.url + query) is False
 
 
 def test_the_example_applies_2000_transfers_once_through_kills_and_leaves_no_row(rig, database):

@@ -44,6 +44,7 @@ def restore(rig: Rig, database):
         rig.amqp.publish(message.pop("queue"), message.pop("body").encode(), **message)
     for row in fixture["done"]:
         record = "json_populate_record(NULL::leasehold.done, %s::json)"
+        row["is_autocommit"] = False
         database.sql(f"INSERT INTO leasehold.done SELECT * FROM {record}", json.dumps(row))
 
 

@@ -32,7 +32,7 @@ impl<'a> Claimed<'a> {
     ) -> Result<Self, Error> {
         database.check().await.map_err(|error| Error::of_database(name, &error))?;
         let own = record_name(&document.queue, &document.job, &document.id, None);
-        let claim = claim_for(document, &[vec![own], former].concat(), config);
+        let claim = claim_for(document, &[vec![own], former].concat(), None, config);
         let claimed = Self { name, database, claim };
         if claimed.call(|| database.issue(&claimed.claim, true)).await?.is_some() {
             return Err(Error::other(format!(
@@ -54,9 +54,16 @@ impl<'a> Claimed<'a> {
         let commit = match self.call(|| self.database.revoke(&self.claim, true)).await? {
             Revoked::Committed(commit) => commit,
             Revoked::Unused => return Ok(None),
+            Revoked::Void if matches!(reply, Ok(Reply::Done(_))) => return Ok(None),
             Revoked::Void => return Err(Error::other("a later job overtook this one; try again")),
         };
         self.call(|| self.database.confirm(self.claim.subject(), job.remember(), true)).await?;
+        if commit.is_autocommit {
+            return Err(Error::other(
+                "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \
+                 would make the later jobs of its name wait; put the writes and the call in one transaction",
+            ));
+        }
         let added = match reply {
             Ok(Reply::Done(done)) if done.state.is_empty() => std::mem::take(done),
             _ => {

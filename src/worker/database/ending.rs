@@ -1,11 +1,12 @@
 //! What the database must know, or say, before a delivery is acked.
 
-use super::verdict::outputs_of;
+use super::run::receipt_of;
+use super::verdict::as_duplicate;
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::database::Subject;
-use crate::job::{Death, Done, Reason};
-use crate::store::{Outputs, Records};
+use crate::job::Reason;
+use crate::store::Records;
 use crate::worker::fate::Fate;
 use crate::worker::link::Link;
 use crate::worker::prepare::Received;
@@ -26,7 +27,9 @@ pub(in crate::worker) async fn end_unless_done(
 ) -> Fate {
     let (Some(name), Some(claim)) = (received.name(shared), &received.claim) else { return fate };
     let (config, settings) = (&received.config, &received.config.jobs[name]);
-    let is_last = match fate {
+    let is_last = match &fate {
+        // Its claim has just been revoked. To ask again could fail, and hand the job back to be run.
+        Fate::Rejected(death) if death.reason == Reason::Uncommitted => return fate,
         Fate::Cancelled | Fate::Dead(_) | Fate::Rejected(_) => true,
         Fate::Superseded => received.debounced.as_ref().is_some_and(|job| job.is_overtaken()),
         Fate::Failed { .. } => received.attempts + 1 >= settings.retry.attempts,
@@ -35,36 +38,37 @@ pub(in crate::worker) async fn end_unless_done(
     if !is_last {
         return fate;
     }
-    let job = Subject::new(&config.namespace, &claim.records.names);
+    // A cancelled job leaves no dead letter, so it needs no receipt.
+    let receipt = (!matches!(fate, Fate::Cancelled)).then(|| receipt_of(&received.delivery));
+    let job = Subject::new(&config.namespace, &claim.records.names).with_receipt(receipt);
     let revoking = link.persist(
         |alone| link.database.revoke_all(&job, alone),
         |_| is_worth_waiting(shared, &received.delivery),
     );
     match revoking.await {
         Ok(None) => fate,
-        Ok(Some(commit)) => match outputs_of(commit, Done::new(), settings, config) {
-            Ok(Done { result, enqueue, publish, then, .. }) => {
-                Fate::Duplicate(Outputs { result, enqueue, publish, then, ..Outputs::default() })
-            }
-            Err(error) => Fate::Rejected(Death::new(Reason::Exhausted, error)),
-        },
+        Ok(Some(commit)) => as_duplicate(commit, settings, config),
         Err(_) => Fate::Requeued,
     }
 }
 
-/// Starts the time for which a job is remembered. Returns false if the delivery is not to be acked,
-/// as its row would then stay for good: it comes again, as a duplicate.
+/// Starts the time for which a job is remembered, and has the delivery's receipt released once its
+/// ack is safe. Returns false if the delivery is not to be acked, as the job's row would then stay
+/// for good: it comes again, as a duplicate.
 pub(in crate::worker) async fn confirm(
     shared: &Shared,
     link: &Link,
     config: &Config,
     records: &Records,
-    delivery: &Delivery,
+    delivery: &mut Delivery,
 ) -> bool {
-    let job = Subject::new(&config.namespace, &records.names);
+    let job =
+        Subject::new(&config.namespace, &records.names).with_receipt(Some(receipt_of(delivery)));
     let confirming = link.persist(
         |alone| link.database.confirm(&job, records.remember, alone),
         |_| is_worth_waiting(shared, delivery),
     );
-    confirming.await.is_ok()
+    let is_confirmed = confirming.await.is_ok();
+    delivery.watch_ack(link.release_when_safe(job));
+    is_confirmed
 }

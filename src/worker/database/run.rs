@@ -6,22 +6,33 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::verdict::Verdict;
+use crate::broker::Delivery;
 use crate::config::Config;
-use crate::database::{Claim, DatabaseError, Revoked, Terms};
+use crate::database::{Claim, DatabaseError, Receipt, Revoked, Terms};
 use crate::handler::{Ending, Stop};
-use crate::job::Document;
+use crate::job::{Document, Reply};
 use crate::worker::link::Link;
 
 /// For this long a job waits in its slot for another's transaction to end. Then it is deferred.
 const BUSY_PATIENCE: Duration = Duration::from_secs(1);
 
+pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
+    Receipt::new(delivery.lineage(), delivery.is_redelivered())
+}
+
 /// Makes a claim, and puts it into the document. `records` are the job's, its own first.
-pub(crate) fn claim_for(document: &mut Document, records: &[String], config: &Config) -> Claim {
+pub(crate) fn claim_for(
+    document: &mut Document,
+    records: &[String],
+    delivery: Option<&Delivery>,
+    config: &Config,
+) -> Claim {
     let claim = Claim::new(&Terms {
         namespace: &config.namespace,
         name: &document.job,
         idempotency_key: &document.idempotency_key(),
         records,
+        receipt: delivery.map(receipt_of),
         keys: &document.keys,
         timeout: *config.jobs[&*document.job].timeout,
         most_bytes: config.bounds.reply.0,
@@ -38,6 +49,10 @@ pub(in crate::worker) async fn under_claim(
     draining: &CancellationToken,
     run: impl Future<Output = Ending>,
 ) -> (Ending, Verdict) {
+    // The dispatcher learns of this only at its next check, and may have started more jobs by then.
+    if link.is_autocommitting(claim.job_name()) {
+        return (Ending::Unavailable, Verdict::NotIssued);
+    }
     let (database, began) = (&link.database, Instant::now());
     let issuing = link.persist(
         |alone| database.issue(claim, alone),
@@ -59,14 +74,22 @@ pub(in crate::worker) async fn under_claim(
     let was_stopped = stop.borrow().is_some();
     // A drain waits for the database as it does for a handler: until the job is told to stop.
     let is_worth_waiting = |_: &_| !(draining.is_cancelled() && stop.borrow().is_some());
-    let verdict = match link.persist(|alone| database.revoke(claim, alone), is_worth_waiting).await
-    {
-        Ok(Revoked::Committed(commit)) => Verdict::Committed(commit),
-        Ok(Revoked::Unused) => Verdict::Unused { was_stopped },
-        Ok(Revoked::Void) => {
-            link.metrics.void.inc();
-            Verdict::Void
+    let revoked = link.persist(|alone| database.revoke(claim, alone), is_worth_waiting).await;
+    if let Ok(Revoked::Void) = revoked {
+        link.metrics.void.inc();
+    }
+    // This is read before the reply is vetted, which turns a faulty `done` into a retry.
+    let has_answered_done = matches!(ending, Ending::Replied(Reply::Done(_)));
+    let verdict = match revoked {
+        Ok(Revoked::Committed(commit)) => {
+            if commit.is_autocommit {
+                link.note_autocommit(claim.job_name());
+            }
+            Verdict::Committed(commit)
         }
+        Ok(Revoked::Unused | Revoked::Void) if has_answered_done => Verdict::Uncommitted,
+        Ok(Revoked::Unused) => Verdict::Unused { was_stopped },
+        Ok(Revoked::Void) => Verdict::Void,
         Err(_) => Verdict::Unknown,
     };
     (ending, verdict)

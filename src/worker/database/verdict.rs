@@ -7,12 +7,18 @@ use tracing::warn;
 use crate::config::{Config, JobConfig};
 use crate::database::Commit;
 use crate::handler::{Ending, read_outputs};
-use crate::job::{Done, Reply, name_messages};
+use crate::job::{Death, Done, Reason, Reply, name_messages};
+use crate::store::Outputs;
 use crate::worker::fate::{self, Conclusion, Fate, Interruption};
 use crate::worker::vet::{check_follow_ups, check_publications, check_then};
 
 /// For a job whose rows another transaction has locked.
 const BUSY_DELAY: Duration = Duration::from_secs(1);
+
+/// The error of a dead letter with the reason `uncommitted`.
+pub(crate) const UNCOMMITTED: &str = "the handler answered done, but no transaction of it has \
+    committed with leasehold.commit(claim) in the job's database; its writes may be in the database \
+    all the same, so the job is not run again";
 
 pub(in crate::worker) enum Verdict {
     /// The handler did not run, as the database is down or the job was told to stop.
@@ -22,6 +28,8 @@ pub(in crate::worker) enum Verdict {
     /// The handler did not run, as the job is done.
     DoneBefore(Commit),
     Committed(Commit),
+    /// The handler answered `done` with no commit, whether or not its claim still stood.
+    Uncommitted,
     /// `was_stopped` is set if the handler had been told to stop before it ended.
     Unused {
         was_stopped: bool,
@@ -54,13 +62,16 @@ pub(in crate::worker) fn conclude(
         Err(error) => Conclusion::Settle(Fate::failed(error, None)),
     };
     match verdict {
+        // A record in Redis would start the job's `remember` afresh.
+        Verdict::DoneBefore(commit) if commit.is_expired => {
+            Conclusion::Settle(as_duplicate(commit, job, config))
+        }
         Verdict::DoneBefore(commit) => done(commit, Done::new()),
         Verdict::Committed(commit) => done(commit, reply_after_commit(ending)),
+        Verdict::Uncommitted => {
+            Conclusion::Settle(Fate::Rejected(Death::new(Reason::Uncommitted, UNCOMMITTED)))
+        }
         Verdict::Unused { was_stopped } => {
-            let ending = match ending {
-                Ending::Replied(reply) => Ending::Replied(without_commit(reply)),
-                other => other,
-            };
             fate::conclude(ending, if was_stopped { interruption } else { but_timeout })
         }
         Verdict::Busy if but_timeout.is_none() => Conclusion::Settle(Fate::NotDue(BUSY_DELAY)),
@@ -73,12 +84,14 @@ pub(in crate::worker) fn conclude(
     }
 }
 
-/// A reply as it counts when the handler's transaction has not committed.
-pub(crate) fn without_commit(reply: Reply) -> Reply {
-    let Reply::Done(_) = reply else { return reply };
-    let error = "the handler answered done, but no transaction of it has committed with \
-                 leasehold.commit(claim) in the job's database";
-    Reply::Retry { error: error.to_owned(), after: None }
+/// The fate of a delivery whose job has committed in an earlier run.
+pub(super) fn as_duplicate(commit: Commit, job: &JobConfig, config: &Config) -> Fate {
+    match outputs_of(commit, Done::new(), job, config) {
+        Ok(Done { result, enqueue, publish, then, .. }) => {
+            Fate::Duplicate(Outputs { result, enqueue, publish, then, ..Outputs::default() })
+        }
+        Err(error) => Fate::Rejected(Death::new(Reason::Exhausted, error)),
+    }
 }
 
 fn reply_after_commit(ending: Ending) -> Done {

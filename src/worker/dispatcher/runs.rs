@@ -112,10 +112,9 @@ impl Dispatcher {
         (document.fence, document.state) = (fence, state);
         job.fence = fence;
         let records = &job.runnable.claim.records.names;
-        let claim = job_type
-            .database
-            .as_ref()
-            .map(|_| claim_for(&mut document, records, &job.received.config));
+        let claim = job_type.database.as_ref().map(|_| {
+            claim_for(&mut document, records, Some(&job.received.delivery), &job.received.config)
+        });
         let (suspicions, logs) =
             (job.runnable.suspicion.iter().cloned().collect(), job.received.log_span(&self.shared));
         let call = Call {
@@ -242,7 +241,8 @@ impl Dispatcher {
             // One that is down gets a call now and then, as only that can show otherwise.
             let is_worth_a_call =
                 job_type.handler.is_up() || job_type.handler.ready().now_or_never().is_some();
-            let is_cut_off = job_type.database.as_ref().is_some_and(|link| !link.database.is_up());
+            let is_cut_off =
+                job_type.database.as_ref().is_some_and(|link| !link.takes(&job_type.name));
             let lacks_data = is_unchecked && job_type.uses_redis || is_lost && job_type.needs_state;
             self.admission.set_handler_up(index, is_worth_a_call && !is_cut_off && !lacks_data);
         }

@@ -1,0 +1,93 @@
+-- The functions for receipts, which keep our own duplicates from committing after `remember`.
+--
+-- A message gets a receipt when it is claimed, and loses it once its ack is safe in the broker. When a
+-- job's row in `done` expires, the receipts that are left are of messages that may still come: one
+-- whose replica died, a delayed copy, or a dead letter. They then take over what that row knew.
+--
+-- The functions with no settings run under those of their callers.
+
+-- What is known of a commit under any of these records, for this delivery if one is given.
+CREATE OR REPLACE FUNCTION leasehold.find(records text[], delivery leasehold.delivery)
+RETURNS TABLE (idempotency_key text, outputs text, is_autocommit boolean, is_expired boolean)
+LANGUAGE sql STABLE AS $$
+    SELECT d.idempotency_key, d.outputs::text, d.is_autocommit, false FROM leasehold.done d
+    WHERE d.job = ANY (records) AND (d.expires_at IS NULL OR d.expires_at >= now())
+    UNION ALL
+    SELECT r.idempotency_key, jsonb_build_object('result', r.result)::text, false, true
+    FROM leasehold.receipts r
+    WHERE r.job = ANY (records) AND r.idempotency_key IS NOT NULL AND (
+        r.lineage = (delivery).lineage
+        OR (delivery).was_redelivered AND r.content = (delivery).content
+            AND ((delivery).is_replayed OR NOT r.is_replayed))
+    LIMIT 1
+$$;
+
+-- Gives a receipt to each request's delivery that has none. A receipt is to be kept if a second copy
+-- of its message may exist: after a replay, or when a copy that has had a claim is redelivered for another.
+CREATE OR REPLACE FUNCTION leasehold.add_receipts(requests json, is_claim boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH asked AS (
+        SELECT unnest(r.records) COLLATE "C" AS job, (r.delivery).*
+        FROM json_to_recordset(requests) AS r (records text[], delivery leasehold.delivery)
+        WHERE (r.delivery).lineage IS NOT NULL
+    ), added AS (
+        INSERT INTO leasehold.receipts (job, lineage, content, is_kept, is_replayed)
+        SELECT job, lineage, content, is_replayed, is_replayed FROM asked ON CONFLICT DO NOTHING
+    ), kept AS (
+        SELECT * FROM asked WHERE is_replayed OR is_claim AND is_copy AND was_redelivered
+    )
+    UPDATE leasehold.receipts r SET is_kept = true, is_replayed = r.is_replayed OR k.is_replayed
+    FROM kept k
+    -- Without this list, a plan that was made for an empty table would read the whole index.
+    WHERE r.job = ANY (ARRAY(SELECT job FROM kept)) AND r.job = k.job AND r.lineage = k.lineage;
+END $$;
+
+-- Deletes the expired rows of these jobs from `done`, and returns how many. Their outputs have been
+-- sent, so their receipts keep only the result.
+CREATE OR REPLACE FUNCTION leasehold.expire(jobs text[]) RETURNS bigint
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    deleted bigint;
+BEGIN
+    WITH expired AS (
+        DELETE FROM leasehold.done WHERE job = ANY (jobs) AND expires_at < now()
+        RETURNING job, idempotency_key, outputs -> 'result' AS result
+    ), handed_over AS (
+        UPDATE leasehold.receipts r SET idempotency_key = e.idempotency_key, result = e.result, noted_at = now()
+        FROM expired e WHERE r.job = ANY (jobs) AND r.job = e.job AND r.idempotency_key IS NULL
+    )
+    SELECT count(*) INTO deleted FROM expired;
+    RETURN deleted;
+END $$;
+
+-- The acks of these deliveries are safe, so the broker will not deliver them again.
+CREATE OR REPLACE FUNCTION leasehold.release(requests json) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '25ms'
+AS $$
+DECLARE
+    request record;
+BEGIN
+    -- If a crash loses this, the receipts only stay for longer.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    FOR request IN
+        SELECT unnest(r.records) AS job, (r.delivery).*
+        FROM json_to_recordset(requests) AS r (records text[], delivery leasehold.delivery)
+    LOOP
+        DELETE FROM leasehold.receipts WHERE job = request.job AND lineage = request.lineage AND NOT is_kept;
+        -- Receipts that stay are for copies, which have a lineage. With their content they would also
+        -- stop an equal new message that happens to be redelivered.
+        IF NOT FOUND THEN
+            UPDATE leasehold.receipts SET content = NULL
+            WHERE job = request.job AND lineage = request.lineage AND NOT is_replayed;
+        END IF;
+        -- An earlier delivery of the same message may have left a receipt under another lineage.
+        IF request.was_redelivered THEN
+            UPDATE leasehold.receipts SET content = NULL WHERE job = request.job AND lineage = (
+                SELECT lineage FROM leasehold.receipts
+                WHERE job = request.job AND content = request.content AND NOT is_replayed LIMIT 1);
+        END IF;
+    END LOOP;
+END $$;
