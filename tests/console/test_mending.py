@@ -156,3 +156,21 @@ def test_a_halted_key_leads_to_its_letter_and_is_skipped_once(rig: Rig, page: Pa
     agree(page, "Delete", 'id "second"')
 
     console.daemon.wait_settled("done")
+
+
+def test_a_job_that_may_have_taken_effect_is_replayed_only_after_a_second_question(
+    rig: Rig, page: Page
+):
+    console = paused(rig)
+    bury(rig, range(2))
+    rig.amqp.publish(rig.dead_queue, {"n": 2}, headers={"leasehold-reason": "uncommitted"})
+    page.goto(f"{console.url}#dead")
+
+    button(page, "Replay all 3").click()
+    agree(page, "Replay", "Replay 3 dead letters")
+    expect(page.get_by_role("dialog")).to_contain_text("may have taken effect")
+    assert numbers_in(rig, rig.queue) == [0, 1]
+    agree(page, "Replay anyway", "1 job with the reason")
+
+    expect(page.get_by_role("status")).to_have_text("Replayed 3 dead letters.")
+    assert numbers_in(rig, rig.queue) == [0, 1, 2]
