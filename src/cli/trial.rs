@@ -21,7 +21,7 @@ use crate::error::Error;
 use crate::handler::{Ending, Handler, Handlers};
 use crate::job::{Death, Document, Keys, Message, Reply};
 use crate::telemetry::logs;
-use crate::worker::{Member, STOP_GRACE, UNCOMMITTED, refuse_own_duplicate, share_out, vet};
+use crate::worker::{Member, STOP_GRACE, refuse_own_duplicate, share_out, uncommitted_error, vet};
 use database::Claimed;
 use report::Report;
 
@@ -104,9 +104,9 @@ async fn try_job(
     let reply = reply?;
     report.reply(&reply)?;
     let says_done = matches!(reply, Reply::Done(_));
-    if says_done && claimed.is_some() {
+    if let Some(error) = claimed.as_ref().and_then(|_| uncommitted_error(&reply)) {
         return Err(Error::other(format!(
-            "this job would go to the dead letters as uncommitted: {UNCOMMITTED}"
+            "this job would go to the dead letters as uncommitted: {error}"
         )));
     }
     let vetted = match reply {

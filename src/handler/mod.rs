@@ -33,7 +33,7 @@ pub(crate) use ending::Ending;
 use exec::Exec;
 use http::Http;
 use process::Process;
-pub(crate) use protocol::{encode_document, read_outputs};
+pub(crate) use protocol::{encode_document, read_outputs, why_unreadable};
 pub use registry::Handlers;
 use rust::Rust;
 pub use rust::{Batch, Child, Failure, Job};

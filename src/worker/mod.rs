@@ -43,7 +43,7 @@ use crate::handler::Handlers;
 use crate::store::{Report, Requests, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::{Member, share_out};
-pub(crate) use database::{UNCOMMITTED, claim_for, outputs_of};
+pub(crate) use database::{claim_for, outputs_of, uncommitted_error};
 use dispatcher::Dispatcher;
 use event::{Event, Events};
 use intake::Intake;

@@ -57,10 +57,17 @@ def test_a_forgotten_call_charges_once_and_is_replayed_only_by_force(rig, databa
 
 
 @pytest.mark.parametrize(
-    "script", [{"add": 1}, {"reply": {"enqueue": [{"job": "unknown", "payload": 1}]}}]
+    "script",
+    [
+        {"add": 1},
+        {"reply": {"enqueue": [{"job": "unknown", "payload": 1}]}},
+        {"reply": {"enqueue": 5}},
+        {"reply": {"result": "x" * 2000}},
+    ],
+    ids=["state", "unknown job", "malformed", "too large"],
 )
 def test_done_with_no_commit_is_not_retried_for_a_fault_in_its_reply(rig, database, script):
-    daemon = rig.start(configure(rig, database))
+    daemon = rig.start(configure(rig, database, {"bounds": {"reply": "1KiB"}}))
     rig.handler.open("one")
     send(rig, "one", **script)
 

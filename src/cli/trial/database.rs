@@ -10,7 +10,7 @@ use crate::database::{Claim, Database, DatabaseError, Revoked};
 use crate::error::Error;
 use crate::job::{Document, Done, Reply};
 use crate::store::record_name;
-use crate::worker::{claim_for, outputs_of};
+use crate::worker::{claim_for, outputs_of, uncommitted_error};
 
 /// Together they outlast a transaction that was left idle after `leasehold.commit`.
 const TRIES: usize = 40;
@@ -54,7 +54,9 @@ impl<'a> Claimed<'a> {
         let commit = match self.call(|| self.database.revoke(&self.claim, true)).await? {
             Revoked::Committed(commit) => commit,
             Revoked::Unused => return Ok(None),
-            Revoked::Void if matches!(reply, Ok(Reply::Done(_))) => return Ok(None),
+            Revoked::Void if reply.as_ref().ok().and_then(uncommitted_error).is_some() => {
+                return Ok(None);
+            }
             Revoked::Void => return Err(Error::other("a later job overtook this one; try again")),
         };
         self.call(|| self.database.confirm(self.claim.subject(), job.remember(), true)).await?;

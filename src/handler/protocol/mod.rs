@@ -4,8 +4,8 @@ mod document;
 mod reply;
 
 pub(crate) use document::encode_document;
-pub(crate) use reply::read_outputs;
 pub(super) use reply::{Parsed, read_line, read_output, seq_of_reply, too_large};
+pub(crate) use reply::{read_outputs, why_unreadable};
 
 #[cfg(test)]
 mod fuzz;

@@ -172,8 +172,19 @@ pub(in crate::handler) fn too_large(bound: Size) -> Reply {
     Reply::TooLarge { error }
 }
 
+const MALFORMED: &str = "the reply is malformed: ";
+
 fn malformed(cause: impl Display) -> Reply {
-    Reply::Retry { error: format!("the reply is malformed: {cause}"), after: None }
+    Reply::Retry { error: format!("{MALFORMED}{cause}"), after: None }
+}
+
+/// Why the handler's own reply could not be read, if `reply` only stands in for it.
+pub(crate) fn why_unreadable(reply: &Reply) -> Option<&str> {
+    match reply {
+        Reply::Retry { error, .. } if error.starts_with(MALFORMED) => Some(error),
+        Reply::TooLarge { error } => Some(error),
+        _ => None,
+    }
 }
 
 fn without_bom(text: &[u8]) -> &[u8] {

@@ -9,5 +9,5 @@ mod verdict;
 pub(super) use ending::{confirm, end_unless_done};
 pub(crate) use run::claim_for;
 pub(super) use run::under_claim;
-pub(crate) use verdict::{UNCOMMITTED, outputs_of};
 pub(super) use verdict::{Verdict, conclude};
+pub(crate) use verdict::{outputs_of, uncommitted_error};

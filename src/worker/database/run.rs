@@ -5,12 +5,12 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::verdict::Verdict;
+use super::verdict::{Verdict, uncommitted_error};
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::database::{Claim, DatabaseError, Receipt, Revoked, Terms};
 use crate::handler::{Ending, Stop};
-use crate::job::{Document, Reply};
+use crate::job::Document;
 use crate::worker::link::Link;
 
 /// For this long a job waits in its slot for another's transaction to end. Then it is deferred.
@@ -75,11 +75,10 @@ pub(in crate::worker) async fn under_claim(
     // A drain waits for the database as it does for a handler: until the job is told to stop.
     let is_worth_waiting = |_: &_| !(draining.is_cancelled() && stop.borrow().is_some());
     let revoked = link.persist(|alone| database.revoke(claim, alone), is_worth_waiting).await;
-    if let Ok(Revoked::Void) = revoked {
-        link.metrics.void.inc();
-    }
-    // This is read before the reply is vetted, which turns a faulty `done` into a retry.
-    let has_answered_done = matches!(ending, Ending::Replied(Reply::Done(_)));
+    let uncommitted = || match &ending {
+        Ending::Replied(reply) => uncommitted_error(reply).map(Verdict::Uncommitted),
+        _ => None,
+    };
     let verdict = match revoked {
         Ok(Revoked::Committed(commit)) => {
             if commit.is_autocommit {
@@ -87,9 +86,11 @@ pub(in crate::worker) async fn under_claim(
             }
             Verdict::Committed(commit)
         }
-        Ok(Revoked::Unused | Revoked::Void) if has_answered_done => Verdict::Uncommitted,
-        Ok(Revoked::Unused) => Verdict::Unused { was_stopped },
-        Ok(Revoked::Void) => Verdict::Void,
+        Ok(Revoked::Unused) => uncommitted().unwrap_or(Verdict::Unused { was_stopped }),
+        Ok(Revoked::Void) => {
+            link.metrics.void.inc();
+            uncommitted().unwrap_or(Verdict::Void)
+        }
         Err(_) => Verdict::Unknown,
     };
     (ending, verdict)

@@ -6,7 +6,7 @@ use tracing::warn;
 
 use crate::config::{Config, JobConfig};
 use crate::database::Commit;
-use crate::handler::{Ending, read_outputs};
+use crate::handler::{Ending, read_outputs, why_unreadable};
 use crate::job::{Death, Done, Reason, Reply, name_messages};
 use crate::store::Outputs;
 use crate::worker::fate::{self, Conclusion, Fate, Interruption};
@@ -14,11 +14,6 @@ use crate::worker::vet::{check_follow_ups, check_publications, check_then};
 
 /// For a job whose rows another transaction has locked.
 const BUSY_DELAY: Duration = Duration::from_secs(1);
-
-/// The error of a dead letter with the reason `uncommitted`.
-pub(crate) const UNCOMMITTED: &str = "the handler answered done, but no transaction of it has \
-    committed with leasehold.commit(claim) in the job's database; its writes may be in the database \
-    all the same, so the job is not run again";
 
 pub(in crate::worker) enum Verdict {
     /// The handler did not run, as the database is down or the job was told to stop.
@@ -28,8 +23,9 @@ pub(in crate::worker) enum Verdict {
     /// The handler did not run, as the job is done.
     DoneBefore(Commit),
     Committed(Commit),
-    /// The handler answered `done` with no commit, whether or not its claim still stood.
-    Uncommitted,
+    /// The handler answered `done` with no commit, whether or not its claim still stood. This
+    /// is the error of its dead letter.
+    Uncommitted(String),
     /// `was_stopped` is set if the handler had been told to stop before it ended.
     Unused {
         was_stopped: bool,
@@ -68,8 +64,8 @@ pub(in crate::worker) fn conclude(
         }
         Verdict::DoneBefore(commit) => done(commit, Done::new()),
         Verdict::Committed(commit) => done(commit, reply_after_commit(ending)),
-        Verdict::Uncommitted => {
-            Conclusion::Settle(Fate::Rejected(Death::new(Reason::Uncommitted, UNCOMMITTED)))
+        Verdict::Uncommitted(error) => {
+            Conclusion::Settle(Fate::Rejected(Death::new(Reason::Uncommitted, error)))
         }
         Verdict::Unused { was_stopped } => {
             fate::conclude(ending, if was_stopped { interruption } else { but_timeout })
@@ -82,6 +78,19 @@ pub(in crate::worker) fn conclude(
         Verdict::NotIssued | Verdict::Busy => fate::conclude(Ending::Unavailable, but_timeout),
         Verdict::Unknown => Conclusion::Settle(Fate::Requeued),
     }
+}
+
+/// Why a job that gave this reply with no commit must not run again, if it must not. The reply must
+/// not have been vetted, as that turns a faulty `done` into a retry.
+pub(crate) fn uncommitted_error(reply: &Reply) -> Option<String> {
+    let answer = match reply {
+        Reply::Done(_) => "the handler answered done".to_owned(),
+        other => format!("the handler may have answered done ({})", why_unreadable(other)?),
+    };
+    Some(format!(
+        "{answer}, but no transaction of it has committed with leasehold.commit(claim) in the job's \
+         database; its writes may be in the database all the same, so the job is not run again"
+    ))
 }
 
 /// The fate of a delivery whose job has committed in an earlier run.
