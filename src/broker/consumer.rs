@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -46,7 +46,9 @@ impl SettledChannel {
     ) -> Result<Self, BrokerError> {
         let channel = connection.channel().await?;
         let (settlements, unsent) = mpsc::unbounded_channel();
+        static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
         let source = Source {
+            serial: LAST_SERIAL.fetch_add(1, Ordering::Relaxed),
             status: channel.status().clone(),
             settlements,
             delay_prefix: delay_prefix(&queue.name),

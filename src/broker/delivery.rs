@@ -13,6 +13,8 @@ use crate::job::{Lineage, Message, Place};
 
 /// What a delivery needs of the channel and the queue that it came from.
 pub(super) struct Source {
+    /// No other channel of this process has the same.
+    pub serial: u64,
     pub status: ChannelStatus,
     pub settlements: mpsc::UnboundedSender<Settlement>,
     pub delay_prefix: String,
@@ -66,6 +68,10 @@ impl Delivery {
         self.watchers.extend(watchers);
     }
 
+    pub fn channel_serial(&self) -> u64 {
+        self.source.serial
+    }
+
     pub fn tag(&self) -> u64 {
         self.tag
     }
@@ -116,7 +122,7 @@ impl Delivery {
     /// Becomes `redelivery`, a later delivery of the same message.
     pub fn replace_with(&mut self, mut redelivery: Self) {
         redelivery.received.given_id = self.received.given_id.take();
-        redelivery.set_lineage(self.lineage().clone());
+        redelivery.set_lineage(Lineage { was_redelivered: true, ..self.lineage().clone() });
         redelivery.watchers = std::mem::take(&mut self.watchers);
         *self = redelivery;
     }
@@ -138,6 +144,7 @@ impl Delivery {
     ) -> (Self, impl Future<Output = Option<Vec<AckWatcher>>> + use<>) {
         let (settlements, mut settled) = mpsc::unbounded_channel();
         let source = Source {
+            serial: self.source.serial,
             status: self.source.status.clone(),
             settlements,
             delay_prefix: self.source.delay_prefix.clone(),

@@ -65,6 +65,8 @@ pub(crate) struct Import<'a> {
     state: BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>,
     records: Vec<Saved>,
     bytes: usize,
+    /// How many keys of the file have a value now.
+    keys: usize,
     pub so_far: Imported,
 }
 
@@ -107,7 +109,7 @@ impl Client {
 
     pub(crate) fn import(&self, overwrites: bool) -> Import<'_> {
         let (state, records, so_far) = Default::default();
-        Import { client: self, overwrites, state, records, bytes: 0, so_far }
+        Import { client: self, overwrites, state, records, bytes: 0, keys: 0, so_far }
     }
 }
 
@@ -138,8 +140,10 @@ impl Import<'_> {
             }
             Line { key: None, record: None, position: Some(position @ ..MAX_POSITION), .. } => {
                 self.flush().await?;
-                if self.so_far.refused.is_empty() {
-                    self.client.store().await?.note_import(position).await?;
+                // A key that the export lacks had been deleted, and an old snapshot has brought it back.
+                let store = self.client.store().await?;
+                if self.so_far.refused.is_empty() && store.list("").await?.len() <= self.keys {
+                    store.note_import(position).await?;
                     self.so_far.is_whole = true;
                 }
             }
@@ -163,6 +167,7 @@ impl Import<'_> {
         self.so_far.expired += (lines - state.len() - records.len()) as u64;
         self.bytes = 0;
         if !state.is_empty() {
+            self.keys += state.len();
             self.write_state(&state).await?;
         }
         if !records.is_empty() {

@@ -60,10 +60,10 @@ impl Lineage {
         }
     }
 
-    /// The lineage of a job's follow-up at `index`, given the id of the job's own. It is the same each
-    /// time the follow-up is sent.
-    pub fn of_follow_up(parent_id: &str, index: u64) -> Self {
-        Self::copied(digest(&[parent_id.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
+    /// The lineage of a job's follow-up at `index`, given the full name of the job's own. It is the
+    /// same each time the follow-up is sent.
+    pub fn of_follow_up(parent: &str, index: u64) -> Self {
+        Self::copied(digest(&[parent.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
     }
 
     /// What a dead letter's lineage becomes when the letter is replayed.

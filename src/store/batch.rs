@@ -144,6 +144,7 @@ enum Operation<'a> {
 #[derive(Serialize)]
 struct Terms<'a> {
     labels: Vec<&'a str>,
+    is_group: bool,
     versions: &'a [String],
     except: Option<Except<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -271,7 +272,7 @@ impl<'a> Batch<'a> {
                 self.commits.push(&(holder.owner, holder.token, locks.len(), writes));
             } else {
                 let labels = vec![holder.claim.label.as_str()];
-                let terms = Terms { labels, versions: &[], except: None, places };
+                let terms = Terms { labels, is_group: false, versions: &[], except: None, places };
                 self.commits.push(&(holder.owner, holder.token, locks.len(), writes, terms));
             }
         } else {
@@ -283,7 +284,13 @@ impl<'a> Batch<'a> {
                 limit: claim.limit.is_some(),
             });
             let labels = commit.jobs.iter().map(|job| job.claim.label.as_str()).collect();
-            let terms = Terms { labels, versions: holder.versions, except, places };
+            let terms = Terms {
+                labels,
+                is_group: holder.is_group,
+                versions: holder.versions,
+                except,
+                places,
+            };
             self.commits.push(&(holder.owner, holder.token, 0, writes, terms));
         }
         self.jobs += commit.jobs.len().max(1);

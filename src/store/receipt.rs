@@ -11,17 +11,22 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Mutex as AsyncMutex, Notify, oneshot};
+use tokio::time::Instant;
 
 use super::error::StoreError;
 use super::handle::Store;
 use super::record::{NAME_LENGTH, Outputs};
 use super::session::Session;
 use crate::job::{Lineage, digest};
+
+/// For this long, one undecided match stands for those of all equal messages.
+const UNDECIDED_FOR: Duration = Duration::from_millis(100);
 
 pub(super) enum Update {
     Add(String),
@@ -43,6 +48,8 @@ pub(super) struct Updates {
     /// Wakes the sender when `unsent` stops being empty, or somebody waits for it.
     pub changed: Notify,
     last_holder: AtomicU64,
+    /// By the first character of a content: the content that was last found undecided, and when.
+    matching: [AsyncMutex<Option<(String, Instant)>>; 32],
 }
 
 impl Updates {
@@ -73,6 +80,10 @@ impl ReceiptName {
     pub(super) fn stem(&self) -> String {
         let origin = if self.is_first { "first" } else { "copy" };
         format!("{} {} {} {origin}", self.lineage, self.time, self.holder)
+    }
+
+    pub fn lineage(&self) -> &str {
+        &self.lineage
     }
 
     pub fn lineage_id(&self) -> &str {
@@ -113,6 +124,7 @@ pub(crate) struct Receipt {
     session: Arc<Session>,
     name: ReceiptName,
     is_redelivery: bool,
+    may_have_receipts: bool,
     /// When it was first found undecided.
     undecided_since: u64,
     is_released: bool,
@@ -121,20 +133,32 @@ pub(crate) struct Receipt {
 impl Store {
     /// The receipts of a delivery from `queue` that has just arrived. If its lineage is unmatched, it has
     /// none until it is matched.
-    pub fn receipt(&self, queue: &str, lineage: &Lineage, is_redelivered: bool) -> Receipt {
+    pub fn receipt(
+        &self,
+        queue: &str,
+        lineage: &Lineage,
+        channel: u64,
+        is_redelivered: bool,
+    ) -> Receipt {
         let session = self.0.session.clone();
         let serial = session.receipts.last_holder.fetch_add(1, Ordering::Relaxed);
         let name = ReceiptName {
             lineage: lineage_in(queue, lineage),
             time: session.durability.borrow().seen.token / 1000,
-            holder: format!("{}.{serial:x}", session.id),
+            holder: format!("{}.{channel:x}.{serial:x}", session.id),
             is_first: !lineage.is_copy || lineage.is_unmatched,
             may_be_repeat: lineage.is_copy || lineage.is_unmatched,
         };
         let is_redelivery = is_redelivered || lineage.is_unmatched;
-        let receipt =
-            Receipt { session, name, is_redelivery, undecided_since: 0, is_released: false };
-        if !receipt.name.may_be_repeat {
+        let receipt = Receipt {
+            session,
+            name,
+            is_redelivery,
+            may_have_receipts: !lineage.is_unmatched,
+            undecided_since: 0,
+            is_released: false,
+        };
+        if !lineage.is_unmatched {
             receipt.add("held");
         }
         receipt
@@ -180,11 +204,23 @@ impl Store {
         // This replica may have had the earlier delivery, and must first say that it has ended.
         self.flush_receipts().await?;
         let (content, id) = receipt.name.lineage.split_once(' ').unwrap_or_default();
+        // A match reads the receipts of all equal messages, so those are matched one at a time.
+        let matching = &self.0.session.receipts.matching;
+        let turn = &matching[usize::from(content.bytes().next().unwrap_or(0)) % matching.len()];
+        let mut undecided = turn.lock().await;
+        if undecided
+            .as_ref()
+            .is_some_and(|(last, at)| last == content && at.elapsed() < UNDECIDED_FOR)
+        {
+            return Ok(Match::Undecided);
+        }
+        let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
         let (holder, since) = (&receipt.name.holder, receipt.undecided_since);
         let matched: Matched =
             self.change_data(Request { content, id, holder, since, rules }).await?;
         let Some(lineage) = matched.lineage else {
-            receipt.undecided_since = matched.time;
+            *undecided = Some((content.to_owned(), Instant::now()));
+            (receipt.undecided_since, receipt.may_have_receipts) = (matched.time, had_receipts);
             return Ok(Match::Undecided);
         };
         (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
@@ -211,9 +247,11 @@ impl Receipt {
 
     /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.
     pub fn note_ended(&self) {
-        // Only a first message's receipts are ever matched with a redelivery.
-        if self.name.is_first {
+        // A delivery that is not matched has no receipt, unless the answer to its match was lost.
+        if self.may_have_receipts {
             self.add("ended");
+            // The redelivery may reach another replica within a moment.
+            self.session.receipts.push(Update::Flush(oneshot::channel().0));
         }
     }
 

@@ -44,7 +44,7 @@ pub(crate) struct Outputs {
     pub publish: Vec<Publication>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub then: Option<Box<FanIn>>,
-    /// The id of the lineage from which those of the follow-ups are derived.
+    /// The lineage that has committed, as receipts name it. Those of the follow-ups are derived from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lineage: Option<String>,
     /// Which of the claim's former records these were found in, if in one of those.
@@ -59,6 +59,11 @@ impl Outputs {
 
     pub fn has_messages(&self) -> bool {
         !(self.enqueue.is_empty() && self.publish.is_empty() && self.then.is_none())
+    }
+
+    /// What is left for a duplicate that has nothing to send but its answer.
+    pub fn without_messages(self) -> Self {
+        Self { result: self.result, ..Self::default() }
     }
 
     /// Empty for a job with no outputs, as most are.
@@ -111,14 +116,18 @@ impl Store {
         Ok(self.read_dated_record(name).await?.map(|record| record.outputs))
     }
 
+    /// The outputs of a lineage's job, if a receipt says that it has committed.
+    pub async fn read_receipt(&self, lineage: &str) -> Result<Option<Outputs>, StoreError> {
+        let found: Vec<ByteBuf> = self.read_data(Verb::ReadReceipt { lineage }).await?;
+        found.first().map(|record| Outputs::from_record(record)).transpose()
+    }
+
     /// The outputs of a claim's job, if it has committed.
     pub async fn outputs_if_done(&self, claim: &Claim) -> Result<Option<Outputs>, StoreError> {
-        if let Some(receipt) = &claim.receipt {
-            let found: Vec<ByteBuf> =
-                self.read_data(Verb::ReadReceipt { lineage: &receipt.lineage }).await?;
-            if let Some(record) = found.first() {
-                return Outputs::from_record(record).map(Some);
-            }
+        if let Some(receipt) = &claim.receipt
+            && let Some(outputs) = self.read_receipt(receipt.lineage()).await?
+        {
+            return Ok(Some(outputs));
         }
         let Some(record) = claim.duplicate_record() else { return Ok(None) };
         self.read_record(record).await

@@ -90,23 +90,19 @@ impl Session {
 
     /// Runs a round whenever one is wanted, and at each pulse.
     pub async fn keep_replicating(&self, node: &Node) -> Result<Infallible, StoreError> {
-        if self.config.wait_for_replicas == WaitForReplicas::Count(0) {
-            self.rounds.latest.send_modify(|round| round.copies = 1);
-            return std::future::pending().await;
-        }
         let mut connection = node.another_connection().await?;
-        let (mut may_expect_fewer, mut has_wait) = (false, true);
+        let (mut may_expect_fewer, mut waits) =
+            (false, self.config.wait_for_replicas != WaitForReplicas::Count(0));
         loop {
             let (began, number) = (Instant::now(), self.begin_round());
-            let replicas = self.write_for_round(&mut connection, may_expect_fewer).await?;
+            let replicas = self.write_for_round(&mut connection, may_expect_fewer, waits).await?;
             let wanted = match self.config.wait_for_replicas {
-                WaitForReplicas::Auto if has_wait => replicas.expected,
-                WaitForReplicas::Auto => 0,
+                WaitForReplicas::Auto => replicas.expected,
                 WaitForReplicas::Count(count) => count.into(),
             };
             let reached = match wait(&mut connection, wanted).await {
                 Err(error) if is_unknown_command(&error) && self.is_auto() => {
-                    has_wait = false;
+                    waits = false;
                     continue;
                 }
                 Err(error) if error.code() == Some("NOPERM") => {
@@ -120,7 +116,7 @@ impl Session {
             if shortfall.is_none() {
                 self.durability.send_modify(|it| it.note_confirmation(&replicas.summary));
             }
-            let is_alone = wanted == 0 && (replicas.listed == 0 || !has_wait);
+            let is_alone = wanted == 0 && (replicas.listed == 0 || !waits);
             *self.rounds.alone_until.lock() = is_alone.then(|| began + ALONE_FOR);
             let is_short = shortfall.is_some();
             self.end_round(Round {
@@ -156,10 +152,11 @@ impl Session {
         &self,
         connection: &mut MultiplexedConnection,
         may_expect_fewer: bool,
+        waits: bool,
     ) -> Result<Replicas, StoreError> {
         let (mut script, epoch) = (self.script(&REPLICATION), self.durability.borrow().epoch());
         let longest_lease = self.longest_lease.load(Ordering::Relaxed);
-        script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer));
+        script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer, waits));
         let replicas: Replicas = wire::decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
         self.note_answer(&replicas.summary, false);
         Ok(replicas)

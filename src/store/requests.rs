@@ -138,10 +138,8 @@ impl Requests {
 
     /// `keeps` are the indexes of the write locks that the caller has just had, and keeps whoever waits.
     pub fn ask(&mut self, id: RequestId, claim: Arc<Claim>, keeps: Vec<usize>) {
-        // A replica's leases can be tuned while it runs.
-        if self.sends_receipts {
-            self.session().longest_lease.fetch_max(milliseconds(claim.lease), Ordering::Relaxed);
-        }
+        // A replica's leases can be tuned while it runs, and a client chooses its own.
+        self.session().longest_lease.fetch_max(milliseconds(claim.lease), Ordering::Relaxed);
         let keys = if claim.with_state { claim.keys.len() } else { 0 };
         self.entries.insert(id, Entry::new(self.owner(id), claim, self.sent_at));
         self.unsent.push_back((id, Operation::Ask { keeps, keys }));
@@ -301,10 +299,11 @@ impl Requests {
         self.waits_for_grants() || self.sent.iter().any(renews_lease)
     }
 
-    /// A caller that is not a job has no ack that could wait in their place.
+    /// A caller that is not a job has no ack that could wait in their place. And a primary whose
+    /// replicas are silent may have been replaced, so its grants are of no use.
     fn waits_for_grants(&self) -> bool {
         match self.session().config.wait_for_replicas {
-            WaitForReplicas::Auto => !self.sends_receipts,
+            WaitForReplicas::Auto => !self.sends_receipts || self.health.borrow().has_shortfall(),
             WaitForReplicas::Count(count) => count > 0,
         }
     }

@@ -44,7 +44,7 @@ pub(super) const TABLE_SOURCE: &str = lua_files!(
     ]
 );
 const JOIN_SOURCE: &str = lua_files!("lua/join.lua", ["context", "loss", "expiries", "migration"]);
-const REPLICATION_SOURCE: &str = lua_files!("lua/replication.lua", ["context"]);
+const REPLICATION_SOURCE: &str = lua_files!("lua/replication.lua", ["context", "loss"]);
 
 pub(super) static TABLE: LazyLock<Script> = LazyLock::new(|| Script::new(TABLE_SOURCE));
 pub(super) static JOIN: LazyLock<Script> = LazyLock::new(|| Script::new(JOIN_SOURCE));
@@ -62,11 +62,20 @@ const ALL_SOURCES: [&str; 8] = [
     include_str!("lua/schedule.lua"),
 ];
 
-/// The upper-case words that stand alone in quotes in any script. The name of each command that a
-/// script uses is among them.
+/// What a replica or a command sends outside any script, and no script uses.
+const PLAIN_COMMANDS: [&str; 6] =
+    ["EXEC", "EXPIRE", "HVALS", "LRANGE", "MULTI", "ZREVRANGEBYSCORE"];
+
+/// The upper-case words that stand alone in quotes in any script, among which is the name of each command
+/// that a script uses, and the plain commands.
 pub(super) fn command_words() -> BTreeSet<&'static str> {
     let is_word = |text: &&str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_uppercase());
-    ALL_SOURCES.iter().flat_map(|source| source.split('"')).filter(is_word).collect()
+    ALL_SOURCES
+        .iter()
+        .flat_map(|source| source.split('"'))
+        .filter(is_word)
+        .chain(PLAIN_COMMANDS)
+        .collect()
 }
 
 #[cfg(test)]

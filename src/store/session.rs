@@ -59,6 +59,10 @@ impl Health {
         matches!(self, Self::Connected { granting: Granting::Open, shortfall: None, .. })
     }
 
+    pub fn has_shortfall(&self) -> bool {
+        matches!(self, Self::Connected { shortfall: Some(_), .. })
+    }
+
     /// Why Redis grants nothing, or why that would be of no use.
     pub fn trouble(&self) -> Option<StoreError> {
         match self {

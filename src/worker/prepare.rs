@@ -99,6 +99,19 @@ pub(super) fn prepare(shared: &Shared, queue: usize, delivery: Delivery) -> Prep
     assemble(shared, config, queue, delivery, identified)
 }
 
+/// Notes a delivery that is handed back unprepared. Its redelivery could otherwise be taken for an
+/// equal message that an earlier crash has left a receipt of.
+pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery) {
+    let Some(store) = shared.store.as_ref().filter(|_| !is_slow(delivery)) else { return };
+    let (config, name) = (shared.config(), &shared.queues[queue]);
+    if let (Some(job), Ok(decoded)) =
+        decode::identify(&config, name, delivery.message(), delivery.header_bytes())
+        && has_receipts(&config.jobs[job], !decoded.anonymous)
+    {
+        drop(receipts::open(store, name, delivery));
+    }
+}
+
 /// As `prepare`; but it decodes a large body on another thread, and consults the guard.
 pub(super) async fn prepare_slowly(
     shared: Arc<Shared>,
@@ -235,8 +248,7 @@ fn assemble(
         let (settings, delivery) = (&received.config.jobs[name], &received.delivery);
         let store = shared.store.as_ref().filter(|_| has_receipts(settings, !decoded.anonymous));
         received.receipt = store.map(|store| {
-            let receipt =
-                store.receipt(&settings.queue, delivery.lineage(), delivery.is_redelivered());
+            let receipt = receipts::open(store, &settings.queue, delivery);
             (receipt, match_rules(settings, delivery, !decoded.anonymous))
         });
     }
@@ -370,8 +382,7 @@ impl Received {
     /// Whether an earlier delivery or run of this very message may have committed, and then failed to
     /// send its outputs.
     pub fn may_have_run_before(&self) -> bool {
-        let (trail, lineage) = (&self.delivery.message().trail, self.delivery.lineage());
-        lineage.was_redelivered || lineage.is_replayed || trail.attempts + trail.deferrals > 0
+        self.delivery.lineage().was_redelivered || self.delivery.lineage().is_replayed
     }
 
     pub fn is_to_be_answered(&self, shared: &Shared) -> bool {
@@ -383,8 +394,8 @@ impl Received {
     /// Gives each follow-up and each published message the id that it had when the job was first done.
     pub fn name_follow_ups(&self, shared: &Shared, outputs: &mut Outputs) {
         let (Some(job), Some(id)) = (self.name(shared), &self.id) else { return };
-        if self.receipt.is_some() && outputs.has_messages() {
-            outputs.lineage.get_or_insert_with(|| self.delivery.lineage().id.clone());
+        if let Some((receipt, _)) = self.receipt.as_ref().filter(|_| outputs.has_messages()) {
+            outputs.lineage.get_or_insert_with(|| receipt.name().lineage().to_owned());
         }
         let published = outputs.publish.iter().map(|message| &message.id);
         let jobs = outputs.enqueue.iter().map(|next| &next.id);

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::reach::reach;
 use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::broker::Delivery;
@@ -24,6 +25,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// Whether running a job's message twice could apply it twice, or break what `remember` promises.
 pub(super) fn has_receipts(settings: &JobConfig, has_id: bool) -> bool {
     !settings.write.is_empty() || has_id && !settings.remember().is_zero()
+}
+
+pub(super) fn open(store: &Store, queue: &str, delivery: &Delivery) -> Receipt {
+    store.receipt(queue, delivery.lineage(), delivery.channel_serial(), delivery.is_redelivered())
 }
 
 pub(super) fn match_rules(settings: &JobConfig, delivery: &Delivery, has_id: bool) -> MatchRules {
@@ -119,6 +124,25 @@ pub(super) fn follow_up_stems(
         Some(receipt.name().stem_for_follow_up(&settings.queue, &lineage))
     };
     (0..outputs.enqueue.len()).filter_map(stem).collect()
+}
+
+/// A duplicate's outputs, without the messages if those are known to have been sent: the lineage that
+/// committed them has no receipt any more. `None` if Redis cannot say before the delivery is gone.
+pub(super) async fn unsent_outputs(
+    shared: &Shared,
+    (receipt, delivery): (Option<&Receipt>, &Delivery),
+    outputs: Outputs,
+    set_aside: &(dyn Fn() + Sync),
+) -> Option<Outputs> {
+    let is_foreign = |lineage: &&str| receipt.is_none_or(|own| own.name().lineage() != *lineage);
+    let (Some(store), Some(lineage)) =
+        (&shared.store, outputs.lineage.as_deref().filter(is_foreign))
+    else {
+        return Some(outputs);
+    };
+    let may_be_unsent =
+        reach(shared, delivery, set_aside, || store.read_receipt(lineage)).await?.is_some();
+    Some(if may_be_unsent { outputs } else { outputs.without_messages() })
 }
 
 /// Awaits `settling`. If the broker takes the delivery back meanwhile, its redelivery is told not to wait,

@@ -79,6 +79,11 @@ pub(super) async fn settle(
     if let Fate::Cancelled = fate {
         fate = cancel_unless_done(shared, &received).await;
     }
+    if let Fate::Duplicate(outputs) = fate {
+        let of_job = (received.receipt.as_ref().map(|(receipt, _)| receipt), &received.delivery);
+        let unsent = Box::pin(receipts::unsent_outputs(shared, of_job, outputs, set_aside)).await;
+        fate = unsent.map_or(Fate::Requeued, Fate::Duplicate);
+    }
     let database = received.database(shared);
     if let Some(link) = database {
         fate = Box::pin(end_unless_done(shared, link, &received, fate)).await;

@@ -274,6 +274,38 @@ def test_retries_deferrals_and_follow_ups_leave_no_receipt(rig: Rig):
     assert_no_receipt_stays(rig, daemon)
 
 
+def test_chains_of_follow_ups_side_by_side_lose_no_step(rig: Rig):
+    daemon = rig.start(deposits_config(rig, NO_ID | NOT_REMEMBERED))
+    chain = {"add": 1}
+    for _ in range(4):
+        chain = {"add": 1, "reply": {"enqueue": [{"job": "work", "payload": chain}]}}
+
+    rig.amqp.publish_all(rig.queue, [chain] * 10)
+
+    daemon.wait_settled("done", 50)
+    assert rig.state("balance") == 50
+    assert_no_receipt_stays(rig, daemon)
+
+
+@pytest.mark.parametrize("is_redelivered", [False, True])
+def test_a_producers_duplicate_does_not_send_the_follow_up_again(rig: Rig, is_redelivered):
+    jobs = {"fee": rig.job(type="fee", write=["fees"], remember="0s")}
+    daemon = rig.start(deposits_config(rig, jobs=jobs))
+    payload = {"n": 1, "reply": {"enqueue": [{"job": "fee", "payload": {"add": 1}}]}}
+    rig.publish(payload)
+    daemon.wait_settled("done", 2)
+    daemon.stop()
+
+    rig.publish(payload)
+    if is_redelivered:
+        with rig.amqp.channel() as channel:
+            channel.basic_get(rig.queue)
+    daemon = rig.start()
+
+    daemon.wait_settled("duplicate")
+    holds_for("no follow-up comes", lambda: daemon.metric("jobs_total") == 1, 0.5)
+
+
 def test_a_job_that_enqueues_its_own_duplicate_fails_and_is_told_what_to_write(rig: Rig):
     daemon = rig.start(deposits_config(rig, {"retry": {"attempts": 1}}))
     step = {"job": "work", "id": "another", "payload": {"n": 1, "step": 2}}

@@ -222,7 +222,7 @@ def test_under_allkeys_lru_a_redis_near_its_limit_is_full_and_an_eviction_is_a_l
     assert_deposits_wait(rig, daemon)
 
 
-@pytest.mark.parametrize("command", ["hincrby", "sadd", "lpush", "zrangebylex", "info"])
+@pytest.mark.parametrize("command", ["expire", "hincrby", "sadd", "info"])
 def test_a_user_that_lacks_a_command_of_any_script_is_told_before_a_job_runs(rig: Rig, command):
     server = rig.private_redis(f"user app on >secret ~* &* +@all -{command}")
     url = server.url.replace("//", "//app:secret@")

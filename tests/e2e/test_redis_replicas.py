@@ -1,6 +1,7 @@
 """With no setting, a failover loses no job that was acked, and a moving slot tears no commit."""
 
 import signal
+import sys
 
 import pytest
 
@@ -10,6 +11,15 @@ from rig.ports import LOOPBACK
 from rig.redis_groups import QUICK_SYNC, Cluster, SentinelGroup, ask, is_synced_replica
 
 pytestmark = pytest.mark.usefixtures("redis_kind")
+
+DOUBLING_BATCH = """
+import json, pathlib, sys, time
+state = json.load(sys.stdin)["state"]
+pathlib.Path("started").touch()
+while not pathlib.Path("go").exists():
+    time.sleep(0.02)
+print(json.dumps({"outcome": "done", "state": {key: 2 * (state[key] or 0) for key in state}}))
+"""
 
 
 def replica_behind_proxy(rig: Rig, primary: Redis) -> tuple[Redis, Proxy]:
@@ -63,6 +73,42 @@ def test_nothing_is_sent_or_dead_on_a_commit_that_no_replica_has(rig: Rig):
     link.restore()
     daemon.wait_settled("done", 2)
     daemon.wait_settled("dead")
+
+
+def test_a_batch_does_not_commit_on_state_that_a_failover_has_undone(rig: Rig):
+    """The replica has the batch's first lock, and neither the deposit nor the batch's second lock."""
+    primary = rig.private_redis(QUICK_SYNC)
+    replica, link = replica_behind_proxy(rig, primary)
+    handler = rig.folder / "double.py"
+    handler.write_text(DOUBLING_BATCH)
+    doubling = rig.job(type="double", id="${payload.key}", write=["${payload.key}"])
+    doubling |= {"batch": {"size": 2, "wait": "1s"}, "lease": "8s"}
+    doubling["handler"] = {
+        "kind": "exec",
+        "command": [sys.executable, str(handler)],
+        "input": "job",
+    }
+    config = deposits_config(
+        rig, jobs={"double": doubling}, redis={"url": [primary.url, replica.url]}
+    )
+    daemon = rig.start(config)
+    deposit(rig, [1], amount=10)
+    daemon.wait_settled("done")
+
+    rig.amqp.publish_all(rig.queue, [{"key": "other"}, {"key": "balance"}], type="double")
+    wait_for("the batch", (rig.folder / "started").exists)
+    # No test can cut a link between two calls, so the replica is put as such a cut leaves it.
+    lock = f"{{{rig.namespace}}}:lock:balance"
+    wait_for("the replica to have the locks", lambda: ask(replica, "EXISTS", lock))
+    link.silence()
+    primary.kill()
+    ask(replica, "REPLICAOF", "NO", "ONE")
+    ask(replica, "SET", f"{{{rig.namespace}}}:state:balance", 7)
+    daemon.wait_log("connected to Redis", port=replica.port)
+    (rig.folder / "go").touch()
+
+    daemon.wait_settled("done", 3)
+    assert balance_on(rig, replica) == 14
 
 
 def test_jobs_go_on_after_a_replica_has_left_for_good(rig: Rig):

@@ -55,11 +55,10 @@ local function continue_on_other_primary(has_gone_back)
   begin_epoch()
   if is_restarted then context.set("evicted", 0) end
   if meta.migration then import("migration").begin() end
-  -- Replicas with a longer lease say so again as they join.
-  context.set("longest_lease", caller.longest_lease)
 end
 
-context.set("longest_lease", math.max(context.number("longest_lease"), caller.longest_lease))
+-- A new primary may have missed the time in which a longer lease was renewed, so none is forgotten here.
+if caller.longest_lease > context.number("longest_lease") then loss.note_lease(caller.longest_lease) end
 local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
 if not meta.epoch then
   context.set("format", ARGV[1])

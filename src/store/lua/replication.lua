@@ -4,7 +4,8 @@
 -- A replica that drops off the primary's list may have been promoted, and then this primary's writes
 -- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it.
 --
--- ARGV     the format; the caller's session; its longest lease (ms); its epoch; "1" if `replicas` may fall
+-- ARGV     the format; the caller's session; its longest lease (ms); its epoch; "1" if `replicas` may fall;
+--          "1" if the caller waits for replicas at all
 -- Returns  in MessagePack: the summary; the replicas that are listed, online and expected; and whether
 --          that has been more than those online for long
 
@@ -18,7 +19,9 @@ context.allow_writes()
 local info = redis.call("INFO", "replication")
 local _, online = string.gsub(info, "state=online", "")
 local is_overdue = false
-if online >= context.number("replicas") then
+if ARGV[6] ~= "1" then
+  context.set("replicas", 0)
+elseif online >= context.number("replicas") then
   context.set("replicas", online)
   if context.get("replica_missing_since") then context.set("replica_missing_since", false) end
 elseif not context.get("replica_missing_since") then
@@ -28,7 +31,7 @@ else
   if is_overdue and ARGV[5] == "1" then context.set("replicas", online) end
 end
 
-context.set("longest_lease", math.max(context.number("longest_lease"), tonumber(ARGV[3])))
+import("loss").note_lease(tonumber(ARGV[3]))
 context.set("replication_id", context.info_field(info, "master_replid") or "")
 context.set("token", context.next_token())
 context.save_meta()

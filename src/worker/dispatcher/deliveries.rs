@@ -14,7 +14,7 @@ use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::look_up;
 use crate::worker::prepare::{
-    Prepared, await_match, await_verdict, is_slow, is_worn, prepare, prepare_slowly,
+    Prepared, await_match, await_verdict, is_slow, is_worn, note_hand_back, prepare, prepare_slowly,
 };
 use crate::worker::settle::record_outcome;
 
@@ -66,6 +66,7 @@ impl Dispatcher {
         let bytes = delivery.message().body.len();
         // A worn one is only replaced with a copy, and must not come nearer its delivery limit.
         if !self.admission.has_room_for(queue, bytes) && !is_worn(&delivery) {
+            note_hand_back(&self.shared, queue, &delivery);
             return self.queues[queue].returns.push(delivery);
         }
         self.last_job += 1;

@@ -74,11 +74,7 @@ impl Job {
         // Outputs with no lineage are from format 1, where any duplicate may be the one to send them.
         let sends_again =
             self.has_run || self.received.may_have_run_before() || outputs.lineage.is_none();
-        Fate::Duplicate(if sends_again {
-            outputs
-        } else {
-            Outputs { result: outputs.result, ..Outputs::default() }
-        })
+        Fate::Duplicate(if sends_again { outputs } else { outputs.without_messages() })
     }
 
     /// What its changes add to the histories of their keys.

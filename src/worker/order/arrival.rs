@@ -10,7 +10,7 @@ use crate::job::{Keys, Message, digest};
 use crate::store::{MatchRules, Receipt, StoreError, job_label};
 use crate::worker::fate::Fate;
 use crate::worker::prepare::prepare_slowly;
-use crate::worker::receipts::{has_receipts, match_once, match_rules};
+use crate::worker::receipts::{self, has_receipts, match_once, match_rules};
 use crate::worker::settle::settle;
 use crate::worker::shared::Shared;
 
@@ -84,7 +84,7 @@ pub(super) async fn receipt(
     };
     let config = shared.config();
     let settings = &config.jobs[job];
-    let mut receipt = store.receipt(&settings.queue, delivery.lineage(), delivery.is_redelivered());
+    let mut receipt = receipts::open(store, &settings.queue, delivery);
     if delivery.lineage().is_unmatched {
         let rules =
             MatchRules { is_only_consumer: true, ..match_rules(settings, delivery, *has_id) };

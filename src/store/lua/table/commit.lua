@@ -3,6 +3,7 @@
 --
 --   owner, token  the grant
 --   labels        the names under which its jobs may have been cancelled
+--   is_group      the request has been extended
 --   versions      for an optimistic job, those of its grant
 --   places        those that its jobs have in ordered queues, which it frees
 --   except        a job of the group that still runs, as { token, label, writes, reads, limit }. Its
@@ -75,7 +76,9 @@ return function(operation, writes, first, last)
   end
 
   local forbidden = state.forbidden(writes, first, last)
-  local refusal = requests.lacks_state(request) and "lost"
+  -- A failover may have undone an extension and the state that it read, and kept the first grant.
+  local may_lack_locks = operation.is_group and request.token < tonumber(context.meta.epoch)
+  local refusal = (may_lack_locks or requests.lacks_state(request)) and "lost"
     or is_cancelled(operation.labels) and "cancelled"
     or state.is_taken(writes, first, last) and "taken"
     or request.optimistic and has_conflict(request, operation.versions) and "conflict"

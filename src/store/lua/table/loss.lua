@@ -7,6 +7,15 @@ local MARGIN_MS = 1000
 
 local loss = {}
 
+-- Each session says twice a second what its longest lease is. A longer one counts until it has run out.
+function loss.note_lease(lease)
+  local longest = context.number("longest_lease")
+  if lease >= longest or context.now > context.number("longest_lease_at") + longest + MARGIN_MS then
+    context.set("longest_lease", lease)
+    context.set("longest_lease_at", context.now)
+  end
+end
+
 -- Grants nothing until each holder that Redis may have forgotten has stopped.
 function loss.pause()
   local time = context.now + context.number("longest_lease") + MARGIN_MS

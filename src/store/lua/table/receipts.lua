@@ -4,8 +4,8 @@
 --
 -- A receipt is a member of the sorted set `receipts`, which is ordered by its text:
 --   <content> <id> <time> <holder> <first|copy> <kind>
--- The content and the id are the message's lineage. The holder names one delivery, and begins with its
--- session. `first` marks a message as its producer sent it. The kinds:
+-- The content and the id are the message's lineage. The holder names one delivery, as its session,
+-- its channel and a serial. `first` marks a message as its producer sent it. The kinds:
 --   held      the delivery has arrived
 --   done      its job has committed; the hash `outputs` has what that sends, by lineage
 --   copied    a copy of it may have been published
@@ -54,6 +54,8 @@ local function deliveries_of(prefix)
   return deliveries
 end
 
+local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
+
 local function remove_open_receipts(delivery)
   for kind, member in pairs(delivery.has) do
     if kind ~= "settled" and kind ~= "kept" then redis.call("ZREM", RECEIPTS, member) end
@@ -93,8 +95,8 @@ local function release(stem, keeps, is_redelivery)
     if delivery.holder == own.holder then
       remove_open_receipts(delivery)
       if delivery.has.done then add(stem .. " settled") end
-    elseif is_redelivery and delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
-      take_over(delivery)
+    elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
+      if is_redelivery or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
     end
   end
   local rest = members_of(own.lineage)
@@ -111,8 +113,6 @@ function receipts.update(added, removed, released)
   if #removed > 0 then redis.call("ZREM", RECEIPTS, unpack(removed)) end
   for _, each in ipairs(released) do release(each[1], each[2], each[3]) end
 end
-
-local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
 
 -- Sorts the deliveries of first messages with this content: those that are over and had an effect, those
 -- that are over and had none, and those that a live replica may still ack.
@@ -165,8 +165,10 @@ function receipts.match(request)
   local over = find_sure_to_return(unstarted, effects) or effects[1]
   local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
   if not over and not request.is_remembered and not request.is_only_consumer then
+    -- A channel that is still open cannot be delivered a message that it holds.
+    local channel = string.match(request.holder, "^.*%.")
     for _, delivery in ipairs(live) do
-      if delivery.time <= since then return { time = since } end
+      if delivery.time <= since and string.sub(delivery.holder, 1, #channel) ~= channel then return { time = since } end
     end
   end
 

@@ -68,8 +68,13 @@ end
 
 -- Notes that the witness has seen data that Redis lacks.
 function verbs.contradict(operation)
-  if operation.has_state then context.set("has_state", "1") end
-  import("loss").declare("it is empty or out of date, or it is not the Redis that this namespace has used", 0)
+  local loss = import("loss")
+  if operation.has_state then
+    context.set("has_state", "1")
+    loss.declare("it is empty or out of date, or it is not the Redis that this namespace has used", 0)
+  else
+    loss.pause()
+  end
   return true
 end
 
