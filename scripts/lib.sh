@@ -7,7 +7,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS=$PWD/.tools
 # The last release, which upgrades are tested from.
 # shellcheck disable=SC2034
-RELEASE=6b01c79b3575c0385c114e95c1a093f1a0c044d1
+RELEASE=09677b89013b4c12ef85526047b8ff367b1b4151
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
