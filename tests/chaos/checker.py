@@ -1,5 +1,6 @@
 """The promises, as rules over a history. Each rule yields its violations in words."""
 
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -7,9 +8,13 @@ from itertools import accumulate, pairwise
 
 from chaos.commits import Commits
 from chaos.history import History, Run
-from chaos.workload import DOOMED_ATTEMPTS, LEASE
+from chaos.workload import DOOMED_ATTEMPTS
 
 Rule = Callable[[History, Commits], Iterable[str]]
+
+MAYBE_DONE = "maybe_done"
+# A replica that was frozen as it learnt of a loss logs it at most this many seconds after its end.
+LATE_REPORT = 6
 
 
 def _show(run: Run) -> str:
@@ -17,26 +22,22 @@ def _show(run: Run) -> str:
 
 
 def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
-    committed = {run.id for run in commits.binding + commits.rolled_back}
-    dead = {letter.id for letter in history.dead}
-    # Nobody hears a follow-up's answer, so a failover can undo its commit and leave no witness.
-    at_risk = {
-        run.id
-        for run in history.runs.values()
-        for failover in history.failovers
-        if run.outcome == "done" and failover.began - LEASE < run.ended < failover.ended
-    }
-    accounted_for = committed | at_risk
+    committed = Counter(run.id for run in commits.binding)
+    dead = Counter(letter.id for letter in history.dead)
     for job in history.jobs:
-        if job.confirmed and job.id not in committed and job.id not in dead:
+        if job.confirmed and committed[job.id] + dead[job.id] < job.equal_messages:
             yield f"{job.id} was confirmed, and is neither done nor dead"
-        if job.follow_up and job.id in committed and job.follow_up not in accounted_for:
+        if job.follow_up and committed[job.id] and not committed[job.follow_up]:
             yield f"{job.id} is done, and its follow-up is not"
 
 
 def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
     planned = {job.id: job.dies for job in history.jobs}
+    ambiguous = {job.id for job in history.jobs if job.equal_messages > 1}
+    committed = {run.id for run in commits.binding}
     for letter in history.dead:
+        if letter.reason == MAYBE_DONE and letter.id in ambiguous & committed:
+            continue
         if letter.reason != planned.get(letter.id):
             yield f"{letter.id} is dead as {letter.reason!r}"
         elif letter.reason == "exhausted" and letter.attempts != DOOMED_ATTEMPTS:
@@ -44,8 +45,9 @@ def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
 
 
 def no_change_is_applied_twice(history: History, commits: Commits) -> Iterator[str]:
+    due = {job.id: job.equal_messages for job in history.jobs}
     for job_id, count in Counter(run.id for run in commits.binding).items():
-        if count > 1:
+        if count > due.get(job_id, 1):
             yield f"{job_id} committed {count} times"
 
 
@@ -57,7 +59,7 @@ def no_change_is_lost(history: History, commits: Commits) -> Iterator[str]:
 def only_done_runs_change_state(history: History, commits: Commits) -> Iterator[str]:
     for name in commits.unknown:
         yield f"run {name} had an effect, and no handler finished it"
-    for run in commits.binding + commits.rolled_back:
+    for run in commits.binding:
         if run.outcome != "done":
             yield f"{_show(run)} replied {run.outcome!r}, and had an effect"
     for state in [history.state, *(run.saw for run in history.runs.values())]:
@@ -118,8 +120,7 @@ def tokens_rise(history: History, commits: Commits) -> Iterator[str]:
 
 
 def commits_follow_the_order_of_sending(history: History, commits: Commits) -> Iterator[str]:
-    # Order is not promised across a failover that may lose writes.
-    if not history.is_ordered or history.failovers:
+    if not history.is_ordered:
         return
     number = {job.id: number for number, job in enumerate(history.jobs)}
     writers = {key: [r for r in runs if r.id in number] for key, runs in commits.lineage.items()}
@@ -134,6 +135,35 @@ def commits_follow_the_order_of_sending(history: History, commits: Commits) -> I
             expected = writers[key][sent_before - 1].name if sent_before else None
             if run.saw[key]["run"] != expected:
                 yield f"{_show(run)} read {key} from run {run.saw[key]['run']}, not {expected}"
+
+
+def a_loss_stops_the_fleet(history: History, commits: Commits) -> Iterator[str]:
+    sent = {job.id: job.sent for job in history.jobs}
+    for loss in history.losses:
+        name = f"the loss at {loss.began:.1f}"
+        if not loss.is_reported:
+            yield f"no /readyz told of {name}"
+        if loss.has_committed:
+            yield f"state changed during {name}"
+        written = {
+            key
+            for key, writers in commits.lineage.items()
+            if any(history.answered.get(run.name, math.inf) < loss.began for run in writers)
+        }
+        for run in history.runs.values():
+            if loss.began < sent.get(run.id, 0) and run.began < loss.ended:
+                for key in sorted(written & run.saw.keys()):
+                    if run.saw[key]["run"] is None:
+                        yield f"{_show(run)} was told during {name} that {key} is unset"
+
+
+def only_a_loss_stops_the_fleet(history: History, commits: Commits) -> Iterator[str]:
+    for logged, line in history.loss_reports:
+        if not any(loss.began < logged < loss.ended + LATE_REPORT for loss in history.losses):
+            yield f"no fault had destroyed data, and yet: {line}"
+    for loss in history.losses:
+        if not loss.has_resumed:
+            yield f"the fleet stayed stopped after the loss at {loss.began:.1f} was made good"
 
 
 def composed_jobs_keep_their_promises(history: History, commits: Commits) -> list[str]:
@@ -158,6 +188,8 @@ RULES: list[Rule] = [
     nobody_sees_half_a_transfer,
     tokens_rise,
     commits_follow_the_order_of_sending,
+    a_loss_stops_the_fleet,
+    only_a_loss_stops_the_fleet,
     composed_jobs_keep_their_promises,
     nothing_is_left_behind,
     daemons_exit_only_as_told,

@@ -16,8 +16,7 @@ from chaos import workload
 from chaos.history import History, Job
 
 ANSWERS = "answers"
-JOBS_PER_SECOND = 30
-# A machine that falls this many jobs behind gets a tenth of that, so that the run ends on time.
+# A machine that falls this many jobs behind gets a tenth of the rate, so that the run ends on time.
 BACKLOG = 200
 
 
@@ -34,8 +33,10 @@ def stay_connected(
             return
 
 
-def produce(urls: list[str], seed: int, history: History, stop: threading.Event) -> None:
-    """Sends jobs at a steady mean rate. One that is not confirmed is sent again."""
+def produce(
+    urls: list[str], seed: int, rate: float, history: History, stop: threading.Event
+) -> None:
+    """Sends `rate` jobs a second. One that is not confirmed is sent again, if that is safe."""
     sent: dict[str, Job] = {}
     stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed)
     pending = next(stream)
@@ -46,18 +47,26 @@ def produce(urls: list[str], seed: int, history: History, stop: threading.Event)
         due, pause = time.monotonic(), 0.0
         while not stop.wait(max(due - time.monotonic(), 0)):
             awaited = sum(not job.dies for job in sent.values()) - len(history.answered)
-            pause += (10 if awaited > BACKLOG else 1) / JOBS_PER_SECOND
+            pause += (10 if awaited > BACKLOG else 1) / rate
             kind, payload = pending
             if not payload.get("burst"):
                 due, pause = time.monotonic() + pause, 0.0
             follow_up = payload["follow_up"]["payload"]["id"] if "follow_up" in payload else None
             job = Job(payload["id"], time.monotonic(), False, payload.get("dies"), follow_up)
+            is_new_job = kind in workload.NOT_DEDUPLICATED
+            is_rest_confirmed = True
+            if is_new_job and (equal := sent.get(job.id)):
+                is_rest_confirmed = equal.confirmed
+                sent[job.id] = replace(equal, confirmed=False, equal_messages=2)
             job = sent.setdefault(job.id, job)
+            if is_new_job:
+                pending = next(stream)
             properties = pika.BasicProperties(delivery_mode=2, type=kind, reply_to=ANSWERS)
             body = json.dumps(payload)
             channel.basic_publish("", workload.BANK, body, properties, mandatory=True)
-            sent[job.id] = replace(job, confirmed=True)
-            pending = next(stream)
+            sent[job.id] = replace(job, confirmed=is_rest_confirmed)
+            if not is_new_job:
+                pending = next(stream)
 
     stay_connected(urls, stop, publish)
     history.jobs = list(sent.values())
@@ -68,8 +77,8 @@ def listen(urls: list[str], history: History, stop: threading.Event) -> None:
 
     def consume(channel: BlockingChannel) -> None:
         for method, properties, body in channel.consume(ANSWERS, inactivity_timeout=0.2):
-            if method and properties and body:
-                if (properties.headers or {})["leasehold-outcome"] == "done":
+            if method and properties:
+                if body and (properties.headers or {})["leasehold-outcome"] == "done":
                     history.answered.setdefault(json.loads(body), time.monotonic())
                 channel.basic_ack(method.delivery_tag or 0)
             elif stop.is_set():

@@ -1,6 +1,5 @@
 """Which runs committed, worked out from a history alone."""
 
-import math
 from collections.abc import Iterator
 
 from chaos.history import History, Run
@@ -10,10 +9,12 @@ from chaos.workload import GROUPED
 class Commits:
     """
     A run is known to have committed if anybody saw an effect of it: its value, its follow-up job,
-    or its answer. It survives if each key that it wrote leads back to it from the final state.
+    or its answer. It must then survive: each key that it wrote leads back to it from the final
+    state.
 
-    A grouped run may see a value that its own replica has yet to commit, and perhaps never does. So
-    what it saw there counts only once it has itself committed, or gone to the dead letters.
+    In two cases a handler may be given a value that is not final yet. A grouped run may see what
+    its own replica has yet to commit, and during a failover a run may see what only the old primary
+    has. What such a run saw counts once it has itself committed, or gone to the dead letters.
     """
 
     def __init__(self, history: History) -> None:
@@ -22,26 +23,13 @@ class Commits:
         self.lineage = {key: list(self._walk_back(key))[::-1] for key in history.state}
 
         witnessed = self._witnessed()
-        self.unknown = sorted(witnessed.keys() - history.runs.keys())
+        self.unknown = sorted(witnessed - history.runs.keys())
+        self.binding = [run for run in history.runs.values() if run.name in witnessed]
 
         kept = {(key, run.name) for key, runs in self.lineage.items() for run in runs}
-        # Gone as a whole, in a failover that is allowed to lose it.
-        self.rolled_back: list[Run] = []
-        # All the others, of which `lost` should have survived and did not.
-        self.binding: list[Run] = []
-        self.lost: list[Run] = []
-        for run in (run for run in history.runs.values() if run.name in witnessed):
-            survives = [(key, run.name) in kept for key in run.wrote]
-            exposed = any(
-                run.began < failover.ended and witnessed[run.name] > failover.began
-                for failover in history.failovers
-            )
-            if exposed and not any(survives):
-                self.rolled_back.append(run)
-                continue
-            self.binding.append(run)
-            if not all(survives):
-                self.lost.append(run)
+        self.lost = [
+            run for run in self.binding if any((key, run.name) not in kept for key in run.wrote)
+        ]
 
     def _walk_back(self, key: str) -> Iterator[Run]:
         name = self._history.state[key]["run"]
@@ -49,32 +37,36 @@ class Commits:
             yield run
             name = run.saw[key]["run"]
 
-    def _witnessed(self) -> dict[str, float]:
-        """The runs that are known to have committed, each with the time by which it had."""
-        witnessed: dict[str, float] = {}
+    def _witnessed(self) -> set[str]:
+        """The names of the runs that are known to have committed."""
+        witnessed: set[str] = set()
         sightings = list(self._sightings())
         while sightings:
-            name, time = sightings.pop()
-            if name is None or (name in witnessed and witnessed[name] <= time):
+            name = sightings.pop()
+            if name is None or name in witnessed:
                 continue
-            witnessed[name] = time
+            witnessed.add(name)
             if run := self._history.runs.get(name):
-                sightings += [(value["run"], time) for value in run.saw.values()]
+                sightings += [value["run"] for value in run.saw.values()]
         return witnessed
 
-    def _sightings(self) -> Iterator[tuple[str | None, float]]:
+    def _sightings(self) -> Iterator[str | None]:
         runs = self._history.runs
-        yield from self._history.answered.items()
-        yield from ((value["run"], math.inf) for value in self._history.state.values())
+        yield from self._history.answered
+        yield from (value["run"] for value in self._history.state.values())
         for letter in self._history.dead:
             if last := runs.get(letter.error):
-                yield from ((value["run"], math.inf) for value in last.saw.values())
+                yield from (value["run"] for value in last.saw.values())
         for run in runs.values():
-            yield run.parent, run.began
+            yield run.parent
             for value in run.saw.values():
-                if not may_share_a_group(run, runs.get(value["run"] or "")):
-                    yield value["run"], run.began
+                writer = runs.get(value["run"] or "")
+                if writer is None or not self._may_be_provisional(run, writer):
+                    yield value["run"]
 
-
-def may_share_a_group(run: Run, other: Run | None) -> bool:
-    return other is not None and run.job == other.job == GROUPED and run.daemon == other.daemon
+    def _may_be_provisional(self, reader: Run, writer: Run) -> bool:
+        may_share_a_group = reader.job == writer.job == GROUPED and reader.daemon == writer.daemon
+        return may_share_a_group or any(
+            writer.began < failover.ended and reader.began > failover.began
+            for failover in self._history.failovers
+        )

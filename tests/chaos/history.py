@@ -1,7 +1,7 @@
 """What happened in a chaos run, as plain data.
 
 Times are the machine's monotonic clock, which all its processes share. They tell what came before
-what; no rule depends on how long anything took.
+what. Only the rule about stops allows for how long something may take.
 """
 
 import json
@@ -28,6 +28,8 @@ class Job:
     confirmed: bool
     dies: str | None = None
     follow_up: str | None = None
+    # Equal messages with no id are as many jobs. `confirmed` is then about all of them.
+    equal_messages: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,21 @@ class DeadLetter:
 
 
 @dataclass(frozen=True)
-class Failover:
-    """The replica had every write made before `began`; the old primary was gone by `ended`."""
-
+class Span:
     began: float
     ended: float
+
+
+@dataclass(frozen=True)
+class Loss(Span):
+    """Redis lacked data within this span, and had it all again by the end."""
+
+    # /readyz gave the loss as its reason.
+    is_reported: bool
+    # State changed while the data was missing.
+    has_committed: bool
+    # Every replica went on once the data was back.
+    has_resumed: bool
 
 
 @dataclass
@@ -75,8 +87,11 @@ class History:
     answered: dict[str, float] = field(default_factory=dict)
     dead: list[DeadLetter] = field(default_factory=list)
     state: dict[str, Value] = field(default_factory=dict)
-    # Only those that may lose commits.
-    failovers: list[Failover] = field(default_factory=list)
+    # The replica had every write made before one began, and the old primary was gone by its end.
+    failovers: list[Span] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    # When a daemon logged that Redis has lost data, and that line.
+    loss_reports: list[tuple[float, str]] = field(default_factory=list)
     # What is wrong with the jobs of composed.py.
     miscomposed: list[str] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)

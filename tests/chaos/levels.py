@@ -9,8 +9,9 @@ TOLERANCES = {
     "descriptors": (0, 2),
     "threads": (0, 2),
     "children": (0, 0),
-    "lasting Redis keys": (0, 0),
-    "overdue Redis keys": (0, 20),
+    # The keys of receipts come and go.
+    "Redis keys": (0, 2),
+    "overdue records": (0, 20),
 }
 
 Sample = dict[str, int]

@@ -1,11 +1,14 @@
 """What is in the servers, and on the machine, when a chaos run is over."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from redis import Redis
 
+from chaos import cache
 from chaos.history import DeadLetter, Value
 from chaos.processes import processes
 from chaos.workload import BANK, COMPOSED, NAMESPACE, QUEUES
@@ -13,9 +16,15 @@ from rig import Amqp
 
 PREFIX = f"{{{NAMESPACE}}}:"
 STATE = f"{PREFIX}state:"
-# Kept for good, and kept for a time. Any other key belongs to a lock or a replica.
-LASTING = {"state", "meta"}
-EXPIRING = {"done", "receipt", "marks", "children", "parent", "debounced", "schedule", "heard"}
+# The kinds of keys that are kept for good.
+LASTING = {"state", "meta", "records", "expiries", "epochs", "witnesses", "sessions"}
+# A delivery that ends badly leaves entries in these. `stray_receipts` looks into them.
+AFTER_CRASHES = {"receipts", "outputs", "taken"}
+# These must be listed in `expiries`.
+EXPIRING = {"marks", "children", "parent", "debounce", "debounced", "schedule"}
+# No job is lost or doubled if these are evicted, and they are the only keys that may have a TTL.
+DISPENSABLE = {"replica", "replicas", "heard", "questions", "answers", "proof"}
+LOCKS = {"lock", "id", "line", "readers", "limit", "session"}
 NO_EXPIRY = -1
 ORDER_META = f"{PREFIX}order:{len(BANK)}:{BANK}:meta"
 ORDER_QUEUES = [f"{BANK}.{name}" for name in ("waiting", "parked", "ordered")]
@@ -23,9 +32,19 @@ ORDER_QUEUES = [f"{BANK}.{name}" for name in ("waiting", "parked", "ordered")]
 DELAYS = [100 * 2**rung for rung in range(10)]
 
 
-def state(redis: Redis) -> dict[str, Value]:
-    keys = redis.scan_iter(f"{STATE}*", count=5000)
-    return {key.removeprefix(STATE): json.loads(redis.get(key) or "") for key in keys}
+def _keys(redis: Redis, pattern: str) -> list[str]:
+    return [str(key) for key in redis.keys(pattern)]
+
+
+def state(redis: Redis) -> dict[str, Any]:
+    keys = _keys(redis, f"{STATE}*")
+    values = zip(keys, redis.mget(keys) if keys else [], strict=True)
+    return {key.removeprefix(STATE): json.loads(value) for key, value in values if value}
+
+
+def balances(redis: Redis) -> dict[str, Value]:
+    """The state without that of the composed jobs."""
+    return {key: value for key, value in state(redis).items() if not key.startswith(COMPOSED)}
 
 
 def take_dead_letters(amqp: Amqp) -> Iterator[DeadLetter]:
@@ -44,15 +63,49 @@ def stray_messages(amqp: Amqp) -> Iterator[str]:
                 yield f"{depth} messages in {queue}"
 
 
+def _kind(key: str) -> str:
+    return key.removeprefix(PREFIX).partition(":")[0]
+
+
+def stray_locks(redis: Redis) -> Iterator[str]:
+    """The keys that no idle fleet needs."""
+    return (key for key in _keys(redis, f"{PREFIX}*") if _kind(key) in LOCKS)
+
+
 def stray_keys(redis: Redis) -> Iterator[str]:
-    keys = [key for key in redis.scan_iter(count=5000) if key != ORDER_META]
+    """For a fleet that has finished its work and stopped."""
+    keys = [key for key in _keys(redis, "*") if not key.startswith(cache.PREFIX)]
     lives = redis.pipeline(transaction=False)
     for key in keys:
         lives.ttl(key)
+    listed = set(redis.zrange(f"{PREFIX}expiries", 0, -1))
     for key, life in zip(keys, lives.execute(), strict=True):
-        kind = key.removeprefix(PREFIX).partition(":")[0]
-        if kind not in LASTING and (kind not in EXPIRING or life == NO_EXPIRY):
+        kind = _kind(key)
+        if (kind in DISPENSABLE) == (life == NO_EXPIRY):
             yield f"the Redis key {key}, with a TTL of {life}"
+        elif kind in EXPIRING and key not in listed:
+            yield f"the Redis key {key}, which is not listed to expire"
+        elif kind not in LASTING | AFTER_CRASHES | EXPIRING | DISPENSABLE and key != ORDER_META:
+            yield f"the Redis key {key}"
+
+
+def receipts(redis: Redis) -> list[str]:
+    """Each begins with two words that name its message, and then its time in milliseconds."""
+    return [str(member) for member in redis.zrange(f"{PREFIX}receipts", 0, -1)]
+
+
+def stray_receipts(redis: Redis, calm_since: float) -> Iterator[str]:
+    """No delivery has ended badly after `calm_since`, which is in Unix seconds."""
+    by_message: dict[str, list[str]] = defaultdict(list)
+    for receipt in receipts(redis):
+        by_message[" ".join(receipt.split()[:2])].append(receipt)
+    for found in by_message.values():
+        if all(int(receipt.split()[2]) / 1000 > calm_since for receipt in found):
+            yield f"the receipts of a message that met no fault: {found}"
+        elif all(receipt.endswith(" settled") for receipt in found):
+            yield f"the receipts of a message that is settled: {found}"
+    for message in sorted(set(map(str, redis.hkeys(f"{PREFIX}outputs"))) - by_message.keys()):
+        yield f"the outputs of {message}, which has no receipt"
 
 
 def stray_handlers(log: Path) -> Iterator[str]:

@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
 from typing import Self
@@ -13,7 +14,7 @@ from typing import Self
 from chaos.processes import children
 from chaos.workload import LEASE
 from rig import Config, Daemon, Proxy, wait_for
-from rig.daemon import write_config
+from rig.daemon import environment, write_config
 
 # The seconds for which a fault waits for a group, before it strikes anyway.
 GROUP_WAIT = 3
@@ -31,7 +32,8 @@ class Replica:
         self.name = folder.name
         self.lives: list[Daemon] = []
         self.bad_exits: list[str] = []
-        self._binary = binary
+        # What the next start runs.
+        self.binary = binary
         self._config_file = write_config(folder / "leasehold.toml", config)
 
     @property
@@ -57,9 +59,20 @@ class Replica:
 
     def start(self) -> None:
         log = self._config_file.with_name(f"{len(self.lives):03}.log")
-        self.lives.append(Daemon(self._config_file, log, binary=self._binary))
+        self.lives.append(Daemon(self._config_file, log, binary=self.binary))
         # From here on it handles signals.
         self.daemon.wait_log("serving metrics and probes")
+
+    def command(self, *arguments: str) -> None:
+        """Runs a subcommand with this replica's config."""
+        command = [str(self.binary), *arguments, "--config", str(self._config_file)]
+        subprocess.run(command, env=environment(), check=True)
+
+    def readiness(self) -> str | None:
+        """What /readyz says, or None if another fault has just ended the daemon."""
+        with suppress(OSError, HTTPException, AssertionError):
+            return self.daemon.get("/readyz")[1]
+        return None
 
     def stop(self) -> None:
         try:

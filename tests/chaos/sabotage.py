@@ -18,9 +18,12 @@ SABOTAGES = {
         ' or {writes={}, reads={}, owner=""}\n  if false then',
     ),
     "duplicates": (
-        "local record = request.record and"
-        ' redis.call("GET", context.prefix .. "done:" .. request.record)',
+        "local record = request.record and records.find(request.record)",
         "local record = false",
+    ),
+    "receipts": (
+        'local text = request.lineage and import("receipts").find(request.lineage)',
+        "local text = false",
     ),
     # With --ordered: a sequencer no longer waits for the one before it to leave the broker.
     "successor": (

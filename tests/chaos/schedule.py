@@ -21,6 +21,10 @@ class Track:
     # The mean number of seconds from one fault to the next.
     period: float
 
+    def count(self, seconds: float) -> int:
+        """A run that is too short for the period still gets each kind."""
+        return max(round(seconds / self.period), len(self.kinds))
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -32,9 +36,8 @@ class Fault:
 
 
 def plan(seed: int, track: Track, seconds: float) -> list[Fault]:
-    """A run that is too short for the track's period still gets each of its kinds."""
     rng = random.Random(f"{seed} {track.target}")
-    count = max(round(seconds / track.period), len(track.kinds))
+    count = track.count(seconds)
     deck: list[str] = []
     faults = []
     for number in range(count):

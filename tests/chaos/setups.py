@@ -10,20 +10,25 @@ from pathlib import Path
 
 import redis
 
-from chaos.failovers import Failovers
-from chaos.history import Failover
+from chaos import losses
+from chaos.cache import MAXMEMORY, Cache, limited
+from chaos.failovers import NO_UNASKED_FAILOVER, ClusterFailovers, SentinelFailovers
+from chaos.history import Span
 from chaos.replica import Faults
-from chaos.workload import BANK
+from chaos.workload import BANK, NAMESPACE
 from rig import Config, RabbitMQ, Redis, wait_for
 from rig.rabbitmq_cluster import leader, rabbitmq_cluster, release_stranded_jobs
-from rig.redis_groups import SentinelGroup
+from rig.redis_groups import Cluster, SentinelGroup
 from rig.servers import Server
 
 # A delay queue forwards a message again if its target did not confirm it: by default, 3 min later.
 PROMPT_FORWARDING = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 2000}]}]."
 DURABLE = "appendonly yes\nappendfsync always"
+SAVES_WHEN_STOPPED = "shutdown-on-sigterm save"
 # Mean seconds between the faults of a server. RabbitMQ takes long to boot.
-RABBITMQ_PERIOD, REDIS_PERIOD, FAILOVER_PERIOD = 60.0, 12.0, 15.0
+RABBITMQ_PERIOD, REDIS_PERIOD, FAILOVER_PERIOD = 60.0, 10.0, 14.0
+# A slot move begins with this many keys, so that the namespace lies on two shards.
+KEYS_MOVED_FIRST = 25
 
 
 @dataclass
@@ -34,7 +39,11 @@ class Setup:
     redis: Callable[[], redis.Redis]
     # By server: its faults, and their period.
     faults: dict[str, tuple[Faults, float]]
-    failovers: list[Failover] = field(default_factory=list)
+    failovers: list[Span] = field(default_factory=list)
+    # The faults that destroy data, by kind. They take turns with the other faults of "Redis".
+    damages: dict[str, losses.Damage] = field(default_factory=dict)
+    # Whether the daemon learns Redis's address from Redis, so that no proxy can stand before it.
+    is_redis_discovered: bool = False
     # Returns the queues that had any. Only a cluster can strand a job.
     release_stranded_jobs: Callable[[], list[str]] = list
 
@@ -55,6 +64,22 @@ def elect_leaders(broker: RabbitMQ, since: int) -> None:
         broker.ctl("eval", f"ra:trigger_election({{'%2F_{queue}', node()}}).")
 
 
+def _broker(folder: Path, stack: ExitStack) -> RabbitMQ:
+    return stack.enter_context(RabbitMQ(folder / "rabbitmq", advanced=PROMPT_FORWARDING))
+
+
+def _empty_restart(store: Redis) -> dict[str, losses.Damage]:
+    return {"Redis: restarts empty": partial(losses.restart_empty, store)}
+
+
+def _failover_faults(name: str, failovers: SentinelFailovers | ClusterFailovers) -> Faults:
+    return {
+        f"{name} failover: SIGKILL of the primary": failovers.kill_primary,
+        f"{name} failover: after a silent link": failovers.silence_link_and_kill_primary,
+        f"{name} failover: from a live primary": failovers.replace_live_primary,
+    }
+
+
 def _on_durable_redis(
     folder: Path, stack: ExitStack, nodes: list[RabbitMQ], faults: Faults
 ) -> Setup:
@@ -63,11 +88,12 @@ def _on_durable_redis(
         "RabbitMQ": (faults, RABBITMQ_PERIOD),
         "Redis": (restarts("Redis with AOF", store), REDIS_PERIOD),
     }
-    return Setup([node.url for node in nodes], {"url": store.url}, store.client, tracks)
+    urls = [node.url for node in nodes]
+    return Setup(urls, {"url": store.url}, store.client, tracks, damages=_empty_restart(store))
 
 
 def single(folder: Path, stack: ExitStack) -> Setup:
-    broker = stack.enter_context(RabbitMQ(folder / "rabbitmq", advanced=PROMPT_FORWARDING))
+    broker = _broker(folder, stack)
 
     def crash(_: float) -> None:
         broker.kill()
@@ -93,28 +119,95 @@ def cluster(folder: Path, stack: ExitStack) -> Setup:
     return replace(setup, release_stranded_jobs=partial(release_stranded_jobs, nodes))
 
 
-def sentinel(folder: Path, stack: ExitStack, wait_for_replicas: int) -> Setup:
-    broker = stack.enter_context(RabbitMQ(folder / "rabbitmq", advanced=PROMPT_FORWARDING))
+def sentinel(folder: Path, stack: ExitStack) -> Setup:
+    broker = _broker(folder, stack)
     group = stack.enter_context(SentinelGroup(folder / "redis"))
-    failovers = Failovers(group)
-    faults: Faults = {
-        "Sentinel failover: SIGKILL of the primary": failovers.crash,
-        "Sentinel failover: from a live primary": failovers.depose,
-    }
+    failovers = SentinelFailovers(group)
     return Setup(
         [broker.url],
-        group.config() | {"wait_for_replicas": wait_for_replicas},
+        group.config(),
         lambda: group.primary().client(),
-        {"Redis": (faults, FAILOVER_PERIOD)},
-        # With the only replica waited for, a failover has no excuse for losing a commit.
-        [] if wait_for_replicas else failovers.spans,
+        {"Redis": (_failover_faults("Sentinel", failovers), FAILOVER_PERIOD)},
+        failovers.spans,
+        is_redis_discovered=True,
     )
 
 
-# By name: how to start it, and its share of the run's time.
+def redis_cluster(folder: Path, stack: ExitStack) -> Setup:
+    broker = _broker(folder, stack)
+    shards = stack.enter_context(Cluster(folder / "redis", NO_UNASKED_FAILOVER))
+    failovers = ClusterFailovers(shards)
+
+    def move_slot(keys: int, seconds: float) -> None:
+        shards.begin_slot_move(NAMESPACE, keys)
+        time.sleep(seconds)
+        shards.finish_slot_move(NAMESPACE)
+        shards.wait_whole()
+
+    moves: Faults = {
+        "Cluster slot move: stalls before the first key": partial(move_slot, 0),
+        "Cluster slot move: stalls with keys on both shards": partial(move_slot, KEYS_MOVED_FIRST),
+    }
+    return Setup(
+        [broker.url],
+        shards.config(),
+        lambda: shards.primary(NAMESPACE).client(),
+        {"Redis": (moves | _failover_faults("Cluster", failovers), REDIS_PERIOD)},
+        failovers.spans,
+        is_redis_discovered=True,
+    )
+
+
+def volatile_lru(folder: Path, stack: ExitStack) -> Setup:
+    """The cache is never cleared, so Redis is at its limit from the first job to the last."""
+    broker = _broker(folder, stack)
+    config = f"{SAVES_WHEN_STOPPED}\n{limited('volatile-lru')}"
+    store = stack.enter_context(Redis(folder / "redis", config))
+    cache = Cache(store)
+    cache.overflow()
+
+    def restart(_: float) -> None:
+        store.restart()
+        cache.overflow()
+
+    faults: Faults = {
+        "volatile-lru: evicts every key with a TTL": lambda _: cache.overflow(),
+        "Redis with snapshots: restart": restart,
+    }
+    older = partial(losses.restart_from_older_snapshot, store)
+    return Setup(
+        [broker.url],
+        {"url": store.url},
+        store.client,
+        {"Redis": (faults, REDIS_PERIOD)},
+        damages=_empty_restart(store) | {"Redis: restarts from an older snapshot": older},
+    )
+
+
+def allkeys_lru(folder: Path, stack: ExitStack) -> Setup:
+    broker = _broker(folder, stack)
+    store = stack.enter_context(Redis(folder / "redis", limited("allkeys-lru")))
+    cache = Cache(store)
+    return Setup(
+        [broker.url],
+        {"url": store.url},
+        store.client,
+        {"Redis": ({"allkeys-lru: nearly full": cache.fill_nearly_for}, REDIS_PERIOD)},
+        damages={
+            "allkeys-lru: evicts a few of our keys": partial(losses.evict_our_keys, store, 2000),
+            "allkeys-lru: evicts most of our keys": partial(
+                losses.evict_our_keys, store, MAXMEMORY
+            ),
+        },
+    )
+
+
+# By name: how to start it, and its share of the run. The slowest come first.
 SETUPS: dict[str, tuple[Callable[[Path, ExitStack], Setup], int]] = {
-    "single": (single, 4),
     "cluster": (cluster, 2),
-    "sentinel": (partial(sentinel, wait_for_replicas=0), 1),
-    "sentinel-wait": (partial(sentinel, wait_for_replicas=1), 1),
+    "single": (single, 3),
+    "sentinel": (sentinel, 2),
+    "redis-cluster": (redis_cluster, 2),
+    "volatile-lru": (volatile_lru, 3),
+    "allkeys-lru": (allkeys_lru, 2),
 }

@@ -18,7 +18,7 @@ from rig import BINARY, Config, Daemon, Proxy, RabbitMQ, Redis, wait_for
 from rig.daemon import environment, write_config
 
 COUNTERS = 200
-# In seconds. No key that a job leaves lives longer.
+# In seconds. Nothing that a job leaves in Redis is needed for longer.
 REMEMBER = 60
 ROUND_TIMEOUT = 300
 # Fewer leave no room for a warm-up and a trend.
@@ -106,18 +106,19 @@ class Soak:
         pid = self.daemon.process.pid
         lines = Path(f"/proc/{pid}/status").read_text().splitlines()
         status = {name: value.split() for name, _, value in (x.partition(":") for x in lines)}
-        # How many keys have yet to expire depends on the pace, so only those beyond one for each
-        # recent job count. Redis takes a while to notice that a key has expired.
+        # How many records have yet to be swept depends on the pace, so only those beyond one for
+        # each recent job count. A sweep takes a while to come round.
         horizon = time.monotonic() - 1.5 * REMEMBER
         recent = sum(len(jobs) for ended, jobs in self._rounds if ended > horizon)
-        keyspace = self._redis.info("keyspace")["db0"]
+        records = sum(map(self._redis.hlen, self._redis.keys("{soak}:records:*")))
+        notes = self._redis.zcard("{soak}:receipts") + self._redis.zcard("{soak}:expiries")
         return {
             "memory (KiB)": int(status["VmRSS"][0]),
             "descriptors": len(list(Path(f"/proc/{pid}/fd").iterdir())),
             "threads": int(status["Threads"][0]),
             "children": len(children(pid)),
-            "lasting Redis keys": keyspace["keys"] - keyspace["expires"],
-            "overdue Redis keys": max(keyspace["expires"] - recent, 0),
+            "Redis keys": self._redis.dbsize(),
+            "overdue records": max(records + notes - recent, 0),
         }
 
 

@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from chaos.checker import RULES, check
-from chaos.commits import Commits
-from chaos.history import DeadLetter, Failover, History, Job, Run, read_runs
+from chaos.history import DeadLetter, History, Job, Loss, Run, Span, read_runs
 
 UNSET = {"balance": 0, "run": None, "fence": 0}
 A, B = "account:a", "account:b"
@@ -115,21 +114,98 @@ def follow_up_of_nothing(bank):
     bank.run("receipt", {"receipts:0": 1}, parent=parent.name)
 
 
+def answered_and_undone_by_a_failover(bank):
+    bank.roll_back("t")
+    bank.failovers.append(Span(0, 99))
+    bank.run("t")
+
+
+def seen_and_undone(bank, failover):
+    """Two runs that nobody heard of, the second on the first one's state. Both run again."""
+    first = bank.run("t", commit=False)
+    second = bank.run("u", saw=first.wrote, commit=False)
+    bank.failovers.append(failover)
+    bank.run("t")
+    bank.run("u")
+    return second
+
+
 def gone_though_replicated(bank):
-    run = bank.roll_back("t")
-    bank.failovers.append(Failover(run.ended + 1, run.ended + 2))
+    seen_and_undone(bank, Span(50, 60))
 
 
 def gone_after_the_failover(bank):
-    run = bank.roll_back("t")
-    bank.failovers.append(Failover(0, run.began - 0.1))
+    seen_and_undone(bank, Span(0, 1))
+
+
+def rejected_over_state_that_a_failover_undid(bank):
+    second = seen_and_undone(bank, Span(0, 99))
+    bank.dead.append(DeadLetter("u", "rejected", 1, second.name))
+
+
+def follow_up_undone_by_a_failover(bank):
+    missing_follow_up(bank)
+    bank.failovers.append(Span(0, 99))
+    bank.run("receipt", {"receipts:0": 1}, commit=False)
+    bank.jobs.pop()
+
+
+def equal_messages(bank, commits):
+    bank.jobs.append(Job("t", 0, confirmed=True, equal_messages=2))
+    for _ in range(commits):
+        bank.run("t")
+
+
+def one_of_two_equal_messages_dropped(bank):
+    equal_messages(bank, commits=1)
+
+
+def two_equal_messages_committed_thrice(bank):
+    equal_messages(bank, commits=3)
+
+
+def maybe_done_with_no_equal_message(bank):
+    bank.run("t")
+    bank.dead.append(DeadLetter("t", "maybe_done", 0))
+
+
+def maybe_done_with_no_commit(bank):
+    equal_messages(bank, commits=0)
+    bank.dead.append(DeadLetter("t", "maybe_done", 0))
+
+
+def lose_data(bank, **changes):
+    loss = Loss(3.7, 20, is_reported=True, has_committed=False, has_resumed=True)
+    bank.losses.append(replace(loss, **changes))
+
+
+def loss_unreported(bank):
+    lose_data(bank, is_reported=False)
+
+
+def commit_during_a_loss(bank):
+    lose_data(bank, has_committed=True)
+
+
+def told_during_a_loss_that_a_key_is_unset(bank):
+    lose_data(bank)
+    bank.run("t", saw={A: UNSET, B: UNSET}, commit=False)
+
+
+def stop_with_no_loss(bank):
+    lose_data(bank)
+    bank.loss_reports.append((50, "Redis has lost data"))
+
+
+def stop_that_outlasts_the_loss(bank):
+    lose_data(bank, has_resumed=False)
 
 
 def half_gone_in_a_failover(bank):
     before = bank.state[A]
     bank.run("t")
     bank.state[A] = before
-    bank.failovers.append(Failover(0, 99))
+    bank.failovers.append(Span(0, 99))
 
 
 def retry_committed(bank):
@@ -175,7 +251,7 @@ def token_below_its_predecessor(bank):
 
 def token_rewound_by_a_failover(bank):
     lost = bank.roll_back("t")
-    bank.failovers.append(Failover(0, 99))
+    bank.failovers.append(Span(0, 99))
     bank.run("u", fence=lost.fence - 0.5)
 
 
@@ -195,12 +271,28 @@ def reader_ahead_of_a_writer(bank):
 
 BREACHES = {
     "commits_follow_the_order_of_sending": [writers_out_of_order, reader_ahead_of_a_writer],
-    "no_job_is_lost": [unfinished_job, missing_follow_up],
-    "only_failing_jobs_die": [healthy_job_dead, dead_too_soon],
-    "no_change_is_applied_twice": [committed_twice, group_committed_twice],
+    "no_job_is_lost": [
+        unfinished_job,
+        missing_follow_up,
+        follow_up_undone_by_a_failover,
+        one_of_two_equal_messages_dropped,
+    ],
+    "only_failing_jobs_die": [
+        healthy_job_dead,
+        dead_too_soon,
+        maybe_done_with_no_equal_message,
+        maybe_done_with_no_commit,
+    ],
+    "no_change_is_applied_twice": [
+        committed_twice,
+        group_committed_twice,
+        two_equal_messages_committed_thrice,
+    ],
     "no_change_is_lost": [
         answered_and_gone,
         follow_up_of_nothing,
+        answered_and_undone_by_a_failover,
+        rejected_over_state_that_a_failover_undid,
         gone_though_replicated,
         gone_after_the_failover,
         half_gone_in_a_failover,
@@ -223,6 +315,12 @@ BREACHES = {
         token_rewound_by_a_failover,
         token_shared_in_a_group,
     ],
+    "a_loss_stops_the_fleet": [
+        loss_unreported,
+        commit_during_a_loss,
+        told_during_a_loss_that_a_key_is_unset,
+    ],
+    "only_a_loss_stops_the_fleet": [stop_with_no_loss, stop_that_outlasts_the_loss],
     "composed_jobs_keep_their_promises": [lambda bank: bank.miscomposed.append("a second tick")],
     "nothing_is_left_behind": [lambda bank: bank.leftovers.append("a lock")],
     "daemons_exit_only_as_told": [lambda bank: bank.bad_exits.append("a panic")],
@@ -255,29 +353,28 @@ def test_a_broken_promise_is_caught(bank, rule, breach):
     assert rule in check(bank)
 
 
-def test_a_commit_that_an_asynchronous_failover_undoes_is_reported_and_may_come_again(bank):
-    lost = bank.roll_back("t")
-    bank.failovers.append(Failover(lost.began, lost.ended))
-    bank.run("t")
+def test_jobs_that_nobody_heard_of_may_run_again_after_a_failover(bank):
+    seen_and_undone(bank, Span(0, 99))
     assert check(bank) == {}
-    assert Commits(bank).rolled_back == [lost]
+
+
+@pytest.mark.parametrize("commits", [1, 2])
+def test_each_of_two_equal_messages_is_done_or_maybe_done(bank, commits):
+    equal_messages(bank, commits)
+    bank.dead += [DeadLetter("t", "maybe_done", 0)] * (2 - commits)
+    assert check(bank) == {}
+
+
+def test_a_stop_for_a_real_loss_passes(bank):
+    lose_data(bank)
+    bank.loss_reports.append((10, "Redis has lost data"))
+    assert check(bank) == {}
 
 
 def test_a_group_that_is_never_committed_may_run_again(bank):
     void_group(bank)
     bank.run("g1", job="grouped")
     bank.run("g2", job="grouped")
-    assert check(bank) == {}
-
-
-def test_a_follow_up_that_nobody_saw_commit_must_have_run_during_a_failover(bank):
-    missing_follow_up(bank)
-    bank.failovers.append(Failover(50, 60))
-    bank.run("receipt", {"receipts:0": 1}, commit=False, fence=50)
-    bank.jobs.pop()
-    assert "no_job_is_lost" in check(bank)
-    bank.run("receipt", {"receipts:0": 1}, commit=False, fence=55, began=55, ended=56)
-    bank.jobs.pop()
     assert check(bank) == {}
 
 

@@ -1,5 +1,6 @@
 """Injecting a run's faults, each track in a thread of its own."""
 
+import itertools
 import json
 import threading
 import time
@@ -27,6 +28,14 @@ class Tracks:
     def add(self, target: str, faults: Faults, period: float, extra: Iterable[str] = ()) -> None:
         """A kind comes once more in each round for each time that it is in `extra`."""
         self._tracks.append((Track(target, [*faults, *extra], period), faults))
+
+    def seconds_for(self, faults: int) -> int:
+        """The length of the shortest run that has so many faults."""
+        return next(
+            seconds
+            for seconds in itertools.count(1)
+            if sum(track.count(seconds) for track, _ in self._tracks) >= faults
+        )
 
     def run(self, seed: int, seconds: float) -> None:
         clock, stop = Clock(OVERLAP), threading.Event()

@@ -2,20 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from chaos import checker, clients, composed, remains, workload
+from chaos import checker, clients, composed, losses, remains, workload
 from chaos.commits import Commits
 from chaos.history import History, read_runs
-from chaos.replica import Replica, link_faults
+from chaos.replica import Faults, Replica, link_faults
 from chaos.setups import Setup
 from chaos.tracks import Tracks
 from rig import Amqp, Proxy, wait_for
 
 REPLICAS = 3
+JOBS_PER_SECOND = 30
 # Mean seconds between the faults of one replica's process, and of each of its links.
 PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
 # Once the faults are over, work that is still missing after this long with no run is lost. It is
@@ -23,6 +25,8 @@ PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
 STANDSTILL = 120
 # After this long with no run, it looks for jobs that RabbitMQ has stranded.
 SUSPECT_STRANDED = 20
+# Seconds in which a replica notices a broken link, and connects again.
+RECOVERY = 5
 
 
 class Trial:
@@ -32,16 +36,17 @@ class Trial:
         self.history = History(is_ordered=is_ordered, failovers=setup.failovers)
         self.tracks = Tracks(folder)
         self.replicas: list[Replica] = []
-        # Their promises do not hold where Redis may lose writes.
-        is_lossless = setup.redis_config.get("wait_for_replicas") != 0
-        self.composed = composed.Composed() if is_lossless else None
+        self.composed = composed.Composed()
+        self.receipts_left = 0
         self._setup = setup
         self._log = folder / "runs.jsonl"
         self._log.touch()
         self._amqp = stack.enter_context(closing(Amqp(setup.amqp_urls[0])))
 
+        watch = losses.LossWatch(self.history, self.replicas, lambda: remains.state(setup.redis()))
+        damages: Faults = {kind: partial(watch.inflict, it) for kind, it in setup.damages.items()}
         for target, (faults, period) in setup.faults.items():
-            self.tracks.add(target, faults, period)
+            self.tracks.add(target, faults | damages if target == "Redis" else faults, period)
         for number in range(REPLICAS):
             self._add_replica(folder / f"replica{number}", binary, stack)
 
@@ -53,22 +58,26 @@ class Trial:
 
         amqp = [f"{url}?heartbeat=1" for url in through_proxies("RabbitMQ", self._setup.amqp_urls)]
         redis = dict(self._setup.redis_config)
-        # Sentinel hands out the primary's own address, so no proxy can stand before it.
-        if "sentinel" not in redis:
+        if not self._setup.is_redis_discovered:
             redis["url"] = through_proxies("Redis", [redis["url"]])
         config = workload.config(self._log) | {"amqp": {"url": amqp}, "redis": redis}
         if self.history.is_ordered:
             config["queues"] = {workload.BANK: {"ordered": True, "after_dead": "continue"}}
-        if self.composed:
-            composed.add_jobs(config, self._log)
+        composed.add_jobs(config, self._log)
         replica = stack.enter_context(Replica(folder, binary, config))
         self.replicas.append(replica)
         self.tracks.add(replica.name, replica.faults(self.history.is_ordered), PROCESS_PERIOD)
 
     def run(self, seed: int, seconds: float) -> None:
+        with self.under_load(seed):
+            self.tracks.run(seed, seconds)
+            print(f"{self._log.parent.name}: the faults are over; finishing the work")
+
+    @contextmanager
+    def under_load(self, seed: int, jobs_per_second: float = JOBS_PER_SECOND) -> Iterator[None]:
+        """Starts the replicas and the producers. Afterwards `history` is complete."""
         self._amqp.declare(clients.ANSWERS)
-        if self.composed:
-            self.composed.subscribe(self._amqp)
+        self.composed.subscribe(self._amqp)
         self._amqp.close()
         for replica in self.replicas:
             replica.start()
@@ -79,27 +88,25 @@ class Trial:
             stack.callback(calm.set)
             stack.callback(over.set)
             listener = pool.submit(clients.listen, urls, self.history, over)
-            producer = pool.submit(clients.produce, urls, seed, self.history, calm)
-            composer = self.composed and pool.submit(self.composed.produce, urls, seed, calm)
-            self.tracks.run(seed, seconds)
-            print("the faults are over; finishing the work")
+            producer = pool.submit(clients.produce, urls, seed, jobs_per_second, self.history, calm)
+            composer = pool.submit(self.composed.produce, urls, seed, calm)
+            yield
             calm.set()
             producer.result()
-            if composer:
-                composer.result()
+            composer.result()
+            calm_since = time.time() + RECOVERY
             self._finish_work()
             over.set()
             listener.result()
-        self._take_stock()
+        self._take_stock(calm_since)
 
     def _read_outcomes(self) -> None:
         self.history.dead += remains.take_dead_letters(self._amqp)
         state = remains.state(self._setup.redis())
         apart = {key: state.pop(key) for key in list(state) if key.startswith(workload.COMPOSED)}
         self.history.state = state
-        if self.composed:
-            self.composed.read_outcomes(self._amqp, apart)
-            self.history.miscomposed = list(self.composed.violations())
+        self.composed.read_outcomes(self._amqp, apart)
+        self.history.miscomposed = list(self.composed.violations())
         self.history.runs = read_runs(self._log)
 
     def _is_idle(self) -> bool:
@@ -122,7 +129,7 @@ class Trial:
             if self._is_idle():
                 self._read_outcomes()
                 lost = checker.no_job_is_lost(self.history, Commits(self.history))
-                if not any(lost) and not (self.composed and any(self.composed.unfinished())):
+                if not any(lost) and not any(self.composed.unfinished()):
                     return
             if (size := self._log.stat().st_size) > logged:
                 logged, moved = size, time.monotonic()
@@ -131,15 +138,19 @@ class Trial:
                     print(f"RabbitMQ has stranded jobs; moved the leader of {queue}")
             time.sleep(0.5)
 
-    def _take_stock(self) -> None:
+    def _take_stock(self, calm_since: float) -> None:
+        # Only a running replica clears up after a killed one, once its lease has lapsed.
+        _outstaying(lambda: remains.stray_locks(self._setup.redis()))
         for replica in self.replicas:
             replica.stop()
             self.history.bad_exits += replica.bad_exits
+            self.history.loss_reports += losses.reported_losses(replica)
         self._read_outcomes()
+        self.receipts_left = len(remains.receipts(self._setup.redis()))
         self.history.leftovers = [
             *remains.stray_messages(self._amqp),
-            # A killed replica's leases and report take a few seconds to lapse.
-            *_outstaying(lambda: remains.stray_keys(self._setup.redis())),
+            *remains.stray_receipts(self._setup.redis(), calm_since),
+            *remains.stray_keys(self._setup.redis()),
             *_outstaying(lambda: remains.stray_handlers(self._log)),
         ]
 

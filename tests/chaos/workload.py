@@ -22,9 +22,24 @@ COMPOSED = "composed"
 LEASE = 0.6
 DOOMED_ATTEMPTS = 3
 BANKS = [[f"account:{bank}{number}" for number in range(4)] for bank in "abc"]
-# How often each kind of job is sent.
-MIX = {"transfer": 60, "optimistic": 10, "audit": 15, "flaky": 9, "rejected": 3, "doomed": 3}
 GROUPED = "grouped"
+# Transfers with `remember = "0s"`, and transfers in messages that have no id.
+FORGOTTEN, WITHOUT_ID = "forgotten", "without_id"
+# Nothing recognises a producer's duplicate of these, so each message is a job of its own.
+NOT_DEDUPLICATED = (FORGOTTEN, WITHOUT_ID)
+# How often each kind of job is sent.
+MIX = {
+    "transfer": 40,
+    FORGOTTEN: 12,
+    WITHOUT_ID: 12,
+    "optimistic": 8,
+    "audit": 13,
+    "flaky": 9,
+    "rejected": 3,
+    "doomed": 3,
+}
+# The share of the messages with no id that are followed by an equal one.
+EQUAL_MESSAGES = 0.2
 # The share of sendings that are a burst of grouped jobs on one account.
 BURSTS = 0.05
 
@@ -36,7 +51,7 @@ def config(log: Path) -> dict[str, Any]:
     command = [sys.executable, "-IS", str(Path(__file__).with_name("handler.py")), str(log)]
 
     def job(name: str, attempts: int = 1000, **settings: object) -> dict[str, object]:
-        return {
+        section = {
             "queue": BANK,
             "type": name,
             "id": "${payload.id}",
@@ -47,6 +62,7 @@ def config(log: Path) -> dict[str, Any]:
             "retry": {"attempts": attempts, "delay": "100ms", "max_delay": "400ms"},
             "handler": {"kind": "process", "command": command, "processes": 1, "in_flight": 4},
         } | settings
+        return {key: value for key, value in section.items() if value is not None}
 
     return {
         "namespace": NAMESPACE,
@@ -57,6 +73,8 @@ def config(log: Path) -> dict[str, Any]:
         "shutdown": {"drain": "300ms"},
         "jobs": {
             "transfer": job("transfer"),
+            FORGOTTEN: job(FORGOTTEN, remember="0s"),
+            WITHOUT_ID: job(WITHOUT_ID, id=None, remember=None),
             "optimistic": job("optimistic", locking="optimistic"),
             GROUPED: job(GROUPED, commit="grouped"),
             "audit": job("audit", limit={"running": 3}),
@@ -105,7 +123,8 @@ def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
     payload = _transfer(rng, job_id, rng.sample(accounts, 2), work)
     match kind:
         case "flaky":
-            return "transfer", payload | {"failures": rng.randint(1, 2)}
+            job = rng.choice(["transfer", "transfer", *NOT_DEDUPLICATED])
+            return job, payload | {"failures": rng.randint(1, 2)}
         case "rejected":
             return "transfer", payload | {"dies": "rejected"}
         case "doomed":
@@ -119,5 +138,9 @@ def jobs(seed: int) -> Iterator[tuple[str, Payload]]:
     rng = random.Random(seed)
     for number in itertools.count():
         name = f"job-{number}"
-        for job in _burst(rng, name) if rng.random() < BURSTS else [_job(rng, name)]:
-            yield from [job] * (2 if rng.random() < 1 / 30 else 1)
+        for kind, payload in _burst(rng, name) if rng.random() < BURSTS else [_job(rng, name)]:
+            chance_of_two = 0 if kind in NOT_DEDUPLICATED else 1 / 30
+            # The checker could not tell the follow-ups of two equal messages apart.
+            if kind == WITHOUT_ID and "follow_up" not in payload:
+                chance_of_two = EQUAL_MESSAGES
+            yield from [(kind, payload)] * (2 if rng.random() < chance_of_two else 1)

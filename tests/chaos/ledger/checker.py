@@ -21,6 +21,8 @@ class Books:
     receipts: list[str] = field(default_factory=list)
     # Each dead letter's id, and when it died.
     dead: list[tuple[str, float]] = field(default_factory=list)
+    # By the id of a dead letter: the reasons that its letters give.
+    reasons: dict[str, set[str]] = field(default_factory=dict)
     # Done rows that would never expire, and daemons that ended badly.
     leftovers: list[str] = field(default_factory=list)
 
@@ -60,8 +62,11 @@ def a_dead_transfer_is_not_applied(books: Books) -> Iterator[str]:
             yield f"{id} went to the dead letters, and an earlier run of it committed"
 
 
-def only_late_transfers_die(books: Books) -> Iterator[str]:
-    return (f"{id} is dead" for id, _ in books.dead if "stall" not in books.sent.get(id, {}))
+def only_late_and_uncommitted_transfers_die(books: Books) -> Iterator[str]:
+    for id, _ in books.dead:
+        transfer, reasons = books.sent.get(id, {}), books.reasons.get(id, set())
+        if "stall" not in transfer and reasons != {transfer.get("dies")}:
+            yield f"{id} is dead as {sorted(reasons)}"
 
 
 def nothing_is_left_over(books: Books) -> Iterator[str]:
@@ -74,7 +79,7 @@ RULES = [
     no_transfer_is_lost,
     each_entry_has_one_receipt,
     a_dead_transfer_is_not_applied,
-    only_late_transfers_die,
+    only_late_and_uncommitted_transfers_die,
     nothing_is_left_over,
 ]
 

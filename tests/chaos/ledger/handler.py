@@ -78,6 +78,8 @@ def receipt(database: psycopg.Connection[Any], job: Json) -> None:
 
 
 def handle(job: Json) -> Json:
+    if job["job"] == "uncommitted":
+        return {"outcome": "done"}
     try:
         try:
             database = idle.get_nowait()

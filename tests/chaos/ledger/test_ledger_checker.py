@@ -19,6 +19,8 @@ SOUND = Books(
 )
 TWICE = {"balances": {"a": -10, "b": 10}}
 BOTH = TWICE | {"receipts": ["paid", "late"]}
+UNCOMMITTED = {"sent": {"paid": PAID, "late": PAID | {"dies": "uncommitted"}}}
+ONLY_DIE = "only_late_and_uncommitted_transfers_die"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,9 @@ BOTH = TWICE | {"receipts": ["paid", "late"]}
         ({"receipts": []}, "each_entry_has_one_receipt"),
         ({"receipts": ["paid", "paid"]}, "each_entry_has_one_receipt"),
         ({"receipts": ["paid", "late"]}, "each_entry_has_one_receipt"),
-        ({"dead": [("late", 20), ("paid", 5)]}, "only_late_transfers_die"),
+        ({"dead": [("late", 20), ("paid", 5)]}, ONLY_DIE),
+        (UNCOMMITTED | {"reasons": {"late": {"uncommitted"}}}, None),
+        (UNCOMMITTED | {"reasons": {"late": {"exhausted"}}}, ONLY_DIE),
         ({"leftovers": ["a row"]}, "nothing_is_left_over"),
     ],
 )

@@ -25,7 +25,7 @@ from rig.postgres import GRANTS, Database, Postgres
 
 # Mean seconds between the faults of each track.
 REPLICA_PERIOD, ENDPOINT_PERIOD, LATE_PERIOD, LINK_PERIOD = 3.5, 3.5, 3.0, 20.0
-FLUSH_PERIOD, POSTGRES_PERIOD = 4.0, 20.0
+FLUSH_PERIOD, POSTGRES_PERIOD, UNCOMMITTED_PERIOD = 4.0, 20.0, 10.0
 
 
 class Trial:
@@ -33,7 +33,7 @@ class Trial:
         self, folder: Path, binary: Path, stack: ExitStack, seed: int, *, sabotage: bool
     ) -> None:
         self.books, self.tracks, self._seed = checker.Books(), Tracks(folder), seed
-        self._servers = setups.sentinel(folder, stack, wait_for_replicas=0)
+        self._servers = setups.sentinel(folder, stack)
         self._amqp = stack.enter_context(closing(Amqp(self._servers.amqp_urls[0])))
         self._producer = workload.Producer(seed, self.books)
         self._database = Database(stack.enter_context(Postgres(folder / "postgres")))
@@ -84,11 +84,15 @@ class Trial:
         self.tracks.add("PostgreSQL", restarts, POSTGRES_PERIOD)
         self.tracks.add("endpoint", self.freezes.of_endpoint(), ENDPOINT_PERIOD)
         self.tracks.add("late", late, LATE_PERIOD)
+        uncommitted: Faults = {"handler: done with no commit": self._producer.add_uncommitted}
+        self.tracks.add("uncommitted", uncommitted, UNCOMMITTED_PERIOD)
 
     def run(self, seconds: float) -> None:
         for replica in self.replicas:
             replica.start()
             replica.daemon.wait_ready()
+        # With state in the namespace, a FLUSHALL is a loss that stops all jobs with no database.
+        self.replicas[0].command("state", "set", "opened", "true")
         calm = threading.Event()
         with ThreadPoolExecutor(2) as pool, ExitStack() as stack:
             stack.callback(calm.set)
@@ -118,7 +122,9 @@ class Trial:
         for queue in (f"{queue}.dead" for queue in QUEUES):
             for letter in self._amqp.take(queue, self._amqp.depth(queue)):
                 died = datetime.fromisoformat(letter.headers["leasehold-died-at"]).timestamp()
-                self.books.dead.append((letter.headers["leasehold-dead-id"], died))
+                id = letter.headers["leasehold-dead-id"]
+                self.books.dead.append((id, died))
+                self.books.reasons.setdefault(id, set()).add(letter.headers["leasehold-reason"])
         self.books.entries = self._database.sql("SELECT * FROM entries")
         self.books.receipts = [id for (id,) in self._database.sql("SELECT * FROM receipts")]
         self.books.balances = dict(self._database.sql("SELECT * FROM accounts"))

@@ -65,6 +65,8 @@ def config(command: list[str], endpoint: str) -> Config:
             "transfer": job("transfer"),
             "wire": job("wire", **over_http),
             "late": job("late", 1, **over_http),
+            # Its handler answers `done`, and never calls leasehold.commit.
+            "uncommitted": job("uncommitted"),
             "receipt": job("receipt", queue=RECEIPTS, id="${properties.message_id}", write=[]),
         },
     }
@@ -88,6 +90,9 @@ class Producer:
             self._books.sent[id] = transfer
             self._pending.append((kind, transfer))
             return transfer
+
+    def add_uncommitted(self, _: float) -> None:
+        self.add("uncommitted", dies="uncommitted")
 
     def add_rivals(self, kind: str) -> None:
         """Transfers between the same two accounts: one for each replica, as a rule."""
