@@ -17,7 +17,7 @@ const BATCH_BYTES: usize = 1 << 20;
 /// Lua's numbers are exact below this.
 const MAX_POSITION: u64 = 1 << 53;
 
-/// A key and its value, a record's name and its text, or the position that ends a whole export.
+/// A key and its value, a record's name and its text, or the positions that end a whole export.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct Line {
@@ -32,7 +32,7 @@ struct Line {
     #[serde(skip_serializing_if = "Option::is_none")]
     expires_at: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    position: Option<u64>,
+    positions: Option<Vec<u64>>,
 }
 
 impl Line {
@@ -72,7 +72,7 @@ pub(crate) struct Import<'a> {
 
 impl Client {
     /// Gives `write` a line for each key that starts with `prefix`, and `with_records` for each record.
-    /// An export of everything ends with the position of the last commit that it is sure to have.
+    /// An export of everything ends with the positions by which the fleet knows it for whole.
     pub(crate) async fn export(
         &self,
         prefix: &str,
@@ -81,7 +81,7 @@ impl Client {
     ) -> Result<(), Error> {
         let mut write = |line: Line| write(&serde_json::to_string(&line).map_err(Error::other)?);
         let store = self.store().await?;
-        let position = store.last_commit().await?;
+        let positions = store.witnessed_positions().await?;
         for names in Vec::from_iter(store.list(prefix).await?).chunks(BATCH) {
             for Saved { name, text, expires } in store.read_saved_state(names).await? {
                 let value = serde_json::from_slice(&text).map_err(|_| {
@@ -102,7 +102,7 @@ impl Client {
             cursor = Some(next).filter(|next| !next.is_empty());
         }
         if with_records && prefix.is_empty() && store.loss().is_none() {
-            write(Line { position: Some(position), ..Line::default() })?;
+            write(Line { positions: Some(positions), ..Line::default() })?;
         }
         Ok(())
     }
@@ -138,12 +138,14 @@ impl Import<'_> {
                 }
                 self.records.push(record);
             }
-            Line { key: None, record: None, position: Some(position @ ..MAX_POSITION), .. } => {
+            Line { key: None, record: None, positions: Some(positions), .. }
+                if positions.iter().all(|&position| position < MAX_POSITION) =>
+            {
                 self.flush().await?;
                 // A key that the export lacks had been deleted, and an old snapshot has brought it back.
                 let store = self.client.store().await?;
                 if self.so_far.refused.is_empty() && store.list("").await?.len() <= self.keys {
-                    store.note_import(position).await?;
+                    store.note_import(&positions).await?;
                     self.so_far.is_whole = true;
                 }
             }

@@ -11,8 +11,8 @@ pub(crate) struct ExpectedWitness {
     pub positions: Vec<u64>,
     /// The latest commit. Redis may have been restored from just before that was written.
     pub commit: u64,
-    /// The latest commit of an export that has been imported whole, or 0.
-    pub imported: u64,
+    /// The positions that end an export which has been imported whole.
+    pub imported: Vec<u64>,
     /// The latest commit that Redis is known to have lost, or 0.
     pub lost_commit: u64,
     /// A loss has been accepted since the witness was last written, so it proves nothing.
@@ -26,7 +26,8 @@ enum Verb<'a> {
     BeginWitness { queue: &'a str, is_urgent: bool },
     EndWitness { queue: &'a str, position: u64 },
     Contradict { has_state: bool },
-    NoteImport { position: u64 },
+    ListWitnessed,
+    NoteImport { positions: &'a [u64] },
     AcceptLoss,
 }
 
@@ -54,9 +55,9 @@ impl Store {
         self.change_data::<bool>(Verb::Contradict { has_state }).await.map(drop)
     }
 
-    /// Notes that all of an export has been imported, which had each commit up to `position`.
-    pub async fn note_import(&self, position: u64) -> Result<(), StoreError> {
-        self.change_data::<bool>(Verb::NoteImport { position }).await.map(drop)
+    /// Notes that all of an export has been imported, given the positions that end it.
+    pub async fn note_import(&self, positions: &[u64]) -> Result<(), StoreError> {
+        self.change_data::<bool>(Verb::NoteImport { positions }).await.map(drop)
     }
 
     /// Takes Redis's data as it is for right. Returns whether it was known to have lost any.
@@ -64,8 +65,9 @@ impl Store {
         self.change_data(Verb::AcceptLoss).await
     }
 
-    /// The position of the latest commit.
-    pub async fn last_commit(&self) -> Result<u64, StoreError> {
-        Ok(self.expected_witness("").await?.commit)
+    /// The position of the latest commit, and of each earlier one that a witness may name. A witness
+    /// lags behind after a crash, or after a client has written while no replica ran.
+    pub async fn witnessed_positions(&self) -> Result<Vec<u64>, StoreError> {
+        self.read_data(Verb::ListWitnessed).await
     }
 }

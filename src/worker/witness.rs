@@ -193,7 +193,7 @@ impl WitnessKeeper {
         let mut expected = self.store.expected_witness(queue).await?;
         loop {
             let ExpectedWitness { positions, commit, imported, is_excused, .. } = &expected;
-            let candidates = positions.iter().chain([commit, imported]).copied();
+            let candidates = positions.iter().chain([commit]).chain(imported).copied();
             if *is_excused || self.has_any(queue, candidates.collect()).await? {
                 return Ok(());
             }
@@ -212,7 +212,8 @@ impl WitnessKeeper {
         for queue in &self.shared.clone().witness.queues {
             let ExpectedWitness { imported, lost_commit, .. } =
                 self.store.expected_witness(queue).await?;
-            if imported < lost_commit.max(1) || !self.has(queue, Fact::Commit(imported)).await? {
+            let has_lost_commit = imported.iter().any(|&position| position >= lost_commit);
+            if !has_lost_commit || !self.has_any(queue, imported).await? {
                 return Ok(());
             }
         }

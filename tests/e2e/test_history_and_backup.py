@@ -67,14 +67,14 @@ def test_state_and_records_move_to_another_redis_with_their_expiries(rig: Rig):
     expires = rig.redis.pexpiretime(name(rig, "state:odd\n*"))
     assert len(rig.cli_json("state", "export", "n:1")) == 1111
     backup = rig.cli("state", "export", "--records").stdout
-    assert "Imported 0; 2504 were there" in rig.cli("state", "import", stdin=backup).stderr
+    assert "Imported 0; 2503 were there" in rig.cli("state", "import", stdin=backup).stderr
 
     rig.private_redis()
     rig.config(jobs=jobs)
     first, second = (rig.cli("state", "import", stdin=backup).stderr for _ in range(2))
 
-    assert first.startswith("Imported 2504; 0 were")
-    assert second.startswith("Imported 0; 2504 were")
+    assert first.startswith("Imported 2503; 0 were")
+    assert second.startswith("Imported 0; 2503 were")
     assert (rig.state("n:2499"), rig.state("odd\n*")) == (2499, json.loads(odd))
     assert 0 <= rig.redis.pexpiretime(name(rig, "state:odd\n*")) - expires < 60_000
     rig.publish({"key": "paid", "add": 5}, message_id="once")

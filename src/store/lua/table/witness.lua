@@ -20,13 +20,32 @@ local function save(queue, entry) redis.call("HSET", WITNESSES, queue, cmsgpack.
 
 local function is_excused(entry) return context.number("accepted") > entry.written end
 
+-- The commits that an imported export names. The meta hash has them with spaces between.
+local function imported_positions()
+  local positions = {}
+  for position in string.gmatch(context.get("imported_positions") or "", "%d+") do table.insert(positions, tonumber(position)) end
+  return positions
+end
+
+-- Gives the latest commit, and then each earlier one that a witness may name.
+function verbs.list_witnessed()
+  local positions, is_listed = { context.number("commit") }, { [context.number("commit")] = true }
+  for _, packed in ipairs(redis.call("HVALS", WITNESSES)) do
+    for _, position in ipairs(cmsgpack.unpack(packed).positions) do
+      if not is_listed[position] then table.insert(positions, position) end
+      is_listed[position] = true
+    end
+  end
+  return positions
+end
+
 -- Gives what tells whether Redis has the data that the witness has seen.
 function verbs.read_witness(operation)
   local entry = load(operation.queue)
   return {
     positions = entry.positions,
     commit = context.number("commit"),
-    imported = context.number("imported"),
+    imported = imported_positions(),
     lost_commit = context.number("lost_commit"),
     is_excused = is_excused(entry),
   }
@@ -48,8 +67,9 @@ function verbs.begin_witness(operation)
   save(operation.queue, entry)
 
   local all = { positions[#positions], unpack(positions, 1, #positions - 1) }
-  local imported = context.number("imported")
-  if imported > 0 and imported ~= all[1] and context.number("imported_at") > entry.written then table.insert(all, imported) end
+  for _, imported in ipairs(context.number("imported_at") > entry.written and imported_positions() or {}) do
+    if imported ~= all[1] then table.insert(all, imported) end
+  end
   return all
 end
 
@@ -78,9 +98,12 @@ function verbs.contradict(operation)
   return true
 end
 
--- Notes that all of an export has been imported, which had each commit up to `position`.
+-- Notes that all of an export has been imported, which had each commit up to the greatest of `positions`.
 function verbs.note_import(operation)
-  context.set("imported", operation.position)
+  local texts, latest = {}, 0
+  for at, position in ipairs(operation.positions) do texts[at], latest = context.integer(position), math.max(latest, position) end
+  context.set("imported", latest)
+  context.set("imported_positions", table.concat(texts, " "))
   context.set("imported_at", context.next_token())
   return true
 end
