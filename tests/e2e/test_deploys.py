@@ -3,6 +3,7 @@
 import pytest
 
 from rig import Rig, wait_for
+from rig.refused_event import RefusedEvent
 
 PAYMENTS = 100
 
@@ -52,15 +53,19 @@ def test_what_was_done_under_one_config_is_a_duplicate_under_the_other(rig: Rig,
 @pytest.mark.parametrize("direction", [1, -1], ids=["deploy", "rollback"])
 def test_a_duplicate_across_a_rename_repeats_no_follow_up(rig: Rig, direction):
     receipt = rig.job(type="receipt", write="receipts")
-    configs = [{"old": pay(rig)}, {"new": pay(rig, formerly=["older", "old"])}][::direction]
-    message = {"add": 1, "reply": {"enqueue": [{"job": "receipt", "payload": {"add": 1}}]}}
+    refused = RefusedEvent(rig)
+    job = pay(rig, publish_to=refused.exchange)
+    first, second = [{"old": job}, {"new": job | {"formerly": ["older", "old"]}}][::direction]
+    reply = {"enqueue": [{"job": "receipt", "payload": {"add": 1}}], "publish": [refused.message]}
+    doomed = rig.start(rig.config(jobs=first | {"receipt": receipt}))
+    rig.publish({"add": 1, "reply": reply}, message_id="m-1")
+    doomed.wait_settled("done", job_name="receipt")
 
-    for jobs, outcome in zip(configs, ["done", "duplicate"], strict=True):
-        daemon = rig.start(rig.config(jobs=jobs | {"receipt": receipt}))
-        rig.publish(message, message_id="m-1")
-        daemon.wait_settled(outcome, 2)
-        daemon.stop()
+    refused.redeliver(doomed)
 
+    daemon = rig.start(rig.config(jobs=second | {"receipt": receipt}))
+    daemon.wait_settled("duplicate", job_name=next(iter(second)))
+    wait_for("the second sending", lambda: daemon.settled("duplicate", job_name="receipt"))
     assert (rig.state("account"), rig.state("receipts")) == (1, 1)
 
 

@@ -118,10 +118,14 @@ def test_equal_messages_that_come_back_unstarted_are_each_applied(rig: Rig, job,
 
 def test_an_equal_message_is_not_taken_for_the_one_that_was_acked_just_before_a_crash(rig: Rig):
     daemon = rig.start(deposits_config(rig, NO_ID))
-    rig.amqp.publish_all(rig.queue, [{"add": 1, "sleep": 0.3}] * 2)
-    rig.handler.wait_started(2)
+    rig.handler.open("go")
+    rig.publish({"add": 1, "gate": "go"})
     daemon.wait_settled("done")
+    rig.handler.close("go")
+    rig.publish({"add": 1, "gate": "go"})
+    rig.handler.wait_started(2)
     daemon.kill()
+    rig.handler.open("go")
 
     daemon = rig.start()
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from rig.refused_event import RefusedEvent
+
 
 @pytest.fixture
 def exchange(rig):
@@ -24,19 +26,20 @@ def start(rig, exchange):
     return rig.start(rig.config(jobs={"work": rig.job(write="a", publish_to=exchange)}))
 
 
-def test_messages_arrive_in_order_and_a_duplicate_sends_them_under_the_same_ids(rig, exchange):
-    subscriber, daemon = subscribe(rig, exchange, "order.*"), start(rig, exchange)
+def test_messages_arrive_in_order_and_a_redelivery_sends_them_under_the_same_ids(rig, exchange):
+    subscriber, refused = subscribe(rig, exchange, "order.*"), RefusedEvent(rig)
+    doomed = start(rig, [exchange, refused.exchange])
     headers = {"tenant": "north", "version": 2, "test": False}
     heard = [
         {"exchange": exchange, "routing_key": f"order.{n}", "payload": n, "headers": headers}
         for n in range(1000)
     ]
-    job = {"add": 1, "reply": {"publish": [{"exchange": exchange, "routing_key": "x"}, *heard]}}
+    unheard = {"exchange": exchange, "routing_key": "x"}
 
-    rig.publish(job, message_id="m")
+    rig.publish({"add": 1, "reply": {"publish": [unheard, *heard, refused.message]}})
     first = rig.amqp.take(subscriber, 1000)
-    rig.publish(job, message_id="m")
-    daemon.wait_settled("duplicate")
+    refused.redeliver(doomed)
+    rig.start().wait_settled("duplicate")
 
     assert [(m.routing_key, m.payload) for m in first] == [(f"order.{n}", n) for n in range(1000)]
     assert (first[0].headers, first[0].properties.delivery_mode) == (headers, 2)

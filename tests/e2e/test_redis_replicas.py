@@ -76,7 +76,7 @@ def test_nothing_is_sent_or_dead_on_a_commit_that_no_replica_has(rig: Rig):
 
 
 def test_a_batch_does_not_commit_on_state_that_a_failover_has_undone(rig: Rig):
-    """The replica has the batch's first lock, and neither the deposit nor the batch's second lock."""
+    """The replica has the batch's first lock, but neither the deposit nor its second lock."""
     primary = rig.private_redis(QUICK_SYNC)
     replica, link = replica_behind_proxy(rig, primary)
     handler = rig.folder / "double.py"

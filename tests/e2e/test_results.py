@@ -6,6 +6,7 @@ import pika
 import pytest
 
 from rig import Rig, wait_for
+from rig.refused_event import RefusedEvent
 
 
 def result_of(value) -> dict:
@@ -112,12 +113,18 @@ CHILD = {"job": "next", "payload": {"name": "child", "add": 1}}
 
 
 def test_follow_ups_run_once_each_though_their_parent_is_delivered_twice(rig: Rig):
-    daemon = rig.start(with_a_follow_up_job(rig))
+    refused, config = RefusedEvent(rig), with_a_follow_up_job(rig)
+    config["jobs"]["work"]["publish_to"] = refused.exchange
+    doomed, job = rig.start(config), parent(CHILD, CHILD, {**CHILD, "id": "mine"})
+    job["reply"]["publish"] = [refused.message]
+    rig.publish(job)
+    doomed.wait_settled("done", 3, job_name="next")
 
-    rig.amqp.publish_all(rig.queue, [parent(CHILD, CHILD, {**CHILD, "id": "mine"})] * 2)
+    refused.redeliver(doomed)
 
-    daemon.wait_settled("duplicate", 3, job_name="next")
-    daemon.wait_settled("done", 3, job_name="next")
+    daemon = rig.start()
+    daemon.wait_settled("duplicate", job_name="work")
+    wait_for("the second sending", lambda: daemon.settled("duplicate", job_name="next") >= 3)
     ids = {run.job["id"] for run in rig.handler.started("child")}
     assert len(ids) == 3 and "mine" in ids
     assert (rig.state("parent"), rig.state("child")) == (1, 3)

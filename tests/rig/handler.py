@@ -54,6 +54,9 @@ class Handler:
     def open(self, gate: str) -> None:
         (self._folder / f"{gate}.open").touch()
 
+    def close(self, gate: str) -> None:
+        (self._folder / f"{gate}.open").unlink()
+
     def started(self, name: object = None) -> list[Run]:
         """Every run so far, or those whose payload has this `name`, in the order of starting."""
         self._read_events()
