@@ -13,7 +13,8 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use super::batch::Batch;
 use super::durability::Durability;
 use super::error::StoreError;
-use super::session::{Health, Session, SessionRole};
+use super::health::Health;
+use super::session::{Session, SessionRole};
 use super::wire::{self, Kind};
 use crate::config::{Config, RedisConfig};
 

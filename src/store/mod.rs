@@ -14,6 +14,7 @@ mod error;
 mod fan_in;
 mod fleet;
 mod handle;
+mod health;
 mod history;
 mod listing;
 mod marks;

@@ -18,6 +18,7 @@ use super::batch::Batch;
 use super::connect::{Finder, Messages, Node, PATIENCE, Sentinels, Subscription};
 use super::durability::{Durability, Position, Summary};
 use super::error::{FORMAT, StoreError};
+use super::health::Health;
 use super::receipt::Updates;
 use super::replication::Rounds;
 use super::scripts::{JOIN, TABLE};
@@ -32,56 +33,12 @@ pub(super) const PULSE: Duration = Duration::from_millis(500);
 /// A larger reply takes a millisecond or more to read, so that is done on another thread.
 const QUICK_REPLY: usize = 256 << 10;
 
-#[derive(Clone)]
-pub(super) enum Health {
-    Connecting,
-    Down(StoreError),
-    /// Redis answers. `serial` tells connections apart.
-    Connected {
-        connection: MultiplexedConnection,
-        serial: u64,
-        granting: Granting,
-        /// Too few of Redis's replicas confirm its writes.
-        shortfall: Option<StoreError>,
-    },
-}
-
 /// Whose session it is.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SessionRole {
     Replica,
     /// It never migrates a namespace, as that stops the replicas of the last release.
     Client,
-}
-
-impl Health {
-    pub fn is_up(&self) -> bool {
-        matches!(self, Self::Connected { granting: Granting::Open, shortfall: None, .. })
-    }
-
-    pub fn has_shortfall(&self) -> bool {
-        matches!(self, Self::Connected { shortfall: Some(_), .. })
-    }
-
-    /// Why Redis grants nothing, or why that would be of no use.
-    pub fn trouble(&self) -> Option<StoreError> {
-        match self {
-            Self::Connected { granting, shortfall, .. } => granting.trouble().or(shortfall.clone()),
-            _ => self.connection().err(),
-        }
-    }
-
-    pub fn connection(&self) -> Result<&MultiplexedConnection, StoreError> {
-        match self {
-            Self::Connected { connection, .. } => Ok(connection),
-            Self::Down(error) => Err(error.clone()),
-            Self::Connecting => Err(StoreError::Unavailable("still connecting".to_owned())),
-        }
-    }
-
-    pub fn serial(&self) -> Option<u64> {
-        if let Self::Connected { serial, .. } = self { Some(*serial) } else { None }
-    }
 }
 
 /// The reply to a call, and why some of its answers do not count.

@@ -14,8 +14,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
 use super::fate::Fate;
-use super::prepare::{Received, Runnable, prepare_slowly};
+use super::prepare::prepare_slowly;
 use super::reach::reach;
+use super::received::{Received, Runnable};
 use super::settle::settle;
 use super::shared::Shared;
 use crate::broker::Delivery;

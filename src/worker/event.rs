@@ -4,7 +4,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
 use super::database::Verdict;
-use super::prepare::Prepared;
+use super::received::Prepared;
 use crate::admission::JobId;
 use crate::broker::Delivery;
 use crate::handler::Ending;

@@ -3,8 +3,8 @@
 
 use super::debounce::check_last_of_burst;
 use super::fate::Fate;
-use super::prepare::{Prepared, Received, Runnable};
 use super::reach::reach;
+use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
 use crate::job::{Death, Origin, Reason};
 use crate::store::{Children, Outputs};

@@ -2,6 +2,7 @@
 //! through `prepare`, admission, `run` and a commit to their `fate`; `settle` carries that out.
 
 mod batch;
+mod claim;
 mod compose;
 mod database;
 mod debounce;
@@ -18,6 +19,8 @@ mod place;
 mod prepare;
 mod reach;
 mod receipts;
+mod received;
+mod redelivery;
 mod report;
 mod run;
 mod schedules;

@@ -2,28 +2,28 @@
 //! a crash in between repeats a job, and never drops one.
 
 mod composed;
+mod copies;
 mod outputs;
 
 use std::time::{Duration, SystemTime};
 
 use tokio::time::sleep;
-use tracing::{Instrument, Level, debug, enabled, error, info, warn};
+use tracing::{Instrument, Level, debug, enabled, info};
 
 use super::compose::last_words;
 use super::database::{confirm, end_unless_done};
 use super::fate::Fate;
 use super::job_log::JobLog;
 use super::place::end_place;
-use super::prepare::Received;
-use super::reach::reach;
 use super::receipts::{self, follow_up_stems};
+use super::received::Received;
 use super::shared::Shared;
-use super::unsettled::{Publishing, Tries};
+use super::unsettled::Publishing;
 use super::vet::{check_follow_ups, check_publications, check_then};
-use crate::backoff::{Backoff, doubled};
-use crate::broker::{AnswerKind, BrokerError, Delivery};
+use crate::backoff::Backoff;
+use crate::broker::{AnswerKind, Delivery};
 use crate::config::{AfterDead, Config, RetryConfig};
-use crate::job::{Death, MAX_DELAY, Reason, RetryAfter, Trail, random_id};
+use crate::job::{Death, Reason, Trail, random_id};
 use crate::store::{Outputs, Receipt, Release, StoreError};
 use crate::telemetry::{Outcome, Span};
 
@@ -314,142 +314,5 @@ impl Settler<'_> {
         check_follow_ups(&outputs.enqueue, self.config)?;
         check_then(outputs.then.as_deref(), outputs.enqueue.len(), self.config)?;
         check_publications(&outputs.publish, allowed)
-    }
-
-    /// The wait that the handler asked for, or else the back-off after so many earlier waits. It ends
-    /// when the job expires, as in an ordered queue others wait with it.
-    fn delay(&self, after: Option<RetryAfter>, earlier: u32) -> Duration {
-        let RetryConfig { delay, max_delay, .. } = self.retry;
-        let backoff = doubled(*delay, *max_delay.max(delay), earlier);
-        let left =
-            |expires: SystemTime| expires.duration_since(SystemTime::now()).unwrap_or_default();
-        let longest = self.expires.map_or(MAX_DELAY, left).min(MAX_DELAY);
-        after.map_or(backoff, |after| after.given(backoff)).min(longest)
-    }
-
-    /// Makes the job due later, at no attempt. `replies` is how many `defer` replies that counts as.
-    async fn put_off(
-        &self,
-        delivery: &Delivery,
-        delay: Duration,
-        replies: u32,
-    ) -> Result<Outcome, Unacked> {
-        debug!(?delay, "deferred");
-        let old = &delivery.message().trail;
-        let trail = Trail { defer_replies: old.defer_replies + replies, ..due_after(delay, old) };
-        self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
-    }
-
-    async fn fail(
-        &self,
-        delivery: &Delivery,
-        death: &Death,
-        after: Option<RetryAfter>,
-    ) -> Result<Outcome, Unacked> {
-        // Passes through replicas that lack the job are counted apart, and cost it no attempt.
-        let is_unrouted = death.reason == Reason::Unrouted;
-        let earlier = if is_unrouted { delivery.message().trail.unrouted } else { self.attempts };
-        let attempt = earlier + 1;
-        if attempt >= self.retry.attempts {
-            return self.dead_letter(delivery, death, attempt).await;
-        }
-        let delay = self.delay(after, earlier);
-        warn!(
-            attempt,
-            retry_in_ms = delay.as_millis() as u64,
-            error = death.error,
-            "the attempt failed"
-        );
-        let (attempts, unrouted) =
-            if is_unrouted { (self.attempts, attempt) } else { (attempt, 0) };
-        let last_error = Some(death.error.clone());
-        let trail =
-            Trail { attempts, unrouted, last_error, ..due_after(delay, &delivery.message().trail) };
-        self.republish(delivery, trail, delay).await.map(|()| Outcome::Retried)
-    }
-
-    async fn republish(
-        &self,
-        delivery: &Delivery,
-        trail: Trail,
-        delay: Duration,
-    ) -> Result<(), Unacked> {
-        let trail = Trail {
-            traceparent: self.span.traceparent().or(trail.traceparent),
-            expires: self.expires.or(trail.expires),
-            ..trail
-        };
-        let broker = &self.shared.broker;
-        self.publish_copy(delivery, |tries| {
-            broker.republish(self.queue, delivery, &trail, tries.delay_to_own_queue(delay))
-        })
-        .await
-    }
-
-    async fn dead_letter(
-        &self,
-        delivery: &Delivery,
-        death: &Death,
-        attempts: u32,
-    ) -> Result<Outcome, Unacked> {
-        self.publish_dead_letter(delivery, death, attempts).await?;
-        self.answer_error(delivery, AnswerKind::Dead, &death.error).await;
-        Ok(Outcome::Dead)
-    }
-
-    async fn publish_dead_letter(
-        &self,
-        delivery: &Delivery,
-        death: &Death,
-        attempts: u32,
-    ) -> Result<(), Unacked> {
-        let (broker, job) = (&self.shared.broker, (self.name, self.id));
-        let copied = self.publish_copy(delivery, |_| {
-            broker.dead_letter(self.queue, delivery, job, attempts, death)
-        });
-        let copied = copied.await;
-        if !matches!(copied, Err(Unacked::Gone)) {
-            Box::pin(self.call_hook(delivery, death)).await?;
-        }
-        copied?;
-        error!(
-            attempts,
-            reason = death.reason.as_str(),
-            error = death.error,
-            "the job went to the dead letters"
-        );
-        Ok(())
-    }
-
-    /// Tries for as long as the delivery is ours.
-    async fn publish_copy<F>(
-        &self,
-        delivery: &Delivery,
-        publish: impl Fn(&Tries) -> F,
-    ) -> Result<(), Unacked>
-    where
-        F: Future<Output = Result<(), BrokerError>>,
-    {
-        // An unmatched copy says so, and is matched when it next arrives.
-        let receipt = self.receipt.filter(|_| !delivery.lineage().is_unmatched);
-        if let Some((receipt, store)) = receipt.zip(self.shared.store.as_ref()) {
-            receipt.note_copy();
-            let noting = reach(self.shared, delivery, self.set_aside, || store.flush_receipts());
-            Box::pin(noting).await.ok_or(Unacked::Gone)?;
-        }
-        let mut tries = self.publishing.tries();
-        while delivery.is_current() {
-            match tries.run(Box::pin(publish(&tries))).await {
-                Ok(()) => return Ok(()),
-                Err(error @ BrokerError::TooLarge { .. }) if delivery.can_reject() => {
-                    error!("the job goes to the dead letters, as it cannot be copied: {error}");
-                    self.answer_error(delivery, AnswerKind::Dead, &error.to_string()).await;
-                    return Err(Unacked::TooLargeToCopy);
-                }
-                Err(BrokerError::TooLarge { .. }) if self.shared.draining.is_cancelled() => break,
-                Err(error) => tries.pause(&error).await,
-            }
-        }
-        Err(Unacked::Gone)
     }
 }

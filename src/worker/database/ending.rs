@@ -9,7 +9,7 @@ use crate::job::Reason;
 use crate::store::Records;
 use crate::worker::fate::Fate;
 use crate::worker::link::Link;
-use crate::worker::prepare::Received;
+use crate::worker::received::Received;
 use crate::worker::shared::Shared;
 
 /// A delivery that is gone comes again, and a drain does not wait for a database that is down.

@@ -15,7 +15,7 @@ use crate::job::{Document, Done, Reply};
 use crate::worker::batch::{Member, share_out};
 use crate::worker::event::Event;
 use crate::worker::fate::{Conclusion, Fate, Interruption, conclude};
-use crate::worker::prepare::Received;
+use crate::worker::received::Received;
 use crate::worker::run::{Call, Run};
 use crate::worker::settle::settle;
 use crate::worker::unsettled::HOLD_AFTER;

@@ -6,7 +6,7 @@ use super::state::{AckTurn, Dispatcher};
 use crate::admission::JobId;
 use crate::store::{Durability, Replication};
 use crate::worker::fate::Fate;
-use crate::worker::prepare::Received;
+use crate::worker::received::Received;
 
 pub(super) struct Unconfirmed {
     pub job: JobId,
@@ -36,10 +36,10 @@ impl Dispatcher {
                 return;
             };
             if replication == Replication::Undone {
-                // The database has the last word on its jobs. Any other runs again, or is found done.
-                let is_done = matches!(fate, Fate::Done(_) | Fate::Duplicate(_));
                 received.has_freed_place = false;
-                if !is_done || received.database(&self.shared).is_none() {
+                // What a job with a database has done stands whatever Redis has kept. Any other
+                // job runs again, or is found done.
+                if received.database(&self.shared).is_none() {
                     fate = Fate::Requeued;
                 }
             }

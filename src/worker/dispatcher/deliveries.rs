@@ -13,9 +13,9 @@ use crate::telemetry::Outcome;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::look_up;
-use crate::worker::prepare::{
-    Prepared, await_match, await_verdict, is_slow, is_worn, note_hand_back, prepare, prepare_slowly,
-};
+use crate::worker::prepare::{is_slow, is_worn, note_hand_back, prepare, prepare_slowly};
+use crate::worker::received::Prepared;
+use crate::worker::redelivery::{await_match, await_verdict};
 use crate::worker::settle::record_outcome;
 
 fn queue_settings(config: &Config, queue: &str, has_fixed_window: bool) -> QueueSettings {

@@ -16,7 +16,7 @@ use crate::admission::{Action, JobId, TICK};
 use crate::store::Requests;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::{Fate, Interruption};
-use crate::worker::prepare::Prepared;
+use crate::worker::received::Prepared;
 
 /// Redis is attended to after at most so many events.
 const MOST_EVENTS: usize = 128;

@@ -24,7 +24,7 @@ use crate::store::{
 };
 use crate::worker::event::{Command, Event, Events};
 use crate::worker::fate::Fate;
-use crate::worker::prepare::{Prepared, Received, Runnable};
+use crate::worker::received::{Prepared, Received, Runnable};
 use crate::worker::run::Run;
 use crate::worker::settle::{settle, settle_at_once};
 use crate::worker::shared::Shared;

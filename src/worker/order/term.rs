@@ -3,6 +3,9 @@
 //! A message gets its place, is copied to where `hand` says, and is acked once Redis has noted that. So
 //! a place that Redis has in a queue always has a message there, and a crash at worst makes a copy.
 
+mod copies;
+mod steps;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,24 +14,20 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustc_hash::FxHashMap;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
-use tracing::warn;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::arrival::{self, Arrival};
 use super::hand::{Action, Hand, TICK, Ticket, Time};
 use super::post::Post;
 use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
 use crate::job::{Place, Source};
-use crate::store::{Entry, Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
+use crate::store::{Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
 use crate::worker::debounce::DebounceCounter;
 use crate::worker::event::Event;
 use crate::worker::receipts;
 
-/// The most messages, and the most keys, of one step or one publish.
+/// The most messages of one step or one publish.
 const MOST_TOGETHER: usize = 256;
-const MOST_KEYS: usize = 2000;
-/// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
-const MOST_PUBLISHES: usize = 4;
 /// The job after one that was this quick runs in this replica, as the way through the broker would take
 /// longer than the job. So few do that the other replicas still get their share.
 const QUICK_JOB: Duration = Duration::from_millis(25);
@@ -333,27 +332,6 @@ impl<'a> Term<'a> {
         }
     }
 
-    fn start_publishes(&mut self) {
-        for to in [None, Some(Source::Waiting), Some(Source::Parked)] {
-            let outbox = &mut self.outboxes[outbox_of(to)];
-            // Jobs that have no place keep the queue's order only if they are published in it.
-            let most = if to.is_none() && self.is_ordered { MOST_PUBLISHES } else { 1 };
-            while !outbox.tickets.is_empty() && outbox.publishes < most {
-                outbox.publishes += 1;
-                let tickets: Vec<_> =
-                    outbox.tickets.drain(..outbox.tickets.len().min(MOST_TOGETHER)).collect();
-                let copy = |ticket: &Ticket| {
-                    (self.jobs[ticket].delivery.clone(), Some(ticket.0).filter(|&place| place > 0))
-                };
-                let copies = tickets.iter().map(copy).collect();
-                let receipts =
-                    tickets.iter().filter_map(|ticket| self.jobs[ticket].receipt.as_ref());
-                receipts.for_each(Receipt::note_copy);
-                self.pending.push(publish(self.post, to, tickets, copies).boxed());
-            }
-        }
-    }
-
     fn take_in(&mut self, finished: Finished) -> Result<(), TermError> {
         match finished {
             Finished::Published { to, confirmed, failed, leaves_doubt } => {
@@ -396,150 +374,5 @@ impl<'a> Term<'a> {
             }
             _ => self.ack(ticket),
         }
-    }
-
-    /// Tells Redis whatever is ready, unless a call is under way: places must be made in their order.
-    fn start_call(&mut self) {
-        let Untold { entries, moves, lost, surveys } = &mut self.untold;
-        if self.call.is_some() || entries.is_empty() && moves.is_empty() && !*surveys {
-            return;
-        }
-        self.step.serial += 1;
-        let mut step = self.step.clone();
-        self.told = Untold {
-            entries: VecDeque::new(),
-            moves: moves.drain(..moves.len().min(4 * MOST_TOGETHER)).collect(),
-            lost: std::mem::take(lost),
-            surveys: std::mem::take(surveys),
-        };
-        let mut keys = 0;
-        while step.entries.len() < MOST_TOGETHER
-            && keys < MOST_KEYS
-            && let Some(ticket) = entries.pop_front()
-        {
-            let Some(is_entering) = self.hand.is_entering(ticket) else { continue };
-            let Job { source, arrival, is_new, .. } = &self.jobs[&ticket];
-            keys += arrival.keys.len();
-            self.told.entries.push_back(ticket);
-            step.entries.push(Entry {
-                place: ticket.0,
-                source: *source,
-                is_new: *is_new && is_entering,
-                label: arrival.label.clone(),
-                fingerprint: arrival.fingerprint.clone(),
-                keys: arrival.keys.clone(),
-            });
-        }
-        step.moves = self.told.moves.iter().map(|&(_, moved)| moved).collect();
-        (step.lost, step.surveys) = (self.told.lost.clone(), self.told.surveys);
-        let is_read =
-            |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.hand.is_reading_through();
-        step.has_read = self.unread.filter(is_read).map(|(unread, _)| unread);
-        let post = self.post;
-        let call = async move {
-            let stepped = post.sequencing.step(post.lease(), &step).await;
-            if stepped.is_err() {
-                sleep(RETRY_PAUSE).await;
-            }
-            stepped
-        };
-        self.call = Some(call.boxed());
-    }
-
-    fn hear(
-        &mut self,
-        stepped: Result<Stepped, StoreError>,
-        sources: &Sources,
-    ) -> Result<(), TermError> {
-        let (told, now) = (std::mem::take(&mut self.told), self.now());
-        self.call = None;
-        let stepped = match stepped {
-            Ok(stepped) if stepped.is_deposed => return Err(TermError::Deposed),
-            Ok(stepped) => stepped,
-            // Another replica may reach Redis, and waits for us to go.
-            Err(error) if self.answered_at.elapsed() >= self.post.lease() => {
-                return Err(error.into());
-            }
-            Err(_) => {
-                told.entries.into_iter().rev().for_each(|it| self.untold.entries.push_front(it));
-                self.untold.moves.splice(..0, told.moves);
-                return Ok(());
-            }
-        };
-        self.answered_at = Instant::now();
-        told.moves.into_iter().for_each(|(ticket, _)| self.ack(ticket));
-        if std::mem::replace(&mut self.halts, stepped.halts) != stepped.halts {
-            let has_answer = |&ticket: &Ticket| self.hand.is_entering(ticket) == Some(false);
-            self.untold.entries.extend(self.hand.waiting(None).filter(has_answer));
-        }
-        for (ticket, standing) in told.entries.into_iter().zip(stepped.standings) {
-            self.hand.stand(ticket, standing, now);
-        }
-        for job in &stepped.lost {
-            warn!(
-                queue = self.post.name(),
-                job, "RabbitMQ no longer has this job's message, so its place is given up"
-            );
-        }
-        if let Some(survey) = stepped.survey {
-            self.post.show(&survey.summary);
-            for (source, due) in Source::ALL.into_iter().zip(&survey.due) {
-                let lost = self.hand.survey(source, due, now);
-                self.untold.lost.extend(lost.into_iter().map(|place| (place, source)));
-            }
-        }
-        self.untold.surveys |= stepped.has_more || !self.untold.lost.is_empty();
-        if stepped.unread != self.unread.map(|(unread, _)| unread) {
-            self.unread = stepped.unread.map(|unread| (unread, 2));
-            for source in [Source::Waiting, Source::Parked] {
-                self.count(sources, source, stepped.unread);
-            }
-        }
-        Ok(())
-    }
-}
-
-async fn publish(
-    post: &Post,
-    to: Option<Source>,
-    tickets: Vec<Ticket>,
-    copies: Vec<(Arc<Delivery>, Option<Place>)>,
-) -> Finished {
-    if let Some(store) = &post.shared.store
-        && store.flush_receipts().await.is_err()
-    {
-        sleep(RETRY_PAUSE).await;
-        return Finished::Published {
-            to,
-            confirmed: Vec::new(),
-            failed: tickets,
-            leaves_doubt: false,
-        };
-    }
-    let Err(error) = post.shared.broker.pass_on(post.name(), to, &copies).await else {
-        return Finished::Published {
-            to,
-            confirmed: tickets,
-            failed: Vec::new(),
-            leaves_doubt: false,
-        };
-    };
-    warn!(queue = post.name(), "the sequencer cannot publish, so jobs wait: {error}");
-    sleep(4 * TICK).await;
-    let has_failed = |at: usize| match &error {
-        BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. } => {
-            positions.contains(&at)
-        }
-        _ => true,
-    };
-    let part = |failed: bool| {
-        let chosen = tickets.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
-        chosen.map(|(_, &ticket)| ticket).collect()
-    };
-    Finished::Published {
-        to,
-        confirmed: part(false),
-        failed: part(true),
-        leaves_doubt: error.leaves_doubt(),
     }
 }

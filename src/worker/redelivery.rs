@@ -1,0 +1,76 @@
+//! What must be known of a redelivered job before it runs: which earlier delivery it repeats, and
+//! whether it has been crashing replicas.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::fate::Fate;
+use super::guard::Verdict;
+use super::receipts::{self};
+use super::received::{Prepared, Received, Runnable};
+use super::shared::Shared;
+use crate::job::digest;
+use crate::store::Match;
+
+/// How long a suspect waits to learn whether another replica's run of it has crashed too.
+const VERDICT_WAIT: Duration = Duration::from_millis(500);
+
+/// Goes on matching a job that `is_unmatched`, for as long as it takes.
+pub(super) async fn await_match(shared: &Shared, received: Received, job: Runnable) -> Prepared {
+    match match_redelivery(shared, (received, Ok(job)), |_, _| true).await {
+        (received, Ok(_)) if received.is_unmatched() => (received, Err(Fate::Requeued)),
+        matched => matched,
+    }
+}
+
+pub(super) async fn match_redelivery(
+    shared: &Shared,
+    (mut received, job): Prepared,
+    is_worth_waiting: impl Fn(Duration, bool) -> bool,
+) -> Prepared {
+    let is_unmatched = received.is_unmatched();
+    let Some((receipt, rules)) = received.receipt.as_mut().filter(|_| is_unmatched) else {
+        return (received, job);
+    };
+    let matching = (&mut *receipt, &mut received.delivery);
+    let job = match receipts::match_redelivery(shared, matching, *rules, is_worth_waiting).await {
+        Match::Undecided => job,
+        Match::MaybeDone(outputs) => Err(Fate::MaybeDone(outputs)),
+        Match::Found => job.map(|mut job| {
+            Arc::make_mut(&mut job.claim).receipt = Some(receipt.name().clone());
+            received.claim = Some(job.claim.clone());
+            job
+        }),
+    };
+    (received, job)
+}
+
+/// Asks the guard again, for a job that `awaits_verdict`.
+pub(super) async fn await_verdict(shared: &Shared, received: Received, job: Runnable) -> Prepared {
+    match shared.draining.run_until_cancelled(sleep(VERDICT_WAIT)).await {
+        Some(()) => consult_guard(shared, received, job).await,
+        None => (received, Err(Fate::Requeued)),
+    }
+}
+
+pub(super) async fn consult_guard(
+    shared: &Shared,
+    mut received: Received,
+    job: Runnable,
+) -> Prepared {
+    let (message, name) = (received.delivery.message(), &*shared.types[job.job_type].name);
+    let id = message.properties.message_id.as_deref().unwrap_or_default();
+    let queue = &shared.queues[received.queue];
+    let fingerprint = digest(&[queue.as_bytes(), name.as_bytes(), id.as_bytes(), &message.body]);
+    let attempts_left =
+        received.config.jobs[name].retry.attempts.saturating_sub(message.trail.attempts);
+    let suspicion = shared.guard.assess(fingerprint, attempts_left).await;
+    received.attempts = message.trail.attempts + suspicion.crashes_caused();
+    let job = match suspicion.verdict() {
+        Verdict::Convicted(death) => Err(Fate::Dead(death)),
+        _ => Ok(Runnable { suspicion: Some(suspicion.into()), ..job }),
+    };
+    (received, job)
+}
