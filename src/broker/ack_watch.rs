@@ -16,23 +16,56 @@ const TIME_TO_STORE: Duration = Duration::from_millis(500);
 /// The same when the channel is closing, where a drain is waiting.
 const TIME_TO_STORE_AT_CLOSE: Duration = Duration::from_millis(100);
 
-/// A function that is called once: with true if a delivery's ack is safe, and otherwise with false.
-pub(crate) struct AckWatcher(Option<Box<dyn FnOnce(bool) + Send + Sync>>);
+/// A function that is called once: with true if a delivery's ack gets as far as the function waits
+/// for, and otherwise with false.
+pub(crate) struct AckWatcher {
+    stage: Stage,
+    call: Option<Box<dyn FnOnce(bool) + Send + Sync>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// The broker has received the ack.
+    Received,
+    Safe,
+}
 
 impl AckWatcher {
-    pub fn new(call: impl FnOnce(bool) + Send + Sync + 'static) -> Self {
-        Self(Some(Box::new(call)))
+    pub(super) fn new(stage: Stage, call: impl FnOnce(bool) + Send + Sync + 'static) -> Self {
+        Self { stage, call: Some(Box::new(call)) }
     }
 
-    fn report_safe(mut self) {
-        self.0.take().into_iter().for_each(|call| call(true));
+    pub(super) fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    fn report_reached(mut self) {
+        self.call.take().into_iter().for_each(|call| call(true));
     }
 }
 
 impl Drop for AckWatcher {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|call| call(false));
+        self.call.take().into_iter().for_each(|call| call(false));
     }
+}
+
+/// The channel is always active, so this request changes nothing.
+async fn round_trip(channel: &Channel) -> lapin::Result<()> {
+    channel.channel_flow(ChannelFlowOptions { active: true }).await.map(drop)
+}
+
+/// As [`report_safe_acks`], for the watchers that only wait for the broker to receive an ack.
+pub(super) async fn report_received_acks(
+    channel: &Channel,
+    mut sent: mpsc::UnboundedReceiver<Vec<AckWatcher>>,
+) -> lapin::Result<()> {
+    let mut batches = Vec::new();
+    while sent.recv_many(&mut batches, usize::MAX).await > 0 {
+        round_trip(channel).await?;
+        batches.drain(..).flatten().for_each(AckWatcher::report_reached);
+    }
+    Ok(())
 }
 
 /// Takes the watchers of acks that have been sent, and reports to them. It ends when `sent` is closed
@@ -42,15 +75,13 @@ pub(super) async fn report_safe_acks(
     mut sent: mpsc::UnboundedReceiver<Vec<AckWatcher>>,
     closing: &CancellationToken,
 ) -> lapin::Result<()> {
-    // The channel is always active, so this request changes nothing.
-    let round_trip = || channel.channel_flow(ChannelFlowOptions { active: true });
     let mut batches = Vec::new();
     while sent.recv_many(&mut batches, usize::MAX).await > 0 {
-        round_trip().await?;
+        round_trip(channel).await?;
         sleep(TIME_TO_STORE_AT_CLOSE).await;
         closing.run_until_cancelled(sleep(TIME_TO_STORE - TIME_TO_STORE_AT_CLOSE)).await;
-        round_trip().await?;
-        batches.drain(..).flatten().for_each(AckWatcher::report_safe);
+        round_trip(channel).await?;
+        batches.drain(..).flatten().for_each(AckWatcher::report_reached);
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::ack_watch::{AckWatcher, report_safe_acks};
+use super::ack_watch::{AckWatcher, Stage, report_received_acks, report_safe_acks};
 
 /// An ack costs the broker more than a delivery does. So it waits this long for others to join it,
 /// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
@@ -115,19 +115,35 @@ pub(super) async fn settle_all(
     channel: Channel,
     settlements: mpsc::UnboundedReceiver<Settlement>,
 ) -> lapin::Result<()> {
-    let (closing, (watchers, sent)) = (CancellationToken::new(), mpsc::unbounded_channel());
+    let closing = CancellationToken::new();
+    let (to_received, until_received) = mpsc::unbounded_channel();
+    let (to_safe, until_safe) = mpsc::unbounded_channel();
+    let pass_on = move |watchers: Vec<AckWatcher>| {
+        let (received, safe) =
+            watchers.into_iter().partition::<Vec<_>, _>(|it| it.stage() == Stage::Received);
+        for (sender, watchers) in [(&to_received, received), (&to_safe, safe)] {
+            if !watchers.is_empty() {
+                let _ = sender.send(watchers);
+            }
+        }
+    };
     let sending = async {
         let _closing = closing.drop_guard_ref();
-        send_settlements(&channel, settlements, watchers).await
+        send_settlements(&channel, settlements, pass_on).await
     };
-    tokio::try_join!(sending, report_safe_acks(&channel, sent, &closing)).map(drop)
+    tokio::try_join!(
+        sending,
+        report_received_acks(&channel, until_received),
+        report_safe_acks(&channel, until_safe, &closing)
+    )
+    .map(drop)
 }
 
 /// Passes on the watchers of each batch of acks once it is sent.
 async fn send_settlements(
     channel: &Channel,
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
-    watchers: mpsc::UnboundedSender<Vec<AckWatcher>>,
+    pass_on: impl Fn(Vec<AckWatcher>),
 ) -> lapin::Result<()> {
     let mut batch = Batch::default();
     while !batch.closing {
@@ -146,9 +162,7 @@ async fn send_settlements(
         )
         .await?;
         batch.acks.clear();
-        if !batch.watchers.is_empty() {
-            let _ = watchers.send(std::mem::take(&mut batch.watchers));
-        }
+        pass_on(std::mem::take(&mut batch.watchers));
     }
     Ok(())
 }

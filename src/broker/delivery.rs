@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use lapin::ChannelStatus;
 use tokio::sync::mpsc;
 
-use super::ack_watch::AckWatcher;
+use super::ack_watch::{AckWatcher, Stage};
 use super::acks::Settlement;
 use super::envelope::Received;
 use crate::job::{Lineage, Message, Place};
@@ -60,7 +60,13 @@ impl Delivery {
     /// Has `call` told whether the delivery's ack is safe, once that is known. It is told false if the
     /// delivery ends in any other way, and must not block.
     pub fn watch_ack(&mut self, call: impl FnOnce(bool) + Send + Sync + 'static) {
-        self.watchers.push(AckWatcher::new(call));
+        self.watchers.push(AckWatcher::new(Stage::Safe, call));
+    }
+
+    /// Has `call` called as soon as the broker is known to have received the delivery's ack.
+    pub fn on_ack_received(&mut self, call: impl FnOnce() + Send + Sync + 'static) {
+        let call_if_received = move |is_received: bool| is_received.then(call).unwrap_or_default();
+        self.watchers.push(AckWatcher::new(Stage::Received, call_if_received));
     }
 
     /// Takes over the watchers of a stand-in from `lend`.

@@ -31,6 +31,7 @@ const EXAMPLES: &[&str] = &[
     "leasehold state history account:a --limit 10",
     "leasehold state export --records > backup.jsonl",
     "leasehold state import backup.jsonl",
+    "leasehold state accept-loss",
     "leasehold lock run --write fees --timeout 1m -- ./migrate.sh",
     "leasehold lock list account:",
     "leasehold lock list --json | jq 'select(.waiters != []) | .key'",

@@ -130,6 +130,11 @@ impl JobConfig {
         !(self.write.is_empty() && self.read.is_empty())
     }
 
+    /// Whether its keys may have state in Redis, so that it waits while Redis has lost data.
+    pub fn needs_state(&self) -> bool {
+        self.has_keys() && self.database.is_none()
+    }
+
     /// Whether its handler is given the payload, and not only the body's bytes.
     pub fn is_given_payload(&self) -> bool {
         self.handler.as_ref().is_none_or(|handler| {

@@ -105,9 +105,14 @@ fn lineage_in(queue: &str, lineage: &Lineage) -> String {
 /// What Redis needs to know of a redelivered message to match it with its earlier delivery.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) struct MatchRules {
+    /// Equal messages are one job.
     pub has_id: bool,
+    /// The job's record and the lock on its id keep it apart from a delivery that is still live.
     pub is_remembered: bool,
+    /// No other session holds deliveries of the queue.
     pub is_only_consumer: bool,
+    /// The job waits while Redis has lost data, which may include its earlier receipts.
+    pub needs_state: bool,
 }
 
 pub(crate) enum Match {
@@ -115,7 +120,7 @@ pub(crate) enum Match {
     Found,
     /// Either this message or an equal one has had an effect. The outputs are those of that commit.
     MaybeDone(Outputs),
-    /// A live replica holds an equal message, which may be this one.
+    /// A live replica holds an equal message, which may be this one; or Redis may lack receipts.
     Undecided,
 }
 
@@ -123,6 +128,7 @@ pub(crate) enum Match {
 pub(crate) struct Receipt {
     session: Arc<Session>,
     name: ReceiptName,
+    rules: MatchRules,
     is_redelivery: bool,
     may_have_receipts: bool,
     /// When it was first found undecided.
@@ -139,6 +145,7 @@ impl Store {
         lineage: &Lineage,
         channel: u64,
         is_redelivered: bool,
+        rules: MatchRules,
     ) -> Receipt {
         let session = self.0.session.clone();
         let serial = session.receipts.last_holder.fetch_add(1, Ordering::Relaxed);
@@ -153,6 +160,7 @@ impl Store {
         let receipt = Receipt {
             session,
             name,
+            rules,
             is_redelivery,
             may_have_receipts: !lineage.is_unmatched,
             undecided_since: 0,
@@ -176,12 +184,9 @@ impl Store {
         }
     }
 
-    /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat.
-    pub async fn match_redelivery(
-        &self,
-        receipt: &mut Receipt,
-        rules: MatchRules,
-    ) -> Result<Match, StoreError> {
+    /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat. This
+    /// replica may have had that delivery, so [`Store::flush_receipts`] must come first.
+    pub async fn match_redelivery(&self, receipt: &mut Receipt) -> Result<Match, StoreError> {
         #[derive(Serialize)]
         #[serde(tag = "verb", rename = "match_redelivery")]
         struct Request<'a> {
@@ -201,8 +206,6 @@ impl Store {
             record: ByteBuf,
         }
 
-        // This replica may have had the earlier delivery, and must first say that it has ended.
-        self.flush_receipts().await?;
         let (content, id) = receipt.name.lineage.split_once(' ').unwrap_or_default();
         // A match reads the receipts of all equal messages, so those are matched one at a time.
         let matching = &self.0.session.receipts.matching;
@@ -215,7 +218,7 @@ impl Store {
             return Ok(Match::Undecided);
         }
         let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
-        let (holder, since) = (&receipt.name.holder, receipt.undecided_since);
+        let (holder, since, rules) = (&receipt.name.holder, receipt.undecided_since, receipt.rules);
         let matched: Matched =
             self.change_data(Request { content, id, holder, since, rules }).await?;
         let Some(lineage) = matched.lineage else {
@@ -255,12 +258,33 @@ impl Receipt {
         }
     }
 
+    /// For a delivery from a queue of which no other session holds deliveries.
+    pub fn assume_only_consumer(&mut self) {
+        self.rules.is_only_consumer = true;
+    }
+
+    /// Only its content tells such a message from another job's.
+    fn is_known_by_content(&self) -> bool {
+        self.name.is_first && !self.rules.has_id
+    }
+
+    /// A function to call once the broker has received the delivery's ack, if that is worth a receipt.
+    /// A redelivery that finds that receipt is more likely an equal message than this one.
+    pub fn on_ack_received(&self) -> Option<impl FnOnce() + use<>> {
+        self.is_known_by_content().then(|| {
+            let (session, receipt) = (self.session.clone(), format!("{} acked", self.name.stem()));
+            move || session.receipts.push(Update::Add(receipt))
+        })
+    }
+
     /// To be called once the delivery's ack is safe.
     pub fn release(mut self, release: Release) {
         self.is_released = true;
         let (updates, stem) = (&self.session.receipts, self.name.stem());
         match release {
-            Release::Done if !self.name.may_be_repeat => updates.push(Update::Remove(stem)),
+            Release::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
+                updates.push(Update::Remove(stem))
+            }
             _ => {
                 let keeps = matches!(release, Release::Keep);
                 updates.push(Update::Release { stem, keeps, is_redelivery: self.is_redelivery });

@@ -9,7 +9,7 @@ use super::claim::claim;
 use super::debounce;
 use super::fate::Fate;
 use super::job_log::JobLog;
-use super::receipts::{self, copy_record, has_receipts, match_rules};
+use super::receipts::{self, copy_record, has_receipts};
 use super::received::{Prepared, Received, Runnable};
 use super::redelivery::{consult_guard, match_redelivery};
 use super::shared::Shared;
@@ -50,7 +50,7 @@ pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery)
         decode::identify(&config, name, delivery.message(), delivery.header_bytes())
         && has_receipts(&config.jobs[job], !decoded.anonymous)
     {
-        drop(receipts::open(store, name, delivery));
+        drop(receipts::open(store, &config.jobs[job], delivery, !decoded.anonymous));
     }
 }
 
@@ -135,10 +135,8 @@ fn assemble(
     if let (Some(name), Ok(decoded)) = (received.name(shared), &decoded) {
         let (settings, delivery) = (&received.config.jobs[name], &received.delivery);
         let store = shared.store.as_ref().filter(|_| has_receipts(settings, !decoded.anonymous));
-        received.receipt = store.map(|store| {
-            let receipt = receipts::open(store, &settings.queue, delivery);
-            (receipt, match_rules(settings, delivery, !decoded.anonymous))
-        });
+        received.receipt =
+            store.map(|store| receipts::open(store, settings, delivery, !decoded.anonymous));
     }
     if let Some(fate) = fate_of_message(&received.delivery) {
         return (received, Err(fate));
@@ -183,7 +181,7 @@ fn assemble(
     received.debounced = debounce_key
         .map(|key| debounce::identify([&settings.queue, &shared_type.name, &id], &key, &message));
     let mut claim = claim(&shared_type.name, settings, &message, decoded, has_redis);
-    if let Some((receipt, _)) = &received.receipt {
+    if let Some(receipt) = &received.receipt {
         claim.receipt = Some(receipt.name().clone());
         let of_copy = || copy_record(settings, &id, &received.delivery);
         claim.records.of_copy = claim.records.of_copy.or_else(of_copy);

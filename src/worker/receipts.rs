@@ -27,27 +27,40 @@ pub(super) fn has_receipts(settings: &JobConfig, has_id: bool) -> bool {
     !settings.write.is_empty() || has_id && !settings.remember().is_zero()
 }
 
-pub(super) fn open(store: &Store, queue: &str, delivery: &Delivery) -> Receipt {
-    store.receipt(queue, delivery.lineage(), delivery.channel_serial(), delivery.is_redelivered())
-}
-
-pub(super) fn match_rules(settings: &JobConfig, delivery: &Delivery, has_id: bool) -> MatchRules {
+/// The receipts of a delivery that has just arrived.
+pub(super) fn open(
+    store: &Store,
+    settings: &JobConfig,
+    delivery: &Delivery,
+    has_id: bool,
+) -> Receipt {
     // A copy has an id even if its first message had none, unless that comes from the job's template.
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
-    let is_remembered = has_id && settings.remember() >= LONG_REMEMBER;
     // The sequencer counts such a message anew, and it then supersedes any copy of an equal one.
     let is_uncounted = settings.debounce.is_some() && delivery.message().trail.debounced.is_none();
-    MatchRules { has_id: has_id || is_uncounted, is_remembered, is_only_consumer: is_uncounted }
+    let rules = MatchRules {
+        has_id: has_id || is_uncounted,
+        is_remembered: has_id && settings.remember() >= LONG_REMEMBER,
+        is_only_consumer: is_uncounted,
+        needs_state: settings.needs_state(),
+    };
+    let (channel, is_redelivered) = (delivery.channel_serial(), delivery.is_redelivered());
+    store.receipt(&settings.queue, delivery.lineage(), channel, is_redelivered, rules)
 }
 
 /// Asks Redis once, and gives the delivery the lineage that it finds.
 pub(super) async fn match_once(
+    shared: &Shared,
     store: &Store,
     receipt: &mut Receipt,
     delivery: &mut Delivery,
-    rules: MatchRules,
 ) -> Result<Match, StoreError> {
-    let found = store.match_redelivery(receipt, rules).await?;
+    store.flush_receipts().await?;
+    // Only the witness can tell a new replica that Redis has lost its receipts.
+    if !shared.witness.has_checked(&store.durability().borrow()) {
+        return Ok(Match::Undecided);
+    }
+    let found = store.match_redelivery(receipt).await?;
     if !matches!(found, Match::Undecided) {
         delivery.set_lineage(Lineage {
             id: receipt.name().lineage_id().to_owned(),
@@ -64,12 +77,11 @@ pub(super) async fn match_once(
 pub(super) async fn match_redelivery(
     shared: &Shared,
     (receipt, delivery): (&mut Receipt, &mut Delivery),
-    rules: MatchRules,
     is_worth_waiting: impl Fn(Duration, bool) -> bool,
 ) -> Match {
     let (mut backoff, began) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), Instant::now());
     while let Some(store) = shared.store.as_ref().filter(|_| delivery.is_current()) {
-        let is_answering = match match_once(store, receipt, delivery, rules).await {
+        let is_answering = match match_once(shared, store, receipt, delivery).await {
             Ok(Match::Undecided) => true,
             Ok(found) => return found,
             Err(_) => false,
@@ -170,6 +182,7 @@ pub(super) async fn while_settling<T>(
 /// Acks a delivery, and releases its receipts once that ack is safe.
 pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: Release) {
     if let Some(receipt) = receipt {
+        receipt.on_ack_received().into_iter().for_each(|call| delivery.on_ack_received(call));
         delivery.watch_ack(move |is_safe| {
             if is_safe {
                 receipt.release(release);

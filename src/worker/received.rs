@@ -16,7 +16,7 @@ use crate::broker::Delivery;
 use crate::config::{CommitMode, Config, JobConfig};
 use crate::decode::Timing;
 use crate::job::{Identity, Message, digest, name_messages};
-use crate::store::{Claim, Debounced, MatchRules, Outputs, Position, Receipt};
+use crate::store::{Claim, Debounced, Outputs, Position, Receipt};
 use crate::telemetry::Span;
 
 /// A delivery, with all that settling it takes.
@@ -35,8 +35,8 @@ pub(super) struct Received {
     pub timing: Timing,
     /// Set once it is known to be a job that can run.
     pub claim: Option<Arc<Claim>>,
-    /// Set if its job has receipts, with how a redelivery of it is matched.
-    pub receipt: Option<(Receipt, MatchRules)>,
+    /// Set if its job has receipts.
+    pub receipt: Option<Receipt>,
     /// Redis's replicas must have all writes up to this position before it is settled.
     pub position: Option<Position>,
     /// Its commit in Redis has freed its place in an ordered queue.
@@ -91,7 +91,7 @@ impl Received {
     /// Gives each follow-up and each published message the id that it had when the job was first done.
     pub fn name_follow_ups(&self, shared: &Shared, outputs: &mut Outputs) {
         let (Some(job), Some(id)) = (self.name(shared), &self.id) else { return };
-        if let Some((receipt, _)) = self.receipt.as_ref().filter(|_| outputs.has_messages()) {
+        if let Some(receipt) = self.receipt.as_ref().filter(|_| outputs.has_messages()) {
             outputs.lineage.get_or_insert_with(|| receipt.name().lineage().to_owned());
         }
         let published = outputs.publish.iter().map(|message| &message.id);

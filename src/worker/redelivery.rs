@@ -31,11 +31,11 @@ pub(super) async fn match_redelivery(
     is_worth_waiting: impl Fn(Duration, bool) -> bool,
 ) -> Prepared {
     let is_unmatched = received.is_unmatched();
-    let Some((receipt, rules)) = received.receipt.as_mut().filter(|_| is_unmatched) else {
+    let Some(receipt) = received.receipt.as_mut().filter(|_| is_unmatched) else {
         return (received, job);
     };
     let matching = (&mut *receipt, &mut received.delivery);
-    let job = match receipts::match_redelivery(shared, matching, *rules, is_worth_waiting).await {
+    let job = match receipts::match_redelivery(shared, matching, is_worth_waiting).await {
         Match::Undecided => job,
         Match::MaybeDone(outputs) => Err(Fate::MaybeDone(outputs)),
         Match::Found => job.map(|mut job| {

@@ -61,7 +61,7 @@ pub(super) fn settle_at_once(
             let follow_ups = Vec::new();
             let release =
                 if outputs.result.is_none() { Release::Done } else { Release::Sent { follow_ups } };
-            receipts::ack(received.delivery, received.receipt.map(|(receipt, _)| receipt), release);
+            receipts::ack(received.delivery, received.receipt, release);
             record_outcome(shared, received.job_type, received.span, received.log, Outcome::Done);
             None
         }
@@ -80,7 +80,7 @@ pub(super) async fn settle(
         fate = cancel_unless_done(shared, &received).await;
     }
     if let Fate::Duplicate(outputs) = fate {
-        let of_job = (received.receipt.as_ref().map(|(receipt, _)| receipt), &received.delivery);
+        let of_job = (received.receipt.as_ref(), &received.delivery);
         let unsent = Box::pin(receipts::unsent_outputs(shared, of_job, outputs, set_aside)).await;
         fate = unsent.map_or(Fate::Requeued, Fate::Duplicate);
     }
@@ -92,7 +92,7 @@ pub(super) async fn settle(
     if let Fate::Done(outputs) | Fate::Duplicate(outputs) | Fate::MaybeDone(outputs) = &mut fate {
         received.name_follow_ups(shared, outputs);
     }
-    if let (Fate::Done(outputs), Some((receipt, _))) = (&fate, &received.receipt) {
+    if let (Fate::Done(outputs), Some(receipt)) = (&fate, &received.receipt) {
         follow_ups = follow_up_stems(&received.config, receipt, outputs);
     }
     let (name, logs) = (received.name(shared), received.log_span(shared));
@@ -113,7 +113,6 @@ pub(super) async fn settle(
         log,
         ..
     } = received;
-    let receipt = receipt.map(|(receipt, _)| receipt);
     let settings = name.map(|name| &config.jobs[name]);
     let has_own_id = settings.is_some_and(|settings| settings.id.is_some());
     if id.is_none() && !has_own_id {

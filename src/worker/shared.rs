@@ -71,7 +71,7 @@ impl Shared {
                 handler: Handler::start(name, &config, handlers)?,
                 database: job.database.as_ref().and_then(|name| databases.get(name)).cloned(),
                 uses_redis: job.needs_redis(),
-                needs_state: job.has_keys() && job.database.is_none(),
+                needs_state: job.needs_state(),
                 metrics: metrics.jobs[name].clone(),
                 warned_of_no_id: Once::new(),
             })

@@ -133,6 +133,47 @@ def test_an_equal_message_is_not_taken_for_the_one_that_was_acked_just_before_a_
     holds_for("it stays so", lambda: rig.state("balance") == 2, 0.5)
 
 
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_an_equal_message_that_never_arrived_does_not_pass_for_one_that_was_acked(
+    rig: Rig, is_ordered
+):
+    daemon = rig.start(deposits_config(rig, NO_ID, queues={rig.queue: {"ordered": is_ordered}}))
+    with rig.redis.monitor() as commands:
+        rig.publish({"add": 5})
+        next(it for it in commands.listen() if it["command"].endswith(" first acked"))
+        daemon.kill()
+    rig.publish({"add": 5})
+    with rig.amqp.channel() as channel:
+        wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+
+    rig.start()
+
+    # It runs if the other's receipt was released before the kill.
+    wait_for("its end", lambda: rig.amqp.depth(rig.dead_queue) or rig.state("balance") == 10)
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_a_redelivery_is_not_matched_while_redis_lacks_its_receipts(rig: Rig, is_ordered):
+    server, ordered = rig.private_redis(), {rig.queue: {"ordered": is_ordered}}
+    daemon = rig.start(deposits_config(rig, NOT_REMEMBERED, queues=ordered))
+    deposit(rig, [0], amount=1)
+    daemon.wait_settled("done")
+    daemon.stop()
+    commit_and_die_before_the_acks(rig, [{"n": 1, "add": 5}], NOT_REMEMBERED, queues=ordered)
+    rig.redis.save()
+    whole = (server.folder / "dump.rdb").rename(rig.folder / "whole.rdb")
+    server.restart()
+    daemon = rig.start(ready=False)
+    daemon.wait_metric("state_lost", 1)
+    daemon.wait_metric("redis_up", 1)
+
+    whole.rename(server.folder / "dump.rdb")
+    server.restart()
+
+    wait_for("the redelivery", lambda: daemon.settled("duplicate") or daemon.settled("done"))
+    assert rig.state("balance") == 5
+
+
 def test_where_equal_messages_cannot_be_told_apart_none_is_applied_again(rig: Rig):
     commit_and_die_before_the_acks(rig, [{"add": 5}] * 2, NO_ID)
 

@@ -44,8 +44,8 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ("context.changed = changed", "changed = {} context.changed = changed", "was not woken"),
     (" or mode == LIMIT then notify", " then notify", "was not woken"),
     (
-        "math.max(context.last_token + 1, context.now_us)",
-        "context.now_us",
+        "math.max(context.last_token + 1, context.now_us)\n",
+        "context.now_us\n",
         "the token did not rise",
     ),
     ("request and request.expires > context.now and request or nil", "request", ""),

@@ -64,7 +64,7 @@ impl Dispatcher {
                     (job.runnable.claim.clone(), std::mem::take(&mut job.changes));
                 let receipt = job.received.receipt.iter().filter(|_| !job.was_done_before);
                 let follow_ups = receipt
-                    .flat_map(|(receipt, _)| {
+                    .flat_map(|receipt| {
                         follow_up_stems(&job.received.config, receipt, outputs)
                     })
                     .collect();

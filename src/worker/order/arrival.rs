@@ -3,16 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use tokio::time::sleep;
+
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::decode;
 use crate::job::{Keys, Message, digest};
-use crate::store::{MatchRules, Receipt, StoreError, job_label};
+use crate::store::{Match, Receipt, StoreError, job_label};
 use crate::worker::fate::Fate;
 use crate::worker::prepare::prepare_slowly;
-use crate::worker::receipts::{self, has_receipts, match_once, match_rules};
+use crate::worker::receipts::{self, has_receipts, match_once};
 use crate::worker::settle::settle;
 use crate::worker::shared::Shared;
+
+/// The wait before Redis is asked again about a redelivery.
+const MATCH_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub(super) struct Arrival {
@@ -83,12 +88,16 @@ pub(super) async fn receipt(
         return Ok(None);
     };
     let config = shared.config();
-    let settings = &config.jobs[job];
-    let mut receipt = receipts::open(store, &settings.queue, delivery);
-    if delivery.lineage().is_unmatched {
-        let rules =
-            MatchRules { is_only_consumer: true, ..match_rules(settings, delivery, *has_id) };
-        match_once(store, &mut receipt, delivery, rules).await?;
+    let mut receipt = receipts::open(store, &config.jobs[job], delivery, *has_id);
+    receipt.assume_only_consumer();
+    // To end the term instead would use up the deliveries of all its messages while Redis lacks data.
+    while delivery.lineage().is_unmatched
+        && let Match::Undecided = match_once(shared, store, &mut receipt, delivery).await?
+    {
+        if shared.draining.is_cancelled() || !delivery.is_current() {
+            return Err(StoreError::Unavailable("it may lack a redelivery's receipts".to_owned()));
+        }
+        sleep(MATCH_PAUSE).await;
     }
     Ok(Some(receipt))
 }

@@ -10,6 +10,7 @@
 --   done      its job has committed; the hash `outputs` has what that sends, by lineage
 --   copied    a copy of it may have been published
 --   doubted   it is to be a `maybe_done` letter
+--   acked     the broker has received its ack; only a first message with no id gets this
 --   ended     the delivery has ended with no safe ack
 --   settled   the lineage's job has committed, and that delivery is over
 --   kept      the lineage may have a further message, which can come at any time
@@ -145,6 +146,13 @@ local function find_sure_to_return(unstarted, effects)
   end
 end
 
+local function find_likeliest_to_return(effects)
+  for _, effect in ipairs(effects) do
+    if not effect.has.acked then return effect end
+  end
+  return effects[1]
+end
+
 local function matched(lineage, time, is_doubted)
   return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
 end
@@ -152,9 +160,7 @@ end
 -- Finds the earlier delivery of a first message that has been redelivered, and takes its place. Safe to repeat.
 --   content, id, holder  the redelivery's own
 --   since                when it first asked, or 0
---   has_id               equal messages are one job
---   is_remembered        the job's record and its id's lock keep it apart from a delivery that is still live
---   is_only_consumer     no other session holds deliveries of the queue
+--   and the fields of `MatchRules` in receipt.rs
 -- Returns the lineage and the time of its receipts. With no lineage, the caller must ask again with that time.
 function receipts.match(request)
   local own, effects, unstarted, live = sort_deliveries(request)
@@ -162,7 +168,8 @@ function receipts.match(request)
 
   -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
   local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
-  local over = find_sure_to_return(unstarted, effects) or effects[1]
+  if request.needs_state and context.meta.loss then return { time = since } end
+  local over = find_sure_to_return(unstarted, effects) or find_likeliest_to_return(effects)
   local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
   if not over and not request.is_remembered and not request.is_only_consumer then
     -- A channel that is still open cannot be delivered a message that it holds.
@@ -175,6 +182,7 @@ function receipts.match(request)
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
   local is_doubted = earlier.has.doubted ~= nil
   if not request.has_id and has_effect(earlier) then
+    is_doubted = is_doubted or earlier.has.acked ~= nil
     for _, others in ipairs({ effects, unstarted, live }) do
       for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
     end
