@@ -82,6 +82,9 @@ def figures(trial: Trial) -> Counter[str]:
             "of those, maybe_done": len(
                 {it.id for it in history.dead if it.reason == "maybe_done"}
             ),
+            "equal messages taken for a redelivery": len(
+                checker.taken_for_redeliveries(history, commits)
+            ),
             "leases lost": logs.count("the lease was lost"),
             "terms of a sequencer": logs.count("this replica is the sequencer"),
             "receipts left by deliveries that ended badly": trial.receipts_left,

@@ -8,35 +8,54 @@ from itertools import accumulate, pairwise
 
 from chaos.commits import Commits
 from chaos.history import History, Run
-from chaos.workload import DOOMED_ATTEMPTS
+from chaos.workload import DOOMED_ATTEMPTS, WITHOUT_ID
 
 Rule = Callable[[History, Commits], Iterable[str]]
 
 MAYBE_DONE = "maybe_done"
 # A replica that was frozen as it learnt of a loss logs it at most this many seconds after its end.
 LATE_REPORT = 6
+# Seconds from a handler's reply until Redis has noted that its ack has arrived.
+TIME_TO_ACK = 0.03
 
 
 def _show(run: Run) -> str:
     return f"{run.id} (run {run.name})"
 
 
+def unfinished(history: History, commits: Commits) -> set[str]:
+    """The ids of which a confirmed message is neither done nor dead."""
+    ends = Counter(run.id for run in commits.binding) + Counter(it.id for it in history.dead)
+    return {job.id for job in history.jobs if job.confirmed and ends[job.id] < job.equal_messages}
+
+
+def taken_for_redeliveries(history: History, commits: Commits) -> set[str]:
+    """
+    The ids of equal messages of which one may have passed for the other's redelivery. No client can
+    rule that out if a replica was struck as it acked the other, and never heard of its arrival.
+    """
+    return unfinished(history, commits) & {
+        run.id
+        for run in commits.binding
+        for span in history.disturbed.get(run.daemon, [])
+        if run.job == WITHOUT_ID and span.began - TIME_TO_ACK < run.ended < span.ended
+    }
+
+
 def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
-    committed = Counter(run.id for run in commits.binding)
-    dead = Counter(letter.id for letter in history.dead)
+    for job_id in sorted(unfinished(history, commits) - taken_for_redeliveries(history, commits)):
+        yield f"{job_id} was confirmed, and is neither done nor dead"
+    committed = {run.id for run in commits.binding}
     for job in history.jobs:
-        if job.confirmed and committed[job.id] + dead[job.id] < job.equal_messages:
-            yield f"{job.id} was confirmed, and is neither done nor dead"
-        if job.follow_up and committed[job.id] and not committed[job.follow_up]:
+        if job.follow_up and job.id in committed and job.follow_up not in committed:
             yield f"{job.id} is done, and its follow-up is not"
 
 
 def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
     planned = {job.id: job.dies for job in history.jobs}
-    ambiguous = {job.id for job in history.jobs if job.equal_messages > 1}
-    committed = {run.id for run in commits.binding}
+    committed_without_id = {run.id for run in commits.binding if run.job == WITHOUT_ID}
     for letter in history.dead:
-        if letter.reason == MAYBE_DONE and letter.id in ambiguous & committed:
+        if letter.reason == MAYBE_DONE and letter.id in committed_without_id:
             continue
         if letter.reason != planned.get(letter.id):
             yield f"{letter.id} is dead as {letter.reason!r}"

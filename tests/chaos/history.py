@@ -89,6 +89,8 @@ class History:
     state: dict[str, Value] = field(default_factory=dict)
     # The replica had every write made before one began, and the old primary was gone by its end.
     failovers: list[Span] = field(default_factory=list)
+    # By a daemon's process id: when its replica, or that one's link to RabbitMQ, was in a fault.
+    disturbed: dict[int, list[Span]] = field(default_factory=dict)
     losses: list[Loss] = field(default_factory=list)
     # When a daemon logged that Redis has lost data, and that line.
     loss_reports: list[tuple[float, str]] = field(default_factory=list)

@@ -21,13 +21,16 @@ LASTING = {"state", "meta", "records", "expiries", "epochs", "witnesses", "sessi
 # A delivery that ends badly leaves entries in these. `stray_receipts` looks into them.
 AFTER_CRASHES = {"receipts", "outputs", "taken"}
 # These must be listed in `expiries`.
-EXPIRING = {"marks", "children", "parent", "debounce", "debounced", "schedule"}
+EXPIRING = {"marks", "children", "parent", "burst", "counted", "debounce", "debounced", "schedule"}
 # No job is lost or doubled if these are evicted, and they are the only keys that may have a TTL.
 DISPENSABLE = {"replica", "replicas", "heard", "questions", "answers", "proof"}
 LOCKS = {"lock", "id", "line", "readers", "limit", "session"}
 NO_EXPIRY = -1
-ORDER_META = f"{PREFIX}order:{len(BANK)}:{BANK}:meta"
-ORDER_QUEUES = [f"{BANK}.{name}" for name in ("waiting", "parked", "ordered")]
+# The composed queue has a sequencer too, for its debounced jobs.
+ORDER_METAS = {f"{PREFIX}order:{len(queue)}:{queue}:meta" for queue in (BANK, COMPOSED)}
+ORDER_QUEUES = [
+    f"{queue}.{name}" for queue in (BANK, COMPOSED) for name in ("waiting", "parked", "ordered")
+]
 # The workload's delays are short: at most 100 ms x 2^9.
 DELAYS = [100 * 2**rung for rung in range(10)]
 
@@ -85,7 +88,9 @@ def stray_keys(redis: Redis) -> Iterator[str]:
             yield f"the Redis key {key}, with a TTL of {life}"
         elif kind in EXPIRING and key not in listed:
             yield f"the Redis key {key}, which is not listed to expire"
-        elif kind not in LASTING | AFTER_CRASHES | EXPIRING | DISPENSABLE and key != ORDER_META:
+        elif (
+            kind not in LASTING | AFTER_CRASHES | EXPIRING | DISPENSABLE and key not in ORDER_METAS
+        ):
             yield f"the Redis key {key}"
 
 

@@ -153,7 +153,7 @@ def follow_up_undone_by_a_failover(bank):
 def equal_messages(bank, commits):
     bank.jobs.append(Job("t", 0, confirmed=True, equal_messages=2))
     for _ in range(commits):
-        bank.run("t")
+        bank.run("t", job="without_id")
 
 
 def one_of_two_equal_messages_dropped(bank):
@@ -164,7 +164,7 @@ def two_equal_messages_committed_thrice(bank):
     equal_messages(bank, commits=3)
 
 
-def maybe_done_with_no_equal_message(bank):
+def maybe_done_with_an_id(bank):
     bank.run("t")
     bank.dead.append(DeadLetter("t", "maybe_done", 0))
 
@@ -280,7 +280,7 @@ BREACHES = {
     "only_failing_jobs_die": [
         healthy_job_dead,
         dead_too_soon,
-        maybe_done_with_no_equal_message,
+        maybe_done_with_an_id,
         maybe_done_with_no_commit,
     ],
     "no_change_is_applied_twice": [
@@ -363,6 +363,14 @@ def test_each_of_two_equal_messages_is_done_or_maybe_done(bank, commits):
     equal_messages(bank, commits)
     bank.dead += [DeadLetter("t", "maybe_done", 0)] * (2 - commits)
     assert check(bank) == {}
+
+
+@pytest.mark.parametrize(("delay", "passes"), [(-0.1, True), (0.01, True), (0.1, False)])
+def test_an_equal_message_may_be_missing_only_if_a_fault_struck_the_others_ack(bank, delay, passes):
+    equal_messages(bank, commits=1)
+    [ended] = [run.ended for run in bank.runs.values() if run.id == "t"]
+    bank.disturbed[0] = [Span(ended + delay, ended + 1)]
+    assert (check(bank) == {}) == passes
 
 
 def test_a_stop_for_a_real_loss_passes(bank):

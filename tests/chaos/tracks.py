@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
+from chaos.history import Span
 from chaos.replica import Faults
 from chaos.schedule import Clock, Fault, Track, plan
 
@@ -22,6 +24,8 @@ class Tracks:
     def __init__(self, folder: Path) -> None:
         # Each fault, and when it began.
         self.injected: list[tuple[Fault, float]] = []
+        # When each target was in a fault.
+        self.spans: dict[str, list[Span]] = defaultdict(list)
         self._journal = folder / "faults.jsonl"
         self._tracks: list[tuple[Track, Faults]] = []
 
@@ -61,6 +65,8 @@ class Tracks:
             entry = json.dumps(asdict(fault) | {"timestamp": datetime.now(UTC).isoformat()})
             with self._journal.open("a") as journal:
                 journal.write(entry + "\n")
-            self.injected.append((fault, time.monotonic()))
+            began = time.monotonic()
+            self.injected.append((fault, began))
             with clock.fault():
                 faults[fault.kind](fault.seconds)
+            self.spans[fault.target].append(Span(began, time.monotonic()))

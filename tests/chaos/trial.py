@@ -92,6 +92,7 @@ class Trial:
             composer = pool.submit(self.composed.produce, urls, seed, calm)
             yield
             calm.set()
+            self._note_disturbances()
             producer.result()
             composer.result()
             calm_since = time.time() + RECOVERY
@@ -99,6 +100,13 @@ class Trial:
             over.set()
             listener.result()
         self._take_stock(calm_since)
+
+    def _note_disturbances(self) -> None:
+        for replica in self.replicas:
+            spans = (
+                self.tracks.spans[replica.name] + self.tracks.spans[f"{replica.name} to RabbitMQ"]
+            )
+            self.history.disturbed |= {daemon.process.pid: spans for daemon in replica.lives}
 
     def _read_outcomes(self) -> None:
         self.history.dead += remains.take_dead_letters(self._amqp)
