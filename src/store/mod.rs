@@ -24,6 +24,7 @@ mod permissions;
 mod places;
 mod questions;
 mod receipt;
+mod receipt_repair;
 mod record;
 mod replication;
 mod report;

@@ -8,7 +8,7 @@
 //!
 //! Receipts are added and removed by the worker's calls to the lock table, in the order of the requests.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -41,10 +41,14 @@ pub(super) enum Update {
     Flush(oneshot::Sender<()>),
 }
 
-/// The updates that have yet to be sent.
+/// A session's side of its receipts.
 #[derive(Default)]
 pub(super) struct Updates {
     pub unsent: Mutex<VecDeque<Update>>,
+    /// By holder, the receipts that each open delivery has added. It is locked before `unsent`.
+    pub open: Mutex<HashMap<String, Vec<String>>>,
+    /// The epoch of Redis whose receipts agree with `open`.
+    pub repaired_epoch: AtomicU64,
     /// Wakes the sender when `unsent` stops being empty, or somebody waits for it.
     pub changed: Notify,
     last_holder: AtomicU64,
@@ -166,6 +170,7 @@ impl Store {
             undecided_since: 0,
             is_released: false,
         };
+        receipt.note_open(Vec::new());
         if !lineage.is_unmatched {
             receipt.add("held");
         }
@@ -227,6 +232,8 @@ impl Store {
             return Ok(Match::Undecided);
         };
         (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
+        let kind = if matched.is_maybe_done { "doubted" } else { "held" };
+        receipt.note_open(vec![format!("{} {kind}", receipt.name.stem())]);
         if !matched.is_maybe_done {
             return Ok(Match::Found);
         }
@@ -240,7 +247,14 @@ impl Receipt {
     }
 
     fn add(&self, kind: &str) {
-        self.session.receipts.push(Update::Add(format!("{} {kind}", self.name.stem())));
+        let receipt = format!("{} {kind}", self.name.stem());
+        let mut open = self.session.receipts.open.lock();
+        open.get_mut(&self.name.holder).into_iter().for_each(|added| added.push(receipt.clone()));
+        self.session.receipts.push(Update::Add(receipt));
+    }
+
+    fn note_open(&self, receipts: Vec<String>) {
+        self.session.receipts.open.lock().insert(self.name.holder.clone(), receipts);
     }
 
     /// To be called before a copy is published, and followed by [`Store::flush_receipts`].
@@ -281,6 +295,9 @@ impl Receipt {
     pub fn release(mut self, release: Release) {
         self.is_released = true;
         let (updates, stem) = (&self.session.receipts, self.name.stem());
+        // A repair that came between these two steps would add the receipts again, or end them.
+        let mut open = updates.open.lock();
+        open.remove(&self.name.holder);
         match release {
             Release::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
                 updates.push(Update::Remove(stem))
@@ -312,6 +329,7 @@ impl Drop for Receipt {
     fn drop(&mut self) {
         if !self.is_released {
             self.note_ended();
+            self.session.receipts.open.lock().remove(&self.name.holder);
         }
     }
 }

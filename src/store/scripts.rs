@@ -63,7 +63,8 @@ const ALL_SOURCES: [&str; 8] = [
 ];
 
 /// What a replica or a command sends outside any script, and no script uses.
-const PLAIN_COMMANDS: [&str; 5] = ["EXEC", "EXPIRE", "LRANGE", "MULTI", "ZREVRANGEBYSCORE"];
+const PLAIN_COMMANDS: [&str; 6] =
+    ["EXEC", "EXPIRE", "LRANGE", "MULTI", "ZREVRANGEBYSCORE", "ZSCAN"];
 
 /// The upper-case words that stand alone in quotes in any script, among which is the name of each command
 /// that a script uses, and the plain commands.

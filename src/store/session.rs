@@ -156,6 +156,7 @@ impl Session {
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
         self.rounds.forget_connection();
         self.join(&mut connection).await?;
+        self.repair_receipts(&mut connection).await?;
         let granting = self.send(&mut connection, self.pulse(), 0).await?.granting;
         self.health.send_replace(Health::Connected {
             connection,

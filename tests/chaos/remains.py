@@ -21,9 +21,9 @@ LASTING = {"state", "meta", "records", "expiries", "epochs", "witnesses", "sessi
 # A delivery that ends badly leaves entries in these. `stray_receipts` looks into them.
 AFTER_CRASHES = {"receipts", "outputs", "taken"}
 # These must be listed in `expiries`.
-EXPIRING = {"marks", "children", "parent", "burst", "counted", "debounce", "debounced", "schedule"}
+EXPIRING = {"children", "parent", "burst", "counted", "debounce", "debounced", "schedule"}
 # No job is lost or doubled if these are evicted, and they are the only keys that may have a TTL.
-DISPENSABLE = {"replica", "replicas", "heard", "questions", "answers", "proof"}
+DISPENSABLE = {"replica", "replicas", "heard", "questions", "answers", "proof", "marks"}
 LOCKS = {"lock", "id", "line", "readers", "limit", "session"}
 NO_EXPIRY = -1
 # The composed queue has a sequencer too, for its debounced jobs.

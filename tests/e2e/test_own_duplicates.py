@@ -174,6 +174,28 @@ def test_a_redelivery_is_not_matched_while_redis_lacks_its_receipts(rig: Rig, is
     assert rig.state("balance") == 5
 
 
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_redelivery_does_not_wait_for_a_delivery_whose_end_redis_has_forgotten(rig: Rig, job):
+    server, broker = rig.private_redis(), rig.proxy(rig.amqp.url)
+    daemon = rig.start(deposits_config(rig, job, amqp={"url": broker.url}))
+    rig.publish({"n": 1, "add": 5, "gate": "go"})
+    rig.handler.wait_started()
+    rig.cli("state", "set", "other", "1")
+    broker.silence()
+    rig.handler.open("go")
+    wait_for("the commit", lambda: rig.state("balance"))
+    rig.redis.save()
+    broker.refuse()
+    receipts = f"{{{rig.namespace}}}:receipts"
+    wait_for("its end", lambda: list(rig.redis.zscan_iter(receipts, "* ended")))
+
+    server.restart()
+    broker.restore()
+
+    wait_for("the redelivery", lambda: daemon.settled("duplicate") or daemon.settled("dead"))
+    assert rig.state("balance") == 5
+
+
 def test_where_equal_messages_cannot_be_told_apart_none_is_applied_again(rig: Rig):
     commit_and_die_before_the_acks(rig, [{"add": 5}] * 2, NO_ID)
 

@@ -64,9 +64,7 @@ impl Dispatcher {
                     (job.runnable.claim.clone(), std::mem::take(&mut job.changes));
                 let receipt = job.received.receipt.iter().filter(|_| !job.was_done_before);
                 let follow_ups = receipt
-                    .flat_map(|receipt| {
-                        follow_up_stems(&job.received.config, receipt, outputs)
-                    })
+                    .flat_map(|receipt| follow_up_stems(&job.received.config, receipt, outputs))
                     .collect();
                 let is_kept = !claim.records.names.is_empty() || claim.receipt.is_some();
                 let outputs = if is_kept { outputs.to_json() } else { String::new() };
