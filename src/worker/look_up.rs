@@ -3,7 +3,7 @@
 
 use super::debounce::check_last_of_burst;
 use super::fate::Fate;
-use super::reach::reach;
+use super::reach::reach_unless_lost;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
 use crate::job::{Death, Origin, Reason};
@@ -34,7 +34,9 @@ async fn add_children(
         return Ok(job);
     };
     let children = match &shared.store {
-        Some(store) => reach(shared, delivery, set_aside, || store.read_children(fan_in)).await,
+        Some(store) => {
+            reach_unless_lost(shared, delivery, set_aside, || store.read_children(fan_in)).await
+        }
         None => Some(Children::Unknown),
     };
     match children.ok_or(Fate::Requeued)? {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::reach::reach;
+use super::reach::reach_unless_lost;
 use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::broker::Delivery;
@@ -153,7 +153,9 @@ pub(super) async fn unsent_outputs(
         return Some(outputs);
     };
     let may_be_unsent =
-        reach(shared, delivery, set_aside, || store.read_receipt(lineage)).await?.is_some();
+        reach_unless_lost(shared, delivery, set_aside, || store.read_receipt(lineage))
+            .await?
+            .is_some();
     Some(if may_be_unsent { outputs } else { outputs.without_messages() })
 }
 

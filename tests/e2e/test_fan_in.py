@@ -222,3 +222,25 @@ def test_a_fan_in_that_is_open_follows_its_jobs_to_their_new_names_and_queues(ri
     rig.cli("delayed", "run", rig.queue)
 
     rig.handler.wait_finished(name="report")
+
+
+def test_a_child_that_ends_while_redis_lacks_data_is_counted_once_the_data_is_back(rig):
+    server = rig.private_redis()
+    daemon = rig.start(configure(rig))
+    rig.publish({"add": 1}, type="report")
+    daemon.wait_settled("done")
+    fan_out(rig, [{"gate": "go"}])
+    rig.handler.wait_started(3)
+    daemon.wait_settled("done", job_name="parent")
+    rig.redis.save()
+    whole = (server.folder / "dump.rdb").rename(rig.folder / "whole.rdb")
+    server.restart()
+    daemon.wait_metric("state_lost", 1)
+    daemon.wait_metric("redis_up", 1)
+    rig.handler.open("go")
+    rig.handler.wait_finished(3)
+
+    whole.rename(server.folder / "dump.rdb")
+    server.restart()
+
+    wait_for("the report", lambda: rig.state("reports") == 2)

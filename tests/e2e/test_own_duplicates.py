@@ -196,6 +196,20 @@ def test_a_redelivery_does_not_wait_for_a_delivery_whose_end_redis_has_forgotten
     assert rig.state("balance") == 5
 
 
+def test_a_redelivery_that_is_deferred_before_it_is_found_done_is_still_a_duplicate(rig: Rig):
+    commit_and_die_before_the_acks(rig, [{"n": 1, "add": 5}], NOT_REMEMBERED)
+    # Under this config the job is not due yet, so it goes to a delay queue as it arrives.
+    daemon = rig.start(deposits_config(rig, NOT_REMEMBERED | {"run_at": "2099-01-01T00:00:00Z"}))
+    daemon.wait_settled("deferred")
+    assert daemon.stop() == 0
+
+    daemon = rig.start(deposits_config(rig, NOT_REMEMBERED))
+    rig.cli("delayed", "run", rig.queue)
+
+    wait_for("the copy", lambda: daemon.settled("duplicate") or daemon.settled("done"))
+    assert rig.state("balance") == 5
+
+
 def test_where_equal_messages_cannot_be_told_apart_none_is_applied_again(rig: Rig):
     commit_and_die_before_the_acks(rig, [{"add": 5}] * 2, NO_ID)
 

@@ -15,7 +15,7 @@ use crate::store::{Debounced, EndedChild, StoreError, ThenJob};
 use crate::telemetry::Outcome;
 use crate::worker::compose::{hook_payload, new_fan_in};
 use crate::worker::fate::Fate;
-use crate::worker::reach::reach;
+use crate::worker::reach::reach_unless_lost;
 use crate::worker::shared::Shared;
 
 /// The name of the fan-in that a job with this fate begins.
@@ -110,7 +110,7 @@ impl Settler<'_> {
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        reach(self.shared, delivery, self.set_aside, call).await.ok_or(Unacked::Gone)
+        reach_unless_lost(self.shared, delivery, self.set_aside, call).await.ok_or(Unacked::Gone)
     }
 
     /// Starts a reply's fan-in, or finds it started. Returns the origin of each child that is to be sent.

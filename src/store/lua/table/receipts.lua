@@ -96,6 +96,8 @@ local function release(stem, keeps, is_redelivery)
     if delivery.holder == own.holder then
       remove_open_receipts(delivery)
       if delivery.has.done then add(stem .. " settled") end
+      -- A redelivery can be deferred before it is found done, and its copy must still be.
+      if is_redelivery and delivery.has.copied and receipts.find(own.lineage) then add(stem .. " kept") end
     elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
       if is_redelivery or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
     end
