@@ -53,9 +53,10 @@ def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
 
 def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
     planned = {job.id: job.dies for job in history.jobs}
-    committed_without_id = {run.id for run in commits.binding if run.job == WITHOUT_ID}
+    doubtful = {run.id for run in commits.binding if run.job == WITHOUT_ID}
+    doubtful |= {job.id for job in history.jobs if job.equal_messages > 1}
     for letter in history.dead:
-        if letter.reason == MAYBE_DONE and letter.id in committed_without_id:
+        if letter.reason == MAYBE_DONE and letter.id in doubtful:
             continue
         if letter.reason != planned.get(letter.id):
             yield f"{letter.id} is dead as {letter.reason!r}"

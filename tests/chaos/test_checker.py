@@ -169,8 +169,8 @@ def maybe_done_with_an_id(bank):
     bank.dead.append(DeadLetter("t", "maybe_done", 0))
 
 
-def maybe_done_with_no_commit(bank):
-    equal_messages(bank, commits=0)
+def maybe_done_with_no_commit_and_no_equal_message(bank):
+    bank.jobs.append(Job("t", 0, confirmed=True))
     bank.dead.append(DeadLetter("t", "maybe_done", 0))
 
 
@@ -281,7 +281,7 @@ BREACHES = {
         healthy_job_dead,
         dead_too_soon,
         maybe_done_with_an_id,
-        maybe_done_with_no_commit,
+        maybe_done_with_no_commit_and_no_equal_message,
     ],
     "no_change_is_applied_twice": [
         committed_twice,

@@ -51,7 +51,7 @@ local function continue_on_other_primary(has_gone_back)
   -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
   local has_places = is_whole or is_promoted and not is_restarted and context.number("replicas") > 0
   if has_gone_back or not is_whole then loss.pause() end
-  if has_gone_back or not has_places then loss.forget_places() end
+  if has_gone_back or not has_places then loss.note_lost_writes() end
   begin_epoch()
   if is_restarted then context.set("evicted", 0) end
   if meta.migration then import("migration").begin() end

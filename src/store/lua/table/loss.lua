@@ -22,14 +22,14 @@ function loss.pause()
   context.set("paused_until", math.max(context.number("paused_until"), time))
 end
 
--- Tells the sequencers of ordered queues that the places in Redis may be wrong.
-function loss.forget_places() context.set("whole_since", context.next_token()) end
+-- Notes that receipts, and the places of ordered queues, may be wrong.
+function loss.note_lost_writes() context.set("whole_since", context.next_token()) end
 
 -- Notes that data is gone. `lost_commit` is the position of the latest commit that is known to be among it.
 -- Jobs that need state wait from now on, if the namespace has held any.
 function loss.declare(cause, lost_commit)
   loss.pause()
-  loss.forget_places()
+  loss.note_lost_writes()
   if not context.meta.has_state then return end
   context.set("loss", context.meta.loss or cause)
   context.set("lost_commit", math.max(context.number("lost_commit"), lost_commit))

@@ -88,18 +88,20 @@ function receipts.find(lineage)
 end
 
 -- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
--- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats.
+-- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats, unless
+-- it has been copied: they may be its copy's, or say that its copy is done.
 local function release(stem, keeps, is_redelivery)
   local own = parse(stem .. " held")
-  if keeps then add(stem .. " kept") end
+  local is_copied = receipts.exists(stem .. " copied")
+  -- A redelivery can be deferred before it is found done, and its copy must still be found so.
+  if keeps or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
   for _, delivery in ipairs(deliveries_of(own.lineage)) do
-    if delivery.holder == own.holder then
+    local is_open = delivery.has.held or has_effect(delivery)
+    if delivery.holder == own.holder or not is_open then
       remove_open_receipts(delivery)
       if delivery.has.done then add(stem .. " settled") end
-      -- A redelivery can be deferred before it is found done, and its copy must still be.
-      if is_redelivery and delivery.has.copied and receipts.find(own.lineage) then add(stem .. " kept") end
     elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
-      if is_redelivery or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
+      if is_redelivery and not is_copied or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
     end
   end
   local rest = members_of(own.lineage)
@@ -184,7 +186,8 @@ function receipts.match(request)
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
   local is_doubted = earlier.has.doubted ~= nil
   if not request.has_id and has_effect(earlier) then
-    is_doubted = is_doubted or earlier.has.acked ~= nil
+    local may_lack_receipts = earlier.time < math.floor(context.number("whole_since") / 1000)
+    is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts
     for _, others in ipairs({ effects, unstarted, live }) do
       for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
     end
