@@ -67,9 +67,10 @@ impl Store {
         self.0.session.durability.borrow().loss()
     }
 
-    /// Has Redis's replicas asked to confirm all that has been written.
-    pub fn want_confirmation(&self) {
-        self.0.session.want_round();
+    /// Has Redis's replicas asked to confirm all that has been written: at once if that `is_urgent`,
+    /// and otherwise within some milliseconds.
+    pub fn want_confirmation(&self, is_urgent: bool) {
+        self.0.session.want_round(is_urgent);
     }
 
     /// Waits until Redis's replicas have all that has been answered.

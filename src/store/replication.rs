@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::connect::{Node, Sentinels};
 use super::durability::Summary;
@@ -24,6 +24,8 @@ use crate::config::WaitForReplicas;
 const WAIT_MS: u64 = 500;
 /// Once a round has found no replica at all, none can be online for this long, so no round is needed.
 const ALONE_FOR: Duration = Duration::from_millis(50);
+/// A round costs Redis as much as a job does, so rounds that hold up no work begin this far apart.
+const ROUND_SPACING: Duration = Duration::from_millis(10);
 
 /// What `lua/replication.lua` returns.
 #[derive(serde::Deserialize)]
@@ -51,7 +53,8 @@ pub(super) struct Rounds {
     pub latest: watch::Sender<Round>,
     begun: Mutex<u64>,
     alone_until: Mutex<Option<Instant>>,
-    wanted: Notify,
+    wanted_now: Notify,
+    wanted_soon: Notify,
 }
 
 impl Rounds {
@@ -68,9 +71,8 @@ impl Session {
             || self.rounds.alone_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
-    /// Has a round begin soon.
-    pub fn want_round(&self) {
-        self.rounds.wanted.notify_one();
+    pub fn want_round(&self, is_urgent: bool) {
+        if is_urgent { &self.rounds.wanted_now } else { &self.rounds.wanted_soon }.notify_one();
     }
 
     /// Waits until the replicas have all that was answered before this call, on the connection `serial`.
@@ -79,7 +81,7 @@ impl Session {
             return Ok(());
         }
         let (begun, mut latest) = (*self.rounds.begun.lock(), self.rounds.latest.subscribe());
-        self.want_round();
+        self.want_round(true);
         let round = async { latest.wait_for(|it| it.number > begun).await.map(|it| it.clone()) };
         tokio::select! {
             biased;
@@ -128,8 +130,20 @@ impl Session {
 
             may_expect_fewer = replicas.is_missing_for_long && self.is_still_primary(node).await;
             if !is_short {
-                let _ = timeout(PULSE, self.rounds.wanted.notified()).await;
+                self.until_round_is_due(began).await;
             }
+        }
+    }
+
+    async fn until_round_is_due(&self, last_began: Instant) {
+        let wanted_soon = async {
+            self.rounds.wanted_soon.notified().await;
+            sleep_until(last_began + ROUND_SPACING).await;
+        };
+        tokio::select! {
+            () = self.rounds.wanted_now.notified() => {}
+            () = wanted_soon => {}
+            () = sleep(PULSE) => {}
         }
     }
 

@@ -54,7 +54,8 @@ impl Dispatcher {
         let durability = durability.borrow_and_update();
         let replication = durability.replication(position);
         if replication == Replication::Pending {
-            store.want_confirmation();
+            // While most deliveries have yet to run, the window has work enough for the wait.
+            store.want_confirmation(self.unconfirmed.len() >= self.jobs.len());
         }
         Some(if !can_be_acked || self.shared.witness.allows_acks(&durability) {
             replication
