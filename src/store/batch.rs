@@ -86,7 +86,7 @@ struct Request<'a> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    copy_record: Option<(String, u64)>,
+    copy_record: Option<(String, u64, Option<String>)>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ignores_loss: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -125,7 +125,9 @@ impl<'a> Request<'a> {
             lineage: claim.repeated_lineage(),
             record: claim.duplicate_record().map(stored_name),
             former: claim.records.former.iter().map(|name| stored_name(name)).collect(),
-            copy_record: claim.records.of_copy.as_ref().map(|it| (stored_name(&it.name), it.since)),
+            copy_record: claim.records.of_copy.as_ref().map(|it| {
+                (stored_name(&it.name), it.since, it.format_1_name.as_deref().map(stored_name))
+            }),
             ignores_loss: claim.ignores_loss,
             keeps: Vec::new(),
         }

@@ -68,6 +68,8 @@ pub(crate) struct CopyRecord {
     pub life: Duration,
     /// The job is a duplicate only of one that started after this time, in Unix microseconds.
     pub since: u64,
+    /// The record that format 1 wrote in its place. It counts only if it is older than the migration.
+    pub format_1_name: Option<String>,
 }
 
 impl Claim {

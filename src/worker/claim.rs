@@ -26,9 +26,12 @@ pub(super) fn claim(
     let remember =
         settings.remember().max(if is_scheduled { SCHEDULED_REMEMBER } else { Duration::ZERO });
     let of_copy = match origin {
-        Some(Origin::Then { fan_in }) => {
-            Some(CopyRecord { name: digest(&[fan_in.as_bytes()]), life: THEN_REMEMBER, since: 0 })
-        }
+        Some(Origin::Then { fan_in }) => Some(CopyRecord {
+            name: digest(&[fan_in.as_bytes()]),
+            life: THEN_REMEMBER,
+            since: 0,
+            format_1_name: Some(record_name(&settings.queue, name, &decoded.id, None)),
+        }),
         _ => None,
     };
     let keeps_result = message.trail.awaited && has_redis || of_copy.is_some();

@@ -68,7 +68,8 @@ where
     reach(shared, delivery, set_aside, checked_call).await
 }
 
-fn epoch_unless_lost(shared: &Shared, store: &Store) -> Result<u64, StoreError> {
+/// Redis's epoch, if Redis is known to have all its data.
+pub(super) fn epoch_unless_lost(shared: &Shared, store: &Store) -> Result<u64, StoreError> {
     if let Some(loss) = store.loss() {
         return Err(StoreError::Unavailable(loss));
     }

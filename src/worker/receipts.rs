@@ -107,10 +107,21 @@ pub(super) fn copy_record(
     if lineage.is_replayed {
         // An equal letter that died after this one was replayed is another job.
         let since = lineage.died_at.saturating_mul(1000).min(1 << 53);
-        return Some(CopyRecord { name: name(id), life: REPLAYED_TWICE_WITHIN, since });
+        return Some(CopyRecord {
+            name: name(id),
+            life: REPLAYED_TWICE_WITHIN,
+            since,
+            format_1_name: None,
+        });
     }
-    (lineage.is_copy && settings.remember() < DELAYED_TWICE_WITHIN && delivery.was_delayed())
-        .then(|| CopyRecord { name: name(&lineage.id), life: DELAYED_TWICE_WITHIN, since: 0 })
+    (lineage.is_copy && settings.remember() < DELAYED_TWICE_WITHIN && delivery.was_delayed()).then(
+        || CopyRecord {
+            name: name(&lineage.id),
+            life: DELAYED_TWICE_WITHIN,
+            since: 0,
+            format_1_name: None,
+        },
+    )
 }
 
 /// The lineage of the follow-up at `index`, if its job has receipts.

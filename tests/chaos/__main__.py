@@ -18,7 +18,7 @@ from chaos import checker
 from chaos.commits import Commits
 from chaos.report import show, show_broken
 from chaos.sabotage import SABOTAGES, copy_binary
-from chaos.setups import SETUPS
+from chaos.setups import LOSE_ORDER, SETUPS
 from chaos.trial import Trial
 from chaos.workload import FORGOTTEN, GROUPED, WITHOUT_ID
 from chaos.workspace import workspace
@@ -52,7 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.parallel < 1:
         parser.error("--parallel must be 1 or more")
-    arguments.setup = list(dict.fromkeys(arguments.setup or SETUPS))
+    usual = [name for name in SETUPS if not (arguments.ordered and name in LOSE_ORDER)]
+    arguments.setup = list(dict.fromkeys(arguments.setup or usual))
     return arguments
 
 

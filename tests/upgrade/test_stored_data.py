@@ -8,6 +8,7 @@ import pytest
 
 from chaos.remains import DISPENSABLE
 from rig import Daemon, Rig, holds_for, wait_for
+from rig.refused_event import RefusedEvent
 
 KEYED = {"write": ["${payload.key}"]}
 # These expire within a minute, and this build does not read them.
@@ -202,6 +203,21 @@ def test_an_open_fan_in_ends_with_the_children_of_both_versions(rig: Rig, upgrad
         ("dead", "dead", None),
         ("late", "done", 2),
     ]
+
+
+def test_a_then_job_that_the_release_has_committed_does_not_run_again(rig: Rig, upgrade: Upgrade):
+    refused = RefusedEvent(rig)
+    report = rig.job(type="report", remember="0s", publish_to=refused.exchange, **KEYED)
+    old = upgrade.start_release(jobs={"parent": rig.job(type="parent"), "work": report})
+    payload = {"key": "reports", "add": 1, "reply": {"publish": [refused.message]}}
+    then = {"job": "work", "id": "mine", "payload": payload}
+    rig.publish({"reply": {"enqueue": [], "then": then}}, type="parent", message_id="p")
+    refused.redeliver(old)
+
+    new = rig.start()
+
+    wait_for("the redelivery", lambda: new.settled("duplicate") or new.settled("done"))
+    assert rig.state("reports") == 1
 
 
 def test_of_a_debounced_burst_only_the_last_job_runs(rig: Rig, upgrade: Upgrade):

@@ -67,6 +67,7 @@ if not meta.epoch then
   begin_epoch()
   if is_migrated then
     import("migration").begin()
+    context.set("migrated_at", meta.epoch)
     context.set("commit", meta.epoch)
     context.set("commit_epoch", meta.epoch)
     -- Replicas that know only format 1 stop now, and their locks still have TTLs.

@@ -15,6 +15,7 @@ use crate::broker::Sources;
 use crate::config::Prefetch;
 use crate::store::{Lead, Role, Turns};
 use crate::worker::event::Events;
+use crate::worker::reach::epoch_unless_lost;
 use crate::worker::shared::Shared;
 
 /// How far the sequencer reads ahead, unless the queue has a `prefetch`.
@@ -54,10 +55,19 @@ async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
     if lead.is == Role::Following { Err(TermError::Deposed) } else { Ok(lead) }
 }
 
+/// Places that were given while Redis lacks data would ignore those that come back with it.
+fn waits_for_data(post: &Post) -> bool {
+    let Post { shared, .. } = post;
+    shared.store.as_ref().is_some_and(|store| epoch_unless_lost(shared, store).is_err())
+        && shared.config().jobs_of(post.name()).any(|(_, job)| job.needs_state())
+}
+
 /// Notes the `epoch` that it sees meanwhile.
 async fn await_lease(post: &Post, epoch: &mut Option<u64>) {
     loop {
-        if let Ok(lead) = post.sequencing.lead(post.lease(), None).await {
+        if !waits_for_data(post)
+            && let Ok(lead) = post.sequencing.lead(post.lease(), None).await
+        {
             post.show(&lead.summary);
             *epoch = lead.summary.epoch.or(*epoch);
             if lead.is != Role::Following {

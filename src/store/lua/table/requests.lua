@@ -44,8 +44,12 @@ function requests.earlier_record(request)
     record = records.find(name)
     if record then return (i - 1) .. ":" .. records.text(record) end
   end
-  record = request.copy_record and records.find(request.copy_record[1])
-  return record and record.token >= request.copy_record[2] and records.text(record)
+  if not request.copy_record then return false end
+  local name, since, format_1_name = unpack(request.copy_record)
+  record = records.find(name)
+  if record and record.token >= since then return records.text(record) end
+  record = format_1_name and records.find(format_1_name)
+  return record and record.token < context.number("migrated_at") and records.text(record)
 end
 
 -- The keys of the request's state, ready to be read.
