@@ -27,6 +27,8 @@ use crate::job::{Lineage, digest};
 
 /// For this long, one undecided match stands for those of all equal messages.
 const UNDECIDED_FOR: Duration = Duration::from_millis(100);
+/// A repair of receipts takes any earlier delivery for one that may have been acked.
+const MOST_UNACKED: usize = 4096;
 
 pub(super) enum Update {
     Add(String),
@@ -47,6 +49,8 @@ pub(super) struct Updates {
     pub unsent: Mutex<VecDeque<Update>>,
     /// By holder, the receipts that each open delivery has added. It is locked before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
+    /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
+    pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.
     pub repaired_epoch: AtomicU64,
     /// Wakes the sender when `unsent` stops being empty, or somebody waits for it.
@@ -329,6 +333,13 @@ impl Drop for Receipt {
     fn drop(&mut self) {
         if !self.is_released {
             self.note_ended();
+            if self.is_known_by_content() {
+                let mut unacked = self.session.receipts.unacked.lock();
+                if unacked.len() == MOST_UNACKED {
+                    unacked.pop_front();
+                }
+                unacked.push_back(self.name.holder.clone());
+            }
             self.session.receipts.open.lock().remove(&self.name.holder);
         }
     }

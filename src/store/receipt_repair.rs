@@ -26,8 +26,9 @@ impl Session {
         if earlier != 0 && earlier != epoch {
             let stored = self.read_own_receipts(connection).await?;
             let open = updates.open.lock();
+            let unacked = updates.unacked.lock().iter().cloned().collect();
             let mut unsent = updates.unsent.lock();
-            for receipt in repairs(&stored, &open, unsent.make_contiguous()) {
+            for receipt in repairs(&stored, &open, &unacked, unsent.make_contiguous()) {
                 unsent.push_front(Update::Add(receipt));
             }
             updates.changed.notify_one();
@@ -55,11 +56,12 @@ impl Session {
     }
 }
 
-/// The receipts to add, given those that Redis has, those of each open delivery by its holder, and the
-/// updates that are still to be sent.
+/// The receipts to add, given those that Redis has, those of each open delivery by its holder, the
+/// holders that are known to have had no safe ack, and the updates that are still to be sent.
 fn repairs(
     stored: &[String],
     open: &HashMap<String, Vec<String>>,
+    unacked: &HashSet<String>,
     unsent: &[Update],
 ) -> Vec<String> {
     let mut ended: HashSet<&str> =
@@ -72,12 +74,13 @@ fn repairs(
     let mut repairs: Vec<String> = open.values().flatten().cloned().collect();
     for (stem, kind) in stored.iter().filter_map(|receipt| receipt.rsplit_once(' ')) {
         let holder = stem.strip_suffix(" first").and_then(|rest| rest.rsplit(' ').next());
-        if holder.is_some_and(|holder| !open.contains_key(holder))
+        if let Some(holder) = holder.filter(|&holder| !open.contains_key(holder))
             && !["settled", "kept"].contains(&kind)
             && ended.insert(stem)
         {
+            repairs.push(format!("{stem} ended"));
             // The update that was lost may have been a release.
-            repairs.extend(["ended", "acked"].map(|kind| format!("{stem} {kind}")));
+            repairs.extend((!unacked.contains(holder)).then(|| format!("{stem} acked")));
         }
     }
     repairs
@@ -97,16 +100,18 @@ mod tests {
             "c ended 1 s.1.3 first ended",
             "c released 1 s.1.4 first done",
             "c settled 1 s.1.5 first settled",
+            "c unacked 1 s.1.6 first done",
             "f 0 1 s.1.2 copy held",
         ];
         let open = [("s.1.1".to_owned(), vec!["c open 1 s.1.1 first held".to_owned()])].into();
         let unsent = [Update::Remove("c released 1 s.1.4 first".to_owned())];
         assert_eq!(
-            repairs(&stored.map(str::to_owned), &open, &unsent),
+            repairs(&stored.map(str::to_owned), &open, &["s.1.6".to_owned()].into(), &unsent),
             [
                 "c open 1 s.1.1 first held",
                 "c over 1 s.1.2 first ended",
-                "c over 1 s.1.2 first acked"
+                "c over 1 s.1.2 first acked",
+                "c unacked 1 s.1.6 first ended"
             ]
         );
     }

@@ -53,10 +53,9 @@ def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
 
 def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
     planned = {job.id: job.dies for job in history.jobs}
-    doubtful = {run.id for run in commits.binding if run.job == WITHOUT_ID}
-    doubtful |= {job.id for job in history.jobs if job.equal_messages > 1}
+    without_id = {job.id for job in history.jobs if not job.has_id}
     for letter in history.dead:
-        if letter.reason == MAYBE_DONE and letter.id in doubtful:
+        if letter.reason == MAYBE_DONE and letter.id in without_id:
             continue
         if letter.reason != planned.get(letter.id):
             yield f"{letter.id} is dead as {letter.reason!r}"

@@ -53,6 +53,7 @@ def produce(
                 due, pause = time.monotonic() + pause, 0.0
             follow_up = payload["follow_up"]["payload"]["id"] if "follow_up" in payload else None
             job = Job(payload["id"], time.monotonic(), False, payload.get("dies"), follow_up)
+            job = replace(job, has_id=kind != workload.WITHOUT_ID)
             is_new_job = kind in workload.NOT_DEDUPLICATED
             is_rest_confirmed = True
             if is_new_job and (equal := sent.get(job.id)):

@@ -30,6 +30,7 @@ class Job:
     follow_up: str | None = None
     # Equal messages with no id are as many jobs. `confirmed` is then about all of them.
     equal_messages: int = 1
+    has_id: bool = True
 
 
 @dataclass(frozen=True)

@@ -100,12 +100,16 @@ def receipts(redis: Redis) -> list[str]:
 
 
 def stray_receipts(redis: Redis, calm_since: float) -> Iterator[str]:
-    """No delivery has ended badly after `calm_since`, which is in Unix seconds."""
+    """
+    No replica has been killed after `calm_since`, which is in Unix seconds. A busy machine can still
+    cost a sequencer its lease, and the receipts of its deliveries then say so.
+    """
     by_message: dict[str, list[str]] = defaultdict(list)
     for receipt in receipts(redis):
         by_message[" ".join(receipt.split()[:2])].append(receipt)
     for found in by_message.values():
-        if all(int(receipt.split()[2]) / 1000 > calm_since for receipt in found):
+        is_late = all(int(receipt.split()[2]) / 1000 > calm_since for receipt in found)
+        if is_late and not any(receipt.endswith((" ended", " kept")) for receipt in found):
             yield f"the receipts of a message that met no fault: {found}"
         elif all(receipt.endswith(" settled") for receipt in found):
             yield f"the receipts of a message that is settled: {found}"

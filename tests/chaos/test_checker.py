@@ -151,7 +151,7 @@ def follow_up_undone_by_a_failover(bank):
 
 
 def equal_messages(bank, commits):
-    bank.jobs.append(Job("t", 0, confirmed=True, equal_messages=2))
+    bank.jobs.append(Job("t", 0, confirmed=True, equal_messages=2, has_id=False))
     for _ in range(commits):
         bank.run("t", job="without_id")
 
@@ -166,11 +166,6 @@ def two_equal_messages_committed_thrice(bank):
 
 def maybe_done_with_an_id(bank):
     bank.run("t")
-    bank.dead.append(DeadLetter("t", "maybe_done", 0))
-
-
-def maybe_done_with_no_commit_and_no_equal_message(bank):
-    bank.jobs.append(Job("t", 0, confirmed=True))
     bank.dead.append(DeadLetter("t", "maybe_done", 0))
 
 
@@ -281,7 +276,6 @@ BREACHES = {
         healthy_job_dead,
         dead_too_soon,
         maybe_done_with_an_id,
-        maybe_done_with_no_commit_and_no_equal_message,
     ],
     "no_change_is_applied_twice": [
         committed_twice,

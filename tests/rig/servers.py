@@ -6,6 +6,7 @@ and started again, and keeps its ports and data.
 
 import os
 import secrets
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -129,6 +130,16 @@ class Redis(Server):
 
     def command(self) -> list[str]:
         return [self.program, str(self.config_file), *self._arguments]
+
+    def is_ready(self) -> bool:
+        """Redis listens before it has loaded its files."""
+        return super().is_ready() and not self._is_loading()
+
+    def _is_loading(self) -> bool:
+        with suppress(OSError), socket.create_connection((LOOPBACK, self.port), 5) as link:
+            link.sendall(b"PING\r\n")
+            return link.recv(64).startswith(b"-LOADING")
+        return False
 
     def client(self) -> redis.Redis:
         return redis.Redis.from_url(self.url, decode_responses=True)

@@ -61,7 +61,7 @@ impl Settler<'_> {
         if self.check_outputs(outputs).is_ok() {
             self.send_messages(delivery, outputs).await?;
         }
-        let error = "this message has no id, and a failure came just as it or an equal one had been \
+        let error = "this message has no id, and a failure came just as it or an equal one was being \
                      applied; replay it only if it has not been, and give the job an `id`";
         self.dead_letter(delivery, &Death::new(Reason::MaybeDone, error), self.attempts).await
     }
