@@ -101,8 +101,8 @@ def receipts(redis: Redis) -> list[str]:
 
 def stray_receipts(redis: Redis, calm_since: float) -> Iterator[str]:
     """
-    No replica has been killed after `calm_since`, which is in Unix seconds. A busy machine can still
-    cost a sequencer its lease, and the receipts of its deliveries then say so.
+    No replica has been killed after `calm_since`, which is in Unix seconds. A busy machine can
+    still cost a sequencer its lease, and the receipts of its deliveries then say so.
     """
     by_message: dict[str, list[str]] = defaultdict(list)
     for receipt in receipts(redis):
