@@ -117,6 +117,9 @@ pub(crate) struct Lead {
     /// The places of the messages that earlier sequencers left on the queue, with their fingerprints.
     #[serde(default)]
     pub unsent: Vec<(Place, String)>,
+    /// The queue has had no sequencer in this format before, as far as Redis knows.
+    #[serde(default)]
+    pub is_first_term: bool,
 }
 
 #[derive(Serialize)]

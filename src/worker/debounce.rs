@@ -25,6 +25,8 @@ use crate::store::{Arrival, Claim, Debounced, Outputs, Store, StoreError};
 
 /// Redis gives numbers from its clock in microseconds, so it has given none that is lower than this.
 const LOWEST_COUNTED: u64 = 1 << 47;
+/// The number of the jobs whose order is unknown, as `debounce.lua` explains.
+const UNORDERED: u64 = LOWEST_COUNTED - 1;
 /// The pause between looks at a closing channel, and before Redis is asked again for a start.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -55,6 +57,7 @@ struct Progress {
 /// unacked are the latest, and the next sequencer can count them again without changing the order.
 pub(super) struct DebounceCounter {
     term: u64,
+    is_first_term: bool,
     serial: u64,
     /// By job name and debounce key, the latest message.
     latest: HashMap<(String, String), Progress>,
@@ -63,14 +66,15 @@ pub(super) struct DebounceCounter {
 /// One message's turn to be counted.
 struct CountTurn {
     term: u64,
+    is_first_term: bool,
     serial: u64,
     previous: Option<Progress>,
     counted: DropGuard,
 }
 
 impl DebounceCounter {
-    pub fn new(term: u64) -> Self {
-        Self { term, serial: 0, latest: HashMap::new() }
+    pub fn new(term: u64, is_first_term: bool) -> Self {
+        Self { term, is_first_term, serial: 0, latest: HashMap::new() }
     }
 
     /// Counts and settles a message of the producers' queue. It must be called in the queue's order.
@@ -88,6 +92,7 @@ impl DebounceCounter {
         let progress = Progress::default();
         let turn = CountTurn {
             term: self.term,
+            is_first_term: self.is_first_term,
             serial: self.serial,
             previous: self.latest.insert(key, progress.clone()),
             counted: progress.counted.drop_guard(),
@@ -141,6 +146,10 @@ async fn count(
     // A duplicate will not run, so it must not take the place of a job that would.
     if let Some(outputs) = reach(shared, delivery, &|| (), || find_record(store, claim)).await? {
         return Some(Fate::Duplicate(outputs));
+    }
+    // Before the queue had a sequencer, several consumers have handed its messages back, in any order.
+    if turn.is_first_term && delivery.is_redelivered() {
+        return Some(Fate::Debounced { number: UNORDERED, wait: Duration::ZERO, ack_after });
     }
     let message_id = message.properties.message_id.as_deref();
     let name = |record: &str| {

@@ -22,7 +22,9 @@ jobs:
     assert (rig.folder / "seen").read_text() == "041496 3.10 007\n"
 
 
-def test_a_redis_database_given_as_a_parameter_is_refused_and_the_fix_keeps_the_data(rig: Rig):
+def test_a_redis_database_given_as_a_parameter_is_refused_and_the_fix_keeps_the_data(
+    rig: Rig, redis_kind
+):
     server = rig.private_redis()
     address = f"redis://127.0.0.1:{server.port}"
     rig.cli("state", "set", "a", "20", config=rig.config(redis={"url": address}))

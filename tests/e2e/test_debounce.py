@@ -43,7 +43,10 @@ def days_left(rig, key):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_under_a_backlog_on_two_replicas_only_the_last_job_of_each_key_runs(rig, ordered):
+def test_under_a_backlog_on_two_replicas_only_the_last_job_of_each_key_runs(
+    rig, ordered, redis_kind
+):
+    rig.private_redis()
     config = configure(rig, ordered, {"write": "${payload.name}"}, quiet="5s")
     daemons = [rig.start(config) for _ in range(2)]
     jobs = [(f"doc{key:02}", n) for key in range(50) for n in range(20)]
@@ -55,7 +58,8 @@ def test_under_a_backlog_on_two_replicas_only_the_last_job_of_each_key_runs(rig,
 
 
 @pytest.mark.parametrize("remember", ["0s", None])
-def test_a_job_that_equals_a_superseded_one_is_still_the_last(rig, remember):
+def test_a_job_that_equals_a_superseded_one_is_still_the_last(rig, remember, redis_kind):
+    rig.private_redis()
     job = {"id": "${payload.n}", "remember": remember}
     daemon = rig.start(configure(rig, job=job, quiet="2s"))
     rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2, 1)])
@@ -207,6 +211,22 @@ def digest(*parts):
     return base64.urlsafe_b64encode(hashlib.sha256(joined).digest()[:16]).decode().rstrip("=")
 
 
+def test_the_last_job_runs_though_earlier_consumers_have_handed_it_back_first(rig):
+    rig.amqp.declare(rig.queue)
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2)])
+    with rig.amqp.channel() as first:
+        first.basic_get(rig.queue)
+        with rig.amqp.channel() as second:
+            second.basic_get(rig.queue)
+        wait_for("the last job to be back", lambda: rig.amqp.depth(rig.queue) == 1)
+    wait_for("both to be back", lambda: rig.amqp.depth(rig.queue) == 2)
+
+    daemon = rig.start(configure(rig, quiet="300ms"))
+
+    wait_ended([daemon], 2)
+    assert ("doc", 2) in ran(rig)
+
+
 def test_jobs_that_format_1_has_counted_end_rightly(rig):
     daemon, now = rig.start(configure(rig, quiet="1h")), int(time.time() * 1000)
 
@@ -224,7 +244,7 @@ def test_jobs_that_format_1_has_counted_end_rightly(rig):
 
     send("noted", 1, now - 2000, "superseded")
     send("noted", 2, now - 1000, now - 1000)
-    # These come late, and their notes have expired.
+    # Their notes have expired, and a time of being due does not tell which was sent last.
     send("late", 3, now - 1000)
     send("late", 2, now - 2000)
     send("late", 1, now, attempts=1)
@@ -233,7 +253,7 @@ def test_jobs_that_format_1_has_counted_end_rightly(rig):
     daemon.wait_settled("deferred")
     send("open", 1, now + 60_000, now + 60_000)
 
-    assert ran(rig) == [("noted", 2), ("late", 3)]
+    assert ran(rig) == [("noted", 2), ("late", 3), ("late", 2), ("late", 1)]
 
 
 def test_other_jobs_of_the_queue_start_in_order_and_are_held_up_by_no_failure(rig):

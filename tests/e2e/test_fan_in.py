@@ -88,7 +88,10 @@ def test_then_runs_once_after_thousands_of_children_through_a_crash(rig):
 
 @pytest.mark.parametrize("report", [{}, {"write": None}], ids=["remembered", "not-remembered"])
 @pytest.mark.parametrize("child", ["0s", "1h"])
-def test_a_parent_that_is_not_remembered_has_a_then_job_for_each_run(rig, report, child):
+def test_a_parent_that_is_not_remembered_has_a_then_job_for_each_run(
+    rig, report, child, redis_kind
+):
+    rig.private_redis()
     config = configure(rig, parent={"remember": "0s"}, child={"remember": child}, report=report)
     daemon = rig.start(rig.config(jobs=config["jobs"]))
 

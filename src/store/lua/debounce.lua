@@ -21,6 +21,10 @@ local UNENDED_LIFE_MS = 31 * 24 * 3600 * 1000
 -- After all have ended, the key still answers for a second copy that the broker has made of one.
 local ENDED_LIFE_MS = 3600 * 1000
 
+-- A lower number belongs to a job that no sequencer has counted: format 1 did, or another consumer handed it
+-- back. Any such job may be the last, so it overtakes none, and only a counted one overtakes it.
+local LOWEST_COUNTED = 2 ^ 47
+
 local expiries, key, job_key = KEYS[3], KEYS[4], KEYS[5]
 local clock = redis.call("TIME")
 local now_us = clock[1] * 1000000 + clock[2]
@@ -123,7 +127,7 @@ function operations.start(...)
     local hash = KEYS[3 + i]
     may_run[i] = number >= (read_numbers(hash, "started") or 0) and 1 or 0
     if may_run[i] == 1 then
-      redis.call("HSET", hash, "started", integer(number))
+      if number >= LOWEST_COUNTED then redis.call("HSET", hash, "started", integer(number)) end
       enter(hash, number, 0)
     end
   end

@@ -141,7 +141,7 @@ impl<'a> Term<'a> {
             began: Instant::now(),
             hand,
             is_ordered: post.shared.config().queues[post.name()].ordered,
-            debounce: DebounceCounter::new(lead.term),
+            debounce: DebounceCounter::new(lead.term, lead.is_first_term),
             jobs: FxHashMap::default(),
             step: Step { term: lead.term, last: lead.last, ..Step::default() },
             epoch: lead.summary.epoch.unwrap_or(0),
