@@ -117,7 +117,7 @@ pub(crate) struct Lead {
     /// The places of the messages that earlier sequencers left on the queue, with their fingerprints.
     #[serde(default)]
     pub unsent: Vec<(Place, String)>,
-    /// The queue has had no sequencer in this format before, as far as Redis knows.
+    /// It is the queue's first term since the namespace was migrated from format 1.
     #[serde(default)]
     pub is_first_term: bool,
 }

@@ -147,7 +147,7 @@ async fn count(
     if let Some(outputs) = reach(shared, delivery, &|| (), || find_record(store, claim)).await? {
         return Some(Fate::Duplicate(outputs));
     }
-    // Before the queue had a sequencer, several consumers have handed its messages back, in any order.
+    // Replicas of format 1 have handed such messages back, each by itself and so in any order.
     if turn.is_first_term && delivery.is_redelivered() {
         return Some(Fate::Debounced { number: UNORDERED, wait: Duration::ZERO, ack_after });
     }

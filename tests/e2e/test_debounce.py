@@ -211,7 +211,9 @@ def digest(*parts):
     return base64.urlsafe_b64encode(hashlib.sha256(joined).digest()[:16]).decode().rstrip("=")
 
 
-def test_the_last_job_runs_though_earlier_consumers_have_handed_it_back_first(rig):
+def test_the_last_job_runs_though_format_1_has_handed_it_back_first(rig):
+    rig.cli("state", "set", "other", "1", config=configure(rig, quiet="300ms"))
+    rig.redis.hset(f"{{{rig.namespace}}}:meta", "migrated_at", 1)
     rig.amqp.declare(rig.queue)
     rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2)])
     with rig.amqp.channel() as first:

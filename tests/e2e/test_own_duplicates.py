@@ -31,7 +31,7 @@ def commit_and_die_before_the_acks(rig: Rig, payloads: list[dict], job: dict, **
     rig.cli("state", "set", "balance", "0")
     rig.amqp.publish_all(rig.queue, [payload | {"gate": "go"} for payload in payloads])
     rig.handler.wait_started()
-    wait_for("the jobs", lambda: daemon.metric("held_bytes") and not rig.amqp.depth(rig.queue))
+    daemon.wait_metric("jobs_waiting", len(payloads) - 1)
     broker.silence()
     rig.handler.open("go")
     wait_for("the commits", lambda: rig.state("balance") == sum(it["add"] for it in payloads))

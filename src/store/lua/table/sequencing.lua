@@ -83,7 +83,7 @@ function verbs.lead(queue, operation)
     waiting.is = "clearing"
     return waiting
   end
-  local is_first_term = (tonumber(meta.last) or 0) <= context.number("migrated_at")
+  local is_first_term = (tonumber(meta.last) or 0) < context.number("migrated_at")
   local term, unsent, flat = context.next_token(), {}, queue:call("HGETALL", "in:queue")
   queue:call("HSET", "meta", "term", integer(term), "serial", 0, "listener", operation.listener, "last", integer(last))
   for i = 1, #flat, 2 do unsent[#unsent + 1] = { tonumber(flat[i]), flat[i + 1] } end
