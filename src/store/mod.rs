@@ -57,7 +57,7 @@ pub(crate) use operator::{
 };
 pub(crate) use places::{Head, OrderSummary, PlaceSet, Places, Retirement};
 pub(crate) use questions::{Answer, HeldJob, Question, Subject};
-pub(crate) use receipt::{Match, MatchRules, Receipt, Release};
+pub(crate) use receipt::{Effect, Match, MatchRules, Receipt, Release};
 pub(crate) use record::{Outputs, record_name, record_name_with_result};
 pub(crate) use report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
 pub(crate) use request::Request;

@@ -47,7 +47,8 @@ pub(super) enum Update {
 #[derive(Default)]
 pub(super) struct Updates {
     pub unsent: Mutex<VecDeque<Update>>,
-    /// By holder, the receipts that each open delivery has added. It is locked before `unsent`.
+    /// By holder, the receipts that each open delivery has added. A delivery stops being open when it
+    /// ends, or is found to be taken. It is locked before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
     pub unacked: Mutex<VecDeque<String>>,
@@ -132,6 +133,12 @@ pub(crate) enum Match {
     Undecided,
 }
 
+/// Something other than a commit that a delivery is about to do, once Redis has its receipt.
+#[must_use = "an effect must wait for `Store::confirm_effects`"]
+pub(crate) struct Effect {
+    holder: String,
+}
+
 /// The receipts of one delivery. Dropping it notes that the delivery has ended with no safe ack.
 pub(crate) struct Receipt {
     session: Arc<Session>,
@@ -191,6 +198,14 @@ impl Store {
             Ok(()) = answer => session.await_replicas(serial).await,
             error = session.until_replaced(serial) => Err(error),
         }
+    }
+
+    /// As [`Store::flush_receipts`], for deliveries that have just noted an effect. If this gives false,
+    /// a redelivery has taken the place of one of them. That one must be handed back with no effect.
+    pub async fn confirm_effects(&self, effects: &[Effect]) -> Result<bool, StoreError> {
+        self.flush_receipts().await?;
+        let open = self.0.session.receipts.open.lock();
+        Ok(effects.iter().all(|effect| open.contains_key(&effect.holder)))
     }
 
     /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat. This
@@ -261,9 +276,19 @@ impl Receipt {
         self.session.receipts.open.lock().insert(self.name.holder.clone(), receipts);
     }
 
-    /// To be called before a copy is published, and followed by [`Store::flush_receipts`].
-    pub fn note_copy(&self) {
+    /// To be called before a copy is published.
+    pub fn note_copy(&self) -> Effect {
         self.add("copied");
+        Effect { holder: self.name.holder.clone() }
+    }
+
+    /// To be called before the delivery is acked as a duplicate that no record has shown. Only a
+    /// redelivered first message needs a receipt of that, as it may have been matched with an equal one.
+    pub fn note_duplicate(&self) -> Option<Effect> {
+        (self.name.is_first && self.name.may_be_repeat).then(|| {
+            self.add("done");
+            Effect { holder: self.name.holder.clone() }
+        })
     }
 
     /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.

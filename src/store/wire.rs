@@ -70,6 +70,8 @@ pub(super) struct Reply {
     pub notices: Vec<Answer>,
     /// Lines for the next call to advance.
     pub unfinished: Vec<String>,
+    /// The deliveries that got no receipt, as a redelivery has taken their place.
+    pub taken_holders: Vec<String>,
     pub granting: Granting,
     pub summary: Summary,
 }

@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::reach::reach_unless_lost;
+use super::reach::{reach, reach_unless_lost};
+use super::received::Received;
 use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
 use crate::job::{Lineage, digest};
-use crate::store::{CopyRecord, Match, MatchRules, Outputs, Receipt, Release, Store, StoreError};
+use crate::store::{
+    CopyRecord, Effect, Match, MatchRules, Outputs, Receipt, Release, Store, StoreError,
+};
 
 /// A record that lasts this long outlasts a delivery whose replica has not noticed that it is gone.
 const LONG_REMEMBER: Duration = Duration::from_secs(600);
@@ -149,9 +152,39 @@ pub(super) fn follow_up_stems(
     (0..outputs.enqueue.len()).filter_map(stem).collect()
 }
 
+/// Whether a delivery may have the effect that it has noted. If not, it must be handed back.
+pub(super) async fn confirm_effect(
+    shared: &Shared,
+    delivery: &Delivery,
+    set_aside: &(dyn Fn() + Sync),
+    effect: Effect,
+) -> bool {
+    let (Some(store), effects) = (&shared.store, [effect]) else { return true };
+    reach(shared, delivery, set_aside, || store.confirm_effects(&effects)).await == Some(true)
+}
+
+/// The outputs that a duplicate is to send before its ack. `None` if it must be handed back.
+pub(super) async fn confirm_duplicate(
+    shared: &Shared,
+    received: &Received,
+    outputs: Outputs,
+    set_aside: &(dyn Fn() + Sync),
+) -> Option<Outputs> {
+    let (receipt, delivery) = (received.receipt.as_ref(), &received.delivery);
+    // With a record, equal messages are one job, so it does not matter which of them this is.
+    let has_record = received.database(shared).is_some()
+        || received.claim.as_ref().is_none_or(|claim| claim.duplicate_record().is_some());
+    if let Some(effect) = receipt.filter(|_| !has_record).and_then(Receipt::note_duplicate)
+        && !confirm_effect(shared, delivery, set_aside, effect).await
+    {
+        return None;
+    }
+    unsent_outputs(shared, (receipt, delivery), outputs, set_aside).await
+}
+
 /// A duplicate's outputs, without the messages if those are known to have been sent: the lineage that
 /// committed them has no receipt any more. `None` if Redis cannot say before the delivery is gone.
-pub(super) async fn unsent_outputs(
+async fn unsent_outputs(
     shared: &Shared,
     (receipt, delivery): (Option<&Receipt>, &Delivery),
     outputs: Outputs,

@@ -80,9 +80,8 @@ pub(super) async fn settle(
         fate = cancel_unless_done(shared, &received).await;
     }
     if let Fate::Duplicate(outputs) = fate {
-        let of_job = (received.receipt.as_ref(), &received.delivery);
-        let unsent = Box::pin(receipts::unsent_outputs(shared, of_job, outputs, set_aside)).await;
-        fate = unsent.map_or(Fate::Requeued, Fate::Duplicate);
+        let confirming = receipts::confirm_duplicate(shared, &received, outputs, set_aside);
+        fate = Box::pin(confirming).await.map_or(Fate::Requeued, Fate::Duplicate);
     }
     let database = received.database(shared);
     if let Some(link) = database {

@@ -41,6 +41,18 @@ def commit_and_die_before_the_acks(rig: Rig, payloads: list[dict], job: dict, **
     deposits_config(rig, job, **sections)
 
 
+def redeliver(rig: Rig, payload: dict) -> None:
+    """Sends a message whose first delivery reaches no replica."""
+    rig.publish(payload)
+    with rig.amqp.channel() as channel:
+        wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+
+
+def wait_taken(rig: Rig) -> None:
+    taken = f"{{{rig.namespace}}}:taken"
+    wait_for("a redelivery to take a delivery's place", lambda: rig.redis.exists(taken))
+
+
 def assert_no_receipt_stays(rig: Rig, daemon: Daemon) -> None:
     assert daemon.stop() == 0
     assert rig.redis.zrange(f"{{{rig.namespace}}}:receipts", 0, -1) == []
@@ -143,9 +155,7 @@ def test_an_equal_message_that_never_arrived_does_not_pass_for_one_that_was_acke
         rig.publish({"add": 5})
         next(it for it in commands.listen() if it["command"].endswith(" first acked"))
         daemon.kill()
-    rig.publish({"add": 5})
-    with rig.amqp.channel() as channel:
-        wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+    redeliver(rig, {"add": 5})
 
     rig.start()
 
@@ -239,6 +249,52 @@ def test_a_redelivery_waits_for_a_job_that_still_runs_on_another_replica(rig: Ri
     first.wait_settled("done")
     second.wait_settled("duplicate")
     assert (rig.state("balance"), len(rig.handler.started())) == (5, 1)
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_replica_that_was_taken_for_dead_makes_no_copy_under_the_lineage_that_it_lost(
+    rig: Rig, job
+):
+    link, one_at_a_time = rig.proxy(rig.redis_url), {rig.queue: {"prefetch": 1}}
+    sections = {"queues": one_at_a_time, "locks": {"lease": "30s"}}
+    rig.start(deposits_config(rig, job, redis={"url": link.url}, **sections))
+    payload = {"n": 1, "add": 5, "gate": "go", "fail": 1, "after": "100ms"}
+    rig.publish(payload)
+    rig.handler.wait_started()
+    link.refuse()
+    redeliver(rig, payload)
+    rig.start(deposits_config(rig, job, **sections))
+    wait_taken(rig)
+
+    link.restore()
+    rig.handler.open("go")
+
+    wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_replica_that_was_taken_for_dead_does_not_drop_its_message_as_a_duplicate(rig: Rig, job):
+    link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
+    payload, one_at_a_time = {"n": 1, "add": 5, "gate": "go"}, {rig.queue: {"prefetch": 1}}
+    rig.amqp.declare(rig.queue)
+    redeliver(rig, payload)
+    first = rig.start(deposits_config(rig, job, redis={"url": link.url}, queues=one_at_a_time))
+    rig.handler.wait_started()
+    link.refuse()
+    redeliver(rig, payload)
+    rig.start(deposits_config(rig, job, amqp={"url": broker.url}, queues=one_at_a_time))
+    wait_taken(rig)
+    # While the second replica cannot ack, Redis keeps its receipt of the commit.
+    broker.silence()
+    first.wait_metric("leases_lost_total", 1)
+    rig.handler.open("go")
+    wait_for("the second message's commit", lambda: rig.state("balance") == 5)
+
+    link.restore()
+    first.wait_metric("jobs_total", 1)
+    broker.restore()
+
+    wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
 
 
 @pytest.mark.parametrize("job", [SHORT, NO_ID], ids=str)

@@ -15,7 +15,7 @@ impl Requests {
     pub(super) fn end_call(&mut self, called: Result<Called, StoreError>) {
         let (sent, later) = (std::mem::take(&mut self.sent), std::mem::take(&mut self.unsent));
         self.call = None;
-        self.end_receipts(called.is_ok());
+        self.end_receipts(called.as_ref().ok().map(|called| &called.reply));
         match called {
             Ok(called) => self.hear_reply(sent, called),
             Err(error) => {

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::Requests;
 use crate::store::batch::Batch;
 use crate::store::receipt::Update;
+use crate::store::wire::Reply;
 
 const MOST_RECEIPT_UPDATES: usize = 1024;
 /// Updates of receipts that nobody waits for go with the next call, or after this long in one of their own.
@@ -36,8 +37,12 @@ impl Requests {
         }
     }
 
-    /// Updates that may not have run are sent again, before any that have come since.
-    pub(super) fn end_receipts(&mut self, has_run: bool) {
+    /// Updates that got no reply are sent again, before any that have come since.
+    pub(super) fn end_receipts(&mut self, reply: Option<&Reply>) {
+        let has_run = reply.is_some();
+        for holder in reply.iter().flat_map(|reply| &reply.taken_holders) {
+            self.session().receipts.open.lock().remove(holder);
+        }
         for update in std::mem::take(&mut self.sent_receipts).into_iter().rev() {
             match update {
                 Update::Flush(flushed) if has_run => drop(flushed.send(())),

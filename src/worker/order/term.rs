@@ -73,6 +73,8 @@ enum Finished {
         failed: Vec<Ticket>,
         leaves_doubt: bool,
     },
+    /// Nothing was published, as a redelivery has taken the place of one of the deliveries.
+    Taken,
     /// The dispatcher has acked the stand-in, which had these watchers, or has handed it back.
     Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
     /// With the `unread` for which all of the source is to be read.
@@ -344,6 +346,8 @@ impl<'a> Term<'a> {
                 to.into_iter().for_each(|source| self.hand.note_arrival(source));
                 confirmed.into_iter().for_each(|ticket| self.note_sent(ticket, to));
             }
+            // Only the end of the connection hands a delivery back in its order.
+            Finished::Taken => return Err(TermError::Deposed),
             Finished::Lent { ticket, watchers } => {
                 self.lent -= 1;
                 if let Some(watchers) = watchers {

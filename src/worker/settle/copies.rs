@@ -9,8 +9,9 @@ use crate::backoff::doubled;
 use crate::broker::{AnswerKind, BrokerError, Delivery};
 use crate::config::RetryConfig;
 use crate::job::{Death, MAX_DELAY, Reason, RetryAfter, Trail};
+use crate::store::Receipt;
 use crate::telemetry::Outcome;
-use crate::worker::reach::reach;
+use crate::worker::receipts::confirm_effect;
 use crate::worker::unsettled::Tries;
 
 impl Settler<'_> {
@@ -129,11 +130,11 @@ impl Settler<'_> {
         F: Future<Output = Result<(), BrokerError>>,
     {
         // An unmatched copy says so, and is matched when it next arrives.
-        let receipt = self.receipt.filter(|_| !delivery.lineage().is_unmatched);
-        if let Some((receipt, store)) = receipt.zip(self.shared.store.as_ref()) {
-            receipt.note_copy();
-            let noting = reach(self.shared, delivery, self.set_aside, || store.flush_receipts());
-            Box::pin(noting).await.ok_or(Unacked::Gone)?;
+        let is_noted = delivery.is_current() && !delivery.lineage().is_unmatched;
+        if let Some(effect) = self.receipt.filter(|_| is_noted).map(Receipt::note_copy)
+            && !Box::pin(confirm_effect(self.shared, delivery, self.set_aside, effect)).await
+        {
+            return Err(Unacked::Gone);
         }
         let mut tries = self.publishing.tries();
         while delivery.is_current() {

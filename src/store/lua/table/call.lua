@@ -43,8 +43,9 @@ elseif meta.paused_until and context.now < tonumber(meta.paused_until) then
   context.closed = "paused"
 end
 
+local taken_holders = {}
 if #added_receipts + #removed_receipts + #released_receipts > 0 then
-  import("receipts").update(added_receipts, removed_receipts, released_receipts)
+  taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
 end
 
 local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
@@ -87,5 +88,6 @@ for session, notices in pairs(context.notices) do
 end
 local notices = context.notices[context.session] or {}
 return cmsgpack.pack({
-  committed, granted, tokens, values, context.answers, notices, unfinished, context.closed or "open", context.summary(position),
+  committed, granted, tokens, values, context.answers, notices, unfinished, taken_holders, context.closed or "open",
+  context.summary(position),
 })

@@ -22,8 +22,8 @@ local DAY_MS = 24 * 3600 * 1000
 -- Nothing tells whether the redelivery that a receipt waits for will ever come.
 local RECEIPT_LIFE_MS = 366 * DAY_MS
 local SWEEP_PERIOD_MS, MAX_SWEPT = 1000, 256
--- A replica reports twice a second, and `replicas` lists it for five. After two it counts as dead here.
-local LISTED_AFTER_DEATH_MS = 3000
+-- A replica reports twice a second, and `replicas` lists it for a while after each report.
+local LISTED_FOR_MS, DEAD_AFTER_MS = 5000, 2000
 
 local receipts = {}
 
@@ -63,19 +63,24 @@ local function remove_open_receipts(delivery)
   end
 end
 
--- Ends the receipts of a delivery whose message has come again. If its replica was only frozen, the
--- sorted set `taken` keeps it from committing.
+-- Ends the receipts of a delivery whose message seems to have come again. Its replica may be alive after
+-- all, and may even hold an equal message. So the sorted set `taken` keeps that delivery from committing
+-- and from adding a receipt, and without one it can be neither copied nor acked as a duplicate.
 local function take_over(delivery)
   remove_open_receipts(delivery)
   if delivery.has.done then add(delivery.stem .. " settled") end
   if delivery.has.copied then add(delivery.stem .. " kept") end
   if not delivery.has.ended then
-    redis.call("ZADD", TAKEN, context.integer(context.now + DAY_MS), delivery.holder)
-    context.set("taken_until", context.now + DAY_MS)
+    local expires = context.integer(context.now + DAY_MS)
+    redis.call("ZADD", TAKEN, expires, delivery.holder, expires, delivery.session)
+    context.set("taken_until", expires)
   end
 end
 
 function receipts.is_taken(holder) return redis.call("ZSCORE", TAKEN, holder) ~= false end
+
+-- Few live sessions ever have a delivery that is taken, so this spares the others a look at each.
+function receipts.is_any_taken() return context.meta.taken_until and receipts.is_taken(context.session) end
 
 function receipts.exists(member) return redis.call("ZSCORE", RECEIPTS, member) ~= false end
 
@@ -113,10 +118,27 @@ local function release(stem, keeps, is_redelivery)
 end
 
 -- `added` has a score before each member, and `released` has the arguments of `release`. Safe to repeat.
+-- Returns the holders whose receipts were not added, as those deliveries are taken.
 function receipts.update(added, removed, released)
-  if #added > 0 then redis.call("ZADD", RECEIPTS, unpack(added)) end
+  local taken = {}
+  if #added > 0 and receipts.is_any_taken() then
+    for at = 2, #added, 2 do
+      local holder = parse(added[at]).holder
+      if receipts.is_taken(holder) then table.insert(taken, holder) else add(added[at]) end
+    end
+  elseif #added > 0 then
+    redis.call("ZADD", RECEIPTS, unpack(added))
+  end
   if #removed > 0 then redis.call("ZREM", RECEIPTS, unpack(removed)) end
   for _, each in ipairs(released) do release(each[1], each[2], each[3]) end
+  return taken
+end
+
+local function is_session_alive(session)
+  local listed_until = tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0
+  -- No replica could report while Redis was restarting or failing over.
+  local silent_since = math.max(listed_until - LISTED_FOR_MS, tonumber(context.meta.epoch) / 1000)
+  return context.now - silent_since < DEAD_AFTER_MS
 end
 
 -- Sorts the deliveries of first messages with this content: those that are over and had an effect, those
@@ -127,8 +149,7 @@ local function sort_deliveries(request)
     local session = delivery.session
     if delivery.holder == request.holder then return delivery end
     if is_alive[session] == nil then
-      local listed_until = tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0
-      is_alive[session] = session == context.session or not request.is_only_consumer and listed_until - LISTED_AFTER_DEATH_MS > context.now
+      is_alive[session] = session == context.session or not request.is_only_consumer and is_session_alive(session)
     end
     if delivery.origin == "first" and (delivery.has.held or has_effect(delivery)) then
       table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
@@ -195,6 +216,8 @@ function receipts.match(request)
   local stem = earlier.lineage .. " " .. context.integer(earlier.time) .. " " .. request.holder .. " first "
   add(stem .. (is_doubted and "doubted" or over and over.has.done and "done" or "held"))
   if over then take_over(over) end
+  -- The caller may have lost the answer to an earlier match, which another redelivery has taken since.
+  redis.call("ZREM", TAKEN, request.holder)
   return matched(earlier.lineage, earlier.time, is_doubted)
 end
 

@@ -57,9 +57,12 @@ function state.forbidden(writes, first, last)
   end
 end
 
+local is_any_taken
+
 -- Whether a redelivery has taken the place of one of the commit's jobs.
 function state.is_taken(writes, first, last)
-  for i = first, meta.taken_until and last or 0, 5 do
+  if is_any_taken == nil then is_any_taken = meta.taken_until and import("receipts").is_any_taken() end
+  for i = first, is_any_taken and last or 0, 5 do
     if writes[i] == RECEIPT and writes[i + 4] and import("receipts").is_taken(writes[i + 4]) then return true end
   end
   return false

@@ -9,28 +9,30 @@ use tracing::warn;
 use super::{Finished, MOST_TOGETHER, RETRY_PAUSE, Term, outbox_of};
 use crate::broker::{BrokerError, Delivery};
 use crate::job::{Place, Source};
-use crate::store::Receipt;
+use crate::store::{Effect, Receipt};
 use crate::worker::order::hand::{TICK, Ticket};
 use crate::worker::order::post::Post;
 
 /// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
 const MOST_PUBLISHES: usize = 4;
+
 async fn publish(
     post: &Post,
     to: Option<Source>,
     tickets: Vec<Ticket>,
     copies: Vec<(Arc<Delivery>, Option<Place>)>,
+    effects: Vec<Effect>,
 ) -> Finished {
-    if let Some(store) = &post.shared.store
-        && store.flush_receipts().await.is_err()
-    {
-        sleep(RETRY_PAUSE).await;
-        return Finished::Published {
-            to,
-            confirmed: Vec::new(),
-            failed: tickets,
-            leaves_doubt: false,
-        };
+    if let Some(store) = &post.shared.store {
+        match store.confirm_effects(&effects).await {
+            Ok(true) => {}
+            Ok(false) => return Finished::Taken,
+            Err(_) => {
+                sleep(RETRY_PAUSE).await;
+                let (confirmed, failed) = (Vec::new(), tickets);
+                return Finished::Published { to, confirmed, failed, leaves_doubt: false };
+            }
+        }
     }
     let Err(error) = post.shared.broker.pass_on(post.name(), to, &copies).await else {
         return Finished::Published {
@@ -76,8 +78,8 @@ impl Term<'_> {
                 let copies = tickets.iter().map(copy).collect();
                 let receipts =
                     tickets.iter().filter_map(|ticket| self.jobs[ticket].receipt.as_ref());
-                receipts.for_each(Receipt::note_copy);
-                self.pending.push(publish(self.post, to, tickets, copies).boxed());
+                let effects = receipts.map(Receipt::note_copy).collect();
+                self.pending.push(publish(self.post, to, tickets, copies, effects).boxed());
             }
         }
     }
