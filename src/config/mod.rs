@@ -123,6 +123,11 @@ impl Config {
         self.jobs.iter().filter(move |(_, job)| job.queue == queue)
     }
 
+    /// Whether any job of `queue` waits while Redis has lost data.
+    pub(crate) fn needs_state(&self, queue: &str) -> bool {
+        self.jobs_of(queue).any(|(_, job)| job.needs_state())
+    }
+
     /// The job of this name; or else the one job that has it as a former name.
     pub(crate) fn job_called(&self, name: &str) -> Option<(&String, &JobConfig)> {
         self.jobs.get_key_value(name).or_else(|| {

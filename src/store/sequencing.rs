@@ -129,6 +129,7 @@ enum Verb<'a> {
         lease: u64,
         listener: String,
         others: Option<u32>,
+        known_epoch: Place,
     },
     Step {
         lease: u64,
@@ -183,9 +184,17 @@ impl Drop for Sequencing {
 
 impl Sequencing {
     /// Takes or renews the lease. `others` counts the other consumers of the queue, where we know.
-    pub async fn lead(&self, lease: Duration, others: Option<u32>) -> Result<Lead, StoreError> {
+    /// `known_epoch` is the latest epoch of the places that the caller has seen, or 0.
+    pub async fn lead(
+        &self,
+        lease: Duration,
+        others: Option<u32>,
+        known_epoch: Place,
+    ) -> Result<Lead, StoreError> {
         let listener = format!("{}.0", self.listener);
-        self.places.call(Verb::Lead { lease: milliseconds(lease), listener, others }).await
+        self.places
+            .call(Verb::Lead { lease: milliseconds(lease), listener, others, known_epoch })
+            .await
     }
 
     pub async fn step(&self, lease: Duration, step: &Step) -> Result<Stepped, StoreError> {

@@ -178,7 +178,7 @@ impl Session {
             has_state: bool,
             epochs: Vec<u64>,
             longest_lease: u64,
-            may_migrate: bool,
+            is_replica: bool,
             is_durable: bool,
         }
 
@@ -189,7 +189,7 @@ impl Session {
             has_state: known.has_state(),
             epochs: known.known_epochs(),
             longest_lease: self.longest_lease.load(Ordering::Relaxed),
-            may_migrate: self.role == SessionRole::Replica,
+            is_replica: self.role == SessionRole::Replica,
             is_durable: server::is_durable(connection).await?,
         };
         let mut script = self.script(&JOIN);

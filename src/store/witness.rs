@@ -23,7 +23,7 @@ pub(crate) struct ExpectedWitness {
 #[serde(tag = "verb", rename_all = "snake_case")]
 enum Verb<'a> {
     ReadWitness { queue: &'a str },
-    BeginWitness { queue: &'a str, is_urgent: bool },
+    BeginWitness { queue: &'a str, is_ordered: bool, is_urgent: bool },
     EndWitness { queue: &'a str, position: u64 },
     Contradict { has_state: bool },
     ListWitnessed,
@@ -41,9 +41,10 @@ impl Store {
     pub async fn begin_witness(
         &self,
         queue: &str,
+        is_ordered: bool,
         is_urgent: bool,
     ) -> Result<Vec<u64>, StoreError> {
-        self.change_data(Verb::BeginWitness { queue, is_urgent }).await
+        self.change_data(Verb::BeginWitness { queue, is_ordered, is_urgent }).await
     }
 
     pub async fn end_witness(&self, queue: &str, position: u64) -> Result<(), StoreError> {

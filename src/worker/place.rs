@@ -1,10 +1,9 @@
 //! What becomes of a job's place when it ends with no commit.
 
-use tokio::time::sleep;
 use tracing::warn;
 
+use super::reach::{reach, reach_unless_lost};
 use super::shared::Shared;
-use crate::backoff::Backoff;
 use crate::broker::Delivery;
 
 /// Frees the place of a job that has ended, or `halts` its keys. Returns false if the delivery is not
@@ -14,26 +13,21 @@ pub(super) async fn end_place(
     queue: &str,
     delivery: &Delivery,
     halts: bool,
+    set_aside: &(dyn Fn() + Sync),
 ) -> bool {
     let (Some(store), Some(place)) = (&shared.store, delivery.message().trail.place) else {
         return true;
     };
-    let (places, mut backoff) = (store.places(queue), Backoff::reconnecting());
-    loop {
-        let ending =
-            async { if halts { places.halt(place).await } else { places.free(place).await } };
-        let ended = Box::pin(ending).await;
-        match ended {
-            Ok(true) if halts => {
-                warn!("later jobs on its keys wait until it is replayed or purged")
-            }
-            Ok(_) => {}
-            Err(_) if !delivery.is_current() || shared.draining.is_cancelled() => return false,
-            Err(_) => {
-                sleep(backoff.next()).await;
-                continue;
-            }
-        }
-        return true;
+    let places = store.places(queue);
+    let end = || async { if halts { places.halt(place).await } else { places.free(place).await } };
+    // The sequencer of such a queue waits during a loss, and keeps the places that come back with the data.
+    let had_place = if shared.config().needs_state(queue) {
+        Box::pin(reach_unless_lost(shared, delivery, set_aside, end)).await
+    } else {
+        Box::pin(reach(shared, delivery, set_aside, end)).await
+    };
+    if halts && had_place == Some(true) {
+        warn!("later jobs on its keys wait until it is replayed or purged");
     }
+    had_place.is_some()
 }

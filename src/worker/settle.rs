@@ -248,7 +248,7 @@ impl Settler<'_> {
             Ok(Outcome::Done) if !self.has_freed_place => false,
             _ => return carried_out,
         };
-        let has_ended = end_place(self.shared, self.queue, delivery, halts).await;
+        let has_ended = end_place(self.shared, self.queue, delivery, halts, self.set_aside).await;
         if has_ended { carried_out } else { Err(Unacked::Gone) }
     }
 

@@ -45,6 +45,8 @@ enum Fact {
 /// How far this replica has come with the witness. Jobs and acks wait for it.
 pub(super) struct Witness {
     queues: Vec<String>,
+    /// Those of `queues` that have places in Redis.
+    ordered_queues: Vec<String>,
     /// The epoch of Redis that has been compared with the witness.
     checked_epoch: AtomicU64,
     /// The witness says that the namespace has held state.
@@ -56,8 +58,15 @@ pub(super) struct Witness {
 impl Witness {
     pub fn new(config: &Config) -> Self {
         let has_keys = |queue: &&String| config.jobs_of(queue).any(|(_, job)| job.has_keys());
+        let queues: Vec<_> =
+            config.work_queues().map(|(name, _)| name).filter(has_keys).cloned().collect();
         Self {
-            queues: config.work_queues().map(|(name, _)| name).filter(has_keys).cloned().collect(),
+            ordered_queues: queues
+                .iter()
+                .filter(|&it| config.queues[it].ordered)
+                .cloned()
+                .collect(),
+            queues,
             checked_epoch: AtomicU64::new(0),
             knows_of_state: AtomicBool::new(false),
             is_forbidden: AtomicBool::new(false),
@@ -66,6 +75,11 @@ impl Witness {
 
     fn is_kept(&self) -> bool {
         !self.queues.is_empty() && !self.is_forbidden.load(Ordering::Relaxed)
+    }
+
+    /// Without state or places, nothing is written after the first time.
+    fn follows_commits(&self, durability: &Durability) -> bool {
+        durability.has_state() || !self.ordered_queues.is_empty()
     }
 
     /// Whether jobs may use Redis.
@@ -137,7 +151,10 @@ impl WitnessKeeper {
     async fn finish(mut self) {
         let (witness, durability) =
             (&self.shared.witness, self.store.durability().borrow().clone());
-        if witness.is_kept() && witness.has_checked(&durability) && durability.has_state() {
+        if witness.is_kept()
+            && witness.has_checked(&durability)
+            && witness.follows_commits(&durability)
+        {
             let _ = self.check_and_write(&durability, true).await;
         }
         if let Some(exchanges) = self.exchanges {
@@ -179,8 +196,8 @@ impl WitnessKeeper {
             witness.knows_of_state.store(durability.has_state(), Ordering::Relaxed);
         }
         witness.checked_epoch.store(durability.epoch(), Ordering::Relaxed);
-        // Without state nothing more is written, and an idle connection would cost a thread.
-        if let Some(exchanges) = self.exchanges.take_if(|_| !durability.has_state()) {
+        // An idle connection would cost a thread.
+        if let Some(exchanges) = self.exchanges.take_if(|_| !witness.follows_commits(durability)) {
             exchanges.close().await;
         }
         Ok(())
@@ -226,7 +243,8 @@ impl WitnessKeeper {
         has_state: bool,
         is_urgent: bool,
     ) -> Result<(), WitnessError> {
-        let positions = self.store.begin_witness(queue, is_urgent).await?;
+        let is_ordered = self.shared.witness.ordered_queues.iter().any(|it| it == queue);
+        let positions = self.store.begin_witness(queue, is_ordered, is_urgent).await?;
         let Some((&position, replaced)) = positions.split_first() else { return Ok(()) };
         let lasting = [Fact::Used, Fact::HeldState].into_iter().take(1 + usize::from(has_state));
         for fact in [Fact::Commit(position)].into_iter().chain(lasting) {

@@ -389,6 +389,33 @@ def test_what_was_done_before_a_database_was_set_or_under_another_name_is_a_dupl
     assert len(rig.handler.started()) == 4
 
 
+@pytest.mark.parametrize("has_job_with_state", [False, True])
+def test_a_commit_during_a_loss_of_redis_leaves_no_place_in_the_data_that_is_restored(
+    rig, database, has_job_with_state
+):
+    server = rig.private_redis("save 3600 1")
+    sections = {"queues": {rig.queue: {"ordered": True}}, "locks": {"lease": "2s"}}
+    config = configure(rig, database, sections, retry={"delay": "1h", "max_delay": "1h"})
+    if has_job_with_state:
+        config["jobs"]["receipt"]["write"] = ["receipts"]
+    daemon = rig.start(config)
+    rig.cli("state", "set", "other", "1")
+    rig.publish({"name": "one", "write": ["a"], "read": [], "fail": 1, "gate": "one"})
+    rig.handler.open("one")
+    daemon.wait_settled("retried")
+    rig.handler.close("one")
+
+    with server.emptied():
+        daemon.wait_metric("state_lost", 1)
+        rig.cli("delayed", "run", rig.queue)
+        commit(database, claim_of(rig, "one", run=2))
+        rig.handler.open("one")
+        wait_for("its locks to go", lambda: not rig.redis.keys(f"{{{rig.namespace}}}:lock:*"))
+
+    send(rig, "two")
+    rig.handler.wait_started(name="two")
+
+
 def test_in_an_ordered_queue_a_retry_keeps_its_place_and_a_commit_frees_it(rig, database):
     queues = {"queues": {rig.queue: {"ordered": True}}}
     daemon = rig.start(configure(rig, database, queues, retry={"delay": "100ms"}))

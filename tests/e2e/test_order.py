@@ -328,6 +328,99 @@ def test_after_redis_loses_writes_all_jobs_run_and_known_halts_stand(rig, keeps)
     rig.handler.wait_finished(name="next")
 
 
+def hold_back_behind_a_retry(rig, daemon):
+    """The first job on a key waits for its retry, and two more wait for that."""
+    jobs = [job("flaky", "a", fail=1, after="1h"), job("second", "a"), job("third", "a")]
+    rig.amqp.publish_all(rig.queue, jobs)
+    daemon.wait_settled("retried")
+    wait_order(rig, running=1, waiting=2)
+
+
+def wait_for_a_job_on_another_key(rig):
+    rig.publish(job("other", "b"))
+    rig.handler.wait_finished(name="other")
+
+
+@pytest.mark.parametrize("fleet", ["runs", "has drained"])
+def test_order_holds_through_a_restart_of_a_redis_that_saves_when_it_stops(rig, fleet, redis_kind):
+    server = rig.private_redis("save 3600 1")
+    daemon = rig.start(ordered(rig))
+    hold_back_behind_a_retry(rig, daemon)
+
+    if fleet == "has drained":
+        daemon.stop()
+    server.restart()
+    if fleet == "has drained":
+        daemon = rig.start()
+    wait_for_a_job_on_another_key(rig)
+    rig.cli("delayed", "run", rig.queue)
+
+    rig.handler.wait_finished(name="third")
+    assert started(rig) == ["flaky", "other", "flaky", "second", "third"]
+    assert not daemon.logs("Redis may have lost writes")
+
+
+def test_jobs_with_state_stop_if_redis_has_lost_nothing_but_places(rig):
+    server = rig.private_redis()
+    daemon = rig.start(ordered(rig))
+    rig.publish(job("deposit", "b", add=1))
+    daemon.wait_settled("done")
+    rig.redis.save()
+    hold_back_behind_a_retry(rig, daemon)
+
+    server.restart()
+
+    daemon.wait_metric("state_lost", 1)
+    assert started(rig) == ["deposit", "flaky"]
+
+
+def test_a_job_that_ends_during_a_loss_frees_its_place_in_the_data_that_is_restored(rig):
+    server = rig.private_redis("save 3600 1")
+    broker = rig.proxy(rig.amqp.url)
+    sections = {"amqp": {"url": broker.url}}
+    daemon = rig.start(ordered(rig, {"after_dead": "continue"}, sections))
+    rig.cli("state", "set", "other", "1")
+    doomed = job("doomed", "a", gate="go", reply={"outcome": "reject"})
+    rig.amqp.publish_all(rig.queue, [doomed, job("second", "a"), job("third", "a")])
+    rig.handler.wait_started()
+    wait_order(rig, running=1, waiting=2)
+    broker.silence()
+    rig.handler.open("go")
+    receipts = f"{{{rig.namespace}}}:receipts"
+    wait_for("its letter to begin", lambda: list(rig.redis.zscan_iter(receipts, "* copy copied")))
+
+    with server.emptied():
+        daemon.wait_metric("state_lost", 1)
+        broker.restore()
+        daemon.wait_log("the job went to the dead letters")
+        holds_for("it waits to free its place", lambda: not daemon.settled("dead"), 0.5)
+
+    rig.handler.wait_finished(name="third")
+    assert started(rig) == ["doomed", "second", "third"]
+    assert not daemon.logs("Redis may have lost writes")
+
+
+@pytest.mark.parametrize("ending", ["drain", "crash"])
+def test_no_key_waits_for_a_place_that_an_old_snapshot_has_brought_back(rig, ending):
+    server = rig.private_redis()
+    daemon = rig.start(ordered(rig))
+    hold_back_behind_a_retry(rig, daemon)
+    if ending == "drain":
+        daemon.stop()
+    rig.redis.save()
+    if ending == "drain":
+        daemon = rig.start()
+    rig.cli("delayed", "run", rig.queue)
+    rig.handler.wait_finished(name="third")
+    daemon.stop() if ending == "drain" else daemon.kill()
+
+    server.restart()
+    rig.start()
+    rig.publish(job("new", "a"))
+
+    rig.handler.wait_finished(name="new")
+
+
 def test_the_example_takes_each_order_through_its_life(rig):
     config = published.example(rig, "order") | {"queues": {rig.queue: {"ordered": True}}}
     daemons = [rig.start(config) for _ in range(2)]

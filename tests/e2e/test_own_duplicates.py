@@ -291,7 +291,7 @@ def test_a_replica_that_was_taken_for_dead_does_not_drop_its_message_as_a_duplic
     wait_for("the second message's commit", lambda: rig.state("balance") == 5)
 
     link.restore()
-    first.wait_metric("jobs_total", 1)
+    wait_for("the first replica to settle its message", lambda: first.metric("jobs_total"))
     broker.restore()
 
     wait_for("both messages to be applied", lambda: rig.state("balance") == 10)

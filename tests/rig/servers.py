@@ -8,8 +8,8 @@ import os
 import secrets
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import Signals
 from typing import Self
@@ -140,6 +140,18 @@ class Redis(Server):
             link.sendall(b"PING\r\n")
             return link.recv(64).startswith(b"-LOADING")
         return False
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Restarts with no data, and afterwards with all that it had. It must save as it stops."""
+        snapshot = self.folder / "dump.rdb"
+        self.stop()
+        whole = snapshot.rename(self.folder / "whole.rdb")
+        self.start()
+        yield
+        self.kill()
+        whole.rename(snapshot)
+        self.start()
 
     def client(self) -> redis.Redis:
         return redis.Redis.from_url(self.url, decode_responses=True)

@@ -4,13 +4,17 @@
 -- An epoch is a stretch of the namespace's history on one primary. It is named by its first token. When
 -- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
 --
+-- The witness names the last commit of a fleet that has drained, but lags behind one that runs. So if
+-- replicas ran when Redis restarted, only one of them can show that no places are missing. Until one
+-- has joined, the meta hash has the epoch that has ended as `unchecked_epoch`.
+--
 -- ARGV[4]  in MessagePack:
 --            seen           the epoch and the token that the caller last saw, or zeros
 --            commit         the same for the latest commit that it knows to have been confirmed
 --            has_state      the namespace held state then
 --            epochs         the epochs whose last tokens it asks for
 --            longest_lease  of its config (ms)
---            may_migrate    it is a replica, and not a command
+--            is_replica     it is a replica, and not a command
 --            is_durable     Redis writes each command to its disk before it answers
 -- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history
 
@@ -18,7 +22,7 @@ local context, loss = import("context"), import("loss")
 local meta, caller = context.meta, cmsgpack.unpack(ARGV[4])
 local EPOCHS = context.prefix .. "epochs"
 
-local is_migrated = meta.format == "1" and caller.may_migrate
+local is_migrated = meta.format == "1" and caller.is_replica
 if meta.format and meta.format ~= ARGV[1] and not is_migrated then return redis.error_reply("FORMAT " .. meta.format) end
 context.allow_writes()
 
@@ -51,7 +55,13 @@ local function continue_on_other_primary(has_gone_back)
   -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
   local has_places = is_whole or is_promoted and not is_restarted and context.number("replicas") > 0
   if has_gone_back or not is_whole then loss.pause() end
-  if has_gone_back or not has_places then loss.note_lost_writes() end
+  if has_gone_back or not has_places and not is_restarted then
+    loss.note_lost_writes()
+  elseif not has_places then
+    loss.note_lost_receipts()
+    local had_replicas = redis.call("EXISTS", context.prefix .. "replicas") == 1
+    context.set("unchecked_epoch", context.get("unchecked_epoch") or had_replicas and meta.epoch)
+  end
   begin_epoch()
   if is_restarted then context.set("evicted", 0) end
   if meta.migration then import("migration").begin() end
@@ -62,8 +72,9 @@ if caller.longest_lease > context.number("longest_lease") then loss.note_lease(c
 local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
 if not meta.epoch then
   context.set("format", ARGV[1])
+  context.set("receipts_since", not is_migrated and context.next_token())
   -- Sequencers of format 1 have stored this id with the places.
-  context.set("whole_since", is_migrated and server or context.next_token())
+  context.set("places_since", is_migrated and server or context.next_token())
   begin_epoch()
   if is_migrated then
     import("migration").begin()
@@ -94,7 +105,10 @@ elseif seen_epoch > 0 and last_token_of(seen_epoch) == 0 then
 end
 
 local last_tokens = {}
-for i, epoch in ipairs(caller.epochs) do last_tokens[i] = last_token_of(epoch) end
+for i, epoch in ipairs(caller.epochs) do
+  last_tokens[i] = last_token_of(epoch)
+  if caller.is_replica and epoch == tonumber(context.get("unchecked_epoch")) then context.set("unchecked_epoch", false) end
+end
 context.set("token", context.next_token())
 context.save_meta()
 return cmsgpack.pack({ context.summary(context.last_token), last_tokens })

@@ -191,11 +191,13 @@ impl Dispatcher {
         let (jobs, mut takes_lease) = (std::mem::take(&mut group.committing), None);
         let shared = self.shared.clone();
         let job_type = &shared.types[group.job_type];
+        // A job with a database commits during a loss, and its place comes back if the data is restored.
+        let is_data_lost = self.durability.as_ref().is_some_and(|it| it.borrow().is_lost());
         for id in jobs {
             let Some(job) = self.job_with_news(id) else { continue };
             // Of a refused group no job is settled, so only a lone job meets the fate that is set here.
             match committed {
-                Committed::Yes => job.received.has_freed_place = true,
+                Committed::Yes => job.received.has_freed_place = !is_data_lost,
                 Committed::LeaseLost => self.note_lost_lease(id),
                 _ if job_type.database.is_some() => {}
                 Committed::Taken => job.fate = Some(Fate::Requeued),

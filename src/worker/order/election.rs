@@ -1,6 +1,7 @@
 //! Becoming a queue's sequencer. Redis's lease picks the replica. The broker alone can say that the
 //! last one is gone, and has given back the messages that it held.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -29,12 +30,20 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     let Some(metrics) = shared.metrics.queues[name].order.clone() else { return };
     let (sequencing, mut turns) = store.sequencing(name);
     let priority_warning = Once::new();
-    let post =
-        Post { shared: shared.clone(), queue, events, sequencing, metrics, priority_warning };
-    let (mut backoff, mut epoch) = (Backoff::reconnecting(), None);
-    while shared.draining.run_until_cancelled(await_lease(&post, &mut epoch)).await.is_some() {
+    let epoch = AtomicU64::new(0);
+    let post = Post {
+        shared: shared.clone(),
+        queue,
+        events,
+        sequencing,
+        metrics,
+        priority_warning,
+        epoch,
+    };
+    let mut backoff = Backoff::reconnecting();
+    while shared.draining.run_until_cancelled(await_lease(&post)).await.is_some() {
         let began = Instant::now();
-        let ended = serve(&post, &mut turns, &mut epoch).await;
+        let ended = serve(&post, &mut turns).await;
         post.metrics.is_sequencer.set(0);
         let _ = timeout(TICK, post.sequencing.resign()).await;
         backoff.reset_after(began.elapsed());
@@ -49,9 +58,23 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     }
 }
 
+/// Takes or renews the lease.
 async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
-    let lead = post.sequencing.lead(post.lease(), others).await?;
+    let known_epoch = post.epoch.load(Ordering::Relaxed);
+    let lead = post.sequencing.lead(post.lease(), others, known_epoch).await?;
+    if waits_for_data(post) {
+        return Err(TermError::Deposed);
+    }
     post.show(&lead.summary);
+    if let Some(epoch) = lead.summary.epoch.filter(|&epoch| epoch > known_epoch) {
+        post.epoch.store(epoch, Ordering::Relaxed);
+        if known_epoch > 0 {
+            warn!(
+                queue = post.name(),
+                "Redis may have lost writes, so the jobs that were under way may run out of order"
+            );
+        }
+    }
     if lead.is == Role::Following { Err(TermError::Deposed) } else { Ok(lead) }
 }
 
@@ -59,21 +82,11 @@ async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
 fn waits_for_data(post: &Post) -> bool {
     let Post { shared, .. } = post;
     shared.store.as_ref().is_some_and(|store| epoch_unless_lost(shared, store).is_err())
-        && shared.config().jobs_of(post.name()).any(|(_, job)| job.needs_state())
+        && shared.config().needs_state(post.name())
 }
 
-/// Notes the `epoch` that it sees meanwhile.
-async fn await_lease(post: &Post, epoch: &mut Option<u64>) {
-    loop {
-        if !waits_for_data(post)
-            && let Ok(lead) = post.sequencing.lead(post.lease(), None).await
-        {
-            post.show(&lead.summary);
-            *epoch = lead.summary.epoch.or(*epoch);
-            if lead.is != Role::Following {
-                return;
-            }
-        }
+async fn await_lease(post: &Post) {
+    while waits_for_data(post) || lead(post, None).await.is_err() {
         sleep(TICK).await;
     }
 }
@@ -96,7 +109,7 @@ async fn with_lease<T, E: Into<TermError>>(
     }
 }
 
-async fn serve(post: &Post, turns: &mut Turns, epoch: &mut Option<u64>) -> Result<(), TermError> {
+async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
     let window = match post.shared.config().queues[post.name()].prefetch {
         Prefetch::Auto => WINDOW,
         Prefetch::Fixed(size) => size,
@@ -106,12 +119,6 @@ async fn serve(post: &Post, turns: &mut Turns, epoch: &mut Option<u64>) -> Resul
     let mut term = None;
     let ended = async {
         let Some(lead) = await_others(post, &mut sources).await? else { return Ok(()) };
-        if std::mem::replace(epoch, lead.summary.epoch).is_some_and(|old| Some(old) != *epoch) {
-            warn!(
-                queue = post.name(),
-                "Redis may have lost writes, so the jobs that were under way may run out of order"
-            );
-        }
         if with_lease(post, sources.subscribe()).await?.is_none() {
             return Ok(());
         }

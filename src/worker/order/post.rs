@@ -1,5 +1,6 @@
 //! What a replica's elections and terms on one queue share.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -19,6 +20,8 @@ pub(super) struct Post {
     pub sequencing: Sequencing,
     pub metrics: OrderMetrics,
     pub priority_warning: Once,
+    /// The latest epoch of the queue's places that this replica has seen, or 0.
+    pub epoch: AtomicU64,
 }
 
 impl Post {

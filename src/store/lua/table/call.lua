@@ -25,6 +25,7 @@ context.changed = changed
 -- This write finds out whether Redis is out of memory. New requests are then turned away, while those
 -- that hold keys can still finish. It also covers the tokens that the call is likely to give out.
 local position = math.max(context.last_token + 1, context.now_us) + #asks
+context.position = position
 local probe = redis.pcall("HSET", KEYS[1], "token", context.integer(position))
 if type(probe) == "table" and probe.err then
   if not string.find(probe.err, "OOM", 1, true) then return probe end
@@ -50,7 +51,6 @@ end
 
 local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
 if #commits > 0 then
-  context.position = position
   committed, ended, others = uncontended.commit(commits, held_locks, labels, writes)
   for _, commit in ipairs(others) do context.answer(commit[1].owner, import("commit"), unpack(commit)) end
 end

@@ -77,6 +77,12 @@ function context.next_token()
   return context.last_token
 end
 
+-- Counts this call as a commit, so that a Redis which later lacks it is known to have lost data.
+function context.note_commit()
+  context.set("commit", context.position)
+  context.set("commit_epoch", meta.epoch)
+end
+
 -- When a lease of the caller's ends, if it is granted or renewed now.
 function context.lease_end(lease)
   context.session_expires = math.max(context.session_expires, context.now + lease)

@@ -22,8 +22,19 @@ function loss.pause()
   context.set("paused_until", math.max(context.number("paused_until"), time))
 end
 
--- Notes that receipts, and the places of ordered queues, may be wrong.
-function loss.note_lost_writes() context.set("whole_since", context.next_token()) end
+-- Notes that Redis may lack some of the latest receipts.
+function loss.note_lost_receipts() context.set("receipts_since", context.next_token()) end
+
+-- Notes that the places of ordered queues may be wrong, so that their sequencers give them out anew.
+function loss.note_lost_places()
+  context.set("places_since", context.next_token())
+  context.set("unchecked_epoch", false)
+end
+
+function loss.note_lost_writes()
+  loss.note_lost_receipts()
+  loss.note_lost_places()
+end
 
 -- Notes that data is gone. `lost_commit` is the position of the latest commit that is known to be among it.
 -- Jobs that need state wait from now on, if the namespace has held any.

@@ -1,5 +1,6 @@
 -- The places of an ordered queue's jobs. A place is a number that rises in the order of the queue, and
--- has its turn once no earlier place conflicts with it. It keeps its turn until it is freed.
+-- has its turn once no earlier place conflicts with it. It keeps its turn until it is freed. Each change
+-- to a place counts as a commit, so a Redis that has all commits after a restart has all places too.
 --
 -- The keys of one queue, after `order:<length of its name>:<name>:`
 --   meta             the sequencer's lease and term, and the epoch; see sequencing.lua
@@ -34,6 +35,7 @@ function Queue:load(place)
 end
 
 function Queue:save(place, job)
+  context.note_commit()
   self:call("HSET", "places", place, cmsgpack.pack({ label = job.label, writes = job.writes, reads = job.reads }))
 end
 
@@ -114,6 +116,7 @@ end
 -- Returns false if the place was not in `source`.
 function Queue:leave_source(place, source)
   if self:call("HDEL", "in:" .. source, place) == 0 then return false end
+  context.note_commit()
   return true, self:call("SREM", "due:" .. source, place) == 1
 end
 
@@ -128,6 +131,7 @@ end
 function Queue:note_halts() self:call("HSET", "meta", "halts", context.integer(context.next_token())) end
 
 function Queue:remove(place, job)
+  context.note_commit()
   self:call("HDEL", "places", place)
   self:leave_lines(place, job)
   self:leave_sources(place)

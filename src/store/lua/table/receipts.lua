@@ -207,7 +207,7 @@ function receipts.match(request)
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
   local is_doubted = earlier.has.doubted ~= nil
   if not request.has_id and has_effect(earlier) then
-    local may_lack_receipts = earlier.time < math.floor(context.number("whole_since") / 1000)
+    local may_lack_receipts = earlier.time < math.floor(context.number("receipts_since") / 1000)
     is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts
     for _, others in ipairs({ effects, unstarted, live }) do
       for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end

@@ -7,7 +7,7 @@
 --   term, serial     its term, once it consumes, and the latest step of that
 --   listener         the owner under which it hears of turns
 --   last             the latest place
---   server, epoch    the namespace's `whole_since` when the epoch began, and the last place before it
+--   server, epoch    the namespace's `places_since` when the epoch began, and the last place before it
 --   clearing         a cursor, while the places of an earlier epoch are removed
 --   unread           set while the broker may have waiting messages of which Redis knows nothing
 --   halts            changes whenever a halt begins or ends
@@ -58,13 +58,18 @@ local function clear(queue, cursor, keeps_halts)
   return true
 end
 
--- Whether Redis is sure to have all that it confirmed in this epoch.
-local function is_whole(meta) return meta.server == context.get("whole_since") end
+-- Whether Redis is sure to have all that it confirmed in this epoch. join.lua explains `unchecked_epoch`.
+local function is_whole(meta) return meta.server == context.get("places_since") and not context.get("unchecked_epoch") end
 
 -- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
 -- that is frozen or cut off still holds messages, which are older than any that the queue has.
 function verbs.lead(queue, operation)
   local meta = read_meta(queue)
+  -- The caller has seen places that were given after this data was saved, so those here are out of date.
+  if operation.known_epoch > (tonumber(meta.epoch) or math.huge) then
+    meta.server = nil
+    queue:call("HDEL", "meta", "server")
+  end
   if not meta.vacant and meta.leader ~= context.session then return { is = "following", summary = summarize(queue, meta) } end
   -- Replicas that do not order this queue learn of it with the operator's orders; see `retire`.
   if not meta.leader then redis.call("HSET", KEYS[1], "orders", integer(context.next_token())) end
@@ -74,10 +79,15 @@ function verbs.lead(queue, operation)
   local waiting = { is = "waiting", summary = summarize(queue, meta) }
   if operation.others ~= 0 then return waiting end
 
-  local last = math.max(tonumber(meta.last) or 0, context.now_us)
+  if context.get("unchecked_epoch") then
+    -- A replica that has outlived the restart has until the end of the pause to come back.
+    if context.closed == "paused" then return waiting end
+    import("loss").note_lost_places()
+  end
+  local last = math.max(tonumber(meta.last) or 0, operation.known_epoch, context.now_us)
   if not is_whole(meta) then
     meta.epoch, meta.clearing = integer(last), "0"
-    queue:call("HSET", "meta", "server", context.get("whole_since"), "epoch", meta.epoch, "unread", meta.epoch)
+    queue:call("HSET", "meta", "server", context.get("places_since"), "epoch", meta.epoch, "unread", meta.epoch)
   end
   if meta.clearing and not clear(queue, meta.clearing, true) then
     waiting.is = "clearing"
@@ -203,6 +213,7 @@ local function shift(queue, place, from, to)
     queue:call("ZADD", to, integer(context.now), place)
     queue:leave_sources(place)
     queue:note_halts()
+    context.note_commit()
   end
   return queue:call("ZSCORE", to, place) ~= false
 end

@@ -107,8 +107,7 @@ function state.write(writes, first, last, token)
     end
     if not is_commit_noted and (kind == STATE or kind == RECORD or kind == RECEIPT) then
       is_commit_noted = true
-      context.set("commit", context.position)
-      context.set("commit_epoch", meta.epoch)
+      context.note_commit()
     end
   end
 end

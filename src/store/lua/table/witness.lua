@@ -56,8 +56,8 @@ end
 function verbs.begin_witness(operation)
   local entry = load(operation.queue)
   local positions, commit = entry.positions, context.number("commit")
-  -- Without state nothing can be lost but locks, so any position stands for the namespace.
-  local is_behind = context.meta.has_state and commit ~= positions[#positions]
+  -- Without state or places nothing can be lost but locks, so any position stands for the namespace.
+  local is_behind = (context.meta.has_state or operation.is_ordered) and commit > 0 and commit ~= positions[#positions]
   local is_due = (is_behind or #positions ~= 1 or is_excused(entry)) and math.abs(context.now - entry.begun_at) >= PERIOD_MS
   if context.meta.loss or not (is_due or operation.is_urgent) then return {} end
   if #positions == 0 or is_behind and (#positions == 1 or operation.is_urgent) then
@@ -94,6 +94,7 @@ function verbs.contradict(operation)
     loss.declare("it is empty or out of date, or it is not the Redis that this namespace has used", 0)
   else
     loss.pause()
+    loss.note_lost_writes()
   end
   return true
 end
