@@ -24,6 +24,8 @@ pub(super) enum Settlement {
     Requeue(u64),
     /// The broker dead-letters it.
     Reject(u64),
+    /// It settles nothing, and its watcher only waits for an answer from the broker.
+    RoundTrip(AckWatcher),
     /// Nothing is sent until the next `Window`. It is answered with what has been sent.
     Hold(oneshot::Sender<OpenTags>),
     /// The consumer's window is now this large.
@@ -84,6 +86,7 @@ impl Batch {
             }
             Some(Settlement::Requeue(tag)) => self.nacks.push((tag, true)),
             Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
+            Some(Settlement::RoundTrip(watcher)) => self.watchers.push(watcher),
             Some(Settlement::Hold(answer)) => {
                 self.is_held = true;
                 let _ = answer.send(self.open_tags.clone());

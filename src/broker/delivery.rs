@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use lapin::ChannelStatus;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::ack_watch::{AckWatcher, Stage};
 use super::acks::Settlement;
@@ -125,6 +125,20 @@ impl Delivery {
         !self.source.settlements.is_closed() && self.source.status.connected()
     }
 
+    /// As `is_current`, but it asks the broker when it is first polled. A connection can be dead for two
+    /// heartbeats before we notice.
+    pub fn confirm_current(&self) -> impl Future<Output = bool> + use<> {
+        let settlements = self.source.settlements.clone();
+        async move {
+            let (answered, answer) = oneshot::channel();
+            let watcher = AckWatcher::new(Stage::Received, move |is_open| {
+                let _ = answered.send(is_open);
+            });
+            let _ = settlements.send(Settlement::RoundTrip(watcher));
+            answer.await == Ok(true)
+        }
+    }
+
     /// Becomes `redelivery`, a later delivery of the same message.
     pub fn replace_with(&mut self, mut redelivery: Self) {
         redelivery.received.given_id = self.received.given_id.take();
@@ -158,9 +172,17 @@ impl Delivery {
             deliveries_before_copy: self.source.deliveries_before_copy,
         };
         let lent = Self::new(self.received.with_place(place), self.tag, false, Arc::new(source));
+        let broker = self.source.settlements.clone();
         let watchers = async move {
-            let Some(Settlement::Ack(_, watchers)) = settled.recv().await else { return None };
-            Some(watchers)
+            loop {
+                match settled.recv().await? {
+                    Settlement::Ack(_, watchers) => return Some(watchers),
+                    Settlement::RoundTrip(watcher) => {
+                        drop(broker.send(Settlement::RoundTrip(watcher)))
+                    }
+                    _ => return None,
+                }
+            }
         };
         (lent, watchers)
     }

@@ -393,8 +393,8 @@ impl<'a> Batch<'a> {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
-            Update::Release { stem, keeps, is_redelivery } => {
-                self.released_receipts.push(&(stem, keeps, is_redelivery));
+            Update::Release { stem, keeps, is_redelivery, has_sent } => {
+                self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent));
             }
             Update::Flush(_) => {}
         }

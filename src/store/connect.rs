@@ -74,7 +74,8 @@ impl Node {
             login = login.set_password(password.expose());
         }
         let info = |address: ConnectionAddr| {
-            let tcp = TcpSettings::default().set_nodelay(true);
+            // A call that we have given up on, and have repeated, must not reach Redis later still.
+            let tcp = TcpSettings::default().set_nodelay(true).set_linger_time(Duration::ZERO);
             address
                 .into_connection_info()
                 .map(|info| info.set_redis_settings(login).set_tcp_settings(tcp))

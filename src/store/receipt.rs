@@ -38,6 +38,7 @@ pub(super) enum Update {
         stem: String,
         keeps: bool,
         is_redelivery: bool,
+        has_sent: bool,
     },
     /// It is answered once Redis has all updates before it.
     Flush(oneshot::Sender<()>),
@@ -291,6 +292,14 @@ impl Receipt {
         })
     }
 
+    /// To be called before follow-ups are sent again, with the stems of their receipts.
+    pub fn keep_follow_ups(&self, stems: Vec<String>) -> Effect {
+        for stem in stems {
+            self.session.receipts.push(Update::Add(format!("{stem} kept")));
+        }
+        Effect { holder: self.name.holder.clone() }
+    }
+
     /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.
     pub fn note_ended(&self) {
         // A delivery that is not matched has no receipt, unless the answer to its match was lost.
@@ -333,12 +342,24 @@ impl Receipt {
             }
             _ => {
                 let keeps = matches!(release, Release::Keep);
-                updates.push(Update::Release { stem, keeps, is_redelivery: self.is_redelivery });
+                let has_sent =
+                    matches!(&release, Release::Sent { follow_ups } if !follow_ups.is_empty());
+                updates.push(Update::Release {
+                    stem,
+                    keeps,
+                    is_redelivery: self.is_redelivery,
+                    has_sent,
+                });
             }
         }
         if let Release::Sent { follow_ups } = release {
             for stem in follow_ups {
-                updates.push(Update::Release { stem, keeps: false, is_redelivery: false });
+                updates.push(Update::Release {
+                    stem,
+                    keeps: false,
+                    is_redelivery: false,
+                    has_sent: false,
+                });
             }
         }
     }

@@ -47,6 +47,9 @@ pub(crate) struct Outputs {
     /// The lineage that has committed, as receipts name it. Those of the follow-ups are derived from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lineage: Option<String>,
+    /// The delivery that committed has sent its messages and been acked. Only Redis sets this.
+    #[serde(skip_serializing)]
+    pub is_sent: bool,
     /// Which of the claim's former records these were found in, if in one of those.
     #[serde(skip)]
     pub former: Option<usize>,
@@ -80,12 +83,12 @@ impl Outputs {
         let mut parts = record.splitn(2, |&byte| byte == b' ');
         let stamp = parts.next().and_then(|stamp| str::from_utf8(stamp).ok());
         let former = stamp.and_then(|stamp| stamp.split_once(':')?.0.parse().ok());
-        let outputs = match parts.next() {
+        let outputs: Self = match parts.next() {
             None | Some([]) => Self::default(),
             Some(json) => serde_json::from_slice(json)
                 .map_err(|error| StoreError::Malformed(format!("a job's record: {error}")))?,
         };
-        Ok(Self { former, ..outputs })
+        Ok(Self { former, ..if outputs.is_sent { outputs.without_messages() } else { outputs } })
     }
 }
 

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::fate::Fate;
 use super::prepare::prepare_slowly;
-use super::reach::reach;
+use super::reach::{reach, reach_for_queue};
 use super::received::{Received, Runnable};
 use super::settle::settle;
 use super::shared::Shared;
@@ -152,9 +152,9 @@ async fn count(
         return Some(Fate::Debounced { number: UNORDERED, wait: Duration::ZERO, ack_after });
     }
     let message_id = message.properties.message_id.as_deref();
-    let name = |record: &str| {
-        digest(&[record.as_bytes(), message_id.unwrap_or_default().as_bytes(), &message.body])
-    };
+    // With no message id, an equal message is a later job, and only a redelivery is the same one.
+    let sender_id = message_id.unwrap_or(&delivery.lineage().id);
+    let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);
     let request = Arrival {
         settings,
         term: turn.term,
@@ -164,7 +164,8 @@ async fn count(
         remembered: claim.duplicate_record().map(|record| (name(record), claim.records.remember)),
     };
     let counting = || store.count_debounced(debounced, &request);
-    let (number, wait) = reach(shared, delivery, &|| (), counting).await??;
+    let queue = &*shared.queues[received.queue];
+    let (number, wait) = reach_for_queue(shared, (queue, delivery), &|| (), counting).await??;
     Some(Fate::Debounced { number, wait, ack_after })
 }
 

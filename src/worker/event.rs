@@ -55,6 +55,10 @@ pub(super) enum Event {
     Reconfigured,
     /// Jobs or acks that have waited for the witness may go on.
     WitnessChanged,
+    /// The broker has answered after an outage of Redis, unless Redis failed again before it had the receipts.
+    DeliveriesConfirmed {
+        has_receipts: bool,
+    },
     /// Start no more jobs, and end when none is left.
     Drain,
     /// Stop the jobs that still run.

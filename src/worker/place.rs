@@ -2,7 +2,7 @@
 
 use tracing::warn;
 
-use super::reach::{reach, reach_unless_lost};
+use super::reach::reach_for_queue;
 use super::shared::Shared;
 use crate::broker::Delivery;
 
@@ -20,12 +20,7 @@ pub(super) async fn end_place(
     };
     let places = store.places(queue);
     let end = || async { if halts { places.halt(place).await } else { places.free(place).await } };
-    // The sequencer of such a queue waits during a loss, and keeps the places that come back with the data.
-    let had_place = if shared.config().needs_state(queue) {
-        Box::pin(reach_unless_lost(shared, delivery, set_aside, end)).await
-    } else {
-        Box::pin(reach(shared, delivery, set_aside, end)).await
-    };
+    let had_place = reach_for_queue(shared, (queue, delivery), set_aside, end).await;
     if halts && had_place == Some(true) {
         warn!("later jobs on its keys wait until it is replayed or purged");
     }

@@ -68,6 +68,23 @@ where
     reach(shared, delivery, set_aside, checked_call).await
 }
 
+/// For a call on what the sequencer of `queue` relies on. If that waits during a loss, so does this.
+pub(super) async fn reach_for_queue<T, F>(
+    shared: &Shared,
+    (queue, delivery): (&str, &Delivery),
+    set_aside: &(dyn Fn() + Sync),
+    call: impl Fn() -> F,
+) -> Option<T>
+where
+    F: Future<Output = Result<T, StoreError>>,
+{
+    if shared.config().needs_state(queue) {
+        Box::pin(reach_unless_lost(shared, delivery, set_aside, call)).await
+    } else {
+        Box::pin(reach(shared, delivery, set_aside, call)).await
+    }
+}
+
 /// Redis's epoch, if Redis is known to have all its data.
 pub(super) fn epoch_unless_lost(shared: &Shared, store: &Store) -> Result<u64, StoreError> {
     if let Some(loss) = store.loss() {

@@ -22,6 +22,8 @@ const LONG_REMEMBER: Duration = Duration::from_secs(600);
 const DELAYED_TWICE_WITHIN: Duration = Duration::from_secs(3600);
 /// A second letter of a job can be replayed at any time. Receipts last as long.
 const REPLAYED_TWICE_WITHIN: Duration = Duration::from_secs(366 * 24 * 3600);
+/// A redelivery cannot be run, acked and forgotten in less time than this.
+const LATE_RECEIPT: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -160,47 +162,67 @@ pub(super) async fn confirm_effect(
     effect: Effect,
 ) -> bool {
     let (Some(store), effects) = (&shared.store, [effect]) else { return true };
-    reach(shared, delivery, set_aside, || store.confirm_effects(&effects)).await == Some(true)
+    let began = Instant::now();
+    let is_noted = reach(shared, delivery, set_aside, || store.confirm_effects(&effects)).await;
+    // While Redis did not know of the delivery, its message may have come again and been forgotten.
+    is_noted == Some(true) && (began.elapsed() < LATE_RECEIPT || delivery.confirm_current().await)
 }
 
-/// The outputs that a duplicate is to send before its ack. `None` if it must be handed back.
+/// What a duplicate is to send before its ack. `None` if it must be handed back.
 pub(super) async fn confirm_duplicate(
     shared: &Shared,
     received: &Received,
     outputs: Outputs,
     set_aside: &(dyn Fn() + Sync),
 ) -> Option<Outputs> {
-    let (receipt, delivery) = (received.receipt.as_ref(), &received.delivery);
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = received.database(shared).is_some()
         || received.claim.as_ref().is_none_or(|claim| claim.duplicate_record().is_some());
-    if let Some(effect) = receipt.filter(|_| !has_record).and_then(Receipt::note_duplicate)
-        && !confirm_effect(shared, delivery, set_aside, effect).await
+    let receipt = received.receipt.as_ref().filter(|_| !has_record);
+    if let Some(effect) = receipt.and_then(Receipt::note_duplicate)
+        && !confirm_effect(shared, &received.delivery, set_aside, effect).await
     {
         return None;
     }
-    unsent_outputs(shared, (receipt, delivery), outputs, set_aside).await
+    unsent_outputs(shared, received, outputs, set_aside).await
 }
 
-/// A duplicate's outputs, without the messages if those are known to have been sent: the lineage that
-/// committed them has no receipt any more. `None` if Redis cannot say before the delivery is gone.
-async fn unsent_outputs(
+/// The outputs of an earlier commit, without the messages if those are known to have been sent. `None`
+/// if the delivery must be handed back.
+pub(super) async fn unsent_outputs(
     shared: &Shared,
-    (receipt, delivery): (Option<&Receipt>, &Delivery),
+    received: &Received,
     outputs: Outputs,
     set_aside: &(dyn Fn() + Sync),
 ) -> Option<Outputs> {
-    let is_foreign = |lineage: &&str| receipt.is_none_or(|own| own.name().lineage() != *lineage);
-    let (Some(store), Some(lineage)) =
-        (&shared.store, outputs.lineage.as_deref().filter(is_foreign))
-    else {
+    let (Some(store), Some(lineage)) = (&shared.store, outputs.lineage.as_deref()) else {
         return Some(outputs);
     };
-    let may_be_unsent =
-        reach_unless_lost(shared, delivery, set_aside, || store.read_receipt(lineage))
-            .await?
-            .is_some();
-    Some(if may_be_unsent { outputs } else { outputs.without_messages() })
+    let (receipt, delivery) = (received.receipt.as_ref(), &received.delivery);
+    // A job can commit in its database and not in Redis, and then has no receipt of that.
+    let is_own = receipt.is_some_and(|own| own.name().lineage() == lineage);
+    let may_be_unsent = || async {
+        let found = store.read_receipt(lineage).await?;
+        Ok(found.map_or(is_own, |found| found.has_messages()))
+    };
+    let read = || async {
+        if is_own {
+            reach(shared, delivery, set_aside, may_be_unsent).await
+        } else {
+            reach_unless_lost(shared, delivery, set_aside, may_be_unsent).await
+        }
+    };
+    let mut is_to_be_sent = read().await?;
+    // The delivery that committed may be about to give up the receipts of these follow-ups. If it has
+    // not done so once ours are in Redis, the follow-ups stay known.
+    if let Some(receipt) = receipt.filter(|_| is_to_be_sent && !outputs.enqueue.is_empty()) {
+        let effect = receipt.keep_follow_ups(follow_up_stems(&received.config, receipt, &outputs));
+        if !confirm_effect(shared, delivery, set_aside, effect).await {
+            return None;
+        }
+        is_to_be_sent = read().await?;
+    }
+    Some(if is_to_be_sent { outputs } else { outputs.without_messages() })
 }
 
 /// Awaits `settling`. If the broker takes the delivery back meanwhile, its redelivery is told not to wait,

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::fate::Fate;
 use super::guard::Verdict;
-use super::receipts::{self};
+use super::receipts;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
 use crate::job::digest;
@@ -22,6 +22,20 @@ pub(super) async fn await_match(shared: &Shared, received: Received, job: Runnab
     match match_redelivery(shared, (received, Ok(job)), |_, _| true).await {
         (received, Ok(_)) if received.is_unmatched() => (received, Err(Fate::Requeued)),
         matched => matched,
+    }
+}
+
+/// As `await_match`, for a job that is not to run now. Returns its fate, which the match can change.
+pub(super) async fn match_before_settling(
+    shared: &Shared,
+    received: &mut Received,
+    fate: Fate,
+) -> Fate {
+    let Some(receipt) = &mut received.receipt else { return fate };
+    match receipts::match_redelivery(shared, (receipt, &mut received.delivery), |_, _| true).await {
+        Match::Undecided => Fate::Requeued,
+        Match::MaybeDone(outputs) => Fate::MaybeDone(outputs),
+        Match::Found => fate,
     }
 }
 

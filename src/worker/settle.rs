@@ -15,8 +15,10 @@ use super::database::{confirm, end_unless_done};
 use super::fate::Fate;
 use super::job_log::JobLog;
 use super::place::end_place;
+use super::prepare::is_worn;
 use super::receipts::{self, follow_up_stems};
 use super::received::Received;
+use super::redelivery::match_before_settling;
 use super::shared::Shared;
 use super::unsettled::Publishing;
 use super::vet::{check_follow_ups, check_publications, check_then};
@@ -72,16 +74,25 @@ pub(super) fn settle_at_once(
 /// `set_aside` is called if the broker holds that up. Returns whether the delivery is acked.
 pub(super) async fn settle(
     shared: &Shared,
-    received: Received,
+    mut received: Received,
     mut fate: Fate,
     set_aside: &(dyn Fn() + Sync),
 ) -> bool {
+    // Redis could not tell a copy of an unmatched message from its original, if that came again.
+    if received.is_unmatched() && !is_worn(&received.delivery) && !matches!(fate, Fate::Requeued) {
+        set_aside();
+        fate = Box::pin(match_before_settling(shared, &mut received, fate)).await;
+    }
     if let Fate::Cancelled = fate {
         fate = cancel_unless_done(shared, &received).await;
     }
     if let Fate::Duplicate(outputs) = fate {
         let confirming = receipts::confirm_duplicate(shared, &received, outputs, set_aside);
         fate = Box::pin(confirming).await.map_or(Fate::Requeued, Fate::Duplicate);
+    }
+    if let Fate::MaybeDone(outputs) = fate {
+        let finding = receipts::unsent_outputs(shared, &received, outputs, set_aside);
+        fate = Box::pin(finding).await.map_or(Fate::Requeued, Fate::MaybeDone);
     }
     let database = received.database(shared);
     if let Some(link) = database {

@@ -69,6 +69,24 @@ def test_a_job_that_equals_a_superseded_one_is_still_the_last(rig, remember, red
     assert ran(rig) == [("doc", 1)]
 
 
+def test_it_is_also_the_last_if_its_first_delivery_was_never_counted(rig):
+    config = configure(rig, job={"id": "${payload.n}"}, quiet="1h")
+    daemon = rig.start(config)
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2)])
+    daemon.wait_settled("deferred", 2)
+    daemon.stop()
+    rig.publish({"name": "doc", "n": 1})
+    with rig.amqp.channel() as channel:
+        wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+
+    daemon = rig.start(config)
+    daemon.wait_settled("deferred")
+    rig.cli("delayed", "run", rig.queue)
+
+    wait_ended([daemon], 3)
+    assert ran(rig)[-1] == ("doc", 1)
+
+
 def test_a_message_that_is_sent_again_does_not_supersede_a_later_one(rig):
     daemon = rig.start(configure(rig, quiet="2s"))
     for n in (1, 2, 1):

@@ -3,9 +3,11 @@
 `remember` is only the window for a producer's duplicates.
 """
 
+import time
+
 import pytest
 
-from rig import Daemon, Rig, holds_for, wait_for
+from rig import Daemon, Proxy, Rig, holds_for, wait_for
 from rig.deposits import deposit, deposits_config
 
 SHORT = {"remember": "500ms"}
@@ -41,11 +43,33 @@ def commit_and_die_before_the_acks(rig: Rig, payloads: list[dict], job: dict, **
     deposits_config(rig, job, **sections)
 
 
+def bury_with_no_ack(rig: Rig, job: dict, payload: dict, jobs: dict) -> Daemon:
+    """Gives a replica that has published a letter, and cannot ack as its hook's queue is full."""
+    hooks = rig.new_queue("hooks")
+    rig.amqp.declare(hooks, "classic", max_length=0, overflow="reject-publish")
+    failing = deposits_config(
+        rig,
+        job | {"on_dead": "page"},
+        jobs=jobs | {"page": rig.job(queue=hooks)},
+        bounds=SMALL_STATE,
+        queues={rig.queue: {"prefetch": 1}},
+    )
+    rig.cli("pause", hooks)
+    daemon = rig.start(failing)
+    rig.publish(payload)
+    wait_for("the letter", lambda: rig.amqp.depth(rig.dead_queue))
+    return daemon
+
+
 def redeliver(rig: Rig, payload: dict) -> None:
     """Sends a message whose first delivery reaches no replica."""
     rig.publish(payload)
     with rig.amqp.channel() as channel:
         wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+
+
+def receipts(rig: Rig, kind: str = "*") -> list[str]:
+    return [it for it, _ in rig.redis.zscan_iter(f"{{{rig.namespace}}}:receipts", f"* {kind}")]
 
 
 def wait_taken(rig: Rig) -> None:
@@ -55,7 +79,7 @@ def wait_taken(rig: Rig) -> None:
 
 def assert_no_receipt_stays(rig: Rig, daemon: Daemon) -> None:
     assert daemon.stop() == 0
-    assert rig.redis.zrange(f"{{{rig.namespace}}}:receipts", 0, -1) == []
+    assert receipts(rig) == []
     assert not rig.redis.exists(f"{{{rig.namespace}}}:outputs")
 
 
@@ -197,8 +221,7 @@ def test_a_redelivery_does_not_wait_for_a_delivery_whose_end_redis_has_forgotten
     wait_for("the commit", lambda: rig.state("balance"))
     rig.redis.save()
     broker.refuse()
-    receipts = f"{{{rig.namespace}}}:receipts"
-    wait_for("its end", lambda: list(rig.redis.zscan_iter(receipts, "* ended")))
+    wait_for("its end", lambda: receipts(rig, "ended"))
 
     server.restart()
     broker.restore()
@@ -297,18 +320,96 @@ def test_a_replica_that_was_taken_for_dead_does_not_drop_its_message_as_a_duplic
     wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
 
 
+def cut_off_with_a_delivery(rig: Rig, job: dict, payload: dict) -> tuple[Daemon, Proxy, Proxy]:
+    """Gives a replica whose delivery has no receipt yet, and its links to Redis and RabbitMQ."""
+    link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
+    daemon = rig.start(deposits_config(rig, job, redis={"url": link.url}, amqp={"url": broker.url}))
+    link.refuse()
+    daemon.wait_metric("redis_up", 0)
+    rig.publish(payload)
+    daemon.wait_metric("jobs_waiting", 1)
+    return daemon, link, broker
+
+
+def run_and_forget_on_another_replica(rig: Rig, job: dict) -> None:
+    other = rig.start(deposits_config(rig, job))
+    other.wait_settled("done")
+    assert_no_receipt_stays(rig, other)
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_job_that_has_waited_for_redis_does_not_start_if_the_broker_has_taken_it_back(
+    rig: Rig, job
+):
+    daemon, link, broker = cut_off_with_a_delivery(rig, job, {"n": 1, "add": 5})
+    broker.drop_unnoticed()
+    run_and_forget_on_another_replica(rig, job)
+
+    link.restore()
+
+    wait_for("its receipt", lambda: receipts(rig, "held"))
+    holds_for("it does not start", lambda: len(rig.handler.started()) == 1, 1)
+    broker.restore()
+    daemon.wait_settled("requeued")
+    assert rig.state("balance") == 5
+
+
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_receipt_that_came_too_late_does_not_let_a_later_equal_message_run_twice(
+    rig: Rig, job, is_running
+):
+    payload = {"n": 1, "add": 5, "gate": "go"}
+    rig.handler.open("go")
+    daemon, link, broker = cut_off_with_a_delivery(rig, job, payload)
+    broker.refuse()
+    run_and_forget_on_another_replica(rig, job)
+    rig.handler.close("go")
+    link.restore()
+    [stale] = wait_for("the receipt of its end", lambda: receipts(rig, "ended"))
+    wait_for("that to be old", lambda: time.time() > int(stale.split()[2]) / 1000 + 3)
+    broker.restore()
+    rig.publish(payload)
+    rig.handler.wait_started(2)
+
+    if is_running:
+        broker.refuse()
+        other = rig.start()
+        wait_for("the redelivery", lambda: other.metric("held_bytes"))
+        rig.handler.open("go")
+    else:
+        broker.silence()
+        rig.handler.open("go")
+        wait_for("the commit", lambda: rig.state("balance") == 10)
+        daemon.kill()
+        broker.refuse()
+        other = rig.start()
+
+    other.wait_metric("jobs_total", 1)
+    assert rig.state("balance") == 10
+
+
+def test_a_redelivery_is_not_copied_before_redis_has_matched_it(rig: Rig):
+    link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
+    job, jobs = NO_ID | {"run_at": "2099-01-01T00:00:00Z"}, {"mail": rig.job(type="mail")}
+    servers = {"redis": {"url": link.url}, "amqp": {"url": broker.url}}
+    daemon = rig.start(deposits_config(rig, job, jobs=jobs, **servers))
+    link.refuse()
+    broker.refuse()
+    wait_for("its consumer to go", lambda: not rig.amqp.consumers(rig.queue))
+    redeliver(rig, {"add": 5})
+    broker.restore()
+    rig.publish({}, type="mail")
+    daemon.wait_settled("done", job_name="mail")
+
+    holds_for("it is not copied", lambda: not daemon.settled("deferred"), 1)
+    link.restore()
+    daemon.wait_settled("deferred")
+
+
 @pytest.mark.parametrize("job", [SHORT, NO_ID], ids=str)
 def test_a_letter_whose_job_has_committed_since_is_not_applied_by_a_replay(rig: Rig, job):
-    """The hook's queue is full, so the replica dies between the letter and the ack."""
-    hooks = rig.new_queue("hooks")
-    rig.amqp.declare(hooks, "classic", max_length=0, overflow="reject-publish")
-    jobs = {"page": rig.job(queue=hooks)}
-    failing = deposits_config(rig, job | {"on_dead": "page"}, jobs=jobs, bounds=SMALL_STATE)
-    rig.cli("pause", hooks)
-    daemon = rig.start(failing)
-    deposit(rig, [1], amount=FORTUNE)
-    wait_for("the letter", lambda: rig.amqp.depth(rig.dead_queue))
-    daemon.kill()
+    bury_with_no_ack(rig, job, {"n": 1, "add": FORTUNE}, {}).kill()
     daemon = rig.start(deposits_config(rig, job))
     daemon.wait_settled("done")
     daemon.stop()
@@ -381,11 +482,7 @@ def test_a_follow_up_that_a_redelivered_parent_sends_again_is_applied_once(rig: 
     }
     rig.publish({"n": 1, "add": 5, "reply": reply})
     daemon.wait_settled("done", job_name="fee")
-    prefix = f"{{{rig.namespace}}}:"
-    wait_for(
-        "the follow-up's ack to be safe",
-        lambda: any(it.endswith("settled") for it in rig.redis.zrange(f"{prefix}receipts", 0, -1)),
-    )
+    wait_for("the follow-up's ack to be safe", lambda: receipts(rig, "settled"))
     daemon.kill()
     with rig.amqp.channel() as channel:
         channel.exchange_declare(exchange, "fanout")
@@ -395,6 +492,23 @@ def test_a_follow_up_that_a_redelivered_parent_sends_again_is_applied_once(rig: 
 
     daemon.wait_settled("duplicate", 2)
     assert (rig.state("balance"), rig.state("fees")) == (5, 1)
+
+
+@pytest.mark.parametrize("job", [{}, NO_ID], ids=str)
+def test_a_parent_that_comes_again_after_its_copy_has_ended_sends_no_follow_up(rig: Rig, job):
+    fee = {"fee": rig.job(type="fee", write=["fees"], remember="0s")}
+    reply = {"enqueue": [{"job": "fee", "payload": {"add": 1}}]}
+    first = bury_with_no_ack(rig, job, {"n": 1, "add": FORTUNE, "reply": reply}, fee)
+    second = rig.start(deposits_config(rig, job, jobs=fee))
+    rig.cli("dead", "replay", rig.queue)
+    second.wait_settled("done", 2)
+    wait_for("the follow-up's receipts to go", lambda: len({it[:15] for it in receipts(rig)}) == 1)
+
+    first.kill()
+
+    second.wait_settled("duplicate")
+    holds_for("no follow-up comes", lambda: second.metric("jobs_total") == 3, 0.5)
+    assert (rig.state("balance"), rig.state("fees")) == (FORTUNE, 1)
 
 
 def test_retries_deferrals_and_follow_ups_leave_no_receipt(rig: Rig):

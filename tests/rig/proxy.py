@@ -27,6 +27,10 @@ class _Flow:
                 end.shutdown(socket.SHUT_RDWR)
         self.open.set()
 
+    def close_sink(self) -> None:
+        with suppress(OSError):
+            self._sink.shutdown(socket.SHUT_RDWR)
+
     def _read(self) -> None:
         with suppress(OSError):
             while chunk := self._source.recv(65536):
@@ -85,6 +89,13 @@ class Proxy:
             self._pass(not requests, not replies)
             if new:
                 self._passes = (not requests, not replies)
+
+    def drop_unnoticed(self) -> None:
+        """The server sees every connection close. Its clients hear nothing, until `restore`."""
+        self.silence()
+        with self._lock:
+            for requests, _ in self._links:
+                requests.close_sink()
 
     def slow(self, latency: float) -> None:
         """Delays each direction by `latency` seconds, until `restore`."""

@@ -160,12 +160,6 @@ impl Dispatcher {
         self.job_with_news(id).map(|job| job.duplicate(outputs))
     }
 
-    pub(super) fn check_redis(&mut self) {
-        if let Some(store) = &self.shared.store {
-            self.admission.set_redis_up(store.is_up());
-        }
-    }
-
     fn hear_of_followers(&mut self, id: GroupId, followers: Vec<Follower>) {
         let invited = self.groups.get_mut(&id).map(|group| std::mem::take(&mut group.invited));
         let duplicates: Vec<_> =

@@ -105,6 +105,7 @@ impl Dispatcher {
                 self.admission.tune(&admission_settings(&self.shared, &self.shared.config()))
             }
             Event::WitnessChanged => self.check_handlers(),
+            Event::DeliveriesConfirmed { has_receipts } => self.end_outage(has_receipts),
             Event::Drain => {
                 info!(running = self.runs.len(), "draining");
                 self.is_draining = true;

@@ -10,6 +10,7 @@ mod confirmations;
 mod deliveries;
 mod locks;
 mod main_loop;
+mod outage;
 mod runs;
 mod state;
 

@@ -120,6 +120,15 @@ pub(super) struct Queue {
     pub returns: Vec<Delivery>,
 }
 
+/// The connection to Redis, as the jobs that wait for it see it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RedisLink {
+    Up,
+    Down,
+    /// Redis is back, and the broker has yet to confirm the deliveries that have waited.
+    Returning,
+}
+
 pub(in crate::worker) struct Dispatcher {
     pub(super) shared: Arc<Shared>,
     pub(super) events: Events,
@@ -127,6 +136,7 @@ pub(in crate::worker) struct Dispatcher {
     /// `None` without Redis.
     pub(super) requests: Option<Requests>,
     pub(super) durability: Option<watch::Receiver<Durability>>,
+    pub(super) redis_link: RedisLink,
     /// In the order in which they have ended.
     pub(super) unconfirmed: VecDeque<Unconfirmed>,
     pub(super) queues: Vec<Queue>,
@@ -157,6 +167,7 @@ impl Dispatcher {
                 .as_ref()
                 .map(|store| store.requests_of_jobs(config.bounds.job_state().0)),
             durability: shared.store.as_ref().map(|store| store.durability()),
+            redis_link: RedisLink::Up,
             unconfirmed: VecDeque::new(),
             queues: shared.queues.iter().map(|_| Queue::default()).collect(),
             jobs: FxHashMap::default(),

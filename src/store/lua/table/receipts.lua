@@ -24,6 +24,8 @@ local RECEIPT_LIFE_MS = 366 * DAY_MS
 local SWEEP_PERIOD_MS, MAX_SWEPT = 1000, 256
 -- A replica reports twice a second, and `replicas` lists it for a while after each report.
 local LISTED_FOR_MS, DEAD_AFTER_MS = 5000, 2000
+-- Deliveries whose times are this close count as having arrived together.
+local HELD_TOGETHER_MS = 1000
 
 local receipts = {}
 
@@ -92,12 +94,21 @@ function receipts.find(lineage)
   end
 end
 
+-- Adds a field to the JSON of a lineage's outputs, which `Outputs::from_record` heeds.
+local function mark_as_sent(lineage)
+  local outputs, mark = redis.call("HGET", OUTPUTS, lineage), '{"is_sent":true,'
+  if outputs and string.sub(outputs, 1, #mark) ~= mark then redis.call("HSET", OUTPUTS, lineage, mark .. string.sub(outputs, 2)) end
+end
+
 -- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
 -- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats, unless
 -- it has been copied: they may be its copy's, or say that its copy is done.
-local function release(stem, keeps, is_redelivery)
+-- With `has_sent`, the delivery also gives up the receipts of its follow-ups, so none may be sent again.
+local function release(stem, keeps, is_redelivery, has_sent)
   local own = parse(stem .. " held")
   local is_copied = receipts.exists(stem .. " copied")
+  -- A release that is repeated, or whose delivery is taken, no longer knows whether that was copied.
+  local ends_others = is_redelivery and not is_copied and (receipts.exists(own.member) or receipts.exists(stem .. " done"))
   -- A redelivery can be deferred before it is found done, and its copy must still be found so.
   if keeps or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
   for _, delivery in ipairs(deliveries_of(own.lineage)) do
@@ -106,12 +117,12 @@ local function release(stem, keeps, is_redelivery)
       remove_open_receipts(delivery)
       if delivery.has.done then add(stem .. " settled") end
     elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
-      if is_redelivery and not is_copied or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
+      if ends_others or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
     end
   end
   local rest = members_of(own.lineage)
   for _, member in ipairs(rest) do
-    if string.sub(member, -#"settled") ~= "settled" then return end
+    if string.sub(member, -#"settled") ~= "settled" then return has_sent and mark_as_sent(own.lineage) end
   end
   if #rest > 0 then redis.call("ZREM", RECEIPTS, unpack(rest)) end
   redis.call("HDEL", OUTPUTS, own.lineage)
@@ -130,7 +141,7 @@ function receipts.update(added, removed, released)
     redis.call("ZADD", RECEIPTS, unpack(added))
   end
   if #removed > 0 then redis.call("ZREM", RECEIPTS, unpack(removed)) end
-  for _, each in ipairs(released) do release(each[1], each[2], each[3]) end
+  for _, each in ipairs(released) do release(unpack(each)) end
   return taken
 end
 
@@ -159,12 +170,13 @@ local function sort_deliveries(request)
 end
 
 -- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
--- can stand in for it. But if another session had an effect later, that may have been this very message.
+-- can stand in for it. But its receipts may have reached Redis only after its message had come again and
+-- ended. So a delivery that came later, and was not held along with it, may be the one that is repeated.
 local function find_sure_to_return(unstarted, effects)
   for _, candidate in ipairs(unstarted) do
     local is_sure = true
     for _, effect in ipairs(effects) do
-      is_sure = effect.session == candidate.session or effect.time < candidate.time
+      is_sure = effect.time < candidate.time + (effect.session == candidate.session and HELD_TOGETHER_MS or 0)
       if not is_sure then break end
     end
     if is_sure then return candidate end
@@ -176,6 +188,16 @@ local function find_likeliest_to_return(effects)
     if not effect.has.acked then return effect end
   end
   return effects[1]
+end
+
+-- Whether one of the live deliveries that arrived between two times may be the message that `holder` has.
+local function may_be_held(live, holder, earliest, latest)
+  -- A channel that is still open cannot be delivered a message that it holds.
+  local channel = string.match(holder, "^.*%.")
+  for _, delivery in ipairs(live) do
+    if earliest <= delivery.time and delivery.time <= latest and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
+  end
+  return false
 end
 
 local function matched(lineage, time, is_doubted)
@@ -194,14 +216,12 @@ function receipts.match(request)
   -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
   local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
   if request.needs_state and context.meta.loss then return { time = since } end
-  local over = find_sure_to_return(unstarted, effects) or find_likeliest_to_return(effects)
+  local stand_in = find_sure_to_return(unstarted, effects)
+  local over = stand_in or find_likeliest_to_return(effects)
   local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
-  if not over and not request.is_remembered and not request.is_only_consumer then
-    -- A channel that is still open cannot be delivered a message that it holds.
-    local channel = string.match(request.holder, "^.*%.")
-    for _, delivery in ipairs(live) do
-      if delivery.time <= since and string.sub(delivery.holder, 1, #channel) ~= channel then return { time = since } end
-    end
+  if (stand_in or not over) and not request.is_remembered and not request.is_only_consumer then
+    local earliest = stand_in and stand_in.time + HELD_TOGETHER_MS or 0
+    if may_be_held(live, request.holder, earliest, since) then return { time = since } end
   end
 
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
