@@ -20,6 +20,7 @@ mod time;
 mod urls;
 mod validate;
 mod validate_compose;
+mod validate_slips;
 mod values;
 mod warnings;
 

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::Script;
+use tokio::time::Instant;
 
 use super::wire::milliseconds;
 use super::{Store, StoreError};
@@ -58,7 +59,9 @@ impl Store {
         let mut script = self.script(&HEARTBEAT);
         script.key(&keys).arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
         script.arg(self.heard_as()).arg(milliseconds(LOST_FOR));
+        let sent = Instant::now();
         let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
+        self.0.session.receipts.liveness.lock().note_report(sent, Instant::now());
         Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))
     }
 

@@ -17,6 +17,7 @@ mod handle;
 mod health;
 mod history;
 mod listing;
+mod liveness;
 mod marks;
 mod news;
 mod operator;

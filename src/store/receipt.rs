@@ -21,6 +21,7 @@ use tokio::time::Instant;
 
 use super::error::StoreError;
 use super::handle::Store;
+use super::liveness::Liveness;
 use super::record::{NAME_LENGTH, Outputs};
 use super::session::Session;
 use crate::job::{Lineage, digest};
@@ -57,6 +58,7 @@ pub(super) struct Updates {
     pub repaired_epoch: AtomicU64,
     /// Wakes the sender when `unsent` stops being empty, or somebody waits for it.
     pub changed: Notify,
+    pub liveness: Mutex<Liveness>,
     last_holder: AtomicU64,
     /// By the first character of a content: the content that was last found undecided, and when.
     matching: [AsyncMutex<Option<(String, Instant)>>; 32],
@@ -145,6 +147,7 @@ pub(crate) struct Receipt {
     session: Arc<Session>,
     name: ReceiptName,
     rules: MatchRules,
+    arrived: Instant,
     is_redelivery: bool,
     may_have_receipts: bool,
     /// When it was first found undecided.
@@ -177,6 +180,7 @@ impl Store {
             session,
             name,
             rules,
+            arrived: Instant::now(),
             is_redelivery,
             may_have_receipts: !lineage.is_unmatched,
             undecided_since: 0,
@@ -290,6 +294,20 @@ impl Receipt {
             self.add("done");
             Effect { holder: self.name.holder.clone() }
         })
+    }
+
+    /// Whether an equal message may have taken this delivery's place, and been dropped as its duplicate.
+    /// Only handing this one back would then make up for that.
+    pub fn may_be_taken(&self) -> bool {
+        self.is_known_by_content()
+            && self.may_have_receipts
+            && self.session.receipts.liveness.lock().has_been_silent(self.arrived, Instant::now())
+    }
+
+    /// To be called before a delivery that `may_be_taken` is acked.
+    pub fn note_still_held(&self) -> Effect {
+        self.add("held");
+        Effect { holder: self.name.holder.clone() }
     }
 
     /// To be called before follow-ups are sent again, with the stems of their receipts.

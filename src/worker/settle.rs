@@ -16,7 +16,7 @@ use super::fate::Fate;
 use super::job_log::JobLog;
 use super::place::end_place;
 use super::prepare::is_worn;
-use super::receipts::{self, follow_up_stems};
+use super::receipts::{self, confirm_effect, follow_up_stems};
 use super::received::Received;
 use super::redelivery::match_before_settling;
 use super::shared::Shared;
@@ -57,6 +57,7 @@ pub(super) fn settle_at_once(
         || received.debounced.is_some();
     match &fate {
         _ if received.database(shared).is_some() => Some((received, fate)),
+        _ if received.receipt.as_ref().is_some_and(Receipt::may_be_taken) => Some((received, fate)),
         Fate::Done(outputs)
             if !outputs.has_messages() && !is_awaited && !enabled!(Level::DEBUG) =>
         {
@@ -157,6 +158,11 @@ pub(super) async fn settle(
     if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
         (&concluded, database, &claim)
         && !Box::pin(confirm(shared, link, &config, &claim.records, &mut delivery)).await
+    {
+        concluded = Err(Unacked::Gone);
+    }
+    if let Some(receipt) = receipt.as_ref().filter(|it| concluded.is_ok() && it.may_be_taken())
+        && !Box::pin(confirm_effect(shared, &delivery, set_aside, receipt.note_still_held())).await
     {
         concluded = Err(Unacked::Gone);
     }

@@ -43,22 +43,17 @@ def commit_and_die_before_the_acks(rig: Rig, payloads: list[dict], job: dict, **
     deposits_config(rig, job, **sections)
 
 
-def bury_with_no_ack(rig: Rig, job: dict, payload: dict, jobs: dict) -> Daemon:
-    """Gives a replica that has published a letter, and cannot ack as its hook's queue is full."""
+def die_between_letter_and_ack(rig: Rig, job: dict, payload: dict, jobs: dict) -> None:
+    """The hook's queue is full, so the replica cannot ack."""
     hooks = rig.new_queue("hooks")
     rig.amqp.declare(hooks, "classic", max_length=0, overflow="reject-publish")
-    failing = deposits_config(
-        rig,
-        job | {"on_dead": "page"},
-        jobs=jobs | {"page": rig.job(queue=hooks)},
-        bounds=SMALL_STATE,
-        queues={rig.queue: {"prefetch": 1}},
-    )
+    jobs = jobs | {"page": rig.job(queue=hooks)}
+    failing = deposits_config(rig, job | {"on_dead": "page"}, jobs=jobs, bounds=SMALL_STATE)
     rig.cli("pause", hooks)
     daemon = rig.start(failing)
     rig.publish(payload)
     wait_for("the letter", lambda: rig.amqp.depth(rig.dead_queue))
-    return daemon
+    daemon.kill()
 
 
 def redeliver(rig: Rig, payload: dict) -> None:
@@ -320,6 +315,29 @@ def test_a_replica_that_was_taken_for_dead_does_not_drop_its_message_as_a_duplic
     wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
 
 
+def test_a_replica_that_was_taken_for_dead_after_its_commit_does_not_ack(rig: Rig):
+    link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
+    job, one_at_a_time = NO_ID | {"publish_to": ["amq.fanout"]}, {rig.queue: {"prefetch": 1}}
+    servers = {"redis": {"url": link.url}, "amqp": {"url": broker.url}}
+    rig.start(deposits_config(rig, job, queues=one_at_a_time, **servers))
+    payload = {"add": 5, "gate": "go", "reply": {"publish": [{"exchange": "amq.fanout"}]}}
+    rig.publish(payload)
+    rig.handler.wait_started()
+    # The ack waits until the broker has confirmed the event.
+    broker.silence()
+    rig.handler.open("go")
+    wait_for("the commit", lambda: rig.state("balance"))
+    link.refuse()
+    redeliver(rig, payload)
+    rig.start(deposits_config(rig, job, queues=one_at_a_time))
+    wait_taken(rig)
+
+    broker.restore()
+    link.restore()
+
+    wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
+
+
 def cut_off_with_a_delivery(rig: Rig, job: dict, payload: dict) -> tuple[Daemon, Proxy, Proxy]:
     """Gives a replica whose delivery has no receipt yet, and its links to Redis and RabbitMQ."""
     link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
@@ -409,7 +427,7 @@ def test_a_redelivery_is_not_copied_before_redis_has_matched_it(rig: Rig):
 
 @pytest.mark.parametrize("job", [SHORT, NO_ID], ids=str)
 def test_a_letter_whose_job_has_committed_since_is_not_applied_by_a_replay(rig: Rig, job):
-    bury_with_no_ack(rig, job, {"n": 1, "add": FORTUNE}, {}).kill()
+    die_between_letter_and_ack(rig, job, {"n": 1, "add": FORTUNE}, {})
     daemon = rig.start(deposits_config(rig, job))
     daemon.wait_settled("done")
     daemon.stop()
@@ -498,16 +516,16 @@ def test_a_follow_up_that_a_redelivered_parent_sends_again_is_applied_once(rig: 
 def test_a_parent_that_comes_again_after_its_copy_has_ended_sends_no_follow_up(rig: Rig, job):
     fee = {"fee": rig.job(type="fee", write=["fees"], remember="0s")}
     reply = {"enqueue": [{"job": "fee", "payload": {"add": 1}}]}
-    first = bury_with_no_ack(rig, job, {"n": 1, "add": FORTUNE, "reply": reply}, fee)
-    second = rig.start(deposits_config(rig, job, jobs=fee))
-    rig.cli("dead", "replay", rig.queue)
-    second.wait_settled("done", 2)
-    wait_for("the follow-up's receipts to go", lambda: len({it[:15] for it in receipts(rig)}) == 1)
+    die_between_letter_and_ack(rig, job, {"n": 1, "add": FORTUNE, "reply": reply}, fee)
+    with rig.amqp.channel() as channel:
+        wait_for("the parent, which is held back", lambda: channel.basic_get(rig.queue)[0])
+        daemon = rig.start(deposits_config(rig, job, jobs=fee))
+        rig.cli("dead", "replay", rig.queue)
+        daemon.wait_settled("done", 2)
+        wait_for("the fee's receipts to go", lambda: len({it[:15] for it in receipts(rig)}) == 1)
 
-    first.kill()
-
-    second.wait_settled("duplicate")
-    holds_for("no follow-up comes", lambda: second.metric("jobs_total") == 3, 0.5)
+    daemon.wait_settled("duplicate")
+    holds_for("no follow-up comes", lambda: daemon.metric("jobs_total") == 3, 0.5)
     assert (rig.state("balance"), rig.state("fees")) == (FORTUNE, 1)
 
 

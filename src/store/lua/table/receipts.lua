@@ -147,8 +147,8 @@ end
 
 local function is_session_alive(session)
   local listed_until = tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0
-  -- No replica could report while Redis was restarting or failing over.
-  local silent_since = math.max(listed_until - LISTED_FOR_MS, tonumber(context.meta.epoch) / 1000)
+  -- No replica could report while Redis was stalled, restarting or failing over.
+  local silent_since = math.max(listed_until - LISTED_FOR_MS, context.number("reachable_since"), tonumber(context.meta.epoch) / 1000)
   return context.now - silent_since < DEAD_AFTER_MS
 end
 
