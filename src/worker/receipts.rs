@@ -201,15 +201,18 @@ pub(super) async fn unsent_outputs(
     let (receipt, delivery) = (received.receipt.as_ref(), &received.delivery);
     // A job can commit in its database and not in Redis, and then has no receipt of that.
     let is_own = receipt.is_some_and(|own| own.name().lineage() == lineage);
+    let needs_state =
+        received.name(shared).is_some_and(|it| received.config.jobs[it].needs_state());
     let may_be_unsent = || async {
         let found = store.read_receipt(lineage).await?;
-        Ok(found.map_or(is_own, |found| found.has_messages()))
+        Ok(found.map_or_else(|| is_own || store.loss().is_some(), |found| found.has_messages()))
     };
+    // A job that does not wait during a loss sends its messages again instead.
     let read = || async {
-        if is_own {
-            reach(shared, delivery, set_aside, may_be_unsent).await
-        } else {
+        if needs_state && !is_own {
             reach_unless_lost(shared, delivery, set_aside, may_be_unsent).await
+        } else {
+            reach(shared, delivery, set_aside, may_be_unsent).await
         }
     };
     let mut is_to_be_sent = read().await?;

@@ -103,9 +103,8 @@ class Trial:
 
     def _note_disturbances(self) -> None:
         for replica in self.replicas:
-            spans = (
-                self.tracks.spans[replica.name] + self.tracks.spans[f"{replica.name} to RabbitMQ"]
-            )
+            targets = [replica.name, f"{replica.name} to RabbitMQ", f"{replica.name} to Redis"]
+            spans = [span for target in targets for span in self.tracks.spans.get(target, [])]
             self.history.disturbed |= {daemon.process.pid: spans for daemon in replica.lives}
 
     def _read_outcomes(self) -> None:

@@ -389,6 +389,27 @@ def test_what_was_done_before_a_database_was_set_or_under_another_name_is_a_dupl
     assert len(rig.handler.started()) == 4
 
 
+def test_a_redelivered_duplicate_does_not_wait_while_redis_has_lost_data(rig, database):
+    daemon = rig.start(configure(rig, database, {"locks": {"lease": "2s"}}))
+    rig.cli("state", "set", "other", "1")
+    send(rig, "first")
+    commit(database, claim_of(rig, "first"))
+    rig.handler.open("first")
+    daemon.wait_settled("done")
+    lose_redis(rig)
+    daemon.wait_metric("state_lost", 1)
+    send(rig, "one")
+    commit(database, claim_of(rig, "one"), RECEIPT)
+    rig.handler.open("one")
+    daemon.wait_settled("done", 3)
+    daemon.stop()
+    send(rig, "one")
+    with rig.amqp.channel() as channel:
+        wait_for("its first delivery", lambda: channel.basic_get(rig.queue)[0])
+
+    rig.start(ready=False).wait_settled("duplicate", job_name="work")
+
+
 @pytest.mark.parametrize("has_job_with_state", [False, True])
 def test_a_commit_during_a_loss_of_redis_leaves_no_place_in_the_data_that_is_restored(
     rig, database, has_job_with_state

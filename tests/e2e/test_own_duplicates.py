@@ -338,6 +338,26 @@ def test_a_replica_that_was_taken_for_dead_after_its_commit_does_not_ack(rig: Ri
     wait_for("both messages to be applied", lambda: rig.state("balance") == 10)
 
 
+def test_a_message_that_has_waited_for_an_equal_one_does_not_pass_for_it_after_a_crash(rig: Rig):
+    broker, one_at_a_time = rig.proxy(rig.amqp.url), {rig.queue: {"prefetch": 1}}
+    first = rig.start(deposits_config(rig, NO_ID, amqp={"url": broker.url}, queues=one_at_a_time))
+    payload = {"add": 5, "gate": "go"}
+    rig.publish(payload)
+    rig.handler.wait_started()
+    redeliver(rig, payload)
+    second = rig.start(deposits_config(rig, NO_ID))
+    wait_for("the redelivery", lambda: second.metric("held_bytes"))
+    holds_for("it waits", lambda: not second.metric("jobs_total"), 2)
+    broker.silence()
+    rig.handler.open("go")
+    wait_for("the commit", lambda: rig.state("balance"))
+
+    first.kill()
+
+    [letter] = rig.amqp.take(rig.dead_queue)
+    assert (letter.headers["leasehold-reason"], rig.state("balance")) == ("maybe_done", 5)
+
+
 def cut_off_with_a_delivery(rig: Rig, job: dict, payload: dict) -> tuple[Daemon, Proxy, Proxy]:
     """Gives a replica whose delivery has no receipt yet, and its links to Redis and RabbitMQ."""
     link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)

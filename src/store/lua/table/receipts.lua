@@ -145,10 +145,13 @@ function receipts.update(added, removed, released)
   return taken
 end
 
+local function last_report_of(session)
+  return (tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0) - LISTED_FOR_MS
+end
+
 local function is_session_alive(session)
-  local listed_until = tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0
   -- No replica could report while Redis was stalled, restarting or failing over.
-  local silent_since = math.max(listed_until - LISTED_FOR_MS, context.number("reachable_since"), tonumber(context.meta.epoch) / 1000)
+  local silent_since = math.max(last_report_of(session), context.number("reachable_since"), tonumber(context.meta.epoch) / 1000)
   return context.now - silent_since < DEAD_AFTER_MS
 end
 
@@ -228,7 +231,9 @@ function receipts.match(request)
   local is_doubted = earlier.has.doubted ~= nil
   if not request.has_id and has_effect(earlier) then
     local may_lack_receipts = earlier.time < math.floor(context.number("receipts_since") / 1000)
-    is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts
+    -- Its replica still took the message for its own after this one had arrived.
+    local may_be_another = not earlier.has.ended and last_report_of(earlier.session) > since
+    is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts or may_be_another
     for _, others in ipairs({ effects, unstarted, live }) do
       for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
     end
