@@ -22,6 +22,8 @@ const LINGER: Duration = Duration::from_millis(2);
 pub(super) enum Settlement {
     Ack(u64, Vec<AckWatcher>),
     Requeue(u64),
+    /// Nothing is sent, so the message goes back when its channel closes.
+    Leave,
     /// The broker dead-letters it.
     Reject(u64),
     /// It settles nothing, and its watcher only waits for an answer from the broker.
@@ -86,6 +88,7 @@ impl Batch {
             }
             Some(Settlement::Requeue(tag)) => self.nacks.push((tag, true)),
             Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
+            Some(Settlement::Leave) => {}
             Some(Settlement::RoundTrip(watcher)) => self.watchers.push(watcher),
             Some(Settlement::Hold(answer)) => {
                 self.is_held = true;

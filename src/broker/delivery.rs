@@ -187,6 +187,12 @@ impl Delivery {
         (lent, watchers)
     }
 
+    /// Dropping it now leaves it with its channel. The broker keeps the order only of what it takes
+    /// back from a channel that closes.
+    pub fn keep_in_order(&mut self) {
+        self.settlement = |_, _| Settlement::Leave;
+    }
+
     pub fn ack(mut self) {
         self.settlement = Settlement::Ack;
     }

@@ -27,7 +27,7 @@ use crate::store::{Arrival, Claim, Debounced, Outputs, Store, StoreError};
 const LOWEST_COUNTED: u64 = 1 << 47;
 /// The number of the jobs whose order is unknown, as `debounce.lua` explains.
 const UNORDERED: u64 = LOWEST_COUNTED - 1;
-/// The pause between looks at a closing channel, and before Redis is asked again for a start.
+/// The pause before Redis is asked again for a start.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// What Redis is told of a job with the debounce key `key`. `names` are its queue, its name and its id.
@@ -61,6 +61,10 @@ pub(super) struct DebounceCounter {
     serial: u64,
     /// By job name and debounce key, the latest message.
     latest: HashMap<(String, String), Progress>,
+    /// A message is unacked, and comes again only once the term has ended.
+    failed: CancellationToken,
+    /// It is cancelled when the counter is dropped, which is after the term's channel has closed.
+    ended: DropGuard,
 }
 
 /// One message's turn to be counted.
@@ -70,11 +74,19 @@ struct CountTurn {
     serial: u64,
     previous: Option<Progress>,
     counted: DropGuard,
+    failed: CancellationToken,
+    ended: CancellationToken,
 }
 
 impl DebounceCounter {
     pub fn new(term: u64, is_first_term: bool) -> Self {
-        Self { term, is_first_term, serial: 0, latest: HashMap::new() }
+        let (failed, ended) = (CancellationToken::new(), CancellationToken::new().drop_guard());
+        Self { term, is_first_term, serial: 0, latest: HashMap::new(), failed, ended }
+    }
+
+    /// Resolves once the term must end. Cancel safe.
+    pub async fn failure(&self) {
+        self.failed.cancelled().await;
     }
 
     /// Counts and settles a message of the producers' queue. It must be called in the queue's order.
@@ -83,8 +95,9 @@ impl DebounceCounter {
         shared: Arc<Shared>,
         queue: usize,
         key: (String, String),
-        delivery: Delivery,
+        mut delivery: Delivery,
     ) {
+        delivery.keep_in_order();
         self.serial += 1;
         if self.serial.is_multiple_of(1024) {
             self.latest.retain(|_, progress| !progress.settled.is_cancelled());
@@ -96,6 +109,8 @@ impl DebounceCounter {
             serial: self.serial,
             previous: self.latest.insert(key, progress.clone()),
             counted: progress.counted.drop_guard(),
+            failed: self.failed.clone(),
+            ended: self.ended.token().clone(),
         };
         let settled = progress.settled.drop_guard();
         tokio::spawn(async move {
@@ -114,13 +129,18 @@ async fn count_and_settle(shared: Arc<Shared>, queue: usize, delivery: Delivery,
         Ok(job) => count(&shared, &received, &job, &turn).await.unwrap_or(Fate::Requeued),
         Err(fate) => fate,
     };
-    // A message that is handed back by itself would come after later ones. The broker keeps the order
-    // only of what it takes back from a channel that closes.
-    while matches!(fate, Fate::Requeued) && received.delivery.is_current() {
-        sleep(PAUSE).await;
+    // No later message of its key may be counted before one that has not been, or be acked before it.
+    let end_term = || {
+        turn.failed.cancel();
+        turn.ended.cancelled()
+    };
+    if matches!(fate, Fate::Requeued) {
+        end_term().await;
     }
     drop(turn.counted);
-    settle(&shared, received, fate, &|| {}).await;
+    if !settle(&shared, received, fate, &|| {}).await {
+        end_term().await;
+    }
     if let Some(previous) = &turn.previous {
         previous.settled.cancelled().await;
     }

@@ -229,6 +229,26 @@ def digest(*parts):
     return base64.urlsafe_b64encode(hashlib.sha256(joined).digest()[:16]).decode().rstrip("=")
 
 
+def test_a_job_that_is_counted_and_cannot_be_copied_does_not_come_after_later_ones(rig):
+    """A key of the wrong type holds the count, while the first delivery is marked as taken."""
+    prefix, job = f"{{{rig.namespace}}}:", {"write": "${payload.name}", "remember": "0s"}
+    daemon = rig.start(configure(rig, job=job, quiet="2s"))
+    burst = f"{prefix}burst:{digest(rig.queue, 'work', 'doc')}"
+    rig.redis.set(burst, "in the way")
+    rig.publish({"name": "doc", "n": 0})
+    [receipt] = wait_for("its receipt", lambda: rig.redis.zrange(f"{prefix}receipts", 0, -1))
+    rig.amqp.publish_all(rig.queue, [{"name": "doc", "n": n} for n in (1, 2)])
+    holder = receipt.split()[3]
+    tomorrow = int(time.time() * 1000) + DAY_MS
+    rig.redis.zadd(f"{prefix}taken", {holder: tomorrow, holder.split(".")[0]: tomorrow})
+    rig.redis.hset(f"{prefix}meta", "taken_until", tomorrow)
+
+    rig.redis.delete(burst)
+
+    daemon.wait_settled("done")
+    assert ran(rig) == [("doc", 2)]
+
+
 def test_the_last_job_runs_though_format_1_has_handed_it_back_first(rig):
     rig.cli("state", "set", "other", "1", config=configure(rig, quiet="300ms"))
     rig.redis.hset(f"{{{rig.namespace}}}:meta", "migrated_at", 1)

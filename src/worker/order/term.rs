@@ -179,6 +179,7 @@ impl<'a> Term<'a> {
             tokio::select! {
                 biased;
                 () = &mut drained => return self.finish(sources).await,
+                () = self.debounce.failure() => return Err(TermError::Deposed),
                 _ = ticker.tick() => self.tick(sources)?,
                 Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.hear(stepped, sources)?,
                 Some((place, after)) = turns.next() => {
