@@ -165,7 +165,7 @@ async fn count(
     }
     // A duplicate will not run, so it must not take the place of a job that would.
     if let Some(outputs) = reach(shared, delivery, &|| (), || find_record(store, claim)).await? {
-        return Some(Fate::Duplicate(outputs));
+        return Some(received.duplicate(outputs));
     }
     // Replicas of format 1 have handed such messages back, each by itself and so in any order.
     if turn.is_first_term && delivery.is_redelivered() {

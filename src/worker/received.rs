@@ -76,10 +76,14 @@ impl Received {
         self.receipt.is_some() && self.delivery.lineage().is_unmatched
     }
 
-    /// Whether an earlier delivery or run of this very message may have committed, and then failed to
-    /// send its outputs.
-    pub fn may_have_run_before(&self) -> bool {
-        self.delivery.lineage().was_redelivered || self.delivery.lineage().is_replayed
+    /// The fate of a duplicate that has not run. A producer's second message sends nothing again: that
+    /// is for the first message to do, and a ring of jobs would otherwise go round for ever.
+    pub fn duplicate(&self, outputs: Outputs) -> Fate {
+        let lineage = self.delivery.lineage();
+        let may_have_run_before = lineage.was_redelivered || lineage.is_replayed;
+        // Outputs with no lineage are from format 1, where any duplicate may be the one to send them.
+        let sends_again = may_have_run_before || outputs.lineage.is_none();
+        Fate::Duplicate(if sends_again { outputs } else { outputs.without_messages() })
     }
 
     pub fn is_to_be_answered(&self, shared: &Shared) -> bool {

@@ -211,5 +211,5 @@ SETUPS: dict[str, tuple[Callable[[Path, ExitStack], Setup], int]] = {
     "volatile-lru": (volatile_lru, 3),
     "allkeys-lru": (allkeys_lru, 2),
 }
-# Their Redis restarts from snapshots. If no replica outlives that, jobs may run out of order.
+# Their Redis restarts from snapshots. If a replica ends meanwhile, jobs may run out of order.
 LOSE_ORDER = ("volatile-lru", "allkeys-lru")

@@ -400,6 +400,28 @@ def test_a_job_that_ends_during_a_loss_frees_its_place_in_the_data_that_is_resto
     assert not daemon.logs("Redis may have lost writes")
 
 
+def test_a_replica_that_has_not_seen_the_last_commit_cannot_vouch_for_the_places(rig):
+    server = rig.private_redis()
+    link = rig.proxy(server.url)
+    first = rig.start(ordered(rig))
+    hold_back_behind_a_retry(rig, first)
+    other = ordered(rig, sections={"redis": {"url": link.url}})
+    other["jobs"]["work"]["queue"] = other_queue = rig.new_queue("other")
+    rig.start(other | {"queues": {other_queue: {}}})
+    rig.redis.save()
+    link.refuse()
+    rig.cli("delayed", "run", rig.queue, config=ordered(rig))
+    rig.handler.wait_finished(name="third")
+    first.kill()
+
+    server.restart()
+    link.restore()
+    rig.start(ordered(rig))
+    rig.publish(job("new", "a"))
+
+    rig.handler.wait_finished(name="new")
+
+
 @pytest.mark.parametrize("ending", ["drain", "crash"])
 def test_no_key_waits_for_a_place_that_an_old_snapshot_has_brought_back(rig, ending):
     server = rig.private_redis()

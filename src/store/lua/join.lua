@@ -5,8 +5,8 @@
 -- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
 --
 -- The witness names the last commit of a fleet that has drained, but lags behind one that runs. So if
--- replicas ran when Redis restarted, only one of them can show that no places are missing. Until one
--- has joined, the meta hash has the epoch that has ended as `unchecked_epoch`.
+-- replicas ran when Redis restarted, only they can show that no places are missing. The meta hash lists
+-- them in `unchecked_replicas` until each has joined again, or the pause has ended.
 --
 -- ARGV[4]  in MessagePack:
 --            seen           the epoch and the token that the caller last saw, or zeros
@@ -46,6 +46,15 @@ local function begin_epoch()
   context.set("evicted", false)
 end
 
+-- Takes sessions with spaces between them, and leaves out the caller, whose commits this call checks.
+local function set_unchecked_replicas(sessions)
+  local others = {}
+  for session in string.gmatch(sessions, "%S+") do
+    if session ~= context.session then table.insert(others, session) end
+  end
+  context.set("unchecked_replicas", #others > 0 and table.concat(others, " "))
+end
+
 -- Another process has the namespace now, or this one has been a replica meanwhile, or its data has gone back.
 local function continue_on_other_primary(has_gone_back)
   local is_restarted = (math.floor(context.now / 1000) - (tonumber(field("uptime_in_seconds")) or 0) + 1) * 1000000 > stored_token
@@ -59,8 +68,9 @@ local function continue_on_other_primary(has_gone_back)
     loss.note_lost_writes()
   elseif not has_places then
     loss.note_lost_receipts()
-    local had_replicas = redis.call("EXISTS", context.prefix .. "replicas") == 1
-    context.set("unchecked_epoch", context.get("unchecked_epoch") or had_replicas and meta.epoch)
+    local replicas = redis.call("ZRANGE", context.prefix .. "replicas", 0, -1)
+    table.insert(replicas, context.get("unchecked_replicas") or "")
+    set_unchecked_replicas(table.concat(replicas, " "))
   end
   begin_epoch()
   if is_restarted then context.set("evicted", 0) end
@@ -105,10 +115,8 @@ elseif seen_epoch > 0 and last_token_of(seen_epoch) == 0 then
 end
 
 local last_tokens = {}
-for i, epoch in ipairs(caller.epochs) do
-  last_tokens[i] = last_token_of(epoch)
-  if caller.is_replica and epoch == tonumber(context.get("unchecked_epoch")) then context.set("unchecked_epoch", false) end
-end
+for i, epoch in ipairs(caller.epochs) do last_tokens[i] = last_token_of(epoch) end
+set_unchecked_replicas(context.get("unchecked_replicas") or "")
 context.set("token", context.next_token())
 context.save_meta()
 return cmsgpack.pack({ context.summary(context.last_token), last_tokens })

@@ -68,13 +68,8 @@ impl Job {
         &self.received.config.jobs[&*shared.types[self.runnable.job_type].name]
     }
 
-    /// The fate of a duplicate. A producer's second message sends nothing again: that is for the first
-    /// message to do, and a ring of jobs would otherwise go round for ever.
     pub fn duplicate(&self, outputs: Outputs) -> Fate {
-        // Outputs with no lineage are from format 1, where any duplicate may be the one to send them.
-        let sends_again =
-            self.has_run || self.received.may_have_run_before() || outputs.lineage.is_none();
-        Fate::Duplicate(if sends_again { outputs } else { outputs.without_messages() })
+        if self.has_run { Fate::Duplicate(outputs) } else { self.received.duplicate(outputs) }
     }
 
     /// What its changes add to the histories of their keys.

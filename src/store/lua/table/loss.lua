@@ -28,7 +28,7 @@ function loss.note_lost_receipts() context.set("receipts_since", context.next_to
 -- Notes that the places of ordered queues may be wrong, so that their sequencers give them out anew.
 function loss.note_lost_places()
   context.set("places_since", context.next_token())
-  context.set("unchecked_epoch", false)
+  context.set("unchecked_replicas", false)
 end
 
 function loss.note_lost_writes()

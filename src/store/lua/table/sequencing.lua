@@ -58,8 +58,8 @@ local function clear(queue, cursor, keeps_halts)
   return true
 end
 
--- Whether Redis is sure to have all that it confirmed in this epoch. join.lua explains `unchecked_epoch`.
-local function is_whole(meta) return meta.server == context.get("places_since") and not context.get("unchecked_epoch") end
+-- Whether Redis is sure to have all that it confirmed in this epoch. join.lua explains `unchecked_replicas`.
+local function is_whole(meta) return meta.server == context.get("places_since") and not context.get("unchecked_replicas") end
 
 -- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
 -- that is frozen or cut off still holds messages, which are older than any that the queue has.
@@ -77,13 +77,8 @@ function verbs.lead(queue, operation)
   meta.leader, meta.vacant, meta.others = context.session, false, operation.others or 0
   queue:call("HSET", "meta", "leader", meta.leader, "expires", integer(context.now + operation.lease), "others", meta.others)
   local waiting = { is = "waiting", summary = summarize(queue, meta) }
-  if operation.others ~= 0 then return waiting end
+  if operation.others ~= 0 or context.get("unchecked_replicas") then return waiting end
 
-  if context.get("unchecked_epoch") then
-    -- A replica that has outlived the restart has until the end of the pause to come back.
-    if context.closed == "paused" then return waiting end
-    import("loss").note_lost_places()
-  end
   local last = math.max(tonumber(meta.last) or 0, operation.known_epoch, context.now_us)
   if not is_whole(meta) then
     meta.epoch, meta.clearing = integer(last), "0"

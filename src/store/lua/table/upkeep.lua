@@ -32,7 +32,11 @@ end
 return function()
   if context.now - context.number("upkept_at") > LONGEST_QUIET_MS then context.set("reachable_since", context.now) end
   context.set("upkept_at", context.now)
-  if context.number("paused_until") <= context.now then context.set("paused_until", false) end
+  if context.meta.paused_until and context.number("paused_until") <= context.now then
+    context.set("paused_until", false)
+    -- A replica that has not come back since Redis restarted may have made changes that nobody else saw.
+    if context.get("unchecked_replicas") then import("loss").note_lost_places() end
+  end
   if context.meta.migration then import("migration").step() end
   -- A key of the wrong type must not stop every job.
   for _, sweep in ipairs({ sweep_sessions, import("expiries").sweep, import("records").sweep, import("receipts").sweep }) do
