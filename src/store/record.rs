@@ -88,7 +88,8 @@ impl Outputs {
             Some(json) => serde_json::from_slice(json)
                 .map_err(|error| StoreError::Malformed(format!("a job's record: {error}")))?,
         };
-        Ok(Self { former, ..if outputs.is_sent { outputs.without_messages() } else { outputs } })
+        let is_sent = outputs.is_sent;
+        Ok(Self { former, is_sent, ..if is_sent { outputs.without_messages() } else { outputs } })
     }
 }
 

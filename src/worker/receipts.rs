@@ -200,16 +200,16 @@ pub(super) async fn unsent_outputs(
     };
     let (receipt, delivery) = (received.receipt.as_ref(), &received.delivery);
     // A job can commit in its database and not in Redis, and then has no receipt of that.
-    let is_own = receipt.is_some_and(|own| own.name().lineage() == lineage);
+    let may_lack_receipt = received.database(shared).is_some() && received.has_lineage(lineage);
     let needs_state =
         received.name(shared).is_some_and(|it| received.config.jobs[it].needs_state());
     let may_be_unsent = || async {
         let found = store.read_receipt(lineage).await?;
-        Ok(found.map_or_else(|| is_own || store.loss().is_some(), |found| found.has_messages()))
+        Ok(found.map_or_else(|| may_lack_receipt || store.loss().is_some(), |found| !found.is_sent))
     };
     // A job that does not wait during a loss sends its messages again instead.
     let read = || async {
-        if needs_state && !is_own {
+        if needs_state {
             reach_unless_lost(shared, delivery, set_aside, may_be_unsent).await
         } else {
             reach(shared, delivery, set_aside, may_be_unsent).await

@@ -80,10 +80,16 @@ impl Received {
     /// is for the first message to do, and a ring of jobs would otherwise go round for ever.
     pub fn duplicate(&self, outputs: Outputs) -> Fate {
         let lineage = self.delivery.lineage();
-        let may_have_run_before = lineage.was_redelivered || lineage.is_replayed;
         // Outputs with no lineage are from format 1, where any duplicate may be the one to send them.
-        let sends_again = may_have_run_before || outputs.lineage.is_none();
+        let sends_again = lineage.was_redelivered
+            || lineage.is_replayed
+            || outputs.lineage.as_deref().is_none_or(|committed| self.has_lineage(committed));
         Fate::Duplicate(if sends_again { outputs } else { outputs.without_messages() })
+    }
+
+    /// Takes a lineage as receipts name it.
+    pub fn has_lineage(&self, lineage: &str) -> bool {
+        self.receipt.as_ref().is_some_and(|receipt| receipt.name().lineage() == lineage)
     }
 
     pub fn is_to_be_answered(&self, shared: &Shared) -> bool {

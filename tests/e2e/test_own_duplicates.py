@@ -549,6 +549,29 @@ def test_a_parent_that_comes_again_after_its_copy_has_ended_sends_no_follow_up(r
     assert (rig.state("balance"), rig.state("fees")) == (FORTUNE, 1)
 
 
+def test_a_duplicate_sends_its_follow_up_though_redis_is_emptied_just_after_it_is_found(rig: Rig):
+    server = rig.private_redis("save 3600 1")
+    reply = {"enqueue": [{"job": "mail", "payload": {"name": "mail"}}]}
+    jobs = {"mail": rig.job(type="mail", write=["mails"])}
+    payloads = [{"n": 1, "add": 5, "reply": reply}]
+    commit_and_die_before_the_acks(rig, payloads, NOT_REMEMBERED, jobs=jobs)
+    link = rig.proxy(server.url)
+    with rig.redis.monitor() as commands:
+        config = deposits_config(rig, NOT_REMEMBERED, jobs=jobs, redis={"url": link.url})
+        link.slow(0.1)
+        daemon = rig.start(config, ready=False)
+        next(it for it in commands.listen() if it["command"].endswith(" kept"))
+        link.refuse()
+
+    with server.emptied():
+        link.restore()
+        daemon.wait_metric("state_lost", 1)
+        done = daemon.settled("done")
+        holds_for("no job is done during the loss", lambda: daemon.settled("done") == done, 3)
+
+    daemon.wait_settled("done", job_name="mail")
+
+
 def test_retries_deferrals_and_follow_ups_leave_no_receipt(rig: Rig):
     jobs = {"fee": rig.job(type="fee", write=["fees"])}
     daemon = rig.start(deposits_config(rig, jobs=jobs))
