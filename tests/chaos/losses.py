@@ -16,7 +16,7 @@ from chaos import remains
 from chaos.cache import MAXMEMORY
 from chaos.history import History, Loss
 from chaos.replica import Replica
-from chaos.workload import LEASE
+from chaos.workload import BANK, LEASE
 from rig import Redis, wait_for
 
 LOSS_WORDS = "Redis has lost data"
@@ -44,6 +44,19 @@ def _wait_for_an_answered_commit(server: Redis, answered: Container[str]) -> Non
         TIMEOUT,
         every=0.1,
     )
+
+
+def _wait_for_the_witness(server: Redis) -> None:
+    """Until it names a later commit than all so far, only the replicas that saw one know of it."""
+    oldest = "return cmsgpack.unpack(redis.call('HGET', KEYS[1], ARGV[1])).positions[1]"
+    with server.client() as client:
+        commit = int(str(client.hget(f"{remains.PREFIX}meta", "commit")))
+        wait_for(
+            "the witness to be written",
+            lambda: int(str(client.eval(oldest, 1, f"{remains.PREFIX}witnesses", BANK))) > commit,
+            TIMEOUT,
+            every=0.1,
+        )
 
 
 def _move_data(source: Path, target: Path) -> None:
@@ -79,6 +92,7 @@ def restart_from_older_snapshot(server: Redis, answered: Container[str]) -> Iter
     """This is what a crash does to a Redis with the default persistence."""
     server.client().save()
     _move_data(server.folder, server.folder / "older")
+    _wait_for_the_witness(server)
     _wait_for_an_answered_commit(server, answered)
     server.stop()
     _move_data(server.folder, server.folder / "whole")
