@@ -26,10 +26,7 @@ SABOTAGES = {
         "local text = false",
     ),
     # With --ordered: a sequencer no longer waits for the one before it to leave the broker.
-    "successor": (
-        "if operation.others ~= 0 then return waiting end",
-        "if not operation.others then return waiting end",
-    ),
+    "successor": ("if operation.others ~= 0 or", "if not operation.others or"),
 }
 
 
