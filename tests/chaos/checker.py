@@ -15,8 +15,9 @@ Rule = Callable[[History, Commits], Iterable[str]]
 MAYBE_DONE = "maybe_done"
 # A replica that was frozen as it learnt of a loss logs it at most this many seconds after its end.
 LATE_REPORT = 6
-# Seconds from a handler's reply until Redis has noted that its ack has arrived.
-TIME_TO_ACK = 0.03
+# Seconds from a job's end or its answer until Redis has noted the ack, on a busy machine. The ack
+# waits for the broker to confirm the answer.
+TIME_TO_ACK = 0.25
 
 
 def _show(run: Run) -> str:
@@ -38,7 +39,8 @@ def taken_for_redeliveries(history: History, commits: Commits) -> set[str]:
         run.id
         for run in commits.binding
         for span in history.disturbed.get(run.daemon, [])
-        if run.job == WITHOUT_ID and span.began - TIME_TO_ACK < run.ended < span.ended
+        for moment in (run.ended, history.answered.get(run.name, run.ended))
+        if run.job == WITHOUT_ID and span.began - TIME_TO_ACK < moment < span.ended
     }
 
 

@@ -359,7 +359,7 @@ def test_each_of_two_equal_messages_is_done_or_maybe_done(bank, commits):
     assert check(bank) == {}
 
 
-@pytest.mark.parametrize(("delay", "passes"), [(-0.1, True), (0.01, True), (0.1, False)])
+@pytest.mark.parametrize(("delay", "passes"), [(-0.1, True), (0.1, True), (0.5, False)])
 def test_an_equal_message_may_be_missing_only_if_a_fault_struck_the_others_ack(bank, delay, passes):
     equal_messages(bank, commits=1)
     [ended] = [run.ended for run in bank.runs.values() if run.id == "t"]
