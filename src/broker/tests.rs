@@ -8,6 +8,14 @@ use tokio::time::{sleep, timeout};
 use super::{Broker, Consumer, NewJob};
 use crate::config::Config;
 
+/// A broker whose config has one job on a new queue, and the name of that queue.
+fn broker_with(url_query: &str) -> (Broker, String) {
+    let url = std::env::var("LEASEHOLD_TEST_AMQP_URL").expect("run this through scripts/test");
+    let queue = format!("broker-{:x}", fastrand::u64(..));
+    let config = format!("amqp.url = '{url}{url_query}'\njobs.work.queue = '{queue}'");
+    (Broker::new(&Config::from_toml(&config).unwrap()), queue)
+}
+
 /// A new quorum queue, whose messages are numbers.
 struct Numbers {
     broker: Broker,
@@ -16,10 +24,7 @@ struct Numbers {
 
 impl Numbers {
     async fn open() -> (Self, Consumer) {
-        let url = std::env::var("LEASEHOLD_TEST_AMQP_URL").expect("run this through scripts/test");
-        let queue = format!("broker-{:x}", fastrand::u64(..));
-        let config = format!("amqp.url = '{url}'\njobs.work.queue = '{queue}'");
-        let broker = Broker::new(&Config::from_toml(&config).unwrap());
+        let (broker, queue) = broker_with("");
         let consumer = broker.consumer(&queue).await.unwrap();
         (Self { broker, queue }, consumer)
     }
@@ -79,5 +84,20 @@ async fn deliveries_that_came_back_keep_their_order_while_the_window_changes() {
             consumer.set_window(random.u16(2..12)).await.unwrap();
         }
         expect(&mut consumer, number).await;
+    }
+}
+
+/// The broker answers a look-up of a missing name by closing its channel. A connection uses each channel
+/// number again, and that old answer must not pass for the new channel's.
+#[tokio::test]
+async fn a_missing_exchange_does_not_make_a_later_look_up_miss() {
+    const CHANNELS: usize = 32;
+    let (broker, queue) = broker_with(&format!("?channel_max={CHANNELS}"));
+    let witness = broker.witness_exchanges().await.unwrap();
+    witness.add(&queue, "present").await.unwrap();
+
+    for _ in 0..2 * CHANNELS {
+        assert!(!witness.has(&queue, "absent").await.unwrap());
+        assert!(witness.has(&queue, "present").await.unwrap());
     }
 }
