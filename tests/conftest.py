@@ -1,13 +1,15 @@
-"""The fixtures that all tests share, and the daemons' logs in the report of a test that fails."""
+"""The fixtures that all tests share, and what the report of a failed test says of its daemons."""
 
 import os
 import signal
 from collections.abc import Generator, Iterator
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 
 import pytest
 
-from rig import BINARY, Redis, Rig
+from rig import BINARY, Daemon, Redis, Rig
 from rig.postgres import Database, Postgres
 from rig.servers import REDIS_PROGRAMS
 
@@ -57,15 +59,33 @@ def pytest_configure() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+def daemons_of(item: pytest.Item) -> list[Daemon]:
+    """The daemons of the test's own rig, and of any rig that one of its fixtures holds."""
+    fixtures = getattr(item, "funcargs", {}).values()
+    rigs = {id(rig): rig for it in fixtures if isinstance(rig := getattr(it, "rig", it), Rig)}
+    return [daemon for rig in rigs.values() for daemon in rig.daemons]
+
+
+def save_metrics(daemon: Daemon) -> str:
+    """Keeps beside the log the samples that are not zero, which say where a stuck job is."""
+    lines = daemon.get("/metrics")[1].splitlines()
+    samples = (line for line in lines if line.startswith("leasehold_") and "_seconds" not in line)
+    text = "\n".join(line for line in samples if not line.endswith(" 0"))
+    daemon.log_file.with_suffix(".metrics").write_text(text)
+    return text
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     # By the teardown the logs may be gone.
-    has_logs = report.failed and report.when != "teardown"
-    if has_logs and (rig := getattr(item, "funcargs", {}).get("rig")):
-        for daemon in rig.daemons:
+    if report.failed and report.when != "teardown":
+        for daemon in daemons_of(item):
             tail = daemon.output().splitlines()[-LOG_LINES_SHOWN:]
             report.sections.append((str(daemon.log_file), "\n".join(line[:500] for line in tail)))
+            if daemon.is_running():
+                with suppress(OSError, HTTPException):
+                    report.sections.append(("its metrics", save_metrics(daemon)))
     return report
