@@ -28,7 +28,9 @@ def wait_for_work(replica: Replica, outcome: str, count: int) -> None:
 
 
 @pytest.mark.parametrize("is_ordered", [False, True], ids=["unordered", "ordered"])
-def test_a_rolling_upgrade_under_load_keeps_every_promise(rig: Rig, release: Path, is_ordered):
+def test_a_rolling_upgrade_under_load_keeps_every_promise(
+    rig: Rig, release: Path, is_ordered, redis_kind
+):
     # The chaos run's queues have fixed names, so it needs a broker of its own.
     broker, store = rig.private_rabbitmq(), rig.private_redis()
     setup = Setup([broker.url], {"url": store.url}, store.client, faults={})

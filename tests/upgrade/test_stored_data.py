@@ -56,7 +56,9 @@ def keys_with_a_ttl(rig: Rig) -> set[str]:
 
 
 @pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])
-def test_state_keeps_its_values_its_expiries_and_its_history(rig: Rig, upgrade: Upgrade, policy):
+def test_state_keeps_its_values_its_expiries_and_its_history(
+    rig: Rig, upgrade: Upgrade, policy, redis_kind
+):
     rig.private_redis(f"maxmemory 1gb\nmaxmemory-policy {policy}")
     job = rig.job(history=5, state_expiry={"cart": "1h"}, **KEYED)
     old = upgrade.start_release(jobs={"work": job})
@@ -88,7 +90,8 @@ def test_state_keeps_its_values_its_expiries_and_its_history(rig: Rig, upgrade: 
     wait_for("the brief key to expire", lambda: rig.state("brief") is None)
 
 
-def test_a_record_keeps_its_result_and_its_follow_ups(rig: Rig, upgrade: Upgrade):
+def test_a_record_keeps_its_result_and_its_follow_ups(rig: Rig, upgrade: Upgrade, redis_kind):
+    rig.private_redis()
     jobs = {
         "work": rig.job(type="work", id="${payload.name}", **KEYED),
         "next": rig.job(type="next", **KEYED),
