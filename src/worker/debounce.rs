@@ -126,6 +126,8 @@ async fn count_and_settle(shared: Arc<Shared>, queue: usize, delivery: Delivery,
         previous.counted.cancelled().await;
     }
     let fate = match job {
+        // An earlier message of its key may have been handed back uncounted.
+        _ if turn.failed.is_cancelled() => Fate::Requeued,
         Ok(job) => count(&shared, &received, &job, &turn).await.unwrap_or(Fate::Requeued),
         Err(fate) => fate,
     };

@@ -116,8 +116,8 @@ class Composed:
                 if row["fate"] in DEADLY and not self._list("alarm", row["id"]):
                     yield f"{row['id']} was to die, and its hook has not run"
         for document, version in self.versions.items():
-            if max(self._list("edit", document), default=-1) < version:
-                yield f"the last version of {document} has not run"
+            if max(runs := self._list("edit", document), default=-1) < version:
+                yield f"the last version of {document} has not run, but only {runs}"
 
     def violations(self) -> Iterator[str]:
         yield from self.unfinished()

@@ -249,6 +249,28 @@ def test_a_job_that_is_counted_and_cannot_be_copied_does_not_come_after_later_on
     assert ran(rig) == [("doc", 2)]
 
 
+def test_no_job_is_counted_after_an_earlier_one_that_was_handed_back_uncounted(rig):
+    """It would keep its number when it comes again, and the earlier one would get a higher one."""
+    broker, prefix = rig.proxy(rig.amqp.url), f"{{{rig.namespace}}}:"
+    daemon = rig.start(configure(rig, quiet="1h") | {"amqp": {"url": broker.url}})
+    rig.publish({"name": "doc", "n": 0}, message_id="m0")
+    daemon.wait_settled("deferred")
+    [counted] = rig.redis.keys(f"{prefix}counted:*")
+    # A key of the wrong type holds the count of that message when it is sent again.
+    rig.redis.pipeline().delete(counted).rpush(counted, "in the way").execute()
+    for n in (0, 1):
+        rig.publish({"name": "doc", "n": n}, message_id=f"m{n}")
+    wait_for(
+        "the receipts", lambda: len(rig.redis.zscan(f"{prefix}receipts", match="* held")[1]) > 1
+    )
+    wait_for("the count to fail", lambda: daemon.logs("the job is held"))
+
+    broker.refuse()
+
+    daemon.wait_settled("requeued", 2)
+    assert rig.redis.keys(f"{prefix}counted:*") == [counted]
+
+
 def test_the_last_job_runs_though_format_1_has_handed_it_back_first(rig):
     rig.cli("state", "set", "other", "1", config=configure(rig, quiet="300ms"))
     rig.redis.hset(f"{{{rig.namespace}}}:meta", "migrated_at", 1)
