@@ -19,7 +19,7 @@ STATE = f"{PREFIX}state:"
 # The kinds of keys that are kept for good.
 LASTING = {"state", "meta", "records", "expiries", "epochs", "witnesses", "sessions"}
 # A delivery that ends badly leaves entries in these. `stray_receipts` looks into them.
-AFTER_CRASHES = {"receipts", "outputs", "taken"}
+AFTER_CRASHES = {"receipts", "outputs", "taken", "redeliveries"}
 # These must be listed in `expiries`.
 EXPIRING = {"children", "parent", "burst", "counted", "debounce", "debounced", "schedule"}
 # No job is lost or doubled if these are evicted, and they are the only keys that may have a TTL.

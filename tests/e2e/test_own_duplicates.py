@@ -427,6 +427,31 @@ def test_a_receipt_that_came_too_late_does_not_let_a_later_equal_message_run_twi
     assert rig.state("balance") == 10
 
 
+@pytest.mark.parametrize("job", [NOT_REMEMBERED, NO_ID], ids=str)
+def test_a_message_whose_first_receipt_came_after_its_redelivery_is_applied_once(rig: Rig, job):
+    first, link, broker = cut_off_with_a_delivery(rig, job, {"n": 1, "add": 5, "gate": "go"})
+    broker.refuse()
+    second = rig.start(deposits_config(rig, job))
+    rig.handler.wait_started(1)
+    link.restore()
+    wait_for("the late receipts", lambda: receipts(rig, "ended"))
+    first.kill()
+    second.kill()
+    broker.restore()
+    third = rig.start(deposits_config(rig, job, amqp={"url": broker.url}))
+    rig.handler.wait_started(2)
+    broker.silence()
+    rig.handler.open("go")
+    wait_for("the commit", lambda: rig.state("balance") == 5)
+    third.kill()
+    broker.refuse()
+
+    last = rig.start(deposits_config(rig, job))
+
+    last.wait_metric("jobs_total", 1)
+    assert rig.state("balance") == 5
+
+
 def test_a_redelivery_is_not_copied_before_redis_has_matched_it(rig: Rig):
     link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
     job, jobs = NO_ID | {"run_at": "2099-01-01T00:00:00Z"}, {"mail": rig.job(type="mail")}

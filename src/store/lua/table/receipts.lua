@@ -14,9 +14,14 @@
 --   ended     the delivery has ended with no safe ack
 --   settled   the lineage's job has committed, and that delivery is over
 --   kept      the lineage may have a further message, which can come at any time
+--
+-- Receipts can be late, and reach Redis only after their message has come again. That redelivery has found
+-- none, and has begun a second lineage of the message. Such a lineage's id ends in "r", and when it ends, the
+-- hash `redeliveries` keeps the time at which it began. Only one of the two lineages may have an effect.
 
 local context = import("context")
 local RECEIPTS, OUTPUTS, TAKEN = context.prefix .. "receipts", context.prefix .. "outputs", context.prefix .. "taken"
+local REDELIVERIES = context.prefix .. "redeliveries"
 
 local DAY_MS = 24 * 3600 * 1000
 -- Nothing tells whether the redelivery that a receipt waits for will ever come.
@@ -24,8 +29,10 @@ local RECEIPT_LIFE_MS = 366 * DAY_MS
 local SWEEP_PERIOD_MS, MAX_SWEPT = 1000, 256
 -- A replica reports twice a second, and `replicas` lists it for a while after each report.
 local LISTED_FOR_MS, DEAD_AFTER_MS = 5000, 2000
--- Deliveries whose times are this close count as having arrived together.
-local HELD_TOGETHER_MS = 1000
+-- A replica that was frozen can read a delivery this long after another replica has read its redelivery.
+local IN_TRANSIT_MS = 10 * 60 * 1000
+-- The id that a replica gives a message ends in a hexadecimal digit, and so never in this.
+local BEGUN_BY_REDELIVERY = "r"
 
 local receipts = {}
 
@@ -59,23 +66,46 @@ end
 
 local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
 
+local function is_begun_by_redelivery(receipt)
+  return receipt.origin == "first" and string.sub(receipt.lineage, -1) == BEGUN_BY_REDELIVERY
+end
+
+-- Contents that begin alike share a field of `redeliveries`, which bounds it at 4,096 fields.
+local function field_of(content) return string.sub(content, 1, 2) end
+
+local function last_begun_by_redelivery(content) return tonumber(redis.call("HGET", REDELIVERIES, field_of(content))) or 0 end
+
 local function remove_open_receipts(delivery)
   for kind, member in pairs(delivery.has) do
     if kind ~= "settled" and kind ~= "kept" then redis.call("ZREM", RECEIPTS, member) end
   end
 end
 
--- Ends the receipts of a delivery whose message seems to have come again. Its replica may be alive after
--- all, and may even hold an equal message. So the sorted set `taken` keeps that delivery from committing
--- and from adding a receipt, and without one it can be neither copied nor acked as a duplicate.
+-- The replica of a delivery that seems to be over may be alive after all, and may even hold an equal message.
+-- So the sorted set `taken` keeps that delivery from committing and from adding a receipt, and without one it
+-- can be neither copied nor acked as a duplicate.
+local function mark_as_taken(delivery)
+  local expires = context.integer(context.now + DAY_MS)
+  redis.call("ZADD", TAKEN, expires, delivery.holder, expires, delivery.session)
+  context.set("taken_until", expires)
+end
+
+-- Ends the receipts of a delivery whose message seems to have come again.
 local function take_over(delivery)
   remove_open_receipts(delivery)
   if delivery.has.done then add(delivery.stem .. " settled") end
   if delivery.has.copied then add(delivery.stem .. " kept") end
-  if not delivery.has.ended then
-    local expires = context.integer(context.now + DAY_MS)
-    redis.call("ZADD", TAKEN, expires, delivery.holder, expires, delivery.session)
-    context.set("taken_until", expires)
+  if not delivery.has.ended then mark_as_taken(delivery) end
+end
+
+-- Makes sure that deliveries which seem to be over have no effect any more, and keeps their receipts.
+local function end_all(deliveries)
+  for _, delivery in ipairs(deliveries) do
+    if not delivery.has.ended then
+      mark_as_taken(delivery)
+      delivery.has.ended = delivery.stem .. " ended"
+      add(delivery.has.ended)
+    end
   end
 end
 
@@ -111,6 +141,9 @@ local function release(stem, keeps, is_redelivery, has_sent)
   local ends_others = is_redelivery and not is_copied and (receipts.exists(own.member) or receipts.exists(stem .. " done"))
   -- A redelivery can be deferred before it is found done, and its copy must still be found so.
   if keeps or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
+  if is_begun_by_redelivery(own) and own.time > last_begun_by_redelivery(own.lineage) then
+    redis.call("HSET", REDELIVERIES, field_of(own.lineage), context.integer(own.time))
+  end
   for _, delivery in ipairs(deliveries_of(own.lineage)) do
     local is_open = delivery.has.held or has_effect(delivery)
     if delivery.holder == own.holder or not is_open then
@@ -155,13 +188,12 @@ local function is_session_alive(session)
   return context.now - silent_since < DEAD_AFTER_MS
 end
 
--- Sorts the deliveries of first messages with this content: those that are over and had an effect, those
--- that are over and had none, and those that a live replica may still ack.
-local function sort_deliveries(request)
+-- Sorts the deliveries of first messages: those that are over and had an effect, those that are over and
+-- had none, and those that a live replica may still ack.
+local function sort_deliveries(deliveries, request)
   local effects, unstarted, live, is_alive = {}, {}, {}, {}
-  for _, delivery in ipairs(deliveries_of(request.content)) do
+  for _, delivery in ipairs(deliveries) do
     local session = delivery.session
-    if delivery.holder == request.holder then return delivery end
     if is_alive[session] == nil then
       is_alive[session] = session == context.session or not request.is_only_consumer and is_session_alive(session)
     end
@@ -169,21 +201,31 @@ local function sort_deliveries(request)
       table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
     end
   end
-  return nil, effects, unstarted, live
+  return effects, unstarted, live
 end
 
 -- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
--- can stand in for it. But its receipts may have reached Redis only after its message had come again and
--- ended. So a delivery that came later, and was not held along with it, may be the one that is repeated.
-local function find_sure_to_return(unstarted, effects)
-  for _, candidate in ipairs(unstarted) do
-    local is_sure = true
-    for _, effect in ipairs(effects) do
-      is_sure = effect.time < candidate.time + (effect.session == candidate.session and HELD_TOGETHER_MS or 0)
-      if not is_sure then break end
-    end
-    if is_sure then return candidate end
+-- can stand in for it. That does not hold if the message may have gone on under a second lineage.
+local function find_sure_to_return(unstarted, deliveries, content)
+  local begun_at = last_begun_by_redelivery(content)
+  for _, delivery in ipairs(deliveries) do
+    if is_begun_by_redelivery(delivery) then begun_at = math.max(begun_at, delivery.time) end
   end
+  for _, candidate in ipairs(unstarted) do
+    if candidate.time > begun_at + IN_TRANSIT_MS then return candidate end
+  end
+end
+
+-- Among deliveries that may be of one message, this prefers one whose lineage has had an effect before it.
+local function find_furthest_along(unstarted, deliveries)
+  local has_had_effect = {}
+  for _, delivery in ipairs(deliveries) do
+    if delivery.has.kept or delivery.has.settled then has_had_effect[delivery.lineage] = true end
+  end
+  for _, candidate in ipairs(unstarted) do
+    if has_had_effect[candidate.lineage] then return candidate end
+  end
+  return unstarted[1]
 end
 
 local function find_likeliest_to_return(effects)
@@ -193,12 +235,12 @@ local function find_likeliest_to_return(effects)
   return effects[1]
 end
 
--- Whether one of the live deliveries that arrived between two times may be the message that `holder` has.
-local function may_be_held(live, holder, earliest, latest)
+-- Whether one of the live deliveries that arrived by the time `latest` may be the message that `holder` has.
+local function may_be_held(live, holder, latest)
   -- A channel that is still open cannot be delivered a message that it holds.
   local channel = string.match(holder, "^.*%.")
   for _, delivery in ipairs(live) do
-    if earliest <= delivery.time and delivery.time <= latest and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
+    if delivery.time <= latest and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
   end
   return false
 end
@@ -213,19 +255,25 @@ end
 --   and the fields of `MatchRules` in receipt.rs
 -- Returns the lineage and the time of its receipts. With no lineage, the caller must ask again with that time.
 function receipts.match(request)
-  local own, effects, unstarted, live = sort_deliveries(request)
-  if own then return matched(own.lineage, own.time, own.has.doubted ~= nil) end
+  local deliveries = deliveries_of(request.content)
+  for _, own in ipairs(deliveries) do
+    if own.holder == request.holder then return matched(own.lineage, own.time, own.has.doubted ~= nil) end
+  end
 
   -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
   local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
   if request.needs_state and context.meta.loss then return { time = since } end
-  local stand_in = find_sure_to_return(unstarted, effects)
-  local over = stand_in or find_likeliest_to_return(effects)
-  local earlier = over or request.is_remembered and live[1] or { lineage = request.content .. " " .. request.id, time = since, has = {} }
-  if (stand_in or not over) and not request.is_remembered and not request.is_only_consumer then
-    local earliest = stand_in and stand_in.time + HELD_TOGETHER_MS or 0
-    if may_be_held(live, request.holder, earliest, since) then return { time = since } end
+  local effects, unstarted, live = sort_deliveries(deliveries, request)
+  local over = find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
+  if not over then
+    local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)
+    if must_wait then return { time = since } end
+    -- Any of these may be an earlier delivery of this very message.
+    end_all(unstarted)
+    over = find_furthest_along(unstarted, deliveries)
   end
+  local new = { lineage = request.content .. " " .. request.id .. BEGUN_BY_REDELIVERY, time = since, has = {} }
+  local earlier = over or request.is_remembered and live[1] or new
 
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
   local is_doubted = earlier.has.doubted ~= nil
