@@ -140,6 +140,8 @@ pub(crate) enum Match {
 #[must_use = "an effect must wait for `Store::confirm_effects`"]
 pub(crate) struct Effect {
     holder: String,
+    /// As [`MatchRules::needs_state`]. The receipt would be gone once lost data is put back.
+    pub needs_state: bool,
 }
 
 /// The receipts of one delivery. Dropping it notes that the delivery has ended with no safe ack.
@@ -281,10 +283,14 @@ impl Receipt {
         self.session.receipts.open.lock().insert(self.name.holder.clone(), receipts);
     }
 
+    fn effect(&self) -> Effect {
+        Effect { holder: self.name.holder.clone(), needs_state: self.rules.needs_state }
+    }
+
     /// To be called before a copy is published.
     pub fn note_copy(&self) -> Effect {
         self.add("copied");
-        Effect { holder: self.name.holder.clone() }
+        self.effect()
     }
 
     /// To be called before the delivery is acked as a duplicate that no record has shown. Only a
@@ -292,7 +298,7 @@ impl Receipt {
     pub fn note_duplicate(&self) -> Option<Effect> {
         (self.name.is_first && self.name.may_be_repeat).then(|| {
             self.add("done");
-            Effect { holder: self.name.holder.clone() }
+            self.effect()
         })
     }
 
@@ -307,7 +313,7 @@ impl Receipt {
     /// To be called before a delivery that `may_be_taken` is acked.
     pub fn note_still_held(&self) -> Effect {
         self.add("held");
-        Effect { holder: self.name.holder.clone() }
+        self.effect()
     }
 
     /// To be called before follow-ups are sent again, with the stems of their receipts.
@@ -315,7 +321,7 @@ impl Receipt {
         for stem in stems {
             self.session.receipts.push(Update::Add(format!("{stem} kept")));
         }
-        Effect { holder: self.name.holder.clone() }
+        self.effect()
     }
 
     /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.

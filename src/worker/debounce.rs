@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::fate::Fate;
 use super::prepare::prepare_slowly;
-use super::reach::{reach, reach_for_queue};
+use super::reach::{reach, reach_for_jobs};
 use super::received::{Received, Runnable};
 use super::settle::settle;
 use super::shared::Shared;
@@ -186,8 +186,8 @@ async fn count(
         remembered: claim.duplicate_record().map(|record| (name(record), claim.records.remember)),
     };
     let counting = || store.count_debounced(debounced, &request);
-    let queue = &*shared.queues[received.queue];
-    let (number, wait) = reach_for_queue(shared, (queue, delivery), &|| (), counting).await??;
+    let needs_state = shared.config().needs_state(&shared.queues[received.queue]);
+    let (number, wait) = reach_for_jobs(shared, delivery, needs_state, &|| (), counting).await??;
     Some(Fate::Debounced { number, wait, ack_after })
 }
 

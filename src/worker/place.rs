@@ -2,7 +2,7 @@
 
 use tracing::warn;
 
-use super::reach::reach_for_queue;
+use super::reach::reach_for_jobs;
 use super::shared::Shared;
 use crate::broker::Delivery;
 
@@ -20,7 +20,8 @@ pub(super) async fn end_place(
     };
     let places = store.places(queue);
     let end = || async { if halts { places.halt(place).await } else { places.free(place).await } };
-    let had_place = reach_for_queue(shared, (queue, delivery), set_aside, end).await;
+    let needs_state = shared.config().needs_state(queue);
+    let had_place = reach_for_jobs(shared, delivery, needs_state, set_aside, end).await;
     if halts && had_place == Some(true) {
         warn!("later jobs on its keys wait until it is replayed or purged");
     }

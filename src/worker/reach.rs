@@ -68,17 +68,18 @@ where
     reach(shared, delivery, set_aside, checked_call).await
 }
 
-/// For a call on what the sequencer of `queue` relies on. If that waits during a loss, so does this.
-pub(super) async fn reach_for_queue<T, F>(
+/// For a call on behalf of jobs that wait during a loss only if they need state. The call then waits too.
+pub(super) async fn reach_for_jobs<T, F>(
     shared: &Shared,
-    (queue, delivery): (&str, &Delivery),
+    delivery: &Delivery,
+    needs_state: bool,
     set_aside: &(dyn Fn() + Sync),
     call: impl Fn() -> F,
 ) -> Option<T>
 where
     F: Future<Output = Result<T, StoreError>>,
 {
-    if shared.config().needs_state(queue) {
+    if needs_state {
         Box::pin(reach_unless_lost(shared, delivery, set_aside, call)).await
     } else {
         Box::pin(reach(shared, delivery, set_aside, call)).await

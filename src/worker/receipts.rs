@@ -1,11 +1,12 @@
 //! A job's side of its receipts, which `store/receipt.rs` explains: which jobs have them, matching a
 //! redelivery with its earlier delivery, and what they say of follow-ups.
 
+use std::slice;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::reach::{reach, reach_unless_lost};
+use super::reach::reach_for_jobs;
 use super::received::Received;
 use super::shared::Shared;
 use crate::backoff::Backoff;
@@ -161,9 +162,9 @@ pub(super) async fn confirm_effect(
     set_aside: &(dyn Fn() + Sync),
     effect: Effect,
 ) -> bool {
-    let (Some(store), effects) = (&shared.store, [effect]) else { return true };
-    let began = Instant::now();
-    let is_noted = reach(shared, delivery, set_aside, || store.confirm_effects(&effects)).await;
+    let Some(store) = &shared.store else { return true };
+    let (began, confirm) = (Instant::now(), || store.confirm_effects(slice::from_ref(&effect)));
+    let is_noted = reach_for_jobs(shared, delivery, effect.needs_state, set_aside, confirm).await;
     // While Redis did not know of the delivery, its message may have come again and been forgotten.
     is_noted == Some(true) && (began.elapsed() < LATE_RECEIPT || delivery.confirm_current().await)
 }
@@ -208,13 +209,7 @@ pub(super) async fn unsent_outputs(
         Ok(found.map_or_else(|| may_lack_receipt || store.loss().is_some(), |found| !found.is_sent))
     };
     // A job that does not wait during a loss sends its messages again instead.
-    let read = || async {
-        if needs_state {
-            reach_unless_lost(shared, delivery, set_aside, may_be_unsent).await
-        } else {
-            reach(shared, delivery, set_aside, may_be_unsent).await
-        }
-    };
+    let read = || reach_for_jobs(shared, delivery, needs_state, set_aside, may_be_unsent);
     let mut is_to_be_sent = read().await?;
     // The delivery that committed may be about to give up the receipts of these follow-ups. If it has
     // not done so once ours are in Redis, the follow-ups stay known.

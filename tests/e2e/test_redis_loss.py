@@ -84,6 +84,28 @@ def test_an_old_snapshot_is_a_loss_and_jobs_go_on_once_the_data_is_back(
     daemon.wait_ready()
 
 
+def test_no_copy_is_made_whose_receipt_would_go_when_the_data_is_put_back(rig: Rig):
+    """Its original could come again after a crash, and nothing would tell that the two are one."""
+    server = rig.private_redis()
+    jobs, queues = {"mail": rig.job(type="mail")}, {rig.queue: {"prefetch": 4}}
+    daemon = start_with_balance_of_20(rig, jobs=jobs, queues=queues)
+    snapshot = server.folder / "dump.rdb"
+    rig.redis.save()
+    whole = shutil.move(snapshot, rig.folder / "whole.rdb")
+    server.restart()
+    daemon.wait_metric("state_lost", 1)
+
+    # So many crowd the window, and are to be deferred.
+    deposit(rig, range(2, 12), amount=1)
+    rig.publish({"n": 1}, type="mail")
+
+    daemon.wait_settled("done", job_name="mail")
+    assert daemon.settled("deferred") == 0
+    shutil.move(whole, snapshot)
+    server.restart()
+    wait_for("the deposits", lambda: rig.state("balance") == 30)
+
+
 def test_a_restart_that_loses_nothing_stops_nothing(rig: Rig):
     server = rig.private_redis("appendonly yes")
     daemon = start_with_balance_of_20(rig)

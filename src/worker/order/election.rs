@@ -16,7 +16,6 @@ use crate::broker::Sources;
 use crate::config::Prefetch;
 use crate::store::{Lead, Role, Turns};
 use crate::worker::event::Events;
-use crate::worker::reach::epoch_unless_lost;
 use crate::worker::shared::Shared;
 
 /// How far the sequencer reads ahead, unless the queue has a `prefetch`.
@@ -62,7 +61,7 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
 async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
     let known_epoch = post.epoch.load(Ordering::Relaxed);
     let lead = post.sequencing.lead(post.lease(), others, known_epoch).await?;
-    if waits_for_data(post) {
+    if post.waits_for_data() {
         return Err(TermError::Deposed);
     }
     post.show(&lead.summary);
@@ -78,15 +77,8 @@ async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
     if lead.is == Role::Following { Err(TermError::Deposed) } else { Ok(lead) }
 }
 
-/// Places that were given while Redis lacks data would ignore those that come back with it.
-fn waits_for_data(post: &Post) -> bool {
-    let Post { shared, .. } = post;
-    shared.store.as_ref().is_some_and(|store| epoch_unless_lost(shared, store).is_err())
-        && shared.config().needs_state(post.name())
-}
-
 async fn await_lease(post: &Post) {
-    while waits_for_data(post) || lead(post, None).await.is_err() {
+    while post.waits_for_data() || lead(post, None).await.is_err() {
         sleep(TICK).await;
     }
 }

@@ -11,6 +11,7 @@ use crate::broker::Delivery;
 use crate::store::{OrderSummary, Sequencing};
 use crate::telemetry::OrderMetrics;
 use crate::worker::event::Events;
+use crate::worker::reach::epoch_unless_lost;
 use crate::worker::shared::Shared;
 
 pub(super) struct Post {
@@ -32,6 +33,13 @@ impl Post {
     /// It is renewed at each tick.
     pub fn lease(&self) -> Duration {
         (*self.shared.config().locks.lease).max(4 * TICK)
+    }
+
+    /// Places and receipts that were stored while Redis lacks data would go when that comes back.
+    pub fn waits_for_data(&self) -> bool {
+        let Self { shared, .. } = self;
+        shared.store.as_ref().is_some_and(|store| epoch_unless_lost(shared, store).is_err())
+            && shared.config().needs_state(self.name())
     }
 
     /// No setting shows whether producers send priorities, so `doctor` cannot warn of them.

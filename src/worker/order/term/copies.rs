@@ -25,9 +25,9 @@ async fn publish(
 ) -> Finished {
     if let Some(store) = &post.shared.store {
         match store.confirm_effects(&effects).await {
-            Ok(true) => {}
+            Ok(true) if !post.waits_for_data() => {}
             Ok(false) => return Finished::Taken,
-            Err(_) => {
+            Ok(true) | Err(_) => {
                 sleep(RETRY_PAUSE).await;
                 let (confirmed, failed) = (Vec::new(), tickets);
                 return Finished::Published { to, confirmed, failed, leaves_doubt: false };
