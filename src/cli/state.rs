@@ -74,7 +74,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
     }
     match command {
         Command::AcceptLoss => {
-            output::note(if client.store().await?.accept_loss().await? {
+            output::note(if client.store().await?.accept_loss(None).await? {
                 "The loss is accepted. Jobs go on with the data that Redis has now."
             } else {
                 "No replica has found a loss. Replicas will take the data that Redis has now for right."

@@ -19,16 +19,17 @@ pub(crate) struct ExpectedWitness {
     pub is_excused: bool,
 }
 
+/// One that has an `epoch` fails unless Redis is still in it.
 #[derive(Serialize)]
 #[serde(tag = "verb", rename_all = "snake_case")]
 enum Verb<'a> {
     ReadWitness { queue: &'a str },
-    BeginWitness { queue: &'a str, is_ordered: bool, is_urgent: bool },
+    BeginWitness { queue: &'a str, epoch: u64, is_ordered: bool, is_urgent: bool },
     EndWitness { queue: &'a str, position: u64 },
-    Contradict { has_state: bool },
+    Contradict { epoch: u64, has_state: bool },
     ListWitnessed,
     NoteImport { positions: &'a [u64] },
-    AcceptLoss,
+    AcceptLoss { epoch: Option<u64> },
 }
 
 impl Store {
@@ -41,19 +42,20 @@ impl Store {
     pub async fn begin_witness(
         &self,
         queue: &str,
+        epoch: u64,
         is_ordered: bool,
         is_urgent: bool,
     ) -> Result<Vec<u64>, StoreError> {
-        self.change_data(Verb::BeginWitness { queue, is_ordered, is_urgent }).await
+        self.change_data(Verb::BeginWitness { queue, epoch, is_ordered, is_urgent }).await
     }
 
     pub async fn end_witness(&self, queue: &str, position: u64) -> Result<(), StoreError> {
         self.change_data::<bool>(Verb::EndWitness { queue, position }).await.map(drop)
     }
 
-    /// Notes that the witness has seen data that Redis lacks, and whether state was among it.
-    pub async fn note_loss(&self, has_state: bool) -> Result<(), StoreError> {
-        self.change_data::<bool>(Verb::Contradict { has_state }).await.map(drop)
+    /// Notes that the witness has seen data that Redis lacks in `epoch`, and whether state was among it.
+    pub async fn note_loss(&self, epoch: u64, has_state: bool) -> Result<(), StoreError> {
+        self.change_data::<bool>(Verb::Contradict { epoch, has_state }).await.map(drop)
     }
 
     /// Notes that all of an export has been imported, given the positions that end it.
@@ -61,9 +63,10 @@ impl Store {
         self.change_data::<bool>(Verb::NoteImport { positions }).await.map(drop)
     }
 
-    /// Takes Redis's data as it is for right. Returns whether it was known to have lost any.
-    pub async fn accept_loss(&self) -> Result<bool, StoreError> {
-        self.change_data(Verb::AcceptLoss).await
+    /// Takes Redis's data as it is for right, now or only in `epoch`. Returns whether it was known to
+    /// have lost any.
+    pub async fn accept_loss(&self, epoch: Option<u64>) -> Result<bool, StoreError> {
+        self.change_data(Verb::AcceptLoss { epoch }).await
     }
 
     /// The position of the latest commit, and of each earlier one that a witness may name. A witness

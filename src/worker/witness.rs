@@ -181,17 +181,17 @@ impl WitnessKeeper {
         let is_new_epoch = !witness.has_checked(durability);
         if is_new_epoch {
             for queue in &witness.queues {
-                self.check(queue).await?;
+                self.check(queue, durability.epoch()).await?;
             }
         }
         if self.store.loss().is_some() {
-            self.accept_whole_import().await?;
+            self.accept_whole_import(durability.epoch()).await?;
         } else {
             let is_first_state =
                 durability.has_state() && !witness.knows_of_state.load(Ordering::Relaxed);
             for queue in &witness.queues {
                 let is_urgent = is_new_epoch || is_first_state || is_last;
-                self.write(queue, durability.has_state(), is_urgent).await?;
+                self.write(queue, durability, is_urgent).await?;
             }
             witness.knows_of_state.store(durability.has_state(), Ordering::Relaxed);
         }
@@ -203,7 +203,7 @@ impl WitnessKeeper {
         Ok(())
     }
 
-    async fn check(&mut self, queue: &str) -> Result<(), WitnessError> {
+    async fn check(&mut self, queue: &str, epoch: u64) -> Result<(), WitnessError> {
         if !self.has(queue, Fact::Used).await? {
             return Ok(());
         }
@@ -218,14 +218,14 @@ impl WitnessKeeper {
             let again = self.store.expected_witness(queue).await?;
             if again.positions == expected.positions && !again.is_excused {
                 let has_state = self.has(queue, Fact::HeldState).await?;
-                return Ok(self.store.note_loss(has_state).await?);
+                return Ok(self.store.note_loss(epoch, has_state).await?);
             }
             expected = again;
         }
     }
 
     /// Ends a loss if an export has been imported that has every commit which is known to have been made.
-    async fn accept_whole_import(&mut self) -> Result<(), WitnessError> {
+    async fn accept_whole_import(&mut self, epoch: u64) -> Result<(), WitnessError> {
         for queue in &self.shared.clone().witness.queues {
             let ExpectedWitness { imported, lost_commit, .. } =
                 self.store.expected_witness(queue).await?;
@@ -234,17 +234,18 @@ impl WitnessKeeper {
                 return Ok(());
             }
         }
-        Ok(self.store.accept_loss().await.map(drop)?)
+        Ok(self.store.accept_loss(Some(epoch)).await.map(drop)?)
     }
 
     async fn write(
         &mut self,
         queue: &str,
-        has_state: bool,
+        durability: &Durability,
         is_urgent: bool,
     ) -> Result<(), WitnessError> {
         let is_ordered = self.shared.witness.ordered_queues.iter().any(|it| it == queue);
-        let positions = self.store.begin_witness(queue, is_ordered, is_urgent).await?;
+        let (epoch, has_state) = (durability.epoch(), durability.has_state());
+        let positions = self.store.begin_witness(queue, epoch, is_ordered, is_urgent).await?;
         let Some((&position, replaced)) = positions.split_first() else { return Ok(()) };
         let lasting = [Fact::Used, Fact::HeldState].into_iter().take(1 + usize::from(has_state));
         for fact in [Fact::Commit(position)].into_iter().chain(lasting) {

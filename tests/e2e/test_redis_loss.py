@@ -21,6 +21,10 @@ def start_with_balance_of_20(rig: Rig, **sections) -> Daemon:
     return daemon
 
 
+def next_command(monitor) -> bytes:
+    return monitor.connection.read_response(disable_decoding=True)
+
+
 def assert_deposits_wait(rig: Rig, daemon: Daemon) -> None:
     """Sends the deposit 2, of 5, which must not run even once Redis grants keys again."""
     runs = len(rig.handler.started())
@@ -82,6 +86,31 @@ def test_an_old_snapshot_is_a_loss_and_jobs_go_on_once_the_data_is_back(
     server.restart()
     wait_for("the deposit", lambda: rig.state("balance") == 125)
     daemon.wait_ready()
+
+
+def test_a_loss_that_was_found_in_an_empty_redis_is_not_declared_in_the_restored_one(rig: Rig):
+    server, broker = rig.private_redis(), rig.proxy(rig.amqp.url)
+    start_with_balance_of_20(rig).stop()
+    snapshot = server.folder / "dump.rdb"
+    rig.redis.save()
+    whole = shutil.move(snapshot, rig.folder / "whole.rdb")
+    server.restart()
+    broker.slow(0.1)
+    with server.client().monitor() as monitor:
+        daemon = rig.start(deposits_config(rig, amqp={"url": broker.url}), ready=False)
+        # After its second reading, the daemon has one more question for RabbitMQ.
+        for _ in range(2):
+            wait_for("a reading", lambda: b"read_witness" in next_command(monitor), every=0)
+        broker.silence()
+    shutil.move(whole, snapshot)
+    server.restart()
+    daemon.wait_metric("reconnects_total", 1, server="redis")
+
+    broker.restore()
+
+    deposit(rig, [2], amount=5)
+    wait_for("the deposit", lambda: rig.state("balance") == 25)
+    assert not daemon.logs(LOST)
 
 
 def test_no_copy_is_made_whose_receipt_would_go_when_the_data_is_put_back(rig: Rig):

@@ -60,6 +60,8 @@ function verbs.match_redelivery(operation) return import("receipts").match(opera
 function verbs.accept_loss() return import("loss").accept() end
 
 return function(operation)
+  -- An operation names an epoch if it rests on what was read then, as other data may have been put in place since.
+  if operation.epoch and operation.epoch ~= tonumber(context.meta.epoch) then error("Redis has begun a new epoch", 0) end
   local verb = verbs[operation.verb] or import("witness")[operation.verb]
   return { record = cmsgpack.pack(verb(operation)) }
 end
