@@ -272,6 +272,11 @@ impl Receipt {
         &self.name
     }
 
+    /// As [`MatchRules::is_remembered`].
+    pub fn is_remembered(&self) -> bool {
+        self.rules.is_remembered
+    }
+
     fn add(&self, kind: &str) {
         let receipt = format!("{} {kind}", self.name.stem());
         let mut open = self.session.receipts.open.lock();

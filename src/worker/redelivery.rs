@@ -11,7 +11,7 @@ use super::guard::Verdict;
 use super::receipts;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
-use crate::job::digest;
+use crate::job::{Death, Reason, digest};
 use crate::store::Match;
 
 /// How long a suspect waits to learn whether another replica's run of it has crashed too.
@@ -26,12 +26,21 @@ pub(super) async fn await_match(shared: &Shared, received: Received, job: Runnab
 }
 
 /// As `await_match`, for a job that is not to run now. Returns its fate, which the match can change.
+///
+/// Redis could not tell a copy of an unmatched message from its original, if that came again. So a message
+/// that cannot wait, as its queue is about to drop it, is copied only if a record would tell them apart.
 pub(super) async fn match_before_settling(
     shared: &Shared,
     received: &mut Received,
     fate: Fate,
 ) -> Fate {
     let Some(receipt) = &mut received.receipt else { return fate };
+    if received.delivery.is_near_delivery_limit() && !received.delivery.can_reject() {
+        let error = "its queue was about to drop this message, and Redis could not say whether it has \
+                     been applied; replay it only if it has not been";
+        let is_safe = receipt.is_remembered() || matches!(fate, Fate::Dead(_));
+        return if is_safe { fate } else { Fate::Dead(Death::new(Reason::MaybeDone, error)) };
+    }
     match receipts::match_redelivery(shared, (receipt, &mut received.delivery), |_, _| true).await {
         Match::Undecided => Fate::Requeued,
         Match::MaybeDone(outputs) => Fate::MaybeDone(outputs),

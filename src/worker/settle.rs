@@ -15,7 +15,6 @@ use super::database::{confirm, end_unless_done};
 use super::fate::Fate;
 use super::job_log::JobLog;
 use super::place::end_place;
-use super::prepare::is_worn;
 use super::receipts::{self, confirm_effect, follow_up_stems};
 use super::received::Received;
 use super::redelivery::match_before_settling;
@@ -79,10 +78,13 @@ pub(super) async fn settle(
     mut fate: Fate,
     set_aside: &(dyn Fn() + Sync),
 ) -> bool {
-    // Redis could not tell a copy of an unmatched message from its original, if that came again.
-    if received.is_unmatched() && !is_worn(&received.delivery) && !matches!(fate, Fate::Requeued) {
+    if received.is_unmatched() && !matches!(fate, Fate::Requeued) {
         set_aside();
         fate = Box::pin(match_before_settling(shared, &mut received, fate)).await;
+    }
+    // Redis may have made a match whose answer was lost. That is left for the message's next delivery.
+    if received.is_unmatched() {
+        received.receipt = None;
     }
     if let Fate::Cancelled = fate {
         fate = cancel_unless_done(shared, &received).await;

@@ -452,6 +452,50 @@ def test_a_message_whose_first_receipt_came_after_its_redelivery_is_applied_once
     assert rig.state("balance") == 5
 
 
+def receive_a_worn_redelivery_with_no_redis(rig: Rig, job: dict) -> tuple[Daemon, Proxy]:
+    """Gives the replica, and its link to Redis. Some jobs of the queue can run without Redis."""
+    link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
+    servers = {"redis": {"url": link.url}, "amqp": {"url": broker.url}}
+    jobs = {"mail": rig.job(type="mail", remember="0s")}
+    daemon = rig.start(deposits_config(rig, job, jobs=jobs, **servers))
+    link.refuse()
+    broker.refuse()
+    wait_for("its consumer to go", lambda: not rig.amqp.consumers(rig.queue))
+    rig.publish({"n": 1, "add": 5})
+    for _ in range(10):
+        with rig.amqp.channel() as channel:
+            wait_for("a delivery", lambda channel=channel: channel.basic_get(rig.queue)[0])
+    broker.restore()
+    return daemon, link
+
+
+def test_a_worn_redelivery_waits_for_its_match_if_its_queue_would_not_drop_it(rig: Rig):
+    daemon, link = receive_a_worn_redelivery_with_no_redis(rig, NO_ID)
+
+    wait_for("the redelivery", lambda: daemon.metric("held_bytes"))
+    holds_for("it is not copied", lambda: not daemon.metric("jobs_total"), 4)
+    link.restore()
+    daemon.wait_settled("done")
+    assert rig.state("balance") == 5
+
+
+@pytest.mark.parametrize(("job", "outcome"), [({}, "deferred"), (NO_ID, "dead")], ids=str)
+def test_a_worn_redelivery_that_cannot_wait_is_copied_only_if_it_is_remembered(
+    rig: Rig, job, outcome
+):
+    rig.amqp.declare(rig.queue)
+    daemon, link = receive_a_worn_redelivery_with_no_redis(rig, job)
+
+    daemon.wait_settled(outcome)
+
+    link.restore()
+    if outcome == "dead":
+        assert "maybe_done" in rig.cli("dead", "summary", rig.queue).stdout
+        rig.cli("dead", "replay", rig.queue, "--force")
+    daemon.wait_settled("done")
+    assert rig.state("balance") == 5
+
+
 def test_a_redelivery_is_not_copied_before_redis_has_matched_it(rig: Rig):
     link, broker = rig.proxy(rig.redis_url), rig.proxy(rig.amqp.url)
     job, jobs = NO_ID | {"run_at": "2099-01-01T00:00:00Z"}, {"mail": rig.job(type="mail")}

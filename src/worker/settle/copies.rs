@@ -129,9 +129,7 @@ impl Settler<'_> {
     where
         F: Future<Output = Result<(), BrokerError>>,
     {
-        // An unmatched copy says so, and is matched when it next arrives.
-        let is_noted = delivery.is_current() && !delivery.lineage().is_unmatched;
-        if let Some(effect) = self.receipt.filter(|_| is_noted).map(Receipt::note_copy)
+        if let Some(effect) = self.receipt.filter(|_| delivery.is_current()).map(Receipt::note_copy)
             && !Box::pin(confirm_effect(self.shared, delivery, self.set_aside, effect)).await
         {
             return Err(Unacked::Gone);
