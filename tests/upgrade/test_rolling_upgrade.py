@@ -4,6 +4,7 @@ The jobs and the checker are the chaos run's: plain, optimistic and grouped tran
 follow-ups, retries, dead letters, fan-ins, debounced jobs and a schedule.
 """
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -20,6 +21,9 @@ from rig import BINARY, Rig, wait_for
 # More than the hot keys can take, so that every replica holds jobs at the moment of the migration.
 JOBS_PER_SECOND = 150
 PATIENCE = 120
+# The release's receipts expire within a minute. Its scripts for debounce and fan-in do not look at
+# the format, so an old replica can set a TTL just after the migration has passed that key.
+LAST_WRITES = re.compile(r":receipt:|:(debounced?|children|parent):\S+, with a TTL")
 
 
 def wait_for_work(replica: Replica, outcome: str, count: int) -> None:
@@ -57,8 +61,7 @@ def test_a_rolling_upgrade_under_load_keeps_every_promise(
             wait_for_work(replica, "done", 100)
 
     history = trial.history
-    # The release's receipts expire within a minute.
-    history.leftovers = [text for text in history.leftovers if ":receipt:" not in text]
+    history.leftovers = [text for text in history.leftovers if not LAST_WRITES.search(text)]
     assert checker.check(history) == {}
     committed = Counter((run.daemon in old, run.job) for run in Commits(history).binding)
     for kind in ("transfer", GROUPED, "audit", "receipt"):
