@@ -41,7 +41,7 @@ impl From<TemplateError> for Death {
 }
 
 /// A larger body can take a millisecond or more to read.
-const QUICK_BODY: usize = 64 * 1024;
+pub(crate) const QUICK_BODY: usize = 64 * 1024;
 
 /// Whether `identify` may take too long for a thread that also renews leases.
 pub(crate) fn is_slow(message: &Message) -> bool {
@@ -71,6 +71,15 @@ pub(crate) fn identify<'a>(
         Death { id: id.map(Arc::from), ..death }
     };
     (name, decoded.map_err(with_id))
+}
+
+/// The job that takes a message, if that can be told without reading its body.
+pub(crate) fn route_without_body<'a>(
+    config: &'a Config,
+    queue: &'a str,
+    message: &Message,
+) -> Option<&'a str> {
+    route(config, queue, message, &Fields::new(message, 0)).ok()
 }
 
 /// The name of the job that takes a message; or why none does.

@@ -33,7 +33,7 @@ impl Admission {
         if !self.windows[queue].is_open() {
             return;
         }
-        self.windows[queue].close();
+        self.windows[queue].close(self.now);
         self.actions.push(Action::Resize { queue, window: 0 });
         for id in self.waiting_jobs_with(|job| job.queue == queue) {
             self.leave_group(id);
@@ -52,6 +52,21 @@ impl Admission {
     /// Whether a delivery of this size can be taken. If not, it is to be handed back.
     pub fn has_room_for(&mut self, queue: usize, bytes: usize) -> bool {
         self.windows[queue].has_room_for(bytes)
+    }
+
+    /// Whether a body of this size can be held, even if the queue is closed.
+    pub fn has_bytes_for(&self, queue: usize, bytes: usize) -> bool {
+        self.windows[queue].has_bytes_for(bytes)
+    }
+
+    /// The broker has back all that was handed back since the window was last set to 0.
+    pub fn handed_back(&mut self, queue: usize) {
+        self.windows[queue].note_handed_back();
+    }
+
+    /// Says whether the queue has consumers other than this replica.
+    pub fn set_shared(&mut self, queue: usize, is_shared: bool) {
+        self.windows[queue].is_shared = is_shared;
     }
 
     /// The delivery counts in its window from now until it is `settled`.

@@ -70,7 +70,9 @@ impl Pace {
     /// Whether deferring would clear its backlog sooner than the replicas do by serving it.
     fn is_slow(&self) -> bool {
         let serving = self.time.saturating_sub(self.shared).max(self.time / MOST_SHARERS);
-        serving > DEFERRAL_COST * self.moves + SLOW_BY
+        // The start's share of `time` has been halved by then, and so is the allowance for it.
+        let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
+        serving > DEFERRAL_COST * self.moves + allowance
     }
 
     /// The wait of the job at this position. A line that stands still may do so for as long again.

@@ -160,7 +160,7 @@ pub(crate) enum Action {
     HandBack {
         job: JobId,
     },
-    /// Have the broker send up to this many deliveries, on top of those that are held.
+    /// Widen the window to this size; or replace it with a narrower one, which begins empty.
     Resize {
         queue: usize,
         window: usize,

@@ -55,8 +55,12 @@ pub(super) const MOST_WAITING: usize = 1024;
 /// copies. Each has a task that keeps trying.
 pub(super) const MOST_SET_ASIDE: usize = 10_000;
 
-/// A resize costs a new subscription, so a window shrinks only after it has been too wide this long.
+/// A narrower window costs a new channel, so a window shrinks only after it has been too wide this long.
 pub(super) const SHRINK_AFTER: Duration = Duration::from_secs(1);
+
+/// How long a shut window waits for the last jobs of the old one, which keep what was handed back from
+/// the queue. After that, idle slots count for more than the order of those deliveries.
+pub(super) const REOPEN_AFTER: Duration = Duration::from_secs(2);
 
 /// About what it costs to defer a job. A line that moves faster is soonest cleared by serving it.
 pub(super) const DEFERRAL_COST: Duration = Duration::from_millis(3);

@@ -1,10 +1,11 @@
 //! How many deliveries to take from one queue at once.
 //!
-//! The broker fixes a window when we subscribe. So a new size is a new window, which comes on top
-//! of the deliveries that are held, and only deliveries of the current window make room in it.
+//! A window can be widened at any time. To narrow it is to replace it: the new window comes on top of
+//! the deliveries that are held, and only its own deliveries make room in it. What the old one still
+//! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
 
 use super::terms::{QueueSettings, Time};
-use super::tuning::{MOST_SET_ASIDE, MOST_WAITING, SHRINK_AFTER, TICK, WINDOW_DEPTH};
+use super::tuning::{MOST_SET_ASIDE, MOST_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
 
 /// What the jobs of a queue ask of its window.
 pub(super) struct Demand {
@@ -37,8 +38,13 @@ pub(super) struct Window {
     for_speed: usize,
     /// See [`Slots::look_ahead`](super::slots::Slots::look_ahead).
     pub look_ahead: usize,
-    /// When its size was last about right.
+    /// When its size was last about right, and when it last held a delivery.
     needed_at: Time,
+    used_at: Time,
+    /// The queue has other consumers.
+    pub is_shared: bool,
+    /// When it was shut, until the queue has back all that has been handed back since.
+    shut_at: Option<Time>,
     /// Since the last tick it has been full beside an idle slot, and unable to grow.
     is_crowded: bool,
 }
@@ -47,12 +53,16 @@ impl Window {
     /// For a new connection, or after a pause.
     pub fn open(&mut self, settings: QueueSettings) {
         (self.settings, self.is_open) = (settings, true);
-        self.set_size(0);
     }
 
-    pub fn close(&mut self) {
+    pub fn close(&mut self, now: Time) {
         self.is_open = false;
-        self.set_size(0);
+        self.shut(now);
+    }
+
+    /// The queue has back all that was handed back, so a new window would get that first.
+    pub fn note_handed_back(&mut self) {
+        self.shut_at = None;
     }
 
     pub fn is_open(&self) -> bool {
@@ -73,11 +83,16 @@ impl Window {
     }
 
     /// Whether a body of this size can be held. One always can.
+    pub fn has_bytes_for(&self, bytes: usize) -> bool {
+        self.held == 0 || self.held_bytes + bytes <= self.settings.budget
+    }
+
+    /// Whether a delivery with a body of this size can be taken to run.
     pub fn has_room_for(&mut self, bytes: usize) -> bool {
         self.largest = self.largest.max(Some(bytes));
         // Once one has gone back, those after it follow, so that they stay in order.
-        self.overflowed |= self.held > 0 && self.held_bytes + bytes > self.settings.budget;
-        self.is_open && self.size > 0 && !self.overflowed
+        self.overflowed |= self.size > 0 && !self.has_bytes_for(bytes);
+        self.size > 0 && !self.overflowed
     }
 
     /// Returns the serial to give to `remove`.
@@ -106,11 +121,18 @@ impl Window {
         self.aside -= 1;
     }
 
-    fn set_size(&mut self, size: usize) -> usize {
+    fn replace(&mut self, size: usize) -> usize {
         self.current_aside = 0;
         (self.size, self.current, self.overflowed) = (size, 0, false);
         self.serial += 1;
         size
+    }
+
+    fn shut(&mut self, now: Time) -> usize {
+        if self.size > 0 {
+            self.shut_at = Some(now);
+        }
+        self.replace(0)
     }
 
     /// The size for jobs that do not wait.
@@ -125,51 +147,66 @@ impl Window {
         bytes / self.largest.unwrap_or(unknown).next_power_of_two()
     }
 
-    /// The widest new window that is sure to stay within the bytes.
+    /// How many more deliveries are sure to stay within the bytes.
     fn room(&self) -> usize {
         let free = self.settings.budget.saturating_sub(self.held_bytes);
         // What the current window still allows may be on its way.
         let room = self.bodies_in(free).saturating_sub(self.size.saturating_sub(self.current));
         let one_fits =
-            self.held == 0 || self.size == 0 && self.largest.is_some_and(|size| size <= free);
+            self.size == 0 && (self.held == 0 || self.largest.is_some_and(|size| size <= free));
         room.max(usize::from(one_fits))
     }
 
-    /// A new size, if the window must grow, or shrink to fit its bytes.
+    /// The part of the window that is not taken up by deliveries that are set aside.
+    fn usable_size(&self) -> usize {
+        self.size.saturating_sub(self.current_aside)
+    }
+
+    /// The widest that this part can be, if small bodies in it give way to the largest of late.
+    fn widest_for_bytes(&self) -> usize {
+        (self.usable_size() + self.room()).min(self.bodies_in(self.settings.budget).max(1))
+    }
+
+    /// A new size, if the window must grow, or must be shut to keep within its bytes.
     pub fn adjust(&mut self, demand: &Demand, now: Time) -> Option<usize> {
-        if !self.is_open {
+        if self.overflowed {
+            return Some(self.shut(now));
+        }
+        // A new window would pass what is yet to be handed back, unless a long job holds that up.
+        let is_overdue = |since| demand.has_idle_slot && now - since >= REOPEN_AFTER;
+        if !self.is_open || self.shut_at.is_some_and(|since| !is_overdue(since)) {
             return None;
         }
-        let usual = self.usual_size(demand.slots);
-        if self.overflowed {
-            return Some(self.set_size(0));
-        }
-        if self.size > self.bodies_in(self.settings.budget).max(1) {
-            return Some(self.set_size(usual.min(self.room())));
-        }
+        let usable = self.usable_size();
+        let Some(wanted) = self.wanted_size(demand).filter(|&wanted| wanted > usable) else {
+            self.is_crowded |= demand.has_idle_slot && self.current >= self.size;
+            return None;
+        };
+        (self.size, self.needed_at, self.shut_at) = (self.size + wanted - usable, now, None);
+        Some(self.size)
+    }
 
-        // A new window leaves behind the deliveries that are set aside, if we can take more of those.
-        let has_room_aside = self.aside < MOST_SET_ASIDE && self.room() > 0;
-        if has_room_aside && 2 * self.current_aside >= self.size.max(1) {
-            return Some(self.set_size(usual.min(self.room())));
+    /// The usable size to grow to, if that is worth a further subscription.
+    fn wanted_size(&self, demand: &Demand) -> Option<usize> {
+        let (usual, usable) = (self.usual_size(demand.slots), self.usable_size());
+        if self.current_aside > 0 && 2 * usable <= usual {
+            // The steps grow, or a narrow window would take thousands of them.
+            let step = usual.max(self.current_aside / 4);
+            let most = MOST_SET_ASIDE.saturating_sub(self.aside);
+            return Some(step.min(most).min(self.widest_for_bytes()));
         }
-        let held = if has_room_aside { self.held - self.aside } else { self.held };
-
+        let held = if self.aside < MOST_SET_ASIDE { self.held - self.aside } else { self.held };
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MOST_WAITING));
         // It need not be quite full: the last of its room would pass jobs only a few at a time.
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
-        let wanted = wanted.min(widest).min(self.room());
-        let is_worth_it = wanted >= 2 * self.size || wanted == widest || wanted == least;
-        if wanted > self.size && is_worth_it && (held < widest || self.size < least) {
-            self.needed_at = now;
-            return Some(self.set_size(if held < widest { wanted } else { wanted.min(least) }));
-        }
-        self.is_crowded |= demand.has_idle_slot && self.current >= self.size;
-        None
+        let wanted = wanted.min(if held < widest { widest } else { least });
+        let wanted = wanted.min(self.widest_for_bytes());
+        let is_at_a_bound = self.current_aside == 0 && (wanted == widest || wanted == least);
+        (wanted >= 2 * usable || is_at_a_bound).then_some(wanted)
     }
 
-    /// Called at each tick. Returns a new size, if the window has long been too wide. `blocked`
+    /// Called at each tick. Returns a narrower size, if the window has long been too wide. `blocked`
     /// counts the jobs that it was widened for.
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
         let settled = std::mem::take(&mut self.settled);
@@ -179,11 +216,22 @@ impl Window {
         if settled > 0 && self.size > 0 {
             self.largest = self.largest.map(|largest| largest - largest / 32);
         }
-        let usual = self.usual_size(slots);
-        if self.size <= 2 * usual + 4 * blocked {
+        if settled + self.held > 0 {
+            self.used_at = now;
+        }
+        let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
+        let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
+        if self.usable_size() <= needed.max(self.current_aside) {
             self.needed_at = now;
         }
-        (now - self.needed_at >= SHRINK_AFTER).then(|| self.set_size(usual.min(self.room())))
+        if now - self.needed_at < SHRINK_AFTER {
+            None
+        } else if self.is_shared || is_fixed {
+            Some(self.replace(usual.min(self.widest_for_bytes())))
+        } else {
+            // A lone replica takes work from nobody, so it waits until it has no order to lose.
+            (now - self.used_at >= SHRINK_AFTER).then(|| self.shut(now))
+        }
     }
 
     pub fn take_crowded(&mut self) -> bool {
@@ -195,25 +243,66 @@ impl Window {
 mod tests {
     use super::*;
 
-    /// Sets aside every delivery that comes, and returns how many did.
-    fn deliveries_until_stalled(prefetch: Option<usize>, budget: usize) -> usize {
-        let (mut window, demand) = (Window::default(), Demand { slots: 4, has_idle_slot: true });
+    const IDLE: Demand = Demand { slots: 4, has_idle_slot: true };
+
+    fn open(prefetch: Option<usize>, budget: usize) -> Window {
+        let mut window = Window::default();
         window.open(QueueSettings { prefetch, budget, largest_body: 1024 });
-        while let Some(size) = window.adjust(&demand, Time::ZERO) {
-            for _ in 0..size {
+        window
+    }
+
+    /// Sets aside every delivery that comes. Returns how many did, and how often the window grew.
+    fn deliveries_until_stalled(prefetch: Option<usize>, budget: usize) -> (usize, usize) {
+        let (mut window, mut steps) = (open(prefetch, budget), 0);
+        while let Some(size) = window.adjust(&IDLE, Time::ZERO) {
+            steps += 1;
+            for _ in window.held..size {
                 assert!(window.has_room_for(1024));
                 let serial = window.add(1024);
                 window.set_aside(serial);
             }
         }
-        window.held
+        (window.held, steps)
     }
 
     #[test]
     fn deliveries_that_are_set_aside_make_room_up_to_their_count_and_the_bytes() {
         for prefetch in [None, Some(4)] {
-            assert_eq!(deliveries_until_stalled(prefetch, 1 << 30), MOST_SET_ASIDE);
-            assert_eq!(deliveries_until_stalled(prefetch, 100 << 10), 100);
+            let (held, steps) = deliveries_until_stalled(prefetch, 1 << 30);
+            assert!(held == MOST_SET_ASIDE && steps < 50, "{held} in {steps} steps");
+            assert_eq!(deliveries_until_stalled(prefetch, 100 << 10).0, 100);
+        }
+    }
+
+    #[test]
+    fn after_an_overflow_a_window_waits_for_what_was_handed_back_but_not_for_a_long_job() {
+        for is_handed_back in [true, false] {
+            let mut window = open(None, 8 << 10);
+            assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(8));
+            let serial = window.add(7 << 10);
+            assert!(!window.has_room_for(2 << 10) && !window.has_room_for(1));
+            assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(0));
+            window.remove(serial, 7 << 10);
+            assert_eq!(window.adjust(&IDLE, REOPEN_AFTER / 2), None);
+
+            is_handed_back.then(|| window.note_handed_back());
+            let now = if is_handed_back { REOPEN_AFTER / 2 } else { REOPEN_AFTER };
+            assert_eq!(window.adjust(&IDLE, now), Some(4));
+        }
+    }
+
+    #[test]
+    fn a_wide_window_narrows_under_its_jobs_only_if_other_replicas_can_take_them() {
+        for is_shared in [true, false] {
+            let mut window = open(None, 1 << 30);
+            window.is_shared = is_shared;
+            let serials: Vec<_> = (0..40).map(|_| window.add(1)).collect();
+            assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(120));
+            assert_eq!(window.measure(4, 0, SHRINK_AFTER), is_shared.then_some(8));
+
+            serials.into_iter().for_each(|serial| window.remove(serial, 1));
+            assert_eq!(window.measure(40, 0, SHRINK_AFTER), None);
+            assert_eq!(window.measure(4, 0, 2 * SHRINK_AFTER), (!is_shared).then_some(0));
         }
     }
 }

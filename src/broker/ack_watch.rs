@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 /// How long a queue is given to store an ack that its node has received.
 const TIME_TO_STORE: Duration = Duration::from_millis(500);
-/// The same when the channel is closing, where a drain is waiting.
+/// The same when the connection is closing, where a drain is waiting.
 const TIME_TO_STORE_AT_CLOSE: Duration = Duration::from_millis(100);
 
 /// A function that is called once: with true if a delivery's ack gets as far as the function waits

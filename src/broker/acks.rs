@@ -9,8 +9,8 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::{BasicAckOptions, BasicNackOptions};
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::ack_watch::{AckWatcher, Stage, report_received_acks, report_safe_acks};
@@ -19,36 +19,38 @@ use super::ack_watch::{AckWatcher, Stage, report_received_acks, report_safe_acks
 /// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
 const LINGER: Duration = Duration::from_millis(2);
 
+/// A quorum queue's channel holds acks back while many are under way, and forgets them when it closes.
+const TIME_TO_PASS_ON_ACKS: Duration = Duration::from_millis(100);
+
 pub(super) enum Settlement {
     Ack(u64, Vec<AckWatcher>),
-    Requeue(u64),
+    /// The ack is sent only as the channel closes, so it makes no room for another delivery before.
+    AckAtClose(u64, Vec<AckWatcher>),
+    HandBack(u64),
     /// Nothing is sent, so the message goes back when its channel closes.
     Leave,
     /// The broker dead-letters it.
     Reject(u64),
     /// It settles nothing, and its watcher only waits for an answer from the broker.
     RoundTrip(AckWatcher),
-    /// Nothing is sent until the next `Window`. It is answered with what has been sent.
-    Hold(oneshot::Sender<OpenTags>),
-    /// The consumer's window is now this large.
-    Window(u16),
+    /// The channel's window is now this large.
+    Window(usize),
+    /// From now on, what is handed back stays with the channel.
+    KeepHandedBack,
+    /// What has stayed with the channel so far is nacked.
+    NackHandedBack,
     /// All before this is sent, and the task ends.
     Close,
 }
 
 /// Which tags are unsettled: `open`, and all above `highest`. Tags count from 1 without gaps.
-#[derive(Clone, Default)]
-pub(super) struct OpenTags {
+#[derive(Default)]
+struct OpenTags {
     highest: u64,
     open: BTreeSet<u64>,
 }
 
 impl OpenTags {
-    /// How many of the tags above this one are settled.
-    pub fn settled_after(&self, tag: u64) -> u64 {
-        self.highest.saturating_sub(tag) - self.open.range(tag + 1..).count() as u64
-    }
-
     fn settle(&mut self, tag: u64) {
         self.open.extend(self.highest + 1..tag);
         self.open.remove(&tag);
@@ -74,8 +76,10 @@ struct Batch {
     watchers: Vec<AckWatcher>,
     /// Each tag, and whether it goes back to its queue.
     nacks: Vec<(u64, bool)>,
-    window: u16,
-    is_held: bool,
+    /// Set while what is handed back stays with the channel.
+    handed_back: Option<Vec<u64>>,
+    acks_at_close: Vec<(u64, Vec<AckWatcher>)>,
+    window: usize,
     closing: bool,
 }
 
@@ -86,23 +90,33 @@ impl Batch {
                 self.acks.push(tag);
                 self.watchers.extend(watchers);
             }
-            Some(Settlement::Requeue(tag)) => self.nacks.push((tag, true)),
+            Some(Settlement::AckAtClose(tag, watchers)) => self.acks_at_close.push((tag, watchers)),
+            Some(Settlement::HandBack(tag)) => match &mut self.handed_back {
+                Some(kept) => kept.push(tag),
+                None => self.nacks.push((tag, true)),
+            },
             Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
             Some(Settlement::Leave) => {}
             Some(Settlement::RoundTrip(watcher)) => self.watchers.push(watcher),
-            Some(Settlement::Hold(answer)) => {
-                self.is_held = true;
-                let _ = answer.send(self.open_tags.clone());
+            Some(Settlement::Window(window)) => self.window = window,
+            Some(Settlement::KeepHandedBack) => self.handed_back = Some(Vec::new()),
+            Some(Settlement::NackHandedBack) => {
+                let kept = self.handed_back.iter_mut().flat_map(std::mem::take);
+                self.nacks.extend(kept.map(|tag| (tag, true)));
             }
-            Some(Settlement::Window(window)) => (self.window, self.is_held) = (window, false),
-            Some(Settlement::Close) | None => self.closing = true,
+            Some(Settlement::Close) | None => {
+                self.closing = true;
+                for (tag, watchers) in std::mem::take(&mut self.acks_at_close) {
+                    self.add(Some(Settlement::Ack(tag, watchers)));
+                }
+            }
         }
     }
 
     async fn gather(&mut self, settlements: &mut mpsc::UnboundedReceiver<Settlement>) {
         self.add(settlements.recv().await);
         let filling = async {
-            while !self.closing && self.acks.len() < usize::from(self.window / 4) {
+            while !self.closing && self.acks.len() < self.window / 4 {
                 self.add(settlements.recv().await);
             }
         };
@@ -110,18 +124,16 @@ impl Batch {
         while let Ok(settlement) = settlements.try_recv() {
             self.add(Some(settlement));
         }
-        while self.is_held && !self.closing {
-            self.add(settlements.recv().await);
-        }
     }
 }
 
-/// Ends with the channel. The broker then requeues whatever was not settled.
+/// Ends with the channel. The broker then requeues whatever was not settled. Once `closing` is
+/// cancelled, acks count as safe after a shorter wait.
 pub(super) async fn settle_all(
     channel: Channel,
     settlements: mpsc::UnboundedReceiver<Settlement>,
+    closing: CancellationToken,
 ) -> lapin::Result<()> {
-    let closing = CancellationToken::new();
     let (to_received, until_received) = mpsc::unbounded_channel();
     let (to_safe, until_safe) = mpsc::unbounded_channel();
     let pass_on = move |watchers: Vec<AckWatcher>| {
@@ -133,12 +145,8 @@ pub(super) async fn settle_all(
             }
         }
     };
-    let sending = async {
-        let _closing = closing.drop_guard_ref();
-        send_settlements(&channel, settlements, pass_on).await
-    };
     tokio::try_join!(
-        sending,
+        send_settlements(&channel, settlements, pass_on),
         report_received_acks(&channel, until_received),
         report_safe_acks(&channel, until_safe, &closing)
     )
@@ -151,7 +159,7 @@ async fn send_settlements(
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
     pass_on: impl Fn(Vec<AckWatcher>),
 ) -> lapin::Result<()> {
-    let mut batch = Batch::default();
+    let (mut batch, mut may_close_at) = (Batch::default(), Instant::now());
     while !batch.closing {
         batch.gather(&mut settlements).await;
         // Nacks go first, or a multiple ack would take them with it.
@@ -167,9 +175,14 @@ async fn send_settlements(
             acks.map(|(tag, multiple)| channel.basic_ack(tag, BasicAckOptions { multiple })),
         )
         .await?;
+        if !batch.acks.is_empty() {
+            may_close_at = Instant::now() + TIME_TO_PASS_ON_ACKS;
+        }
         batch.acks.clear();
         pass_on(std::mem::take(&mut batch.watchers));
     }
+    drop((settlements, pass_on));
+    sleep_until(may_close_at).await;
     Ok(())
 }
 
@@ -185,12 +198,5 @@ mod tests {
         assert_eq!(open_tags.ack(&mut [3, 8]), (Some(3), &[8][..]));
         open_tags.settle(7);
         assert_eq!(open_tags.ack(&mut [10, 9]), (Some(10), &[][..]));
-    }
-
-    #[test]
-    fn settled_tags_are_counted_past_those_that_are_open() {
-        let mut open_tags = OpenTags::default();
-        open_tags.ack(&mut [1, 2, 5, 7]);
-        assert_eq!([0, 2, 4, 5, 7, 9].map(|tag| open_tags.settled_after(tag)), [4, 2, 2, 1, 0, 0]);
     }
 }

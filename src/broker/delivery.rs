@@ -1,10 +1,13 @@
 //! A message that the broker holds for us until it is settled.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use lapin::ChannelStatus;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::ack_watch::{AckWatcher, Stage};
 use super::acks::Settlement;
@@ -17,10 +20,22 @@ pub(super) struct Source {
     pub serial: u64,
     pub status: ChannelStatus,
     pub settlements: mpsc::UnboundedSender<Settlement>,
+    /// The deliveries that exist, and the bytes in their bodies.
+    pub unsettled: TaskTracker,
+    pub held_bytes: AtomicUsize,
     pub delay_prefix: String,
     /// The queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
     pub deliveries_before_copy: u32,
+}
+
+/// What a delivery is for, by the state of its channel when it arrived. `retired` explains that.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Run,
+    HandBack,
+    /// It is to be replaced with a copy, which another channel gets.
+    PassOn,
 }
 
 /// Dropping it hands it back.
@@ -30,7 +45,9 @@ pub(crate) struct Delivery {
     settlement: fn(u64, Vec<AckWatcher>) -> Settlement,
     watchers: Vec<AckWatcher>,
     tag: u64,
+    purpose: Purpose,
     source: Arc<Source>,
+    _counted: TaskTrackerToken,
 }
 
 impl Delivery {
@@ -38,10 +55,24 @@ impl Delivery {
         received: Received,
         tag: u64,
         redelivered: bool,
+        purpose: Purpose,
         source: Arc<Source>,
     ) -> Self {
-        let settlement = |tag, _| Settlement::Requeue(tag);
-        Self { received, redelivered, settlement, watchers: Vec::new(), tag, source }
+        source.held_bytes.fetch_add(received.message.body.len(), Ordering::Relaxed);
+        Self {
+            received,
+            redelivered,
+            settlement: |tag, _| Settlement::HandBack(tag),
+            watchers: Vec::new(),
+            tag,
+            purpose,
+            _counted: source.unsettled.token(),
+            source,
+        }
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
     }
 
     pub fn message(&self) -> &Arc<Message> {
@@ -94,6 +125,11 @@ impl Delivery {
     /// Whether it is to be replaced with a copy, before its queue drops it.
     pub fn is_near_delivery_limit(&self) -> bool {
         self.earlier_deliveries() >= self.source.deliveries_before_copy
+    }
+
+    /// Whether its job is not to run here, and a copy is to take its place.
+    pub fn must_be_copied(&self) -> bool {
+        self.purpose == Purpose::PassOn || self.is_near_delivery_limit()
     }
 
     pub fn header_bytes(&self) -> usize {
@@ -167,11 +203,14 @@ impl Delivery {
             serial: self.source.serial,
             status: self.source.status.clone(),
             settlements,
+            unsettled: TaskTracker::new(),
+            held_bytes: 0.into(),
             delay_prefix: self.source.delay_prefix.clone(),
             keeps_rejected: false,
             deliveries_before_copy: self.source.deliveries_before_copy,
         };
-        let lent = Self::new(self.received.with_place(place), self.tag, false, Arc::new(source));
+        let received = self.received.with_place(place);
+        let lent = Self::new(received, self.tag, false, Purpose::Run, Arc::new(source));
         let broker = self.source.settlements.clone();
         let watchers = async move {
             loop {
@@ -194,7 +233,10 @@ impl Delivery {
     }
 
     pub fn ack(mut self) {
-        self.settlement = Settlement::Ack;
+        self.settlement = match self.purpose {
+            Purpose::Run => Settlement::Ack,
+            Purpose::HandBack | Purpose::PassOn => Settlement::AckAtClose,
+        };
     }
 
     /// Whether `reject` is sure to keep the message.
@@ -212,6 +254,7 @@ impl Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
+        self.source.held_bytes.fetch_sub(self.received.message.body.len(), Ordering::Relaxed);
         let watchers = std::mem::take(&mut self.watchers);
         let _ = self.source.settlements.send((self.settlement)(self.tag, watchers));
     }

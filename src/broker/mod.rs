@@ -8,6 +8,7 @@ mod acks;
 mod answers;
 mod connect;
 mod consumer;
+mod consumer_channel;
 mod declaration;
 mod delays;
 mod delivery;
@@ -26,6 +27,9 @@ mod queue;
 mod reader;
 mod reading;
 mod relay;
+mod retired;
+mod sequencer_lock;
+mod sources;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
@@ -49,12 +53,11 @@ use connect::{Connector, Transport};
 pub(crate) use consumer::Consumer;
 pub(crate) use declaration::Declaration;
 pub(crate) use delays::{delay_queue_names, way_back_names};
-pub(crate) use delivery::Delivery;
+pub(crate) use delivery::{Delivery, Purpose};
 pub(crate) use envelope::{MAX_HEADERS, as_received, check_headers, check_publication};
 pub(crate) use error::BrokerError;
 pub(crate) use inspector::{Inspector, Permission};
 pub(crate) use letter::{Among, Letter};
-pub(crate) use ordered::{Counts, Sources};
 use outgoing::Outgoing;
 pub(crate) use outgoing::{AnswerKind, NewJob, shorten};
 pub(crate) use policies::{Policies, Policy};
@@ -63,7 +66,9 @@ use publisher::Publisher;
 use queue::Queue;
 pub(crate) use queue::{Depth, dead_name};
 pub(crate) use reading::{Reading, is_full_batch};
-pub(crate) use topology::NO_DELIVERY_LIMIT;
+pub(crate) use sequencer_lock::sequencer_lock_name;
+pub(crate) use sources::{Others, Sources};
+pub(crate) use topology::{Counts, NO_DELIVERY_LIMIT};
 pub(crate) use witness::WitnessExchanges;
 
 /// Connects when first used. A method that publishes returns `Ok` only for messages that the
@@ -98,8 +103,16 @@ impl Broker {
     }
 
     /// Connects for an ordered queue's sequencer.
-    pub async fn sources(&self, queue: &str, window: u16) -> Result<Sources, BrokerError> {
-        Sources::open(&self.connector, self.queue(queue)?, window).await
+    pub async fn sources(&self, queue: &str) -> Result<Sources, BrokerError> {
+        Sources::open(&self.connector, self.queue(queue)?).await
+    }
+
+    /// Once none of the others is live, no other sequencer can begin while `sources` is connected.
+    pub async fn count_other_consumers(
+        &self,
+        sources: &mut Sources,
+    ) -> Result<Others, BrokerError> {
+        sources.count_others(&self.publisher).await
     }
 
     pub async fn witness_exchanges(&self) -> Result<WitnessExchanges, BrokerError> {

@@ -137,6 +137,10 @@ impl<'a> Outgoing<'a> {
         Self { body: body.into(), properties, originals: None, own_routing_key: None }
     }
 
+    pub fn empty() -> Self {
+        Self::new(Vec::new(), BasicProperties::default())
+    }
+
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
         let trail = Trail {
             job: Some(job.job.to_owned()),

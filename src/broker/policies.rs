@@ -10,8 +10,26 @@ use crate::config::{AmqpConfig, SecretUrl};
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// RabbitMQ passes over a whole policy for a quorum queue if it has one of these.
-const NOT_FOR_QUORUM: [&str; 4] = ["ha-mode", "queue-mode", "max-priority", "max-age"];
+/// RabbitMQ passes over a whole policy if it has one key that the queue's type does not support.
+const ONLY_FOR_STREAMS: &[&str] =
+    &["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
+const NOT_FOR_QUORUM: &[&str] = &[
+    "max-priority",
+    "queue-mode",
+    "queue-master-locator",
+    "ha-mode",
+    "ha-params",
+    "ha-sync-mode",
+    "ha-promote-on-shutdown",
+    "ha-promote-on-failure",
+];
+const NOT_FOR_CLASSIC: &[&str] = &[
+    "delivery-limit",
+    "dead-letter-strategy",
+    "max-in-memory-length",
+    "max-in-memory-bytes",
+    "target-group-size",
+];
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -27,8 +45,12 @@ pub(crate) struct Policy {
 
 impl Policy {
     fn suits(&self, kind: &str) -> bool {
-        let is_unsupported =
-            kind == "quorum" && NOT_FOR_QUORUM.iter().any(|key| self.definition.contains_key(*key));
+        let unsupported = match kind {
+            "quorum" => [NOT_FOR_QUORUM, ONLY_FOR_STREAMS].concat(),
+            "classic" => [NOT_FOR_CLASSIC, ONLY_FOR_STREAMS].concat(),
+            _ => Vec::new(),
+        };
+        let is_unsupported = unsupported.iter().any(|key| self.definition.contains_key(*key));
         let is_for_kind = self.apply_to.strip_suffix("_queues") == Some(kind);
         (is_for_kind || matches!(self.apply_to.as_str(), "all" | "queues")) && !is_unsupported
     }

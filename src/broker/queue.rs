@@ -20,7 +20,7 @@ use super::topology::{
     at_least_once, bind, declare, look_up, unlimited_deliveries,
 };
 use crate::config::{QueueConfig, QueueKind};
-use crate::job::Trail;
+use crate::job::{Source, Trail};
 
 /// Daemons replace a message with a fresh copy long before this, so only one that no daemon gets
 /// as far as reading comes to it.
@@ -36,7 +36,7 @@ pub(crate) struct Depth {
     pub ready: u64,
     pub delayed: u64,
     pub dead: u64,
-    /// Not the number of replicas: one that has resized its window can count several times.
+    /// Not the number of replicas: each has a subscription for every step of its window.
     pub consumers: u64,
     /// A reader has dead letters in hand, which `dead` leaves out.
     pub dead_being_read: bool,
@@ -80,9 +80,18 @@ impl Queue {
     }
 
     /// Each new sequencer is delivered its first messages again, for however long they wait.
-    pub fn for_waiting_jobs(&self, suffix: &str) -> Self {
+    fn for_waiting_jobs(&self, suffix: &str) -> Self {
         let arguments = [("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT))].into();
         self.beside(suffix, &QueueConfig { arguments, ..QueueConfig::default() })
+    }
+
+    /// The queue that a sequencer's source stands for.
+    pub fn for_source(self: &Arc<Self>, source: Source) -> Arc<Self> {
+        match source {
+            Source::Queue => self.clone(),
+            Source::Waiting => self.for_waiting_jobs("waiting").into(),
+            Source::Parked => self.for_waiting_jobs("parked").into(),
+        }
     }
 
     /// The queue from which replicas take its jobs.

@@ -3,26 +3,28 @@
 //! AMQP reads a message only by taking it, which hides it from every other reader. So readers take
 //! turns, by an exclusive queue. Messages go back by closing the channel: a quorum queue then keeps
 //! their order, which a nack would shuffle, and a delay queue expires only the message at its head.
+//!
+//! Its subscriptions last until that close, for the reason that `consumer` gives. So each ack lets one more
+//! message come, which is the next to be read or else goes back unread. Where even that one delivery
+//! could take a message past its limit, it has no subscription and asks for each message.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::{
-    BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicGetOptions, BasicQosOptions,
-    QueueDeclareOptions, QueuePurgeOptions,
+    BasicAckOptions, BasicConsumeOptions, BasicGetOptions, BasicQosOptions, QueuePurgeOptions,
 };
 use lapin::types::FieldTable;
-use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connect::Connection;
 use super::envelope::Received;
 use super::error::{BrokerError, PATIENCE, in_time};
 use super::probe;
-use super::topology::{arguments, declare_with, look_up};
+use super::subscriptions::Subscriptions;
+use super::topology::{self, Exclusive, declare_exclusive, look_up};
 use super::values::short;
 
 /// How long a reader waits for another to finish, and how often it looks.
@@ -39,11 +41,14 @@ const QUIET: Duration = Duration::from_millis(200);
 pub(super) type Tag = (u64, usize);
 type Taken = (Received, Tag);
 
-/// A consumer that is to get so many more messages.
-struct Window {
-    consumer: lapin::Consumer,
-    queue: usize,
-    due: usize,
+/// One queue whose reading has begun.
+#[derive(Default)]
+struct Progress {
+    subscriptions: Subscriptions,
+    /// How many of the messages that it had at first are yet to be taken.
+    unread: usize,
+    /// How many more messages the broker may send to those subscriptions.
+    room: usize,
 }
 
 pub(super) struct Reader {
@@ -52,10 +57,12 @@ pub(super) struct Reader {
     /// The exclusive queue, unless the broker allows us none.
     turn: Option<String>,
     queues: Vec<String>,
-    /// The queue that is being read, and how many of its messages are in no window yet.
-    current: Option<(usize, usize)>,
-    window: Option<Window>,
-    windows: usize,
+    /// By queue. The last is the one that is being read.
+    progress: Vec<Progress>,
+    subscriptions: usize,
+    is_stopped: bool,
+    /// To be set before the first message is read, if one delivery too many could drop a message.
+    pub spares_deliveries: bool,
     next_size: usize,
     pub largest_window: usize,
     arrived: VecDeque<Taken>,
@@ -75,20 +82,13 @@ impl Reader {
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
         let deadline = Instant::now() + TURN_PATIENCE;
-        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
-        let classic = arguments([("x-queue-type", json!("classic"))]);
         let (has_turn, total) = loop {
-            let has_turn = match declare_with(&connection, &turn, options, &classic).await {
-                Ok(_) => Some(true),
-                Err(error) if error.is_locked() => None,
-                Err(error) if error.is_access_refused() || error.is_queue_limit() => Some(false),
-                Err(error) => return Err(error),
-            };
+            let exclusive = declare_exclusive(&connection, &turn).await?;
             // A reader that was killed, or that takes no turns, counts as a consumer while it has messages.
-            if let Some(has_turn) = has_turn
+            if exclusive != Exclusive::Taken
                 && let (total, 0) = count(&connection, &queues).await?
             {
-                break (has_turn, total);
+                break (exclusive == Exclusive::Ours, total);
             }
             if Instant::now() >= deadline {
                 connection.close().await;
@@ -102,9 +102,10 @@ impl Reader {
             connection,
             turn: has_turn.then_some(turn),
             queues,
-            current: None,
-            window: None,
-            windows: 0,
+            progress: Vec::new(),
+            subscriptions: 0,
+            is_stopped: false,
+            spares_deliveries: false,
             next_size: FIRST_WINDOW,
             largest_window: LARGEST_WINDOW,
             arrived: VecDeque::new(),
@@ -117,68 +118,76 @@ impl Reader {
     /// A queue is read as far as it reached when its turn came, so what is added to it is not met.
     pub async fn next(&mut self) -> Result<Option<Taken>, BrokerError> {
         while self.arrived.is_empty() {
-            if self.window.is_none() && !self.open_window().await? {
-                break;
+            match self.progress.last() {
+                Some(Progress { unread: 1.., room: 1.., .. }) => self.receive().await?,
+                _ if self.is_stopped => break,
+                Some(Progress { unread: 1.., .. }) if self.spares_deliveries => self.get().await?,
+                Some(Progress { unread: 1.., .. }) => self.subscribe().await?,
+                _ => {
+                    let Some(name) = self.queues.get(self.progress.len()) else { break };
+                    let unread = topology::count(&self.connection, name).await?.ready as usize;
+                    self.progress.push(Progress { unread, ..Progress::default() });
+                }
             }
-            self.receive().await?;
         }
         Ok(self.arrived.pop_front())
     }
 
     /// Takes no more messages than those that are on their way.
     pub fn stop(&mut self) {
-        self.current = Some((self.queues.len(), 0));
+        self.is_stopped = true;
     }
 
-    async fn open_window(&mut self) -> Result<bool, BrokerError> {
-        let (at, unread) = loop {
-            let at = match self.current {
-                Some((at, 0)) => at + 1,
-                Some(current) => break current,
-                None => 0,
-            };
-            let Some(name) = self.queues.get(at) else { return Ok(false) };
-            let ready = look_up(&self.connection, name).await?.map_or(0, |it| it.message_count());
-            self.current = Some((at, ready as usize));
+    /// Makes room for the next messages of the queue that is being read.
+    async fn subscribe(&mut self) -> Result<(), BrokerError> {
+        let Some((at, progress)) = self.progress.iter_mut().enumerate().next_back() else {
+            return Ok(());
         };
-        let due = self.next_size.min(self.largest_window).min(unread);
-        (self.current, self.next_size) = (Some((at, unread - due)), 4 * due.max(FIRST_WINDOW));
-        self.windows += 1;
-        in_time(self.channel.basic_qos(due as u16, BasicQosOptions::default())).await?;
-        let (name, tag) = (short(&self.queues[at]), short(&format!("{:09}", self.windows)));
-        let options = BasicConsumeOptions::default();
-        let consuming = self.channel.basic_consume(name, tag, options, FieldTable::default());
-        self.window = Some(Window { consumer: in_time(consuming).await?, queue: at, due });
-        Ok(true)
+        let size = self.next_size.min(self.largest_window).min(progress.unread);
+        self.next_size = 4 * size.max(FIRST_WINDOW);
+        self.subscriptions += 1;
+        in_time(self.channel.basic_qos(size as u16, BasicQosOptions::default())).await?;
+        let (name, tag) = (short(&self.queues[at]), short(&format!("{:09}", self.subscriptions)));
+        let (options, none) = (BasicConsumeOptions::default(), FieldTable::default());
+        let consuming = self.channel.basic_consume(name, tag, options, none);
+        progress.subscriptions.add(in_time(consuming).await?);
+        progress.room += size;
+        Ok(())
     }
 
-    /// Waits for the window's next message, and ends the window after its last.
+    /// Waits for the next message of the queue that is being read, or finds that it has none left.
     async fn receive(&mut self) -> Result<(), BrokerError> {
-        let Some(mut window) = self.window.take() else { return Ok(()) };
-        let (tag, at) = (window.consumer.tag(), window.queue);
+        let Some((at, progress)) = self.progress.iter_mut().enumerate().next_back() else {
+            return Ok(());
+        };
         let deadline = Instant::now() + 3 * PATIENCE;
         let delivery = loop {
-            match timeout(QUIET, window.consumer.next()).await {
+            match timeout(QUIET, progress.subscriptions.next()).await {
                 Ok(delivery) => break Some(delivery.ok_or(BrokerError::ConsumerEnded)??),
                 Err(_) if Instant::now() >= deadline => return Err(BrokerError::Silent),
                 Err(_) if count(&self.connection, &self.queues[at..=at]).await?.0 == 0 => {
                     // Messages leave the count before they arrive.
-                    let last = timeout(10 * QUIET, window.consumer.next()).await;
+                    let last = timeout(10 * QUIET, progress.subscriptions.next()).await;
                     break last.ok().flatten().transpose()?;
                 }
                 Err(_) => {}
             }
         };
-        window.due = if delivery.is_some() { window.due - 1 } else { 0 };
+        progress.room -= 1;
+        progress.unread = if delivery.is_some() { progress.unread - 1 } else { 0 };
         delivery.into_iter().for_each(|delivery| self.take(delivery, at));
-        if window.due > 0 {
-            self.window = Some(window);
+        Ok(())
+    }
+
+    /// Asks for the next message of the queue that is being read.
+    async fn get(&mut self) -> Result<(), BrokerError> {
+        let Some((at, progress)) = self.progress.iter_mut().enumerate().next_back() else {
             return Ok(());
-        }
-        in_time(self.channel.basic_cancel(tag, BasicCancelOptions::default())).await?;
-        while let Ok(Some(delivery)) = timeout(QUIET, window.consumer.next()).await {
-            self.take(delivery?, at);
-        }
+        };
+        let getting = self.channel.basic_get(short(&self.queues[at]), BasicGetOptions::default());
+        let message = in_time(getting).await?;
+        progress.unread = if message.is_some() { progress.unread - 1 } else { 0 };
+        message.into_iter().for_each(|message| self.take(message.delivery, at));
         Ok(())
     }
 
@@ -192,9 +201,8 @@ impl Reader {
 
     /// Removes a message from its queue.
     pub async fn ack(&mut self, (tag, queue): Tag) -> Result<(), BrokerError> {
-        // An ack would let the open window's consumer have one more.
-        while self.window.is_some() {
-            self.receive().await?;
+        if let Some(progress) = self.progress.get_mut(queue).filter(|_| !self.spares_deliveries) {
+            progress.room += 1;
         }
         self.acked.insert(queue);
         self.in_hand -= 1;
@@ -208,9 +216,9 @@ impl Reader {
     }
 
     /// A quorum queue's channel holds acks back while many are under way, and forgets them when it
-    /// closes. `may_read` says that one more delivery does a message no harm.
-    async fn await_acks(&self, may_read: bool) -> Result<(), BrokerError> {
-        if may_read {
+    /// closes.
+    async fn await_acks(&self) -> Result<(), BrokerError> {
+        if !self.spares_deliveries {
             // A get passes through the queue's log: one lets the acks go, and the next follows them.
             for name in self.acked.iter().flat_map(|&at| [&self.queues[at]; 2]) {
                 in_time(self.channel.basic_get(short(name), BasicGetOptions::default())).await?;
@@ -220,7 +228,8 @@ impl Reader {
         self.await_release(if self.in_hand == 0 { PATIENCE } else { 5 * QUIET }).await
     }
 
-    /// A cancelled consumer is counted until the queue has settled, or taken back, all that it had.
+    /// A channel that has asked for messages counts as a consumer until the queue has settled them, or
+    /// taken them back.
     async fn await_release(&self, patience: Duration) -> Result<(), BrokerError> {
         let deadline = Instant::now() + patience;
         while count(&self.connection, &self.queues).await?.1 > 0 && Instant::now() < deadline {
@@ -230,9 +239,9 @@ impl Reader {
     }
 
     /// Gives back all that was not acked.
-    pub async fn close(self, may_read: bool) -> Result<(), BrokerError> {
+    pub async fn close(self) -> Result<(), BrokerError> {
         if !self.acked.is_empty() {
-            self.await_acks(may_read).await?;
+            self.await_acks().await?;
         }
         in_time(self.channel.close(200, "closing".into())).await?;
         self.await_release(PATIENCE).await?;

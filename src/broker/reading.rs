@@ -98,13 +98,14 @@ impl<'a> Reading<'a> {
             None => self.find_delivery_limit().await?,
         };
         self.delivery_limit = Some(limit);
+        self.reader.spares_deliveries = limit < SPARE_RETURNS;
         while let Some((received, tag @ (_, queue))) = self.reader.next().await? {
             if self.among == Among::Delayed {
                 return Ok(Some(Letter::delayed(received, tag, queue >= self.first_with_places)));
             }
             if u64::from(received.headers().delivery_count()) + SPARE_RETURNS > limit {
                 self.is_copying = true;
-                self.reader.largest_window = if limit < SPARE_RETURNS { BATCH } else { 4 * BATCH };
+                self.reader.largest_window = 4 * BATCH;
             }
             let mut letter = Letter::dead(received, tag);
             if self.seen.insert(letter.letter.clone()) {
@@ -205,7 +206,7 @@ impl<'a> Reading<'a> {
     /// Keeps all that is left.
     pub async fn close(mut self) -> Result<(), BrokerError> {
         let kept = self.keep_the_rest().await;
-        kept.and(self.reader.close(!self.is_copying).await)
+        kept.and(self.reader.close().await)
     }
 
     /// If older letters have gone to the back, the unread ones follow them.
@@ -235,7 +236,9 @@ fn trail(letter: &Letter, keeps_place: bool) -> Trail {
     let now =
         Trail { place: old.place.filter(|_| keeps_place), due: Some(SystemTime::now()), ..old };
     match letter.among {
-        Among::Dead => Trail { attempts: 0, deferrals: 0, defer_replies: 0, expires: None, ..now },
+        Among::Dead => {
+            Trail { attempts: 0, unrouted: 0, deferrals: 0, defer_replies: 0, expires: None, ..now }
+        }
         Among::Delayed => Trail { run_now: true, ..now },
     }
 }

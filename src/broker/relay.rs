@@ -3,6 +3,9 @@
 //! The library ends its connection over such a message, before we see it. The relay gives it an
 //! empty stand-in and keeps the bytes for us, and it puts the bytes back into a copy that we
 //! publish. It costs a second pass over each frame, so a consumer uses it only once it has to.
+//!
+//! The library also reads all that the broker sends, however little of it we take. The relay can
+//! stop reading, which leaves the rest of a window in the broker.
 
 use std::collections::HashMap;
 use std::io;
@@ -16,13 +19,16 @@ use lapin::protocol::{AMQPClass, connection, parse_class};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, split};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio_util::codec::LengthDelimitedCodec;
+use tokio_util::sync::CancellationToken;
 
 use super::unreadable::{Originals, Unparsed, is_readable};
 use super::values;
 
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
+const BODY_FRAME: u8 = 3;
 const FRAME_END: u8 = 0xce;
 /// A frame's type, channel and length come before its payload, and `FRAME_END` after it.
 const FRAME_START: usize = 7;
@@ -44,6 +50,21 @@ pub(super) struct Relay {
     unparsed: Mutex<HashMap<(u16, u64), Unparsed>>,
     /// By channel: for the next message that is published on it.
     to_restore: Mutex<HashMap<u16, Originals>>,
+    read_ahead: watch::Sender<ReadAhead>,
+    disconnected: CancellationToken,
+}
+
+/// The bodies that the library has been given, and that no consumer has read yet.
+#[derive(Default)]
+struct ReadAhead {
+    bytes: usize,
+    limit: Option<usize>,
+}
+
+impl ReadAhead {
+    fn is_full(&self) -> bool {
+        self.limit.is_some_and(|limit| self.bytes > limit)
+    }
 }
 
 impl Relay {
@@ -62,19 +83,25 @@ impl Relay {
         tokio::spawn(async move {
             // By channel: the tag of the delivery whose properties come next.
             let mut tags = HashMap::new();
-            let inward = pass_frames(from_broker, to_client, |kind, channel, payload| match kind {
-                METHOD_FRAME => {
-                    tags.extend(relay.read_method(channel, payload).map(|tag| (channel, tag)))
-                }
-                HEADER_FRAME => relay.keep_back(channel, tags.remove(&channel), payload),
-                _ => {}
-            });
+            let read_ahead = Some(&relay.read_ahead);
+            let inward = pass_frames(
+                from_broker,
+                to_client,
+                read_ahead,
+                |kind, channel, payload| match kind {
+                    METHOD_FRAME => {
+                        tags.extend(relay.read_method(channel, payload).map(|tag| (channel, tag)))
+                    }
+                    HEADER_FRAME => relay.keep_back(channel, tags.remove(&channel), payload),
+                    _ => {}
+                },
+            );
             let outward = async {
                 let mut protocol_header = [0; 8];
                 from_client.read_exact(&mut protocol_header).await?;
                 to_broker.write_all(&protocol_header).await?;
                 to_broker.flush().await?;
-                pass_frames(from_client, to_broker, |kind, channel, payload| {
+                pass_frames(from_client, to_broker, None, |kind, channel, payload| {
                     if kind == HEADER_FRAME {
                         relay.restore(channel, payload);
                     }
@@ -82,9 +109,33 @@ impl Relay {
                 .await
             };
             // The library reports the end, whatever its cause.
-            tokio::select! { _ = inward => {}, _ = outward => {} }
+            tokio::select! {
+                _ = inward => {}
+                _ = outward => {}
+                () = relay.disconnected.cancelled() => {}
+            }
         });
         TcpStream::from_std(OwnedFd::from(theirs).into())
+    }
+
+    /// From now on no further message is read while consumers have this many bytes yet to read.
+    /// The broker's answers and heartbeats wait behind it, so they must not stop reading for long.
+    pub fn limit_read_ahead(&self, bytes: usize) {
+        self.read_ahead.send_modify(|ahead| ahead.limit = Some(bytes));
+    }
+
+    /// A consumer has read a body of this size.
+    pub fn note_read(&self, bytes: usize) {
+        self.read_ahead.send_if_modified(|ahead| {
+            let was_full = ahead.is_full();
+            ahead.bytes = ahead.bytes.saturating_sub(bytes);
+            was_full
+        });
+    }
+
+    /// Closes the socket, with whatever the broker has yet to send.
+    pub fn disconnect(&self) {
+        self.disconnected.cancel();
     }
 
     pub fn take_unparsed(&self, channel: u16, tag: u64) -> Option<Unparsed> {
@@ -164,6 +215,7 @@ fn version_in(greeting: &[u8]) -> Option<String> {
 async fn pass_frames(
     source: impl AsyncRead + Unpin,
     sink: impl AsyncWrite + Unpin,
+    read_ahead: Option<&watch::Sender<ReadAhead>>,
     mut edit: impl FnMut(u8, u16, &mut Vec<u8>),
 ) -> io::Result<()> {
     let mut frames = LengthDelimitedCodec::builder()
@@ -174,6 +226,18 @@ async fn pass_frames(
     let mut sink = BufWriter::new(sink);
     while let Some(frame) = frames.next().await.transpose()? {
         let mut payload = frame[FRAME_START..frame.len() - 1].to_vec();
+        match (frame[0], read_ahead) {
+            // Each message begins with a method, so all that is counted then can be read.
+            (METHOD_FRAME, Some(read_ahead)) if read_ahead.borrow().is_full() => {
+                sink.flush().await?;
+                let _ = read_ahead.subscribe().wait_for(|ahead| !ahead.is_full()).await;
+            }
+            (BODY_FRAME, Some(read_ahead)) => drop(read_ahead.send_if_modified(|ahead| {
+                ahead.bytes = ahead.bytes.saturating_add(payload.len());
+                false
+            })),
+            _ => {}
+        }
         edit(frame[0], u16::from_be_bytes([frame[1], frame[2]]), &mut payload);
         let length = (payload.len() as u32).to_be_bytes();
         sink.write_all(&[&frame[..3], &length, &payload, &[FRAME_END]].concat()).await?;

@@ -5,72 +5,59 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream, Peekable};
-use lapin::types::ShortString;
+use futures_util::stream::Peekable;
+use lapin::message::Delivery;
 
-use super::acks::OpenTags;
-
-pub(super) enum Event {
-    Delivery(Box<lapin::Result<lapin::message::Delivery>>),
-    Ended(ShortString),
-}
-
-impl Event {
-    fn delivery_tag(&self) -> Option<u64> {
-        let Self::Delivery(delivery) = self else { return None };
-        delivery.as_ref().as_ref().ok().map(|delivery| delivery.delivery_tag)
-    }
-}
-
-/// The current subscription, and any cancelled ones that are not yet read to their end.
 #[derive(Default)]
 pub(super) struct Subscriptions {
-    streams: Vec<Peekable<BoxStream<'static, Event>>>,
-    /// The tag of the last delivery read, and what that was when a subscription last ended.
+    streams: Vec<Peekable<lapin::Consumer>>,
+    /// The tag of the last delivery that was read. Tags count from 1 without gaps.
     last_tag: u64,
-    last_tag_of_ended: u64,
+    /// The index of the subscription that had it, which is the likeliest to have the next.
+    last_index: usize,
 }
 
 impl Subscriptions {
     pub fn add(&mut self, deliveries: lapin::Consumer) {
-        let ended = stream::iter([Event::Ended(deliveries.tag())]);
-        let events = deliveries.map(|delivery| Event::Delivery(delivery.into())).chain(ended);
-        self.streams.push(events.boxed().peekable());
-    }
-
-    /// Whether all that the current subscription's window allows has been read, given what has been
-    /// `settled`. It holds only if each subscription began after the one before it had ended.
-    pub fn is_full(&self, window: u16, settled: &OpenTags) -> bool {
-        let read = self.last_tag - self.last_tag_of_ended;
-        let allowed = u64::from(window) + settled.settled_after(self.last_tag_of_ended);
-        self.streams.len() == 1 && read >= allowed
+        self.streams.push(deliveries.peekable());
     }
 
     /// Gives deliveries in the order in which the broker sent them, whichever subscription has them.
-    /// Cancel safe.
-    pub async fn next(&mut self) -> Event {
+    /// `None` says that one of the subscriptions has ended. Cancel safe.
+    pub async fn next(&mut self) -> Option<lapin::Result<Delivery>> {
         poll_fn(|context| self.poll_next(context)).await
     }
 
-    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Event> {
-        let (count, mut first) = (self.streams.len(), None);
-        // An earlier delivery can reach one subscription just after it was looked at, so look twice.
-        for index in (0..count).cycle().take(count * count.min(2)) {
-            if let Poll::Ready(Some(event)) = Pin::new(&mut self.streams[index]).poll_peek(context)
-            {
-                let place = (event.delivery_tag(), index);
-                first = Some(first.map_or(place, |first| place.min(first)));
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<lapin::Result<Delivery>>> {
+        let Some(index) = self.find_earliest(context) else { return Poll::Pending };
+        let next = self.streams[index].poll_next_unpin(context);
+        match &next {
+            Poll::Ready(Some(Ok(delivery))) => {
+                (self.last_tag, self.last_index) = (delivery.delivery_tag, index)
             }
+            Poll::Ready(None) => drop(self.streams.remove(index)),
+            Poll::Ready(Some(Err(_))) | Poll::Pending => {}
         }
-        let Some((_, index)) = first else { return Poll::Pending };
-        let Poll::Ready(Some(event)) = self.streams[index].poll_next_unpin(context) else {
-            return Poll::Pending;
-        };
-        self.last_tag = event.delivery_tag().unwrap_or(self.last_tag);
-        if matches!(event, Event::Ended(_)) {
-            drop(self.streams.remove(index));
-            self.last_tag_of_ended = self.last_tag;
+        next
+    }
+
+    /// The index of the subscription to read from. An error or an end comes after all deliveries.
+    fn find_earliest(&mut self, context: &mut Context<'_>) -> Option<usize> {
+        let (count, mut earliest) = (self.streams.len(), None);
+        // An earlier delivery can reach one subscription just after it was looked at, so look twice.
+        for step in 0..2 * count {
+            let index = (self.last_index + step) % count;
+            let tag = match Pin::new(&mut self.streams[index]).poll_peek(context) {
+                Poll::Ready(Some(Ok(delivery))) => delivery.delivery_tag,
+                Poll::Ready(_) => u64::MAX,
+                Poll::Pending if step + 1 == count && earliest.is_none() => return None,
+                Poll::Pending => continue,
+            };
+            if tag == self.last_tag + 1 {
+                return Some(index);
+            }
+            earliest = Some(earliest.map_or((tag, index), |other| (tag, index).min(other)));
         }
-        Poll::Ready(event)
+        earliest.map(|(_, index)| index)
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::{Broker, Consumer, NewJob};
 use crate::config::Config;
@@ -44,7 +44,7 @@ async fn expect(consumer: &mut Consumer, number: usize) {
 }
 
 #[tokio::test]
-async fn deliveries_keep_their_order_while_the_window_changes_under_them() {
+async fn deliveries_keep_their_order_while_the_window_widens_under_them() {
     const COUNT: usize = 3000;
     let (numbers, mut consumer) = Numbers::open().await;
 
@@ -56,7 +56,7 @@ async fn deliveries_keep_their_order_while_the_window_changes_under_them() {
     let consuming = async {
         for number in 0..COUNT {
             if number % 100 == 0 {
-                consumer.set_window(if number % 200 == 0 { 1000 } else { 20 }).await.unwrap();
+                consumer.set_window(20 + number / 3).await.unwrap();
             }
             expect(&mut consumer, number).await;
         }
@@ -64,24 +64,25 @@ async fn deliveries_keep_their_order_while_the_window_changes_under_them() {
     tokio::join!(publishing, consuming);
 }
 
-/// They come back when a consumer leaves, and when a window shrinks just as a burst comes.
+/// A new window is opened only once the queue has back all that the old one held.
 #[tokio::test]
-async fn deliveries_that_came_back_keep_their_order_while_the_window_changes() {
-    const COUNT: usize = 2000;
-    let (numbers, mut leaving) = Numbers::open().await;
+async fn deliveries_keep_their_order_when_a_window_is_shut_and_opened_again() {
+    const COUNT: usize = 600;
+    let (numbers, mut consumer) = Numbers::open().await;
     numbers.publish(0..COUNT).await;
-    leaving.set_window(COUNT as u16).await.unwrap();
-    let first = leaving.next().await.unwrap();
-    leaving.close().await;
-    drop(first);
 
-    let mut consumer = numbers.broker.consumer(&numbers.queue).await.unwrap();
-    let mut random = fastrand::Rng::with_seed(1);
     for number in 0..COUNT {
-        if number % 10 == 0 {
-            // So that the change meets the last acks at every point of their way.
-            sleep(Duration::from_millis(random.u64(..4))).await;
-            consumer.set_window(random.u16(2..12)).await.unwrap();
+        if number % 50 == 0 {
+            consumer.set_window(0).await.unwrap();
+            let mut handed_back = std::pin::pin!(consumer.retired_channels().have_handed_back());
+            loop {
+                tokio::select! {
+                    biased;
+                    delivery = consumer.next() => drop(delivery.unwrap()),
+                    () = &mut handed_back => break,
+                }
+            }
+            consumer.set_window(16).await.unwrap();
         }
         expect(&mut consumer, number).await;
     }
@@ -100,4 +101,27 @@ async fn a_missing_exchange_does_not_make_a_later_look_up_miss() {
         assert!(!witness.has(&queue, "absent").await.unwrap());
         assert!(witness.has(&queue, "present").await.unwrap());
     }
+}
+
+/// A publish that met such an answer would be sent twice, and an ack would be lost.
+#[tokio::test]
+async fn a_missing_queue_touches_no_publish_and_no_ack() {
+    const COUNT: usize = 300;
+    let (broker, queue) = broker_with("?channel_max=64");
+    let mut consumer = broker.consumer(&queue).await.unwrap();
+    consumer.set_window(8).await.unwrap();
+    let (numbers, connection) = (Numbers { broker, queue }, consumer.connection.clone());
+
+    for number in 0..COUNT {
+        // The first looks on the publisher's connection for delay queues that do not exist.
+        let (depth, counts, ()) = tokio::join!(
+            numbers.broker.depth(&numbers.queue, number % 10 == 0),
+            super::topology::look_up(&connection, "absent"),
+            numbers.publish(number..number + 1),
+        );
+        assert_eq!((depth.unwrap().delayed, counts.unwrap().is_none()), (0, true));
+        expect(&mut consumer, number).await;
+    }
+    consumer.close().await;
+    assert_eq!(numbers.broker.depth(&numbers.queue, false).await.unwrap().ready, 0);
 }

@@ -62,6 +62,32 @@ pub(super) async fn declare(
     declare_with(connection, name, QueueDeclareOptions::durable(), arguments).await.map(drop)
 }
 
+/// Who has an exclusive queue that we have asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Exclusive {
+    Ours,
+    /// Another connection has it.
+    Taken,
+    /// The broker allows us no such queue, by our permissions or its limit on queues.
+    Refused,
+}
+
+/// Declares a queue that only this connection can use, and that goes with it.
+pub(super) async fn declare_exclusive(
+    connection: &Connection,
+    name: &str,
+) -> Result<Exclusive, BrokerError> {
+    let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let classic = arguments([("x-queue-type", json!("classic"))]);
+    match declare_with(connection, name, options, &classic).await {
+        Ok(_) => Ok(Exclusive::Ours),
+        // One whose node has just gone down is not found, and cannot be declared either.
+        Err(error) if error.is_locked() || error.is_not_found() => Ok(Exclusive::Taken),
+        Err(error) if error.is_access_refused() || error.is_queue_limit() => Ok(Exclusive::Refused),
+        Err(error) => Err(error),
+    }
+}
+
 fn unless_missing<T>(found: Result<T, BrokerError>) -> Result<Option<T>, BrokerError> {
     match found {
         Err(error) if error.is_not_found() => Ok(None),
@@ -76,6 +102,23 @@ pub(super) async fn look_up(
 ) -> Result<Option<lapin::Queue>, BrokerError> {
     let passive = QueueDeclareOptions::default().passive();
     unless_missing(declare_with(connection, name, passive, &Arguments::new()).await)
+}
+
+/// What the broker says of a queue.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub ready: u32,
+    /// A quorum queue goes on counting those on a node that is down.
+    pub consumers: u32,
+}
+
+/// A queue that is missing or has no leader counts nothing.
+pub(super) async fn count(connection: &Connection, name: &str) -> Result<Counts, BrokerError> {
+    let counts = |queue: lapin::Queue| Counts {
+        ready: queue.message_count(),
+        consumers: queue.consumer_count(),
+    };
+    Ok(look_up(connection, name).await?.map(counts).unwrap_or_default())
 }
 
 pub(super) async fn declare_exchange(

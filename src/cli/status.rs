@@ -104,11 +104,12 @@ fn print_order(status: &FleetStatus) -> Result<(), Error> {
         let replica = status.replicas.iter().find(|it| Some(&it.id) == summary.sequencer.as_ref());
         let sequencer = match (replica.map(Report::name), summary.other_consumers) {
             (None, _) => "none".to_owned(),
+            (Some(name), 0) if summary.blocked > 0 => format!("{name}, blocked by RabbitMQ"),
             (Some(name), 0) => name,
             (Some(name), others) => format!("{name}, after {}", counted(others, "other consumer")),
         };
         let [running, waiting, halted, parked] =
-            [summary.running, summary.waiting, summary.halted, summary.parked]
+            [summary.running + summary.blocked, summary.waiting, summary.halted, summary.parked]
                 .map(|it| it.to_string());
         [name.clone(), running, waiting, halted, parked, sequencer]
     });

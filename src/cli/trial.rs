@@ -111,8 +111,10 @@ async fn try_job(
     }
     let vetted = match reply {
         Reply::Done(done) if !of_batch.is_empty() => {
-            let members: Vec<_> =
-                of_batch.iter().map(|keys| Member { keys, is_remembered: false }).collect();
+            let members: Vec<_> = of_batch
+                .iter()
+                .map(|keys| Member { keys, is_remembered: false, has_place: false })
+                .collect();
             match share_out(done, &members, settings, config) {
                 Ok(replies) => return Ok(replies.iter().all(|it| matches!(it, Reply::Done(_)))),
                 Err(failure) => *failure,

@@ -129,6 +129,12 @@ impl Config {
         self.jobs_of(queue).any(|(_, job)| job.needs_state())
     }
 
+    /// The part of `bounds.held` for the jobs of `queue`. Its sequencer, if it has one, gets as much again.
+    pub(crate) fn held_share(&self, queue: &str) -> usize {
+        let share = self.bounds.held.0 / self.work_queues().count();
+        if self.queues[queue].is_sequenced() { share / 2 } else { share }
+    }
+
     /// The job of this name; or else the one job that has it as a former name.
     pub(crate) fn job_called(&self, name: &str) -> Option<(&String, &JobConfig)> {
         self.jobs.get_key_value(name).or_else(|| {

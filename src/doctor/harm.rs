@@ -22,7 +22,21 @@ pub(super) enum Role {
     Ordered,
 }
 
-/// What a setting does to the jobs in a queue, if it harms them.
+/// The settings that a queue of this kind runs with, as far as they are text. An argument beats a
+/// policy, except for a quorum queue's `overflow`.
+pub(super) fn in_effect(kind: &str, arguments: &Settings, policies: &Settings) -> Settings {
+    let mut settings: Settings = policies.clone().into_iter().chain(arguments.clone()).collect();
+    if kind == "quorum"
+        && let Some(overflow) = policies.get("overflow").or(arguments.get("overflow"))
+    {
+        // A quorum queue knows no `reject-publish-dlx`, and falls back to its default.
+        let overflow = if overflow == "reject-publish" { "reject-publish" } else { "drop-head" };
+        settings.insert("overflow".to_owned(), overflow.into());
+    }
+    settings
+}
+
+/// What a setting does to the jobs in a queue that has these `settings` in effect, if it harms them.
 pub(super) fn harm(
     role: Role,
     key: &str,
@@ -32,6 +46,8 @@ pub(super) fn harm(
     let refuses =
         settings.get("overflow").and_then(Value::as_str).is_some_and(|how| how != "drop-head");
     let is_below = |least: u64| value.as_u64().is_some_and(|limit| limit < least);
+    let wants_at_least_once =
+        settings.get("dead-letter-strategy").is_some_and(|it| it == "at-least-once");
     let drops = role == Role::Work { keeps_dropped: false };
     Some(match (role, key) {
         (_, "expires") => {
@@ -41,6 +57,9 @@ pub(super) fn harm(
         (_, "max-length" | "max-length-bytes") if drops && !refuses => "drops the oldest jobs",
         (Role::Work { .. }, "delivery-limit") if is_below(DELIVERIES_NEEDED) => {
             "gives up on jobs that were only handed back a few times, as in a rolling restart"
+        }
+        (Role::Work { keeps_dropped: true }, "overflow") if !refuses && wants_at_least_once => {
+            "turns at-least-once dead-lettering off, so the broker can lose a job on its way there"
         }
         (Role::Dead, "message-ttl") => "deletes dead letters after that long",
         (Role::Dead, "max-length" | "max-length-bytes") => {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::finding::Severity::{Note, Problem, Warning};
 use super::finding::{Finding, run};
-use super::harm::{Role, Settings, harm};
+use super::harm::{Role, Settings, harm, in_effect};
 use super::side_queues::{SideQueues, order_suffixes};
 use crate::broker::{Declaration, NO_DELIVERY_LIMIT, Policies, Policy, dead_name};
 use crate::config::QueueConfig;
@@ -23,6 +23,23 @@ fn own_settings(declaration: &Declaration) -> Settings {
     arguments
         .filter_map(|(name, value)| Some((name.strip_prefix("x-")?.to_owned(), value.clone())))
         .collect()
+}
+
+/// A declaration that cannot be read counts as that of a quorum queue.
+fn kind_of(declaration: &Declaration) -> &str {
+    declaration.kind().unwrap_or("quorum")
+}
+
+fn settings_in_effect(declaration: &Declaration, policies: &[&Policy]) -> Settings {
+    let of_policies = policies.iter().flat_map(|policy| policy.definition.clone()).collect();
+    in_effect(kind_of(declaration), &own_settings(declaration), &of_policies)
+}
+
+/// Where the broker sends what it takes out of a queue.
+pub(super) enum DeadLetterTarget {
+    Exchange(String),
+    /// It goes through the default exchange.
+    Queue(String),
 }
 
 /// What is known of one work queue.
@@ -46,29 +63,53 @@ impl Family<'_> {
         findings.extend(self.judge_kind(&dead, self.dead));
 
         let policies = self.applying_to(name, self.work);
-        let has_exchange = |settings: &Settings| settings.contains_key("dead-letter-exchange");
-        let keeps_dropped = has_exchange(&own_settings(self.work))
-            || policies.iter().any(|policy| has_exchange(&policy.definition));
+        let keeps_dropped =
+            settings_in_effect(self.work, &policies).contains_key("dead-letter-exchange");
         let role = Role::Work { keeps_dropped };
         findings.extend(self.judge_arguments(role, name, self.work, &policies));
-        findings.extend(self.judge_policies(role, name, &own_settings(self.work), &policies));
+        findings.extend(self.judge_policies(
+            role,
+            name,
+            kind_of(self.work),
+            &own_settings(self.work),
+            &policies,
+        ));
         findings
             .extend((!keeps_dropped).then(|| self.no_dead_letter_exchange(&policies)).flatten());
 
         let policies = self.applying_to(&dead, self.dead);
         findings.extend(self.judge_arguments(Role::Dead, &dead, self.dead, &policies));
-        findings.extend(self.judge_policies(Role::Dead, &dead, &Settings::new(), &policies));
+        findings.extend(self.judge_policies(
+            Role::Dead,
+            &dead,
+            kind_of(self.dead),
+            &Settings::new(),
+            &policies,
+        ));
 
         for side in self.side_queues().iter().filter(|side| side.role != Role::Dead) {
             let policies = self.applying_to_any(side);
             findings.extend(self.judge_policies(
                 side.role,
                 &side.label,
+                side.kind,
                 &Settings::new(),
                 &policies,
             ));
         }
         findings
+    }
+
+    /// `None` if the work queue has no dead-letter exchange, or sends to the queue that we declare.
+    pub fn foreign_dead_letter_target(&self) -> Option<DeadLetterTarget> {
+        let settings = settings_in_effect(self.work, &self.applying_to(self.name, self.work));
+        let text = |key| Some(settings.get(key)?.as_str()?.to_owned());
+        match text("dead-letter-exchange")? {
+            exchange if !exchange.is_empty() => Some(DeadLetterTarget::Exchange(exchange)),
+            _ => text("dead-letter-routing-key")
+                .filter(|queue| *queue != dead_name(self.name))
+                .map(DeadLetterTarget::Queue),
+        }
     }
 
     /// For an ordered queue. From RabbitMQ 4.0 a quorum queue `has_default_limit`.
@@ -126,8 +167,7 @@ impl Family<'_> {
     }
 
     fn applying_to(&self, queue: &str, declaration: &Declaration) -> Vec<&Policy> {
-        let kind = declaration.kind().unwrap_or("quorum");
-        self.policies.map(|all| all.applying_to(queue, kind)).unwrap_or_default()
+        self.policies.map(|all| all.applying_to(queue, kind_of(declaration))).unwrap_or_default()
     }
 
     fn judge_kind(&self, queue: &str, declaration: &Declaration) -> Vec<Finding> {
@@ -178,9 +218,12 @@ impl Family<'_> {
         policies: &[&Policy],
     ) -> Vec<Finding> {
         let own = own_settings(declaration);
-        let mut all: Settings =
-            policies.iter().flat_map(|policy| policy.definition.clone()).collect();
-        all.extend(own.clone());
+        let all = settings_in_effect(declaration, policies);
+        // An `overflow` that a policy replaces is that policy's fault.
+        let is_replaced = |key: &str| {
+            let sets_it = |policy: &&Policy| policy.definition.contains_key(key);
+            key == "overflow" && kind_of(declaration) == "quorum" && policies.iter().any(sets_it)
+        };
         // A policy that we cannot see may give it the dead-letter exchange or the overflow that it lacks.
         let is_certain = |key: &str| {
             let with_exchange = Role::Work { keeps_dropped: true };
@@ -197,19 +240,20 @@ impl Family<'_> {
             let severity = if is_certain(key) { Problem } else { Warning };
             Some(Finding::of_queue(severity, self.name, what).fix(self.replace(queue)))
         };
-        own.iter().filter_map(judge).collect()
+        own.iter().filter(|(key, _)| !is_replaced(key)).filter_map(judge).collect()
     }
 
     fn judge_policies(
         &self,
         role: Role,
         queue: &str,
+        kind: &str,
         own: &Settings,
         policies: &[&Policy],
     ) -> Vec<Finding> {
         let mut findings = Vec::new();
         for policy in policies {
-            let all: Settings = own.clone().into_iter().chain(policy.definition.clone()).collect();
+            let all = in_effect(kind, own, &policy.definition);
             let harmless = |(key, value): &(String, Value)| harm(role, key, value, &all).is_none();
             let fix = match role {
                 Role::Work { .. } => self.set_for_work_queue(

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use super::finding::Severity::{Note, Problem, Warning};
 use super::finding::{Finding, is_before, run};
 use super::permissions;
-use super::queues::Family;
+use super::queues::{DeadLetterTarget, Family};
 use super::side_queues::{SideQueues, retried_in, without_delay_queues};
 use crate::broker::{
     BrokerError, Declaration, Inspector, PROBED_DELIVERIES, PROBED_LENGTH, Permission, Policies,
@@ -103,6 +103,7 @@ impl Checks<'_> {
                 self.findings.extend(family.order_findings(!is_old));
             }
             self.check_ack_timeout(family.name, family.work);
+            self.check_dead_letter_target(family).await?;
         }
 
         let Some(wait) = probe_for else { return Ok(()) };
@@ -111,6 +112,31 @@ impl Checks<'_> {
         let room = if is_permitted { self.check_room().await? } else { 0 };
         if policies.is_none() {
             self.probe_policies(&families, wait, if can_publish { room } else { 0 }).await?;
+        }
+        Ok(())
+    }
+
+    async fn check_dead_letter_target(&mut self, family: &Family<'_>) -> Result<(), BrokerError> {
+        let (kind, name, found) = match &family.foreign_dead_letter_target() {
+            None => return Ok(()),
+            Some(DeadLetterTarget::Exchange(name)) => {
+                ("exchange", name.clone(), self.inspector.has_exchange(name).await)
+            }
+            Some(DeadLetterTarget::Queue(name)) => {
+                ("queue", name.clone(), self.inspector.has_queue(name).await)
+            }
+        };
+        match found {
+            Ok(false) => {
+                let what = format!(
+                    "it dead-letters to the {kind} {name:?}, which does not exist, so RabbitMQ \
+                     can drop a job that it takes out of the queue"
+                );
+                let fix = format!("declare that {kind}");
+                self.findings.push(Finding::of_queue(Problem, family.name, what).fix(fix));
+            }
+            Err(error) if !error.is_access_refused() => return Err(error),
+            Ok(true) | Err(_) => {}
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
 //! The queues that leasehold keeps beside a work queue.
 
 use super::harm::Role;
-use crate::broker::{dead_name, delay_queue_names, like_a_delay_queue, like_a_side_queue};
+use crate::broker::{
+    dead_name, delay_queue_names, like_a_delay_queue, like_a_side_queue, sequencer_lock_name,
+};
 use crate::config::{ORDER_SUFFIXES, QueueConfig, QueueKind};
 use crate::job::MAX_DELAY;
 
@@ -51,7 +53,8 @@ impl SideQueues {
 /// The work queue, and those beside it that are no delay queues.
 pub(super) fn without_delay_queues(queue: &str, config: &QueueConfig) -> Vec<String> {
     let of_order = order_suffixes(config).iter().map(|suffix| format!("{queue}.{suffix}"));
-    [queue.to_owned(), dead_name(queue)].into_iter().chain(of_order).collect()
+    let lock = config.is_sequenced().then(|| sequencer_lock_name(queue));
+    [queue.to_owned(), dead_name(queue)].into_iter().chain(of_order).chain(lock).collect()
 }
 
 /// The queue whose delay queues hold the retries.

@@ -1,7 +1,7 @@
 //! From a message's body to its payload: the JSON in it, inflated if it was compressed.
 
 use std::borrow::Cow;
-use std::io::Read;
+use std::io::{self, Read};
 
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use serde_json::value::RawValue;
@@ -58,6 +58,17 @@ impl Message {
         Ok(Cow::Owned(self.read_json(&inflated)?.into_owned()))
     }
 
+    /// The size of the body, or what it inflates to if that is more. It inflates no further than
+    /// `limit` bytes, and keeps none of them.
+    pub fn inflated_size(&self, limit: usize) -> usize {
+        let Some(compression) = self.compression() else { return self.body.len() };
+        let Ok(decoder) = decoder(&self.body, compression) else { return self.body.len() };
+        let mut inflating = decoder.take(limit as u64);
+        // What a broken body inflates to before its fault is held all the same.
+        let _ = io::copy(&mut inflating, &mut io::sink());
+        self.body.len().max(limit - inflating.limit() as usize)
+    }
+
     /// What the message says that its body is compressed with.
     pub fn compression(&self) -> Option<&str> {
         // Spring adds the character set, as in "gzip, UTF-8" or "gzip:UTF-8".
@@ -83,13 +94,13 @@ impl Message {
     }
 }
 
-fn inflate(body: &[u8], compression: &str, bound: usize) -> Result<Vec<u8>, NoPayload> {
+fn decoder<'a>(body: &'a [u8], compression: &str) -> Result<Box<dyn Read + 'a>, NoPayload> {
     if !is_among(compression, &INFLATABLE) {
         return Err(NoPayload::Broken("it is compressed, but not with gzip or zlib".to_owned()));
     }
     // The name does not say which of the three: Celery calls zlib "gzip", and "deflate" is zlib
     // in Java and has no header in .NET.
-    let decoder: Box<dyn Read> = match *body {
+    Ok(match *body {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(body)),
         [method, flags, ..]
             if method & 15 == 8 && u16::from_be_bytes([method, flags]) % 31 == 0 =>
@@ -97,9 +108,12 @@ fn inflate(body: &[u8], compression: &str, bound: usize) -> Result<Vec<u8>, NoPa
             Box::new(ZlibDecoder::new(body))
         }
         _ => Box::new(DeflateDecoder::new(body)),
-    };
+    })
+}
+
+fn inflate(body: &[u8], compression: &str, bound: usize) -> Result<Vec<u8>, NoPayload> {
     let mut inflated = Vec::new();
-    decoder
+    decoder(body, compression)?
         .take((bound as u64).saturating_add(1))
         .read_to_end(&mut inflated)
         .map_err(|cause| NoPayload::Broken(format!("it does not inflate: {cause}")))?;

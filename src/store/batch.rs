@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::claim::{Claim, Commit, DoneJob, ID_LOCK};
+use super::claim::{Claim, Commit, DoneJob, ID_LOCK, PlaceChange};
 use super::receipt::Update;
 use super::record::stored_name;
 use super::wire::milliseconds;
-use crate::job::Place;
 
 /// Redis serves nobody else during a call, so a call is kept to a few milliseconds.
 const MOST_JOBS: usize = 256;
+const MOST_LOCKS: usize = 1000;
 const MOST_BYTES: usize = 1 << 20;
 /// A request with more locks takes the general path. A flat list then stays within Lua's 8,000 arguments.
 const MOST_PLAIN_LOCKS: usize = 8;
@@ -150,7 +150,7 @@ struct Terms<'a> {
     versions: &'a [String],
     except: Option<Except<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    places: Vec<&'a (String, Place)>,
+    places: Vec<&'a PlaceChange>,
 }
 
 #[derive(Serialize)]
@@ -185,6 +185,7 @@ fn is_plain(claim: &Claim) -> bool {
 pub(super) struct Batch<'a> {
     prefix: &'a str,
     jobs: usize,
+    locks: usize,
     commits: List,
     held_locks: List,
     labels: List,
@@ -209,7 +210,14 @@ impl<'a> Batch<'a> {
 
     pub fn is_full(&self) -> bool {
         let bytes = [&self.writes, &self.asks, &self.operations].map(|list| list.bytes.len());
-        self.jobs >= MOST_JOBS || bytes.iter().sum::<usize>() >= MOST_BYTES
+        self.jobs >= MOST_JOBS
+            || self.locks >= MOST_LOCKS
+            || bytes.iter().sum::<usize>() >= MOST_BYTES
+    }
+
+    /// Notes how many locks an operation touches, as its bytes do not show that.
+    pub fn count_locks(&mut self, locks: usize) {
+        self.locks += locks;
     }
 
     /// `keeps` are indexes of the claim's write locks.
@@ -263,8 +271,7 @@ impl<'a> Batch<'a> {
     pub fn commit(&mut self, holder: &Holder, commit: &Commit) {
         let (prefix, writes) = (self.prefix, self.add_writes(holder, commit));
         self.labels.text(&[&holder.claim.label]);
-        let places: Vec<_> =
-            commit.jobs.iter().filter_map(|job| job.claim.place.as_ref()).collect();
+        let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
         if is_plain(holder.claim) && !holder.is_group {
             let released_before = self.released.len();
             self.released.extend(holder.claim.exclusive_locks());
@@ -337,7 +344,7 @@ impl<'a> Batch<'a> {
         (self.writes.count - before) / 5
     }
 
-    fn add_receipts(&mut self, DoneJob { claim, outputs, follow_ups }: &DoneJob) {
+    fn add_receipts(&mut self, DoneJob { claim, outputs, follow_ups, .. }: &DoneJob) {
         let Some(receipt) = &claim.receipt else { return };
         self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);
         self.writes.text(&[&receipt.holder]);

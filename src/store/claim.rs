@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::history::HistoryWrite;
@@ -34,8 +35,6 @@ pub(crate) struct Claim {
     pub records: Records,
     /// That of the job's delivery, to which the commit adds.
     pub receipt: Option<ReceiptName>,
-    /// An ordered queue, and the place in it that the commit frees.
-    pub place: Option<(String, Place)>,
     /// The digest of its debounce key. It is locked as an id is, so that two jobs of that key never
     /// run together.
     pub debounce_key: Option<String>,
@@ -79,6 +78,11 @@ impl Claim {
             || !self.records.names.is_empty()
             || self.receipt.is_some()
             || self.debounce_key.is_some()
+    }
+
+    /// About how many locks it takes, which is what its operations cost Redis.
+    pub(super) fn lock_count(&self) -> usize {
+        self.keys.len() + 1
     }
 
     pub fn duplicate_record(&self) -> Option<&str> {
@@ -140,6 +144,19 @@ pub(crate) struct DoneJob {
     pub outputs: String,
     /// The stems of its receipts for the follow-ups that it is about to send.
     pub follow_ups: Vec<String>,
+    pub place: Option<PlaceChange>,
+}
+
+/// What a commit does to the place that its job has in an ordered queue.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct PlaceChange {
+    pub queue: String,
+    pub place: Place,
+    /// The job has nothing to send. Any other keeps its place until the broker has all that it sends.
+    pub frees: bool,
+    /// The places of the other jobs of its batch, if it sends messages for all of them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<Place>,
 }
 
 #[derive(Debug)]

@@ -39,12 +39,15 @@ pub(super) struct Entry {
     pub token: u64,
     pub versions: Vec<String>,
     pub is_group: bool,
+    /// About how many locks it has, with those of its followers.
+    pub locks: usize,
 }
 
 impl Entry {
     pub fn new(owner: String, claim: Arc<Claim>, now: Instant) -> Self {
         Self {
             owner,
+            locks: claim.lock_count(),
             claim,
             phase: Phase::Asking,
             confirmed: now,

@@ -15,6 +15,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua
 
 /// From the last child that has ended. It outlasts the longest delay.
 const LIFE: Duration = Duration::from_secs(31 * 24 * 3600);
+const ENDINGS_PER_READ: usize = 500;
 
 /// All that any replica needs to publish a `then` job.
 #[derive(Serialize, Deserialize)]
@@ -129,12 +130,31 @@ impl Store {
     }
 
     pub async fn read_children(&self, name: &str) -> Result<Children, StoreError> {
-        let answer: String = self.on_fan_in(name, "read", None::<u8>).await?;
-        match answer.as_str() {
-            "finished" => Ok(Children::Finished),
-            "unknown" => Ok(Children::Unknown),
-            _ => RawValue::from_string(answer).map(Children::Ended).map_err(malformed),
+        let check = || self.on_fan_in::<(bool, Option<usize>)>(name, "check", None::<u8>);
+        if let (false, Some(count)) = check().await?
+            && let Some(endings) = self.read_endings(name, count).await?
+        {
+            let array = format!("[{}]", endings.join(","));
+            return RawValue::from_string(array).map(Children::Ended).map_err(malformed);
         }
+        let (is_finished, _) = check().await?;
+        Ok(if is_finished { Children::Finished } else { Children::Unknown })
+    }
+
+    /// `None` if any is gone. No script reads them, as Lua is slow with large strings.
+    async fn read_endings(
+        &self,
+        name: &str,
+        count: usize,
+    ) -> Result<Option<Vec<String>>, StoreError> {
+        let key = self.key(format_args!("children:{name}"));
+        let mut endings: Vec<Option<String>> = Vec::with_capacity(count);
+        for page in Vec::from_iter(0..count).chunks(ENDINGS_PER_READ) {
+            let (read,): (Vec<_>,) =
+                self.query(redis::pipe().cmd("HMGET").arg(&key).arg(page)).await?;
+            endings.extend(read);
+        }
+        Ok(endings.into_iter().collect())
     }
 
     /// Of the latest fan-in of the job whose record has the name `parent`.

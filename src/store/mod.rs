@@ -43,7 +43,7 @@ mod wire;
 mod witness;
 
 pub(crate) use backup::Saved;
-pub(crate) use claim::{Change, Claim, Commit, CopyRecord, DoneJob, Limit, Records};
+pub(crate) use claim::{Change, Claim, Commit, CopyRecord, DoneJob, Limit, PlaceChange, Records};
 pub(crate) use debounce::{Arrival, Debounced};
 pub(crate) use durability::{Durability, Position, Replication};
 pub(crate) use error::StoreError;

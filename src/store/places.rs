@@ -9,7 +9,7 @@ use super::fleet::split_label;
 use super::handle::Store;
 use crate::job::Place;
 
-/// How many jobs one call looks at for the operator.
+/// How many jobs of a set are listed for the operator, and looked at in one call.
 const PAGE: usize = 100;
 
 /// An ordered queue at one moment.
@@ -24,6 +24,8 @@ pub(crate) struct OrderSummary {
     pub epoch: Option<u64>,
     /// Jobs that have their turn: they run, or wait for a slot or a retry.
     pub running: u64,
+    /// Jobs that have their turn, and whose copies RabbitMQ does not take from the sequencer.
+    pub blocked: u64,
     /// Dead letters that keep their place.
     pub halted: u64,
     /// Jobs that wait for their turn.
@@ -42,7 +44,7 @@ pub(crate) struct Head {
     pub job: String,
     #[serde(default)]
     pub id: String,
-    /// `halted`, `running`, or `waiting` for another key.
+    /// `halted`, `running`, `blocked` by RabbitMQ, or `waiting` for another key.
     pub state: String,
     /// Since it died, or got its turn.
     pub age_ms: u64,
@@ -60,6 +62,16 @@ impl Head {
     pub fn is_halted(&self) -> bool {
         self.state == "halted"
     }
+}
+
+/// What one call has found, and where the next is to go on.
+#[derive(Deserialize)]
+struct Page<Next> {
+    #[serde(default)]
+    heads: Vec<Head>,
+    #[serde(default)]
+    freed: usize,
+    next: Option<Next>,
 }
 
 /// The two sets of places that wait for no other.
@@ -97,11 +109,12 @@ enum Verb<'a> {
     },
     Summary,
     List {
-        most: usize,
+        set: PlaceSet,
+        from: usize,
+        to: usize,
     },
     Explain {
         key: &'a str,
-        most: usize,
     },
     Skip {
         key: &'a str,
@@ -111,13 +124,12 @@ enum Verb<'a> {
     Blockers {
         label: &'a str,
         cursor: &'a str,
-        most: usize,
     },
     GiveUp {
         label: &'a str,
         set: PlaceSet,
         from: usize,
-        most: usize,
+        to: usize,
     },
 }
 
@@ -155,8 +167,15 @@ impl Places {
         self.store.operate("sequence", Operation { queue: &self.queue, verb }, false).await
     }
 
-    async fn heads(&self, verb: Verb<'_>) -> Result<Vec<Head>, StoreError> {
-        Ok(self.read::<Vec<Head>>(verb).await?.into_iter().map(Head::split).collect())
+    /// Adds a page's heads to `heads`, and returns where the next page begins.
+    async fn read_heads<Next: DeserializeOwned>(
+        &self,
+        verb: Verb<'_>,
+        heads: &mut Vec<Head>,
+    ) -> Result<Option<Next>, StoreError> {
+        let page: Page<Next> = self.read(verb).await?;
+        heads.extend(page.heads.into_iter().map(Head::split));
+        Ok(page.next)
     }
 
     /// Gives the next jobs their turn. Returns whether there was such a place.
@@ -191,12 +210,23 @@ impl Places {
 
     /// The halted keys, and then those on which jobs wait for a running one; the oldest of each.
     pub async fn list(&self) -> Result<Vec<Head>, StoreError> {
-        self.heads(Verb::List { most: PAGE }).await
+        let mut heads = Vec::new();
+        for set in [PlaceSet::Halted, PlaceSet::Turns] {
+            let mut next = Some(0);
+            while let Some(from @ ..PAGE) = next {
+                next = self.read_heads(Verb::List { set, from, to: PAGE }, &mut heads).await?;
+            }
+        }
+        Ok(heads)
     }
 
     /// A key's first place, the one that this waits for, and so on to the root.
     pub async fn explain(&self, key: &str) -> Result<Vec<Head>, StoreError> {
-        self.heads(Verb::Explain { key, most: PAGE }).await
+        let (mut heads, mut next) = (Vec::new(), Some(key.to_owned()));
+        while let Some(key) = next.filter(|_| heads.len() < PAGE) {
+            next = self.read_heads(Verb::Explain { key: &key }, &mut heads).await?;
+        }
+        Ok(heads)
     }
 
     /// Lets the jobs behind a key's first place pass it.
@@ -206,27 +236,22 @@ impl Places {
 
     /// The first places of the keys on which the job with this label waits for its turn.
     pub async fn blockers(&self, label: &str) -> Result<Vec<Head>, StoreError> {
-        let mut cursor = "0".to_owned();
-        loop {
-            let (next, heads): (String, Vec<Head>) =
-                self.read(Verb::Blockers { label, cursor: &cursor, most: 5 * PAGE }).await?;
-            if next == "0" || !heads.is_empty() {
-                return Ok(heads.into_iter().map(Head::split).collect());
-            }
-            cursor = next;
+        let (mut heads, mut next) = (Vec::new(), Some("0".to_owned()));
+        while let Some(cursor) = next.filter(|_| heads.is_empty()) {
+            next = self.read_heads(Verb::Blockers { label, cursor: &cursor }, &mut heads).await?;
         }
+        Ok(heads)
     }
 
     /// Frees the places that the job with this label has in that set, and returns their number.
     pub async fn give_up(&self, label: &str, set: PlaceSet) -> Result<usize, StoreError> {
-        let (mut from, mut total) = (0, 0);
-        loop {
-            let (freed, seen): (usize, usize) =
-                self.call(Verb::GiveUp { label, set, from, most: PAGE }).await?;
-            (from, total) = (from + seen - freed, total + freed);
-            if seen < PAGE {
-                return Ok(total);
-            }
+        let (mut next, mut total) = (Some(0), 0);
+        while let Some(from) = next {
+            let page: Page<usize> =
+                self.call(Verb::GiveUp { label, set, from, to: from + PAGE }).await?;
+            total += page.freed;
+            next = page.next.map(|rank| rank.saturating_sub(page.freed));
         }
+        Ok(total)
     }
 }

@@ -49,7 +49,9 @@ enum Operation {
     Renew,
     Extend(Vec<Arc<Claim>>),
     Commit(Commit),
-    Release,
+    Release {
+        locks: usize,
+    },
 }
 
 /// It does nothing unless `next` is being polled.
@@ -148,7 +150,10 @@ impl Requests {
 
     /// Adds the locks of jobs that are to run under a granted request.
     pub fn extend(&mut self, id: RequestId, followers: Vec<Arc<Claim>>) {
-        self.entries.entry(id).and_modify(|entry| entry.is_group = true);
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.is_group = true;
+            entry.locks += followers.iter().map(|claim| claim.lock_count()).sum::<usize>();
+        }
         self.unsent.push_back((id, Operation::Extend(followers)));
     }
 
@@ -159,12 +164,9 @@ impl Requests {
 
     /// Ends a request, whether it waits or holds. There is no more news of it.
     pub fn release(&mut self, id: RequestId) {
-        if self
-            .entries
-            .remove(&id)
-            .is_some_and(|entry| entry.is_in_call || entry.phase != Phase::Asking)
-        {
-            self.unsent.push_back((id, Operation::Release));
+        let entry = self.entries.remove(&id);
+        if let Some(entry) = entry.filter(|it| it.is_in_call || it.phase != Phase::Asking) {
+            self.unsent.push_back((id, Operation::Release { locks: entry.locks }));
         }
     }
 
@@ -300,13 +302,17 @@ impl Requests {
         let session = self.session().clone();
         let mut batch = Batch::new(&session.prefix);
         self.add_receipts(&mut batch);
-        let renewals: Vec<_> =
-            self.renewals.drain(..self.renewals.len().min(MOST_RENEWALS)).collect();
-        for id in renewals {
+        while self.sent.len() < MOST_RENEWALS
+            && !batch.is_full()
+            && let Some(id) = self.renewals.pop_front()
+        {
             self.add(&mut batch, id, Operation::Renew);
         }
+        let renewals = self.sent.len();
         while let Some((id, operation)) = self.unsent.pop_front() {
-            if batch.is_full() || self.entries.get(&id).is_some_and(|entry| entry.is_in_call) {
+            // Every call takes one of them, so that renewals cannot keep a commit back for good.
+            let is_full = batch.is_full() && self.sent.len() > renewals;
+            if is_full || self.entries.get(&id).is_some_and(|entry| entry.is_in_call) {
                 self.unsent.push_front((id, operation));
                 break;
             }
@@ -321,10 +327,14 @@ impl Requests {
 
     fn add(&mut self, batch: &mut Batch, id: RequestId, operation: Operation) {
         match (&operation, self.entries.get_mut(&id)) {
-            (Operation::Release, _) => batch.release(&self.owner(id)),
+            (Operation::Release { locks }, _) => {
+                batch.count_locks(*locks);
+                batch.release(&self.owner(id));
+            }
             (_, None) => return,
             (operation, Some(entry)) => {
                 entry.is_in_call = true;
+                batch.count_locks(entry.locks);
                 let Entry { owner, claim, token, versions, is_group, .. } = &*entry;
                 match operation {
                     Operation::Ask { keeps, .. } => batch.ask(owner, claim, keeps),

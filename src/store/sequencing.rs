@@ -53,6 +53,8 @@ pub(crate) struct Step {
     /// The `unread` for which the waiting messages have been read.
     pub has_read: Option<u64>,
     pub surveys: bool,
+    /// The broker does not take the copies of jobs that have their turn.
+    pub is_blocked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -82,7 +84,7 @@ pub(crate) struct Stepped {
     pub halts: Option<u64>,
     /// Set while there may be waiting messages that have no place.
     pub unread: Option<u64>,
-    /// Another step would give more readers their turn.
+    /// Another step may give more places their turn.
     pub has_more: bool,
     pub survey: Option<Survey>,
 }
@@ -157,7 +159,8 @@ impl Turns {
         !self.store.0.session.rounds.latest.borrow().has_replicas
     }
 
-    /// The place, and for how long the one before it had its turn. Cancel safe.
+    /// The place, and for how long the one before it had its turn. The place 0 says that a step would
+    /// give more places their turn. Cancel safe.
     pub async fn next(&mut self) -> Option<(Place, Duration)> {
         let notice = self.notices.recv().await?;
         Some((notice.token, Duration::from_millis(notice.retry_ms)))

@@ -109,6 +109,7 @@ pub(crate) struct QueueMetrics {
 pub(crate) struct OrderMetrics {
     pub is_sequencer: IntGauge,
     pub running: IntGauge,
+    pub blocked: IntGauge,
     pub halted: IntGauge,
     pub waiting: IntGauge,
     pub parked: IntGauge,
@@ -231,6 +232,7 @@ impl Series<'_> {
             is_sequencer: self
                 .gauge("order_sequencer", "1 while this replica is the queue's sequencer.")?,
             running: jobs("running")?,
+            blocked: jobs("blocked")?,
             halted: jobs("halted")?,
             waiting: jobs("waiting")?,
             parked: jobs("parked")?,

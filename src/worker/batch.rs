@@ -10,12 +10,15 @@ pub(crate) struct Member<'a> {
     pub keys: &'a Keys,
     /// A duplicate of it is known by its record.
     pub is_remembered: bool,
+    /// It has a place in an ordered queue.
+    pub has_place: bool,
 }
 
 /// A vetted reply for each job; or the failure of the whole batch.
 ///
-/// One job that is done carries the state and all that is to be sent. It is a remembered one if there
-/// is any, since after a crash only a record can send that again.
+/// One job that is done carries the state and all that is to be sent. It has a place if any has, since
+/// that holds later jobs back until all is sent. Next it is a remembered one, since a record can send
+/// that again after a crash.
 pub(crate) fn share_out(
     mut done: Done,
     members: &[Member],
@@ -38,7 +41,8 @@ pub(crate) fn share_out(
     };
 
     let succeeded = || (0..members.len()).filter(|&index| failures[index].is_none());
-    let carrier = succeeded().find(|&index| members[index].is_remembered).or(succeeded().next());
+    let carrier =
+        succeeded().min_by_key(|&index| (!members[index].has_place, !members[index].is_remembered));
     let written = succeeded().flat_map(|index| members[index].keys.write());
     let keys = Keys::new(written.cloned().collect(), Vec::new());
     if let Some(key) = done.state.keys().find(|key| carrier.is_some() && !keys.writes(key)) {

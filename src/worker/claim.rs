@@ -57,7 +57,6 @@ pub(super) fn claim(
         with_state: true,
         ignores_loss: settings.database.is_some(),
         receipt: None,
-        place: message.trail.place.map(|place| (settings.queue.clone(), place)),
         limit,
         debounce_key: None,
         records: Records { names, remember, find_duplicates: remembered, former, of_copy },

@@ -27,6 +27,17 @@ pub(super) enum Event {
     Delivered {
         queue: usize,
         delivery: Delivery,
+        /// What its body counts for in `bounds.held`.
+        bytes: usize,
+    },
+    /// The broker has back all that was handed back since the queue's window was last set to 0.
+    HandedBack {
+        queue: usize,
+    },
+    /// The queue's consumers have been counted.
+    Counted {
+        queue: usize,
+        has_others: bool,
     },
     /// It has been matched or looked up, or the crash-loop guard has been asked about it again.
     Reassessed {
@@ -67,6 +78,6 @@ pub(super) enum Event {
 
 pub(super) enum Command {
     Resize(usize),
-    /// It comes after the resize to 0, or the delivery would come straight back to us.
+    /// It comes after the resize, or the delivery would come straight back to us.
     HandBack(Delivery),
 }

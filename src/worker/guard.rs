@@ -2,21 +2,27 @@
 //!
 //! A redelivered message is marked while it runs, so a mark that stays behind means a crash; a
 //! restart or an outage leaves none. One with two such marks may only have been a neighbour, so it
-//! is rerun alone, and then each crash is its own. Marks are kept in Redis, or without one in the
+//! is rerun alone, and then each crash is its own. A large body is marked in the same way while it
+//! is decoded, which comes before any run. Marks are kept in Redis, or without one in the
 //! temporary directory. They are best effort: no job waits for them or fails over them.
 
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tracing::warn;
 
+use crate::broker::Delivery;
 use crate::job::{Death, Reason, random_id};
 use crate::store::Store;
 
+/// How long a suspect waits to learn whether another replica's run of it has crashed too.
+pub(super) const VERDICT_WAIT: Duration = Duration::from_millis(500);
 const CRASHES_TO_SUSPECT: usize = 2;
-const CRASHES_TO_CONVICT: u32 = 3;
+pub(super) const CRASHES_TO_CONVICT: u32 = 3;
 
+#[derive(Clone)]
 pub(super) enum Guard {
     Redis(Store),
     /// A directory for each message, with a file for each run. A live run keeps its file locked.
@@ -82,8 +88,8 @@ pub(super) struct Mark<'a> {
 
 impl Mark<'_> {
     /// The daemon has survived the job, which clears it of earlier crashes too.
-    pub fn clear(self) {
-        self.guard.clear(self.fingerprint);
+    pub async fn clear(self) {
+        self.guard.clear(self.fingerprint).await;
     }
 }
 
@@ -100,10 +106,6 @@ impl Guard {
         let caused = runs.iter().filter(|run| run.alone).count() as u32;
         let (has_enough, is_live) =
             (caused >= enough, runs.iter().any(|run| run.alone && run.live));
-        if has_enough && !is_live {
-            // So that a replay starts afresh.
-            self.clear(&fingerprint);
-        }
         Suspicion { fingerprint, crashes: runs.len(), caused, has_enough, is_live }
     }
 
@@ -141,14 +143,31 @@ impl Guard {
         runs
     }
 
+    /// Clears a convicted message's marks once its dead letter stands, so that a replay starts afresh.
+    pub fn clear_after_ack(&self, suspicion: Suspicion, delivery: &mut Delivery) {
+        let guard = self.clone();
+        delivery.on_ack_received(move || {
+            tokio::spawn(async move { guard.clear(&suspicion.fingerprint).await });
+        });
+    }
+
+    /// Marks a run of the job.
     pub async fn mark<'a>(&'a self, suspicion: &'a Suspicion) -> Mark<'a> {
-        let (fingerprint, alone) = (suspicion.fingerprint.as_str(), suspicion.must_run_alone());
-        if alone {
+        if suspicion.must_run_alone() {
             warn!(
                 crashes = suspicion.crashes,
                 "this job was running in repeated crashes, so it now runs alone"
             );
         }
+        self.set_mark(&suspicion.fingerprint, suspicion.must_run_alone()).await
+    }
+
+    /// Marks the decoding of a body, beside which no other is decoded.
+    pub async fn mark_decoding<'a>(&'a self, suspicion: &'a Suspicion) -> Mark<'a> {
+        self.set_mark(&suspicion.fingerprint, true).await
+    }
+
+    async fn set_mark<'a>(&'a self, fingerprint: &'a str, alone: bool) -> Mark<'a> {
         let lock = match self {
             Self::Redis(store) => {
                 let _ = store.mark(fingerprint, alone).await;
@@ -166,12 +185,9 @@ impl Guard {
         Mark { guard: self, fingerprint, _lock: lock }
     }
 
-    fn clear(&self, fingerprint: &str) {
+    async fn clear(&self, fingerprint: &str) {
         match self {
-            Self::Redis(store) => {
-                let (store, fingerprint) = (store.clone(), fingerprint.to_owned());
-                tokio::spawn(async move { store.clear_marks(&fingerprint).await });
-            }
+            Self::Redis(store) => drop(store.clear_marks(fingerprint).await),
             Self::Files(root) => drop(fs::remove_dir_all(root.join(fingerprint))),
         }
     }

@@ -1,23 +1,42 @@
 //! Keeping one queue consumed, whatever the broker does.
 
 use std::convert::Infallible;
+use std::iter::successors;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
+use super::decoding::held_size;
 use super::event::{Command, Event, Events};
 use super::shared::Shared;
 use crate::backoff::Backoff;
-use crate::broker::{BrokerError, Consumer};
+use crate::broker::{BrokerError, Consumer, Counts};
+use crate::config::Prefetch;
 use crate::telemetry::QueueMetrics;
 
 const DEPTH_PERIOD: Duration = Duration::from_secs(5);
 /// How often a connection that takes nothing is checked.
 const CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// How often the queue's other consumers are counted.
+const COUNT_PERIOD: Duration = Duration::from_millis(500);
+/// A window with no `prefetch` is widened in steps that end at powers of two, from this one on. Each
+/// step is a subscription, and replicas that have the same steps get equal shares of the jobs.
+const FIRST_STEP: usize = 16;
+
+/// The queue's counts after a while, and how many subscriptions the consumer has now.
+fn count_later(consumer: &Consumer) -> impl Future<Output = (Option<Counts>, usize)> + use<> {
+    let (counting, subscriptions) = (consumer.count(), consumer.subscriptions());
+    async move {
+        sleep(COUNT_PERIOD).await;
+        (counting.await.ok(), subscriptions)
+    }
+}
 
 /// Passes a queue's deliveries to the dispatcher, and does as that says with the window.
 pub(super) struct Intake {
@@ -80,13 +99,6 @@ impl Intake {
         let _ =
             self.events.send(Event::Connected { queue: self.queue, commands, has_fixed_window });
         let ended = closing.run_until_cancelled(self.consume(&mut consumer, &mut inbox)).await;
-        if ended.is_some() && consumer.may_strand_deliveries() {
-            warn!(
-                queue = self.name(),
-                "jobs may be stranded: if a node of a RabbitMQ cluster has crashed, those that this \
-                 replica held stay unacknowledged until you move the queue's leader"
-            );
-        }
         let _ = self.events.send(Event::Disconnected { queue: self.queue });
         self.metrics.consumer_up.set(0);
         self.metrics.prefetch.set(0);
@@ -105,26 +117,59 @@ impl Intake {
     ) -> Result<Infallible, BrokerError> {
         let mut check = interval(CHECK_PERIOD);
         check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut counting = count_later(consumer).boxed();
+        let mut handing_back = Fuse::<BoxFuture<()>>::terminated();
+        let queue = self.queue;
         loop {
             tokio::select! {
                 biased;
                 Some(command) = commands.recv() => match command {
-                    Command::Resize(size) => self.resize(consumer, size).await?,
+                    Command::Resize(size) => {
+                        self.resize(consumer, size).await?;
+                        if size == 0 {
+                            handing_back = consumer.retired_channels().have_handed_back().boxed().fuse();
+                        }
+                    }
                     Command::HandBack(delivery) => drop(delivery),
                 },
+                () = &mut handing_back => drop(self.events.send(Event::HandedBack { queue })),
+                (counts, own_before) = &mut counting => {
+                    counts.into_iter().for_each(|counts| self.act_on(counts, own_before, consumer));
+                    counting = count_later(consumer).boxed();
+                }
                 delivery = consumer.next() => {
-                    let _ = self.events.send(Event::Delivered { queue: self.queue, delivery: delivery? });
+                    let delivery = delivery?;
+                    let bytes = held_size(&self.shared, &delivery).await;
+                    let _ = self.events.send(Event::Delivered { queue, delivery, bytes });
                 }
                 _ = check.tick() => consumer.check()?,
             }
         }
     }
 
+    /// `own_before` is how many subscriptions we had before the broker counted.
+    fn act_on(&self, counts: Counts, own_before: usize, consumer: &Consumer) {
+        let has_others = counts.consumers as usize > own_before.max(consumer.subscriptions());
+        let _ = self.events.send(Event::Counted { queue: self.queue, has_others });
+        // In a pause no replica would run them.
+        let is_paused = self.metrics.paused.get() == 1;
+        if !is_paused && (has_others || consumer.window() > 0) {
+            consumer.retired_channels().pass_on_when_due(counts.ready > 0);
+        }
+    }
+
     async fn resize(&self, consumer: &mut Consumer, size: usize) -> Result<(), BrokerError> {
-        let size = u16::try_from(size).unwrap_or(u16::MAX);
         debug!(queue = self.name(), prefetch = size, "resizing the window");
+        let is_automatic = self.shared.config().queues[self.name()].prefetch == Prefetch::Auto;
+        if is_automatic && !consumer.has_fixed_window() {
+            let from = Some(consumer.window()).filter(|&window| window <= size).unwrap_or(0);
+            let steps = successors(Some(FIRST_STEP), |step| step.checked_mul(2));
+            for step in steps.skip_while(|&step| step <= from).take_while(|&step| step < size) {
+                consumer.set_window(step).await?;
+            }
+        }
         consumer.set_window(size).await?;
-        self.metrics.prefetch.set(size.into());
+        self.metrics.prefetch.set(size as i64);
         self.note_consuming();
         Ok(())
     }

@@ -7,6 +7,7 @@ use tracing::warn;
 
 use super::claim::claim;
 use super::debounce;
+use super::decoding::{Identified, decode_guarded, decode_now};
 use super::fate::Fate;
 use super::job_log::JobLog;
 use super::receipts::{self, copy_record, has_receipts};
@@ -15,20 +16,13 @@ use super::redelivery::{consult_guard, match_redelivery};
 use super::shared::Shared;
 use crate::broker::Delivery;
 use crate::config::Config;
-use crate::decode::{self, Decoded};
-use crate::job::{Death, Message, Origin, Reason};
+use crate::decode::{self, Timing};
+use crate::job::{Death, Origin, Reason};
 use crate::store::Outputs;
 
 /// How long a redelivery that cannot be matched yet holds up the deliveries behind it. A replica that
 /// has died counts as dead within this time.
 const MATCH_WAIT: Duration = Duration::from_secs(3);
-
-/// A message's type, and its id and keys.
-type Identified = (Option<usize>, Result<Decoded, Death>);
-
-pub(super) fn is_worn(delivery: &Delivery) -> bool {
-    delivery.is_near_delivery_limit()
-}
 
 /// Whether a delivery needs `prepare_slowly`. Only a redelivered one can have been running in a crash.
 pub(super) fn is_slow(delivery: &Delivery) -> bool {
@@ -36,9 +30,24 @@ pub(super) fn is_slow(delivery: &Delivery) -> bool {
 }
 
 pub(super) fn prepare(shared: &Shared, queue: usize, delivery: Delivery) -> Prepared {
+    let identified = decode_now(shared, queue, &delivery);
+    assemble(shared, queue, delivery, identified)
+}
+
+/// For a delivery that is replaced with a copy, with its body unread.
+pub(super) fn prepare_to_copy(shared: &Shared, queue: usize, delivery: Delivery) -> Prepared {
     let config = shared.config();
-    let identified = identify(shared, &config, queue, delivery.message(), delivery.header_bytes());
-    assemble(shared, config, queue, delivery, identified)
+    let name = decode::route_without_body(&config, &shared.queues[queue], delivery.message());
+    let job_type = name.and_then(|name| shared.type_named(name));
+    let mut received = receive(shared, config.clone(), queue, delivery, job_type, None);
+    received.receipt = receipts::open_unread(shared, &received);
+    let fate = fate_of_message(&received.delivery).unwrap_or_else(|| to_the_back(&received));
+    (received, Err(fate))
+}
+
+fn to_the_back(received: &Received) -> Fate {
+    let waiting_since = received.delivery.message().trail.waiting_since;
+    Fate::Deferred { delay: Duration::ZERO, waiting_since }
 }
 
 /// Notes a delivery that is handed back unprepared. Its redelivery could otherwise be taken for an
@@ -58,20 +67,20 @@ pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery)
 pub(super) async fn prepare_slowly(
     shared: Arc<Shared>,
     queue: usize,
-    delivery: Delivery,
+    mut delivery: Delivery,
 ) -> Prepared {
-    let prepared = if decode::is_slow(delivery.message()) {
-        let (config, message, header_bytes) =
-            (shared.config(), delivery.message().clone(), delivery.header_bytes());
-        let identifying = tokio::task::spawn_blocking({
-            let (shared, config) = (shared.clone(), config.clone());
-            move || identify(&shared, &config, queue, &message, header_bytes)
-        });
-        let failed = |cause| (None, Err(Death::new(Reason::Template, cause)));
-        assemble(&shared, config, queue, delivery, identifying.await.unwrap_or_else(failed))
-    } else {
-        prepare(&shared, queue, delivery)
-    };
+    let identified = decode_guarded(&shared, queue, &mut delivery).await;
+    prepare_identified(shared, queue, delivery, identified).await
+}
+
+/// The rest of `prepare_slowly`, for a delivery that has been decoded.
+pub(super) async fn prepare_identified(
+    shared: Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
+    identified: Identified,
+) -> Prepared {
+    let prepared = assemble(&shared, queue, delivery, identified);
     // Order is kept through an outage of Redis, unless jobs that can run without it would wait too.
     let config = shared.config();
     let all_need_redis = config.jobs_of(&shared.queues[queue]).all(|(_, job)| job.needs_redis());
@@ -85,58 +94,64 @@ pub(super) async fn prepare_slowly(
     }
 }
 
-fn identify(
-    shared: &Shared,
-    config: &Config,
-    queue: usize,
-    message: &Message,
-    header_bytes: usize,
-) -> Identified {
-    let (name, decoded) = decode::identify(config, &shared.queues[queue], message, header_bytes);
-    (name.and_then(|name| shared.type_named(name)), decoded)
-}
-
-fn assemble(
+fn receive(
     shared: &Shared,
     config: Arc<Config>,
     queue: usize,
     delivery: Delivery,
-    (job_type, decoded): Identified,
-) -> Prepared {
+    job_type: Option<usize>,
+    id: Option<Arc<str>>,
+) -> Received {
     let message = delivery.message().clone();
-    let span = shared.tracer.process(&shared.queues[queue], &message, delivery.tag());
-    let id =
-        decoded.as_ref().map_or_else(|death| death.id.clone(), |decoded| Some(decoded.id.clone()));
-    let attempts = message.trail.attempts;
-    let timing = decoded.as_ref().map(|decoded| decoded.timing).unwrap_or_default();
     let mut received = Received {
+        span: shared.tracer.process(&shared.queues[queue], &message, delivery.tag()),
         delivery,
         config,
         queue,
         job_type,
         id,
         former_keys: Vec::new(),
-        attempts,
-        timing,
+        attempts: message.trail.attempts,
+        timing: Timing::default(),
         claim: None,
         receipt: None,
         position: None,
         has_freed_place: false,
         debounced: None,
-        span,
         log: None,
     };
     if received.config.log.jobs {
-        let log = JobLog::new(received.name(shared), received.id.clone(), &message);
-        received.log.insert(log).keys =
-            decoded.as_ref().map(|it| it.keys.clone()).unwrap_or_default();
+        received.log = Some(JobLog::new(received.name(shared), received.id.clone(), &message));
     }
     received.span.set("leasehold.job", received.name(shared).unwrap_or_default());
-    if let (Some(name), Ok(decoded)) = (received.name(shared), &decoded) {
-        let (settings, delivery) = (&received.config.jobs[name], &received.delivery);
-        let store = shared.store.as_ref().filter(|_| has_receipts(settings, !decoded.anonymous));
-        received.receipt =
-            store.map(|store| receipts::open(store, settings, delivery, !decoded.anonymous));
+    received
+}
+
+fn assemble(
+    shared: &Shared,
+    queue: usize,
+    delivery: Delivery,
+    Identified { config, job_type, decoded }: Identified,
+) -> Prepared {
+    let message = delivery.message().clone();
+    let id =
+        decoded.as_ref().map_or_else(|death| death.id.clone(), |decoded| Some(decoded.id.clone()));
+    let mut received = receive(shared, config, queue, delivery, job_type, id);
+    match (received.name(shared), &decoded) {
+        (Some(name), Ok(decoded)) => {
+            let (settings, delivery) = (&received.config.jobs[name], &received.delivery);
+            let store =
+                shared.store.as_ref().filter(|_| has_receipts(settings, !decoded.anonymous));
+            received.receipt =
+                store.map(|store| receipts::open(store, settings, delivery, !decoded.anonymous));
+            received.timing = decoded.timing;
+            received.log.iter_mut().for_each(|log| log.keys = decoded.keys.clone());
+        }
+        // A replica with more memory may have run it, and a replay must not apply it again.
+        (_, Err(death)) if death.reason == Reason::Crashed => {
+            received.receipt = receipts::open_unread(shared, &received)
+        }
+        _ => {}
     }
     if let Some(fate) = fate_of_message(&received.delivery) {
         return (received, Err(fate));
@@ -160,20 +175,15 @@ fn assemble(
     if received.receipt.is_some() && received.delivery.lineage().is_maybe_done {
         return (received, Err(Fate::MaybeDone(Outputs::default())));
     }
-    if let Some(wait) = timing.wait(SystemTime::now()) {
+    if let Some(wait) = received.timing.wait(SystemTime::now()) {
         return (received, Err(Fate::NotDue(wait)));
     }
     // One that its debounce has yet to count is about to be copied anyway, and must not pass for new.
     let debounce_key = decoded.debounce.take();
-    if is_worn(&received.delivery) && (debounce_key.is_none() || message.trail.debounced.is_some())
-    {
-        return (
-            received,
-            Err(Fate::Deferred {
-                delay: Duration::ZERO,
-                waiting_since: message.trail.waiting_since,
-            }),
-        );
+    let is_uncounted = debounce_key.is_some() && message.trail.debounced.is_none();
+    if received.delivery.must_be_copied() && !is_uncounted {
+        let fate = to_the_back(&received);
+        return (received, Err(fate));
     }
     received.former_keys = decoded.former.iter().map(|it| it.idempotency_key.clone()).collect();
     let settings = &received.config.jobs[&*shared_type.name];

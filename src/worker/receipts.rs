@@ -54,6 +54,22 @@ pub(super) fn open(
     store.receipt(&settings.queue, delivery.lineage(), channel, is_redelivered, rules)
 }
 
+/// As `open`, for a delivery whose body is not read. If only the body says which job it is, the
+/// receipts follow the strictest rules.
+pub(super) fn open_unread(shared: &Shared, received: &Received) -> Option<Receipt> {
+    let (store, delivery) = (shared.store.as_ref()?, &received.delivery);
+    if let Some(settings) = received.name(shared).map(|name| &received.config.jobs[name]) {
+        let has_id = settings.id.is_some() || delivery.message().properties.message_id.is_some();
+        return has_receipts(settings, has_id).then(|| open(store, settings, delivery, has_id));
+    }
+    let queue = &shared.queues[received.queue];
+    let needs_state = received.config.needs_state(queue);
+    let rules =
+        MatchRules { has_id: false, is_remembered: false, is_only_consumer: false, needs_state };
+    let (channel, is_redelivered) = (delivery.channel_serial(), delivery.is_redelivered());
+    Some(store.receipt(queue, delivery.lineage(), channel, is_redelivered, rules))
+}
+
 /// Asks Redis once, and gives the delivery the lineage that it finds.
 pub(super) async fn match_once(
     shared: &Shared,

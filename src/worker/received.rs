@@ -98,6 +98,17 @@ impl Received {
             && (message.trail.awaited || self.config.queues[&shared.queues[self.queue]].answer)
     }
 
+    /// Whether a job that is done with these outputs has anything to send before its ack.
+    pub fn has_to_send(&self, shared: &Shared, outputs: &Outputs) -> bool {
+        let tells_fan_in = self.delivery.message().trail.origin.is_some();
+        outputs.has_messages() || self.is_to_be_answered(shared) || tells_fan_in
+    }
+
+    /// Whether it has a place in an ordered queue that no commit has freed.
+    pub fn holds_place(&self) -> bool {
+        self.delivery.message().trail.place.is_some() && !self.has_freed_place
+    }
+
     /// Gives each follow-up and each published message the id that it had when the job was first done.
     pub fn name_follow_ups(&self, shared: &Shared, outputs: &mut Outputs) {
         let (Some(job), Some(id)) = (self.name(shared), &self.id) else { return };

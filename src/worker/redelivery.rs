@@ -7,15 +7,12 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::fate::Fate;
-use super::guard::Verdict;
+use super::guard::{VERDICT_WAIT, Verdict};
 use super::receipts;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
 use crate::job::{Death, Reason, digest};
 use crate::store::Match;
-
-/// How long a suspect waits to learn whether another replica's run of it has crashed too.
-const VERDICT_WAIT: Duration = Duration::from_millis(500);
 
 /// Goes on matching a job that `is_unmatched`, for as long as it takes.
 pub(super) async fn await_match(shared: &Shared, received: Received, job: Runnable) -> Prepared {
@@ -92,7 +89,10 @@ pub(super) async fn consult_guard(
     let suspicion = shared.guard.assess(fingerprint, attempts_left).await;
     received.attempts = message.trail.attempts + suspicion.crashes_caused();
     let job = match suspicion.verdict() {
-        Verdict::Convicted(death) => Err(Fate::Dead(death)),
+        Verdict::Convicted(death) => {
+            shared.guard.clear_after_ack(suspicion, &mut received.delivery);
+            Err(Fate::Dead(death))
+        }
         _ => Ok(Runnable { suspicion: Some(suspicion.into()), ..job }),
     };
     (received, job)

@@ -77,10 +77,14 @@ fn troubles(shared: &Shared) -> Vec<String> {
         let (count, cause) = jobs.trouble()?;
         Some(format!("the queue {name:?} has jobs that cannot be settled ({count}): {cause}"))
     });
+    let sequencers = shared.queues.iter().zip(&shared.sequencers).filter_map(|(name, status)| {
+        Some(format!("the ordered queue {name:?} stands still: {}", status.trouble()?))
+    });
     (shared.store.iter().flat_map(|store| redis_troubles(shared, store)))
         .chain(shared.databases.values().filter_map(|link| link.trouble()))
         .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
         .chain(unsettled)
+        .chain(sequencers)
         .collect()
 }
 

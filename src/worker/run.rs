@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -67,9 +67,13 @@ impl Run {
                 }
                 let job_type = &shared.types[job_type];
                 let marked = async {
+                    // A crash is then this job's own, and not that of another's body.
+                    let is_alone = suspicions.iter().any(|it| it.must_run_alone());
+                    let _no_decoding =
+                        OptionFuture::from(is_alone.then(|| shared.decoders.take_all())).await;
                     let marks = join_all(suspicions.iter().map(|it| shared.guard.mark(it))).await;
                     let ending = job_type.handler.call(document, stopping.clone()).await;
-                    marks.into_iter().for_each(Mark::clear);
+                    join_all(marks.into_iter().map(Mark::clear)).await;
                     ending
                 };
                 let Some((link, claim)) = job_type.database.as_ref().zip(claim) else {

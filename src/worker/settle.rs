@@ -51,14 +51,12 @@ pub(super) fn settle_at_once(
     received: Received,
     fate: Fate,
 ) -> Option<(Received, Fate)> {
-    let is_awaited = received.is_to_be_answered(shared)
-        || received.delivery.message().trail.origin.is_some()
-        || received.debounced.is_some();
     match &fate {
         _ if received.database(shared).is_some() => Some((received, fate)),
         _ if received.receipt.as_ref().is_some_and(Receipt::may_be_taken) => Some((received, fate)),
+        _ if received.debounced.is_some() || received.holds_place() => Some((received, fate)),
         Fate::Done(outputs)
-            if !outputs.has_messages() && !is_awaited && !enabled!(Level::DEBUG) =>
+            if !received.has_to_send(shared, outputs) && !enabled!(Level::DEBUG) =>
         {
             let follow_ups = Vec::new();
             let release =

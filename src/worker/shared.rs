@@ -7,8 +7,10 @@ use std::sync::{Arc, Once};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 
+use super::decoders::Decoders;
 use super::guard::Guard;
 use super::link::Link;
+use super::sequencer_status::SequencerStatus;
 use super::unsettled::Unsettled;
 use super::witness::Witness;
 use crate::broker::Broker;
@@ -44,6 +46,7 @@ pub(super) struct Shared {
     pub store: Option<Store>,
     pub databases: BTreeMap<String, Arc<Link>>,
     pub guard: Guard,
+    pub decoders: Decoders,
     pub witness: Witness,
     pub metrics: Metrics,
     pub tracer: Tracer,
@@ -51,6 +54,7 @@ pub(super) struct Shared {
     pub types: Vec<JobType>,
     pub queues: Vec<String>,
     pub unsettled: Vec<Unsettled>,
+    pub sequencers: Vec<SequencerStatus>,
     pub activity: Mutex<Activity>,
     /// The fleet has been told that this replica is ready.
     pub is_listed: AtomicBool,
@@ -82,7 +86,9 @@ impl Shared {
         let gauges = config.work_queues().map(|(name, _)| metrics.queues[name].unsettled.clone());
         Ok(Self {
             unsettled: gauges.map(Unsettled::new).collect(),
+            sequencers: config.work_queues().map(|_| SequencerStatus::default()).collect(),
             broker: Broker::new(&config),
+            decoders: Decoders::default(),
             guard: Guard::new(store.clone(), &config.namespace),
             witness: Witness::new(&config),
             store,

@@ -19,7 +19,7 @@ use crate::broker::{Broker, BrokerError};
 /// A confirm that takes this long is not just slow.
 pub(super) const HOLD_AFTER: Duration = Duration::from_secs(1);
 /// A full queue that is being worked off refuses for moments, which is no reason to be unready.
-const UNREADY_AFTER: Duration = Duration::from_secs(5);
+pub(super) const UNREADY_AFTER: Duration = Duration::from_secs(5);
 /// Only we make room in a job's own queue, so it cannot wait for room there without end.
 const DETOUR_AFTER: Duration = Duration::from_secs(10);
 /// The shortest delay. A delay queue keeps a message until its target has room.

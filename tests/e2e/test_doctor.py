@@ -4,8 +4,10 @@ import json
 import re
 import shlex
 import sys
+from contextlib import suppress
 
 import pytest
+from pika.exceptions import NackError
 
 from rig import ROOT, Rig, free_port
 from rig.other_version import OtherVersion
@@ -115,9 +117,9 @@ def test_an_ordered_queue_needs_permissions_and_room_for_the_queues_that_it_adds
     for suffix in ("ordered,", "waiting", "parked", "ordered.delay.100"):
         assert f"{rig.queue}.{suffix}" in found["what"]
     apply(vhost, found)
-    vhost.limit_queues(18)
-    assert "need 19 more" in problems(rig)[0]["what"]
     vhost.limit_queues(19)
+    assert "need 20 more" in problems(rig)[0]["what"]
+    vhost.limit_queues(20)
     assert problems(rig) == []
 
 
@@ -169,6 +171,56 @@ def test_a_queue_that_was_declared_to_lose_jobs_is_found(
     [found] = problems(rig)
 
     assert what in found["what"]
+
+
+BOUNDED = {"max-length": 1}
+KEEPS = {"dead-letter-exchange": "amq.fanout"}
+REFUSES = {"overflow": "reject-publish"}
+
+
+def drops_a_job(rig: Rig) -> bool:
+    """Whether the queue takes three jobs and loses the first, which no dead-letter queue gets."""
+    kept = rig.new_queue("kept")
+    rig.amqp.declare(kept, "classic")
+    with rig.amqp.channel() as channel:
+        channel.queue_bind(kept, "amq.fanout")
+    for number in range(3):
+        with suppress(NackError):
+            rig.publish(number)
+    return rig.amqp.take(rig.queue)[0].payload != 0 and rig.amqp.depth(kept) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "policy", "what"),
+    [
+        ("quorum", BOUNDED, KEEPS | {"queue-master-locator": "random"}, "drops the oldest"),
+        ("classic", BOUNDED, KEEPS | {"delivery-limit": 50}, "drops the oldest"),
+        ("quorum", {}, BOUNDED | {"overflow": "reject-publish-dlx"}, "drops the oldest"),
+        ("quorum", BOUNDED | REFUSES, {"overflow": "drop-head"}, "drops the oldest"),
+        ("quorum", BOUNDED | {"dead-letter-exchange": "absent"}, None, "does not exist"),
+        ("classic", {}, BOUNDED | {"dead-letter-exchange": "absent"}, "does not exist"),
+    ],
+    ids=[
+        "a policy that a quorum queue skips",
+        "a policy that a classic queue skips",
+        "reject-publish-dlx",
+        "a policy beats the overflow argument",
+        "no exchange for the argument",
+        "no exchange for the policy",
+    ],
+)
+def test_a_queue_that_only_seems_to_keep_its_jobs_is_found(
+    rig: Rig, vhost, kind, arguments, policy, what
+):
+    if policy:
+        vhost.set_policy(f"^{rig.queue}$", policy)
+    rig.amqp.declare(rig.queue, kind, **arguments)
+    configure(rig, vhost)
+
+    found = problems(rig)
+
+    assert drops_a_job(rig)
+    assert any(what in each["what"] for each in found), found
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_a_long_job_finishes_once_under_live_leases_and_heartbeats(rig: Rig):
     rig.handler.wait_started(name="long")
 
     first.signal(SIGTERM)
-    wait_for("intake to stop", lambda: rig.amqp.consumers(rig.queue) == 0)
+    first.wait_metric("queue_prefetch", 0)
     second = rig.start(config)
     rig.publish({"name": "waiter", "add": 1})
 
@@ -35,22 +35,47 @@ def test_a_long_job_finishes_once_under_live_leases_and_heartbeats(rig: Rig):
     assert (rig.amqp.depth(rig.queue), len(rig.handler.started())) == (0, 2)
 
 
-@pytest.mark.parametrize("signal", [SIGTERM, SIGINT], ids=lambda signal: signal.name)
-def test_unstarted_jobs_go_back_at_once_while_running_ones_finish(rig: Rig, signal):
+def drain_with_eight_unstarted(rig: Rig, signal):
     daemon = rig.start(rig.config(pool={"concurrency": 2}, queues={rig.queue: {"prefetch": 10}}))
-    rig.amqp.publish_all(rig.queue, [{"gate": "go"}] * 10)
+    rig.amqp.publish_all(
+        rig.queue, [{"name": n, "gate": "go" if n < 2 else "open"} for n in range(10)]
+    )
+    rig.handler.open("open")
     rig.handler.wait_started(2)
     daemon.wait_metric("jobs_waiting", 8)
-
     daemon.signal(signal)
+    daemon.wait_metric("draining", 1)
+    return daemon
 
-    wait_for("eight jobs back in the queue", lambda: rig.amqp.depth(rig.queue) == 8)
+
+@pytest.mark.parametrize("signal", [SIGTERM, SIGINT], ids=lambda signal: signal.name)
+def test_running_jobs_finish_and_unstarted_ones_go_back_in_their_order(rig: Rig, signal):
+    daemon = drain_with_eight_unstarted(rig, signal)
+
     assert (daemon.get("/readyz")[0], daemon.get("/livez")[0]) == (503, 200)
-    assert daemon.metric("draining") == 1
     rig.handler.open("go")
     assert daemon.wait_exit() == 0
     assert len(rig.handler.finished()) == len(rig.handler.started()) == 2
-    assert rig.amqp.depth(rig.queue) == 8
+    assert [it.payload["name"] for it in rig.amqp.take(rig.queue, 8)] == list(range(2, 10))
+
+
+@pytest.mark.parametrize("kind", ["quorum", "classic"])
+def test_another_replica_gets_the_unstarted_jobs_while_the_running_ones_go_on(rig: Rig, kind):
+    rig.amqp.declare(rig.queue, kind)
+    draining = drain_with_eight_unstarted(rig, SIGTERM)
+
+    other = rig.start()
+    rig.amqp.publish_all(rig.queue, [{"name": n} for n in range(10, 50)])
+
+    other.wait_settled("done", 48)
+    assert draining.is_running()
+    rig.handler.open("go")
+    assert draining.wait_exit() == 0
+    assert other.stop() == 0
+    assert sorted((run.name, run.attempt) for run in rig.handler.started()) == [
+        (n, 1) for n in range(50)
+    ]
+    assert rig.amqp.depth(rig.queue) == rig.amqp.depth(rig.dead_queue) == 0
 
 
 def test_a_job_that_outlasts_the_drain_comes_back_as_attempt_one(rig: Rig):

@@ -152,7 +152,7 @@ def test_a_deleted_work_queue_is_declared_again(rig: Rig):
 
     rig.amqp.delete(rig.queue)
 
-    wait_for("a new consumer", lambda: rig.amqp.consumers(rig.queue) == 1)
+    wait_for("a new consumer", lambda: rig.amqp.consumers(rig.queue))
     rig.handler.open("go")
     rig.publish({"name": "later", "fail": 1, "after": "300ms"})
     rig.handler.wait_finished(2, name="later")

@@ -121,6 +121,7 @@ class Amqp:
             self.delete_family(f"{queue}.ordered")
             self.delete(f"{queue}.waiting")
             self.delete(f"{queue}.parked")
+            self.delete(f"{queue}.dead.sequencer")
         with self.channel() as channel:
             for level in reversed(DELAY_LEVELS):
                 channel.queue_delete(f"{queue}.delay.{level}")

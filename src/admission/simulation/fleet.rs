@@ -83,6 +83,7 @@ enum Event {
         work: usize,
         window: u64,
     },
+    HandedBack(usize),
     Call(usize, Vec<Action>),
     Answer(Owner, Answer),
     Extended(Owner, usize),
@@ -103,6 +104,7 @@ struct Replica {
     /// Each delivery's job, and the window that it came in.
     held: HashMap<JobId, (usize, u64)>,
     window: u64,
+    size: usize,
     credit: usize,
 }
 
@@ -144,7 +146,8 @@ impl Fleet {
         let replica = |_| {
             let mut admission = Admission::new(&settings, 1);
             admission.open_queue(0, setup.queue);
-            Replica { admission, held: HashMap::new(), window: 0, credit: 0 }
+            admission.set_shared(0, setup.replicas > 1);
+            Replica { admission, held: HashMap::new(), window: 0, size: 0, credit: 0 }
         };
         Self {
             rng: Rng::with_seed(setup.seed),
@@ -287,6 +290,10 @@ impl Fleet {
                 self.replicas[replica].credit +=
                     usize::from(self.replicas[replica].window == window);
             }
+            Event::HandedBack(replica) => {
+                self.admission(replica).handed_back(0);
+                return Some(replica);
+            }
             Event::Call(replica, actions) => self.call_redis(replica, actions),
             Event::Delivered { replica, work, window } => {
                 self.deliver(replica, work, window);
@@ -402,15 +409,23 @@ impl Fleet {
                     self.after(TO_BROKER, Event::Due(self.work_of(replica, job)));
                     self.after(Duration::ZERO, Event::Settled { replica, job });
                 }
-                Action::Resize { window, .. } => {
-                    self.replicas[replica].window += 1;
-                    self.replicas[replica].credit = window;
-                }
+                Action::Resize { window, .. } => self.resize(replica, window),
                 to_redis => call.push(self.name_work(replica, to_redis)),
             }
         }
         if !call.is_empty() {
             self.after(self.setup.round_trip / 2, Event::Call(replica, call));
+        }
+    }
+
+    fn resize(&mut self, at: usize, size: usize) {
+        let replica = &mut self.replicas[at];
+        if size < replica.size {
+            (replica.window, replica.size, replica.credit) = (replica.window + 1, 0, 0);
+        }
+        replica.credit += size - std::mem::replace(&mut replica.size, size);
+        if size == 0 {
+            self.after(2 * TO_BROKER, Event::HandedBack(at));
         }
     }
 

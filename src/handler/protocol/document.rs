@@ -21,6 +21,9 @@ struct Written<'a> {
     attempt: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     deferred: Option<NonZeroU32>,
+    /// The job has a place in an ordered queue.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    ordered: bool,
     fence: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     claim: Option<&'a str>,
@@ -84,6 +87,7 @@ fn written(document: &Document, seq: Option<u64>) -> Written<'_> {
         idempotency_key: document.idempotency_key(),
         attempt: document.attempt,
         deferred: NonZeroU32::new(message.trail.defer_replies),
+        ordered: message.trail.place.is_some(),
         fence: document.fence,
         claim: document.claim.as_deref(),
         payload,

@@ -34,9 +34,10 @@ function operations.begin(children, job, parent_key, keep)
     redis.call("SET", parent, key)
   end
   if not finished then keep_for(life) end
-  local open = {}
+  local open, has_ended = {}, {}
+  for _, field in ipairs(redis.call("HKEYS", key)) do has_ended[tonumber(field) or field] = true end
   for index = 0, finished and -1 or count - 1 do
-    if ended == 0 or redis.call("HEXISTS", key, index) == 0 then open[#open + 1] = index end
+    if not has_ended[index] then open[#open + 1] = index end
   end
   return { open, job_if_due() }
 end
@@ -58,14 +59,8 @@ end
 
 function operations.sent() redis.call("HDEL", key, "then") end
 
--- Returns "finished", "unknown", or the endings in order as one JSON array.
-function operations.read()
-  if finished then return "finished" end
-  if not count or tonumber(ended) < tonumber(count) then return "unknown" end
-  local endings = {}
-  for index = 0, count - 1 do endings[index + 1] = redis.call("HGET", key, index) end
-  return "[" .. table.concat(endings, ",") .. "]"
-end
+-- Returns whether it is finished, and the number of its children if all of them have ended.
+function operations.check() return { finished and 1 or 0, count and tonumber(ended) == tonumber(count) and count } end
 
 -- What is left keeps a duplicate of the parent from starting it anew.
 function operations.finish()

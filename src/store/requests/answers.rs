@@ -87,7 +87,9 @@ impl Requests {
             Operation::Ask { .. } => {}
             Operation::Renew => self.renewals.push_back(id),
             Operation::Extend(_) => self.news.push((id, News::Extended(Vec::new()))),
-            Operation::Commit(_) | Operation::Release => self.unsent.push_back((id, operation)),
+            Operation::Commit(_) | Operation::Release { .. } => {
+                self.unsent.push_back((id, operation))
+            }
         }
         self.entries.entry(id).and_modify(|entry| entry.is_in_call = false);
     }

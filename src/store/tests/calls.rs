@@ -162,6 +162,7 @@ impl Call {
                         claim: claim.clone(),
                         outputs: String::new(),
                         follow_ups: Vec::new(),
+                        place: None,
                     }],
                     except: except.as_ref().map(|(follower, token)| (follower.claim(0), *token)),
                     ..Commit::default()

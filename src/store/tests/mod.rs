@@ -3,6 +3,7 @@
 mod calls;
 mod fleet;
 mod model;
+mod places;
 mod table;
 
 use std::collections::HashSet;
@@ -11,6 +12,7 @@ use std::rc::Rc;
 use super::scripts::TABLE_SOURCE as SOURCE;
 use calls::{Action, Ask, Call, LIMITS};
 use fleet::Fleet;
+use places::OrderedQueue;
 use table::Table;
 
 /// The error is the promise that was broken.
@@ -60,8 +62,8 @@ const BREAKS: &[(&str, &str, &str)] = &[
     (" or locks.held_until(\"lock:\" .. request.state[i], mode)", "", "expected Conflict"),
     ("  if record then\n", "  if false then\n", "a duplicate was misjudged"),
     (
-        "import(\"lines\").drop(request) end",
-        "import(\"requests\").forget(request.owner) end",
+        "import(\"lines\").drop(request)",
+        "import(\"requests\").forget(request.owner)",
         "is left over",
     ),
     ("and request.optimistic then request.token", "and false then request.token", "older token"),
@@ -72,10 +74,43 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ),
 ];
 
+/// The same for the places of an ordered queue.
+const BREAKS_OF_PLACES: &[(&str, &str, &str)] = &[
+    ("at % 2 == 0 and \"readers:\"", "false and \"readers:\"", "the wrong turn"),
+    ("while at < 2 * writes + #job.reads do", "while at < 2 * writes do", "the wrong turn"),
+    ("job and not self:blockers(place, job)() and", "job and", "too early"),
+    ("    self:consider(reader, pass)\n", "", "was not told"),
+    ("    elseif writer then\n", "    elseif false then\n", "was not told"),
+    ("if not self.has_postponed then self:notify", "if false then self:notify", "was not told"),
+    ("return self:postpone(key, reader) end", "return end", "was not told"),
+    ("if change.frees then", "if true then", ""),
+    ("if job.sender and self:call(", "if false and self:call(", ""),
+    ("if member_job and member_job.has_ended then", "if member_job then", ""),
+    ("if member_job and member_job.has_ended then", "if false then", ""),
+    ("if was_due then queue:call(", "if false then queue:call(", "the wrong places are due"),
+    ("    queue:advance(left, context.now)\n", "", "was not told"),
+];
+
+/// Plays a seed against a script, and returns the sorts of event that it saw.
+type Play = fn(&str, u64) -> Verdict<HashSet<String>>;
+
+fn events_of_all_seeds(play: Play) -> HashSet<String> {
+    let seeds = std::env::var("LEASEHOLD_TEST_SEEDS").map_or(SEEDS, |n| n.parse().unwrap());
+    (0..seeds).flat_map(|seed| play(SOURCE, seed).unwrap()).collect()
+}
+
+#[test]
+fn a_place_has_its_turn_exactly_when_no_earlier_one_conflicts_with_it() {
+    let seen = events_of_all_seeds(OrderedQueue::play);
+
+    for event in ["postponed work", "a place behind a halt", "a batch"] {
+        assert!(seen.contains(event), "no run had: {event}");
+    }
+}
+
 #[test]
 fn no_run_of_calls_brings_overlap_deadlock_starvation_a_falling_token_or_a_leftover() {
-    let seeds = std::env::var("LEASEHOLD_TEST_SEEDS").map_or(SEEDS, |n| n.parse().unwrap());
-    let seen: HashSet<String> = (0..seeds).flat_map(|n| Fleet::play(SOURCE, n).unwrap()).collect();
+    let seen = events_of_all_seeds(Fleet::play);
 
     let answers = ["Granted", "Waiting", "Duplicate", "Held", "Lost", "Committed", "Conflict"];
     let notices = ["Granted by notice", "Waiting by notice", "Duplicate by notice"];
@@ -88,11 +123,20 @@ fn no_run_of_calls_brings_overlap_deadlock_starvation_a_falling_token_or_a_lefto
 
 #[test]
 fn the_model_objects_to_a_broken_script() {
+    expect_objections(Fleet::play, BREAKS);
+}
+
+#[test]
+fn the_model_objects_to_broken_places() {
+    expect_objections(OrderedQueue::play, BREAKS_OF_PLACES);
+}
+
+fn expect_objections(play: Play, breaks: &[(&str, &str, &str)]) {
     let mut missed = Vec::new();
-    for (text, broken, expected) in BREAKS {
+    for (text, broken, expected) in breaks {
         assert_eq!(SOURCE.matches(text).count(), 1, "the script must hold {text:?} once");
         let source = SOURCE.replace(text, broken);
-        let mut objections = (0..MOST_SEEDS).filter_map(|seed| Fleet::play(&source, seed).err());
+        let mut objections = (0..MOST_SEEDS).filter_map(|seed| play(&source, seed).err());
         // An error of Lua's would show only that the break was clumsy.
         if !objections.any(|why| why.contains(expected) && !why.contains("Lua failed")) {
             missed.push(text);

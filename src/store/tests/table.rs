@@ -24,6 +24,9 @@ const EXPIRE: &str = r#"
       if time >= tonumber(ARGV[1]) and time < tonumber(ARGV[2]) then redis.call("DEL", key) end
     end"#;
 
+/// Channels and their messages.
+type Published = Vec<(String, Vec<u8>)>;
+
 pub struct Table {
     redis: Connection,
     script: Script,
@@ -55,7 +58,7 @@ impl Table {
         let script = Script::new(&[include_str!("clock.lua"), source].concat());
         script.load(&mut redis).unwrap();
         let prefix = format!("{{test-{}}}:", random_id());
-        let meta = [("format", FORMAT), ("epoch", EPOCH)];
+        let meta = [("format", FORMAT), ("epoch", EPOCH), ("places_since", EPOCH)];
         let () = redis.hset_multiple(format!("{prefix}meta"), &meta).unwrap();
         Self { redis, script, prefix, start, now: start, unfinished: Vec::new() }
     }
@@ -64,10 +67,15 @@ impl Table {
         [&self.prefix, name].concat()
     }
 
-    pub fn run(&mut self, session: &str, calls: &[Call]) -> Verdict<Reply> {
+    /// Makes one call, and returns its reply and what it has published.
+    pub fn run_batch(
+        &mut self,
+        session: &str,
+        fill: impl FnOnce(&mut Batch),
+    ) -> Verdict<(wire::Reply, Published)> {
         let mut call = self.script.key(self.key("meta"));
         let mut batch = Batch::new(&self.prefix);
-        calls.iter().for_each(|call| call.add_to(&mut batch));
+        fill(&mut batch);
         call.key(self.now)
             .arg(FORMAT)
             .arg(session)
@@ -76,15 +84,21 @@ impl Table {
             .arg((EPOCH, 0));
         let (list, mut commands) = (self.key("meta:published"), redis::pipe());
         commands.invoke_script(&call).lrange(&list, 0, -1).del(&list).ignore();
-        let (reply, published): (Vec<u8>, Vec<(String, Vec<u8>)>) =
+        let (reply, published): (Vec<u8>, Published) =
             commands.query(&mut self.redis).map_err(|error| format!("Lua failed: {error}"))?;
         let mut reply: wire::Reply = decode(&reply).unwrap();
         self.unfinished = std::mem::take(&mut reply.unfinished);
+        match reply.answers.iter().find(|answer| answer.is == Kind::Refused) {
+            Some(refused) => Err(format!("Lua failed: {}", refused.error)),
+            None => Ok((reply, published)),
+        }
+    }
+
+    pub fn run(&mut self, session: &str, calls: &[Call]) -> Verdict<Reply> {
+        let (mut reply, published) =
+            self.run_batch(session, |batch| calls.iter().for_each(|call| call.add_to(batch)))?;
         let mut notices = std::mem::take(&mut reply.notices);
         let answers = in_order(calls, reply);
-        if let Some((_, refused)) = answers.iter().find(|(_, answer)| answer.is == Kind::Refused) {
-            return Err(format!("Lua failed: {}", refused.error));
-        }
 
         let mut announced = Vec::new();
         for (channel, message) in published {

@@ -18,7 +18,9 @@ impl Dispatcher {
             job_type.metrics.running.set(running as i64);
             job_type.metrics.waiting.set(waiting as i64);
         }
-        self.shared.metrics.held_bytes.set(self.admission.held_bytes() as i64);
+        let of_sequencers = self.shared.sequencers.iter().map(|it| it.held_bytes());
+        let held_bytes = self.admission.held_bytes() + of_sequencers.sum::<usize>();
+        self.shared.metrics.held_bytes.set(held_bytes as i64);
     }
 
     pub(super) fn note_activity(&self) {

@@ -113,9 +113,12 @@ impl Dispatcher {
     fn take_in_reply(&mut self, ids: &[JobId], done: Done) -> Result<Vec<RunResult>, Box<Reply>> {
         let jobs: Vec<_> = ids.iter().filter_map(|id| self.jobs.get(id)).collect();
         let Some(first) = jobs.first() else { return Ok(Vec::new()) };
-        let claims = jobs.iter().map(|job| &job.runnable.claim);
-        let members: Vec<_> = claims
-            .map(|claim| Member { keys: &claim.keys, is_remembered: claim.records.find_duplicates })
+        let members: Vec<_> = (jobs.iter())
+            .map(|job| Member {
+                keys: &job.runnable.claim.keys,
+                is_remembered: job.runnable.claim.records.find_duplicates,
+                has_place: job.received.holds_place(),
+            })
             .collect();
         let (name, config) =
             (&self.shared.types[first.runnable.job_type].name, &first.received.config);

@@ -7,13 +7,14 @@ use tracing::info;
 
 use super::state::{Dispatcher, Job};
 use crate::admission::{JobId, QueueSettings};
-use crate::broker::Delivery;
+use crate::broker::{Delivery, Purpose};
 use crate::config::{Config, Prefetch};
+use crate::decode;
 use crate::telemetry::Outcome;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::look_up;
-use crate::worker::prepare::{is_slow, is_worn, note_hand_back, prepare, prepare_slowly};
+use crate::worker::prepare::{is_slow, note_hand_back, prepare, prepare_slowly, prepare_to_copy};
 use crate::worker::received::Prepared;
 use crate::worker::redelivery::{await_match, await_verdict};
 use crate::worker::settle::record_outcome;
@@ -24,8 +25,7 @@ fn queue_settings(config: &Config, queue: &str, has_fixed_window: bool) -> Queue
         Prefetch::Fixed(size) => Some(size.into()),
     };
     // What a fixed window has no room for would come straight back to us, out of order.
-    let share = config.bounds.held.0 / config.work_queues().count();
-    let budget = if has_fixed_window { usize::MAX } else { share };
+    let budget = if has_fixed_window { usize::MAX } else { config.held_share(queue) };
     QueueSettings { prefetch, budget, largest_body: config.bounds.body.0 }
 }
 
@@ -61,17 +61,33 @@ impl Dispatcher {
         self.disconnected.extend(of_queue.map(|(&id, _)| id));
     }
 
-    pub(super) fn receive(&mut self, queue: usize, delivery: Delivery) {
-        let Some(delivery) = self.rejoin(queue, delivery) else { return };
-        let bytes = delivery.message().body.len();
-        // A worn one is only replaced with a copy, and must not come nearer its delivery limit.
-        if !self.admission.has_room_for(queue, bytes) && !is_worn(&delivery) {
+    /// Whether a delivery is taken, to run or to be copied. If not, it is handed back.
+    fn takes(&mut self, queue: usize, delivery: &Delivery, bytes: usize) -> bool {
+        match delivery.purpose() {
+            // Handing it back would bring it nearer its delivery limit.
+            _ if delivery.is_near_delivery_limit() => true,
+            Purpose::Run => self.admission.has_room_for(queue, bytes),
+            Purpose::PassOn => self.admission.has_bytes_for(queue, bytes),
+            Purpose::HandBack => false,
+        }
+    }
+
+    pub(super) fn receive(&mut self, queue: usize, delivery: Delivery, bytes: usize) {
+        let Some(mut delivery) = self.rejoin(queue, delivery) else { return };
+        if !self.takes(queue, &delivery, bytes) {
             note_hand_back(&self.shared, queue, &delivery);
             return self.queues[queue].returns.push(delivery);
         }
         self.last_job += 1;
         let id = self.last_job;
         self.admission.delivered(id, queue, bytes);
+        if delivery.is_near_delivery_limit() {
+            self.shared.decoders.wait_for_ack(&mut delivery);
+        }
+        // Its copy must not wait for, or risk, the decoding of a body that may kill the daemon.
+        if delivery.must_be_copied() && decode::is_slow(delivery.message()) {
+            return self.admit(id, prepare_to_copy(&self.shared, queue, delivery));
+        }
         if self.queues[queue].preparing.is_empty() && !is_slow(&delivery) {
             return self.admit(id, prepare(&self.shared, queue, delivery));
         }

@@ -8,7 +8,9 @@ use tracing::warn;
 use super::state::{Dispatcher, Group, Job};
 use crate::admission::{CommitResult, GroupId, JobId};
 use crate::job::{Death, Reason};
-use crate::store::{Claim, Commit, Committed, DoneJob, Follower, Grant, News, Outputs, Requests};
+use crate::store::{
+    Claim, Commit, Committed, DoneJob, Follower, Grant, News, Outputs, PlaceChange, Requests,
+};
 use crate::worker::fate::{Fate, Interruption};
 use crate::worker::receipts::follow_up_stems;
 
@@ -53,11 +55,12 @@ impl Dispatcher {
     }
 
     pub(super) fn commit(&mut self, id: GroupId, jobs: Vec<JobId>, except: Option<JobId>) {
+        let places: Vec<_> = jobs.iter().map(|&job| self.place_change(job, &jobs)).collect();
         let (Some(requests), Some(group)) = (&mut self.requests, self.groups.get_mut(&id)) else {
             return;
         };
         let mut commit = Commit::default();
-        for job in &jobs {
+        for (job, place) in jobs.iter().zip(places) {
             let Some(job) = self.jobs.get_mut(job) else { continue };
             if let Some(Fate::Done(outputs)) = &job.fate {
                 let (claim, changes) =
@@ -68,7 +71,7 @@ impl Dispatcher {
                     .collect();
                 let is_kept = !claim.records.names.is_empty() || claim.receipt.is_some();
                 let outputs = if is_kept { outputs.to_json() } else { String::new() };
-                commit.jobs.push(DoneJob { claim, outputs, follow_ups });
+                commit.jobs.push(DoneJob { claim, outputs, follow_ups, place });
                 commit.history.append(&mut job.history);
                 if commit.state.is_empty() {
                     commit.state = changes
@@ -81,6 +84,24 @@ impl Dispatcher {
             except.and_then(|_| group.running.clone()).map(|(_, claim, token)| (claim, token));
         requests.commit(id, commit);
         group.committing = jobs;
+    }
+
+    /// What the commit of `together` does to the place of one of them.
+    fn place_change(&self, id: JobId, together: &[JobId]) -> Option<PlaceChange> {
+        let done_place = |id| {
+            let job = self.jobs.get(id)?;
+            let Some(Fate::Done(outputs)) = &job.fate else { return None };
+            Some((job, outputs, job.received.delivery.message().trail.place?))
+        };
+        let (job, outputs, place) = done_place(&id)?;
+        let sends_for_all = outputs.has_messages() && job.settings(&self.shared).batch.is_some();
+        let others = together.iter().filter(|other| sends_for_all && **other != id);
+        Some(PlaceChange {
+            queue: self.shared.queues[job.received.queue].to_string(),
+            place,
+            frees: !job.received.has_to_send(&self.shared, outputs),
+            members: others.filter_map(done_place).map(|(.., place)| place).collect(),
+        })
     }
 
     pub(super) fn end_group(&mut self, id: GroupId, is_abandoned: bool) {
@@ -191,7 +212,11 @@ impl Dispatcher {
             let Some(job) = self.job_with_news(id) else { continue };
             // Of a refused group no job is settled, so only a lone job meets the fate that is set here.
             match committed {
-                Committed::Yes => job.received.has_freed_place = !is_data_lost,
+                Committed::Yes => {
+                    job.received.has_freed_place = !is_data_lost
+                        && matches!(&job.fate, Some(Fate::Done(outputs))
+                            if !job.received.has_to_send(&shared, outputs));
+                }
                 Committed::LeaseLost => self.note_lost_lease(id),
                 _ if job_type.database.is_some() => {}
                 Committed::Taken => job.fate = Some(Fate::Requeued),

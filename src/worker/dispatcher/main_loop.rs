@@ -80,7 +80,9 @@ impl Dispatcher {
 
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Delivered { queue, delivery } => self.receive(queue, delivery),
+            Event::Delivered { queue, delivery, bytes } => self.receive(queue, delivery, bytes),
+            Event::HandedBack { queue } => self.admission.handed_back(queue),
+            Event::Counted { queue, has_others } => self.admission.set_shared(queue, has_others),
             Event::Reassessed { job, prepared } => self.admit(job, *prepared),
             Event::BatchEnded { first, ending } => self.end_batch(first, ending),
             Event::Ended { job, ending, verdict } => self.end_run(job, ending, verdict),
@@ -89,6 +91,7 @@ impl Dispatcher {
             Event::Connected { queue, commands, has_fixed_window } => {
                 self.queues[queue].has_fixed_window = has_fixed_window;
                 self.queues[queue].commands = Some(commands);
+                self.admission.handed_back(queue);
                 self.update_queues();
             }
             Event::Disconnected { queue } => self.lose_connection(queue),

@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 use tokio::time::sleep;
 
 use crate::broker::Delivery;
-use crate::config::Config;
-use crate::decode;
-use crate::job::{Keys, Message, digest};
+use crate::decode::QUICK_BODY;
+use crate::job::{Keys, digest};
 use crate::store::{Match, Receipt, StoreError, job_label};
+use crate::worker::decoding::Identified;
 use crate::worker::fate::Fate;
-use crate::worker::prepare::prepare_slowly;
+use crate::worker::prepare::prepare_identified;
 use crate::worker::receipts::{self, has_receipts, match_once};
 use crate::worker::settle::settle;
 use crate::worker::shared::Shared;
@@ -27,6 +27,8 @@ pub(super) struct Arrival {
     pub keys: Arc<Keys>,
     /// A second copy of it would be known for a duplicate.
     pub is_remembered: bool,
+    /// The size of its body once inflated, as far as it is below `QUICK_BODY`.
+    pub inflated_bytes: usize,
     pub expires: Option<SystemTime>,
     /// Set if its job has receipts: that job's name, and whether the message has an id.
     pub with_receipts: Option<(String, bool)>,
@@ -35,28 +37,17 @@ pub(super) struct Arrival {
 }
 
 /// `None` for a message that is no job, or is not due yet.
-pub(super) async fn read(shared: &Shared, queue: usize, delivery: &Delivery) -> Option<Arrival> {
+pub(super) fn read(
+    shared: &Shared,
+    delivery: &Delivery,
+    identified: &Identified,
+) -> Option<Arrival> {
     if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
         return None;
     }
-    let (config, name) = (shared.config(), &shared.queues[queue]);
-    let (message, header_bytes) = (delivery.message(), delivery.header_bytes());
-    if !decode::is_slow(message) {
-        return identify(&config, name, message, header_bytes);
-    }
-    let (name, message) = (name.clone(), message.clone());
-    let identifying = move || identify(&config, &name, &message, header_bytes);
-    tokio::task::spawn_blocking(identifying).await.ok()?
-}
-
-fn identify(
-    config: &Config,
-    queue: &str,
-    message: &Message,
-    header_bytes: usize,
-) -> Option<Arrival> {
-    let (name, decoded) = decode::identify(config, queue, message, header_bytes);
-    let (name, decoded) = (name?, decoded.ok()?);
+    let (message, config) = (delivery.message(), &identified.config);
+    let (name, decoded) =
+        (&*shared.types[identified.job_type?].name, identified.decoded.as_ref().ok()?);
     if decoded.timing.wait(SystemTime::now()).is_some() {
         return None;
     }
@@ -64,15 +55,16 @@ fn identify(
     let label = job_label(name, id);
     let keys = decoded.keys.iter().map(String::as_bytes);
     let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
-    let debounce_key = decoded.debounce.filter(|_| message.trail.debounced.is_none());
+    let debounce_key = decoded.debounce.clone().filter(|_| message.trail.debounced.is_none());
     Some(Arrival {
         fingerprint: digest(&parts),
         label,
         is_remembered: !decoded.anonymous && !config.jobs[name].remember().is_zero(),
+        inflated_bytes: message.inflated_size(QUICK_BODY + 1),
         expires: decoded.timing.expires,
         with_receipts: has_receipts(&config.jobs[name], !decoded.anonymous)
             .then(|| (name.to_owned(), !decoded.anonymous)),
-        keys: decoded.keys,
+        keys: decoded.keys.clone(),
         uncounted: debounce_key.map(|key| (name.to_owned(), key)),
     })
 }
@@ -103,9 +95,14 @@ pub(super) async fn receipt(
 }
 
 /// Settles a message that `read` has turned down as any queue's would be. It takes no place.
-pub(super) async fn turn_away(shared: Arc<Shared>, queue: usize, delivery: Delivery) {
-    let (received, job) = prepare_slowly(shared.clone(), queue, delivery).await;
-    // It has just become due, or the config has changed.
+pub(super) async fn turn_away(
+    shared: Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
+    identified: Identified,
+) {
+    let (received, job) = prepare_identified(shared.clone(), queue, delivery, identified).await;
+    // It has just become due.
     let to_the_back = Fate::Deferred { delay: Duration::ZERO, waiting_since: None };
     settle(&shared, received, job.err().unwrap_or(to_the_back), &|| {}).await;
 }

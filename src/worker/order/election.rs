@@ -11,15 +11,20 @@ use tracing::{info, warn};
 use super::hand::TICK;
 use super::post::Post;
 use super::term::{Term, TermError};
+use super::windows::Windows;
 use crate::backoff::Backoff;
-use crate::broker::Sources;
+use crate::broker::{BrokerError, Others, Sources};
 use crate::config::Prefetch;
+use crate::job::Source;
 use crate::store::{Lead, Role, Turns};
 use crate::worker::event::Events;
 use crate::worker::shared::Shared;
 
 /// How far the sequencer reads ahead, unless the queue has a `prefetch`.
-const WINDOW: u16 = 1024;
+const WINDOW: usize = 1024;
+/// A consumer that is still counted this long after its connection has gone is on a node that is down.
+/// The queue has taken back its deliveries by then.
+const DEAD_CONSUMER_WAIT: Duration = Duration::from_secs(2);
 /// A wait for other consumers that is longer than this is worth a line in the log.
 const LONG_WAIT: Duration = Duration::from_secs(5);
 
@@ -30,6 +35,10 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     let (sequencing, mut turns) = store.sequencing(name);
     let priority_warning = Once::new();
     let epoch = AtomicU64::new(0);
+    let widest = match shared.config().queues[name].prefetch {
+        Prefetch::Auto => WINDOW,
+        Prefetch::Fixed(size) => size.into(),
+    };
     let post = Post {
         shared: shared.clone(),
         queue,
@@ -38,11 +47,18 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
         metrics,
         priority_warning,
         epoch,
+        windows: Windows::new(widest, shared.config().held_share(name)).into(),
     };
     let mut backoff = Backoff::reconnecting();
     while shared.draining.run_until_cancelled(await_lease(&post)).await.is_some() {
         let began = Instant::now();
-        let ended = serve(&post, &mut turns).await;
+        let mut ended = serve(&post, &mut turns).await;
+        while let Err(TermError::WindowChanged) = ended {
+            ended = serve(&post, &mut turns).await;
+        }
+        if let Err(error @ TermError::Broker(_)) = &ended {
+            post.status().note_failure(error.to_string());
+        }
         post.metrics.is_sequencer.set(0);
         let _ = timeout(TICK, post.sequencing.resign()).await;
         backoff.reset_after(began.elapsed());
@@ -74,7 +90,11 @@ async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
             );
         }
     }
-    if lead.is == Role::Following { Err(TermError::Deposed) } else { Ok(lead) }
+    if lead.is == Role::Following {
+        post.status().clear_failure();
+        return Err(TermError::Deposed);
+    }
+    Ok(lead)
 }
 
 async fn await_lease(post: &Post) {
@@ -102,21 +122,26 @@ async fn with_lease<T, E: Into<TermError>>(
 }
 
 async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
-    let window = match post.shared.config().queues[post.name()].prefetch {
-        Prefetch::Auto => WINDOW,
-        Prefetch::Fixed(size) => size,
+    let opening = async {
+        // Each term uses up a delivery of the messages that it holds, so none begins that could pass none on.
+        while post.shared.broker.is_blocked() {
+            post.status().note_failure(BrokerError::Blocked.to_string());
+            sleep(TICK).await;
+        }
+        post.shared.broker.sources(post.name()).await
     };
-    let opening = post.shared.broker.sources(post.name(), window);
     let Some(mut sources) = with_lease(post, opening).await? else { return Ok(()) };
     let mut term = None;
     let ended = async {
-        let Some(lead) = await_others(post, &mut sources).await? else { return Ok(()) };
-        if with_lease(post, sources.subscribe()).await?.is_none() {
+        let Some((lead, others)) = await_others(post, &mut sources).await? else { return Ok(()) };
+        let windows = Source::ALL.map(|source| post.windows.lock().of(source));
+        if with_lease(post, sources.subscribe(windows)).await?.is_none() {
             return Ok(());
         }
         info!(queue = post.name(), "this replica is the sequencer");
         post.metrics.is_sequencer.set(1);
-        term.insert(Term::new(post, lead, window.into())).run(&mut sources, turns).await
+        let term = term.insert(Term::new(post, lead, windows, others.dead > 0));
+        term.run(&mut sources, turns).await
     };
     let ended = ended.await;
     sources.close().await;
@@ -124,13 +149,22 @@ async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
     ended
 }
 
-/// Begins a term once nobody else consumes the queue.
-async fn await_others(post: &Post, sources: &mut Sources) -> Result<Option<Lead>, TermError> {
-    let mut warn_at = Some(Instant::now() + LONG_WAIT);
-    while let Some(others) = with_lease(post, sources.count_others()).await? {
+/// Begins a term once no live consumer is left on the queue.
+async fn await_others(
+    post: &Post,
+    sources: &mut Sources,
+) -> Result<Option<(Lead, Others)>, TermError> {
+    let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
+    while let Some(counted) =
+        with_lease(post, post.shared.broker.count_other_consumers(sources)).await?
+    {
+        post.status().clear_failure();
+        alone_since = (counted.live == 0).then(|| alone_since.unwrap_or_else(Instant::now));
+        let are_dead = alone_since.is_some_and(|since| since.elapsed() >= DEAD_CONSUMER_WAIT);
+        let others = counted.live + if are_dead { 0 } else { counted.dead };
         let lead = lead(post, Some(others)).await?;
         match lead.is {
-            Role::Leading => return Ok(Some(lead)),
+            Role::Leading => return Ok(Some((lead, counted))),
             Role::Clearing => continue,
             Role::Waiting | Role::Following => sleep(TICK / 2).await,
         }

@@ -23,6 +23,10 @@ const STANDSTILL: Duration = Duration::from_secs(1);
 /// A queue that has been empty and silent for this long has nothing on its way to us.
 const SILENCE: Duration = Duration::from_secs(2);
 
+/// How long a queue may take to give back the deliveries of a node that is down. A new leader first
+/// tries to reach that node, for 7 s by default.
+const LATE_REDELIVERY: Duration = Duration::from_secs(15);
+
 /// Since the term began.
 pub(super) type Time = Duration;
 /// A place, and a number that tells copies of its message apart.
@@ -65,6 +69,7 @@ struct Held {
 /// How one source's window moves.
 #[derive(Default)]
 struct Flow {
+    window: usize,
     waiting: usize,
     /// Jobs that have got their turn after a wait: how many since the last tick, and when the last did.
     turns: u32,
@@ -81,15 +86,26 @@ struct Flow {
 
 #[derive(Default)]
 pub(super) struct Hand {
-    window: usize,
+    /// Until then no source counts as exhausted.
+    redeliveries_until: Time,
     held: BTreeMap<Ticket, Held>,
     flows: [Flow; 3],
     actions: Vec<(Ticket, Action)>,
 }
 
 impl Hand {
-    pub fn new(window: usize) -> Self {
-        Self { window, ..Self::default() }
+    /// `windows` are by source.
+    pub fn new(windows: [usize; 3]) -> Self {
+        Self { flows: windows.map(|window| Flow { window, ..Flow::default() }), ..Self::default() }
+    }
+
+    pub fn window(&self, source: Source) -> usize {
+        self.flows[source as usize].window
+    }
+
+    /// An earlier sequencer's node is down, so what that held may come after other messages.
+    pub fn expect_late_redeliveries(&mut self) {
+        self.redeliveries_until = LATE_REDELIVERY;
     }
 
     pub fn take(&mut self, ticket: Ticket, source: Source, leaves_at: Time) {
@@ -107,8 +123,8 @@ impl Hand {
     }
 
     /// The producers' queue has redelivered all that it is going to.
-    pub fn end_redeliveries(&mut self) {
-        self.flows[Source::Queue as usize].is_exhausted = true;
+    pub fn end_redeliveries(&mut self, now: Time) {
+        self.flows[Source::Queue as usize].is_exhausted |= now >= self.redeliveries_until;
     }
 
     pub fn expects_redeliveries(&self) -> bool {
@@ -167,7 +183,9 @@ impl Hand {
                 self.give_turn(ticket.0, None, now);
             }
             // Were it kept, it would later make way for nearer jobs, and be out of order in its queue.
-            (_, PlaceStanding::Waiting { ahead }) if is_in_round && ahead > self.near() as u64 => {
+            (_, PlaceStanding::Waiting { ahead })
+                if is_in_round && ahead > self.near(source) as u64 =>
+            {
                 self.send(ticket, Action::Move(Source::Waiting))
             }
             (_, PlaceStanding::Waiting { ahead }) => {
@@ -181,8 +199,8 @@ impl Hand {
     }
 
     /// How many jobs stay as a round begins, and how near its turn a job must be to join them.
-    fn near(&self) -> usize {
-        self.window / 4
+    fn near(&self, source: Source) -> usize {
+        self.window(source) / 4
     }
 
     /// Returns whether a message with that place is held.
@@ -228,7 +246,8 @@ impl Hand {
         let flow = &mut self.flows[source as usize];
         if counts.ready == 0 && counts.consumers == 1 {
             flow.round = None;
-            flow.is_exhausted |= now - *flow.empty_since.get_or_insert(now) >= SILENCE;
+            let is_silent = now - *flow.empty_since.get_or_insert(now) >= SILENCE;
+            flow.is_exhausted |= is_silent && now >= self.redeliveries_until;
             return;
         }
         flow.empty_since = None;
@@ -239,18 +258,19 @@ impl Hand {
             && source != Source::Queue
             && let Some((places, _)) = flow.wanted.take_if(|(_, since)| is_worth_a_round(*since))
         {
-            self.begin_round(source, Round::to_reach(places, counts.ready as usize + self.window));
+            let messages = counts.ready as usize + flow.window;
+            self.begin_round(source, Round::to_reach(places, messages));
         }
     }
 
     /// Has all of a source's messages read, of which the broker has `ready`.
     pub fn read_through(&mut self, source: Source, ready: u32) {
-        self.begin_round(source, Round::whole(ready as usize + self.window));
+        self.begin_round(source, Round::whole(ready as usize + self.window(source)));
     }
 
     fn begin_round(&mut self, source: Source, round: Round) {
         self.flows[source as usize].round = Some(round);
-        self.make_room(source, self.near());
+        self.make_room(source, self.near(source));
     }
 
     pub fn is_reading_through(&self) -> bool {
@@ -259,7 +279,7 @@ impl Hand {
 
     pub fn tick(&mut self, now: Time) {
         for flow in &mut self.flows {
-            let is_crowded = flow.waiting >= self.window / 2;
+            let is_crowded = flow.waiting >= flow.window / 2;
             let is_slow = MOVE_COST * std::mem::take(&mut flow.turns) < TICK;
             flow.is_slow = is_slow && is_crowded && flow.was_crowded;
             flow.was_crowded = is_crowded;
@@ -272,14 +292,21 @@ impl Hand {
         }
     }
 
+    /// The bodies from the producers' queue have used up their bytes, so those that wait must leave.
+    pub fn make_room_for_bodies(&mut self) {
+        if self.flows[Source::Queue as usize].waiting > 0 {
+            self.make_room(Source::Queue, 0);
+        }
+    }
+
     /// What is to be done about all that has been told since the last call, in this order.
     pub fn decide(&mut self) -> Vec<(Ticket, Action)> {
         for source in Source::ALL {
             let flow = &self.flows[source as usize];
             let is_pressed =
                 if source == Source::Queue { flow.is_slow } else { flow.round.is_some() };
-            if is_pressed && flow.waiting > self.window * 3 / 4 {
-                self.make_room(source, self.window / 2);
+            if is_pressed && flow.waiting > flow.window * 3 / 4 {
+                self.make_room(source, flow.window / 2);
             }
         }
         std::mem::take(&mut self.actions)

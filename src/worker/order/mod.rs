@@ -12,6 +12,7 @@ mod post;
 mod retire;
 mod round;
 mod term;
+mod windows;
 
 pub(super) use election::keep_sequencing;
 pub(super) use retire::Retirements;

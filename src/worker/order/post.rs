@@ -4,14 +4,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tracing::warn;
 
 use super::hand::TICK;
+use super::windows::Windows;
 use crate::broker::Delivery;
 use crate::store::{OrderSummary, Sequencing};
 use crate::telemetry::OrderMetrics;
 use crate::worker::event::Events;
 use crate::worker::reach::epoch_unless_lost;
+use crate::worker::sequencer_status::SequencerStatus;
 use crate::worker::shared::Shared;
 
 pub(super) struct Post {
@@ -23,11 +26,16 @@ pub(super) struct Post {
     pub priority_warning: Once,
     /// The latest epoch of the queue's places that this replica has seen, or 0.
     pub epoch: AtomicU64,
+    pub windows: Mutex<Windows>,
 }
 
 impl Post {
     pub fn name(&self) -> &str {
         &self.shared.queues[self.queue]
+    }
+
+    pub fn status(&self) -> &SequencerStatus {
+        &self.shared.sequencers[self.queue]
     }
 
     /// It is renewed at each tick.
@@ -53,6 +61,7 @@ impl Post {
     pub fn show(&self, summary: &OrderSummary) {
         let metrics = &self.metrics;
         metrics.running.set(summary.running as i64);
+        metrics.blocked.set(summary.blocked as i64);
         metrics.halted.set(summary.halted as i64);
         metrics.waiting.set(summary.waiting.saturating_sub(summary.parked) as i64);
         metrics.parked.set(summary.parked as i64);

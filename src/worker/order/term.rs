@@ -20,11 +20,14 @@ use super::arrival::{self, Arrival};
 use super::hand::{Action, Hand, TICK, Ticket, Time};
 use super::post::Post;
 use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
+use crate::decode::QUICK_BODY;
 use crate::job::{Place, Source};
 use crate::store::{Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
 use crate::worker::debounce::DebounceCounter;
+use crate::worker::decoding::decode_guarded;
 use crate::worker::event::Event;
 use crate::worker::receipts;
+use copies::{Failure, Outbox};
 
 /// The most messages of one step or one publish.
 const MOST_TOGETHER: usize = 256;
@@ -45,6 +48,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub(super) enum TermError {
     #[error("this replica is not the sequencer any more")]
     Deposed,
+    #[error("the sequencer needs other windows for bodies of this size")]
+    WindowChanged,
     #[error(transparent)]
     Broker(#[from] BrokerError),
     #[error(transparent)]
@@ -66,12 +71,12 @@ struct Job {
 
 /// What the sequencer has been waiting for, apart from Redis.
 enum Finished {
-    /// The copies for one outbox. With `leaves_doubt`, the broker may have those that have failed too.
+    /// The copies for one outbox. There is a `failure` if any of them has failed.
     Published {
         to: Option<Source>,
         confirmed: Vec<Ticket>,
         failed: Vec<Ticket>,
-        leaves_doubt: bool,
+        failure: Option<Failure>,
     },
     /// Nothing was published, as a redelivery has taken the place of one of the deliveries.
     Taken,
@@ -79,12 +84,6 @@ enum Finished {
     Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
     /// With the `unread` for which all of the source is to be read.
     Counted(Source, Result<Counts, BrokerError>, Option<u64>),
-}
-
-#[derive(Default)]
-struct Outbox {
-    tickets: VecDeque<Ticket>,
-    publishes: usize,
 }
 
 /// What has yet to be told to Redis, or is being told.
@@ -120,6 +119,8 @@ pub(super) struct Term<'a> {
     /// For the replicas, and then by source.
     outboxes: [Outbox; 4],
     pending: FuturesUnordered<BoxFuture<'a, Finished>>,
+    /// How many jobs count as unsettled, as their copies are not confirmed.
+    blocked: usize,
     lent: usize,
     counting: usize,
 }
@@ -129,14 +130,23 @@ fn outbox_of(to: Option<Source>) -> usize {
 }
 
 impl<'a> Term<'a> {
-    pub fn new(post: &'a Post, mut lead: Lead, window: usize) -> Self {
-        let (mut hand, mut unclaimed) = (Hand::new(window), HashMap::<_, Vec<_>>::new());
+    /// `windows` are by source. With `follows_dead_node`, an earlier sequencer's node is down.
+    pub fn new(
+        post: &'a Post,
+        mut lead: Lead,
+        windows: [usize; 3],
+        follows_dead_node: bool,
+    ) -> Self {
+        let (mut hand, mut unclaimed) = (Hand::new(windows), HashMap::<_, Vec<_>>::new());
         lead.unsent.sort_unstable();
         for (place, fingerprint) in lead.unsent.into_iter().rev() {
             unclaimed.entry(fingerprint).or_default().push(place);
         }
         if unclaimed.is_empty() {
-            hand.end_redeliveries();
+            hand.end_redeliveries(Time::ZERO);
+        }
+        if follows_dead_node {
+            hand.expect_late_redeliveries();
         }
         Self {
             post,
@@ -157,6 +167,7 @@ impl<'a> Term<'a> {
             unread: None,
             outboxes: Default::default(),
             pending: FuturesUnordered::new(),
+            blocked: 0,
             lent: 0,
             counting: 0,
         }
@@ -173,6 +184,13 @@ impl<'a> Term<'a> {
         let mut drained = std::pin::pin!(self.post.shared.draining.cancelled());
         let mut received = 0_u64;
         loop {
+            if self.must_change_a_window(sources) {
+                return self.finish(sources).await.and(Err(TermError::WindowChanged));
+            }
+            let has_room = self.has_room_for_bodies(sources);
+            if !has_room {
+                self.hand.make_room_for_bodies();
+            }
             self.hand.decide().into_iter().for_each(|(job, action)| self.carry_out(job, action));
             self.start_publishes();
             self.start_call();
@@ -183,14 +201,16 @@ impl<'a> Term<'a> {
                 _ = ticker.tick() => self.tick(sources)?,
                 Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.hear(stepped, sources)?,
                 Some((place, after)) = turns.next() => {
-                    if turns.are_final() {
+                    if place == 0 {
+                        self.untold.surveys = true;
+                    } else if turns.are_final() {
                         self.hand.give_turn(place, Some(after), self.now());
                     } else {
                         self.untold.entries.extend(self.hand.waiting(Some(place)));
                     }
                 }
                 Some(finished) = self.pending.next() => self.take_in(finished)?,
-                delivered = sources.next() => {
+                delivered = sources.next(), if has_room => {
                     let (source, delivery) = delivered?;
                     self.receive(source, delivery).await?;
                     received += 1;
@@ -200,6 +220,18 @@ impl<'a> Term<'a> {
                 }
             }
         }
+    }
+
+    fn must_change_a_window(&self, sources: &Sources) -> bool {
+        let windows = self.post.windows.lock();
+        Source::ALL.into_iter().any(|source| {
+            windows.must_change(source, self.hand.window(source), sources.held_bytes(source))
+        })
+    }
+
+    /// The sources share a connection, so none is read while the producers' queue has used up its bytes.
+    fn has_room_for_bodies(&self, sources: &Sources) -> bool {
+        sources.held_bytes(Source::Queue) <= self.post.windows.lock().budget_of(Source::Queue)
     }
 
     /// Lets the copies that are under way be confirmed and their messages acked, so that none runs twice.
@@ -221,6 +253,10 @@ impl<'a> Term<'a> {
 
     fn tick(&mut self, sources: &Sources) -> Result<(), TermError> {
         sources.check()?;
+        self.post
+            .status()
+            .set_held_bytes(Source::ALL.map(|it| sources.held_bytes(it)).iter().sum());
+        self.report_blocked_copies();
         self.hand.tick(self.now());
         self.untold.surveys = true;
         if self.counting == 0 {
@@ -238,10 +274,12 @@ impl<'a> Term<'a> {
 
     async fn receive(&mut self, source: Source, mut delivery: Delivery) -> Result<(), TermError> {
         let Post { shared, queue, .. } = self.post;
-        let (arrival, mut leaves_at) = (arrival::read(shared, *queue, &delivery).await, Time::MAX);
+        self.post.windows.lock().note_body(delivery.message().body.len());
+        let identified = decode_guarded(shared, *queue, &mut delivery).await;
+        let (arrival, mut leaves_at) = (arrival::read(shared, &delivery, &identified), Time::MAX);
         let (place, is_new) = match (source, &arrival) {
             (Source::Queue, None) => {
-                tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery));
+                tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery, identified));
                 return Ok(());
             }
             // With a place, a job would hold back the later ones that are to supersede it.
@@ -292,7 +330,7 @@ impl<'a> Term<'a> {
                 return (place, false);
             }
             if !is_redelivered {
-                self.hand.end_redeliveries();
+                self.hand.end_redeliveries(self.now());
             }
         }
         self.step.last += 1;
@@ -302,14 +340,16 @@ impl<'a> Term<'a> {
     fn carry_out(&mut self, ticket: Ticket, action: Action) {
         let Some(job) = self.jobs.get(&ticket) else { return };
         // If we stop before it is acked, it runs again. A redelivered one may be what crashed us.
-        let may_lend = job.arrival.is_remembered && !job.delivery.is_redelivered();
+        let may_lend = job.arrival.is_remembered
+            && !job.delivery.is_redelivered()
+            && job.arrival.inflated_bytes <= QUICK_BODY;
         match action {
             Action::Run { after: Some(after) }
                 if after < QUICK_JOB && may_lend && self.lent < MOST_LENT =>
             {
                 let (delivery, settling) = job.delivery.lend(ticket.0);
-                let _ =
-                    self.post.events.send(Event::Delivered { queue: self.post.queue, delivery });
+                let (queue, bytes) = (self.post.queue, job.arrival.inflated_bytes);
+                let _ = self.post.events.send(Event::Delivered { queue, delivery, bytes });
                 self.lent += 1;
                 let finished = move |watchers| Finished::Lent { ticket, watchers };
                 self.pending.push(settling.map(finished).boxed());
@@ -337,13 +377,13 @@ impl<'a> Term<'a> {
 
     fn take_in(&mut self, finished: Finished) -> Result<(), TermError> {
         match finished {
-            Finished::Published { to, confirmed, failed, leaves_doubt } => {
-                for ticket in failed.iter().filter(|_| leaves_doubt) {
+            Finished::Published { to, confirmed, failed, failure } => {
+                for ticket in
+                    failed.iter().filter(|_| failure.as_ref().is_some_and(|it| it.leaves_doubt))
+                {
                     self.jobs.entry(*ticket).and_modify(|job| job.may_be_sent_twice = true);
                 }
-                let outbox = &mut self.outboxes[outbox_of(to)];
-                outbox.publishes -= 1;
-                failed.into_iter().rev().for_each(|ticket| outbox.tickets.push_front(ticket));
+                self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
                 to.into_iter().for_each(|source| self.hand.note_arrival(source));
                 confirmed.into_iter().for_each(|ticket| self.note_sent(ticket, to));
             }
@@ -379,5 +419,12 @@ impl<'a> Term<'a> {
             }
             _ => self.ack(ticket),
         }
+    }
+}
+
+impl Drop for Term<'_> {
+    fn drop(&mut self) {
+        self.set_blocked(0);
+        self.post.status().set_held_bytes(0);
     }
 }

@@ -10,7 +10,8 @@ use tracing::{debug, warn};
 
 use super::{Settler, Unacked, due_after};
 use crate::broker::{Delivery, NewJob};
-use crate::job::{Death, FanIn, Origin, Trail, random_id};
+use crate::decode;
+use crate::job::{Death, FanIn, Origin, Reason, Trail, random_id};
 use crate::store::{Debounced, EndedChild, StoreError, ThenJob};
 use crate::telemetry::Outcome;
 use crate::worker::compose::{hook_payload, new_fan_in};
@@ -90,7 +91,9 @@ impl Settler<'_> {
         let hook = self.name.and_then(|name| Some((name, jobs[name].on_dead.as_ref()?)));
         let Some((name, hook)) = hook else { return Ok(()) };
         let (id, traceparent) = (random_id(), self.traceparent(delivery));
-        let payload = delivery.message().read_payload(bound).ok();
+        // Reading the body may be what has killed the daemon.
+        let may_read = death.reason != Reason::Crashed || !decode::is_slow(delivery.message());
+        let payload = may_read.then(|| delivery.message().read_payload(bound).ok()).flatten();
         for payload in [payload.as_deref(), None] {
             let body = hook_payload(name, self.id, death, payload);
             if body.len() > bound && payload.is_some() {

@@ -14,15 +14,16 @@ async function skip(queue, { key, job, id }) {
   });
 }
 
-function sequencer({ sequencer, other_consumers }, replicas) {
+function sequencer({ sequencer, other_consumers, blocked }, replicas) {
   if (!sequencer) return "It has no sequencer.";
   const replica = replicas.find((replica) => replica.id === sequencer);
   const wait = other_consumers ? `, which waits for ${counted(other_consumers, "other consumer")} to go` : "";
-  return `Its sequencer is ${replica ? replicaName(replica) : sequencer}${wait}.`;
+  const block = blocked ? ` RabbitMQ does not take ${counted(blocked, "job")} from it.` : "";
+  return `Its sequencer is ${replica ? replicaName(replica) : sequencer}${wait}.${block}`;
 }
 
 function keys(queue, { keys }) {
-  const state = (head) => (head.state === "halted" ? link("dead", { queue, job: head.job, id: head.id }, badge("bad", "halted")) : badge("calm", head.state));
+  const state = (head) => (head.state === "halted" ? link("dead", { queue, job: head.job, id: head.id }, badge("bad", "halted")) : badge(head.state === "blocked" ? "bad" : "calm", head.state));
   return table(keys.slice(0, SHOWN), (head) => `${head.key} ${head.id}`, [
     ["Key", (head) => code(head.key)],
     ["State", state],

@@ -5,7 +5,7 @@
 --   labels        the names under which its jobs may have been cancelled
 --   is_group      the request has been extended
 --   versions      for an optimistic job, those of its grant
---   places        those that its jobs have in ordered queues, which it frees
+--   places        what it does to the places that its jobs have in ordered queues
 --   except        a job of the group that still runs, as { token, label, writes, reads, limit }. Its
 --                 locks stay, whatever the answer, and the request takes its token.
 --
@@ -87,7 +87,7 @@ return function(operation, writes, first, last)
     redis.pcall("SET", proof, stamp .. refusal, "PX", PROOF_MS)
   else
     state.write(writes, first, last, operation.token)
-    if operation.places then pcall(import("places").free_all, operation.places, operation.token) end
+    if operation.places then pcall(import("places").commit, operation.places, operation.token) end
   end
   -- The answer stands now. Locks that cannot be released will lapse.
   pcall(release, request, operation.except)

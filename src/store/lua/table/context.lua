@@ -34,6 +34,22 @@ local meta = {
 }
 context.meta, context.last_token = meta, tonumber(token) or 0
 
+-- Redis serves nobody else during a call. So work that grows with keys or waiters counts its cost, in
+-- about the time of one command, and leaves the rest for a later call once this much is spent.
+local MAX_COST = 6000
+local cost = 0
+
+function context.spend(commands) cost = cost + commands end
+
+function context.is_spent() return cost >= MAX_COST end
+
+-- Unpacks a request or a place, which names all keys of its job.
+function context.unpack_keys(packed)
+  local job = cmsgpack.unpack(packed)
+  cost = cost + #packed / 512 + (#job.writes + #job.reads) / 8
+  return job
+end
+
 -- Lua's own conversion keeps only 14 digits.
 function context.integer(number) return string.format("%d", number) end
 

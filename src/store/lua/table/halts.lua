@@ -17,63 +17,64 @@ local function describe(queue, place, job, key)
   local halted, turn = queue:call("ZSCORE", "halted", place), queue:call("ZSCORE", "turns", place)
   local behind = queue:call("ZCOUNT", "writers:" .. key, "(" .. place, "+inf")
   if queue:call("ZSCORE", "writers:" .. key, place) then behind = behind + queue:call("ZCOUNT", "readers:" .. key, "(" .. place, "+inf") end
+  local is_blocked = turn and queue:call("HEXISTS", "meta", "blocked") == 1 and queue:source_of(place)
   return {
     key = key,
     label = job.label,
-    state = halted and "halted" or turn and "running" or "waiting",
+    state = halted and "halted" or is_blocked and "blocked" or turn and "running" or "waiting",
     age_ms = math.max(context.now - (tonumber(halted or turn) or context.now), 0),
     behind = behind,
   }
 end
 
--- The keys of the `most` oldest halted jobs, and those of the oldest running ones that others wait for.
+-- Calls `visit` with the places of a set, "halted" or "turns", from the rank `from` and before the rank `to`.
+-- Returns the rank at which the call's time was spent, or false if no place is left.
+local function visit_ranks(queue, operation, visit)
+  local places = queue:call("ZRANGE", operation.set, operation.from, operation.to - 1)
+  for at, place in ipairs(places) do
+    local job = queue:load(place)
+    if job then visit(place, job) end
+    if context.is_spent() then return operation.from + at end
+  end
+  return #places == operation.to - operation.from and operation.to
+end
+
+-- The keys of halted jobs, or those of running ones that others wait for; and the next rank.
 function verbs.list(queue, operation)
   local listed = {}
-  for _, set in ipairs({ "halted", "turns" }) do
-    for _, place in ipairs(queue:call("ZRANGE", set, 0, operation.most - 1)) do
-      local job = queue:load(place)
-      for _, keys in ipairs({ job.writes, job.reads }) do
-        for at = 1, math.min(#keys, MOST_KEYS) do
-          local head = describe(queue, place, job, keys[at])
-          if set == "halted" or head.behind > 0 then table.insert(listed, head) end
-        end
+  local next_rank = visit_ranks(queue, operation, function(place, job)
+    for _, keys in ipairs({ job.writes, job.reads }) do
+      for at = 1, math.min(#keys, MOST_KEYS) do
+        local head = describe(queue, place, job, keys[at])
+        if operation.set == "halted" or head.behind > 0 then table.insert(listed, head) end
       end
     end
-  end
-  return listed
+  end)
+  return { heads = listed, next = next_rank or nil }
 end
 
--- The first place of a key, and then the one that it waits for, and so on, up to one that has its turn.
+-- The first place of a key, and a key on which that one waits.
 function verbs.explain(queue, operation)
-  local chain, key = {}, operation.key
-  while key and #chain < operation.most do
-    local place = first_of(queue, key)
-    if not place then break end
-    local job = queue:load(place)
-    table.insert(chain, describe(queue, place, job, key))
-    key = nil
-    for _, line in ipairs(queue.lines_before(job)) do
-      local first = queue:first(line)
-      if first and tonumber(first) < tonumber(place) then key = string.match(line, "^%a+:(.*)$") end
-    end
-  end
-  return chain
+  local place = first_of(queue, operation.key)
+  if not place then return { heads = {} } end
+  local job = queue:load(place)
+  local _, _, next_key = queue:blockers(place, job)()
+  return { heads = { describe(queue, place, job, operation.key) }, next = next_key }
 end
 
--- What keeps the job with a label from its turn, if it is among about `most` places from `cursor`.
--- Returns the next cursor, and the first place of each such key.
+-- What keeps the job with a label from its turn, if it is among some places from `cursor`: the first place
+-- of each such key. It also returns the next cursor.
 function verbs.blockers(queue, operation)
-  local page, heads = queue:call("HSCAN", "places", operation.cursor, "COUNT", operation.most), {}
-  for at = 1, #page[2], 2 do
-    local place, job = tonumber(page[2][at]), cmsgpack.unpack(page[2][at + 1])
-    for _, line in ipairs(job.label == operation.label and queue.lines_before(job) or {}) do
-      local first = queue:first(line)
-      if first and tonumber(first) < place and #heads < MOST_KEYS then
-        table.insert(heads, describe(queue, first, queue:load(first), string.match(line, "^%a+:(.*)$")))
-      end
+  local heads = {}
+  local cursor = queue:scan(operation.cursor, function(place, packed)
+    local job = #heads == 0 and string.find(packed, operation.label, 1, true) and context.unpack_keys(packed)
+    if not job or job.label ~= operation.label then return end
+    for first, _, key in queue:blockers(place, job) do
+      table.insert(heads, describe(queue, first, queue:load(first), key))
+      if #heads == MOST_KEYS or context.is_spent() then break end
     end
-  end
-  return { page[1], heads }
+  end)
+  return { heads = heads, next = cursor ~= "0" and cursor or nil }
 end
 
 local function without(keys, key)
@@ -101,21 +102,23 @@ function verbs.skip(queue, operation)
     queue:advance(left, context.now)
   else
     if queue:source_of(place) then queue:call("HSET", "meta", "unread", context.integer(context.next_token())) end
-    queue:free(place)
+    queue:give_up(place, job)
   end
   queue:note_halts()
   return { skipped }
 end
 
--- Frees a job's places among the `most` from the rank `from` of a set: "halted" or "turns". A job that the
--- sequencer has yet to pass on is left to come and end. Returns how many it has freed, and how many it has looked at.
+-- Frees a job's places among some ranks of a set. A job that the sequencer has yet to pass on is left to
+-- come and end. Returns how many it has freed, and the next rank as it was before that.
 function verbs.give_up(queue, operation)
-  local places, freed = queue:call("ZRANGE", operation.set, operation.from, operation.from + operation.most - 1), 0
-  for _, place in ipairs(places) do
-    local is_passed_on = operation.set == "halted" or not queue:source_of(place)
-    if is_passed_on and queue:load(place).label == operation.label and queue:free(place) then freed = freed + 1 end
-  end
-  return { freed, #places }
+  local freed = 0
+  local next_rank = visit_ranks(queue, operation, function(place, job)
+    if job.label == operation.label and (operation.set == "halted" or not queue:source_of(place)) then
+      queue:give_up(place, job)
+      freed = freed + 1
+    end
+  end)
+  return { freed = freed, next = next_rank or nil }
 end
 
 return verbs

@@ -9,6 +9,7 @@ local integer, line_key = context.integer, locks.line_key
 local WRITE, READ, LIMIT = locks.WRITE, locks.READ, locks.LIMIT
 
 local MAX_MOVES = 3
+local MAX_LOCKS_CONSIDERED = 1000
 -- Past this many bytes a notice carries no state or record, as Redis drops a subscriber that lags.
 local MAX_NOTICE = 16384
 
@@ -166,8 +167,11 @@ local function notify(owner, answer)
   table.insert(context.notices[session], answer)
 end
 
--- How many more waiters this call may look at.
-local effort
+-- How many more waiters this call may serve, and how many more locks of waiters it may look at.
+local effort, locks_left
+-- By owner, the requests that have been considered and still wait. One that stands in all of its lines
+-- is met in each of them, and is considered again only in the line for which it waits.
+local still_waiting
 
 -- Offers the lock to its line, oldest first, up to a waiter that holds back all who follow.
 -- Returns true if the call's effort ran out before that.
@@ -177,13 +181,17 @@ local function advance(name)
   while true do
     local entry = redis.call("ZRANGE", line_key(name), passed, passed)[1]
     if not entry then return false end
-    if effort <= 0 then return true end
-    local mode, request = string.sub(entry, 1, 1), waiter_at(name, entry)
-    if request then
+    local mode, known = string.sub(entry, 1, 1), still_waiting[string.sub(entry, 2)]
+    local waits_elsewhere = known and known.line ~= name
+    if not waits_elsewhere and (effort <= 0 or locks_left <= 0) then return true end
+    local request = known or waiter_at(name, entry)
+    if request and not waits_elsewhere then
+      locks_left = locks_left - #request.writes - #request.reads
       local line = request.line
       local succeeded, answer = pcall(lines.consider, request, { [name] = passed == 0 })
       -- Its owner meets the same error when it asks, and then gives the request up.
       if not succeeded then answer = { is = "ready" } end
+      still_waiting[request.owner] = answer.is == "waiting" and request or nil
       -- A waiter that stays put needs no word, unless it must set a timer for its limit.
       if answer.is ~= "waiting" or request.line ~= line or mode == LIMIT then notify(request.owner, answer) end
       if not succeeded or answer.is == "granted" and mode == WRITE then return false end
@@ -203,7 +211,7 @@ end
 -- `most` waiters. Returns the keys of the lines that are left for the next call.
 function lines.advance_all(most)
   local unfinished, name_starts = {}, #line_key("") + 1
-  effort = most
+  effort, locks_left, still_waiting = most, MAX_LOCKS_CONSIDERED, {}
   while #context.changed > 0 do
     local keys, seen = context.changed, {}
     context.changed = {}

@@ -21,7 +21,7 @@ function requests.forget(owner) redis.call("HDEL", session_key(owner), owner) en
 
 function requests.load_even_expired(owner)
   local packed = redis.call("HGET", session_key(owner), owner)
-  return packed and cmsgpack.unpack(packed) or nil
+  return packed and context.unpack_keys(packed) or nil
 end
 
 -- The owner's request, if it is live. Expiry is final: nothing brings an expired request back.

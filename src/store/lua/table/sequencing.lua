@@ -10,13 +10,14 @@
 --   server, epoch    the namespace's `places_since` when the epoch began, and the last place before it
 --   clearing         a cursor, while the places of an earlier epoch are removed
 --   unread           set while the broker may have waiting messages of which Redis knows nothing
+--   blocked          set while the broker does not take the copies of jobs that have their turn
 --   halts            changes whenever a halt begins or ends
 
 local context, Queue = import("context"), import("places")
 local integer = context.integer
 
 -- Bounds on the work of one call.
-local MOST_DUE, MOST_CLEARED, MOST_FOLLOWED, LONGEST_CHAIN = 2048, 500, 2000, 64
+local MOST_DUE, LONGEST_CHAIN = 2048, 64
 
 local verbs = {}
 
@@ -30,11 +31,14 @@ end
 local function summarize(queue, meta)
   local oldest = queue:call("ZRANGE", "turns", 0, 0, "WITHSCORES")[2]
   local turns, halted = queue:call("ZCARD", "turns"), queue:call("ZCARD", "halted")
+  local blocked = 0
+  for _, source in ipairs(meta.blocked and Queue.SOURCES or {}) do blocked = blocked + queue:call("SCARD", "due:" .. source) end
   return {
     sequencer = not meta.vacant and meta.leader or nil,
     other_consumers = not meta.vacant and tonumber(meta.others) or 0,
     epoch = tonumber(meta.epoch),
-    running = turns,
+    running = math.max(turns - blocked, 0),
+    blocked = blocked,
     halted = halted,
     waiting = math.max(queue:call("HLEN", "places") - turns - halted, 0),
     parked = queue:call("HLEN", "in:parked"),
@@ -44,13 +48,11 @@ end
 
 -- Removes some of the places, and returns true once all have been looked at.
 local function clear(queue, cursor, keeps_halts)
-  local found = queue:call("HSCAN", "places", cursor, "COUNT", MOST_CLEARED)
-  for i = 1, #found[2], 2 do
-    local place = found[2][i]
-    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove(place, cmsgpack.unpack(found[2][i + 1])) end
-  end
-  if found[1] ~= "0" then
-    queue:call("HSET", "meta", "clearing", found[1])
+  cursor = queue:scan(cursor, function(place, packed)
+    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove(place, context.unpack_keys(packed)) end
+  end)
+  if cursor ~= "0" then
+    queue:call("HSET", "meta", "clearing", cursor)
     return false
   end
   queue:call("HDEL", "meta", "clearing")
@@ -100,22 +102,24 @@ function verbs.resign(queue)
   return true
 end
 
--- Returns a function that tells whether one of some places is halted, or waits behind one that is.
+-- Returns a function that tells whether a place is halted, or waits behind one that is.
 -- Where it would take long to find out it says no, and the job merely waits in another queue.
 local function halt_finder(queue)
-  local known, effort = {}, queue:call("EXISTS", "halted") * MOST_FOLLOWED
-  local function is_any_halted(places, depth)
-    for _, place in ipairs(places) do
-      if known[place] == nil and effort > 0 and depth < LONGEST_CHAIN then
-        effort = effort - 1
-        local job = queue:load(place)
-        known[place] = job and (queue:call("ZSCORE", "halted", place) or is_any_halted(queue:blockers(place, job), depth + 1))
+  local known, has_halts = {}, queue:call("EXISTS", "halted") == 1
+  local function leads_to_halt(place, depth)
+    if not has_halts or known[place] ~= nil then return known[place] end
+    if queue:call("ZSCORE", "halted", place) then
+      known[place] = true
+    elseif depth < LONGEST_CHAIN and not context.is_spent() then
+      known[place] = false
+      for blocker in queue:blockers(place, queue:load(place)) do
+        known[place] = leads_to_halt(blocker, depth + 1) or false
+        if known[place] or context.is_spent() then break end
       end
-      if known[place] then return true end
     end
-    return false
+    return known[place]
   end
-  return is_any_halted
+  return leads_to_halt
 end
 
 local function move(queue, place, from, to)
@@ -125,7 +129,7 @@ local function move(queue, place, from, to)
 end
 
 -- Says where the place of a message that the sequencer holds stands, after making it if need be.
-local function enter(queue, entry, is_any_halted)
+local function enter(queue, entry, leads_to_halt)
   local place, source = integer(entry.place), entry.source
   local job = queue:load(place)
   if job then
@@ -136,7 +140,7 @@ local function enter(queue, entry, is_any_halted)
       source = entry.source
     end
   elseif entry.is_new then
-    job = entry
+    job = { label = entry.label, writes = entry.writes, reads = entry.reads }
     queue:save(place, job)
     for _, key in ipairs(job.writes) do queue:call("ZADD", "writers:" .. key, place, place) end
     for _, key in ipairs(job.reads) do queue:call("ZADD", "readers:" .. key, place, place) end
@@ -146,13 +150,14 @@ local function enter(queue, entry, is_any_halted)
     return { is = "turn" }
   end
 
-  local blockers, ahead = queue:blockers(place, job), 0
-  if #blockers == 0 then
-    queue:give_turn(place, source)
-    return { is = "turn" }
+  local ahead, is_behind_halt = 0, false
+  for blocker, line in queue:blockers(place, job) do
+    ahead = math.max(ahead, queue:call("ZCOUNT", line, "-inf", "(" .. place))
+    is_behind_halt = is_behind_halt or leads_to_halt(blocker, 0)
   end
-  for _, line in ipairs(Queue.lines_before(job)) do ahead = math.max(ahead, queue:call("ZCOUNT", line, "-inf", "(" .. place)) end
-  return { is = is_any_halted(blockers, 0) and "halted" or "waiting", ahead = ahead }
+  if ahead > 0 then return { is = is_behind_halt and "halted" or "waiting", ahead = ahead } end
+  queue:give_turn(place, source)
+  return { is = "turn" }
 end
 
 -- One exchange with the sequencer, which renews its lease.
@@ -163,27 +168,28 @@ function verbs.step(queue, operation)
   if context.closed == "full" then error("it is out of memory (maxmemory)", 0) end
   meta.vacant = false
   queue:call("HSET", "meta", "serial", operation.serial, "expires", integer(context.now + operation.lease), "last", integer(operation.last))
+  if operation.is_blocked ~= (meta.blocked ~= nil) then
+    meta.blocked = operation.is_blocked or nil
+    if meta.blocked then queue:call("HSET", "meta", "blocked", 1) else queue:call("HDEL", "meta", "blocked") end
+  end
 
   for _, moved in ipairs(operation.moves) do
     if moved.to then move(queue, integer(moved.place), moved.from, moved.to) else queue:leave_sources(integer(moved.place)) end
   end
   local result = { standings = {}, lost = {}, halts = tonumber(meta.halts) }
+  local leads_to_halt = halt_finder(queue)
+  for i, entry in ipairs(operation.entries) do result.standings[i] = enter(queue, entry, leads_to_halt) end
+  -- The next survey finds those again that are left.
   for _, lost in ipairs(operation.lost) do
     local place = integer(lost[1])
     if queue:source_of(place) == lost[2] then
-      table.insert(result.lost, queue:load(place).label)
-      queue:free(place)
+      local job = queue:load(place)
+      table.insert(result.lost, job.label)
+      queue:give_up(place, job)
     end
+    if context.is_spent() then break end
   end
-  local is_any_halted = halt_finder(queue)
-  for i, entry in ipairs(operation.entries) do result.standings[i] = enter(queue, entry, is_any_halted) end
-
-  local key, after = unpack(queue:call("HRANDFIELD", "unfinished", 1, "WITHVALUES"))
-  if key then
-    queue:call("HDEL", "unfinished", key)
-    queue:advance_readers(key, after, queue:first("writers:" .. key), context.now)
-    result.has_more = true
-  end
+  result.has_more = queue:advance_unfinished()
   if operation.has_read and meta.unread == integer(operation.has_read) then
     meta.unread = nil
     queue:call("HDEL", "meta", "unread")
@@ -200,7 +206,10 @@ function verbs.step(queue, operation)
   return result
 end
 
-function verbs.free(queue, operation) return queue:free(integer(operation.place)) end
+function verbs.free(queue, operation)
+  local place = integer(operation.place)
+  return queue:free(place, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))
+end
 
 -- Moves a place between `turns` and `halted`. Returns whether it is in `to` now.
 local function shift(queue, place, from, to)
@@ -222,7 +231,7 @@ function verbs.resume(queue, operation) return shift(queue, integer(operation.pl
 function verbs.retire(queue, operation)
   local meta = read_meta(queue)
   if not meta.vacant then return "ordered" end
-  queue:call("HDEL", "meta", "server", "term", "listener")
+  queue:call("HDEL", "meta", "server", "term", "listener", "blocked")
   if not clear(queue, not meta.server and meta.clearing or "0", false) then return "clearing" end
   if operation.is_empty then queue:call("DEL", "meta") end
   return "clear"

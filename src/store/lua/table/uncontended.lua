@@ -38,7 +38,7 @@ function uncontended.commit(commits, locks, labels, writes)
 
     if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
       state.write(writes, first_write, last_write, commit[2])
-      if commit[5] then pcall(import("places").free_all, commit[5].places, commit[2]) end
+      if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end
       for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end
       committed[#committed + 1], owners[#owners + 1] = i, owner
     else

@@ -11,10 +11,13 @@ local LONGEST_QUIET_MS = 1000
 -- Ends the expired ones among some of a session's requests. Returns whether it has none left.
 local function sweep_requests(session, most)
   local key = context.prefix .. "session:" .. session
-  local found = redis.call("HRANDFIELD", key, most, "WITHVALUES")
-  for at = 2, #found, 2 do
-    local request = cmsgpack.unpack(found[at])
-    if request.expires <= context.now then import("lines").drop(request) end
+  for _, owner in ipairs(redis.call("HRANDFIELD", key, most)) do
+    if context.is_spent() then break end
+    local request = context.unpack_keys(redis.call("HGET", key, owner))
+    if request.expires <= context.now then
+      context.spend(4 * (#request.writes + #request.reads))
+      import("lines").drop(request)
+    end
   end
   return redis.call("EXISTS", key) == 0
 end

@@ -8,7 +8,7 @@ const EMPTY: Counts = Counts { ready: 0, consumers: 1 };
 
 /// A full window of one key's jobs, from the place 1.
 fn full(source: Source) -> Hand {
-    let mut hand = Hand::new(WINDOW);
+    let mut hand = Hand::new([WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
         hand.take((place, 0), source, Time::MAX);
         hand.stand((place, 0), PlaceStanding::Waiting { ahead: place }, Time::ZERO);
@@ -45,7 +45,7 @@ fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
 
 #[test]
 fn a_job_leaves_only_after_redis_has_answered_for_it() {
-    let mut hand = Hand::new(WINDOW);
+    let mut hand = Hand::new([WINDOW; 3]);
     hand.take((7, 0), Source::Queue, Time::MAX);
     hand.give_turn(7, None, Time::ZERO);
     assert!(hand.decide().is_empty());
@@ -55,13 +55,25 @@ fn a_job_leaves_only_after_redis_has_answered_for_it() {
 
 #[test]
 fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
-    let mut hand = Hand::new(WINDOW);
+    let mut hand = Hand::new([WINDOW; 3]);
     hand.count(Source::Parked, EMPTY, Time::ZERO);
     hand.note_arrival(Source::Parked);
     hand.count(Source::Parked, EMPTY, SILENCE);
     assert!(hand.survey(Source::Parked, &[7], SILENCE).is_empty());
     hand.count(Source::Parked, EMPTY, 2 * SILENCE);
     assert_eq!(hand.survey(Source::Parked, &[7], 2 * SILENCE), [7]);
+}
+
+#[test]
+fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
+    let mut hand = Hand::new([WINDOW; 3]);
+    hand.expect_late_redeliveries();
+    hand.end_redeliveries(Time::ZERO);
+    hand.count(Source::Queue, EMPTY, Time::ZERO);
+    hand.count(Source::Queue, EMPTY, SILENCE);
+    assert!(hand.expects_redeliveries() && hand.survey(Source::Queue, &[7], SILENCE).is_empty());
+    hand.end_redeliveries(LATE_REDELIVERY);
+    assert_eq!(hand.survey(Source::Queue, &[7], LATE_REDELIVERY), [7]);
 }
 
 /// A backlog in the waiting and parked queues, as Redis and the broker keep it. A job's key is its place
@@ -85,7 +97,7 @@ impl Backlog {
         queues[source as usize].extend(places);
         let places = || queues[source as usize].iter().copied();
         Self {
-            hand: Hand::new(WINDOW),
+            hand: Hand::new([WINDOW; 3]),
             keys,
             lines: (0..keys).map(|key| places().filter(|it| it % keys == key).collect()).collect(),
             halted: BTreeSet::new(),

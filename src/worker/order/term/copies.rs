@@ -1,9 +1,10 @@
 //! The sequencer's publishes, which copy messages to the replicas' queue or to where they wait.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{Finished, MOST_TOGETHER, RETRY_PAUSE, Term, outbox_of};
@@ -12,9 +13,54 @@ use crate::job::{Place, Source};
 use crate::store::{Effect, Receipt};
 use crate::worker::order::hand::{TICK, Ticket};
 use crate::worker::order::post::Post;
+use crate::worker::unsettled::HOLD_AFTER;
 
 /// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
 const MOST_PUBLISHES: usize = 4;
+
+/// Why copies were not published.
+pub(super) struct Failure {
+    cause: String,
+    /// The broker may have them all the same.
+    pub leaves_doubt: bool,
+}
+
+/// The messages whose copies go to one queue.
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Those that are in no publish yet.
+    pub tickets: VecDeque<Ticket>,
+    /// How many publishes are under way, and how many messages they have.
+    publishes: usize,
+    publishing: usize,
+    /// Since when no publish has succeeded, while there is something to publish.
+    waiting_since: Option<Instant>,
+    failure: Option<Failure>,
+}
+
+impl Outbox {
+    fn begin_publish(&mut self) -> Vec<Ticket> {
+        let count = self.tickets.len().min(MOST_TOGETHER);
+        (self.publishes, self.publishing) = (self.publishes + 1, self.publishing + count);
+        self.waiting_since.get_or_insert_with(Instant::now);
+        self.tickets.drain(..count).collect()
+    }
+
+    /// The `failed` ones are tried again first.
+    pub fn note_end(&mut self, confirmed: usize, failed: Vec<Ticket>, failure: Option<Failure>) {
+        self.publishes -= 1;
+        self.publishing -= confirmed + failed.len();
+        failed.into_iter().rev().for_each(|ticket| self.tickets.push_front(ticket));
+        if failure.is_none() {
+            self.waiting_since = (self.publishes > 0).then(Instant::now);
+        }
+        self.failure = failure;
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.waiting_since.is_some_and(|since| since.elapsed() >= HOLD_AFTER)
+    }
+}
 
 async fn publish(
     post: &Post,
@@ -29,18 +75,14 @@ async fn publish(
             Ok(false) => return Finished::Taken,
             Ok(true) | Err(_) => {
                 sleep(RETRY_PAUSE).await;
-                let (confirmed, failed) = (Vec::new(), tickets);
-                return Finished::Published { to, confirmed, failed, leaves_doubt: false };
+                let cause = "Redis cannot store their receipts".to_owned();
+                let failure = Some(Failure { cause, leaves_doubt: false });
+                return Finished::Published { to, confirmed: Vec::new(), failed: tickets, failure };
             }
         }
     }
     let Err(error) = post.shared.broker.pass_on(post.name(), to, &copies).await else {
-        return Finished::Published {
-            to,
-            confirmed: tickets,
-            failed: Vec::new(),
-            leaves_doubt: false,
-        };
+        return Finished::Published { to, confirmed: tickets, failed: Vec::new(), failure: None };
     };
     warn!(queue = post.name(), "the sequencer cannot publish, so jobs wait: {error}");
     sleep(4 * TICK).await;
@@ -58,20 +100,41 @@ async fn publish(
         to,
         confirmed: part(false),
         failed: part(true),
-        leaves_doubt: error.leaves_doubt(),
+        failure: Some(Failure { cause: error.to_string(), leaves_doubt: error.leaves_doubt() }),
     }
 }
 
 impl Term<'_> {
+    /// Shows in the metrics, in readiness and, by the next step, in Redis whether copies are held up.
+    pub(super) fn report_blocked_copies(&mut self) {
+        let blocked = self.outboxes.iter().filter(|outbox| outbox.is_blocked());
+        let jobs = blocked.clone().map(|outbox| outbox.publishing + outbox.tickets.len()).sum();
+        let cause = match blocked.filter_map(|outbox| outbox.failure.as_ref()).next() {
+            _ if self.post.shared.broker.is_blocked() => BrokerError::Blocked.to_string(),
+            Some(failure) => failure.cause.clone(),
+            None => BrokerError::Silent.to_string(),
+        };
+        if jobs == 0 {
+            self.post.status().clear_failure();
+        } else {
+            self.post.status().note_failure(cause);
+        }
+        self.step.is_blocked = self.outboxes[outbox_of(None)].is_blocked();
+        self.set_blocked(jobs);
+    }
+
+    pub(super) fn set_blocked(&mut self, jobs: usize) {
+        let gauge = &self.post.shared.metrics.queues[self.post.name()].unsettled;
+        gauge.add(jobs as i64 - std::mem::replace(&mut self.blocked, jobs) as i64);
+    }
+
     pub(super) fn start_publishes(&mut self) {
         for to in [None, Some(Source::Waiting), Some(Source::Parked)] {
             let outbox = &mut self.outboxes[outbox_of(to)];
             // Jobs that have no place keep the queue's order only if they are published in it.
             let most = if to.is_none() && self.is_ordered { MOST_PUBLISHES } else { 1 };
             while !outbox.tickets.is_empty() && outbox.publishes < most {
-                outbox.publishes += 1;
-                let tickets: Vec<_> =
-                    outbox.tickets.drain(..outbox.tickets.len().min(MOST_TOGETHER)).collect();
+                let tickets = outbox.begin_publish();
                 let copy = |ticket: &Ticket| {
                     (self.jobs[ticket].delivery.clone(), Some(ticket.0).filter(|&place| place > 0))
                 };

@@ -12,8 +12,8 @@ use crate::job::Source;
 use crate::store::{Entry, Stepped, StoreError};
 use crate::worker::order::hand::Ticket;
 
-/// The most keys of one step.
-const MOST_KEYS: usize = 2000;
+/// A step takes no further message once it has this many keys.
+const MOST_KEYS: usize = 500;
 
 impl Term<'_> {
     /// Tells Redis whatever is ready, unless a call is under way: places must be made in their order.

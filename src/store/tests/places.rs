@@ -1,0 +1,312 @@
+//! The places of an ordered queue against a model: a place has its turn exactly when no earlier one
+//! conflicts with it, the sequencer hears of every turn, and nothing is left over.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::Verdict;
+use super::model::require;
+use super::table::Table;
+use crate::job::{Keys, Place, Source};
+use crate::store::batch::{Batch, Holder};
+use crate::store::wire::{Kind, Reply, decode};
+use crate::store::{
+    Claim, Commit, DoneJob, Entry, Lead, Move, PlaceChange, PlaceStanding, Step, Stepped,
+};
+
+const QUEUE: &str = "shop";
+const KEYS: [&str; 5] = ["a", "b", "c", "d", "e"];
+const ACTIONS: usize = 200;
+const LEASE_MS: u64 = 60_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stage {
+    /// The sequencer has yet to send its message on.
+    In(Source),
+    Running,
+    Halted,
+    /// It has committed, and has something to send.
+    Sending,
+    /// It has ended, and stays for what its batch sends.
+    Ended,
+}
+
+struct Job {
+    keys: Arc<Keys>,
+    stage: Stage,
+    /// The sequencer has been told that it has its turn.
+    is_told: bool,
+    /// The job that sends for its batch.
+    sender: Option<Place>,
+}
+
+fn conflict(one: &Keys, other: &Keys) -> bool {
+    let writes_into = |one: &Keys, other: &Keys| one.write().iter().any(|key| other.contains(key));
+    writes_into(one, other) || writes_into(other, one)
+}
+
+/// A sequencer, replicas and an operator that act at random on one queue.
+pub struct OrderedQueue {
+    table: Table,
+    rng: Rng,
+    jobs: BTreeMap<Place, Job>,
+    step: Step,
+    commits: usize,
+    /// Redis has said that another step would give more places their turn.
+    wants_step: bool,
+    seen: HashSet<String>,
+}
+
+impl OrderedQueue {
+    /// Plays one seed to its end. Returns the sorts of event that it saw.
+    pub fn play(source: &str, seed: u64) -> Verdict<HashSet<String>> {
+        // Every other run lets a call do very little, as a call for jobs with many keys can.
+        let budget = format!("local MAX_COST = {} --", if seed % 2 == 1 { 15 } else { 6000 });
+        let mut queue = Self {
+            table: Table::open(&source.replace("local MAX_COST =", &budget)),
+            rng: Rng::with_seed(seed),
+            jobs: BTreeMap::new(),
+            step: Step::default(),
+            commits: 0,
+            wants_step: false,
+            seen: HashSet::new(),
+        };
+        queue.run().map_err(|why| format!("seed {seed}: {why}"))?;
+        Ok(queue.seen)
+    }
+
+    fn run(&mut self) -> Verdict {
+        let lead: Lead = self.call(json!({
+            "verb": "lead", "lease": LEASE_MS, "listener": "s.0", "others": 0, "known_epoch": 0,
+        }))?;
+        (self.step.term, self.step.last) = (lead.term, lead.last);
+        for action in 0..20 * ACTIONS {
+            if action >= ACTIONS && self.jobs.is_empty() {
+                let keys = self.table.keys().into_iter().map(|(key, _)| key);
+                let left: Vec<_> = keys.filter(|key| key.starts_with("order:")).collect();
+                require!(left == ["order:4:shop:meta"], "{left:?} is left over");
+                return Ok(());
+            }
+            match self.rng.u8(..12) {
+                0..2 if action < ACTIONS => self.enter()?,
+                0..5 => self.move_message()?,
+                5..8 => self.commit()?,
+                8..10 => self.free()?,
+                10 => self.halt_or_resume()?,
+                _ => self.skip()?,
+            }
+            self.check()?;
+        }
+        Err("the queue stands still".to_owned())
+    }
+
+    fn has_turn(&self, place: Place) -> bool {
+        !self.jobs.range(..place).any(|(_, job)| conflict(&job.keys, &self.jobs[&place].keys))
+    }
+
+    fn choose(&mut self, is_wanted: impl Fn(&Job) -> bool) -> Option<Place> {
+        let wanted = self.jobs.iter().filter(|(_, job)| is_wanted(job));
+        self.rng.choice(Vec::from_iter(wanted.map(|(place, _)| *place)))
+    }
+
+    fn set_stage(&mut self, place: Place, stage: Stage) {
+        self.jobs.entry(place).and_modify(|job| job.stage = stage);
+    }
+
+    fn send(&mut self, fill: impl FnOnce(&mut Batch)) -> Verdict<Reply> {
+        let (mut reply, _) = self.table.run_batch("s", fill)?;
+        for notice in std::mem::take(&mut reply.notices) {
+            if notice.token == 0 {
+                self.wants_step = true;
+                self.seen.insert("postponed work".to_owned());
+            }
+            self.jobs.entry(notice.token).and_modify(|job| job.is_told = true);
+        }
+        Ok(reply)
+    }
+
+    fn call<T: DeserializeOwned>(&mut self, mut operation: Value) -> Verdict<T> {
+        for (field, value) in [("op", "sequence"), ("owner", ""), ("queue", QUEUE)] {
+            operation[field] = value.into();
+        }
+        let reply = self.send(|batch| batch.operation(&operation))?;
+        Ok(decode(&reply.answers[0].record).unwrap())
+    }
+
+    fn take_step(&mut self, step: Step) -> Verdict<Stepped> {
+        self.step.serial += 1;
+        let Step { term, serial, last, .. } = self.step;
+        let mut operation = json!(Step { term, serial, last, ..step });
+        (operation["verb"], operation["lease"]) = (json!("step"), json!(LEASE_MS));
+        let stepped: Stepped = self.call(operation)?;
+        self.wants_step = stepped.has_more;
+        Ok(stepped)
+    }
+
+    fn enter(&mut self) -> Verdict {
+        let mut entries = Vec::new();
+        for _ in 0..self.rng.usize(1..4) {
+            let mut names = KEYS.map(str::to_owned).to_vec();
+            self.rng.shuffle(&mut names);
+            names.truncate([1, 1, 1, 2, 2, 4][self.rng.usize(..6)]);
+            let reads = names.split_off(self.rng.usize(..=names.len()));
+            let (keys, source) = (Arc::new(Keys::new(names, reads)), Source::Queue);
+            self.step.last += 1;
+            let (place, label, fingerprint) = (self.step.last, "job id".into(), String::new());
+            let stage = Stage::In(source);
+            self.jobs
+                .insert(place, Job { keys: keys.clone(), stage, is_told: false, sender: None });
+            entries.push(Entry { place, source, is_new: true, label, fingerprint, keys });
+        }
+        // A step whose answer is lost is sent again.
+        for _ in 0..self.rng.usize(1..3) {
+            let stepped = self.take_step(Step { entries: entries.clone(), ..Step::default() })?;
+            for (Entry { place, .. }, standing) in entries.iter().zip(stepped.standings) {
+                let is_told = standing == PlaceStanding::Turn;
+                require!(is_told == self.has_turn(*place), "{place} has the wrong turn");
+                self.jobs.entry(*place).and_modify(|job| job.is_told = is_told);
+                if standing == PlaceStanding::Halted {
+                    self.seen.insert("a place behind a halt".to_owned());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn move_message(&mut self) -> Verdict {
+        let only_told = self.rng.u8(..4) > 0;
+        let is_wanted = |job: &Job| matches!(job.stage, Stage::In(_)) && job.is_told >= only_told;
+        let Some(place) = self.choose(is_wanted) else { return Ok(()) };
+        let Stage::In(from) = self.jobs[&place].stage else { return Ok(()) };
+        let to = (!only_told).then(|| Source::ALL[self.rng.usize(1..3)]);
+        self.set_stage(place, to.map_or(Stage::Running, Stage::In));
+        self.take_step(Step { moves: vec![Move { place, from, to }], ..Step::default() }).map(drop)
+    }
+
+    /// Commits one running job, or a batch of them whose first sends messages for all.
+    fn commit(&mut self) -> Verdict {
+        let running = self.jobs.iter().filter(|(_, job)| job.stage == Stage::Running);
+        let mut places = Vec::from_iter(running.map(|(place, _)| *place));
+        self.rng.shuffle(&mut places);
+        places.truncate(self.rng.usize(1..4));
+        let mut changes = Vec::new();
+        for (at, &place) in places.iter().enumerate() {
+            let members = if at == 0 { places[1..].to_vec() } else { Vec::new() };
+            let frees = members.is_empty() && self.rng.bool();
+            for member in &members {
+                self.jobs.entry(*member).and_modify(|job| job.sender = Some(place));
+                self.seen.insert("a batch".to_owned());
+            }
+            self.set_stage(place, Stage::Sending);
+            frees.then(|| self.note_freed(place));
+            changes.push(PlaceChange { queue: QUEUE.to_owned(), place, frees, members });
+        }
+        self.commit_changes(changes)
+    }
+
+    fn commit_changes(&mut self, changes: Vec<PlaceChange>) -> Verdict {
+        self.commits += 1;
+        let (owner, is_group) = (format!("s.{}", self.commits), changes.len() > 1);
+        let keys = Keys::new(vec!["any".to_owned()], Vec::new()).into();
+        let lease = Duration::from_millis(LEASE_MS);
+        let claim = Arc::new(Claim { keys, lease, ..Claim::default() });
+        let token = self.send(|batch| batch.ask(&owner, &claim, &[]))?.tokens[0];
+        let done = |place| DoneJob {
+            claim: claim.clone(),
+            outputs: String::new(),
+            follow_ups: Vec::new(),
+            place: Some(place),
+        };
+        let commit = Commit { jobs: changes.into_iter().map(done).collect(), ..Commit::default() };
+        let holder = Holder { owner: &owner, claim: &claim, token, versions: &[], is_group };
+        for _ in 0..self.rng.usize(1..3) {
+            let reply = self.send(|batch| batch.commit(&holder, &commit))?;
+            let has_committed = reply.answers.iter().all(|answer| answer.is == Kind::Committed);
+            require!(has_committed, "a commit failed: {:?}", reply.answers);
+        }
+        Ok(())
+    }
+
+    fn note_freed(&mut self, place: Place) {
+        if self.jobs[&place].sender.is_some_and(|sender| self.jobs.contains_key(&sender)) {
+            self.set_stage(place, Stage::Ended);
+        } else {
+            self.note_given_up(place);
+        }
+    }
+
+    fn note_given_up(&mut self, place: Place) {
+        self.jobs.remove(&place);
+        self.jobs.retain(|_, job| job.stage != Stage::Ended || job.sender != Some(place));
+    }
+
+    fn free(&mut self) -> Verdict {
+        let Some(place) = self.choose(|job| job.stage == Stage::Sending) else { return Ok(()) };
+        self.note_freed(place);
+        for _ in 0..self.rng.usize(1..3) {
+            self.call::<bool>(json!({ "verb": "free", "place": place }))?;
+        }
+        Ok(())
+    }
+
+    fn halt_or_resume(&mut self) -> Verdict {
+        let chosen = self.choose(|job| matches!(job.stage, Stage::Running | Stage::Halted));
+        let Some(place) = chosen else { return Ok(()) };
+        let (verb, stage) = match self.jobs[&place].stage {
+            Stage::Running => ("halt", Stage::Halted),
+            _ => ("resume", Stage::Running),
+        };
+        self.set_stage(place, stage);
+        require!(self.call(json!({ "verb": verb, "place": place }))?, "{place} is gone");
+        Ok(())
+    }
+
+    /// A place that waits for another key leaves only this one.
+    fn skip(&mut self) -> Verdict {
+        let key = KEYS[self.rng.usize(..KEYS.len())];
+        let first = self.jobs.iter().find(|(_, job)| job.keys.contains(key));
+        let Some((&place, job)) = first else { return Ok(()) };
+        if self.has_turn(place) {
+            self.note_given_up(place);
+        } else {
+            let without = |keys: &[String]| keys.iter().filter(|it| *it != key).cloned().collect();
+            let keys = Arc::new(Keys::new(without(job.keys.write()), without(job.keys.read())));
+            self.jobs.entry(place).and_modify(|job| job.keys = keys);
+        }
+        self.call::<IgnoredAny>(json!({ "verb": "skip", "key": key })).map(drop)
+    }
+
+    /// Takes only the steps that Redis asks for, and then compares.
+    fn check(&mut self) -> Verdict {
+        for _ in 0..1000 {
+            if self.wants_step {
+                self.take_step(Step::default())?;
+            }
+        }
+        for (&place, job) in &self.jobs {
+            require!(!job.is_told || self.has_turn(place), "{place} has its turn too early");
+            require!(job.is_told || !self.has_turn(place), "{place} was not told of its turn");
+        }
+        let survey = self.take_step(Step { surveys: true, ..Step::default() })?.survey.unwrap();
+        for (source, due) in Source::ALL.into_iter().zip(survey.due) {
+            let held =
+                self.jobs.iter().filter(|(_, it)| it.is_told && it.stage == Stage::In(source));
+            let expected = BTreeSet::from_iter(held.map(|(place, _)| *place));
+            require!(expected == BTreeSet::from_iter(due), "the wrong places are due");
+        }
+        let count = |is_counted: fn(&Job) -> bool| {
+            self.jobs.values().filter(|job| is_counted(job)).count() as u64
+        };
+        let (waiting, halted) =
+            (count(|job| !job.is_told), count(|job| job.stage == Stage::Halted));
+        let expected = [waiting, halted, count(|job| job.is_told) - halted];
+        let found = [survey.summary.waiting, survey.summary.halted, survey.summary.running];
+        require!(found == expected, "the summary has {found:?} for {expected:?}");
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! The threads that decode large and compressed bodies.
+
+use std::thread::available_parallelism;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+
+use crate::broker::Delivery;
+
+/// How long decoding waits for the deliveries that must be settled first, as the broker may be blocked.
+const ACK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Decoding only computes, so more threads than processors would just hold more bodies at once.
+pub(super) struct Decoders {
+    count: u32,
+    free: Semaphore,
+    awaited_acks: TaskTracker,
+}
+
+impl Default for Decoders {
+    fn default() -> Self {
+        let (count, awaited_acks) =
+            (available_parallelism().map_or(1, usize::from), TaskTracker::new());
+        awaited_acks.close();
+        Self { count: count as u32, free: Semaphore::new(count), awaited_acks }
+    }
+}
+
+impl Decoders {
+    /// Holds decoding back until this delivery is settled. That is for one which must not meet a
+    /// further crash, as it is near its delivery limit or is about to become a dead letter.
+    pub fn wait_for_ack(&self, delivery: &mut Delivery) {
+        let token = self.awaited_acks.token();
+        delivery.on_ack_received(move || drop(token));
+    }
+
+    pub async fn take_one(&self) -> Option<SemaphorePermit<'_>> {
+        self.take(1).await
+    }
+
+    /// No other body is decoded until the permit is dropped.
+    pub async fn take_all(&self) -> Option<SemaphorePermit<'_>> {
+        self.take(self.count).await
+    }
+
+    /// The semaphore is never closed, so this always gives a permit.
+    async fn take(&self, count: u32) -> Option<SemaphorePermit<'_>> {
+        let _ = timeout(ACK_TIMEOUT, self.awaited_acks.wait()).await;
+        self.free.acquire_many(count).await.ok()
+    }
+}

@@ -1,0 +1,74 @@
+//! How many messages the sequencer takes from each source at once, and how many bytes. No I/O.
+//!
+//! The window on the producers' queue never changes: after a crash, RabbitMQ keeps the order of what it
+//! takes back only for a consumer with the same prefetch. Past its bytes the sequencer stops reading, and
+//! moves waiting jobs out. The other two sources are where those go, so their windows follow the bodies.
+
+use crate::job::Source;
+
+/// After this many small bodies in a row, large ones are taken to be half as large.
+const SMALL_BODIES_TO_FORGET: usize = 1024;
+/// A wider window costs a new connection, so it must be at least this many times as wide.
+const WORTHWHILE_WIDENING: usize = 4;
+
+pub(super) struct Windows {
+    widest: usize,
+    budget: usize,
+    largest_body: usize,
+    small_bodies: usize,
+}
+
+impl Windows {
+    /// `budget` is the bytes of all sources together.
+    pub fn new(widest: usize, budget: usize) -> Self {
+        Self { widest, budget, largest_body: 0, small_bodies: 0 }
+    }
+
+    pub fn budget_of(&self, source: Source) -> usize {
+        if source == Source::Queue { self.budget / 2 } else { self.budget / 4 }
+    }
+
+    pub fn note_body(&mut self, bytes: usize) {
+        self.largest_body = self.largest_body.max(bytes);
+        self.small_bodies = if 2 * bytes > self.largest_body { 0 } else { self.small_bodies + 1 };
+        if self.small_bodies >= SMALL_BODIES_TO_FORGET {
+            (self.largest_body, self.small_bodies) = (self.largest_body / 2, 0);
+        }
+    }
+
+    /// The window for a new connection.
+    pub fn of(&self, source: Source) -> usize {
+        let fitting = self.budget_of(source) / self.largest_body.next_power_of_two();
+        if source == Source::Queue { self.widest } else { fitting.clamp(1, self.widest) }
+    }
+
+    /// Whether a source needs a new connection, given its window and the bytes that it holds.
+    pub fn must_change(&self, source: Source, window: usize, held_bytes: usize) -> bool {
+        let wanted = self.of(source);
+        if wanted < window {
+            held_bytes > self.budget_of(source)
+        } else {
+            wanted > window && wanted >= self.widest.min(WORTHWHILE_WIDENING * window)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_narrows_only_past_its_bytes_and_widens_once_bodies_are_small_again() {
+        let mut windows = Windows::new(1024, 16 << 20);
+        windows.note_body(2_000_000);
+        assert_eq!(Source::ALL.map(|source| windows.of(source)), [1024, 2, 2]);
+        assert!(!windows.must_change(Source::Waiting, 1024, 2_000_000));
+        assert!(windows.must_change(Source::Waiting, 1024, 6_000_000));
+        assert!(!windows.must_change(Source::Queue, 1024, usize::MAX));
+
+        (0..SMALL_BODIES_TO_FORGET).for_each(|_| windows.note_body(100));
+        assert!(!windows.must_change(Source::Waiting, 2, 0));
+        (0..SMALL_BODIES_TO_FORGET).for_each(|_| windows.note_body(100));
+        assert!(windows.must_change(Source::Waiting, 2, 0));
+    }
+}
