@@ -79,6 +79,11 @@ class Job:
         return int(self._document.get("deferred", 0))
 
     @property
+    def ordered(self) -> bool:
+        """Whether it has a place in an ordered queue, so later jobs on its keys wait for it."""
+        return bool(self._document.get("ordered"))
+
+    @property
     def fence(self) -> int | None:
         """The fencing token; None for a job with no keys."""
         fence: int | None = self._document["fence"]
@@ -234,6 +239,15 @@ def done(job: Job, result: object = None) -> Reply:
         reply["state"] = {key: job.state.get(key) for key in job._expiries} | reply.get("state", {})
         reply["state_expiry"] = job._expiries
     return reply
+
+
+def defers_retries(job: Job) -> bool:
+    """Whether a framework's retry must defer this job, and not become a new message.
+
+    A job with a database is done only once it has committed, so it would end as a dead letter.
+    On an ordered queue a new message would go to the back, and later jobs on its keys would pass it.
+    """
+    return job._claim is not None or job.ordered
 
 
 def claim_of(job: Job) -> Claim | None:

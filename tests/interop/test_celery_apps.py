@@ -171,9 +171,10 @@ def test_leasehold_and_celerys_worker_share_a_queue(project):
     daemon, rig = project.start(), project.rig
     app = client(rig)
     own = "--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"
+    ours = rig.amqp.consumers(rig.queue)
 
     with celery(project, "--quiet", "--app=tasks", "worker", *own):
-        wait_for("both to consume", lambda: rig.amqp.consumers(rig.queue) == 2)
+        wait_for("both to consume", lambda: rig.amqp.consumers(rig.queue) > ours)
         step = app.signature("tasks.add", (1,))
         chains = [(app.signature("tasks.add", (n, 0)) | step | step).delay() for n in range(40)]
         retried = [app.send_task("tasks.retries_twice", countdown=0.2) for _ in range(10)]

@@ -159,7 +159,12 @@ def test_leasehold_and_dramatiqs_worker_share_a_queue(shared_project, daemon, me
     command = [sys.executable, "-m", "dramatiq", "actors", "--processes=1", "--threads=1"]
     with subprocess.Popen(command, cwd=rig.folder, env=os.environ | shared_project.env) as worker:
         try:
-            wait_for("both to consume", lambda: rig.amqp.consumers(rig.queue) == 2)
+            # Only Dramatiq's worker can run this while the queue is paused.
+            rig.cli("pause", rig.queue, config=shared_project.config)
+            daemon.wait_metric("queue_prefetch", 0, queue=rig.queue)
+            assert result(dramatiq.get_broker().enqueue(message("add", 1, 1))) == 2
+            rig.cli("resume", rig.queue, config=shared_project.config)
+            wait_for("both to consume", lambda: daemon.metric("queue_prefetch", queue=rig.queue))
             pipelines = [
                 (message("add", n, 0) | message("add", 1)).run(delay=50) for n in range(40)
             ]

@@ -1,9 +1,6 @@
-"""`self.retry` for a job with a database.
+"""`self.retry` for a job that is deferred in place of the message that Celery would send."""
 
-Such a job is done only once it has committed. If its next try were a new message, this one would
-end with no commit, as a dead letter. So the message is not sent, and the job is deferred instead.
-"""
-
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,24 +9,31 @@ from typing import Any
 
 from celery.utils.time import maybe_make_aware
 
-from leasehold._claim import Claim
+from leasehold._job import Job, claim_of
 
 _ONLY_WHEN = {"countdown", "eta", "retries"}
 
+logger = logging.getLogger("leasehold")
+
 
 @contextmanager
-def retries_kept_back(task: Any, as_sent: Any, claim: Claim) -> Iterator[list[float]]:
+def retries_kept_back(task: Any, as_sent: Any, job: Job) -> Iterator[list[float]]:
     """Gives a list, to which a retry of the request `as_sent` adds its wait in seconds."""
     waits: list[float] = []
     make = task.signature_from_request
 
     def signature_from_request(*args: Any, **options: Any) -> Any:
-        # This makes `self.retry` raise that error, so the task fails and sends nothing.
-        claim.raise_earlier_error()
+        if claim := claim_of(job):
+            # This makes `self.retry` raise that error, so the task fails and sends nothing.
+            claim.raise_earlier_error()
         signature = make(*args, **options)
         call = list(signature.args), signature.kwargs
         if options.keys() == _ONLY_WHEN and call == (list(as_sent.args), as_sent.kwargs):
             signature.apply_async = lambda: waits.append(_wait(task.app, options))
+        elif job.ordered and "retries" in options:
+            logger.warning(
+                "%s retries as another call, which joins the back of the ordered queue", task.name
+            )
         return signature
 
     task.signature_from_request = signature_from_request

@@ -28,9 +28,8 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 
 from leasehold import _django
 from leasehold._channel import Channel, exit_now, failure
-from leasehold._claim import Claim
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, claim_of, done
+from leasehold._job import Job, Reply, claim_of, defers_retries, done
 from leasehold.celery import _queues
 from leasehold.celery._django import body_in_transaction
 from leasehold.celery._limits import time_limit
@@ -85,7 +84,7 @@ class Worker:
     def _run_task(self, job: Job) -> Reply:
         requests, task = self._requests, self._plain_tasks.get(str(job.headers.get("task")))
         is_watched = signals.task_received.receivers or arrivals.isEnabledFor(logging.INFO)
-        if task is None or is_watched or claim_of(job):
+        if task is None or is_watched or defers_retries(job):
             return self._handle_in_full(job)
         if (given := requests.plain_request_dict(job)) is None:
             return self._handle_in_full(job)
@@ -105,7 +104,8 @@ class Worker:
             signals.task_rejected.send(sender=consumer, message=message, exc=error)
             return failure("reject", f"Celery cannot take this message: {error!r}")
 
-        if claim := claim_of(job):
+        claim = claim_of(job)
+        if defers_retries(job):
             given = request.request_dict
             given["retries"] = (given.get("retries") or 0) + job.deferred
         if request.expires and request.revoked():
@@ -123,16 +123,16 @@ class Worker:
         }
         arrivals.info(LOG_RECEIVED, about, extra={"data": about})
         signals.task_received.send(sender=consumer, request=request)
-        if claim is None:
-            return self._execute(job, request)
-        return self._execute_with_claim(job, request, claim)
+        if defers_retries(job):
+            return self._execute_and_defer_retry(job, request)
+        return self._execute(job, request)
 
-    def _execute_with_claim(self, job: Job, request: Any, claim: Claim) -> Reply:
+    def _execute_and_defer_retry(self, job: Job, request: Any) -> Reply:
         task, tracer = request.task, request.task.__trace__
         # Read afresh, as the task may change its arguments in place.
         as_sent = self._requests.request(self._requests.message(job))
-        with retries_kept_back(task, as_sent, claim) as waits, ExitStack() as cleanup:
-            if _django.is_configured():
+        with retries_kept_back(task, as_sent, job) as waits, ExitStack() as cleanup:
+            if claim_of(job) and _django.is_configured():
                 cleanup.enter_context(body_in_transaction(task, job, waits))
                 # A tracer keeps the function that the task had when the tracer was built.
                 cleanup.callback(setattr, task, "__trace__", tracer)

@@ -27,9 +27,9 @@ logger = logging.getLogger("leasehold")
 class Delivery(dramatiq.MessageProxy):
     """A job's message, and what has become of the messages that middleware sent for it."""
 
-    def __init__(self, message: dramatiq.Message[Any], has_database: bool) -> None:
+    def __init__(self, message: dramatiq.Message[Any], defers_retries: bool) -> None:
         super().__init__(message)
-        self.has_database = has_database
+        self.defers_retries = defers_retries
         self.retry_after: float | None = None
         self.has_sent = False
         self.is_retry_sent = False
@@ -64,9 +64,7 @@ def _emit_after(emit: Callable[..., None], signal: str, *args: Any, **kwargs: An
 def _enqueue(send: Callable[..., Any], message: Any, **options: Any) -> Any:
     if (delivery := current_delivery.get()) is None:
         return send(message, **options)
-    if message is delivery and delivery.has_database:
-        # A job with a database is done only once it has committed. So its next try is not a new
-        # message, and the job is deferred instead.
+    if message is delivery and delivery.defers_retries:
         delivery.retry_after = max(options.get("delay") or 0, 0) / 1000
         return message
     sent = _noting_errors(_send_patiently, partial(send, message, **options))

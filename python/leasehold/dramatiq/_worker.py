@@ -13,7 +13,7 @@ from dramatiq.worker import WorkerThread
 from leasehold import _django
 from leasehold._channel import Channel, failure, in_threads
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, claim_of, current, done
+from leasehold._job import Job, Reply, claim_of, current, defers_retries, done
 from leasehold.dramatiq._django import BrokerWithTransactions
 from leasehold.dramatiq._sending import Delivery, current_delivery, watch_middleware, watch_sending
 
@@ -68,10 +68,9 @@ class _Thread:
             return failure("reject", f"Dramatiq cannot take this message: {error.error!r}")
         if message.options.get("eta") is not None:
             return self._forward(message)
-        has_database = claim_of(job) is not None
-        if has_database and job.deferred:
+        if defers_retries(job) and job.deferred:
             message.options["retries"] = message.options.get("retries", 0) + job.deferred
-        delivery = Delivery(message, has_database)
+        delivery = Delivery(message, defers_retries(job))
         token = current_delivery.set(delivery)
         try:
             self._process(delivery)
