@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::ack_watch::{AckWatcher, Stage, report_received_acks, report_safe_acks};
+use super::hand_back_order::HandedBack;
 
 /// An ack costs the broker more than a delivery does. So it waits this long for others to join it,
 /// unless a quarter of the window is waiting: the broker must not run out of room to deliver.
@@ -26,7 +27,7 @@ pub(super) enum Settlement {
     Ack(u64, Vec<AckWatcher>),
     /// The ack is sent only as the channel closes, so it makes no room for another delivery before.
     AckAtClose(u64, Vec<AckWatcher>),
-    HandBack(u64),
+    HandBack(HandedBack),
     /// Nothing is sent, so the message goes back when its channel closes.
     Leave,
     /// The broker dead-letters it.
@@ -77,7 +78,7 @@ struct Batch {
     /// Each tag, and whether it goes back to its queue.
     nacks: Vec<(u64, bool)>,
     /// Set while what is handed back stays with the channel.
-    handed_back: Option<Vec<u64>>,
+    handed_back: Option<Vec<HandedBack>>,
     acks_at_close: Vec<(u64, Vec<AckWatcher>)>,
     window: usize,
     closing: bool,
@@ -91,9 +92,9 @@ impl Batch {
                 self.watchers.extend(watchers);
             }
             Some(Settlement::AckAtClose(tag, watchers)) => self.acks_at_close.push((tag, watchers)),
-            Some(Settlement::HandBack(tag)) => match &mut self.handed_back {
-                Some(kept) => kept.push(tag),
-                None => self.nacks.push((tag, true)),
+            Some(Settlement::HandBack(delivery)) => match &mut self.handed_back {
+                Some(kept) => kept.push(delivery),
+                None => self.nacks.push((delivery.tag, true)),
             },
             Some(Settlement::Reject(tag)) => self.nacks.push((tag, false)),
             Some(Settlement::Leave) => {}
@@ -102,7 +103,7 @@ impl Batch {
             Some(Settlement::KeepHandedBack) => self.handed_back = Some(Vec::new()),
             Some(Settlement::NackHandedBack) => {
                 let kept = self.handed_back.iter_mut().flat_map(std::mem::take);
-                self.nacks.extend(kept.map(|tag| (tag, true)));
+                self.nacks.extend(kept.map(|delivery| (delivery.tag, true)));
             }
             Some(Settlement::Close) | None => {
                 self.closing = true;
@@ -128,12 +129,12 @@ impl Batch {
 }
 
 /// Ends with the channel. The broker then requeues whatever was not settled. Once `closing` is
-/// cancelled, acks count as safe after a shorter wait.
+/// cancelled, acks count as safe after a shorter wait. Returns what has stayed with the channel.
 pub(super) async fn settle_all(
     channel: Channel,
     settlements: mpsc::UnboundedReceiver<Settlement>,
     closing: CancellationToken,
-) -> lapin::Result<()> {
+) -> lapin::Result<Vec<HandedBack>> {
     let (to_received, until_received) = mpsc::unbounded_channel();
     let (to_safe, until_safe) = mpsc::unbounded_channel();
     let pass_on = move |watchers: Vec<AckWatcher>| {
@@ -150,7 +151,7 @@ pub(super) async fn settle_all(
         report_received_acks(&channel, until_received),
         report_safe_acks(&channel, until_safe, &closing)
     )
-    .map(drop)
+    .map(|(handed_back, ..)| handed_back)
 }
 
 /// Passes on the watchers of each batch of acks once it is sent.
@@ -158,7 +159,7 @@ async fn send_settlements(
     channel: &Channel,
     mut settlements: mpsc::UnboundedReceiver<Settlement>,
     pass_on: impl Fn(Vec<AckWatcher>),
-) -> lapin::Result<()> {
+) -> lapin::Result<Vec<HandedBack>> {
     let (mut batch, mut may_close_at) = (Batch::default(), Instant::now());
     while !batch.closing {
         batch.gather(&mut settlements).await;
@@ -183,7 +184,7 @@ async fn send_settlements(
     }
     drop((settlements, pass_on));
     sleep_until(may_close_at).await;
-    Ok(())
+    Ok(batch.handed_back.unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! Taking deliveries from one queue.
 //!
-//! A subscription to a quorum queue is never cancelled. If the node of its channel crashes, the queue takes
-//! deliveries back only from subscriptions that are not cancelled, and keeps the others unacknowledged.
-//! So a window widens by one more subscription, and narrows by retiring its channel for a new one.
+//! If the node of a channel crashes, a quorum queue takes deliveries back only from subscriptions that are
+//! not cancelled, and keeps the others unacknowledged. So no subscription is cancelled while its jobs wait or
+//! run. A window widens by one more subscription, and narrows by retiring its channel for a new one.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -175,7 +175,7 @@ impl Consumer {
     }
 
     pub(super) async fn close_channels(self) -> Arc<Connection> {
-        let current = OptionFuture::from(self.current.map(|channel| channel.close(drop)));
+        let current = OptionFuture::from(self.current.map(|channel| channel.close(false, drop)));
         let _ = timeout(CLOSE_TIMEOUT, async { tokio::join!(self.retired.close(), current) }).await;
         self.connection
     }

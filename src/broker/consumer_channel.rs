@@ -19,6 +19,7 @@ use super::delivery::{Delivery, Purpose, Source};
 use super::delivery_limit::deliveries_before_copy;
 use super::envelope::Received;
 use super::error::{BrokerError, in_time};
+use super::hand_back_order::{HandedBack, nacks_for_order, send_nacks};
 use super::queue::Queue;
 use super::subscriptions::Subscriptions;
 use super::topology::{ACK_TIMEOUT_MS, CONSUMER_TIMEOUT};
@@ -30,7 +31,7 @@ pub(super) struct ConsumerChannel {
     channel: Channel,
     source: Arc<Source>,
     /// It is taken when the channel closes.
-    settler: Option<AbortOnDropHandle<lapin::Result<()>>>,
+    settler: Option<AbortOnDropHandle<lapin::Result<Vec<HandedBack>>>>,
     subscriptions: Subscriptions,
     /// The tags of the subscriptions that are not cancelled.
     tags: Vec<ShortString>,
@@ -132,7 +133,7 @@ impl ConsumerChannel {
         Ok(())
     }
 
-    /// Only for a classic queue, which takes deliveries back from a channel whatever its subscriptions.
+    /// `consumer` says why this is hardly ever done on a quorum queue.
     pub async fn cancel_subscriptions(&mut self) -> Result<(), BrokerError> {
         while let Some(tag) = self.tags.pop() {
             in_time(self.channel.basic_cancel(tag, BasicCancelOptions::default())).await?;
@@ -160,28 +161,48 @@ impl ConsumerChannel {
         if received.message.trail.place.is_some() && !self.queue.has_places {
             Arc::get_mut(&mut received.message).into_iter().for_each(|it| it.trail.place = None);
         }
-        Delivery::new(received, tag, redelivered, self.purpose, self.source.clone())
+        let mut delivery =
+            Delivery::new(received, tag, redelivered, self.purpose, self.source.clone());
+        delivery.subscription = self.subscriptions.last_subscription();
+        delivery
     }
 
     /// Sends what is settled, and closes. The last acks make room for more deliveries, which are
-    /// passed to `arrived` and can no longer be settled.
-    pub async fn close(mut self, arrived: impl Fn(Delivery)) {
+    /// passed to `arrived` and can no longer be settled. With `keeps_order`, the queue gets what was
+    /// handed back in the order in which it came.
+    pub async fn close(mut self, keeps_order: bool, arrived: impl Fn(Delivery)) {
         self.tell(Settlement::Close);
         self.purpose = Purpose::HandBack;
-        let (channel, unsent) = (self.channel.clone(), self.source.settlements.clone());
-        let settler = OptionFuture::from(self.settler.take());
-        let closing = async {
-            let _ = settler.await;
-            // The broker confirms a channel's close only after it has taken the acks before it.
-            let _ = channel.close(200, "closing".into()).await;
+        let (channel, settler) = (self.channel.clone(), OptionFuture::from(self.settler.take()));
+        let mut last = Vec::new();
+        let note_last = |delivery: Delivery| {
+            last.push(delivery.as_handed_back());
+            arrived(delivery);
         };
+        if let Some(Ok(Ok(kept))) = self.read_during(settler, note_last).await
+            && keeps_order
+            && let nacks @ [_, ..] = &nacks_for_order([kept, last].concat())[..]
+            && self.cancel_subscriptions().await.is_ok()
+        {
+            let _ = send_nacks(&channel, nacks).await;
+        }
+        // The broker confirms a channel's close only after it has taken the acks before it.
+        let _ = self.read_during(channel.close(200, "closing".into()), arrived).await;
+    }
+
+    /// Passes on what arrives once the settler takes nothing more, until `work` is done.
+    async fn read_during<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+        mut arrived: impl FnMut(Delivery),
+    ) -> T {
         let reading = async {
-            unsent.closed().await;
+            self.source.settlements.closed().await;
             while let Ok(delivery) = self.next().await {
                 arrived(delivery);
             }
             std::future::pending().await
         };
-        tokio::select! { () = closing => {}, () = reading => {} }
+        tokio::select! { biased; never = reading => never, done = work => done }
     }
 }

@@ -12,6 +12,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::ack_watch::{AckWatcher, Stage};
 use super::acks::Settlement;
 use super::envelope::Received;
+use super::hand_back_order::HandedBack;
 use crate::job::{Lineage, Message, Place};
 
 /// What a delivery needs of the channel and the queue that it came from.
@@ -42,9 +43,11 @@ pub(crate) enum Purpose {
 pub(crate) struct Delivery {
     pub(super) received: Received,
     redelivered: bool,
-    settlement: fn(u64, Vec<AckWatcher>) -> Settlement,
+    settlement: fn(&Self, Vec<AckWatcher>) -> Settlement,
     watchers: Vec<AckWatcher>,
     tag: u64,
+    /// The number of the subscription that it came to.
+    pub(super) subscription: usize,
     purpose: Purpose,
     source: Arc<Source>,
     _counted: TaskTrackerToken,
@@ -62,9 +65,10 @@ impl Delivery {
         Self {
             received,
             redelivered,
-            settlement: |tag, _| Settlement::HandBack(tag),
+            settlement: |delivery, _| Settlement::HandBack(delivery.as_handed_back()),
             watchers: Vec::new(),
             tag,
+            subscription: 0,
             purpose,
             _counted: source.unsettled.token(),
             source,
@@ -111,6 +115,10 @@ impl Delivery {
 
     pub fn tag(&self) -> u64 {
         self.tag
+    }
+
+    pub(super) fn as_handed_back(&self) -> HandedBack {
+        HandedBack { tag: self.tag, subscription: self.subscription }
     }
 
     pub fn is_redelivered(&self) -> bool {
@@ -234,8 +242,10 @@ impl Delivery {
 
     pub fn ack(mut self) {
         self.settlement = match self.purpose {
-            Purpose::Run => Settlement::Ack,
-            Purpose::HandBack | Purpose::PassOn => Settlement::AckAtClose,
+            Purpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
+            Purpose::HandBack | Purpose::PassOn => {
+                |delivery, watchers| Settlement::AckAtClose(delivery.tag, watchers)
+            }
         };
     }
 
@@ -247,7 +257,7 @@ impl Delivery {
     /// Has the broker itself move it to the dead letters, which takes no copy.
     pub fn reject(mut self) {
         if self.can_reject() {
-            self.settlement = |tag, _| Settlement::Reject(tag);
+            self.settlement = |delivery, _| Settlement::Reject(delivery.tag);
         }
     }
 }
@@ -256,6 +266,6 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         self.source.held_bytes.fetch_sub(self.received.message.body.len(), Ordering::Relaxed);
         let watchers = std::mem::take(&mut self.watchers);
-        let _ = self.source.settlements.send((self.settlement)(self.tag, watchers));
+        let _ = self.source.settlements.send((self.settlement)(self, watchers));
     }
 }

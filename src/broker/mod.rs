@@ -16,6 +16,7 @@ mod delivery_limit;
 mod envelope;
 mod error;
 mod expiry;
+mod hand_back_order;
 mod inspector;
 mod letter;
 mod ordered;

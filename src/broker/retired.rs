@@ -8,6 +8,8 @@
 //! nacked once, and whatever still comes to this channel is replaced with a copy. Its ack waits for the
 //! close, so the channel soon has no room left and gets nothing more.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -41,13 +43,15 @@ pub(crate) struct RetiredChannels {
     arrivals: Arrivals,
     arrived: mpsc::UnboundedReceiver<Result<Delivery, BrokerError>>,
     closing: CancellationToken,
+    keeps_order: Arc<AtomicBool>,
 }
 
 impl Default for RetiredChannels {
     fn default() -> Self {
         let ((arrivals, arrived), keeping) = (mpsc::unbounded_channel(), TaskTracker::new());
         keeping.close();
-        Self { channels: Vec::new(), keeping, arrivals, arrived, closing: CancellationToken::new() }
+        let (channels, closing, keeps_order) = Default::default();
+        Self { channels, keeping, arrivals, arrived, closing, keeps_order }
     }
 }
 
@@ -71,7 +75,8 @@ impl RetiredChannels {
         }
         let (subscriptions, passes_on) = (channel.subscriptions(), CancellationToken::new());
         let keeping = (!may_cancel).then(|| self.keeping.token());
-        let serving = serve(channel, self.arrivals.clone(), passes_on.clone(), self.closing());
+        let (arrivals, keeps_order) = (self.arrivals.clone(), self.keeps_order.clone());
+        let serving = serve(channel, arrivals, passes_on.clone(), self.closing(), keeps_order);
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
             serving.await;
             drop(keeping);
@@ -84,6 +89,11 @@ impl RetiredChannels {
             task,
         });
         Ok(())
+    }
+
+    /// Says whether the order of what is handed back matters; see `hand_back_order`.
+    pub fn set_keeps_order(&self, keeps_order: bool) {
+        self.keeps_order.store(keeps_order, Ordering::Relaxed);
     }
 
     /// Resolves once the queue has all that was handed back through these channels.
@@ -123,6 +133,7 @@ async fn serve(
     arrivals: Arrivals,
     passes_on: CancellationToken,
     closing: CancellationToken,
+    keeps_order: Arc<AtomicBool>,
 ) {
     let unsettled = channel.unsettled();
     loop {
@@ -143,5 +154,6 @@ async fn serve(
             }
         }
     }
-    channel.close(|delivery| drop(arrivals.send(Ok(delivery)))).await;
+    let keeps_order = keeps_order.load(Ordering::Relaxed) && channel.subscriptions() > 0;
+    channel.close(keeps_order, |delivery| drop(arrivals.send(Ok(delivery)))).await;
 }

@@ -22,6 +22,11 @@ impl Subscriptions {
         self.streams.push(deliveries.peekable());
     }
 
+    /// The number of the subscription that had the last delivery, as long as none has ended.
+    pub fn last_subscription(&self) -> usize {
+        self.last_index
+    }
+
     /// Gives deliveries in the order in which the broker sent them, whichever subscription has them.
     /// `None` says that one of the subscriptions has ended. Cancel safe.
     pub async fn next(&mut self) -> Option<lapin::Result<Delivery>> {

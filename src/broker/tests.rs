@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Broker, Consumer, NewJob};
+use super::{Broker, Consumer, Delivery, NewJob};
 use crate::config::Config;
 
 /// A broker whose config has one job on a new queue, and the name of that queue.
@@ -64,26 +64,31 @@ async fn deliveries_keep_their_order_while_the_window_widens_under_them() {
     tokio::join!(publishing, consuming);
 }
 
-/// A new window is opened only once the queue has back all that the old one held.
+/// Acks in any order leave each subscription of a grown window with deliveries from all over it.
 #[tokio::test]
-async fn deliveries_keep_their_order_when_a_window_is_shut_and_opened_again() {
-    const COUNT: usize = 600;
+async fn a_window_that_has_grown_hands_its_deliveries_back_in_their_order() {
+    const WINDOW: usize = 128;
     let (numbers, mut consumer) = Numbers::open().await;
-    numbers.publish(0..COUNT).await;
-
-    for number in 0..COUNT {
-        if number % 50 == 0 {
-            consumer.set_window(0).await.unwrap();
-            let mut handed_back = std::pin::pin!(consumer.retired_channels().have_handed_back());
-            loop {
-                tokio::select! {
-                    biased;
-                    delivery = consumer.next() => drop(delivery.unwrap()),
-                    () = &mut handed_back => break,
-                }
-            }
-            consumer.set_window(16).await.unwrap();
+    numbers.publish(0..4 * WINDOW).await;
+    consumer.retired_channels().set_keeps_order(true);
+    for window in [16, 32, 64, WINDOW] {
+        consumer.set_window(window).await.unwrap();
+    }
+    let (mut random, mut held) = (fastrand::Rng::with_seed(1), Vec::new());
+    for number in 0..3 * WINDOW {
+        if held.len() == WINDOW {
+            let (_, delivery): (usize, Delivery) = held.remove(random.usize(..WINDOW));
+            delivery.ack();
         }
+        held.push((number, consumer.next().await.unwrap()));
+    }
+
+    consumer.set_window(0).await.unwrap();
+    let handed_back: Vec<_> = held.into_iter().map(|(number, _)| number).collect();
+    consumer.retired_channels().have_handed_back().await;
+
+    consumer.set_window(WINDOW).await.unwrap();
+    for number in handed_back.into_iter().chain(3 * WINDOW..4 * WINDOW) {
         expect(&mut consumer, number).await;
     }
 }

@@ -117,6 +117,7 @@ impl Intake {
     ) -> Result<Infallible, BrokerError> {
         let mut check = interval(CHECK_PERIOD);
         check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        self.note_others(false, consumer);
         let mut counting = count_later(consumer).boxed();
         let mut handing_back = Fuse::<BoxFuture<()>>::terminated();
         let queue = self.queue;
@@ -150,12 +151,19 @@ impl Intake {
     /// `own_before` is how many subscriptions we had before the broker counted.
     fn act_on(&self, counts: Counts, own_before: usize, consumer: &Consumer) {
         let has_others = counts.consumers as usize > own_before.max(consumer.subscriptions());
-        let _ = self.events.send(Event::Counted { queue: self.queue, has_others });
+        self.note_others(has_others, consumer);
         // In a pause no replica would run them.
         let is_paused = self.metrics.paused.get() == 1;
         if !is_paused && (has_others || consumer.window() > 0) {
             consumer.retired_channels().pass_on_when_due(counts.ready > 0);
         }
+    }
+
+    fn note_others(&self, has_others: bool, consumer: &Consumer) {
+        let _ = self.events.send(Event::Counted { queue: self.queue, has_others });
+        // Several replicas keep no order, and on an ordered queue the places keep it.
+        let has_places = self.shared.config().queues[self.name()].ordered;
+        consumer.retired_channels().set_keeps_order(!has_others && !has_places);
     }
 
     async fn resize(&self, consumer: &mut Consumer, size: usize) -> Result<(), BrokerError> {
