@@ -245,7 +245,7 @@ def defers_retries(job: Job) -> bool:
     """Whether a framework's retry must defer this job, and not become a new message.
 
     A job with a database is done only once it has committed, so it would end as a dead letter.
-    On an ordered queue a new message would go to the back, and later jobs on its keys would pass it.
+    On an ordered queue a new message would go to the back, and later jobs would pass it.
     """
     return job._claim is not None or job.ordered
 

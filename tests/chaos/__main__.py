@@ -79,6 +79,7 @@ def figures(trial: Trial) -> Counter[str]:
             "of messages with no id": jobs[WITHOUT_ID],
             "runs on state that never became final, to no effect": voided,
             **trial.composed.figures(),
+            "events published": len(set(history.events)),
             "dead letters": len({letter.id for letter in history.dead}),
             "of those, maybe_done": len(
                 {it.id for it in history.dead if it.reason == "maybe_done"}

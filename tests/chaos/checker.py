@@ -51,6 +51,10 @@ def no_job_is_lost(history: History, commits: Commits) -> Iterator[str]:
     for job in history.jobs:
         if job.follow_up and job.id in committed and job.follow_up not in committed:
             yield f"{job.id} is done, and its follow-up is not"
+    published = set(history.events)
+    for run in commits.binding:
+        if run.has_event and run.name not in published:
+            yield f"{_show(run)} is done, and its event was not published"
 
 
 def only_failing_jobs_die(history: History, commits: Commits) -> Iterator[str]:
@@ -158,6 +162,16 @@ def commits_follow_the_order_of_sending(history: History, commits: Commits) -> I
                 yield f"{_show(run)} read {key} from run {run.saw[key]['run']}, not {expected}"
 
 
+def events_follow_the_order_of_commits(history: History, commits: Commits) -> Iterator[str]:
+    if not history.is_ordered:
+        return
+    arrival = {name: number for number, name in enumerate(dict.fromkeys(history.events))}
+    for key, runs in commits.lineage.items():
+        for earlier, later in pairwise(run for run in runs if run.name in arrival):
+            if arrival[earlier.name] > arrival[later.name]:
+                yield f"the event of {_show(later)} came before that of {_show(earlier)}, on {key}"
+
+
 def a_loss_stops_the_fleet(history: History, commits: Commits) -> Iterator[str]:
     sent = {job.id: job.sent for job in history.jobs}
     for loss in history.losses:
@@ -209,6 +223,7 @@ RULES: list[Rule] = [
     nobody_sees_half_a_transfer,
     tokens_rise,
     commits_follow_the_order_of_sending,
+    events_follow_the_order_of_commits,
     a_loss_stops_the_fleet,
     only_a_loss_stops_the_fleet,
     composed_jobs_keep_their_promises,

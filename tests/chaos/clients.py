@@ -40,13 +40,14 @@ def produce(
     sent: dict[str, Job] = {}
     stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed)
     pending = next(stream)
+    to_be_answered: set[str] = set()
 
     def publish(channel: BlockingChannel) -> None:
         nonlocal pending
         channel.confirm_delivery()
         due, pause = time.monotonic(), 0.0
         while not stop.wait(max(due - time.monotonic(), 0)):
-            awaited = sum(not job.dies for job in sent.values()) - len(history.answered)
+            awaited = len(to_be_answered) - len(history.answered)
             pause += (10 if awaited > BACKLOG else 1) / rate
             kind, payload = pending
             if not payload.get("burst"):
@@ -62,7 +63,10 @@ def produce(
             job = sent.setdefault(job.id, job)
             if is_new_job:
                 pending = next(stream)
-            properties = pika.BasicProperties(delivery_mode=2, type=kind, reply_to=ANSWERS)
+            reply_to = None if payload.get("is_unanswered") else ANSWERS
+            if reply_to and not job.dies:
+                to_be_answered.add(job.id)
+            properties = pika.BasicProperties(delivery_mode=2, type=kind, reply_to=reply_to)
             body = json.dumps(payload)
             channel.basic_publish("", workload.BANK, body, properties, mandatory=True)
             sent[job.id] = replace(job, confirmed=is_rest_confirmed)

@@ -9,8 +9,8 @@ from chaos.workload import GROUPED
 class Commits:
     """
     A run is known to have committed if anybody saw an effect of it: its value, its follow-up job,
-    or its answer. It must then survive: each key that it wrote leads back to it from the final
-    state.
+    its event or its answer. It must then survive: each key that it wrote leads back to it from the
+    final state.
 
     In two cases a handler may be given a value that is not final yet. A grouped run may see what
     its own replica has yet to commit, and during a failover a run may see what only the old primary
@@ -53,6 +53,7 @@ class Commits:
     def _sightings(self) -> Iterator[str | None]:
         runs = self._history.runs
         yield from self._history.answered
+        yield from self._history.events
         yield from (value["run"] for value in self._history.state.values())
         for letter in self._history.dead:
             if last := runs.get(letter.error):

@@ -49,6 +49,8 @@ def answer(line: str, log: int) -> None:
         if follow_up := payload.get("follow_up"):
             parented = follow_up["payload"] | {"parent": run}
             reply["enqueue"] = [follow_up | {"payload": parented}]
+        if event := payload.get("event"):
+            reply["publish"] = [event | {"payload": run}]
 
     record = {
         "name": run,
@@ -60,6 +62,7 @@ def answer(line: str, log: int) -> None:
         "saw": saw,
         "wrote": wrote,
         "outcome": reply["outcome"],
+        "has_event": "publish" in reply,
         "began": began,
         "ended": time.monotonic(),
     }

@@ -49,6 +49,8 @@ class Run:
     ended: float
     # The process id of the daemon that called it.
     daemon: int = 0
+    # Its reply publishes an event.
+    has_event: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class History:
     runs: dict[str, Run] = field(default_factory=dict)
     # The runs that a daemon reported as done on reply_to, and when that was first heard.
     answered: dict[str, float] = field(default_factory=dict)
+    # The runs whose events the broker has, in its order. One can stand here more than once.
+    events: list[str] = field(default_factory=list)
     dead: list[DeadLetter] = field(default_factory=list)
     state: dict[str, Value] = field(default_factory=dict)
     # The replica had every write made before one began, and the old primary was gone by its end.

@@ -11,7 +11,7 @@ from redis import Redis
 from chaos import cache
 from chaos.history import DeadLetter, Value
 from chaos.processes import processes
-from chaos.workload import BANK, COMPOSED, NAMESPACE, QUEUES
+from chaos.workload import BANK, COMPOSED, EVENT, NAMESPACE, QUEUES
 from rig import Amqp
 
 PREFIX = f"{{{NAMESPACE}}}:"
@@ -57,6 +57,18 @@ def take_dead_letters(amqp: Amqp) -> Iterator[DeadLetter]:
             attempts = letter.headers.get("leasehold-attempts", 0)
             error = letter.headers.get("leasehold-error", "")
             yield DeadLetter(letter.payload["id"], reason, attempts, error)
+
+
+def subscribe_to_events(amqp: Amqp) -> None:
+    amqp.declare(EVENT["routing_key"])
+    with amqp.channel() as channel:
+        channel.queue_bind(EVENT["routing_key"], EVENT["exchange"])
+
+
+def take_events(amqp: Amqp) -> list[str]:
+    """The names of the runs that have published one, in the order of their arrival."""
+    queue = EVENT["routing_key"]
+    return [event.payload for event in amqp.take(queue, amqp.depth(queue))]
 
 
 def stray_messages(amqp: Amqp) -> Iterator[str]:

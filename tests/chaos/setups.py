@@ -17,7 +17,7 @@ from chaos.history import Span
 from chaos.replica import Faults
 from chaos.workload import BANK, NAMESPACE
 from rig import Config, RabbitMQ, Redis, wait_for
-from rig.rabbitmq_cluster import leader, rabbitmq_cluster, release_stranded_jobs
+from rig.rabbitmq_cluster import consumers_node, leader, rabbitmq_cluster
 from rig.redis_groups import Cluster, SentinelGroup
 from rig.servers import Server
 
@@ -44,8 +44,8 @@ class Setup:
     damages: dict[str, losses.Damage] = field(default_factory=dict)
     # Whether the daemon learns Redis's address from Redis, so that no proxy can stand before it.
     is_redis_discovered: bool = False
-    # Returns the queues that had any. Only a cluster can strand a job.
-    release_stranded_jobs: Callable[[], list[str]] = list
+    # The run's last fault, which is never made good.
+    lasting_fault: Faults = field(default_factory=dict)
 
 
 def restarts(name: str, server: Server) -> Faults:
@@ -108,15 +108,26 @@ def single(folder: Path, stack: ExitStack) -> Setup:
 def cluster(folder: Path, stack: ExitStack) -> Setup:
     nodes = stack.enter_context(rabbitmq_cluster(folder / "rabbitmq", PROMPT_FORWARDING))
 
+    def start_all() -> None:
+        for node in nodes:
+            if not node.is_ready():
+                node.start()
+
     def lose_leader(seconds: float) -> None:
+        start_all()
         node = wait_for("the work queue to have a leader", lambda: leader(nodes, BANK))
         node.kill()
         time.sleep(seconds)
         node.start()
 
-    faults: Faults = {"RabbitMQ cluster: SIGKILL of the leader": lose_leader}
-    setup = _on_durable_redis(folder, stack, nodes, faults)
-    return replace(setup, release_stranded_jobs=partial(release_stranded_jobs, nodes))
+    def lose_consumers_node(_: float) -> None:
+        """On an ordered queue that is the sequencer's. It stays down until the next fault."""
+        start_all()
+        wait_for("the work queue to be consumed", lambda: consumers_node(nodes, BANK), 90).kill()
+
+    stays_down: Faults = {"RabbitMQ cluster: a consumer's node stays down": lose_consumers_node}
+    faults: Faults = {"RabbitMQ cluster: SIGKILL of the leader": lose_leader} | stays_down
+    return replace(_on_durable_redis(folder, stack, nodes, faults), lasting_fault=stays_down)
 
 
 def sentinel(folder: Path, stack: ExitStack) -> Setup:

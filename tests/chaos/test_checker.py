@@ -264,11 +264,23 @@ def reader_ahead_of_a_writer(bank):
     bank.run("sent first")
 
 
+def events_out_of_order(bank):
+    bank.is_ordered = True
+    first, second = (bank.run(name, has_event=True) for name in ("paid", "shipped"))
+    bank.events += [second.name, first.name, second.name]
+
+
+def missing_event(bank):
+    bank.run("t", has_event=True)
+
+
 BREACHES = {
+    "events_follow_the_order_of_commits": [events_out_of_order],
     "commits_follow_the_order_of_sending": [writers_out_of_order, reader_ahead_of_a_writer],
     "no_job_is_lost": [
         unfinished_job,
         missing_follow_up,
+        missing_event,
         follow_up_undone_by_a_failover,
         one_of_two_equal_messages_dropped,
     ],
@@ -345,6 +357,13 @@ def test_a_sound_history_passes(bank):
 def test_a_broken_promise_is_caught(bank, rule, breach):
     breach(bank)
     assert rule in check(bank)
+
+
+def test_an_event_may_come_again_after_a_later_one(bank):
+    bank.is_ordered = True
+    first, second = (bank.run(name, has_event=True) for name in ("paid", "shipped"))
+    bank.events += [first.name, second.name, first.name]
+    assert check(bank) == {}
 
 
 def test_jobs_that_nobody_heard_of_may_run_again_after_a_failover(bank):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from chaos import checker, clients, composed, losses, remains, workload
 from chaos.commits import Commits
@@ -15,6 +16,7 @@ from chaos.replica import Faults, Replica, link_faults
 from chaos.setups import Setup
 from chaos.tracks import Tracks
 from rig import Amqp, Proxy, wait_for
+from rig.ports import is_listening
 
 REPLICAS = 3
 JOBS_PER_SECOND = 30
@@ -23,8 +25,8 @@ PROCESS_PERIOD, LINK_PERIOD = 4.0, 6.5
 # Once the faults are over, work that is still missing after this long with no run is lost. It is
 # twice the longest that the daemon defers a job for a stuck key.
 STANDSTILL = 120
-# After this long with no run, it looks for jobs that RabbitMQ has stranded.
-SUSPECT_STRANDED = 20
+# Seconds for which jobs are still sent after a fault that is never made good.
+AFTER_LASTING_FAULT = 10
 # Seconds in which a replica notices a broken link, and connects again.
 RECOVERY = 5
 
@@ -71,12 +73,16 @@ class Trial:
     def run(self, seed: int, seconds: float) -> None:
         with self.under_load(seed):
             self.tracks.run(seed, seconds)
+            for inflict in self._setup.lasting_fault.values():
+                inflict(0)
+                time.sleep(AFTER_LASTING_FAULT)
             print(f"{self._log.parent.name}: the faults are over; finishing the work")
 
     @contextmanager
     def under_load(self, seed: int, jobs_per_second: float = JOBS_PER_SECOND) -> Iterator[None]:
         """Starts the replicas and the producers. Afterwards `history` is complete."""
         self._amqp.declare(clients.ANSWERS)
+        remains.subscribe_to_events(self._amqp)
         self.composed.subscribe(self._amqp)
         self._amqp.close()
         for replica in self.replicas:
@@ -96,6 +102,7 @@ class Trial:
             producer.result()
             composer.result()
             calm_since = time.time() + RECOVERY
+            self._amqp.url = next(url for url in urls if is_listening(urlsplit(url).port or 0))
             self._finish_work()
             over.set()
             listener.result()
@@ -109,6 +116,7 @@ class Trial:
 
     def _read_outcomes(self) -> None:
         self.history.dead += remains.take_dead_letters(self._amqp)
+        self.history.events += remains.take_events(self._amqp)
         state = remains.state(self._setup.redis())
         apart = {key: state.pop(key) for key in list(state) if key.startswith(workload.COMPOSED)}
         self.history.state = state
@@ -140,9 +148,6 @@ class Trial:
                     return
             if (size := self._log.stat().st_size) > logged:
                 logged, moved = size, time.monotonic()
-            if time.monotonic() - moved > SUSPECT_STRANDED:
-                for queue in self._setup.release_stranded_jobs():
-                    print(f"RabbitMQ has stranded jobs; moved the leader of {queue}")
             time.sleep(0.5)
 
     def _take_stock(self, calm_since: float) -> None:

@@ -4,8 +4,9 @@ A few small banks keep the keys hot. Money only moves within a bank, so its bala
 
 A payload has an `id`; `change`, the amount to add to each key; `write` and `read`, its keys;
 `work`, the seconds to take; and perhaps `failures` (attempts to fail first), `dies` (the reason
-for which it must end in the dead letters) and `follow_up` (a job to enqueue). One with `burst` is
-sent with no pause after it.
+for which it must end in the dead letters), `follow_up` (a job to enqueue) and `event` (where to
+publish the name of its run). One with `burst` is sent with no pause after it, and one that
+`is_unanswered` with no `reply_to`.
 """
 
 import itertools
@@ -42,6 +43,8 @@ MIX = {
 EQUAL_MESSAGES = 0.2
 # The share of sendings that are a burst of grouped jobs on one account.
 BURSTS = 0.05
+# The routing key is also the name of the queue that gets the events.
+EVENT = {"exchange": "amq.direct", "routing_key": "transferred"}
 
 Payload = dict[str, Any]
 
@@ -58,6 +61,7 @@ def config(log: Path) -> dict[str, Any]:
             "write": ["${payload.write[*]}"],
             "read": ["${payload.read[*]}"],
             "remember": "1day",
+            "publish_to": EVENT["exchange"],
             # A killed child costs an attempt, and must not be what ends a job.
             "retry": {"attempts": attempts, "delay": "100ms", "max_delay": "400ms"},
             "handler": {"kind": "process", "command": command, "processes": 1, "in_flight": 4},
@@ -96,6 +100,11 @@ def _transfer(rng: random.Random, job_id: str, accounts: list[str], work: float)
         receipt = _payload(f"{job_id}-receipt", {f"receipts:{rng.randrange(4)}": 1})
         delay = rng.choice(["0s", "300ms"])
         payload["follow_up"] = {"job": "receipt", "payload": receipt, "delay": delay}
+    if rng.random() < 0.4:
+        payload["event"] = EVENT
+    # On an ordered queue, only a job that sends nothing at all frees its place as it commits.
+    if rng.random() < 0.3:
+        payload["is_unanswered"] = True
     return payload
 
 

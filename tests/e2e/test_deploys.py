@@ -82,6 +82,17 @@ def test_a_former_name_still_reaches_its_job_and_its_results(rig: Rig):
     assert rig.cli_json("result", "new", "done") == [7]
 
 
+def test_a_replayed_message_that_no_job_took_gets_all_of_its_passes_again(rig: Rig):
+    daemon = rig.start(rig.config(jobs={"known": rig.job(type="known")}))
+    rig.publish({}, type="new", headers={"leasehold-unrouted": 1000})
+    daemon.wait_settled("dead")
+
+    rig.cli("dead", "replay", rig.queue)
+
+    wait_for("two more passes", lambda: daemon.settled("retried") >= 2)
+    assert daemon.settled("dead") == 1
+
+
 def test_passes_through_a_replica_that_lacks_the_type_spend_no_attempts(rig: Rig):
     known = {"known": rig.job(type="known")}
     old = rig.start(rig.config(jobs=known))

@@ -515,3 +515,45 @@ def test_a_job_that_halted_its_keys_is_found_and_cancelled_under_its_new_name(ri
     rig.handler.wait_finished(name="last")
     rig.cli("dead", "replay", rig.queue, expect=None)
     assert len(rig.cli_json("dead", "list", rig.queue, "--job", "new", "--json")) == 1
+
+
+def test_a_job_whose_keys_a_deploy_has_removed_frees_its_place(rig):
+    config = ordered(rig, id=None)
+    old = rig.start(config)
+    rig.cli("pause", rig.queue)
+    old.wait_metric("queue_paused", 1)
+    rig.amqp.publish_all(rig.queue, [job(number, "a") for number in range(5)])
+    wait_order(rig, running=1, waiting=4)
+    assert old.stop() == 0
+
+    new = rig.start(ordered(rig, id=None, write=None, read=None))
+    rig.cli("resume", rig.queue)
+
+    new.wait_settled("done", 5)
+    wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
+
+
+@pytest.mark.xdist_group("managed")
+def test_an_alarm_that_stops_the_queue_shows_and_keeps_the_order(rig, set_alarm):
+    daemon = rig.start(ordered(rig))
+    rig.amqp.publish_all(rig.queue, [job(0, "a", gate="go"), job(1, "a"), job(2, "a")])
+    wait_order(rig, running=1, waiting=2)
+    rig.handler.wait_started()
+    # The job after a quick one would run with no copy.
+    holds_for("the later jobs wait", lambda: started(rig) == [0], 0.1)
+
+    set_alarm(True)
+    rig.handler.open("go")
+
+    daemon.wait_unready()
+    assert "stands still: RabbitMQ is short of memory" in daemon.get("/readyz")[1]
+    daemon.wait_metric("jobs_unsettled", 1)
+    daemon.wait_metric("order_jobs", 1, state="blocked")
+    [head] = rig.cli_json("order", "list", rig.queue, "--json")
+    assert (head["id"], head["state"]) == ("1", "blocked")
+
+    set_alarm(False)
+    daemon.wait_settled("done", 3)
+    daemon.wait_ready()
+    daemon.wait_metric("jobs_unsettled", 0)
+    assert started(rig) == [0, 1, 2]

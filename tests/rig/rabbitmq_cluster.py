@@ -9,7 +9,6 @@ from typing import Any
 from rig.servers import Epmd, RabbitMQ
 
 NODES = 3
-UNACKED = "messages_unacknowledged"
 
 
 @contextmanager
@@ -26,9 +25,9 @@ def rabbitmq_cluster(folder: Path, advanced: str = "[].") -> Iterator[list[Rabbi
             node.launch()
         for node in nodes:
             node.wait_ready()
-        running = _ask(nodes, "cluster_status")["running_nodes"]
-        if len(running) != NODES:
-            raise RuntimeError(f"the cluster formed with only {running}; see {folder}")
+        members = _ask(nodes, "cluster_status")["running_nodes"]
+        if len(members) != NODES:
+            raise RuntimeError(f"the cluster formed with only {members}; see {folder}")
         yield nodes
 
 
@@ -38,19 +37,17 @@ def leader(nodes: list[RabbitMQ], queue: str) -> RabbitMQ | None:
     return next((node for node in nodes if node.node == leaders.get(queue)), None)
 
 
-def release_stranded_jobs(nodes: list[RabbitMQ]) -> list[str]:
-    """Does what docs/failures.md says for messages that no channel holds. Returns their queues."""
-    queues = _ask(nodes, "list_queues", "name", "leader", UNACKED)
-    unacked = [queue for queue in queues if queue[UNACKED]]
-    held = sum(channel[UNACKED] for channel in _ask(nodes, "list_channels", UNACKED))
-    if sum(queue[UNACKED] for queue in unacked) <= held:
-        return []
-    for queue in unacked:
-        follower = next(node for node in nodes if node.node != queue["leader"])
-        member = f"{{'%2F_{queue['name']}', node()}}"
-        follower.ctl("eval", f"Queue = {member}, ra:transfer_leadership(Queue, Queue).")
-    return [queue["name"] for queue in unacked]
+def consumers_node(nodes: list[RabbitMQ], queue: str) -> RabbitMQ | None:
+    """A running node through which the queue is consumed."""
+    # As JSON, a process id does not name its node.
+    rows = running(nodes)[0].ctl("list_consumers", "queue_name", "channel_pid").splitlines()
+    channels = " ".join(row for row in rows if row.startswith(f"{queue}\t"))
+    return next((node for node in running(nodes) if node.node in channels), None)
+
+
+def running(nodes: list[RabbitMQ]) -> list[RabbitMQ]:
+    return [node for node in nodes if node.is_ready()]
 
 
 def _ask(nodes: list[RabbitMQ], *command: str) -> Any:
-    return json.loads(nodes[0].ctl(*command, "--formatter", "json"))
+    return json.loads(running(nodes)[0].ctl(*command, "--formatter", "json"))
