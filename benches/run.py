@@ -96,7 +96,7 @@ class Run:
         def all_there() -> bool:
             fleet.check()
             queue = self.contender.consumed_queue(self.stage)
-            # A replica of leasehold can count twice while it resizes its window.
+            # A replica of leasehold counts several times once its window has grown.
             return self.servers.consumers(queue) >= self.contender.replicas
 
         wait_for("every replica to consume", all_there, every=POLL)

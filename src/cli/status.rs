@@ -68,7 +68,7 @@ fn print_copies(status: &FleetStatus) -> Result<(), Error> {
 fn print_queues(status: &FleetStatus) -> Result<(), Error> {
     let rows = status.queues.iter().map(|queue| {
         let count = |of: fn(Depth) -> u64| queue.depth.map_or("?".into(), |d| of(d).to_string());
-        // The broker's own count of consumers has several for a replica that resizes its window.
+        // The broker's own count of consumers has several for a replica whose window has grown.
         let takes_jobs = |it: &&Report| !it.draining && it.paused.get(&queue.name) == Some(&false);
         let is_known = status.uses_redis && status.redis_error.is_none();
         let replicas = is_known.then(|| status.replicas.iter().filter(takes_jobs).count());

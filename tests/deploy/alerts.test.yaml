@@ -277,12 +277,17 @@ tests:
         values: 1x10
       - series: leasehold_order_sequencer{queue="alone"}
         values: 0x10
+      - series: leasehold_jobs_unsettled{queue="well"}
+        values: 0 1 1 0x8
+      - series: leasehold_jobs_unsettled{queue="blocked"}
+        values: 1x10
       - series: leasehold_order_oldest_turn_seconds{queue="slow"}
         values: 3600+60x10
     promql_expr_test:
       - expr: *firing
         eval_time: 7m
         exp_samples:
+          - {value: 1, labels: '{alertname="LeaseholdJobsUnsettled", queue="blocked"}'}
           - {value: 1, labels: '{alertname="LeaseholdKeysHalted", queue="halted"}'}
           - {value: 1, labels: '{alertname="LeaseholdNoSequencer", queue="alone"}'}
           - {value: 1, labels: '{alertname="LeaseholdTurnTooLong", queue="slow"}'}

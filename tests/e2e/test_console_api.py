@@ -110,3 +110,25 @@ def test_without_redis_it_shows_its_own_replica_and_says_what_is_missing(rig: Ri
     code, answer = console.call("locks")
     assert code == 400
     assert "redis.url" in answer["error"]
+
+
+def test_looking_for_delay_queues_that_do_not_exist_misleads_nothing_else(rig: Rig):
+    """With few channel numbers, each is soon used again after the broker has closed it."""
+    other = rig.new_queue("other")
+    jobs = {"work": rig.job(), "other": rig.job(queue=other)}
+    console = Console(rig, {"amqp": {"url": f"{rig.amqp.url}?channel_max=128"}, "jobs": jobs})
+    rig.cli("enqueue", "other", "{}", "--delay", "5m")
+
+    for number in range(12):
+        rig.publish({"fail": 1, "after": "100ms"}, message_id=f"m{number}")
+        assert all(queue["consumers"] for queue in console.get("status")["queues"])
+        console.get("delayed", queue=other)
+        console.get("job", job="work", id="absent")
+
+    console.daemon.wait_settled("done", 12)
+    assert len(rig.handler.started()) == 24
+    assert console.daemon.metric("reconnects_total") == 0
+    assert {line["message"] for line in console.daemon.logs(level="WARN", job="work")} == {
+        "the attempt failed"
+    }
+    assert not console.daemon.logs("vanished")

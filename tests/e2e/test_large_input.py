@@ -33,8 +33,8 @@ def configure(rig, is_ordered, bounds=HELD, **settings):
     )
 
 
-def padded(number, size):
-    return json.dumps({"id": number, "key": number % 7, "padding": "x" * size}).encode()
+def padded(number, size, keys=1000):
+    return json.dumps({"id": number, "key": number % keys, "padding": "x" * size}).encode()
 
 
 def run_under_cap(rig, jobs, most):
@@ -63,7 +63,9 @@ def test_compressed_bodies_count_at_their_inflated_size(rig, is_ordered):
 def test_a_backlog_of_large_bodies_stays_in_the_broker(rig, is_ordered):
     rig.amqp.declare(rig.queue, delivery_limit=1000)
     for first in range(0, 150, 25):
-        rig.amqp.publish_all(rig.queue, (padded(n, 2_000_000) for n in range(first, first + 25)))
+        rig.amqp.publish_all(
+            rig.queue, (padded(n, 2_000_000, keys=7) for n in range(first, first + 25))
+        )
     configure(rig, is_ordered)
 
     run_under_cap(rig, 150, most=200 * MIB)

@@ -44,9 +44,10 @@ def first_arrivals(rig, queue):
 
 def test_an_order_is_announced_as_paid_before_it_is_as_shipped(rig, events):
     daemon = rig.start(configure(rig))
-    jobs = []
+    # Each delay takes a publish of its own, and all of them come before the event.
+    jobs, reminders = [], [{"job": "mail", "delay": f"{hours}h"} for hours in range(1, 9)]
     for order in range(100):
-        paid = {"enqueue": [{"job": "mail"}], "publish": [event(events, [order, "paid"])]}
+        paid = {"enqueue": reminders, "publish": [event(events, [order, "paid"])]}
         shipped = {"publish": [event(events, [order, "shipped"])]}
         jobs.append({"name": f"{order} paid", "key": order, "reply": paid})
         jobs.append({"name": f"{order} shipped", "key": order, "reply": shipped})

@@ -71,6 +71,14 @@ groups:
           summary: "{{ $labels.queue }} has {{ $value }} dead letters."
           description: Read them with `leasehold dead list`, then replay or purge them.
 
+      - alert: LeaseholdJobsUnsettled
+        expr: max by (namespace, job, queue) (leasehold_jobs_unsettled) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: RabbitMQ does not take the messages of jobs in {{ $labels.queue }}.
+          description: A replica's `/readyz` names the cause, such as a memory alarm.
+
       - alert: LeaseholdKeysHalted
         expr: max by (namespace, job, queue) (leasehold_order_jobs{state="halted"}) > 0
         for: 2m

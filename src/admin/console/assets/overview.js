@@ -27,7 +27,7 @@ async function steer({ name, paused }) {
 
 function queues({ queues, replicas, uses_redis, redis_error }) {
   const linked = (view) => (queue) => (queue[view] ? link(view, { queue: queue.name }, count(queue[view])) : count(queue[view]));
-  // The broker's own count of consumers has several for a replica that resizes its window.
+  // The broker's own count of consumers has several for a replica whose window has grown.
   const takers = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
   const canSteer = (queue) => uses_redis && queue.paused !== null;
   return table(queues, (queue) => queue.name, [
