@@ -93,8 +93,13 @@ impl Admission {
     /// A job that has started was delivered again on a new connection.
     pub fn redelivered(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        self.windows[job.queue].remove(job.window, job.bytes);
-        job.window = self.windows[job.queue].add(job.bytes);
+        let window = &mut self.windows[job.queue];
+        window.remove(job.window, job.bytes);
+        let old = std::mem::replace(&mut job.window, window.add(job.bytes));
+        if job.is_set_aside {
+            window.take_back(old);
+            window.set_aside(job.window);
+        }
     }
 
     /// Says what a delivered job needs, or changes that for one that waits.

@@ -69,7 +69,7 @@ impl Window {
         self.is_open
     }
 
-    /// Whether it takes nothing, for want of room for a body.
+    /// Whether its size is 0. That can be so while it is open, as for want of room for a body.
     pub fn is_shut(&self) -> bool {
         self.size == 0
     }

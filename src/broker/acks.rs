@@ -21,7 +21,7 @@ use super::hand_back_order::HandedBack;
 const LINGER: Duration = Duration::from_millis(2);
 
 /// A quorum queue's channel holds acks back while many are under way, and forgets them when it closes.
-const TIME_TO_PASS_ON_ACKS: Duration = Duration::from_millis(100);
+const TIME_TO_FLUSH_ACKS: Duration = Duration::from_millis(100);
 
 pub(super) enum Settlement {
     Ack(u64, Vec<AckWatcher>),
@@ -177,7 +177,7 @@ async fn send_settlements(
         )
         .await?;
         if !batch.acks.is_empty() {
-            may_close_at = Instant::now() + TIME_TO_PASS_ON_ACKS;
+            may_close_at = Instant::now() + TIME_TO_FLUSH_ACKS;
         }
         batch.acks.clear();
         pass_on(std::mem::take(&mut batch.watchers));

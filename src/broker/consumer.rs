@@ -1,8 +1,8 @@
 //! Taking deliveries from one queue.
 //!
 //! If the node of a channel crashes, a quorum queue takes deliveries back only from subscriptions that are
-//! not cancelled, and keeps the others unacknowledged. So no subscription is cancelled while its jobs wait or
-//! run. A window widens by one more subscription, and narrows by retiring its channel for a new one.
+//! not cancelled, and keeps the others unacknowledged. So no subscription to such a queue is cancelled while
+//! its jobs wait or run. A window widens by one more subscription, and narrows by retiring its channel for a new one.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -95,10 +95,13 @@ impl Consumer {
 
     async fn resize(&mut self, window: usize) -> Result<(), BrokerError> {
         if window < self.window() {
+            // A classic queue takes deliveries back from a channel whatever its subscriptions. The channel
+            // is still the current one meanwhile, so a close that cuts this short sends its acks.
             let is_classic = self.declaration.kind() == Some("classic");
-            OptionFuture::from(self.current.take().map(|old| self.retired.add(old, is_classic)))
-                .await
-                .transpose()?;
+            if let Some(channel) = self.current.as_mut().filter(|_| is_classic) {
+                channel.cancel_subscriptions().await?;
+            }
+            self.current.take().into_iter().for_each(|channel| self.retired.add(channel));
         }
         if window == self.window() {
             return Ok(());

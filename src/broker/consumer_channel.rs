@@ -133,7 +133,7 @@ impl ConsumerChannel {
         Ok(())
     }
 
-    /// `consumer` says why this is hardly ever done on a quorum queue.
+    /// The top of `consumer.rs` says why this is avoided on a quorum queue.
     pub async fn cancel_subscriptions(&mut self) -> Result<(), BrokerError> {
         while let Some(tag) = self.tags.pop() {
             in_time(self.channel.basic_cancel(tag, BasicCancelOptions::default())).await?;

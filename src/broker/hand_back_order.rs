@@ -2,8 +2,8 @@
 //!
 //! At a close the broker takes deliveries back one subscription after the other, which shuffles those of
 //! a window that has grown. Nacks keep their order, but only once the subscriptions are cancelled, or each
-//! message would come straight back. That is the one case in which we cancel: at the very end, when no job
-//! of the channel runs, and only where the order would otherwise be lost.
+//! message would come straight back. That is the one case in which we cancel on a quorum queue: at the very
+//! end, when no job of the channel runs, and only where the order would otherwise be lost.
 
 use std::time::Duration;
 

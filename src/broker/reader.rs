@@ -4,24 +4,27 @@
 //! turns, by an exclusive queue. Messages go back by closing the channel: a quorum queue then keeps
 //! their order, which a nack would shuffle, and a delay queue expires only the message at its head.
 //!
-//! Its subscriptions last until that close, for the reason that `consumer` gives. So each ack lets one more
+//! Its subscriptions last until the end, for the reason that `consumer.rs` gives. So each ack lets one more
 //! message come, which is the next to be read or else goes back unread. Where even that one delivery
 //! could take a message past its limit, it has no subscription and asks for each message.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::{
-    BasicAckOptions, BasicConsumeOptions, BasicGetOptions, BasicQosOptions, QueuePurgeOptions,
+    BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicGetOptions, BasicQosOptions,
+    QueuePurgeOptions,
 };
-use lapin::types::FieldTable;
+use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connect::Connection;
 use super::envelope::Received;
 use super::error::{BrokerError, PATIENCE, in_time};
+use super::hand_back_order::{HandedBack, nacks_for_order, send_nacks};
 use super::probe;
 use super::subscriptions::Subscriptions;
 use super::topology::{self, Exclusive, declare_exclusive, look_up};
@@ -45,10 +48,23 @@ type Taken = (Received, Tag);
 #[derive(Default)]
 struct Progress {
     subscriptions: Subscriptions,
+    /// The number that the first of them has among all of the channel's.
+    first_subscription: usize,
     /// How many of the messages that it had at first are yet to be taken.
     unread: usize,
     /// How many more messages the broker may send to those subscriptions.
     room: usize,
+}
+
+impl Progress {
+    fn last_subscription(&self) -> usize {
+        self.first_subscription + self.subscriptions.last_subscription()
+    }
+}
+
+/// RabbitMQ 3 takes a channel's deliveries back in the order of these.
+fn subscription_tag(number: usize) -> ShortString {
+    short(&format!("{number:09}"))
 }
 
 pub(super) struct Reader {
@@ -68,7 +84,8 @@ pub(super) struct Reader {
     arrived: VecDeque<Taken>,
     /// Messages that were there at the start.
     pub total: u64,
-    in_hand: u64,
+    /// By delivery tag, the number of the subscription that has each message.
+    in_hand: BTreeMap<u64, usize>,
     /// The indexes of the queues from which it has removed messages.
     acked: BTreeSet<usize>,
 }
@@ -110,7 +127,7 @@ impl Reader {
             largest_window: LARGEST_WINDOW,
             arrived: VecDeque::new(),
             total,
-            in_hand: 0,
+            in_hand: BTreeMap::new(),
             acked: BTreeSet::new(),
         })
     }
@@ -126,7 +143,11 @@ impl Reader {
                 _ => {
                     let Some(name) = self.queues.get(self.progress.len()) else { break };
                     let unread = topology::count(&self.connection, name).await?.ready as usize;
-                    self.progress.push(Progress { unread, ..Progress::default() });
+                    self.progress.push(Progress {
+                        unread,
+                        first_subscription: self.subscriptions,
+                        ..Progress::default()
+                    });
                 }
             }
         }
@@ -145,9 +166,10 @@ impl Reader {
         };
         let size = self.next_size.min(self.largest_window).min(progress.unread);
         self.next_size = 4 * size.max(FIRST_WINDOW);
+        let tag = subscription_tag(self.subscriptions);
         self.subscriptions += 1;
         in_time(self.channel.basic_qos(size as u16, BasicQosOptions::default())).await?;
-        let (name, tag) = (short(&self.queues[at]), short(&format!("{:09}", self.subscriptions)));
+        let name = short(&self.queues[at]);
         let (options, none) = (BasicConsumeOptions::default(), FieldTable::default());
         let consuming = self.channel.basic_consume(name, tag, options, none);
         progress.subscriptions.add(in_time(consuming).await?);
@@ -175,7 +197,8 @@ impl Reader {
         };
         progress.room -= 1;
         progress.unread = if delivery.is_some() { progress.unread - 1 } else { 0 };
-        delivery.into_iter().for_each(|delivery| self.take(delivery, at));
+        let subscription = progress.last_subscription();
+        delivery.into_iter().for_each(|delivery| self.take(delivery, at, subscription));
         Ok(())
     }
 
@@ -187,15 +210,15 @@ impl Reader {
         let getting = self.channel.basic_get(short(&self.queues[at]), BasicGetOptions::default());
         let message = in_time(getting).await?;
         progress.unread = if message.is_some() { progress.unread - 1 } else { 0 };
-        message.into_iter().for_each(|message| self.take(message.delivery, at));
+        message.into_iter().for_each(|message| self.take(message.delivery, at, 0));
         Ok(())
     }
 
-    fn take(&mut self, delivery: lapin::message::Delivery, at: usize) {
+    fn take(&mut self, delivery: lapin::message::Delivery, at: usize, subscription: usize) {
         let (tag, relay) = (delivery.delivery_tag, self.connection.relay.as_ref());
         let unparsed = relay.and_then(|relay| relay.take_unparsed(self.channel.id(), tag));
         self.next_size = self.next_size.min((WINDOW_BYTES / delivery.data.len().max(1)).max(1));
-        self.in_hand += 1;
+        self.in_hand.insert(tag, subscription);
         self.arrived.push_back((Received::new(delivery, unparsed), (tag, at)));
     }
 
@@ -205,7 +228,7 @@ impl Reader {
             progress.room += 1;
         }
         self.acked.insert(queue);
-        self.in_hand -= 1;
+        self.in_hand.remove(&tag);
         in_time(self.channel.basic_ack(tag, BasicAckOptions::default())).await
     }
 
@@ -225,7 +248,7 @@ impl Reader {
             }
             return Ok(());
         }
-        self.await_release(if self.in_hand == 0 { PATIENCE } else { 5 * QUIET }).await
+        self.await_release(if self.in_hand.is_empty() { PATIENCE } else { 5 * QUIET }).await
     }
 
     /// A channel that has asked for messages counts as a consumer until the queue has settled them, or
@@ -238,10 +261,26 @@ impl Reader {
         Ok(())
     }
 
+    /// Acks have let later messages come to earlier subscriptions, so a close may not keep their order.
+    async fn hand_back_in_order(&mut self) -> Result<(), BrokerError> {
+        for progress in &mut self.progress {
+            while let Some(Some(Ok(unread))) = progress.subscriptions.next().now_or_never() {
+                self.in_hand.insert(unread.delivery_tag, progress.last_subscription());
+            }
+        }
+        let handed_back = |(&tag, &subscription)| HandedBack { tag, subscription };
+        let nacks = nacks_for_order(self.in_hand.iter().map(handed_back).collect());
+        for tag in (0..self.subscriptions).filter(|_| !nacks.is_empty()).map(subscription_tag) {
+            in_time(self.channel.basic_cancel(tag, BasicCancelOptions::default())).await?;
+        }
+        Ok(send_nacks(&self.channel, &nacks).await?)
+    }
+
     /// Gives back all that was not acked.
-    pub async fn close(self) -> Result<(), BrokerError> {
+    pub async fn close(mut self) -> Result<(), BrokerError> {
         if !self.acked.is_empty() {
             self.await_acks().await?;
+            self.hand_back_in_order().await?;
         }
         in_time(self.channel.close(200, "closing".into())).await?;
         self.await_release(PATIENCE).await?;

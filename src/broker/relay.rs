@@ -13,6 +13,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use lapin::protocol::{AMQPClass, connection, parse_class};
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, split};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 
@@ -30,6 +32,8 @@ const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
 const BODY_FRAME: u8 = 3;
 const FRAME_END: u8 = 0xce;
+const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, FRAME_END];
+const HEARTBEAT_PERIOD: Duration = Duration::from_millis(400);
 /// A frame's type, channel and length come before its payload, and `FRAME_END` after it.
 const FRAME_START: usize = 7;
 /// The class, a weight and the body's size come before the properties.
@@ -230,7 +234,13 @@ async fn pass_frames(
             // Each message begins with a method, so all that is counted then can be read.
             (METHOD_FRAME, Some(read_ahead)) if read_ahead.borrow().is_full() => {
                 sink.flush().await?;
-                let _ = read_ahead.subscribe().wait_for(|ahead| !ahead.is_full()).await;
+                let mut changes = read_ahead.subscribe();
+                // The broker's heartbeats wait behind this frame, and the library would give up without any.
+                while timeout(HEARTBEAT_PERIOD, changes.wait_for(|it| !it.is_full())).await.is_err()
+                {
+                    sink.write_all(&HEARTBEAT).await?;
+                    sink.flush().await?;
+                }
             }
             (BODY_FRAME, Some(read_ahead)) => drop(read_ahead.send_if_modified(|ahead| {
                 ahead.bytes = ahead.bytes.saturating_add(payload.len());

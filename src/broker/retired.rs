@@ -61,20 +61,14 @@ impl RetiredChannels {
         self.closing.clone()
     }
 
-    /// With `may_cancel`, the channel gets no more deliveries, and hands them back at once.
-    pub(super) async fn add(
-        &mut self,
-        mut channel: ConsumerChannel,
-        may_cancel: bool,
-    ) -> Result<(), BrokerError> {
+    /// A channel with no subscriptions gets no more deliveries, so it hands them back at once.
+    pub(super) fn add(&mut self, mut channel: ConsumerChannel) {
         channel.purpose = Purpose::HandBack;
-        if may_cancel {
-            channel.cancel_subscriptions().await?;
-        } else {
+        let (subscriptions, passes_on) = (channel.subscriptions(), CancellationToken::new());
+        let keeping = (subscriptions > 0).then(|| self.keeping.token());
+        if keeping.is_some() {
             channel.tell(Settlement::KeepHandedBack);
         }
-        let (subscriptions, passes_on) = (channel.subscriptions(), CancellationToken::new());
-        let keeping = (!may_cancel).then(|| self.keeping.token());
         let (arrivals, keeps_order) = (self.arrivals.clone(), self.keeps_order.clone());
         let serving = serve(channel, arrivals, passes_on.clone(), self.closing(), keeps_order);
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -88,7 +82,6 @@ impl RetiredChannels {
             passes_on,
             task,
         });
-        Ok(())
     }
 
     /// Says whether the order of what is handed back matters; see `hand_back_order`.

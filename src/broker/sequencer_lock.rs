@@ -52,7 +52,7 @@ impl SequencerLock {
     }
 
     /// The message goes through the `publisher`, as an alarm blocks any connection that has published.
-    pub async fn is_held(&mut self, publisher: &Publisher) -> Result<bool, BrokerError> {
+    pub async fn try_acquire(&mut self, publisher: &Publisher) -> Result<bool, BrokerError> {
         if !self.is_held {
             publisher.publish("", &self.name, &[Outgoing::empty()]).await?;
             if let Ok(delivery) = timeout(DELIVERY_WAIT, self.consumer.next()).await {

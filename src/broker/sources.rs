@@ -59,7 +59,7 @@ impl Sources {
         &mut self,
         publisher: &Publisher,
     ) -> Result<Others, BrokerError> {
-        let is_only_sequencer = self.lock.is_held(publisher).await?;
+        let is_only_sequencer = self.lock.try_acquire(publisher).await?;
         let [queue, waiting, _] = &self.consumers;
         let (all, sequencers) = (queue.count().await?.consumers, waiting.count().await?.consumers);
         if !is_only_sequencer {

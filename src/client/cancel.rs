@@ -53,11 +53,13 @@ impl Client {
     async fn give_up_places(&self, seen: &Whereabouts) -> Result<Option<PlaceSet>, Error> {
         let queue = &self.job_config(&seen.job)?.queue;
         let Some(places) = self.places(queue).await? else { return Ok(None) };
-        // A replica frees the place of a job that it holds, once that has stopped.
+        // A replica frees the place of a job that it holds, once that has stopped or has sent its messages.
         let is_held = seen.found.iter().any(|sighting| {
             matches!(
                 sighting,
-                Sighting::Running { .. } | Sighting::Waiting { replica: Some(_), .. }
+                Sighting::Running { .. }
+                    | Sighting::Waiting { replica: Some(_), .. }
+                    | Sighting::Done { .. }
             )
         });
         let (names, mut freed) = (self.config().names_of(&seen.job), None);

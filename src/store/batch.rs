@@ -137,9 +137,19 @@ impl<'a> Request<'a> {
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
 enum Operation<'a> {
-    Renew { owner: &'a str, waiting: bool },
-    Extend { owner: &'a str, followers: Vec<Request<'a>> },
-    Release { owner: &'a str },
+    Renew {
+        owner: &'a str,
+        waiting: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        partial: Option<(u64, usize)>,
+    },
+    Extend {
+        owner: &'a str,
+        followers: Vec<Request<'a>>,
+    },
+    Release {
+        owner: &'a str,
+    },
 }
 
 /// What a commit that is not plain has to say besides its writes.
@@ -375,8 +385,9 @@ impl<'a> Batch<'a> {
         }
     }
 
-    pub fn renew(&mut self, owner: &str, waiting: bool) {
-        self.operations.push(&Operation::Renew { owner, waiting });
+    /// `partial` is the token of a grant, and how many of its keys' state has come.
+    pub fn renew(&mut self, owner: &str, waiting: bool, partial: Option<(u64, usize)>) {
+        self.operations.push(&Operation::Renew { owner, waiting, partial });
         self.jobs += 1;
     }
 

@@ -9,7 +9,7 @@ use super::claim::Claim;
 use super::error::StoreError;
 use super::news::{Grant, News};
 use super::record::Outputs;
-use super::wire::{Answer, Kind};
+use super::wire::{Answer, Kind, Stored};
 
 /// With no renewal, a holder is told to stop after this share of its lease,
 const STOP_AT: f64 = 0.7;
@@ -38,6 +38,8 @@ pub(super) struct Entry {
     pub is_in_call: bool,
     pub token: u64,
     pub versions: Vec<String>,
+    /// The state that has come so far with `token`, if it takes several answers.
+    pub partial_state: Vec<Stored>,
     pub is_group: bool,
     /// About how many locks it has, with those of its followers.
     pub locks: usize,
@@ -55,6 +57,7 @@ impl Entry {
             is_in_call: false,
             token: 0,
             versions: Vec::new(),
+            partial_state: Vec::new(),
             is_group: false,
         }
     }
@@ -88,7 +91,17 @@ impl Entry {
     /// Takes in an answer or a notice for a request that holds nothing yet.
     pub fn hear(&mut self, mut answer: Answer, now: Instant) -> Option<News> {
         self.phase = Phase::Waiting;
+        if matches!(answer.is, Kind::Partial | Kind::Granted) && answer.skipped > 0 {
+            self.partial_state.truncate(answer.skipped);
+            self.partial_state.append(&mut answer.state);
+            answer.state = std::mem::take(&mut self.partial_state);
+        }
         match answer.is {
+            Kind::Partial => {
+                (self.token, self.partial_state) = (answer.token, answer.state);
+                self.renew_by(now);
+                None
+            }
             Kind::Waiting => {
                 // A notice may be old, so it can only bring the next poll forward.
                 let wait = Duration::from_millis(answer.retry_ms);
@@ -97,7 +110,8 @@ impl Entry {
             }
             Kind::Granted if now < self.confirmed + self.claim.lease / 2 => {
                 (self.phase, self.token) = (Phase::Holding, answer.token);
-                self.versions = std::mem::take(&mut answer.versions);
+                (self.versions, self.partial_state) =
+                    (std::mem::take(&mut answer.versions), Vec::new());
                 Some(
                     Grant::read(answer, self.claim.keys.iter())
                         .map_or_else(News::Refused, News::Granted),

@@ -345,7 +345,11 @@ impl Requests {
                             commit,
                         );
                     }
-                    _ => batch.renew(owner, entry.phase == Phase::Waiting),
+                    _ => {
+                        let partial =
+                            Some((*token, entry.partial_state.len())).filter(|it| it.1 > 0);
+                        batch.renew(owner, entry.phase == Phase::Waiting, partial);
+                    }
                 }
             }
         }

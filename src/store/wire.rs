@@ -23,6 +23,8 @@ pub(super) enum Kind {
     /// There is news, too large to carry; ask for it.
     #[default]
     Ready,
+    /// It is granted, and has a part of its state; ask for the rest.
+    Partial,
     Oversized,
     /// Redis grants nothing now; the reply's `granting` says why.
     Closed,
@@ -45,6 +47,8 @@ pub(super) struct Answer {
     pub owner: String,
     pub token: u64,
     pub state: Vec<Stored>,
+    /// How many keys come before those of `state`.
+    pub skipped: usize,
     pub versions: Vec<String>,
     pub record: ByteBuf,
     pub line: String,

@@ -8,7 +8,7 @@ use crate::job::{Done, EachJob, Keys, Reply};
 
 pub(crate) struct Member<'a> {
     pub keys: &'a Keys,
-    /// A duplicate of it is known by its record.
+    /// A redelivery of it is known to be done, by its record or its receipt.
     pub is_remembered: bool,
     /// It has a place in an ordered queue.
     pub has_place: bool,
@@ -16,9 +16,9 @@ pub(crate) struct Member<'a> {
 
 /// A vetted reply for each job; or the failure of the whole batch.
 ///
-/// One job that is done carries the state and all that is to be sent. It has a place if any has, since
-/// that holds later jobs back until all is sent. Next it is a remembered one, since a record can send
-/// that again after a crash.
+/// One job that is done carries the state and all that is to be sent. It is a remembered one if there
+/// is any, since only such a job can send that again after a crash. Next it is one that has a place, which
+/// holds later jobs back until all is sent.
 pub(crate) fn share_out(
     mut done: Done,
     members: &[Member],
@@ -42,7 +42,7 @@ pub(crate) fn share_out(
 
     let succeeded = || (0..members.len()).filter(|&index| failures[index].is_none());
     let carrier =
-        succeeded().min_by_key(|&index| (!members[index].has_place, !members[index].is_remembered));
+        succeeded().min_by_key(|&index| (!members[index].is_remembered, !members[index].has_place));
     let written = succeeded().flat_map(|index| members[index].keys.write());
     let keys = Keys::new(written.cloned().collect(), Vec::new());
     if let Some(key) = done.state.keys().find(|key| carrier.is_some() && !keys.writes(key)) {

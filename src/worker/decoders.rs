@@ -3,14 +3,14 @@
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use crate::broker::Delivery;
 
-/// How long decoding waits for the deliveries that must be settled first, as the broker may be blocked.
-const ACK_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a delivery can hold decoding back, as the broker may be blocked.
+const LONGEST_HOLD: Duration = Duration::from_secs(2);
 
 /// Decoding only computes, so more threads than processors would just hold more bodies at once.
 pub(super) struct Decoders {
@@ -31,9 +31,10 @@ impl Default for Decoders {
 impl Decoders {
     /// Holds decoding back until this delivery is settled. That is for one which must not meet a
     /// further crash, as it is near its delivery limit or is about to become a dead letter.
-    pub fn wait_for_ack(&self, delivery: &mut Delivery) {
-        let token = self.awaited_acks.token();
-        delivery.on_ack_received(move || drop(token));
+    pub fn hold_until_ack(&self, delivery: &mut Delivery) {
+        let (until_ack, acked) = oneshot::channel::<()>();
+        delivery.on_ack_received(move || drop(until_ack));
+        self.awaited_acks.spawn(timeout(LONGEST_HOLD, acked));
     }
 
     pub async fn take_one(&self) -> Option<SemaphorePermit<'_>> {
@@ -47,7 +48,7 @@ impl Decoders {
 
     /// The semaphore is never closed, so this always gives a permit.
     async fn take(&self, count: u32) -> Option<SemaphorePermit<'_>> {
-        let _ = timeout(ACK_TIMEOUT, self.awaited_acks.wait()).await;
+        let _ = timeout(LONGEST_HOLD, self.awaited_acks.wait()).await;
         self.free.acquire_many(count).await.ok()
     }
 }

@@ -71,7 +71,7 @@ pub(super) async fn decode_guarded(
             Verdict::Undecided => sleep(VERDICT_WAIT).await,
             Verdict::Convicted(_) => {
                 shared.guard.clear_after_ack(suspicion, delivery);
-                shared.decoders.wait_for_ack(delivery);
+                shared.decoders.hold_until_ack(delivery);
                 let error = format!(
                     "the daemon died {CRASHES_TO_CONVICT} times while it read this message's body; \
                      give it more memory, or lower bounds.body"

@@ -231,3 +231,14 @@ def test_a_compressed_body_is_inflated_and_a_binary_one_is_labelled(rig: Rig, co
     assert "binary   2 bytes" in shown
     inflated, binary = console.get("dead", queue=rig.queue)["letters"]
     assert (json.loads(inflated["body"]), binary["body_kind"]) == ({"to": "ada"}, "binary")
+
+
+@pytest.mark.parametrize("count", SIZES)
+def test_the_letters_that_a_replay_leaves_keep_their_order_in_the_queue(rig: Rig, count):
+    assert rig.start().stop() == 0
+    bury(rig, range(count))
+
+    rig.cli("dead", "replay", rig.queue, "--error", ERRORS[0])
+
+    left = [number for number in range(count) if number % 3]
+    assert [letter.payload["n"] for letter in rig.amqp.take(rig.dead_queue, len(left))] == left

@@ -116,3 +116,18 @@ def test_no_call_to_redis_grows_with_the_square_of_a_jobs_keys(rig, is_ordered):
         wait_for("every job", lambda: sum(it.settled("done") for it in daemons) == len(jobs), 120)
 
     assert most_commands_in_one_call(rig, work) < 20_000
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_state_that_takes_several_calls_to_read_reaches_each_job_whole(rig, replicas):
+    values = {key: key * 1_500_000 for key in "abcdefg"}
+    for key, value in values.items():
+        rig.redis.set(f"{{{rig.namespace}}}:state:{key}", json.dumps(value))
+    rig.config(jobs={"work": rig.job(write="count", read=[*values, "unset"])})
+    daemons = [rig.start() for _ in range(replicas)]
+
+    rig.amqp.publish_all(rig.queue, [{"add": 1, "n": number} for number in range(4)])
+
+    wait_for("every job", lambda: sum(daemon.settled("done") for daemon in daemons) == 4)
+    for count, run in enumerate(rig.handler.started()):
+        assert run.job["state"] == values | {"count": count or None, "unset": None}

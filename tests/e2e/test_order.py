@@ -557,3 +557,20 @@ def test_an_alarm_that_stops_the_queue_shows_and_keeps_the_order(rig, set_alarm)
     daemon.wait_ready()
     daemon.wait_metric("jobs_unsettled", 0)
     assert started(rig) == [0, 1, 2]
+
+
+def test_a_sequencer_that_has_stopped_reading_keeps_its_connection(rig):
+    """Each new connection would use up a delivery of all that the last one held."""
+    rig.amqp.declare(f"{rig.queue}.ordered", "classic", max_length=0, overflow="reject-publish")
+    sections = {"amqp": {"url": f"{rig.amqp.url}?heartbeat=1"}}
+    daemon = rig.start(
+        ordered(rig, sections=sections | {"bounds": {"body": "1MiB", "held": "2MiB"}})
+    )
+    rig.cli("pause", rig.queue)
+    daemon.wait_metric("queue_prefetch", 0)
+
+    rig.amqp.publish_all(rig.queue, [job(n, [n], padding="x" * 200_000) for n in range(30)])
+
+    wait_for("a copy to be refused", lambda: daemon.metric("jobs_unsettled"))
+    holds_for("its term lasts", lambda: len(daemon.logs("this replica is the sequencer")) == 1, 5)
+    assert not daemon.logs("cannot be its sequencer")

@@ -122,3 +122,15 @@ def test_all_keys_of_a_batch_wait_for_what_the_batch_sends(rig):
 
     rig.start()
     wait_for("the next jobs", lambda: counts() == [2, 2, 2])
+
+
+def test_a_cancel_of_a_job_that_is_done_lets_no_later_event_pass_its_own(rig):
+    refused = RefusedEvent(rig)
+    daemon = rig.start(configure(rig, [refused.exchange]))
+    first = {"name": "first", "key": "a", "reply": {"publish": [refused.message]}}
+    rig.amqp.publish_all(rig.queue, [first, {"name": "next", "key": "a"}])
+    daemon.wait_metric("jobs_unsettled", 1)
+
+    rig.cli("cancel", "work", "first")
+
+    holds_for("the next job waits", lambda: not rig.handler.started("next"), 1)

@@ -59,9 +59,12 @@ impl Requests {
             let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
             let refusal = match answer.is {
                 // A renewal too: a promoted replica would end the lease by the last one that it saw.
-                Kind::Granted | Kind::Duplicate | Kind::Held | Kind::Extended | Kind::Committed => {
-                    &unreplicated
-                }
+                Kind::Granted
+                | Kind::Partial
+                | Kind::Duplicate
+                | Kind::Held
+                | Kind::Extended
+                | Kind::Committed => &unreplicated,
                 Kind::Closed => &trouble,
                 _ => &None,
             };

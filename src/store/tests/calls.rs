@@ -147,7 +147,7 @@ impl Call {
                     Vec::from_iter((0..ask.writes).filter(|_| ask.keeps && !ask.optimistic));
                 batch.ask(owner, &ask.claim(0), &keeps);
             }
-            Action::Renew { waiting } => batch.renew(owner, *waiting),
+            Action::Renew { waiting } => batch.renew(owner, *waiting, None),
             Action::Extend(follower) => {
                 batch.extend(owner, &Claim::default(), &[follower.claim(0)])
             }

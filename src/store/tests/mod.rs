@@ -85,8 +85,8 @@ const BREAKS_OF_PLACES: &[(&str, &str, &str)] = &[
     ("return self:postpone(key, reader) end", "return end", "was not told"),
     ("if change.frees then", "if true then", ""),
     ("if job.sender and self:call(", "if false and self:call(", ""),
-    ("if member_job and member_job.has_ended then", "if member_job then", ""),
-    ("if member_job and member_job.has_ended then", "if false then", ""),
+    ("member_job and member_job.has_ended and", "member_job and", ""),
+    ("member_job and member_job.has_ended and", "false and", ""),
     ("if was_due then queue:call(", "if false then queue:call(", "the wrong places are due"),
     ("    queue:advance(left, context.now)\n", "", "was not told"),
 ];

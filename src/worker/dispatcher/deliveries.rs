@@ -81,8 +81,9 @@ impl Dispatcher {
         self.last_job += 1;
         let id = self.last_job;
         self.admission.delivered(id, queue, bytes);
-        if delivery.is_near_delivery_limit() {
-            self.shared.decoders.wait_for_ack(&mut delivery);
+        // A retired channel acks a copied delivery only as it closes.
+        if delivery.is_near_delivery_limit() && delivery.purpose() == Purpose::Run {
+            self.shared.decoders.hold_until_ack(&mut delivery);
         }
         // Its copy must not wait for, or risk, the decoding of a body that may kill the daemon.
         if delivery.must_be_copied() && decode::is_slow(delivery.message()) {

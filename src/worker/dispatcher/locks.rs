@@ -99,7 +99,7 @@ impl Dispatcher {
         Some(PlaceChange {
             queue: self.shared.queues[job.received.queue].to_string(),
             place,
-            frees: !job.received.has_to_send(&self.shared, outputs),
+            frees: job.frees_place_in_commit(&self.shared),
             members: others.filter_map(done_place).map(|(.., place)| place).collect(),
         })
     }
@@ -213,9 +213,8 @@ impl Dispatcher {
             // Of a refused group no job is settled, so only a lone job meets the fate that is set here.
             match committed {
                 Committed::Yes => {
-                    job.received.has_freed_place = !is_data_lost
-                        && matches!(&job.fate, Some(Fate::Done(outputs))
-                            if !job.received.has_to_send(&shared, outputs));
+                    job.received.has_freed_place =
+                        !is_data_lost && job.frees_place_in_commit(&shared);
                 }
                 Committed::LeaseLost => self.note_lost_lease(id),
                 _ if job_type.database.is_some() => {}

@@ -64,6 +64,12 @@ pub(super) struct Batch {
 }
 
 impl Job {
+    /// One that is acked after the sender of its batch runs again after a crash, and needs its place then.
+    pub fn frees_place_in_commit(&self, shared: &Shared) -> bool {
+        let Some(Fate::Done(outputs)) = &self.fate else { return false };
+        self.turn.is_none() && !self.received.has_to_send(shared, outputs)
+    }
+
     pub fn settings(&self, shared: &Shared) -> &JobConfig {
         &self.received.config.jobs[&*shared.types[self.runnable.job_type].name]
     }

@@ -225,8 +225,15 @@ impl<'a> Term<'a> {
     fn must_change_a_window(&self, sources: &Sources) -> bool {
         let windows = self.post.windows.lock();
         Source::ALL.into_iter().any(|source| {
-            windows.must_change(source, self.hand.window(source), sources.held_bytes(source))
+            let window = self.hand.window(source);
+            // A new term would start a pass over the waiting jobs again, and might never end it.
+            let may_change = windows.of(source) < window || !self.is_reading_through();
+            may_change && windows.must_change(source, window, sources.held_bytes(source))
         })
+    }
+
+    fn is_reading_through(&self) -> bool {
+        self.unread.is_some() || self.hand.is_reading_through()
     }
 
     /// The sources share a connection, so none is read while the producers' queue has used up its bytes.
@@ -259,7 +266,8 @@ impl<'a> Term<'a> {
         self.report_blocked_copies();
         self.hand.tick(self.now());
         self.untold.surveys = true;
-        if self.counting == 0 {
+        // The answer to a count would wait behind the bodies that are not being read.
+        if self.counting == 0 && self.has_room_for_bodies(sources) {
             let wanted = Source::ALL.into_iter().filter(|&source| self.hand.wants_count(source));
             wanted.collect::<Vec<_>>().into_iter().for_each(|it| self.count(sources, it, None));
         }

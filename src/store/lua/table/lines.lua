@@ -103,17 +103,31 @@ local function find_blocker(request, passed)
   end
 end
 
--- What a request that holds its locks is told. State is measured before it is read.
-function lines.granted(request)
+-- The state of the keys after the first `skipped`, as far as the call has room for it.
+local function state_page(request, keys, skipped)
+  local page = {}
+  repeat
+    local at = skipped + #page + 1
+    page[#page + 1], state.room = keys[at], state.room - state.size(keys, at, at)
+  until at >= #keys or state.room <= 0
+  local is = skipped + #page < #keys and "partial" or "granted"
+  return { is = is, token = request.token, skipped = skipped, state = requests.read_state(page) }
+end
+
+-- What a request that holds its locks is told, if its owner has the state of its first `skipped` keys.
+-- State is measured before it is read.
+function lines.granted(request, skipped)
   local keys = requests.state_keys(request)
   local size = state.size(keys, 1, #keys)
   if requests.session_of(request.owner) ~= context.session then
-    if size > MAX_NOTICE then return { is = "ready" } end
+    if size > MAX_NOTICE or size > state.room then return { is = "ready" } end
   elseif size > state.bound then
     lines.drop(request)
     return { is = "oversized", size = size }
   end
   if state.room <= 0 then return { is = "ready" } end
+  -- An optimistic request holds no key, so its state could change between two pages.
+  if (skipped or size > state.room) and not request.optimistic then return state_page(request, keys, skipped or 0) end
   state.room = state.room - size
 
   local answer = { is = "granted", token = request.token, state = requests.read_state(keys) }
@@ -185,7 +199,10 @@ local function advance(name)
     local waits_elsewhere = known and known.line ~= name
     if not waits_elsewhere and (effort <= 0 or locks_left <= 0) then return true end
     local request = known or waiter_at(name, entry)
-    if request and not waits_elsewhere then
+    -- A reader that waits in another line is considered when that one moves. Here it only has to be passed.
+    if request and mode == READ and request.line ~= name then
+      still_waiting[request.owner] = request
+    elseif request and not waits_elsewhere then
       locks_left = locks_left - #request.writes - #request.reads
       local line = request.line
       local succeeded, answer = pcall(lines.consider, request, { [name] = passed == 0 })

@@ -8,7 +8,8 @@ local operations = {}
 -- Enters a request (see requests.lua). Its owner must be new. `keeps` names the write locks that the
 -- caller has just had and keeps, whoever waits for them.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
--- retry_ms, paced), "ready" (granted; ask again for the state), "oversized" (size; the request has
+-- retry_ms, paced), "ready" (granted; ask again for the state), "partial" (token, and the state of some keys
+-- after the first `skipped`; ask again for more), "oversized" (size; the request has
 -- ended), "closed" while Redis grants nothing, or "lost" while it lacks the state that is asked for.
 function operations.acquire(request)
   local kept = {}
@@ -23,7 +24,8 @@ function operations.acquire(request)
 end
 
 -- Extends a live request, whether it holds or waits; safe to repeat.
---   owner, waiting (the caller has not seen a grant)
+--   owner, waiting (the caller has not seen a grant), partial (the token of its "partial" answers, and
+--   how many keys' state they had)
 -- Answers "held", or "lost". A caller that is waiting gets any answer of `acquire` instead of "held":
 -- this is how it learns of a grant whose notice was lost, and how it gets past a dead holder.
 function operations.renew(operation)
@@ -42,8 +44,9 @@ function operations.renew(operation)
     lines.join(request)
     return lines.consider(request, {})
   end
+  local skipped = operation.partial and operation.partial[1] == request.token and operation.partial[2] or nil
   locks.hold(request)
-  return operation.waiting and lines.granted(request) or { is = "held" }
+  return operation.waiting and lines.granted(request, skipped) or { is = "held" }
 end
 
 -- Ends a request, whether it holds or waits; safe to repeat.

@@ -193,7 +193,7 @@ function Queue:give_up(place, job, took_ms)
   self:advance(job, took_ms or context.now)
   for _, member in ipairs(job.members or {}) do
     local member_job = self:load(member)
-    if member_job and member_job.has_ended then self:give_up(member, member_job, took_ms) end
+    if member_job and member_job.has_ended and member_job.sender == place then self:give_up(member, member_job, took_ms) end
   end
 end
 
@@ -214,12 +214,13 @@ end
 function Queue:add_members(sender, members)
   local sender_job = self:load(sender)
   if not sender_job then return end
-  sender_job.members = {}
+  -- A batch that runs again after a crash can have another sender.
+  sender_job.members, sender_job.sender, sender_job.has_ended = {}, nil, nil
   for _, number in ipairs(members) do
     local member = context.integer(number)
     local job = self:load(member)
     if job then
-      job.sender = sender
+      job.sender, job.has_ended = sender, nil
       self:save(member, job)
       table.insert(sender_job.members, member)
     end

@@ -9,7 +9,7 @@ local call, try, meta = redis.call, redis.pcall, context.meta
 
 local state = {
   -- Past this many bytes a call hands out no more state, as Redis serves nobody else meanwhile.
-  room = 8388608,
+  room = 4194304,
   -- The most state that one job can have.
   bound = tonumber(ARGV[3]),
 }
