@@ -139,6 +139,10 @@ impl Consumer {
             + self.retired.subscriptions()
     }
 
+    pub(super) fn queue_name(&self) -> &str {
+        &self.queue.name
+    }
+
     pub fn count(&self) -> BoxFuture<'static, Result<Counts, BrokerError>> {
         let (connection, queue) = (self.connection.clone(), self.queue.clone());
         async move { count(&connection, &queue.name).await }.boxed()

@@ -123,7 +123,7 @@ impl Relay {
     }
 
     /// From now on no further message is read while consumers have this many bytes yet to read.
-    /// The broker's answers and heartbeats wait behind it, so they must not stop reading for long.
+    /// The broker's answers wait behind it, and RabbitMQ drops a connection that reads nothing for 30 s.
     pub fn limit_read_ahead(&self, bytes: usize) {
         self.read_ahead.send_modify(|ahead| ahead.limit = Some(bytes));
     }

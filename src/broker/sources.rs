@@ -12,7 +12,7 @@ use super::error::BrokerError;
 use super::publisher::Publisher;
 use super::queue::Queue;
 use super::sequencer_lock::SequencerLock;
-use super::topology::Counts;
+use super::topology::{Counts, count};
 use crate::job::Source;
 
 /// How many bytes of bodies may arrive before the sequencer asks for them.
@@ -81,9 +81,17 @@ impl Sources {
 
     /// A source's counts, without the consumers that were dead when we began.
     pub fn count(&self, source: Source) -> BoxFuture<'static, Result<Counts, BrokerError>> {
-        let (counting, dead) = (self.consumers[source as usize].count(), self.dead_consumers);
+        let (connection, dead) = (self.connection.clone(), self.dead_consumers);
+        let queue = self.consumers[source as usize].queue_name().to_owned();
         async move {
-            let Counts { ready, consumers } = counting.await?;
+            // The answer comes behind the bodies that have yet to be read, however long those take.
+            // Heartbeats find a broker that is really silent.
+            let Counts { ready, consumers } = loop {
+                match count(&connection, &queue).await {
+                    Err(BrokerError::Silent) => {}
+                    counted => break counted?,
+                }
+            };
             Ok(Counts { ready, consumers: consumers.saturating_sub(dead).max(consumers.min(1)) })
         }
         .boxed()

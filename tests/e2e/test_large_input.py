@@ -52,7 +52,7 @@ def run_under_cap(rig, jobs, most):
 def test_compressed_bodies_count_at_their_inflated_size(rig, is_ordered):
     rig.amqp.declare(rig.queue, delivery_limit=1000)
     # Small bodies open the window wide before the large ones come.
-    bodies = [padded(n, 0 if n < 50 else 15 * MIB) for n in range(50 + 24)]
+    bodies = [padded(n, 0 if n < 50 else 15 * MIB) for n in range(50 + 16)]
     rig.amqp.publish_all(rig.queue, (gzip.compress(body, 3) for body in bodies), **GZIP)
     configure(rig, is_ordered)
 

@@ -109,7 +109,7 @@ local function state_page(request, keys, skipped)
   repeat
     local at = skipped + #page + 1
     page[#page + 1], state.room = keys[at], state.room - state.size(keys, at, at)
-  until at >= #keys or state.room <= 0
+  until at >= #keys or state.size(keys, at + 1, at + 1) > state.room
   local is = skipped + #page < #keys and "partial" or "granted"
   return { is = is, token = request.token, skipped = skipped, state = requests.read_state(page) }
 end
