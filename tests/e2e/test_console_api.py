@@ -116,7 +116,7 @@ def test_looking_for_delay_queues_that_do_not_exist_misleads_nothing_else(rig: R
     """With few channel numbers, each is soon used again after the broker has closed it."""
     other = rig.new_queue("other")
     jobs = {"work": rig.job(), "other": rig.job(queue=other)}
-    console = Console(rig, {"amqp": {"url": f"{rig.amqp.url}?channel_max=128"}, "jobs": jobs})
+    console = Console(rig, {"amqp": {"url": f"{rig.amqp.url}?channel_max=72"}, "jobs": jobs})
     rig.cli("enqueue", "other", "{}", "--delay", "5m")
 
     for number in range(12):
