@@ -17,7 +17,7 @@ use super::outgoing::Outgoing;
 use super::publisher::Publisher;
 use super::topology::{
     ACK_TIMEOUT_MS, Arguments, CONSUMER_TIMEOUT, NO_DELIVERY_LIMIT, Target, arguments,
-    at_least_once, bind, declare, look_up, unlimited_deliveries,
+    at_least_once, bind, count, declare, declare_if_missing, look_up, unlimited_deliveries,
 };
 use crate::config::{QueueConfig, QueueKind};
 use crate::job::{Source, Trail};
@@ -144,10 +144,7 @@ impl Queue {
     }
 
     pub async fn ensure_dead_queue(&self, connection: &Connection) -> Result<(), BrokerError> {
-        if look_up(connection, &self.dead_name).await?.is_some() {
-            return Ok(());
-        }
-        declare(connection, &self.dead_name, &unlimited_deliveries()).await
+        declare_if_missing(connection, &self.dead_name, &unlimited_deliveries()).await
     }
 
     /// How the queue, which must exist, was declared.
@@ -168,22 +165,19 @@ impl Queue {
         connection: &Connection,
         thorough: bool,
     ) -> Result<Depth, BrokerError> {
-        let messages = |found: &Option<lapin::Queue>| {
-            found.as_ref().map_or(0, |queue| queue.message_count().into())
-        };
-        let work = look_up(connection, &self.name).await?;
-        let dead = look_up(connection, &self.dead_name).await?;
+        let work = count(connection, &self.name).await?;
+        let dead = count(connection, &self.dead_name).await?;
         let mut depth = Depth {
-            ready: messages(&work),
-            consumers: work.map_or(0, |queue| queue.consumer_count().into()),
-            dead: messages(&dead),
-            dead_being_read: dead.is_some_and(|queue| queue.consumer_count() > 0),
+            ready: work.ready.into(),
+            consumers: work.consumers.into(),
+            dead: dead.ready.into(),
+            dead_being_read: dead.consumers > 0,
             delayed: self.delays.count(connection, thorough).await?,
         };
         if let Some(turns) = &self.turns {
-            let found = look_up(connection, &turns.name).await?;
-            depth.ready += messages(&found);
-            depth.consumers = found.map_or(0, |queue| queue.consumer_count().into());
+            let of_turns = count(connection, &turns.name).await?;
+            depth.ready += u64::from(of_turns.ready);
+            depth.consumers = of_turns.consumers.into();
             depth.delayed += turns.delays.count(connection, thorough).await?;
         }
         Ok(depth)

@@ -1,8 +1,8 @@
 //! Taking the messages of some queues in hand, alone, and giving them back as they were.
 //!
 //! AMQP reads a message only by taking it, which hides it from every other reader. So readers take
-//! turns, by an exclusive queue. Messages go back by closing the channel: a quorum queue then keeps
-//! their order, which a nack would shuffle, and a delay queue expires only the message at its head.
+//! turns, by an exclusive queue. Messages go back in their order, as `hand_back_order.rs` explains. That
+//! matters to a delay queue too, which expires only the message at its head.
 //!
 //! Its subscriptions last until the end, for the reason that `consumer.rs` gives. So each ack lets one more
 //! message come, which is the next to be read or else goes back unread. Where even that one delivery
@@ -27,7 +27,7 @@ use super::error::{BrokerError, PATIENCE, in_time};
 use super::hand_back_order::{HandedBack, nacks_for_order, send_nacks};
 use super::probe;
 use super::subscriptions::Subscriptions;
-use super::topology::{self, Exclusive, declare_exclusive, look_up};
+use super::topology::{self, Exclusive, declare_exclusive};
 use super::values::short;
 
 /// How long a reader waits for another to finish, and how often it looks.
@@ -294,7 +294,7 @@ impl Reader {
 
 /// The ready messages and the consumers of all the queues.
 async fn count(connection: &Connection, queues: &[String]) -> Result<(u64, u32), BrokerError> {
-    let found = try_join_all(queues.iter().map(|name| look_up(connection, name))).await?;
-    let messages = found.iter().flatten().map(|queue| u64::from(queue.message_count()));
-    Ok((messages.sum(), found.iter().flatten().map(lapin::Queue::consumer_count).sum()))
+    let counts = try_join_all(queues.iter().map(|name| topology::count(connection, name))).await?;
+    let messages = counts.iter().map(|queue| u64::from(queue.ready));
+    Ok((messages.sum(), counts.iter().map(|queue| queue.consumers).sum()))
 }

@@ -18,7 +18,7 @@ use super::error::{BrokerError, in_time};
 use super::outgoing::Outgoing;
 use super::publisher::Publisher;
 use super::queue::dead_name;
-use super::topology::{arguments, declare, look_up};
+use super::topology::{arguments, declare_if_missing};
 use super::values::short;
 
 /// How long one try waits for its message.
@@ -39,11 +39,8 @@ pub(super) struct SequencerLock {
 impl SequencerLock {
     pub async fn wait_in_line(connection: &Connection, queue: &str) -> Result<Self, BrokerError> {
         let name = sequencer_lock_name(queue);
-        if look_up(connection, &name).await?.is_none() {
-            let single =
-                [("x-queue-type", json!("quorum")), ("x-single-active-consumer", json!(true))];
-            declare(connection, &name, &arguments(single)).await?;
-        }
+        let single = [("x-queue-type", json!("quorum")), ("x-single-active-consumer", json!(true))];
+        declare_if_missing(connection, &name, &arguments(single)).await?;
         let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
         let channel = connection.channel().await?;
         let consuming =

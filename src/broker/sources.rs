@@ -61,11 +61,12 @@ impl Sources {
     ) -> Result<Others, BrokerError> {
         let is_only_sequencer = self.lock.try_acquire(publisher).await?;
         let [queue, waiting, _] = &self.consumers;
-        let (all, sequencers) = (queue.count().await?.consumers, waiting.count().await?.consumers);
+        let all = queue.count().await?.consumers;
         if !is_only_sequencer {
             return Ok(Others { live: all.max(1), dead: 0 });
         }
         // Only a sequencer consumes the waiting jobs, and it subscribes to them first.
+        let sequencers = waiting.count().await?.consumers;
         self.dead_consumers = sequencers;
         Ok(Others { live: all.saturating_sub(sequencers), dead: sequencers })
     }

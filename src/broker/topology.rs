@@ -62,6 +62,18 @@ pub(super) async fn declare(
     declare_with(connection, name, QueueDeclareOptions::durable(), arguments).await.map(drop)
 }
 
+/// As `declare`, but a queue that exists is left with the arguments that it has.
+pub(super) async fn declare_if_missing(
+    connection: &Connection,
+    name: &str,
+    arguments: &Arguments,
+) -> Result<(), BrokerError> {
+    if look_up(connection, name).await?.is_some() {
+        return Ok(());
+    }
+    declare(connection, name, arguments).await
+}
+
 /// Who has an exclusive queue that we have asked for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Exclusive {
