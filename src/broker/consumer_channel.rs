@@ -15,7 +15,7 @@ use super::acks::{Settlement, settle_all};
 use super::connect::Connection;
 use super::declaration::Declaration;
 use super::delays::delay_prefix;
-use super::delivery::{Delivery, Purpose, Source};
+use super::delivery::{Delivery, DeliveryPurpose, Source};
 use super::delivery_limit::deliveries_before_copy;
 use super::envelope::Received;
 use super::error::{BrokerError, in_time};
@@ -38,7 +38,7 @@ pub(super) struct ConsumerChannel {
     /// The sum of their prefetches.
     window: usize,
     /// What the deliveries that arrive from now on are for.
-    pub purpose: Purpose,
+    pub purpose: DeliveryPurpose,
 }
 
 /// The priority of the subscription that widens a window of this size.
@@ -82,7 +82,7 @@ impl ConsumerChannel {
             subscriptions: Subscriptions::default(),
             tags: Vec::new(),
             window: 0,
-            purpose: Purpose::Run,
+            purpose: DeliveryPurpose::Run,
         })
     }
 
@@ -172,7 +172,7 @@ impl ConsumerChannel {
     /// handed back in the order in which it came.
     pub async fn close(mut self, keeps_order: bool, arrived: impl Fn(Delivery)) {
         self.tell(Settlement::Close);
-        self.purpose = Purpose::HandBack;
+        self.purpose = DeliveryPurpose::HandBack;
         let (channel, settler) = (self.channel.clone(), OptionFuture::from(self.settler.take()));
         let mut last = Vec::new();
         let note_last = |delivery: Delivery| {

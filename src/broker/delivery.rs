@@ -32,7 +32,7 @@ pub(super) struct Source {
 
 /// What a delivery is for, by the state of its channel when it arrived. `retired` explains that.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
+pub(crate) enum DeliveryPurpose {
     Run,
     HandBack,
     /// It is to be replaced with a copy, which another channel gets.
@@ -48,7 +48,7 @@ pub(crate) struct Delivery {
     tag: u64,
     /// The number of the subscription that it came to.
     pub(super) subscription: usize,
-    purpose: Purpose,
+    purpose: DeliveryPurpose,
     source: Arc<Source>,
     _counted: TaskTrackerToken,
 }
@@ -58,7 +58,7 @@ impl Delivery {
         received: Received,
         tag: u64,
         redelivered: bool,
-        purpose: Purpose,
+        purpose: DeliveryPurpose,
         source: Arc<Source>,
     ) -> Self {
         source.held_bytes.fetch_add(received.message.body.len(), Ordering::Relaxed);
@@ -75,7 +75,7 @@ impl Delivery {
         }
     }
 
-    pub fn purpose(&self) -> Purpose {
+    pub fn purpose(&self) -> DeliveryPurpose {
         self.purpose
     }
 
@@ -137,7 +137,7 @@ impl Delivery {
 
     /// Whether its job is not to run here, and a copy is to take its place.
     pub fn must_be_copied(&self) -> bool {
-        self.purpose == Purpose::PassOn || self.is_near_delivery_limit()
+        self.purpose == DeliveryPurpose::PassOn || self.is_near_delivery_limit()
     }
 
     pub fn header_bytes(&self) -> usize {
@@ -218,7 +218,7 @@ impl Delivery {
             deliveries_before_copy: self.source.deliveries_before_copy,
         };
         let received = self.received.with_place(place);
-        let lent = Self::new(received, self.tag, false, Purpose::Run, Arc::new(source));
+        let lent = Self::new(received, self.tag, false, DeliveryPurpose::Run, Arc::new(source));
         let broker = self.source.settlements.clone();
         let watchers = async move {
             loop {
@@ -242,8 +242,8 @@ impl Delivery {
 
     pub fn ack(mut self) {
         self.settlement = match self.purpose {
-            Purpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
-            Purpose::HandBack | Purpose::PassOn => {
+            DeliveryPurpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
+            DeliveryPurpose::HandBack | DeliveryPurpose::PassOn => {
                 |delivery, watchers| Settlement::AckAtClose(delivery.tag, watchers)
             }
         };

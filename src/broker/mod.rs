@@ -54,7 +54,7 @@ use connect::{Connector, Transport};
 pub(crate) use consumer::Consumer;
 pub(crate) use declaration::Declaration;
 pub(crate) use delays::{delay_queue_names, way_back_names};
-pub(crate) use delivery::{Delivery, Purpose};
+pub(crate) use delivery::{Delivery, DeliveryPurpose};
 pub(crate) use envelope::{MAX_HEADERS, as_received, check_headers, check_publication};
 pub(crate) use error::BrokerError;
 pub(crate) use inspector::{Inspector, Permission};
@@ -68,7 +68,7 @@ use queue::Queue;
 pub(crate) use queue::{Depth, dead_name};
 pub(crate) use reading::{Reading, is_full_batch};
 pub(crate) use sequencer_lock::sequencer_lock_name;
-pub(crate) use sources::{Others, Sources};
+pub(crate) use sources::{OtherConsumers, Sources};
 pub(crate) use topology::{Counts, NO_DELIVERY_LIMIT};
 pub(crate) use witness::WitnessExchanges;
 
@@ -112,7 +112,7 @@ impl Broker {
     pub async fn count_other_consumers(
         &self,
         sources: &mut Sources,
-    ) -> Result<Others, BrokerError> {
+    ) -> Result<OtherConsumers, BrokerError> {
         sources.count_others(&self.publisher).await
     }
 

@@ -27,7 +27,7 @@ use super::error::{BrokerError, PATIENCE, in_time};
 use super::hand_back_order::{HandedBack, nacks_for_order, send_nacks};
 use super::probe;
 use super::subscriptions::Subscriptions;
-use super::topology::{self, Exclusive, declare_exclusive};
+use super::topology::{self, ExclusiveQueueOwner, declare_exclusive};
 use super::values::short;
 
 /// How long a reader waits for another to finish, and how often it looks.
@@ -46,7 +46,7 @@ type Taken = (Received, Tag);
 
 /// One queue whose reading has begun.
 #[derive(Default)]
-struct Progress {
+struct QueueBeingRead {
     subscriptions: Subscriptions,
     /// The number that the first of them has among all of the channel's.
     first_subscription: usize,
@@ -56,7 +56,7 @@ struct Progress {
     room: usize,
 }
 
-impl Progress {
+impl QueueBeingRead {
     fn last_subscription(&self) -> usize {
         self.first_subscription + self.subscriptions.last_subscription()
     }
@@ -74,7 +74,7 @@ pub(super) struct Reader {
     turn: Option<String>,
     queues: Vec<String>,
     /// By queue. The last is the one that is being read.
-    progress: Vec<Progress>,
+    progress: Vec<QueueBeingRead>,
     subscriptions: usize,
     is_stopped: bool,
     /// To be set before the first message is read, if one delivery too many could drop a message.
@@ -102,10 +102,10 @@ impl Reader {
         let (has_turn, total) = loop {
             let exclusive = declare_exclusive(&connection, &turn).await?;
             // A reader that was killed, or that takes no turns, counts as a consumer while it has messages.
-            if exclusive != Exclusive::Taken
+            if exclusive != ExclusiveQueueOwner::Another
                 && let (total, 0) = count(&connection, &queues).await?
             {
-                break (exclusive == Exclusive::Ours, total);
+                break (exclusive == ExclusiveQueueOwner::Us, total);
             }
             if Instant::now() >= deadline {
                 connection.close().await;
@@ -136,17 +136,19 @@ impl Reader {
     pub async fn next(&mut self) -> Result<Option<Taken>, BrokerError> {
         while self.arrived.is_empty() {
             match self.progress.last() {
-                Some(Progress { unread: 1.., room: 1.., .. }) => self.receive().await?,
+                Some(QueueBeingRead { unread: 1.., room: 1.., .. }) => self.receive().await?,
                 _ if self.is_stopped => break,
-                Some(Progress { unread: 1.., .. }) if self.spares_deliveries => self.get().await?,
-                Some(Progress { unread: 1.., .. }) => self.subscribe().await?,
+                Some(QueueBeingRead { unread: 1.., .. }) if self.spares_deliveries => {
+                    self.get().await?
+                }
+                Some(QueueBeingRead { unread: 1.., .. }) => self.subscribe().await?,
                 _ => {
                     let Some(name) = self.queues.get(self.progress.len()) else { break };
                     let unread = topology::count(&self.connection, name).await?.ready as usize;
-                    self.progress.push(Progress {
+                    self.progress.push(QueueBeingRead {
                         unread,
                         first_subscription: self.subscriptions,
-                        ..Progress::default()
+                        ..QueueBeingRead::default()
                     });
                 }
             }

@@ -19,7 +19,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::acks::Settlement;
 use super::consumer_channel::ConsumerChannel;
-use super::delivery::{Delivery, Purpose};
+use super::delivery::{Delivery, DeliveryPurpose};
 use super::error::BrokerError;
 
 /// How long a channel has to close by itself before its deliveries are passed on.
@@ -63,7 +63,7 @@ impl RetiredChannels {
 
     /// A channel with no subscriptions gets no more deliveries, so it hands them back at once.
     pub(super) fn add(&mut self, mut channel: ConsumerChannel) {
-        channel.purpose = Purpose::HandBack;
+        channel.purpose = DeliveryPurpose::HandBack;
         let (subscriptions, passes_on) = (channel.subscriptions(), CancellationToken::new());
         let keeping = (subscriptions > 0).then(|| self.keeping.token());
         if keeping.is_some() {
@@ -130,13 +130,14 @@ async fn serve(
 ) {
     let unsettled = channel.unsettled();
     loop {
-        let keeps_deliveries = channel.purpose == Purpose::HandBack && channel.subscriptions() > 0;
+        let keeps_deliveries =
+            channel.purpose == DeliveryPurpose::HandBack && channel.subscriptions() > 0;
         tokio::select! {
             biased;
             () = closing.cancelled() => break,
             () = unsettled.wait() => break,
             () = passes_on.cancelled(), if keeps_deliveries => {
-                channel.purpose = Purpose::PassOn;
+                channel.purpose = DeliveryPurpose::PassOn;
                 channel.tell(Settlement::NackHandedBack);
             }
             delivery = channel.next() => {

@@ -20,7 +20,7 @@ const READ_AHEAD: usize = 1 << 20;
 
 /// The consumers that an ordered queue has apart from us.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Others {
+pub(crate) struct OtherConsumers {
     /// These may hold messages, so no sequencer can begin.
     pub live: u32,
     /// These were sequencers whose connections are gone.
@@ -58,17 +58,17 @@ impl Sources {
     pub(super) async fn count_others(
         &mut self,
         publisher: &Publisher,
-    ) -> Result<Others, BrokerError> {
+    ) -> Result<OtherConsumers, BrokerError> {
         let is_only_sequencer = self.lock.try_acquire(publisher).await?;
         let [queue, waiting, _] = &self.consumers;
         let all = queue.count().await?.consumers;
         if !is_only_sequencer {
-            return Ok(Others { live: all.max(1), dead: 0 });
+            return Ok(OtherConsumers { live: all.max(1), dead: 0 });
         }
         // Only a sequencer consumes the waiting jobs, and it subscribes to them first.
         let sequencers = waiting.count().await?.consumers;
         self.dead_consumers = sequencers;
-        Ok(Others { live: all.saturating_sub(sequencers), dead: sequencers })
+        Ok(OtherConsumers { live: all.saturating_sub(sequencers), dead: sequencers })
     }
 
     /// `windows` are by source. They stay for as long as the connection does.

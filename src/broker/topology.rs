@@ -76,26 +76,28 @@ pub(super) async fn declare_if_missing(
 
 /// Who has an exclusive queue that we have asked for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Exclusive {
-    Ours,
+pub(super) enum ExclusiveQueueOwner {
+    Us,
     /// Another connection has it.
-    Taken,
+    Another,
     /// The broker allows us no such queue, by our permissions or its limit on queues.
-    Refused,
+    Nobody,
 }
 
 /// Declares a queue that only this connection can use, and that goes with it.
 pub(super) async fn declare_exclusive(
     connection: &Connection,
     name: &str,
-) -> Result<Exclusive, BrokerError> {
+) -> Result<ExclusiveQueueOwner, BrokerError> {
     let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
     let classic = arguments([("x-queue-type", json!("classic"))]);
     match declare_with(connection, name, options, &classic).await {
-        Ok(_) => Ok(Exclusive::Ours),
+        Ok(_) => Ok(ExclusiveQueueOwner::Us),
         // One whose node has just gone down is not found, and cannot be declared either.
-        Err(error) if error.is_locked() || error.is_not_found() => Ok(Exclusive::Taken),
-        Err(error) if error.is_access_refused() || error.is_queue_limit() => Ok(Exclusive::Refused),
+        Err(error) if error.is_locked() || error.is_not_found() => Ok(ExclusiveQueueOwner::Another),
+        Err(error) if error.is_access_refused() || error.is_queue_limit() => {
+            Ok(ExclusiveQueueOwner::Nobody)
+        }
         Err(error) => Err(error),
     }
 }

@@ -113,7 +113,7 @@ async fn try_job(
         Reply::Done(done) if !of_batch.is_empty() => {
             let members: Vec<_> = of_batch
                 .iter()
-                .map(|keys| Member { keys, is_remembered: false, has_place: false })
+                .map(|keys| Member { keys, can_send_again: false, has_place: false })
                 .collect();
             match share_out(done, &members, settings, config) {
                 Ok(replies) => return Ok(replies.iter().all(|it| matches!(it, Reply::Done(_)))),

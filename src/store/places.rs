@@ -66,7 +66,7 @@ impl Head {
 
 /// What one call has found, and where the next is to go on.
 #[derive(Deserialize)]
-struct Page<Next> {
+struct PageOfPlaces<Next> {
     #[serde(default)]
     heads: Vec<Head>,
     #[serde(default)]
@@ -173,7 +173,7 @@ impl Places {
         verb: Verb<'_>,
         heads: &mut Vec<Head>,
     ) -> Result<Option<Next>, StoreError> {
-        let page: Page<Next> = self.read(verb).await?;
+        let page: PageOfPlaces<Next> = self.read(verb).await?;
         heads.extend(page.heads.into_iter().map(Head::split));
         Ok(page.next)
     }
@@ -247,7 +247,7 @@ impl Places {
     pub async fn give_up(&self, label: &str, set: PlaceSet) -> Result<usize, StoreError> {
         let (mut next, mut total) = (Some(0), 0);
         while let Some(from) = next {
-            let page: Page<usize> =
+            let page: PageOfPlaces<usize> =
                 self.call(Verb::GiveUp { label, set, from, to: from + PAGE }).await?;
             total += page.freed;
             next = page.next.map(|rank| rank.saturating_sub(page.freed));

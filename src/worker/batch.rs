@@ -9,16 +9,15 @@ use crate::job::{Done, EachJob, Keys, Reply};
 pub(crate) struct Member<'a> {
     pub keys: &'a Keys,
     /// A redelivery of it is known to be done, by its record or its receipt.
-    pub is_remembered: bool,
+    pub can_send_again: bool,
     /// It has a place in an ordered queue.
     pub has_place: bool,
 }
 
 /// A vetted reply for each job; or the failure of the whole batch.
 ///
-/// One job that is done carries the state and all that is to be sent. It is a remembered one if there
-/// is any, since only such a job can send that again after a crash. Next it is one that has a place, which
-/// holds later jobs back until all is sent.
+/// One job that is done carries the state and all that is to be sent. It is one that can send that again
+/// after a crash, if any can. Next it is one that has a place, which holds later jobs back until all is sent.
 pub(crate) fn share_out(
     mut done: Done,
     members: &[Member],
@@ -41,8 +40,8 @@ pub(crate) fn share_out(
     };
 
     let succeeded = || (0..members.len()).filter(|&index| failures[index].is_none());
-    let carrier =
-        succeeded().min_by_key(|&index| (!members[index].is_remembered, !members[index].has_place));
+    let carrier = succeeded()
+        .min_by_key(|&index| (!members[index].can_send_again, !members[index].has_place));
     let written = succeeded().flat_map(|index| members[index].keys.write());
     let keys = Keys::new(written.cloned().collect(), Vec::new());
     if let Some(key) = done.state.keys().find(|key| carrier.is_some() && !keys.writes(key)) {

@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::guard::{CRASHES_TO_CONVICT, VERDICT_WAIT, Verdict};
 use super::shared::Shared;
-use crate::broker::{Delivery, Purpose};
+use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::Config;
 use crate::decode::{self, Decoded, QUICK_BODY};
 use crate::job::{Death, Message, Reason, digest};
@@ -23,7 +23,7 @@ pub(super) struct Identified {
 /// What a delivery's body counts for in `bounds.held`: its size once it is inflated.
 pub(super) async fn held_size(shared: &Shared, delivery: &Delivery) -> usize {
     let (message, sent_size) = (delivery.message(), delivery.message().body.len());
-    let will_be_inflated = delivery.purpose() == Purpose::Run && !delivery.must_be_copied();
+    let will_be_inflated = delivery.purpose() == DeliveryPurpose::Run && !delivery.must_be_copied();
     if message.compression().is_none() || !will_be_inflated {
         return sent_size;
     }

@@ -116,7 +116,7 @@ impl Dispatcher {
         let members: Vec<_> = (jobs.iter())
             .map(|job| Member {
                 keys: &job.runnable.claim.keys,
-                is_remembered: job.runnable.claim.records.find_duplicates
+                can_send_again: job.runnable.claim.records.find_duplicates
                     || job.runnable.claim.receipt.is_some(),
                 has_place: job.received.holds_place(),
             })

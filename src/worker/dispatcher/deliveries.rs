@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::state::{Dispatcher, Job};
 use crate::admission::{JobId, QueueSettings};
-use crate::broker::{Delivery, Purpose};
+use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::{Config, Prefetch};
 use crate::decode;
 use crate::telemetry::Outcome;
@@ -66,9 +66,9 @@ impl Dispatcher {
         match delivery.purpose() {
             // Handing it back would bring it nearer its delivery limit.
             _ if delivery.is_near_delivery_limit() => true,
-            Purpose::Run => self.admission.has_room_for(queue, bytes),
-            Purpose::PassOn => self.admission.has_bytes_for(queue, bytes),
-            Purpose::HandBack => false,
+            DeliveryPurpose::Run => self.admission.has_room_for(queue, bytes),
+            DeliveryPurpose::PassOn => self.admission.has_bytes_for(queue, bytes),
+            DeliveryPurpose::HandBack => false,
         }
     }
 
@@ -82,7 +82,7 @@ impl Dispatcher {
         let id = self.last_job;
         self.admission.delivered(id, queue, bytes);
         // A retired channel acks a copied delivery only as it closes.
-        if delivery.is_near_delivery_limit() && delivery.purpose() == Purpose::Run {
+        if delivery.is_near_delivery_limit() && delivery.purpose() == DeliveryPurpose::Run {
             self.shared.decoders.hold_until_ack(&mut delivery);
         }
         // Its copy must not wait for, or risk, the decoding of a body that may kill the daemon.

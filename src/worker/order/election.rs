@@ -11,9 +11,9 @@ use tracing::{info, warn};
 use super::hand::TICK;
 use super::post::Post;
 use super::term::{Term, TermError};
-use super::windows::Windows;
+use super::windows::SequencerWindows;
 use crate::backoff::Backoff;
-use crate::broker::{BrokerError, Others, Sources};
+use crate::broker::{BrokerError, OtherConsumers, Sources};
 use crate::config::Prefetch;
 use crate::job::Source;
 use crate::store::{Lead, Role, Turns};
@@ -47,7 +47,7 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
         metrics,
         priority_warning,
         epoch,
-        windows: Windows::new(widest, shared.config().held_share(name)).into(),
+        windows: SequencerWindows::new(widest, shared.config().held_share(name)).into(),
     };
     let mut backoff = Backoff::reconnecting();
     while shared.draining.run_until_cancelled(await_lease(&post)).await.is_some() {
@@ -153,7 +153,7 @@ async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
 async fn await_others(
     post: &Post,
     sources: &mut Sources,
-) -> Result<Option<(Lead, Others)>, TermError> {
+) -> Result<Option<(Lead, OtherConsumers)>, TermError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
     while let Some(counted) =
         with_lease(post, post.shared.broker.count_other_consumers(sources)).await?

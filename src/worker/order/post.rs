@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::hand::TICK;
-use super::windows::Windows;
+use super::windows::SequencerWindows;
 use crate::broker::Delivery;
 use crate::store::{OrderSummary, Sequencing};
 use crate::telemetry::OrderMetrics;
@@ -26,7 +26,7 @@ pub(super) struct Post {
     pub priority_warning: Once,
     /// The latest epoch of the queue's places that this replica has seen, or 0.
     pub epoch: AtomicU64,
-    pub windows: Mutex<Windows>,
+    pub windows: Mutex<SequencerWindows>,
 }
 
 impl Post {

@@ -27,7 +27,7 @@ use crate::worker::debounce::DebounceCounter;
 use crate::worker::decoding::decode_guarded;
 use crate::worker::event::Event;
 use crate::worker::receipts;
-use copies::{Failure, Outbox};
+use copies::{Outbox, PublishFailure};
 
 /// The most messages of one step or one publish.
 const MOST_TOGETHER: usize = 256;
@@ -76,7 +76,7 @@ enum Finished {
         to: Option<Source>,
         confirmed: Vec<Ticket>,
         failed: Vec<Ticket>,
-        failure: Option<Failure>,
+        failure: Option<PublishFailure>,
     },
     /// Nothing was published, as a redelivery has taken the place of one of the deliveries.
     Taken,

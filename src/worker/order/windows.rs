@@ -11,14 +11,14 @@ const SMALL_BODIES_TO_FORGET: usize = 1024;
 /// A wider window costs a new connection, so it must be at least this many times as wide.
 const WORTHWHILE_WIDENING: usize = 4;
 
-pub(super) struct Windows {
+pub(super) struct SequencerWindows {
     widest: usize,
     budget: usize,
     largest_body: usize,
     small_bodies: usize,
 }
 
-impl Windows {
+impl SequencerWindows {
     /// `budget` is the bytes of all sources together.
     pub fn new(widest: usize, budget: usize) -> Self {
         Self { widest, budget, largest_body: 0, small_bodies: 0 }
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn a_window_narrows_only_past_its_bytes_and_widens_once_bodies_are_small_again() {
-        let mut windows = Windows::new(1024, 16 << 20);
+        let mut windows = SequencerWindows::new(1024, 16 << 20);
         windows.note_body(2_000_000);
         assert_eq!(Source::ALL.map(|source| windows.of(source)), [1024, 2, 2]);
         assert!(!windows.must_change(Source::Waiting, 1024, 2_000_000));

@@ -19,7 +19,7 @@ use crate::worker::unsettled::HOLD_AFTER;
 const MOST_PUBLISHES: usize = 4;
 
 /// Why copies were not published.
-pub(super) struct Failure {
+pub(super) struct PublishFailure {
     cause: String,
     /// The broker may have them all the same.
     pub leaves_doubt: bool,
@@ -35,7 +35,7 @@ pub(super) struct Outbox {
     publishing: usize,
     /// Since when no publish has succeeded, while there is something to publish.
     waiting_since: Option<Instant>,
-    failure: Option<Failure>,
+    failure: Option<PublishFailure>,
 }
 
 impl Outbox {
@@ -47,7 +47,12 @@ impl Outbox {
     }
 
     /// The `failed` ones are tried again first.
-    pub fn note_end(&mut self, confirmed: usize, failed: Vec<Ticket>, failure: Option<Failure>) {
+    pub fn note_end(
+        &mut self,
+        confirmed: usize,
+        failed: Vec<Ticket>,
+        failure: Option<PublishFailure>,
+    ) {
         self.publishes -= 1;
         self.publishing -= confirmed + failed.len();
         failed.into_iter().rev().for_each(|ticket| self.tickets.push_front(ticket));
@@ -76,7 +81,7 @@ async fn publish(
             Ok(true) | Err(_) => {
                 sleep(RETRY_PAUSE).await;
                 let cause = "Redis cannot store their receipts".to_owned();
-                let failure = Some(Failure { cause, leaves_doubt: false });
+                let failure = Some(PublishFailure { cause, leaves_doubt: false });
                 return Finished::Published { to, confirmed: Vec::new(), failed: tickets, failure };
             }
         }
@@ -100,7 +105,10 @@ async fn publish(
         to,
         confirmed: part(false),
         failed: part(true),
-        failure: Some(Failure { cause: error.to_string(), leaves_doubt: error.leaves_doubt() }),
+        failure: Some(PublishFailure {
+            cause: error.to_string(),
+            leaves_doubt: error.leaves_doubt(),
+        }),
     }
 }
 
