@@ -17,6 +17,7 @@ use super::health::Health;
 use super::session::{Session, SessionRole};
 use super::wire::{self, Kind};
 use crate::config::{Config, RedisConfig};
+use crate::job::Place;
 
 #[derive(Clone)]
 pub(crate) struct Store(pub(super) Arc<Inner>);
@@ -86,6 +87,11 @@ impl Store {
         } else {
             0
         }
+    }
+
+    /// Whether a sequencer of format 1 gave this place. Places and tokens both come from Redis's clock.
+    pub fn is_format_1_place(&self, place: Place) -> bool {
+        place < self.0.session.migrated_at.load(Ordering::Relaxed)
     }
 
     pub fn reconnects(&self) -> u64 {

@@ -61,6 +61,8 @@ pub(super) struct Session {
     role: SessionRole,
     /// In milliseconds: of the config, and of any request since.
     pub longest_lease: AtomicU64,
+    /// The token at which the namespace was migrated from format 1, or 0.
+    pub migrated_at: AtomicU64,
     pub started: Instant,
     pub health: watch::Sender<Health>,
     pub durability: watch::Sender<Durability>,
@@ -83,6 +85,7 @@ impl Session {
             config: redis.clone(),
             role,
             longest_lease: milliseconds(leases.fold(*config.locks.lease, Duration::max)).into(),
+            migrated_at: AtomicU64::new(0),
             started: Instant::now(),
             health: watch::Sender::new(Health::Connecting),
             durability: watch::Sender::default(),
@@ -194,8 +197,9 @@ impl Session {
         };
         let mut script = self.script(&JOIN);
         script.arg((FORMAT, &self.id, 0)).arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
-        let (summary, last_tokens) =
+        let (summary, last_tokens, migrated_at) =
             wire::decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
+        self.migrated_at.store(migrated_at, Ordering::Relaxed);
         self.durability.send_modify(|durability| durability.note_join(&summary, last_tokens));
         Ok(())
     }

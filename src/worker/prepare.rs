@@ -191,9 +191,9 @@ fn assemble(
     received.debounced = debounce_key
         .map(|key| debounce::identify([&settings.queue, &shared_type.name, &id], &key, &message));
     let mut claim = claim(&shared_type.name, settings, &message, decoded, has_redis);
-    if let Some(receipt) = &received.receipt {
+    if let Some((receipt, store)) = received.receipt.as_ref().zip(shared.store.as_ref()) {
         claim.receipt = Some(receipt.name().clone());
-        let of_copy = || copy_record(settings, &id, &received.delivery);
+        let of_copy = || copy_record(store, settings, &id, &received.delivery);
         claim.records.of_copy = claim.records.of_copy.or_else(of_copy);
     }
     claim.debounce_key = received.debounced.as_ref().map(|job| job.key.clone());

@@ -120,12 +120,23 @@ pub(super) async fn match_redelivery(
 /// The record that keeps a copy from being applied twice where the broker or an operator, and not a
 /// lost ack, makes the second message.
 pub(super) fn copy_record(
+    store: &Store,
     settings: &JobConfig,
     id: &str,
     delivery: &Delivery,
 ) -> Option<CopyRecord> {
     let lineage = delivery.lineage();
     let name = |last: &str| digest(&[&*settings.queue, &lineage.content, last].map(str::as_bytes));
+    // The migration stops a sequencer of format 1 between its copy of a message and its ack of the
+    // original. That sequencer kept no receipts, so only their place shows that the two are one job.
+    if let Some(place) = delivery.message().trail.place.filter(|&it| store.is_format_1_place(it)) {
+        return Some(CopyRecord {
+            name: digest(&[settings.queue.as_bytes(), &place.to_be_bytes()]),
+            life: REPLAYED_TWICE_WITHIN,
+            since: 0,
+            format_1_name: None,
+        });
+    }
     if lineage.is_replayed {
         // An equal letter that died after this one was replayed is another job.
         let since = lineage.died_at.saturating_mul(1000).min(1 << 53);

@@ -167,7 +167,8 @@ def events_follow_the_order_of_commits(history: History, commits: Commits) -> It
         return
     arrival = {name: number for number, name in enumerate(dict.fromkeys(history.events))}
     for key, runs in commits.lineage.items():
-        for earlier, later in pairwise(run for run in runs if run.name in arrival):
+        ordered = (run for run in runs if run.daemon not in history.daemons_with_unordered_events)
+        for earlier, later in pairwise(run for run in ordered if run.name in arrival):
             if arrival[earlier.name] > arrival[later.name]:
                 yield f"the event of {_show(later)} came before that of {_show(earlier)}, on {key}"
 

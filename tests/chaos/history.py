@@ -90,6 +90,8 @@ class History:
     answered: dict[str, float] = field(default_factory=dict)
     # The runs whose events the broker has, in its order. One can stand here more than once.
     events: list[str] = field(default_factory=list)
+    # The process ids of daemons that are from before events kept the order of their jobs.
+    daemons_with_unordered_events: set[int] = field(default_factory=set)
     dead: list[DeadLetter] = field(default_factory=list)
     state: dict[str, Value] = field(default_factory=dict)
     # The replica had every write made before one began, and the old primary was gone by its end.

@@ -62,6 +62,8 @@ def test_a_rolling_upgrade_under_load_keeps_every_promise(
 
     history = trial.history
     history.leftovers = [text for text in history.leftovers if not LAST_WRITES.search(text)]
+    # The release did not promise the order of events, so only this build's are held to it.
+    history.daemons_with_unordered_events = old
     assert checker.check(history) == {}
     committed = Counter((run.daemon in old, run.job) for run in Commits(history).binding)
     for kind in ("transfer", GROUPED, "audit", "receipt"):

@@ -259,3 +259,39 @@ def test_a_halted_key_stays_halted_and_then_goes_on_in_order(rig: Rig, upgrade: 
     new.wait_settled("done", 4)
     names = [run.name for run in rig.handler.started()]
     assert names == ["paid", "wrong", "other", "packed", "shipped", "delivered"]
+
+
+@pytest.mark.parametrize("has_copy_ended", [True, False], ids=["copy_first", "original_first"])
+def test_a_message_that_the_release_has_copied_and_not_acked_is_applied_once(
+    rig: Rig, upgrade: Upgrade, has_copy_ended
+):
+    """The migration stops the release's sequencer at any moment, and these messages have no id."""
+    job, queues = rig.job(**KEYED), {rig.queue: {"ordered": True}}
+    old = upgrade.start_release(jobs={"work": job}, queues=queues)
+    unsent = f"{{{rig.namespace}}}:order:{len(rig.queue)}:{rig.queue}:in:queue"
+    deposit = {"name": "deposit", "key": "account", "add": 10}
+    rig.publish({"name": "first", "key": "account", "add": 1, "gate": "first"})
+    rig.handler.wait_started()
+    wait_for("the first job to be sent", lambda: not rig.redis.exists(unsent))
+    rig.publish(deposit)
+    [place] = wait_for("the second job's place", lambda: rig.redis.hkeys(unsent))
+    old.kill()
+    wait_for("the first job to be back", lambda: rig.amqp.depth(f"{rig.queue}.ordered") == 1)
+    rig.amqp.publish(f"{rig.queue}.ordered", deposit, headers={"leasehold-place": int(place)})
+
+    with rig.amqp.channel() as channel:
+        if has_copy_ended:
+            # No sequencer begins while the queue has another consumer.
+            channel.basic_consume(rig.queue, lambda *delivery: None)
+            rig.handler.open("first")
+        new = rig.start()
+        if has_copy_ended:
+            new.wait_settled("done", 2)
+    wait_for("the new sequencer", lambda: new.metric("order_sequencer") == 1)
+    rig.handler.open("first")
+
+    rig.publish({"name": "last", "key": "account", "add": 100})
+    wait_for(
+        "all four messages to end", lambda: new.settled("done") + new.settled("duplicate") == 4
+    )
+    assert rig.state("account") == 111

@@ -16,7 +16,8 @@
 --            longest_lease  of its config (ms)
 --            is_replica     it is a replica, and not a command
 --            is_durable     Redis writes each command to its disk before it answers
--- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history
+-- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history;
+--          and the token at which the namespace was migrated from format 1, or 0
 
 local context, loss = import("context"), import("loss")
 local meta, caller = context.meta, cmsgpack.unpack(ARGV[4])
@@ -119,4 +120,4 @@ for i, epoch in ipairs(caller.epochs) do last_tokens[i] = last_token_of(epoch) e
 set_unchecked_replicas(context.get("unchecked_replicas") or "")
 context.set("token", context.next_token())
 context.save_meta()
-return cmsgpack.pack({ context.summary(context.last_token), last_tokens })
+return cmsgpack.pack({ context.summary(context.last_token), last_tokens, context.number("migrated_at") })

@@ -206,7 +206,11 @@ function Queue:free(place, took_ms)
     job.has_ended = true
     self:save(place, job)
   else
+    -- A sequencer of format 1 may have stopped between its copy and its ack. The original then comes again, and
+    -- must find its place by its fingerprint, as only the place shows that its job is done.
+    local fingerprint = tonumber(place) < context.number("migrated_at") and self:call("HGET", "in:queue", place)
     self:give_up(place, job, took_ms)
+    if fingerprint then self:call("HSET", "in:queue", place, fingerprint) end
   end
   return true
 end
