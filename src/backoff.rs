@@ -5,14 +5,14 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 
 /// Enough to take a nanosecond past any wait.
-const MOST_DOUBLINGS: u32 = 64;
+const MAX_DOUBLINGS: u32 = 64;
 
 /// The wait after `failures` earlier ones: `first` doubled for each, up to `longest`, less up to half.
 pub(crate) fn doubled(first: Duration, longest: Duration, failures: u32) -> Duration {
     // The library's jitter adds up to as much again, so it starts from the halves.
     let halves = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2);
     let mut waits = halves.with_jitter().without_max_times().build();
-    waits.nth(failures.min(MOST_DOUBLINGS) as usize).unwrap_or(longest)
+    waits.nth(failures.min(MAX_DOUBLINGS) as usize).unwrap_or(longest)
 }
 
 pub(crate) struct Backoff {

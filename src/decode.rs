@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::broker::MAX_HEADERS;
 use crate::config::{Bounds, Config, JobConfig};
 use crate::job::{
-    Death, Fields, Identity, Keys, Message, NoPayload, Origin, Reason, Template, TemplateError,
-    random_id,
+    DeathCause, DeathReason, Fields, Identity, Keys, Message, NoPayload, Origin, Template,
+    TemplateError, random_id,
 };
 use crate::store::{Limit, record_name, record_name_with_result};
 pub(crate) use timing::Timing;
@@ -34,9 +34,12 @@ pub(crate) struct Former {
     pub idempotency_key: String,
 }
 
-impl From<TemplateError> for Death {
+impl From<TemplateError> for DeathCause {
     fn from(error: TemplateError) -> Self {
-        Self::new(if error.is_too_large() { Reason::TooLarge } else { Reason::Template }, error)
+        Self::new(
+            if error.is_too_large() { DeathReason::TooLarge } else { DeathReason::Template },
+            error,
+        )
     }
 }
 
@@ -55,7 +58,7 @@ pub(crate) fn identify<'a>(
     queue: &'a str,
     message: &Message,
     header_bytes: usize,
-) -> (Option<&'a str>, Result<Decoded, Death>) {
+) -> (Option<&'a str>, Result<Decoded, DeathCause>) {
     let fields = Fields::new(message, config.bounds.body.0);
     let name = route(config, queue, message, &fields);
     let decoded = check_body(message, &config.bounds)
@@ -68,7 +71,7 @@ pub(crate) fn identify<'a>(
     let name = name.ok();
     let with_id = |death| {
         let id = name.and_then(|name| id_of(&config.jobs[name], message, &fields).ok()?);
-        Death { id: id.map(Arc::from), ..death }
+        DeathCause { id: id.map(Arc::from), ..death }
     };
     (name, decoded.map_err(with_id))
 }
@@ -88,12 +91,12 @@ fn route<'a>(
     queue: &'a str,
     message: &Message,
     fields: &Fields,
-) -> Result<&'a str, Death> {
+) -> Result<&'a str, DeathCause> {
     let find = |takes: &dyn Fn(&str, &JobConfig) -> bool| {
         config.jobs_of(queue).find(|(name, job)| takes(name, job)).map(|(name, _)| name.as_str())
     };
-    let unrouted = |why| Death::new(Reason::Unrouted, why);
-    if let Some(named) = &message.trail.job {
+    let unrouted = |why| DeathCause::new(DeathReason::Unrouted, why);
+    if let Some(named) = &message.own_headers.job {
         let called = config.job_called(named).map(|(name, _)| name.as_str());
         return find(&|name, _| Some(name) == called)
             .ok_or_else(|| unrouted(format!("this queue has no job named {named:?}")));
@@ -140,25 +143,33 @@ fn dotnet_classes(kind: &str) -> impl Iterator<Item = &str> {
         .flat_map(|class| class.match_indices(", ").map(|(end, _)| &class[..end]).chain([class]))
 }
 
-fn check_body(message: &Message, bounds: &Bounds) -> Result<(), Death> {
+fn check_body(message: &Message, bounds: &Bounds) -> Result<(), DeathCause> {
     let (size, bound) = (message.body.len(), bounds.body);
     too_large(size > bound.0, || format!("the body has {size} bytes, and bounds.body is {bound}"))
 }
 
-fn too_large(is: bool, what: impl FnOnce() -> String) -> Result<(), Death> {
-    if is { Err(Death::new(Reason::TooLarge, what())) } else { Ok(()) }
+fn too_large(is: bool, what: impl FnOnce() -> String) -> Result<(), DeathCause> {
+    if is { Err(DeathCause::new(DeathReason::TooLarge, what())) } else { Ok(()) }
 }
 
 /// What a message is to the job `name`, which must be one of the config's.
-pub(crate) fn decode(config: &Config, name: &str, message: &Message) -> Result<Decoded, Death> {
+pub(crate) fn decode(
+    config: &Config,
+    name: &str,
+    message: &Message,
+) -> Result<Decoded, DeathCause> {
     check_body(message, &config.bounds)?;
     decode_fields(config, name, message, &Fields::new(message, config.bounds.body.0))
 }
 
 /// `None` for a message that has no id.
-fn id_of(job: &JobConfig, message: &Message, fields: &Fields) -> Result<Option<String>, Death> {
+fn id_of(
+    job: &JobConfig,
+    message: &Message,
+    fields: &Fields,
+) -> Result<Option<String>, DeathCause> {
     // A schedule's payload is the same each time, and would give each of its jobs the same id.
-    let is_scheduled = message.trail.origin.as_deref() == Some(&Origin::Schedule);
+    let is_scheduled = message.own_headers.origin.as_deref() == Some(&Origin::Schedule);
     let template = job.id.as_ref().filter(|_| !is_scheduled);
     let own = template.map(|template| template.render(fields)).transpose()?;
     Ok(own.or_else(|| message.properties.message_id.clone()))
@@ -185,7 +196,7 @@ fn decode_fields(
     name: &str,
     message: &Message,
     fields: &Fields,
-) -> Result<Decoded, Death> {
+) -> Result<Decoded, DeathCause> {
     let (job, bounds) = (&config.jobs[name], &config.bounds);
     if job.is_given_payload() && message.compression().is_some() {
         too_large(matches!(fields.payload(), Err(NoPayload::TooLarge)), || {
@@ -211,10 +222,10 @@ fn decode_fields(
                     keys.dedup();
                     check_count(keys.len(), bounds)?;
                 }
-                Ok::<_, Death>(())
+                Ok::<_, DeathCause>(())
             })?;
         }
-        Ok::<_, Death>(keys)
+        Ok::<_, DeathCause>(keys)
     };
 
     let id = match (&job.id, id_of(job, message, fields)?) {
@@ -225,7 +236,7 @@ fn decode_fields(
     check_count(keys.len(), bounds)?;
     let limit = job.limit.as_ref().map(|limit| {
         let key = limit.key.as_ref().map_or_else(|| Ok(name.to_owned()), render)?;
-        Ok::<_, Death>(Limit { key, running: limit.running, rate: limit.rate })
+        Ok::<_, DeathCause>(Limit { key, running: limit.running, rate: limit.rate })
     });
     let debounce =
         job.debounce.as_ref().map(|it| it.key.as_ref().map_or(Ok(String::new()), render));
@@ -240,7 +251,7 @@ fn decode_fields(
     })
 }
 
-fn check_count(keys: usize, bounds: &Bounds) -> Result<(), Death> {
+fn check_count(keys: usize, bounds: &Bounds) -> Result<(), DeathCause> {
     too_large(keys > bounds.keys, || {
         format!("the job has more keys than bounds.keys, which is {}", bounds.keys)
     })

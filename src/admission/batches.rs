@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::lines::{LineId, Standing};
 use super::state::{Admission, Group, Job, Opening, Stage};
 use super::terms::{Action, GroupId, JobId, RunResult};
-use super::tuning::{MOST_BATCH_BYTES, MOST_GROUP_LOCKS};
+use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
 
 /// Jobs share a batch only if this is the same for them. The batch counts once against the limit.
 fn sort_of(job: &Job) -> (usize, bool, Option<LineId>) {
@@ -43,7 +43,7 @@ impl Admission {
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
             let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
             bytes += job.bytes;
-            if bytes > MOST_BATCH_BYTES || opening.locks + job.places.len() >= MOST_GROUP_LOCKS {
+            if bytes > MAX_BATCH_BYTES || opening.locks + job.places.len() >= MAX_GROUP_LOCKS {
                 break;
             }
             opening.add(job);

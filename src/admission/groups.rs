@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::lines::{LineId, Standing};
 use super::state::{Admission, Group, Job, Opening, Stage};
 use super::terms::{Action, CommitResult, GroupId, JobId, Mode, RunResult};
-use super::tuning::{KEEP_FOR, MOST_GROUP_LOCKS, MOST_INVITED};
+use super::tuning::{KEEP_FOR, MAX_GROUP_LOCKS, MAX_INVITED};
 
 impl Admission {
     /// Asks Redis for the locks of a job that uses its lines.
@@ -101,7 +101,7 @@ impl Admission {
                 let run_time =
                     self.slots.types()[job.needs.job_type].run_time.unwrap_or(KEEP_FOR / 2);
                 let time_left = opening.until.saturating_sub(self.now);
-                let wanted = (time_left.div_duration_f64(run_time) as usize).min(MOST_INVITED);
+                let wanted = (time_left.div_duration_f64(run_time) as usize).min(MAX_INVITED);
                 // Half of them are still to run when the next are asked for, so the key is never idle.
                 let reserved = group.reserved.len();
                 if reserved > wanted / 2 || reserved + group.invited.len() >= wanted {
@@ -129,7 +129,7 @@ impl Admission {
             let group = opening.users.get(&place.line).copied().unwrap_or_default();
             self.lines[place.line].admits_beside(job.age, place.mode, group)
         });
-        let fits = opening.locks + job.places.len() < MOST_GROUP_LOCKS;
+        let fits = opening.locks + job.places.len() < MAX_GROUP_LOCKS;
         let is_down = self.slots.types()[job.needs.job_type].is_down;
         (job.needs.grouped && is_admitted && fits && !is_down).then_some(job)
     }

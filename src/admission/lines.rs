@@ -9,7 +9,7 @@ use slab::Slab;
 
 use super::pace::Pace;
 use super::terms::{Age, Mode, Time};
-use super::tuning::MOST_IN_REDIS;
+use super::tuning::MAX_IN_REDIS;
 
 pub(super) type LineId = usize;
 
@@ -97,7 +97,7 @@ impl Line {
 
     pub fn enter_redis(&mut self) {
         self.in_redis += 1;
-        self.is_shut |= self.in_redis >= MOST_IN_REDIS;
+        self.is_shut |= self.in_redis >= MAX_IN_REDIS;
     }
 
     /// Admits nobody until the jobs that wait for it in Redis are through.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::terms::Time;
 use super::tuning::{
-    DEFERRAL_COST, FORESIGHT, GUESSED_DEFERRAL, HOLD_UP_FOR, LONGEST_DEFERRAL, MOST_SHARERS,
-    PACE_MEMORY, RETURN_EARLY, SHORTEST_DEFERRAL, SLOW_BY,
+    DEFERRAL_COST, FORESIGHT, GUESSED_DEFERRAL, HOLD_UP_FOR, MAX_DEFERRAL, MAX_SHARERS,
+    MIN_DEFERRAL, PACE_MEMORY, RETURN_EARLY, SLOW_BY,
 };
 
 #[derive(Default)]
@@ -69,7 +69,7 @@ impl Pace {
 
     /// Whether deferring would clear its backlog sooner than the replicas do by serving it.
     fn is_slow(&self) -> bool {
-        let serving = self.time.saturating_sub(self.shared).max(self.time / MOST_SHARERS);
+        let serving = self.time.saturating_sub(self.shared).max(self.time / MAX_SHARERS);
         // The start's share of `time` has been halved by then, and so is the allowance for it.
         let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
         serving > DEFERRAL_COST * self.moves + allowance
@@ -95,9 +95,9 @@ impl Pace {
             false => (&mut self.first_returns, alone),
             true => (&mut self.later_returns, shared),
         };
-        let furthest = (self.observed * FORESIGHT).clamp(GUESSED_DEFERRAL.0, LONGEST_DEFERRAL);
+        let furthest = (self.observed * FORESIGHT).clamp(GUESSED_DEFERRAL.0, MAX_DEFERRAL);
         *last = (*last + step).max(now + alone * job.position).min(now + furthest);
-        (*last - now).max(SHORTEST_DEFERRAL)
+        (*last - now).max(MIN_DEFERRAL)
     }
 
     pub fn expects_returns(&self, now: Time) -> bool {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::pace::Pace;
 use super::terms::{Age, JobId, Settings, Time, TypeSettings};
-use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MOST_AHEAD, MOST_BATCHED, MOST_WAITING};
+use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MAX_AHEAD, MAX_BATCHED, MAX_WAITING};
 
 #[derive(Default)]
 pub(super) struct JobType {
@@ -112,7 +112,7 @@ impl Slots {
                 let starts = std::mem::take(&mut job_type.starts);
                 // Slow jobs that began together end together, which is no sign of speed.
                 let is_fast = starts > job_type.settings.slots;
-                job_type.ahead = if is_fast { starts.min(MOST_AHEAD) } else { 0 };
+                job_type.ahead = if is_fast { starts.min(MAX_AHEAD) } else { 0 };
             });
         }
     }
@@ -144,7 +144,7 @@ impl Slots {
         }
         let usable =
             self.handlers.iter().zip(wanted).map(|(handler, slots)| slots.min(handler.size));
-        usable.sum::<usize>().min(self.pool.size) + batched.min(MOST_BATCHED)
+        usable.sum::<usize>().min(self.pool.size) + batched.min(MAX_BATCHED)
     }
 
     /// How many deliveries to hold of a queue in which one type's backlog fills a handler, so that
@@ -160,7 +160,7 @@ impl Slots {
             (handler.load >= handler.size && types().filter(shares).count() > 1)
                 .then_some(per_slot.saturating_mul(handler.size))
         });
-        depths.min().unwrap_or(0).min(MOST_WAITING)
+        depths.min().unwrap_or(0).min(MAX_WAITING)
     }
 
     pub fn are_all_free(&self) -> bool {

@@ -14,28 +14,28 @@ pub(super) const KEEP_FOR: Duration = Duration::from_millis(25);
 pub(super) const HOLD_UP_FOR: Duration = Duration::from_millis(250);
 
 /// How often a job makes way like that. After that it keeps what it has, so it cannot starve.
-pub(super) const MOST_SETBACKS: u32 = 3;
+pub(super) const MAX_SETBACKS: u32 = 3;
 
 /// The most jobs of one line that wait in Redis. Only readers and the jobs of a limit can be more
 /// than one, and these are enough for Redis to start them together.
-pub(super) const MOST_IN_REDIS: usize = 16;
+pub(super) const MAX_IN_REDIS: usize = 16;
 
 /// The most jobs of a type that get their keys ahead of their slot. They hide the round trip to
 /// Redis, and are sized to start within a tick.
-pub(super) const MOST_AHEAD: usize = 256;
+pub(super) const MAX_AHEAD: usize = 256;
 
 /// The same for a group. Its key is idle while Redis grants the first of them, and the grants of
 /// those that have not run when it closes are wasted, so more would be slower.
-pub(super) const MOST_INVITED: usize = 64;
+pub(super) const MAX_INVITED: usize = 64;
 
 /// The most locks of a group, each job's id included. Lua takes 8,000 arguments to a command.
-pub(super) const MOST_GROUP_LOCKS: usize = 2000;
+pub(super) const MAX_GROUP_LOCKS: usize = 2000;
 
 /// A batch takes no more jobs once their bodies have this many bytes, as its document is a copy of all.
-pub(super) const MOST_BATCH_BYTES: usize = 16 << 20;
+pub(super) const MAX_BATCH_BYTES: usize = 16 << 20;
 
 /// The most jobs of a queue that a window expects to run in batches at once. It holds twice as many.
-pub(super) const MOST_BATCHED: usize = 2500;
+pub(super) const MAX_BATCHED: usize = 2500;
 
 /// An automatic window holds this much work, which hides the round trip to the broker.
 pub(super) const WINDOW_DEPTH: Duration = Duration::from_millis(100);
@@ -49,11 +49,11 @@ pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 
 /// The most that a window holds beyond the jobs that run. It bounds memory, and what a crash redelivers.
-pub(super) const MOST_WAITING: usize = 1024;
+pub(super) const MAX_WAITING: usize = 1024;
 
 /// The most deliveries that are held aside from a window, because the broker does not take their
 /// copies. Each has a task that keeps trying.
-pub(super) const MOST_SET_ASIDE: usize = 10_000;
+pub(super) const MAX_SET_ASIDE: usize = 10_000;
 
 /// A narrower window costs a new channel, so a window shrinks only after it has been too wide this long.
 pub(super) const SHRINK_AFTER: Duration = Duration::from_secs(1);
@@ -71,13 +71,13 @@ pub(super) const SLOW_BY: Duration = Duration::from_millis(400);
 
 /// The most replicas that are taken to be serving the same backlog while a line waits for its key.
 /// The holder may as well be a stranger to that queue, whose time clears none of it.
-pub(super) const MOST_SHARERS: u32 = 4;
+pub(super) const MAX_SHARERS: u32 = 4;
 
 /// The step of the broker's delay queues.
-pub(super) const SHORTEST_DEFERRAL: Duration = Duration::from_millis(100);
+pub(super) const MIN_DEFERRAL: Duration = Duration::from_millis(100);
 
 /// Nothing recalls a deferred job when its line speeds up or replicas are added. This bounds the harm.
-pub(super) const LONGEST_DEFERRAL: Duration = Duration::from_secs(300);
+pub(super) const MAX_DEFERRAL: Duration = Duration::from_secs(300);
 
 /// The bounds of a deferral whose line stands still, so that nothing tells how long the wait will be.
 pub(super) const GUESSED_DEFERRAL: (Duration, Duration) =

@@ -13,7 +13,7 @@ use super::pace::{Leaving, Pace, guess_delay};
 use super::state::{Admission, Job, Stage};
 use super::terms::{Action, Age, JobId};
 use super::tuning::{
-    DEFERRAL_COST, HOLD_UP_FOR, LONGEST_DEFERRAL, MOST_SETBACKS, MOST_WAITING, SHORTEST_DEFERRAL,
+    DEFERRAL_COST, HOLD_UP_FOR, MAX_DEFERRAL, MAX_SETBACKS, MAX_WAITING, MIN_DEFERRAL,
 };
 use super::window::Demand;
 
@@ -84,7 +84,7 @@ impl Admission {
         let job = &self.jobs[&id];
         let job_type = &self.slots.types()[job.needs.job_type];
         let is_long = |since| self.now - since >= HOLD_UP_FOR;
-        let may_yield = job_type.is_down || job.setbacks < MOST_SETBACKS;
+        let may_yield = job_type.is_down || job.setbacks < MAX_SETBACKS;
         if !may_yield || !is_long(job.delivered_at) {
             return;
         }
@@ -139,7 +139,7 @@ impl Admission {
         }
         let window = &mut self.windows[queue];
         let to_defer_all =
-            (DEFERRAL_COST * window.held().min(MOST_WAITING) as u32).max(SHORTEST_DEFERRAL);
+            (DEFERRAL_COST * window.held().min(MAX_WAITING) as u32).max(MIN_DEFERRAL);
         let long_wait = window.take_crowded().then_some(to_defer_all);
         let spared = if window.is_shut() { count / 4 } else { count.div_ceil(4) };
         Crowding { spared, long_wait, has_idle_slot }
@@ -180,7 +180,7 @@ impl Admission {
             pace.book_return(&Leaving { position, age, was_deferred, run_time }, now)
         };
         match (job.allowed_at, obstacle) {
-            (Some(time), _) => time.saturating_sub(now).clamp(SHORTEST_DEFERRAL, LONGEST_DEFERRAL),
+            (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),
             (None, Obstacle::Line(line)) => book(&mut self.lines[line].pace),
             (None, Obstacle::Type(index)) => self.slots.change(index, |each| book(&mut each.pace)),
             (None, Obstacle::Twin) => guess_delay(age),

@@ -5,7 +5,7 @@
 //! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
 
 use super::terms::{QueueSettings, Time};
-use super::tuning::{MOST_SET_ASIDE, MOST_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
+use super::tuning::{MAX_SET_ASIDE, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
 
 /// What the jobs of a queue ask of its window.
 pub(super) struct Demand {
@@ -192,12 +192,12 @@ impl Window {
         if self.current_aside > 0 && 2 * usable <= usual {
             // The steps grow, or a narrow window would take thousands of them.
             let step = usual.max(self.current_aside / 4);
-            let most = MOST_SET_ASIDE.saturating_sub(self.aside);
+            let most = MAX_SET_ASIDE.saturating_sub(self.aside);
             return Some(step.min(most).min(self.widest_for_bytes()));
         }
-        let held = if self.aside < MOST_SET_ASIDE { self.held - self.aside } else { self.held };
+        let held = if self.aside < MAX_SET_ASIDE { self.held - self.aside } else { self.held };
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
-        let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MOST_WAITING));
+        let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
         // It need not be quite full: the last of its room would pass jobs only a few at a time.
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
         let wanted = wanted.min(if held < widest { widest } else { least });
@@ -269,7 +269,7 @@ mod tests {
     fn deliveries_that_are_set_aside_make_room_up_to_their_count_and_the_bytes() {
         for prefetch in [None, Some(4)] {
             let (held, steps) = deliveries_until_stalled(prefetch, 1 << 30);
-            assert!(held == MOST_SET_ASIDE && steps < 50, "{held} in {steps} steps");
+            assert!(held == MAX_SET_ASIDE && steps < 50, "{held} in {steps} steps");
             assert_eq!(deliveries_until_stalled(prefetch, 100 << 10).0, 100);
         }
     }

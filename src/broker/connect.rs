@@ -10,7 +10,7 @@ use lapin::tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Channel, Connect, ConnectionProperties};
 
-use super::error::{BrokerError, PATIENCE, in_time};
+use super::error::{BrokerError, RESPONSE_TIMEOUT, in_time};
 use super::relay::Relay;
 use crate::config::{AmqpConfig, SecretUrl};
 
@@ -99,7 +99,7 @@ impl Connector {
             uri.vhost = "/".to_owned();
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT);
-        uri.query.connection_timeout.get_or_insert(PATIENCE.as_millis() as u64 / 2);
+        uri.query.connection_timeout.get_or_insert(RESPONSE_TIMEOUT.as_millis() as u64 / 2);
 
         let tls = &self.config.tls;
         let identity = tls

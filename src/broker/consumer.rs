@@ -19,7 +19,7 @@ use super::delivery::Delivery;
 use super::error::BrokerError;
 use super::queue::Queue;
 use super::retired::RetiredChannels;
-use super::topology::{Counts, count};
+use super::topology::{QueueCounts, count};
 
 /// How long closing waits for the broker.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -143,7 +143,7 @@ impl Consumer {
         &self.queue.name
     }
 
-    pub fn count(&self) -> BoxFuture<'static, Result<Counts, BrokerError>> {
+    pub fn count(&self) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
         let (connection, queue) = (self.connection.clone(), self.queue.clone());
         async move { count(&connection, &queue.name).await }.boxed()
     }

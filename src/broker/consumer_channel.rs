@@ -158,8 +158,10 @@ impl ConsumerChannel {
         relay.inspect(|relay| relay.note_read(delivery.data.len()));
         let unparsed = relay.and_then(|relay| relay.take_unparsed(self.channel.id(), tag));
         let mut received = Received::new(delivery, unparsed);
-        if received.message.trail.place.is_some() && !self.queue.has_places {
-            Arc::get_mut(&mut received.message).into_iter().for_each(|it| it.trail.place = None);
+        if received.message.own_headers.place.is_some() && !self.queue.has_places {
+            Arc::get_mut(&mut received.message)
+                .into_iter()
+                .for_each(|it| it.own_headers.place = None);
         }
         let mut delivery =
             Delivery::new(received, tag, redelivered, self.purpose, self.source.clone());

@@ -152,7 +152,7 @@ impl Delivery {
     /// What is left of its delay, if a delay queue has let it go too soon. A message that was not
     /// delayed is never early, whatever its sender's clock says.
     pub fn early_by(&self) -> Option<Duration> {
-        let rest = self.message().trail.due?.duration_since(SystemTime::now()).ok()?;
+        let rest = self.message().own_headers.due?.duration_since(SystemTime::now()).ok()?;
         self.was_delayed().then_some(rest)
     }
 
@@ -198,7 +198,7 @@ impl Delivery {
 
     /// So that its copies do not start an `expires` that is a duration afresh.
     pub fn fix_expiry(&mut self, time: SystemTime) {
-        Arc::make_mut(&mut self.received.message).trail.expires = Some(time);
+        Arc::make_mut(&mut self.received.message).own_headers.expires = Some(time);
     }
 
     /// A stand-in with a place, which settles nothing in the broker, and its watchers if it is acked.

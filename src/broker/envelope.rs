@@ -9,7 +9,9 @@ use serde_json::{Map, Value};
 
 use super::unreadable::{Originals, Unparsed};
 use super::values::{self, entry_size, long, short};
-use crate::job::{Lineage, MAX_MESSAGE_ID, Message, Origin, Place, Properties, Publication, Trail};
+use crate::job::{
+    Lineage, MAX_MESSAGE_ID, Message, Origin, OwnHeaders, Place, Properties, Publication,
+};
 
 /// Our headers. Their names and values are part of the stored format.
 pub(super) mod header {
@@ -84,7 +86,7 @@ pub(super) fn read(
             priority: *properties.priority(),
             timestamp: *properties.timestamp(),
         },
-        trail: Trail {
+        own_headers: OwnHeaders {
             job: headers.text(header::JOB),
             attempts: count(header::ATTEMPTS),
             unrouted: count(header::UNROUTED),
@@ -209,7 +211,7 @@ impl Received {
     pub fn with_place(&self, place: Place) -> Self {
         let routing_key = short(&self.message.routing_key);
         let mut message = read(self.message.body.clone(), &self.properties, &routing_key);
-        message.trail.place = Some(place);
+        message.own_headers.place = Some(place);
         Self {
             message: message.into(),
             properties: self.properties.clone(),

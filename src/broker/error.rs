@@ -7,7 +7,7 @@ use lapin::protocol::{AMQPError, AMQPErrorKind, AMQPHardError, AMQPSoftError};
 use crate::config::UnreadableFile;
 
 /// How long the broker may take over any one thing before we take it for silent.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BrokerError {
@@ -121,5 +121,8 @@ impl BrokerError {
 pub(super) async fn in_time<T, E: Into<BrokerError>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, BrokerError> {
-    tokio::time::timeout(PATIENCE, call).await.map_err(|_| BrokerError::Silent)?.map_err(Into::into)
+    tokio::time::timeout(RESPONSE_TIMEOUT, call)
+        .await
+        .map_err(|_| BrokerError::Silent)?
+        .map_err(Into::into)
 }

@@ -24,11 +24,11 @@ use super::values::short;
 use crate::job::MAX_DELAY;
 
 const POLICIES_PERIOD: Duration = Duration::from_secs(60);
-const SHORTEST_PERIOD: Duration = Duration::from_millis(300);
+const MIN_PERIOD: Duration = Duration::from_millis(300);
 /// The first and the longest pause between renewals while no `expires` is known. The pause doubles, so
 /// the queues with jobs outlive the spare by about half of any `expires`, or by all but the longest pause.
 const FIRST_PRECAUTION: Duration = Duration::from_secs(4);
-const LONGEST_PRECAUTION: Duration = Duration::from_secs(300);
+const MAX_PRECAUTION: Duration = Duration::from_secs(300);
 
 /// When the delay queues are next renewed against an `expires` that we cannot see.
 struct Precaution {
@@ -50,7 +50,7 @@ impl Precaution {
         }
         let is_due = Instant::now() >= self.due;
         if is_due {
-            self.pause = (self.pause * 2).min(LONGEST_PRECAUTION);
+            self.pause = (self.pause * 2).min(MAX_PRECAUTION);
             self.due = Instant::now() + self.pause;
         }
         is_due
@@ -92,7 +92,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &Queue) -> Infallible 
             None if is_unknown => FIRST_PRECAUTION / 4,
             None => POLICIES_PERIOD,
         };
-        let _ = timeout(period.clamp(SHORTEST_PERIOD, POLICIES_PERIOD), observed.changed()).await;
+        let _ = timeout(period.clamp(MIN_PERIOD, POLICIES_PERIOD), observed.changed()).await;
     }
 }
 

@@ -7,7 +7,7 @@ use super::envelope::{MAX_HEADERS, Received, header};
 use super::outgoing::Outgoing;
 use super::reader::Tag;
 use super::values::long;
-use crate::job::{Message, Reason, digest, random_id};
+use crate::job::{DeathReason, Message, digest, random_id};
 
 /// Where letters are looked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,7 +59,7 @@ impl Letter {
             let since = Duration::from_secs(u32::try_from(death["time"].as_u64()?).ok()?.into());
             Some(humantime::format_rfc3339(SystemTime::UNIX_EPOCH + since).to_string())
         });
-        let job = headers.text(header::DEAD_JOB).or_else(|| message.trail.job.clone());
+        let job = headers.text(header::DEAD_JOB).or_else(|| message.own_headers.job.clone());
         let id = headers.text(header::DEAD_ID).or_else(|| message.properties.message_id.clone());
         let error = headers
             .text(header::ERROR)
@@ -88,26 +88,31 @@ impl Letter {
     /// `has_place` says that it waits to return to the jobs that have their turn.
     pub(super) fn delayed(mut received: Received, tag: Tag, has_place: bool) -> Self {
         if !has_place && let Some(message) = Arc::get_mut(&mut received.message) {
-            message.trail.place = None;
+            message.own_headers.place = None;
         }
-        let (message, trail) = (&received.message, &received.message.trail);
-        let reason = match (trail.deferrals, trail.attempts + trail.unrouted, trail.defer_replies) {
+        let (message, own_headers) = (&received.message, &received.message.own_headers);
+        let reason = match (
+            own_headers.deferrals,
+            own_headers.attempts + own_headers.unrouted,
+            own_headers.defer_replies,
+        ) {
             (1.., ..) => "waiting",
             (_, 1.., _) => "retry",
             (.., 1..) => "deferred",
             _ => "scheduled",
         };
         // A job that was sent away from a busy key keeps the time at which it was first due.
-        let due = trail.due.filter(|_| trail.deferrals == 0);
-        let (job, id) = (trail.job.clone(), message.properties.message_id.clone());
-        let counts = format!("{:?} {} {}", trail.due, trail.attempts, trail.deferrals);
+        let due = own_headers.due.filter(|_| own_headers.deferrals == 0);
+        let (job, id) = (own_headers.job.clone(), message.properties.message_id.clone());
+        let counts =
+            format!("{:?} {} {}", own_headers.due, own_headers.attempts, own_headers.deferrals);
         let fingerprint =
             digest(&[bytes_of(&job), bytes_of(&id), counts.as_bytes(), &message.body]);
         Self {
             letter: letter_id(&fingerprint, &None),
             reason: reason.to_owned(),
-            error: trail.last_error.clone().unwrap_or_default(),
-            attempts: trail.attempts,
+            error: own_headers.last_error.clone().unwrap_or_default(),
+            attempts: own_headers.attempts,
             time: due.map(|due| humantime::format_rfc3339_millis(due).to_string()),
             among: Among::Delayed,
             salt: None,
@@ -125,7 +130,7 @@ impl Letter {
 
     /// False for the second half of a dead letter whose headers were too large.
     pub fn is_job(&self) -> bool {
-        self.reason != Reason::Headers.as_str()
+        self.reason != DeathReason::Headers.as_str()
     }
 
     /// Whether a daemon has written its job and id on it.

@@ -47,7 +47,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::select_all;
 
 use crate::config::{Config, QueueConfig};
-use crate::job::{Death, Place, Properties, Publication, Source, Trail};
+use crate::job::{DeathCause, OwnHeaders, Place, Properties, Publication, SequencerSource};
 pub(crate) use ack_watch::AckWatcher;
 use answers::AnswerQueue;
 use connect::{Connector, Transport};
@@ -68,8 +68,8 @@ use queue::Queue;
 pub(crate) use queue::{Depth, dead_name};
 pub(crate) use reading::{Reading, is_full_batch};
 pub(crate) use sequencer_lock::sequencer_lock_name;
-pub(crate) use sources::{OtherConsumers, Sources};
-pub(crate) use topology::{Counts, NO_DELIVERY_LIMIT};
+pub(crate) use sources::{OtherConsumers, SequencerConsumers};
+pub(crate) use topology::{NO_DELIVERY_LIMIT, QueueCounts};
 pub(crate) use witness::WitnessExchanges;
 
 /// Connects when first used. A method that publishes returns `Ok` only for messages that the
@@ -104,14 +104,14 @@ impl Broker {
     }
 
     /// Connects for an ordered queue's sequencer.
-    pub async fn sources(&self, queue: &str) -> Result<Sources, BrokerError> {
-        Sources::open(&self.connector, self.queue(queue)?).await
+    pub async fn sources(&self, queue: &str) -> Result<SequencerConsumers, BrokerError> {
+        SequencerConsumers::open(&self.connector, self.queue(queue)?).await
     }
 
     /// Once none of the others is live, no other sequencer can begin while `sources` is connected.
     pub async fn count_other_consumers(
         &self,
-        sources: &mut Sources,
+        sources: &mut SequencerConsumers,
     ) -> Result<OtherConsumers, BrokerError> {
         sources.count_others(&self.publisher).await
     }
@@ -124,7 +124,7 @@ impl Broker {
     pub async fn pass_on(
         &self,
         queue: &str,
-        to: Option<Source>,
+        to: Option<SequencerSource>,
         jobs: &[(Arc<Delivery>, Option<Place>)],
     ) -> Result<(), BrokerError> {
         ordered::pass_on(&self.publisher, self.queue(queue)?, to, jobs).await
@@ -176,11 +176,11 @@ impl Broker {
         &self,
         queue: &str,
         delivery: &Delivery,
-        trail: &Trail,
+        own_headers: &OwnHeaders,
         delay: Duration,
     ) -> Result<(), BrokerError> {
-        let copy = [Outgoing::copy(&delivery.received, trail)];
-        self.queue(queue)?.for_copy(trail).send(&self.publisher, &copy, delay).await
+        let copy = [Outgoing::copy(&delivery.received, own_headers)];
+        self.queue(queue)?.for_copy(own_headers).send(&self.publisher, &copy, delay).await
     }
 
     /// Publishes a copy of a delivery to the dead letters. `job` is its name and id, where known.
@@ -190,7 +190,7 @@ impl Broker {
         delivery: &Delivery,
         job: (Option<&str>, Option<&str>),
         attempts: u32,
-        death: &Death,
+        death: &DeathCause,
     ) -> Result<(), BrokerError> {
         let messages = Outgoing::dead(&delivery.received, job, attempts, death);
         self.queue(queue)?.send_dead(&self.publisher, &messages).await

@@ -13,8 +13,8 @@ use super::error::BrokerError;
 use super::outgoing::Outgoing;
 use super::publisher::Publisher;
 use super::queue::Queue;
-use super::topology::{Counts, count};
-use crate::job::{Place, Source, Trail};
+use super::topology::{QueueCounts, count};
+use crate::job::{OwnHeaders, Place, SequencerSource};
 
 /// How many messages go back to a queue that is no longer ordered in one step.
 const RETURNED_TOGETHER: usize = 256;
@@ -22,7 +22,10 @@ const QUIET: Duration = Duration::from_millis(200);
 
 fn copies<'a>(jobs: impl Iterator<Item = (&'a Delivery, Option<Place>)>) -> Vec<Outgoing<'a>> {
     let copy = |(delivery, place): (&'a Delivery, _)| {
-        Outgoing::copy(&delivery.received, &Trail { place, ..delivery.message().trail.clone() })
+        Outgoing::copy(
+            &delivery.received,
+            &OwnHeaders { place, ..delivery.message().own_headers.clone() },
+        )
     };
     jobs.map(copy).collect()
 }
@@ -30,7 +33,7 @@ fn copies<'a>(jobs: impl Iterator<Item = (&'a Delivery, Option<Place>)>) -> Vec<
 pub(super) async fn pass_on(
     publisher: &Publisher,
     queue: &Arc<Queue>,
-    to: Option<Source>,
+    to: Option<SequencerSource>,
     jobs: &[(Arc<Delivery>, Option<Place>)],
 ) -> Result<(), BrokerError> {
     let target = to.map_or_else(|| queue.consumed().clone(), |source| queue.for_source(source));
@@ -51,8 +54,12 @@ pub(super) async fn return_jobs(
     // In the order in which a job passes them, so that one that moves on meanwhile is still seen.
     let mut may_have_more = ordered.delays.count(&connection, true).await? > 0;
     let mut moved = 0;
-    for from in [ordered, queue.for_source(Source::Waiting), queue.for_source(Source::Parked)] {
-        let Counts { ready, consumers } = count(&connection, &from.name).await?;
+    for from in [
+        ordered,
+        queue.for_source(SequencerSource::Waiting),
+        queue.for_source(SequencerSource::Parked),
+    ] {
+        let QueueCounts { ready, consumers } = count(&connection, &from.name).await?;
         may_have_more |= ready + consumers > 0;
         if ready > 0 && consumers == 0 {
             let mut consumer = Consumer::open(connector, &from).await?;

@@ -11,7 +11,8 @@ use super::envelope::{MAX_HEADERS, Received, header, is_the_brokers, read};
 use super::unreadable::Originals;
 use super::values::{self, integer, long, short};
 use crate::job::{
-    Death, Lineage, Message, Origin, Properties, Publication, Reason, Trail, random_id,
+    DeathCause, DeathReason, Lineage, Message, Origin, OwnHeaders, Properties, Publication,
+    random_id,
 };
 
 const MAX_ERROR: usize = 8 * 1024;
@@ -96,31 +97,35 @@ pub(crate) fn shorten(text: &str, limit: usize) -> String {
     )
 }
 
-fn trail_headers(trail: &Trail, routing_key: &str) -> Vec<(&'static str, AMQPValue)> {
-    let [due, expires, waiting_since] = [trail.due, trail.expires, trail.waiting_since]
-        .map(|time| time?.duration_since(UNIX_EPOCH).ok());
+fn trail_headers(own_headers: &OwnHeaders, routing_key: &str) -> Vec<(&'static str, AMQPValue)> {
+    let [due, expires, waiting_since] =
+        [own_headers.due, own_headers.expires, own_headers.waiting_since]
+            .map(|time| time?.duration_since(UNIX_EPOCH).ok());
     let headers = [
         (header::ROUTING_KEY, Some(long(short(routing_key).as_str()))),
-        (header::JOB, trail.job.as_deref().map(|job| long(short(job).as_str()))),
-        (header::ATTEMPTS, (trail.attempts > 0).then(|| integer(trail.attempts))),
-        (header::UNROUTED, (trail.unrouted > 0).then(|| integer(trail.unrouted))),
-        (header::DEFERRALS, (trail.deferrals > 0).then(|| integer(trail.deferrals))),
+        (header::JOB, own_headers.job.as_deref().map(|job| long(short(job).as_str()))),
+        (header::ATTEMPTS, (own_headers.attempts > 0).then(|| integer(own_headers.attempts))),
+        (header::UNROUTED, (own_headers.unrouted > 0).then(|| integer(own_headers.unrouted))),
+        (header::DEFERRALS, (own_headers.deferrals > 0).then(|| integer(own_headers.deferrals))),
         (header::WAITING_SINCE, waiting_since.map(|since| integer(since.as_micros()))),
-        (header::DEFER_REPLIES, (trail.defer_replies > 0).then(|| integer(trail.defer_replies))),
+        (
+            header::DEFER_REPLIES,
+            (own_headers.defer_replies > 0).then(|| integer(own_headers.defer_replies)),
+        ),
         (header::EXPIRES, expires.map(|expires| integer(expires.as_millis()))),
-        (header::PLACE, trail.place.map(integer)),
+        (header::PLACE, own_headers.place.map(integer)),
         (
             header::LAST_ERROR,
-            trail.last_error.as_ref().map(|it| long(&shorten(it, MAX_LAST_ERROR))),
+            own_headers.last_error.as_ref().map(|it| long(&shorten(it, MAX_LAST_ERROR))),
         ),
-        (header::RUN_NOW, trail.run_now.then_some(AMQPValue::Boolean(true))),
-        (header::AWAITED, trail.awaited.then_some(AMQPValue::Boolean(true))),
-        (header::ORIGIN, trail.origin.as_ref().map(|origin| long(&origin.to_string()))),
-        (header::DEBOUNCED, trail.debounced.map(integer)),
+        (header::RUN_NOW, own_headers.run_now.then_some(AMQPValue::Boolean(true))),
+        (header::AWAITED, own_headers.awaited.then_some(AMQPValue::Boolean(true))),
+        (header::ORIGIN, own_headers.origin.as_ref().map(|origin| long(&origin.to_string()))),
+        (header::DEBOUNCED, own_headers.debounced.map(integer)),
         (header::DUE, due.map(|due| integer(due.as_millis()))),
         (
             header::TRACEPARENT,
-            trail.traceparent.as_deref().map(|parent| long(short(parent).as_str())),
+            own_headers.traceparent.as_deref().map(|parent| long(short(parent).as_str())),
         ),
     ];
     headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -142,14 +147,14 @@ impl<'a> Outgoing<'a> {
     }
 
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
-        let trail = Trail {
+        let own_headers = OwnHeaders {
             job: Some(job.job.to_owned()),
             awaited: job.reply_to.is_some(),
             due: Some(due),
             origin: job.origin.cloned().map(Box::new),
-            ..Trail::default()
+            ..OwnHeaders::default()
         };
-        let mut headers: Vec<(&str, _)> = trail_headers(&trail, queue);
+        let mut headers: Vec<(&str, _)> = trail_headers(&own_headers, queue);
         headers.extend(job.lineage.map(|lineage| (header::LINEAGE, long(&lineage.to_string()))));
         headers.extend(job.traceparent.map(|parent| ("traceparent", long(parent))));
         headers.extend(job.headers.iter().map(|(name, value)| (name.as_str(), long(value))));
@@ -182,23 +187,27 @@ impl<'a> Outgoing<'a> {
         Self::new(body.as_bytes(), properties)
     }
 
-    pub fn copy(received: &'a Received, trail: &Trail) -> Self {
+    pub fn copy(received: &'a Received, own_headers: &OwnHeaders) -> Self {
         let headers = received
             .headers()
             .producers()
             .map(|(name, value)| (name.as_str(), values::sendable(value)));
-        Self::copy_with(received, trail, values::table(headers))
+        Self::copy_with(received, own_headers, values::table(headers))
     }
 
     /// Leaves out `expiration`, which would cut a delay short or expire a dead letter, and moves
     /// `user_id` to a header, as the broker refuses one that is not our own login.
-    fn copy_with(received: &'a Received, trail: &Trail, mut headers: FieldTable) -> Self {
+    fn copy_with(
+        received: &'a Received,
+        own_headers: &OwnHeaders,
+        mut headers: FieldTable,
+    ) -> Self {
         let message = &*received.message;
         let given = &message.properties;
         let user_id =
             given.user_id.as_deref().map(|user| (header::USER_ID, long(short(user).as_str())));
         let lineage = (header::LINEAGE, long(&received.lineage().to_string()));
-        let ours = trail_headers(trail, &message.routing_key).into_iter().chain(user_id);
+        let ours = trail_headers(own_headers, &message.routing_key).into_iter().chain(user_id);
         for (name, value) in ours.chain([lineage]) {
             headers.insert(short(name), value);
         }
@@ -236,16 +245,16 @@ impl<'a> Outgoing<'a> {
         received: &'a Received,
         (job, id): (Option<&str>, Option<&str>),
         attempts: u32,
-        death: &Death,
+        death: &DeathCause,
     ) -> Vec<Self> {
         let id = id.or(death.id.as_deref());
-        let trail = Trail {
+        let own_headers = OwnHeaders {
             deferrals: 0,
             waiting_since: None,
             last_error: None,
-            ..received.message.trail.clone()
+            ..received.message.own_headers.clone()
         };
-        let verdict = |reason: Reason, error: &str| {
+        let verdict = |reason: DeathReason, error: &str| {
             let mut headers = vec![
                 (header::REASON, long(reason.as_str())),
                 (header::ERROR, long(&shorten(error, MAX_ERROR))),
@@ -263,15 +272,17 @@ impl<'a> Outgoing<'a> {
         let verdict_of_job = verdict(death.reason, &death.error);
         let originals = received.originals.as_deref();
         if received.headers().size() <= MAX_HEADERS {
-            return vec![Self { originals, ..Self::copy(received, &trail) }.with(verdict_of_job)];
+            return vec![
+                Self { originals, ..Self::copy(received, &own_headers) }.with(verdict_of_job),
+            ];
         }
-        let bare = Self::copy_with(received, &trail, FieldTable::default());
+        let bare = Self::copy_with(received, &own_headers, FieldTable::default());
         let headers = Value::from(received.message.headers.clone()).to_string();
         let annex = Self::new(headers.into_bytes(), json_properties());
         let what = "not a job: the headers of the dead letter before this one";
         vec![
             Self { originals, ..bare }.with(verdict_of_job),
-            annex.with(verdict(Reason::Headers, what)),
+            annex.with(verdict(DeathReason::Headers, what)),
         ]
     }
 
@@ -283,7 +294,7 @@ impl<'a> Outgoing<'a> {
             .all()
             .filter(|(name, _)| is_kept(name.as_str()))
             .map(|(name, value)| (name.as_str(), values::sendable(value)));
-        let copy = Self::copy_with(received, &received.message.trail, values::table(headers));
+        let copy = Self::copy_with(received, &received.message.own_headers, values::table(headers));
         Self { originals: received.originals.as_deref(), ..copy }
     }
 

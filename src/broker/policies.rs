@@ -5,7 +5,7 @@ use reqwest::{Certificate, Client, Identity, redirect};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::error::{BrokerError, PATIENCE};
+use super::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::config::{AmqpConfig, SecretUrl};
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
@@ -147,7 +147,7 @@ async fn fetch(config: &AmqpConfig, base: &SecretUrl) -> Result<Vec<Policy>, Cau
 /// It goes the way that AMQP goes: through no proxy, and with the certificates of `amqp.tls`.
 fn client(config: &AmqpConfig, base: &SecretUrl) -> Result<Client, Cause> {
     let mut client =
-        Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(PATIENCE);
+        Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(RESPONSE_TIMEOUT);
     if base.expose().scheme() == "http" {
         // Plain HTTP must work in an image that has no root certificates.
         return Ok(client.tls_certs_only([]).build()?);

@@ -17,13 +17,13 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::connect::{Connection, Connector, Transport};
-use super::error::{BrokerError, PATIENCE, in_time};
+use super::error::{BrokerError, RESPONSE_TIMEOUT, in_time};
 use super::outgoing::Outgoing;
 use super::values::short;
 
 const CHANNELS: usize = 64;
 /// Long enough for a quorum queue to elect a new leader.
-const CONFIRM_PATIENCE: Duration = Duration::from_secs(3 * PATIENCE.as_secs());
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3 * RESPONSE_TIMEOUT.as_secs());
 
 /// Opens channels on one connection, which it makes when first asked and again when it is lost.
 struct Opener {
@@ -176,7 +176,7 @@ impl Publisher {
         *has_confirms_due = true;
         let mut confirmed = Box::pin(publish_on(channel, exchange, routing_key, messages));
         let result = loop {
-            match timeout(CONFIRM_PATIENCE, &mut confirmed).await {
+            match timeout(CONFIRM_TIMEOUT, &mut confirmed).await {
                 Ok(result) => break result,
                 // The messages are on their way; sending them again would only make duplicates.
                 Err(_) if connection.status().blocked() => warn!("{}", BrokerError::Blocked),

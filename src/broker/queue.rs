@@ -20,7 +20,7 @@ use super::topology::{
     at_least_once, bind, count, declare, declare_if_missing, look_up, unlimited_deliveries,
 };
 use crate::config::{QueueConfig, QueueKind};
-use crate::job::{Source, Trail};
+use crate::job::{OwnHeaders, SequencerSource};
 
 /// Daemons replace a message with a fresh copy long before this, so only one that no daemon gets
 /// as far as reading comes to it.
@@ -86,11 +86,11 @@ impl Queue {
     }
 
     /// The queue that a sequencer's source stands for.
-    pub fn for_source(self: &Arc<Self>, source: Source) -> Arc<Self> {
+    pub fn for_source(self: &Arc<Self>, source: SequencerSource) -> Arc<Self> {
         match source {
-            Source::Queue => self.clone(),
-            Source::Waiting => self.for_waiting_jobs("waiting").into(),
-            Source::Parked => self.for_waiting_jobs("parked").into(),
+            SequencerSource::Queue => self.clone(),
+            SequencerSource::Waiting => self.for_waiting_jobs("waiting").into(),
+            SequencerSource::Parked => self.for_waiting_jobs("parked").into(),
         }
     }
 
@@ -100,8 +100,8 @@ impl Queue {
     }
 
     /// Where a copy goes: one that keeps its place does not pass the sequencer again.
-    pub fn for_copy(&self, trail: &Trail) -> &Self {
-        self.turns.as_deref().filter(|_| trail.place.is_some()).unwrap_or(self)
+    pub fn for_copy(&self, own_headers: &OwnHeaders) -> &Self {
+        self.turns.as_deref().filter(|_| own_headers.place.is_some()).unwrap_or(self)
     }
 
     /// What we declare it with, if it is missing.

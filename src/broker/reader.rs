@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connect::Connection;
 use super::envelope::Received;
-use super::error::{BrokerError, PATIENCE, in_time};
+use super::error::{BrokerError, RESPONSE_TIMEOUT, in_time};
 use super::hand_back_order::{HandedBack, nacks_for_order, send_nacks};
 use super::probe;
 use super::subscriptions::Subscriptions;
@@ -31,7 +31,7 @@ use super::topology::{self, ExclusiveQueueOwner, declare_exclusive};
 use super::values::short;
 
 /// How long a reader waits for another to finish, and how often it looks.
-const TURN_PATIENCE: Duration = Duration::from_secs(30);
+const TURN_TIMEOUT: Duration = Duration::from_secs(30);
 const TURN_POLL: Duration = Duration::from_millis(200);
 /// A consumer is sent its whole window at once. So windows start small, and grow while bodies are.
 const FIRST_WINDOW: usize = 16;
@@ -98,7 +98,7 @@ impl Reader {
         queues: Vec<String>,
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
-        let deadline = Instant::now() + TURN_PATIENCE;
+        let deadline = Instant::now() + TURN_TIMEOUT;
         let (has_turn, total) = loop {
             let exclusive = declare_exclusive(&connection, &turn).await?;
             // A reader that was killed, or that takes no turns, counts as a consumer while it has messages.
@@ -184,7 +184,7 @@ impl Reader {
         let Some((at, progress)) = self.progress.iter_mut().enumerate().next_back() else {
             return Ok(());
         };
-        let deadline = Instant::now() + 3 * PATIENCE;
+        let deadline = Instant::now() + 3 * RESPONSE_TIMEOUT;
         let delivery = loop {
             match timeout(QUIET, progress.subscriptions.next()).await {
                 Ok(delivery) => break Some(delivery.ok_or(BrokerError::ConsumerEnded)??),
@@ -250,7 +250,7 @@ impl Reader {
             }
             return Ok(());
         }
-        self.await_release(if self.in_hand.is_empty() { PATIENCE } else { 5 * QUIET }).await
+        self.await_release(if self.in_hand.is_empty() { RESPONSE_TIMEOUT } else { 5 * QUIET }).await
     }
 
     /// A channel that has asked for messages counts as a consumer until the queue has settled them, or
@@ -285,7 +285,7 @@ impl Reader {
             self.hand_back_in_order().await?;
         }
         in_time(self.channel.close(200, "closing".into())).await?;
-        self.await_release(PATIENCE).await?;
+        self.await_release(RESPONSE_TIMEOUT).await?;
         if let Some(turn) = &self.turn {
             probe::delete(&self.connection, turn).await?;
         }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::connect::{Connector, Transport};
 use super::delays::delay_prefix;
-use super::error::{BrokerError, PATIENCE};
+use super::error::{BrokerError, RESPONSE_TIMEOUT};
 use super::letter::{Among, Letter};
 use super::outgoing::Outgoing;
 use super::policies::Policies;
@@ -21,7 +21,7 @@ use super::queue::Queue;
 use super::reader::Reader;
 use super::topology::NO_DELIVERY_LIMIT;
 use super::{delivery_limit, probe};
-use crate::job::Trail;
+use crate::job::OwnHeaders;
 
 /// A letter is copied while it can still be handed back this often, as a reader may be killed.
 const SPARE_RETURNS: u64 = 3;
@@ -154,7 +154,8 @@ impl<'a> Reading<'a> {
     pub async fn flush(&mut self) -> Result<(), BrokerError> {
         let letters = std::mem::take(&mut self.to_copy);
         let copies: Vec<_> = letters.iter().map(Letter::copy).collect();
-        let sent = timeout(4 * PATIENCE, self.queue.send_dead(self.publisher, &copies)).await;
+        let sent =
+            timeout(4 * RESPONSE_TIMEOUT, self.queue.send_dead(self.publisher, &copies)).await;
         let sent = sent.unwrap_or(Err(BrokerError::Silent));
         let Some(refused) = refusals(&sent) else {
             // Reading on would only use up the deliveries of more letters.
@@ -176,13 +177,16 @@ impl<'a> Reading<'a> {
         keep_places: bool,
         done: &mut Vec<String>,
     ) -> Result<(), BrokerError> {
-        let trails: Vec<_> = letters.iter().map(|letter| trail(letter, keep_places)).collect();
+        let trails: Vec<_> =
+            letters.iter().map(|letter| own_headers(letter, keep_places)).collect();
         let Some(first) = trails.first() else { return Ok(()) };
         let jobs = letters.iter().zip(&trails);
-        let jobs: Vec<_> =
-            jobs.map(|(letter, trail)| Outgoing::copy(&letter.received, trail)).collect();
+        let jobs: Vec<_> = jobs
+            .map(|(letter, own_headers)| Outgoing::copy(&letter.received, own_headers))
+            .collect();
         let sending = self.queue.for_copy(first).send(self.publisher, &jobs, Duration::ZERO);
-        let sent = timeout(4 * PATIENCE, sending).await.unwrap_or(Err(BrokerError::Blocked));
+        let sent =
+            timeout(4 * RESPONSE_TIMEOUT, sending).await.unwrap_or(Err(BrokerError::Blocked));
         for (at, letter) in letters.into_iter().enumerate() {
             if refusals(&sent).is_some_and(|refused| !refused.contains(&at)) {
                 self.remove(&letter).await?;
@@ -231,14 +235,22 @@ fn refusals(sent: &Result<(), BrokerError>) -> Option<&[usize]> {
     }
 }
 
-fn trail(letter: &Letter, keeps_place: bool) -> Trail {
-    let old = letter.message().trail.clone();
-    let now =
-        Trail { place: old.place.filter(|_| keeps_place), due: Some(SystemTime::now()), ..old };
+fn own_headers(letter: &Letter, keeps_place: bool) -> OwnHeaders {
+    let old = letter.message().own_headers.clone();
+    let now = OwnHeaders {
+        place: old.place.filter(|_| keeps_place),
+        due: Some(SystemTime::now()),
+        ..old
+    };
     match letter.among {
-        Among::Dead => {
-            Trail { attempts: 0, unrouted: 0, deferrals: 0, defer_replies: 0, expires: None, ..now }
-        }
-        Among::Delayed => Trail { run_now: true, ..now },
+        Among::Dead => OwnHeaders {
+            attempts: 0,
+            unrouted: 0,
+            deferrals: 0,
+            defer_replies: 0,
+            expires: None,
+            ..now
+        },
+        Among::Delayed => OwnHeaders { run_now: true, ..now },
     }
 }

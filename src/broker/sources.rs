@@ -12,8 +12,8 @@ use super::error::BrokerError;
 use super::publisher::Publisher;
 use super::queue::Queue;
 use super::sequencer_lock::SequencerLock;
-use super::topology::{Counts, count};
-use crate::job::Source;
+use super::topology::{QueueCounts, count};
+use crate::job::SequencerSource;
 
 /// How many bytes of bodies may arrive before the sequencer asks for them.
 const READ_AHEAD: usize = 1 << 20;
@@ -28,7 +28,7 @@ pub(crate) struct OtherConsumers {
 }
 
 /// The consumers share a connection, so the broker drops them together.
-pub(crate) struct Sources {
+pub(crate) struct SequencerConsumers {
     connection: Arc<Connection>,
     /// By source.
     consumers: [Consumer; 3],
@@ -37,7 +37,7 @@ pub(crate) struct Sources {
     dead_consumers: u32,
 }
 
-impl Sources {
+impl SequencerConsumers {
     /// Takes nothing yet.
     pub(super) async fn open(
         connector: &Connector,
@@ -47,9 +47,9 @@ impl Sources {
         let consumer =
             async |source| Consumer::on(connection.clone(), &queue.for_source(source)).await;
         let consumers = [
-            consumer(Source::Queue).await?,
-            consumer(Source::Waiting).await?,
-            consumer(Source::Parked).await?,
+            consumer(SequencerSource::Queue).await?,
+            consumer(SequencerSource::Waiting).await?,
+            consumer(SequencerSource::Parked).await?,
         ];
         let lock = SequencerLock::wait_in_line(&connection, &queue.name).await?;
         Ok(Self { connection, consumers, lock, dead_consumers: 0 })
@@ -73,7 +73,7 @@ impl Sources {
 
     /// `windows` are by source. They stay for as long as the connection does.
     pub async fn subscribe(&mut self, windows: [usize; 3]) -> Result<(), BrokerError> {
-        for source in [Source::Waiting, Source::Parked, Source::Queue] {
+        for source in [SequencerSource::Waiting, SequencerSource::Parked, SequencerSource::Queue] {
             self.consumers[source as usize].set_window(windows[source as usize]).await?;
         }
         self.connection.relay.iter().for_each(|relay| relay.limit_read_ahead(READ_AHEAD));
@@ -81,25 +81,31 @@ impl Sources {
     }
 
     /// A source's counts, without the consumers that were dead when we began.
-    pub fn count(&self, source: Source) -> BoxFuture<'static, Result<Counts, BrokerError>> {
+    pub fn count(
+        &self,
+        source: SequencerSource,
+    ) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
         let (connection, dead) = (self.connection.clone(), self.dead_consumers);
         let queue = self.consumers[source as usize].queue_name().to_owned();
         async move {
             // The answer comes behind the bodies that have yet to be read, however long those take.
             // Heartbeats find a broker that is really silent.
-            let Counts { ready, consumers } = loop {
+            let QueueCounts { ready, consumers } = loop {
                 match count(&connection, &queue).await {
                     Err(BrokerError::Silent) => {}
                     counted => break counted?,
                 }
             };
-            Ok(Counts { ready, consumers: consumers.saturating_sub(dead).max(consumers.min(1)) })
+            Ok(QueueCounts {
+                ready,
+                consumers: consumers.saturating_sub(dead).max(consumers.min(1)),
+            })
         }
         .boxed()
     }
 
     /// The bytes in the bodies of a source's unsettled deliveries.
-    pub fn held_bytes(&self, source: Source) -> usize {
+    pub fn held_bytes(&self, source: SequencerSource) -> usize {
         self.consumers[source as usize].held_bytes()
     }
 
@@ -108,12 +114,12 @@ impl Sources {
     }
 
     /// Cancel safe.
-    pub async fn next(&mut self) -> Result<(Source, Delivery), BrokerError> {
+    pub async fn next(&mut self) -> Result<(SequencerSource, Delivery), BrokerError> {
         let [queue, waiting, parked] = &mut self.consumers;
         tokio::select! {
-            delivery = queue.next() => Ok((Source::Queue, delivery?)),
-            delivery = waiting.next() => Ok((Source::Waiting, delivery?)),
-            delivery = parked.next() => Ok((Source::Parked, delivery?)),
+            delivery = queue.next() => Ok((SequencerSource::Queue, delivery?)),
+            delivery = waiting.next() => Ok((SequencerSource::Waiting, delivery?)),
+            delivery = parked.next() => Ok((SequencerSource::Parked, delivery?)),
         }
     }
 

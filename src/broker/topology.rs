@@ -120,15 +120,15 @@ pub(super) async fn look_up(
 
 /// What the broker says of a queue.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Counts {
+pub(crate) struct QueueCounts {
     pub ready: u32,
     /// A quorum queue goes on counting those on a node that is down.
     pub consumers: u32,
 }
 
 /// A queue that is missing or has no leader counts nothing.
-pub(super) async fn count(connection: &Connection, name: &str) -> Result<Counts, BrokerError> {
-    let counts = |queue: lapin::Queue| Counts {
+pub(super) async fn count(connection: &Connection, name: &str) -> Result<QueueCounts, BrokerError> {
+    let counts = |queue: lapin::Queue| QueueCounts {
         ready: queue.message_count(),
         consumers: queue.consumer_count(),
     };

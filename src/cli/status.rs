@@ -12,7 +12,7 @@ use crate::store::{JobReport, Report};
 
 /// Rows of running jobs, and of cancels, that are shown without `--json`.
 const SHOWN: usize = 20;
-const PATIENCE: Duration = Duration::from_secs(8);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -23,7 +23,7 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    let status = client.status(true, PATIENCE, None).await;
+    let status = client.status(true, RESPONSE_TIMEOUT, None).await;
     if arguments.json {
         output::json(&status)?;
     } else {

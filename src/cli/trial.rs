@@ -18,8 +18,8 @@ use crate::client::Client;
 use crate::config::{Config, Period};
 use crate::decode::identify;
 use crate::error::Error;
-use crate::handler::{Ending, Handler, Handlers};
-use crate::job::{Death, Document, Keys, Message, Reply};
+use crate::handler::{Handler, HandlerResult, Handlers};
+use crate::job::{DeathCause, JobDocument, Keys, Message, Reply};
 use crate::telemetry::logs;
 use crate::worker::{Member, STOP_GRACE, refuse_own_duplicate, share_out, uncommitted_error, vet};
 use database::Claimed;
@@ -166,7 +166,7 @@ fn prepare_call(
     arguments: &Arguments,
     client: &Client,
     report: &mut Report,
-) -> Result<(Document, Vec<String>), Error> {
+) -> Result<(JobDocument, Vec<String>), Error> {
     let (first, former) = prepare(arguments, 0, client, report)?;
     let (job, count) = (first.job.clone(), arguments.payload.len());
     let batch = client.job_config(&job)?.batch;
@@ -180,7 +180,7 @@ fn prepare_call(
     if batch.is_some() {
         let rest = (1..count).map(|index| prepare(arguments, index, client, report).map(|it| it.0));
         let jobs = [Ok(document)].into_iter().chain(rest).collect::<Result<_, _>>()?;
-        document = Document::of_batch(jobs).ok_or_else(|| Error::invalid("give a payload"))?;
+        document = JobDocument::of_batch(jobs).ok_or_else(|| Error::invalid("give a payload"))?;
     }
     document.state = state_of(&document.keys, &arguments.state)?;
     Ok((document, former))
@@ -192,7 +192,7 @@ fn prepare(
     index: usize,
     client: &Client,
     report: &mut Report,
-) -> Result<(Document, Vec<String>), Error> {
+) -> Result<(JobDocument, Vec<String>), Error> {
     let (config, queue) = (client.config(), arguments.queue(client)?);
     let message = arguments.message(client, queue, index)?;
     let (job, decoded) = identify(config, queue, &message, 0);
@@ -202,7 +202,7 @@ fn prepare(
     {
         return Err(Error::other(format!("this message goes to the job {job}, not to {expected}")));
     }
-    let dead = |death: Death| {
+    let dead = |death: DeathCause| {
         Error::invalid(format!("this job would go to the dead letters: {}", death.error))
     };
     let (job, decoded, now) = (job.unwrap_or_default(), decoded.map_err(dead)?, SystemTime::now());
@@ -216,7 +216,7 @@ fn prepare(
     }
     let children = arguments.children.as_ref().map(|it| input::json(it.as_bytes(), "--children"));
     let fence = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-    let document = Document {
+    let document = JobDocument {
         queue: queue.into(),
         job: job.into(),
         id: decoded.id,
@@ -252,7 +252,7 @@ fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {
     Ok(state)
 }
 
-async fn call(handler: &Handler, document: Document, limit: Period) -> Result<Reply, Error> {
+async fn call(handler: &Handler, document: JobDocument, limit: Period) -> Result<Reply, Error> {
     let unavailable = || {
         Error::other(
             "the handler cannot be started or reached; a daemon would hold the job until it can",
@@ -269,13 +269,13 @@ async fn call(handler: &Handler, document: Document, limit: Period) -> Result<Re
         }
     };
     match ending {
-        Ending::Replied(reply) => Ok(reply),
-        Ending::Disconnected { error } => Ok(Reply::Retry { error, after: None }),
-        Ending::Unavailable => Err(unavailable()),
-        Ending::Stopped { hint: Some(hint) } => {
+        HandlerResult::Replied(reply) => Ok(reply),
+        HandlerResult::Disconnected { error } => Ok(Reply::Retry { error, after: None }),
+        HandlerResult::Unavailable => Err(unavailable()),
+        HandlerResult::Stopped { hint: Some(hint) } => {
             Err(Error::other(format!("timed out after {limit}; {hint}")))
         }
-        Ending::Stopped { hint: None } | Ending::Abandoned => {
+        HandlerResult::Stopped { hint: None } | HandlerResult::Abandoned => {
             Err(Error::other(format!("timed out after {limit}")))
         }
     }

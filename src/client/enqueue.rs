@@ -17,7 +17,7 @@ use crate::job::{MAX_DELAY, MAX_MESSAGE_ID, random_id};
 use crate::store::record_name;
 
 /// A broker under a resource alarm would keep us waiting for good.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(45);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// A job that is done.
 pub(super) struct Remembered {
@@ -113,7 +113,7 @@ impl Client {
         let publishing =
             self.broker().enqueue(&self.job_config(first.job)?.queue, &jobs, first.delay);
         let blocked = "RabbitMQ has not confirmed the job, and may yet take it; run `rabbitmq-diagnostics alarms`";
-        Ok(timeout(PUBLISH_PATIENCE, publishing)
+        Ok(timeout(PUBLISH_TIMEOUT, publishing)
             .await
             .map_err(|_| Error::new(ErrorKind::Unavailable, blocked))??)
     }

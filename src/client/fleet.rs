@@ -16,7 +16,7 @@ use crate::store::{Cancel, ListedLock, LostReplica, Order, Ordered, Report, Stan
 
 const CANCELS_LISTED: isize = 100;
 /// Long enough for a replica that has just died to drop off the list.
-const OBEDIENCE_PATIENCE: Duration = Duration::from_secs(6);
+const OBEDIENCE_TIMEOUT: Duration = Duration::from_secs(6);
 const OBEDIENCE_POLL: Duration = Duration::from_millis(100);
 
 /// The fleet at one moment. What a server that is down cannot tell is left out.
@@ -161,7 +161,7 @@ impl Client {
         let store = self.store().await?;
         let order = if paused { Order::Pause { queue } } else { Order::Resume { queue } };
         let changed = store.order(order).await? == Ordered::Changed;
-        let deadline = Instant::now() + OBEDIENCE_PATIENCE;
+        let deadline = Instant::now() + OBEDIENCE_TIMEOUT;
         loop {
             let reports = store.reports().await?;
             let working = reports.iter().filter(|report| !report.draining);

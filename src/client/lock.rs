@@ -12,7 +12,7 @@ use super::Client;
 use crate::config::{LEASE, Period};
 use crate::error::{Error, ErrorKind};
 use crate::job::Keys;
-use crate::store::{Claim, Request, StoreError};
+use crate::store::{LockRequest, Request, StoreError};
 
 /// Keys to take together; see [`Client::lock`].
 #[must_use]
@@ -131,8 +131,12 @@ impl Lock<'_> {
                 LEASE.end()
             )));
         }
-        let claim =
-            Claim { label: self.label, lease: self.lease, keys: keys.into(), ..Claim::default() };
+        let claim = LockRequest {
+            label: self.label,
+            lease: self.lease,
+            keys: keys.into(),
+            ..LockRequest::default()
+        };
         let store = self.client.store().await?;
         let mut request = store.request(claim);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::store::{Author, Change, Commit, Committed, HistoryWrite, Request};
 
 /// Within the life of a commit's proof, so that "lost" can be believed.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Client {
     /// A key's last committed value. It takes no lock, and fails while Redis is known to have lost data.
@@ -98,7 +98,7 @@ impl Client {
                 "Redis stopped answering, so the change may or may not have been made",
             )
         };
-        match timeout(COMMIT_PATIENCE, lease.commit(commit)).await.map_err(unknown)? {
+        match timeout(COMMIT_TIMEOUT, lease.commit(commit)).await.map_err(unknown)? {
             Committed::Refused(error) => Err(error.into()),
             committed => Ok(matches!(committed, Committed::Yes)),
         }

@@ -18,10 +18,10 @@ use crate::store::{
 };
 
 /// A replica looks for questions twice a second.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const ANSWER_POLL: Duration = Duration::from_millis(50);
 /// Producers can send one id any number of times.
-const MOST_COPIES: u64 = 20;
+const MAX_COPIES: u64 = 20;
 
 /// All that is known of the jobs with one id. There can be several: one done, and a copy dead.
 #[derive(Serialize)]
@@ -117,7 +117,7 @@ impl Client {
         let mut seen = self.find_after(job, id, order).await?;
         let Some(observer) = observer else { return Ok(seen) };
         let queue = self.job_config(job)?.queue.clone();
-        let (job, id, limit) = (Some(job.to_owned()), Some(id.to_owned()), Some(MOST_COPIES));
+        let (job, id, limit) = (Some(job.to_owned()), Some(id.to_owned()), Some(MAX_COPIES));
         let selection = Selection { queue, job, id, limit, ..Selection::default() };
         for among in [Among::Delayed, Among::Dead] {
             match self.find_letters(among, &selection, observer).await {
@@ -237,7 +237,7 @@ pub(super) async fn await_answers(
     store: &Store,
     question: &Question,
 ) -> Result<(Vec<Report>, HashMap<String, Answer>), Error> {
-    let (reports, deadline) = (store.reports().await?, Instant::now() + ANSWER_PATIENCE);
+    let (reports, deadline) = (store.reports().await?, Instant::now() + ANSWER_TIMEOUT);
     loop {
         let answers = store.answers(question).await?;
         let is_awaited = |report: &Report| !answers.contains_key(&report.id);
@@ -279,7 +279,7 @@ fn sighting(held: &HeldJob, report: &Report, locks: &[ListedLock], label: &str) 
         };
         let holders = lock.holders.iter().filter(|holder| is_in_the_way(holder.mode));
         let others = holders.filter(|holder| job_label(&holder.job, &holder.id) != label);
-        behind.extend(others.take(MOST_COPIES as usize).map(|holder| Blocker {
+        behind.extend(others.take(MAX_COPIES as usize).map(|holder| Blocker {
             key: lock.key.clone(),
             job: holder.job.clone(),
             id: holder.id.clone(),

@@ -25,7 +25,7 @@ const SOME_BYTES: RangeInclusive<Size> = Size(16)..=Size(512 << 20);
 /// AMQP allows 255 bytes; this leaves room for the names derived from a queue's.
 const QUEUE_NAME: usize = 230;
 /// Each is one more record to look for and to write, for every job.
-const MOST_FORMER_NAMES: usize = 16;
+const MAX_FORMER_NAMES: usize = 16;
 const SHORT_STRING: usize = 255;
 const ONE_VALUE: &str = "cannot have a wildcard; name one value, as in \"${payload.items[0]}\"";
 
@@ -291,8 +291,8 @@ fn validate_job(name: &str, job: &JobConfig) -> Checked {
     let is_idle =
         job.limit.as_ref().is_some_and(|limit| limit.running.is_none() && limit.rate.is_none());
     require(!is_idle, key("limit"), "give `running`, `rate` or both")?;
-    let is_few = job.formerly.len() <= MOST_FORMER_NAMES;
-    require(is_few, key("formerly"), format!("give at most {MOST_FORMER_NAMES} names"))?;
+    let is_few = job.formerly.len() <= MAX_FORMER_NAMES;
+    require(is_few, key("formerly"), format!("give at most {MAX_FORMER_NAMES} names"))?;
     for former in job.formerly.iter() {
         plain_name(key("formerly"), &former.job)?;
         let is_own = former.job == name && former.queue_of(&job.queue) == job.queue;

@@ -14,7 +14,7 @@ use crate::job::MAX_DELAY;
 /// One Redis command names all jobs of a batch.
 const LARGEST_BATCH: usize = 1000;
 /// The step of the broker's delay queues, in which a debounced job waits.
-const SHORTEST_QUIET: Period = Period(Duration::from_millis(100));
+const MIN_QUIET: Period = Period(Duration::from_millis(100));
 
 impl Config {
     pub(super) fn validate_composition(&self) -> Checked {
@@ -100,7 +100,7 @@ impl Config {
 fn validate_debounce(name: &str, job: &JobConfig) -> Checked {
     let Some(debounce) = &job.debounce else { return Ok(()) };
     let key = |field: &str| format!("jobs.{name}.debounce.{field}");
-    within(key("quiet"), debounce.quiet, SHORTEST_QUIET..=Period(MAX_DELAY))?;
+    within(key("quiet"), debounce.quiet, MIN_QUIET..=Period(MAX_DELAY))?;
     within(key("at_most"), debounce.at_most, debounce.quiet..=Period(MAX_DELAY))?;
     let is_single = debounce.key.as_ref().is_none_or(|key| key.wildcards() == 0);
     require(is_single, key("key"), "cannot have a wildcard")?;

@@ -14,9 +14,9 @@ use super::connect::Connections;
 use super::error::DatabaseError;
 
 /// A batch closes at about a thousand jobs, or ten thousand keys, so that it stays quick.
-const MOST_BYTES: usize = 256 << 10;
+const MAX_BYTES: usize = 256 << 10;
 /// A request that goes alone may wait for a lock, and those must not take every connection.
-const MOST_ALONE: usize = 2;
+const MAX_ALONE: usize = 2;
 
 /// A row of the type `leasehold.answer`.
 pub(super) struct Answer {
@@ -68,7 +68,7 @@ impl Batches {
         let function = Function { connections: connections.clone(), statement };
         let (requests, waiting) = mpsc::unbounded_channel();
         tokio::spawn(function.clone().serve(waiting, linger));
-        Self { function, requests, alone: Arc::new(Semaphore::new(MOST_ALONE)) }
+        Self { function, requests, alone: Arc::new(Semaphore::new(MAX_ALONE)) }
     }
 
     /// Returns the answer that has the request's `token`, if there is one. A batch that meets a
@@ -106,7 +106,7 @@ impl Function {
                 sleep(linger).await;
             }
             let (mut bytes, mut batch) = (first.json.len(), vec![first]);
-            while bytes < MOST_BYTES
+            while bytes < MAX_BYTES
                 && let Ok(next) = waiting.try_recv()
             {
                 bytes += next.json.len();

@@ -20,9 +20,9 @@ use crate::config::{DatabaseConfig, TlsMode};
 use crate::tls::{Pems, unverified_client_config};
 
 /// One for each kind of batch, one for upkeep, and two for the jobs whose rows are locked.
-const MOST_CONNECTIONS: usize = 6;
+const MAX_CONNECTIONS: usize = 6;
 /// For connecting and a call together. None of our calls waits for a handler.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A role's default may be another level. A replica that freezes in mid-call must not keep its locks.
 const BEGIN: &str =
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
@@ -39,7 +39,7 @@ pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, Dat
         .host(percent_decode_str(url.host()).decode_utf8_lossy())
         .port(url.expose().port().unwrap_or(5432))
         .application_name("leasehold")
-        .connect_timeout(PATIENCE / 2);
+        .connect_timeout(RESPONSE_TIMEOUT / 2);
     if let Some(user) = url.username() {
         config.user(user);
     }
@@ -99,8 +99,9 @@ async fn open_preferring_tls(config: &mut Config) -> Result<Connection, Database
 pub(super) async fn in_time<T>(
     call: impl Future<Output = Result<T, DatabaseError>>,
 ) -> Result<T, DatabaseError> {
-    let silent = || DatabaseError::Unavailable(format!("it has not answered in {PATIENCE:?}"));
-    timeout(PATIENCE, call).await.unwrap_or_else(|_| Err(silent()))
+    let silent =
+        || DatabaseError::Unavailable(format!("it has not answered in {RESPONSE_TIMEOUT:?}"));
+    timeout(RESPONSE_TIMEOUT, call).await.unwrap_or_else(|_| Err(silent()))
 }
 
 struct Connector(DatabaseConfig);
@@ -124,7 +125,7 @@ pub(super) struct Connections(Pool<Connector>);
 
 impl Connections {
     pub fn new(settings: &DatabaseConfig) -> Self {
-        let pool = Pool::builder(Connector(settings.clone())).max_size(MOST_CONNECTIONS).build();
+        let pool = Pool::builder(Connector(settings.clone())).max_size(MAX_CONNECTIONS).build();
         #[allow(clippy::expect_used, reason = "only a pool with timeouts can fail to be built")]
         Self(pool.expect("the pool has no timeouts"))
     }

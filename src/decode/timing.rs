@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::config::{Expiry, JobConfig, parse_expiry, parse_time};
-use crate::job::{Death, Fields, MAX_DELAY, Message, Reason, Template};
+use crate::job::{DeathCause, DeathReason, Fields, MAX_DELAY, Message, Template};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Timing {
@@ -12,13 +12,18 @@ pub(crate) struct Timing {
 }
 
 impl Timing {
-    pub(super) fn of(job: &JobConfig, message: &Message, fields: &Fields) -> Result<Self, Death> {
-        let run_at = read(&job.run_at, fields, parse_time)?.filter(|_| !message.trail.run_now);
+    pub(super) fn of(
+        job: &JobConfig,
+        message: &Message,
+        fields: &Fields,
+    ) -> Result<Self, DeathCause> {
+        let run_at =
+            read(&job.run_at, fields, parse_time)?.filter(|_| !message.own_headers.run_now);
         let expires = read(&job.expires, fields, parse_expiry)?.map(|expiry| match expiry {
             Expiry::At(time) => time,
             // Each copy is due anew, so it carries what was worked out for the first.
             Expiry::After(period) => {
-                message.trail.expires.unwrap_or_else(|| first_due(message, run_at) + *period)
+                message.own_headers.expires.unwrap_or_else(|| first_due(message, run_at) + *period)
             }
         });
         Ok(Self { run_at, expires })
@@ -35,12 +40,12 @@ impl Timing {
             .map(|wait| wait.min(MAX_DELAY))
     }
 
-    pub fn check_expiry(self, now: SystemTime) -> Result<(), Death> {
+    pub fn check_expiry(self, now: SystemTime) -> Result<(), DeathCause> {
         match self.expires {
             Some(expires) if expires <= now => {
                 let at = humantime::format_rfc3339_millis(expires);
-                Err(Death::new(
-                    Reason::Expired,
+                Err(DeathCause::new(
+                    DeathReason::Expired,
                     format!("the job expired at {at}, before it could start"),
                 ))
             }
@@ -53,10 +58,11 @@ fn read<T>(
     template: &Option<Template>,
     fields: &Fields,
     parse: fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, Death> {
+) -> Result<Option<T>, DeathCause> {
     let Some(template) = template else { return Ok(None) };
-    let unfit =
-        |why| Death::new(Reason::Template, format!("in the template \"{template}\", {why}"));
+    let unfit = |why| {
+        DeathCause::new(DeathReason::Template, format!("in the template \"{template}\", {why}"))
+    };
     template.render_optional(fields)?.map(|text| parse(&text).map_err(unfit)).transpose()
 }
 
@@ -64,7 +70,7 @@ fn read<T>(
 fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
     let now = SystemTime::now();
     let stamp = message.properties.timestamp.map(Duration::from_secs);
-    let sent = message.trail.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
+    let sent = message.own_headers.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
     // It has arrived, whatever its producer's clock or unit says.
     run_at.max(sent.map(|sent| sent.min(now))).unwrap_or(now)
 }
@@ -81,7 +87,7 @@ mod tests {
         UNIX_EPOCH + Duration::from_secs(seconds)
     }
 
-    fn timing(payload: Value, change: impl FnOnce(&mut Message)) -> Result<Timing, Death> {
+    fn timing(payload: Value, change: impl FnOnce(&mut Message)) -> Result<Timing, DeathCause> {
         let keys = "queue = 'q'\nrun_at = '${payload.at}'\nexpires = '${payload.until}'";
         let config = Config::from_toml(&format!("[jobs.work]\n{keys}")).unwrap();
         let mut message = Message { body: payload.to_string().into(), ..Message::default() };
@@ -104,10 +110,13 @@ mod tests {
         assert_eq!(expires(plain.clone(), stamped), Some(at(1060)));
         assert_eq!(expires(timed.clone(), stamped), Some(at(2060)));
         assert_eq!(
-            expires(timed.clone(), |message| message.trail.due = Some(at(3000))),
+            expires(timed.clone(), |message| message.own_headers.due = Some(at(3000))),
             Some(at(3060))
         );
-        assert_eq!(expires(timed, |message| message.trail.expires = Some(at(5))), Some(at(5)));
+        assert_eq!(
+            expires(timed, |message| message.own_headers.expires = Some(at(5))),
+            Some(at(5))
+        );
 
         let in_milliseconds =
             expires(plain, |message| message.properties.timestamp = Some(1 << 41));
@@ -131,7 +140,7 @@ mod tests {
     fn a_value_that_is_no_time_names_its_template() {
         for payload in [json!({"at": "5m"}), json!({"at": [1]}), json!({"until": "soon"})] {
             let death = timing(payload, |_| ()).unwrap_err();
-            assert!(death.reason == Reason::Template && death.error.contains("${payload."));
+            assert!(death.reason == DeathReason::Template && death.error.contains("${payload."));
         }
     }
 }

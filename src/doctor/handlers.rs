@@ -11,7 +11,7 @@ use crate::config::{Config, SecretUrl};
 use crate::handler::{Handler, Handlers};
 
 /// How long a child must stay alive, and how long an endpoint has to take a connection.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn check(config: &Config, handlers: &Handlers) -> Vec<Finding> {
     let checks = config.jobs.keys().map(|name| async move {
@@ -44,7 +44,7 @@ async fn find_fault(
             sleep(Duration::from_millis(20)).await;
         }
     };
-    let has_ended = timeout(PATIENCE, gone_down).await.is_ok();
+    let has_ended = timeout(RESPONSE_TIMEOUT, gone_down).await.is_ok();
     handler.shut_down().await;
     let fix = format!("to see why, run: leasehold try {name} '{{}}'");
     has_ended.then(|| ("its handler ends before it has read a job".to_owned(), Some(fix)))
@@ -52,5 +52,5 @@ async fn find_fault(
 
 async fn connect(url: &SecretUrl) -> std::io::Result<TcpStream> {
     let port = url.expose().port_or_known_default().unwrap_or_default();
-    timeout(PATIENCE, TcpStream::connect((url.host(), port))).await?
+    timeout(RESPONSE_TIMEOUT, TcpStream::connect((url.host(), port))).await?
 }

@@ -9,11 +9,11 @@ use tracing::{info, warn};
 use crate::backoff::doubled;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// The pause after so many failures in a row.
 pub(super) fn backoff(failures: u32) -> Duration {
-    doubled(FIRST_PAUSE, LONGEST_PAUSE, failures.saturating_sub(1))
+    doubled(FIRST_PAUSE, MAX_PAUSE, failures.saturating_sub(1))
 }
 
 /// After a pause every call goes ahead, and the first to fail starts a longer one. A single trial

@@ -4,7 +4,7 @@ use crate::job::Reply;
 
 /// In every case but `Abandoned` and `Disconnected`, the job's code is no longer running.
 #[derive(Debug)]
-pub(crate) enum Ending {
+pub(crate) enum HandlerResult {
     /// The handler answered, or failed in a way that spends an attempt.
     Replied(Reply),
     /// Through no fault of this job, it did not run to its end: the endpoint is down, or its child
@@ -19,7 +19,7 @@ pub(crate) enum Ending {
     Disconnected { error: String },
 }
 
-impl Ending {
+impl HandlerResult {
     pub(super) fn failed(error: impl Into<String>) -> Self {
         Self::Replied(Reply::Retry { error: error.into(), after: None })
     }

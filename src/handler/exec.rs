@@ -14,14 +14,14 @@ use tracing::info;
 
 use super::breaker::Breaker;
 use super::child::{
-    Exit, Group, LONGEST_LOG_LINE, Line, Output, Pace, Program, Stream, Tail, printable,
+    Exit, Group, Line, MAX_LOG_LINE, Output, Pace, Program, Stream, Tail, printable,
 };
 use super::codes::Codes;
-use super::ending::Ending;
+use super::ending::HandlerResult;
 use super::protocol;
 use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Input, Size};
-use crate::job::{Document, Done, Reply};
+use crate::job::{Done, JobDocument, Reply};
 
 /// `EX_DATAERR` of sysexits.h.
 const BAD_INPUT: u16 = 65;
@@ -48,13 +48,13 @@ impl Exec {
         })
     }
 
-    pub(super) async fn call(&self, document: Document, stop: Stop) -> Ending {
+    pub(super) async fn call(&self, document: JobDocument, stop: Stop) -> HandlerResult {
         if self.breaker.is_paused() {
-            return Ending::Unavailable;
+            return HandlerResult::Unavailable;
         }
         let reply_bound = (self.input == Input::Job).then_some(self.reply_bound.0);
         let (mut group, output) =
-            match Group::spawn(self.command(&document), reply_bound.unwrap_or(LONGEST_LOG_LINE)) {
+            match Group::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE)) {
                 Ok(started) => started,
                 Err(cause) => return self.not_started(&cause),
             };
@@ -68,12 +68,12 @@ impl Exec {
             }
             Err(TooLarge) => {
                 group.kill().await;
-                Ending::Replied(protocol::too_large(self.reply_bound))
+                HandlerResult::Replied(protocol::too_large(self.reply_bound))
             }
         }
     }
 
-    fn command(&self, document: &Document) -> Command {
+    fn command(&self, document: &JobDocument) -> Command {
         let mut command = self.program.command();
         let facts = [
             ("LEASEHOLD_JOB", Some(document.job.to_string())),
@@ -98,7 +98,7 @@ impl Exec {
         command
     }
 
-    fn stdin<'a>(&self, document: &'a Document) -> Cow<'a, [u8]> {
+    fn stdin<'a>(&self, document: &'a JobDocument) -> Cow<'a, [u8]> {
         match self.input {
             Input::Body => Cow::Borrowed(&document.message.body),
             Input::Job => {
@@ -110,24 +110,24 @@ impl Exec {
         }
     }
 
-    fn not_started(&self, cause: &io::Error) -> Ending {
+    fn not_started(&self, cause: &io::Error) -> HandlerResult {
         let error = self.program.cannot_start(cause);
         if cause.kind() == io::ErrorKind::ArgumentListTooLong {
             let error = format!("{error}; a body of 96KiB or more needs input = \"body\"");
-            return Ending::Replied(Reply::Reject { error });
+            return HandlerResult::Replied(Reply::Reject { error });
         }
         self.breaker.trip(&error);
-        Ending::Unavailable
+        HandlerResult::Unavailable
     }
 
-    fn judge(&self, exit: Exit, reply: Reply, tail: &Tail) -> Ending {
+    fn judge(&self, exit: Exit, reply: Reply, tail: &Tail) -> HandlerResult {
         let error = || tail.after(format_args!("the command {exit}"));
         match exit.code() {
-            _ if exit.stopped => Ending::Stopped { hint: tail.clause() },
-            Some(0) => Ending::Replied(reply),
+            _ if exit.stopped => HandlerResult::Stopped { hint: tail.clause() },
+            Some(0) => HandlerResult::Replied(reply),
             code => {
                 let code = code.and_then(|code| code.try_into().ok());
-                Ending::Replied(self.codes.reply(code, error(), None))
+                HandlerResult::Replied(self.codes.reply(code, error(), None))
             }
         }
     }

@@ -25,11 +25,11 @@ use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
 use crate::config::{Config, ConfigError, HandlerKind, JobConfig};
-use crate::job::{Document, Reply};
+use crate::job::{JobDocument, Reply};
 
 use breaker::Breaker;
 pub(crate) use child::Group;
-pub(crate) use ending::Ending;
+pub(crate) use ending::HandlerResult;
 use exec::Exec;
 use http::Http;
 use process::Process;
@@ -141,18 +141,18 @@ impl Handler {
     /// keeps within the job's slots.
     pub fn begin(
         &self,
-        document: Document,
+        document: JobDocument,
         stop: Stop,
         logs: Span,
-        ended: impl FnOnce(Ending) + Send + 'static,
+        ended: impl FnOnce(HandlerResult) + Send + 'static,
     ) {
         let (kind, dependency) = (Arc::clone(&self.kind), Arc::clone(&self.dependency));
         let call = async move {
             if stop.borrow().is_some() {
-                return Ending::Stopped { hint: None };
+                return HandlerResult::Stopped { hint: None };
             }
             if dependency.is_paused() {
-                return Ending::Unavailable;
+                return HandlerResult::Unavailable;
             }
             // The two large futures are boxed, or every call of any kind would carry their size.
             let ending = match &*kind {
@@ -162,21 +162,21 @@ impl Handler {
                 Kind::Rust(rust) => rust.call(document, stop).await,
             };
             match &ending {
-                Ending::Replied(Reply::Unavailable { error }) => dependency.trip(error),
-                Ending::Replied(_) => dependency.reset(),
+                HandlerResult::Replied(Reply::Unavailable { error }) => dependency.trip(error),
+                HandlerResult::Replied(_) => dependency.reset(),
                 _ => {}
             }
             ending
         };
         let call = AssertUnwindSafe(call.instrument(logs)).catch_unwind();
-        self.threads.spawn(call.map(|ending| ended(ending.unwrap_or(Ending::Unavailable))));
+        self.threads.spawn(call.map(|ending| ended(ending.unwrap_or(HandlerResult::Unavailable))));
     }
 
     /// As `begin`, for a caller that waits.
-    pub async fn call(&self, document: Document, stop: Stop) -> Ending {
+    pub async fn call(&self, document: JobDocument, stop: Stop) -> HandlerResult {
         let (reply, ending) = oneshot::channel();
         self.begin(document, stop, Span::current(), |ending| drop(reply.send(ending)));
-        ending.await.unwrap_or(Ending::Unavailable)
+        ending.await.unwrap_or(HandlerResult::Unavailable)
     }
 
     /// Ends and reaps any children, within about a second. No call is running.

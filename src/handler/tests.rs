@@ -17,8 +17,8 @@ const ECHO: &str = r#"while read -r job; do
     seq=${job#*:}; echo "{\"seq\":${seq%%,*},\"outcome\":\"done\",\"result\":$$}"
 done"#;
 
-pub(super) fn document(body: &[u8]) -> Document {
-    Document {
+pub(super) fn document(body: &[u8]) -> JobDocument {
+    JobDocument {
         has_own_id: false,
         job: "work".into(),
         queue: "q".into(),
@@ -52,21 +52,21 @@ async fn soon<T>(future: impl Future<Output = T>) -> T {
     timeout(Duration::from_secs(30), future).await.expect("waited 30 s")
 }
 
-async fn call(handler: &Handler, body: &str) -> Ending {
+async fn call(handler: &Handler, body: &str) -> HandlerResult {
     soon(handler.ready()).await;
     soon(handler.call(document(body.as_bytes()), watch::channel(None).1)).await
 }
 
-fn result(ending: Ending) -> String {
+fn result(ending: HandlerResult) -> String {
     match ending {
-        Ending::Replied(Reply::Done(done)) => done.result.unwrap().get().to_owned(),
+        HandlerResult::Replied(Reply::Done(done)) => done.result.unwrap().get().to_owned(),
         other => panic!("{other:?}"),
     }
 }
 
-fn retried(ending: Ending) -> String {
+fn retried(ending: HandlerResult) -> String {
     match ending {
-        Ending::Replied(Reply::Retry { error, .. }) => error,
+        HandlerResult::Replied(Reply::Retry { error, .. }) => error,
         other => panic!("{other:?}"),
     }
 }
@@ -82,7 +82,7 @@ fn the_last_write_of_a_key_decides_its_expiry() {
 async fn a_rust_handler_is_given_the_claim_of_its_run() {
     let echo = |job: Job| async move { Ok(Done::new().result(&job.claim())?) };
     let handler = start("", &Handlers::new().with("work", echo)).unwrap();
-    let claimed = Document { claim: Some("a-claim".into()), ..document(b"1") };
+    let claimed = JobDocument { claim: Some("a-claim".into()), ..document(b"1") };
     let ending = soon(handler.call(claimed, watch::channel(None).1)).await;
     assert_eq!(result(ending), r#""a-claim""#);
     assert_eq!(result(call(&handler, "1").await), "null");
@@ -119,7 +119,7 @@ async fn a_crash_fails_the_job_that_was_read_but_not_the_one_behind_it() {
         retried(first),
         "the child exited with code 3 before it replied; its last output: oops"
     );
-    assert!(matches!(second, Ending::Unavailable), "{second:?}");
+    assert!(matches!(second, HandlerResult::Unavailable), "{second:?}");
     result(call(&handler, "1").await);
 }
 
@@ -128,7 +128,7 @@ async fn a_child_that_dies_at_start_up_fails_no_job() {
     let handler = shell("process", "exit 1", "");
     while handler.is_up() {
         let ending = soon(handler.call(document(b"1"), watch::channel(None).1)).await;
-        assert!(matches!(ending, Ending::Unavailable), "{ending:?}");
+        assert!(matches!(ending, HandlerResult::Unavailable), "{ending:?}");
     }
 }
 
@@ -164,7 +164,7 @@ async fn force_comes_sooner_when_the_stop_moves_earlier() {
         };
         let (ending, ()) =
             soon(async { tokio::join!(handler.call(document(b"1"), stopped), stopping) }).await;
-        assert!(matches!(ending, Ending::Stopped { .. }), "{kind}: {ending:?}");
+        assert!(matches!(ending, HandlerResult::Stopped { .. }), "{kind}: {ending:?}");
     }
 }
 
@@ -179,7 +179,7 @@ async fn a_rust_handler_rejects_a_wrong_payload_and_retries_errors_and_panics() 
     assert_eq!(retried(call(&handler, "\"x\"").await), "invalid digit found in string");
     assert_eq!(result(call(&handler, "\"5\"").await), "5");
     for body in ["5", "not JSON"] {
-        assert!(matches!(call(&handler, body).await, Ending::Replied(Reply::Reject { .. })));
+        assert!(matches!(call(&handler, body).await, HandlerResult::Replied(Reply::Reject { .. })));
     }
 }
 
@@ -221,6 +221,6 @@ async fn a_rust_handler_that_blocks_leaves_its_caller_running_and_is_dropped_bef
     let calling =
         async { (handler.call(document(b"1"), stopped).await, Arc::strong_count(&scene)) };
     let ((ending, holders), ()) = soon(async { tokio::join!(calling, stopping) }).await;
-    assert!(matches!(ending, Ending::Stopped { .. }), "{ending:?}");
+    assert!(matches!(ending, HandlerResult::Stopped { .. }), "{ending:?}");
     assert_eq!(holders, 2, "only the test and the closure");
 }

@@ -11,7 +11,7 @@ use tokio::runtime::{self, EnterGuard, Handle};
 use tokio::sync::{mpsc, oneshot};
 
 /// `process`, `exec` and `http` handlers share one thread for every two CPUs, up to this many.
-const MOST_IO_THREADS: usize = 4;
+const MAX_IO_THREADS: usize = 4;
 
 type Task = BoxFuture<'static, ()>;
 
@@ -37,7 +37,7 @@ impl AllThreads {
     pub fn for_io(&self) -> io::Result<Arc<Threads>> {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         let mut io = self.io.lock();
-        let is_full = io.len() >= (cpus / 2).clamp(1, MOST_IO_THREADS);
+        let is_full = io.len() >= (cpus / 2).clamp(1, MAX_IO_THREADS);
         let threads = if is_full { io.remove(0) } else { Threads::single()? };
         io.push(Arc::clone(&threads));
         Ok(threads)

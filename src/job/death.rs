@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 /// The value of a dead letter's `leasehold-reason` header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reason {
+pub(crate) enum DeathReason {
     /// Its handler said that no retry can help.
     Rejected,
     /// Its last attempt failed.
@@ -29,7 +29,7 @@ pub(crate) enum Reason {
     Headers,
 }
 
-impl Reason {
+impl DeathReason {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Rejected => "rejected",
@@ -48,15 +48,15 @@ impl Reason {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Death {
-    pub reason: Reason,
+pub(crate) struct DeathCause {
+    pub reason: DeathReason,
     pub error: String,
     /// The id of a message that could not be decoded, where that much of it could.
     pub id: Option<Arc<str>>,
 }
 
-impl Death {
-    pub fn new(reason: Reason, error: impl ToString) -> Self {
+impl DeathCause {
+    pub fn new(reason: DeathReason, error: impl ToString) -> Self {
         Self { reason, error: error.to_string(), id: None }
     }
 }

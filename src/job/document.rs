@@ -60,7 +60,7 @@ impl Keys {
 }
 
 #[derive(Debug)]
-pub(crate) struct Document {
+pub(crate) struct JobDocument {
     pub queue: Arc<str>,
     pub job: Arc<str>,
     pub id: Arc<str>,
@@ -82,10 +82,10 @@ pub(crate) struct Document {
     /// For the `then` job of a fan-in: a JSON array that tells how each child has ended.
     pub children: Option<Arc<RawValue>>,
     /// For a batch, its jobs. They have no `state` of their own: this has the keys and state of all.
-    pub jobs: Vec<Document>,
+    pub jobs: Vec<JobDocument>,
 }
 
-impl Document {
+impl JobDocument {
     /// The document of a batch, which has no state yet; `None` for no jobs.
     pub fn of_batch(jobs: Vec<Self>) -> Option<Self> {
         let first = jobs.first()?;

@@ -36,9 +36,10 @@ pub(crate) struct Lineage {
 impl Lineage {
     /// A new lineage, for a message that carries none.
     pub fn begin(message: &Message, is_redelivered: bool) -> Self {
-        let Message { body, headers, properties, routing_key, trail } = message;
-        let origin = trail.origin.as_ref().map(ToString::to_string);
-        let envelope = serde_json::to_vec(&(headers, properties, routing_key, &trail.job, origin));
+        let Message { body, headers, properties, routing_key, own_headers } = message;
+        let origin = own_headers.origin.as_ref().map(ToString::to_string);
+        let envelope =
+            serde_json::to_vec(&(headers, properties, routing_key, &own_headers.job, origin));
         Self {
             is_unmatched: is_redelivered,
             was_redelivered: is_redelivered,

@@ -20,7 +20,7 @@ pub(crate) struct Message {
     pub headers: Map<String, Value>,
     pub properties: Properties,
     pub routing_key: String,
-    pub trail: Trail,
+    pub own_headers: OwnHeaders,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -49,7 +49,7 @@ pub(crate) struct Properties {
 
 /// leasehold's own notes on a message, which travel in headers that handlers do not see.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Trail {
+pub(crate) struct OwnHeaders {
     /// The job that the sender named; it overrides routing by type.
     pub job: Option<String>,
     /// Attempts spent so far.

@@ -8,7 +8,7 @@ pub(crate) type Place = u64;
 /// A queue from which the sequencer takes messages.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Source {
+pub(crate) enum SequencerSource {
     /// The one that producers publish to.
     Queue,
     /// Jobs that have a long wait for their turn.
@@ -17,7 +17,7 @@ pub(crate) enum Source {
     Parked,
 }
 
-impl Source {
+impl SequencerSource {
     /// In the order of their indexes.
     pub const ALL: [Self; 3] = [Self::Queue, Self::Waiting, Self::Parked];
 }

@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::claim::{Claim, Commit, DoneJob, ID_LOCK, PlaceChange};
+use super::claim::{Commit, DoneJob, ID_LOCK, LockRequest, PlaceChange};
 use super::receipt::Update;
 use super::record::stored_name;
 use super::wire::milliseconds;
 
 /// Redis serves nobody else during a call, so a call is kept to a few milliseconds.
-const MOST_JOBS: usize = 256;
-const MOST_LOCKS: usize = 1000;
-const MOST_BYTES: usize = 1 << 20;
+const MAX_JOBS: usize = 256;
+const MAX_LOCKS: usize = 1000;
+const MAX_BYTES: usize = 1 << 20;
 /// A request with more locks takes the general path. A flat list then stays within Lua's 8,000 arguments.
-const MOST_PLAIN_LOCKS: usize = 8;
+const MAX_PLAIN_LOCKS: usize = 8;
 /// How long a commit's proof lasts, as in `commit.lua`.
 const PROOF_LIFE: Duration = Duration::from_secs(60);
 
@@ -103,7 +103,7 @@ struct Limit {
 }
 
 impl<'a> Request<'a> {
-    fn new(claim: &'a Claim) -> Self {
+    fn new(claim: &'a LockRequest) -> Self {
         let limit = claim.limit.as_ref().zip(claim.limit_lock()).map(|(limit, name)| Limit {
             name,
             running: limit.running,
@@ -175,7 +175,7 @@ struct Except<'a> {
 /// A request that has been granted.
 pub(super) struct Holder<'a> {
     pub owner: &'a str,
-    pub claim: &'a Claim,
+    pub claim: &'a LockRequest,
     pub token: u64,
     pub versions: &'a [String],
     /// It holds more than its claim says.
@@ -183,11 +183,11 @@ pub(super) struct Holder<'a> {
 }
 
 /// Whether `uncontended.lua` can serve the claim.
-fn is_plain(claim: &Claim) -> bool {
+fn is_plain(claim: &LockRequest) -> bool {
     let ids = [claim.duplicate_record(), claim.repeated_lineage()].iter().flatten().count();
     let locks = claim.keys.len() + ids;
     let only_writes = claim.keys.read().is_empty() && claim.limit.is_none() && !claim.optimistic;
-    only_writes && claim.records.of_copy.is_none() && (1..=MOST_PLAIN_LOCKS).contains(&locks)
+    only_writes && claim.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
 /// At most one operation for each owner.
@@ -220,9 +220,7 @@ impl<'a> Batch<'a> {
 
     pub fn is_full(&self) -> bool {
         let bytes = [&self.writes, &self.asks, &self.operations].map(|list| list.bytes.len());
-        self.jobs >= MOST_JOBS
-            || self.locks >= MOST_LOCKS
-            || bytes.iter().sum::<usize>() >= MOST_BYTES
+        self.jobs >= MAX_JOBS || self.locks >= MAX_LOCKS || bytes.iter().sum::<usize>() >= MAX_BYTES
     }
 
     /// Notes how many locks an operation touches, as its bytes do not show that.
@@ -231,7 +229,7 @@ impl<'a> Batch<'a> {
     }
 
     /// `keeps` are indexes of the claim's write locks.
-    pub fn ask(&mut self, owner: &str, claim: &Claim, keeps: &[usize]) {
+    pub fn ask(&mut self, owner: &str, claim: &LockRequest, keeps: &[usize]) {
         let (prefix, lease) = (self.prefix, milliseconds(claim.lease));
         let mut request = Request::new(claim);
         (request.owner, request.lease, request.label) =
@@ -392,7 +390,7 @@ impl<'a> Batch<'a> {
     }
 
     /// The state of the keys that were granted `first` is not read again.
-    pub fn extend(&mut self, owner: &str, first: &Claim, followers: &[Arc<Claim>]) {
+    pub fn extend(&mut self, owner: &str, first: &LockRequest, followers: &[Arc<LockRequest>]) {
         let mut followers: Vec<_> = followers.iter().map(|claim| Request::new(claim)).collect();
         followers
             .iter_mut()

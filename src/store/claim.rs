@@ -20,7 +20,7 @@ pub(super) const LIMIT_LOCK: &str = "limit:";
 
 /// What a request asks for.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Claim {
+pub(crate) struct LockRequest {
     /// Who asks, as the list of locks shows it, and the name under which a job is cancelled.
     pub label: String,
     pub lease: Duration,
@@ -71,7 +71,7 @@ pub(crate) struct CopyRecord {
     pub format_1_name: Option<String>,
 }
 
-impl Claim {
+impl LockRequest {
     pub fn needs_redis(&self) -> bool {
         !self.keys.is_empty()
             || self.limit.is_some()
@@ -134,12 +134,12 @@ pub(crate) struct Commit {
     /// Oldest first.
     pub history: Vec<HistoryWrite>,
     /// A job of the group that still runs, with its token. It keeps its locks.
-    pub except: Option<(Arc<Claim>, u64)>,
+    pub except: Option<(Arc<LockRequest>, u64)>,
 }
 
 #[derive(Debug)]
 pub(crate) struct DoneJob {
-    pub claim: Arc<Claim>,
+    pub claim: Arc<LockRequest>,
     /// In the form of a record.
     pub outputs: String,
     /// The stems of its receipts for the follow-ups that it is about to send.

@@ -20,9 +20,9 @@ use super::StoreError;
 use crate::config::{RedisConfig, Secret, SecretUrl, SentinelConfig, TlsConfig};
 
 /// How long Redis may take to accept a connection or to answer before we take it for silent.
-pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Sentinels are many, so a silent one is given up on sooner.
-const SENTINEL_PATIENCE: Duration = Duration::from_secs(1);
+const SENTINEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Address = (String, u16);
 
@@ -112,7 +112,7 @@ impl Node {
         let mut name = address.0.as_str();
         loop {
             let node = Self::new(url, address.clone(), name, config.read_password()?, &config.tls)?;
-            match node.connect(AsyncConnectionConfig::new(), PATIENCE).await {
+            match node.connect(AsyncConnectionConfig::new(), RESPONSE_TIMEOUT).await {
                 // The client passes on no more than the text of a TLS error.
                 Err(error) if error.to_string().contains("not valid for name") => {
                     name = other_names.find(|other| *other != name).ok_or(error)?;
@@ -171,14 +171,15 @@ impl Node {
     }
 
     pub async fn another_connection(&self) -> Result<MultiplexedConnection, StoreError> {
-        self.connect(AsyncConnectionConfig::new(), PATIENCE).await
+        self.connect(AsyncConnectionConfig::new(), RESPONSE_TIMEOUT).await
     }
 
     /// Subscribes on a connection of its own: Redis drops a subscriber whose replies pile up.
     pub async fn subscribe(&self, channel: &str) -> Result<Subscription, StoreError> {
         let (sender, pushes) = mpsc::unbounded_channel();
-        let mut connection =
-            self.connect(AsyncConnectionConfig::new().set_push_sender(sender), PATIENCE).await?;
+        let mut connection = self
+            .connect(AsyncConnectionConfig::new().set_push_sender(sender), RESPONSE_TIMEOUT)
+            .await?;
         match redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await {
             // Messages are only hints: whoever waits for one also polls.
             Err(error) if error.code() != Some("NOPERM") => Err(error.into()),
@@ -289,7 +290,7 @@ impl<'a> Sentinels<'a> {
                 self.tls,
             )?;
             let asked = async {
-                self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_PATIENCE).await?).await
+                self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_TIMEOUT).await?).await
             };
             match asked.await {
                 Ok(address) => return Ok(address),

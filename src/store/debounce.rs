@@ -14,7 +14,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua
 
 /// A job that has a `debounce`, by the digests that stand for it in Redis.
 #[derive(Debug)]
-pub(crate) struct Debounced {
+pub(crate) struct DebouncedJob {
     /// The same for the jobs that supersede each other.
     pub key: String,
     /// Later jobs of the key have higher numbers. It is `None` until the job has been counted.
@@ -25,7 +25,7 @@ pub(crate) struct Debounced {
     pub is_overtaken: AtomicBool,
 }
 
-impl Debounced {
+impl DebouncedJob {
     pub fn is_overtaken(&self) -> bool {
         self.is_overtaken.load(Ordering::Relaxed)
     }
@@ -44,7 +44,7 @@ pub(crate) struct Arrival<'a> {
 }
 
 impl Store {
-    fn debounce_key(&self, job: &Debounced) -> String {
+    fn debounce_key(&self, job: &DebouncedJob) -> String {
         self.key(format_args!("burst:{}", job.key))
     }
 
@@ -57,7 +57,7 @@ impl Store {
     /// Returns the job's number and how long it is to wait; `None` if a later sequencer has begun.
     pub async fn count_debounced(
         &self,
-        job: &Debounced,
+        job: &DebouncedJob,
         request: &Arrival<'_>,
     ) -> Result<Option<(u64, Duration)>, StoreError> {
         let Arrival { settings, term, serial, remembered, .. } = request;
@@ -75,7 +75,7 @@ impl Store {
     }
 
     /// Whether a job whose wait is over was the last of its burst.
-    pub async fn is_last_of_burst(&self, job: &Debounced) -> Result<bool, StoreError> {
+    pub async fn is_last_of_burst(&self, job: &DebouncedJob) -> Result<bool, StoreError> {
         let Some(number) = job.number else { return Ok(true) };
         let format_1_key =
             job.format_1_name.as_ref().map(|name| self.key(format_args!("debounced:{name}")));
@@ -86,7 +86,7 @@ impl Store {
 
     /// Notes that these jobs start, in this order, and marks those that are overtaken instead.
     /// The caller must hold the locks of their debounce keys.
-    pub async fn start_debounced(&self, jobs: &[Arc<Debounced>]) -> Result<(), StoreError> {
+    pub async fn start_debounced(&self, jobs: &[Arc<DebouncedJob>]) -> Result<(), StoreError> {
         let counted = || jobs.iter().filter(|job| job.number.is_some());
         let mut script = self.debounce_script("start");
         for job in counted() {
@@ -102,7 +102,7 @@ impl Store {
     /// Notes that a job will not come again, so that its key can expire once all its jobs have ended.
     pub async fn finish_debounced(
         &self,
-        job: &Debounced,
+        job: &DebouncedJob,
         remember: Duration,
     ) -> Result<(), StoreError> {
         let Some(number) = job.number else { return Ok(()) };

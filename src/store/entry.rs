@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::claim::Claim;
+use super::claim::LockRequest;
 use super::error::StoreError;
-use super::news::{Grant, News};
+use super::news::{Grant, LockEvent};
 use super::record::Outputs;
 use super::wire::{Answer, Kind, Stored};
 
@@ -28,7 +28,7 @@ pub(super) enum Phase {
 
 pub(super) struct Entry {
     pub owner: String,
-    pub claim: Arc<Claim>,
+    pub claim: Arc<LockRequest>,
     pub phase: Phase,
     /// When the last call that extended it was sent: Redis counts the lease from no earlier.
     pub confirmed: Instant,
@@ -46,7 +46,7 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn new(owner: String, claim: Arc<Claim>, now: Instant) -> Self {
+    pub fn new(owner: String, claim: Arc<LockRequest>, now: Instant) -> Self {
         Self {
             owner,
             locks: claim.lock_count(),
@@ -89,7 +89,7 @@ impl Entry {
     }
 
     /// Takes in an answer or a notice for a request that holds nothing yet.
-    pub fn hear(&mut self, mut answer: Answer, now: Instant) -> Option<News> {
+    pub fn hear(&mut self, mut answer: Answer, now: Instant) -> Option<LockEvent> {
         self.phase = Phase::Waiting;
         if matches!(answer.is, Kind::Partial | Kind::Granted) && answer.skipped > 0 {
             self.partial_state.truncate(answer.skipped);
@@ -106,7 +106,10 @@ impl Entry {
                 // A notice may be old, so it can only bring the next poll forward.
                 let wait = Duration::from_millis(answer.retry_ms);
                 self.renew_by(now + wait.min(self.claim.lease));
-                Some(News::Waiting { lock: answer.line, allowed_in: answer.paced.then_some(wait) })
+                Some(LockEvent::Waiting {
+                    lock: answer.line,
+                    allowed_in: answer.paced.then_some(wait),
+                })
             }
             Kind::Granted if now < self.confirmed + self.claim.lease / 2 => {
                 (self.phase, self.token) = (Phase::Holding, answer.token);
@@ -114,7 +117,7 @@ impl Entry {
                     (std::mem::take(&mut answer.versions), Vec::new());
                 Some(
                     Grant::read(answer, self.claim.keys.iter())
-                        .map_or_else(News::Refused, News::Granted),
+                        .map_or_else(LockEvent::Refused, LockEvent::Granted),
                 )
             }
             // Too little of the lease is left to start on, or the news was too large: ask now.
@@ -123,11 +126,12 @@ impl Entry {
                 None
             }
             Kind::Duplicate => Some(
-                Outputs::from_record(&answer.record).map_or_else(News::Refused, News::Duplicate),
+                Outputs::from_record(&answer.record)
+                    .map_or_else(LockEvent::Refused, LockEvent::Duplicate),
             ),
-            Kind::Oversized => Some(News::Oversized(answer.size)),
-            Kind::Refused => Some(News::Refused(StoreError::Refused(answer.error))),
-            _ => Some(News::Dropped(None)),
+            Kind::Oversized => Some(LockEvent::Oversized(answer.size)),
+            Kind::Refused => Some(LockEvent::Refused(StoreError::Refused(answer.error))),
+            _ => Some(LockEvent::Dropped(None)),
         }
     }
 }

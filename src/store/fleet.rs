@@ -29,7 +29,7 @@ pub(super) fn split_label(label: &str) -> (&str, &str) {
 
 /// The operator's standing orders. Whoever changes them sets the meta hash's `orders` to a new value.
 #[derive(Debug, Default)]
-pub(crate) struct Orders {
+pub(crate) struct Controls {
     pub version: String,
     /// Queues.
     pub paused: HashSet<String>,
@@ -48,7 +48,11 @@ impl Store {
     }
 
     /// Publishes this replica's report. Returns the orders, unless theirs is the `known` version.
-    pub async fn heartbeat(&self, report: &str, known: &str) -> Result<Option<Orders>, StoreError> {
+    pub async fn heartbeat(
+        &self,
+        report: &str,
+        known: &str,
+    ) -> Result<Option<Controls>, StoreError> {
         let session = self.session_id();
         let keys = [
             self.key("replicas"),
@@ -62,7 +66,7 @@ impl Store {
         let sent = Instant::now();
         let orders: Option<_> = script.invoke_async(&mut self.connection()?).await?;
         self.0.session.receipts.liveness.lock().note_report(sent, Instant::now());
-        Ok(orders.map(|(version, paused, cancelled)| Orders { version, paused, cancelled }))
+        Ok(orders.map(|(version, paused, cancelled)| Controls { version, paused, cancelled }))
     }
 
     /// Takes this replica off the list, as it exits.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// This leaves a margin for the time that a report and an ack take to arrive.
-const LONGEST_SILENCE: Duration = Duration::from_millis(1500);
+const MAX_SILENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Default)]
 pub(super) struct Liveness(Option<Reporting>);
@@ -29,7 +29,7 @@ impl Liveness {
     }
 
     fn reporting_since(&self, now: Instant) -> Option<Instant> {
-        self.0.as_ref().filter(|it| now - it.last_sent <= LONGEST_SILENCE).map(|it| it.since)
+        self.0.as_ref().filter(|it| now - it.last_sent <= MAX_SILENCE).map(|it| it.since)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Redis: the lock table, state, records and the fleet's notes. No other module knows `redis`.
 //!
-//! A [`Store`] is one session. Its callers make [`Requests`] of the lock table, which is one Lua
+//! A [`Store`] is one session. Its callers make [`LockClient`] of the lock table, which is one Lua
 //! script (`lua/table`).
 
 mod backup;
@@ -43,16 +43,18 @@ mod wire;
 mod witness;
 
 pub(crate) use backup::Saved;
-pub(crate) use claim::{Change, Claim, Commit, CopyRecord, DoneJob, Limit, PlaceChange, Records};
-pub(crate) use debounce::{Arrival, Debounced};
+pub(crate) use claim::{
+    Change, Commit, CopyRecord, DoneJob, Limit, LockRequest, PlaceChange, Records,
+};
+pub(crate) use debounce::{Arrival, DebouncedJob};
 pub(crate) use durability::{Durability, Position, Replication};
 pub(crate) use error::StoreError;
 pub(crate) use fan_in::{Children, EndedChild, NewFanIn, Progress, ThenJob};
-pub(crate) use fleet::{Orders, job_label};
+pub(crate) use fleet::{Controls, job_label};
 pub(crate) use handle::Store;
 pub(crate) use history::{Author, HistoryWrite, PastChange};
 pub(crate) use listing::{ListedLock, LockKind, Party};
-pub(crate) use news::{Committed, Follower, Grant, News};
+pub(crate) use news::{Committed, Follower, Grant, LockEvent};
 pub(crate) use operator::{
     CANCEL_LIFE, Cancel, LostReplica, MAX_CANCELS, Order, Ordered, Standing,
 };
@@ -62,7 +64,7 @@ pub(crate) use receipt::{Effect, Match, MatchRules, Receipt, Release};
 pub(crate) use record::{Outputs, record_name, record_name_with_result};
 pub(crate) use report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
 pub(crate) use request::Request;
-pub(crate) use requests::Requests;
+pub(crate) use requests::LockClient;
 pub(crate) use schedules::Tick;
 pub(crate) use sequencing::{
     Entry, Lead, Move, PlaceStanding, Role, Sequencing, Step, Stepped, Turns,

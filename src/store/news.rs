@@ -5,13 +5,13 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::claim::Claim;
+use super::claim::LockRequest;
 use super::error::StoreError;
 use super::record::Outputs;
 use super::wire::Answer;
 
 #[derive(Debug)]
-pub(crate) enum News {
+pub(crate) enum LockEvent {
     Granted(Grant),
     /// In the line of this lock. `allowed_in` is set if a rate is all that holds it back.
     Waiting {
@@ -74,7 +74,11 @@ impl Grant {
 }
 
 impl Follower {
-    pub(super) fn read(answer: Answer, claim: &Claim, first: &Claim) -> Result<Self, StoreError> {
+    pub(super) fn read(
+        answer: Answer,
+        claim: &LockRequest,
+        first: &LockRequest,
+    ) -> Result<Self, StoreError> {
         if answer.record.is_empty() {
             Grant::read(answer, claim.keys.iter().filter(|key| !first.keys.contains(key)))
                 .map(Self::Granted)

@@ -29,7 +29,7 @@ use crate::job::{Lineage, digest};
 /// For this long, one undecided match stands for those of all equal messages.
 const UNDECIDED_FOR: Duration = Duration::from_millis(100);
 /// A repair of receipts takes any earlier delivery for one that may have been acked.
-const MOST_UNACKED: usize = 4096;
+const MAX_UNACKED: usize = 4096;
 
 pub(super) enum Update {
     Add(String),
@@ -410,7 +410,7 @@ impl Drop for Receipt {
             self.note_ended();
             if self.is_known_by_content() {
                 let mut unacked = self.session.receipts.unacked.lock();
-                if unacked.len() == MOST_UNACKED {
+                if unacked.len() == MAX_UNACKED {
                     unacked.pop_front();
                 }
                 unacked.push_back(self.name.holder.clone());

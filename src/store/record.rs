@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 use serde_json::value::RawValue;
 
 use super::backup::{Saved, Verb};
-use super::{Claim, Store, StoreError};
+use super::{LockRequest, Store, StoreError};
 use crate::job::{FanIn, FollowUp, Publication, digest};
 
 /// The name of a job's record. With `body`, only a message with that very body has this name.
@@ -127,7 +127,10 @@ impl Store {
     }
 
     /// The outputs of a claim's job, if it has committed.
-    pub async fn outputs_if_done(&self, claim: &Claim) -> Result<Option<Outputs>, StoreError> {
+    pub async fn outputs_if_done(
+        &self,
+        claim: &LockRequest,
+    ) -> Result<Option<Outputs>, StoreError> {
         if let Some(receipt) = &claim.receipt
             && let Some(outputs) = self.read_receipt(receipt.lineage()).await?
         {

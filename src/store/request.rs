@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::claim::{Claim, Commit};
+use super::claim::{Commit, LockRequest};
 use super::error::StoreError;
 use super::handle::Store;
-use super::news::{Committed, News};
-use super::requests::{RequestId, Requests};
+use super::news::{Committed, LockEvent};
+use super::requests::{LockClient, RequestId};
 
 /// A claim on its way to a grant, and then its lease. Dropping it releases it.
 pub(crate) struct Request {
     /// `None` only while it is dropped.
-    requests: Option<Requests>,
-    claim: Arc<Claim>,
+    requests: Option<LockClient>,
+    claim: Arc<LockRequest>,
     id: RequestId,
     is_asked: bool,
     /// Set once the lease is ending.
@@ -22,18 +22,18 @@ pub(crate) struct Request {
 }
 
 impl Store {
-    pub fn request(&self, claim: Claim) -> Request {
+    pub fn request(&self, claim: LockRequest) -> Request {
         let requests = Some(self.requests(0));
         Request { requests, claim: claim.into(), id: 0, is_asked: false, gone_by: None }
     }
 }
 
 impl Request {
-    async fn next(&mut self) -> Vec<News> {
+    async fn next(&mut self) -> Vec<LockEvent> {
         let Some(requests) = &mut self.requests else { return std::future::pending().await };
         let news: Vec<_> = requests.next().await.into_iter().map(|(_, news)| news).collect();
         for news in &news {
-            if let News::Expiring(time) = news {
+            if let LockEvent::Expiring(time) = news {
                 self.gone_by = Some(*time);
             }
         }
@@ -50,12 +50,12 @@ impl Request {
             }
             let mut status = None;
             for news in self.next().await {
-                self.is_asked &= !matches!(news, News::Dropped(_) | News::Refused(_));
+                self.is_asked &= !matches!(news, LockEvent::Dropped(_) | LockEvent::Refused(_));
                 status = match news {
-                    News::Granted(grant) => Some(Ok(Some(grant.token))),
-                    News::Waiting { .. } => Some(Ok(None)),
-                    News::Dropped(error) => error.map(Err),
-                    News::Refused(error) => Some(Err(error)),
+                    LockEvent::Granted(grant) => Some(Ok(Some(grant.token))),
+                    LockEvent::Waiting { .. } => Some(Ok(None)),
+                    LockEvent::Dropped(error) => error.map(Err),
+                    LockEvent::Refused(error) => Some(Err(error)),
                     _ => status,
                 };
             }
@@ -84,7 +84,7 @@ impl Request {
             .for_each(|(requests, commit)| requests.commit(self.id, commit));
         loop {
             for news in self.next().await {
-                if let News::Committed(committed) = news {
+                if let LockEvent::Committed(committed) = news {
                     return committed;
                 }
             }

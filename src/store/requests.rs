@@ -21,13 +21,13 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::batch::{Batch, Holder};
-use super::claim::{Claim, Commit};
+use super::claim::{Commit, LockRequest};
 use super::durability::Position;
 use super::entry::{Entry, Phase};
 use super::error::StoreError;
 use super::handle::Store;
 use super::health::Health;
-use super::news::News;
+use super::news::LockEvent;
 use super::receipt::Update;
 use super::session::{Called, Session};
 use super::wire::{Answer, milliseconds};
@@ -37,7 +37,7 @@ use crate::config::WaitForReplicas;
 pub(crate) type RequestId = u64;
 
 /// Renewals go before all else, but only so many in one call.
-const MOST_RENEWALS: usize = 128;
+const MAX_RENEWALS: usize = 128;
 const IDLE: Duration = Duration::from_secs(3600);
 
 enum Operation {
@@ -47,7 +47,7 @@ enum Operation {
         keys: usize,
     },
     Renew,
-    Extend(Vec<Arc<Claim>>),
+    Extend(Vec<Arc<LockRequest>>),
     Commit(Commit),
     Release {
         locks: usize,
@@ -55,7 +55,7 @@ enum Operation {
 }
 
 /// It does nothing unless `next` is being polled.
-pub(crate) struct Requests {
+pub(crate) struct LockClient {
     store: Store,
     /// What its owners begin with.
     name: String,
@@ -81,18 +81,18 @@ pub(crate) struct Requests {
     health: watch::Receiver<Health>,
     /// Set for no later than any entry is due.
     timer: Pin<Box<Sleep>>,
-    news: Vec<(RequestId, News)>,
+    news: Vec<(RequestId, LockEvent)>,
 }
 
 impl Store {
     /// `state_bound` is the most state that one request may be granted.
-    pub fn requests(&self, state_bound: usize) -> Requests {
+    pub fn requests(&self, state_bound: usize) -> LockClient {
         let session = &self.0.session;
         let name =
             format!("{}.{:x}", session.id, session.listener_serial.fetch_add(1, Ordering::Relaxed));
         let (listener, notices) = mpsc::unbounded_channel();
         session.listeners.lock().insert(name.clone(), listener);
-        Requests {
+        LockClient {
             store: self.clone(),
             name,
             state_bound,
@@ -116,20 +116,20 @@ impl Store {
     }
 
     /// The same for the worker's jobs. These requests also send the updates of their receipts.
-    pub fn requests_of_jobs(&self, state_bound: usize) -> Requests {
+    pub fn requests_of_jobs(&self, state_bound: usize) -> LockClient {
         let mut requests = self.requests(state_bound);
         requests.sends_receipts = true;
         requests
     }
 }
 
-impl Drop for Requests {
+impl Drop for LockClient {
     fn drop(&mut self) {
         self.session().listeners.lock().remove(&self.name);
     }
 }
 
-impl Requests {
+impl LockClient {
     pub fn store(&self) -> &Store {
         &self.store
     }
@@ -140,7 +140,7 @@ impl Requests {
     }
 
     /// `keeps` are the indexes of the write locks that the caller has just had, and keeps whoever waits.
-    pub fn ask(&mut self, id: RequestId, claim: Arc<Claim>, keeps: Vec<usize>) {
+    pub fn ask(&mut self, id: RequestId, claim: Arc<LockRequest>, keeps: Vec<usize>) {
         // A replica's leases can be tuned while it runs, and a client chooses its own.
         self.session().longest_lease.fetch_max(milliseconds(claim.lease), Ordering::Relaxed);
         let keys = if claim.with_state { claim.keys.len() } else { 0 };
@@ -149,7 +149,7 @@ impl Requests {
     }
 
     /// Adds the locks of jobs that are to run under a granted request.
-    pub fn extend(&mut self, id: RequestId, followers: Vec<Arc<Claim>>) {
+    pub fn extend(&mut self, id: RequestId, followers: Vec<Arc<LockRequest>>) {
         if let Some(entry) = self.entries.get_mut(&id) {
             entry.is_group = true;
             entry.locks += followers.iter().map(|claim| claim.lock_count()).sum::<usize>();
@@ -176,9 +176,9 @@ impl Requests {
     }
 
     /// Waits for news. Cancel safe.
-    pub async fn next(&mut self) -> Vec<(RequestId, News)> {
+    pub async fn next(&mut self) -> Vec<(RequestId, LockEvent)> {
         loop {
-            let news = self.take_news(Instant::now());
+            let news = self.take_events(Instant::now());
             if !news.is_empty() {
                 return news;
             }
@@ -187,7 +187,7 @@ impl Requests {
     }
 
     /// The news that there is now. A process that was frozen learns here that its leases are over.
-    pub fn take_news(&mut self, now: Instant) -> Vec<(RequestId, News)> {
+    pub fn take_events(&mut self, now: Instant) -> Vec<(RequestId, LockEvent)> {
         if self.timer.deadline() <= now {
             self.review(now);
         }
@@ -210,7 +210,7 @@ impl Requests {
             || (!self.unsent.is_empty() || self.has_receipts()) && self.store.connection().is_ok()
         {
             self.work().await;
-            self.take_news(Instant::now());
+            self.take_events(Instant::now());
         }
     }
 
@@ -280,7 +280,7 @@ impl Requests {
         for (&id, entry) in &mut self.entries {
             if entry.stop_at().is_some_and(|time| time <= now) {
                 (entry.phase, entry.renew_at) = (Phase::Expiring, None);
-                self.news.push((id, News::Expiring(entry.gone_by())));
+                self.news.push((id, LockEvent::Expiring(entry.gone_by())));
             }
             if entry.renew_at.take_if(|time| *time <= now).is_some() {
                 self.renewals.push_back(id);
@@ -302,7 +302,7 @@ impl Requests {
         let session = self.session().clone();
         let mut batch = Batch::new(&session.prefix);
         self.add_receipts(&mut batch);
-        while self.sent.len() < MOST_RENEWALS
+        while self.sent.len() < MAX_RENEWALS
             && !batch.is_full()
             && let Some(id) = self.renewals.pop_front()
         {

@@ -12,13 +12,13 @@ use super::error::StoreError;
 use super::handle::Store;
 use super::places::{OrderSummary, Places};
 use super::wire::{Answer, milliseconds};
-use crate::job::{Keys, Place, Source};
+use crate::job::{Keys, Place, SequencerSource};
 
 /// A message that the sequencer holds, and asks about.
 #[derive(Clone, Serialize)]
 pub(crate) struct Entry {
     pub place: Place,
-    pub source: Source,
+    pub source: SequencerSource,
     /// The place is to be made if Redis does not have it.
     pub is_new: bool,
     pub label: String,
@@ -36,8 +36,8 @@ fn writes_and_reads<S: Serializer>(keys: &Keys, serializer: S) -> Result<S::Ok, 
 #[derive(Clone, Copy, Serialize)]
 pub(crate) struct Move {
     pub place: Place,
-    pub from: Source,
-    pub to: Option<Source>,
+    pub from: SequencerSource,
+    pub to: Option<SequencerSource>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -48,7 +48,7 @@ pub(crate) struct Step {
     pub last: Place,
     pub moves: Vec<Move>,
     /// Places whose messages are not in the queue that should have them.
-    pub lost: Vec<(Place, Source)>,
+    pub lost: Vec<(Place, SequencerSource)>,
     pub entries: Vec<Entry>,
     /// The `unread` for which the waiting messages have been read.
     pub has_read: Option<u64>,

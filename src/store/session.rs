@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::batch::Batch;
-use super::connect::{Finder, Messages, Node, PATIENCE, Sentinels, Subscription};
+use super::connect::{Finder, Messages, Node, RESPONSE_TIMEOUT, Sentinels, Subscription};
 use super::durability::{Durability, Position, Summary};
 use super::error::{FORMAT, StoreError};
 use super::health::Health;
@@ -289,7 +289,7 @@ impl Session {
         batch: Vec<u8>,
         state_bound: usize,
     ) -> Result<Reply, StoreError> {
-        connection.set_response_timeout(PATIENCE * (1 + (batch.len() >> 20)) as u32);
+        connection.set_response_timeout(RESPONSE_TIMEOUT * (1 + (batch.len() >> 20)) as u32);
         let (mut script, seen) = (self.script(&TABLE), self.durability.borrow().seen);
         script.arg((FORMAT, &self.id, state_bound)).arg(batch).arg((seen.epoch, seen.token));
         let packed: Vec<u8> = script.invoke_async(connection).await?;
@@ -363,7 +363,7 @@ fn warn_of(trouble: &StoreError) {
 
 async fn keep_alive(mut subscriber: MultiplexedConnection) -> Result<Infallible, StoreError> {
     loop {
-        sleep(PATIENCE).await;
+        sleep(RESPONSE_TIMEOUT).await;
         redis::cmd("PING").exec_async(&mut subscriber).await?;
     }
 }

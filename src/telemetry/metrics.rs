@@ -18,7 +18,7 @@ const BUCKETS: [f64; 16] = [
 
 /// How a delivery was settled.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Outcome {
+pub(crate) enum OutcomeLabel {
     Done,
     Duplicate,
     Retried,
@@ -29,7 +29,7 @@ pub(crate) enum Outcome {
     Superseded,
 }
 
-impl Outcome {
+impl OutcomeLabel {
     /// In the order of the variants.
     const NAMES: [&str; 8] =
         ["done", "duplicate", "retried", "dead", "deferred", "requeued", "cancelled", "superseded"];
@@ -45,7 +45,7 @@ pub(crate) struct Metrics {
 
     pub jobs: HashMap<String, JobMetrics>,
     /// Messages that no job takes; they count under an empty job name.
-    pub unrouted: Outcomes,
+    pub unrouted: OutcomeCounters,
     pub queues: HashMap<String, QueueMetrics>,
     pub databases: HashMap<String, DatabaseMetrics>,
     pub pool_slots: IntGauge,
@@ -65,21 +65,21 @@ pub(crate) struct RedisMetrics {
 }
 
 #[derive(Clone)]
-pub(crate) struct Outcomes(Vec<IntCounter>);
+pub(crate) struct OutcomeCounters(Vec<IntCounter>);
 
-impl Outcomes {
-    pub fn count(&self, outcome: Outcome) {
+impl OutcomeCounters {
+    pub fn count(&self, outcome: OutcomeLabel) {
         self.0[outcome as usize].inc();
     }
 
     pub fn totals(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        Outcome::NAMES.into_iter().zip(self.0.iter().map(IntCounter::get))
+        OutcomeLabel::NAMES.into_iter().zip(self.0.iter().map(IntCounter::get))
     }
 }
 
 #[derive(Clone)]
 pub(crate) struct JobMetrics {
-    pub outcomes: Outcomes,
+    pub outcomes: OutcomeCounters,
     pub running: IntGauge,
     pub waiting: IntGauge,
     pub handler_up: IntGauge,
@@ -161,11 +161,11 @@ impl Series<'_> {
         )?)
     }
 
-    fn outcomes(&self) -> Result<Outcomes> {
+    fn outcomes(&self) -> Result<OutcomeCounters> {
         let counter = |outcome| {
             self.with("outcome", outcome).counter("jobs_total", "Deliveries settled, by outcome.")
         };
-        Outcome::NAMES.into_iter().map(counter).collect::<Result<_>>().map(Outcomes)
+        OutcomeLabel::NAMES.into_iter().map(counter).collect::<Result<_>>().map(OutcomeCounters)
     }
 
     fn job(&self) -> Result<JobMetrics> {

@@ -6,6 +6,6 @@ mod metrics;
 mod traces;
 
 pub(crate) use metrics::{
-    DatabaseMetrics, JobMetrics, Metrics, OrderMetrics, Outcome, QueueMetrics,
+    DatabaseMetrics, JobMetrics, Metrics, OrderMetrics, OutcomeLabel, QueueMetrics,
 };
 pub(crate) use traces::{Span, Tracer};

@@ -13,7 +13,7 @@ use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tracing::warn;
 
-use super::Outcome;
+use super::OutcomeLabel;
 use crate::job::Message;
 
 #[derive(Default)]
@@ -71,8 +71,11 @@ impl Tracer {
     /// The span of one delivery, continuing the trace of its last copy or else of its producer.
     pub fn process(&self, queue: &str, message: &Message, tag: u64) -> Span {
         let Some((_, tracer)) = &self.0 else { return Span(None) };
-        let traceparent =
-            message.trail.traceparent.as_deref().or_else(|| message.text_header("traceparent"));
+        let traceparent = message
+            .own_headers
+            .traceparent
+            .as_deref()
+            .or_else(|| message.text_header("traceparent"));
         let carried =
             [("traceparent", traceparent), ("tracestate", message.text_header("tracestate"))];
         let carrier: HashMap<String, String> = carried
@@ -91,7 +94,7 @@ impl Tracer {
                 message.routing_key.clone(),
             ),
             KeyValue::new("messaging.rabbitmq.message.delivery_tag", tag.cast_signed()),
-            KeyValue::new("leasehold.attempt", i64::from(message.trail.attempts) + 1),
+            KeyValue::new("leasehold.attempt", i64::from(message.own_headers.attempts) + 1),
         ];
         attributes.extend(
             message
@@ -146,9 +149,11 @@ impl Span {
         }
     }
 
-    pub fn finish(self, outcome: Outcome) {
+    pub fn finish(self, outcome: OutcomeLabel) {
         self.set("leasehold.outcome", outcome.as_str());
-        if let (Some(context), Outcome::Retried | Outcome::Dead) = (self.context(), outcome) {
+        if let (Some(context), OutcomeLabel::Retried | OutcomeLabel::Dead) =
+            (self.context(), outcome)
+        {
             self.set("error.type", outcome.as_str());
             context.span().set_status(Status::error(outcome.as_str()));
         }

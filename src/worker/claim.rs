@@ -5,7 +5,9 @@ use std::time::Duration;
 use crate::config::{JobConfig, Locking};
 use crate::decode::Decoded;
 use crate::job::{Message, Origin, digest};
-use crate::store::{Claim, CopyRecord, Records, job_label, record_name, record_name_with_result};
+use crate::store::{
+    CopyRecord, LockRequest, Records, job_label, record_name, record_name_with_result,
+};
 
 /// How long the result of an awaited job is kept, if its config remembers nothing.
 const AWAITED_REMEMBER: Duration = Duration::from_secs(3600);
@@ -20,8 +22,8 @@ pub(super) fn claim(
     message: &Message,
     decoded: Decoded,
     has_redis: bool,
-) -> Claim {
-    let origin = message.trail.origin.as_deref().filter(|_| has_redis);
+) -> LockRequest {
+    let origin = message.own_headers.origin.as_deref().filter(|_| has_redis);
     let is_scheduled = origin == Some(&Origin::Schedule);
     let remember =
         settings.remember().max(if is_scheduled { SCHEDULED_REMEMBER } else { Duration::ZERO });
@@ -34,7 +36,7 @@ pub(super) fn claim(
         }),
         _ => None,
     };
-    let keeps_result = message.trail.awaited && has_redis || of_copy.is_some();
+    let keeps_result = message.own_headers.awaited && has_redis || of_copy.is_some();
     let Decoded { id, anonymous, keys, limit, former, .. } = decoded;
     let remembered = !remember.is_zero() && !anonymous;
     let mut names = Vec::new();
@@ -48,12 +50,12 @@ pub(super) fn claim(
     let (written, former): (Vec<_>, _) = former.map(|it| (it.record, it.sought_record)).unzip();
     names.extend(written);
     let remember = if remembered { remember } else { AWAITED_REMEMBER };
-    Claim {
+    LockRequest {
         label: job_label(name, &id),
         lease: settings.lease(),
         keys,
         // One that was deferred may have fallen back to a lease already, and must not start over.
-        optimistic: settings.locking == Locking::Optimistic && message.trail.deferrals == 0,
+        optimistic: settings.locking == Locking::Optimistic && message.own_headers.deferrals == 0,
         with_state: true,
         ignores_loss: settings.database.is_some(),
         receipt: None,

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::fate::Fate;
 use crate::broker::shorten;
 use crate::config::Config;
-use crate::job::{Death, FanIn};
+use crate::job::{DeathCause, FanIn};
 use crate::store::{NewFanIn, ThenJob, record_name};
 
 /// Errors are cut to this for a fan-in, which may have thousands.
@@ -51,7 +51,7 @@ pub(super) fn last_words(fate: &Fate) -> (Option<Box<RawValue>>, Option<String>)
 pub(super) fn hook_payload(
     job: &str,
     id: Option<&str>,
-    death: &Death,
+    death: &DeathCause,
     payload: Option<&RawValue>,
 ) -> String {
     #[derive(Serialize)]

@@ -21,7 +21,7 @@ use super::settle::settle;
 use super::shared::Shared;
 use crate::broker::Delivery;
 use crate::job::{Message, OLDEST_DEBOUNCED, digest};
-use crate::store::{Arrival, Claim, Debounced, Outputs, Store, StoreError};
+use crate::store::{Arrival, DebouncedJob, LockRequest, Outputs, Store, StoreError};
 
 /// Redis gives numbers from its clock in microseconds, so it has given none that is lower than this.
 const LOWEST_COUNTED: u64 = 1 << 47;
@@ -31,10 +31,10 @@ const UNORDERED: u64 = LOWEST_COUNTED - 1;
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// What Redis is told of a job with the debounce key `key`. `names` are its queue, its name and its id.
-pub(super) fn identify(names: [&str; 3], key: &str, message: &Message) -> Arc<Debounced> {
+pub(super) fn identify(names: [&str; 3], key: &str, message: &Message) -> Arc<DebouncedJob> {
     let [queue, job, id] = names.map(str::as_bytes);
-    let number = message.trail.debounced;
-    Arc::new(Debounced {
+    let number = message.own_headers.debounced;
+    Arc::new(DebouncedJob {
         key: digest(&[queue, job, key.as_bytes()]),
         number,
         format_1_name: number
@@ -161,8 +161,13 @@ async fn count(
     let ack_after = turn.previous.as_ref().map(|previous| previous.settled.clone());
 
     // This copy is from before the job had a `debounce`, so every counted job came after it.
-    let trail = &message.trail;
-    if trail.attempts + trail.unrouted + trail.deferrals + trail.defer_replies > 0 {
+    let own_headers = &message.own_headers;
+    if own_headers.attempts
+        + own_headers.unrouted
+        + own_headers.deferrals
+        + own_headers.defer_replies
+        > 0
+    {
         return Some(Fate::Debounced { number: OLDEST_DEBOUNCED, wait: Duration::ZERO, ack_after });
     }
     // A duplicate will not run, so it must not take the place of a job that would.
@@ -192,7 +197,7 @@ async fn count(
 }
 
 /// The outputs of the job, if it is remembered as done.
-async fn find_record(store: &Store, claim: &Claim) -> Result<Option<Outputs>, StoreError> {
+async fn find_record(store: &Store, claim: &LockRequest) -> Result<Option<Outputs>, StoreError> {
     let former = claim.records.former.iter().enumerate().map(|(at, name)| (Some(at), &**name));
     for (former, name) in claim.duplicate_record().map(|own| (None, own)).into_iter().chain(former)
     {
@@ -221,7 +226,7 @@ pub(super) async fn check_last_of_burst(
 
 /// Whether the handler may be called for these jobs, which hold their locks. If not, they are to
 /// start again, and those that are overtaken then end as superseded.
-pub(super) async fn may_start(shared: &Shared, jobs: &[Arc<Debounced>]) -> bool {
+pub(super) async fn may_start(shared: &Shared, jobs: &[Arc<DebouncedJob>]) -> bool {
     let Some(store) = shared.store.as_ref().filter(|_| !jobs.is_empty()) else { return true };
     if let Err(error) = store.start_debounced(jobs).await {
         // An outage is in the log already.

@@ -10,7 +10,7 @@ use tokio_util::task::TaskTracker;
 use crate::broker::Delivery;
 
 /// How long a delivery can hold decoding back, as the broker may be blocked.
-const LONGEST_HOLD: Duration = Duration::from_secs(2);
+const MAX_HOLD: Duration = Duration::from_secs(2);
 
 /// Decoding only computes, so more threads than processors would just hold more bodies at once.
 pub(super) struct Decoders {
@@ -34,7 +34,7 @@ impl Decoders {
     pub fn hold_until_ack(&self, delivery: &mut Delivery) {
         let (until_ack, acked) = oneshot::channel::<()>();
         delivery.on_ack_received(move || drop(until_ack));
-        self.awaited_acks.spawn(timeout(LONGEST_HOLD, acked));
+        self.awaited_acks.spawn(timeout(MAX_HOLD, acked));
     }
 
     pub async fn take_one(&self) -> Option<SemaphorePermit<'_>> {
@@ -48,7 +48,7 @@ impl Decoders {
 
     /// The semaphore is never closed, so this always gives a permit.
     async fn take(&self, count: u32) -> Option<SemaphorePermit<'_>> {
-        let _ = timeout(LONGEST_HOLD, self.awaited_acks.wait()).await;
+        let _ = timeout(MAX_HOLD, self.awaited_acks.wait()).await;
         self.free.acquire_many(count).await.ok()
     }
 }

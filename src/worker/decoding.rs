@@ -10,14 +10,14 @@ use super::shared::Shared;
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::Config;
 use crate::decode::{self, Decoded, QUICK_BODY};
-use crate::job::{Death, Message, Reason, digest};
+use crate::job::{DeathCause, DeathReason, Message, digest};
 
 /// What a message is under one config.
 pub(super) struct Identified {
     pub config: Arc<Config>,
     pub job_type: Option<usize>,
     /// Its id and keys, or why it cannot run.
-    pub decoded: Result<Decoded, Death>,
+    pub decoded: Result<Decoded, DeathCause>,
 }
 
 /// What a delivery's body counts for in `bounds.held`: its size once it is inflated.
@@ -76,7 +76,12 @@ pub(super) async fn decode_guarded(
                     "the daemon died {CRASHES_TO_CONVICT} times while it read this message's body; \
                      give it more memory, or lower bounds.body"
                 );
-                return unread(shared, queue, message, Death::new(Reason::Crashed, error));
+                return unread(
+                    shared,
+                    queue,
+                    message,
+                    DeathCause::new(DeathReason::Crashed, error),
+                );
             }
         }
     };
@@ -94,12 +99,13 @@ async fn decode_on_a_thread(shared: &Arc<Shared>, queue: usize, delivery: &Deliv
         let (shared, message) = (shared.clone(), message.clone());
         move || identify(&shared, queue, &message, header_bytes)
     });
-    let failed = |cause| unread(shared, queue, message, Death::new(Reason::Template, cause));
+    let failed =
+        |cause| unread(shared, queue, message, DeathCause::new(DeathReason::Template, cause));
     decoding.await.unwrap_or_else(failed)
 }
 
 /// A message that dies with its body unread.
-fn unread(shared: &Shared, queue: usize, message: &Message, death: Death) -> Identified {
+fn unread(shared: &Shared, queue: usize, message: &Message, death: DeathCause) -> Identified {
     let config = shared.config();
     let name = decode::route_without_body(&config, &shared.queues[queue], message);
     let job_type = name.and_then(|name| shared.type_named(name));

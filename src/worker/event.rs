@@ -7,8 +7,8 @@ use super::database::Verdict;
 use super::received::Prepared;
 use crate::admission::JobId;
 use crate::broker::Delivery;
-use crate::handler::Ending;
-use crate::store::{Answer, Orders, Subject};
+use crate::handler::HandlerResult;
+use crate::store::{Answer, Controls, Subject};
 
 /// Sending fails only once the dispatcher has ended, when nothing is left to tell.
 pub(super) type Events = UnboundedSender<Event>;
@@ -46,13 +46,13 @@ pub(super) enum Event {
     },
     Ended {
         job: JobId,
-        ending: Ending,
+        ending: HandlerResult,
         /// Set if the job has a database.
         verdict: Option<Box<Verdict>>,
     },
     BatchEnded {
         first: JobId,
-        ending: Ending,
+        ending: HandlerResult,
     },
     /// The broker does not take what must be published before its ack.
     HeldUp {
@@ -61,7 +61,7 @@ pub(super) enum Event {
     Settled {
         job: JobId,
     },
-    Ordered(Orders),
+    Ordered(Controls),
     Asked(Subject, oneshot::Sender<Answer>),
     Reconfigured,
     /// Jobs or acks that have waited for the witness may go on.

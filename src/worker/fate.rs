@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Period;
-use crate::handler::Ending;
-use crate::job::{Death, Done, Reason, Reply, RetryAfter};
+use crate::handler::HandlerResult;
+use crate::job::{DeathCause, DeathReason, Done, Reply, RetryAfter};
 use crate::store::Outputs;
 
 pub(super) enum Fate {
@@ -17,13 +17,13 @@ pub(super) enum Fate {
     Cancelled,
     /// An attempt is spent: the job is retried, or dead if that was its last.
     Failed {
-        death: Death,
+        death: DeathCause,
         after: Option<RetryAfter>,
     },
     /// An attempt is spent, and no other could do better.
-    Rejected(Death),
+    Rejected(DeathCause),
     /// It goes to the dead letters without running.
-    Dead(Death),
+    Dead(DeathCause),
     /// It goes on waiting as a copy, in a delay queue or at the back of its own.
     Deferred {
         delay: Duration,
@@ -50,14 +50,14 @@ pub(super) enum Fate {
 
 impl Fate {
     pub fn failed(error: impl ToString, after: Option<RetryAfter>) -> Self {
-        Self::Failed { death: Death::new(Reason::Exhausted, error), after }
+        Self::Failed { death: DeathCause::new(DeathReason::Exhausted, error), after }
     }
 
     /// For a message that cannot run.
-    pub fn undecoded(death: Death) -> Self {
+    pub fn undecoded(death: DeathCause) -> Self {
         match death.reason {
             // A newer replica may know it.
-            Reason::Unrouted => Self::Failed { death, after: None },
+            DeathReason::Unrouted => Self::Failed { death, after: None },
             _ => Self::Dead(death),
         }
     }
@@ -82,30 +82,34 @@ pub(super) enum Conclusion {
 }
 
 /// A reply in `ending` must have been vetted.
-pub(super) fn conclude(ending: Ending, interruption: Option<Interruption>) -> Conclusion {
-    let rejected = |reason, error| Fate::Rejected(Death::new(reason, error));
+pub(super) fn conclude(ending: HandlerResult, interruption: Option<Interruption>) -> Conclusion {
+    let rejected = |reason, error| Fate::Rejected(DeathCause::new(reason, error));
     Conclusion::Settle(match (ending, interruption) {
         (_, Some(Interruption::Cancel)) => Fate::Cancelled,
         // Work that finished as it was being stopped is kept, if the lease still allows.
-        (Ending::Replied(Reply::Done(done)), _) => return Conclusion::Commit(done),
+        (HandlerResult::Replied(Reply::Done(done)), _) => return Conclusion::Commit(done),
         (_, Some(Interruption::LeaseLost)) => return Conclusion::LeaseLost,
         (_, Some(Interruption::Drain)) => Fate::Requeued,
-        (Ending::Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {
+        (HandlerResult::Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {
             Fate::failed(format!("timed out after {limit}; {hint}"), None)
         }
         (_, Some(Interruption::Timeout(limit))) => {
             Fate::failed(format!("timed out after {limit}"), None)
         }
-        (Ending::Replied(Reply::Retry { error, after }), None) => Fate::failed(error, after),
-        (Ending::Disconnected { error }, None) => Fate::failed(error, None),
-        (Ending::Replied(Reply::Reject { error }), None) => rejected(Reason::Rejected, error),
-        (Ending::Replied(Reply::TooLarge { error }), None) => rejected(Reason::TooLarge, error),
-        (Ending::Replied(Reply::Defer { after }), None) => Fate::AskedToWait(after),
+        (HandlerResult::Replied(Reply::Retry { error, after }), None) => Fate::failed(error, after),
+        (HandlerResult::Disconnected { error }, None) => Fate::failed(error, None),
+        (HandlerResult::Replied(Reply::Reject { error }), None) => {
+            rejected(DeathReason::Rejected, error)
+        }
+        (HandlerResult::Replied(Reply::TooLarge { error }), None) => {
+            rejected(DeathReason::TooLarge, error)
+        }
+        (HandlerResult::Replied(Reply::Defer { after }), None) => Fate::AskedToWait(after),
         (
-            Ending::Replied(Reply::Unavailable { .. })
-            | Ending::Unavailable
-            | Ending::Stopped { .. }
-            | Ending::Abandoned,
+            HandlerResult::Replied(Reply::Unavailable { .. })
+            | HandlerResult::Unavailable
+            | HandlerResult::Stopped { .. }
+            | HandlerResult::Abandoned,
             None,
         ) => {
             return Conclusion::HandlerUnavailable;

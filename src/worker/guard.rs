@@ -14,7 +14,7 @@ use std::time::Duration;
 use tracing::warn;
 
 use crate::broker::Delivery;
-use crate::job::{Death, Reason, random_id};
+use crate::job::{DeathCause, DeathReason, random_id};
 use crate::store::Store;
 
 /// How long a suspect waits to learn whether another replica's run of it has crashed too.
@@ -45,7 +45,7 @@ pub(super) enum Verdict {
     MayRun,
     /// A conviction waits until each run is known to have died, or one has finished.
     Undecided,
-    Convicted(Death),
+    Convicted(DeathCause),
 }
 
 impl Suspicion {
@@ -67,7 +67,7 @@ impl Suspicion {
         match (self.has_enough, self.is_live) {
             (false, _) => Verdict::MayRun,
             (true, true) => Verdict::Undecided,
-            (true, false) => Verdict::Convicted(Death::new(Reason::Crashed, error())),
+            (true, false) => Verdict::Convicted(DeathCause::new(DeathReason::Crashed, error())),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::decoding::held_size;
 use super::event::{Command, Event, Events};
 use super::shared::Shared;
 use crate::backoff::Backoff;
-use crate::broker::{BrokerError, Consumer, Counts};
+use crate::broker::{BrokerError, Consumer, QueueCounts};
 use crate::config::Prefetch;
 use crate::telemetry::QueueMetrics;
 
@@ -30,7 +30,7 @@ const COUNT_PERIOD: Duration = Duration::from_millis(500);
 const FIRST_STEP: usize = 16;
 
 /// The queue's counts after a while, and how many subscriptions the consumer has now.
-fn count_later(consumer: &Consumer) -> impl Future<Output = (Option<Counts>, usize)> + use<> {
+fn count_later(consumer: &Consumer) -> impl Future<Output = (Option<QueueCounts>, usize)> + use<> {
     let (counting, subscriptions) = (consumer.count(), consumer.subscriptions());
     async move {
         sleep(COUNT_PERIOD).await;
@@ -149,7 +149,7 @@ impl Intake {
     }
 
     /// `own_before` is how many subscriptions we had before the broker counted.
-    fn act_on(&self, counts: Counts, own_before: usize, consumer: &Consumer) {
+    fn act_on(&self, counts: QueueCounts, own_before: usize, consumer: &Consumer) {
         let has_others = counts.consumers as usize > own_before.max(consumer.subscriptions());
         self.note_others(has_others, consumer);
         // In a pause no replica would run them.

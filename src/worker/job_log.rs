@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::run::time_in_queue;
 use crate::job::{Keys, Message};
-use crate::telemetry::Outcome;
+use crate::telemetry::OutcomeLabel;
 
 /// What is noted of a delivery on its way, for its line.
 pub(super) struct JobLog {
@@ -28,7 +28,7 @@ impl JobLog {
             job: job.map(str::to_owned),
             id: id.or_else(|| message.properties.message_id.as_deref().map(Arc::from)),
             keys: Arc::default(),
-            attempt: message.trail.attempts + 1,
+            attempt: message.own_headers.attempts + 1,
             queued: time_in_queue(message, SystemTime::now()),
             arrived: Instant::now(),
             run: None,
@@ -39,7 +39,7 @@ impl JobLog {
         (self.attempt, self.run) = (attempt, Some((started, ended - started)));
     }
 
-    pub fn write(&self, outcome: Outcome) {
+    pub fn write(&self, outcome: OutcomeLabel) {
         let milliseconds = |span: Duration| span.as_millis() as u64;
         let list = |keys| serde_json::to_string(keys).unwrap_or_default();
         info!(

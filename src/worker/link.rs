@@ -23,7 +23,7 @@ const RELEASE_PERIOD: Duration = Duration::from_millis(500);
 const RELEASE_STEP: usize = 500;
 /// Between the tries of a call. Its job holds its keys meanwhile, so they stay short.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Link {
     name: String,
@@ -189,7 +189,7 @@ impl Link {
     where
         F: Future<Output = Result<T, DatabaseError>>,
     {
-        let (mut backoff, mut alone) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), false);
+        let (mut backoff, mut alone) = (Backoff::new(FIRST_PAUSE, MAX_PAUSE), false);
         loop {
             let error = match call(alone).await {
                 Ok(answer) => return Ok(answer),

@@ -6,7 +6,7 @@ use super::fate::Fate;
 use super::reach::reach_unless_lost;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
-use crate::job::{Death, Origin, Reason};
+use crate::job::{DeathCause, DeathReason, Origin};
 use crate::store::{Children, Outputs};
 
 /// For a job that `needs_look_up`.
@@ -30,7 +30,7 @@ async fn add_children(
     set_aside: &(dyn Fn() + Sync),
 ) -> Result<Runnable, Fate> {
     let delivery = &received.delivery;
-    let Some(Origin::Then { fan_in }) = delivery.message().trail.origin.as_deref() else {
+    let Some(Origin::Then { fan_in }) = delivery.message().own_headers.origin.as_deref() else {
         return Ok(job);
     };
     let children = match &shared.store {
@@ -44,7 +44,7 @@ async fn add_children(
         Children::Finished => Err(Fate::Duplicate(Outputs::default())),
         Children::Unknown => {
             let error = "Redis no longer knows how the children of this `then` job have ended";
-            Err(Fate::Dead(Death::new(Reason::Expired, error)))
+            Err(Fate::Dead(DeathCause::new(DeathReason::Expired, error)))
         }
     }
 }

@@ -46,7 +46,7 @@ use tracing::info;
 
 use crate::config::{Config, ConfigError};
 use crate::handler::Handlers;
-use crate::store::{Report, Requests, Store};
+use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::{Member, share_out};
 pub(crate) use database::{claim_for, outputs_of, uncommitted_error};
@@ -176,7 +176,7 @@ impl Worker {
         let sign_off = async {
             let mut requests = drained.and_then(Result::ok).flatten();
             // Locks are released at once. Receipts are released as the closing channels confirm their acks.
-            let flushing = OptionFuture::from(requests.as_mut().map(Requests::flush));
+            let flushing = OptionFuture::from(requests.as_mut().map(LockClient::flush));
             tokio::join!(flushing, join_all(intakes));
             let in_redis = async {
                 if let Some((store, mut requests)) = self.store().zip(requests) {

@@ -15,7 +15,7 @@ pub(super) async fn end_place(
     halts: bool,
     set_aside: &(dyn Fn() + Sync),
 ) -> bool {
-    let (Some(store), Some(place)) = (&shared.store, delivery.message().trail.place) else {
+    let (Some(store), Some(place)) = (&shared.store, delivery.message().own_headers.place) else {
         return true;
     };
     let places = store.places(queue);

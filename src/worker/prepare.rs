@@ -17,7 +17,7 @@ use super::shared::Shared;
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::decode::{self, Timing};
-use crate::job::{Death, Origin, Reason};
+use crate::job::{DeathCause, DeathReason, Origin};
 use crate::store::Outputs;
 
 /// How long a redelivery that cannot be matched yet holds up the deliveries behind it. A replica that
@@ -46,7 +46,7 @@ pub(super) fn prepare_to_copy(shared: &Shared, queue: usize, delivery: Delivery)
 }
 
 fn to_the_back(received: &Received) -> Fate {
-    let waiting_since = received.delivery.message().trail.waiting_since;
+    let waiting_since = received.delivery.message().own_headers.waiting_since;
     Fate::Deferred { delay: Duration::ZERO, waiting_since }
 }
 
@@ -111,7 +111,7 @@ fn receive(
         job_type,
         id,
         former_keys: Vec::new(),
-        attempts: message.trail.attempts,
+        attempts: message.own_headers.attempts,
         timing: Timing::default(),
         claim: None,
         receipt: None,
@@ -148,7 +148,7 @@ fn assemble(
             received.log.iter_mut().for_each(|log| log.keys = decoded.keys.clone());
         }
         // A replica with more memory may have run it, and a replay must not apply it again.
-        (_, Err(death)) if death.reason == Reason::Crashed => {
+        (_, Err(death)) if death.reason == DeathReason::Crashed => {
             received.receipt = receipts::open_unread(shared, &received)
         }
         _ => {}
@@ -180,7 +180,7 @@ fn assemble(
     }
     // One that its debounce has yet to count is about to be copied anyway, and must not pass for new.
     let debounce_key = decoded.debounce.take();
-    let is_uncounted = debounce_key.is_some() && message.trail.debounced.is_none();
+    let is_uncounted = debounce_key.is_some() && message.own_headers.debounced.is_none();
     if received.delivery.must_be_copied() && !is_uncounted {
         let fate = to_the_back(&received);
         return (received, Err(fate));
@@ -200,7 +200,7 @@ fn assemble(
     let claim = Arc::new(claim);
     received.claim = Some(claim.clone());
     let needs_look_up = received.debounced.is_some()
-        || matches!(message.trail.origin.as_deref(), Some(Origin::Then { .. }));
+        || matches!(message.own_headers.origin.as_deref(), Some(Origin::Then { .. }));
     let job = Runnable { job_type, id, claim, suspicion: None, needs_look_up, children: None };
     (received, Ok(job))
 }
@@ -209,7 +209,7 @@ fn assemble(
 fn fate_of_message(delivery: &Delivery) -> Option<Fate> {
     if let Some(parts) = delivery.unreadable_parts() {
         let error = format!("these are not UTF-8, or nest too deeply: {parts}");
-        return Some(Fate::Dead(Death::new(Reason::Unreadable, error)));
+        return Some(Fate::Dead(DeathCause::new(DeathReason::Unreadable, error)));
     }
     delivery.early_by().map(Fate::Early)
 }

@@ -26,7 +26,7 @@ const REPLAYED_TWICE_WITHIN: Duration = Duration::from_secs(366 * 24 * 3600);
 /// A redelivery cannot be run, acked and forgotten in less time than this.
 const LATE_RECEIPT: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 /// Whether running a job's message twice could apply it twice, or break what `remember` promises.
 pub(super) fn has_receipts(settings: &JobConfig, has_id: bool) -> bool {
@@ -43,7 +43,8 @@ pub(super) fn open(
     // A copy has an id even if its first message had none, unless that comes from the job's template.
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
     // The sequencer counts such a message anew, and it then supersedes any copy of an equal one.
-    let is_uncounted = settings.debounce.is_some() && delivery.message().trail.debounced.is_none();
+    let is_uncounted =
+        settings.debounce.is_some() && delivery.message().own_headers.debounced.is_none();
     let rules = MatchRules {
         has_id: has_id || is_uncounted,
         is_remembered: has_id && settings.remember() >= LONG_REMEMBER,
@@ -101,7 +102,7 @@ pub(super) async fn match_redelivery(
     (receipt, delivery): (&mut Receipt, &mut Delivery),
     is_worth_waiting: impl Fn(Duration, bool) -> bool,
 ) -> Match {
-    let (mut backoff, began) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), Instant::now());
+    let (mut backoff, began) = (Backoff::new(FIRST_PAUSE, MAX_PAUSE), Instant::now());
     while let Some(store) = shared.store.as_ref().filter(|_| delivery.is_current()) {
         let is_answering = match match_once(shared, store, receipt, delivery).await {
             Ok(Match::Undecided) => true,
@@ -129,7 +130,9 @@ pub(super) fn copy_record(
     let name = |last: &str| digest(&[&*settings.queue, &lineage.content, last].map(str::as_bytes));
     // The migration stops a sequencer of format 1 between its copy of a message and its ack of the
     // original. That sequencer kept no receipts, so only their place shows that the two are one job.
-    if let Some(place) = delivery.message().trail.place.filter(|&it| store.is_format_1_place(it)) {
+    if let Some(place) =
+        delivery.message().own_headers.place.filter(|&it| store.is_format_1_place(it))
+    {
         return Some(CopyRecord {
             name: digest(&[settings.queue.as_bytes(), &place.to_be_bytes()]),
             life: REPLAYED_TWICE_WITHIN,
@@ -260,7 +263,7 @@ pub(super) async fn while_settling<T>(
     let Some(receipt) = receipt else { return settling.await };
     let watching = async {
         while delivery.is_current() {
-            sleep(LONGEST_PAUSE).await;
+            sleep(MAX_PAUSE).await;
         }
         receipt.note_ended();
         std::future::pending().await

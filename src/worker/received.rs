@@ -16,7 +16,7 @@ use crate::broker::Delivery;
 use crate::config::{CommitMode, Config, JobConfig};
 use crate::decode::Timing;
 use crate::job::{Identity, Message, digest, name_messages};
-use crate::store::{Claim, Debounced, Outputs, Position, Receipt};
+use crate::store::{DebouncedJob, LockRequest, Outputs, Position, Receipt};
 use crate::telemetry::Span;
 
 /// A delivery, with all that settling it takes.
@@ -34,7 +34,7 @@ pub(super) struct Received {
     pub attempts: u32,
     pub timing: Timing,
     /// Set once it is known to be a job that can run.
-    pub claim: Option<Arc<Claim>>,
+    pub claim: Option<Arc<LockRequest>>,
     /// Set if its job has receipts.
     pub receipt: Option<Receipt>,
     /// Redis's replicas must have all writes up to this position before it is settled.
@@ -42,7 +42,7 @@ pub(super) struct Received {
     /// Its commit in Redis has freed its place in an ordered queue.
     pub has_freed_place: bool,
     /// Set with the claim, for a job that has a `debounce`.
-    pub debounced: Option<Arc<Debounced>>,
+    pub debounced: Option<Arc<DebouncedJob>>,
     pub span: Span,
     /// With `log.jobs`.
     pub log: Option<Box<JobLog>>,
@@ -52,7 +52,7 @@ pub(super) struct Received {
 pub(super) struct Runnable {
     pub job_type: usize,
     pub id: Arc<str>,
-    pub claim: Arc<Claim>,
+    pub claim: Arc<LockRequest>,
     pub suspicion: Option<Arc<Suspicion>>,
     /// It has a `debounce` or is a `then` job, and Redis has not been asked about that yet.
     pub needs_look_up: bool,
@@ -95,18 +95,19 @@ impl Received {
     pub fn is_to_be_answered(&self, shared: &Shared) -> bool {
         let message = self.delivery.message();
         message.properties.reply_to.is_some()
-            && (message.trail.awaited || self.config.queues[&shared.queues[self.queue]].answer)
+            && (message.own_headers.awaited
+                || self.config.queues[&shared.queues[self.queue]].answer)
     }
 
     /// Whether a job that is done with these outputs has anything to send before its ack.
     pub fn has_to_send(&self, shared: &Shared, outputs: &Outputs) -> bool {
-        let tells_fan_in = self.delivery.message().trail.origin.is_some();
+        let tells_fan_in = self.delivery.message().own_headers.origin.is_some();
         outputs.has_messages() || self.is_to_be_answered(shared) || tells_fan_in
     }
 
     /// Whether it has a place in an ordered queue that no commit has freed.
     pub fn holds_place(&self) -> bool {
-        self.delivery.message().trail.place.is_some() && !self.has_freed_place
+        self.delivery.message().own_headers.place.is_some() && !self.has_freed_place
     }
 
     /// Gives each follow-up and each published message the id that it had when the job was first done.
@@ -174,7 +175,7 @@ impl Runnable {
             has_limit: claim.limit.is_some(),
             alone,
             waiting_since: message
-                .trail
+                .own_headers
                 .waiting_since
                 .and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
             max_wait: settings.max_wait(),

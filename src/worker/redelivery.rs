@@ -11,7 +11,7 @@ use super::guard::{VERDICT_WAIT, Verdict};
 use super::receipts;
 use super::received::{Prepared, Received, Runnable};
 use super::shared::Shared;
-use crate::job::{Death, Reason, digest};
+use crate::job::{DeathCause, DeathReason, digest};
 use crate::store::Match;
 
 /// Goes on matching a job that `is_unmatched`, for as long as it takes.
@@ -36,7 +36,11 @@ pub(super) async fn match_before_settling(
         let error = "its queue was about to drop this message, and Redis could not say whether it has \
                      been applied; replay it only if it has not been";
         let is_safe = receipt.is_remembered() || matches!(fate, Fate::Dead(_));
-        return if is_safe { fate } else { Fate::Dead(Death::new(Reason::MaybeDone, error)) };
+        return if is_safe {
+            fate
+        } else {
+            Fate::Dead(DeathCause::new(DeathReason::MaybeDone, error))
+        };
     }
     match receipts::match_redelivery(shared, (receipt, &mut received.delivery), |_, _| true).await {
         Match::Undecided => Fate::Requeued,
@@ -85,9 +89,9 @@ pub(super) async fn consult_guard(
     let queue = &shared.queues[received.queue];
     let fingerprint = digest(&[queue.as_bytes(), name.as_bytes(), id.as_bytes(), &message.body]);
     let attempts_left =
-        received.config.jobs[name].retry.attempts.saturating_sub(message.trail.attempts);
+        received.config.jobs[name].retry.attempts.saturating_sub(message.own_headers.attempts);
     let suspicion = shared.guard.assess(fingerprint, attempts_left).await;
-    received.attempts = message.trail.attempts + suspicion.crashes_caused();
+    received.attempts = message.own_headers.attempts + suspicion.crashes_caused();
     let job = match suspicion.verdict() {
         Verdict::Convicted(death) => {
             shared.guard.clear_after_ack(suspicion, &mut received.delivery);

@@ -15,9 +15,9 @@ use super::guard::{Mark, Suspicion};
 use super::shared::Shared;
 use crate::config::Period;
 use crate::database::Claim;
-use crate::handler::Ending;
-use crate::job::{Document, Message};
-use crate::store::Debounced;
+use crate::handler::HandlerResult;
+use crate::job::{JobDocument, Message};
+use crate::store::DebouncedJob;
 use crate::telemetry::Span;
 
 /// From asking a job to stop to killing it.
@@ -34,12 +34,12 @@ pub(super) struct Run {
 /// What a run is made of.
 pub(super) struct Call {
     pub job_type: usize,
-    pub document: Document,
+    pub document: JobDocument,
     pub timeout: Period,
     /// One for each of its jobs that has been redelivered.
     pub suspicions: Vec<Arc<Suspicion>>,
     /// One for each of its jobs that has a `debounce`.
-    pub debounced: Vec<Arc<Debounced>>,
+    pub debounced: Vec<Arc<DebouncedJob>>,
     /// For a job with a database.
     pub claim: Option<Claim>,
     pub span: Span,
@@ -52,7 +52,7 @@ impl Run {
         shared: &Arc<Shared>,
         call: Call,
         now: Instant,
-        ended: impl FnOnce(Ending, Option<Box<Verdict>>) + Send + 'static,
+        ended: impl FnOnce(HandlerResult, Option<Box<Verdict>>) + Send + 'static,
     ) -> Self {
         let Call { job_type, document, timeout, suspicions, debounced, claim, span, logs } = call;
         let (stop, stopping) = watch::channel(None);
@@ -63,7 +63,7 @@ impl Run {
             let shared = shared.clone();
             let wrapped = async move {
                 if !may_start(&shared, &debounced).await {
-                    return ended(Ending::Unavailable, None);
+                    return ended(HandlerResult::Unavailable, None);
                 }
                 let job_type = &shared.types[job_type];
                 let marked = async {
@@ -109,5 +109,10 @@ pub(super) fn time_in_queue(message: &Message, now: SystemTime) -> Duration {
         .properties
         .timestamp
         .and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
-    message.trail.due.or(sent).and_then(|due| now.duration_since(due).ok()).unwrap_or_default()
+    message
+        .own_headers
+        .due
+        .or(sent)
+        .and_then(|due| now.duration_since(due).ok())
+        .unwrap_or_default()
 }

@@ -19,7 +19,7 @@ use crate::job::Origin;
 use crate::store::{Store, StoreError, Tick};
 
 /// So that a clock which is set is soon noticed.
-const LONGEST_SLEEP: Duration = Duration::from_secs(30);
+const MAX_SLEEP: Duration = Duration::from_secs(30);
 /// Between looks at a time that another replica has claimed.
 const WHILE_TAKEN: Duration = Duration::from_millis(250);
 
@@ -59,7 +59,7 @@ pub(super) async fn keep_firing(shared: Arc<Shared>, name: String) {
         let pause = match fire_if_due(&shared, store, &config, &name).await {
             Ok(pause) => {
                 backoff = Backoff::reconnecting();
-                pause.min(LONGEST_SLEEP)
+                pause.min(MAX_SLEEP)
             }
             Err(error) => {
                 if backoff.is_worth_a_warning() {
@@ -94,5 +94,5 @@ async fn fire_if_due(
         }
     }
     let wait = schedule.next_after(now).map(|next| next.timestamp().duration_since(now));
-    Ok(wait.map_or(LONGEST_SLEEP, |wait| wait.unsigned_abs().saturating_sub(looked.elapsed())))
+    Ok(wait.map_or(MAX_SLEEP, |wait| wait.unsigned_abs().saturating_sub(looked.elapsed())))
 }

@@ -24,19 +24,19 @@ use super::vet::{check_follow_ups, check_publications, check_then};
 use crate::backoff::Backoff;
 use crate::broker::{AnswerKind, Delivery};
 use crate::config::{AfterDead, Config, RetryConfig};
-use crate::job::{Death, Reason, Trail, random_id};
+use crate::job::{DeathCause, DeathReason, OwnHeaders, random_id};
 use crate::store::{Outputs, Receipt, Release, StoreError};
-use crate::telemetry::{Outcome, Span};
+use crate::telemetry::{OutcomeLabel, Span};
 
 /// So that a handler which defers by nothing does not spin.
-const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+const MIN_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) fn record_outcome(
     shared: &Shared,
     job_type: Option<usize>,
     span: Span,
     log: Option<Box<JobLog>>,
-    outcome: Outcome,
+    outcome: OutcomeLabel,
 ) {
     log.iter().for_each(|log| log.write(outcome));
     job_type
@@ -62,7 +62,13 @@ pub(super) fn settle_at_once(
             let release =
                 if outputs.result.is_none() { Release::Done } else { Release::Sent { follow_ups } };
             receipts::ack(received.delivery, received.receipt, release);
-            record_outcome(shared, received.job_type, received.span, received.log, Outcome::Done);
+            record_outcome(
+                shared,
+                received.job_type,
+                received.span,
+                received.log,
+                OutcomeLabel::Done,
+            );
             None
         }
         _ => Some((received, fate)),
@@ -155,7 +161,7 @@ pub(super) async fn settle(
     let fan_in = composed::fan_in_of(&fate);
     let concluding = settler.conclude(&delivery, fate).instrument(logs);
     let mut concluded = receipts::while_settling(&delivery, receipt.as_ref(), concluding).await;
-    if let (Ok(Outcome::Done | Outcome::Duplicate), Some(link), Some(claim)) =
+    if let (Ok(OutcomeLabel::Done | OutcomeLabel::Duplicate), Some(link), Some(claim)) =
         (&concluded, database, &claim)
         && !Box::pin(confirm(shared, link, &config, &claim.records, &mut delivery)).await
     {
@@ -167,7 +173,8 @@ pub(super) async fn settle(
         concluded = Err(Unacked::Gone);
     }
     // A job that has committed and still goes on as a copy must be found done when that comes.
-    let has_gone_on = has_committed && !matches!(concluded, Ok(Outcome::Done | Outcome::Duplicate));
+    let has_gone_on =
+        has_committed && !matches!(concluded, Ok(OutcomeLabel::Done | OutcomeLabel::Duplicate));
     let may_come_again = has_gone_on || settler.publishing.may_have_sent_twice();
     drop(settler);
     let is_acked = concluded.is_ok();
@@ -188,18 +195,23 @@ pub(super) async fn settle(
         }
         Err(Unacked::TooLargeToCopy) => {
             delivery.reject();
-            Outcome::Dead
+            OutcomeLabel::Dead
         }
-        Err(Unacked::Gone) if is_done => Outcome::Done,
-        Err(Unacked::Gone) => Outcome::Requeued,
+        Err(Unacked::Gone) if is_done => OutcomeLabel::Done,
+        Err(Unacked::Gone) => OutcomeLabel::Requeued,
     };
     record_outcome(shared, job_type, span, log, outcome);
     is_acked
 }
 
 /// The trail of a copy that will arrive as a new job does, with no place in any line.
-fn due_after(delay: Duration, old: &Trail) -> Trail {
-    Trail { deferrals: 0, waiting_since: None, due: Some(SystemTime::now() + delay), ..old.clone() }
+fn due_after(delay: Duration, old: &OwnHeaders) -> OwnHeaders {
+    OwnHeaders {
+        deferrals: 0,
+        waiting_since: None,
+        due: Some(SystemTime::now() + delay),
+        ..old.clone()
+    }
 }
 
 /// A cancel can come after the commit and before the ack. The job is done then, and its follow-ups
@@ -249,57 +261,61 @@ enum Unacked {
 
 impl Settler<'_> {
     /// Does all that must come before the ack.
-    async fn conclude(&self, delivery: &Delivery, fate: Fate) -> Result<Outcome, Unacked> {
-        let has_expired = matches!(&fate, Fate::Dead(death) if death.reason == Reason::Expired);
-        let origin = delivery.message().trail.origin.as_deref().map(|it| (it, last_words(&fate)));
+    async fn conclude(&self, delivery: &Delivery, fate: Fate) -> Result<OutcomeLabel, Unacked> {
+        let has_expired =
+            matches!(&fate, Fate::Dead(death) if death.reason == DeathReason::Expired);
+        let origin =
+            delivery.message().own_headers.origin.as_deref().map(|it| (it, last_words(&fate)));
         let carried_out = self.carry_out(delivery, fate).await;
         if let Some((origin, last_words)) = origin {
             Box::pin(self.tell_fan_in(delivery, origin, &carried_out, last_words)).await?;
         }
         // A copy keeps its job's place.
         let halts = match carried_out {
-            Ok(Outcome::Dead) | Err(Unacked::TooLargeToCopy) => {
+            Ok(OutcomeLabel::Dead) | Err(Unacked::TooLargeToCopy) => {
                 !has_expired && self.config.queues[self.queue].after_dead == AfterDead::Halt
             }
-            Ok(Outcome::Duplicate | Outcome::Cancelled | Outcome::Superseded) => false,
-            Ok(Outcome::Done) if !self.has_freed_place => false,
+            Ok(OutcomeLabel::Duplicate | OutcomeLabel::Cancelled | OutcomeLabel::Superseded) => {
+                false
+            }
+            Ok(OutcomeLabel::Done) if !self.has_freed_place => false,
             _ => return carried_out,
         };
         let has_ended = end_place(self.shared, self.queue, delivery, halts, self.set_aside).await;
         if has_ended { carried_out } else { Err(Unacked::Gone) }
     }
 
-    async fn carry_out(&self, delivery: &Delivery, fate: Fate) -> Result<Outcome, Unacked> {
+    async fn carry_out(&self, delivery: &Delivery, fate: Fate) -> Result<OutcomeLabel, Unacked> {
         match fate {
             Fate::Done(outputs) => {
                 debug!("done");
-                self.send_outputs(delivery, &outputs, Outcome::Done).await
+                self.send_outputs(delivery, &outputs, OutcomeLabel::Done).await
             }
             Fate::Duplicate(outputs) => match self.check_outputs(&outputs) {
-                Ok(()) => self.send_outputs(delivery, &outputs, Outcome::Duplicate).await,
+                Ok(()) => self.send_outputs(delivery, &outputs, OutcomeLabel::Duplicate).await,
                 // It was done under another config, which another replica may have.
                 Err(error) => {
-                    self.fail(delivery, &Death::new(Reason::Exhausted, error), None).await
+                    self.fail(delivery, &DeathCause::new(DeathReason::Exhausted, error), None).await
                 }
             },
             Fate::MaybeDone(outputs) => Box::pin(self.end_as_maybe_done(delivery, &outputs)).await,
             Fate::Cancelled => {
                 info!("cancelled");
                 self.answer_error(delivery, AnswerKind::Cancelled, "the job was cancelled").await;
-                Ok(Outcome::Cancelled)
+                Ok(OutcomeLabel::Cancelled)
             }
             Fate::Failed { death, after } => self.fail(delivery, &death, after).await,
             Fate::Rejected(death) => self.dead_letter(delivery, &death, self.attempts + 1).await,
             Fate::Dead(death) => self.dead_letter(delivery, &death, self.attempts).await,
             Fate::Deferred { delay, waiting_since } => {
                 debug!(?delay, "deferred");
-                let old = &delivery.message().trail;
-                let trail = Trail {
+                let old = &delivery.message().own_headers;
+                let own_headers = OwnHeaders {
                     deferrals: old.deferrals + u32::from(!delay.is_zero()),
                     waiting_since,
                     ..old.clone()
                 };
-                self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
+                self.republish(delivery, own_headers, delay).await.map(|()| OutcomeLabel::Deferred)
             }
             Fate::NotDue(delay) => self.put_off(delivery, delay, 0).await,
             Fate::Debounced { number, wait, ack_after } => {
@@ -309,16 +325,16 @@ impl Settler<'_> {
                 debug!("superseded");
                 let error = "the job was superseded by a later one";
                 self.answer_error(delivery, AnswerKind::Cancelled, error).await;
-                Ok(Outcome::Superseded)
+                Ok(OutcomeLabel::Superseded)
             }
             Fate::AskedToWait(after) => {
-                let delay = self.delay(after, delivery.message().trail.defer_replies);
-                self.put_off(delivery, delay.max(SHORTEST_WAIT), 1).await
+                let delay = self.delay(after, delivery.message().own_headers.defer_replies);
+                self.put_off(delivery, delay.max(MIN_WAIT), 1).await
             }
             Fate::Early(rest) => {
                 debug!(?rest, "came out of its delay early");
-                let trail = delivery.message().trail.clone();
-                self.republish(delivery, trail, rest).await.map(|()| Outcome::Deferred)
+                let own_headers = delivery.message().own_headers.clone();
+                self.republish(delivery, own_headers, rest).await.map(|()| OutcomeLabel::Deferred)
             }
             Fate::Requeued => Err(Unacked::Gone),
         }

@@ -10,7 +10,7 @@ use crate::decode::decode;
 use crate::job::{Done, FanIn, FollowUp, Keys, MAX_DELAY, MAX_MESSAGE_ID, Publication, Reply};
 
 /// Redis reads the endings of all children in one step.
-const MOST_CHILDREN: usize = 10_000;
+const MAX_CHILDREN: usize = 10_000;
 
 /// A handler's reply as it counts: a success that cannot be committed is none.
 pub(crate) fn vet(reply: Reply, keys: &Keys, job: &JobConfig, config: &Config) -> Reply {
@@ -101,9 +101,9 @@ pub(super) fn check_then(
     config: &Config,
 ) -> Result<(), String> {
     let Some(then) = then else { return Ok(()) };
-    if children > MOST_CHILDREN {
+    if children > MAX_CHILDREN {
         return Err(format!(
-            "the reply has `then` and {children} follow-ups, and the most is {MOST_CHILDREN}"
+            "the reply has `then` and {children} follow-ups, and the most is {MAX_CHILDREN}"
         ));
     }
     if config.redis.is_none() {

@@ -8,7 +8,7 @@ use crate::cli::output;
 use crate::config::{Config, JobConfig};
 use crate::database::{Claim, Database, DatabaseError, Revoked};
 use crate::error::Error;
-use crate::job::{Document, Done, Reply};
+use crate::job::{Done, JobDocument, Reply};
 use crate::store::record_name;
 use crate::worker::{claim_for, outputs_of, uncommitted_error};
 
@@ -26,7 +26,7 @@ impl<'a> Claimed<'a> {
     /// Puts a claim into the document. `former` are the job's records under its former names.
     pub async fn issue(
         (name, database): (&'a String, &'a Database),
-        document: &mut Document,
+        document: &mut JobDocument,
         former: Vec<String>,
         config: &Config,
     ) -> Result<Self, Error> {

@@ -10,7 +10,7 @@ use crate::cli::output;
 use crate::config::{KeyExpiry, Period};
 use crate::error::Error;
 use crate::handler::encode_document;
-use crate::job::{Document, FollowUp, Publication, Reply, RetryAfter};
+use crate::job::{FollowUp, JobDocument, Publication, Reply, RetryAfter};
 
 #[derive(Default, Serialize)]
 pub(super) struct Report {
@@ -29,7 +29,7 @@ impl Report {
         Self { is_json, ..Self::default() }
     }
 
-    pub fn document(&mut self, document: &Document) -> Result<(), Error> {
+    pub fn document(&mut self, document: &JobDocument) -> Result<(), Error> {
         self.show("keys: ", &to_raw_value(&document.keys).map_err(Error::other)?)?;
         let written: Box<RawValue> =
             serde_json::from_slice(&encode_document(document, 1)).map_err(Error::other)?;

@@ -53,6 +53,6 @@ pub(super) fn read(path: &Path, queue: &str) -> Result<Message, Error> {
     let routing_key = written.routing_key.unwrap_or_else(|| queue.to_owned());
     let mut message = as_received(body, &written.headers.unwrap_or_default(), &routing_key);
     message.properties = written.properties.unwrap_or_default();
-    message.trail.job = written.job.or(message.trail.job);
+    message.own_headers.job = written.job.or(message.own_headers.job);
     Ok(message)
 }

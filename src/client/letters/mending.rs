@@ -10,11 +10,11 @@ use crate::broker::{Among, Letter, is_full_batch};
 use crate::client::Client;
 use crate::config::Rate;
 use crate::error::Error;
-use crate::job::Reason;
+use crate::job::DeathReason;
 use crate::store::{Places, job_label};
 
 /// How long a replay waits to hear from Redis which jobs are cancelled.
-const CANCELS_PATIENCE: Duration = Duration::from_secs(5);
+const CANCELS_TIMEOUT: Duration = Duration::from_secs(5);
 const CANCELS_NAMED: usize = 10;
 const NEEDS_FORCE: &str = "stayed, as a job with the reason \"uncommitted\" or \"maybe_done\" may have \
                            taken effect. Delete its letter if it has, and replay it with --force if not.";
@@ -89,7 +89,9 @@ impl Mended {
 }
 
 fn may_have_taken_effect(letter: &Letter) -> bool {
-    [Reason::Uncommitted, Reason::MaybeDone].iter().any(|reason| letter.reason == reason.as_str())
+    [DeathReason::Uncommitted, DeathReason::MaybeDone]
+        .iter()
+        .any(|reason| letter.reason == reason.as_str())
 }
 
 struct Mending<'a> {
@@ -175,7 +177,7 @@ impl Mending<'_> {
                 Action::Replay { rate, .. } | Action::Run(rate) => rate,
             };
             // Where it goes depends on its place, and when it goes on the rate.
-            if rate.is_some() || letter.message().trail.place.is_some() {
+            if rate.is_some() || letter.message().own_headers.place.is_some() {
                 if let Err(error) = self.make_way(std::mem::take(&mut batch), rate).await {
                     self.pass.reading.keep(letter).await?;
                     return Err(error);
@@ -193,7 +195,7 @@ impl Mending<'_> {
     }
 
     async fn delete(&mut self, letter: Letter) -> Result<(), Error> {
-        if let Some((places, place)) = self.places.as_ref().zip(letter.message().trail.place)
+        if let Some((places, place)) = self.places.as_ref().zip(letter.message().own_headers.place)
             && let Err(error) = places.free(place).await
         {
             self.pass.reading.keep(letter).await?;
@@ -219,7 +221,7 @@ impl Mending<'_> {
     async fn send_back(&mut self, batch: Vec<Letter>) -> Result<(), Error> {
         let batch = self.keep_those_that_cannot_run(batch).await?;
         let Some(first) = batch.first() else { return Ok(()) };
-        let place = self.places.as_ref().zip(first.message().trail.place);
+        let place = self.places.as_ref().zip(first.message().own_headers.place);
         // The halt ends first, as the job may be dead again at once.
         let keeps_place = match place {
             Some((places, place)) => places.resume(place).await,
@@ -273,7 +275,7 @@ impl Mending<'_> {
             return Vec::new();
         }
         let asking = async { client.store().await.ok()?.cancel_ages(&labels).await.ok() };
-        let ages = timeout(CANCELS_PATIENCE, asking).await.ok().flatten();
+        let ages = timeout(CANCELS_TIMEOUT, asking).await.ok().flatten();
         self.mended.cancels_unknown = ages.is_none();
         ages.unwrap_or_default()
     }

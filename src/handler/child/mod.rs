@@ -6,5 +6,5 @@ mod output;
 mod program;
 
 pub(crate) use group::{Exit, Group};
-pub(super) use output::{LONGEST_LOG_LINE, Line, Output, Pace, Stream, Tail, printable};
+pub(super) use output::{Line, MAX_LOG_LINE, Output, Pace, Stream, Tail, printable};
 pub(super) use program::Program;

@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::telemetry::log_queue;
 
-pub(in crate::handler) const LONGEST_LOG_LINE: usize = 8 << 10;
+pub(in crate::handler) const MAX_LOG_LINE: usize = 8 << 10;
 /// The bytes of output that an error carries.
 const TAIL: usize = 1500;
 /// After so many lines in a row from stderr, stdout is read.
-const LONGEST_STDERR_STREAK: u32 = 256;
+const MAX_STDERR_STREAK: u32 = 256;
 /// How long the pipes of a group that is gone are waited on. A process that left it may hold them open.
 const LAST_READ: Duration = Duration::from_millis(250);
 /// Reading pauses after every so many logged lines. A child that prints without end then waits on
@@ -70,7 +70,7 @@ impl Output {
     pub(super) fn new(stdout: ChildStdout, stderr: ChildStderr, longest_line: usize) -> Self {
         Self {
             stdout: Lines::new(Stream::Stdout, stdout, longest_line),
-            stderr: Lines::new(Stream::Stderr, stderr, LONGEST_LOG_LINE),
+            stderr: Lines::new(Stream::Stderr, stderr, MAX_LOG_LINE),
             stderr_streak: 0,
             pace: Pace::default(),
             last_read: None,
@@ -88,7 +88,7 @@ impl Output {
     }
 
     async fn read(&mut self) -> Option<Line> {
-        if self.stderr_streak >= LONGEST_STDERR_STREAK {
+        if self.stderr_streak >= MAX_STDERR_STREAK {
             self.stderr_streak = 0;
             if let Some(Some(line)) = self.stdout.next().now_or_never() {
                 return Some(line);
@@ -215,7 +215,7 @@ impl<R: AsyncRead + Unpin> Lines<R> {
 
 /// A line as it can be logged: of bounded length, and with nothing that a terminal would act on.
 pub(in crate::handler) fn printable(line: &[u8]) -> String {
-    let kept = &line[..line.len().min(LONGEST_LOG_LINE)];
+    let kept = &line[..line.len().min(MAX_LOG_LINE)];
     let mut text = String::with_capacity(kept.len());
     for character in String::from_utf8_lossy(kept.trim_ascii_end()).chars() {
         if character.is_control() && character != '\t' {

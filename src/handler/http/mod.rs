@@ -15,15 +15,15 @@ use tokio::time::Instant;
 use super::breaker::Breaker;
 use super::child::printable;
 use super::codes::Codes;
-use super::ending::Ending;
+use super::ending::HandlerResult;
 use super::protocol;
 use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Input, Size};
-use crate::job::{Document, Done, Message, Reply, RetryAfter};
+use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
 use client::Client;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// The bytes of a failure's body that its error carries.
 const EXCERPT: usize = 1000;
 /// What is percent-encoded in a job's id, besides all that is not ASCII.
@@ -58,18 +58,18 @@ impl Http {
         })
     }
 
-    pub(super) async fn call(&self, document: Document, mut stop: Stop) -> Ending {
+    pub(super) async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
         if self.breaker.is_paused() {
-            return Ending::Unavailable;
+            return HandlerResult::Unavailable;
         }
         tokio::select! {
             biased;
             ending = self.post(&document) => ending,
-            _ = stop::asked(&mut stop) => Ending::Abandoned,
+            _ = stop::asked(&mut stop) => HandlerResult::Abandoned,
         }
     }
 
-    async fn post(&self, document: &Document) -> Ending {
+    async fn post(&self, document: &JobDocument) -> HandlerResult {
         let (request, sent) = (self.request(document), Instant::now());
         let cause = match request.send().await {
             Ok(response) => {
@@ -85,13 +85,13 @@ impl Http {
         match self.client.why_unreachable(&cause, sent).await {
             Some(error) => {
                 self.breaker.trip(&error);
-                Ending::Unavailable
+                HandlerResult::Unavailable
             }
-            None => Ending::Disconnected { error: self.client.explain(&cause) },
+            None => HandlerResult::Disconnected { error: self.client.explain(&cause) },
         }
     }
 
-    fn request(&self, document: &Document) -> RequestBuilder {
+    fn request(&self, document: &JobDocument) -> RequestBuilder {
         let message = &document.message;
         let (body, content_type, encoding) = match self.input {
             Input::Job => (protocol::encode_document(document, 1), "application/json", None),
@@ -131,7 +131,7 @@ impl Http {
         self.client.post().headers(facts.collect()).headers(self.headers.clone()).body(body)
     }
 
-    async fn success(&self, mut response: Response) -> Ending {
+    async fn success(&self, mut response: Response) -> HandlerResult {
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
         let wants_reply = self.input == Input::Job;
@@ -147,16 +147,16 @@ impl Http {
                 Ok(None) => break protocol::read_output(&body).0,
                 Err(_) if !wants_reply => break Reply::Done(Done::new()),
                 Err(cause) => {
-                    return Ending::Disconnected {
+                    return HandlerResult::Disconnected {
                         error: self.client.explain(&cause.without_url()),
                     };
                 }
             }
         };
-        Ending::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
+        HandlerResult::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
     }
 
-    async fn failure(&self, mut response: Response) -> Ending {
+    async fn failure(&self, mut response: Response) -> HandlerResult {
         let status = response.status();
         let after = response
             .headers()
@@ -180,9 +180,9 @@ impl Http {
         match self.codes.reply(Some(status.as_u16()), error, after.map(RetryAfter::AtLeast)) {
             // A gateway has given up on the endpoint behind it, which may work on.
             Reply::Retry { error, after: None } if status == StatusCode::GATEWAY_TIMEOUT => {
-                Ending::Disconnected { error }
+                HandlerResult::Disconnected { error }
             }
-            reply => Ending::Replied(reply),
+            reply => HandlerResult::Replied(reply),
         }
     }
 }
@@ -228,7 +228,7 @@ fn retry_after(text: &str, now: SystemTime) -> Option<Duration> {
         }
         _ => httpdate::parse_http_date(text).ok()?.duration_since(now).ok()?,
     };
-    Some(wait.min(LONGEST_RETRY_AFTER))
+    Some(wait.min(MAX_RETRY_AFTER))
 }
 
 #[cfg(test)]

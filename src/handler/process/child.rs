@@ -15,7 +15,7 @@ use super::request::{FIRST_SEQ, Request, Requests};
 use super::shared::Shared;
 use super::stdin::Stdin;
 use crate::handler::child::{Exit, Group, Line, Output, Stream, Tail, printable};
-use crate::handler::ending::Ending;
+use crate::handler::ending::HandlerResult;
 use crate::handler::protocol::{self, Parsed};
 use crate::job::Reply;
 
@@ -39,7 +39,7 @@ pub(super) enum Gone {
 struct Running {
     name: Arc<str>,
     id: Arc<str>,
-    caller: oneshot::Sender<Ending>,
+    caller: oneshot::Sender<HandlerResult>,
     /// Where its line starts in the child's stdin.
     offset: u64,
     stop_cause: Option<StopCause>,
@@ -255,7 +255,7 @@ impl Child {
         }
         // The room comes first, so that the call which follows this one finds it.
         self.shared.pool.give_room_back(self.member);
-        let _ = job.caller.send(Ending::Replied(reply));
+        let _ = job.caller.send(HandlerResult::Replied(reply));
     }
 
     /// Handles a line on stdout that is past `bounds.reply`.
@@ -329,12 +329,12 @@ impl Child {
                     } else {
                         "the child never read the job from its stdin"
                     };
-                    Ending::Stopped { hint: Some(self.tail.after(silence)) }
+                    HandlerResult::Stopped { hint: Some(self.tail.after(silence)) }
                 }
                 Some(StopCause::TooLarge) if was_read && jobs_read == 1 => {
-                    Ending::Replied(protocol::too_large(bound))
+                    HandlerResult::Replied(protocol::too_large(bound))
                 }
-                Some(StopCause::TooLarge) if was_read => Ending::failed(format!(
+                Some(StopCause::TooLarge) if was_read => HandlerResult::failed(format!(
                     "the reply to one of the child's jobs is larger than bounds.reply ({bound})"
                 )),
                 None if was_read && !retired => {
@@ -343,9 +343,9 @@ impl Child {
                         .as_ref()
                         .map(|cause| format!("after a malformed reply ({cause})"));
                     let when = malformed.as_deref().unwrap_or("before it replied");
-                    Ending::failed(self.tail.after(format_args!("the child {exit} {when}")))
+                    HandlerResult::failed(self.tail.after(format_args!("the child {exit} {when}")))
                 }
-                _ => Ending::Unavailable,
+                _ => HandlerResult::Unavailable,
             };
             let _ = job.caller.send(ending);
         }

@@ -22,11 +22,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::child::Program;
-use super::ending::Ending;
+use super::ending::HandlerResult;
 use super::protocol;
 use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Size};
-use crate::job::Document;
+use crate::job::JobDocument;
 use child::Child;
 use pool::Pool;
 use request::{FIRST_SEQ, Request};
@@ -103,7 +103,7 @@ impl Process {
         self.shared.pool.any_open().await;
     }
 
-    pub(super) async fn call(&self, document: Document, mut stop: Stop) -> Ending {
+    pub(super) async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
         let child = tokio::select! {
             biased;
             child = self.shared.pool.take_room() => child,
@@ -111,7 +111,7 @@ impl Process {
             // In a block, so that the usual call makes no timer.
             () = async { sleep(WAIT_FOR_ROOM).await } => None,
         };
-        let Some(child) = child else { return Ending::Unavailable };
+        let Some(child) = child else { return HandlerResult::Unavailable };
 
         let seq = self.next_seq.fetch_add(1, Ordering::Relaxed);
         let line = protocol::encode_document(&document, seq);
@@ -122,7 +122,7 @@ impl Process {
         loop {
             tokio::select! {
                 biased;
-                ending = &mut ending => return ending.unwrap_or(Ending::Unavailable),
+                ending = &mut ending => return ending.unwrap_or(HandlerResult::Unavailable),
                 force_at = stop::moved(&mut stop) => drop(child.send(Request::Stop { seq, force_at })),
             }
         }

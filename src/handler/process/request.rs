@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::handler::ending::Ending;
+use crate::handler::ending::HandlerResult;
 
 /// The `seq` of a handler's first job.
 pub(super) const FIRST_SEQ: u64 = 1;
@@ -20,7 +20,7 @@ pub(super) enum Request {
         job: Arc<str>,
         id: Arc<str>,
         line: Vec<u8>,
-        caller: oneshot::Sender<Ending>,
+        caller: oneshot::Sender<HandlerResult>,
     },
     Stop {
         seq: u64,

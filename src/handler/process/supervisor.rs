@@ -11,10 +11,10 @@ use super::shared::Shared;
 use crate::handler::breaker::backoff;
 
 /// How long a child must stay alive before it is given jobs, once its member is failing.
-const LEAST_UPTIME: Duration = Duration::from_secs(1);
+const MIN_UPTIME: Duration = Duration::from_secs(1);
 /// A child that reads a job and dies may have met a bad job. After so many such children in a row,
 /// it is more likely that none can start.
-const MOST_EARLY_DEATHS: u32 = 3;
+const MAX_EARLY_DEATHS: u32 = 3;
 
 pub(super) async fn supervise(shared: Arc<Shared>, member: usize, first: Child) {
     let mut gone = first.run(None).await;
@@ -24,7 +24,7 @@ pub(super) async fn supervise(shared: Arc<Shared>, member: usize, first: Child) 
         let (mut pause, mut failing) = (Duration::ZERO, false);
         if let Gone::Died { answered: false, read_a_job, .. } = gone {
             deaths = deaths.saturating_add(1);
-            (pause, failing) = (backoff(deaths), !read_a_job || deaths >= MOST_EARLY_DEATHS);
+            (pause, failing) = (backoff(deaths), !read_a_job || deaths >= MAX_EARLY_DEATHS);
         } else {
             deaths = 0;
         }
@@ -44,7 +44,7 @@ pub(super) async fn supervise(shared: Arc<Shared>, member: usize, first: Child) 
             return;
         }
         gone = match Child::start(&shared, member) {
-            Ok(child) => child.run(Some(if failing { LEAST_UPTIME } else { Duration::ZERO })).await,
+            Ok(child) => child.run(Some(if failing { MIN_UPTIME } else { Duration::ZERO })).await,
             Err(error) => Gone::Died { error, answered: false, read_a_job: false },
         };
     }

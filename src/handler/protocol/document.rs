@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::job::{Document, Keys, Properties};
+use crate::job::{JobDocument, Keys, Properties};
 
 #[derive(Serialize)]
 struct Written<'a> {
@@ -53,7 +53,7 @@ struct WrittenBatch<'a> {
     state: State<'a>,
 }
 
-struct State<'a>(&'a Document);
+struct State<'a>(&'a JobDocument);
 
 impl Serialize for State<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -62,13 +62,13 @@ impl Serialize for State<'_> {
 }
 
 /// The job document as one line of JSON, with no newline.
-pub(crate) fn encode_document(document: &Document, seq: u64) -> Vec<u8> {
+pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     let mut line = Vec::with_capacity(document.message.body.len() + 512);
     // This cannot fail: every map has text keys, and a Vec takes every write.
     let _ = if document.jobs.is_empty() {
         serde_json::to_writer(&mut line, &written(document, Some(seq)))
     } else {
-        let Document { job, fence, keys, jobs, .. } = document;
+        let JobDocument { job, fence, keys, jobs, .. } = document;
         let jobs = jobs.iter().map(|job| written(job, None)).collect();
         let batch = WrittenBatch { seq, job, jobs, fence: *fence, keys, state: State(document) };
         serde_json::to_writer(&mut line, &batch)
@@ -76,7 +76,7 @@ pub(crate) fn encode_document(document: &Document, seq: u64) -> Vec<u8> {
     into_one_line(line)
 }
 
-fn written(document: &Document, seq: Option<u64>) -> Written<'_> {
+fn written(document: &JobDocument, seq: Option<u64>) -> Written<'_> {
     let message = &document.message;
     let payload = document.payload();
     let is_the_body = matches!(payload, Some(Cow::Borrowed(_)));
@@ -86,8 +86,8 @@ fn written(document: &Document, seq: Option<u64>) -> Written<'_> {
         id: &document.id,
         idempotency_key: document.idempotency_key(),
         attempt: document.attempt,
-        deferred: NonZeroU32::new(message.trail.defer_replies),
-        ordered: message.trail.place.is_some(),
+        deferred: NonZeroU32::new(message.own_headers.defer_replies),
+        ordered: message.own_headers.place.is_some(),
         fence: document.fence,
         claim: document.claim.as_deref(),
         payload,

@@ -7,18 +7,18 @@ use serde_json::Value;
 
 use super::failure::Failure;
 use super::job::{Job, state_of};
-use crate::job::{Document, Done};
+use crate::job::{Done, JobDocument};
 
 /// The jobs of one call to a handler whose job has `batch` in the config. It holds the keys of all.
 #[derive(Debug)]
 pub struct Batch<T = Value> {
     /// At least one, oldest first.
     pub jobs: Vec<Job<T>>,
-    document: Arc<Document>,
+    document: Arc<JobDocument>,
 }
 
 impl<T: DeserializeOwned> Batch<T> {
-    pub(super) fn read(mut document: Document) -> Result<Self, Failure> {
+    pub(super) fn read(mut document: JobDocument) -> Result<Self, Failure> {
         let (jobs, document) = (std::mem::take(&mut document.jobs), Arc::new(document));
         let jobs = jobs.into_iter().map(|job| Job::read(job, Some(document.clone())));
         Ok(Self { jobs: jobs.collect::<Result<_, _>>()?, document })

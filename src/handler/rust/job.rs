@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::failure::Failure;
-use crate::job::{Document, approximate};
+use crate::job::{JobDocument, approximate};
 
 /// One run of a job, with its payload read as a `T`.
 ///
@@ -18,9 +18,9 @@ use crate::job::{Document, approximate};
 pub struct Job<T = Value> {
     /// The message's body.
     pub payload: T,
-    document: Document,
+    document: JobDocument,
     /// The batch that it is in, which has its state.
-    batch: Option<Arc<Document>>,
+    batch: Option<Arc<JobDocument>>,
 }
 
 /// How one child of a fan-in has ended.
@@ -40,7 +40,10 @@ pub struct Child<R = Value> {
 }
 
 impl<T: DeserializeOwned> Job<T> {
-    pub(super) fn read(document: Document, batch: Option<Arc<Document>>) -> Result<Self, Failure> {
+    pub(super) fn read(
+        document: JobDocument,
+        batch: Option<Arc<JobDocument>>,
+    ) -> Result<Self, Failure> {
         let payload = serde_json::from_slice(document.message.json_bytes()).or_else(|_| {
             let Some(payload) = document.payload() else {
                 return serde_json::from_str("null")
@@ -145,7 +148,7 @@ impl<T> Job<T> {
 }
 
 pub(super) fn state_of<V: DeserializeOwned>(
-    document: &Document,
+    document: &JobDocument,
     key: &str,
 ) -> Result<Option<V>, Failure> {
     let mut state = document.keys.iter().zip(&document.state);

@@ -12,14 +12,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use super::ending::Ending;
+use super::ending::HandlerResult;
 use super::stop::{self, Stop};
-use crate::job::{Document, Done, Reply};
+use crate::job::{Done, JobDocument, Reply};
 pub use batch::Batch;
 pub use failure::Failure;
 pub use job::{Child, Job};
 
-type Function = dyn Fn(Document) -> BoxFuture<'static, Result<Done, Failure>> + Send + Sync;
+type Function = dyn Fn(JobDocument) -> BoxFuture<'static, Result<Done, Failure>> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Rust {
@@ -48,15 +48,15 @@ impl Rust {
         Self { function: Arc::new(function), takes_batches: true }
     }
 
-    pub async fn call(&self, document: Document, mut stop: Stop) -> Ending {
+    pub async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
         let call = AssertUnwindSafe(async { (self.function)(document).await }).catch_unwind();
         tokio::select! {
             biased;
-            _ = stop::asked(&mut stop) => Ending::Stopped { hint: None },
+            _ = stop::asked(&mut stop) => HandlerResult::Stopped { hint: None },
             ended = call => match ended {
-                Ok(Ok(done)) => Ending::Replied(Reply::Done(done)),
-                Ok(Err(failure)) => Ending::Replied(failure.into_reply()),
-                Err(panic) => Ending::failed(format!("the handler panicked: {}", message_of(&*panic))),
+                Ok(Ok(done)) => HandlerResult::Replied(Reply::Done(done)),
+                Ok(Err(failure)) => HandlerResult::Replied(failure.into_reply()),
+                Err(panic) => HandlerResult::failed(format!("the handler panicked: {}", message_of(&*panic))),
             },
         }
     }

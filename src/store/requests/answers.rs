@@ -3,15 +3,15 @@
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
-use super::{Operation, RequestId, Requests};
+use super::{LockClient, Operation, RequestId};
 use crate::store::claim::Commit;
 use crate::store::entry::{Entry, Phase};
 use crate::store::error::StoreError;
-use crate::store::news::{Committed, Follower, News};
+use crate::store::news::{Committed, Follower, LockEvent};
 use crate::store::session::Called;
 use crate::store::wire::{Answer, Kind};
 
-impl Requests {
+impl LockClient {
     pub(super) fn end_call(&mut self, called: Result<Called, StoreError>) {
         let (sent, later) = (std::mem::take(&mut self.sent), std::mem::take(&mut self.unsent));
         self.call = None;
@@ -85,11 +85,11 @@ impl Requests {
         match operation {
             Operation::Ask { .. } if self.entries.contains_key(&id) => {
                 self.release(id);
-                self.news.push((id, News::Dropped(Some(error.clone()))));
+                self.news.push((id, LockEvent::Dropped(Some(error.clone()))));
             }
             Operation::Ask { .. } => {}
             Operation::Renew => self.renewals.push_back(id),
-            Operation::Extend(_) => self.news.push((id, News::Extended(Vec::new()))),
+            Operation::Extend(_) => self.news.push((id, LockEvent::Extended(Vec::new()))),
             Operation::Commit(_) | Operation::Release { .. } => {
                 self.unsent.push_back((id, operation))
             }
@@ -107,7 +107,7 @@ impl Requests {
                 let followers = answer.followers.into_iter().zip(&claims);
                 let read = followers
                     .map_while(|(answer, claim)| Follower::read(answer, claim, &entry.claim).ok());
-                Some(News::Extended(read.collect()))
+                Some(LockEvent::Extended(read.collect()))
             }
             (_, Phase::Expiring) => None,
             (_, Phase::Holding) if answer.is == Kind::Held => {
@@ -116,7 +116,7 @@ impl Requests {
             }
             (_, Phase::Holding) => {
                 entry.phase = Phase::Expiring;
-                Some(News::Expiring(now))
+                Some(LockEvent::Expiring(now))
             }
             (_, Phase::Asking | Phase::Waiting) => {
                 entry.confirm(self.sent_at, origin);
@@ -138,13 +138,13 @@ impl Requests {
         match (&commit.except, &committed, self.entries.get_mut(&id)) {
             (Some(_), Committed::LeaseLost, Some(entry)) => {
                 (entry.phase, entry.renew_at) = (Phase::Expiring, None);
-                self.news.push((id, News::Expiring(Instant::now())));
+                self.news.push((id, LockEvent::Expiring(Instant::now())));
             }
             (Some((_, token)), _, Some(entry)) => entry.token = *token,
             (_, Committed::LeaseLost | Committed::Refused(_), _) => self.release(id),
             _ => self.abandon(id),
         }
-        self.news.push((id, News::Committed(committed)));
+        self.news.push((id, LockEvent::Committed(committed)));
     }
 
     /// `is_in_reply` says that the notice came with the answers to a call, and counts as they do.
@@ -173,10 +173,10 @@ impl Requests {
     }
 
     /// Passes news on, and sets the timer for what has changed in the entry.
-    fn tell(&mut self, id: RequestId, news: Option<News>) {
+    fn tell(&mut self, id: RequestId, news: Option<LockEvent>) {
         match news {
-            Some(News::Duplicate(_) | News::Oversized(_)) => self.abandon(id),
-            Some(News::Refused(_) | News::Dropped(_)) => self.release(id),
+            Some(LockEvent::Duplicate(_) | LockEvent::Oversized(_)) => self.abandon(id),
+            Some(LockEvent::Refused(_) | LockEvent::Dropped(_)) => self.release(id),
             _ => {}
         }
         let due = self.entries.get(&id).and_then(Entry::due_at);

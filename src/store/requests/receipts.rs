@@ -4,23 +4,23 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Requests;
+use super::LockClient;
 use crate::store::batch::Batch;
 use crate::store::receipt::Update;
 use crate::store::wire::Reply;
 
-const MOST_RECEIPT_UPDATES: usize = 1024;
+const MAX_RECEIPT_UPDATES: usize = 1024;
 /// Updates of receipts that nobody waits for go with the next call, or after this long in one of their own.
 const RECEIPT_LINGER: Duration = Duration::from_millis(2);
 
-impl Requests {
+impl LockClient {
     pub(super) fn has_receipts(&self) -> bool {
         self.sends_receipts && !self.session().receipts.unsent.lock().is_empty()
     }
 
     pub(super) fn plan_receipts(&mut self) {
         let unsent = self.store.0.session.receipts.unsent.lock();
-        let is_urgent = unsent.len() >= MOST_RECEIPT_UPDATES
+        let is_urgent = unsent.len() >= MAX_RECEIPT_UPDATES
             || unsent.iter().any(|update| matches!(update, Update::Flush(_)));
         let due = Instant::now() + if is_urgent { Duration::ZERO } else { RECEIPT_LINGER };
         self.receipts_due =
@@ -30,7 +30,7 @@ impl Requests {
     pub(super) fn add_receipts(&mut self, batch: &mut Batch) {
         if self.sends_receipts {
             let mut unsent = self.store.0.session.receipts.unsent.lock();
-            let count = unsent.len().min(MOST_RECEIPT_UPDATES);
+            let count = unsent.len().min(MAX_RECEIPT_UPDATES);
             self.sent_receipts = unsent.drain(..count).collect();
             self.receipts_due = (!unsent.is_empty()).then(Instant::now);
             self.sent_receipts.iter().for_each(|update| batch.update_receipts(update));

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::job::Keys;
 use crate::store::batch::{Batch, Holder};
 use crate::store::wire::Answer;
-use crate::store::{self, Change, Claim, Commit, DoneJob, Records};
+use crate::store::{self, Change, Commit, DoneJob, LockRequest, Records};
 
 const KEYS: [&str; 4] = ["a", "b", "c", "d"];
 pub const LIMITS: [Limit; 3] = [
@@ -74,7 +74,7 @@ impl Ask {
         Self { optimistic: false, limit: None, record: None, ..Self::random(rng, 0) }
     }
 
-    fn claim(&self, remember: u64) -> Arc<Claim> {
+    fn claim(&self, remember: u64) -> Arc<LockRequest> {
         let names = |keys: &[&str]| keys.iter().map(|&key| key.to_owned()).collect();
         let limit = self.limit.map(|limit| store::Limit {
             key: limit.name["limit:".len()..].to_owned(),
@@ -83,7 +83,7 @@ impl Ask {
                 format!("{burst}/{}ms", interval * u64::from(burst)).parse().unwrap()
             }),
         });
-        Arc::new(Claim {
+        Arc::new(LockRequest {
             label: "job id".to_owned(),
             lease: Duration::from_millis(self.lease),
             keys: Keys::new(names(&self.keys[..self.writes]), names(&self.keys[self.writes..]))
@@ -97,7 +97,7 @@ impl Ask {
                 find_duplicates: true,
                 ..Records::default()
             },
-            ..Claim::default()
+            ..LockRequest::default()
         })
     }
 
@@ -149,7 +149,7 @@ impl Call {
             }
             Action::Renew { waiting } => batch.renew(owner, *waiting, None),
             Action::Extend(follower) => {
-                batch.extend(owner, &Claim::default(), &[follower.claim(0)])
+                batch.extend(owner, &LockRequest::default(), &[follower.claim(0)])
             }
             Action::Commit { grant, value, remember, is_group, except } => {
                 let (claim, value) =

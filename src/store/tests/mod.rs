@@ -20,7 +20,7 @@ type Verdict<T = ()> = Result<T, String>;
 
 const SEEDS: u64 = 20;
 /// The search for an objection to a broken script ends at the first one, or here.
-const MOST_SEEDS: u64 = 100;
+const MAX_SEEDS: u64 = 100;
 
 /// Text of the script, what it is broken into, and the objection that this must raise.
 const BREAKS: &[(&str, &str, &str)] = &[
@@ -136,7 +136,7 @@ fn expect_objections(play: Play, breaks: &[(&str, &str, &str)]) {
     for (text, broken, expected) in breaks {
         assert_eq!(SOURCE.matches(text).count(), 1, "the script must hold {text:?} once");
         let source = SOURCE.replace(text, broken);
-        let mut objections = (0..MOST_SEEDS).filter_map(|seed| play(&source, seed).err());
+        let mut objections = (0..MAX_SEEDS).filter_map(|seed| play(&source, seed).err());
         // An error of Lua's would show only that the break was clumsy.
         if !objections.any(|why| why.contains(expected) && !why.contains("Lua failed")) {
             missed.push(text);

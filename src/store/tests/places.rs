@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use super::Verdict;
 use super::model::require;
 use super::table::Table;
-use crate::job::{Keys, Place, Source};
+use crate::job::{Keys, Place, SequencerSource};
 use crate::store::batch::{Batch, Holder};
 use crate::store::wire::{Kind, Reply, decode};
 use crate::store::{
-    Claim, Commit, DoneJob, Entry, Lead, Move, PlaceChange, PlaceStanding, Step, Stepped,
+    Commit, DoneJob, Entry, Lead, LockRequest, Move, PlaceChange, PlaceStanding, Step, Stepped,
 };
 
 const QUEUE: &str = "shop";
@@ -27,7 +27,7 @@ const LEASE_MS: u64 = 60_000;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
     /// The sequencer has yet to send its message on.
-    In(Source),
+    In(SequencerSource),
     Running,
     Halted,
     /// It has committed, and has something to send.
@@ -155,7 +155,7 @@ impl OrderedQueue {
             self.rng.shuffle(&mut names);
             names.truncate([1, 1, 1, 2, 2, 4][self.rng.usize(..6)]);
             let reads = names.split_off(self.rng.usize(..=names.len()));
-            let (keys, source) = (Arc::new(Keys::new(names, reads)), Source::Queue);
+            let (keys, source) = (Arc::new(Keys::new(names, reads)), SequencerSource::Queue);
             self.step.last += 1;
             let (place, label, fingerprint) = (self.step.last, "job id".into(), String::new());
             let stage = Stage::In(source);
@@ -183,7 +183,7 @@ impl OrderedQueue {
         let is_wanted = |job: &Job| matches!(job.stage, Stage::In(_)) && job.is_told >= only_told;
         let Some(place) = self.choose(is_wanted) else { return Ok(()) };
         let Stage::In(from) = self.jobs[&place].stage else { return Ok(()) };
-        let to = (!only_told).then(|| Source::ALL[self.rng.usize(1..3)]);
+        let to = (!only_told).then(|| SequencerSource::ALL[self.rng.usize(1..3)]);
         self.set_stage(place, to.map_or(Stage::Running, Stage::In));
         self.take_step(Step { moves: vec![Move { place, from, to }], ..Step::default() }).map(drop)
     }
@@ -214,7 +214,7 @@ impl OrderedQueue {
         let (owner, is_group) = (format!("s.{}", self.commits), changes.len() > 1);
         let keys = Keys::new(vec!["any".to_owned()], Vec::new()).into();
         let lease = Duration::from_millis(LEASE_MS);
-        let claim = Arc::new(Claim { keys, lease, ..Claim::default() });
+        let claim = Arc::new(LockRequest { keys, lease, ..LockRequest::default() });
         let token = self.send(|batch| batch.ask(&owner, &claim, &[]))?.tokens[0];
         let done = |place| DoneJob {
             claim: claim.clone(),
@@ -293,7 +293,7 @@ impl OrderedQueue {
             require!(job.is_told || !self.has_turn(place), "{place} was not told of its turn");
         }
         let survey = self.take_step(Step { surveys: true, ..Step::default() })?.survey.unwrap();
-        for (source, due) in Source::ALL.into_iter().zip(survey.due) {
+        for (source, due) in SequencerSource::ALL.into_iter().zip(survey.due) {
             let held =
                 self.jobs.iter().filter(|(_, it)| it.is_told && it.stage == Stage::In(source));
             let expected = BTreeSet::from_iter(held.map(|(place, _)| *place));

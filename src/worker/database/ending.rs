@@ -5,7 +5,7 @@ use super::verdict::as_duplicate;
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::database::Subject;
-use crate::job::Reason;
+use crate::job::DeathReason;
 use crate::store::Records;
 use crate::worker::fate::Fate;
 use crate::worker::link::Link;
@@ -29,7 +29,7 @@ pub(in crate::worker) async fn end_unless_done(
     let (config, settings) = (&received.config, &received.config.jobs[name]);
     let is_last = match &fate {
         // Its claim has just been revoked. To ask again could fail, and hand the job back to be run.
-        Fate::Rejected(death) if death.reason == Reason::Uncommitted => return fate,
+        Fate::Rejected(death) if death.reason == DeathReason::Uncommitted => return fate,
         Fate::Cancelled | Fate::Dead(_) | Fate::Rejected(_) => true,
         Fate::Superseded => received.debounced.as_ref().is_some_and(|job| job.is_overtaken()),
         Fate::Failed { .. } => received.attempts + 1 >= settings.retry.attempts,

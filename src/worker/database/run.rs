@@ -9,12 +9,12 @@ use super::verdict::{Verdict, uncommitted_error};
 use crate::broker::Delivery;
 use crate::config::Config;
 use crate::database::{Claim, DatabaseError, Receipt, Revoked, Terms};
-use crate::handler::{Ending, Stop};
-use crate::job::Document;
+use crate::handler::{HandlerResult, Stop};
+use crate::job::JobDocument;
 use crate::worker::link::Link;
 
 /// For this long a job waits in its slot for another's transaction to end. Then it is deferred.
-const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
     Receipt::new(delivery.lineage(), delivery.is_redelivered())
@@ -22,7 +22,7 @@ pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
 
 /// Makes a claim, and puts it into the document. `records` are the job's, its own first.
 pub(crate) fn claim_for(
-    document: &mut Document,
+    document: &mut JobDocument,
     records: &[String],
     delivery: Option<&Delivery>,
     config: &Config,
@@ -47,28 +47,28 @@ pub(in crate::worker) async fn under_claim(
     claim: &Claim,
     mut stop: Stop,
     draining: &CancellationToken,
-    run: impl Future<Output = Ending>,
-) -> (Ending, Verdict) {
+    run: impl Future<Output = HandlerResult>,
+) -> (HandlerResult, Verdict) {
     // The dispatcher learns of this only at its next check, and may have started more jobs by then.
     if link.is_autocommitting(claim.job_name()) {
-        return (Ending::Unavailable, Verdict::NotIssued);
+        return (HandlerResult::Unavailable, Verdict::NotIssued);
     }
     let (database, began) = (&link.database, Instant::now());
     let issuing = link.persist(
         |alone| database.issue(claim, alone),
-        |error| matches!(error, DatabaseError::Busy) && began.elapsed() < BUSY_PATIENCE,
+        |error| matches!(error, DatabaseError::Busy) && began.elapsed() < BUSY_TIMEOUT,
     );
     let issued = tokio::select! {
         biased;
-        _ = stop.wait_for(Option::is_some) => return (Ending::Unavailable, Verdict::NotIssued),
+        _ = stop.wait_for(Option::is_some) => return (HandlerResult::Unavailable, Verdict::NotIssued),
         issued = issuing => issued,
     };
     link.metrics.claiming.observe(began.elapsed().as_secs_f64());
     let ending = match issued {
         Ok(None) => run.await,
-        Ok(Some(commit)) => return (Ending::Unavailable, Verdict::DoneBefore(commit)),
-        Err(DatabaseError::Busy) => return (Ending::Unavailable, Verdict::Busy),
-        Err(_) => return (Ending::Unavailable, Verdict::NotIssued),
+        Ok(Some(commit)) => return (HandlerResult::Unavailable, Verdict::DoneBefore(commit)),
+        Err(DatabaseError::Busy) => return (HandlerResult::Unavailable, Verdict::Busy),
+        Err(_) => return (HandlerResult::Unavailable, Verdict::NotIssued),
     };
 
     let was_stopped = stop.borrow().is_some();
@@ -76,7 +76,7 @@ pub(in crate::worker) async fn under_claim(
     let is_worth_waiting = |_: &_| !(draining.is_cancelled() && stop.borrow().is_some());
     let revoked = link.persist(|alone| database.revoke(claim, alone), is_worth_waiting).await;
     let uncommitted = || match &ending {
-        Ending::Replied(reply) => uncommitted_error(reply).map(Verdict::Uncommitted),
+        HandlerResult::Replied(reply) => uncommitted_error(reply).map(Verdict::Uncommitted),
         _ => None,
     };
     let verdict = match revoked {

@@ -6,8 +6,8 @@ use tracing::warn;
 
 use crate::config::{Config, JobConfig};
 use crate::database::Commit;
-use crate::handler::{Ending, read_outputs, why_unreadable};
-use crate::job::{Death, Done, Reason, Reply, name_messages};
+use crate::handler::{HandlerResult, read_outputs, why_unreadable};
+use crate::job::{DeathCause, DeathReason, Done, Reply, name_messages};
 use crate::store::Outputs;
 use crate::worker::fate::{self, Conclusion, Fate, Interruption};
 use crate::worker::vet::{check_follow_ups, check_publications, check_then};
@@ -45,7 +45,7 @@ impl Verdict {
 /// A reply in `ending` must have been vetted.
 pub(in crate::worker) fn conclude(
     verdict: Verdict,
-    ending: Ending,
+    ending: HandlerResult,
     interruption: Option<Interruption>,
     job: &JobConfig,
     config: &Config,
@@ -65,7 +65,7 @@ pub(in crate::worker) fn conclude(
         Verdict::DoneBefore(commit) => done(commit, Done::new()),
         Verdict::Committed(commit) => done(commit, reply_after_commit(ending)),
         Verdict::Uncommitted(error) => {
-            Conclusion::Settle(Fate::Rejected(Death::new(Reason::Uncommitted, error)))
+            Conclusion::Settle(Fate::Rejected(DeathCause::new(DeathReason::Uncommitted, error)))
         }
         Verdict::Unused { was_stopped } => {
             fate::conclude(ending, if was_stopped { interruption } else { but_timeout })
@@ -73,9 +73,11 @@ pub(in crate::worker) fn conclude(
         Verdict::Busy if but_timeout.is_none() => Conclusion::Settle(Fate::NotDue(BUSY_DELAY)),
         Verdict::Void => {
             warn!("the claim became void; nothing was committed, and the job will run again");
-            fate::conclude(Ending::Unavailable, but_timeout)
+            fate::conclude(HandlerResult::Unavailable, but_timeout)
         }
-        Verdict::NotIssued | Verdict::Busy => fate::conclude(Ending::Unavailable, but_timeout),
+        Verdict::NotIssued | Verdict::Busy => {
+            fate::conclude(HandlerResult::Unavailable, but_timeout)
+        }
         Verdict::Unknown => Conclusion::Settle(Fate::Requeued),
     }
 }
@@ -99,17 +101,17 @@ pub(super) fn as_duplicate(commit: Commit, job: &JobConfig, config: &Config) -> 
         Ok(Done { result, enqueue, publish, then, .. }) => {
             Fate::Duplicate(Outputs { result, enqueue, publish, then, ..Outputs::default() })
         }
-        Err(error) => Fate::Rejected(Death::new(Reason::Exhausted, error)),
+        Err(error) => Fate::Rejected(DeathCause::new(DeathReason::Exhausted, error)),
     }
 }
 
-fn reply_after_commit(ending: Ending) -> Done {
+fn reply_after_commit(ending: HandlerResult) -> Done {
     let error = match ending {
-        Ending::Replied(Reply::Done(done)) => return done,
-        Ending::Replied(
+        HandlerResult::Replied(Reply::Done(done)) => return done,
+        HandlerResult::Replied(
             Reply::Retry { error, .. } | Reply::Reject { error } | Reply::TooLarge { error },
         )
-        | Ending::Disconnected { error } => Some(error),
+        | HandlerResult::Disconnected { error } => Some(error),
         _ => None,
     };
     warn!(

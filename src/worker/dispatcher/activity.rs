@@ -7,9 +7,9 @@ use crate::store::{Answer, HeldJob, LocalLine, RunningJob, Subject, WaitingJob};
 use crate::worker::shared::Activity;
 
 /// A report names at most so many running jobs and so many lines, and so many jobs of each line.
-const MOST_RUNNING: usize = 200;
-const MOST_LINES: usize = 20;
-const MOST_OF_A_LINE: usize = 20;
+const MAX_RUNNING: usize = 200;
+const MAX_LINES: usize = 20;
+const MAX_OF_A_LINE: usize = 20;
 
 impl Dispatcher {
     pub(super) fn set_gauges(&self) {
@@ -27,7 +27,7 @@ impl Dispatcher {
         let last_start = self.runs.values().map(|(run, _)| run.started).max();
         *self.shared.activity.lock() = Activity {
             running: self.oldest_runs(),
-            lines: self.longest_lines(|_| true, MOST_OF_A_LINE),
+            lines: self.longest_lines(|_| true, MAX_OF_A_LINE),
             youngest_run_ms: (self.now - last_start.unwrap_or(self.now)).as_millis() as u64,
         };
     }
@@ -44,7 +44,7 @@ impl Dispatcher {
 
     fn jobs_labelled(&self, label: &str) -> Vec<HeldJob> {
         let jobs = self.jobs.iter().filter(|(_, job)| job.runnable.claim.label == label);
-        let held = jobs.take(MOST_OF_A_LINE).map(|(id, job)| {
+        let held = jobs.take(MAX_OF_A_LINE).map(|(id, job)| {
             let batch = self.batches.iter().find(|(_, it)| it.jobs.iter().any(|(of, _)| of == id));
             let leader = batch.map_or(id, |(first, _)| first);
             let (claim, started) =
@@ -74,7 +74,7 @@ impl Dispatcher {
                 age_ms: self.now.duration_since(started).as_millis() as u64,
             })
         };
-        runs.into_iter().take(MOST_RUNNING).filter_map(describe).collect()
+        runs.into_iter().take(MAX_RUNNING).filter_map(describe).collect()
     }
 
     fn longest_lines(&self, is_wanted: impl Fn(&str) -> bool, most_jobs: usize) -> Vec<LocalLine> {
@@ -90,7 +90,7 @@ impl Dispatcher {
                 age_ms: (self.now - job.arrived).as_millis() as u64,
             })
         };
-        let lines = lines.into_iter().take(MOST_LINES).map(|(lock, jobs)| LocalLine {
+        let lines = lines.into_iter().take(MAX_LINES).map(|(lock, jobs)| LocalLine {
             lock: lock.to_owned(),
             count: jobs.len(),
             first: jobs.take(most_jobs).filter_map(|id| waiter(lock, id)).collect(),

@@ -10,8 +10,8 @@ use tracing::warn;
 
 use super::state::{AckTurn, Batch, Dispatcher};
 use crate::admission::{GroupId, JobId, RunResult};
-use crate::handler::Ending;
-use crate::job::{Document, Done, Reply};
+use crate::handler::HandlerResult;
+use crate::job::{Done, JobDocument, Reply};
 use crate::worker::batch::{Member, share_out};
 use crate::worker::event::Event;
 use crate::worker::fate::{Conclusion, Fate, Interruption, conclude};
@@ -52,13 +52,14 @@ impl Dispatcher {
             job.turn = None;
             job.fence = fence;
             if job.fate.is_none() {
-                documents.push(Document { fence, ..job.document(&shared, &span, self.now, now) });
+                documents
+                    .push(JobDocument { fence, ..job.document(&shared, &span, self.now, now) });
                 debounced.extend(job.received.debounced.clone());
                 suspicions.extend(job.runnable.suspicion.clone());
             }
             jobs.push((id, job.fate.as_ref().map(|_| RunResult::Failed)));
         }
-        let Some(mut document) = Document::of_batch(documents) else {
+        let Some(mut document) = JobDocument::of_batch(documents) else {
             return self.finish_batch(Batch { jobs }, Vec::new(), false);
         };
         let value = |key| state.remove(key).unwrap_or_else(|| RawValue::NULL.to_owned());
@@ -72,7 +73,7 @@ impl Dispatcher {
         self.batches.insert(first, Batch { jobs });
     }
 
-    pub(super) fn end_batch(&mut self, first: JobId, ending: Ending) {
+    pub(super) fn end_batch(&mut self, first: JobId, ending: HandlerResult) {
         let (Some((run, _)), Some(batch), Some(leader)) =
             (self.runs.remove(&first), self.batches.remove(&first), self.jobs.get(&first))
         else {
@@ -81,7 +82,8 @@ impl Dispatcher {
         let metrics = &self.shared.types[leader.runnable.job_type].metrics;
         metrics.duration.observe((self.now - run.started).as_secs_f64());
         let _logs = leader.received.log_span(&self.shared).entered();
-        let may_still_run = matches!(ending, Ending::Abandoned | Ending::Disconnected { .. });
+        let may_still_run =
+            matches!(ending, HandlerResult::Abandoned | HandlerResult::Disconnected { .. });
         let called = batch.jobs.iter().filter(|(_, result)| result.is_none());
         let called: Vec<_> = called.map(|&(id, _)| id).collect();
         for id in &called {
@@ -93,7 +95,10 @@ impl Dispatcher {
         }
         let results = match conclude(ending, run.interruption) {
             Conclusion::Commit(done) => self.take_in_reply(&called, done).unwrap_or_else(|reply| {
-                self.take_in_failure(&called, conclude(Ending::Replied(*reply), run.interruption))
+                self.take_in_failure(
+                    &called,
+                    conclude(HandlerResult::Replied(*reply), run.interruption),
+                )
             }),
             other => self.take_in_failure(&called, other),
         };
@@ -130,7 +135,7 @@ impl Dispatcher {
         };
         let replies = share_out(done, &members, first.settings(&self.shared), config)?;
         let results = ids.iter().zip(replies).map(|(&id, reply)| {
-            self.note_conclusion(id, None, conclude(Ending::Replied(reply), None))
+            self.note_conclusion(id, None, conclude(HandlerResult::Replied(reply), None))
         });
         let results = results.collect();
         self.order_acks(ids);

@@ -10,7 +10,7 @@ use crate::admission::{JobId, QueueSettings};
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::{Config, Prefetch};
 use crate::decode;
-use crate::telemetry::Outcome;
+use crate::telemetry::OutcomeLabel;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::Fate;
 use crate::worker::look_up::look_up;
@@ -114,7 +114,7 @@ impl Dispatcher {
         self.admission.redelivered(id);
         let job = self.jobs.get_mut(&id)?;
         job.received.delivery.replace_with(delivery);
-        self.shared.types[job.runnable.job_type].metrics.outcomes.count(Outcome::Duplicate);
+        self.shared.types[job.runnable.job_type].metrics.outcomes.count(OutcomeLabel::Duplicate);
         None
     }
 
@@ -187,7 +187,7 @@ impl Dispatcher {
             received.job_type,
             received.span,
             received.log,
-            Outcome::Requeued,
+            OutcomeLabel::Requeued,
         );
         self.queues[received.queue].returns.push(received.delivery);
         self.admission.settled(id);

@@ -7,9 +7,10 @@ use tracing::warn;
 
 use super::state::{Dispatcher, Group, Job};
 use crate::admission::{CommitResult, GroupId, JobId};
-use crate::job::{Death, Reason};
+use crate::job::{DeathCause, DeathReason};
 use crate::store::{
-    Claim, Commit, Committed, DoneJob, Follower, Grant, News, Outputs, PlaceChange, Requests,
+    Commit, Committed, DoneJob, Follower, Grant, LockClient, LockEvent, LockRequest, Outputs,
+    PlaceChange,
 };
 use crate::worker::fate::{Fate, Interruption};
 use crate::worker::receipts::follow_up_stems;
@@ -45,7 +46,7 @@ impl Dispatcher {
             // A batch counts once against its limit, which its first job has seen to.
             let is_counted = claim.limit.is_some() && job.settings(&self.shared).batch.is_some();
             if is_counted {
-                Claim { limit: None, ..(**claim).clone() }.into()
+                LockRequest { limit: None, ..(**claim).clone() }.into()
             } else {
                 claim.clone()
             }
@@ -91,7 +92,7 @@ impl Dispatcher {
         let done_place = |id| {
             let job = self.jobs.get(id)?;
             let Some(Fate::Done(outputs)) = &job.fate else { return None };
-            Some((job, outputs, job.received.delivery.message().trail.place?))
+            Some((job, outputs, job.received.delivery.message().own_headers.place?))
         };
         let (job, outputs, place) = done_place(&id)?;
         let sends_for_all = outputs.has_messages() && job.settings(&self.shared).batch.is_some();
@@ -121,38 +122,38 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn hear(&mut self, id: GroupId, news: News) {
+    pub(super) fn hear(&mut self, id: GroupId, news: LockEvent) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let first = group.first;
         match news {
-            News::Granted(grant) => {
+            LockEvent::Granted(grant) => {
                 group.granted_at = Some(self.now);
                 self.note_grant(first, grant);
                 self.admission.granted(id);
             }
-            News::Waiting { lock, allowed_in } => {
+            LockEvent::Waiting { lock, allowed_in } => {
                 self.admission.told_to_wait(id, &lock, allowed_in)
             }
-            News::Duplicate(outputs) => {
+            LockEvent::Duplicate(outputs) => {
                 if let Some(fate) = self.note_duplicate(first, outputs) {
                     self.withdraw(first, fate);
                 }
             }
-            News::Oversized(size) => {
+            LockEvent::Oversized(size) => {
                 let bound = self.shared.config().bounds.job_state();
                 let error = format!(
                     "the job's keys have {size} bytes of state, and the most for one job is {bound}"
                 );
-                self.withdraw(first, Fate::Dead(Death::new(Reason::TooLarge, error)));
+                self.withdraw(first, Fate::Dead(DeathCause::new(DeathReason::TooLarge, error)));
             }
-            News::Refused(error) => self.withdraw(first, Fate::failed(error, None)),
-            News::Dropped(_) => {
+            LockEvent::Refused(error) => self.withdraw(first, Fate::failed(error, None)),
+            LockEvent::Dropped(_) => {
                 self.check_redis();
                 self.check_handlers();
                 self.admission.request_ended(id);
             }
-            News::Extended(followers) => self.hear_of_followers(id, followers),
-            News::Expiring(gone_by) => {
+            LockEvent::Extended(followers) => self.hear_of_followers(id, followers),
+            LockEvent::Expiring(gone_by) => {
                 if let Some((run, _)) =
                     group.running.as_ref().and_then(|(job, ..)| self.runs.get_mut(job))
                 {
@@ -160,14 +161,14 @@ impl Dispatcher {
                 }
                 self.admission.request_ended(id);
             }
-            News::Committed(committed) => self.hear_of_commit(id, &committed),
+            LockEvent::Committed(committed) => self.hear_of_commit(id, &committed),
         }
     }
 
     /// The job, which from now on is settled only once Redis's replicas have what Redis has just said.
     fn job_with_news(&mut self, id: JobId) -> Option<&mut Job> {
         let job = self.jobs.get_mut(&id)?;
-        job.received.position = self.requests.as_ref().map(Requests::position);
+        job.received.position = self.requests.as_ref().map(LockClient::position);
         Some(job)
     }
 

@@ -13,13 +13,13 @@ use tracing::{info, warn};
 use super::confirmations::next_change;
 use super::state::{Dispatcher, Queue, admission_settings};
 use crate::admission::{Action, JobId, TICK};
-use crate::store::Requests;
+use crate::store::LockClient;
 use crate::worker::event::{Command, Event};
 use crate::worker::fate::{Fate, Interruption};
 use crate::worker::received::Prepared;
 
 /// Redis is attended to after at most so many events.
-const MOST_EVENTS: usize = 128;
+const MAX_EVENTS: usize = 128;
 /// This much news takes longer to act on than a call to Redis takes to send.
 const MUCH_NEWS: usize = 16;
 /// The replica's report is brought up to date at every so many ticks.
@@ -37,7 +37,7 @@ fn next_prepared(queues: &mut [Queue]) -> impl Future<Output = (JobId, Prepared)
 
 impl Dispatcher {
     /// Ends when the worker has drained. The requests that it returns have releases left to send.
-    pub async fn run(mut self, mut inbox: UnboundedReceiver<Event>) -> Option<Requests> {
+    pub async fn run(mut self, mut inbox: UnboundedReceiver<Event>) -> Option<LockClient> {
         let mut ticker = interval(TICK);
         ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut events, mut ticks) = (Vec::new(), 0_u64);
@@ -45,11 +45,11 @@ impl Dispatcher {
             let (mut news, mut prepared, mut is_tick) = (Vec::new(), None, false);
             tokio::select! {
                 biased;
-                Some(heard) = OptionFuture::from(self.requests.as_mut().map(Requests::next)) => news = heard,
+                Some(heard) = OptionFuture::from(self.requests.as_mut().map(LockClient::next)) => news = heard,
                 _ = ticker.tick() => is_tick = true,
                 () = next_change(self.durability.as_mut()), if !self.unconfirmed.is_empty() => {}
                 next = next_prepared(&mut self.queues) => prepared = Some(next),
-                _ = inbox.recv_many(&mut events, MOST_EVENTS) => {}
+                _ = inbox.recv_many(&mut events, MAX_EVENTS) => {}
             }
             if let Some(requests) = self.requests.as_mut().filter(|_| news.len() >= MUCH_NEWS) {
                 requests.send_now().await;
@@ -59,7 +59,7 @@ impl Dispatcher {
             news.extend(
                 self.requests
                     .as_mut()
-                    .map(|requests| requests.take_news(self.now))
+                    .map(|requests| requests.take_events(self.now))
                     .unwrap_or_default(),
             );
             for (group, news) in news {

@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use super::state::{Dispatcher, Group, Job};
 use crate::admission::{GroupId, JobId, RunResult};
 use crate::config::CommitMode;
-use crate::handler::Ending;
-use crate::job::{Document, Done, Keys};
+use crate::handler::HandlerResult;
+use crate::job::{Done, JobDocument, Keys};
 use crate::store::{Change, Outputs};
 use crate::telemetry::Span;
 use crate::worker::database::{self, Verdict, claim_for};
@@ -56,12 +56,12 @@ impl Job {
         span: &Span,
         instant: Instant,
         now: SystemTime,
-    ) -> Document {
+    ) -> JobDocument {
         let (job_type, settings) = (&shared.types[self.runnable.job_type], self.settings(shared));
         let message = self.received.delivery.message();
         let queued = time_in_queue(message, now).max(instant - self.arrived);
         job_type.metrics.queued.observe(queued.as_secs_f64());
-        Document {
+        JobDocument {
             queue: job_type.queue.clone(),
             job: job_type.name.clone(),
             id: self.runnable.id.clone(),
@@ -133,7 +133,12 @@ impl Dispatcher {
         self.runs.insert(id, (Run::start(&self.shared, call, self.now, ended), group_id));
     }
 
-    pub(super) fn end_run(&mut self, id: JobId, ending: Ending, verdict: Option<Box<Verdict>>) {
+    pub(super) fn end_run(
+        &mut self,
+        id: JobId,
+        ending: HandlerResult,
+        verdict: Option<Box<Verdict>>,
+    ) {
         let (Some((run, group)), Some(job)) = (self.runs.remove(&id), self.jobs.get_mut(&id))
         else {
             return;
@@ -144,16 +149,17 @@ impl Dispatcher {
             log.note_run(job.received.attempts + 1, run.started, self.now);
         }
         job.has_run = true;
-        let may_still_run = matches!(ending, Ending::Abandoned | Ending::Disconnected { .. });
+        let may_still_run =
+            matches!(ending, HandlerResult::Abandoned | HandlerResult::Disconnected { .. });
         let ending = match ending {
-            Ending::Replied(reply) => {
+            HandlerResult::Replied(reply) => {
                 let (keys, settings) = (&job.runnable.claim.keys, job.settings(&self.shared));
                 let (name, config) =
                     (&self.shared.types[job.runnable.job_type].name, &job.received.config);
                 let reply = vet(reply, keys, settings, config);
                 // After a commit in the database it is too late to fail the attempt.
                 let ids = [&*job.runnable.id];
-                Ending::Replied(if verdict.is_some() {
+                HandlerResult::Replied(if verdict.is_some() {
                     reply
                 } else {
                     refuse_own_duplicate(reply, name, &ids, config)

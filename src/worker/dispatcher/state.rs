@@ -20,7 +20,7 @@ use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
 use crate::job::Keys;
 use crate::store::{
-    Author, Change, Claim, Durability, Grant, HistoryWrite, Orders, Outputs, Requests,
+    Author, Change, Controls, Durability, Grant, HistoryWrite, LockClient, LockRequest, Outputs,
 };
 use crate::worker::event::{Command, Event, Events};
 use crate::worker::fate::Fate;
@@ -103,7 +103,7 @@ pub(super) struct Group {
     pub invited: Vec<JobId>,
     pub committing: Vec<JobId>,
     /// The job that has started last, with its claim and its token.
-    pub running: Option<(JobId, Arc<Claim>, u64)>,
+    pub running: Option<(JobId, Arc<LockRequest>, u64)>,
     /// For grouped commits: the keys of its first job, and the state as its jobs have left it so far.
     pub first_keys: Option<Arc<Keys>>,
     pub state: HashMap<String, Box<RawValue>>,
@@ -135,7 +135,7 @@ pub(in crate::worker) struct Dispatcher {
     pub(super) events: Events,
     pub(super) admission: Admission,
     /// `None` without Redis.
-    pub(super) requests: Option<Requests>,
+    pub(super) requests: Option<LockClient>,
     pub(super) durability: Option<watch::Receiver<Durability>>,
     pub(super) redis_link: RedisLink,
     /// In the order in which they have ended.
@@ -150,7 +150,7 @@ pub(in crate::worker) struct Dispatcher {
     /// Jobs that had started when their connection was lost.
     pub(super) disconnected: BTreeSet<JobId>,
     /// `None` until they have been read, if there is a Redis to read them from.
-    pub(super) orders: Option<Orders>,
+    pub(super) orders: Option<Controls>,
     pub(super) is_draining: bool,
     pub(super) now: Instant,
     /// One moment on both clocks. Admission's time is counted from it, so that it cannot jump.
@@ -177,7 +177,7 @@ impl Dispatcher {
             runs: FxHashMap::default(),
             batches: FxHashMap::default(),
             disconnected: BTreeSet::new(),
-            orders: shared.store.is_none().then(Orders::default),
+            orders: shared.store.is_none().then(Controls::default),
             is_draining: false,
             now,
             origin: (now, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()),

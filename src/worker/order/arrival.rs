@@ -55,7 +55,7 @@ pub(super) fn read(
     let label = job_label(name, id);
     let keys = decoded.keys.iter().map(String::as_bytes);
     let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
-    let debounce_key = decoded.debounce.clone().filter(|_| message.trail.debounced.is_none());
+    let debounce_key = decoded.debounce.clone().filter(|_| message.own_headers.debounced.is_none());
     Some(Arrival {
         fingerprint: digest(&parts),
         label,

@@ -13,9 +13,9 @@ use super::post::Post;
 use super::term::{Term, TermError};
 use super::windows::SequencerWindows;
 use crate::backoff::Backoff;
-use crate::broker::{BrokerError, OtherConsumers, Sources};
+use crate::broker::{BrokerError, OtherConsumers, SequencerConsumers};
 use crate::config::Prefetch;
-use crate::job::Source;
+use crate::job::SequencerSource;
 use crate::store::{Lead, Role, Turns};
 use crate::worker::event::Events;
 use crate::worker::shared::Shared;
@@ -134,7 +134,7 @@ async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
     let mut term = None;
     let ended = async {
         let Some((lead, others)) = await_others(post, &mut sources).await? else { return Ok(()) };
-        let windows = Source::ALL.map(|source| post.windows.lock().of(source));
+        let windows = SequencerSource::ALL.map(|source| post.windows.lock().of(source));
         if with_lease(post, sources.subscribe(windows)).await?.is_none() {
             return Ok(());
         }
@@ -152,7 +152,7 @@ async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
 /// Begins a term once no live consumer is left on the queue.
 async fn await_others(
     post: &Post,
-    sources: &mut Sources,
+    sources: &mut SequencerConsumers,
 ) -> Result<Option<(Lead, OtherConsumers)>, TermError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
     while let Some(counted) =

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::round::Round;
-use crate::broker::Counts;
-use crate::job::{Place, Source};
+use crate::broker::QueueCounts;
+use crate::job::{Place, SequencerSource};
 use crate::store::PlaceStanding;
 
 /// How often `tick` is called.
@@ -38,7 +38,7 @@ pub(super) enum Action {
     Run {
         after: Option<Duration>,
     },
-    Move(Source),
+    Move(SequencerSource),
     /// Another copy has been sent on.
     Drop,
 }
@@ -60,7 +60,7 @@ enum Stage {
 const BEHIND_HALT: Stage = Stage::Waiting { ahead: u64::MAX };
 
 struct Held {
-    source: Source,
+    source: SequencerSource,
     stage: Stage,
     /// When it must be out of the producers' queue, whose limits are not ours.
     leaves_at: Time,
@@ -99,7 +99,7 @@ impl Hand {
         Self { flows: windows.map(|window| Flow { window, ..Flow::default() }), ..Self::default() }
     }
 
-    pub fn window(&self, source: Source) -> usize {
+    pub fn window(&self, source: SequencerSource) -> usize {
         self.flows[source as usize].window
     }
 
@@ -108,27 +108,27 @@ impl Hand {
         self.redeliveries_until = LATE_REDELIVERY;
     }
 
-    pub fn take(&mut self, ticket: Ticket, source: Source, leaves_at: Time) {
+    pub fn take(&mut self, ticket: Ticket, source: SequencerSource, leaves_at: Time) {
         let stage = Stage::Entering { has_turn: false };
         self.held.insert(ticket, Held { source, stage, leaves_at });
         self.note_arrival(source);
     }
 
     /// A message has come from `source`, or has been published to it.
-    pub fn note_arrival(&mut self, source: Source) {
+    pub fn note_arrival(&mut self, source: SequencerSource) {
         let flow = &mut self.flows[source as usize];
         flow.empty_since = None;
         // Only earlier sequencers leave places in the producers' queue that we do not hold.
-        flow.is_exhausted &= source == Source::Queue;
+        flow.is_exhausted &= source == SequencerSource::Queue;
     }
 
     /// The producers' queue has redelivered all that it is going to.
     pub fn end_redeliveries(&mut self, now: Time) {
-        self.flows[Source::Queue as usize].is_exhausted |= now >= self.redeliveries_until;
+        self.flows[SequencerSource::Queue as usize].is_exhausted |= now >= self.redeliveries_until;
     }
 
     pub fn expects_redeliveries(&self) -> bool {
-        !self.flows[Source::Queue as usize].is_exhausted
+        !self.flows[SequencerSource::Queue as usize].is_exhausted
     }
 
     /// The message is acked.
@@ -186,20 +186,20 @@ impl Hand {
             (_, PlaceStanding::Waiting { ahead })
                 if is_in_round && ahead > self.near(source) as u64 =>
             {
-                self.send(ticket, Action::Move(Source::Waiting))
+                self.send(ticket, Action::Move(SequencerSource::Waiting))
             }
             (_, PlaceStanding::Waiting { ahead }) => {
                 self.set_stage(ticket, Stage::Waiting { ahead })
             }
-            (_, PlaceStanding::Halted) if source == Source::Parked && !is_in_round => {
+            (_, PlaceStanding::Halted) if source == SequencerSource::Parked && !is_in_round => {
                 self.set_stage(ticket, BEHIND_HALT)
             }
-            (_, PlaceStanding::Halted) => self.send(ticket, Action::Move(Source::Parked)),
+            (_, PlaceStanding::Halted) => self.send(ticket, Action::Move(SequencerSource::Parked)),
         }
     }
 
     /// How many jobs stay as a round begins, and how near its turn a job must be to join them.
-    fn near(&self, source: Source) -> usize {
+    fn near(&self, source: SequencerSource) -> usize {
         self.window(source) / 4
     }
 
@@ -224,7 +224,7 @@ impl Hand {
     }
 
     /// Takes in the places of a source that have their turn. Returns those whose messages are lost.
-    pub fn survey(&mut self, source: Source, due: &[Place], now: Time) -> Vec<Place> {
+    pub fn survey(&mut self, source: SequencerSource, due: &[Place], now: Time) -> Vec<Place> {
         let mut missing: Vec<_> =
             due.iter().copied().filter(|&place| !self.give_turn(place, None, now)).collect();
         let flow = &mut self.flows[source as usize];
@@ -236,13 +236,13 @@ impl Hand {
     }
 
     /// Whether the broker is to be asked about a source.
-    pub fn wants_count(&self, source: Source) -> bool {
+    pub fn wants_count(&self, source: SequencerSource) -> bool {
         let flow = &self.flows[source as usize];
         flow.wanted.is_some() || flow.round.is_some()
     }
 
     /// The broker's counts of a source.
-    pub fn count(&mut self, source: Source, counts: Counts, now: Time) {
+    pub fn count(&mut self, source: SequencerSource, counts: QueueCounts, now: Time) {
         let flow = &mut self.flows[source as usize];
         if counts.ready == 0 && counts.consumers == 1 {
             flow.round = None;
@@ -255,7 +255,7 @@ impl Hand {
         let is_stuck = now - flow.turned_at >= STANDSTILL;
         let is_worth_a_round = |since: Time| is_stuck || now - since >= MOVE_COST * counts.ready;
         if flow.round.is_none()
-            && source != Source::Queue
+            && source != SequencerSource::Queue
             && let Some((places, _)) = flow.wanted.take_if(|(_, since)| is_worth_a_round(*since))
         {
             let messages = counts.ready as usize + flow.window;
@@ -264,11 +264,11 @@ impl Hand {
     }
 
     /// Has all of a source's messages read, of which the broker has `ready`.
-    pub fn read_through(&mut self, source: Source, ready: u32) {
+    pub fn read_through(&mut self, source: SequencerSource, ready: u32) {
         self.begin_round(source, Round::whole(ready as usize + self.window(source)));
     }
 
-    fn begin_round(&mut self, source: Source, round: Round) {
+    fn begin_round(&mut self, source: SequencerSource, round: Round) {
         self.flows[source as usize].round = Some(round);
         self.make_room(source, self.near(source));
     }
@@ -288,23 +288,23 @@ impl Hand {
             |held: &Held| matches!(held.stage, Stage::Waiting { .. }) && held.leaves_at <= now;
         let overdue = self.held.iter().filter(|(_, held)| is_overdue(held));
         for ticket in overdue.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
-            self.send(ticket, Action::Move(Source::Waiting));
+            self.send(ticket, Action::Move(SequencerSource::Waiting));
         }
     }
 
     /// The bodies from the producers' queue have used up their bytes, so those that wait must leave.
     pub fn make_room_for_bodies(&mut self) {
-        if self.flows[Source::Queue as usize].waiting > 0 {
-            self.make_room(Source::Queue, 0);
+        if self.flows[SequencerSource::Queue as usize].waiting > 0 {
+            self.make_room(SequencerSource::Queue, 0);
         }
     }
 
     /// What is to be done about all that has been told since the last call, in this order.
     pub fn decide(&mut self) -> Vec<(Ticket, Action)> {
-        for source in Source::ALL {
+        for source in SequencerSource::ALL {
             let flow = &self.flows[source as usize];
             let is_pressed =
-                if source == Source::Queue { flow.is_slow } else { flow.round.is_some() };
+                if source == SequencerSource::Queue { flow.is_slow } else { flow.round.is_some() };
             if is_pressed && flow.waiting > flow.window * 3 / 4 {
                 self.make_room(source, flow.window / 2);
             }
@@ -313,7 +313,7 @@ impl Hand {
     }
 
     /// Keeps at most so many jobs: those that are nearest their turn, and none behind a halt.
-    fn make_room(&mut self, source: Source, most: usize) {
+    fn make_room(&mut self, source: SequencerSource, most: usize) {
         let waiting = self.held.iter().filter_map(|(&ticket, held)| match held.stage {
             Stage::Waiting { ahead } if held.source == source => Some((ahead, ticket)),
             _ => None,
@@ -326,7 +326,8 @@ impl Hand {
         leaving.sort_unstable_by_key(|&(_, ticket)| ticket);
         for (ahead, ticket) in leaving {
             let is_behind_halt = Stage::Waiting { ahead } == BEHIND_HALT;
-            let to = if is_behind_halt { Source::Parked } else { Source::Waiting };
+            let to =
+                if is_behind_halt { SequencerSource::Parked } else { SequencerSource::Waiting };
             self.send(ticket, Action::Move(to));
         }
     }

@@ -19,9 +19,9 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use super::arrival::{self, Arrival};
 use super::hand::{Action, Hand, TICK, Ticket, Time};
 use super::post::Post;
-use crate::broker::{AckWatcher, BrokerError, Counts, Delivery, Sources};
+use crate::broker::{AckWatcher, BrokerError, Delivery, QueueCounts, SequencerConsumers};
 use crate::decode::QUICK_BODY;
-use crate::job::{Place, Source};
+use crate::job::{Place, SequencerSource};
 use crate::store::{Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
 use crate::worker::debounce::DebounceCounter;
 use crate::worker::decoding::decode_guarded;
@@ -30,13 +30,13 @@ use crate::worker::receipts;
 use copies::{Outbox, PublishFailure};
 
 /// The most messages of one step or one publish.
-const MOST_TOGETHER: usize = 256;
+const MAX_TOGETHER: usize = 256;
 /// The job after one that was this quick runs in this replica, as the way through the broker would take
 /// longer than the job. So few do that the other replicas still get their share.
 const QUICK_JOB: Duration = Duration::from_millis(25);
-const MOST_LENT: usize = 16;
+const MAX_LENT: usize = 16;
 /// How long a job is held unacked from the producers' queue, and after how many deliveries not at all.
-const LONGEST_HOLD: Duration = Duration::from_secs(30);
+const MAX_HOLD: Duration = Duration::from_secs(30);
 const WORN_AFTER: u32 = 3;
 /// Buffered deliveries never make the task wait, and reading a window of them would hold up renewals and heartbeats.
 const YIELD_AFTER: u64 = 16;
@@ -58,7 +58,7 @@ pub(super) enum TermError {
 
 struct Job {
     delivery: Arc<Delivery>,
-    source: Source,
+    source: SequencerSource,
     arrival: Arrival,
     /// Its place is ours, or of an earlier epoch, so Redis need not know it.
     is_new: bool,
@@ -73,7 +73,7 @@ struct Job {
 enum Finished {
     /// The copies for one outbox. There is a `failure` if any of them has failed.
     Published {
-        to: Option<Source>,
+        to: Option<SequencerSource>,
         confirmed: Vec<Ticket>,
         failed: Vec<Ticket>,
         failure: Option<PublishFailure>,
@@ -83,7 +83,7 @@ enum Finished {
     /// The dispatcher has acked the stand-in, which had these watchers, or has handed it back.
     Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
     /// With the `unread` for which all of the source is to be read.
-    Counted(Source, Result<Counts, BrokerError>, Option<u64>),
+    Counted(SequencerSource, Result<QueueCounts, BrokerError>, Option<u64>),
 }
 
 /// What has yet to be told to Redis, or is being told.
@@ -91,7 +91,7 @@ enum Finished {
 struct Untold {
     entries: VecDeque<Ticket>,
     moves: Vec<(Ticket, Move)>,
-    lost: Vec<(Place, Source)>,
+    lost: Vec<(Place, SequencerSource)>,
     surveys: bool,
 }
 
@@ -125,7 +125,7 @@ pub(super) struct Term<'a> {
     counting: usize,
 }
 
-fn outbox_of(to: Option<Source>) -> usize {
+fn outbox_of(to: Option<SequencerSource>) -> usize {
     to.map_or(0, |source| 1 + source as usize)
 }
 
@@ -178,7 +178,11 @@ impl<'a> Term<'a> {
     }
 
     /// Ends without an error when the worker drains.
-    pub async fn run(&mut self, sources: &mut Sources, turns: &mut Turns) -> Result<(), TermError> {
+    pub async fn run(
+        &mut self,
+        sources: &mut SequencerConsumers,
+        turns: &mut Turns,
+    ) -> Result<(), TermError> {
         let mut ticker = interval(TICK);
         ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut drained = std::pin::pin!(self.post.shared.draining.cancelled());
@@ -222,9 +226,9 @@ impl<'a> Term<'a> {
         }
     }
 
-    fn must_change_a_window(&self, sources: &Sources) -> bool {
+    fn must_change_a_window(&self, sources: &SequencerConsumers) -> bool {
         let windows = self.post.windows.lock();
-        Source::ALL.into_iter().any(|source| {
+        SequencerSource::ALL.into_iter().any(|source| {
             let window = self.hand.window(source);
             // A new term would start a pass over the waiting jobs again, and might never end it.
             let may_change = windows.of(source) < window || !self.is_reading_through();
@@ -237,12 +241,13 @@ impl<'a> Term<'a> {
     }
 
     /// The sources share a connection, so none is read while the producers' queue has used up its bytes.
-    fn has_room_for_bodies(&self, sources: &Sources) -> bool {
-        sources.held_bytes(Source::Queue) <= self.post.windows.lock().budget_of(Source::Queue)
+    fn has_room_for_bodies(&self, sources: &SequencerConsumers) -> bool {
+        sources.held_bytes(SequencerSource::Queue)
+            <= self.post.windows.lock().budget_of(SequencerSource::Queue)
     }
 
     /// Lets the copies that are under way be confirmed and their messages acked, so that none runs twice.
-    async fn finish(&mut self, sources: &mut Sources) -> Result<(), TermError> {
+    async fn finish(&mut self, sources: &mut SequencerConsumers) -> Result<(), TermError> {
         let deadline = Instant::now() + TO_FINISH;
         loop {
             self.untold =
@@ -258,53 +263,63 @@ impl<'a> Term<'a> {
         Ok(())
     }
 
-    fn tick(&mut self, sources: &Sources) -> Result<(), TermError> {
+    fn tick(&mut self, sources: &SequencerConsumers) -> Result<(), TermError> {
         sources.check()?;
         self.post
             .status()
-            .set_held_bytes(Source::ALL.map(|it| sources.held_bytes(it)).iter().sum());
+            .set_held_bytes(SequencerSource::ALL.map(|it| sources.held_bytes(it)).iter().sum());
         self.report_blocked_copies();
         self.hand.tick(self.now());
         self.untold.surveys = true;
         // The answer to a count would wait behind the bodies that are not being read.
         if self.counting == 0 && self.has_room_for_bodies(sources) {
-            let wanted = Source::ALL.into_iter().filter(|&source| self.hand.wants_count(source));
+            let wanted =
+                SequencerSource::ALL.into_iter().filter(|&source| self.hand.wants_count(source));
             wanted.collect::<Vec<_>>().into_iter().for_each(|it| self.count(sources, it, None));
         }
         Ok(())
     }
 
-    fn count(&mut self, sources: &Sources, source: Source, unread: Option<u64>) {
+    fn count(
+        &mut self,
+        sources: &SequencerConsumers,
+        source: SequencerSource,
+        unread: Option<u64>,
+    ) {
         self.counting += 1;
         let counting = sources.count(source);
         self.pending.push(counting.map(move |it| Finished::Counted(source, it, unread)).boxed());
     }
 
-    async fn receive(&mut self, source: Source, mut delivery: Delivery) -> Result<(), TermError> {
+    async fn receive(
+        &mut self,
+        source: SequencerSource,
+        mut delivery: Delivery,
+    ) -> Result<(), TermError> {
         let Post { shared, queue, .. } = self.post;
         self.post.windows.lock().note_body(delivery.message().body.len());
         let identified = decode_guarded(shared, *queue, &mut delivery).await;
         let (arrival, mut leaves_at) = (arrival::read(shared, &delivery, &identified), Time::MAX);
         let (place, is_new) = match (source, &arrival) {
-            (Source::Queue, None) => {
+            (SequencerSource::Queue, None) => {
                 tokio::spawn(arrival::turn_away(shared.clone(), *queue, delivery, identified));
                 return Ok(());
             }
             // With a place, a job would hold back the later ones that are to supersede it.
-            (Source::Queue, Some(Arrival { uncounted: Some(key), .. })) => {
+            (SequencerSource::Queue, Some(Arrival { uncounted: Some(key), .. })) => {
                 self.debounce.spawn_count(shared.clone(), *queue, key.clone(), delivery);
                 return Ok(());
             }
-            (Source::Queue, Some(arrival)) => {
+            (SequencerSource::Queue, Some(arrival)) => {
                 self.post.warn_of_priority(&delivery);
                 arrival.expires.into_iter().for_each(|time| delivery.fix_expiry(time));
                 let is_worn = delivery.earlier_deliveries() >= WORN_AFTER;
-                let hold = LONGEST_HOLD.min(*shared.config().amqp.ack_timeout / 4);
+                let hold = MAX_HOLD.min(*shared.config().amqp.ack_timeout / 4);
                 leaves_at = self.now() + if is_worn { Duration::ZERO } else { hold };
                 self.place_of(arrival, delivery.is_redelivered())
             }
             _ => {
-                let place = delivery.message().trail.place.unwrap_or(0);
+                let place = delivery.message().own_headers.place.unwrap_or(0);
                 (place, place <= self.epoch)
             }
         };
@@ -353,7 +368,7 @@ impl<'a> Term<'a> {
             && job.arrival.inflated_bytes <= QUICK_BODY;
         match action {
             Action::Run { after: Some(after) }
-                if after < QUICK_JOB && may_lend && self.lent < MOST_LENT =>
+                if after < QUICK_JOB && may_lend && self.lent < MAX_LENT =>
             {
                 let (delivery, settling) = job.delivery.lend(ticket.0);
                 let (queue, bytes) = (self.post.queue, job.arrival.inflated_bytes);
@@ -420,7 +435,7 @@ impl<'a> Term<'a> {
         Ok(())
     }
 
-    fn note_sent(&mut self, ticket: Ticket, to: Option<Source>) {
+    fn note_sent(&mut self, ticket: Ticket, to: Option<SequencerSource>) {
         match self.jobs.get(&ticket) {
             Some(job) if ticket.0 > 0 => {
                 self.untold.moves.push((ticket, Move { place: ticket.0, from: job.source, to }))

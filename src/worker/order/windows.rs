@@ -4,7 +4,7 @@
 //! takes back only for a consumer with the same prefetch. Past its bytes the sequencer stops reading, and
 //! moves waiting jobs out. The other two sources are where those go, so their windows follow the bodies.
 
-use crate::job::Source;
+use crate::job::SequencerSource;
 
 /// After this many small bodies in a row, large ones are taken to be half as large.
 const SMALL_BODIES_TO_FORGET: usize = 1024;
@@ -24,8 +24,8 @@ impl SequencerWindows {
         Self { widest, budget, largest_body: 0, small_bodies: 0 }
     }
 
-    pub fn budget_of(&self, source: Source) -> usize {
-        if source == Source::Queue { self.budget / 2 } else { self.budget / 4 }
+    pub fn budget_of(&self, source: SequencerSource) -> usize {
+        if source == SequencerSource::Queue { self.budget / 2 } else { self.budget / 4 }
     }
 
     pub fn note_body(&mut self, bytes: usize) {
@@ -37,13 +37,13 @@ impl SequencerWindows {
     }
 
     /// The window for a new connection.
-    pub fn of(&self, source: Source) -> usize {
+    pub fn of(&self, source: SequencerSource) -> usize {
         let fitting = self.budget_of(source) / self.largest_body.next_power_of_two();
-        if source == Source::Queue { self.widest } else { fitting.clamp(1, self.widest) }
+        if source == SequencerSource::Queue { self.widest } else { fitting.clamp(1, self.widest) }
     }
 
     /// Whether a source needs a new connection, given its window and the bytes that it holds.
-    pub fn must_change(&self, source: Source, window: usize, held_bytes: usize) -> bool {
+    pub fn must_change(&self, source: SequencerSource, window: usize, held_bytes: usize) -> bool {
         let wanted = self.of(source);
         if wanted < window {
             held_bytes > self.budget_of(source)
@@ -61,14 +61,14 @@ mod tests {
     fn a_window_narrows_only_past_its_bytes_and_widens_once_bodies_are_small_again() {
         let mut windows = SequencerWindows::new(1024, 16 << 20);
         windows.note_body(2_000_000);
-        assert_eq!(Source::ALL.map(|source| windows.of(source)), [1024, 2, 2]);
-        assert!(!windows.must_change(Source::Waiting, 1024, 2_000_000));
-        assert!(windows.must_change(Source::Waiting, 1024, 6_000_000));
-        assert!(!windows.must_change(Source::Queue, 1024, usize::MAX));
+        assert_eq!(SequencerSource::ALL.map(|source| windows.of(source)), [1024, 2, 2]);
+        assert!(!windows.must_change(SequencerSource::Waiting, 1024, 2_000_000));
+        assert!(windows.must_change(SequencerSource::Waiting, 1024, 6_000_000));
+        assert!(!windows.must_change(SequencerSource::Queue, 1024, usize::MAX));
 
         (0..SMALL_BODIES_TO_FORGET).for_each(|_| windows.note_body(100));
-        assert!(!windows.must_change(Source::Waiting, 2, 0));
+        assert!(!windows.must_change(SequencerSource::Waiting, 2, 0));
         (0..SMALL_BODIES_TO_FORGET).for_each(|_| windows.note_body(100));
-        assert!(windows.must_change(Source::Waiting, 2, 0));
+        assert!(windows.must_change(SequencerSource::Waiting, 2, 0));
     }
 }

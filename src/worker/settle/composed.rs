@@ -11,9 +11,9 @@ use tracing::{debug, warn};
 use super::{Settler, Unacked, due_after};
 use crate::broker::{Delivery, NewJob};
 use crate::decode;
-use crate::job::{Death, FanIn, Origin, Reason, Trail, random_id};
-use crate::store::{Debounced, EndedChild, StoreError, ThenJob};
-use crate::telemetry::Outcome;
+use crate::job::{DeathCause, DeathReason, FanIn, Origin, OwnHeaders, random_id};
+use crate::store::{DebouncedJob, EndedChild, StoreError, ThenJob};
+use crate::telemetry::OutcomeLabel;
 use crate::worker::compose::{hook_payload, new_fan_in};
 use crate::worker::fate::Fate;
 use crate::worker::reach::reach_unless_lost;
@@ -30,12 +30,12 @@ pub(super) fn fan_in_of(fate: &Fate) -> Option<String> {
 pub(super) fn note_end_after_ack(
     shared: &Shared,
     delivery: &mut Delivery,
-    outcome: Outcome,
-    debounced: Option<Arc<Debounced>>,
+    outcome: OutcomeLabel,
+    debounced: Option<Arc<DebouncedJob>>,
     remember: Duration,
     fan_in: Option<String>,
 ) {
-    use Outcome::{Cancelled, Done, Duplicate, Superseded};
+    use OutcomeLabel::{Cancelled, Done, Duplicate, Superseded};
     // A job with any other outcome has a copy or a dead letter, and may come again.
     let has_ended = matches!(outcome, Done | Duplicate | Cancelled | Superseded);
     if !has_ended || debounced.is_none() && fan_in.is_none() {
@@ -72,27 +72,30 @@ impl Settler<'_> {
         number: u64,
         wait: Duration,
         ack_after: Option<CancellationToken>,
-    ) -> Result<Outcome, Unacked> {
-        let trail = Trail { debounced: Some(number), ..due_after(wait, &delivery.message().trail) };
-        self.republish(delivery, trail, wait).await?;
+    ) -> Result<OutcomeLabel, Unacked> {
+        let own_headers = OwnHeaders {
+            debounced: Some(number),
+            ..due_after(wait, &delivery.message().own_headers)
+        };
+        self.republish(delivery, own_headers, wait).await?;
         if let Some(previous) = ack_after {
             previous.cancelled().await;
         }
-        Ok(Outcome::Deferred)
+        Ok(OutcomeLabel::Deferred)
     }
 
     /// Enqueues the job's `on_dead`; without the payload, if that would make it too large.
     pub(super) async fn call_hook(
         &self,
         delivery: &Delivery,
-        death: &Death,
+        death: &DeathCause,
     ) -> Result<(), Unacked> {
         let (jobs, bound) = (&self.config.jobs, self.config.bounds.body.0);
         let hook = self.name.and_then(|name| Some((name, jobs[name].on_dead.as_ref()?)));
         let Some((name, hook)) = hook else { return Ok(()) };
         let (id, traceparent) = (random_id(), self.traceparent(delivery));
         // Reading the body may be what has killed the daemon.
-        let may_read = death.reason != Reason::Crashed || !decode::is_slow(delivery.message());
+        let may_read = death.reason != DeathReason::Crashed || !decode::is_slow(delivery.message());
         let payload = may_read.then(|| delivery.message().read_payload(bound).ok()).flatten();
         for payload in [payload.as_deref(), None] {
             let body = hook_payload(name, self.id, death, payload);
@@ -139,13 +142,15 @@ impl Settler<'_> {
         &self,
         delivery: &Delivery,
         origin: &Origin,
-        carried_out: &Result<Outcome, Unacked>,
+        carried_out: &Result<OutcomeLabel, Unacked>,
         (result, error): (Option<Box<RawValue>>, Option<String>),
     ) -> Result<(), Unacked> {
         let outcome = match carried_out {
-            Ok(Outcome::Done | Outcome::Duplicate) => Outcome::Done,
-            Ok(outcome @ (Outcome::Dead | Outcome::Cancelled | Outcome::Superseded)) => *outcome,
-            Err(Unacked::TooLargeToCopy) => Outcome::Dead,
+            Ok(OutcomeLabel::Done | OutcomeLabel::Duplicate) => OutcomeLabel::Done,
+            Ok(
+                outcome @ (OutcomeLabel::Dead | OutcomeLabel::Cancelled | OutcomeLabel::Superseded),
+            ) => *outcome,
+            Err(Unacked::TooLargeToCopy) => OutcomeLabel::Dead,
             _ => return Ok(()),
         };
         match (origin, &self.shared.store) {
@@ -166,7 +171,7 @@ impl Settler<'_> {
                 self.send_then(delivery, fan_in, due).await
             }
             // A dead one needs its children for a replay.
-            (Origin::Then { fan_in }, Some(store)) if outcome != Outcome::Dead => {
+            (Origin::Then { fan_in }, Some(store)) if outcome != OutcomeLabel::Dead => {
                 self.reach(delivery, || store.finish_fan_in(fan_in)).await
             }
             _ => Ok(()),

@@ -8,9 +8,9 @@ use super::{Settler, Unacked, due_after};
 use crate::backoff::doubled;
 use crate::broker::{AnswerKind, BrokerError, Delivery};
 use crate::config::RetryConfig;
-use crate::job::{Death, MAX_DELAY, Reason, RetryAfter, Trail};
+use crate::job::{DeathCause, DeathReason, MAX_DELAY, OwnHeaders, RetryAfter};
 use crate::store::Receipt;
-use crate::telemetry::Outcome;
+use crate::telemetry::OutcomeLabel;
 use crate::worker::receipts::confirm_effect;
 use crate::worker::unsettled::Tries;
 
@@ -32,22 +32,24 @@ impl Settler<'_> {
         delivery: &Delivery,
         delay: Duration,
         replies: u32,
-    ) -> Result<Outcome, Unacked> {
+    ) -> Result<OutcomeLabel, Unacked> {
         debug!(?delay, "deferred");
-        let old = &delivery.message().trail;
-        let trail = Trail { defer_replies: old.defer_replies + replies, ..due_after(delay, old) };
-        self.republish(delivery, trail, delay).await.map(|()| Outcome::Deferred)
+        let old = &delivery.message().own_headers;
+        let own_headers =
+            OwnHeaders { defer_replies: old.defer_replies + replies, ..due_after(delay, old) };
+        self.republish(delivery, own_headers, delay).await.map(|()| OutcomeLabel::Deferred)
     }
 
     pub(super) async fn fail(
         &self,
         delivery: &Delivery,
-        death: &Death,
+        death: &DeathCause,
         after: Option<RetryAfter>,
-    ) -> Result<Outcome, Unacked> {
+    ) -> Result<OutcomeLabel, Unacked> {
         // Passes through replicas that lack the job are counted apart, and cost it no attempt.
-        let is_unrouted = death.reason == Reason::Unrouted;
-        let earlier = if is_unrouted { delivery.message().trail.unrouted } else { self.attempts };
+        let is_unrouted = death.reason == DeathReason::Unrouted;
+        let earlier =
+            if is_unrouted { delivery.message().own_headers.unrouted } else { self.attempts };
         let attempt = earlier + 1;
         if attempt >= self.retry.attempts {
             return self.dead_letter(delivery, death, attempt).await;
@@ -62,25 +64,29 @@ impl Settler<'_> {
         let (attempts, unrouted) =
             if is_unrouted { (self.attempts, attempt) } else { (attempt, 0) };
         let last_error = Some(death.error.clone());
-        let trail =
-            Trail { attempts, unrouted, last_error, ..due_after(delay, &delivery.message().trail) };
-        self.republish(delivery, trail, delay).await.map(|()| Outcome::Retried)
+        let own_headers = OwnHeaders {
+            attempts,
+            unrouted,
+            last_error,
+            ..due_after(delay, &delivery.message().own_headers)
+        };
+        self.republish(delivery, own_headers, delay).await.map(|()| OutcomeLabel::Retried)
     }
 
     pub(super) async fn republish(
         &self,
         delivery: &Delivery,
-        trail: Trail,
+        own_headers: OwnHeaders,
         delay: Duration,
     ) -> Result<(), Unacked> {
-        let trail = Trail {
-            traceparent: self.span.traceparent().or(trail.traceparent),
-            expires: self.expires.or(trail.expires),
-            ..trail
+        let own_headers = OwnHeaders {
+            traceparent: self.span.traceparent().or(own_headers.traceparent),
+            expires: self.expires.or(own_headers.expires),
+            ..own_headers
         };
         let broker = &self.shared.broker;
         self.publish_copy(delivery, |tries| {
-            broker.republish(self.queue, delivery, &trail, tries.delay_to_own_queue(delay))
+            broker.republish(self.queue, delivery, &own_headers, tries.delay_to_own_queue(delay))
         })
         .await
     }
@@ -88,18 +94,18 @@ impl Settler<'_> {
     pub(super) async fn dead_letter(
         &self,
         delivery: &Delivery,
-        death: &Death,
+        death: &DeathCause,
         attempts: u32,
-    ) -> Result<Outcome, Unacked> {
+    ) -> Result<OutcomeLabel, Unacked> {
         self.publish_dead_letter(delivery, death, attempts).await?;
         self.answer_error(delivery, AnswerKind::Dead, &death.error).await;
-        Ok(Outcome::Dead)
+        Ok(OutcomeLabel::Dead)
     }
 
     pub(super) async fn publish_dead_letter(
         &self,
         delivery: &Delivery,
-        death: &Death,
+        death: &DeathCause,
         attempts: u32,
     ) -> Result<(), Unacked> {
         let (broker, job) = (&self.shared.broker, (self.name, self.id));

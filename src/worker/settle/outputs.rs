@@ -8,15 +8,15 @@ use tracing::warn;
 
 use super::{Settler, Unacked};
 use crate::broker::{AnswerKind, BrokerError, Delivery, NewJob};
-use crate::job::{Death, Publication, Reason};
+use crate::job::{DeathCause, DeathReason, Publication};
 use crate::store::Outputs;
-use crate::telemetry::Outcome;
+use crate::telemetry::OutcomeLabel;
 use crate::worker::receipts::lineage_of_follow_up;
 use crate::worker::unsettled::Tries;
 use crate::worker::vet::check_own_duplicates;
 
 /// A caller that has waited longer than this for its answer is not worth holding a job for.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Settler<'_> {
     /// A job with a follow-up that is too large is kept as a dead letter, whose replay sends it.
@@ -24,32 +24,34 @@ impl Settler<'_> {
         &self,
         delivery: &Delivery,
         outputs: &Outputs,
-        sent: Outcome,
-    ) -> Result<Outcome, Unacked> {
+        sent: OutcomeLabel,
+    ) -> Result<OutcomeLabel, Unacked> {
         let too_large = self.send_messages(delivery, outputs).await?;
         if self.is_answered {
             self.answer(delivery, AnswerKind::Done, outputs.result().get()).await;
         }
         let too_large = too_large.map(|error| {
             let fix = "raise that, and replay the job";
-            Death::new(
-                Reason::TooLarge,
+            DeathCause::new(
+                DeathReason::TooLarge,
                 format!("the job is done, but a follow-up is not sent: {error}; {fix}"),
             )
         });
         let Some(death) = too_large.or_else(|| self.own_duplicate(outputs)) else {
             return Ok(sent);
         };
-        self.publish_dead_letter(delivery, &death, self.attempts + 1).await.map(|()| Outcome::Dead)
+        self.publish_dead_letter(delivery, &death, self.attempts + 1)
+            .await
+            .map(|()| OutcomeLabel::Dead)
     }
 
     /// A job with a database has committed by the time that its outputs are seen, so a follow-up that
     /// is its own duplicate cannot fail the attempt.
-    fn own_duplicate(&self, outputs: &Outputs) -> Option<Death> {
+    fn own_duplicate(&self, outputs: &Outputs) -> Option<DeathCause> {
         let (job, id) =
             self.name.zip(self.id).filter(|(job, _)| self.config.jobs[*job].database.is_some())?;
         let error = check_own_duplicates(outputs.enqueue.iter(), job, &[id], self.config).err()?;
-        Some(Death::new(Reason::Rejected, format!("the job is done, but {error}")))
+        Some(DeathCause::new(DeathReason::Rejected, format!("the job is done, but {error}")))
     }
 
     /// Whichever of the equal messages has committed, its outputs may not have been sent.
@@ -57,13 +59,14 @@ impl Settler<'_> {
         &self,
         delivery: &Delivery,
         outputs: &Outputs,
-    ) -> Result<Outcome, Unacked> {
+    ) -> Result<OutcomeLabel, Unacked> {
         if self.check_outputs(outputs).is_ok() {
             self.send_messages(delivery, outputs).await?;
         }
         let error = "this message has no id, and a failure came just as it or an equal one was being \
                      applied; replay it only if it has not been, and give the job an `id`";
-        self.dead_letter(delivery, &Death::new(Reason::MaybeDone, error), self.attempts).await
+        self.dead_letter(delivery, &DeathCause::new(DeathReason::MaybeDone, error), self.attempts)
+            .await
     }
 
     /// Returns the broker's refusal, if any of them is too large.
@@ -201,7 +204,7 @@ impl Settler<'_> {
             Ok(())
         };
         if let Err(error) =
-            timeout(ANSWER_PATIENCE, answering).await.unwrap_or(Err(BrokerError::Silent))
+            timeout(ANSWER_TIMEOUT, answering).await.unwrap_or(Err(BrokerError::Silent))
         {
             warn!("gave up answering on reply_to: {error}");
         }

@@ -29,7 +29,7 @@ use refusal::{Answer, Body, Params, Peer};
 /// However many pages are open, the servers are asked no more often than this.
 const STATUS_LIFE: Duration = Duration::from_secs(1);
 /// Shorter than the silence after which the page takes its replica for gone.
-const STATUS_PATIENCE: Duration = Duration::from_secs(3);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often to look for delay queues that others have added.
 const THOROUGH_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOCKS: usize = 200;
@@ -118,7 +118,7 @@ async fn status(State(api): Shared) -> Json<Arc<FleetStatus>> {
         return Json(status.clone());
     }
     let thorough = latest.thorough_at.is_none_or(|at| at.elapsed() > THOROUGH_PERIOD);
-    let status = api.client.status(thorough, STATUS_PATIENCE, Some(api.worker.describe())).await;
+    let status = api.client.status(thorough, STATUS_TIMEOUT, Some(api.worker.describe())).await;
     if thorough {
         latest.thorough_at = Some(Instant::now());
     }

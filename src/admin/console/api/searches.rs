@@ -13,9 +13,9 @@ use crate::broker::Among;
 use crate::client::{Listing, Progress};
 use crate::error::Error;
 
-const MOST_KEPT: usize = 4;
+const MAX_KEPT: usize = 4;
 pub(super) const SEARCH_LIFE: Duration = Duration::from_secs(30 * 60);
-const MOST_GROUPS: usize = 50;
+const MAX_GROUPS: usize = 50;
 
 pub(super) struct Search {
     pub id: String,
@@ -49,7 +49,7 @@ impl Search {
         for entry in entries.iter().filter(|entry| !self.gone.contains(&entry.letter)) {
             *left.entry(entry.group).or_default() += 1;
         }
-        let shown_groups = groups.iter().take(MOST_GROUPS).map(|it| {
+        let shown_groups = groups.iter().take(MAX_GROUPS).map(|it| {
             let mut shown = json!(it);
             (shown["group"], shown["left"]) =
                 (json!(it.number), json!(left.get(&it.number).unwrap_or(&0)));
@@ -66,7 +66,7 @@ impl Search {
             "matched": entries.len(),
             "left": left.values().sum::<u64>(),
             "groups": Vec::from_iter(shown_groups),
-            "more_groups": groups.len().saturating_sub(MOST_GROUPS),
+            "more_groups": groups.len().saturating_sub(MAX_GROUPS),
             "gone": Vec::from_iter(ids.filter(|id| self.gone.contains(*id))),
         });
         let read = |at| RawValue::from_string(self.listing.text(at)?).map_err(Error::other);
@@ -84,7 +84,7 @@ pub(super) struct Searches {
 impl Searches {
     pub fn keep(&self, search: Search) {
         let mut kept = self.kept.lock();
-        kept.truncate(MOST_KEPT - 1);
+        kept.truncate(MAX_KEPT - 1);
         kept.push_front((search.id.clone(), Arc::new(Mutex::new(search))));
     }
 

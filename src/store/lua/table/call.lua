@@ -9,7 +9,7 @@
 -- Returns  in MessagePack, the lists in the last statement.
 
 -- However few operations a call has, it serves this many waiters.
-local LEAST_EFFORT = 32
+local MIN_EFFORT = 32
 local UPKEEP_PERIOD_MS = 100
 
 local context, uncontended = import("context"), import("uncontended")
@@ -69,7 +69,7 @@ if #ended > 0 then redis.call("HDEL", context.session_key, unpack(ended)) end
 
 local unfinished, count = {}, #commits + #operations + #asks
 if #changed > 7000 or #changed > 0 and redis.pcall("EXISTS", unpack(changed)) ~= 0 then
-  unfinished = import("lines").advance_all(LEAST_EFFORT + 2 * count)
+  unfinished = import("lines").advance_all(MIN_EFFORT + 2 * count)
 end
 if context.last_token > position then
   position = context.last_token

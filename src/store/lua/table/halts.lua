@@ -3,7 +3,7 @@
 local context = import("context")
 
 -- A job can have a thousand keys, and a listing names only so many of each.
-local MOST_KEYS = 20
+local MAX_KEYS = 20
 
 local verbs = {}
 
@@ -44,7 +44,7 @@ function verbs.list(queue, operation)
   local listed = {}
   local next_rank = visit_ranks(queue, operation, function(place, job)
     for _, keys in ipairs({ job.writes, job.reads }) do
-      for at = 1, math.min(#keys, MOST_KEYS) do
+      for at = 1, math.min(#keys, MAX_KEYS) do
         local head = describe(queue, place, job, keys[at])
         if operation.set == "halted" or head.behind > 0 then table.insert(listed, head) end
       end
@@ -71,7 +71,7 @@ function verbs.blockers(queue, operation)
     if not job or job.label ~= operation.label then return end
     for first, _, key in queue:blockers(place, job) do
       table.insert(heads, describe(queue, first, queue:load(first), key))
-      if #heads == MOST_KEYS or context.is_spent() then break end
+      if #heads == MAX_KEYS or context.is_spent() then break end
     end
   end)
   return { heads = heads, next = cursor ~= "0" and cursor or nil }

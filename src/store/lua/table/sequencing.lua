@@ -17,7 +17,7 @@ local context, Queue = import("context"), import("places")
 local integer = context.integer
 
 -- Bounds on the work of one call.
-local MOST_DUE, LONGEST_CHAIN = 2048, 64
+local MAX_DUE, MAX_CHAIN = 2048, 64
 
 local verbs = {}
 
@@ -110,7 +110,7 @@ local function halt_finder(queue)
     if not has_halts or known[place] ~= nil then return known[place] end
     if queue:call("ZSCORE", "halted", place) then
       known[place] = true
-    elseif depth < LONGEST_CHAIN and not context.is_spent() then
+    elseif depth < MAX_CHAIN and not context.is_spent() then
       known[place] = false
       for blocker in queue:blockers(place, queue:load(place)) do
         known[place] = leads_to_halt(blocker, depth + 1) or false
@@ -198,7 +198,7 @@ function verbs.step(queue, operation)
   if operation.surveys then
     result.survey = { summary = summarize(queue, meta), due = {} }
     for i, source in ipairs(Queue.SOURCES) do
-      local due = queue:call("SRANDMEMBER", "due:" .. source, MOST_DUE)
+      local due = queue:call("SRANDMEMBER", "due:" .. source, MAX_DUE)
       for at, place in ipairs(due) do due[at] = tonumber(place) end
       result.survey.due[i] = due
     end

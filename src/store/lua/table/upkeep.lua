@@ -6,7 +6,7 @@ local NOW = context.integer(context.now)
 
 local MAX_REQUESTS_OF_A_LIVE_SESSION, MAX_REQUESTS_OF_A_DEAD_SESSION, MAX_DEAD_SESSIONS = 32, 256, 4
 -- Every session calls twice a second, so with no call for this long, Redis may have been out of reach.
-local LONGEST_QUIET_MS = 1000
+local MAX_QUIET_MS = 1000
 
 -- Ends the expired ones among some of a session's requests. Returns whether it has none left.
 local function sweep_requests(session, most)
@@ -33,7 +33,7 @@ local function sweep_sessions()
 end
 
 return function()
-  if context.now - context.number("upkept_at") > LONGEST_QUIET_MS then context.set("reachable_since", context.now) end
+  if context.now - context.number("upkept_at") > MAX_QUIET_MS then context.set("reachable_since", context.now) end
   context.set("upkept_at", context.now)
   if context.meta.paused_until and context.number("paused_until") <= context.now then
     context.set("paused_until", false)

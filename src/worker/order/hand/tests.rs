@@ -3,11 +3,11 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use super::*;
 
 const WINDOW: usize = 64;
-const BUSY: Counts = Counts { ready: 100_000, consumers: 1 };
-const EMPTY: Counts = Counts { ready: 0, consumers: 1 };
+const BUSY: QueueCounts = QueueCounts { ready: 100_000, consumers: 1 };
+const EMPTY: QueueCounts = QueueCounts { ready: 0, consumers: 1 };
 
 /// A full window of one key's jobs, from the place 1.
-fn full(source: Source) -> Hand {
+fn full(source: SequencerSource) -> Hand {
     let mut hand = Hand::new([WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
         hand.take((place, 0), source, Time::MAX);
@@ -17,13 +17,14 @@ fn full(source: Source) -> Hand {
 }
 
 fn moved(hand: &mut Hand) -> Vec<Place> {
-    let moves = hand.decide().into_iter().filter(|(_, it)| *it == Action::Move(Source::Waiting));
+    let moves =
+        hand.decide().into_iter().filter(|(_, it)| *it == Action::Move(SequencerSource::Waiting));
     moves.map(|((place, _), _)| place).collect()
 }
 
 #[test]
 fn a_window_that_stands_still_gives_up_its_far_half_in_order() {
-    let mut hand = full(Source::Queue);
+    let mut hand = full(SequencerSource::Queue);
     hand.tick(TICK);
     assert!(moved(&mut hand).is_empty());
     hand.tick(2 * TICK);
@@ -32,21 +33,21 @@ fn a_window_that_stands_still_gives_up_its_far_half_in_order() {
 
 #[test]
 fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
-    let (mut hand, now) = (full(Source::Waiting), 10 * STANDSTILL);
-    hand.count(Source::Waiting, BUSY, now);
+    let (mut hand, now) = (full(SequencerSource::Waiting), 10 * STANDSTILL);
+    hand.count(SequencerSource::Waiting, BUSY, now);
     assert!(moved(&mut hand).is_empty());
-    hand.survey(Source::Waiting, &[5000], now);
+    hand.survey(SequencerSource::Waiting, &[5000], now);
     hand.give_turn(1, None, now);
-    hand.count(Source::Waiting, BUSY, now);
+    hand.count(SequencerSource::Waiting, BUSY, now);
     assert!(moved(&mut hand).is_empty(), "the window still moves");
-    hand.count(Source::Waiting, BUSY, now + STANDSTILL);
+    hand.count(SequencerSource::Waiting, BUSY, now + STANDSTILL);
     assert_eq!(moved(&mut hand), Vec::from_iter(18..=64));
 }
 
 #[test]
 fn a_job_leaves_only_after_redis_has_answered_for_it() {
     let mut hand = Hand::new([WINDOW; 3]);
-    hand.take((7, 0), Source::Queue, Time::MAX);
+    hand.take((7, 0), SequencerSource::Queue, Time::MAX);
     hand.give_turn(7, None, Time::ZERO);
     assert!(hand.decide().is_empty());
     hand.stand((7, 0), PlaceStanding::Waiting { ahead: 1 }, Time::ZERO);
@@ -56,12 +57,12 @@ fn a_job_leaves_only_after_redis_has_answered_for_it() {
 #[test]
 fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
     let mut hand = Hand::new([WINDOW; 3]);
-    hand.count(Source::Parked, EMPTY, Time::ZERO);
-    hand.note_arrival(Source::Parked);
-    hand.count(Source::Parked, EMPTY, SILENCE);
-    assert!(hand.survey(Source::Parked, &[7], SILENCE).is_empty());
-    hand.count(Source::Parked, EMPTY, 2 * SILENCE);
-    assert_eq!(hand.survey(Source::Parked, &[7], 2 * SILENCE), [7]);
+    hand.count(SequencerSource::Parked, EMPTY, Time::ZERO);
+    hand.note_arrival(SequencerSource::Parked);
+    hand.count(SequencerSource::Parked, EMPTY, SILENCE);
+    assert!(hand.survey(SequencerSource::Parked, &[7], SILENCE).is_empty());
+    hand.count(SequencerSource::Parked, EMPTY, 2 * SILENCE);
+    assert_eq!(hand.survey(SequencerSource::Parked, &[7], 2 * SILENCE), [7]);
 }
 
 #[test]
@@ -69,11 +70,14 @@ fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
     let mut hand = Hand::new([WINDOW; 3]);
     hand.expect_late_redeliveries();
     hand.end_redeliveries(Time::ZERO);
-    hand.count(Source::Queue, EMPTY, Time::ZERO);
-    hand.count(Source::Queue, EMPTY, SILENCE);
-    assert!(hand.expects_redeliveries() && hand.survey(Source::Queue, &[7], SILENCE).is_empty());
+    hand.count(SequencerSource::Queue, EMPTY, Time::ZERO);
+    hand.count(SequencerSource::Queue, EMPTY, SILENCE);
+    assert!(
+        hand.expects_redeliveries()
+            && hand.survey(SequencerSource::Queue, &[7], SILENCE).is_empty()
+    );
     hand.end_redeliveries(LATE_REDELIVERY);
-    assert_eq!(hand.survey(Source::Queue, &[7], LATE_REDELIVERY), [7]);
+    assert_eq!(hand.survey(SequencerSource::Queue, &[7], LATE_REDELIVERY), [7]);
 }
 
 /// A backlog in the waiting and parked queues, as Redis and the broker keep it. A job's key is its place
@@ -84,7 +88,7 @@ struct Backlog {
     lines: Vec<BTreeSet<Place>>,
     halted: BTreeSet<u64>,
     queues: [VecDeque<Place>; 3],
-    sources: HashMap<Place, Source>,
+    sources: HashMap<Place, SequencerSource>,
     held: [usize; 3],
     running: Vec<Place>,
     steps: u64,
@@ -92,7 +96,7 @@ struct Backlog {
 }
 
 impl Backlog {
-    fn new(source: Source, keys: u64, places: impl IntoIterator<Item = Place>) -> Self {
+    fn new(source: SequencerSource, keys: u64, places: impl IntoIterator<Item = Place>) -> Self {
         let mut queues = <[VecDeque<Place>; 3]>::default();
         queues[source as usize].extend(places);
         let places = || queues[source as usize].iter().copied();
@@ -129,7 +133,7 @@ impl Backlog {
         }
     }
 
-    fn step(&mut self, source: Source) {
+    fn step(&mut self, source: SequencerSource) {
         let (index, now) = (source as usize, self.now());
         if self.held[index] < WINDOW
             && let Some(place) = self.queues[index].pop_front()
@@ -146,7 +150,7 @@ impl Backlog {
                 .collect();
             self.hand.survey(source, &due, now);
             let ready = self.queues[index].len() as u32;
-            self.hand.count(source, Counts { ready, consumers: 1 }, now);
+            self.hand.count(source, QueueCounts { ready, consumers: 1 }, now);
         }
         for (ticket, action) in self.hand.decide() {
             self.hand.release(ticket);
@@ -168,8 +172,8 @@ impl Backlog {
         while (0..self.keys).any(|key| is_live(self, key)) {
             self.steps += 1;
             assert!(self.steps < 200_000, "it stands still, after {} moves", self.moves);
-            self.step(Source::Waiting);
-            self.step(Source::Parked);
+            self.step(SequencerSource::Waiting);
+            self.step(SequencerSource::Parked);
             for place in self.running.extract_if(.., |_| self.steps.is_multiple_of(5)) {
                 let line = &mut self.lines[(place % self.keys) as usize];
                 assert_eq!(line.pop_first(), Some(place));
@@ -188,7 +192,7 @@ const JOBS: u64 = 3000;
 fn halted_keys_are_freed_one_by_one_for_a_pass_each_however_their_jobs_are_mixed() {
     let interleaved = Vec::from_iter(1..=JOBS);
     for keys in [1, 2, 5] {
-        let mut backlog = Backlog::new(Source::Parked, keys, interleaved.clone());
+        let mut backlog = Backlog::new(SequencerSource::Parked, keys, interleaved.clone());
         backlog.halted.extend(0..keys);
         for key in (0..keys).rev() {
             backlog.free(key);
@@ -207,12 +211,12 @@ fn a_queue_that_is_out_of_order_is_put_right_in_a_pass_or_two() {
         &[1..=100, 201..=JOBS, 101..=200],
     ];
     for runs in cases {
-        let moves = Backlog::new(Source::Waiting, 1, runs.iter().cloned().flatten()).run();
+        let moves = Backlog::new(SequencerSource::Waiting, 1, runs.iter().cloned().flatten()).run();
         assert!(moves <= 2 * JOBS as usize, "{moves} moves for {runs:?}");
     }
 }
 
 #[test]
 fn a_backlog_that_is_in_order_is_not_moved() {
-    assert_eq!(Backlog::new(Source::Waiting, 3, 1..=JOBS).run(), 0);
+    assert_eq!(Backlog::new(SequencerSource::Waiting, 3, 1..=JOBS).run(), 0);
 }

@@ -7,16 +7,16 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{Finished, MOST_TOGETHER, RETRY_PAUSE, Term, outbox_of};
+use super::{Finished, MAX_TOGETHER, RETRY_PAUSE, Term, outbox_of};
 use crate::broker::{BrokerError, Delivery};
-use crate::job::{Place, Source};
+use crate::job::{Place, SequencerSource};
 use crate::store::{Effect, Receipt};
 use crate::worker::order::hand::{TICK, Ticket};
 use crate::worker::order::post::Post;
 use crate::worker::unsettled::HOLD_AFTER;
 
 /// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
-const MOST_PUBLISHES: usize = 4;
+const MAX_PUBLISHES: usize = 4;
 
 /// Why copies were not published.
 pub(super) struct PublishFailure {
@@ -40,7 +40,7 @@ pub(super) struct Outbox {
 
 impl Outbox {
     fn begin_publish(&mut self) -> Vec<Ticket> {
-        let count = self.tickets.len().min(MOST_TOGETHER);
+        let count = self.tickets.len().min(MAX_TOGETHER);
         (self.publishes, self.publishing) = (self.publishes + 1, self.publishing + count);
         self.waiting_since.get_or_insert_with(Instant::now);
         self.tickets.drain(..count).collect()
@@ -69,7 +69,7 @@ impl Outbox {
 
 async fn publish(
     post: &Post,
-    to: Option<Source>,
+    to: Option<SequencerSource>,
     tickets: Vec<Ticket>,
     copies: Vec<(Arc<Delivery>, Option<Place>)>,
     effects: Vec<Effect>,
@@ -137,10 +137,10 @@ impl Term<'_> {
     }
 
     pub(super) fn start_publishes(&mut self) {
-        for to in [None, Some(Source::Waiting), Some(Source::Parked)] {
+        for to in [None, Some(SequencerSource::Waiting), Some(SequencerSource::Parked)] {
             let outbox = &mut self.outboxes[outbox_of(to)];
             // Jobs that have no place keep the queue's order only if they are published in it.
-            let most = if to.is_none() && self.is_ordered { MOST_PUBLISHES } else { 1 };
+            let most = if to.is_none() && self.is_ordered { MAX_PUBLISHES } else { 1 };
             while !outbox.tickets.is_empty() && outbox.publishes < most {
                 let tickets = outbox.begin_publish();
                 let copy = |ticket: &Ticket| {

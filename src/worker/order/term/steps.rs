@@ -6,14 +6,14 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{Job, MOST_TOGETHER, RETRY_PAUSE, Term, TermError, Untold};
-use crate::broker::Sources;
-use crate::job::Source;
+use super::{Job, MAX_TOGETHER, RETRY_PAUSE, Term, TermError, Untold};
+use crate::broker::SequencerConsumers;
+use crate::job::SequencerSource;
 use crate::store::{Entry, Stepped, StoreError};
 use crate::worker::order::hand::Ticket;
 
 /// A step takes no further message once it has this many keys.
-const MOST_KEYS: usize = 500;
+const MAX_KEYS: usize = 500;
 
 impl Term<'_> {
     /// Tells Redis whatever is ready, unless a call is under way: places must be made in their order.
@@ -26,13 +26,13 @@ impl Term<'_> {
         let mut step = self.step.clone();
         self.told = Untold {
             entries: VecDeque::new(),
-            moves: moves.drain(..moves.len().min(4 * MOST_TOGETHER)).collect(),
+            moves: moves.drain(..moves.len().min(4 * MAX_TOGETHER)).collect(),
             lost: std::mem::take(lost),
             surveys: std::mem::take(surveys),
         };
         let mut keys = 0;
-        while step.entries.len() < MOST_TOGETHER
-            && keys < MOST_KEYS
+        while step.entries.len() < MAX_TOGETHER
+            && keys < MAX_KEYS
             && let Some(ticket) = entries.pop_front()
         {
             let Some(is_entering) = self.hand.is_entering(ticket) else { continue };
@@ -67,7 +67,7 @@ impl Term<'_> {
     pub(super) fn hear(
         &mut self,
         stepped: Result<Stepped, StoreError>,
-        sources: &Sources,
+        sources: &SequencerConsumers,
     ) -> Result<(), TermError> {
         let (told, now) = (std::mem::take(&mut self.told), self.now());
         self.call = None;
@@ -101,7 +101,7 @@ impl Term<'_> {
         }
         if let Some(survey) = stepped.survey {
             self.post.show(&survey.summary);
-            for (source, due) in Source::ALL.into_iter().zip(&survey.due) {
+            for (source, due) in SequencerSource::ALL.into_iter().zip(&survey.due) {
                 let lost = self.hand.survey(source, due, now);
                 self.untold.lost.extend(lost.into_iter().map(|place| (place, source)));
             }
@@ -109,7 +109,7 @@ impl Term<'_> {
         self.untold.surveys |= stepped.has_more || !self.untold.lost.is_empty();
         if stepped.unread != self.unread.map(|(unread, _)| unread) {
             self.unread = stepped.unread.map(|unread| (unread, 2));
-            for source in [Source::Waiting, Source::Parked] {
+            for source in [SequencerSource::Waiting, SequencerSource::Parked] {
                 self.count(sources, source, stepped.unread);
             }
         }
