@@ -1,10 +1,13 @@
-//! Waits that double, with jitter so that replicas do not try again in step.
+//! Trying a server again: waits that double, with jitter so that replicas do not try in step, and the
+//! one loop that repeats a job's call to Redis, RabbitMQ or PostgreSQL.
 
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
-/// Enough to take a nanosecond past any wait.
+/// This many doublings take even a nanosecond past any wait.
 const MAX_DOUBLINGS: u32 = 64;
 
 /// The wait after `failures` earlier ones: `first` doubled for each, up to `longest`, less up to half.
@@ -26,7 +29,7 @@ impl Backoff {
         Self { first, longest, failures: 0 }
     }
 
-    /// For trying a server again.
+    /// The usual waits for a server that is down.
     pub fn reconnecting() -> Self {
         Self::new(Duration::from_millis(50), Duration::from_secs(2))
     }
@@ -49,6 +52,42 @@ impl Backoff {
     }
 }
 
+/// What `retry` tells each try of the tries before it.
+pub(crate) struct Try<'a, E> {
+    pub last_error: Option<&'a E>,
+    /// A failure of this try should be logged. See `Backoff::is_worth_a_warning`.
+    pub is_worth_a_warning: bool,
+}
+
+/// Repeats `call` until it succeeds, or returns its last error once `is_wanted` says no. That is asked
+/// before and after each pause, and the start of a drain ends a pause early so that it is asked again.
+pub(crate) async fn retry<T, E, F: Future<Output = Result<T, E>>>(
+    mut backoff: Backoff,
+    draining: &CancellationToken,
+    is_wanted: impl Fn() -> bool,
+    mut call: impl FnMut(Try<E>) -> F,
+) -> Result<T, E> {
+    let mut last_error = None;
+    loop {
+        let is_worth_a_warning = backoff.is_worth_a_warning();
+        let trying = call(Try { last_error: last_error.as_ref(), is_worth_a_warning });
+        let error = match trying.await {
+            Ok(answer) => return Ok(answer),
+            Err(error) if !is_wanted() => return Err(error),
+            Err(error) => error,
+        };
+        if draining.is_cancelled() {
+            sleep(backoff.next()).await;
+        } else {
+            draining.run_until_cancelled(sleep(backoff.next())).await;
+        }
+        if !is_wanted() {
+            return Err(error);
+        }
+        last_error = Some(error);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -62,5 +101,34 @@ mod tests {
                 "{wait:?}"
             );
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_call_is_told_its_last_error_and_is_repeated_until_it_succeeds() {
+        let call = |this: Try<u32>| {
+            let failures = this.last_error.copied().unwrap_or(0);
+            async move { if failures < 3 { Err(failures + 1) } else { Ok(failures) } }
+        };
+        let draining = CancellationToken::new();
+        assert_eq!(retry(Backoff::reconnecting(), &draining, || true, call).await, Ok(3));
+        assert_eq!(retry(Backoff::reconnecting(), &draining, || false, call).await, Err(1));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_drain_ends_the_pause_and_no_further_call_is_made() {
+        let (draining, hour) = (CancellationToken::new(), Duration::from_secs(3600));
+        let (began, mut calls) = (tokio::time::Instant::now(), 0);
+        let call = |_: Try<()>| {
+            calls += 1;
+            async { Err::<(), ()>(()) }
+        };
+        let retrying =
+            retry(Backoff::new(hour, hour), &draining, || !draining.is_cancelled(), call);
+        let drain = async {
+            sleep(Duration::from_secs(1)).await;
+            draining.cancel();
+        };
+        let (result, ()) = tokio::join!(retrying, drain);
+        assert_eq!((result, calls, began.elapsed().as_secs()), (Err(()), 1, 1));
     }
 }

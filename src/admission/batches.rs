@@ -4,11 +4,11 @@
 //! that nothing but the batch keeps back. If Redis has it wait, they return to their lines, so a busy
 //! key holds up only the jobs that need it.
 
-use std::time::Duration;
+use std::collections::VecDeque;
 
 use super::lines::{LineId, Standing};
 use super::state::{Admission, Group, Job, Opening, Stage};
-use super::terms::{Action, GroupId, JobId, RunResult};
+use super::terms::{Action, GroupId, JobId};
 use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
 
 /// Jobs share a batch only if this is the same for them. The batch counts once against the limit.
@@ -83,42 +83,15 @@ impl Admission {
         }
     }
 
-    pub(super) fn start_batch(&mut self, id: GroupId, first: JobId, lock_wait: Duration) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let jobs: Vec<_> = [first].into_iter().chain(group.reserved.drain(..)).collect();
-        for &job in &jobs[1..] {
+    /// Returns the jobs that run in one call with the batch's first job, and so in its slot.
+    pub(super) fn start_rest_of_batch(&mut self, id: GroupId) -> VecDeque<JobId> {
+        let group = self.groups.get_mut(&id);
+        let jobs = group.map(|group| std::mem::take(&mut group.reserved)).unwrap_or_default();
+        for &job in &jobs {
             self.note_move(job);
             self.set_stage(job, Stage::Batched);
         }
-        self.actions.push(Action::StartBatch { jobs, group: id, lock_wait });
-    }
-
-    /// As [`finished`](Self::finished), with a result for each job of an [`Action::StartBatch`].
-    pub fn batch_finished(&mut self, results: &[(JobId, RunResult)], may_still_run: bool) {
-        let Some(&(first, _)) = results.first() else { return };
-        let Some((Some(id), asks_redis)) =
-            self.jobs.get(&first).map(|job| (job.group, job.needs.asks_redis))
-        else {
-            return;
-        };
-        self.note_run_time(first);
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        (group.current, group.abandoned) = (None, may_still_run.then_some(first));
-        let (mut again, mut suspects) = (Vec::new(), Vec::new());
-        for &(job, result) in results {
-            group.has_changes |= asks_redis && result == RunResult::Succeeded;
-            match result {
-                RunResult::Succeeded | RunResult::Failed | RunResult::Cancelled => {
-                    group.finished.push(job);
-                }
-                RunResult::Repeat => again.push(job),
-                RunResult::Split => suspects.push(job),
-            }
-        }
-        results.iter().for_each(|&(job, _)| self.set_stage(job, Stage::Finished));
-        self.split(&suspects);
-        again.into_iter().chain(suspects).for_each(|job| self.queue_up(job));
-        self.advance_group(id);
+        jobs
     }
 
     /// One of these jobs is to blame for a failure of all. They run again in halves, apart from other jobs.

@@ -118,7 +118,7 @@ impl Admission {
         self.queue_up(id);
     }
 
-    /// Takes out a job that is not to run. Returns false if it has started, or is on its way out.
+    /// Takes out a job that is not to run, and has it settled. Returns false if it has started, or is on its way out.
     pub fn withdraw(&mut self, id: JobId) -> bool {
         let is_unstarted = |job: &Job| job.stage.is_waiting() || job.stage == Stage::Delivered;
         if self.jobs.get(&id).is_some_and(is_unstarted) {
@@ -126,7 +126,7 @@ impl Admission {
         }
         let is_withdrawn = self.jobs.get(&id).is_some_and(is_unstarted);
         if is_withdrawn {
-            self.retire(id);
+            self.dismiss(id, Action::Settle { job: id });
         }
         is_withdrawn
     }
@@ -241,13 +241,14 @@ impl Admission {
     fn start(&mut self, id: JobId) {
         self.note_move(id);
         let job = &self.jobs[&id];
-        let (group, grouped, is_batch) = (job.group, job.needs.grouped, job.needs.batch > 0);
+        let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.asks_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
-        self.set_stage(id, Stage::Running);
-        if let Some(group) = group.filter(|_| is_batch) {
-            return self.start_batch(group, id, lock_wait);
+        let mut jobs = vec![id];
+        if let Some(group) = group.filter(|_| job.needs.batch > 0) {
+            jobs.extend(self.start_rest_of_batch(group));
         }
-        self.actions.push(Action::Start { job: id, group, lock_wait });
+        self.set_stage(id, Stage::Running);
+        self.actions.push(Action::Start { jobs, group: group.filter(|_| asks_redis), lock_wait });
         if let Some(group) = group.filter(|_| grouped) {
             self.open_group(group, id);
         }

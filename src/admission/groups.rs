@@ -26,7 +26,8 @@ impl Admission {
         self.last_group += 1;
         let is_batch = job.needs.batch > 0;
         let group = *job.group.insert(self.last_group);
-        self.groups.insert(group, Group { current: Some(id), ..Group::default() });
+        self.groups
+            .insert(group, Group { current: Some(id), has_request: true, ..Group::default() });
         self.set_stage(id, Stage::Asking);
         self.actions.push(Action::Ask { group, job: id, keeps });
         if is_batch {
@@ -135,7 +136,7 @@ impl Admission {
     }
 
     /// The answer to [`Action::Extend`]: for each job up to the first that was refused, whether it is
-    /// a duplicate. The caller settles those, unless this returns false: the answer came too late.
+    /// a duplicate. Those are settled. Returns false if the answer has come too late to count.
     pub fn extended(&mut self, id: GroupId, duplicates: &[bool]) -> bool {
         let group = self.groups.get_mut(&id).filter(|group| !group.invited.is_empty());
         let Some(group) = group else { return false };
@@ -154,33 +155,49 @@ impl Admission {
         if let Some(first) = group.current.filter(|job| self.jobs[job].needs.batch > 0) {
             self.set_stage(first, Stage::Granted);
         }
-        dropped.iter().for_each(|&job| self.retire(job));
+        dropped.iter().for_each(|&job| self.dismiss(job, Action::Settle { job }));
         refused.into_iter().for_each(|job| self.queue_up(job));
         self.advance_group(id);
         true
     }
 
-    /// `may_still_run` is set if the handler could not be stopped for sure.
-    pub fn finished(&mut self, job: JobId, result: RunResult, may_still_run: bool) {
-        let Some(id) = self.jobs.get(&job).map(|entry| entry.group) else { return };
-        self.note_run_time(job);
-        self.set_stage(job, Stage::Finished);
-        if let Some(group) = id.and_then(|id| self.groups.get_mut(&id)) {
-            group.current = None;
-            group.abandoned = may_still_run.then_some(job);
-            group.has_changes |= result == RunResult::Succeeded;
-            group.is_void |= result == RunResult::Cancelled;
-            if matches!(result, RunResult::Succeeded | RunResult::Failed) {
-                group.finished.push(job);
+    /// Takes a result for each job of an [`Action::Start`], in its order. `may_still_run` is set if the
+    /// handler could not be stopped for sure.
+    pub fn finished(&mut self, results: &[(JobId, RunResult)], may_still_run: bool) {
+        let Some(&(first, _)) = results.first() else { return };
+        let Some(job) = self.jobs.get(&first) else { return };
+        let (id, is_batch) = (job.group, job.needs.batch > 0);
+        self.note_run_time(first);
+        results.iter().for_each(|&(job, _)| self.set_stage(job, Stage::Finished));
+
+        let (mut to_repeat, mut to_split, mut to_settle) = (Vec::new(), Vec::new(), Vec::new());
+        let mut group = id.and_then(|id| self.groups.get_mut(&id));
+        for &(job, result) in results {
+            match (result, group.as_deref_mut()) {
+                (RunResult::Repeat, _) => to_repeat.push(job),
+                (RunResult::Split, _) => to_split.push(job),
+                (_, None) => to_settle.push(job),
+                // Redis would refuse the commit of a group in which a cancelled job has run by itself.
+                (RunResult::Cancelled, Some(group)) if !is_batch => {
+                    group.is_void = true;
+                    to_settle.push(job);
+                }
+                (_, Some(group)) => {
+                    group.has_changes |= group.has_request && result == RunResult::Succeeded;
+                    group.finished.push(job);
+                }
             }
         }
-        match (result, id) {
-            (RunResult::Repeat, _) => self.queue_up(job),
-            (RunResult::Cancelled, _) | (_, None) => self.dismiss(job, Action::Settle { job }),
-            _ => {}
+        if let Some(group) = group {
+            group.current = None;
+            group.abandoned = may_still_run.then_some(first);
         }
+        let must_close = may_still_run || !to_repeat.is_empty() || !to_settle.is_empty();
+        self.split(&to_split);
+        to_repeat.into_iter().chain(to_split).for_each(|job| self.queue_up(job));
+        to_settle.into_iter().for_each(|job| self.dismiss(job, Action::Settle { job }));
         let Some(id) = id else { return };
-        if may_still_run || matches!(result, RunResult::Repeat | RunResult::Cancelled) {
+        if must_close {
             self.close(id);
         }
         self.advance_group(id);
@@ -274,10 +291,11 @@ impl Admission {
     /// Ends a group that has nothing left to commit.
     fn end(&mut self, id: GroupId) {
         let Some(group) = self.groups.remove(&id) else { return };
-        self.actions.push(match group.abandoned {
-            Some(_) => Action::Abandon { group: id },
-            None => Action::Release { group: id },
-        });
+        match group.abandoned {
+            _ if !group.has_request => {}
+            Some(_) => self.actions.push(Action::Abandon { group: id }),
+            None => self.actions.push(Action::Release { group: id }),
+        }
         if group.is_void && !group.finished.is_empty() {
             return self.run_again(group.finished, true);
         }

@@ -69,6 +69,8 @@ pub(super) struct Job {
 /// The jobs that run under one request to Redis, in the order in which they move through it.
 #[derive(Default)]
 pub(super) struct Group {
+    /// Only a batch whose jobs need nothing of Redis has no request.
+    pub has_request: bool,
     /// Followers whose locks are being asked for.
     pub invited: Vec<JobId>,
     /// Followers that have their locks.

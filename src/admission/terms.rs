@@ -121,16 +121,12 @@ pub(crate) enum Action {
         group: GroupId,
         jobs: Vec<JobId>,
     },
-    /// `lock_wait` is how long the job waited for its locks, here and in Redis.
+    /// Run these jobs in one call of their handler. That is one job, unless they have `batch`.
     Start {
-        job: JobId,
-        group: Option<GroupId>,
-        lock_wait: Duration,
-    },
-    /// Run these jobs in one call. The group has a request only if they ask Redis.
-    StartBatch {
         jobs: Vec<JobId>,
-        group: GroupId,
+        /// The group is `None` for jobs that need nothing of Redis.
+        group: Option<GroupId>,
+        /// How long the first job waited for its locks, here and in Redis.
         lock_wait: Duration,
     },
     /// Commit these jobs in one step, and release all locks but those of `except`.
@@ -146,7 +142,7 @@ pub(crate) enum Action {
     Abandon {
         group: GroupId,
     },
-    /// The job's run counts: carry out its fate.
+    /// Admission is done with the job, so carry out its outcome.
     Settle {
         job: JobId,
     },

@@ -1,4 +1,5 @@
-//! `leasehold try`.
+//! `leasehold try` runs one job's handler with no broker and no Redis, and says what a daemon would make
+//! of its reply. It asks the same code as the daemon for that.
 
 mod database;
 mod report;
@@ -7,6 +8,7 @@ mod sample;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::slice;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::value::RawValue;
@@ -19,11 +21,17 @@ use crate::config::{Config, Period};
 use crate::decode::identify;
 use crate::error::Error;
 use crate::handler::{Handler, HandlerResult, Handlers};
-use crate::job::{DeathCause, JobDocument, Keys, Message, Reply};
+use crate::job::{DeathCause, DeathReason, Done, JobDocument, Keys, Message, Reply};
+use crate::store::Outputs;
 use crate::telemetry::logs;
-use crate::worker::{Member, STOP_GRACE, refuse_own_duplicate, share_out, uncommitted_error, vet};
-use database::Claimed;
+use crate::worker::{
+    Attempts, CallEnd, CalledJob, CalledJobs, ClaimResult, Interruption, Outcome, RerunCause,
+    STOP_GRACE, outcomes_of_call,
+};
+use database::IssuedClaim;
 use report::Report;
+
+const HANDLER_START_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -76,58 +84,88 @@ pub(super) async fn run(
     Ok(if committed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// Returns whether the job, or every job of the batch, would be committed.
 async fn try_job(
     arguments: &Arguments,
     client: &Client,
     handlers: &Handlers,
     report: &mut Report,
 ) -> Result<bool, Error> {
-    let (config, (mut document, former)) =
-        (client.config(), prepare_call(arguments, client, report)?);
-    let of_batch: Vec<_> = document.jobs.iter().map(|job| job.keys.clone()).collect();
-    let (job, id, keys) = (document.job.clone(), document.id.clone(), document.keys.clone());
-    let settings = &config.jobs[&*job];
-    let claimed = match client.database_of(settings) {
-        Some(database) => Some(Claimed::issue(database, &mut document, former, config).await?),
+    let config = client.config();
+    let (mut document, former_records) = prepare_call(arguments, client, report)?;
+    let name = document.job.clone();
+    let settings = &config.jobs[&*name];
+    let jobs = if settings.batch.is_some() { &document.jobs } else { slice::from_ref(&document) };
+    let jobs: Vec<_> = jobs.iter().map(|job| (job.id.clone(), job.keys.clone())).collect();
+    let claim = match client.database_of(settings) {
+        Some(database) => {
+            Some(IssuedClaim::issue(database, &mut document, former_records, config).await?)
+        }
         None => None,
     };
     report.document(&document)?;
 
-    let handler = Handler::start(&job, config, handlers)?;
-    let mut reply = call(&handler, document, settings.timeout).await;
+    let handler = Handler::start(&name, config, handlers)?;
+    let mut end = call(&handler, document, settings.timeout).await;
     handler.shut_down().await;
-    if let Some(claimed) = &claimed
-        && let Some(done) = claimed.end(&mut reply, settings, config).await?
-    {
-        return report.reply(&Reply::Done(done)).map(|()| true);
+    if let Some(claim) = &claim {
+        end.claim = Some(claim.revoke(&end, settings).await?);
     }
-    let reply = reply?;
-    report.reply(&reply)?;
-    let says_done = matches!(reply, Reply::Done(_));
-    if let Some(error) = claimed.as_ref().and_then(|_| uncommitted_error(&reply)) {
-        return Err(Error::other(format!(
-            "this job would go to the dead letters as uncommitted: {error}"
-        )));
-    }
-    let vetted = match reply {
-        Reply::Done(done) if !of_batch.is_empty() => {
-            let members: Vec<_> = of_batch
-                .iter()
-                .map(|keys| Member { keys, can_send_again: false, has_place: false })
-                .collect();
-            match share_out(done, &members, settings, config) {
-                Ok(replies) => return Ok(replies.iter().all(|it| matches!(it, Reply::Done(_)))),
-                Err(failure) => *failure,
-            }
+    let has_committed = end.claim.as_ref().is_some_and(ClaimResult::has_committed);
+    let says_done = matches!(end.result, HandlerResult::Replied(Reply::Done(_)));
+    let has_shown_reply = !has_committed && show_reply(&end.result, report)?;
+
+    let attempts = Attempts { spent: 0, unrouted: 0, allowed: settings.retry.attempts };
+    let members = jobs.iter().map(|(id, keys)| CalledJob {
+        id,
+        keys,
+        attempts,
+        is_cancelled: false,
+        can_send_again: false,
+        has_place: false,
+    });
+    let call = CalledJobs { name: &name, settings, config, members: members.collect() };
+    let outcomes = outcomes_of_call(end, &call);
+    let are_all_done = outcomes.iter().all(|outcome| matches!(outcome, Outcome::Done(_)));
+    let error = match outcomes.into_iter().next() {
+        Some(Outcome::Done(success)) if has_committed => {
+            let Outputs { result, enqueue, publish, then, .. } = success.outputs;
+            report.reply(&Reply::Done(Done { result, enqueue, publish, then, ..Done::new() }))?;
+            return Ok(true);
         }
-        reply => refuse_own_duplicate(vet(reply, &keys, settings, config), &job, &[&id], config),
+        Some(Outcome::Dead { cause, .. }) if cause.reason == DeathReason::Uncommitted => {
+            let problem = "this job would go to the dead letters as uncommitted";
+            return Err(Error::other(format!("{problem}: {}", cause.error)));
+        }
+        Some(Outcome::RunAgain(RerunCause::BatchFailed(error))) => error,
+        Some(Outcome::Retried { cause, .. } | Outcome::Dead { cause, .. }) if jobs.len() == 1 => {
+            cause.error
+        }
+        _ => return Ok(are_all_done),
     };
-    match vetted {
-        Reply::Retry { error, .. } | Reply::TooLarge { error } if says_done => {
-            Err(Error::other(format!("this would not be committed: {error}")))
-        }
-        _ => Ok(says_done),
+    match (has_shown_reply, says_done) {
+        (true, true) => Err(Error::other(format!("this would not be committed: {error}"))),
+        // The reply that was shown has the error.
+        (true, false) => Ok(false),
+        (false, _) => Err(Error::other(error)),
     }
+}
+
+/// Returns false if the handler was stopped before it replied.
+fn show_reply(result: &HandlerResult, report: &mut Report) -> Result<bool, Error> {
+    match result {
+        HandlerResult::Replied(reply) => report.reply(reply)?,
+        HandlerResult::Disconnected { error } => {
+            report.reply(&Reply::Retry { error: error.clone(), after: None })?;
+        }
+        HandlerResult::Unavailable => {
+            return Err(Error::other(
+                "the handler cannot be started or reached; a daemon would hold the job until it can",
+            ));
+        }
+        HandlerResult::Stopped { .. } | HandlerResult::Abandoned => return Ok(false),
+    }
+    Ok(true)
 }
 
 impl Arguments {
@@ -161,7 +199,7 @@ impl Arguments {
     }
 }
 
-/// The document of the job, or of the batch.
+/// Returns the document of the job or of the batch, and the job's records under its former names.
 fn prepare_call(
     arguments: &Arguments,
     client: &Client,
@@ -186,7 +224,7 @@ fn prepare_call(
     Ok((document, former))
 }
 
-/// The document for the payload at `index`, with no state; and its records under its former names.
+/// As `prepare_call`, for the payload at `index` alone. Its document has no state yet.
 fn prepare(
     arguments: &Arguments,
     index: usize,
@@ -252,31 +290,21 @@ fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {
     Ok(state)
 }
 
-async fn call(handler: &Handler, document: JobDocument, limit: Period) -> Result<Reply, Error> {
-    let unavailable = || {
-        Error::other(
-            "the handler cannot be started or reached; a daemon would hold the job until it can",
-        )
-    };
-    timeout(Duration::from_secs(5), handler.ready()).await.map_err(|_| unavailable())?;
+/// Calls the handler, and stops it if it takes longer than `limit`.
+async fn call(handler: &Handler, document: JobDocument, limit: Period) -> CallEnd {
+    let mut end = CallEnd { result: HandlerResult::Unavailable, interruption: None, claim: None };
+    if timeout(HANDLER_START_TIMEOUT, handler.ready()).await.is_err() {
+        return end;
+    }
     let (stop, stopping) = watch::channel(None);
     let mut call = std::pin::pin!(handler.call(document, stopping));
-    let ending = match timeout(*limit, &mut call).await {
-        Ok(ending) => ending,
+    end.result = match timeout(*limit, &mut call).await {
+        Ok(result) => result,
         Err(_) => {
+            end.interruption = Some(Interruption::Timeout(limit));
             stop.send_replace(Some(Instant::now() + STOP_GRACE));
             call.await
         }
     };
-    match ending {
-        HandlerResult::Replied(reply) => Ok(reply),
-        HandlerResult::Disconnected { error } => Ok(Reply::Retry { error, after: None }),
-        HandlerResult::Unavailable => Err(unavailable()),
-        HandlerResult::Stopped { hint: Some(hint) } => {
-            Err(Error::other(format!("timed out after {limit}; {hint}")))
-        }
-        HandlerResult::Stopped { hint: None } | HandlerResult::Abandoned => {
-            Err(Error::other(format!("timed out after {limit}")))
-        }
-    }
+    end
 }

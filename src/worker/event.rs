@@ -1,83 +1,109 @@
-//! What the worker's other tasks tell the dispatcher, and what it tells a queue's intake.
+//! What the worker's other tasks tell the dispatcher, and what the dispatcher tells a queue's intake.
 
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::database::Verdict;
-use super::received::Prepared;
+use super::database::outcome::ClaimResult;
+use super::job::Job;
+use super::prepare::decoding::DecodedMessage;
 use crate::admission::JobId;
 use crate::broker::Delivery;
 use crate::handler::HandlerResult;
 use crate::store::{Answer, Controls, Subject};
 
-/// Sending fails only once the dispatcher has ended, when nothing is left to tell.
-pub(super) type Events = UnboundedSender<Event>;
+/// The way to the dispatcher.
+#[derive(Clone)]
+pub(super) struct Events(pub UnboundedSender<Event>);
+
+impl Events {
+    pub fn send(&self, event: impl Into<Event>) {
+        // Sending fails only once the dispatcher has ended, when nothing is left to tell it.
+        let _ = self.0.send(event.into());
+    }
+}
 
 pub(super) enum Event {
-    /// The queue has a new connection, which takes nothing until it is given a window.
+    Job(JobEvent),
+    Replica(ReplicaEvent),
+}
+
+impl From<JobEvent> for Event {
+    fn from(event: JobEvent) -> Self {
+        Self::Job(event)
+    }
+}
+
+impl From<ReplicaEvent> for Event {
+    fn from(event: ReplicaEvent) -> Self {
+        Self::Replica(event)
+    }
+}
+
+/// Something that moves one job along its path. They stand in the order of that path.
+pub(super) enum JobEvent {
+    Delivered {
+        queue: usize,
+        delivery: Delivery,
+        /// What the body counts for in `bounds.held`.
+        bytes: usize,
+        /// This is set if the replica's own sequencer has decoded the message already.
+        decoded: Option<Box<DecodedMessage>>,
+    },
+    /// A delivery that took time to decode has become a job.
+    Decoded(JobId, Box<Job>),
+    /// Redis has answered what had to be known of the job before its admission.
+    LookedUp(JobId, Box<Job>),
+    /// A call of a handler has ended. The call is known by its `first` job.
+    CallEnded {
+        first: JobId,
+        result: HandlerResult,
+        claim: Option<Box<ClaimResult>>,
+    },
+    /// The job waits for a server that does not answer, or does not take its messages.
+    HeldUp(JobId),
+    Settled(JobId),
+}
+
+/// Something that concerns a queue or the whole replica.
+pub(super) enum ReplicaEvent {
+    /// The queue has a new connection, which takes no message until it is given a window.
     Connected {
         queue: usize,
-        commands: UnboundedSender<Command>,
-        /// Its first window cannot be changed, only stopped and started.
+        commands: UnboundedSender<IntakeCommand>,
+        /// The connection's first window cannot be resized, only stopped and started.
         has_fixed_window: bool,
     },
     Disconnected {
         queue: usize,
     },
-    Delivered {
-        queue: usize,
-        delivery: Delivery,
-        /// What its body counts for in `bounds.held`.
-        bytes: usize,
-    },
-    /// The broker has back all that was handed back since the queue's window was last set to 0.
+    /// The broker has received all deliveries that were handed back since the window was last set to 0.
     HandedBack {
         queue: usize,
     },
-    /// The queue's consumers have been counted.
-    Counted {
+    /// The queue's consumers have been counted, to learn whether other replicas take from it.
+    ConsumersCounted {
         queue: usize,
         has_others: bool,
     },
-    /// It has been matched or looked up, or the crash-loop guard has been asked about it again.
-    Reassessed {
-        job: JobId,
-        prepared: Box<Prepared>,
-    },
-    Ended {
-        job: JobId,
-        ending: HandlerResult,
-        /// Set if the job has a database.
-        verdict: Option<Box<Verdict>>,
-    },
-    BatchEnded {
-        first: JobId,
-        ending: HandlerResult,
-    },
-    /// The broker does not take what must be published before its ack.
-    HeldUp {
-        job: JobId,
-    },
-    Settled {
-        job: JobId,
-    },
-    Ordered(Controls),
+    /// The operator has paused, resumed or cancelled something.
+    ControlsChanged(Controls),
+    /// The operator asks what this replica holds of a job or a lock.
     Asked(Subject, oneshot::Sender<Answer>),
     Reconfigured,
     /// Jobs or acks that have waited for the witness may go on.
     WitnessChanged,
-    /// The broker has answered after an outage of Redis, unless Redis failed again before it had the receipts.
+    /// The check after an outage of Redis has ended. Without `has_receipts`, Redis failed again during it.
     DeliveriesConfirmed {
         has_receipts: bool,
     },
-    /// Start no more jobs, and end when none is left.
+    /// The dispatcher is to start no more jobs, and to end when none is left.
     Drain,
-    /// Stop the jobs that still run.
-    Halt,
+    /// The drain's deadline has passed, so the jobs that still run are to be stopped.
+    DrainTimedOut,
 }
 
-pub(super) enum Command {
+pub(super) enum IntakeCommand {
     Resize(usize),
-    /// It comes after the resize, or the delivery would come straight back to us.
+    /// This is sent after any resize, or the delivery would come straight back to this replica.
     HandBack(Delivery),
 }

@@ -12,8 +12,8 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use super::decoding::held_size;
-use super::event::{Command, Event, Events};
+use super::event::{Events, IntakeCommand, JobEvent, ReplicaEvent};
+use super::prepare::decoding::held_size;
 use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::broker::{BrokerError, Consumer, QueueCounts};
@@ -96,10 +96,9 @@ impl Intake {
     ) -> Result<(), BrokerError> {
         let (commands, mut inbox) = mpsc::unbounded_channel();
         let has_fixed_window = consumer.has_fixed_window();
-        let _ =
-            self.events.send(Event::Connected { queue: self.queue, commands, has_fixed_window });
+        self.events.send(ReplicaEvent::Connected { queue: self.queue, commands, has_fixed_window });
         let ended = closing.run_until_cancelled(self.consume(&mut consumer, &mut inbox)).await;
-        let _ = self.events.send(Event::Disconnected { queue: self.queue });
+        self.events.send(ReplicaEvent::Disconnected { queue: self.queue });
         self.metrics.consumer_up.set(0);
         self.metrics.prefetch.set(0);
         // This hands back the deliveries that are still in it.
@@ -113,7 +112,7 @@ impl Intake {
     async fn consume(
         &self,
         consumer: &mut Consumer,
-        commands: &mut mpsc::UnboundedReceiver<Command>,
+        commands: &mut mpsc::UnboundedReceiver<IntakeCommand>,
     ) -> Result<Infallible, BrokerError> {
         let mut check = interval(CHECK_PERIOD);
         check.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -125,15 +124,15 @@ impl Intake {
             tokio::select! {
                 biased;
                 Some(command) = commands.recv() => match command {
-                    Command::Resize(size) => {
+                    IntakeCommand::Resize(size) => {
                         self.resize(consumer, size).await?;
                         if size == 0 {
                             handing_back = consumer.retired_channels().have_handed_back().boxed().fuse();
                         }
                     }
-                    Command::HandBack(delivery) => drop(delivery),
+                    IntakeCommand::HandBack(delivery) => drop(delivery),
                 },
-                () = &mut handing_back => drop(self.events.send(Event::HandedBack { queue })),
+                () = &mut handing_back => self.events.send(ReplicaEvent::HandedBack { queue }),
                 (counts, own_before) = &mut counting => {
                     counts.into_iter().for_each(|counts| self.act_on(counts, own_before, consumer));
                     counting = count_later(consumer).boxed();
@@ -141,7 +140,7 @@ impl Intake {
                 delivery = consumer.next() => {
                     let delivery = delivery?;
                     let bytes = held_size(&self.shared, &delivery).await;
-                    let _ = self.events.send(Event::Delivered { queue, delivery, bytes });
+                    self.events.send(JobEvent::Delivered { queue, delivery, bytes, decoded: None });
                 }
                 _ = check.tick() => consumer.check()?,
             }
@@ -160,7 +159,7 @@ impl Intake {
     }
 
     fn note_others(&self, has_others: bool, consumer: &Consumer) {
-        let _ = self.events.send(Event::Counted { queue: self.queue, has_others });
+        self.events.send(ReplicaEvent::ConsumersCounted { queue: self.queue, has_others });
         // Several replicas keep no order, and on an ordered queue the places keep it.
         let has_places = self.shared.config().queues[self.name()].ordered;
         consumer.retired_channels().set_keeps_order(!has_others && !has_places);

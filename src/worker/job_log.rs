@@ -1,59 +1,63 @@
 //! The line that `log.jobs` writes for each delivery that is settled.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
 use tracing::info;
 
-use super::run::time_in_queue;
 use crate::job::{Keys, Message};
 use crate::telemetry::OutcomeLabel;
 
-/// What is noted of a delivery on its way, for its line.
+/// The facts for a job's log line, which are collected along the job's path.
 pub(super) struct JobLog {
-    job: Option<String>,
-    id: Option<Arc<str>>,
     pub keys: Arc<Keys>,
     attempt: u32,
-    queued: Duration,
+    time_in_queue: Duration,
     arrived: Instant,
-    /// When its last run started, and how long that took.
+    /// When the job's last run started, and how long that run took.
     run: Option<(Instant, Duration)>,
 }
 
 impl JobLog {
-    pub fn new(job: Option<&str>, id: Option<Arc<str>>, message: &Message) -> Box<Self> {
+    pub fn new(message: &Message) -> Box<Self> {
         Box::new(Self {
-            job: job.map(str::to_owned),
-            id: id.or_else(|| message.properties.message_id.as_deref().map(Arc::from)),
             keys: Arc::default(),
             attempt: message.own_headers.attempts + 1,
-            queued: time_in_queue(message, SystemTime::now()),
+            time_in_queue: time_in_queue(message, SystemTime::now()),
             arrived: Instant::now(),
             run: None,
         })
     }
 
     pub fn note_run(&mut self, attempt: u32, started: Instant, ended: Instant) {
-        (self.attempt, self.run) = (attempt, Some((started, ended - started)));
+        self.attempt = attempt;
+        self.run = Some((started, ended - started));
     }
 
-    pub fn write(&self, outcome: OutcomeLabel) {
+    pub fn write(&self, job: Option<&str>, id: Option<&str>, outcome: OutcomeLabel) {
         let milliseconds = |span: Duration| span.as_millis() as u64;
         let list = |keys| serde_json::to_string(keys).unwrap_or_default();
         info!(
-            job = self.job,
-            id = self.id.as_deref(),
+            job,
+            id,
             outcome = outcome.as_str(),
             attempt = self.attempt,
             write = list(self.keys.write()),
             read = list(self.keys.read()),
-            queued_ms = milliseconds(self.queued),
+            queued_ms = milliseconds(self.time_in_queue),
             waited_ms = self.run.map(|(started, _)| milliseconds(started - self.arrived)),
             ran_ms = self.run.map(|(_, took)| milliseconds(took)),
             held_ms = milliseconds(self.arrived.elapsed()),
             "settled"
         );
     }
+}
+
+/// How long a message has been ready in its queue, or zero if it does not say when it was due or sent.
+pub(super) fn time_in_queue(message: &Message, now: SystemTime) -> Duration {
+    let timestamp = message.properties.timestamp;
+    let sent = timestamp.and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
+    let ready = message.own_headers.due.or(sent);
+    ready.and_then(|ready| now.duration_since(ready).ok()).unwrap_or_default()
 }

@@ -1,36 +1,38 @@
-//! Running jobs. Each queue's `intake` passes deliveries to the one `dispatcher`, which takes them
-//! through `prepare`, admission, `run` and a commit to their `fate`; `settle` carries that out.
+//! The worker takes each job from its delivery to its ack, and drains the replica.
+//!
+//! **Start with `dispatcher/path.rs`**, whose one function tells a job's life. Each queue's `intake`
+//! passes deliveries to that one dispatcher. A `job` holds all that is known of one delivery, and its
+//! `outcome` says how it ends. The steps that do more than decide are `prepare`, `call` and `settle`.
+//!
+//! Each feature has a folder, and meets the path at the steps that its header names: `batch`,
+//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `schedules` and `witness`.
+//! This file starts the worker's tasks, and ends them in their order.
 
 mod batch;
-mod claim;
-mod compose;
+mod call;
+mod crash_guard;
 mod database;
 mod debounce;
-mod decoders;
-mod decoding;
+mod decoder_pool;
 mod dispatcher;
 mod event;
-mod fate;
-mod guard;
+mod fan_in;
 mod intake;
+mod job;
 mod job_log;
-mod link;
-mod look_up;
 mod order;
-mod place;
+mod outcome;
+mod output_ids;
 mod prepare;
-mod reach;
 mod receipts;
-mod received;
-mod redelivery;
+mod redis_calls;
+mod reply_checks;
 mod report;
-mod run;
 mod schedules;
-mod sequencer_status;
+mod sender;
 mod settle;
 mod shared;
 mod unsettled;
-mod vet;
 mod witness;
 
 use std::sync::Arc;
@@ -48,15 +50,17 @@ use crate::config::{Config, ConfigError};
 use crate::handler::Handlers;
 use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
-pub(crate) use batch::{Member, share_out};
-pub(crate) use database::{claim_for, outputs_of, uncommitted_error};
+pub(crate) use batch::reply::{CalledJob, CalledJobs};
+pub(crate) use call::STOP_GRACE;
+pub(crate) use call::outcomes::{CallEnd, outcomes_of_call};
+pub(crate) use database::claim::add_claim;
+pub(crate) use database::outcome::ClaimResult;
 use dispatcher::Dispatcher;
-use event::{Event, Events};
+use event::{Event, Events, ReplicaEvent};
 use intake::Intake;
-pub(crate) use run::STOP_GRACE;
+pub(crate) use outcome::{Attempts, Interruption, Outcome, RerunCause};
 pub(crate) use schedules::check_schedules;
 use shared::Shared;
-pub(crate) use vet::{refuse_own_duplicate, vet};
 use witness::WitnessKeeper;
 
 /// After the drain's deadline: time to stop jobs and hand them back, then time to close. With
@@ -90,7 +94,7 @@ impl Worker {
         Ok(Arc::new(Self {
             shared,
             started: Instant::now(),
-            events,
+            events: Events(events),
             inbox: Mutex::new(Some(inbox)),
         }))
     }
@@ -102,7 +106,7 @@ impl Worker {
     /// Applies to deliveries from now on. It must have the jobs and queues of the old one.
     pub fn reconfigure(&self, config: Config) {
         self.shared.set_config(config);
-        let _ = self.events.send(Event::Reconfigured);
+        self.events.send(ReplicaEvent::Reconfigured);
     }
 
     pub fn store(&self) -> Option<&Store> {
@@ -154,7 +158,7 @@ impl Worker {
         let reporting =
             spawn(report::keep_reporting(shared.clone(), self.started, self.events.clone()));
         let _upkeep: Vec<_> =
-            shared.databases.values().map(|link| spawn(link.clone().keep_up())).collect();
+            shared.databases.values().map(|session| spawn(session.clone().keep_up())).collect();
         let witness = WitnessKeeper::new(shared, self.events.clone());
         let witness = witness.map(|keeper| spawn(keeper.run_until(closing.clone())));
 
@@ -162,29 +166,29 @@ impl Worker {
         let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
         shared.draining.cancel();
         if drained.is_none() {
-            let _ = self.events.send(Event::Drain);
+            self.events.send(ReplicaEvent::Drain);
             let in_time = timeout(*self.config().shutdown.drain, &mut dispatcher);
             drained = hurry.run_until_cancelled(in_time).await.and_then(Result::ok);
         }
         if drained.is_none() {
-            let _ = self.events.send(Event::Halt);
+            self.events.send(ReplicaEvent::DrainTimedOut);
             drained = timeout(TO_HAND_BACK, &mut dispatcher).await.ok();
         }
         drop((dispatcher, reporting, schedules));
         closing.cancel();
 
         let sign_off = async {
-            let mut requests = drained.and_then(Result::ok).flatten();
+            let mut locks = drained.and_then(Result::ok).flatten();
             // Locks are released at once. Receipts are released as the closing channels confirm their acks.
-            let flushing = OptionFuture::from(requests.as_mut().map(LockClient::flush));
+            let flushing = OptionFuture::from(locks.as_mut().map(LockClient::flush));
             tokio::join!(flushing, join_all(intakes));
             let in_redis = async {
-                if let Some((store, mut requests)) = self.store().zip(requests) {
-                    requests.flush().await;
+                if let Some((store, mut locks)) = self.store().zip(locks) {
+                    locks.flush().await;
                     let _ = store.sign_off().await;
                 }
             };
-            let in_databases = shared.databases.values().map(|link| link.release_receipts());
+            let in_databases = shared.databases.values().map(|session| session.release_receipts());
             tokio::join!(in_redis, join_all(in_databases));
         };
         let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));

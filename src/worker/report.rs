@@ -9,8 +9,8 @@ use prometheus::core::Metric;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::event::{Event, Events};
-use super::order::Retirements;
+use super::event::{Events, ReplicaEvent};
+use super::order::OrderCleanup;
 use super::shared::{Activity, Shared};
 use crate::store::{Answer, JobReport, Question, Report, Store};
 
@@ -19,7 +19,7 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events: Events) {
     let Some(store) = &shared.store else { return };
     let _ = store.check().await;
-    let (mut known, mut retirements) = (String::new(), Retirements::default());
+    let (mut known, mut order_cleanup) = (String::new(), OrderCleanup::default());
     loop {
         let report = describe(&shared, started);
         let text = serde_json::to_string(&report).unwrap_or_default();
@@ -31,8 +31,8 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
             let questions =
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
-            let _ = events.send(Event::Ordered(orders));
-            retirements.look(&shared);
+            events.send(ReplicaEvent::ControlsChanged(orders));
+            order_cleanup.look(&shared);
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };
                 let _ = store.answer(&question, &answer).await;
@@ -44,7 +44,7 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
 
 fn ask(events: &Events, question: Question) -> (Question, oneshot::Receiver<Answer>) {
     let (asker, answer) = oneshot::channel();
-    let _ = events.send(Event::Asked(question.subject.clone(), asker));
+    events.send(ReplicaEvent::Asked(question.subject.clone(), asker));
     (question, answer)
 }
 

@@ -7,32 +7,53 @@ use std::sync::{Arc, Once};
 use parking_lot::{Mutex, RwLock};
 use tokio_util::sync::CancellationToken;
 
-use super::decoders::Decoders;
-use super::guard::Guard;
-use super::link::Link;
-use super::sequencer_status::SequencerStatus;
-use super::unsettled::Unsettled;
-use super::witness::Witness;
+use super::crash_guard::marks::CrashGuard;
+use super::database::session::DatabaseSession;
+use super::decoder_pool::DecoderPool;
+use super::order::status::SequencerStatus;
+use super::unsettled::UnsettledJobs;
+use super::witness::status::WitnessStatus;
 use crate::broker::Broker;
-use crate::config::{Config, ConfigError};
+use crate::config::{CommitMode, Config, ConfigError};
 use crate::handler::{Handler, Handlers};
-use crate::store::{LocalLine, RunningJob, SessionRole, Store};
+use crate::store::{LocalLine, RunningJob, SessionRole, Store, StoreError};
 use crate::telemetry::{JobMetrics, Metrics, Tracer};
 
-/// All that the jobs of one name share.
+/// What all jobs of one name in the config share. Nothing here changes when the config is reloaded.
 pub(super) struct JobType {
+    /// The index of this type in `Shared::types`, by which admission knows it.
+    pub index: usize,
     pub name: Arc<str>,
     pub queue: Arc<str>,
     pub handler: Handler,
-    pub database: Option<Arc<Link>>,
+    pub commit_target: CommitTarget,
     pub uses_redis: bool,
-    /// Its keys may have state, so it waits while Redis has lost data.
+    /// The keys of these jobs may have state, so they wait while Redis has lost data.
     pub needs_state: bool,
     pub metrics: JobMetrics,
     pub warned_of_no_id: Once,
 }
 
-/// What the replica was doing a moment ago, for its report.
+/// Where the jobs of a type commit.
+pub(super) enum CommitTarget {
+    /// Each call of the handler has a commit of its own in Redis.
+    Redis,
+    /// Jobs that run one after another on a busy key see each other's state, and share one commit.
+    RedisGrouped,
+    /// The handler commits in its own transaction. The commit in Redis that follows only records that.
+    Database(Arc<DatabaseSession>),
+}
+
+impl JobType {
+    pub fn database(&self) -> Option<&DatabaseSession> {
+        match &self.commit_target {
+            CommitTarget::Database(session) => Some(session),
+            CommitTarget::Redis | CommitTarget::RedisGrouped => None,
+        }
+    }
+}
+
+/// What the dispatcher was doing a moment ago, for the replica's report.
 #[derive(Clone, Default)]
 pub(super) struct Activity {
     pub running: Vec<RunningJob>,
@@ -43,17 +64,19 @@ pub(super) struct Activity {
 pub(super) struct Shared {
     config: RwLock<Arc<Config>>,
     pub broker: Broker,
+    /// The store is `None` if no job needs Redis.
     pub store: Option<Store>,
-    pub databases: BTreeMap<String, Arc<Link>>,
-    pub guard: Guard,
-    pub decoders: Decoders,
-    pub witness: Witness,
+    pub databases: BTreeMap<String, Arc<DatabaseSession>>,
+    pub crash_guard: CrashGuard,
+    pub decoders: DecoderPool,
+    pub witness: WitnessStatus,
     pub metrics: Metrics,
     pub tracer: Tracer,
-    /// In the order of the config's jobs, and of its work queues.
-    pub types: Vec<JobType>,
+    /// The job types, sorted by name.
+    pub types: Vec<Arc<JobType>>,
+    /// The names of the queues that jobs are taken from, sorted. The next two have an entry for each.
     pub queues: Vec<String>,
-    pub unsettled: Vec<Unsettled>,
+    pub unsettled: Vec<UnsettledJobs>,
     pub sequencers: Vec<SequencerStatus>,
     pub activity: Mutex<Activity>,
     /// The fleet has been told that this replica is ready.
@@ -62,35 +85,42 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// Starts the handlers, and connecting to Redis.
+    /// Starts the handlers, and begins to connect to Redis.
     pub fn new(config: Config, handlers: &Handlers, metrics: Metrics) -> Result<Self, ConfigError> {
-        let databases: BTreeMap<_, _> = config
-            .used_databases()
-            .map(|(name, it)| (name.clone(), Link::open(name, it, metrics.databases[name].clone())))
-            .collect();
-        let types = config.jobs.iter().map(|(name, job)| {
-            Ok(JobType {
+        let mut databases = BTreeMap::new();
+        for (name, settings) in config.used_databases() {
+            let session = DatabaseSession::open(name, settings, metrics.databases[name].clone());
+            databases.insert(name.clone(), session);
+        }
+        let mut types = Vec::new();
+        for (index, (name, job)) in config.jobs.iter().enumerate() {
+            let commit_target = match (&job.database, job.commit) {
+                (Some(database), _) => CommitTarget::Database(databases[database].clone()),
+                (None, CommitMode::Grouped) => CommitTarget::RedisGrouped,
+                (None, _) => CommitTarget::Redis,
+            };
+            types.push(Arc::new(JobType {
+                index,
                 name: name.as_str().into(),
                 queue: job.queue.as_str().into(),
                 handler: Handler::start(name, &config, handlers)?,
-                database: job.database.as_ref().and_then(|name| databases.get(name)).cloned(),
+                commit_target,
                 uses_redis: job.needs_redis(),
                 needs_state: job.needs_state(),
                 metrics: metrics.jobs[name].clone(),
                 warned_of_no_id: Once::new(),
-            })
-        });
-        let types = types.collect::<Result<_, _>>()?;
+            }));
+        }
         let store =
             config.redis.as_ref().map(|redis| Store::open(&config, redis, SessionRole::Replica));
         let gauges = config.work_queues().map(|(name, _)| metrics.queues[name].unsettled.clone());
         Ok(Self {
-            unsettled: gauges.map(Unsettled::new).collect(),
+            unsettled: gauges.map(UnsettledJobs::new).collect(),
             sequencers: config.work_queues().map(|_| SequencerStatus::default()).collect(),
             broker: Broker::new(&config),
-            decoders: Decoders::default(),
-            guard: Guard::new(store.clone(), &config.namespace),
-            witness: Witness::new(&config),
+            decoders: DecoderPool::default(),
+            crash_guard: CrashGuard::new(store.clone(), &config.namespace),
+            witness: WitnessStatus::new(&config),
             store,
             databases,
             metrics,
@@ -112,7 +142,23 @@ impl Shared {
         *self.config.write() = Arc::new(config);
     }
 
-    pub fn type_named(&self, name: &str) -> Option<usize> {
-        self.types.binary_search_by(|job_type| (*job_type.name).cmp(name)).ok()
+    pub fn type_named(&self, name: &str) -> Option<Arc<JobType>> {
+        let index = self.types.binary_search_by(|job_type| (*job_type.name).cmp(name)).ok()?;
+        Some(self.types[index].clone())
+    }
+
+    /// Redis's epoch, which changes at each restart or failover, if Redis is known to have all its data.
+    pub fn epoch_unless_lost(&self) -> Result<u64, StoreError> {
+        let Some(store) = &self.store else { return Ok(0) };
+        if let Some(loss) = store.loss() {
+            return Err(StoreError::Unavailable(loss));
+        }
+        let durability = store.durability();
+        let durability = durability.borrow();
+        if self.witness.has_checked(&durability) {
+            Ok(durability.epoch())
+        } else {
+            Err(StoreError::Unavailable("it has yet to be compared with the witness".to_owned()))
+        }
     }
 }

@@ -88,11 +88,7 @@ enum Event {
     Answer(Owner, Answer),
     Extended(Owner, usize),
     Committed(Owner, CommitResult),
-    Ended {
-        replica: usize,
-        job: JobId,
-    },
-    BatchEnded(usize, Vec<JobId>),
+    Ended(usize, Vec<JobId>),
     Settled {
         replica: usize,
         job: JobId,
@@ -316,16 +312,7 @@ impl Fleet {
                 self.admission(replica).committed(group, result);
                 return Some(replica);
             }
-            Event::Ended { replica, job } => {
-                let work = self.work_of(replica, job);
-                self.running.retain(|running| *running != (replica, vec![work]));
-                let ended =
-                    if self.work[work].fails { RunResult::Failed } else { RunResult::Succeeded };
-                let result = if self.goes_wrong() { RunResult::Repeat } else { ended };
-                self.admission(replica).finished(job, result, false);
-                return Some(replica);
-            }
-            Event::BatchEnded(replica, jobs) => {
+            Event::Ended(replica, jobs) => {
                 let all: Vec<_> = jobs.iter().map(|&job| self.work_of(replica, job)).collect();
                 self.running.retain(|(at, running)| (*at, running) != (replica, &all));
                 let is_spoilt = all.len() > 1 && all.iter().any(|&work| self.work[work].spoils);
@@ -337,7 +324,7 @@ impl Fleet {
                     false => RunResult::Succeeded,
                 };
                 let results: Vec<_> = jobs.into_iter().zip(all.iter().map(result)).collect();
-                self.admission(replica).batch_finished(&results, false);
+                self.admission(replica).finished(&results, false);
                 return Some(replica);
             }
             Event::Settled { replica, job } => {
@@ -382,12 +369,9 @@ impl Fleet {
         let mut call = Vec::new();
         for action in self.admission(replica).decide() {
             match action {
-                Action::Start { job, .. } => {
-                    self.start(replica, &[job], Event::Ended { replica, job })
-                }
-                Action::StartBatch { jobs, .. } => {
-                    assert!(jobs.len() <= self.setup.batch.unwrap().size);
-                    self.start(replica, &jobs, Event::BatchEnded(replica, jobs.clone()));
+                Action::Start { jobs, .. } => {
+                    assert!(jobs.len() <= self.setup.batch.map_or(1, |batch| batch.size));
+                    self.start(replica, &jobs, Event::Ended(replica, jobs.clone()));
                 }
                 Action::Settle { job } => {
                     let work = self.work_of(replica, job);

@@ -2,27 +2,29 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
+use crate::backoff::{Backoff, retry};
 use crate::cli::output;
 use crate::config::{Config, JobConfig};
-use crate::database::{Claim, Database, DatabaseError, Revoked};
+use crate::database::{Claim, Database, DatabaseError};
 use crate::error::Error;
-use crate::job::{Done, JobDocument, Reply};
+use crate::job::JobDocument;
 use crate::store::record_name;
-use crate::worker::{claim_for, outputs_of, uncommitted_error};
+use crate::worker::{CallEnd, ClaimResult, add_claim};
 
-/// Together they outlast a transaction that was left idle after `leasehold.commit`.
-const TRIES: usize = 40;
+/// Locked rows are waited for this long, which outlasts a transaction left idle after `leasehold.commit`.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(8);
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) struct Claimed<'a> {
+pub(super) struct IssuedClaim<'a> {
     name: &'a str,
     database: &'a Database,
     claim: Claim,
 }
 
-impl<'a> Claimed<'a> {
+impl<'a> IssuedClaim<'a> {
     /// Puts a claim into the document. `former` are the job's records under its former names.
     pub async fn issue(
         (name, database): (&'a String, &'a Database),
@@ -32,60 +34,50 @@ impl<'a> Claimed<'a> {
     ) -> Result<Self, Error> {
         database.check().await.map_err(|error| Error::of_database(name, &error))?;
         let own = record_name(&document.queue, &document.job, &document.id, None);
-        let claim = claim_for(document, &[vec![own], former].concat(), None, config);
-        let claimed = Self { name, database, claim };
-        if claimed.call(|| database.issue(&claimed.claim, true)).await?.is_some() {
+        let claim = add_claim(document, &[vec![own], former].concat(), None, config);
+        let issued = Self { name, database, claim };
+        if issued.call(|| database.issue(&issued.claim, true)).await?.is_some() {
             return Err(Error::other(format!(
                 "{} {:?} has committed in the database {name:?} before, so it would not run; try another id",
                 document.job, document.id
             )));
         }
         output::note(format_args!("What this job commits in the database {name:?} stays there."));
-        Ok(claimed)
+        Ok(issued)
     }
 
-    /// Revokes the claim. If the job has committed, returns its reply as it counts.
-    pub async fn end(
-        &self,
-        reply: &mut Result<Reply, Error>,
-        job: &JobConfig,
-        config: &Config,
-    ) -> Result<Option<Done>, Error> {
-        let commit = match self.call(|| self.database.revoke(&self.claim, true)).await? {
-            Revoked::Committed(commit) => commit,
-            Revoked::Unused => return Ok(None),
-            Revoked::Void if reply.as_ref().ok().and_then(uncommitted_error).is_some() => {
-                return Ok(None);
-            }
-            Revoked::Void => return Err(Error::other("a later job overtook this one; try again")),
-        };
-        self.call(|| self.database.confirm(self.claim.subject(), job.remember(), true)).await?;
-        if commit.is_autocommit {
-            return Err(Error::other(
-                "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \
-                 would make the later jobs of its name wait; put the writes and the call in one transaction",
-            ));
+    /// Revokes the claim after the handler's run, and returns what has become of it.
+    pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<ClaimResult, Error> {
+        let revoked = self.call(|| self.database.revoke(&self.claim, true)).await?;
+        let result = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
+        if let ClaimResult::Void = result {
+            return Err(Error::other("a later job overtook this one; try again"));
         }
-        let added = match reply {
-            Ok(Reply::Done(done)) if done.state.is_empty() => std::mem::take(done),
-            _ => {
-                output::note("The handler did not end well, but its transaction has committed.");
-                Done::new()
+        if let ClaimResult::Committed(commit) = &result {
+            self.call(|| self.database.confirm(self.claim.subject(), job.remember(), true)).await?;
+            if commit.is_autocommit {
+                return Err(Error::other(
+                    "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \
+                     would make the later jobs of its name wait; put the writes and the call in one transaction",
+                ));
             }
-        };
-        outputs_of(commit, added, job, config).map(Some).map_err(Error::other)
+        }
+        Ok(result)
     }
 
+    /// Makes a call to the database, and repeats it for a while if it meets locked rows.
     async fn call<T, F>(&self, call: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, DatabaseError>>,
     {
-        for _ in 0..TRIES {
+        let (began, never_drains) = (Instant::now(), CancellationToken::new());
+        let is_wanted = || began.elapsed() < BUSY_TIMEOUT;
+        let calling = retry(Backoff::new(PAUSE, PAUSE), &never_drains, is_wanted, |_| async {
             match call().await {
-                Err(DatabaseError::Busy) => sleep(PAUSE).await,
-                answer => return answer.map_err(|error| Error::of_database(self.name, &error)),
+                Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
+                answer => Ok(answer),
             }
-        }
-        Err(Error::of_database(self.name, &DatabaseError::Busy))
+        });
+        calling.await.flatten().map_err(|error| Error::of_database(self.name, &error))
     }
 }

@@ -1,13 +1,13 @@
-//! The part of a job's path that is in the user's database. A `run` is wrapped in a claim; the
-//! `verdict` on that claim outranks whatever the handler says; and the `ending` of the delivery
-//! waits until the database agrees with it.
+//! The part of a job's path that is in the user's PostgreSQL.
+//!
+//! Before the handler runs, the replica issues a *claim* in the database. The handler passes that claim to
+//! `leasehold.commit` in its own transaction, which succeeds only while the claim stands. After the run the
+//! replica revokes the claim, and so learns for certain whether the job has committed.
+//!
+//! `claim` wraps a run in that. `outcome` lets the database's answer outrank the handler's reply. `settle`
+//! has the database agree with a job's end before its ack. `session` is the replica's use of one database.
 
-mod ending;
-mod run;
-mod verdict;
-
-pub(super) use ending::{confirm, end_unless_done};
-pub(crate) use run::claim_for;
-pub(super) use run::under_claim;
-pub(super) use verdict::{Verdict, conclude};
-pub(crate) use verdict::{outputs_of, uncommitted_error};
+pub(super) mod claim;
+pub(super) mod outcome;
+pub(super) mod session;
+pub(super) mod settle;

@@ -1,15 +1,17 @@
-//! Showing what the dispatcher holds: in gauges, in the replica's report, and when asked.
+//! Showing what the dispatcher holds: in gauges, in the replica's report, and when the operator asks.
 
 use std::cmp::Reverse;
+
+use tokio::time::Instant;
 
 use super::state::Dispatcher;
 use crate::store::{Answer, HeldJob, LocalLine, RunningJob, Subject, WaitingJob};
 use crate::worker::shared::Activity;
 
-/// A report names at most so many running jobs and so many lines, and so many jobs of each line.
+/// A report names at most this many running jobs, this many lines, and this many jobs of each line.
 const MAX_RUNNING: usize = 200;
 const MAX_LINES: usize = 20;
-const MAX_OF_A_LINE: usize = 20;
+const MAX_JOBS_OF_A_LINE: usize = 20;
 
 impl Dispatcher {
     pub(super) fn set_gauges(&self) {
@@ -18,20 +20,21 @@ impl Dispatcher {
             job_type.metrics.running.set(running as i64);
             job_type.metrics.waiting.set(waiting as i64);
         }
-        let of_sequencers = self.shared.sequencers.iter().map(|it| it.held_bytes());
+        let of_sequencers = self.shared.sequencers.iter().map(|status| status.held_bytes());
         let held_bytes = self.admission.held_bytes() + of_sequencers.sum::<usize>();
         self.shared.metrics.held_bytes.set(held_bytes as i64);
     }
 
     pub(super) fn note_activity(&self) {
-        let last_start = self.runs.values().map(|(run, _)| run.started).max();
+        let last_start = self.calls.values().map(|call| call.handler.started).max();
         *self.shared.activity.lock() = Activity {
-            running: self.oldest_runs(),
-            lines: self.longest_lines(|_| true, MAX_OF_A_LINE),
-            youngest_run_ms: (self.now - last_start.unwrap_or(self.now)).as_millis() as u64,
+            running: self.oldest_calls(),
+            lines: self.longest_lines(|_| true, MAX_JOBS_OF_A_LINE),
+            youngest_run_ms: self.milliseconds_since(last_start.unwrap_or(self.now)),
         };
     }
 
+    /// Answers the operator's question about one job or one lock.
     pub(super) fn answer(&self, subject: &Subject) -> Answer {
         match subject {
             Subject::Job(label) => Answer { jobs: self.jobs_labelled(label), lines: Vec::new() },
@@ -42,58 +45,62 @@ impl Dispatcher {
         }
     }
 
+    fn milliseconds_since(&self, time: Instant) -> u64 {
+        (self.now - time).as_millis() as u64
+    }
+
     fn jobs_labelled(&self, label: &str) -> Vec<HeldJob> {
-        let jobs = self.jobs.iter().filter(|(_, job)| job.runnable.claim.label == label);
-        let held = jobs.take(MAX_OF_A_LINE).map(|(id, job)| {
-            let batch = self.batches.iter().find(|(_, it)| it.jobs.iter().any(|(of, _)| of == id));
-            let leader = batch.map_or(id, |(first, _)| first);
-            let (claim, started) =
-                (&job.runnable.claim, self.runs.get(leader).map(|(run, _)| run.started));
+        let jobs = self.jobs.iter().filter(|(_, job)| job.request.label == label);
+        let held = jobs.take(MAX_JOBS_OF_A_LINE).map(|(id, job)| {
+            let call = self.calls.values().find(|call| call.jobs.contains(id));
+            let started = call.map(|call| call.handler.started);
             HeldJob {
-                // One that has a fate has run, and is being committed.
-                is_running: started.is_some() || job.fate.is_some(),
-                attempt: job.received.attempts + 1,
-                age_ms: (self.now - started.unwrap_or(job.arrived)).as_millis() as u64,
-                writes: claim.keys.write().to_vec(),
-                reads: claim.keys.read().to_vec(),
-                limit: claim.limit.as_ref().map(|limit| limit.key.clone()),
+                // A job that has an outcome has run, and is being committed.
+                is_running: started.is_some() || job.outcome.is_some(),
+                attempt: job.spent_attempts + 1,
+                age_ms: self.milliseconds_since(started.unwrap_or(job.arrived)),
+                writes: job.request.keys.write().to_vec(),
+                reads: job.request.keys.read().to_vec(),
+                limit: job.request.limit.as_ref().map(|limit| limit.key.clone()),
             }
         });
         held.collect()
     }
 
-    fn oldest_runs(&self) -> Vec<RunningJob> {
-        let mut runs: Vec<_> = self.runs.iter().map(|(id, (run, _))| (run.started, id)).collect();
-        runs.sort_unstable();
+    /// Describes each of the calls that have been running for longest by its first job.
+    fn oldest_calls(&self) -> Vec<RunningJob> {
+        let mut calls: Vec<_> =
+            self.calls.iter().map(|(&id, call)| (call.handler.started, id)).collect();
+        calls.sort_unstable();
         let describe = |(started, id)| {
-            let job = self.jobs.get(id)?;
+            let job = self.jobs.get(id).ok()?;
             Some(RunningJob {
-                job: self.shared.types[job.runnable.job_type].name.to_string(),
-                id: job.runnable.id.to_string(),
-                attempt: job.received.attempts + 1,
-                age_ms: self.now.duration_since(started).as_millis() as u64,
+                job: job.name()?.to_owned(),
+                id: job.id.as_deref()?.to_owned(),
+                attempt: job.spent_attempts + 1,
+                age_ms: self.milliseconds_since(started),
             })
         };
-        runs.into_iter().take(MAX_RUNNING).filter_map(describe).collect()
+        calls.into_iter().take(MAX_RUNNING).filter_map(describe).collect()
     }
 
-    fn longest_lines(&self, is_wanted: impl Fn(&str) -> bool, most_jobs: usize) -> Vec<LocalLine> {
+    fn longest_lines(&self, is_wanted: impl Fn(&str) -> bool, max_jobs: usize) -> Vec<LocalLine> {
         let mut lines: Vec<_> =
             self.admission.lines().filter(|(lock, _)| is_wanted(lock)).collect();
         lines.sort_by_key(|(_, jobs)| Reverse(jobs.len()));
-        let waiter = |lock: &str, id| {
-            let job = self.jobs.get(&id)?;
+        let describe = |lock: &str, id| {
+            let job = self.jobs.get(id).ok()?;
             Some(WaitingJob {
-                job: self.shared.types[job.runnable.job_type].name.to_string(),
-                id: job.runnable.id.to_string(),
-                writes: job.runnable.claim.write_locks().any(|written| written == lock),
-                age_ms: (self.now - job.arrived).as_millis() as u64,
+                job: job.name()?.to_owned(),
+                id: job.id.as_deref()?.to_owned(),
+                writes: job.request.write_locks().any(|written| written == lock),
+                age_ms: self.milliseconds_since(job.arrived),
             })
         };
         let lines = lines.into_iter().take(MAX_LINES).map(|(lock, jobs)| LocalLine {
             lock: lock.to_owned(),
             count: jobs.len(),
-            first: jobs.take(most_jobs).filter_map(|id| waiter(lock, id)).collect(),
+            first: jobs.take(max_jobs).filter_map(|id| describe(lock, id)).collect(),
         });
         lines.collect()
     }

@@ -1,17 +1,24 @@
-//! The one task that has every job of the replica in hand. It tells admission what happens, and
-//! carries out what that decides. It never waits for anything but its next event.
+//! The dispatcher: the one task that moves every job of the replica along its path.
 //!
-//! A job's path reads through its files in order: `deliveries`, `locks` and `runs`, and `main_loop`
-//! calls them. `batches` is `runs` for several jobs in one call.
+//! **Start with `path`**, whose one function tells a job's life from top to bottom. Its steps are in
+//! `admit`, `lock`, `run`, `commit` and `settle`.
+//!
+//! The dispatcher decides little itself. It tells `crate::admission` what happens, and carries out what
+//! that decides. It never waits for anything but its next event, so whatever takes time runs in another
+//! task and comes back as an event. `main_loop` waits for those events, and `state` is what the
+//! dispatcher holds. `queues`, `availability` and `activity` concern the replica as a whole.
 
 mod activity;
-mod batches;
-mod confirmations;
-mod deliveries;
-mod locks;
+mod admit;
+mod availability;
+mod commit;
+mod lock;
 mod main_loop;
-mod outage;
-mod runs;
+mod path;
+mod queues;
+mod run;
+mod settle;
 mod state;
+mod table;
 
 pub(super) use state::Dispatcher;

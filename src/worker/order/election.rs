@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::hand::TICK;
-use super::post::Post;
-use super::term::{Term, TermError};
+use super::context::SequencerContext;
+use super::held_messages::TICK;
+use super::sequencer::{Sequencer, SequencerError};
 use super::windows::SequencerWindows;
 use crate::backoff::Backoff;
 use crate::broker::{BrokerError, OtherConsumers, SequencerConsumers};
@@ -39,7 +39,7 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
         Prefetch::Auto => WINDOW,
         Prefetch::Fixed(size) => size.into(),
     };
-    let post = Post {
+    let context = SequencerContext {
         shared: shared.clone(),
         queue,
         events,
@@ -50,20 +50,20 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
         windows: SequencerWindows::new(widest, shared.config().held_share(name)).into(),
     };
     let mut backoff = Backoff::reconnecting();
-    while shared.draining.run_until_cancelled(await_lease(&post)).await.is_some() {
+    while shared.draining.run_until_cancelled(await_lease(&context)).await.is_some() {
         let began = Instant::now();
-        let mut ended = serve(&post, &mut turns).await;
-        while let Err(TermError::WindowChanged) = ended {
-            ended = serve(&post, &mut turns).await;
+        let mut ended = serve(&context, &mut turns).await;
+        while let Err(SequencerError::WindowChanged) = ended {
+            ended = serve(&context, &mut turns).await;
         }
-        if let Err(error @ TermError::Broker(_)) = &ended {
-            post.status().note_failure(error.to_string());
+        if let Err(error @ SequencerError::Broker(_)) = &ended {
+            context.status().note_failure(error.to_string());
         }
-        post.metrics.is_sequencer.set(0);
-        let _ = timeout(TICK, post.sequencing.resign()).await;
+        context.metrics.is_sequencer.set(0);
+        let _ = timeout(TICK, context.sequencing.resign()).await;
         backoff.reset_after(began.elapsed());
         match ended {
-            Err(error @ TermError::Deposed) => info!(queue = name, "{error}"),
+            Err(error @ SequencerError::Deposed) => info!(queue = name, "{error}"),
             Err(error) if backoff.is_worth_a_warning() || began.elapsed() >= LONG_WAIT => {
                 warn!(queue = name, "cannot be its sequencer: {error}")
             }
@@ -74,73 +74,75 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
 }
 
 /// Takes or renews the lease.
-async fn lead(post: &Post, others: Option<u32>) -> Result<Lead, TermError> {
-    let known_epoch = post.epoch.load(Ordering::Relaxed);
-    let lead = post.sequencing.lead(post.lease(), others, known_epoch).await?;
-    if post.waits_for_data() {
-        return Err(TermError::Deposed);
+async fn lead(context: &SequencerContext, others: Option<u32>) -> Result<Lead, SequencerError> {
+    let known_epoch = context.epoch.load(Ordering::Relaxed);
+    let lead = context.sequencing.lead(context.lease(), others, known_epoch).await?;
+    if context.waits_for_data() {
+        return Err(SequencerError::Deposed);
     }
-    post.show(&lead.summary);
+    context.show(&lead.summary);
     if let Some(epoch) = lead.summary.epoch.filter(|&epoch| epoch > known_epoch) {
-        post.epoch.store(epoch, Ordering::Relaxed);
+        context.epoch.store(epoch, Ordering::Relaxed);
         if known_epoch > 0 {
             warn!(
-                queue = post.name(),
+                queue = context.name(),
                 "Redis may have lost writes, so the jobs that were under way may run out of order"
             );
         }
     }
     if lead.is == Role::Following {
-        post.status().clear_failure();
-        return Err(TermError::Deposed);
+        context.status().clear_failure();
+        return Err(SequencerError::Deposed);
     }
     Ok(lead)
 }
 
-async fn await_lease(post: &Post) {
-    while post.waits_for_data() || lead(post, None).await.is_err() {
+async fn await_lease(context: &SequencerContext) {
+    while context.waits_for_data() || lead(context, None).await.is_err() {
         sleep(TICK).await;
     }
 }
 
 /// Renews the lease while `work` goes on. `None` if the worker drains first.
-async fn with_lease<T, E: Into<TermError>>(
-    post: &Post,
+async fn with_lease<T, E: Into<SequencerError>>(
+    context: &SequencerContext,
     work: impl Future<Output = Result<T, E>>,
-) -> Result<Option<T>, TermError> {
+) -> Result<Option<T>, SequencerError> {
     let renewing = async {
         loop {
             sleep(TICK).await;
-            lead(post, None).await?;
+            lead(context, None).await?;
         }
     };
     tokio::select! {
         done = work => done.map(Some).map_err(Into::into),
         lost = renewing => lost,
-        () = post.shared.draining.cancelled() => Ok(None),
+        () = context.shared.draining.cancelled() => Ok(None),
     }
 }
 
-async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
+async fn serve(context: &SequencerContext, turns: &mut Turns) -> Result<(), SequencerError> {
     let opening = async {
         // Each term uses up a delivery of the messages that it holds, so none begins that could pass none on.
-        while post.shared.broker.is_blocked() {
-            post.status().note_failure(BrokerError::Blocked.to_string());
+        while context.shared.broker.is_blocked() {
+            context.status().note_failure(BrokerError::Blocked.to_string());
             sleep(TICK).await;
         }
-        post.shared.broker.sources(post.name()).await
+        context.shared.broker.sources(context.name()).await
     };
-    let Some(mut sources) = with_lease(post, opening).await? else { return Ok(()) };
+    let Some(mut sources) = with_lease(context, opening).await? else { return Ok(()) };
     let mut term = None;
     let ended = async {
-        let Some((lead, others)) = await_others(post, &mut sources).await? else { return Ok(()) };
-        let windows = SequencerSource::ALL.map(|source| post.windows.lock().of(source));
-        if with_lease(post, sources.subscribe(windows)).await?.is_none() {
+        let Some((lead, others)) = await_others(context, &mut sources).await? else {
+            return Ok(());
+        };
+        let windows = SequencerSource::ALL.map(|source| context.windows.lock().of(source));
+        if with_lease(context, sources.subscribe(windows)).await?.is_none() {
             return Ok(());
         }
-        info!(queue = post.name(), "this replica is the sequencer");
-        post.metrics.is_sequencer.set(1);
-        let term = term.insert(Term::new(post, lead, windows, others.dead > 0));
+        info!(queue = context.name(), "this replica is the sequencer");
+        context.metrics.is_sequencer.set(1);
+        let term = term.insert(Sequencer::new(context, lead, windows, others.dead > 0));
         term.run(&mut sources, turns).await
     };
     let ended = ended.await;
@@ -151,18 +153,18 @@ async fn serve(post: &Post, turns: &mut Turns) -> Result<(), TermError> {
 
 /// Begins a term once no live consumer is left on the queue.
 async fn await_others(
-    post: &Post,
+    context: &SequencerContext,
     sources: &mut SequencerConsumers,
-) -> Result<Option<(Lead, OtherConsumers)>, TermError> {
+) -> Result<Option<(Lead, OtherConsumers)>, SequencerError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
     while let Some(counted) =
-        with_lease(post, post.shared.broker.count_other_consumers(sources)).await?
+        with_lease(context, context.shared.broker.count_other_consumers(sources)).await?
     {
-        post.status().clear_failure();
+        context.status().clear_failure();
         alone_since = (counted.live == 0).then(|| alone_since.unwrap_or_else(Instant::now));
         let are_dead = alone_since.is_some_and(|since| since.elapsed() >= DEAD_CONSUMER_WAIT);
         let others = counted.live + if are_dead { 0 } else { counted.dead };
-        let lead = lead(post, Some(others)).await?;
+        let lead = lead(context, Some(others)).await?;
         match lead.is {
             Role::Leading => return Ok(Some((lead, counted))),
             Role::Clearing => continue,
@@ -170,7 +172,7 @@ async fn await_others(
         }
         if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
             warn!(
-                queue = post.name(),
+                queue = context.name(),
                 others, "the sequencer begins once the queue's other consumers have gone"
             );
         }

@@ -1,158 +1,169 @@
-//! The part of settling that replaces a delivery with a copy: a retry, a deferral or a dead letter.
+//! Replacing a delivery with a copy: a retry, a deferral or a dead letter.
 
 use std::time::{Duration, SystemTime};
 
+use serde::Serialize;
+use serde_json::value::RawValue;
 use tracing::{debug, error, warn};
 
-use super::{Settler, Unacked, due_after};
-use crate::backoff::doubled;
-use crate::broker::{AnswerKind, BrokerError, Delivery};
-use crate::config::RetryConfig;
-use crate::job::{DeathCause, DeathReason, MAX_DELAY, OwnHeaders, RetryAfter};
-use crate::store::Receipt;
+use super::Settlement;
+use super::copy_plan::{Original, PlannedCopy};
+use crate::broker::{AnswerKind, BrokerError, NewJob, shorten};
+use crate::decode;
+use crate::job::{DeathCause, DeathReason, RetryAfter, random_id};
 use crate::telemetry::OutcomeLabel;
-use crate::worker::receipts::confirm_effect;
-use crate::worker::unsettled::Tries;
+use crate::worker::job::Job;
+use crate::worker::outcome::Deferral;
+use crate::worker::receipts::effects::confirm_effect;
+use crate::worker::redis_calls::GaveUp;
+use crate::worker::sender::{IfTooLarge, PublishTry, Sender};
 
-impl Settler<'_> {
-    /// The wait that the handler asked for, or else the back-off after so many earlier waits. It ends
-    /// when the job expires, as in an ordered queue others wait with it.
-    pub(super) fn delay(&self, after: Option<RetryAfter>, earlier: u32) -> Duration {
-        let RetryConfig { delay, max_delay, .. } = self.retry;
-        let backoff = doubled(*delay, *max_delay.max(delay), earlier);
-        let left =
-            |expires: SystemTime| expires.duration_since(SystemTime::now()).unwrap_or_default();
-        let longest = self.expires.map_or(MAX_DELAY, left).min(MAX_DELAY);
-        after.map_or(backoff, |after| after.given(backoff)).min(longest)
+/// The error in the payload of an `on_dead` job is cut to this length.
+const MAX_HOOK_ERROR: usize = 8 * 1024;
+
+fn original(job: &Job) -> Original<'_> {
+    Original {
+        headers: &job.message().own_headers,
+        attempts: job.attempts(),
+        retry: job.retry_settings(),
+        expires: job.timing.expires,
+        now: SystemTime::now(),
+    }
+}
+
+pub(super) async fn retry(
+    sender: &Sender<'_>,
+    cause: &DeathCause,
+    after: Option<RetryAfter>,
+) -> Result<Settlement, GaveUp> {
+    let copy = original(sender.job).plan_retry(cause, after);
+    warn!(
+        attempt = sender.job.attempts().earlier_failures(cause) + 1,
+        retry_in_ms = copy.delay.as_millis() as u64,
+        error = cause.error,
+        "the attempt failed"
+    );
+    republish(sender, copy, OutcomeLabel::Retried).await
+}
+
+pub(super) async fn defer(sender: &Sender<'_>, deferral: &Deferral) -> Result<Settlement, GaveUp> {
+    let copy = original(sender.job).plan_deferral(deferral);
+    match deferral {
+        Deferral::CameEarly(rest) => debug!(?rest, "came out of its delay early"),
+        _ => debug!(delay = ?copy.delay, "deferred"),
+    }
+    let settlement = republish(sender, copy, OutcomeLabel::Deferred).await?;
+    if let Deferral::Debounced { ack_after: Some(previous_is_settled), .. } = deferral {
+        previous_is_settled.cancelled().await;
+    }
+    Ok(settlement)
+}
+
+async fn republish(
+    sender: &Sender<'_>,
+    PlannedCopy { mut headers, delay }: PlannedCopy,
+    label: OutcomeLabel,
+) -> Result<Settlement, GaveUp> {
+    let (job, queue) = (sender.job, sender.job.queue_name());
+    headers.traceparent = job.span.traceparent().or(headers.traceparent);
+    headers.expires = job.timing.expires.or(headers.expires);
+    publish_copy(sender, label, |this_try| {
+        job.shared.broker.republish(queue, &job.delivery, &headers, this_try.delay_to(queue, delay))
+    })
+    .await
+}
+
+/// As `dead_letter`, and then tells a producer that waits for an answer.
+pub(super) async fn dead_letter_and_answer(
+    sender: &Sender<'_>,
+    cause: &DeathCause,
+    attempts: u32,
+) -> Result<Settlement, GaveUp> {
+    let settlement = dead_letter(sender, cause, attempts).await?;
+    // The producer of a message that is rejected has been answered already.
+    if let Settlement::Ack(_) = settlement {
+        sender.answer_error(AnswerKind::Dead, &cause.error).await;
+    }
+    Ok(settlement)
+}
+
+/// Publishes a job's dead letter, and enqueues its `on_dead` job if it has one.
+pub(super) async fn dead_letter(
+    sender: &Sender<'_>,
+    cause: &DeathCause,
+    attempts: u32,
+) -> Result<Settlement, GaveUp> {
+    let job = sender.job;
+    let (broker, name_and_id) = (&job.shared.broker, (job.name(), job.id.as_deref()));
+    let publishing = publish_copy(sender, OutcomeLabel::Dead, |_| {
+        broker.dead_letter(job.queue_name(), &job.delivery, name_and_id, attempts, cause)
+    });
+    let settlement = publishing.await?;
+    enqueue_on_dead(sender, cause).await?;
+    if let Settlement::Ack(_) = settlement {
+        let (reason, error) = (cause.reason.as_str(), &cause.error);
+        error!(attempts, reason, error, "the job went to the dead letters");
+    }
+    Ok(settlement)
+}
+
+/// Tries for as long as the delivery is current. After that its redelivery is the one to be copied.
+async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
+    sender: &Sender<'_>,
+    label: OutcomeLabel,
+    publish: impl Fn(PublishTry) -> F,
+) -> Result<Settlement, GaveUp> {
+    let (job, delivery) = (sender.job, &sender.job.delivery);
+    if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.is_current()) {
+        Box::pin(confirm_effect(job, receipt.note_copy())).await?;
+    }
+    if !delivery.is_current() {
+        return Err(GaveUp);
+    }
+    let if_too_large =
+        if delivery.can_reject() { IfTooLarge::Return } else { IfTooLarge::KeepTrying };
+    let Some(too_large) = sender.retry(|| delivery.is_current(), if_too_large, publish).await?
+    else {
+        return Ok(Settlement::Ack(label));
+    };
+    error!("the job goes to the dead letters, as it cannot be copied: {too_large}");
+    sender.answer_error(AnswerKind::Dead, &too_large.to_string()).await;
+    Ok(Settlement::Reject)
+}
+
+/// Enqueues the job's `on_dead` job. The dead job's payload is left out if it would make that too large.
+async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), GaveUp> {
+    #[derive(Serialize)]
+    struct OnDeadPayload<'a> {
+        job: Option<&'a str>,
+        id: Option<&'a str>,
+        reason: &'a str,
+        error: &'a str,
+        payload: Option<&'a RawValue>,
     }
 
-    /// Makes the job due later, at no attempt. `replies` is how many `defer` replies that counts as.
-    pub(super) async fn put_off(
-        &self,
-        delivery: &Delivery,
-        delay: Duration,
-        replies: u32,
-    ) -> Result<OutcomeLabel, Unacked> {
-        debug!(?delay, "deferred");
-        let old = &delivery.message().own_headers;
-        let own_headers =
-            OwnHeaders { defer_replies: old.defer_replies + replies, ..due_after(delay, old) };
-        self.republish(delivery, own_headers, delay).await.map(|()| OutcomeLabel::Deferred)
-    }
-
-    pub(super) async fn fail(
-        &self,
-        delivery: &Delivery,
-        death: &DeathCause,
-        after: Option<RetryAfter>,
-    ) -> Result<OutcomeLabel, Unacked> {
-        // Passes through replicas that lack the job are counted apart, and cost it no attempt.
-        let is_unrouted = death.reason == DeathReason::Unrouted;
-        let earlier =
-            if is_unrouted { delivery.message().own_headers.unrouted } else { self.attempts };
-        let attempt = earlier + 1;
-        if attempt >= self.retry.attempts {
-            return self.dead_letter(delivery, death, attempt).await;
+    let job = sender.job;
+    let Some(hook) = job.settings().and_then(|settings| settings.on_dead.as_ref()) else {
+        return Ok(());
+    };
+    let (queue, bound) = (&job.config.jobs[hook].queue, job.config.bounds.body.0);
+    let (hook_id, traceparent) = (random_id(), job.traceparent(&job.span));
+    let (reason, error) = (cause.reason.as_str(), &shorten(&cause.error, MAX_HOOK_ERROR));
+    // Reading the body may be what has killed the daemon.
+    let may_read = cause.reason != DeathReason::Crashed || !decode::is_slow(job.message());
+    let payload = may_read.then(|| job.message().read_payload(bound).ok()).flatten();
+    for payload in [payload.as_deref(), None] {
+        let body = OnDeadPayload { job: job.name(), id: job.id.as_deref(), reason, error, payload };
+        let body = serde_json::to_string(&body).unwrap_or_default();
+        if body.len() > bound && payload.is_some() {
+            continue;
         }
-        let delay = self.delay(after, earlier);
-        warn!(
-            attempt,
-            retry_in_ms = delay.as_millis() as u64,
-            error = death.error,
-            "the attempt failed"
-        );
-        let (attempts, unrouted) =
-            if is_unrouted { (self.attempts, attempt) } else { (attempt, 0) };
-        let last_error = Some(death.error.clone());
-        let own_headers = OwnHeaders {
-            attempts,
-            unrouted,
-            last_error,
-            ..due_after(delay, &delivery.message().own_headers)
-        };
-        self.republish(delivery, own_headers, delay).await.map(|()| OutcomeLabel::Retried)
-    }
-
-    pub(super) async fn republish(
-        &self,
-        delivery: &Delivery,
-        own_headers: OwnHeaders,
-        delay: Duration,
-    ) -> Result<(), Unacked> {
-        let own_headers = OwnHeaders {
-            traceparent: self.span.traceparent().or(own_headers.traceparent),
-            expires: self.expires.or(own_headers.expires),
-            ..own_headers
-        };
-        let broker = &self.shared.broker;
-        self.publish_copy(delivery, |tries| {
-            broker.republish(self.queue, delivery, &own_headers, tries.delay_to_own_queue(delay))
-        })
-        .await
-    }
-
-    pub(super) async fn dead_letter(
-        &self,
-        delivery: &Delivery,
-        death: &DeathCause,
-        attempts: u32,
-    ) -> Result<OutcomeLabel, Unacked> {
-        self.publish_dead_letter(delivery, death, attempts).await?;
-        self.answer_error(delivery, AnswerKind::Dead, &death.error).await;
-        Ok(OutcomeLabel::Dead)
-    }
-
-    pub(super) async fn publish_dead_letter(
-        &self,
-        delivery: &Delivery,
-        death: &DeathCause,
-        attempts: u32,
-    ) -> Result<(), Unacked> {
-        let (broker, job) = (&self.shared.broker, (self.name, self.id));
-        let copied = self.publish_copy(delivery, |_| {
-            broker.dead_letter(self.queue, delivery, job, attempts, death)
-        });
-        let copied = copied.await;
-        if !matches!(copied, Err(Unacked::Gone)) {
-            Box::pin(self.call_hook(delivery, death)).await?;
+        let traceparent = traceparent.as_deref();
+        let new_job = NewJob { traceparent, ..NewJob::new(hook, &hook_id, &body) };
+        let too_large = sender.enqueue(queue, vec![new_job], Duration::ZERO).await?;
+        if too_large.is_none() {
+            break;
         }
-        copied?;
-        error!(
-            attempts,
-            reason = death.reason.as_str(),
-            error = death.error,
-            "the job went to the dead letters"
-        );
-        Ok(())
     }
-
-    /// Tries for as long as the delivery is ours.
-    async fn publish_copy<F>(
-        &self,
-        delivery: &Delivery,
-        publish: impl Fn(&Tries) -> F,
-    ) -> Result<(), Unacked>
-    where
-        F: Future<Output = Result<(), BrokerError>>,
-    {
-        if let Some(effect) = self.receipt.filter(|_| delivery.is_current()).map(Receipt::note_copy)
-            && !Box::pin(confirm_effect(self.shared, delivery, self.set_aside, effect)).await
-        {
-            return Err(Unacked::Gone);
-        }
-        let mut tries = self.publishing.tries();
-        while delivery.is_current() {
-            match tries.run(Box::pin(publish(&tries))).await {
-                Ok(()) => return Ok(()),
-                Err(error @ BrokerError::TooLarge { .. }) if delivery.can_reject() => {
-                    error!("the job goes to the dead letters, as it cannot be copied: {error}");
-                    self.answer_error(delivery, AnswerKind::Dead, &error.to_string()).await;
-                    return Err(Unacked::TooLargeToCopy);
-                }
-                Err(BrokerError::TooLarge { .. }) if self.shared.draining.is_cancelled() => break,
-                Err(error) => tries.pause(&error).await,
-            }
-        }
-        Err(Unacked::Gone)
-    }
+    Ok(())
 }

@@ -1,217 +1,120 @@
-//! The part of settling that sends what a job has produced: follow-ups, publications and its answer.
+//! Sending what a job that is done has produced: its follow-ups, its publications and its answer.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use tokio::time::timeout;
-use tracing::warn;
-
-use super::{Settler, Unacked};
-use crate::broker::{AnswerKind, BrokerError, Delivery, NewJob};
-use crate::job::{DeathCause, DeathReason, Publication};
+use super::Settlement;
+use super::copies::{dead_letter, dead_letter_and_answer};
+use crate::broker::{AnswerKind, NewJob};
+use crate::job::{DeathCause, DeathReason, Origin, Publication};
 use crate::store::Outputs;
 use crate::telemetry::OutcomeLabel;
+use crate::worker::fan_in;
+use crate::worker::job::Job;
 use crate::worker::receipts::lineage_of_follow_up;
-use crate::worker::unsettled::Tries;
-use crate::worker::vet::check_own_duplicates;
+use crate::worker::redis_calls::GaveUp;
+use crate::worker::reply_checks::{check_messages, check_own_duplicates};
+use crate::worker::sender::{Sender, TooLarge};
 
-/// A caller that has waited longer than this for its answer is not worth holding a job for.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A job with a follow-up that is too large is kept as a dead letter, whose replay sends that follow-up.
+pub(super) async fn send_outputs(
+    sender: &Sender<'_>,
+    outputs: &Outputs,
+    label: OutcomeLabel,
+) -> Result<Settlement, GaveUp> {
+    let too_large = send_messages(sender, outputs).await?;
+    sender.answer(AnswerKind::Done, outputs.result().get()).await;
+    let too_large = too_large.map(|error| {
+        let fix = "raise that, and replay the job";
+        let error = format!("the job is done, but a follow-up is not sent: {error}; {fix}");
+        DeathCause::new(DeathReason::TooLarge, error)
+    });
+    match too_large.or_else(|| find_own_duplicate(sender.job, outputs)) {
+        Some(cause) => Box::pin(dead_letter(sender, &cause, sender.job.spent_attempts + 1)).await,
+        None => Ok(Settlement::Ack(label)),
+    }
+}
 
-impl Settler<'_> {
-    /// A job with a follow-up that is too large is kept as a dead letter, whose replay sends it.
-    pub(super) async fn send_outputs(
-        &self,
-        delivery: &Delivery,
-        outputs: &Outputs,
-        sent: OutcomeLabel,
-    ) -> Result<OutcomeLabel, Unacked> {
-        let too_large = self.send_messages(delivery, outputs).await?;
-        if self.is_answered {
-            self.answer(delivery, AnswerKind::Done, outputs.result().get()).await;
-        }
-        let too_large = too_large.map(|error| {
-            let fix = "raise that, and replay the job";
-            DeathCause::new(
-                DeathReason::TooLarge,
-                format!("the job is done, but a follow-up is not sent: {error}; {fix}"),
-            )
+/// Finds a follow-up that has its parent's own name and id, and so will be dropped as a duplicate. That
+/// fails the attempt of any other job, but a job with a database has committed before its outputs are seen.
+fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<DeathCause> {
+    job.database()?;
+    let (name, id) = (job.name()?, job.id.as_deref()?);
+    let error = check_own_duplicates(outputs.enqueue.iter(), name, &[id], &job.config).err()?;
+    Some(DeathCause::new(DeathReason::Rejected, format!("the job is done, but {error}")))
+}
+
+/// One of two equal messages has committed with `outputs`, which may not have been sent. This sends
+/// them, and leaves it to the operator whether the other message is to run.
+pub(super) async fn end_as_maybe_done(
+    sender: &Sender<'_>,
+    outputs: &Outputs,
+) -> Result<Settlement, GaveUp> {
+    let job = sender.job;
+    if check_messages(outputs.into(), job.settings(), &job.config).is_ok() {
+        send_messages(sender, outputs).await?;
+    }
+    let error = "this message has no id, and a failure came just as it or an equal one was being \
+                 applied; replay it only if it has not been, and give the job an `id`";
+    let cause = DeathCause::new(DeathReason::MaybeDone, error);
+    dead_letter_and_answer(sender, &cause, job.spent_attempts).await
+}
+
+async fn send_messages(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarge, GaveUp> {
+    let too_large = send_follow_ups(sender, outputs).await?;
+    Ok(send_publications(sender, &outputs.publish).await?.or(too_large))
+}
+
+async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarge, GaveUp> {
+    let (config, count) = (&sender.job.config, outputs.enqueue.len());
+    let indexes = match &outputs.then {
+        Some(then) => Box::pin(fan_in::begin(sender, then, count)).await?,
+        None => (0..count).collect(),
+    };
+    let mut unsent = Vec::new();
+    for index in indexes {
+        let fan_in = outputs.then.as_ref().map(|then| then.name.clone());
+        let origin = fan_in.map(|fan_in| Origin::Child { fan_in, index });
+        unsent.push((
+            &outputs.enqueue[index],
+            origin,
+            lineage_of_follow_up(config, outputs, index),
+        ));
+    }
+
+    let traceparent = sender.job.traceparent(&sender.job.span);
+    let mut by_delay_and_queue = BTreeMap::<_, Vec<NewJob>>::new();
+    for (follow_up, origin, lineage) in &unsent {
+        // `check_messages` has found the follow-up's job, and `give_ids` has given it an id.
+        let (_, settings) = config.job_called(&follow_up.job).ok_or(GaveUp)?;
+        let id = follow_up.id.as_ref().ok_or(GaveUp)?;
+        by_delay_and_queue.entry((follow_up.delay(), &settings.queue)).or_default().push(NewJob {
+            traceparent: traceparent.as_deref(),
+            origin: origin.as_ref(),
+            lineage: lineage.as_ref(),
+            ..NewJob::new(&follow_up.job, id, follow_up.payload.get())
         });
-        let Some(death) = too_large.or_else(|| self.own_duplicate(outputs)) else {
-            return Ok(sent);
-        };
-        self.publish_dead_letter(delivery, &death, self.attempts + 1)
-            .await
-            .map(|()| OutcomeLabel::Dead)
     }
+    let mut too_large = None;
+    for ((delay, queue), jobs) in by_delay_and_queue {
+        too_large = sender.enqueue(queue, jobs, delay).await?.or(too_large);
+    }
+    Ok(too_large)
+}
 
-    /// A job with a database has committed by the time that its outputs are seen, so a follow-up that
-    /// is its own duplicate cannot fail the attempt.
-    fn own_duplicate(&self, outputs: &Outputs) -> Option<DeathCause> {
-        let (job, id) =
-            self.name.zip(self.id).filter(|(job, _)| self.config.jobs[*job].database.is_some())?;
-        let error = check_own_duplicates(outputs.enqueue.iter(), job, &[id], self.config).err()?;
-        Some(DeathCause::new(DeathReason::Rejected, format!("the job is done, but {error}")))
+/// A missing exchange holds the job until somebody declares it.
+async fn send_publications(
+    sender: &Sender<'_>,
+    publications: &[Publication],
+) -> Result<TooLarge, GaveUp> {
+    let job = sender.job;
+    let traceparent = job.traceparent(&job.span);
+    let mut too_large = None;
+    for same_exchange in publications.chunk_by(|one, next| one.exchange == next.exchange) {
+        let (exchange, traceparent) = (&same_exchange[0].exchange, traceparent.as_deref());
+        let sending = sender.send_all(same_exchange.iter().collect(), |messages, _| async move {
+            job.shared.broker.publish(exchange, &messages, traceparent).await
+        });
+        too_large = sending.await?.or(too_large);
     }
-
-    /// Whichever of the equal messages has committed, its outputs may not have been sent.
-    pub(super) async fn end_as_maybe_done(
-        &self,
-        delivery: &Delivery,
-        outputs: &Outputs,
-    ) -> Result<OutcomeLabel, Unacked> {
-        if self.check_outputs(outputs).is_ok() {
-            self.send_messages(delivery, outputs).await?;
-        }
-        let error = "this message has no id, and a failure came just as it or an equal one was being \
-                     applied; replay it only if it has not been, and give the job an `id`";
-        self.dead_letter(delivery, &DeathCause::new(DeathReason::MaybeDone, error), self.attempts)
-            .await
-    }
-
-    /// Returns the broker's refusal, if any of them is too large.
-    async fn send_messages(
-        &self,
-        delivery: &Delivery,
-        outputs: &Outputs,
-    ) -> Result<Option<BrokerError>, Unacked> {
-        let too_large = self.send_follow_ups(delivery, outputs).await?;
-        Ok(self.send_publications(delivery, &outputs.publish).await?.or(too_large))
-    }
-
-    /// They are sent even if the delivery is gone: with its queue deleted, no duplicate would send them.
-    /// Returns the broker's refusal, if any of them is too large.
-    async fn send_follow_ups(
-        &self,
-        delivery: &Delivery,
-        outputs: &Outputs,
-    ) -> Result<Option<BrokerError>, Unacked> {
-        let traceparent = self.traceparent(delivery);
-        let traceparent = traceparent.as_deref();
-        let mut batches = BTreeMap::<_, Vec<NewJob>>::new();
-        let count = outputs.enqueue.len();
-        let unsent = match &outputs.then {
-            Some(fan_in) => Box::pin(self.begin_fan_in(delivery, fan_in, count)).await?,
-            None => (0..count).map(|index| (index, None)).collect(),
-        };
-        let lineage = |(index, _): &(usize, _)| lineage_of_follow_up(self.config, outputs, *index);
-        let lineages: Vec<_> = unsent.iter().map(lineage).collect();
-        for ((index, origin), lineage) in unsent.iter().zip(&lineages) {
-            let next = &outputs.enqueue[*index];
-            // `check_follow_ups` has found the job, and `name_follow_ups` has given the id.
-            let (Some((_, settings)), Some(id)) = (self.config.job_called(&next.job), &next.id)
-            else {
-                return Err(Unacked::Gone);
-            };
-            let job = NewJob {
-                traceparent,
-                origin: origin.as_ref(),
-                lineage: lineage.as_ref(),
-                ..NewJob::new(&next.job, id, next.payload.get())
-            };
-            batches.entry((next.delay(), &settings.queue)).or_default().push(job);
-        }
-        let mut too_large = None;
-        for ((delay, queue), jobs) in batches {
-            too_large = self.enqueue(delivery, queue, jobs, delay).await?.or(too_large);
-        }
-        Ok(too_large)
-    }
-
-    pub(super) async fn enqueue(
-        &self,
-        delivery: &Delivery,
-        queue: &str,
-        jobs: Vec<NewJob<'_>>,
-        delay: Duration,
-    ) -> Result<Option<BrokerError>, Unacked> {
-        self.send_all(delivery, jobs, |jobs, tries| {
-            let delay = if queue == self.queue { tries.delay_to_own_queue(delay) } else { delay };
-            async move { self.shared.broker.enqueue(queue, &jobs, delay).await }
-        })
-        .await
-    }
-
-    /// As `send_follow_ups`. A missing exchange holds the job until somebody declares it.
-    async fn send_publications(
-        &self,
-        delivery: &Delivery,
-        messages: &[Publication],
-    ) -> Result<Option<BrokerError>, Unacked> {
-        let (broker, mut too_large) = (&self.shared.broker, None);
-        let traceparent = self.traceparent(delivery);
-        for same in messages.chunk_by(|one, next| one.exchange == next.exchange) {
-            let (exchange, traceparent) = (&same[0].exchange, traceparent.as_deref());
-            let sending =
-                self.send_all(delivery, same.iter().collect(), |messages, _| async move {
-                    broker.publish(exchange, &messages, traceparent).await
-                });
-            too_large = sending.await?.or(too_large);
-        }
-        Ok(too_large)
-    }
-
-    pub(super) fn traceparent(&self, delivery: &Delivery) -> Option<String> {
-        let of_message = || delivery.message().text_header("traceparent").map(str::to_owned);
-        self.span.traceparent().or_else(of_message)
-    }
-
-    /// Tries until the broker has taken each message, or has found one too large.
-    async fn send_all<T: Copy, F>(
-        &self,
-        delivery: &Delivery,
-        mut messages: Vec<T>,
-        send: impl Fn(Vec<T>, &Tries) -> F,
-    ) -> Result<Option<BrokerError>, Unacked>
-    where
-        F: Future<Output = Result<(), BrokerError>>,
-    {
-        let mut tries = self.publishing.tries();
-        while self.is_worth_publishing_for(delivery) {
-            let Err(error) = tries.run(Box::pin(send(messages.clone(), &tries))).await else {
-                return Ok(None);
-            };
-            match &error {
-                BrokerError::TooLarge { .. } => return Ok(Some(error)),
-                // More of them than the queue holds would never get in together.
-                BrokerError::Refused { positions } => {
-                    messages = positions.iter().map(|&at| messages[at]).collect()
-                }
-                _ => {}
-            }
-            tries.pause(&error).await;
-        }
-        Err(Unacked::Gone)
-    }
-
-    pub(super) async fn answer_error(&self, delivery: &Delivery, outcome: AnswerKind, error: &str) {
-        if self.is_answered {
-            self.answer(delivery, outcome, &serde_json::json!({ "error": error }).to_string())
-                .await;
-        }
-    }
-
-    async fn answer(&self, delivery: &Delivery, outcome: AnswerKind, body: &str) {
-        let (request, mut tries) = (&delivery.message().properties, self.publishing.tries());
-        let answering = async {
-            while self.is_worth_publishing_for(delivery) {
-                match tries.run(Box::pin(self.shared.broker.answer(request, outcome, body))).await {
-                    Ok(()) => break,
-                    Err(error @ BrokerError::TooLarge { .. }) => return Err(error),
-                    Err(error) => tries.pause(&error).await,
-                }
-            }
-            Ok(())
-        };
-        if let Err(error) =
-            timeout(ANSWER_TIMEOUT, answering).await.unwrap_or(Err(BrokerError::Silent))
-        {
-            warn!("gave up answering on reply_to: {error}");
-        }
-    }
-
-    /// A drain does not wait for a broker that has taken the delivery back.
-    fn is_worth_publishing_for(&self, delivery: &Delivery) -> bool {
-        delivery.is_current() || !self.shared.draining.is_cancelled()
-    }
+    Ok(too_large)
 }

@@ -1,0 +1,32 @@
+//! Batches: one call of a handler for several jobs. A single job is a batch of one, so every call
+//! passes through here. Admission decides which jobs share a call.
+//!
+//! `reply` splits the one reply into a reply for each job. One of the jobs carries all that the batch
+//! sends, and `ack_order` has that job acked first where a crash could otherwise lose those messages.
+
+pub(super) mod ack_order;
+pub(super) mod reply;
+
+use tokio::time::timeout;
+
+use super::job::Job;
+use super::redis_calls::GaveUp;
+use super::unsettled::HELD_UP_AFTER;
+use ack_order::AckOrder;
+
+/// Waits until the job that sends for this job's batch has been acked. It fails if that job was handed back.
+pub(super) async fn wait_for_first_ack(job: &Job, order: Option<&AckOrder>) -> Result<(), GaveUp> {
+    let Some(AckOrder::Later(first_is_acked)) = order else { return Ok(()) };
+    let mut first_is_acked = first_is_acked.clone();
+    if timeout(HELD_UP_AFTER, first_is_acked.changed()).await.is_err() {
+        job.set_aside();
+    }
+    first_is_acked.wait_for(|is_acked| *is_acked).await.map(drop).or(Err(GaveUp))
+}
+
+/// Lets the other jobs of a batch be acked, if they have waited for the job that has just been.
+pub(super) fn note_first_ack(order: Option<AckOrder>) {
+    if let Some(AckOrder::First(is_acked)) = order {
+        is_acked.send_replace(true);
+    }
+}

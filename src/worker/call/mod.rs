@@ -1,0 +1,104 @@
+//! One call of a handler, for one job or for a batch: starting it, and telling it to stop.
+//! `outcomes` says what its end means for each job.
+
+pub(super) mod outcomes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use super::crash_guard::marks::CrashHistory;
+use super::crash_guard::run_marked;
+use super::database::claim::run_under_claim;
+use super::database::outcome::ClaimResult;
+use super::debounce;
+use super::outcome::Interruption;
+use super::shared::{JobType, Shared};
+use crate::config::Period;
+use crate::database::Claim;
+use crate::handler::HandlerResult;
+use crate::job::JobDocument;
+use crate::store::DebouncedJob;
+use crate::telemetry::Span;
+
+/// The time from asking a handler to stop to killing it.
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
+
+/// All that a call needs.
+pub(super) struct NewCall {
+    pub job_type: Arc<JobType>,
+    pub document: JobDocument,
+    pub timeout: Period,
+    /// The crash history of each of the call's jobs that has been redelivered.
+    pub crash_histories: Vec<Arc<CrashHistory>>,
+    /// An entry for each of the call's jobs that has a `debounce`.
+    pub debounced: Vec<Arc<DebouncedJob>>,
+    /// The claim of a job that has a database.
+    pub claim: Option<Claim>,
+    pub trace_span: Span,
+    pub log_span: tracing::Span,
+}
+
+pub(super) struct RunningCall {
+    pub started: Instant,
+    /// The first reason for which the handler was told to stop.
+    pub interruption: Option<Interruption>,
+    timeout: Period,
+    /// Tells the handler to stop, and at what time it is killed.
+    stop: watch::Sender<Option<Instant>>,
+    _trace_span: Span,
+}
+
+impl NewCall {
+    /// Starts the call. `on_end` is called once the handler is gone, or cannot be waited for.
+    pub fn start(
+        self,
+        shared: &Arc<Shared>,
+        now: Instant,
+        on_end: impl FnOnce(HandlerResult, Option<Box<ClaimResult>>) + Send + 'static,
+    ) -> RunningCall {
+        let Self { job_type, document, crash_histories, debounced, claim, log_span, .. } = self;
+        let (stop, stopping) = watch::channel(None);
+        if crash_histories.is_empty() && debounced.is_empty() && claim.is_none() {
+            // Most calls have nothing around them, and so need no task.
+            job_type.handler.begin(document, stopping, log_span, |result| on_end(result, None));
+        } else {
+            let shared = shared.clone();
+            let task = async move {
+                if !debounce::may_start(&shared, &debounced).await {
+                    return on_end(HandlerResult::Unavailable, None);
+                }
+                let handler = job_type.handler.call(document, stopping.clone());
+                let run = run_marked(&shared, &crash_histories, handler);
+                let Some((session, claim)) = job_type.database().zip(claim) else {
+                    return on_end(run.await, None);
+                };
+                let (result, claim_result) =
+                    run_under_claim(session, &claim, stopping, &shared.draining, run).await;
+                on_end(result, Some(claim_result.into()));
+            };
+            tokio::spawn(task.instrument(log_span));
+        }
+        let (timeout, _trace_span) = (self.timeout, self.trace_span);
+        RunningCall { started: now, interruption: None, timeout, stop, _trace_span }
+    }
+}
+
+impl RunningCall {
+    /// Tells the handler to stop. It is killed after `STOP_GRACE`, or at `gone_by` if that is sooner.
+    pub fn interrupt(&mut self, why: Interruption, now: Instant, gone_by: Option<Instant>) {
+        self.interruption.get_or_insert(why);
+        self.stop.send_modify(|kill_at| {
+            *kill_at = [*kill_at, gone_by, Some(now + STOP_GRACE)].into_iter().flatten().min();
+        });
+    }
+
+    pub fn enforce_timeout(&mut self, now: Instant) {
+        if self.interruption.is_none() && now >= self.started + *self.timeout {
+            self.interrupt(Interruption::Timeout(self.timeout), now, None);
+        }
+    }
+}

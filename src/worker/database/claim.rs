@@ -1,0 +1,106 @@
+//! One run of a handler, between the issue of its claim and the revocation of that claim.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::outcome::ClaimResult;
+use super::session::DatabaseSession;
+use crate::broker::Delivery;
+use crate::config::Config;
+use crate::database::{Claim, DatabaseError, Receipt, Revoked, Terms};
+use crate::handler::{HandlerResult, Stop};
+use crate::job::JobDocument;
+
+/// For this long a job waits in its slot for another transaction to unlock its rows. Then it is deferred.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
+    Receipt::new(delivery.lineage(), delivery.is_redelivered())
+}
+
+/// Makes a claim, and puts its text into the document. `records` names the job's records, its own first.
+pub(crate) fn add_claim(
+    document: &mut JobDocument,
+    records: &[String],
+    delivery: Option<&Delivery>,
+    config: &Config,
+) -> Claim {
+    let claim = Claim::new(&Terms {
+        namespace: &config.namespace,
+        name: &document.job,
+        idempotency_key: &document.idempotency_key(),
+        records,
+        receipt: delivery.map(receipt_of),
+        keys: &document.keys,
+        timeout: *config.jobs[&*document.job].timeout,
+        most_bytes: config.bounds.reply.0,
+    });
+    document.claim = Some(claim.text());
+    claim
+}
+
+/// Issues the claim, awaits `run`, and revokes the claim. A run that did not begin ends as `Unavailable`.
+pub(in crate::worker) async fn run_under_claim(
+    session: &DatabaseSession,
+    claim: &Claim,
+    mut stop: Stop,
+    draining: &CancellationToken,
+    run: impl Future<Output = HandlerResult>,
+) -> (HandlerResult, ClaimResult) {
+    let issued = tokio::select! {
+        biased;
+        _ = stop.wait_for(Option::is_some) => Err(ClaimResult::NotIssued),
+        issued = issue(session, claim, draining) => issued,
+    };
+    if let Err(claim_result) = issued {
+        return (HandlerResult::Unavailable, claim_result);
+    }
+    let result = run.await;
+
+    let was_stopped = stop.borrow().is_some();
+    // A drain waits for the database as it does for a handler, which is until the job is told to stop.
+    let is_wanted = || !(draining.is_cancelled() && stop.borrow().is_some());
+    let revoking =
+        session.retry(draining, is_wanted, |alone| session.database.revoke(claim, alone));
+    let Ok(revoked) = revoking.await else { return (result, ClaimResult::Unknown) };
+    match &revoked {
+        Revoked::Committed(commit) if commit.is_autocommit => {
+            session.note_autocommit(claim.job_name());
+        }
+        Revoked::Void => session.metrics.void.inc(),
+        _ => {}
+    }
+    let claim_result = ClaimResult::after_run(revoked, &result, was_stopped);
+    (result, claim_result)
+}
+
+/// An error says why the handler is not to run.
+async fn issue(
+    session: &DatabaseSession,
+    claim: &Claim,
+    draining: &CancellationToken,
+) -> Result<(), ClaimResult> {
+    // The dispatcher learns of this only at its next check, and may have started more jobs by then.
+    if session.is_autocommitting(claim.job_name()) {
+        return Err(ClaimResult::NotIssued);
+    }
+    let began = Instant::now();
+    // Only locked rows are waited for. Any other error is returned at once, as the inner result.
+    let issue_unless_busy = |alone| async move {
+        match session.database.issue(claim, alone).await {
+            Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
+            answer => Ok(answer),
+        }
+    };
+    let issued =
+        session.retry(draining, || began.elapsed() < BUSY_TIMEOUT, issue_unless_busy).await;
+    session.metrics.claiming.observe(began.elapsed().as_secs_f64());
+    match issued {
+        Ok(Ok(None)) => Ok(()),
+        Ok(Ok(Some(commit))) => Err(ClaimResult::DoneBefore(commit)),
+        Ok(Err(_)) => Err(ClaimResult::NotIssued),
+        Err(_) => Err(ClaimResult::Busy),
+    }
+}

@@ -1,0 +1,202 @@
+//! A replica's use of one database: its health, its sweeping, and calls that must get through.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryFutureExt;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use crate::backoff::{Backoff, Try, retry};
+use crate::config::DatabaseConfig;
+use crate::database::{Database, DatabaseError, Subject, VERSION};
+use crate::telemetry::DatabaseMetrics;
+
+/// Between checks of a database that is well, and between sweeps that leave nothing behind.
+const PERIOD: Duration = Duration::from_secs(2);
+/// So few rows are locked for so short a time that no claim gives up on them.
+const SWEEP_STEP: i32 = 500;
+const SWEEP_PAUSE: Duration = Duration::from_millis(20);
+/// Receipts are released this often, and this many to a statement.
+const RELEASE_PERIOD: Duration = Duration::from_millis(500);
+const RELEASE_STEP: usize = 500;
+/// Between the tries of a call. Its job holds its keys meanwhile, so they stay short.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
+
+pub(in crate::worker) struct DatabaseSession {
+    name: String,
+    pub database: Database,
+    pub metrics: DatabaseMetrics,
+    /// The names of the jobs whose handlers have committed under autocommit. They wait for as long as
+    /// this replica lives: a new child or a new call would run the same code.
+    autocommitting: Mutex<BTreeSet<String>>,
+    /// The deliveries whose acks are safe, and whose receipts are still in the database.
+    acked: Arc<Mutex<Vec<Subject>>>,
+    /// Held while receipts are released, so that a drain waits for a call that is under way.
+    releasing: tokio::sync::Mutex<()>,
+}
+
+impl DatabaseSession {
+    pub fn open(name: &str, settings: &DatabaseConfig, metrics: DatabaseMetrics) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.to_owned(),
+            database: Database::open(settings),
+            metrics,
+            autocommitting: Mutex::default(),
+            acked: Arc::default(),
+            releasing: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Whether the jobs of this name may start.
+    pub fn takes(&self, job: &str) -> bool {
+        self.database.is_up() && !self.is_autocommitting(job)
+    }
+
+    pub fn is_autocommitting(&self, job: &str) -> bool {
+        self.autocommitting.lock().contains(job)
+    }
+
+    /// Makes the jobs of this name wait from now on.
+    pub fn note_autocommit(&self, job: &str) {
+        if self.autocommitting.lock().insert(job.to_owned()) {
+            error!("{}", self.describe_autocommit(job));
+        }
+    }
+
+    fn describe_autocommit(&self, job: &str) -> String {
+        format!(
+            "the jobs named {job:?} wait, as their handler called leasehold.commit under autocommit in \
+             the database {:?}, where a retry would repeat its writes; put the writes and the call in \
+             one transaction, and restart the handler and this replica",
+            self.name
+        )
+    }
+
+    /// Why some or all of its jobs wait, if they do.
+    pub fn trouble(&self) -> Option<String> {
+        let mut troubles = Vec::from_iter(self.outage());
+        troubles.extend(self.autocommitting.lock().iter().map(|job| self.describe_autocommit(job)));
+        (!troubles.is_empty()).then(|| troubles.join("; "))
+    }
+
+    fn outage(&self) -> Option<String> {
+        self.database.trouble().map(|error| error.about(&self.name))
+    }
+
+    /// A watcher for `Delivery::watch_ack`, which has the delivery's receipt released.
+    pub fn release_when_safe(&self, job: Subject) -> impl FnOnce(bool) + use<> {
+        let acked = Arc::clone(&self.acked);
+        move |is_safe| acked.lock().extend(is_safe.then_some(job))
+    }
+
+    /// Releases the receipts of all acks that are known to be safe. After a failure the rest wait for
+    /// the next call; they stay few, as no job is acked while its database is down.
+    pub async fn release_receipts(&self) {
+        let _turn = self.releasing.lock().await;
+        let mut jobs = std::mem::take(&mut *self.acked.lock());
+        while !jobs.is_empty() && self.database.is_up() {
+            let rest = jobs.len().saturating_sub(RELEASE_STEP);
+            if self.database.release(&jobs[rest..]).await.is_err() {
+                break;
+            }
+            jobs.truncate(rest);
+        }
+        self.acked.lock().append(&mut jobs);
+    }
+
+    /// Keeps `trouble` true, and the tables level.
+    pub async fn keep_up(self: Arc<Self>) {
+        tokio::join!(self.keep_checking(), self.keep_sweeping(), self.keep_releasing());
+    }
+
+    async fn keep_releasing(&self) {
+        loop {
+            sleep(RELEASE_PERIOD).await;
+            self.release_receipts().await;
+        }
+    }
+
+    /// Checks the database, and upgrades an older schema if our role may.
+    async fn check(&self) {
+        let Err(DatabaseError::OlderSchema(_)) = self.database.check().await else { return };
+        match self.database.upgrade_if_allowed().await {
+            Ok(false) => {}
+            Ok(true) => {
+                info!("upgraded the schema in the database {:?} to version {VERSION}", self.name);
+                let _ = self.database.check().await;
+            }
+            Err(error) => warn!("the schema is not upgraded yet, as {}", error.about(&self.name)),
+        }
+    }
+
+    async fn keep_checking(&self) {
+        let (mut backoff, mut reported) = (Backoff::reconnecting(), None);
+        let mut up_since = Instant::now();
+        loop {
+            self.check().await;
+            if self.database.is_up() {
+                if reported.take().is_some() {
+                    info!("the database {:?} is available", self.name);
+                }
+                up_since = if self.metrics.up.get() == 0 { Instant::now() } else { up_since };
+                self.metrics.up.set(1);
+                let _ = timeout(PERIOD, self.database.troubled()).await;
+                backoff.reset_after(up_since.elapsed());
+            }
+            if let Some(trouble) = self.outage() {
+                self.metrics.up.set(0);
+                if reported.as_ref() != Some(&trouble) {
+                    warn!("jobs wait, as {trouble}");
+                }
+                reported = Some(trouble);
+                sleep(backoff.next()).await;
+            }
+        }
+    }
+
+    async fn keep_sweeping(&self) {
+        let mut has_failed = false;
+        loop {
+            sleep(PERIOD).await;
+            while self.database.is_up() {
+                let swept = self.database.sweep(SWEEP_STEP).await;
+                let had_failed = std::mem::replace(&mut has_failed, swept.is_err());
+                let swept = swept.unwrap_or_else(|error| {
+                    if !had_failed {
+                        warn!("old rows are not deleted, as {}", error.about(&self.name));
+                    }
+                    0
+                });
+                self.metrics.swept.inc_by(swept);
+                if swept < SWEEP_STEP.unsigned_abs().into() {
+                    break;
+                }
+                sleep(SWEEP_PAUSE).await;
+            }
+        }
+    }
+
+    /// Repeats a call until it succeeds, or `is_wanted` says no. Calls of several jobs share a statement,
+    /// so one that has met locked rows is told to go alone, where it holds up no other.
+    pub async fn retry<T, F: Future<Output = Result<T, DatabaseError>>>(
+        &self,
+        draining: &CancellationToken,
+        is_wanted: impl Fn() -> bool,
+        call: impl Fn(bool) -> F,
+    ) -> Result<T, DatabaseError> {
+        let try_once = |this_try: Try<DatabaseError>| {
+            let goes_alone = matches!(this_try.last_error, Some(DatabaseError::Busy));
+            call(goes_alone).inspect_err(move |error| {
+                if matches!(error, DatabaseError::Busy) && !goes_alone {
+                    self.metrics.busy.inc();
+                }
+            })
+        };
+        retry(Backoff::new(FIRST_PAUSE, MAX_PAUSE), draining, is_wanted, try_once).await
+    }
+}

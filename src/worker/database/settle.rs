@@ -1,0 +1,54 @@
+//! What a job's database must say, or be told, before the job's delivery is acked.
+
+use super::claim::receipt_of;
+use super::outcome::duplicate_of;
+use super::session::DatabaseSession;
+use crate::database::Subject;
+use crate::job::DeathReason;
+use crate::worker::job::Job;
+use crate::worker::outcome::Outcome;
+use crate::worker::redis_calls::GaveUp;
+
+/// If an outcome ends the job without a commit, this revokes all of the job's claims, so that the
+/// handler of an earlier run cannot commit later. If one has committed, the job is a duplicate instead.
+pub(in crate::worker) async fn end_unless_done(
+    job: &Job,
+    session: &DatabaseSession,
+    outcome: Outcome,
+) -> Result<Outcome, GaveUp> {
+    let ends_the_job = match &outcome {
+        // An uncommitted job's claim has just been revoked. To ask again could fail, and hand the job
+        // back to be run.
+        Outcome::Dead { cause, .. } => cause.reason != DeathReason::Uncommitted,
+        Outcome::Cancelled => true,
+        Outcome::Superseded => job.debounced.as_ref().is_some_and(|it| it.is_overtaken()),
+        _ => false,
+    };
+    let Some(settings) = job.settings().filter(|_| ends_the_job && job.is_runnable) else {
+        return Ok(outcome);
+    };
+    // A cancelled job leaves no dead letter, so it needs no receipt.
+    let receipt = (!matches!(outcome, Outcome::Cancelled)).then(|| receipt_of(&job.delivery));
+    let rows =
+        Subject::new(&job.config.namespace, &job.request.records.names).with_receipt(receipt);
+    let revoke = |alone| session.database.revoke_all(&rows, alone);
+    let revoking = session.retry(&job.shared.draining, || job.is_worth_waiting(), revoke);
+    Ok(match revoking.await.or(Err(GaveUp))? {
+        Some(commit) => duplicate_of(commit, job.attempts(), settings, &job.config),
+        None => outcome,
+    })
+}
+
+/// Starts the time for which the database remembers a job that is done, and has the delivery's receipt
+/// there released once its ack is safe. Without this the job's row would stay for good, so after a
+/// failure the delivery is not acked, and comes again as a duplicate.
+pub(in crate::worker) async fn confirm(job: &mut Job) -> Result<(), GaveUp> {
+    let Some(session) = job.database().filter(|_| job.is_runnable) else { return Ok(()) };
+    let (records, receipt) = (&job.request.records, receipt_of(&job.delivery));
+    let rows = Subject::new(&job.config.namespace, &records.names).with_receipt(Some(receipt));
+    let confirm = |alone| session.database.confirm(&rows, records.remember, alone);
+    let confirmed = session.retry(&job.shared.draining, || job.is_worth_waiting(), confirm).await;
+    let release = session.release_when_safe(rows);
+    job.delivery.watch_ack(release);
+    confirmed.map(drop).or(Err(GaveUp))
+}

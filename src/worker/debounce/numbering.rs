@@ -1,0 +1,84 @@
+//! Having Redis give a debounced job its number among the jobs of its debounce key.
+
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::LOWEST_NUMBER_FROM_REDIS;
+use crate::job::{OLDEST_DEBOUNCED, digest};
+use crate::store::{Arrival, LockRequest, Outputs, Store, StoreError};
+use crate::worker::job::Job;
+use crate::worker::outcome::{Deferral, Outcome};
+use crate::worker::receipts::effects::duplicate_outcome;
+use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
+
+/// The number of the jobs whose order is unknown, as `debounce.lua` explains.
+const UNORDERED: u64 = LOWEST_NUMBER_FROM_REDIS - 1;
+
+/// Where a message stands among those that a sequencer has read. Redis refuses an earlier sequencer's.
+#[derive(Clone, Copy)]
+pub(in crate::worker) struct SequencerPosition {
+    /// A term is the time for which one replica is the queue's sequencer without a break.
+    pub term: u64,
+    /// This is the queue's first term since the namespace was migrated from format 1.
+    pub is_first_term: bool,
+    pub serial: u64,
+}
+
+/// Returns the job's outcome, which is a deferral with its number unless the job is a duplicate.
+/// The deferral's ack waits for `ack_after`. An error means that the sequencer's term must end.
+pub(in crate::worker) async fn give_number(
+    job: &Job,
+    position: SequencerPosition,
+    ack_after: Option<CancellationToken>,
+) -> Result<Outcome, GaveUp> {
+    let settings = job.settings().and_then(|settings| settings.debounce.as_ref()).ok_or(GaveUp)?;
+    let (store, debounced) = job.store().zip(job.debounced.as_ref()).ok_or(GaveUp)?;
+    let (delivery, message, request) = (&job.delivery, job.message(), &job.request);
+    let deferred =
+        |number, wait| Outcome::Deferred(Deferral::Debounced { number, wait, ack_after });
+
+    // Such a copy is from before the job had a `debounce`, so every numbered job came after it.
+    let headers = &message.own_headers;
+    if headers.attempts + headers.unrouted + headers.deferrals + headers.defer_replies > 0 {
+        return Ok(deferred(OLDEST_DEBOUNCED, Duration::ZERO));
+    }
+    // A duplicate will not run, so it must not supersede a job that would.
+    if let Some(outputs) = retry_redis(job, || find_record(store, request)).await? {
+        return Ok(duplicate_outcome(job, outputs));
+    }
+    // Replicas of format 1 have handed such messages back, each by itself and so in any order.
+    if position.is_first_term && delivery.is_redelivered() {
+        return Ok(deferred(UNORDERED, Duration::ZERO));
+    }
+    let message_id = message.properties.message_id.as_deref();
+    // With no message id, an equal message is a later job, and only a redelivery is the same one.
+    let sender_id = message_id.unwrap_or(&delivery.lineage().id);
+    let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);
+    let arrival = Arrival {
+        settings,
+        term: position.term,
+        serial: position.serial,
+        is_redelivered: delivery.is_redelivered(),
+        has_message_id: message_id.is_some(),
+        remembered: request.duplicate_record().map(|own| (name(own), request.records.remember)),
+    };
+    let needs_state = job.config.needs_state(job.queue_name());
+    let numbering =
+        retry_redis_unless_lost(job, needs_state, || store.count_debounced(debounced, &arrival));
+    let (number, wait) = numbering.await?.ok_or(GaveUp)?;
+    Ok(deferred(number, wait))
+}
+
+/// The job's outputs, if it is remembered as done under its own name or a former one.
+async fn find_record(store: &Store, request: &LockRequest) -> Result<Option<Outputs>, StoreError> {
+    let own = request.duplicate_record().map(|name| (None, name));
+    let former = request.records.former.iter().enumerate();
+    for (former, name) in own.into_iter().chain(former.map(|(index, name)| (Some(index), &**name)))
+    {
+        if let Some(outputs) = store.read_record(name).await? {
+            return Ok(Some(Outputs { former, ..outputs }));
+        }
+    }
+    Ok(None)
+}

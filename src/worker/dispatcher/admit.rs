@@ -1,0 +1,162 @@
+//! Steps 1 and 2 of a job's path: decoding a delivery into a job, and giving that job to admission.
+
+use std::time::UNIX_EPOCH;
+
+use futures_util::FutureExt;
+
+use super::state::Dispatcher;
+use super::table::Missing;
+use crate::admission::{JobId, Mode, Needs};
+use crate::broker::{Delivery, DeliveryPurpose};
+use crate::decode;
+use crate::telemetry::OutcomeLabel;
+use crate::worker::event::JobEvent;
+use crate::worker::job::Job;
+use crate::worker::outcome::Outcome;
+use crate::worker::prepare::decoding::{DecodedMessage, decode_now};
+use crate::worker::prepare::{self, prepare, prepare_slowly, prepare_to_copy};
+use crate::worker::shared::{CommitTarget, JobType};
+
+impl Dispatcher {
+    /// Makes a job of a delivery: at once, or else behind the queue's other deliveries that take time.
+    pub(super) fn decode(
+        &mut self,
+        queue: usize,
+        mut delivery: Delivery,
+        bytes: usize,
+        decoded: Option<Box<DecodedMessage>>,
+    ) -> Result<(), Missing> {
+        if let Some(id) = self.disconnected_job_of(queue, &delivery) {
+            return self.reconnect_job(id, delivery);
+        }
+        if !self.has_room_for(queue, &delivery, bytes) {
+            prepare::note_hand_back(&self.shared, queue, &delivery);
+            self.queues[queue].to_hand_back.push(delivery);
+            return Ok(());
+        }
+        self.last_job_id += 1;
+        let (id, shared) = (self.last_job_id, &self.shared);
+        self.admission.delivered(id, queue, bytes);
+        // A delivery with any other purpose is acked only when its channel closes, which may take long.
+        if delivery.is_near_delivery_limit() && delivery.purpose() == DeliveryPurpose::Run {
+            shared.decoders.pause_until_ack(&mut delivery);
+        }
+        let decoding = &mut self.queues[queue].decoding;
+        let job = if delivery.must_be_copied() && decode::is_slow(delivery.message()) {
+            // The copy must not wait for, or risk, the decoding of a body that may kill the daemon.
+            prepare_to_copy(shared, queue, delivery)
+        } else if decoding.is_empty() && !prepare::is_slow(&delivery) {
+            let decoded = decoded.map_or_else(|| decode_now(shared, queue, &delivery), |it| *it);
+            prepare(shared, queue, delivery, decoded)
+        } else {
+            let preparing = prepare_slowly(shared.clone(), queue, delivery);
+            decoding.push_back(preparing.map(move |job| JobEvent::Decoded(id, job)).boxed());
+            return Ok(());
+        };
+        self.look_up_or_admit(id, job)
+    }
+
+    /// Whether a delivery is taken, to be run or to be copied. If not, it is handed back.
+    fn has_room_for(&mut self, queue: usize, delivery: &Delivery, bytes: usize) -> bool {
+        match delivery.purpose() {
+            // Handing this delivery back would bring it still nearer its delivery limit.
+            _ if delivery.is_near_delivery_limit() => true,
+            DeliveryPurpose::Run => self.admission.has_room_for(queue, bytes),
+            DeliveryPurpose::PassOn => self.admission.has_bytes_for(queue, bytes),
+            DeliveryPurpose::HandBack => false,
+        }
+    }
+
+    /// Finds the job that was running this very message when its connection dropped.
+    fn disconnected_job_of(&self, queue: usize, delivery: &Delivery) -> Option<JobId> {
+        if !delivery.is_redelivered() || !delivery.is_current() {
+            return None;
+        }
+        let is_same = |job: &Job| job.queue == queue && job.message() == delivery.message();
+        self.disconnected
+            .iter()
+            .copied()
+            .find(|&id| self.jobs.get(id).is_ok_and(|job| is_same(job)))
+    }
+
+    /// Makes a redelivery the delivery of a job that has gone on without its connection. So a job that
+    /// is longer than its connections, or than the broker's ack timeout, still ends and is acked.
+    fn reconnect_job(&mut self, id: JobId, redelivery: Delivery) -> Result<(), Missing> {
+        self.disconnected.remove(&id);
+        self.admission.redelivered(id);
+        let job = self.jobs.get_mut(id)?;
+        job.delivery.replace_with(redelivery);
+        if let Some(job_type) = &job.job_type {
+            job_type.metrics.outcomes.count(OutcomeLabel::Duplicate);
+        }
+        Ok(())
+    }
+
+    /// Admits a job, unless Redis must first be asked about it. That happens in a task of its own.
+    pub(super) fn look_up_or_admit(&mut self, id: JobId, job: Box<Job>) -> Result<(), Missing> {
+        if job.outcome.is_some() || self.is_cancelled(&job) || !prepare::needs_look_up(&job) {
+            return self.admit(id, job);
+        }
+        self.spawn_with(id, job, |mut job| async move {
+            job.outcome = prepare::look_up(&mut job).await.err();
+            JobEvent::LookedUp(id, job)
+        });
+        Ok(())
+    }
+
+    /// Puts a job into the table. One that has an outcome already is withdrawn at once, and so settled.
+    pub(super) fn admit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), Missing> {
+        let outcome = job.outcome.take().or(self.is_cancelled(&job).then_some(Outcome::Cancelled));
+        self.jobs.insert(id, job);
+        match outcome {
+            Some(outcome) => self.withdraw(id, outcome),
+            None => self.tell_admission_of_needs(id),
+        }
+    }
+
+    pub(super) fn tell_admission_of_needs(&mut self, id: JobId) -> Result<(), Missing> {
+        self.admission.admit(id, needs_of(self.jobs.get(id)?, &*self.type_of(id)?));
+        Ok(())
+    }
+
+    /// Ends a job that has not started with this outcome. A job that has started goes on.
+    pub(super) fn withdraw(&mut self, id: JobId, outcome: Outcome) -> Result<(), Missing> {
+        if self.admission.withdraw(id) {
+            self.jobs.get_mut(id)?.outcome = Some(outcome);
+        }
+        Ok(())
+    }
+
+    /// Gives a job that has not started back to the broker.
+    pub(super) fn hand_back(&mut self, id: JobId) -> Result<(), Missing> {
+        let job = self.remove_job(id)?;
+        let queue = job.queue;
+        let (delivery, _receipt) = job.finish(OutcomeLabel::Requeued);
+        self.queues[queue].to_hand_back.push(delivery);
+        self.admission.settled(id);
+        Ok(())
+    }
+}
+
+/// What admission must know of a job to say when it runs.
+fn needs_of(job: &Job, job_type: &JobType) -> Needs {
+    let (request, settings) = (&job.request, &job.config.jobs[&*job_type.name]);
+    let exclusive = request.write_locks().map(|lock| (lock, Mode::Exclusive));
+    let shared = request.read_locks().chain(request.limit_lock()).map(|lock| (lock, Mode::Shared));
+    let alone = job.crash_history.as_ref().is_some_and(|history| history.must_run_alone());
+    let waiting_since = job.message().own_headers.waiting_since;
+    let ack_timeout = *job.config.amqp.ack_timeout;
+    Needs {
+        job_type: job_type.index,
+        locks: exclusive.chain(shared).collect(),
+        asks_redis: request.needs_redis(),
+        grouped: matches!(job_type.commit_target, CommitTarget::RedisGrouped) && !alone,
+        batch: settings.batch.map_or(0, |batch| if alone { 1 } else { batch.size }),
+        has_limit: request.limit.is_some(),
+        alone,
+        waiting_since: waiting_since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
+        max_wait: settings.max_wait(),
+        // A job that starts after this long can still run to its timeout before the broker's ack timeout.
+        max_hold: (ack_timeout.saturating_sub(*settings.timeout) / 2).max(ack_timeout / 10),
+    }
+}

@@ -1,0 +1,117 @@
+//! Step 3 of a job's path: asking Redis for its locks, and taking in the answers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::state::{Dispatcher, Group};
+use super::table::Missing;
+use crate::admission::{GroupId, JobId};
+use crate::store::{Follower, Grant, LockClient, LockRequest, Outputs};
+use crate::worker::job::Job;
+use crate::worker::outcome::Outcome;
+use crate::worker::receipts::effects::duplicate_outcome;
+
+impl Dispatcher {
+    /// Begins a group with the request of its `first` job. `Action::Ask` explains `keeps`.
+    pub(super) fn request_locks(
+        &mut self,
+        id: GroupId,
+        first: JobId,
+        keeps: Vec<usize>,
+    ) -> Result<(), Missing> {
+        let request = self.jobs.get(first)?.request.clone();
+        let group = Group {
+            first,
+            first_keys: request.keys.clone(),
+            job_type: self.type_of(first)?,
+            granted_at: None,
+            joining: Vec::new(),
+            committing: Vec::new(),
+            last_started: None,
+            state: HashMap::new(),
+        };
+        self.groups.insert(id, group);
+        self.locks()?.ask(id, request, keeps);
+        Ok(())
+    }
+
+    pub(super) fn on_granted(&mut self, id: GroupId, grant: Grant) -> Result<(), Missing> {
+        let group = self.groups.get_mut(id)?;
+        group.granted_at = Some(self.now);
+        let first = group.first;
+        self.note_redis_answer(first)?.grant = Some(grant);
+        self.admission.granted(id);
+        Ok(())
+    }
+
+    /// Asks Redis to add the locks of further jobs to a group's request.
+    pub(super) fn extend_request(&mut self, id: GroupId, jobs: Vec<JobId>) -> Result<(), Missing> {
+        let mut requests = Vec::with_capacity(jobs.len());
+        for &job in &jobs {
+            let job = self.jobs.get(job)?;
+            let is_batch = || job.settings().is_some_and(|settings| settings.batch.is_some());
+            // A batch counts once against its limit, which the request of its first job has seen to.
+            requests.push(if job.request.limit.is_some() && is_batch() {
+                Arc::new(LockRequest { limit: None, ..(*job.request).clone() })
+            } else {
+                job.request.clone()
+            });
+        }
+        self.groups.get_mut(id)?.joining = jobs;
+        self.locks()?.extend(id, requests);
+        Ok(())
+    }
+
+    /// Redis has an answer for each of the joining jobs, up to the first whose keys are not free.
+    pub(super) fn on_extended(
+        &mut self,
+        id: GroupId,
+        answers: Vec<Follower>,
+    ) -> Result<(), Missing> {
+        let joining = std::mem::take(&mut self.groups.get_mut(id)?.joining);
+        let are_duplicates: Vec<_> =
+            answers.iter().map(|answer| matches!(answer, Follower::Duplicate(_))).collect();
+        // If the group has closed meanwhile, its jobs are back in their lines.
+        if !self.admission.extended(id, &are_duplicates) {
+            return Ok(());
+        }
+        for (job, answer) in joining.into_iter().zip(answers) {
+            let job = self.note_redis_answer(job)?;
+            match answer {
+                Follower::Granted(grant) => job.grant = Some(grant),
+                Follower::Duplicate(outputs) => job.outcome = Some(duplicate_outcome(job, outputs)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_duplicate(&mut self, id: GroupId, outputs: Outputs) -> Result<(), Missing> {
+        let first = self.groups.get(id)?.first;
+        let outcome = duplicate_outcome(self.note_redis_answer(first)?, outputs);
+        self.withdraw(first, outcome)
+    }
+
+    /// Ends the job whose request Redis has refused, with the outcome that `outcome_of` gives it.
+    pub(super) fn on_refused(
+        &mut self,
+        id: GroupId,
+        outcome_of: impl FnOnce(&Job) -> Outcome,
+    ) -> Result<(), Missing> {
+        let first = self.groups.get(id)?.first;
+        self.withdraw(first, outcome_of(self.jobs.get(first)?))
+    }
+
+    /// The request has lapsed or Redis is down, so the group's jobs go back to their lines.
+    pub(super) fn on_request_dropped(&mut self, id: GroupId) {
+        self.check_redis();
+        self.check_job_types();
+        self.admission.request_ended(id);
+    }
+
+    /// Returns the job, which from now on is settled only once Redis's replicas have what Redis has just said.
+    pub(super) fn note_redis_answer(&mut self, id: JobId) -> Result<&mut Job, Missing> {
+        let job = self.jobs.get_mut(id)?;
+        job.redis_position = self.locks.as_ref().map(LockClient::position);
+        Ok(job)
+    }
+}

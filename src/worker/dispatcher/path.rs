@@ -1,0 +1,108 @@
+//! A job's life, from its delivery to its ack. Every kind of job goes through `advance`:
+//!
+//! ```text
+//! decode → admit → lock → run → commit → send → free its place → ack
+//! ```
+//!
+//! A job spends most of its life waiting between two of these steps. So `advance` is called each time
+//! that something lets a job go on, takes the one step that follows from that, and returns. This is what
+//! lets several jobs share one call of a handler, one commit and one call to Redis.
+
+use std::time::UNIX_EPOCH;
+
+use super::state::Dispatcher;
+use super::table::Missing;
+use crate::admission::{Action, GroupId};
+use crate::job::{DeathCause, DeathReason};
+use crate::store::LockEvent;
+use crate::worker::event::JobEvent;
+use crate::worker::outcome::{Deferral, Outcome};
+
+/// What lets a job go on.
+pub(super) enum Input {
+    /// Another task of this replica has received or finished something.
+    Task(JobEvent),
+    /// Admission has decided what happens next.
+    Admission(Action),
+    /// Redis has answered the lock request of a group, which is the jobs that run under that request.
+    Redis(GroupId, LockEvent),
+}
+
+impl Dispatcher {
+    pub(super) fn advance(&mut self, input: Input) -> Result<(), Missing> {
+        use Input::{Admission, Redis, Task};
+        match input {
+            // 1. Decode. RabbitMQ delivers as many messages as the queue's window allows, and each
+            // becomes a job with an id and keys.
+            Admission(Action::Resize { queue, window }) => self.resize_window(queue, window),
+            Task(JobEvent::Delivered { queue, delivery, bytes, decoded }) => {
+                self.decode(queue, delivery, bytes, decoded)?
+            }
+            Task(JobEvent::Decoded(id, job)) => self.look_up_or_admit(id, job)?,
+
+            // 2. Admit. The job joins the replica's line for each of its keys, and waits for a slot.
+            // If that would take long it is deferred, and in a drain or a pause it is handed back.
+            Task(JobEvent::LookedUp(id, job)) => self.admit(id, job)?,
+            Admission(Action::Defer { job, delay, since }) => {
+                let deferral = Deferral::Waiting { delay, since: Some(UNIX_EPOCH + since) };
+                self.jobs.get_mut(job)?.outcome = Some(Outcome::Deferred(deferral));
+                self.settle(job)?
+            }
+            Admission(Action::HandBack { job }) => self.hand_back(job)?,
+
+            // 3. Lock. The job asks Redis for its keys, and Redis grants them with their state. The
+            // other jobs of a batch, or of a grouped commit, then join that request.
+            Admission(Action::Ask { group, job, keeps }) => {
+                self.request_locks(group, job, keeps)?
+            }
+            // An answer can have been on its way when its request was released.
+            Redis(group, _) if !self.groups.contains_key(&group) => {}
+            Redis(group, LockEvent::Waiting { lock, allowed_in }) => {
+                self.admission.told_to_wait(group, &lock, allowed_in)
+            }
+            Redis(group, LockEvent::Granted(grant)) => self.on_granted(group, grant)?,
+            Admission(Action::Extend { group, jobs }) => self.extend_request(group, jobs)?,
+            Redis(group, LockEvent::Extended(answers)) => self.on_extended(group, answers)?,
+            // Redis can also say that the job is done already, or that it cannot have its keys.
+            Redis(group, LockEvent::Duplicate(outputs)) => self.on_duplicate(group, outputs)?,
+            Redis(group, LockEvent::Oversized(size)) => self.on_refused(group, |job| {
+                let bound = job.config.bounds.job_state();
+                let error = format!(
+                    "the job's keys have {size} bytes of state, and the most for one job is {bound}"
+                );
+                job.attempts().dead_without_run(DeathCause::new(DeathReason::TooLarge, error))
+            })?,
+            Redis(group, LockEvent::Refused(error)) => {
+                self.on_refused(group, |job| job.attempts().fail(error, None))?
+            }
+            Redis(group, LockEvent::Dropped(_)) => self.on_request_dropped(group),
+
+            // 4. Run. The handler is called, and is stopped if the lease is about to end. How the call
+            // ends gives each of its jobs an outcome.
+            Admission(Action::Start { jobs, group, lock_wait }) => {
+                self.start_call(jobs, group, lock_wait)?
+            }
+            Redis(group, LockEvent::Expiring(gone_by)) => self.on_lease_expiring(group, gone_by)?,
+            Task(JobEvent::CallEnded { first, result, claim }) => {
+                self.end_call(first, result, claim.map(|claim| *claim))?
+            }
+
+            // 5. Commit. In one step Redis writes the state, records the jobs as done and frees their
+            // keys. With nothing to commit, the keys are only released. If the handler may still be at
+            // work, they are left to lapse.
+            Admission(Action::Commit { group, jobs, except }) => {
+                self.commit(group, jobs, except)?
+            }
+            Redis(group, LockEvent::Committed(answer)) => self.on_committed(group, &answer)?,
+            Admission(Action::Release { group }) => self.end_request(group, false)?,
+            Admission(Action::Abandon { group }) => self.end_request(group, true)?,
+
+            // 6. Send, free its place, and ack. Once Redis's replicas have the commit, `worker::settle`
+            // takes these three steps in a task of its own. A job that is not done sends a copy of itself.
+            Admission(Action::Settle { job }) => self.settle(job)?,
+            Task(JobEvent::HeldUp(job)) => self.admission.set_aside(job),
+            Task(JobEvent::Settled(job)) => self.admission.settled(job),
+        }
+        Ok(())
+    }
+}

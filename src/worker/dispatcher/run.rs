@@ -1,0 +1,349 @@
+//! Step 4 of a job's path: calling the handler, stopping it, and taking in how the call has ended.
+//! A call is for one or more jobs, and a job with no `batch` is a batch of one.
+
+use std::time::{Duration, SystemTime};
+
+use serde_json::value::RawValue;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::state::{Call, Dispatcher, Group};
+use super::table::Missing;
+use crate::admission::{GroupId, JobId, RunResult};
+use crate::handler::HandlerResult;
+use crate::job::{JobDocument, Keys};
+use crate::store::Grant;
+use crate::telemetry::Span;
+use crate::worker::batch::ack_order::AckOrder;
+use crate::worker::batch::reply::{CalledJob, CalledJobs};
+use crate::worker::call::NewCall;
+use crate::worker::call::outcomes::{CallEnd, outcomes_of_call};
+use crate::worker::database::claim::add_claim;
+use crate::worker::database::outcome::ClaimResult;
+use crate::worker::event::JobEvent;
+use crate::worker::job::Job;
+use crate::worker::job_log::time_in_queue;
+use crate::worker::outcome::{Interruption, Outcome, RerunCause};
+use crate::worker::output_ids::give_ids;
+use crate::worker::shared::{CommitTarget, JobType};
+
+impl Group {
+    /// Keeps the state that Redis has read for a job, unless an earlier job of the group has changed it.
+    fn add_state(&mut self, job: JobId, keys: &Keys, grant: Grant) {
+        // Redis does not read the first job's keys again for the others.
+        let read = keys.iter().filter(|key| job == self.first || !self.first_keys.contains(key));
+        for (key, value) in read.zip(grant.state) {
+            self.state.entry(key.clone()).or_insert(value);
+        }
+    }
+
+    /// The state for a call. Only a group that goes on to further calls needs to keep a copy.
+    fn state_of(&mut self, keys: &Keys) -> Vec<Box<RawValue>> {
+        let value_of = |key| match self.job_type.commit_target {
+            CommitTarget::RedisGrouped => self.state.get(key).cloned(),
+            _ => self.state.remove(key),
+        };
+        keys.iter().map(value_of).map(|value| value.unwrap_or_default()).collect()
+    }
+}
+
+impl Dispatcher {
+    pub(super) fn start_call(
+        &mut self,
+        jobs: Vec<JobId>,
+        group: Option<GroupId>,
+        lock_wait: Duration,
+    ) -> Result<(), Missing> {
+        let first = *jobs.first().ok_or(Missing("job for a call"))?;
+        if let Some(group) = group {
+            self.take_grants(&jobs, group, lock_wait)?;
+        }
+        // Only now is each job known to be no duplicate, so only now may it end for any other reason.
+        let now = SystemTime::now();
+        for &id in &jobs {
+            let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
+            let job = self.jobs.get_mut(id)?;
+            job.outcome =
+                if is_cancelled { Some(Outcome::Cancelled) } else { job.outcome_before_start(now) };
+            job.ack_order = None;
+        }
+        let Some(mut call) = self.new_call(&jobs, first, now)? else {
+            return self.finish_run(&jobs, false);
+        };
+        if let Some(group) = group {
+            call.document.state = self.groups.get_mut(group)?.state_of(&call.document.keys);
+        }
+        let events = self.events.clone();
+        let on_end = move |result, claim| events.send(JobEvent::CallEnded { first, result, claim });
+        let handler = call.start(&self.shared, self.now, on_end);
+        self.calls.insert(first, Call { jobs, group, handler });
+        Ok(())
+    }
+
+    /// Gives each job its fencing token, and the group the state that Redis has read for the jobs.
+    fn take_grants(
+        &mut self,
+        jobs: &[JobId],
+        group: GroupId,
+        lock_wait: Duration,
+    ) -> Result<(), Missing> {
+        let group = self.groups.get_mut(group)?;
+        for (index, &id) in jobs.iter().enumerate() {
+            let job = self.jobs.get_mut(id)?;
+            let grant = job.grant.take().ok_or(Missing("grant for a job that starts"))?;
+            if let (0, Some(job_type)) = (index, &job.job_type) {
+                job_type.metrics.lock_wait.observe(lock_wait.as_secs_f64());
+                job.span.record("lock wait", lock_wait);
+                group.last_started = Some((id, job.request.clone(), grant.token));
+            }
+            job.fence = (!job.request.keys.is_empty()).then_some(grant.token);
+            group.add_state(id, &job.request.keys, grant);
+        }
+        Ok(())
+    }
+
+    /// The call for those of `jobs` that have no outcome, or `None` if all have one. It has no state yet.
+    fn new_call(
+        &self,
+        jobs: &[JobId],
+        first: JobId,
+        now: SystemTime,
+    ) -> Result<Option<NewCall>, Missing> {
+        let (job_type, first) = (self.type_of(first)?, self.jobs.get(first)?);
+        let called = self.called_jobs(jobs)?;
+        if called.is_empty() {
+            return Ok(None);
+        }
+        let settings = &first.config.jobs[&*job_type.name];
+        let trace_span = first.span.child("handler");
+        let mut documents =
+            called.iter().map(|(_, job)| document_of(job, &job_type, &trace_span, self.now, now));
+        let document = match settings.batch {
+            Some(_) => JobDocument::of_batch(documents.collect()),
+            None => documents.next(),
+        };
+        let Some(mut document) = document else { return Ok(None) };
+        let claim = job_type.database().map(|_| {
+            let records = &first.request.records.names;
+            add_claim(&mut document, records, Some(&first.delivery), &first.config)
+        });
+        Ok(Some(NewCall {
+            document,
+            timeout: settings.timeout,
+            crash_histories: called
+                .iter()
+                .filter_map(|(_, job)| job.crash_history.clone())
+                .collect(),
+            debounced: called.iter().filter_map(|(_, job)| job.debounced.clone()).collect(),
+            claim,
+            trace_span,
+            log_span: first.log_span(),
+            job_type,
+        }))
+    }
+
+    /// Those of a call's jobs that the handler is given. The others had an outcome before it began.
+    fn called_jobs(&self, jobs: &[JobId]) -> Result<Vec<(JobId, &Job)>, Missing> {
+        let mut called = Vec::with_capacity(jobs.len());
+        for &id in jobs {
+            let job = &**self.jobs.get(id)?;
+            called.extend(job.outcome.is_none().then_some((id, job)));
+        }
+        Ok(called)
+    }
+
+    pub(super) fn on_lease_expiring(
+        &mut self,
+        group: GroupId,
+        gone_by: Instant,
+    ) -> Result<(), Missing> {
+        // The group may be between two calls, or waiting for its commit.
+        if let Some((first, ..)) = self.groups.get(group)?.last_started
+            && let Ok(call) = self.calls.get_mut(first)
+        {
+            call.handler.interrupt(Interruption::LeaseLost, self.now, Some(gone_by));
+        }
+        self.admission.request_ended(group);
+        Ok(())
+    }
+
+    /// Stops each call that has a job which the operator has cancelled, and withdraws such jobs that wait.
+    pub(super) fn cancel_jobs(&mut self) -> Result<(), Missing> {
+        let mut stopped = Vec::new();
+        for (&first, call) in self.calls.iter() {
+            if self.called_jobs(&call.jobs)?.iter().any(|(_, job)| self.is_cancelled(job)) {
+                stopped.push(first);
+            }
+        }
+        for first in stopped {
+            self.calls.get_mut(first)?.handler.interrupt(Interruption::Cancel, self.now, None);
+        }
+        let cancelled = self.jobs.iter().filter(|(_, job)| self.is_cancelled(job));
+        let cancelled: Vec<_> = cancelled.map(|(&id, _)| id).collect();
+        cancelled.into_iter().try_for_each(|id| self.withdraw(id, Outcome::Cancelled))
+    }
+
+    pub(super) fn end_call(
+        &mut self,
+        first: JobId,
+        result: HandlerResult,
+        claim: Option<ClaimResult>,
+    ) -> Result<(), Missing> {
+        let Call { jobs, group, handler } = self.calls.remove(first)?;
+        let job_type = self.type_of(first)?;
+        job_type.metrics.duration.observe((self.now - handler.started).as_secs_f64());
+        let end = CallEnd { result, interruption: handler.interruption, claim };
+        let may_still_run = end.may_still_run();
+
+        let outcomes = self.outcomes_of(end, &jobs, first, &job_type)?;
+        if let Some((id, Outcome::RunAgain(cause))) = outcomes.first() {
+            self.note_rerun(*id, cause, outcomes.len())?;
+        }
+        for (id, mut outcome) in outcomes {
+            let job = self.jobs.get_mut(id)?;
+            job.has_run = true;
+            if let Some(log) = &mut job.log {
+                log.note_run(job.spent_attempts + 1, handler.started, self.now);
+            }
+            if let Outcome::Done(success) = &mut outcome {
+                // The ids are committed, as a redelivery with no id or another name would derive others.
+                give_ids(job, &mut success.outputs);
+                if let (Some(group), CommitTarget::RedisGrouped) = (group, &job_type.commit_target)
+                {
+                    let changes = success.state.iter();
+                    let values = changes.map(|(key, change)| (key.clone(), change.value.clone()));
+                    self.groups.get_mut(group)?.state.extend(values);
+                }
+            }
+            job.outcome = Some(outcome);
+        }
+        if jobs.len() > 1 {
+            self.set_ack_order(&jobs)?;
+        }
+        self.finish_run(&jobs, may_still_run)
+    }
+
+    /// The outcome of each job that was in a call.
+    fn outcomes_of(
+        &self,
+        end: CallEnd,
+        jobs: &[JobId],
+        first: JobId,
+        job_type: &JobType,
+    ) -> Result<Vec<(JobId, Outcome)>, Missing> {
+        let (first, called) = (self.jobs.get(first)?, self.called_jobs(jobs)?);
+        let members = called.iter().map(|(_, job)| CalledJob {
+            id: job.id.as_deref().unwrap_or_default(),
+            keys: &job.request.keys,
+            attempts: job.attempts(),
+            is_cancelled: self.is_cancelled(job),
+            can_send_again: job.request.records.find_duplicates || job.receipt.is_some(),
+            has_place: job.holds_place(),
+        });
+        let (name, config) = (&*job_type.name, &*first.config);
+        let call =
+            CalledJobs { name, settings: &config.jobs[name], config, members: members.collect() };
+        // Only what a database has said can be worth a line in the log.
+        let _logs = end.claim.is_some().then(|| first.log_span().entered());
+        Ok(called.iter().map(|&(id, _)| id).zip(outcomes_of_call(end, &call)).collect())
+    }
+
+    /// Takes note, once for a call of so many `jobs`, of why they run again.
+    fn note_rerun(&mut self, first: JobId, cause: &RerunCause, jobs: usize) -> Result<(), Missing> {
+        match cause {
+            RerunCause::LeaseLost => note_lost_lease(self.jobs.get(first)?),
+            RerunCause::HandlerUnavailable => self.check_job_types(),
+            RerunCause::BatchFailed(error) => {
+                let _logs = self.jobs.get(first)?.log_span().entered();
+                warn!(jobs, error, "the batch failed, so its halves run by themselves");
+            }
+            RerunCause::OtherJobCancelled => {}
+        }
+        Ok(())
+    }
+
+    /// Has the job that sends a batch's messages acked before the others, if no record keeps those messages.
+    fn set_ack_order(&mut self, jobs: &[JobId]) -> Result<(), Missing> {
+        let (mut sender, mut others) = (None, Vec::new());
+        for &id in jobs {
+            let job = self.jobs.get(id)?;
+            match &job.outcome {
+                Some(Outcome::Done(success))
+                    if success.outputs.has_messages() && !job.request.records.find_duplicates =>
+                {
+                    sender = Some(id);
+                }
+                Some(Outcome::Done(_)) => others.push(id),
+                _ => {}
+            }
+        }
+        let Some(sender) = sender else { return Ok(()) };
+        let (is_acked, first_is_acked) = watch::channel(false);
+        self.jobs.get_mut(sender)?.ack_order = Some(AckOrder::First(is_acked));
+        for id in others {
+            self.jobs.get_mut(id)?.ack_order = Some(AckOrder::Later(first_is_acked.clone()));
+        }
+        Ok(())
+    }
+
+    /// Tells admission how the run of these jobs has ended. A job that is to run again loses its outcome.
+    fn finish_run(&mut self, jobs: &[JobId], may_still_run: bool) -> Result<(), Missing> {
+        let mut results = Vec::with_capacity(jobs.len());
+        for &id in jobs {
+            let outcome = &mut self.jobs.get_mut(id)?.outcome;
+            let result = match outcome.as_ref().ok_or(Missing("outcome for a job that has run"))? {
+                Outcome::Done(_) => RunResult::Succeeded,
+                Outcome::Cancelled => RunResult::Cancelled,
+                Outcome::RunAgain(RerunCause::BatchFailed(_)) => RunResult::Split,
+                Outcome::RunAgain(_) => RunResult::Repeat,
+                _ => RunResult::Failed,
+            };
+            outcome.take_if(|outcome| matches!(outcome, Outcome::RunAgain(_)));
+            results.push((id, result));
+        }
+        self.admission.finished(&results, may_still_run);
+        Ok(())
+    }
+}
+
+/// The document of one job, with no state yet, for a run that starts now by both clocks.
+fn document_of(
+    job: &Job,
+    job_type: &JobType,
+    span: &Span,
+    instant: Instant,
+    now: SystemTime,
+) -> JobDocument {
+    let settings = &job.config.jobs[&*job_type.name];
+    let queued = time_in_queue(job.message(), now).max(instant - job.arrived);
+    job_type.metrics.queued.observe(queued.as_secs_f64());
+    JobDocument {
+        queue: job_type.queue.clone(),
+        job: job_type.name.clone(),
+        id: job.id.clone().unwrap_or_default(),
+        has_own_id: settings.id.is_some(),
+        attempt: job.spent_attempts + 1,
+        fence: job.fence,
+        claim: None,
+        message: job.message().clone(),
+        keys: job.request.keys.clone(),
+        state: Vec::new(),
+        children: job.children.clone(),
+        jobs: Vec::new(),
+        deadline: now + *settings.timeout,
+        traceparent: job.traceparent(span),
+    }
+}
+
+pub(super) fn note_lost_lease(job: &Job) {
+    let _logs = job.log_span().entered();
+    if job.database().is_some() && matches!(job.outcome, Some(Outcome::Done(_))) {
+        warn!("the lease was lost, but the job has committed in its database");
+    } else {
+        warn!("the lease was lost; nothing was committed, and the job will run again");
+    }
+    if let Some(job_type) = &job.job_type {
+        job_type.metrics.leases_lost.inc();
+    }
+}

@@ -1,0 +1,88 @@
+//! The dispatcher's part of step 6. A job that has ended waits until Redis's replicas have what its outcome
+//! rests on, as a failover could otherwise undo a commit that was acked. Then `worker::settle` takes over.
+
+use super::state::Dispatcher;
+use super::table::Missing;
+use crate::admission::JobId;
+use crate::store::Replication;
+use crate::worker::event::JobEvent;
+use crate::worker::job::Job;
+use crate::worker::outcome::{Deferral, Outcome};
+use crate::worker::settle::{ack_at_once, needs_only_an_ack, settle};
+
+impl Dispatcher {
+    /// Takes a job with which admission is done out of the table, and has its outcome carried out.
+    pub(super) fn settle(&mut self, id: JobId) -> Result<(), Missing> {
+        let job = self.remove_job(id)?;
+        // A job that only goes on waiting in the broker relies on nothing that Redis has said.
+        let goes_on_waiting = matches!(
+            job.outcome,
+            Some(Outcome::Requeued | Outcome::Deferred(Deferral::Waiting { .. }))
+        );
+        if job.redis_position.is_none() || goes_on_waiting {
+            self.settle_now(id, job);
+        } else {
+            self.unreplicated.push_back((id, job));
+        }
+        Ok(())
+    }
+
+    fn settle_now(&mut self, id: JobId, mut job: Box<Job>) {
+        let outcome = match job.outcome.take() {
+            Some(Outcome::Done(success)) if success.was_done_before => {
+                Outcome::Duplicate(success.outputs)
+            }
+            outcome => outcome.unwrap_or(Outcome::Requeued),
+        };
+        if needs_only_an_ack(&job, &outcome) {
+            ack_at_once(job, &outcome);
+            return self.admission.settled(id);
+        }
+        self.spawn_with(id, job, |job| async move {
+            settle(job, outcome).await;
+            JobEvent::Settled(id)
+        });
+    }
+
+    /// Settles the jobs that need wait for Redis's replicas no longer, in the order in which they ended.
+    pub(super) fn settle_replicated(&mut self) {
+        while let Some(replication) = self.replication_of_oldest()
+            && replication != Replication::Pending
+            && let Some((id, mut job)) = self.unreplicated.pop_front()
+        {
+            if replication == Replication::Undone {
+                job.has_freed_place = false;
+                // What a job with a database has done stands whatever Redis has kept. Any other job
+                // is delivered again, and then runs again or is found done.
+                if job.database().is_none() {
+                    job.outcome = Some(Outcome::Requeued);
+                }
+            }
+            self.settle_now(id, job);
+        }
+    }
+
+    /// Says how far the oldest of the waiting jobs has come, and asks Redis's replicas to confirm it.
+    fn replication_of_oldest(&mut self) -> Option<Replication> {
+        let (_, job) = self.unreplicated.front()?;
+        let durability = self.durability.as_mut()?.borrow_and_update();
+        let replication = durability.replication(job.redis_position?);
+        if replication == Replication::Pending {
+            // While most of the held jobs have yet to run, the replica has work enough for a short wait.
+            let is_urgent = self.unreplicated.len() >= self.jobs.len();
+            job.store()?.want_confirmation(is_urgent);
+        }
+        let waits_for_witness =
+            job.delivery.is_current() && !self.shared.witness.allows_acks(&durability);
+        Some(if waits_for_witness { Replication::Pending } else { replication })
+    }
+
+    /// While Redis is down, the jobs that wait for its replicas must not keep others out of the window.
+    pub(super) fn set_unreplicated_aside(&mut self) {
+        if self.shared.store.as_ref().is_some_and(|store| !store.is_up()) {
+            for &(id, _) in &self.unreplicated {
+                self.admission.set_aside(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Clearing up after a queue that was ordered, so that none of its jobs is stranded.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use super::sequencer::SequencerError;
+use crate::store::{Places, Retirement};
+use crate::worker::shared::Shared;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// A job that passes from one queue to the next shows in neither, so they must be empty this often.
+const EMPTY_ROUNDS: u32 = 3;
+
+/// A task for each queue that we do not order, and that may have been ordered.
+#[derive(Default)]
+pub(in crate::worker) struct OrderCleanup(HashMap<String, AbortOnDropHandle<()>>);
+
+impl OrderCleanup {
+    /// To be called whenever the operator's orders change, as a queue's first sequencer changes them.
+    pub fn look(&mut self, shared: &Arc<Shared>) {
+        self.0.retain(|_, task| !task.is_finished());
+        for (name, _) in shared.config().work_queues().filter(|(_, queue)| !queue.is_sequenced()) {
+            let start =
+                || AbortOnDropHandle::new(tokio::spawn(retire(shared.clone(), name.clone())));
+            self.0.entry(name.clone()).or_insert_with(start);
+        }
+    }
+}
+
+/// Ends once Redis has no trace of the queue's order. While any replica orders it, it only waits.
+async fn retire(shared: Arc<Shared>, queue: String) {
+    let Some(places) = shared.store.as_ref().map(|store| store.places(&queue)) else { return };
+    let mut empty_rounds = 0;
+    while !matches!(places.exist().await, Ok(false)) {
+        match Box::pin(return_jobs(&shared, &queue, &places, empty_rounds >= EMPTY_ROUNDS)).await {
+            Ok(is_empty) => empty_rounds = if is_empty { empty_rounds + 1 } else { 0 },
+            Err(SequencerError::Store(_)) => {}
+            Err(error) => {
+                warn!(queue, "cannot take back the jobs from when it was ordered: {error}");
+                sleep(10 * PERIOD).await;
+            }
+        }
+        sleep(PERIOD).await;
+    }
+}
+
+/// Returns whether there was none.
+async fn return_jobs(
+    shared: &Shared,
+    queue: &str,
+    places: &Places,
+    is_empty: bool,
+) -> Result<bool, SequencerError> {
+    // Between two sequencers the lease is free for a moment, while their replicas go on consuming.
+    if places.summary().await?.sequencer.is_some() || shared.broker.is_run_in_order(queue).await? {
+        return Ok(false);
+    }
+    loop {
+        match places.retire(is_empty).await? {
+            Retirement::Ordered => return Ok(false),
+            Retirement::Clearing => {}
+            Retirement::Clear => break,
+        }
+    }
+    let (moved, may_have_more) = shared.broker.return_ordered_jobs(queue).await?;
+    if moved > 0 {
+        info!(
+            queue,
+            jobs = moved,
+            "the queue is not ordered any more, so waiting jobs are back in it"
+        );
+    }
+    Ok(!may_have_more)
+}

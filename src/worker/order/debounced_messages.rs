@@ -1,0 +1,107 @@
+//! The sequencer's part in `debounce`: having its debounced messages numbered and settled.
+//!
+//! Each message has a task of its own, but the messages of one debounce key are numbered in their order
+//! and acked in it. So those that a crash leaves unacked are the latest, and the next sequencer can
+//! number them again without changing the order.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::broker::Delivery;
+use crate::worker::debounce::numbering::{SequencerPosition, give_number};
+use crate::worker::outcome::Outcome;
+use crate::worker::prepare::decoding::DecodedMessage;
+use crate::worker::prepare::{check_redelivery, prepare};
+use crate::worker::settle::settle;
+use crate::worker::shared::Shared;
+
+/// Settled messages are forgotten each time that this many have come.
+const PRUNE_EVERY: u64 = 1024;
+
+/// How far a message has come. Each token is cancelled once its step is over.
+#[derive(Clone, Default)]
+struct Progress {
+    numbered: CancellationToken,
+    settled: CancellationToken,
+}
+
+pub(super) struct DebouncedMessages {
+    last_position: SequencerPosition,
+    /// The progress of the latest message of each job name and debounce key.
+    latest: HashMap<(String, String), Progress>,
+    /// This is cancelled if a message stays unacked. Only the end of the term delivers it again.
+    failed: CancellationToken,
+    /// This is cancelled when the term has ended, and its channel has closed.
+    term_ended: DropGuard,
+}
+
+impl DebouncedMessages {
+    pub fn new(term: u64, is_first_term: bool) -> Self {
+        Self {
+            last_position: SequencerPosition { term, is_first_term, serial: 0 },
+            latest: HashMap::new(),
+            failed: CancellationToken::new(),
+            term_ended: CancellationToken::new().drop_guard(),
+        }
+    }
+
+    /// Resolves once the sequencer's term must end. Cancel safe.
+    pub async fn failure(&self) {
+        self.failed.cancelled().await;
+    }
+
+    /// Numbers and settles a message of the producers' queue. It must be called in the queue's order.
+    /// `key` is the job's name and its debounce key.
+    pub fn spawn(
+        &mut self,
+        shared: &Arc<Shared>,
+        queue: usize,
+        key: (String, String),
+        mut delivery: Delivery,
+        decoded: DecodedMessage,
+    ) {
+        delivery.keep_in_order();
+        self.last_position.serial += 1;
+        let position = self.last_position;
+        if position.serial.is_multiple_of(PRUNE_EVERY) {
+            self.latest.retain(|_, progress| !progress.settled.is_cancelled());
+        }
+        let progress = Progress::default();
+        let previous = self.latest.insert(key, progress.clone());
+        let (numbered, settled) = (progress.numbered.drop_guard(), progress.settled.drop_guard());
+        let (failed, term_ended) = (self.failed.clone(), self.term_ended.token().clone());
+        let job = prepare(shared, queue, delivery, decoded);
+
+        tokio::spawn(async move {
+            let mut job = check_redelivery(job).await;
+            if let Some(previous) = &previous {
+                previous.numbered.cancelled().await;
+            }
+            let ack_after = previous.as_ref().map(|previous| previous.settled.clone());
+            let outcome = match job.outcome.take() {
+                // An earlier message of the key may have been handed back with no number.
+                _ if failed.is_cancelled() => Outcome::Requeued,
+                Some(outcome) => outcome,
+                None => give_number(&job, position, ack_after).await.unwrap_or(Outcome::Requeued),
+            };
+            // No later message of the key may be numbered or acked before one that has not been.
+            let end_term = || {
+                failed.cancel();
+                term_ended.cancelled()
+            };
+            if matches!(outcome, Outcome::Requeued) {
+                end_term().await;
+            }
+            drop(numbered);
+            if !settle(job, outcome).await {
+                end_term().await;
+            }
+            if let Some(previous) = &previous {
+                previous.settled.cancelled().await;
+            }
+            drop(settled);
+        });
+    }
+}

@@ -1,0 +1,224 @@
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use super::*;
+
+const WINDOW: usize = 64;
+const BUSY: QueueCounts = QueueCounts { ready: 100_000, consumers: 1 };
+const EMPTY: QueueCounts = QueueCounts { ready: 0, consumers: 1 };
+
+/// A full window of one key's jobs, from the place 1.
+fn full(source: SequencerSource) -> HeldMessages {
+    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    for place in 1..=WINDOW as u64 {
+        held_messages.take((place, 0), source, Time::MAX);
+        held_messages.stand((place, 0), PlaceStanding::Waiting { ahead: place }, Time::ZERO);
+    }
+    held_messages
+}
+
+fn moved(held_messages: &mut HeldMessages) -> Vec<Place> {
+    let moves = held_messages
+        .decide()
+        .into_iter()
+        .filter(|(_, it)| *it == Action::Move(SequencerSource::Waiting));
+    moves.map(|((place, _), _)| place).collect()
+}
+
+#[test]
+fn a_window_that_stands_still_gives_up_its_far_half_in_order() {
+    let mut held_messages = full(SequencerSource::Queue);
+    held_messages.tick(TICK);
+    assert!(moved(&mut held_messages).is_empty());
+    held_messages.tick(2 * TICK);
+    assert_eq!(moved(&mut held_messages), Vec::from_iter(33..=64));
+}
+
+#[test]
+fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
+    let (mut held_messages, now) = (full(SequencerSource::Waiting), 10 * STANDSTILL);
+    held_messages.count(SequencerSource::Waiting, BUSY, now);
+    assert!(moved(&mut held_messages).is_empty());
+    held_messages.survey(SequencerSource::Waiting, &[5000], now);
+    held_messages.give_turn(1, None, now);
+    held_messages.count(SequencerSource::Waiting, BUSY, now);
+    assert!(moved(&mut held_messages).is_empty(), "the window still moves");
+    held_messages.count(SequencerSource::Waiting, BUSY, now + STANDSTILL);
+    assert_eq!(moved(&mut held_messages), Vec::from_iter(18..=64));
+}
+
+#[test]
+fn a_job_leaves_only_after_redis_has_answered_for_it() {
+    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    held_messages.take((7, 0), SequencerSource::Queue, Time::MAX);
+    held_messages.give_turn(7, None, Time::ZERO);
+    assert!(held_messages.decide().is_empty());
+    held_messages.stand((7, 0), PlaceStanding::Waiting { ahead: 1 }, Time::ZERO);
+    assert_eq!(held_messages.decide(), [((7, 0), Action::Run { after: None })]);
+}
+
+#[test]
+fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
+    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    held_messages.count(SequencerSource::Parked, EMPTY, Time::ZERO);
+    held_messages.note_arrival(SequencerSource::Parked);
+    held_messages.count(SequencerSource::Parked, EMPTY, SILENCE);
+    assert!(held_messages.survey(SequencerSource::Parked, &[7], SILENCE).is_empty());
+    held_messages.count(SequencerSource::Parked, EMPTY, 2 * SILENCE);
+    assert_eq!(held_messages.survey(SequencerSource::Parked, &[7], 2 * SILENCE), [7]);
+}
+
+#[test]
+fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
+    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    held_messages.expect_late_redeliveries();
+    held_messages.end_redeliveries(Time::ZERO);
+    held_messages.count(SequencerSource::Queue, EMPTY, Time::ZERO);
+    held_messages.count(SequencerSource::Queue, EMPTY, SILENCE);
+    assert!(
+        held_messages.expects_redeliveries()
+            && held_messages.survey(SequencerSource::Queue, &[7], SILENCE).is_empty()
+    );
+    held_messages.end_redeliveries(LATE_REDELIVERY);
+    assert_eq!(held_messages.survey(SequencerSource::Queue, &[7], LATE_REDELIVERY), [7]);
+}
+
+/// A backlog in the waiting and parked queues, as Redis and the broker keep it. A job's key is its place
+/// modulo `keys`. A message is read in each step, and every so many steps a job of each key commits.
+struct Backlog {
+    held_messages: HeldMessages,
+    keys: u64,
+    lines: Vec<BTreeSet<Place>>,
+    halted: BTreeSet<u64>,
+    queues: [VecDeque<Place>; 3],
+    sources: HashMap<Place, SequencerSource>,
+    held: [usize; 3],
+    running: Vec<Place>,
+    steps: u64,
+    moves: usize,
+}
+
+impl Backlog {
+    fn new(source: SequencerSource, keys: u64, places: impl IntoIterator<Item = Place>) -> Self {
+        let mut queues = <[VecDeque<Place>; 3]>::default();
+        queues[source as usize].extend(places);
+        let places = || queues[source as usize].iter().copied();
+        Self {
+            held_messages: HeldMessages::new([WINDOW; 3]),
+            keys,
+            lines: (0..keys).map(|key| places().filter(|it| it % keys == key).collect()).collect(),
+            halted: BTreeSet::new(),
+            sources: places().map(|place| (place, source)).collect(),
+            queues,
+            held: [0; 3],
+            running: Vec::new(),
+            steps: 0,
+            moves: 0,
+        }
+    }
+
+    fn now(&self) -> Time {
+        Duration::from_millis(self.steps)
+    }
+
+    fn standing(&self, place: Place) -> PlaceStanding {
+        match self.lines[(place % self.keys) as usize].range(..place).take(10 * WINDOW).count() {
+            _ if self.halted.contains(&(place % self.keys)) => PlaceStanding::Halted,
+            0 => PlaceStanding::Turn,
+            ahead => PlaceStanding::Waiting { ahead: ahead as u64 },
+        }
+    }
+
+    fn free(&mut self, key: u64) {
+        self.halted.remove(&key);
+        for ticket in self.held_messages.waiting(None).collect::<Vec<_>>() {
+            self.held_messages.stand(ticket, self.standing(ticket.0), self.now());
+        }
+    }
+
+    fn step(&mut self, source: SequencerSource) {
+        let (index, now) = (source as usize, self.now());
+        if self.held[index] < WINDOW
+            && let Some(place) = self.queues[index].pop_front()
+        {
+            self.held[index] += 1;
+            self.held_messages.take((place, self.steps), source, Time::MAX);
+            self.held_messages.stand((place, self.steps), self.standing(place), now);
+        }
+        if self.steps.is_multiple_of(TICK.as_millis() as u64) {
+            let heads = self.lines.iter().filter_map(|line| line.first().copied());
+            let due: Vec<_> = heads
+                .filter(|head| self.sources.get(head) == Some(&source))
+                .filter(|&head| self.standing(head) == PlaceStanding::Turn)
+                .collect();
+            self.held_messages.survey(source, &due, now);
+            let ready = self.queues[index].len() as u32;
+            self.held_messages.count(source, QueueCounts { ready, consumers: 1 }, now);
+        }
+        for (ticket, action) in self.held_messages.decide() {
+            self.held_messages.release(ticket);
+            self.held[self.sources.remove(&ticket.0).unwrap() as usize] -= 1;
+            let Action::Move(to) = action else {
+                self.running.push(ticket.0);
+                continue;
+            };
+            self.queues[to as usize].push_back(ticket.0);
+            self.sources.insert(ticket.0, to);
+            self.moves += 1;
+        }
+    }
+
+    /// Runs until the keys that are not halted have no jobs left, and returns how many moves that took.
+    fn run(&mut self) -> usize {
+        let is_live =
+            |it: &Self, key| !it.halted.contains(&key) && !it.lines[key as usize].is_empty();
+        while (0..self.keys).any(|key| is_live(self, key)) {
+            self.steps += 1;
+            assert!(self.steps < 200_000, "it stands still, after {} moves", self.moves);
+            self.step(SequencerSource::Waiting);
+            self.step(SequencerSource::Parked);
+            for place in self.running.extract_if(.., |_| self.steps.is_multiple_of(5)) {
+                let line = &mut self.lines[(place % self.keys) as usize];
+                assert_eq!(line.pop_first(), Some(place));
+                if let Some(&next) = line.first() {
+                    self.held_messages.give_turn(next, None, Duration::from_millis(self.steps));
+                }
+            }
+        }
+        std::mem::take(&mut self.moves)
+    }
+}
+
+const JOBS: u64 = 3000;
+
+#[test]
+fn halted_keys_are_freed_one_by_one_for_a_pass_each_however_their_jobs_are_mixed() {
+    let interleaved = Vec::from_iter(1..=JOBS);
+    for keys in [1, 2, 5] {
+        let mut backlog = Backlog::new(SequencerSource::Parked, keys, interleaved.clone());
+        backlog.halted.extend(0..keys);
+        for key in (0..keys).rev() {
+            backlog.free(key);
+            let moves = backlog.run();
+            assert!(moves <= 2 * JOBS as usize, "{moves} moves for key {key} of {keys}");
+        }
+    }
+}
+
+#[test]
+fn a_queue_that_is_out_of_order_is_put_right_in_a_pass_or_two() {
+    let cases: [&[_]; 4] = [
+        &[1501..=JOBS, 1..=1500],
+        &[33..=JOBS, 1..=32],
+        &[1..=500, 2801..=JOBS, 501..=2800],
+        &[1..=100, 201..=JOBS, 101..=200],
+    ];
+    for runs in cases {
+        let moves = Backlog::new(SequencerSource::Waiting, 1, runs.iter().cloned().flatten()).run();
+        assert!(moves <= 2 * JOBS as usize, "{moves} moves for {runs:?}");
+    }
+}
+
+#[test]
+fn a_backlog_that_is_in_order_is_not_moved() {
+    assert_eq!(Backlog::new(SequencerSource::Waiting, 3, 1..=JOBS).run(), 0);
+}

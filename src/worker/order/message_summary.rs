@@ -1,0 +1,98 @@
+//! What the sequencer makes of a message: a job with keys, a job with none, or nothing that can run now.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crate::broker::Delivery;
+use crate::decode::QUICK_BODY;
+use crate::job::{Keys, digest};
+use crate::store::{Match, Receipt, StoreError, job_label};
+use crate::worker::prepare::decoding::DecodedMessage;
+use crate::worker::prepare::{check_redelivery, prepare, to_back_of_queue};
+use crate::worker::receipts::{self, matching::find_match};
+use crate::worker::settle::settle;
+use crate::worker::shared::Shared;
+
+#[derive(Default)]
+pub(super) struct MessageSummary {
+    pub label: String,
+    /// The same for each delivery of the message.
+    pub fingerprint: String,
+    pub keys: Arc<Keys>,
+    /// A second copy of it would be known for a duplicate.
+    pub is_remembered: bool,
+    /// The size of its body once inflated, as far as it is below `QUICK_BODY`.
+    pub inflated_bytes: usize,
+    pub expires: Option<SystemTime>,
+    /// The job's name and its debounce key, if it has yet to be counted for that.
+    pub uncounted: Option<(String, String)>,
+}
+
+/// `None` for a message that is no job, or is not due yet.
+pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<MessageSummary> {
+    if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
+        return None;
+    }
+    let (message, config) = (delivery.message(), &decoded.config);
+    let (name, decoded) = (&*decoded.job_type.as_ref()?.name, decoded.decoded.as_ref().ok()?);
+    if decoded.timing.wait(SystemTime::now()).is_some() {
+        return None;
+    }
+    let id = if decoded.anonymous { "" } else { &decoded.id };
+    let label = job_label(name, id);
+    let keys = decoded.keys.iter().map(String::as_bytes);
+    let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
+    let debounce_key = decoded.debounce.clone().filter(|_| message.own_headers.debounced.is_none());
+    Some(MessageSummary {
+        fingerprint: digest(&parts),
+        label,
+        is_remembered: !decoded.anonymous && !config.jobs[name].remember().is_zero(),
+        inflated_bytes: message.inflated_size(QUICK_BODY + 1),
+        expires: decoded.timing.expires,
+        keys: decoded.keys.clone(),
+        uncounted: debounce_key.map(|key| (name.to_owned(), key)),
+    })
+}
+
+/// Opens the receipt of a message that the sequencer holds, if its job needs one.
+pub(super) fn open_receipt(
+    shared: &Shared,
+    decoded: &DecodedMessage,
+    delivery: &Delivery,
+) -> Option<Receipt> {
+    let settings = &decoded.config.jobs[&*decoded.job_type.as_ref()?.name];
+    let has_id = !decoded.decoded.as_ref().ok()?.anonymous;
+    let mut receipt = receipts::open(shared.store.as_ref()?, settings, delivery, has_id)?;
+    receipt.assume_only_consumer();
+    Some(receipt)
+}
+
+/// Matches a redelivery, so that its copy has the lineage of any copy that an earlier sequencer has made.
+pub(super) async fn match_redelivery(
+    shared: &Shared,
+    receipt: &mut Receipt,
+    delivery: &mut Delivery,
+) -> Result<(), StoreError> {
+    // This waits for as long as Redis answers. To end the term instead would use up the deliveries of all
+    // its messages while Redis lacks data.
+    if delivery.lineage().is_unmatched
+        && let Match::Undecided =
+            find_match(shared, receipt, delivery, |is_answering| is_answering).await
+    {
+        return Err(StoreError::Unavailable("it may lack a redelivery's receipts".to_owned()));
+    }
+    Ok(())
+}
+
+/// Settles a message for which `read` has no summary, as any queue's would be. It takes no place.
+pub(super) async fn settle_without_place(
+    shared: Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
+    decoded: DecodedMessage,
+) {
+    let mut job = check_redelivery(prepare(&shared, queue, delivery, decoded)).await;
+    // A job with no outcome has become due since it was read, and must come again to get its place.
+    let outcome = job.outcome.take().unwrap_or_else(|| to_back_of_queue(&job));
+    settle(job, outcome).await;
+}

@@ -1,0 +1,40 @@
+//! What a replica's sequencer of one queue tells the rest of the replica, for its metrics and readiness.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::worker::unsettled::UNREADY_AFTER;
+
+#[derive(Default)]
+pub(in crate::worker) struct SequencerStatus {
+    held_bytes: AtomicUsize,
+    /// Since when the replica has the lease and can pass no job on, and why.
+    failure: Mutex<Option<(Instant, String)>>,
+}
+
+impl SequencerStatus {
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn set_held_bytes(&self, bytes: usize) {
+        self.held_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    pub fn note_failure(&self, cause: String) {
+        let mut failure = self.failure.lock();
+        *failure = Some((failure.take().map_or_else(Instant::now, |(since, _)| since), cause));
+    }
+
+    pub fn clear_failure(&self) {
+        self.failure.lock().take();
+    }
+
+    /// Why no job is passed on, once that has lasted for long.
+    pub fn trouble(&self) -> Option<String> {
+        let (since, cause) = self.failure.lock().clone()?;
+        (since.elapsed() >= UNREADY_AFTER).then_some(cause)
+    }
+}

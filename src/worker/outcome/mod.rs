@@ -1,0 +1,214 @@
+//! How a job ends. One `Outcome` stands for that from the handler's reply to the metric, and
+//! `outcome_of_run` is the table that says which outcome each kind of reply has. There is no I/O here.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{JobConfig, Period};
+use crate::handler::HandlerResult;
+use crate::job::{DeathCause, DeathReason, Done, Reply, RetryAfter};
+use crate::store::{Change, Outputs};
+use crate::telemetry::OutcomeLabel;
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// The job has succeeded. Its state is committed, and then its outputs are sent.
+    Done(Success),
+    /// An earlier delivery has committed the job, with these outputs.
+    Duplicate(Outputs),
+    /// Either this message or an equal one has committed, with these outputs. The job becomes a dead letter.
+    MaybeDone(Outputs),
+    /// The operator has cancelled the job.
+    Cancelled,
+    /// A later job with the same `debounce` key runs in this job's place.
+    Superseded,
+    /// An attempt has failed, and a copy waits in a delay queue for the next one.
+    Retried { cause: DeathCause, after: Option<RetryAfter> },
+    /// The job becomes a dead letter, which says how many `attempts` it has spent.
+    Dead { cause: DeathCause, attempts: u32 },
+    /// A copy waits in the broker, and no attempt is spent.
+    Deferred(Deferral),
+    /// The delivery goes back to the broker as it is.
+    Requeued,
+    /// The run counts for nothing. The job stays in this replica, and runs again at no attempt.
+    RunAgain(RerunCause),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Success {
+    pub state: BTreeMap<String, Change>,
+    pub outputs: Outputs,
+    /// Only the job's database knew that it was done. The job commits in Redis, so that Redis knows
+    /// that too, and is then settled as a duplicate.
+    pub was_done_before: bool,
+}
+
+/// Why a job waits in the broker.
+#[derive(Clone, Debug)]
+pub(crate) enum Deferral {
+    /// The job has been waiting in a replica `since` that time, and goes on waiting. With no `delay`
+    /// its copy goes to the back of its own queue.
+    Waiting { delay: Duration, since: Option<SystemTime> },
+    /// The job cannot start for this long, for example because its `run_at` has not come.
+    NotDue(Duration),
+    /// The job waits to see whether a later job with its `debounce` key comes.
+    Debounced {
+        number: u64,
+        wait: Duration,
+        /// The ack waits for this token, which is cancelled once the key's previous message is settled.
+        ack_after: Option<CancellationToken>,
+    },
+    /// The handler has answered `defer`.
+    AskedByHandler(Option<RetryAfter>),
+    /// A delay queue has let the job go this much too soon.
+    CameEarly(Duration),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum RerunCause {
+    LeaseLost,
+    HandlerUnavailable,
+    /// The call was stopped because another job of its batch was cancelled.
+    OtherJobCancelled,
+    /// The batch has failed as a whole with this error, so its halves run by themselves.
+    BatchFailed(String),
+}
+
+/// Why a handler was told to stop.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Interruption {
+    Timeout(Period),
+    LeaseLost,
+    Drain,
+    Cancel,
+}
+
+/// How many attempts a job has spent, and how many it may spend.
+#[derive(Clone, Copy)]
+pub(crate) struct Attempts {
+    pub spent: u32,
+    /// How often a replica has had no job for the message. These tries are counted apart from attempts.
+    pub unrouted: u32,
+    pub allowed: u32,
+}
+
+impl Attempts {
+    /// How many failures like `cause` came before it.
+    pub fn earlier_failures(self, cause: &DeathCause) -> u32 {
+        if cause.reason == DeathReason::Unrouted { self.unrouted } else { self.spent }
+    }
+
+    /// The outcome of a failed attempt. Nothing else decides whether an attempt was the job's last.
+    fn retry_or_dead(self, cause: DeathCause, after: Option<RetryAfter>) -> Outcome {
+        let attempts = self.earlier_failures(&cause) + 1;
+        if attempts < self.allowed {
+            Outcome::Retried { cause, after }
+        } else {
+            Outcome::Dead { cause, attempts }
+        }
+    }
+
+    pub fn fail(self, error: impl ToString, after: Option<RetryAfter>) -> Outcome {
+        self.retry_or_dead(DeathCause::new(DeathReason::Exhausted, error), after)
+    }
+
+    /// The outcome of a failed attempt after which no other could do better.
+    pub fn reject(self, reason: DeathReason, error: impl ToString) -> Outcome {
+        Outcome::Dead { cause: DeathCause::new(reason, error), attempts: self.spent + 1 }
+    }
+
+    pub fn dead_without_run(self, cause: DeathCause) -> Outcome {
+        Outcome::Dead { cause, attempts: self.spent }
+    }
+
+    /// The outcome of a message that cannot be decoded.
+    pub fn undecodable(self, cause: DeathCause) -> Outcome {
+        match cause.reason {
+            // A replica with a newer config may have a job for the message.
+            DeathReason::Unrouted => self.retry_or_dead(cause, None),
+            _ => self.dead_without_run(cause),
+        }
+    }
+}
+
+impl Outcome {
+    pub fn label(&self) -> OutcomeLabel {
+        match self {
+            Self::Done(_) => OutcomeLabel::Done,
+            Self::Duplicate(_) => OutcomeLabel::Duplicate,
+            Self::Cancelled => OutcomeLabel::Cancelled,
+            Self::Superseded => OutcomeLabel::Superseded,
+            Self::Retried { .. } => OutcomeLabel::Retried,
+            Self::Dead { .. } | Self::MaybeDone(_) => OutcomeLabel::Dead,
+            Self::Deferred(_) => OutcomeLabel::Deferred,
+            Self::Requeued | Self::RunAgain(_) => OutcomeLabel::Requeued,
+        }
+    }
+
+    /// The outputs of a job that is known to have committed.
+    pub fn outputs(&self) -> Option<&Outputs> {
+        match self {
+            Self::Done(Success { outputs, .. }) | Self::Duplicate(outputs) => Some(outputs),
+            _ => None,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&DeathCause> {
+        match self {
+            Self::Retried { cause, .. } | Self::Dead { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
+}
+
+impl Success {
+    /// Gives each key of the reply's state its expiry: the reply's own, or else the one in `settings`.
+    pub fn new(done: Done, settings: &JobConfig) -> Self {
+        let Done { state, state_expiry, result, enqueue, publish, then, each: _ } = done;
+        let state = state.into_iter().map(|(key, value)| {
+            let by_config = || settings.state_expiry.as_ref()?.of(&key);
+            let expiry = state_expiry.get(&key).copied().unwrap_or_else(by_config);
+            (key, Change { value, expiry })
+        });
+        let outputs = Outputs { result, enqueue, publish, then, ..Outputs::default() };
+        Self { state: state.collect(), outputs, was_done_before: false }
+    }
+}
+
+/// The outcome of one job's run. A `done` reply in `result` must have passed `reply_checks`.
+pub(super) fn outcome_of_run(
+    result: HandlerResult,
+    interruption: Option<Interruption>,
+    attempts: Attempts,
+    settings: &JobConfig,
+) -> Outcome {
+    use HandlerResult::{Abandoned, Disconnected, Replied, Stopped, Unavailable};
+    match (result, interruption) {
+        (_, Some(Interruption::Cancel)) => Outcome::Cancelled,
+        // Work that finished as it was being stopped is kept, if the lease still allows the commit.
+        (Replied(Reply::Done(done)), _) => Outcome::Done(Success::new(done, settings)),
+        (_, Some(Interruption::LeaseLost)) => Outcome::RunAgain(RerunCause::LeaseLost),
+        (_, Some(Interruption::Drain)) => Outcome::Requeued,
+        (Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {
+            attempts.fail(format!("timed out after {limit}; {hint}"), None)
+        }
+        (_, Some(Interruption::Timeout(limit))) => {
+            attempts.fail(format!("timed out after {limit}"), None)
+        }
+        (Replied(Reply::Retry { error, after }), None) => attempts.fail(error, after),
+        (Disconnected { error }, None) => attempts.fail(error, None),
+        (Replied(Reply::Reject { error }), None) => attempts.reject(DeathReason::Rejected, error),
+        (Replied(Reply::TooLarge { error }), None) => attempts.reject(DeathReason::TooLarge, error),
+        (Replied(Reply::Defer { after }), None) => {
+            Outcome::Deferred(Deferral::AskedByHandler(after))
+        }
+        (Replied(Reply::Unavailable { .. }) | Unavailable | Stopped { .. } | Abandoned, None) => {
+            Outcome::RunAgain(RerunCause::HandlerUnavailable)
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The ids of a job's follow-ups and publications. They are derived from the job's own, so a message
+//! that is sent twice has the same id each time, and its receiver can drop the second.
+
+use super::job::Job;
+use crate::job::{Identity, digest, name_messages};
+use crate::store::Outputs;
+
+/// Gives each message that has no id the one that it had when the job was first done.
+pub(super) fn give_ids(job: &Job, outputs: &mut Outputs) {
+    let (Some(name), Some(settings), Some(id)) = (job.name(), job.settings(), &job.id) else {
+        return;
+    };
+    if let Some(receipt) = job.receipt.as_ref().filter(|_| outputs.has_messages()) {
+        outputs.lineage.get_or_insert_with(|| receipt.name().lineage().to_owned());
+    }
+    let has_all_ids = outputs.enqueue.iter().all(|follow_up| follow_up.id.is_some())
+        && outputs.publish.iter().all(|publication| publication.id.is_some());
+    if has_all_ids && outputs.then.is_none() {
+        return;
+    }
+    // Outputs from the record of a former name take their ids from the key that the job had then.
+    let former_key = outputs.former.and_then(|index| job.former_idempotency_keys.get(index));
+    let parent_key = former_key.cloned().unwrap_or_else(|| {
+        let body = settings.id.is_none().then_some(job.message().body.as_slice());
+        Identity { queue: &settings.queue, job: name, id, body }.idempotency_key()
+    });
+    name_messages(&parent_key, &mut outputs.enqueue, &mut outputs.publish);
+
+    let Some(then) = &mut outputs.then else { return };
+    // A fan-in that is stored in a database gets a random name each time that it is read.
+    if let Some(lineage) = outputs.lineage.as_ref().filter(|_| job.database().is_some()) {
+        then.name = digest(&[lineage.as_bytes()]);
+    }
+    // A parent that runs twice has two fan-ins, and each has a `then` job of its own.
+    let fan_in = digest(&[then.name.as_bytes()]);
+    then.job.id.get_or_insert_with(|| format!("{parent_key}-then-{}", &fan_in[..8]));
+}

@@ -1,0 +1,78 @@
+//! What a job asks of Redis: its locks and its limit, and the records that say whether it is done.
+
+use std::time::Duration;
+
+use crate::config::{JobConfig, Locking};
+use crate::decode::Decoded;
+use crate::job::{Origin, digest};
+use crate::store::{
+    CopyRecord, LockRequest, Records, job_label, record_name, record_name_with_result,
+};
+use crate::worker::job::Job;
+use crate::worker::receipts;
+
+/// How long the result is kept for a producer that awaits it, if the job's config remembers nothing.
+const AWAITED_REMEMBER: Duration = Duration::from_secs(3600);
+/// A crash can have a `then` job or a scheduled job published twice. A record that lasts this long
+/// keeps the job from running twice, whatever its config says.
+const THEN_REMEMBER: Duration = Duration::from_secs(3600);
+const SCHEDULED_REMEMBER: Duration = Duration::from_secs(24 * 3600);
+
+/// `name` is the job's name in its config.
+pub(super) fn lock_request(job: &Job, name: &str, decoded: Decoded) -> LockRequest {
+    let settings = &job.config.jobs[name];
+    LockRequest {
+        label: job_label(name, &decoded.id),
+        lease: settings.lease(),
+        // A job that was deferred may have fallen back to a lease already, and must not start over.
+        optimistic: settings.locking == Locking::Optimistic
+            && job.message().own_headers.deferrals == 0,
+        with_state: true,
+        ignores_loss: settings.database.is_some(),
+        receipt: job.receipt.as_ref().map(|receipt| receipt.name().clone()),
+        debounce_key: job.debounced.as_ref().map(|debounced| debounced.key.clone()),
+        records: records(job, name, settings, &decoded),
+        keys: decoded.keys,
+        limit: decoded.limit,
+    }
+}
+
+fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &Decoded) -> Records {
+    let (message, queue, id) = (job.message(), &settings.queue, &decoded.id);
+    let has_redis = job.store().is_some();
+    let mut remember = settings.remember();
+    let mut then_record = None;
+    match message.own_headers.origin.as_deref().filter(|_| has_redis) {
+        Some(Origin::Schedule) => remember = remember.max(SCHEDULED_REMEMBER),
+        Some(Origin::Then { fan_in }) => {
+            then_record = Some(CopyRecord {
+                name: digest(&[fan_in.as_bytes()]),
+                life: THEN_REMEMBER,
+                since: 0,
+                format_1_name: Some(record_name(queue, name, id, None)),
+            });
+        }
+        _ => {}
+    }
+    let keeps_result = message.own_headers.awaited && has_redis || then_record.is_some();
+    let is_remembered = !remember.is_zero() && !decoded.anonymous;
+
+    let (mut names, mut former) = (Vec::new(), Vec::new());
+    if is_remembered && settings.id.is_none() {
+        names.push(record_name_with_result(queue, name, id, &message.body));
+    } else if is_remembered || keeps_result {
+        names.push(record_name(queue, name, id, None));
+    }
+    for earlier in decoded.former.iter().filter(|_| is_remembered) {
+        // The record under a former name is written too, for replicas that still have the earlier config.
+        names.push(earlier.record.clone());
+        former.push(earlier.sought_record.clone());
+    }
+    Records {
+        names,
+        remember: if is_remembered { remember } else { AWAITED_REMEMBER },
+        find_duplicates: is_remembered,
+        former,
+        of_copy: then_record.or_else(|| receipts::copy_record(job, settings, id)),
+    }
+}

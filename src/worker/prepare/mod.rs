@@ -1,0 +1,165 @@
+//! The first step of a job's path: making a `Job` of a delivery. A job that is not to run, such as one
+//! that cannot be decoded or is not due yet, leaves this step with its `outcome` set.
+
+pub(super) mod decoding;
+mod lock_request;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tracing::warn;
+
+use super::job::Job;
+use super::outcome::{Deferral, Outcome};
+use super::shared::Shared;
+use super::{crash_guard, debounce, fan_in, receipts};
+use crate::broker::Delivery;
+use crate::decode::{self, Decoded};
+use crate::job::{DeathCause, DeathReason};
+use crate::store::Outputs;
+use decoding::{DecodedMessage, decode_any_body, decode_now, type_without_body};
+use lock_request::lock_request;
+
+/// Whether a delivery needs `prepare_slowly`, because it has a large body or has been redelivered.
+pub(super) fn is_slow(delivery: &Delivery) -> bool {
+    delivery.is_redelivered() || decode::is_slow(delivery.message())
+}
+
+/// Makes the job of a delivery that has been decoded. It waits for nothing.
+pub(super) fn prepare(
+    shared: &Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
+    DecodedMessage { config, job_type, decoded }: DecodedMessage,
+) -> Box<Job> {
+    let id = match &decoded {
+        Ok(decoded) => Some(decoded.id.clone()),
+        Err(cause) => cause.id.clone(),
+    };
+    let mut job = Job::new(shared, config, queue, delivery, job_type, id);
+    match &decoded {
+        Ok(decoded) => {
+            job.receipt = receipts::open_for(&job, !decoded.anonymous);
+            job.timing = decoded.timing;
+            if let Some(log) = &mut job.log {
+                log.keys = decoded.keys.clone();
+            }
+        }
+        // A replica with more memory may have run the job, and a replay must not apply it again.
+        Err(cause) if cause.reason == DeathReason::Crashed => {
+            job.receipt = receipts::open_for_unread_body(&job);
+        }
+        Err(_) => {}
+    }
+    job.outcome = make_runnable(&mut job, decoded).err();
+    job
+}
+
+/// As `prepare`, but it decodes a large body on another thread, and checks a redelivery.
+pub(super) async fn prepare_slowly(
+    shared: Arc<Shared>,
+    queue: usize,
+    mut delivery: Delivery,
+) -> Box<Job> {
+    let decoded = decode_any_body(&shared, queue, &mut delivery).await;
+    check_redelivery(prepare(&shared, queue, delivery, decoded)).await
+}
+
+/// Finds out which earlier delivery a redelivered job repeats, and whether it has been crashing replicas.
+/// The deliveries behind the job wait meanwhile, so that they keep their order.
+pub(super) async fn check_redelivery(mut job: Box<Job>) -> Box<Job> {
+    if let Err(outcome) = receipts::matching::try_to_match(&mut job).await {
+        job.outcome = Some(outcome);
+    }
+    if job.outcome.is_none() && job.delivery.is_redelivered() {
+        job.outcome = crash_guard::check(&mut job).await.err();
+    }
+    job
+}
+
+/// Whether Redis must be asked about a job before it is admitted.
+pub(super) fn needs_look_up(job: &Job) -> bool {
+    receipts::matching::is_unmatched(job)
+        || job.debounced.is_some()
+        || fan_in::fan_in_of_then_job(job).is_some()
+        || crash_guard::awaits_verdict(job)
+}
+
+/// Asks Redis about a job that `needs_look_up`, for as long as that takes. Later deliveries pass the job.
+pub(super) async fn look_up(job: &mut Job) -> Result<(), Outcome> {
+    receipts::matching::wait_for_match(job).await?;
+    debounce::check_last_of_burst(job).await?;
+    fan_in::read_children(job).await?;
+    crash_guard::wait_for_verdict(job).await
+}
+
+/// Makes the job of a delivery that is only to be replaced with a copy. Its body is not read.
+pub(super) fn prepare_to_copy(shared: &Arc<Shared>, queue: usize, delivery: Delivery) -> Box<Job> {
+    let job_type = type_without_body(shared, queue, delivery.message());
+    let mut job = Job::new(shared, shared.config(), queue, delivery, job_type, None);
+    job.receipt = receipts::open_for_unread_body(&job);
+    job.outcome = Some(check_delivery(&job).err().unwrap_or_else(|| to_back_of_queue(&job)));
+    job
+}
+
+/// Leaves a receipt of a delivery that is handed back without becoming a job. Its redelivery could
+/// otherwise be taken for an equal message of which an earlier crash has left a receipt.
+pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery) {
+    let Some(store) = shared.store.as_ref().filter(|_| !is_slow(delivery)) else { return };
+    if let DecodedMessage { config, job_type: Some(job_type), decoded: Ok(decoded) } =
+        decode_now(shared, queue, delivery)
+    {
+        drop(receipts::open(store, &config.jobs[&*job_type.name], delivery, !decoded.anonymous));
+    }
+}
+
+/// Gives a job its lock request, or returns the outcome of a job that is not to run now.
+fn make_runnable(job: &mut Job, decoded: Result<Decoded, DeathCause>) -> Result<(), Outcome> {
+    check_delivery(job)?;
+    let mut decoded = decoded.map_err(|cause| job.attempts().undecodable(cause))?;
+    let job_type = job.job_type.clone().ok_or(Outcome::Requeued)?;
+    if decoded.anonymous {
+        job.delivery.give_id(decoded.id.clone());
+        job_type.metrics.without_id.inc();
+        job_type.warned_of_no_id.call_once(|| {
+            let _logs = job.log_span().entered();
+            warn!("a message has no id, so it would run twice if its producer sent it twice; set this job's `id` to a key in its payload");
+        });
+    }
+    if job.receipt.is_some() && job.delivery.lineage().is_maybe_done {
+        return Err(Outcome::MaybeDone(Outputs::default()));
+    }
+    if let Some(wait) = job.timing.wait(SystemTime::now()) {
+        return Err(Outcome::Deferred(Deferral::NotDue(wait)));
+    }
+    // A debounced job that has no number yet is about to be copied anyway, and must not pass for new.
+    let debounce_key = decoded.debounce.take();
+    let is_unnumbered = debounce_key.is_some() && job.message().own_headers.debounced.is_none();
+    if job.delivery.must_be_copied() && !is_unnumbered {
+        return Err(to_back_of_queue(job));
+    }
+    job.former_idempotency_keys =
+        decoded.former.iter().map(|former| former.idempotency_key.clone()).collect();
+    job.debounced = debounce_key.map(|key| debounce::describe(job, &key));
+    job.request = Arc::new(lock_request(job, &job_type.name, decoded));
+    job.is_runnable = true;
+    Ok(())
+}
+
+/// Returns the outcome of a delivery that must not run now, whatever job it is.
+fn check_delivery(job: &Job) -> Result<(), Outcome> {
+    if let Some(parts) = job.delivery.unreadable_parts() {
+        let error = format!("these are not UTF-8, or nest too deeply: {parts}");
+        let cause = DeathCause::new(DeathReason::Unreadable, error);
+        return Err(job.attempts().dead_without_run(cause));
+    }
+    match job.delivery.early_by() {
+        Some(rest) => Err(Outcome::Deferred(Deferral::CameEarly(rest))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn to_back_of_queue(job: &Job) -> Outcome {
+    let since = job.message().own_headers.waiting_since;
+    Outcome::Deferred(Deferral::Waiting { delay: Duration::ZERO, since })
+}

@@ -1,0 +1,189 @@
+//! Checking that a `done` reply can be committed, and that all which it asks to send can be sent. That
+//! comes before the commit, as afterwards it is too late to fail the attempt. There is no I/O here.
+
+use std::fmt;
+
+use serde_json::value::RawValue;
+
+use crate::broker::{NewJob, check_publication};
+use crate::config::{Bounds, Config, JobConfig, Size};
+use crate::decode::decode;
+use crate::job::{Done, FanIn, FollowUp, MAX_DELAY, MAX_MESSAGE_ID, Publication, Reply};
+use crate::store::Outputs;
+
+/// A fan-in has at most this many children, as Redis reads the results of all of them in one step.
+const MAX_CHILDREN: usize = 10_000;
+
+/// The messages that a reply, or the stored outputs of one, asks to send.
+pub(super) struct Messages<'a> {
+    enqueue: &'a [FollowUp],
+    publish: &'a [Publication],
+    then: Option<&'a FanIn>,
+}
+
+impl<'a> From<&'a Done> for Messages<'a> {
+    fn from(done: &'a Done) -> Self {
+        Self { enqueue: &done.enqueue, publish: &done.publish, then: done.then.as_deref() }
+    }
+}
+
+impl<'a> From<&'a Outputs> for Messages<'a> {
+    fn from(outputs: &'a Outputs) -> Self {
+        Self { enqueue: &outputs.enqueue, publish: &outputs.publish, then: outputs.then.as_deref() }
+    }
+}
+
+/// The reply that a `done` reply counts as if it is refused with this error.
+pub(super) fn refusal(error: String) -> Box<Reply> {
+    Box::new(Reply::Retry { error, after: None })
+}
+
+/// Checks the sizes and the messages of a `done` reply. An error is the reply that it counts as instead.
+pub(super) fn check_done(
+    done: &Done,
+    settings: &JobConfig,
+    config: &Config,
+) -> Result<(), Box<Reply>> {
+    if let Some(error) = find_oversize(done, &config.bounds) {
+        return Err(Box::new(Reply::TooLarge { error }));
+    }
+    check_messages(done.into(), Some(settings), config).map_err(refusal)
+}
+
+/// `settings` are those of the job that sends the messages, if the config has that job.
+pub(super) fn check_messages(
+    messages: Messages,
+    settings: Option<&JobConfig>,
+    config: &Config,
+) -> Result<(), String> {
+    check_follow_ups(messages.enqueue, config)?;
+    check_then(messages.then, messages.enqueue.len(), config)?;
+    check_publications(messages.publish, settings.map_or(&[], |settings| &settings.publish_to))
+}
+
+/// Refuses a follow-up that would be dropped as a duplicate of the job that enqueues it. `ids` are
+/// those of the jobs that the reply is for, and `job` is their name.
+pub(super) fn check_own_duplicates<'a>(
+    mut follow_ups: impl Iterator<Item = &'a FollowUp>,
+    job: &str,
+    ids: &[&str],
+    config: &Config,
+) -> Result<(), String> {
+    let Some(settings) = config.jobs.get(job) else { return Ok(()) };
+    let Some(template) = &settings.id else { return Ok(()) };
+    follow_ups.try_for_each(|follow_up| {
+        let is_same_job = config.job_called(&follow_up.job).is_some_and(|(name, _)| name == job);
+        if !is_same_job || follow_up.delay() >= settings.remember() {
+            return Ok(());
+        }
+        let new = NewJob::new(job, follow_up.id.as_deref().unwrap_or_default(), follow_up.payload.get());
+        match decode(config, job, &new.as_received(&settings.queue)) {
+            Ok(decoded) if ids.contains(&&*decoded.id) => Err(format!(
+                "the reply enqueues {job:?} with this job's own id, {:?}, so that would be dropped as a \
+                 duplicate; the id comes from `id = \"{template}\"`, so add to that template a field \
+                 that differs from step to step, such as ${{payload.step}}",
+                decoded.id
+            )),
+            _ => Ok(()),
+        }
+    })
+}
+
+/// Describes the first part of a reply that is past its bound.
+fn find_oversize(done: &Done, bounds: &Bounds) -> Option<String> {
+    let check = |what: fmt::Arguments, json: &RawValue, name: &str, bound: Size| {
+        let size = json.get().len();
+        (size > bound.0).then(|| format!("{what} has {size} bytes, and bounds.{name} is {bound}"))
+    };
+    let state = done.state.iter().map(|(key, value)| {
+        check(format_args!("the state of {key:?}"), value, "state", bounds.state)
+    });
+    let result = done
+        .result
+        .iter()
+        .map(|result| check(format_args!("the result"), result, "reply", bounds.reply));
+    let payloads =
+        done.enqueue.iter().chain(done.then.iter().map(|then| &then.job)).map(|follow_up| {
+            check(
+                format_args!("the payload for {:?}", follow_up.job),
+                &follow_up.payload,
+                "body",
+                bounds.body,
+            )
+        });
+    let published = done.publish.iter().map(|message| {
+        check(
+            format_args!("the payload for {:?}", message.exchange),
+            message.payload(),
+            "body",
+            bounds.body,
+        )
+    });
+    state.chain(result).chain(payloads).chain(published).flatten().next()
+}
+
+fn check_then(then: Option<&FanIn>, children: usize, config: &Config) -> Result<(), String> {
+    let Some(then) = then else { return Ok(()) };
+    if children > MAX_CHILDREN {
+        return Err(format!(
+            "the reply has `then` and {children} follow-ups, and the most is {MAX_CHILDREN}"
+        ));
+    }
+    if config.redis.is_none() {
+        return Err("the reply has `then`, which needs Redis; add [redis] to the config".to_owned());
+    }
+    check_follow_ups(std::slice::from_ref(&then.job), config)
+}
+
+/// `allowed` is the job's `publish_to`.
+fn check_publications(all: &[Publication], allowed: &[String]) -> Result<(), String> {
+    all.iter().try_for_each(|message| {
+        let checked = if allowed.contains(&message.exchange) {
+            check_publication(message)
+        } else {
+            Err("that exchange is not in the job's `publish_to`".to_owned())
+        };
+        checked.map_err(|why| format!("the reply publishes to {:?}, but {why}", message.exchange))
+    })
+}
+
+fn check_follow_ups(follow_ups: &[FollowUp], config: &Config) -> Result<(), String> {
+    follow_ups.iter().try_for_each(|follow_up| {
+        let problem = if config.job_called(&follow_up.job).is_none() {
+            "which is not a job in the config".to_owned()
+        } else if follow_up.delay() > MAX_DELAY {
+            "with a delay of more than 30 days".to_owned()
+        } else if follow_up.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len()))
+        {
+            format!("with an id that is not 1 to {MAX_MESSAGE_ID} bytes long")
+        } else {
+            return Ok(());
+        };
+        Err(format!("the reply enqueues {:?}, {problem}", follow_up.job))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follow_up_that_cannot_be_sent_as_asked_is_refused() {
+        let text = "namespace = 'n'\namqp.url = 'amqp://localhost'\njobs.known.queue = 'q'";
+        let config = Config::from_toml(text).unwrap();
+        let check = |job: &str, id: &str, days: u64| {
+            let follow_up = FollowUp {
+                job: job.to_owned(),
+                payload: RawValue::NULL.to_owned(),
+                id: Some(id.to_owned()),
+                delay_ms: days * 86_400_000,
+            };
+            check_follow_ups(&[follow_up], &config)
+        };
+
+        assert_eq!(check("known", "id", 30), Ok(()));
+        assert!(check("known", "id", 31).unwrap_err().contains("more than 30 days"));
+        assert!(check("known", "", 0).unwrap_err().contains("1 to 255 bytes"));
+        assert!(check("other", "id", 0).unwrap_err().contains("not a job in the config"));
+    }
+}

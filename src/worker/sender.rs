@@ -1,0 +1,201 @@
+//! Publishing on behalf of one job that is being settled. Each message is tried until the broker has
+//! confirmed it. A job that this holds up is set aside and counts as unsettled, so it stops no other job.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
+
+use super::job::Job;
+use super::redis_calls::GaveUp;
+use super::unsettled::HELD_UP_AFTER;
+use crate::backoff::{Backoff, Try, retry};
+use crate::broker::{AnswerKind, BrokerError, NewJob};
+
+/// Only our own acks make room in a job's own queue, so the job cannot wait for room there without end.
+/// After this long its messages go through the shortest delay queue, which keeps them until there is room.
+const DETOUR_AFTER: Duration = Duration::from_secs(10);
+const DETOUR_DELAY: Duration = Duration::from_millis(100);
+/// The pause after the broker has found a message too large. Its limit seldom changes.
+const TOO_LARGE_PAUSE: Duration = Duration::from_secs(30);
+/// A producer that has waited longer than this for its answer is not worth holding a job for.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// `None` if the broker has confirmed the messages, or its error if it has found one of them too large.
+pub(super) type TooLarge = Option<BrokerError>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum IfTooLarge {
+    Return,
+    /// The message is tried until the broker's limit is raised, or the replica drains.
+    KeepTrying,
+}
+
+/// What one try to publish is told of the tries before it.
+pub(super) struct PublishTry<'a> {
+    /// The positions of the messages that the last try could not get into a full queue, if that is why it failed.
+    refused: Option<&'a [usize]>,
+    /// The job's own queue, if the messages have been refused for `DETOUR_AFTER`.
+    stuck_queue: Option<&'a str>,
+}
+
+impl PublishTry<'_> {
+    /// The delay with which to publish to `queue`, for a message that is due after `delay`.
+    pub fn delay_to(&self, queue: &str, delay: Duration) -> Duration {
+        if self.stuck_queue == Some(queue) { delay.max(DETOUR_DELAY) } else { delay }
+    }
+}
+
+pub(super) struct Sender<'a> {
+    pub job: &'a Job,
+    /// The job's serial among the queue's unsettled jobs, from when it is first held up.
+    unsettled_serial: OnceLock<u64>,
+    may_have_sent_twice: AtomicBool,
+}
+
+impl Drop for Sender<'_> {
+    fn drop(&mut self) {
+        if let Some(&serial) = self.unsettled_serial.get() {
+            self.job.shared.unsettled[self.job.queue].remove(serial);
+        }
+    }
+}
+
+impl<'a> Sender<'a> {
+    pub fn new(job: &'a Job) -> Self {
+        Self { job, unsettled_serial: OnceLock::new(), may_have_sent_twice: false.into() }
+    }
+
+    /// Whether a try has failed in a way that leaves open if the broker took its message.
+    pub fn may_have_sent_twice(&self) -> bool {
+        self.may_have_sent_twice.load(Ordering::Relaxed)
+    }
+
+    /// Repeats `publish` until the broker has confirmed it, or `is_wanted` says no.
+    pub async fn retry<F: Future<Output = Result<(), BrokerError>>>(
+        &self,
+        is_wanted: impl Fn() -> bool,
+        if_too_large: IfTooLarge,
+        mut publish: impl FnMut(PublishTry) -> F,
+    ) -> Result<TooLarge, GaveUp> {
+        let draining = &self.job.shared.draining;
+        let mut first_refused = None;
+        let try_once = |Try { last_error, is_worth_a_warning }: Try<BrokerError>| {
+            let refused = match last_error {
+                Some(BrokerError::Refused { positions }) => Some(&positions[..]),
+                _ => None,
+            };
+            first_refused = first_refused.or(refused.map(|_| Instant::now()));
+            let is_stuck = first_refused.is_some_and(|since| since.elapsed() >= DETOUR_AFTER);
+            let stuck_queue = is_stuck.then(|| self.job.queue_name());
+            // The future is boxed, as settling has many places that publish, and each would carry its size.
+            let publishing = Box::pin(publish(PublishTry { refused, stuck_queue }));
+            async move {
+                let Err(error) = self.await_confirm(publishing, first_refused.is_some()).await
+                else {
+                    return Ok(None);
+                };
+                let is_too_large = matches!(error, BrokerError::TooLarge { .. });
+                if is_too_large && (if_too_large == IfTooLarge::Return || draining.is_cancelled()) {
+                    return Ok(Some(error));
+                }
+                self.note_held_up(&error);
+                self.may_have_sent_twice.fetch_or(error.leaves_doubt(), Ordering::Relaxed);
+                if is_worth_a_warning || is_too_large {
+                    warn!("cannot publish, so the job is held: {error}");
+                }
+                if is_too_large {
+                    draining.run_until_cancelled(sleep(TOO_LARGE_PAUSE)).await;
+                }
+                Err(error)
+            }
+        };
+        match retry(Backoff::reconnecting(), draining, is_wanted, try_once).await {
+            Ok(Some(_)) if if_too_large == IfTooLarge::KeepTrying => Err(GaveUp),
+            sent => sent.or(Err(GaveUp)),
+        }
+    }
+
+    async fn await_confirm(
+        &self,
+        mut publishing: impl Future<Output = Result<(), BrokerError>> + Unpin,
+        was_refused: bool,
+    ) -> Result<(), BrokerError> {
+        loop {
+            match timeout(HELD_UP_AFTER, &mut publishing).await {
+                Ok(result) => return result,
+                Err(_) if self.job.shared.broker.is_blocked() => {
+                    self.note_held_up(&BrokerError::Blocked);
+                }
+                // The refusal of an earlier try tells the operator more than that this one is slow.
+                Err(_) if was_refused => {}
+                Err(_) => self.note_held_up(&BrokerError::Silent),
+            }
+        }
+    }
+
+    fn note_held_up(&self, cause: &BrokerError) {
+        let unsettled = &self.job.shared.unsettled[self.job.queue];
+        let serial = *self.unsettled_serial.get_or_init(|| {
+            self.job.set_aside();
+            unsettled.add()
+        });
+        unsettled.set_cause(serial, cause.to_string());
+    }
+
+    /// Publishes messages that the job has produced. They are sent even if the broker has taken the delivery
+    /// back, as no duplicate would send them if its queue has been deleted. Only a drain ends that.
+    pub async fn send_all<T: Copy, F: Future<Output = Result<(), BrokerError>>>(
+        &self,
+        mut messages: Vec<T>,
+        publish: impl Fn(Vec<T>, PublishTry) -> F,
+    ) -> Result<TooLarge, GaveUp> {
+        let is_wanted =
+            || self.job.delivery.is_current() || !self.job.shared.draining.is_cancelled();
+        if !is_wanted() {
+            return Err(GaveUp);
+        }
+        let try_once = |this_try: PublishTry| {
+            // Only the refused messages are tried again, or more than the queue holds would never get in.
+            if let Some(positions) = this_try.refused {
+                messages = positions.iter().map(|&position| messages[position]).collect();
+            }
+            publish(messages.clone(), this_try)
+        };
+        self.retry(is_wanted, IfTooLarge::Return, try_once).await
+    }
+
+    pub async fn enqueue(
+        &self,
+        queue: &str,
+        jobs: Vec<NewJob<'_>>,
+        delay: Duration,
+    ) -> Result<TooLarge, GaveUp> {
+        self.send_all(jobs, |jobs, this_try| {
+            let delay = this_try.delay_to(queue, delay);
+            async move { self.job.shared.broker.enqueue(queue, &jobs, delay).await }
+        })
+        .await
+    }
+
+    /// Answers on the message's `reply_to`, if its producer is to be answered. No job fails over that.
+    pub async fn answer(&self, kind: AnswerKind, body: &str) {
+        if !self.job.is_to_be_answered() {
+            return;
+        }
+        let (broker, request) = (&self.job.shared.broker, &self.job.message().properties);
+        let answering = self.send_all(vec![body], |_, _| broker.answer(request, kind, body));
+        let error = match timeout(ANSWER_TIMEOUT, Box::pin(answering)).await {
+            Ok(Ok(Some(too_large))) => too_large,
+            Ok(Ok(None) | Err(GaveUp)) => return,
+            Err(_) => BrokerError::Silent,
+        };
+        warn!("gave up answering on reply_to: {error}");
+    }
+
+    pub async fn answer_error(&self, kind: AnswerKind, error: &str) {
+        self.answer(kind, &serde_json::json!({ "error": error }).to_string()).await;
+    }
+}

@@ -1,0 +1,144 @@
+//! For how long the copy of a retried or deferred job waits, and which headers it has. There is no I/O here.
+
+use std::time::{Duration, SystemTime};
+
+use crate::backoff::doubled;
+use crate::config::RetryConfig;
+use crate::job::{DeathCause, DeathReason, MAX_DELAY, OwnHeaders, RetryAfter};
+use crate::worker::outcome::{Attempts, Deferral};
+
+/// A handler that defers a job by nothing would otherwise spin.
+const MIN_ASKED_DELAY: Duration = Duration::from_millis(100);
+
+pub(super) struct PlannedCopy {
+    pub headers: OwnHeaders,
+    pub delay: Duration,
+}
+
+/// What a copy is planned from.
+pub(super) struct Original<'a> {
+    pub headers: &'a OwnHeaders,
+    pub attempts: Attempts,
+    pub retry: RetryConfig,
+    pub expires: Option<SystemTime>,
+    pub now: SystemTime,
+}
+
+impl Original<'_> {
+    pub fn plan_retry(&self, cause: &DeathCause, after: Option<RetryAfter>) -> PlannedCopy {
+        let earlier = self.attempts.earlier_failures(cause);
+        let mut copy = self.due_after(self.backoff(after, earlier));
+        (copy.headers.attempts, copy.headers.unrouted) = match cause.reason {
+            DeathReason::Unrouted => (self.attempts.spent, earlier + 1),
+            _ => (earlier + 1, 0),
+        };
+        copy.headers.last_error = Some(cause.error.clone());
+        copy
+    }
+
+    pub fn plan_deferral(&self, deferral: &Deferral) -> PlannedCopy {
+        match *deferral {
+            Deferral::Waiting { delay, since } => {
+                let mut headers = OwnHeaders { waiting_since: since, ..self.headers.clone() };
+                headers.deferrals += u32::from(!delay.is_zero());
+                PlannedCopy { headers, delay }
+            }
+            Deferral::NotDue(delay) => self.due_after(delay),
+            Deferral::Debounced { number, wait, .. } => {
+                let mut copy = self.due_after(wait);
+                copy.headers.debounced = Some(number);
+                copy
+            }
+            Deferral::AskedByHandler(after) => {
+                let delay = self.backoff(after, self.headers.defer_replies);
+                let mut copy = self.due_after(delay.max(MIN_ASKED_DELAY));
+                copy.headers.defer_replies += 1;
+                copy
+            }
+            Deferral::CameEarly(delay) => PlannedCopy { headers: self.headers.clone(), delay },
+        }
+    }
+
+    /// A copy that will arrive as a new job does, with no age in any replica's line.
+    fn due_after(&self, delay: Duration) -> PlannedCopy {
+        let due = Some(self.now + delay);
+        let headers = OwnHeaders { deferrals: 0, waiting_since: None, due, ..self.headers.clone() };
+        PlannedCopy { headers, delay }
+    }
+
+    /// The wait that the handler asked for, or else the back-off after so many `earlier` waits. It ends
+    /// when the job expires, because in an ordered queue other jobs wait with it.
+    fn backoff(&self, after: Option<RetryAfter>, earlier: u32) -> Duration {
+        let RetryConfig { delay, max_delay, .. } = self.retry;
+        let backoff = doubled(*delay, *max_delay.max(delay), earlier);
+        let time_left = self.expires.map(|end| end.duration_since(self.now).unwrap_or_default());
+        let wait = after.map_or(backoff, |after| after.given(backoff));
+        wait.min(time_left.unwrap_or(MAX_DELAY)).min(MAX_DELAY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: SystemTime = SystemTime::UNIX_EPOCH;
+
+    fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    /// The copy's delay in milliseconds, its four counts, and whether it keeps its age.
+    fn plan(
+        expires: Option<SystemTime>,
+        plan: impl Fn(&Original) -> PlannedCopy,
+    ) -> (u128, [u32; 4], bool) {
+        let headers = &OwnHeaders {
+            attempts: 1,
+            unrouted: 2,
+            deferrals: 3,
+            defer_replies: 4,
+            waiting_since: Some(NOW),
+            ..OwnHeaders::default()
+        };
+        let attempts = Attempts { spent: 1, unrouted: 2, allowed: 9 };
+        let original =
+            Original { headers, attempts, retry: RetryConfig::default(), expires, now: NOW };
+        let PlannedCopy { headers, delay } = plan(&original);
+        let counts = [headers.attempts, headers.unrouted, headers.deferrals, headers.defer_replies];
+        (delay.as_millis(), counts, headers.waiting_since.is_some())
+    }
+
+    #[test]
+    fn a_retry_counts_its_own_kind_of_failure_and_never_waits_past_the_expiry() {
+        let after = Some(RetryAfter::Exactly(seconds(7)));
+        let cases = [
+            (DeathReason::Exhausted, None, (7000, [2, 0, 0, 4], false)),
+            (DeathReason::Unrouted, None, (7000, [1, 3, 0, 4], false)),
+            (DeathReason::Exhausted, Some(NOW + seconds(5)), (5000, [2, 0, 0, 4], false)),
+        ];
+        for (reason, expires, expected) in cases {
+            let cause = DeathCause::new(reason, "no");
+            assert_eq!(plan(expires, |original| original.plan_retry(&cause, after)), expected);
+        }
+    }
+
+    #[test]
+    fn no_deferral_spends_an_attempt_and_only_one_that_was_waiting_keeps_its_age() {
+        let waiting = |delay| Deferral::Waiting { delay, since: Some(NOW) };
+        let asked = |delay| Deferral::AskedByHandler(Some(RetryAfter::Exactly(delay)));
+        let debounced = Deferral::Debounced { number: 8, wait: seconds(2), ack_after: None };
+        let cases = [
+            (waiting(seconds(2)), (2000, [1, 2, 4, 4], true)),
+            (waiting(seconds(0)), (0, [1, 2, 3, 4], true)),
+            (Deferral::CameEarly(seconds(2)), (2000, [1, 2, 3, 4], true)),
+            (Deferral::NotDue(seconds(2)), (2000, [1, 2, 0, 4], false)),
+            (debounced, (2000, [1, 2, 0, 4], false)),
+            (asked(seconds(2)), (2000, [1, 2, 0, 5], false)),
+            (asked(seconds(0)), (100, [1, 2, 0, 5], false)),
+        ];
+        for (deferral, expected) in cases {
+            let planned = plan(None, |original| original.plan_deferral(&deferral));
+            assert_eq!(planned, expected, "{deferral:?}");
+        }
+    }
+}

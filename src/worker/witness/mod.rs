@@ -1,0 +1,243 @@
+//! The witness: what RabbitMQ keeps of a namespace, so that an empty or outdated Redis is noticed even
+//! if no replica ran when it lost its data.
+//!
+//! For each queue whose jobs have keys, exchanges stand for three facts: that the namespace has been
+//! used, that it has held state, and the position of a recent commit. Redis lists the positions that
+//! replicas have written. If the namespace has been used and none of those has its exchange, Redis is
+//! not what it was. A new position is written before the old one is removed, and both before the other
+//! facts, so a Redis that is whole always passes.
+
+pub(super) mod status;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info, warn};
+
+use super::event::{Events, ReplicaEvent};
+use super::shared::Shared;
+use crate::backoff::Backoff;
+use crate::broker::{BrokerError, WitnessExchanges};
+use crate::job::digest;
+use crate::store::{Durability, ExpectedWitness, Store, StoreError};
+
+/// How often Redis is asked whether the witness is due to be written.
+const PERIOD: Duration = Duration::from_secs(1);
+const FACT_LENGTH: usize = 12;
+
+#[derive(Debug, thiserror::Error)]
+enum WitnessError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Broker(#[from] BrokerError),
+}
+
+#[derive(Clone, Copy)]
+enum Fact {
+    Used,
+    HeldState,
+    Commit(u64),
+}
+
+/// The task that compares Redis with the witness, and keeps the witness current.
+pub(super) struct WitnessKeeper {
+    shared: Arc<Shared>,
+    store: Store,
+    events: Events,
+    exchanges: Option<WitnessExchanges>,
+    is_loss_logged: bool,
+}
+
+impl WitnessKeeper {
+    pub fn new(shared: &Arc<Shared>, events: Events) -> Option<Self> {
+        let store = shared.store.clone()?;
+        Some(Self { shared: shared.clone(), store, events, exchanges: None, is_loss_logged: false })
+    }
+
+    /// Once the worker is `closing`, it writes the position of the last commit and ends.
+    pub async fn run_until(mut self, closing: CancellationToken) {
+        closing.run_until_cancelled(self.keep_current()).await;
+        self.finish().await;
+    }
+
+    async fn keep_current(&mut self) {
+        let (mut backoff, mut durability) = (Backoff::reconnecting(), self.store.durability());
+        while self.shared.witness.is_kept() {
+            self.store.answering().await;
+            let before = durability.borrow().clone();
+            match self.check_and_write(&before, false).await {
+                Ok(()) => backoff = Backoff::reconnecting(),
+                Err(WitnessError::Broker(error)) if error.is_access_refused() => {
+                    error!(
+                        "an empty Redis goes unnoticed unless a replica runs at the time: {error}; give RabbitMQ's user the configure permission on Q.dead.* for each queue Q"
+                    );
+                    self.shared.witness.is_forbidden.store(true, Ordering::Relaxed);
+                }
+                Err(error) => {
+                    // An outage of Redis is in the log already.
+                    if matches!(error, WitnessError::Broker(_)) && backoff.is_worth_a_warning() {
+                        warn!("cannot compare Redis with its witness in RabbitMQ: {error}");
+                    }
+                    sleep(backoff.next()).await;
+                    continue;
+                }
+            }
+            self.events.send(ReplicaEvent::WitnessChanged);
+            self.log_loss();
+            let outline = |it: &Durability| (it.epoch(), it.has_state(), it.is_lost());
+            let changed = durability.wait_for(|now| outline(now) != outline(&before));
+            tokio::select! {
+                _ = changed => {}
+                () = sleep(PERIOD) => {}
+            }
+        }
+    }
+
+    async fn finish(mut self) {
+        let (witness, durability) =
+            (&self.shared.witness, self.store.durability().borrow().clone());
+        if witness.is_kept()
+            && witness.has_checked(&durability)
+            && witness.follows_commits(&durability)
+        {
+            let _ = self.check_and_write(&durability, true).await;
+        }
+        if let Some(exchanges) = self.exchanges {
+            exchanges.close().await;
+        }
+    }
+
+    fn log_loss(&mut self) {
+        let loss = self.store.loss();
+        match (std::mem::replace(&mut self.is_loss_logged, loss.is_some()), loss) {
+            (false, Some(loss)) => error!("{loss}"),
+            (true, None) => info!("Redis's data is restored or its loss accepted, so jobs go on"),
+            _ => {}
+        }
+    }
+
+    async fn check_and_write(
+        &mut self,
+        durability: &Durability,
+        is_last: bool,
+    ) -> Result<(), WitnessError> {
+        let shared = self.shared.clone();
+        let witness = &shared.witness;
+        let is_new_epoch = !witness.has_checked(durability);
+        if is_new_epoch {
+            for queue in &witness.queues {
+                self.check(queue, durability.epoch()).await?;
+            }
+        }
+        if self.store.loss().is_some() {
+            self.accept_whole_import(durability.epoch()).await?;
+        } else {
+            let is_first_state =
+                durability.has_state() && !witness.knows_of_state.load(Ordering::Relaxed);
+            for queue in &witness.queues {
+                let is_urgent = is_new_epoch || is_first_state || is_last;
+                self.write(queue, durability, is_urgent).await?;
+            }
+            witness.knows_of_state.store(durability.has_state(), Ordering::Relaxed);
+        }
+        witness.checked_epoch.store(durability.epoch(), Ordering::Relaxed);
+        // An idle connection would cost a thread.
+        if let Some(exchanges) = self.exchanges.take_if(|_| !witness.follows_commits(durability)) {
+            exchanges.close().await;
+        }
+        Ok(())
+    }
+
+    async fn check(&mut self, queue: &str, epoch: u64) -> Result<(), WitnessError> {
+        if !self.has(queue, Fact::Used).await? {
+            return Ok(());
+        }
+        let mut expected = self.store.expected_witness(queue).await?;
+        loop {
+            let ExpectedWitness { positions, commit, imported, is_excused, .. } = &expected;
+            let candidates = positions.iter().chain([commit]).chain(imported).copied();
+            if *is_excused || self.has_any(queue, candidates.collect()).await? {
+                return Ok(());
+            }
+            // Another replica may have replaced the position since it was read.
+            let again = self.store.expected_witness(queue).await?;
+            if again.positions == expected.positions && !again.is_excused {
+                let has_state = self.has(queue, Fact::HeldState).await?;
+                return Ok(self.store.note_loss(epoch, has_state).await?);
+            }
+            expected = again;
+        }
+    }
+
+    /// Ends a loss if an export has been imported that has every commit which is known to have been made.
+    async fn accept_whole_import(&mut self, epoch: u64) -> Result<(), WitnessError> {
+        for queue in &self.shared.clone().witness.queues {
+            let ExpectedWitness { imported, lost_commit, .. } =
+                self.store.expected_witness(queue).await?;
+            let has_lost_commit = imported.iter().any(|&position| position >= lost_commit);
+            if !has_lost_commit || !self.has_any(queue, imported).await? {
+                return Ok(());
+            }
+        }
+        Ok(self.store.accept_loss(Some(epoch)).await.map(drop)?)
+    }
+
+    async fn write(
+        &mut self,
+        queue: &str,
+        durability: &Durability,
+        is_urgent: bool,
+    ) -> Result<(), WitnessError> {
+        let is_ordered = self.shared.witness.ordered_queues.iter().any(|it| it == queue);
+        let (epoch, has_state) = (durability.epoch(), durability.has_state());
+        let positions = self.store.begin_witness(queue, epoch, is_ordered, is_urgent).await?;
+        let Some((&position, replaced)) = positions.split_first() else { return Ok(()) };
+        let lasting = [Fact::Used, Fact::HeldState].into_iter().take(1 + usize::from(has_state));
+        for fact in [Fact::Commit(position)].into_iter().chain(lasting) {
+            let name = self.name_of(fact);
+            self.exchanges().await?.add(queue, &name).await?;
+        }
+        for &old in replaced {
+            let name = self.name_of(Fact::Commit(old));
+            self.exchanges().await?.remove(queue, &name).await?;
+        }
+        Ok(self.store.end_witness(queue, position).await?)
+    }
+
+    async fn has(&mut self, queue: &str, fact: Fact) -> Result<bool, BrokerError> {
+        let name = self.name_of(fact);
+        self.exchanges().await?.has(queue, &name).await
+    }
+
+    async fn has_any(&mut self, queue: &str, positions: Vec<u64>) -> Result<bool, BrokerError> {
+        for position in positions.into_iter().filter(|&position| position > 0) {
+            if self.has(queue, Fact::Commit(position)).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// It is a digest, as a queue's name leaves little room.
+    fn name_of(&self, fact: Fact) -> String {
+        let fact = match fact {
+            Fact::Used => "used".to_owned(),
+            Fact::HeldState => "state".to_owned(),
+            Fact::Commit(position) => position.to_string(),
+        };
+        digest(&[self.shared.config().namespace.as_bytes(), fact.as_bytes()])[..FACT_LENGTH]
+            .to_owned()
+    }
+
+    async fn exchanges(&mut self) -> Result<&WitnessExchanges, BrokerError> {
+        let exchanges = match self.exchanges.take().filter(WitnessExchanges::is_connected) {
+            Some(exchanges) => exchanges,
+            None => self.shared.broker.witness_exchanges().await?,
+        };
+        Ok(self.exchanges.insert(exchanges))
+    }
+}

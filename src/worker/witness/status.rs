@@ -1,0 +1,57 @@
+//! How far this replica has come with the witness, which jobs and acks wait for.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::config::Config;
+use crate::store::Durability;
+
+pub(in crate::worker) struct WitnessStatus {
+    pub(super) queues: Vec<String>,
+    /// Those of `queues` that have places in Redis.
+    pub(super) ordered_queues: Vec<String>,
+    /// The epoch of Redis that has been compared with the witness.
+    pub(super) checked_epoch: AtomicU64,
+    /// The witness says that the namespace has held state.
+    pub(super) knows_of_state: AtomicBool,
+    /// RabbitMQ's user may not declare the exchanges.
+    pub(super) is_forbidden: AtomicBool,
+}
+
+impl WitnessStatus {
+    pub fn new(config: &Config) -> Self {
+        let has_keys = |queue: &&String| config.jobs_of(queue).any(|(_, job)| job.has_keys());
+        let queues: Vec<_> =
+            config.work_queues().map(|(name, _)| name).filter(has_keys).cloned().collect();
+        Self {
+            ordered_queues: queues
+                .iter()
+                .filter(|&it| config.queues[it].ordered)
+                .cloned()
+                .collect(),
+            queues,
+            checked_epoch: AtomicU64::new(0),
+            knows_of_state: AtomicBool::new(false),
+            is_forbidden: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        !self.queues.is_empty() && !self.is_forbidden.load(Ordering::Relaxed)
+    }
+
+    /// Without state or places, nothing is written after the first time.
+    pub(super) fn follows_commits(&self, durability: &Durability) -> bool {
+        durability.has_state() || !self.ordered_queues.is_empty()
+    }
+
+    /// Whether jobs may use Redis.
+    pub fn has_checked(&self, durability: &Durability) -> bool {
+        !self.is_kept() || self.checked_epoch.load(Ordering::Relaxed) == durability.epoch()
+    }
+
+    /// No commit of state is acked before the witness could tell of its loss.
+    pub fn allows_acks(&self, durability: &Durability) -> bool {
+        let is_needed = self.is_kept() && durability.has_state() && !durability.is_lost();
+        !is_needed || self.knows_of_state.load(Ordering::Relaxed)
+    }
+}
