@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rig import Rig
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.json"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-1.json"
 
 
 def record_name(parts: list[str]) -> str:

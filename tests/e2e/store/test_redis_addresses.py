@@ -8,7 +8,7 @@ import pytest
 from rig import Redis, Rig, free_port, wait_for
 from rig.certificates import issue
 from rig.redis_groups import ask
-from test_lock_and_state_commands import background
+from shared import background
 
 
 def tls_cluster(rig: Rig, names: str) -> list[int]:

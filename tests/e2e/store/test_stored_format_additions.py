@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rig import Rig, wait_for
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1-additions.json"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-1-additions.json"
 
 
 def configure(rig: Rig, database):

@@ -6,11 +6,11 @@ import itertools
 import json
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 from rig import holds_for, wait_for
+from shared import BATCH_HANDLER
 
 DAY_MS = 24 * 3600 * 1000
 
@@ -149,7 +149,7 @@ def test_a_job_that_waits_for_its_keys_does_not_run_after_a_later_one(rig, is_ba
     config["jobs"]["hold"] = rig.job(write="busy", type="hold")
     calls = rig.folder / "calls"
     if is_batched:
-        command = [sys.executable, "-IS", str(Path(__file__).with_name("batch_handler.py")), calls]
+        command = [sys.executable, "-IS", str(BATCH_HANDLER), calls]
         handler = {"kind": "process", "command": list(map(str, command))}
         config["jobs"]["work"] |= {"batch": {"size": 4}, "handler": handler}
     daemon = rig.start(config)

@@ -2,19 +2,18 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 from rig import wait_for
 from rig.endpoint import Endpoint
+from shared import BATCH_HANDLER
 
-HANDLER = Path(__file__).with_name("batch_handler.py")
 KEYED = {"id": "${payload.n}", "write": "${payload.key}"}
 
 
 def job(rig, size=100, wait="200ms", handler=None, **settings):
-    command = [sys.executable, "-IS", str(HANDLER), str(rig.folder / "calls")]
+    command = [sys.executable, "-IS", str(BATCH_HANDLER), str(rig.folder / "calls")]
     handler = {"kind": "process", "command": command, **(handler or {})}
     batch = {"size": size, "wait": wait}
     return {"queue": rig.queue, "handler": handler, "batch": batch, **settings}

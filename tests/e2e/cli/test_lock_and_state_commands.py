@@ -1,35 +1,16 @@
 """`lock run` and `lock list`; `state watch`, `list` and `delete`; and state that expires."""
 
 import json
-import subprocess
-from collections.abc import Callable
-from pathlib import Path
 
 import pytest
 
-from rig import BINARY, Rig, holds_for, wait_for
-from rig.daemon import environment
+from rig import Rig, holds_for, wait_for
+from shared import background
 
 
 @pytest.fixture
 def keyed(rig: Rig) -> dict:
     return rig.config(jobs={"work": rig.job(write=["k"])})
-
-
-def background(rig: Rig, config: dict, *arguments: str) -> tuple[subprocess.Popen, Callable]:
-    """A running command, and a function that gives the lines that it has printed."""
-    config_file = rig.write_config(config)
-    printed: Path = config_file.with_suffix(".out")
-    with printed.open("w") as stdout:
-        process = subprocess.Popen(
-            [BINARY, *arguments],
-            env=environment({"LEASEHOLD_CONFIG": str(config_file)}),
-            stdin=subprocess.PIPE,
-            stdout=stdout,
-        )
-    rig.cleanup.enter_context(process)
-    rig.cleanup.callback(process.kill)
-    return process, lambda: printed.read_text().split("\n")[:-1]
 
 
 def test_lock_run_keeps_jobs_out_and_exits_with_its_commands_code(rig: Rig, keyed):

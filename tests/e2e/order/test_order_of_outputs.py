@@ -1,14 +1,12 @@
 """What the jobs of a key send reaches the broker in the order of those jobs."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from rig import holds_for, wait_for
 from rig.refused_event import RefusedEvent
-
-BATCH_HANDLER = Path(__file__).with_name("batch_handler.py")
+from shared import BATCH_HANDLER
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from rig import BINARY, Rig, wait_for
 from rig.postgres import GRANTS, Database
 from test_database import claim_of, commit, configure, send
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "schema-1.sql"
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "schema-1.sql"
 OLD_COLUMNS = "job, name, idempotency_key, outputs, committed_at, expires_at"
 
 pytestmark = pytest.mark.xdist_group("schema-1")
