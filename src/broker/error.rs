@@ -6,7 +6,7 @@ use lapin::protocol::{AMQPError, AMQPErrorKind, AMQPHardError, AMQPSoftError};
 
 use crate::config::UnreadableFile;
 
-/// How long the broker may take over any one thing before we take it for silent.
+/// How long the broker may take over any one request before it counts as not answering.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -33,10 +33,10 @@ pub(crate) enum BrokerError {
     BeingRead,
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
-    /// Of the messages that were sent together, it took all but those at `positions`.
+    /// Of the messages that were sent together, the broker took all but those at `positions`.
     #[error("RabbitMQ refused the message; its queue may be full")]
     Refused { positions: Vec<usize> },
-    /// As `Refused`, but trying again does not help.
+    /// The messages at `positions` were refused for their size, so trying again does not help.
     #[error("RabbitMQ refused the message, as it is larger than max_message_size, {limit} bytes")]
     TooLarge { positions: Vec<usize>, limit: usize },
     #[error(
@@ -78,8 +78,8 @@ impl BrokerError {
         (*refusal.kind() == AMQPErrorKind::Soft(code)).then_some(refusal)
     }
 
-    /// The broker's words for a request that it finds invalid. It has one code for all of those.
-    pub(super) fn objection(&self) -> Option<&str> {
+    /// The broker's text for a request that it finds invalid. All such requests get the same code.
+    pub(super) fn precondition_failure(&self) -> Option<&str> {
         self.refusal(AMQPSoftError::PRECONDITIONFAILED).map(|error| error.get_message().as_str())
     }
 
@@ -87,12 +87,12 @@ impl BrokerError {
         self.refusal(AMQPSoftError::NOTFOUND).is_some()
     }
 
-    /// Another connection has the exclusive queue.
+    /// Whether another connection has the exclusive queue.
     pub(super) fn is_locked(&self) -> bool {
         self.refusal(AMQPSoftError::RESOURCELOCKED).is_some()
     }
 
-    /// Whether the broker may have taken a message although publishing it has failed so.
+    /// Whether the broker may have taken a message although publishing it failed with this error.
     pub fn leaves_doubt(&self) -> bool {
         matches!(self, Self::Amqp(_) | Self::Silent | Self::Blocked | Self::Unrouted)
     }
@@ -101,24 +101,26 @@ impl BrokerError {
         self.refusal(AMQPSoftError::ACCESSREFUSED).is_some()
     }
 
-    /// The vhost or the cluster has as many queues as it may have.
+    /// Whether the vhost or the cluster has as many queues as it may have.
     pub fn is_queue_limit(&self) -> bool {
-        self.objection().is_some_and(|text| text.contains("queue limit"))
+        self.precondition_failure().is_some_and(|text| text.contains("queue limit"))
     }
 
     /// RabbitMQ 4.3 refuses `x-consumer-timeout` for a classic queue.
     pub(super) fn refuses_consumer_timeout(&self) -> bool {
-        self.objection().is_some_and(|text| text.contains("invalid arg 'x-consumer-timeout'"))
+        self.precondition_failure()
+            .is_some_and(|text| text.contains("invalid arg 'x-consumer-timeout'"))
     }
 
-    /// The broker's `max_message_size`, if it has refused a message for passing that.
+    /// The broker's `max_message_size`, if this error refuses a message for exceeding it.
     pub(super) fn size_limit(&self) -> Option<usize> {
-        let (_, rest) = self.objection()?.split_once("is larger than")?;
+        let (_, rest) = self.precondition_failure()?.split_once("is larger than")?;
         rest.rsplit(' ').next()?.parse().ok()
     }
 }
 
-pub(super) async fn in_time<T, E: Into<BrokerError>>(
+/// Waits for a request to the broker, for at most [`RESPONSE_TIMEOUT`].
+pub(super) async fn with_timeout<T, E: Into<BrokerError>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, BrokerError> {
     tokio::time::timeout(RESPONSE_TIMEOUT, call)

@@ -1,42 +1,35 @@
-//! RabbitMQ: consuming, publishing, delays and dead letters. No other module knows `lapin`.
+//! Everything that talks to RabbitMQ. No other module uses `lapin`, the AMQP client library.
 //!
-//! Each queue is consumed on a connection of its own, so that trouble with one stays there. All
-//! publishing shares another, because a resource alarm blocks a publishing connection, acks included.
+//! [`Broker`] is the entry point. Each queue is consumed on a connection of its own, so that
+//! trouble with one queue stays there. All publishing shares another connection, because RabbitMQ's
+//! memory or disk alarm blocks any connection that publishes, acks included.
+//!
+//! Each module imports only those above it:
+//!
+//! - `error`: what can go wrong, and the timeout of a request.
+//! - `message`: reading a message's properties and headers.
+//! - `connection`: opening connections.
+//! - `publish`: building messages, and publishing them with confirms.
+//! - `queues`: declaring a work queue, its delay queues and its dead letters.
+//! - `inspect`: finding out the broker's policies, permissions and limits.
+//! - `consume`: taking deliveries, and settling them.
+//! - `letters`: reading dead letters and delayed jobs for an operator.
+//! - `order`: the queues and consumers behind an ordered queue.
+//! - `expiry`: keeping a policy from deleting idle queues.
+//! - `witness`: the exchanges that show whether Redis has lost data.
 
-mod ack_watch;
-mod acks;
-mod answers;
-mod connect;
-mod consumer;
-mod consumer_channel;
-mod declaration;
-mod delays;
-mod delivery;
-mod delivery_limit;
-mod envelope;
+mod connection;
+mod consume;
 mod error;
 mod expiry;
-mod hand_back_order;
-mod inspector;
-mod letter;
-mod ordered;
-mod outgoing;
-mod policies;
-mod probe;
-mod publisher;
-mod queue;
-mod reader;
-mod reading;
-mod relay;
-mod retired;
-mod sequencer_lock;
-mod sources;
-mod subscriptions;
+mod inspect;
+mod letters;
+mod message;
+mod order;
+mod publish;
+mod queues;
 #[cfg(test)]
 mod tests;
-mod topology;
-mod unreadable;
-mod values;
 mod witness;
 
 use std::collections::HashMap;
@@ -48,97 +41,107 @@ use futures_util::future::select_all;
 
 use crate::config::{Config, QueueConfig};
 use crate::job::{DeathCause, OwnHeaders, Place, Properties, Publication, SequencerSource};
-pub(crate) use ack_watch::AckWatcher;
-use answers::AnswerQueue;
-use connect::{Connector, Transport};
-pub(crate) use consumer::Consumer;
-pub(crate) use declaration::Declaration;
-pub(crate) use delays::{delay_queue_names, way_back_names};
-pub(crate) use delivery::{Delivery, DeliveryPurpose};
-pub(crate) use envelope::{MAX_HEADERS, as_received, check_headers, check_publication};
+use connection::connect::{Connector, Transport};
+pub(crate) use consume::ack_watch::AckWatcher;
+use consume::answer_queue::AnswerQueue;
+pub(crate) use consume::consumer::Consumer;
+pub(crate) use consume::delivery::{Delivery, DeliveryPurpose};
 pub(crate) use error::BrokerError;
-pub(crate) use inspector::{Inspector, Permission};
-pub(crate) use letter::{Among, Letter};
-use outgoing::Outgoing;
-pub(crate) use outgoing::{AnswerKind, NewJob, shorten};
-pub(crate) use policies::{Policies, Policy};
-pub(crate) use probe::{PROBED_DELIVERIES, PROBED_LENGTH, like_a_delay_queue, like_a_side_queue};
-use publisher::Publisher;
-use queue::Queue;
-pub(crate) use queue::{Depth, dead_name};
-pub(crate) use reading::{Reading, is_full_batch};
-pub(crate) use sequencer_lock::sequencer_lock_name;
-pub(crate) use sources::{OtherConsumers, SequencerConsumers};
-pub(crate) use topology::{NO_DELIVERY_LIMIT, QueueCounts};
+pub(crate) use inspect::inspector::{Inspector, Permission};
+pub(crate) use inspect::policies::{Policies, Policy};
+pub(crate) use inspect::probe::{
+    PROBED_DELIVERIES, PROBED_LENGTH, like_a_delay_queue, like_a_side_queue,
+};
+pub(crate) use letters::letter::{Among, Letter};
+pub(crate) use letters::session::{Reading, is_full_batch};
+pub(crate) use message::checks::{check_headers, check_publication};
+pub(crate) use message::headers::MAX_HEADERS;
+pub(crate) use message::incoming::as_received;
+pub(crate) use order::sequencer_consumers::{OtherConsumers, SequencerConsumers};
+pub(crate) use order::sequencer_lock::sequencer_lock_name;
+use order::transfer;
+use publish::outgoing::OutgoingMessage;
+pub(crate) use publish::outgoing::{AnswerKind, NewJob, shorten};
+use publish::publisher::Publisher;
+pub(crate) use queues::declaration::Declaration;
+pub(crate) use queues::delays::{delay_queue_names, way_back_names};
+pub(crate) use queues::topology::{NO_DELIVERY_LIMIT, QueueCounts};
+use queues::work_queue::WorkQueue;
+pub(crate) use queues::work_queue::{Depth, dead_name};
 pub(crate) use witness::WitnessExchanges;
 
-/// Connects when first used. A method that publishes returns `Ok` only for messages that the
-/// broker has both routed and confirmed.
+/// The handle to RabbitMQ, which connects when it is first used. A method that publishes returns
+/// `Ok` only for messages that the broker has both routed and confirmed.
 pub(crate) struct Broker {
     connector: Arc<Connector>,
     publisher: Publisher,
-    queues: HashMap<String, Arc<Queue>>,
+    queues: HashMap<String, Arc<WorkQueue>>,
 }
 
 impl Broker {
     pub fn new(config: &Config) -> Self {
         let connector = Arc::new(Connector::new(config.amqp.clone()));
-        let queues = config.queues.iter();
-        let queues =
-            queues.map(|(name, config)| (name.clone(), Arc::new(Queue::new(name, config))));
-        Self { publisher: Publisher::new(&connector), connector, queues: queues.collect() }
+        let mut queues = HashMap::new();
+        for (name, queue_config) in &config.queues {
+            queues.insert(name.clone(), Arc::new(WorkQueue::new(name, queue_config)));
+        }
+        Self { publisher: Publisher::new(&connector), connector, queues }
     }
 
-    fn queue(&self, name: &str) -> Result<&Arc<Queue>, BrokerError> {
+    fn queue(&self, name: &str) -> Result<&Arc<WorkQueue>, BrokerError> {
         self.queues.get(name).ok_or_else(|| BrokerError::UnknownQueue(name.to_owned()))
     }
 
-    /// Connects, and declares the queue if it is missing.
+    /// Opens a consumer of the queue's jobs, and declares the queue if it is missing.
     pub async fn consumer(&self, queue: &str) -> Result<Consumer, BrokerError> {
         let queue = self.queue(queue)?;
         let consumer = Consumer::open(&self.connector, queue.consumed()).await?;
-        if queue.turns.is_some() {
+        if queue.ordered.is_some() {
             queue.ensure(&consumer.connection).await?;
         }
         Ok(consumer)
     }
 
-    /// Connects for an ordered queue's sequencer.
+    /// Opens the consumers that the sequencer of an ordered queue needs.
     pub async fn sources(&self, queue: &str) -> Result<SequencerConsumers, BrokerError> {
         SequencerConsumers::open(&self.connector, self.queue(queue)?).await
     }
 
-    /// Once none of the others is live, no other sequencer can begin while `sources` is connected.
+    /// Counts an ordered queue's consumers other than `own`. Once none of them is live, no other
+    /// sequencer can begin while `own` is connected.
     pub async fn count_other_consumers(
         &self,
-        sources: &mut SequencerConsumers,
+        own: &mut SequencerConsumers,
     ) -> Result<OtherConsumers, BrokerError> {
-        sources.count_others(&self.publisher).await
+        own.count_others(&self.publisher).await
     }
 
     pub async fn witness_exchanges(&self) -> Result<WitnessExchanges, BrokerError> {
         self.connector.connect("witness", Transport::Direct).await.map(WitnessExchanges)
     }
 
-    /// Publishes copies with these places: to the queue `to`, or else for the replicas to run.
+    /// Publishes copies of an ordered queue's jobs, each with the given place. They go to the
+    /// sequencer's own queue `to`, or with `None` to the queue from which replicas run them.
     pub async fn pass_on(
         &self,
         queue: &str,
         to: Option<SequencerSource>,
         jobs: &[(Arc<Delivery>, Option<Place>)],
     ) -> Result<(), BrokerError> {
-        ordered::pass_on(&self.publisher, self.queue(queue)?, to, jobs).await
+        transfer::forward(&self.publisher, self.queue(queue)?, to, jobs).await
     }
 
     /// Whether any replica takes the queue's jobs from a sequencer.
     pub async fn is_run_in_order(&self, queue: &str) -> Result<bool, BrokerError> {
-        ordered::is_in_use(&*self.publisher.connection().await?, self.queue(queue)?).await
+        let connection = self.publisher.connection().await?;
+        let ordered = self.queue(queue)?.ordered_queue();
+        Ok(queues::topology::count(&connection, &ordered.name).await?.consumers > 0)
     }
 
     /// Moves the jobs that have a place back to a queue that is no longer ordered. Returns how many it
     /// has moved, and whether more may come: from a delay, or from a replica that still holds them.
     pub async fn return_ordered_jobs(&self, queue: &str) -> Result<(usize, bool), BrokerError> {
-        ordered::return_jobs(&self.connector, &self.publisher, self.queue(queue)?).await
+        transfer::return_jobs(&self.connector, &self.publisher, self.queue(queue)?).await
     }
 
     /// Publishes new jobs, in order.
@@ -149,29 +152,33 @@ impl Broker {
         delay: Duration,
     ) -> Result<(), BrokerError> {
         let due = SystemTime::now() + delay;
-        let messages: Vec<_> = jobs.iter().map(|job| Outgoing::new_job(job, queue, due)).collect();
+        let messages: Vec<_> =
+            jobs.iter().map(|job| OutgoingMessage::new_job(job, queue, due)).collect();
         // A fan-in's last child may end in a replica whose config lacks the queue of its `then` job.
-        let foreign = || Queue::new(queue, &QueueConfig { declare: false, ..Default::default() });
-        let queue = self.queues.get(queue).cloned().unwrap_or_else(|| foreign().into());
+        let unconfigured =
+            || WorkQueue::new(queue, &QueueConfig { declare: false, ..Default::default() });
+        let queue = self.queues.get(queue).cloned().unwrap_or_else(|| unconfigured().into());
         queue.send(&self.publisher, &messages, delay).await
     }
 
-    /// Publishes to one of the user's exchanges, in order. It may have no queue for them.
+    /// Publishes to one of the user's exchanges, in order. A message that no queue takes is no error.
     pub async fn publish(
         &self,
         exchange: &str,
         messages: &[&Publication],
         traceparent: Option<&str>,
     ) -> Result<(), BrokerError> {
-        let messages: Vec<_> =
-            messages.iter().map(|message| Outgoing::publication(message, traceparent)).collect();
+        let messages: Vec<_> = messages
+            .iter()
+            .map(|message| OutgoingMessage::publication(message, traceparent))
+            .collect();
         match self.publisher.publish(exchange, "", &messages).await {
             Err(error) if error.is_not_found() => Err(BrokerError::NoExchange(exchange.to_owned())),
             sent => sent,
         }
     }
 
-    /// Publishes a copy of a delivery to the back of its queue, with a new trail.
+    /// Publishes a copy of a delivery to the back of its queue, with `own_headers` in place of its own.
     pub async fn republish(
         &self,
         queue: &str,
@@ -179,11 +186,11 @@ impl Broker {
         own_headers: &OwnHeaders,
         delay: Duration,
     ) -> Result<(), BrokerError> {
-        let copy = [Outgoing::copy(&delivery.received, own_headers)];
+        let copy = [OutgoingMessage::copy(&delivery.incoming, own_headers)];
         self.queue(queue)?.for_copy(own_headers).send(&self.publisher, &copy, delay).await
     }
 
-    /// Publishes a copy of a delivery to the dead letters. `job` is its name and id, where known.
+    /// Publishes a copy of a delivery to the dead letters. `job` is the job's name and id, where known.
     pub async fn dead_letter(
         &self,
         queue: &str,
@@ -192,11 +199,11 @@ impl Broker {
         attempts: u32,
         death: &DeathCause,
     ) -> Result<(), BrokerError> {
-        let messages = Outgoing::dead(&delivery.received, job, attempts, death);
+        let messages = OutgoingMessage::dead(&delivery.incoming, job, attempts, death);
         self.queue(queue)?.send_dead(&self.publisher, &messages).await
     }
 
-    /// Answers the caller that a message names in `reply_to`, if it has one and is still there.
+    /// Sends an answer to the request's `reply_to` queue, if it names one and that queue still exists.
     pub async fn answer(
         &self,
         request: &Properties,
@@ -206,7 +213,8 @@ impl Broker {
         let Some(reply_to) = request.reply_to.as_deref().filter(|queue| !queue.is_empty()) else {
             return Ok(());
         };
-        match self.publisher.publish("", reply_to, &[Outgoing::answer(request, kind, body)]).await {
+        let answer = [OutgoingMessage::answer(request, kind, body)];
+        match self.publisher.publish("", reply_to, &answer).await {
             Err(BrokerError::Unrouted | BrokerError::Refused { .. }) => Ok(()),
             sent => sent,
         }
@@ -221,7 +229,8 @@ impl Broker {
         AnswerQueue::declare(&*self.publisher.connection().await?).await
     }
 
-    /// Waits for any other reader of the same letters, and calls `waiting` meanwhile.
+    /// Begins to read a queue's letters. While another process reads the same letters, this waits
+    /// and calls `waiting` again and again.
     pub async fn read(
         &self,
         queue: &str,
@@ -231,19 +240,21 @@ impl Broker {
         Reading::open(&self.connector, &self.publisher, self.queue(queue)?, among, waiting).await
     }
 
-    /// Counts a queue's messages, and closes a gap in its delay queues. Without `thorough` it does
-    /// not look for delay queues that others have added, since the broker logs each miss as an error.
+    /// Counts a queue's messages, and declares again any delay queue that has vanished. Only with
+    /// `thorough` does it look for delay queues that other processes have added, since the broker
+    /// logs each miss as an error.
     pub async fn depth(&self, queue: &str, thorough: bool) -> Result<Depth, BrokerError> {
         self.queue(queue)?.depth(&*self.publisher.connection().await?, thorough).await
     }
 
-    /// Declares what a consumed queue needs beside it: its dead letters, and the way back from
-    /// its delay queues, which is lost when the queue is deleted.
+    /// Declares the dead-letter queue and the delay queues of a consumed queue. That also restores
+    /// the bindings from the delay queues, which are lost when the queue is deleted.
     pub async fn declare_side_queues(&self, queue: &str) -> Result<(), BrokerError> {
-        let (queue, connection) = (self.queue(queue)?, self.publisher.connection().await?);
+        let queue = self.queue(queue)?;
+        let connection = self.publisher.connection().await?;
         queue.ensure_dead_queue(&connection).await?;
-        if let Some(turns) = &queue.turns {
-            turns.delays.redeclare(&connection).await?;
+        if let Some(ordered) = &queue.ordered {
+            ordered.delays.redeclare(&connection).await?;
         }
         queue.delays.redeclare(&connection).await
     }
@@ -251,7 +262,7 @@ impl Broker {
     /// Keeps a policy's `expires` from deleting a queue's delay queues and dead letters.
     pub async fn prevent_expiry(&self, queue: &str) -> Result<Infallible, BrokerError> {
         let queue = self.queue(queue)?;
-        let all = [Some(queue), queue.turns.as_ref()].into_iter().flatten();
+        let all = [Some(queue), queue.ordered.as_ref()].into_iter().flatten();
         Ok(select_all(all.map(|queue| Box::pin(expiry::prevent(&self.connector, queue)))).await.0)
     }
 

@@ -1,4 +1,4 @@
-//! What only a real broker can show. `scripts/test` starts one.
+//! Tests that need a real RabbitMQ, which `scripts/test` starts.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::{Broker, Consumer, Delivery, NewJob};
 use crate::config::Config;
 
-/// A broker whose config has one job on a new queue, and the name of that queue.
+/// Returns a broker whose config has one job on a new queue, and the name of that queue.
 fn broker_with(url_query: &str) -> (Broker, String) {
     let url = std::env::var("LEASEHOLD_TEST_AMQP_URL").expect("run this through scripts/test");
     let queue = format!("broker-{:x}", fastrand::u64(..));
@@ -17,12 +17,12 @@ fn broker_with(url_query: &str) -> (Broker, String) {
 }
 
 /// A new quorum queue, whose messages are numbers.
-struct Numbers {
+struct NumberQueue {
     broker: Broker,
     queue: String,
 }
 
-impl Numbers {
+impl NumberQueue {
     async fn open() -> (Self, Consumer) {
         let (broker, queue) = broker_with("");
         let consumer = broker.consumer(&queue).await.unwrap();
@@ -31,12 +31,13 @@ impl Numbers {
 
     async fn publish(&self, numbers: Range<usize>) {
         let numbers: Vec<_> = numbers.map(|number| number.to_string()).collect();
-        let jobs: Vec<_> = numbers.iter().map(|it| NewJob::new("work", it, it)).collect();
+        let jobs: Vec<_> =
+            numbers.iter().map(|number| NewJob::new("work", number, number)).collect();
         self.broker.enqueue(&self.queue, &jobs, Duration::ZERO).await.unwrap();
     }
 }
 
-async fn expect(consumer: &mut Consumer, number: usize) {
+async fn ack_expected(consumer: &mut Consumer, number: usize) {
     let next = timeout(Duration::from_secs(60), consumer.next());
     let delivery = next.await.expect("the test is stuck").unwrap();
     assert_eq!(String::from_utf8_lossy(&delivery.message().body), number.to_string());
@@ -46,7 +47,7 @@ async fn expect(consumer: &mut Consumer, number: usize) {
 #[tokio::test]
 async fn deliveries_keep_their_order_while_the_window_widens_under_them() {
     const COUNT: usize = 3000;
-    let (numbers, mut consumer) = Numbers::open().await;
+    let (numbers, mut consumer) = NumberQueue::open().await;
 
     let publishing = async {
         for first in (0..COUNT).step_by(50) {
@@ -58,7 +59,7 @@ async fn deliveries_keep_their_order_while_the_window_widens_under_them() {
             if number % 100 == 0 {
                 consumer.set_window(20 + number / 3).await.unwrap();
             }
-            expect(&mut consumer, number).await;
+            ack_expected(&mut consumer, number).await;
         }
     };
     tokio::join!(publishing, consuming);
@@ -68,7 +69,7 @@ async fn deliveries_keep_their_order_while_the_window_widens_under_them() {
 #[tokio::test]
 async fn a_window_that_has_grown_hands_its_deliveries_back_in_their_order() {
     const WINDOW: usize = 128;
-    let (numbers, mut consumer) = Numbers::open().await;
+    let (numbers, mut consumer) = NumberQueue::open().await;
     numbers.publish(0..4 * WINDOW).await;
     consumer.retired_channels().set_keeps_order(true);
     for window in [16, 32, 64, WINDOW] {
@@ -89,7 +90,7 @@ async fn a_window_that_has_grown_hands_its_deliveries_back_in_their_order() {
 
     consumer.set_window(WINDOW).await.unwrap();
     for number in handed_back.into_iter().chain(3 * WINDOW..4 * WINDOW) {
-        expect(&mut consumer, number).await;
+        ack_expected(&mut consumer, number).await;
     }
 }
 
@@ -108,24 +109,25 @@ async fn a_missing_exchange_does_not_make_a_later_look_up_miss() {
     }
 }
 
-/// A publish that met such an answer would be sent twice, and an ack would be lost.
+/// If the refusal of a look-up closed another channel, a publish would be sent twice or an ack lost.
 #[tokio::test]
 async fn a_missing_queue_touches_no_publish_and_no_ack() {
     const COUNT: usize = 300;
     let (broker, queue) = broker_with("?channel_max=64");
     let mut consumer = broker.consumer(&queue).await.unwrap();
     consumer.set_window(8).await.unwrap();
-    let (numbers, connection) = (Numbers { broker, queue }, consumer.connection.clone());
+    let connection = consumer.connection.clone();
+    let numbers = NumberQueue { broker, queue };
 
     for number in 0..COUNT {
-        // The first looks on the publisher's connection for delay queues that do not exist.
+        // `depth` looks on the publisher's connection for delay queues that do not exist.
         let (depth, counts, ()) = tokio::join!(
             numbers.broker.depth(&numbers.queue, number % 10 == 0),
-            super::topology::look_up(&connection, "absent"),
+            super::queues::topology::look_up(&connection, "absent"),
             numbers.publish(number..number + 1),
         );
         assert_eq!((depth.unwrap().delayed, counts.unwrap().is_none()), (0, true));
-        expect(&mut consumer, number).await;
+        ack_expected(&mut consumer, number).await;
     }
     consumer.close().await;
     assert_eq!(numbers.broker.depth(&numbers.queue, false).await.unwrap().ready, 0);

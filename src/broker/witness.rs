@@ -1,21 +1,22 @@
-//! The exchanges that make up a witness; `worker/witness.rs` says what they are for.
+//! The exchanges that make up the witness, by which a replica notices that Redis has lost data.
 //!
-//! An exchange is durable, is known on every node, and no policy or limit on queues touches it. Nothing
-//! is published to these: only their names count.
+//! Each exchange records one *fact* about a queue, merely by existing; the worker chooses the
+//! facts. Nothing is published to them. Exchanges suit this because they are durable, are known on
+//! every node, and no policy or limit on queues touches them.
 
 use lapin::ExchangeKind;
 use lapin::options::{ExchangeDeclareOptions, ExchangeDeleteOptions};
 
-use super::connect::Connection;
-use super::error::{BrokerError, in_time};
-use super::queue::dead_name;
-use super::topology::{Arguments, declare_exchange, has_exchange};
-use super::values::short;
+use super::connection::connect::Connection;
+use super::error::{BrokerError, with_timeout};
+use super::message::values::short_string;
+use super::queues::topology::{Arguments, declare_exchange, has_exchange};
+use super::queues::work_queue::dead_name;
 
-/// A connection of its own, as an alarm blocks the one that publishes.
+/// Reads and writes the witness on a connection of its own, as an alarm blocks the publisher's.
 pub(crate) struct WitnessExchanges(pub(super) Connection);
 
-/// The name is among those of the dead letters, for which the user has permissions already.
+/// The name begins like that of the dead letters, for which the user has permissions already.
 fn exchange_name(queue: &str, fact: &str) -> String {
     format!("{}.witness.{fact}", dead_name(queue))
 }
@@ -37,8 +38,9 @@ impl WitnessExchanges {
     }
 
     pub async fn remove(&self, queue: &str, fact: &str) -> Result<(), BrokerError> {
-        let (channel, name) = (self.0.channel().await?, short(&exchange_name(queue, fact)));
-        in_time(channel.exchange_delete(name, ExchangeDeleteOptions::default())).await
+        let channel = self.0.channel().await?;
+        let name = short_string(&exchange_name(queue, fact));
+        with_timeout(channel.exchange_delete(name, ExchangeDeleteOptions::default())).await
     }
 
     pub async fn close(self) {

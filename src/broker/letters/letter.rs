@@ -1,0 +1,185 @@
+//! A letter: a dead letter or a delayed job, with the details that an operator is shown.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::browser::MessageHandle;
+use crate::broker::message::headers::{MAX_HEADERS, header};
+use crate::broker::message::incoming::IncomingMessage;
+use crate::broker::message::values::long_string;
+use crate::broker::publish::outgoing::OutgoingMessage;
+use crate::job::{DeathReason, Message, digest, random_id};
+
+/// The two kinds of letter, which are kept in different queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Among {
+    Dead,
+    Delayed,
+}
+
+impl Among {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Dead => "dead letter",
+            Self::Delayed => "delayed job",
+        }
+    }
+}
+
+pub(crate) struct Letter {
+    /// The letter's own id, which stays the same however often it is read.
+    pub letter: String,
+    /// A digest of the letter's content. Two letters can have the same fingerprint.
+    pub fingerprint: String,
+    pub job: Option<String>,
+    /// The job's id.
+    pub id: Option<String>,
+    /// Why the job died or waits: a reason of ours, or the broker's own, such as `delivery_limit`.
+    pub reason: String,
+    pub error: String,
+    pub attempts: u32,
+    /// When the job died, or is due, in RFC 3339.
+    pub time: Option<String>,
+    pub among: Among,
+    /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one.
+    pub(super) salt: Option<String>,
+    pub(super) incoming: IncomingMessage,
+    pub(super) handle: MessageHandle,
+}
+
+impl Letter {
+    pub(super) fn dead(mut incoming: IncomingMessage, handle: MessageHandle) -> Self {
+        let death = incoming.headers().deaths()[0].clone();
+        if incoming.headers().get(header::ROUTING_KEY).is_none()
+            && let Some(first_key) = death["routing-keys"][0].as_str()
+            && let Some(message) = Arc::get_mut(&mut incoming.message)
+        {
+            first_key.clone_into(&mut message.routing_key);
+        }
+        let (headers, message) = (incoming.headers(), &incoming.message);
+        let time = headers.text(header::DIED_AT).or_else(|| {
+            let since = Duration::from_secs(u32::try_from(death["time"].as_u64()?).ok()?.into());
+            Some(humantime::format_rfc3339(SystemTime::UNIX_EPOCH + since).to_string())
+        });
+        let job = headers.text(header::DEAD_JOB).or_else(|| message.own_headers.job.clone());
+        let id = headers.text(header::DEAD_ID).or_else(|| message.properties.message_id.clone());
+        let error = headers
+            .text(header::ERROR)
+            .unwrap_or_else(|| "RabbitMQ itself dead-lettered this message".to_owned());
+        let [job_part, id_part, time_part] = [&job, &id, &time].map(bytes_of);
+        let fingerprint = digest(&[job_part, id_part, time_part, error.as_bytes(), &message.body]);
+        let salt = headers.text(header::LETTER);
+        Self {
+            letter: letter_id(&fingerprint, &salt),
+            reason: headers
+                .text(header::REASON)
+                .unwrap_or_else(|| death["reason"].as_str().unwrap_or("unknown").to_owned()),
+            attempts: headers.count(header::ATTEMPTS),
+            among: Among::Dead,
+            fingerprint,
+            job,
+            id,
+            error,
+            time,
+            salt,
+            incoming,
+            handle,
+        }
+    }
+
+    /// `has_place` says that the job is delayed after the sequencer gave it a place.
+    pub(super) fn delayed(
+        mut incoming: IncomingMessage,
+        handle: MessageHandle,
+        has_place: bool,
+    ) -> Self {
+        if !has_place && let Some(message) = Arc::get_mut(&mut incoming.message) {
+            message.own_headers.place = None;
+        }
+        let (message, own_headers) = (&incoming.message, &incoming.message.own_headers);
+        let reason = if own_headers.deferrals > 0 {
+            "waiting"
+        } else if own_headers.attempts + own_headers.unrouted > 0 {
+            "retry"
+        } else if own_headers.defer_replies > 0 {
+            "deferred"
+        } else {
+            "scheduled"
+        };
+        // A job that was deferred for a busy key keeps the time at which it was first due, so that
+        // time is not shown.
+        let due = own_headers.due.filter(|_| own_headers.deferrals == 0);
+        let (job, id) = (own_headers.job.clone(), message.properties.message_id.clone());
+        let counts =
+            format!("{:?} {} {}", own_headers.due, own_headers.attempts, own_headers.deferrals);
+        let fingerprint =
+            digest(&[bytes_of(&job), bytes_of(&id), counts.as_bytes(), &message.body]);
+        Self {
+            letter: letter_id(&fingerprint, &None),
+            reason: reason.to_owned(),
+            error: own_headers.last_error.clone().unwrap_or_default(),
+            attempts: own_headers.attempts,
+            time: due.map(|due| humantime::format_rfc3339_millis(due).to_string()),
+            among: Among::Delayed,
+            salt: None,
+            fingerprint,
+            job,
+            id,
+            incoming,
+            handle,
+        }
+    }
+
+    pub fn message(&self) -> &Arc<Message> {
+        &self.incoming.message
+    }
+
+    /// Whether the letter holds a job. The second half of a dead letter with oversized headers does not.
+    pub fn is_job(&self) -> bool {
+        self.reason != DeathReason::Headers.as_str()
+    }
+
+    /// Whether a replica has written the job's name and id on the letter.
+    pub fn is_identified(&self) -> bool {
+        !self.is_job() || self.incoming.headers().get(header::DEAD_JOB).is_some()
+    }
+
+    /// A letter cannot be copied if its headers fill a frame, and so leave no room for ours.
+    pub(super) fn can_be_copied(&self) -> bool {
+        self.incoming.headers().size() <= MAX_HEADERS
+    }
+
+    /// Gives the letter a new id, which lasts once a copy has replaced the letter.
+    pub(super) fn assign_new_id(&mut self) {
+        self.salt = Some(random_id());
+        self.letter = letter_id(&self.fingerprint, &self.salt);
+    }
+
+    pub(super) fn has_new_id(&self) -> bool {
+        self.among == Among::Dead && self.salt != self.incoming.headers().text(header::LETTER)
+    }
+
+    /// Builds the copy that replaces a dead letter. The broker's notes on the death go into our
+    /// headers, as the broker does not trust a client with its own.
+    pub(super) fn copy(&self) -> OutgoingMessage<'_> {
+        let death_headers = [
+            (header::REASON, Some(&self.reason)),
+            (header::ERROR, Some(&self.error)),
+            (header::DIED_AT, self.time.as_ref()),
+            (header::LETTER, self.salt.as_ref()),
+        ];
+        let death_headers =
+            death_headers.into_iter().filter_map(|(name, text)| Some((name, long_string(text?))));
+        OutgoingMessage::copy_of_dead_letter(&self.incoming).with_headers(death_headers)
+    }
+}
+
+fn bytes_of(text: &Option<String>) -> &[u8] {
+    text.as_deref().unwrap_or_default().as_bytes()
+}
+
+/// An id has only ASCII letters and digits, so that it is never taken for a flag, and a double
+/// click selects it.
+fn letter_id(fingerprint: &str, salt: &Option<String>) -> String {
+    digest(&[fingerprint.as_bytes(), bytes_of(salt)]).replace(['-', '_'], "0")
+}

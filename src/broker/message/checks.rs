@@ -1,0 +1,46 @@
+//! Checking, before a message is published, that AMQP can carry its headers, id and routing key.
+
+use lapin::types::AMQPValue;
+
+use super::headers::{MAX_HEADERS, is_producer_header};
+use super::values::{self, entry_size, long_string, short_string};
+use crate::job::{MAX_MESSAGE_ID, Publication};
+
+/// Refuses headers that would not reach a handler as they are given.
+pub(crate) fn check_headers(headers: &[(String, String)]) -> Result<(), String> {
+    check_entries(headers.iter().map(|(name, value)| (name, long_string(value))))
+}
+
+/// Refuses a message that would not be sent as it is given.
+pub(crate) fn check_publication(message: &Publication) -> Result<(), String> {
+    if short_string(message.routing_key()).as_str() != message.routing_key() {
+        return Err("a routing key must be at most 255 bytes long, with no NUL".to_owned());
+    }
+    if message.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len())) {
+        return Err(format!("an id must be 1 to {MAX_MESSAGE_ID} bytes long"));
+    }
+    if let Some((name, _)) =
+        message.headers().find(|(_, value)| value.is_array() || value.is_object())
+    {
+        return Err(format!("the header {name:?} is not text, a number or a boolean"));
+    }
+    check_entries(message.headers().map(|(name, value)| (name, values::from_json(value))))
+}
+
+fn check_entries<'a>(headers: impl Iterator<Item = (&'a String, AMQPValue)>) -> Result<(), String> {
+    let mut size = 0;
+    for (name, value) in headers {
+        let sent = short_string(name);
+        if name.is_empty() || sent.as_str() != name {
+            return Err("a header's name must be 1 to 255 bytes long, with no NUL".to_owned());
+        }
+        if !is_producer_header(name) {
+            return Err(format!("the header {name:?} is reserved for leasehold or RabbitMQ"));
+        }
+        size += entry_size((&sent, &value));
+    }
+    if size > MAX_HEADERS {
+        return Err(format!("the headers have {size} bytes, and the most is {MAX_HEADERS}"));
+    }
+    Ok(())
+}

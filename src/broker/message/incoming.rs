@@ -1,0 +1,150 @@
+//! Reading a message that the broker has delivered.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, UNIX_EPOCH};
+
+use lapin::BasicProperties;
+use lapin::types::ShortString;
+use serde_json::{Map, Value};
+
+use super::headers::{Headers, header};
+use super::unreadable::{OriginalParts, UnparsedParts};
+use super::values::{self, short_string};
+use crate::job::{Lineage, Message, Origin, OwnHeaders, Place, Properties};
+
+/// Converts AMQP's form of a message to the form that the rest of leasehold uses.
+pub(crate) fn read_message(
+    body: Vec<u8>,
+    properties: &BasicProperties,
+    routing_key: &ShortString,
+) -> Message {
+    let headers = Headers(properties);
+    let text = |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
+    // A dead letter that another tool has moved back to its queue starts afresh, as a replayed one does.
+    let was_dead = headers.get(header::REASON).is_some();
+    let count = |name| if was_dead { 0 } else { headers.count(name) };
+    Message {
+        body,
+        headers: headers
+            .producer_headers()
+            .map(|(name, value)| (name.as_str().to_owned(), values::to_json(value)))
+            .collect(),
+        routing_key: headers
+            .text(header::ROUTING_KEY)
+            .unwrap_or_else(|| routing_key.as_str().to_owned()),
+        properties: Properties {
+            message_id: text(properties.message_id()).filter(|id| !id.is_empty()),
+            correlation_id: text(properties.correlation_id()),
+            reply_to: text(properties.reply_to()),
+            kind: text(properties.kind()),
+            content_type: text(properties.content_type()),
+            content_encoding: text(properties.content_encoding()),
+            app_id: text(properties.app_id()),
+            user_id: text(properties.user_id()).or_else(|| headers.text(header::USER_ID)),
+            priority: *properties.priority(),
+            timestamp: *properties.timestamp(),
+        },
+        own_headers: OwnHeaders {
+            job: headers.text(header::JOB),
+            attempts: count(header::ATTEMPTS),
+            unrouted: count(header::UNROUTED),
+            deferrals: count(header::DEFERRALS),
+            waiting_since: headers
+                .number(header::WAITING_SINCE)
+                .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
+            defer_replies: count(header::DEFER_REPLIES),
+            awaited: headers.get(header::AWAITED).is_some(),
+            due: headers.time(header::DUE),
+            expires: headers.time(header::EXPIRES).filter(|_| !was_dead),
+            place: headers.number(header::PLACE),
+            origin: headers
+                .text(header::ORIGIN)
+                .and_then(|text| Origin::parse(&text))
+                .map(Box::new),
+            debounced: headers.debounce_number(),
+            last_error: headers.text(header::LAST_ERROR),
+            run_now: headers.get(header::RUN_NOW).is_some(),
+            traceparent: headers.text(header::TRACEPARENT),
+        },
+    }
+}
+
+/// Returns what a replica would see of a message with these headers and no other properties.
+pub(crate) fn as_received(
+    body: Vec<u8>,
+    headers: &Map<String, Value>,
+    routing_key: &str,
+) -> Message {
+    let properties = BasicProperties::default().with_headers(values::table_from_json(headers));
+    read_message(body, &properties, &short_string(routing_key))
+}
+
+/// A message as it came from the broker, with what is needed to copy it.
+pub(crate) struct IncomingMessage {
+    pub message: Arc<Message>,
+    /// The properties are boxed, as they are large and a delivery is often moved.
+    properties: Box<BasicProperties>,
+    /// The id that copies get, if the message has none.
+    pub assigned_id: Option<Arc<str>>,
+    /// The parts that cannot be read, for which `message` has placeholders.
+    pub originals: Option<Box<OriginalParts>>,
+    /// The lineage is worked out when first needed, as that takes a digest of the body.
+    pub lineage: OnceLock<Box<Lineage>>,
+    pub is_redelivered: bool,
+}
+
+impl IncomingMessage {
+    pub fn new(mut delivery: lapin::message::Delivery, unparsed: Option<UnparsedParts>) -> Self {
+        let originals = unparsed
+            .map(|parts| parts.read_into(&mut delivery.properties, &mut delivery.routing_key))
+            .filter(|originals| !originals.parts.is_empty());
+        Self {
+            message: Arc::new(read_message(
+                delivery.data,
+                &delivery.properties,
+                &delivery.routing_key,
+            )),
+            properties: Box::new(delivery.properties),
+            assigned_id: None,
+            originals: originals.map(Box::new),
+            lineage: OnceLock::new(),
+            is_redelivered: delivery.redelivered,
+        }
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        self.lineage.get_or_init(|| {
+            let headers = self.headers();
+            let lineage = headers.text(header::LINEAGE).and_then(|text| Lineage::parse(&text));
+            let mut lineage =
+                lineage.unwrap_or_else(|| Lineage::begin(&self.message, self.is_redelivered));
+            lineage.was_redelivered |= self.is_redelivered;
+            if headers.get(header::REASON).is_none() {
+                return Box::new(lineage);
+            }
+            // A dead letter that any tool moves back to its queue is replayed.
+            let died_at = headers.text(header::DIED_AT).and_then(|text| text.parse().ok());
+            let died_at = died_at.map_or(0, jiff::Timestamp::as_millisecond);
+            Box::new(lineage.replayed(died_at.try_into().unwrap_or(0)))
+        })
+    }
+
+    /// Returns the message as its copy with this place would arrive.
+    pub fn with_place(&self, place: Place) -> Self {
+        let routing_key = short_string(&self.message.routing_key);
+        let mut message = read_message(self.message.body.clone(), &self.properties, &routing_key);
+        message.own_headers.place = Some(place);
+        Self {
+            message: message.into(),
+            properties: self.properties.clone(),
+            assigned_id: None,
+            originals: None,
+            lineage: Box::new(Lineage { is_copy: true, ..self.lineage().clone() }).into(),
+            is_redelivered: false,
+        }
+    }
+
+    pub fn headers(&self) -> Headers<'_> {
+        Headers(&self.properties)
+    }
+}

@@ -1,0 +1,142 @@
+//! The connection of an ordered queue's sequencer, with a consumer of each of its *sources*: the
+//! queue `Q` itself, `Q.waiting` and `Q.parked`.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::sequencer_lock::SequencerLock;
+use crate::broker::connection::connect::{Connection, Connector, Transport};
+use crate::broker::consume::consumer::Consumer;
+use crate::broker::consume::delivery::Delivery;
+use crate::broker::error::BrokerError;
+use crate::broker::publish::publisher::Publisher;
+use crate::broker::queues::topology::{QueueCounts, count};
+use crate::broker::queues::work_queue::WorkQueue;
+use crate::job::SequencerSource;
+
+/// How many bytes of bodies may arrive before the sequencer asks for them.
+const MAX_READ_AHEAD: usize = 1 << 20;
+
+/// The consumers of an ordered queue that are not this sequencer's.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct OtherConsumers {
+    /// Live consumers may hold messages, so no sequencer can begin while there are any.
+    pub live: u32,
+    /// Dead consumers belong to sequencers whose connections are gone, but the broker still counts them.
+    pub dead: u32,
+}
+
+/// The consumers share a connection, so the broker drops them together.
+pub(crate) struct SequencerConsumers {
+    connection: Arc<Connection>,
+    /// The consumers are indexed by `SequencerSource`.
+    consumers: [Consumer; 3],
+    lock: SequencerLock,
+    /// How many dead consumers `count_others` last found.
+    dead_consumers: u32,
+}
+
+impl SequencerConsumers {
+    /// Connects, and joins the line for the sequencer's lock. No message is taken until `subscribe`.
+    pub(in crate::broker) async fn open(
+        connector: &Connector,
+        queue: &Arc<WorkQueue>,
+    ) -> Result<Self, BrokerError> {
+        let connection = Arc::new(connector.connect(&queue.name, Transport::Relayed).await?);
+        let consumer = async |source| {
+            Consumer::on_connection(connection.clone(), &queue.for_source(source)).await
+        };
+        let consumers = [
+            consumer(SequencerSource::Queue).await?,
+            consumer(SequencerSource::Waiting).await?,
+            consumer(SequencerSource::Parked).await?,
+        ];
+        let lock = SequencerLock::wait_in_line(&connection, &queue.name).await?;
+        Ok(Self { connection, consumers, lock, dead_consumers: 0 })
+    }
+
+    pub(in crate::broker) async fn count_others(
+        &mut self,
+        publisher: &Publisher,
+    ) -> Result<OtherConsumers, BrokerError> {
+        let is_only_sequencer = self.lock.try_acquire(publisher).await?;
+        let [queue, waiting, _] = &self.consumers;
+        let all = queue.count().await?.consumers;
+        if !is_only_sequencer {
+            return Ok(OtherConsumers { live: all.max(1), dead: 0 });
+        }
+        // Only a sequencer consumes the waiting jobs, and it subscribes to them first.
+        let sequencers = waiting.count().await?.consumers;
+        self.dead_consumers = sequencers;
+        Ok(OtherConsumers { live: all.saturating_sub(sequencers), dead: sequencers })
+    }
+
+    /// Begins to consume. `windows` is indexed by source, and holds for as long as the connection lasts.
+    pub async fn subscribe(&mut self, windows: [usize; 3]) -> Result<(), BrokerError> {
+        for source in [SequencerSource::Waiting, SequencerSource::Parked, SequencerSource::Queue] {
+            self.consumers[source as usize].set_window(windows[source as usize]).await?;
+        }
+        if let Some(relay) = &self.connection.relay {
+            relay.limit_read_ahead(MAX_READ_AHEAD);
+        }
+        Ok(())
+    }
+
+    /// Counts a source's messages and consumers, without the consumers that were dead when we began.
+    pub fn count(
+        &self,
+        source: SequencerSource,
+    ) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
+        let connection = self.connection.clone();
+        let dead = self.dead_consumers;
+        let queue = self.consumers[source as usize].queue_name().to_owned();
+        async move {
+            // The answer comes behind the bodies that have yet to be read, however long those take.
+            // Heartbeats find a broker that is really silent.
+            let QueueCounts { ready, consumers } = loop {
+                match count(&connection, &queue).await {
+                    Err(BrokerError::Silent) => {}
+                    counted => break counted?,
+                }
+            };
+            Ok(QueueCounts {
+                ready,
+                consumers: consumers.saturating_sub(dead).max(consumers.min(1)),
+            })
+        }
+        .boxed()
+    }
+
+    /// The bytes in the bodies of a source's unsettled deliveries.
+    pub fn held_bytes(&self, source: SequencerSource) -> usize {
+        self.consumers[source as usize].held_bytes()
+    }
+
+    pub fn check(&self) -> Result<(), BrokerError> {
+        self.consumers.iter().try_for_each(Consumer::check)
+    }
+
+    /// Waits for the next delivery from any source. This is cancel safe.
+    pub async fn next(&mut self) -> Result<(SequencerSource, Delivery), BrokerError> {
+        let [queue, waiting, parked] = &mut self.consumers;
+        tokio::select! {
+            delivery = queue.next() => Ok((SequencerSource::Queue, delivery?)),
+            delivery = waiting.next() => Ok((SequencerSource::Waiting, delivery?)),
+            delivery = parked.next() => Ok((SequencerSource::Parked, delivery?)),
+        }
+    }
+
+    /// Closes the connection, and the broker takes back what is not acked, in its order. Drop the
+    /// deliveries only after this: handing them back one by one would let later ones pass.
+    pub async fn close(self) {
+        let [queue, waiting, parked] = self.consumers;
+        tokio::join!(queue.close_channels(), waiting.close_channels(), parked.close_channels());
+        self.connection.close().await;
+        // The broker may still be sending a window of large bodies, which nobody reads any more.
+        if let Some(relay) = &self.connection.relay {
+            relay.disconnect();
+        }
+    }
+}

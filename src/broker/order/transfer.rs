@@ -1,0 +1,105 @@
+//! Moving jobs between the queues behind an ordered queue, and back once it is no longer ordered.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::broker::connection::connect::Connector;
+use crate::broker::consume::consumer::Consumer;
+use crate::broker::consume::delivery::Delivery;
+use crate::broker::error::BrokerError;
+use crate::broker::publish::outgoing::OutgoingMessage;
+use crate::broker::publish::publisher::Publisher;
+use crate::broker::queues::topology::{QueueCounts, count};
+use crate::broker::queues::work_queue::WorkQueue;
+use crate::job::{OwnHeaders, Place, SequencerSource};
+
+/// How many messages go back to a queue that is no longer ordered in one step.
+const RETURN_BATCH: usize = 256;
+/// A queue that sends nothing for this long is taken to be empty.
+const IDLE_TIME: Duration = Duration::from_millis(200);
+
+fn copy_with_place(delivery: &Delivery, place: Option<Place>) -> OutgoingMessage<'_> {
+    let own_headers = OwnHeaders { place, ..delivery.message().own_headers.clone() };
+    OutgoingMessage::copy(&delivery.incoming, &own_headers)
+}
+
+/// Publishes copies of `jobs` to the sequencer's queue `to`, or with `None` to `Q.ordered`.
+pub(crate) async fn forward(
+    publisher: &Publisher,
+    queue: &Arc<WorkQueue>,
+    to: Option<SequencerSource>,
+    jobs: &[(Arc<Delivery>, Option<Place>)],
+) -> Result<(), BrokerError> {
+    let target = to.map_or_else(|| queue.consumed().clone(), |source| queue.for_source(source));
+    let copies: Vec<_> =
+        jobs.iter().map(|(delivery, place)| copy_with_place(delivery, *place)).collect();
+    target.send(publisher, &copies, Duration::ZERO).await
+}
+
+/// Moves the jobs in the sequencer's queues back to `queue`, without their places. Returns how many
+/// it has moved, and whether more may come.
+pub(crate) async fn return_jobs(
+    connector: &Connector,
+    publisher: &Publisher,
+    queue: &Arc<WorkQueue>,
+) -> Result<(usize, bool), BrokerError> {
+    let connection = publisher.connection().await?;
+    let ordered = Arc::new(queue.ordered_queue());
+    // The queues are counted in the order in which a job passes them, so that a job that moves on
+    // meanwhile is still seen.
+    let mut may_have_more = ordered.delays.count(&connection, true).await? > 0;
+    let mut moved = 0;
+    for from in [
+        ordered,
+        queue.for_source(SequencerSource::Waiting),
+        queue.for_source(SequencerSource::Parked),
+    ] {
+        let QueueCounts { ready, consumers } = count(&connection, &from.name).await?;
+        may_have_more |= ready + consumers > 0;
+        if ready > 0 && consumers == 0 {
+            let mut consumer = Consumer::open(connector, &from).await?;
+            let returned = return_all(&mut consumer, publisher, queue).await;
+            consumer.close().await;
+            moved += returned?;
+        }
+    }
+    Ok((moved, may_have_more))
+}
+
+/// Moves the consumer's messages to `queue`, until none is left or one is refused.
+async fn return_all(
+    consumer: &mut Consumer,
+    publisher: &Publisher,
+    queue: &WorkQueue,
+) -> Result<usize, BrokerError> {
+    consumer.set_window(RETURN_BATCH).await?;
+    let mut moved = 0;
+    loop {
+        let mut deliveries = Vec::new();
+        while deliveries.len() < RETURN_BATCH
+            && let Ok(delivery) = timeout(IDLE_TIME, consumer.next()).await
+        {
+            deliveries.push(delivery?);
+        }
+        if deliveries.is_empty() {
+            return Ok(moved);
+        }
+        let copies: Vec<_> =
+            deliveries.iter().map(|delivery| copy_with_place(delivery, None)).collect();
+        let refused = match queue.send(publisher, &copies, Duration::ZERO).await {
+            Err(BrokerError::Refused { positions }) => positions,
+            sent => sent.map(|()| Vec::new())?,
+        };
+        for (position, delivery) in deliveries.into_iter().enumerate() {
+            if !refused.contains(&position) {
+                delivery.ack();
+                moved += 1;
+            }
+        }
+        if !refused.is_empty() {
+            return Ok(moved);
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! The messages that we publish: new jobs, copies, dead letters, answers and what jobs publish.
+
+use std::borrow::Cow;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+use serde_json::Value;
+
+use crate::broker::message::headers::{MAX_HEADERS, header, is_broker_header};
+use crate::broker::message::incoming::{IncomingMessage, read_message};
+use crate::broker::message::unreadable::OriginalParts;
+use crate::broker::message::values::{self, integer, long_string, short_string};
+use crate::job::{
+    DeathCause, DeathReason, Lineage, Message, Origin, OwnHeaders, Properties, Publication,
+    random_id,
+};
+
+// An error or an id is shortened to these sizes, in bytes, before it goes into a header.
+const MAX_ERROR: usize = 8 * 1024;
+const MAX_LAST_ERROR: usize = 1024;
+const MAX_ID: usize = 1024;
+/// The delivery mode of a message that the broker writes to disk.
+const PERSISTENT: u8 = 2;
+
+/// How a job ended, as an answer's `leasehold-outcome` header says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AnswerKind {
+    Done,
+    Dead,
+    Cancelled,
+}
+
+impl AnswerKind {
+    pub(in crate::broker) fn as_str(self) -> &'static str {
+        match self {
+            Self::Done => "done",
+            Self::Dead => "dead",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+/// A job that leasehold itself publishes.
+#[derive(Clone, Copy)]
+pub(crate) struct NewJob<'a> {
+    pub job: &'a str,
+    pub id: &'a str,
+    pub payload: &'a str,
+    pub headers: &'a [(String, String)],
+    /// The queue on which the sender waits for the answer.
+    pub reply_to: Option<&'a str>,
+    pub traceparent: Option<&'a str>,
+    pub origin: Option<&'a Origin>,
+    /// A follow-up is given its lineage, as its parent may send it more than once.
+    pub lineage: Option<&'a Lineage>,
+}
+
+impl<'a> NewJob<'a> {
+    pub fn new(job: &'a str, id: &'a str, payload: &'a str) -> Self {
+        Self {
+            job,
+            id,
+            payload,
+            headers: &[],
+            reply_to: None,
+            traceparent: None,
+            origin: None,
+            lineage: None,
+        }
+    }
+
+    /// Returns the message as a replica will see it, once it is published to `queue`.
+    pub fn as_received(&self, queue: &str) -> Message {
+        let OutgoingMessage { body, properties, .. } =
+            OutgoingMessage::new_job(self, queue, SystemTime::now());
+        read_message(body.into_owned(), &properties, &short_string(queue))
+    }
+}
+
+/// A message that is ready to publish.
+pub(crate) struct OutgoingMessage<'a> {
+    pub body: Cow<'a, [u8]>,
+    pub properties: BasicProperties,
+    /// The bytes to send in place of the placeholders among the properties.
+    pub originals: Option<&'a OriginalParts>,
+    /// Only a message to one of the user's exchanges has this. No queue need take such a message.
+    pub own_routing_key: Option<&'a str>,
+}
+
+/// Cuts `text` to at most `limit` bytes. The middle goes, as an error begins with its cause and
+/// ends with the last output.
+pub(crate) fn shorten(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    let half = limit / 2 - 3;
+    format!(
+        "{} … {}",
+        &text[..text.floor_char_boundary(half)],
+        &text[text.ceil_char_boundary(text.len() - half)..]
+    )
+}
+
+/// Encodes leasehold's own headers, and leaves out those that have their default value.
+fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str, AMQPValue)> {
+    let since_epoch = |time: Option<SystemTime>| time?.duration_since(UNIX_EPOCH).ok();
+    let millis = |time| since_epoch(time).map(|since| integer(since.as_millis()));
+    let micros = |time| since_epoch(time).map(|since| integer(since.as_micros()));
+    let count = |count: u32| (count > 0).then(|| integer(count));
+    let flag = |is_set: bool| is_set.then_some(AMQPValue::Boolean(true));
+    let last_error = own.last_error.as_ref().map(|error| shorten(error, MAX_LAST_ERROR));
+    let headers = [
+        (header::ROUTING_KEY, Some(truncated(routing_key))),
+        (header::JOB, own.job.as_deref().map(truncated)),
+        (header::ATTEMPTS, count(own.attempts)),
+        (header::UNROUTED, count(own.unrouted)),
+        (header::DEFERRALS, count(own.deferrals)),
+        (header::WAITING_SINCE, micros(own.waiting_since)),
+        (header::DEFER_REPLIES, count(own.defer_replies)),
+        (header::EXPIRES, millis(own.expires)),
+        (header::PLACE, own.place.map(integer)),
+        (header::LAST_ERROR, last_error.as_deref().map(long_string)),
+        (header::RUN_NOW, flag(own.run_now)),
+        (header::AWAITED, flag(own.awaited)),
+        (header::ORIGIN, own.origin.as_ref().map(|origin| long_string(&origin.to_string()))),
+        (header::DEBOUNCED, own.debounced.map(integer)),
+        (header::DUE, millis(own.due)),
+        (header::TRACEPARENT, own.traceparent.as_deref().map(truncated)),
+    ];
+    headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+/// A header value of at most 255 bytes.
+fn truncated(text: &str) -> AMQPValue {
+    long_string(short_string(text).as_str())
+}
+
+fn json_properties() -> BasicProperties {
+    BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_content_type(short_string("application/json"))
+}
+
+impl<'a> OutgoingMessage<'a> {
+    fn new(body: impl Into<Cow<'a, [u8]>>, properties: BasicProperties) -> Self {
+        Self { body: body.into(), properties, originals: None, own_routing_key: None }
+    }
+
+    pub fn empty() -> Self {
+        Self::new(Vec::new(), BasicProperties::default())
+    }
+
+    pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
+        let own_headers = OwnHeaders {
+            job: Some(job.job.to_owned()),
+            awaited: job.reply_to.is_some(),
+            due: Some(due),
+            origin: job.origin.cloned().map(Box::new),
+            ..OwnHeaders::default()
+        };
+        let mut headers: Vec<(&str, _)> = encode_own_headers(&own_headers, queue);
+        headers.extend(
+            job.lineage.map(|lineage| (header::LINEAGE, long_string(&lineage.to_string()))),
+        );
+        headers.extend(job.traceparent.map(|parent| ("traceparent", long_string(parent))));
+        headers.extend(job.headers.iter().map(|(name, value)| (name.as_str(), long_string(value))));
+        let mut properties = json_properties()
+            .with_message_id(short_string(job.id))
+            .with_headers(values::table(headers));
+        if let Some(reply_to) = job.reply_to {
+            properties = properties
+                .with_reply_to(short_string(reply_to))
+                .with_correlation_id(short_string(job.id));
+        }
+        Self::new(job.payload.as_bytes(), properties)
+    }
+
+    pub fn publication(message: &'a Publication, traceparent: Option<&str>) -> Self {
+        let given =
+            message.headers().map(|(name, value)| (name.as_str(), values::from_json(value)));
+        let headers = traceparent.map(|parent| ("traceparent", long_string(parent))).into_iter();
+        let properties = json_properties()
+            .with_message_id(short_string(message.id.as_deref().unwrap_or_default()))
+            .with_headers(values::table(headers.chain(given)));
+        let own_routing_key = Some(message.routing_key());
+        Self { own_routing_key, ..Self::new(message.payload().get().as_bytes(), properties) }
+    }
+
+    pub fn answer(request: &Properties, kind: AnswerKind, body: &'a str) -> Self {
+        let mut properties = json_properties()
+            .with_headers(values::table([(header::OUTCOME, long_string(kind.as_str()))]));
+        if let Some(id) = &request.correlation_id {
+            properties = properties.with_correlation_id(short_string(id));
+        }
+        Self::new(body.as_bytes(), properties)
+    }
+
+    /// Copies a message with its producer's headers, and with `own_headers` in place of its own.
+    pub fn copy(incoming: &'a IncomingMessage, own_headers: &OwnHeaders) -> Self {
+        let headers = values::sendable_table(incoming.headers().producer_headers());
+        Self::copy_with(incoming, own_headers, headers)
+    }
+
+    /// Copies a message, and adds our own headers to `headers`. The copy has no `expiration`, which
+    /// would cut a delay short or expire a dead letter. Its `user_id` moves to a header, as the
+    /// broker refuses one that is not our own login.
+    fn copy_with(
+        incoming: &'a IncomingMessage,
+        own_headers: &OwnHeaders,
+        mut headers: FieldTable,
+    ) -> Self {
+        let message = &*incoming.message;
+        let given = &message.properties;
+        let user_id = given.user_id.as_deref().map(|user| (header::USER_ID, truncated(user)));
+        let lineage = (header::LINEAGE, long_string(&incoming.lineage().to_string()));
+        let ours = encode_own_headers(own_headers, &message.routing_key).into_iter().chain(user_id);
+        for (name, value) in ours.chain([lineage]) {
+            headers.insert(short_string(name), value);
+        }
+
+        type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
+        let message_id = given.message_id.as_deref().or(incoming.assigned_id.as_deref());
+        // Only a consumer of this pseudo-queue may name it.
+        let reply_to = given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to");
+        let texts: [(Option<&str>, Setter); 7] = [
+            (message_id, BasicProperties::with_message_id),
+            (given.correlation_id.as_deref(), BasicProperties::with_correlation_id),
+            (reply_to, BasicProperties::with_reply_to),
+            (given.kind.as_deref(), BasicProperties::with_type),
+            (given.content_type.as_deref(), BasicProperties::with_content_type),
+            (given.content_encoding.as_deref(), BasicProperties::with_content_encoding),
+            (given.app_id.as_deref(), BasicProperties::with_app_id),
+        ];
+        let mut properties =
+            BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(headers);
+        for (text, set) in texts {
+            if let Some(text) = text {
+                properties = set(properties, short_string(text));
+            }
+        }
+        if let Some(priority) = given.priority {
+            properties = properties.with_priority(priority);
+        }
+        if let Some(timestamp) = given.timestamp {
+            properties = properties.with_timestamp(timestamp);
+        }
+        Self::new(message.body.as_slice(), properties)
+    }
+
+    /// Builds a dead letter. If the message's headers leave no room for ours, there are two
+    /// letters: the message without those headers, and a second that has them as its body.
+    pub fn dead(
+        incoming: &'a IncomingMessage,
+        (job, id): (Option<&str>, Option<&str>),
+        attempts: u32,
+        death: &DeathCause,
+    ) -> Vec<Self> {
+        let id = id.or(death.id.as_deref());
+        let own_headers = OwnHeaders {
+            deferrals: 0,
+            waiting_since: None,
+            last_error: None,
+            ..incoming.message.own_headers.clone()
+        };
+        let death_headers = |reason: DeathReason, error: &str| {
+            let died_at = humantime::format_rfc3339_millis(SystemTime::now());
+            let mut headers = vec![
+                (header::REASON, long_string(reason.as_str())),
+                (header::ERROR, long_string(&shorten(error, MAX_ERROR))),
+                (header::ATTEMPTS, integer(attempts)),
+                (header::LETTER, long_string(&random_id())),
+                (header::DIED_AT, long_string(&died_at.to_string())),
+            ];
+            headers.extend(job.map(|job| (header::DEAD_JOB, long_string(job))));
+            headers.extend(id.map(|id| (header::DEAD_ID, long_string(&shorten(id, MAX_ID)))));
+            headers
+        };
+        let job_death_headers = death_headers(death.reason, &death.error);
+        let originals = incoming.originals.as_deref();
+        if incoming.headers().size() <= MAX_HEADERS {
+            let letter = Self { originals, ..Self::copy(incoming, &own_headers) };
+            return vec![letter.with_headers(job_death_headers)];
+        }
+        let bare = Self::copy_with(incoming, &own_headers, FieldTable::default());
+        let headers = Value::from(incoming.message.headers.clone()).to_string();
+        let headers_letter = Self::new(headers.into_bytes(), json_properties());
+        let explanation = "not a job: the headers of the dead letter before this one";
+        vec![
+            Self { originals, ..bare }.with_headers(job_death_headers),
+            headers_letter.with_headers(death_headers(DeathReason::Headers, explanation)),
+        ]
+    }
+
+    /// Copies a dead letter as it is, but with a delivery count that starts afresh.
+    pub fn copy_of_dead_letter(incoming: &'a IncomingMessage) -> Self {
+        let is_kept = |name: &str| !is_broker_header(name) || name.contains("-death");
+        let kept = incoming.headers().all().filter(|(name, _)| is_kept(name.as_str()));
+        let copy =
+            Self::copy_with(incoming, &incoming.message.own_headers, values::sendable_table(kept));
+        Self { originals: incoming.originals.as_deref(), ..copy }
+    }
+
+    /// Adds headers, which replace any of the same name.
+    pub fn with_headers<'n>(self, more: impl IntoIterator<Item = (&'n str, AMQPValue)>) -> Self {
+        let mut headers = self.properties.headers().clone().unwrap_or_default();
+        for (name, value) in more {
+            headers.insert(short_string(name), value);
+        }
+        Self { properties: self.properties.with_headers(headers), ..self }
+    }
+}

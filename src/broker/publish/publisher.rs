@@ -1,0 +1,240 @@
+//! Publishing with confirms.
+//!
+//! `lapin` attaches a message that the broker returns to whichever confirm comes next. So a channel
+//! serves one caller at a time, and any return fails all of that caller's messages. It also means
+//! that a message which makes the broker close its channel harms no other caller.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use deadpool::managed::{
+    Manager, Metrics, Pool, PoolError, QueueMode, RecycleError, RecycleResult,
+};
+use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
+use lapin::{Channel, Confirmation};
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::outgoing::OutgoingMessage;
+use crate::broker::connection::connect::{Connection, Connector, Transport};
+use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
+use crate::broker::message::values::short_string;
+
+const MAX_CHANNELS: usize = 64;
+/// This timeout is long enough for a quorum queue to elect a new leader.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3 * RESPONSE_TIMEOUT.as_secs());
+
+/// Opens channels on one connection, which it makes when first asked and again when it is lost.
+struct ChannelOpener {
+    connector: Arc<Connector>,
+    transport: Transport,
+    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
+}
+
+struct ConfirmingChannel {
+    connection: Arc<Connection>,
+    channel: Channel,
+    /// Whether a caller left before it got every confirm. The next caller must not get those instead.
+    has_confirms_due: bool,
+}
+
+impl ChannelOpener {
+    async fn connection(&self) -> Result<Arc<Connection>, BrokerError> {
+        let mut current = self.connection.lock().await;
+        if let Some(open) = current.as_ref().filter(|connection| connection.status().connected()) {
+            return Ok(open.clone());
+        }
+        let connection = self.connector.connect("publisher", self.transport).await?;
+        Ok(current.insert(Arc::new(connection)).clone())
+    }
+}
+
+impl Manager for ChannelOpener {
+    type Type = ConfirmingChannel;
+    type Error = BrokerError;
+
+    async fn create(&self) -> Result<ConfirmingChannel, BrokerError> {
+        let connection = self.connection().await?;
+        let opening = async {
+            let channel = connection.channel().await?;
+            with_timeout(channel.confirm_select(ConfirmSelectOptions::default()))
+                .await
+                .map(|()| channel)
+        };
+        match opening.await {
+            Ok(channel) => Ok(ConfirmingChannel { connection, channel, has_confirms_due: false }),
+            Err(_) if connection.status().blocked() => Err(BrokerError::Blocked),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn recycle(
+        &self,
+        used: &mut ConfirmingChannel,
+        _: &Metrics,
+    ) -> RecycleResult<BrokerError> {
+        let is_reusable = used.channel.status().connected() && !used.has_confirms_due;
+        is_reusable.then_some(()).ok_or_else(|| RecycleError::message("closed or left in use"))
+    }
+}
+
+#[expect(clippy::expect_used, reason = "only a pool with timeouts can fail to build")]
+fn pool(connector: &Arc<Connector>, transport: Transport) -> Pool<ChannelOpener> {
+    let opener =
+        ChannelOpener { connector: connector.clone(), transport, connection: Default::default() };
+    let builder = Pool::builder(opener).max_size(MAX_CHANNELS).queue_mode(QueueMode::Lifo);
+    builder.build().expect("the pool has no timeouts")
+}
+
+pub(crate) struct Publisher {
+    direct: Pool<ChannelOpener>,
+    /// These channels are for messages whose properties `lapin` cannot write.
+    relayed: Pool<ChannelOpener>,
+    /// The largest body that is known to be within the broker's `max_message_size`.
+    largest_accepted: AtomicUsize,
+}
+
+impl Publisher {
+    pub fn new(connector: &Arc<Connector>) -> Self {
+        Self {
+            direct: pool(connector, Transport::Direct),
+            relayed: pool(connector, Transport::Relayed),
+            largest_accepted: AtomicUsize::new(0),
+        }
+    }
+
+    pub async fn connection(&self) -> Result<Arc<Connection>, BrokerError> {
+        self.direct.manager().connection().await
+    }
+
+    /// Whether the broker has said that it takes nothing until an alarm is over.
+    pub fn is_blocked(&self) -> bool {
+        let current = self.direct.manager().connection.try_lock();
+        current.is_ok_and(|current| current.as_ref().is_some_and(|open| open.status().blocked()))
+    }
+
+    /// Publishes in order. A message that is refused does not keep the others back.
+    pub async fn publish(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        messages: &[OutgoingMessage<'_>],
+    ) -> Result<(), BrokerError> {
+        // The positions are those of the messages that were refused, for either reason.
+        let mut positions = Vec::new();
+        let mut is_queue_full = false;
+        let mut limit = usize::MAX;
+        let mut start = 0;
+        while let Some(first) = messages.get(start) {
+            if first.body.len() > limit {
+                positions.push(start);
+                start += 1;
+                continue;
+            }
+            let batch = self.next_batch(&messages[start..]);
+            match self.publish_batch(exchange, routing_key, batch).await {
+                Ok(refused) => {
+                    self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
+                    is_queue_full |= !refused.is_empty();
+                    positions.extend(refused.into_iter().map(|position| start + position));
+                    start += batch.len();
+                }
+                Err(error) => {
+                    // If the broker has named a lower size limit, go on with that. Any other error
+                    // is final.
+                    limit = error.size_limit().filter(|&named| named < limit).ok_or(error)?;
+                    self.largest_accepted.fetch_min(limit, Ordering::Relaxed);
+                }
+            }
+        }
+        match (positions.is_empty(), is_queue_full) {
+            (true, _) => Ok(()),
+            (false, true) => Err(BrokerError::Refused { positions }),
+            (false, false) => Err(BrokerError::TooLarge { positions, limit }),
+        }
+    }
+
+    /// Returns the first messages that can be sent together. A message that may be too large goes
+    /// alone: the broker would close the channel over it, and we could not tell which of the others
+    /// it had taken. A message that needs the relay goes alone too.
+    fn next_batch<'a, 'b>(&self, messages: &'a [OutgoingMessage<'b>]) -> &'a [OutgoingMessage<'b>] {
+        let largest = self.largest_accepted.load(Ordering::Relaxed);
+        let is_plain = |message: &&OutgoingMessage| {
+            message.body.len() <= largest && message.originals.is_none()
+        };
+        &messages[..messages.iter().take_while(is_plain).count().max(1)]
+    }
+
+    /// Returns the positions of the messages that were refused.
+    async fn publish_batch(
+        &self,
+        exchange: &str,
+        routing_key: &str,
+        messages: &[OutgoingMessage<'_>],
+    ) -> Result<Vec<usize>, BrokerError> {
+        let originals = messages.first().and_then(|message| message.originals);
+        let pool = if originals.is_some() { &self.relayed } else { &self.direct };
+        let mut pooled = Box::pin(pool.get()).await.map_err(|error| match error {
+            PoolError::Backend(error) => error,
+            _ => BrokerError::Silent,
+        })?;
+        let ConfirmingChannel { connection, channel, has_confirms_due } = &mut *pooled;
+        if let Some((relay, originals)) = connection.relay.as_ref().zip(originals) {
+            relay.restore_in_next(channel.id(), originals.clone());
+        }
+        *has_confirms_due = true;
+        let mut confirmed = Box::pin(publish_on(channel, exchange, routing_key, messages));
+        let result = loop {
+            match timeout(CONFIRM_TIMEOUT, &mut confirmed).await {
+                Ok(result) => break result,
+                // The messages are on their way; sending them again would only make duplicates.
+                Err(_) if connection.status().blocked() => warn!("{}", BrokerError::Blocked),
+                Err(_) => return Err(BrokerError::Silent),
+            }
+        };
+        *has_confirms_due = !matches!(result, Ok(_) | Err(BrokerError::Unrouted));
+        result
+    }
+
+    pub async fn close(&self) {
+        for pool in [&self.direct, &self.relayed] {
+            let current = pool.manager().connection.try_lock().map(|mut current| current.take());
+            if let Ok(Some(connection)) = current {
+                connection.close().await;
+            }
+        }
+    }
+}
+
+/// Sends all messages and then awaits every confirm, so that none is left for the channel's next caller.
+async fn publish_on(
+    channel: &Channel,
+    exchange: &str,
+    routing_key: &str,
+    messages: &[OutgoingMessage<'_>],
+) -> Result<Vec<usize>, BrokerError> {
+    let mut confirms = Vec::with_capacity(messages.len());
+    for OutgoingMessage { body, properties, own_routing_key, .. } in messages {
+        let mandatory = own_routing_key.is_none();
+        let options = BasicPublishOptions { mandatory, ..Default::default() };
+        let routing_key = short_string(own_routing_key.unwrap_or(routing_key));
+        let sending = channel.basic_publish(
+            short_string(exchange),
+            routing_key,
+            options,
+            body,
+            properties.clone(),
+        );
+        confirms.push(sending.await?);
+    }
+    let mut refused = Vec::new();
+    let mut is_returned = false;
+    for (position, confirm) in confirms.into_iter().enumerate() {
+        match confirm.await? {
+            Confirmation::Ack(returned) => is_returned |= returned.is_some(),
+            Confirmation::Nack(_) | Confirmation::NotRequested => refused.push(position),
+        }
+    }
+    if is_returned { Err(BrokerError::Unrouted) } else { Ok(refused) }
+}

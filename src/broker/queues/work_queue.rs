@@ -1,0 +1,247 @@
+//! A work queue, with its dead letters and its delay queues: declaring them, and publishing to them.
+//!
+//! A work queue is one that holds jobs: a queue `Q` of the config, or one of the queues
+//! `Q.ordered`, `Q.waiting` and `Q.parked` behind an ordered queue.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use serde::Serialize;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::declaration::Declaration;
+use super::delays::DelayQueues;
+use super::topology::{
+    ACK_TIMEOUT_MS, Arguments, BindingTarget, CONSUMER_TIMEOUT, NO_DELIVERY_LIMIT, arguments,
+    at_least_once_arguments, bind, count, declare, declare_if_missing, look_up,
+    unlimited_delivery_arguments,
+};
+use crate::broker::connection::connect::Connection;
+use crate::broker::error::BrokerError;
+use crate::broker::publish::outgoing::OutgoingMessage;
+use crate::broker::publish::publisher::Publisher;
+use crate::config::{QueueConfig, QueueKind};
+use crate::job::{OwnHeaders, SequencerSource};
+
+/// Replicas replace a message with a fresh copy long before this many deliveries. So only a message
+/// that no replica gets as far as reading reaches the limit.
+const WORK_DELIVERY_LIMIT: u32 = 50;
+
+pub(crate) fn dead_name(queue: &str) -> String {
+    format!("{queue}.dead")
+}
+
+/// How many messages a work queue has, and where. Messages that consumers hold are not counted.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Depth {
+    pub ready: u64,
+    pub delayed: u64,
+    pub dead: u64,
+    /// This is not the number of replicas, as each has a subscription for every step of its window.
+    pub consumers: u64,
+    /// Whether a reader holds some dead letters, which `dead` leaves out.
+    pub dead_being_read: bool,
+}
+
+pub(crate) struct WorkQueue {
+    pub name: String,
+    pub dead_name: String,
+    pub delays: DelayQueues,
+    /// Whether the queue has delivered a message that `lapin` cannot parse.
+    pub needs_relay: AtomicBool,
+    /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
+    pub ordered: Option<Arc<WorkQueue>>,
+    /// Whether the queue is one that the sequencer fills. In any other, a message's place means nothing.
+    pub has_places: bool,
+    config: QueueConfig,
+}
+
+impl WorkQueue {
+    pub fn new(name: &str, config: &QueueConfig) -> Self {
+        let queue = Self {
+            name: name.to_owned(),
+            dead_name: dead_name(name),
+            delays: DelayQueues::new(name),
+            needs_relay: AtomicBool::new(false),
+            ordered: None,
+            has_places: false,
+            config: config.clone(),
+        };
+        Self { ordered: config.is_sequenced().then(|| queue.ordered_queue().into()), ..queue }
+    }
+
+    /// Describes one of the sequencer's queues, which shares this queue's dead letters.
+    fn sequencer_queue(&self, suffix: &str, config: &QueueConfig) -> Self {
+        let queue = Self::new(&format!("{}.{suffix}", self.name), config);
+        Self { dead_name: self.dead_name.clone(), has_places: true, ..queue }
+    }
+
+    /// Describes `Q.ordered`, whether or not the config gives this queue a sequencer.
+    pub fn ordered_queue(&self) -> Self {
+        self.sequencer_queue(
+            "ordered",
+            &QueueConfig { kind: self.config.kind, ..QueueConfig::default() },
+        )
+    }
+
+    /// Describes `Q.waiting` or `Q.parked`. These have no delivery limit, as each new sequencer is
+    /// delivered their first messages again, for however long the jobs wait.
+    fn for_waiting_jobs(&self, suffix: &str) -> Self {
+        let arguments = [("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT))].into();
+        self.sequencer_queue(suffix, &QueueConfig { arguments, ..QueueConfig::default() })
+    }
+
+    /// The queue that a sequencer's source stands for.
+    pub fn for_source(self: &Arc<Self>, source: SequencerSource) -> Arc<Self> {
+        match source {
+            SequencerSource::Queue => self.clone(),
+            SequencerSource::Waiting => self.for_waiting_jobs("waiting").into(),
+            SequencerSource::Parked => self.for_waiting_jobs("parked").into(),
+        }
+    }
+
+    /// The queue from which replicas take this queue's jobs.
+    pub fn consumed(self: &Arc<Self>) -> &Arc<Self> {
+        self.ordered.as_ref().unwrap_or(self)
+    }
+
+    /// The queue to which a copy goes. A copy that keeps its place does not pass the sequencer again.
+    pub fn for_copy(&self, own_headers: &OwnHeaders) -> &Self {
+        self.ordered.as_deref().filter(|_| own_headers.place.is_some()).unwrap_or(self)
+    }
+
+    /// The arguments with which we declare the queue, if it is missing.
+    pub fn arguments(&self) -> Arguments {
+        let mut all = arguments([
+            ("x-queue-type", json!("classic")),
+            ("x-dead-letter-exchange", json!("")),
+            ("x-dead-letter-routing-key", json!(self.dead_name)),
+            (CONSUMER_TIMEOUT, json!(ACK_TIMEOUT_MS)),
+        ]);
+        if self.config.kind == QueueKind::Quorum {
+            all.extend(at_least_once_arguments());
+            all.insert("x-delivery-limit".to_owned(), json!(WORK_DELIVERY_LIMIT));
+        }
+        all.extend(self.config.arguments.clone());
+        all
+    }
+
+    /// Declares the queue if it is missing, and binds it. A queue that exists keeps its arguments.
+    pub async fn ensure(&self, connection: &Connection) -> Result<(), BrokerError> {
+        if look_up(connection, &self.name).await?.is_none() {
+            if !self.config.declare {
+                return Err(BrokerError::Undeclared(self.name.clone()));
+            }
+            self.ensure_dead_queue(connection).await?;
+            let mut arguments = self.arguments();
+            match declare(connection, &self.name, &arguments).await {
+                Err(error) if error.refuses_consumer_timeout() => {
+                    arguments.remove(CONSUMER_TIMEOUT);
+                    declare(connection, &self.name, &arguments).await?;
+                }
+                declared => declared?,
+            }
+        }
+        for binding in &self.config.bindings {
+            let target = BindingTarget::Queue(&self.name);
+            bind(connection, &binding.exchange, &binding.routing_key, target).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn ensure_dead_queue(&self, connection: &Connection) -> Result<(), BrokerError> {
+        declare_if_missing(connection, &self.dead_name, &unlimited_delivery_arguments()).await
+    }
+
+    /// Finds out how the queue, which must exist, was declared.
+    pub async fn declaration(&self, connection: &Connection) -> Result<Declaration, BrokerError> {
+        Declaration::read(connection, &self.name, self.arguments()).await
+    }
+
+    /// Finds out how the dead-letter queue, which must exist, was declared.
+    pub async fn dead_declaration(
+        &self,
+        connection: &Connection,
+    ) -> Result<Declaration, BrokerError> {
+        Declaration::read(connection, &self.dead_name, unlimited_delivery_arguments()).await
+    }
+
+    pub async fn depth(
+        &self,
+        connection: &Connection,
+        thorough: bool,
+    ) -> Result<Depth, BrokerError> {
+        let work = count(connection, &self.name).await?;
+        let dead = count(connection, &self.dead_name).await?;
+        let mut depth = Depth {
+            ready: work.ready.into(),
+            consumers: work.consumers.into(),
+            dead: dead.ready.into(),
+            dead_being_read: dead.consumers > 0,
+            delayed: self.delays.count(connection, thorough).await?,
+        };
+        if let Some(ordered) = &self.ordered {
+            let counts = count(connection, &ordered.name).await?;
+            depth.ready += u64::from(counts.ready);
+            depth.consumers = counts.consumers.into();
+            depth.delayed += ordered.delays.count(connection, thorough).await?;
+        }
+        Ok(depth)
+    }
+
+    /// Publishes to the queue, after declaring whatever turns out to be missing on the way.
+    pub async fn send(
+        &self,
+        publisher: &Publisher,
+        messages: &[OutgoingMessage<'_>],
+        delay: Duration,
+    ) -> Result<(), BrokerError> {
+        let due = Instant::now() + delay;
+        match self.route_and_publish(publisher, messages, due).await {
+            Err(error) if matches!(error, BrokerError::Unrouted) || error.is_not_found() => {
+                self.delays.forget();
+                Box::pin(self.ensure(&*publisher.connection().await?)).await?;
+                self.route_and_publish(publisher, messages, due).await
+            }
+            sent => sent,
+        }
+    }
+
+    async fn route_and_publish(
+        &self,
+        publisher: &Publisher,
+        messages: &[OutgoingMessage<'_>],
+        due: Instant,
+    ) -> Result<(), BrokerError> {
+        let publish = || async {
+            let (exchange, routing_key) = self.delays.route(publisher, due).await?;
+            publisher.publish(&exchange, &routing_key, messages).await
+        };
+        // RabbitMQ 3.10 refuses messages for a quorum queue that somebody else is still declaring.
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_times(5);
+        let took_none = |error: &BrokerError| match error {
+            BrokerError::Refused { positions } => positions.len() == messages.len(),
+            _ => false,
+        };
+        publish.retry(pauses).when(took_none).await
+    }
+
+    /// Publishes to the dead-letter queue, and declares it if it is missing.
+    pub async fn send_dead(
+        &self,
+        publisher: &Publisher,
+        messages: &[OutgoingMessage<'_>],
+    ) -> Result<(), BrokerError> {
+        match publisher.publish("", &self.dead_name, messages).await {
+            Err(BrokerError::Unrouted) => {
+                self.ensure_dead_queue(&*publisher.connection().await?).await?;
+                publisher.publish("", &self.dead_name, messages).await
+            }
+            sent => sent,
+        }
+    }
+}
