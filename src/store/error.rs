@@ -27,6 +27,12 @@ pub(crate) enum StoreError {
     Refused(String),
 }
 
+impl StoreError {
+    pub(super) fn state_is_not_json(key: &str) -> Self {
+        Self::Malformed(format!("the state of {key:?} is not JSON; replace it with `state set`"))
+    }
+}
+
 impl From<redis::RedisError> for StoreError {
     fn from(error: redis::RedisError) -> Self {
         match error.code() {

@@ -1,4 +1,5 @@
-//! The handle on a session, through which all else in this module reaches Redis.
+//! [`Store`], the handle on a session with Redis. Each feature of this module adds its own methods to
+//! it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,21 +11,22 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::batch::Batch;
-use super::durability::Durability;
+use super::durability::position::Durability;
 use super::error::StoreError;
-use super::health::Health;
+use super::script::call::ScriptCall;
+use super::script::reply::{AnswerKind, decode};
+use super::session::health::Health;
 use super::session::{Session, SessionRole};
-use super::wire::{self, Kind};
 use crate::config::{Config, RedisConfig};
 use crate::job::Place;
 
+/// A session with Redis. Clones share the session, which ends with the last of them.
 #[derive(Clone)]
 pub(crate) struct Store(pub(super) Arc<Inner>);
 
 pub(super) struct Inner {
     pub session: Arc<Session>,
-    /// Releases of locks that were dropped.
+    /// The tasks that release the locks of dropped requests.
     pub releases: TaskTracker,
     pub runtime: tokio::runtime::Handle,
     _task: AbortOnDropHandle<()>,
@@ -53,43 +55,46 @@ impl Store {
         self.0.session.health.borrow().is_up()
     }
 
-    /// Why Redis is not up.
+    /// Returns why Redis is not up, or `None` if it is up.
     pub fn trouble(&self) -> Option<StoreError> {
         self.0.session.health.borrow().trouble()
     }
 
-    /// It changes when writes are confirmed by a round, and when the epoch, the loss or `has_state` does.
+    /// Watches what is known of Redis's writes. The watch wakes when Redis's replicas confirm writes,
+    /// and when the epoch, the loss or `has_state` changes.
     pub fn durability(&self) -> watch::Receiver<Durability> {
         self.0.session.durability.subscribe()
     }
 
-    /// Why jobs that need state wait, if they do.
+    /// If Redis has lost data, returns the text that says why jobs that need state wait.
     pub fn loss(&self) -> Option<String> {
         self.0.session.durability.borrow().loss()
     }
 
-    /// Has Redis's replicas asked to confirm all that has been written: at once if that `is_urgent`,
-    /// and otherwise within some milliseconds.
+    /// Asks Redis's replicas to confirm all writes so far: at once if `is_urgent`, and otherwise within
+    /// some milliseconds.
     pub fn want_confirmation(&self, is_urgent: bool) {
-        self.0.session.want_round(is_urgent);
+        self.0.session.want_check(is_urgent);
     }
 
-    /// Waits until Redis's replicas have all that has been answered.
+    /// Waits until Redis's replicas have every write that Redis has answered so far.
     pub async fn await_replicas(&self) -> Result<(), StoreError> {
         let session = &self.0.session;
         session.await_replicas(session.connected_serial()?).await
     }
 
-    /// How many servers are known to have the latest writes, the primary included; 0 while Redis is down.
+    /// Counts the servers that are known to have the latest writes, the primary included. The count is
+    /// 0 while Redis is down.
     pub fn copies(&self) -> u32 {
         if self.connection().is_ok() {
-            self.0.session.rounds.latest.borrow().copies.max(1)
+            self.0.session.checks.latest.borrow().copies.max(1)
         } else {
             0
         }
     }
 
-    /// Whether a sequencer of format 1 gave this place. Places and tokens both come from Redis's clock.
+    /// Whether a sequencer of format 1 gave out this place. A place can be compared with the token of
+    /// the migration, as both come from Redis's clock.
     pub fn is_format_1_place(&self, place: Place) -> bool {
         place < self.0.session.migrated_at.load(Ordering::Relaxed)
     }
@@ -98,7 +103,7 @@ impl Store {
         self.0.session.reconnects.load(Ordering::Relaxed)
     }
 
-    /// Resolves once Redis grants requests.
+    /// Resolves once Redis grants lock requests.
     pub async fn up(&self) {
         self.0.session.until(Health::is_up).await;
     }
@@ -120,6 +125,7 @@ impl Store {
         self.0.releases.wait().await;
     }
 
+    /// The full name of one of the namespace's Redis keys.
     pub(super) fn key(&self, name: impl std::fmt::Display) -> String {
         format!("{}{name}", self.0.session.prefix)
     }
@@ -133,25 +139,25 @@ impl Store {
         self.0.session.health.borrow().connection().cloned()
     }
 
-    /// Runs a verb of `lua/table/data.lua` that changes nothing.
+    /// Runs a verb of `data.lua` that changes nothing.
     pub(super) async fn read_data<T: DeserializeOwned>(
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        self.operate("data", verb, false).await
+        self.run_operation("data", verb, false).await
     }
 
-    /// Runs any other verb of that file, and waits for Redis's replicas.
+    /// Runs a verb of `data.lua` that may write, and waits for Redis's replicas.
     pub(super) async fn change_data<T: DeserializeOwned>(
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        self.operate("data", verb, true).await
+        self.run_operation("data", verb, true).await
     }
 
-    /// Runs one operation of the lock table that belongs to no request. After an error it may or
-    /// may not have run.
-    pub(super) async fn operate<T: DeserializeOwned>(
+    /// Runs one operation of the main script that belongs to no lock request. After an error the
+    /// operation may or may not have run.
+    pub(super) async fn run_operation<T: DeserializeOwned>(
         &self,
         op: &'static str,
         fields: impl Serialize,
@@ -166,23 +172,34 @@ impl Store {
         }
 
         let session = &self.0.session;
-        let mut batch = Batch::new(&session.prefix);
-        batch.operation(&Operation { op, owner: "", fields });
-        let called = session.call(batch.finish(&[]), 0, awaits_replicas).await?;
-        called.reply.notices.into_iter().for_each(|notice| session.pass_on(notice));
-        let answer = called.reply.answers.into_iter().next().unwrap_or_default();
-        match called.unreplicated {
+        let mut call = ScriptCall::new(&session.prefix);
+        call.operation(&Operation { op, owner: "", fields });
+        let result = session.call(call.finish(&[]), 0, awaits_replicas).await?;
+        result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
+        let answer = result.reply.answers.into_iter().next().unwrap_or_default();
+        match result.unreplicated {
             Some(error) => Err(error),
-            None if answer.is == Kind::Refused => Err(StoreError::Refused(answer.error)),
-            None => wire::decode(&answer.record),
+            None if answer.is == AnswerKind::Refused => Err(StoreError::Refused(answer.error)),
+            None => decode(&answer.record),
         }
     }
 
-    /// Runs plain commands, away from the lock table.
+    /// Runs plain Redis commands, outside any script.
     pub(super) async fn query<T: FromRedisValue>(
         &self,
         commands: &redis::Pipeline,
     ) -> Result<T, StoreError> {
         Ok(commands.query_async(&mut self.connection()?).await?)
+    }
+
+    /// Reads all members of one of the namespace's sorted sets.
+    pub(super) async fn members(&self, set: &str) -> Result<Vec<String>, StoreError> {
+        self.query(redis::pipe().zrange(self.key(set), 0, -1)).await.map(|(members,)| members)
+    }
+
+    /// Reads Redis's clock, which all expiry follows, in Unix milliseconds.
+    pub(super) async fn now_ms(&self) -> Result<u64, StoreError> {
+        let ((seconds, micros),): ((u64, u64),) = self.query(redis::pipe().cmd("TIME")).await?;
+        Ok(seconds * 1000 + micros / 1000)
     }
 }

@@ -1,74 +1,65 @@
-//! Redis: the lock table, state, records and the fleet's notes. No other module knows `redis`.
+//! Everything that leasehold keeps in Redis. No other module uses the `redis` crate.
 //!
-//! A [`Store`] is one session. Its callers make [`LockClient`] of the lock table, which is one Lua
-//! script (`lua/table`).
+//! A [`Store`] (`handle.rs`) is one session with Redis, and each feature adds its methods to that type. A
+//! feature's folder has both its Rust and its Lua.
+//!
+//! | Module | What it is for |
+//! |---|---|
+//! | `session` | The connection, and reconnecting |
+//! | `script` | The main Lua script's assembly, calls and replies |
+//! | `locks` | Lock requests, leases and commits |
+//! | `state` | The state of keys, and their histories |
+//! | `records` | The records of done jobs |
+//! | `receipts` | The receipts of deliveries |
+//! | `durability` | Waiting for Redis's replicas, and detecting lost data |
+//! | `order` | The places of ordered queues |
+//! | `fleet` | Replicas' reports, and the operator's controls |
+//! | `fan_in`, `debounce`, `schedules`, `crash_guard` | Redis's side of the features with those names |
 
-mod backup;
-mod batch;
-mod claim;
-mod connect;
+mod crash_guard;
 mod debounce;
 mod durability;
-mod entry;
 mod error;
 mod fan_in;
 mod fleet;
 mod handle;
-mod health;
-mod history;
-mod listing;
-mod liveness;
-mod marks;
-mod news;
-mod operator;
-mod permissions;
-mod places;
-mod questions;
-mod receipt;
-mod receipt_repair;
-mod record;
-mod replication;
-mod report;
-mod request;
-mod requests;
+mod locks;
+mod order;
+mod receipts;
+mod records;
 mod schedules;
-mod scripts;
-mod sequencing;
-mod server;
+mod script;
 mod session;
 mod state;
 #[cfg(test)]
 mod tests;
-mod wire;
-mod witness;
 
-pub(crate) use backup::Saved;
-pub(crate) use claim::{
-    Change, Commit, CopyRecord, DoneJob, Limit, LockRequest, PlaceChange, Records,
-};
 pub(crate) use debounce::{Arrival, DebouncedJob};
-pub(crate) use durability::{Durability, Position, Replication};
+pub(crate) use durability::position::{Durability, Position, Replication};
+pub(crate) use durability::witness::ExpectedWitness;
 pub(crate) use error::StoreError;
 pub(crate) use fan_in::{Children, EndedChild, NewFanIn, Progress, ThenJob};
-pub(crate) use fleet::{Controls, job_label};
+pub(crate) use fleet::controls::{CANCEL_LIFE, Cancel, MAX_CANCELS, Order, Ordered, Standing};
+pub(crate) use fleet::heartbeat::{Controls, job_label};
+pub(crate) use fleet::questions::{Answer, HeldJob, Question, Subject};
+pub(crate) use fleet::replicas::LostReplica;
+pub(crate) use fleet::report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
 pub(crate) use handle::Store;
-pub(crate) use history::{Author, HistoryWrite, PastChange};
-pub(crate) use listing::{ListedLock, LockKind, Party};
-pub(crate) use news::{Committed, Follower, Grant, LockEvent};
-pub(crate) use operator::{
-    CANCEL_LIFE, Cancel, LostReplica, MAX_CANCELS, Order, Ordered, Standing,
-};
-pub(crate) use places::{Head, OrderSummary, PlaceSet, Places, Retirement};
-pub(crate) use questions::{Answer, HeldJob, Question, Subject};
-pub(crate) use receipt::{Effect, Match, MatchRules, Receipt, Release};
-pub(crate) use record::{Outputs, record_name, record_name_with_result};
-pub(crate) use report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
-pub(crate) use request::Request;
-pub(crate) use requests::LockClient;
-pub(crate) use schedules::Tick;
-pub(crate) use sequencing::{
+pub(crate) use locks::client::LockClient;
+pub(crate) use locks::commit::{Change, Commit, DoneJob, PlaceChange};
+pub(crate) use locks::event::{Committed, Follower, Grant, LockEvent};
+pub(crate) use locks::listing::{ListedLock, LockKind, Party};
+pub(crate) use locks::request::{CopyRecord, Limit, LockRequest, Records};
+pub(crate) use locks::single::Request;
+pub(crate) use order::places::{Head, OrderSummary, PlaceSet, Places, Retirement};
+pub(crate) use order::sequencing::{
     Entry, Lead, Move, PlaceStanding, Role, Sequencing, Step, Stepped, Turns,
 };
-pub(crate) use server::ServerSettings;
+pub(crate) use receipts::delivery::{Effect, MatchRules, Receipt, Release};
+pub(crate) use receipts::matching::Match;
+pub(crate) use records::backup::Saved;
+pub(crate) use records::record::{Outputs, record_name, record_name_with_result};
+pub(crate) use schedules::Tick;
 pub(crate) use session::SessionRole;
-pub(crate) use witness::ExpectedWitness;
+pub(crate) use session::server::ServerSettings;
+pub(crate) use state::history::{Author, HistoryWrite, PastChange};

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rig import BINARY
 
-# By safeguard: text from src/store/lua/table/, and what replaces it. The uncontended path leaves
+# By safeguard: text from the Lua in src/store/, and what replaces it. The uncontended path leaves
 # whatever fails its own checks to these.
 SABOTAGES = {
     "lease": (

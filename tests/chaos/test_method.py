@@ -32,7 +32,7 @@ def test_the_schedule_waits_for_a_fault_that_overruns(monkeypatch):
 
 @pytest.mark.parametrize("safeguard", SABOTAGES)
 def test_a_sabotage_changes_the_lua_and_keeps_its_length(safeguard):
-    lua = b"".join(path.read_bytes() for path in (ROOT / "src/store/lua").rglob("*.lua"))
+    lua = b"".join(path.read_bytes() for path in (ROOT / "src/store").rglob("*.lua"))
     changed = sabotaged(lua, safeguard)
     assert changed != lua
     assert len(changed) == len(lua)

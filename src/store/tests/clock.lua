@@ -1,4 +1,4 @@
--- Stands before the script under test. It supplies the time (KEYS[2], in ms), keeps what is
+-- The tests put this file before the script under test. It supplies the time (KEYS[2], in ms), keeps what is
 -- published in a list, and notes every key that is named. All else goes to Redis unchanged.
 local real = redis
 local redis = setmetatable({}, { __index = real })

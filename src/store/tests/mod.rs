@@ -1,28 +1,32 @@
-//! The lock table's script against a model. `LEASEHOLD_TEST_SEEDS=5000` makes the search longer.
+//! Tests the main script against models. `LEASEHOLD_TEST_SEEDS=5000` makes the search longer.
+//!
+//! `table.rs` runs the script in a real Redis. `fleet.rs` sends it random lock operations from
+//! `operations.rs`, and `model.rs` judges the answers. `places.rs` does both for an ordered queue.
 
-mod calls;
 mod fleet;
 mod model;
+mod operations;
 mod places;
 mod table;
 
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use super::scripts::TABLE_SOURCE as SOURCE;
-use calls::{Action, Ask, Call, LIMITS};
+use super::script::MAIN_SOURCE;
 use fleet::Fleet;
+use operations::{Action, LIMITS, TestOperation, TestRequest};
 use places::OrderedQueue;
 use table::Table;
 
-/// The error is the promise that was broken.
+/// The result of a check against a model. The error names the promise that was broken.
 type Verdict<T = ()> = Result<T, String>;
 
 const SEEDS: u64 = 20;
 /// The search for an objection to a broken script ends at the first one, or here.
 const MAX_SEEDS: u64 = 100;
 
-/// Text of the script, what it is broken into, and the objection that this must raise.
+/// Deliberate faults. Each has a text of the script, its replacement, and the objection that the model
+/// must raise.
 const BREAKS: &[(&str, &str, &str)] = &[
     ("if mode == locks.WRITE then return locks.readers_until(name, 1) end", "", "overlap"),
     (
@@ -32,17 +36,21 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ),
     ("holder, \"NX\")", "holder)", "overlap"),
     ("all_free or try(", "true or try(", "overlap"),
-    ("locks.are_unwanted(added, {}) and ", "", "a follower"),
+    ("locks.are_uncontended(added, {}) and ", "", "a follower"),
     ("(limit.burst - 1)", "limit.burst", "the rate was exceeded"),
     (
-        " or not passed[claim.name] and queued_until(claim, request.ticket)",
+        " or not passed[lock.name] and queued_until(lock, request.ticket)",
         "",
         "an older waiter was passed",
     ),
     ("[name] = passed == 0", "[name] = true", "an older waiter was passed"),
     ("local MAX_MOVES = 3", "local MAX_MOVES = 300", "an older waiter was passed"),
     ("\"(\" .. integer(ticket) or", "\"+inf\" or", "was not woken"),
-    ("for _, name in ipairs(request.writes) do locks.touch(name) end", "", "was not woken"),
+    (
+        "for _, name in ipairs(request.writes) do locks.mark_line_changed(name) end",
+        "",
+        "was not woken",
+    ),
     ("context.changed = changed", "changed = {} context.changed = changed", "was not woken"),
     (" or mode == LIMIT then notify", " then notify", "was not woken"),
     (
@@ -74,7 +82,7 @@ const BREAKS: &[(&str, &str, &str)] = &[
     ),
 ];
 
-/// The same for the places of an ordered queue.
+/// Deliberate faults in the places of an ordered queue, in the form of `BREAKS`.
 const BREAKS_OF_PLACES: &[(&str, &str, &str)] = &[
     ("at % 2 == 0 and \"readers:\"", "false and \"readers:\"", "the wrong turn"),
     ("while at < 2 * writes + #job.reads do", "while at < 2 * writes do", "the wrong turn"),
@@ -96,7 +104,7 @@ type Play = fn(&str, u64) -> Verdict<HashSet<String>>;
 
 fn events_of_all_seeds(play: Play) -> HashSet<String> {
     let seeds = std::env::var("LEASEHOLD_TEST_SEEDS").map_or(SEEDS, |n| n.parse().unwrap());
-    (0..seeds).flat_map(|seed| play(SOURCE, seed).unwrap()).collect()
+    (0..seeds).flat_map(|seed| play(MAIN_SOURCE, seed).unwrap()).collect()
 }
 
 #[test]
@@ -134,8 +142,8 @@ fn the_model_objects_to_broken_places() {
 fn expect_objections(play: Play, breaks: &[(&str, &str, &str)]) {
     let mut missed = Vec::new();
     for (text, broken, expected) in breaks {
-        assert_eq!(SOURCE.matches(text).count(), 1, "the script must hold {text:?} once");
-        let source = SOURCE.replace(text, broken);
+        assert_eq!(MAIN_SOURCE.matches(text).count(), 1, "the script must hold {text:?} once");
+        let source = MAIN_SOURCE.replace(text, broken);
         let mut objections = (0..MAX_SEEDS).filter_map(|seed| play(&source, seed).err());
         // An error of Lua's would show only that the break was clumsy.
         if !objections.any(|why| why.contains(expected) && !why.contains("Lua failed")) {
@@ -147,17 +155,20 @@ fn expect_objections(play: Play, breaks: &[(&str, &str, &str)]) {
 
 #[test]
 fn a_call_serves_a_bounded_number_of_waiters_and_the_next_calls_serve_the_rest() {
-    let mut table = Table::open(SOURCE);
+    let mut table = Table::open(MAIN_SOURCE);
     // When the key comes free the limit does not, so each waiter moves on to the limit's line.
-    let ask = Rc::new(Ask {
+    let spec = Rc::new(TestRequest {
         lease: 60_000,
         keys: vec!["a"],
         writes: 1,
         limit: Some(LIMITS[2]),
-        ..Ask::default()
+        ..TestRequest::default()
     });
-    let call =
-        |number: usize, action| Call { owner: format!("x.{number}"), ask: ask.clone(), action };
+    let call = |number: usize, action| TestOperation {
+        owner: format!("x.{number}"),
+        spec: spec.clone(),
+        action,
+    };
     (0..=1000).for_each(|number| drop(table.run("x", &[call(number, Action::Acquire)]).unwrap()));
 
     let mut served = vec![table.run("x", &[call(0, Action::Release)]).unwrap().notices.len()];

@@ -1,13 +1,13 @@
-//! What the lock table may answer. The model hears every answer and notice, decides nothing
-//! itself, and objects to the first that breaks a promise.
+//! A model of what the lock table may answer. It sees every answer and notice, decides nothing itself,
+//! and objects to the first one that breaks a promise.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use super::Verdict;
-use super::calls::{Action, Ask, Call, Limit, Mode};
-use super::table::Reply;
-use crate::store::wire::{Answer, Kind};
+use super::operations::{Action, Limit, Mode, TestOperation, TestRequest};
+use super::table::Observed;
+use crate::store::script::reply::{AnswerKind, ScriptAnswer};
 
 const MAX_MOVES: u32 = 3;
 
@@ -21,37 +21,37 @@ macro_rules! require {
 pub(super) use require;
 
 #[derive(Clone)]
-pub struct Request {
-    pub ask: Rc<Ask>,
+pub struct ModelRequest {
+    pub spec: Rc<TestRequest>,
     pub token: Option<u64>,
-    claims: Vec<(String, Mode)>,
+    locks: Vec<(String, Mode)>,
     expires: u64,
     ticket: u64,
     line: Option<String>,
     moves: u32,
-    /// When it has been told to ask again.
+    /// The time at which the request has been told to ask again.
     timer: u64,
-    /// It joined its line as the batch ended, perhaps after a grant of the same moment.
+    /// The request joined its line as the call ended, perhaps after a grant of the same moment.
     just_moved: bool,
-    /// Time alone has cleared its way, which nobody announces; its next poll finds out.
+    /// Time alone has cleared the request's way, which nobody announces. Its next poll finds out.
     overdue: bool,
 }
 
-impl Request {
+impl ModelRequest {
     fn stands_in(&self, name: &str) -> bool {
         self.line.as_ref().is_some_and(|line| line == name || self.moves >= MAX_MOVES)
     }
 
     fn conflicts(&self, (name, mode): &(String, Mode)) -> bool {
         let both_read = |ours| ours == Mode::Read && *mode == Mode::Read;
-        self.claims.iter().any(|(ours, our_mode)| ours == name && !both_read(*our_mode))
+        self.locks.iter().any(|(ours, our_mode)| ours == name && !both_read(*our_mode))
     }
 }
 
 #[derive(Default)]
 pub struct Model {
-    /// The live ones, by owner.
-    pub requests: BTreeMap<String, Request>,
+    /// The live requests, by owner.
+    pub requests: BTreeMap<String, ModelRequest>,
     /// What has happened at least once, so that the test can tell that it is not idle.
     pub seen: HashSet<String>,
     now: u64,
@@ -59,9 +59,9 @@ pub struct Model {
     last_token: u64,
     state: HashMap<&'static str, String>,
     records: HashSet<String>,
-    /// By token.
-    commits: HashMap<u64, Kind>,
-    /// By limit.
+    /// The answer to each commit, by token.
+    commits: HashMap<u64, AnswerKind>,
+    /// The times of the starts under each limit.
     starts: HashMap<&'static str, Vec<u64>>,
     unannounced: Vec<(String, String)>,
 }
@@ -70,13 +70,14 @@ impl Model {
     pub fn set_clock(&mut self, now: u64) {
         self.now = now;
         self.requests.retain(|_, request| request.expires > now);
-        let overdue: Vec<bool> = self.requests.values().map(|r| self.is_neglected(r)).collect();
+        let overdue: Vec<bool> =
+            self.requests.values().map(|other| self.is_neglected(other)).collect();
         for (request, overdue) in self.requests.values_mut().zip(overdue) {
             request.overdue |= overdue;
         }
     }
 
-    pub fn judge(&mut self, reply: &Reply) -> Verdict {
+    pub fn judge(&mut self, reply: &Observed) -> Verdict {
         for (call, answer) in &reply.answers {
             self.seen.insert(format!("{:?}", answer.is));
             self.judge_answer(call, answer).map_err(|why| format!("{why}: {call:?} {answer:?}"))?;
@@ -85,10 +86,10 @@ impl Model {
         let mut notices: Vec<_> = reply.notices.iter().collect();
         notices.sort_by_key(|notice| notice.token);
         for notice in notices {
-            let waits = self.requests.get(&notice.owner).is_some_and(|r| r.token.is_none());
+            let waits = self.requests.get(&notice.owner).is_some_and(|other| other.token.is_none());
             require!(waits, "a notice for a request that does not wait: {notice:?}");
             self.seen.insert(format!("{:?} by notice", notice.is));
-            self.judge_news(&notice.owner, notice, true)
+            self.judge_waiter(&notice.owner, notice, true)
                 .map_err(|why| format!("{why}: {notice:?}"))?;
         }
         self.requests.values_mut().for_each(|request| request.just_moved = false);
@@ -101,10 +102,14 @@ impl Model {
         Ok(())
     }
 
-    fn judge_answer(&mut self, Call { owner, ask, action }: &Call, answer: &Answer) -> Verdict {
+    fn judge_answer(
+        &mut self,
+        TestOperation { owner, spec, action }: &TestOperation,
+        answer: &ScriptAnswer,
+    ) -> Verdict {
         let expected = match action {
             Action::Acquire => {
-                self.enter(owner, ask);
+                self.enter(owner, spec);
                 return self.judge_renewal(owner, true, answer);
             }
             Action::Renew { waiting } => return self.judge_renewal(owner, *waiting, answer),
@@ -112,16 +117,15 @@ impl Model {
             Action::Commit { grant, value, except, .. } => {
                 let going_on = except
                     .as_ref()
-                    .zip(self.requests.get(owner).filter(|r| r.token == Some(grant.token)));
+                    .zip(self.requests.get(owner).filter(|other| other.token == Some(grant.token)));
                 let going_on = going_on.map(|((follower, token), request)| {
-                    let wanted = follower.claims();
-                    let claims = request
-                        .claims
-                        .iter()
-                        .filter(|(name, _)| wanted.iter().any(|(its, _)| its == name));
-                    Request {
+                    let wanted = follower.locks();
+                    let locks = request.locks.iter().filter(|(name, _)| {
+                        wanted.iter().any(|(wanted_name, _)| wanted_name == name)
+                    });
+                    ModelRequest {
                         token: Some(*token),
-                        claims: claims.cloned().collect(),
+                        locks: locks.cloned().collect(),
                         ..request.clone()
                     }
                 });
@@ -131,27 +135,32 @@ impl Model {
             }
             Action::Release => {
                 self.requests.remove(owner);
-                Kind::Released
+                AnswerKind::Released
             }
         };
         require!(answer.is == expected, "expected {expected:?}");
         Ok(())
     }
 
-    fn judge_follower(&mut self, owner: &str, follower: &Ask, answer: &Answer) -> Verdict {
+    fn judge_follower(
+        &mut self,
+        owner: &str,
+        follower: &TestRequest,
+        answer: &ScriptAnswer,
+    ) -> Verdict {
         let Some(joined) = answer.followers.first() else { return Ok(()) };
         let Some(mut request) = self.requests.remove(owner) else {
             return Err("an ended request grew".into());
         };
         request.ticket = u64::MAX;
-        for claim in follower.claims() {
-            if !request.claims.contains(&(claim.0.clone(), Mode::Write)) {
-                require!(!self.is_taken(None, &claim), "overlap of a follower on {claim:?}");
+        for lock in follower.locks() {
+            if !request.locks.contains(&(lock.0.clone(), Mode::Write)) {
+                require!(!self.is_taken(None, &lock), "overlap of a follower on {lock:?}");
                 require!(
-                    !self.is_promised(&request, &claim),
-                    "a follower passed a waiter on {claim:?}"
+                    !self.is_promised(&request, &lock),
+                    "a follower passed a waiter on {lock:?}"
                 );
-                request.claims.push(claim);
+                request.locks.push(lock);
             }
         }
         require!(joined.token > self.last_token, "the token did not rise");
@@ -162,12 +171,12 @@ impl Model {
         Ok(())
     }
 
-    fn enter(&mut self, owner: &str, ask: &Rc<Ask>) {
+    fn enter(&mut self, owner: &str, spec: &Rc<TestRequest>) {
         self.tickets += 1;
-        self.requests.entry(owner.to_owned()).or_insert_with(|| Request {
-            ask: ask.clone(),
+        self.requests.entry(owner.to_owned()).or_insert_with(|| ModelRequest {
+            spec: spec.clone(),
             token: None,
-            claims: ask.claims(),
+            locks: spec.locks(),
             expires: 0,
             ticket: self.tickets,
             line: None,
@@ -178,18 +187,18 @@ impl Model {
         });
     }
 
-    fn judge_renewal(&mut self, owner: &str, waiting: bool, answer: &Answer) -> Verdict {
+    fn judge_renewal(&mut self, owner: &str, waiting: bool, answer: &ScriptAnswer) -> Verdict {
         let Some(request) = self.requests.get_mut(owner) else {
-            require!(answer.is == Kind::Lost, "an ended request came back");
+            require!(answer.is == AnswerKind::Lost, "an ended request came back");
             return Ok(());
         };
-        (request.expires, request.timer) = (self.now + request.ask.lease, u64::MAX);
+        (request.expires, request.timer) = (self.now + request.spec.lease, u64::MAX);
         match request.token {
-            None => return self.judge_news(owner, answer, false),
+            None => return self.judge_waiter(owner, answer, false),
             Some(_) if !waiting => {
-                require!(answer.is == Kind::Held, "a live lease was not renewed")
+                require!(answer.is == AnswerKind::Held, "a live lease was not renewed")
             }
-            Some(_) if request.ask.optimistic => {
+            Some(_) if request.spec.optimistic => {
                 require!(answer.token > self.last_token, "newer state came with an older token");
                 (request.token, self.last_token) = (Some(answer.token), answer.token);
                 require!(self.is_current(owner, answer), "stale state");
@@ -202,23 +211,24 @@ impl Model {
         Ok(())
     }
 
-    /// What a request that holds nothing is told.
-    fn judge_news(&mut self, owner: &str, news: &Answer, is_notice: bool) -> Verdict {
+    /// Judges what a request that holds nothing is told.
+    fn judge_waiter(&mut self, owner: &str, answer: &ScriptAnswer, is_notice: bool) -> Verdict {
         let request = self.requests.get_mut(owner).unwrap();
-        let is_done = request.ask.record.as_ref().is_some_and(|name| self.records.contains(name));
-        require!(is_done == (news.is == Kind::Duplicate), "a duplicate was misjudged");
-        match news.is {
-            Kind::Duplicate => drop(self.requests.remove(owner)),
-            Kind::Granted => return self.judge_grant(owner, news),
-            Kind::Waiting => {
-                if request.line.replace(news.line.clone()).is_some_and(|line| line != news.line) {
+        let is_done = request.spec.record.as_ref().is_some_and(|name| self.records.contains(name));
+        require!(is_done == (answer.is == AnswerKind::Duplicate), "a duplicate was misjudged");
+        match answer.is {
+            AnswerKind::Duplicate => drop(self.requests.remove(owner)),
+            AnswerKind::Granted => return self.judge_grant(owner, answer),
+            AnswerKind::Waiting => {
+                if request.line.replace(answer.line.clone()).is_some_and(|line| line != answer.line)
+                {
                     request.just_moved |= is_notice && request.moves < MAX_MOVES;
                     request.moves += 1;
                 }
                 if request.moves >= MAX_MOVES {
                     self.seen.insert("a waiter in all of its lines".to_owned());
                 }
-                request.timer = request.timer.min(self.now + news.retry_ms);
+                request.timer = request.timer.min(self.now + answer.retry_ms);
                 request.overdue = false;
             }
             other => return Err(format!("{other:?} is no answer to a waiter")),
@@ -226,22 +236,22 @@ impl Model {
         Ok(())
     }
 
-    fn judge_grant(&mut self, owner: &str, grant: &Answer) -> Verdict {
+    fn judge_grant(&mut self, owner: &str, grant: &ScriptAnswer) -> Verdict {
         let request = &self.requests[owner];
-        for claim in &request.claims {
-            require!(!self.is_taken(request.ask.limit, claim), "overlap on {claim:?}");
-            let is_kept = request.ask.keeps
+        for lock in &request.locks {
+            require!(!self.is_taken(request.spec.limit, lock), "overlap on {lock:?}");
+            let is_kept = request.spec.keeps
                 && request.line.is_none()
-                && claim.1 == Mode::Write
-                && claim.0.starts_with("lock:");
+                && lock.1 == Mode::Write
+                && lock.0.starts_with("lock:");
             require!(
-                is_kept || !self.is_promised(request, claim),
-                "an older waiter was passed on {claim:?}"
+                is_kept || !self.is_promised(request, lock),
+                "an older waiter was passed on {lock:?}"
             );
         }
         require!(grant.token > self.last_token, "the token did not rise");
         require!(self.is_current(owner, grant), "stale state");
-        if let Some(limit) = request.ask.limit {
+        if let Some(limit) = request.spec.limit {
             require!(self.opens(limit) <= self.now, "the rate was exceeded");
             self.starts.entry(limit.name).or_default().push(self.now);
         }
@@ -251,45 +261,46 @@ impl Model {
         Ok(())
     }
 
-    fn commit(&mut self, owner: &str, grant: &Answer, value: &str) -> Kind {
+    fn commit(&mut self, owner: &str, grant: &ScriptAnswer, value: &str) -> AnswerKind {
         if self.requests.get(owner).is_none_or(|request| request.token != Some(grant.token)) {
-            return self.commits.get(&grant.token).copied().unwrap_or(Kind::Lost);
+            return self.commits.get(&grant.token).copied().unwrap_or(AnswerKind::Lost);
         }
         let is_current = self.is_current(owner, grant);
-        let ask = self.requests.remove(owner).unwrap().ask;
-        let is_held = ask.key_locks().any(|claim| self.is_taken(None, &claim));
-        if ask.optimistic && (is_held || !is_current) {
-            return *self.commits.entry(grant.token).or_insert(Kind::Conflict);
+        let spec = self.requests.remove(owner).unwrap().spec;
+        let is_held = spec.key_locks().any(|lock| self.is_taken(None, &lock));
+        if spec.optimistic && (is_held || !is_current) {
+            return *self.commits.entry(grant.token).or_insert(AnswerKind::Conflict);
         }
         assert!(is_current && !is_held, "the model let a key change under a lease");
-        for key in &ask.keys[..ask.writes] {
+        for key in &spec.keys[..spec.writes] {
             self.state.insert(key, value.to_owned());
             self.unannounced.push(((*key).to_owned(), value.to_owned()));
         }
-        self.records.extend(ask.record.clone());
-        *self.commits.entry(grant.token).or_insert(Kind::Committed)
+        self.records.extend(spec.record.clone());
+        *self.commits.entry(grant.token).or_insert(AnswerKind::Committed)
     }
 
-    fn is_current(&self, owner: &str, grant: &Answer) -> bool {
-        self.has_state(&self.requests[owner].ask.keys, grant)
+    fn is_current(&self, owner: &str, grant: &ScriptAnswer) -> bool {
+        self.has_state(&self.requests[owner].spec.keys, grant)
     }
 
-    fn has_state(&self, keys: &[&str], grant: &Answer) -> bool {
+    fn has_state(&self, keys: &[&str], grant: &ScriptAnswer) -> bool {
         let value = |key| self.state.get(key).map_or("null", String::as_str);
         keys.iter().map(value).eq(grant.state.iter().map(|stored| stored.0.as_ref().unwrap().get()))
     }
 
-    /// Holders leave no room for the claim.
-    fn is_taken(&self, limit: Option<Limit>, claim: &(String, Mode)) -> bool {
-        let room = if claim.1 == Mode::Limit { limit.and_then(|l| l.running) } else { Some(1) };
-        let holders = self.requests.values().filter(|r| r.token.is_some() && r.conflicts(claim));
+    /// Whether the holders leave no room for this lock.
+    fn is_taken(&self, limit: Option<Limit>, lock: &(String, Mode)) -> bool {
+        let room = if lock.1 == Mode::Limit { limit.and_then(|l| l.running) } else { Some(1) };
+        let holders =
+            self.requests.values().filter(|other| other.token.is_some() && other.conflicts(lock));
         room.is_some_and(|room| holders.count() >= room as usize)
     }
 
-    /// An older waiter that conflicts stands in the claim's line.
-    fn is_promised(&self, request: &Request, claim: &(String, Mode)) -> bool {
-        let mut older = self.requests.values().filter(|r| r.ticket < request.ticket);
-        older.any(|r| !r.just_moved && r.stands_in(&claim.0) && r.conflicts(claim))
+    /// Whether an older waiter that conflicts stands in this lock's line.
+    fn is_promised(&self, request: &ModelRequest, lock: &(String, Mode)) -> bool {
+        let mut older = self.requests.values().filter(|other| other.ticket < request.ticket);
+        older.any(|other| !other.just_moved && other.stands_in(&lock.0) && other.conflicts(lock))
     }
 
     /// The first time at which no stretch would hold more than a burst and a start per interval.
@@ -299,16 +310,17 @@ impl Model {
         starts.skip(burst as usize - 1).zip(1..).map(|(at, n)| at + n * interval).max().unwrap_or(0)
     }
 
-    /// It waits, though nothing blocks it where it stands, and no timer is set for its rate.
-    fn is_neglected(&self, request: &Request) -> bool {
+    /// Whether the request waits although nothing blocks it where it stands, and no timer is set for
+    /// its rate.
+    fn is_neglected(&self, request: &ModelRequest) -> bool {
         let is_paced =
             |limit| self.opens(limit) > self.now && request.timer <= self.opens(limit) + 1;
-        let blocks = |claim: &(String, Mode)| {
-            self.is_taken(request.ask.limit, claim)
-                || self.is_promised(request, claim)
-                || claim.1 == Mode::Limit && request.ask.limit.is_some_and(is_paced)
+        let blocks = |lock: &(String, Mode)| {
+            self.is_taken(request.spec.limit, lock)
+                || self.is_promised(request, lock)
+                || lock.1 == Mode::Limit && request.spec.limit.is_some_and(is_paced)
         };
-        let mut lines = request.claims.iter().filter(|(name, _)| request.stands_in(name));
+        let mut lines = request.locks.iter().filter(|(name, _)| request.stands_in(name));
         request.token.is_none() && !lines.any(blocks)
     }
 }

@@ -1,5 +1,5 @@
-//! The places of an ordered queue against a model: a place has its turn exactly when no earlier one
-//! conflicts with it, the sequencer hears of every turn, and nothing is left over.
+//! Tests the places of an ordered queue against a model: a place has its turn exactly when no earlier
+//! one conflicts with it, the sequencer is told of every turn, and nothing is left over.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -13,11 +13,12 @@ use super::Verdict;
 use super::model::require;
 use super::table::Table;
 use crate::job::{Keys, Place, SequencerSource};
-use crate::store::batch::{Batch, Holder};
-use crate::store::wire::{Kind, Reply, decode};
-use crate::store::{
-    Commit, DoneJob, Entry, Lead, LockRequest, Move, PlaceChange, PlaceStanding, Step, Stepped,
-};
+use crate::store::locks::commit::{Commit, DoneJob, PlaceChange};
+use crate::store::locks::request::LockRequest;
+use crate::store::order::sequencing::{Entry, Lead, Move, PlaceStanding, Step, Stepped};
+use crate::store::script::call::ScriptCall;
+use crate::store::script::call::commit::Holder;
+use crate::store::script::reply::{AnswerKind, ScriptReply, decode};
 
 const QUEUE: &str = "shop";
 const KEYS: [&str; 5] = ["a", "b", "c", "d", "e"];
@@ -26,22 +27,22 @@ const LEASE_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
-    /// The sequencer has yet to send its message on.
+    /// The sequencer has yet to send the job's message on.
     In(SequencerSource),
     Running,
     Halted,
-    /// It has committed, and has something to send.
+    /// The job has committed, and has something to send.
     Sending,
-    /// It has ended, and stays for what its batch sends.
+    /// The job has ended, and its place stays until its batch has sent its messages.
     Ended,
 }
 
-struct Job {
+struct TestJob {
     keys: Arc<Keys>,
     stage: Stage,
-    /// The sequencer has been told that it has its turn.
+    /// The sequencer has been told that the job has its turn.
     is_told: bool,
-    /// The job that sends for its batch.
+    /// The place of the job that sends the messages of this job's batch.
     sender: Option<Place>,
 }
 
@@ -54,7 +55,7 @@ fn conflict(one: &Keys, other: &Keys) -> bool {
 pub struct OrderedQueue {
     table: Table,
     rng: Rng,
-    jobs: BTreeMap<Place, Job>,
+    jobs: BTreeMap<Place, TestJob>,
     step: Step,
     commits: usize,
     /// Redis has said that another step would give more places their turn.
@@ -109,7 +110,7 @@ impl OrderedQueue {
         !self.jobs.range(..place).any(|(_, job)| conflict(&job.keys, &self.jobs[&place].keys))
     }
 
-    fn choose(&mut self, is_wanted: impl Fn(&Job) -> bool) -> Option<Place> {
+    fn choose(&mut self, is_wanted: impl Fn(&TestJob) -> bool) -> Option<Place> {
         let wanted = self.jobs.iter().filter(|(_, job)| is_wanted(job));
         self.rng.choice(Vec::from_iter(wanted.map(|(place, _)| *place)))
     }
@@ -118,8 +119,8 @@ impl OrderedQueue {
         self.jobs.entry(place).and_modify(|job| job.stage = stage);
     }
 
-    fn send(&mut self, fill: impl FnOnce(&mut Batch)) -> Verdict<Reply> {
-        let (mut reply, _) = self.table.run_batch("s", fill)?;
+    fn send(&mut self, fill: impl FnOnce(&mut ScriptCall)) -> Verdict<ScriptReply> {
+        let (mut reply, _) = self.table.run_call("s", fill)?;
         for notice in std::mem::take(&mut reply.notices) {
             if notice.token == 0 {
                 self.wants_step = true;
@@ -134,7 +135,7 @@ impl OrderedQueue {
         for (field, value) in [("op", "sequence"), ("owner", ""), ("queue", QUEUE)] {
             operation[field] = value.into();
         }
-        let reply = self.send(|batch| batch.operation(&operation))?;
+        let reply = self.send(|script_call| script_call.operation(&operation))?;
         Ok(decode(&reply.answers[0].record).unwrap())
     }
 
@@ -160,17 +161,17 @@ impl OrderedQueue {
             let (place, label, fingerprint) = (self.step.last, "job id".into(), String::new());
             let stage = Stage::In(source);
             self.jobs
-                .insert(place, Job { keys: keys.clone(), stage, is_told: false, sender: None });
+                .insert(place, TestJob { keys: keys.clone(), stage, is_told: false, sender: None });
             entries.push(Entry { place, source, is_new: true, label, fingerprint, keys });
         }
         // A step whose answer is lost is sent again.
         for _ in 0..self.rng.usize(1..3) {
             let stepped = self.take_step(Step { entries: entries.clone(), ..Step::default() })?;
-            for (Entry { place, .. }, standing) in entries.iter().zip(stepped.standings) {
-                let is_told = standing == PlaceStanding::Turn;
+            for (Entry { place, .. }, status) in entries.iter().zip(stepped.standings) {
+                let is_told = status == PlaceStanding::Turn;
                 require!(is_told == self.has_turn(*place), "{place} has the wrong turn");
                 self.jobs.entry(*place).and_modify(|job| job.is_told = is_told);
-                if standing == PlaceStanding::Halted {
+                if status == PlaceStanding::Halted {
                     self.seen.insert("a place behind a halt".to_owned());
                 }
             }
@@ -180,7 +181,8 @@ impl OrderedQueue {
 
     fn move_message(&mut self) -> Verdict {
         let only_told = self.rng.u8(..4) > 0;
-        let is_wanted = |job: &Job| matches!(job.stage, Stage::In(_)) && job.is_told >= only_told;
+        let is_wanted =
+            |job: &TestJob| matches!(job.stage, Stage::In(_)) && job.is_told >= only_told;
         let Some(place) = self.choose(is_wanted) else { return Ok(()) };
         let Stage::In(from) = self.jobs[&place].stage else { return Ok(()) };
         let to = (!only_told).then(|| SequencerSource::ALL[self.rng.usize(1..3)]);
@@ -214,19 +216,22 @@ impl OrderedQueue {
         let (owner, is_group) = (format!("s.{}", self.commits), changes.len() > 1);
         let keys = Keys::new(vec!["any".to_owned()], Vec::new()).into();
         let lease = Duration::from_millis(LEASE_MS);
-        let claim = Arc::new(LockRequest { keys, lease, ..LockRequest::default() });
-        let token = self.send(|batch| batch.ask(&owner, &claim, &[]))?.tokens[0];
+        let lock_request = Arc::new(LockRequest { keys, lease, ..LockRequest::default() });
+        let token =
+            self.send(|script_call| script_call.acquire(&owner, &lock_request, &[]))?.tokens[0];
         let done = |place| DoneJob {
-            claim: claim.clone(),
+            claim: lock_request.clone(),
             outputs: String::new(),
             follow_ups: Vec::new(),
             place: Some(place),
         };
         let commit = Commit { jobs: changes.into_iter().map(done).collect(), ..Commit::default() };
-        let holder = Holder { owner: &owner, claim: &claim, token, versions: &[], is_group };
+        let holder =
+            Holder { owner: &owner, request: &lock_request, token, versions: &[], is_group };
         for _ in 0..self.rng.usize(1..3) {
-            let reply = self.send(|batch| batch.commit(&holder, &commit))?;
-            let has_committed = reply.answers.iter().all(|answer| answer.is == Kind::Committed);
+            let reply = self.send(|script_call| script_call.commit(&holder, &commit))?;
+            let has_committed =
+                reply.answers.iter().all(|answer| answer.is == AnswerKind::Committed);
             require!(has_committed, "a commit failed: {:?}", reply.answers);
         }
         Ok(())
@@ -274,7 +279,8 @@ impl OrderedQueue {
         if self.has_turn(place) {
             self.note_given_up(place);
         } else {
-            let without = |keys: &[String]| keys.iter().filter(|it| *it != key).cloned().collect();
+            let without =
+                |keys: &[String]| keys.iter().filter(|other| *other != key).cloned().collect();
             let keys = Arc::new(Keys::new(without(job.keys.write()), without(job.keys.read())));
             self.jobs.entry(place).and_modify(|job| job.keys = keys);
         }
@@ -295,11 +301,11 @@ impl OrderedQueue {
         let survey = self.take_step(Step { surveys: true, ..Step::default() })?.survey.unwrap();
         for (source, due) in SequencerSource::ALL.into_iter().zip(survey.due) {
             let held =
-                self.jobs.iter().filter(|(_, it)| it.is_told && it.stage == Stage::In(source));
+                self.jobs.iter().filter(|(_, job)| job.is_told && job.stage == Stage::In(source));
             let expected = BTreeSet::from_iter(held.map(|(place, _)| *place));
             require!(expected == BTreeSet::from_iter(due), "the wrong places are due");
         }
-        let count = |is_counted: fn(&Job) -> bool| {
+        let count = |is_counted: fn(&TestJob) -> bool| {
             self.jobs.values().filter(|job| is_counted(job)).count() as u64
         };
         let (waiting, halted) =

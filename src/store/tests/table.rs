@@ -1,4 +1,4 @@
-//! The real script in a real Redis, on a clock that the test moves, so that a seed always gives
+//! Runs the real script in a real Redis, on a clock that the test moves, so that a seed always gives
 //! the same run.
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -6,11 +6,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use redis::{Commands, Connection, Script};
 
 use super::Verdict;
-use super::calls::{Action, Call};
+use super::operations::{Action, TestOperation};
 use crate::job::random_id;
-use crate::store::batch::Batch;
 use crate::store::error::FORMAT;
-use crate::store::wire::{self, Answer, Kind, decode};
+use crate::store::script::call::ScriptCall;
+use crate::store::script::reply::{AnswerKind, ScriptAnswer, ScriptReply, decode};
 
 /// The test's clock starts this far ahead of Redis's, so Redis expires none of its leases itself.
 const HEAD_START_SECONDS: u64 = 3600;
@@ -32,18 +32,18 @@ pub struct Table {
     script: Script,
     prefix: String,
     start: u64,
-    /// In milliseconds.
+    /// The test's clock, in milliseconds.
     pub now: u64,
     /// The lines that the last call left for the next.
     pub unfinished: Vec<String>,
 }
 
-pub struct Reply {
-    /// In the order in which the script ran them.
-    pub answers: Vec<(Call, Answer)>,
-    /// For every session.
-    pub notices: Vec<Answer>,
-    /// Keys and their new values.
+pub struct Observed {
+    /// The answers, in the order in which the script ran their operations.
+    pub answers: Vec<(TestOperation, ScriptAnswer)>,
+    /// The notices for every session.
+    pub notices: Vec<ScriptAnswer>,
+    /// The announced keys, with their new values.
     pub announced: Vec<(String, String)>,
 }
 
@@ -68,35 +68,36 @@ impl Table {
     }
 
     /// Makes one call, and returns its reply and what it has published.
-    pub fn run_batch(
+    pub fn run_call(
         &mut self,
         session: &str,
-        fill: impl FnOnce(&mut Batch),
-    ) -> Verdict<(wire::Reply, Published)> {
+        fill: impl FnOnce(&mut ScriptCall),
+    ) -> Verdict<(ScriptReply, Published)> {
         let mut call = self.script.key(self.key("meta"));
-        let mut batch = Batch::new(&self.prefix);
-        fill(&mut batch);
+        let mut script_call = ScriptCall::new(&self.prefix);
+        fill(&mut script_call);
         call.key(self.now)
             .arg(FORMAT)
             .arg(session)
             .arg(1 << 20)
-            .arg(batch.finish(&self.unfinished))
+            .arg(script_call.finish(&self.unfinished))
             .arg((EPOCH, 0));
         let (list, mut commands) = (self.key("meta:published"), redis::pipe());
         commands.invoke_script(&call).lrange(&list, 0, -1).del(&list).ignore();
         let (reply, published): (Vec<u8>, Published) =
             commands.query(&mut self.redis).map_err(|error| format!("Lua failed: {error}"))?;
-        let mut reply: wire::Reply = decode(&reply).unwrap();
+        let mut reply: ScriptReply = decode(&reply).unwrap();
         self.unfinished = std::mem::take(&mut reply.unfinished);
-        match reply.answers.iter().find(|answer| answer.is == Kind::Refused) {
+        match reply.answers.iter().find(|answer| answer.is == AnswerKind::Refused) {
             Some(refused) => Err(format!("Lua failed: {}", refused.error)),
             None => Ok((reply, published)),
         }
     }
 
-    pub fn run(&mut self, session: &str, calls: &[Call]) -> Verdict<Reply> {
-        let (mut reply, published) =
-            self.run_batch(session, |batch| calls.iter().for_each(|call| call.add_to(batch)))?;
+    pub fn run(&mut self, session: &str, calls: &[TestOperation]) -> Verdict<Observed> {
+        let (mut reply, published) = self.run_call(session, |script_call| {
+            calls.iter().for_each(|call| call.add_to(script_call))
+        })?;
         let mut notices = std::mem::take(&mut reply.notices);
         let answers = in_order(calls, reply);
 
@@ -107,13 +108,13 @@ impl Table {
                     announced.push((key.to_owned(), String::from_utf8(message).unwrap()));
                 }
                 (_, session) => {
-                    let sent: Vec<Answer> = decode(&message).unwrap();
+                    let sent: Vec<ScriptAnswer> = decode(&message).unwrap();
                     assert!(sent.iter().all(|notice| notice.owner.starts_with(session)));
                     notices.extend(sent);
                 }
             }
         }
-        Ok(Reply { answers, notices, announced })
+        Ok(Observed { answers, notices, announced })
     }
 
     pub fn pass(&mut self, milliseconds: u64) {
@@ -147,27 +148,28 @@ impl Drop for Table {
     }
 }
 
-/// Commits come first and new requests last, and of each the uncontended ones before the others.
-fn in_order(calls: &[Call], reply: wire::Reply) -> Vec<(Call, Answer)> {
+/// Sorts the answers as the script ran them: commits first and new requests last, and of each sort the
+/// uncontended ones before the others.
+fn in_order(calls: &[TestOperation], reply: ScriptReply) -> Vec<(TestOperation, ScriptAnswer)> {
     let nth = |number: usize, is_of_kind: fn(&Action) -> bool| {
         calls.iter().filter(|call| is_of_kind(&call.action)).nth(number - 1).unwrap().clone()
     };
     let committed = reply.committed.iter().map(|&number| {
         let call = nth(number, |action| matches!(action, Action::Commit { .. }));
-        (call, Answer { is: Kind::Committed, ..Answer::default() })
+        (call, ScriptAnswer { is: AnswerKind::Committed, ..ScriptAnswer::default() })
     });
     let mut state = reply.state.into_iter();
     let granted = reply.granted.iter().zip(reply.tokens).map(|(&number, token)| {
         let call = nth(number, |action| matches!(action, Action::Acquire));
-        let state = state.by_ref().take(call.ask.keys.len()).collect();
-        (call, Answer { is: Kind::Granted, token, state, ..Answer::default() })
+        let state = state.by_ref().take(call.spec.keys.len()).collect();
+        (call, ScriptAnswer { is: AnswerKind::Granted, token, state, ..ScriptAnswer::default() })
     });
-    let (asks, others): (Vec<_>, Vec<_>) = (reply.answers.into_iter())
+    let (acquires, others): (Vec<_>, Vec<_>) = (reply.answers.into_iter())
         .map(|answer| {
             (calls.iter().find(|call| call.owner == answer.owner).unwrap().clone(), answer)
         })
         .partition(|(call, _)| matches!(call.action, Action::Acquire));
-    let answers = Vec::from_iter(committed.chain(others).chain(granted).chain(asks));
+    let answers = Vec::from_iter(committed.chain(others).chain(granted).chain(acquires));
     assert_eq!(answers.len(), calls.len());
     answers
 }

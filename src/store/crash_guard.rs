@@ -1,0 +1,36 @@
+//! The marks of the guard against crash loops. A *mark* says that a session has begun to run a message
+//! and has not finished it. A *fingerprint* identifies the message across redeliveries.
+
+use std::collections::HashMap;
+
+use super::error::StoreError;
+use super::handle::Store;
+
+const MARK_LIFE_SECONDS: i64 = 7 * 24 * 3600;
+
+impl Store {
+    fn marks_key(&self, fingerprint: &str) -> String {
+        self.key(format_args!("marks:{fingerprint}"))
+    }
+
+    /// Reads a message's marks: for each session, whether it ran the message with no other job beside
+    /// it.
+    pub async fn read_marks(&self, fingerprint: &str) -> Result<HashMap<String, bool>, StoreError> {
+        self.query(redis::pipe().hgetall(self.marks_key(fingerprint))).await.map(|(marks,)| marks)
+    }
+
+    pub async fn mark(&self, fingerprint: &str, alone: bool) -> Result<(), StoreError> {
+        let key = self.marks_key(fingerprint);
+        self.query(
+            redis::pipe()
+                .atomic()
+                .hset(&key, self.session_id(), alone)
+                .expire(&key, MARK_LIFE_SECONDS),
+        )
+        .await
+    }
+
+    pub async fn clear_marks(&self, fingerprint: &str) -> Result<(), StoreError> {
+        self.query(redis::pipe().del(self.marks_key(fingerprint))).await
+    }
+}

@@ -1,0 +1,38 @@
+//! The state of a session's checks that Redis's replicas have its writes. `replication.rs` runs them.
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use crate::store::error::StoreError;
+
+/// The result of one check.
+#[derive(Clone, Default)]
+pub(in crate::store) struct ReplicationCheck {
+    pub(super) number: u64,
+    /// The number of servers that have the check's write, the primary included.
+    pub copies: u32,
+    /// The check waited for at least one replica.
+    pub has_replicas: bool,
+    /// This is set if too few replicas confirmed the write.
+    pub shortfall: Option<StoreError>,
+}
+
+/// The state of a session's checks.
+#[derive(Default)]
+pub(in crate::store) struct ReplicationChecks {
+    pub latest: watch::Sender<ReplicationCheck>,
+    /// The number of checks that have begun.
+    pub(super) begun: Mutex<u64>,
+    /// Until this time the primary has no replica to wait for.
+    pub(super) alone_until: Mutex<Option<Instant>>,
+    pub(super) wanted_now: Notify,
+    pub(super) wanted_soon: Notify,
+}
+
+impl ReplicationChecks {
+    /// A new connection may lead to another primary, which has replicas.
+    pub fn forget_connection(&self) {
+        *self.alone_until.lock() = None;
+    }
+}

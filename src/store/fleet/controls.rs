@@ -1,0 +1,119 @@
+//! The operator's side of the controls: pausing queues and cancelling jobs, and reading what is in
+//! force.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::Script;
+use serde::Serialize;
+
+use super::heartbeat::{job_label, split_label};
+use crate::job::{MAX_DELAY, random_id};
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::script::reply::milliseconds;
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("controls.lua")));
+
+/// A cancel waits this long for its job: a day more than the longest delay.
+pub(crate) const CANCEL_LIFE: Duration = MAX_DELAY.saturating_add(Duration::from_secs(24 * 3600));
+/// Every replica holds all the cancels in memory.
+pub(crate) const MAX_CANCELS: usize = 10_000;
+
+fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
+    (now_ms + milliseconds(CANCEL_LIFE)).saturating_sub(expires_ms as u64)
+}
+
+/// A change to the controls.
+#[derive(Clone, Copy)]
+pub(crate) enum Order<'a> {
+    Pause {
+        queue: &'a str,
+    },
+    Resume {
+        queue: &'a str,
+    },
+    Cancel {
+        job: &'a str,
+        id: &'a str,
+    },
+    Uncancel {
+        job: &'a str,
+        id: &'a str,
+    },
+    /// This changes only the version of the controls, which makes the replicas look for questions.
+    Answer,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ordered {
+    Changed,
+    AlreadySo,
+    TooManyCancels,
+}
+
+/// The controls that are in force.
+#[derive(Default)]
+pub(crate) struct Standing {
+    pub paused: BTreeSet<String>,
+    pub cancels: u64,
+    /// The latest cancels, newest first.
+    pub latest_cancels: Vec<Cancel>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Cancel {
+    pub job: String,
+    pub id: String,
+    pub age_ms: u64,
+}
+
+impl Store {
+    pub async fn order(&self, change: Order<'_>) -> Result<Ordered, StoreError> {
+        let (verb, subject) = match change {
+            Order::Pause { queue } => ("pause", queue.to_owned()),
+            Order::Resume { queue } => ("resume", queue.to_owned()),
+            Order::Cancel { job, id } => ("cancel", job_label(job, id)),
+            Order::Uncancel { job, id } => ("uncancel", job_label(job, id)),
+            Order::Answer => ("answer", String::new()),
+        };
+        let mut script = self.script(&SCRIPT);
+        script.key(&[self.key("paused"), self.key("cancelled")]);
+        script.arg(verb).arg(subject).arg(random_id());
+        script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
+        let answer: i64 = script.invoke_async(&mut self.connection()?).await?;
+        // A cancel that a failover could undo would let its job run after all.
+        if matches!(change, Order::Cancel { .. }) {
+            self.await_replicas().await?;
+        }
+        Ok(match answer {
+            1.. => Ordered::Changed,
+            0 => Ordered::AlreadySo,
+            _ => Ordered::TooManyCancels,
+        })
+    }
+
+    /// Reads the controls that are in force, with at most `listed` of the cancels.
+    pub async fn standing(&self, listed: isize) -> Result<Standing, StoreError> {
+        let (now, cancelled) = (self.now_ms().await?, self.key("cancelled"));
+        let mut read = redis::pipe();
+        read.smembers(self.key("paused")).zcount(&cancelled, now, "+inf");
+        read.zrevrangebyscore_limit_withscores(&cancelled, "+inf", now, 0, listed);
+        let (paused, cancels, latest): (_, _, Vec<(String, f64)>) = self.query(&read).await?;
+        let cancel = |(label, expires): (String, f64)| {
+            let (job, id) = split_label(&label);
+            Cancel { job: job.to_owned(), id: id.to_owned(), age_ms: cancel_age(now, expires) }
+        };
+        Ok(Standing { paused, cancels, latest_cancels: latest.into_iter().map(cancel).collect() })
+    }
+
+    /// For each label, returns how many milliseconds ago its job was cancelled, if it is cancelled.
+    pub async fn cancel_ages(&self, labels: &[String]) -> Result<Vec<Option<u64>>, StoreError> {
+        let now = self.now_ms().await?;
+        let (expiries,): (Vec<Option<f64>>,) =
+            self.query(redis::pipe().cmd("ZMSCORE").arg(self.key("cancelled")).arg(labels)).await?;
+        let age = |expires: f64| (expires as u64 > now).then(|| cancel_age(now, expires));
+        Ok(expiries.into_iter().map(|expires| age(expires?)).collect())
+    }
+}

@@ -1,0 +1,27 @@
+-- Publishes a replica's report, and reads the operator's controls if they have changed.
+--
+-- KEYS     meta, a key that never exists, replicas, this replica's report, paused, cancelled
+-- ARGV     session, report, its life (ms), the version of the controls that the replica has;
+--          its member of `heard`, and for how long (ms) a silent one stays there
+-- Returns  nil, or { version, paused queues, cancelled jobs }
+
+local clock = redis.call("TIME")
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- A first write that cannot grow Redis lets the rest through when it is out of memory.
+redis.call("ZREMRANGEBYSCORE", KEYS[3], "-inf", now)
+redis.call("ZADD", KEYS[3], now + ARGV[3], ARGV[1])
+redis.call("SET", KEYS[4], ARGV[2], "PX", ARGV[3])
+
+-- A replica that stops without signing off stays in `heard` for a while. Redis's user may lack the permission for
+-- that key, so errors are ignored.
+local heard = string.sub(KEYS[1], 1, -#"meta" - 1) .. "heard"
+redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
+redis.pcall("ZADD", heard, now, ARGV[5])
+redis.pcall("PEXPIRE", heard, ARGV[6])
+
+local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[6], "-inf", now) > 0
+if lapsed then redis.call("HSET", KEYS[1], "orders", now) end
+local version = redis.call("HGET", KEYS[1], "orders") or "none"
+if version == ARGV[4] then return nil end
+return { version, redis.call("SMEMBERS", KEYS[5]), redis.call("ZRANGE", KEYS[6], 0, -1) }

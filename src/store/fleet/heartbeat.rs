@@ -1,0 +1,87 @@
+//! A replica's heartbeat, which publishes its report and fetches the operator's controls.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use redis::Script;
+use tokio::time::Instant;
+
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::script::reply::milliseconds;
+
+static HEARTBEAT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("heartbeat.lua")));
+
+/// A replica that has not reported for this long is taken for gone.
+const REPORT_LIFE: Duration = Duration::from_secs(5);
+/// A replica that stopped without signing off is remembered for this long.
+pub(in crate::store) const LOST_FOR: Duration = Duration::from_secs(120);
+
+/// A job's label, which names it in the lock table and among the cancelled jobs. A job's name holds no
+/// space.
+pub(crate) fn job_label(job: &str, id: &str) -> String {
+    [job, " ", id].concat()
+}
+
+pub(in crate::store) fn split_label(label: &str) -> (&str, &str) {
+    label.split_once(' ').unwrap_or((label, ""))
+}
+
+/// The operator's controls, as a replica sees them. Whoever changes them sets the meta hash's field
+/// `orders` to a new version.
+#[derive(Debug, Default)]
+pub(crate) struct Controls {
+    pub version: String,
+    /// The names of the paused queues.
+    pub paused: HashSet<String>,
+    /// The labels of the cancelled jobs.
+    pub cancelled: HashSet<String>,
+}
+
+impl Store {
+    pub(in crate::store) fn report_key(&self, session: &str) -> String {
+        self.key(format_args!("replica:{session}"))
+    }
+
+    /// This replica's member of the sorted set `heard`, which has the time of each replica's last
+    /// report.
+    fn heard_member(&self) -> String {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        format!("{} {}/{}", self.session_id(), host.display(), std::process::id())
+    }
+
+    /// Publishes this replica's report. Returns the controls, unless their version is still `known`.
+    pub async fn heartbeat(
+        &self,
+        report: &str,
+        known: &str,
+    ) -> Result<Option<Controls>, StoreError> {
+        let session = self.session_id();
+        let keys = [
+            self.key("replicas"),
+            self.report_key(session),
+            self.key("paused"),
+            self.key("cancelled"),
+        ];
+        let mut script = self.script(&HEARTBEAT);
+        script.key(&keys).arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
+        script.arg(self.heard_member()).arg(milliseconds(LOST_FOR));
+        let sent = Instant::now();
+        let controls: Option<_> = script.invoke_async(&mut self.connection()?).await?;
+        self.0.session.receipts.liveness.lock().note_report(sent, Instant::now());
+        Ok(controls.map(|(version, paused, cancelled)| Controls { version, paused, cancelled }))
+    }
+
+    /// Takes this replica off the list, as it exits.
+    pub async fn sign_off(&self) -> Result<(), StoreError> {
+        let session = self.session_id();
+        let mut leave = redis::pipe();
+        leave.del(self.report_key(session)).zrem(self.key("replicas"), session);
+        self.query(leave.zrem(self.key("heard"), self.heard_member())).await
+    }
+
+    pub async fn is_reporting(&self, session: &str) -> Result<bool, StoreError> {
+        self.query(redis::pipe().exists(self.report_key(session))).await.map(|(exists,)| exists)
+    }
+}

@@ -1,0 +1,203 @@
+//! Turns the script's answers and notices into the events of each lock request.
+
+use rustc_hash::FxHashMap;
+use tokio::time::Instant;
+
+use super::tracked::{Phase, TrackedRequest};
+use super::{LockClient, Operation, RequestId};
+use crate::store::error::StoreError;
+use crate::store::locks::commit::Commit;
+use crate::store::locks::event::{Committed, Follower, LockEvent};
+use crate::store::script::reply::{AnswerKind, ScriptAnswer};
+use crate::store::session::CallResult;
+
+impl LockClient {
+    pub(super) fn end_call(&mut self, result: Result<CallResult, StoreError>) {
+        let (sent, later) = (std::mem::take(&mut self.sent), std::mem::take(&mut self.unsent));
+        self.call = None;
+        self.end_receipts(result.as_ref().ok().map(|result| &result.reply));
+        match result {
+            Ok(result) => self.on_reply(sent, result),
+            Err(error) => {
+                for (id, operation) in sent {
+                    self.on_failure(id, operation, &error);
+                }
+            }
+        }
+        // Operations that are repeated go before those that were queued during the call.
+        self.unsent.extend(later);
+        for notice in std::mem::take(&mut self.early_notices) {
+            self.on_notice(notice, false);
+        }
+    }
+
+    fn on_reply(&mut self, sent: Vec<(RequestId, Operation)>, result: CallResult) {
+        let trouble = result.trouble();
+        let CallResult { reply, unreplicated } = result;
+        self.position = reply.summary.position;
+        let by_id = |answer: ScriptAnswer| Some((self.id_of(&answer.owner)?, answer));
+        let mut answers: FxHashMap<_, _> = reply.answers.into_iter().filter_map(by_id).collect();
+        let mut committed = reply.committed.into_iter().peekable();
+        let mut granted = reply.granted.into_iter().zip(reply.tokens).peekable();
+        let mut state = reply.state.into_iter();
+        let (mut commits, mut acquires) = (0, 0);
+        for (id, operation) in sent {
+            let uncontended = match &operation {
+                Operation::Commit(_) => {
+                    commits += 1;
+                    committed.next_if_eq(&commits).map(|_| ScriptAnswer {
+                        is: AnswerKind::Committed,
+                        ..ScriptAnswer::default()
+                    })
+                }
+                Operation::Acquire { keys, .. } => {
+                    acquires += 1;
+                    granted.next_if(|(number, _)| *number == acquires).map(|(_, token)| {
+                        let state = state.by_ref().take(*keys).collect();
+                        ScriptAnswer {
+                            is: AnswerKind::Granted,
+                            token,
+                            state,
+                            ..ScriptAnswer::default()
+                        }
+                    })
+                }
+                _ => None,
+            };
+            let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
+            let refusal = match answer.is {
+                // A renewal (`Held`) must be confirmed too: a promoted replica of Redis would count the
+                // lease from the last renewal that it saw.
+                AnswerKind::Granted
+                | AnswerKind::Partial
+                | AnswerKind::Duplicate
+                | AnswerKind::Held
+                | AnswerKind::Extended
+                | AnswerKind::Committed => &unreplicated,
+                AnswerKind::Closed => &trouble,
+                _ => &None,
+            };
+            match refusal {
+                Some(error) => self.on_failure(id, operation, error),
+                None => self.on_answer(id, operation, answer),
+            }
+        }
+        self.unfinished_lines = reply.unfinished;
+        for notice in reply.notices {
+            self.on_notice(notice, unreplicated.is_none());
+        }
+    }
+
+    /// Handles an operation that got no answer, or an answer that does not count.
+    pub(super) fn on_failure(&mut self, id: RequestId, operation: Operation, error: &StoreError) {
+        match operation {
+            Operation::Acquire { .. } if self.requests.contains_key(&id) => {
+                self.release(id);
+                self.events.push((id, LockEvent::Dropped(Some(error.clone()))));
+            }
+            Operation::Acquire { .. } => {}
+            Operation::Renew => self.renewals.push_back(id),
+            Operation::Extend(_) => self.events.push((id, LockEvent::Extended(Vec::new()))),
+            Operation::Commit(_) | Operation::Release { .. } => {
+                self.unsent.push_back((id, operation))
+            }
+        }
+        if let Some(tracked) = self.requests.get_mut(&id) {
+            tracked.is_in_call = false;
+        }
+    }
+
+    fn on_answer(&mut self, id: RequestId, operation: Operation, answer: ScriptAnswer) {
+        let (now, origin) = (Instant::now(), self.session().started);
+        let Some(tracked) = self.requests.get_mut(&id) else { return };
+        tracked.is_in_call = false;
+        let event = match (operation, tracked.phase) {
+            (Operation::Commit(commit), _) => return self.on_commit_answer(id, &commit, answer),
+            (Operation::Extend(requests), _) => {
+                let followers = answer.followers.into_iter().zip(&requests);
+                let read = followers.map_while(|(answer, request)| {
+                    Follower::read(answer, request, &tracked.request).ok()
+                });
+                Some(LockEvent::Extended(read.collect()))
+            }
+            (_, Phase::Expiring) => None,
+            (_, Phase::Holding) if answer.is == AnswerKind::Held => {
+                tracked.confirm(self.sent_at, origin);
+                None
+            }
+            (_, Phase::Holding) => {
+                tracked.phase = Phase::Expiring;
+                Some(LockEvent::Expiring(now))
+            }
+            (_, Phase::Requested | Phase::Waiting) => {
+                tracked.confirm(self.sent_at, origin);
+                tracked.on_answer(answer, now)
+            }
+        };
+        self.emit(id, event);
+    }
+
+    fn on_commit_answer(&mut self, id: RequestId, commit: &Commit, answer: ScriptAnswer) {
+        let committed = match answer.is {
+            AnswerKind::Committed => Committed::Yes,
+            AnswerKind::Conflict => Committed::Conflict,
+            AnswerKind::Cancelled => Committed::Cancelled,
+            AnswerKind::Taken => Committed::Taken,
+            AnswerKind::Refused => Committed::Refused(StoreError::Refused(answer.error)),
+            _ => Committed::LeaseLost,
+        };
+        match (&commit.except, &committed, self.requests.get_mut(&id)) {
+            (Some(_), Committed::LeaseLost, Some(tracked)) => {
+                (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
+                self.events.push((id, LockEvent::Expiring(Instant::now())));
+            }
+            (Some((_, token)), _, Some(tracked)) => tracked.token = *token,
+            (_, Committed::LeaseLost | Committed::Refused(_), _) => self.release(id),
+            _ => self.abandon(id),
+        }
+        self.events.push((id, LockEvent::Committed(committed)));
+    }
+
+    /// Handles a notice. `is_in_reply` says that it came with the answers to a call, and counts as they
+    /// do.
+    pub(super) fn on_notice(&mut self, mut notice: ScriptAnswer, is_in_reply: bool) {
+        let Some(id) = self.id_of(&notice.owner) else {
+            return self.session().route_notice(notice);
+        };
+        let must_ask_again = match notice.is {
+            AnswerKind::Waiting => false,
+            // A grant's token is its position. A late notice of an earlier epoch has a lower one.
+            AnswerKind::Granted => self.waits_for_grants() || notice.token < self.position.epoch,
+            _ => true,
+        };
+        if must_ask_again && !is_in_reply {
+            notice.is = AnswerKind::Ready;
+        }
+        if notice.is == AnswerKind::Granted {
+            self.position.token = self.position.token.max(notice.token);
+        }
+        match self.requests.get_mut(&id) {
+            Some(tracked) if tracked.is_in_call => self.early_notices.push(notice),
+            Some(tracked) if tracked.phase == Phase::Waiting => {
+                let event = tracked.on_answer(notice, Instant::now());
+                self.emit(id, event);
+            }
+            _ => {}
+        }
+    }
+
+    /// Queues an event for the caller, ends the request if the event is its last, and brings the timer
+    /// forward if need be.
+    fn emit(&mut self, id: RequestId, event: Option<LockEvent>) {
+        match event {
+            Some(LockEvent::Duplicate(_) | LockEvent::Oversized(_)) => self.abandon(id),
+            Some(LockEvent::Refused(_) | LockEvent::Dropped(_)) => self.release(id),
+            _ => {}
+        }
+        let due = self.requests.get(&id).and_then(TrackedRequest::due_at);
+        if let Some(due) = due.filter(|due| *due < self.timer.deadline()) {
+            self.timer.as_mut().reset(due);
+        }
+        self.events.extend(event.map(|event| (id, event)));
+    }
+}

@@ -1,0 +1,143 @@
+//! What a lock client tracks for each request: whether it waits or holds, and how long its lease is
+//! sure to last.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::store::error::StoreError;
+use crate::store::locks::event::{Grant, LockEvent};
+use crate::store::locks::request::LockRequest;
+use crate::store::records::record::Outputs;
+use crate::store::script::reply::{AnswerKind, ScriptAnswer, StoredState};
+
+/// If no renewal succeeds, a holder is told to stop after this share of its lease.
+const STOP_AT: f64 = 0.7;
+/// The holder must be gone after this share of its lease. The rest allows for clocks that run apart.
+const GONE_BY: f64 = 0.9;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// Redis has not answered yet.
+    Requested,
+    Waiting,
+    Holding,
+    /// The holder has been told to stop.
+    Expiring,
+}
+
+pub(super) struct TrackedRequest {
+    pub owner: String,
+    pub request: Arc<LockRequest>,
+    pub phase: Phase,
+    /// The time at which the last call that extended the lease was sent. Redis counts the lease from no
+    /// earlier.
+    pub confirmed_at: Instant,
+    /// The time of the next renewal. It is `None` before the first answer, and while a renewal is on
+    /// its way.
+    pub renew_at: Option<Instant>,
+    /// The request has an operation in the call that is under way.
+    pub is_in_call: bool,
+    pub token: u64,
+    pub versions: Vec<String>,
+    /// The state that has come so far under `token`, if the grant's state takes several answers.
+    pub partial_state: Vec<StoredState>,
+    pub is_group: bool,
+    /// An estimate of the request's number of locks, with those of its followers.
+    pub locks: usize,
+}
+
+impl TrackedRequest {
+    pub fn new(owner: String, request: Arc<LockRequest>, now: Instant) -> Self {
+        Self {
+            owner,
+            locks: request.lock_count(),
+            request,
+            phase: Phase::Requested,
+            confirmed_at: now,
+            renew_at: None,
+            is_in_call: false,
+            token: 0,
+            versions: Vec::new(),
+            partial_state: Vec::new(),
+            is_group: false,
+        }
+    }
+
+    /// Notes an answer that extended the lease. Renewals fall on quarters of a lease since `origin`,
+    /// so that those of all requests share a call.
+    pub fn confirm(&mut self, sent: Instant, origin: Instant) {
+        let quarter = self.request.lease / 4;
+        let past = (sent - origin).as_nanos() % quarter.as_nanos().max(1);
+        self.confirmed_at = sent;
+        self.renew_at = Some(sent + quarter - Duration::from_nanos(past as u64));
+    }
+
+    pub fn stop_at(&self) -> Option<Instant> {
+        (self.phase == Phase::Holding)
+            .then(|| self.confirmed_at + self.request.lease.mul_f64(STOP_AT))
+    }
+
+    pub fn gone_by(&self) -> Instant {
+        self.confirmed_at + self.request.lease.mul_f64(GONE_BY)
+    }
+
+    /// The time at which the request must next be renewed, or its holder stopped.
+    pub fn due_at(&self) -> Option<Instant> {
+        self.renew_at.into_iter().chain(self.stop_at()).min()
+    }
+
+    fn renew_by(&mut self, time: Instant) {
+        self.renew_at = self.renew_at.map(|planned| planned.min(time));
+    }
+
+    /// Applies an answer or a notice to a request that holds nothing yet, and returns any event for the
+    /// caller.
+    pub fn on_answer(&mut self, mut answer: ScriptAnswer, now: Instant) -> Option<LockEvent> {
+        self.phase = Phase::Waiting;
+        if matches!(answer.is, AnswerKind::Partial | AnswerKind::Granted) && answer.skipped > 0 {
+            self.partial_state.truncate(answer.skipped);
+            self.partial_state.append(&mut answer.state);
+            answer.state = std::mem::take(&mut self.partial_state);
+        }
+        match answer.is {
+            AnswerKind::Partial => {
+                (self.token, self.partial_state) = (answer.token, answer.state);
+                self.renew_by(now);
+                None
+            }
+            AnswerKind::Waiting => {
+                // A notice may be old, so it can only bring the next poll forward.
+                let wait = Duration::from_millis(answer.retry_ms);
+                self.renew_by(now + wait.min(self.request.lease));
+                Some(LockEvent::Waiting {
+                    lock: answer.line,
+                    allowed_in: answer.paced.then_some(wait),
+                })
+            }
+            AnswerKind::Granted if now < self.confirmed_at + self.request.lease / 2 => {
+                (self.phase, self.token) = (Phase::Holding, answer.token);
+                (self.versions, self.partial_state) =
+                    (std::mem::take(&mut answer.versions), Vec::new());
+                Some(
+                    Grant::read(answer, self.request.keys.iter())
+                        .map_or_else(LockEvent::Refused, LockEvent::Granted),
+                )
+            }
+            // Too little of the lease is left to start on, or the answer was too large to carry. A
+            // renewal fetches the grant.
+            AnswerKind::Granted | AnswerKind::Ready => {
+                self.renew_by(now);
+                None
+            }
+            AnswerKind::Duplicate => Some(
+                Outputs::from_record(&answer.record)
+                    .map_or_else(LockEvent::Refused, LockEvent::Duplicate),
+            ),
+            AnswerKind::Oversized => Some(LockEvent::Oversized(answer.size)),
+            AnswerKind::Refused => Some(LockEvent::Refused(StoreError::Refused(answer.error))),
+            _ => Some(LockEvent::Dropped(None)),
+        }
+    }
+}

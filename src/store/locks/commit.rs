@@ -1,0 +1,55 @@
+//! [`Commit`], which holds all that jobs write when they end.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::request::LockRequest;
+use crate::job::Place;
+use crate::store::state::history::HistoryWrite;
+
+/// All that one commit writes.
+#[derive(Debug, Default)]
+pub(crate) struct Commit {
+    pub state: BTreeMap<String, Change>,
+    pub jobs: Vec<DoneJob>,
+    /// The additions to the keys' histories, oldest first.
+    pub history: Vec<HistoryWrite>,
+    /// A job of the group that still runs, with its token. That job keeps its locks.
+    pub except: Option<(Arc<LockRequest>, u64)>,
+}
+
+/// One of the jobs that a commit completes.
+#[derive(Debug)]
+pub(crate) struct DoneJob {
+    pub claim: Arc<LockRequest>,
+    /// The job's outputs, as [`Outputs::to_json`](crate::store::Outputs::to_json) gives them.
+    pub outputs: String,
+    /// The stems of the job's receipts for the follow-ups that it is about to send.
+    pub follow_ups: Vec<String>,
+    pub place: Option<PlaceChange>,
+}
+
+/// What a commit does to the place that its job has in an ordered queue.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct PlaceChange {
+    pub queue: String,
+    pub place: Place,
+    /// The commit frees the place, as the job has nothing to send. Any other job keeps its place until
+    /// the broker has all that it sends.
+    pub frees: bool,
+    /// If the job sends the messages of a whole batch, these are the places of the batch's other jobs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<Place>,
+}
+
+/// The new state of one key.
+#[derive(Debug)]
+pub(crate) struct Change {
+    /// JSON null deletes the key.
+    pub value: Box<RawValue>,
+    pub expiry: Option<Duration>,
+}

@@ -1,0 +1,245 @@
+-- The operations on an ordered queue, each with `queue` and `verb`. All are safe to repeat.
+-- An answer's `record` is the verb's result in MessagePack; sequencing.rs and places.rs have the types of both.
+--
+-- The fields of the queue's meta hash:
+--   leader, expires  the session that has the lease, and when that ends
+--   others           how many other consumers it waits for
+--   term, serial     its term, once it consumes, and the latest step of that
+--   listener         the owner under which it gets the notices of turns
+--   last             the latest place
+--   server, epoch    the namespace's `places_since` when the epoch began, and the last place before it
+--   clearing         a cursor, while the places of an earlier epoch are removed
+--   unread           set while the broker may have waiting messages of which Redis knows nothing
+--   blocked          set while the broker does not take the copies of jobs that have their turn
+--   halts            changes whenever a halt begins or ends
+
+local context, Queue = import("context"), import("places")
+local integer = context.integer
+
+-- A survey lists at most MAX_DUE places of a source, and the search for a halt follows at most MAX_CHAIN places.
+local MAX_DUE, MAX_CHAIN = 2048, 64
+
+local verbs = {}
+
+local function read_meta(queue)
+  local meta, flat = {}, queue:call("HGETALL", "meta")
+  for i = 1, #flat, 2 do meta[flat[i]] = flat[i + 1] end
+  if (tonumber(meta.expires) or 0) <= context.now then meta.vacant = true end
+  return meta
+end
+
+local function summarize(queue, meta)
+  local oldest = queue:call("ZRANGE", "turns", 0, 0, "WITHSCORES")[2]
+  local turns, halted = queue:call("ZCARD", "turns"), queue:call("ZCARD", "halted")
+  local blocked = 0
+  for _, source in ipairs(meta.blocked and Queue.SOURCES or {}) do blocked = blocked + queue:call("SCARD", "due:" .. source) end
+  return {
+    sequencer = not meta.vacant and meta.leader or nil,
+    other_consumers = not meta.vacant and tonumber(meta.others) or 0,
+    epoch = tonumber(meta.epoch),
+    running = math.max(turns - blocked, 0),
+    blocked = blocked,
+    halted = halted,
+    waiting = math.max(queue:call("HLEN", "places") - turns - halted, 0),
+    parked = queue:call("HLEN", "in:parked"),
+    oldest_turn_ms = oldest and math.max(context.now - tonumber(oldest), 0) or 0,
+  }
+end
+
+-- Removes some of the places, and returns true once all have been looked at.
+local function clear(queue, cursor, keeps_halts)
+  cursor = queue:scan(cursor, function(place, packed)
+    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove(place, context.unpack_keys(packed)) end
+  end)
+  if cursor ~= "0" then
+    queue:call("HSET", "meta", "clearing", cursor)
+    return false
+  end
+  queue:call("HDEL", "meta", "clearing")
+  queue:call("DEL", "unfinished")
+  return true
+end
+
+-- Whether Redis is sure to have all that it confirmed in this epoch. join.lua explains `unchecked_replicas`.
+local function has_all_places(meta) return meta.server == context.get("places_since") and not context.get("unchecked_replicas") end
+
+-- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
+-- that is frozen or cut off still holds messages, which are older than any that the queue has.
+function verbs.lead(queue, operation)
+  local meta = read_meta(queue)
+  -- The caller has seen places that were given after this data was saved, so those here are out of date.
+  if operation.known_epoch > (tonumber(meta.epoch) or math.huge) then
+    meta.server = nil
+    queue:call("HDEL", "meta", "server")
+  end
+  if not meta.vacant and meta.leader ~= context.session then return { is = "following", summary = summarize(queue, meta) } end
+  -- Replicas that do not order this queue learn of it with the operator's controls; see `retire`.
+  if not meta.leader then redis.call("HSET", KEYS[1], "orders", integer(context.next_token())) end
+  if meta.leader ~= context.session then queue:call("HDEL", "meta", "term", "listener") end
+  meta.leader, meta.vacant, meta.others = context.session, false, operation.others or 0
+  queue:call("HSET", "meta", "leader", meta.leader, "expires", integer(context.now + operation.lease), "others", meta.others)
+  local waiting = { is = "waiting", summary = summarize(queue, meta) }
+  if operation.others ~= 0 or context.get("unchecked_replicas") then return waiting end
+
+  local last = math.max(tonumber(meta.last) or 0, operation.known_epoch, context.now_us)
+  if not has_all_places(meta) then
+    meta.epoch, meta.clearing = integer(last), "0"
+    queue:call("HSET", "meta", "server", context.get("places_since"), "epoch", meta.epoch, "unread", meta.epoch)
+  end
+  if meta.clearing and not clear(queue, meta.clearing, true) then
+    waiting.is = "clearing"
+    return waiting
+  end
+  local is_first_term = (tonumber(meta.last) or 0) < context.number("migrated_at")
+  local term, unsent, flat = context.next_token(), {}, queue:call("HGETALL", "in:queue")
+  queue:call("HSET", "meta", "term", integer(term), "serial", 0, "listener", operation.listener, "last", integer(last))
+  for i = 1, #flat, 2 do unsent[#unsent + 1] = { tonumber(flat[i]), flat[i + 1] } end
+  return { is = "leading", summary = summarize(queue, meta), term = term, last = last, unsent = unsent, is_first_term = is_first_term }
+end
+
+function verbs.resign(queue)
+  if queue:call("HGET", "meta", "leader") == context.session then queue:call("HDEL", "meta", "expires", "term", "listener") end
+  return true
+end
+
+-- Returns a function that tells whether a place is halted, or waits behind one that is.
+-- Where it would take long to find out it says no, and the job merely waits in another queue.
+local function halt_finder(queue)
+  local known, has_halts = {}, queue:call("EXISTS", "halted") == 1
+  local function leads_to_halt(place, depth)
+    if not has_halts or known[place] ~= nil then return known[place] end
+    if queue:call("ZSCORE", "halted", place) then
+      known[place] = true
+    elseif depth < MAX_CHAIN and not context.is_over_budget() then
+      known[place] = false
+      for blocker in queue:blockers(place, queue:load(place)) do
+        known[place] = leads_to_halt(blocker, depth + 1) or false
+        if known[place] or context.is_over_budget() then break end
+      end
+    end
+    return known[place]
+  end
+  return leads_to_halt
+end
+
+local function move(queue, place, from, to)
+  local was_there, was_due = queue:leave_source(place, from)
+  if was_there then queue:call("HSET", "in:" .. to, place, "") end
+  if was_due then queue:call("SADD", "due:" .. to, place) end
+end
+
+-- Returns the status of the place of a message that the sequencer holds, after creating the place if need be.
+local function register_message(queue, message, leads_to_halt)
+  local place, source = integer(message.place), message.source
+  local job = queue:load(place)
+  if job then
+    source = queue:source_of(place)
+    if not source then return { is = "sent" } end
+    if message.source ~= "queue" and message.source ~= source then
+      move(queue, place, source, message.source)
+      source = message.source
+    end
+  elseif message.is_new then
+    job = { label = message.label, writes = message.writes, reads = message.reads }
+    queue:save(place, job)
+    for _, key in ipairs(job.writes) do queue:call("ZADD", "writers:" .. key, place, place) end
+    for _, key in ipairs(job.reads) do queue:call("ZADD", "readers:" .. key, place, place) end
+    queue:call("HSET", "in:" .. source, place, message.fingerprint)
+  else
+    -- The place was freed. If its job is done, the job's record stops this copy.
+    return { is = "turn" }
+  end
+
+  local ahead, is_behind_halt = 0, false
+  for blocker, line in queue:blockers(place, job) do
+    ahead = math.max(ahead, queue:call("ZCOUNT", line, "-inf", "(" .. place))
+    is_behind_halt = is_behind_halt or leads_to_halt(blocker, 0)
+  end
+  if ahead > 0 then return { is = is_behind_halt and "halted" or "waiting", ahead = ahead } end
+  queue:give_turn(place, source)
+  return { is = "turn" }
+end
+
+-- Carries out one step of the sequencer, and renews its lease.
+function verbs.step(queue, operation)
+  local meta = read_meta(queue)
+  local is_current = meta.term == integer(operation.term) and tonumber(meta.serial) < operation.serial
+  if not (is_current and has_all_places(meta)) then return { is_deposed = true } end
+  if context.closed == "full" then error("it is out of memory (maxmemory)", 0) end
+  meta.vacant = false
+  queue:call("HSET", "meta", "serial", operation.serial, "expires", integer(context.now + operation.lease), "last", integer(operation.last))
+  if operation.is_blocked ~= (meta.blocked ~= nil) then
+    meta.blocked = operation.is_blocked or nil
+    if meta.blocked then queue:call("HSET", "meta", "blocked", 1) else queue:call("HDEL", "meta", "blocked") end
+  end
+
+  for _, moved in ipairs(operation.moves) do
+    if moved.to then move(queue, integer(moved.place), moved.from, moved.to) else queue:leave_sources(integer(moved.place)) end
+  end
+  local result = { statuses = {}, lost = {}, halts = tonumber(meta.halts) }
+  local leads_to_halt = halt_finder(queue)
+  for i, message in ipairs(operation.messages) do result.statuses[i] = register_message(queue, message, leads_to_halt) end
+  -- If the call's time runs out here, the next survey finds the remaining lost places again.
+  for _, lost in ipairs(operation.lost) do
+    local place = integer(lost[1])
+    if queue:source_of(place) == lost[2] then
+      local job = queue:load(place)
+      table.insert(result.lost, job.label)
+      queue:give_up(place, job)
+    end
+    if context.is_over_budget() then break end
+  end
+  result.has_more = queue:advance_unfinished()
+  if operation.has_read and meta.unread == integer(operation.has_read) then
+    meta.unread = nil
+    queue:call("HDEL", "meta", "unread")
+  end
+  result.unread = tonumber(meta.unread)
+  if operation.wants_survey then
+    result.survey = { summary = summarize(queue, meta), due = {} }
+    for i, source in ipairs(Queue.SOURCES) do
+      local due = queue:call("SRANDMEMBER", "due:" .. source, MAX_DUE)
+      for at, place in ipairs(due) do due[at] = tonumber(place) end
+      result.survey.due[i] = due
+    end
+  end
+  return result
+end
+
+function verbs.free(queue, operation)
+  local place = integer(operation.place)
+  return queue:free(place, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))
+end
+
+-- Moves a place between `turns` and `halted`. Returns whether it is in `to` now.
+local function move_between_sets(queue, place, from, to)
+  if queue:call("ZREM", from, place) == 1 then
+    queue:call("ZADD", to, integer(context.now), place)
+    queue:leave_sources(place)
+    queue:note_halts()
+    context.note_commit()
+  end
+  return queue:call("ZSCORE", to, place) ~= false
+end
+
+function verbs.halt(queue, operation) return move_between_sets(queue, integer(operation.place), "turns", "halted") end
+
+function verbs.resume(queue, operation) return move_between_sets(queue, integer(operation.place), "halted", "turns") end
+
+-- Removes the places of a queue that is not ordered any more. Returns "ordered" while a replica has the lease,
+-- "clearing" while places are left, and then "clear". With `is_empty`, the queue's meta hash is deleted too.
+function verbs.retire(queue, operation)
+  local meta = read_meta(queue)
+  if not meta.vacant then return "ordered" end
+  queue:call("HDEL", "meta", "server", "term", "listener", "blocked")
+  if not clear(queue, not meta.server and meta.clearing or "0", false) then return "clearing" end
+  if operation.is_empty then queue:call("DEL", "meta") end
+  return "clear"
+end
+
+function verbs.summary(queue) return summarize(queue, read_meta(queue)) end
+
+return function(operation)
+  local verb = verbs[operation.verb] or import("halts")[operation.verb]
+  return { record = cmsgpack.pack(verb(Queue.open(operation.queue), operation)) }
+end

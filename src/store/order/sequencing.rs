@@ -1,0 +1,219 @@
+//! The sequencer's side of an ordered queue's places: its lease, and the steps of its term.
+//! `sequencing.lua` carries them out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize, Serializer};
+use tokio::sync::mpsc;
+
+use super::places::{OrderSummary, Places};
+use crate::job::{Keys, Place, SequencerSource};
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::script::reply::{ScriptAnswer, milliseconds};
+
+/// A message that the sequencer holds, and asks about.
+#[derive(Clone, Serialize)]
+pub(crate) struct Entry {
+    pub place: Place,
+    pub source: SequencerSource,
+    /// Redis is to create the place if it is missing.
+    pub is_new: bool,
+    pub label: String,
+    /// The message's fingerprint, which finds the place again if the message is redelivered.
+    pub fingerprint: String,
+    #[serde(flatten, serialize_with = "writes_and_reads")]
+    pub keys: Arc<Keys>,
+}
+
+fn writes_and_reads<S: Serializer>(keys: &Keys, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map([("writes", keys.write()), ("reads", keys.read())])
+}
+
+/// A message whose copy the broker has confirmed. The copy is in the sequencer's queue `to`, or with
+/// `None` in the queue from which the replicas take jobs.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Move {
+    pub place: Place,
+    pub from: SequencerSource,
+    pub to: Option<SequencerSource>,
+}
+
+/// What the sequencer tells Redis in one call.
+#[derive(Clone, Default, Serialize)]
+pub(crate) struct Step {
+    pub term: u64,
+    /// The serial rises with each call, so that a call which was given up on cannot run after a later
+    /// one.
+    pub serial: u64,
+    /// The latest place that the sequencer has given out.
+    pub last: Place,
+    pub moves: Vec<Move>,
+    /// The places whose messages are not in the queue that should have them.
+    pub lost: Vec<(Place, SequencerSource)>,
+    #[serde(rename = "messages")]
+    pub entries: Vec<Entry>,
+    /// The value of [`Stepped::unread`] for which the sequencer has read all waiting messages.
+    pub has_read: Option<u64>,
+    /// The reply is to include a [`Survey`].
+    #[serde(rename = "wants_survey")]
+    pub surveys: bool,
+    /// The broker does not take the copies of jobs that have their turn.
+    pub is_blocked: bool,
+}
+
+/// Whether a place has its turn, or why not.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(tag = "is", rename_all = "lowercase")]
+pub(crate) enum PlaceStanding {
+    Turn,
+    /// Another copy of the message has been sent on.
+    Sent,
+    /// The place waits. `ahead` counts the earlier places in the longest of its lines.
+    Waiting {
+        ahead: u64,
+    },
+    /// The place waits behind a halt.
+    Halted,
+}
+
+/// Redis's reply to a [`Step`].
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Stepped {
+    /// The term is over, and the step has done nothing.
+    pub is_deposed: bool,
+    /// The status of the place of each of the step's messages.
+    #[serde(rename = "statuses")]
+    pub standings: Vec<PlaceStanding>,
+    /// The labels of the jobs whose lost places the step has freed.
+    pub lost: Vec<String>,
+    /// This value changes whenever a halt begins or ends.
+    pub halts: Option<u64>,
+    /// This is set while there may be waiting messages that have no place.
+    pub unread: Option<u64>,
+    /// Another step may give more places their turn.
+    pub has_more: bool,
+    pub survey: Option<Survey>,
+}
+
+/// An overview of the queue, from which the sequencer learns of the turns whose notices it has missed.
+#[derive(Deserialize)]
+pub(crate) struct Survey {
+    pub summary: OrderSummary,
+    /// For each source, this has some of the places that have their turn and whose messages are not
+    /// sent on yet.
+    pub due: [Vec<Place>; 3],
+}
+
+/// How far this replica is from being the queue's sequencer.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    /// Another replica has the sequencer's lease.
+    Following,
+    /// This replica has the lease, and other consumers have yet to leave the queue.
+    Waiting,
+    /// This replica has the lease, and more calls must remove the places of an earlier epoch.
+    Clearing,
+    Leading,
+}
+
+/// Redis's reply to an attempt to take or renew the sequencer's lease.
+#[derive(Deserialize)]
+pub(crate) struct Lead {
+    pub is: Role,
+    pub summary: OrderSummary,
+    #[serde(default)]
+    pub term: u64,
+    #[serde(default)]
+    pub last: Place,
+    /// The places of the messages that earlier sequencers left on the queue, with their fingerprints.
+    #[serde(default)]
+    pub unsent: Vec<(Place, String)>,
+    /// This term is the queue's first since the namespace was migrated from format 1.
+    #[serde(default)]
+    pub is_first_term: bool,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "verb", rename_all = "lowercase")]
+enum Verb<'a> {
+    Lead {
+        lease: u64,
+        listener: String,
+        others: Option<u32>,
+        known_epoch: Place,
+    },
+    Step {
+        lease: u64,
+        #[serde(flatten)]
+        step: &'a Step,
+    },
+    Resign,
+}
+
+/// The calls by which a replica becomes a queue's sequencer, and acts as that.
+pub(crate) struct Sequencing {
+    places: Places,
+    listener: String,
+}
+
+/// The notices of places that have got their turn. Some notices can be lost.
+pub(crate) struct Turns {
+    notices: mpsc::UnboundedReceiver<ScriptAnswer>,
+    store: Store,
+}
+
+impl Turns {
+    /// Returns false if a notice may tell of a commit that Redis's replicas have yet to confirm.
+    pub fn are_final(&self) -> bool {
+        !self.store.0.session.checks.latest.borrow().has_replicas
+    }
+
+    /// Waits for a place that has got its turn, and also returns for how long the place before it had
+    /// its turn. The place 0 says that a step would give more places their turn. This is cancel safe.
+    pub async fn next(&mut self) -> Option<(Place, Duration)> {
+        let notice = self.notices.recv().await?;
+        Some((notice.token, Duration::from_millis(notice.retry_ms)))
+    }
+}
+
+impl Store {
+    pub fn sequencing(&self, queue: &str) -> (Sequencing, Turns) {
+        let (listener, notices) = self.0.session.add_listener();
+        let turns = Turns { notices, store: self.clone() };
+        (Sequencing { places: self.places(queue), listener }, turns)
+    }
+}
+
+impl Drop for Sequencing {
+    fn drop(&mut self) {
+        self.places.store.0.session.remove_listener(&self.listener);
+    }
+}
+
+impl Sequencing {
+    /// Takes or renews the lease. `others` counts the other consumers of the queue, where we know.
+    /// `known_epoch` is the latest epoch of the places that the caller has seen, or 0.
+    pub async fn lead(
+        &self,
+        lease: Duration,
+        others: Option<u32>,
+        known_epoch: Place,
+    ) -> Result<Lead, StoreError> {
+        let listener = format!("{}.0", self.listener);
+        self.places
+            .call(Verb::Lead { lease: milliseconds(lease), listener, others, known_epoch })
+            .await
+    }
+
+    pub async fn step(&self, lease: Duration, step: &Step) -> Result<Stepped, StoreError> {
+        self.places.call(Verb::Step { lease: milliseconds(lease), step }).await
+    }
+
+    pub async fn resign(&self) -> Result<(), StoreError> {
+        self.places.call::<bool>(Verb::Resign).await.map(drop)
+    }
+}

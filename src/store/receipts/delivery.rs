@@ -1,0 +1,273 @@
+//! [`Receipt`], through which the worker adds and releases the receipts of one delivery.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::name::{ReceiptName, lineage_in};
+use super::updates::ReceiptUpdate;
+use crate::job::Lineage;
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::session::Session;
+
+/// At most this many holders are kept in `unacked`. A repair takes any older delivery for one that may
+/// have been acked.
+const MAX_UNACKED: usize = 4096;
+
+/// What Redis needs to know of a redelivered message to match it with its earlier delivery.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct MatchRules {
+    /// The job has an id, so equal messages are one job.
+    pub has_id: bool,
+    /// The job's record and the lock on its id keep it apart from a delivery that is still live.
+    pub is_remembered: bool,
+    /// No other session holds deliveries of the queue.
+    pub is_only_consumer: bool,
+    /// The job waits while Redis has lost data, which may include its earlier receipts.
+    pub needs_state: bool,
+}
+
+/// An action other than a commit, such as publishing a copy, that a delivery may take once Redis has
+/// the receipt for it.
+#[must_use = "an effect must wait for `Store::confirm_effects`"]
+pub(crate) struct Effect {
+    holder: String,
+    /// The job waits while Redis has lost data. The effect must wait too, as its receipt would be gone
+    /// once the lost data is put back.
+    pub needs_state: bool,
+}
+
+/// The receipts of one delivery. Dropping it notes that the delivery has ended with no safe ack.
+pub(crate) struct Receipt {
+    session: Arc<Session>,
+    pub(super) name: ReceiptName,
+    pub(super) rules: MatchRules,
+    arrived: Instant,
+    is_redelivery: bool,
+    pub(super) may_have_receipts: bool,
+    /// The time at which the delivery's match was first undecided, or 0.
+    pub(super) undecided_since: u64,
+    is_released: bool,
+}
+
+impl Store {
+    /// Begins the receipts of a delivery from `queue` that has just arrived. If its lineage is
+    /// unmatched, the delivery has no receipt until it is matched.
+    pub fn receipt(
+        &self,
+        queue: &str,
+        lineage: &Lineage,
+        channel: u64,
+        is_redelivered: bool,
+        rules: MatchRules,
+    ) -> Receipt {
+        let session = self.0.session.clone();
+        let serial = session.receipts.next_holder.fetch_add(1, Ordering::Relaxed);
+        let name = ReceiptName {
+            lineage: lineage_in(queue, lineage),
+            time: session.durability.borrow().seen.token / 1000,
+            holder: format!("{}.{channel:x}.{serial:x}", session.id),
+            is_first: !lineage.is_copy || lineage.is_unmatched,
+            may_be_repeat: lineage.is_copy || lineage.is_unmatched,
+        };
+        let is_redelivery = is_redelivered || lineage.is_unmatched;
+        let receipt = Receipt {
+            session,
+            name,
+            rules,
+            arrived: Instant::now(),
+            is_redelivery,
+            may_have_receipts: !lineage.is_unmatched,
+            undecided_since: 0,
+            is_released: false,
+        };
+        receipt.note_open(Vec::new());
+        if !lineage.is_unmatched {
+            receipt.add("held");
+        }
+        receipt
+    }
+
+    /// Waits until Redis and its replicas have all receipts that were added before. After an error the
+    /// receipts are still queued, and this may be called again.
+    pub async fn flush_receipts(&self) -> Result<(), StoreError> {
+        let session = &self.0.session;
+        let serial = session.connected_serial()?;
+        let (flushed, answer) = oneshot::channel();
+        session.receipts.push(ReceiptUpdate::Flush(flushed));
+        tokio::select! {
+            Ok(()) = answer => session.await_replicas(serial).await,
+            error = session.until_replaced(serial) => Err(error),
+        }
+    }
+
+    /// Flushes the receipts of deliveries that have just noted an effect. Returns false if a redelivery
+    /// has taken the place of one of them, which must then be handed back with no effect.
+    pub async fn confirm_effects(&self, effects: &[Effect]) -> Result<bool, StoreError> {
+        self.flush_receipts().await?;
+        let open = self.0.session.receipts.open.lock();
+        Ok(effects.iter().all(|effect| open.contains_key(&effect.holder)))
+    }
+}
+
+impl Receipt {
+    pub fn name(&self) -> &ReceiptName {
+        &self.name
+    }
+
+    /// See [`MatchRules::is_remembered`].
+    pub fn is_remembered(&self) -> bool {
+        self.rules.is_remembered
+    }
+
+    fn add(&self, kind: &str) {
+        let receipt = format!("{} {kind}", self.name.stem());
+        let mut open = self.session.receipts.open.lock();
+        if let Some(added) = open.get_mut(&self.name.holder) {
+            added.push(receipt.clone());
+        }
+        self.session.receipts.push(ReceiptUpdate::Add(receipt));
+    }
+
+    pub(super) fn note_open(&self, receipts: Vec<String>) {
+        self.session.receipts.open.lock().insert(self.name.holder.clone(), receipts);
+    }
+
+    fn effect(&self) -> Effect {
+        Effect { holder: self.name.holder.clone(), needs_state: self.rules.needs_state }
+    }
+
+    /// Adds the receipt that must be stored before a copy is published.
+    pub fn note_copy(&self) -> Effect {
+        self.add("copied");
+        self.effect()
+    }
+
+    /// Adds the receipt that must be stored before the delivery is acked as a duplicate that no record
+    /// has shown. Only a redelivered first message needs one, as it may have been matched with an equal
+    /// message.
+    pub fn note_duplicate(&self) -> Option<Effect> {
+        (self.name.is_first && self.name.may_be_repeat).then(|| {
+            self.add("done");
+            self.effect()
+        })
+    }
+
+    /// Whether an equal message may have taken this delivery's place, and been dropped as its duplicate.
+    /// Only handing this one back would then make up for that.
+    pub fn may_be_taken(&self) -> bool {
+        self.is_known_by_content()
+            && self.may_have_receipts
+            && self.session.receipts.liveness.lock().has_been_silent(self.arrived, Instant::now())
+    }
+
+    /// Adds the receipt that must be stored before a delivery that `may_be_taken` is acked.
+    pub fn note_still_held(&self) -> Effect {
+        self.add("held");
+        self.effect()
+    }
+
+    /// Adds the receipts that must be stored before follow-ups are sent again. `stems` has the stem of
+    /// each follow-up.
+    pub fn keep_follow_ups(&self, stems: Vec<String>) -> Effect {
+        for stem in stems {
+            self.session.receipts.push(ReceiptUpdate::Add(format!("{stem} kept")));
+        }
+        self.effect()
+    }
+
+    /// Notes that the delivery will have no safe ack, so that its redelivery need not wait for it.
+    pub fn note_ended(&self) {
+        // A delivery that is not matched has no receipt, unless the answer to its match was lost.
+        if self.may_have_receipts {
+            self.add("ended");
+            // The redelivery may reach another replica within a moment.
+            self.session.receipts.push(ReceiptUpdate::Flush(oneshot::channel().0));
+        }
+    }
+
+    /// Notes that no other session holds deliveries from this delivery's queue.
+    pub fn assume_only_consumer(&mut self) {
+        self.rules.is_only_consumer = true;
+    }
+
+    /// Whether only its content tells the message from another job's message.
+    fn is_known_by_content(&self) -> bool {
+        self.name.is_first && !self.rules.has_id
+    }
+
+    /// Returns a function to call once the broker has received the delivery's ack, if the ack needs a
+    /// receipt. A redelivery that finds that receipt is more likely an equal message than this one.
+    pub fn on_ack_received(&self) -> Option<impl FnOnce() + use<>> {
+        self.is_known_by_content().then(|| {
+            let (session, receipt) = (self.session.clone(), format!("{} acked", self.name.stem()));
+            move || session.receipts.push(ReceiptUpdate::Add(receipt))
+        })
+    }
+
+    /// Removes the delivery's receipts. Call this only once its ack is safe.
+    pub fn release(mut self, release: Release) {
+        self.is_released = true;
+        let (updates, stem) = (&self.session.receipts, self.name.stem());
+        // A repair that came between these two steps would add the receipts again, or end them.
+        let mut open = updates.open.lock();
+        open.remove(&self.name.holder);
+        match release {
+            Release::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
+                updates.push(ReceiptUpdate::Remove(stem))
+            }
+            _ => {
+                let keeps = matches!(release, Release::Keep);
+                let has_sent =
+                    matches!(&release, Release::Sent { follow_ups } if !follow_ups.is_empty());
+                updates.push(ReceiptUpdate::Release {
+                    stem,
+                    keeps,
+                    is_redelivery: self.is_redelivery,
+                    has_sent,
+                });
+            }
+        }
+        if let Release::Sent { follow_ups } = release {
+            for stem in follow_ups {
+                updates.push(ReceiptUpdate::Release {
+                    stem,
+                    keeps: false,
+                    is_redelivery: false,
+                    has_sent: false,
+                });
+            }
+        }
+    }
+}
+
+/// What a delivery did before its ack, which decides how its receipts are released.
+pub(crate) enum Release {
+    /// The delivery's job has committed, and has no outputs.
+    Done,
+    /// The delivery has sent each of its messages once. `follow_ups` has the stems of its receipts for
+    /// follow-ups.
+    Sent { follow_ups: Vec<String> },
+    /// A further message of the lineage may come at any time, so the job's commit stays known.
+    Keep,
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        if !self.is_released {
+            self.note_ended();
+            if self.is_known_by_content() {
+                let mut unacked = self.session.receipts.unacked.lock();
+                if unacked.len() == MAX_UNACKED {
+                    unacked.pop_front();
+                }
+                unacked.push_back(self.name.holder.clone());
+            }
+            self.session.receipts.open.lock().remove(&self.name.holder);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Matches a redelivered first message with its earlier delivery. Such a message does not carry its
+//! lineage, so Redis looks among the receipts of all messages with the same content.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use tokio::time::Instant;
+
+use super::delivery::{MatchRules, Receipt};
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::records::record::Outputs;
+
+/// Once a match is undecided, the matches of all equal messages count as undecided for this long.
+const UNDECIDED_FOR: Duration = Duration::from_millis(100);
+
+/// The outcome of looking for a redelivered message's earlier delivery.
+pub(crate) enum Match {
+    /// The receipt has the lineage of the earlier delivery now, or keeps its own if there was none.
+    Found,
+    /// Either this message or an equal one has had an effect. The outputs are those of that commit.
+    MaybeDone(Outputs),
+    /// The match must be tried again: a live replica holds an equal message, which may be this one, or
+    /// Redis may lack receipts.
+    Undecided,
+}
+
+impl Store {
+    /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat. This
+    /// replica may have had that delivery, so [`Store::flush_receipts`] must come first.
+    pub async fn match_redelivery(&self, receipt: &mut Receipt) -> Result<Match, StoreError> {
+        #[derive(Serialize)]
+        #[serde(tag = "verb", rename = "match_redelivery")]
+        struct MatchRequest<'a> {
+            content: &'a str,
+            id: &'a str,
+            holder: &'a str,
+            since: u64,
+            #[serde(flatten)]
+            rules: MatchRules,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Matched {
+            lineage: Option<String>,
+            time: u64,
+            is_maybe_done: bool,
+            record: ByteBuf,
+        }
+
+        let (content, id) = receipt.name.lineage.split_once(' ').unwrap_or_default();
+        // A match reads the receipts of all equal messages, so those are matched one at a time.
+        let matching = &self.0.session.receipts.matching;
+        let lock = &matching[usize::from(content.bytes().next().unwrap_or(0)) % matching.len()];
+        let mut undecided = lock.lock().await;
+        if undecided
+            .as_ref()
+            .is_some_and(|(last, at)| last == content && at.elapsed() < UNDECIDED_FOR)
+        {
+            return Ok(Match::Undecided);
+        }
+        let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
+        let (holder, since, rules) = (&receipt.name.holder, receipt.undecided_since, receipt.rules);
+        let matched: Matched =
+            self.change_data(MatchRequest { content, id, holder, since, rules }).await?;
+        let Some(lineage) = matched.lineage else {
+            *undecided = Some((content.to_owned(), Instant::now()));
+            (receipt.undecided_since, receipt.may_have_receipts) = (matched.time, had_receipts);
+            return Ok(Match::Undecided);
+        };
+        (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
+        let kind = if matched.is_maybe_done { "doubted" } else { "held" };
+        receipt.note_open(vec![format!("{} {kind}", receipt.name.stem())]);
+        if !matched.is_maybe_done {
+            return Ok(Match::Found);
+        }
+        Ok(Match::MaybeDone(Outputs::from_record(&matched.record).unwrap_or_default()))
+    }
+}

@@ -1,0 +1,46 @@
+//! The text by which a receipt names its lineage and its delivery.
+
+use crate::job::{Lineage, digest};
+use crate::store::records::record::NAME_LENGTH;
+
+/// The parts of the stem of one delivery's receipts.
+#[derive(Clone, Debug)]
+pub(crate) struct ReceiptName {
+    /// A digest of the queue and the lineage's content, a space, and the lineage's id.
+    pub(in crate::store) lineage: String,
+    /// The time at which the message first arrived, or an earlier one, in milliseconds on Redis's
+    /// clock.
+    pub(super) time: u64,
+    pub(in crate::store) holder: String,
+    /// The message is as its producer sent it, or stands in for such a message.
+    pub(super) is_first: bool,
+    /// Another message of the lineage may exist, and may have committed.
+    pub(in crate::store) may_be_repeat: bool,
+}
+
+impl ReceiptName {
+    pub(in crate::store) fn stem(&self) -> String {
+        let origin = if self.is_first { "first" } else { "copy" };
+        format!("{} {} {} {origin}", self.lineage, self.time, self.holder)
+    }
+
+    pub fn lineage(&self) -> &str {
+        &self.lineage
+    }
+
+    pub fn lineage_id(&self) -> &str {
+        self.lineage.split_once(' ').map_or("", |(_, id)| id)
+    }
+
+    /// The stem of this delivery's receipt for a follow-up that it sends to `queue`.
+    pub fn stem_for_follow_up(&self, queue: &str, lineage: &Lineage) -> String {
+        Self { lineage: lineage_in(queue, lineage), is_first: false, ..self.clone() }.stem()
+    }
+}
+
+/// A lineage as receipts name it. The name depends on the queue, as equal messages on two queues are
+/// two jobs.
+pub(super) fn lineage_in(queue: &str, lineage: &Lineage) -> String {
+    let content = digest(&[queue.as_bytes(), lineage.content.as_bytes()]);
+    [&content[..NAME_LENGTH], " ", &lineage.id].concat()
+}

@@ -1,0 +1,317 @@
+-- The rules of receipts, which expose a redelivery, or a second copy, of a message whose job has committed. A
+-- delivery has receipts from its arrival until its ack is known to be safe, so only the receipts of a delivery that
+-- ended badly stay. mod.rs in this folder says why they are needed, and defines the terms.
+--
+-- A receipt is a member of the sorted set `receipts`, which is ordered by its text:
+--   <content> <id> <time> <holder> <first|copy> <kind>
+-- The content and the id are the message's lineage. The holder names one delivery, as its session,
+-- its channel and a serial. `first` marks a message as its producer sent it. The kinds:
+--   held      the delivery has arrived
+--   done      its job has committed; the hash `outputs` has what that sends, by lineage
+--   copied    a copy of it may have been published
+--   doubted   it is to be a `maybe_done` letter
+--   acked     the broker has received its ack; only a first message with no id gets this
+--   ended     the delivery has ended with no safe ack
+--   settled   the lineage's job has committed, and that delivery is over
+--   kept      the lineage may have a further message, which can come at any time
+--
+-- Receipts can be late, and reach Redis only after their message has come again. That redelivery has found
+-- none, and has begun a second lineage of the message. Such a lineage's id ends in "r", and when it ends, the
+-- hash `redeliveries` keeps the time at which it began. Only one of the two lineages may have an effect.
+
+local context = import("context")
+local RECEIPTS, OUTPUTS, TAKEN = context.prefix .. "receipts", context.prefix .. "outputs", context.prefix .. "taken"
+local REDELIVERIES = context.prefix .. "redeliveries"
+
+local DAY_MS = 24 * 3600 * 1000
+-- Nothing tells whether the redelivery that a receipt waits for will ever come.
+local RECEIPT_LIFE_MS = 366 * DAY_MS
+local SWEEP_PERIOD_MS, MAX_SWEPT = 1000, 256
+-- A replica reports twice a second, and `replicas` lists it for a while after each report.
+local LISTED_FOR_MS, DEAD_AFTER_MS = 5000, 2000
+-- A replica that was frozen can read a delivery this long after another replica has read its redelivery.
+local IN_TRANSIT_MS = 10 * 60 * 1000
+-- The id that a replica gives a message ends in a hexadecimal digit, and so never in this.
+local BEGUN_BY_REDELIVERY = "r"
+
+local receipts = {}
+
+local function add(member) redis.call("ZADD", RECEIPTS, 0, member) end
+
+local function parse(member)
+  local stem, lineage, time, holder, origin, kind = string.match(member, "^((%S+ %S+) (%d+) (%S+) (%a+)) (%a+)$")
+  return { member = member, stem = stem, lineage = lineage, time = tonumber(time), holder = holder, origin = origin, kind = kind }
+end
+
+local function members_of(prefix) return redis.call("ZRANGEBYLEX", RECEIPTS, "[" .. prefix .. " ", "(" .. prefix .. "!") end
+
+-- Returns the deliveries that have receipts of a content or a lineage. The `has` of each maps a kind to its
+-- receipt.
+local function deliveries_of(prefix)
+  local deliveries, by_holder = {}, {}
+  for _, member in ipairs(members_of(prefix)) do
+    local receipt = parse(member)
+    local delivery = by_holder[receipt.holder]
+    if not delivery then
+      delivery = { holder = receipt.holder, session = string.match(receipt.holder, "^[^.]*"), origin = receipt.origin, has = {} }
+      by_holder[receipt.holder], deliveries[#deliveries + 1] = delivery, delivery
+    end
+    delivery.has[receipt.kind] = member
+    -- A delivery that never got the answer to its match ends under a lineage of its own.
+    if receipt.kind ~= "ended" or not delivery.stem then
+      delivery.stem, delivery.lineage, delivery.time = receipt.stem, receipt.lineage, receipt.time
+    end
+  end
+  return deliveries
+end
+
+local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
+
+local function is_begun_by_redelivery(receipt)
+  return receipt.origin == "first" and string.sub(receipt.lineage, -1) == BEGUN_BY_REDELIVERY
+end
+
+-- Contents that begin alike share a field of `redeliveries`, which bounds it at 4,096 fields.
+local function field_of(content) return string.sub(content, 1, 2) end
+
+local function last_begun_by_redelivery(content) return tonumber(redis.call("HGET", REDELIVERIES, field_of(content))) or 0 end
+
+local function remove_open_receipts(delivery)
+  for kind, member in pairs(delivery.has) do
+    if kind ~= "settled" and kind ~= "kept" then redis.call("ZREM", RECEIPTS, member) end
+  end
+end
+
+-- The replica of a delivery that seems to be over may be alive after all, and may even hold an equal message.
+-- So the sorted set `taken` keeps that delivery from committing and from adding a receipt, and without one it
+-- can be neither copied nor acked as a duplicate.
+local function mark_as_taken(delivery)
+  local expires = context.integer(context.now + DAY_MS)
+  redis.call("ZADD", TAKEN, expires, delivery.holder, expires, delivery.session)
+  context.set("taken_until", expires)
+end
+
+-- Ends the receipts of a delivery whose message seems to have come again.
+local function take_over(delivery)
+  remove_open_receipts(delivery)
+  if delivery.has.done then add(delivery.stem .. " settled") end
+  if delivery.has.copied then add(delivery.stem .. " kept") end
+  if not delivery.has.ended then mark_as_taken(delivery) end
+end
+
+-- Makes sure that deliveries which seem to be over have no effect any more, and keeps their receipts.
+local function end_all(deliveries)
+  for _, delivery in ipairs(deliveries) do
+    if not delivery.has.ended then
+      mark_as_taken(delivery)
+      delivery.has.ended = delivery.stem .. " ended"
+      add(delivery.has.ended)
+    end
+  end
+end
+
+function receipts.is_taken(holder) return redis.call("ZSCORE", TAKEN, holder) ~= false end
+
+-- Whether any delivery of the calling session is taken. Few live sessions ever have one, so this spares the others
+-- a look at each delivery.
+function receipts.is_any_taken() return context.meta.taken_until and receipts.is_taken(context.session) end
+
+function receipts.exists(member) return redis.call("ZSCORE", RECEIPTS, member) ~= false end
+
+-- Returns the outputs of a lineage's job in the form of a record, if that job has committed.
+function receipts.find(lineage)
+  for _, member in ipairs(members_of(lineage)) do
+    local kind = string.match(member, "%a+$")
+    if kind == "done" or kind == "settled" then return "0 " .. (redis.call("HGET", OUTPUTS, lineage) or "") end
+  end
+end
+
+-- Adds a field to the JSON of a lineage's outputs, which `Outputs::from_record` heeds.
+local function mark_as_sent(lineage)
+  local outputs, mark = redis.call("HGET", OUTPUTS, lineage), '{"is_sent":true,'
+  if outputs and string.sub(outputs, 1, #mark) ~= mark then redis.call("HSET", OUTPUTS, lineage, mark .. string.sub(outputs, 2)) end
+end
+
+-- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
+-- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats, unless
+-- it has been copied: they may be its copy's, or say that its copy is done.
+-- With `has_sent`, the delivery also gives up the receipts of its follow-ups, so none may be sent again.
+local function release(stem, keeps, is_redelivery, has_sent)
+  local own = parse(stem .. " held")
+  local is_copied = receipts.exists(stem .. " copied")
+  -- A release that is repeated, or whose delivery is taken, no longer knows whether that was copied.
+  local ends_others = is_redelivery and not is_copied and (receipts.exists(own.member) or receipts.exists(stem .. " done"))
+  -- A redelivery can be deferred before it is found done, and its copy must still be found so.
+  if keeps or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
+  if is_begun_by_redelivery(own) and own.time > last_begun_by_redelivery(own.lineage) then
+    redis.call("HSET", REDELIVERIES, field_of(own.lineage), context.integer(own.time))
+  end
+  for _, delivery in ipairs(deliveries_of(own.lineage)) do
+    local is_open = delivery.has.held or has_effect(delivery)
+    if delivery.holder == own.holder or not is_open then
+      remove_open_receipts(delivery)
+      if delivery.has.done then add(stem .. " settled") end
+    elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
+      if ends_others or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
+    end
+  end
+  local rest = members_of(own.lineage)
+  for _, member in ipairs(rest) do
+    if string.sub(member, -#"settled") ~= "settled" then return has_sent and mark_as_sent(own.lineage) end
+  end
+  if #rest > 0 then redis.call("ZREM", RECEIPTS, unpack(rest)) end
+  redis.call("HDEL", OUTPUTS, own.lineage)
+end
+
+-- Adds, removes and releases receipts. `added` has a score before each member, and `released` has the arguments of
+-- `release`. This is safe to repeat. Returns the holders whose receipts were not added, as those deliveries are
+-- taken.
+function receipts.update(added, removed, released)
+  local taken = {}
+  if #added > 0 and receipts.is_any_taken() then
+    for at = 2, #added, 2 do
+      local holder = parse(added[at]).holder
+      if receipts.is_taken(holder) then table.insert(taken, holder) else add(added[at]) end
+    end
+  elseif #added > 0 then
+    redis.call("ZADD", RECEIPTS, unpack(added))
+  end
+  if #removed > 0 then redis.call("ZREM", RECEIPTS, unpack(removed)) end
+  for _, arguments in ipairs(released) do release(unpack(arguments)) end
+  return taken
+end
+
+local function last_report_of(session)
+  return (tonumber(redis.call("ZSCORE", context.prefix .. "replicas", session)) or 0) - LISTED_FOR_MS
+end
+
+local function is_session_alive(session)
+  -- No replica could report while Redis was stalled, restarting or failing over.
+  local silent_since = math.max(last_report_of(session), context.number("reachable_since"), tonumber(context.meta.epoch) / 1000)
+  return context.now - silent_since < DEAD_AFTER_MS
+end
+
+-- Sorts the deliveries of first messages: those that are over and had an effect, those that are over and
+-- had none, and those that a live replica may still ack.
+local function classify_deliveries(deliveries, request)
+  local effects, unstarted, live, is_alive = {}, {}, {}, {}
+  for _, delivery in ipairs(deliveries) do
+    local session = delivery.session
+    if is_alive[session] == nil then
+      is_alive[session] = session == context.session or not request.is_only_consumer and is_session_alive(session)
+    end
+    if delivery.origin == "first" and (delivery.has.held or has_effect(delivery)) then
+      table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
+    end
+  end
+  return effects, unstarted, live
+end
+
+-- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
+-- can stand in for it. That does not hold if the message may have gone on under a second lineage.
+local function find_sure_to_return(unstarted, deliveries, content)
+  local begun_at = last_begun_by_redelivery(content)
+  for _, delivery in ipairs(deliveries) do
+    if is_begun_by_redelivery(delivery) then begun_at = math.max(begun_at, delivery.time) end
+  end
+  for _, candidate in ipairs(unstarted) do
+    if candidate.time > begun_at + IN_TRANSIT_MS then return candidate end
+  end
+end
+
+-- Among deliveries that may be of one message, this prefers one whose lineage has had an effect before it.
+local function find_furthest_along(unstarted, deliveries)
+  local has_had_effect = {}
+  for _, delivery in ipairs(deliveries) do
+    if delivery.has.kept or delivery.has.settled then has_had_effect[delivery.lineage] = true end
+  end
+  for _, candidate in ipairs(unstarted) do
+    if has_had_effect[candidate.lineage] then return candidate end
+  end
+  return unstarted[1]
+end
+
+local function find_likeliest_to_return(effects)
+  for _, effect in ipairs(effects) do
+    if not effect.has.acked then return effect end
+  end
+  return effects[1]
+end
+
+-- Whether one of the live deliveries that arrived by the time `latest` may be the message that `holder` has.
+local function may_be_held(live, holder, latest)
+  -- A channel that is still open cannot be delivered a message that it holds.
+  local channel = string.match(holder, "^.*%.")
+  for _, delivery in ipairs(live) do
+    if delivery.time <= latest and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
+  end
+  return false
+end
+
+local function matched(lineage, time, is_doubted)
+  return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
+end
+
+-- Finds the earlier delivery of a first message that has been redelivered, and takes its place. Safe to repeat.
+--   content, id, holder  the redelivery's own
+--   since                when it first asked, or 0
+--   and the fields of `MatchRules` in delivery.rs
+-- Returns the lineage and the time of its receipts. With no lineage, the caller must ask again with that time.
+function receipts.match(request)
+  local deliveries = deliveries_of(request.content)
+  for _, own in ipairs(deliveries) do
+    if own.holder == request.holder then return matched(own.lineage, own.time, own.has.doubted ~= nil) end
+  end
+
+  -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
+  local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
+  if request.needs_state and context.meta.loss then return { time = since } end
+  local effects, unstarted, live = classify_deliveries(deliveries, request)
+  local previous = find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
+  if not previous then
+    local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)
+    if must_wait then return { time = since } end
+    -- Any of these may be an earlier delivery of this very message.
+    end_all(unstarted)
+    previous = find_furthest_along(unstarted, deliveries)
+  end
+  local new = { lineage = request.content .. " " .. request.id .. BEGUN_BY_REDELIVERY, time = since, has = {} }
+  local earlier = previous or request.is_remembered and live[1] or new
+
+  -- The ack of a message that had an effect may have arrived, and this may be an equal message.
+  local is_doubted = earlier.has.doubted ~= nil
+  if not request.has_id and has_effect(earlier) then
+    local may_lack_receipts = earlier.time < math.floor(context.number("receipts_since") / 1000)
+    -- The earlier delivery's replica still took the message for its own after this redelivery had arrived.
+    local may_be_another = not earlier.has.ended and last_report_of(earlier.session) > since
+    is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts or may_be_another
+    for _, others in ipairs({ effects, unstarted, live }) do
+      for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
+    end
+  end
+  local stem = earlier.lineage .. " " .. context.integer(earlier.time) .. " " .. request.holder .. " first "
+  add(stem .. (is_doubted and "doubted" or previous and previous.has.done and "done" or "held"))
+  if previous then take_over(previous) end
+  -- The caller may have lost the answer to an earlier match, which another redelivery has taken since.
+  redis.call("ZREM", TAKEN, request.holder)
+  return matched(earlier.lineage, earlier.time, is_doubted)
+end
+
+function receipts.sweep()
+  if math.abs(context.now - context.number("receipts_swept_at")) < SWEEP_PERIOD_MS then return end
+  context.set("receipts_swept_at", context.now)
+  redis.call("ZREMRANGEBYSCORE", TAKEN, "-inf", context.integer(context.now))
+  if context.number("taken_until") <= context.now then context.set("taken_until", false) end
+
+  local members = redis.call("ZRANGEBYLEX", RECEIPTS, "(" .. (context.get("receipts_cursor") or ""), "+", "LIMIT", 0, MAX_SWEPT)
+  for _, member in ipairs(members) do
+    local receipt = parse(member)
+    if receipt.time + RECEIPT_LIFE_MS < context.now then
+      redis.call("ZREM", RECEIPTS, member)
+      if not receipts.find(receipt.lineage) then redis.call("HDEL", OUTPUTS, receipt.lineage) end
+    end
+  end
+  context.set("receipts_cursor", #members == MAX_SWEPT and members[#members])
+end
+
+return receipts

@@ -1,0 +1,59 @@
+//! Looks up whether a job is done, and what it sent out, without locking anything.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde_bytes::ByteBuf;
+
+use super::backup::{DataVerb, Saved};
+use super::record::{Outputs, stored_name};
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+use crate::store::locks::request::LockRequest;
+
+/// A record with its times, which both count from the Unix epoch.
+pub(crate) struct Record {
+    pub outputs: Outputs,
+    /// The job's fencing token, which is the time of its grant in microseconds.
+    pub token: u64,
+    pub expires: Duration,
+}
+
+impl Store {
+    pub async fn read_dated_record(&self, name: &str) -> Result<Option<Record>, StoreError> {
+        let mut found: Vec<Saved> =
+            self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
+        let Some(Saved { text, expires, .. }) = found.pop() else { return Ok(None) };
+        let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();
+        Ok(Some(Record {
+            outputs: Outputs::from_record(&text)?,
+            token: String::from_utf8_lossy(stamp).parse().unwrap_or_default(),
+            expires: expires
+                .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+                .unwrap_or_default(),
+        }))
+    }
+
+    pub async fn read_record(&self, name: &str) -> Result<Option<Outputs>, StoreError> {
+        Ok(self.read_dated_record(name).await?.map(|record| record.outputs))
+    }
+
+    /// The outputs of a lineage's job, if a receipt says that it has committed.
+    pub async fn read_receipt(&self, lineage: &str) -> Result<Option<Outputs>, StoreError> {
+        let found: Vec<ByteBuf> = self.read_data(DataVerb::ReadReceipt { lineage }).await?;
+        found.first().map(|record| Outputs::from_record(record)).transpose()
+    }
+
+    /// The outputs of a lock request's job, if that job has committed.
+    pub async fn outputs_if_done(
+        &self,
+        request: &LockRequest,
+    ) -> Result<Option<Outputs>, StoreError> {
+        if let Some(receipt) = &request.receipt
+            && let Some(outputs) = self.read_receipt(receipt.lineage()).await?
+        {
+            return Ok(Some(outputs));
+        }
+        let Some(record) = request.duplicate_record() else { return Ok(None) };
+        self.read_record(record).await
+    }
+}

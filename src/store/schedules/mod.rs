@@ -1,0 +1,88 @@
+//! Tracks which times of each schedule the fleet has published a job for. A *tick* is one of those
+//! times. `schedule.lua` has the rules.
+
+use std::sync::LazyLock;
+
+use jiff::{SignedDuration, Timestamp};
+use redis::Script;
+
+use crate::config::ScheduleConfig;
+use crate::job::digest;
+use crate::store::error::StoreError;
+use crate::store::handle::Store;
+
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("schedule.lua")));
+
+/// Who is to publish the job for one of a schedule's times.
+#[derive(PartialEq)]
+pub(crate) enum Tick {
+    Ours,
+    /// Another replica is publishing the job.
+    Taken,
+    Done,
+}
+
+impl Store {
+    /// The schedule's Redis key. A change of its times or its zone makes a new schedule, which does not
+    /// make up for what it would have run before.
+    fn schedule_key(&self, name: &str, schedule: &ScheduleConfig) -> String {
+        let (cron, zone) = (schedule.cron.to_string(), schedule.timezone.to_string());
+        self.key(format_args!("schedule:{name}:{}", digest(&[cron.as_bytes(), zone.as_bytes()])))
+    }
+
+    /// Reads Redis's clock, which is the one clock that all replicas go by.
+    pub async fn now(&self) -> Result<Timestamp, StoreError> {
+        let ((seconds, micros),): ((i64, i32),) = self.query(redis::pipe().cmd("TIME")).await?;
+        Timestamp::new(seconds, micros.saturating_mul(1000))
+            .map_err(|cause| StoreError::Malformed(cause.to_string()))
+    }
+
+    async fn run_schedule_script(
+        &self,
+        operation: &str,
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
+    ) -> Result<String, StoreError> {
+        let just_before = due.checked_sub(SignedDuration::from_secs(1)).ok();
+        let previous = just_before.and_then(|time| schedule.latest_at(time));
+        let previous = previous.map_or(0, |time| time.timestamp().as_second());
+        let mut script = self.script(&SCRIPT);
+        script.key(self.key("expiries")).key(self.schedule_key(name, schedule));
+        script.arg((operation, due.as_second(), previous));
+        Ok(script.invoke_async(&mut self.connection()?).await?)
+    }
+
+    pub async fn claim_tick(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
+    ) -> Result<Tick, StoreError> {
+        let answer = self.run_schedule_script("claim", name, schedule, due).await?;
+        Ok(match answer.as_str() {
+            "yours" => Tick::Ours,
+            "taken" => Tick::Taken,
+            _ => Tick::Done,
+        })
+    }
+
+    pub async fn note_tick_published(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+        due: Timestamp,
+    ) -> Result<(), StoreError> {
+        self.run_schedule_script("published", name, schedule, due).await.map(drop)
+    }
+
+    pub async fn last_tick(
+        &self,
+        name: &str,
+        schedule: &ScheduleConfig,
+    ) -> Result<Option<Timestamp>, StoreError> {
+        let key = self.schedule_key(name, schedule);
+        let (last,): (Option<i64>,) = self.query(redis::pipe().hget(key, "last")).await?;
+        Ok(last.and_then(|last| Timestamp::from_second(last).ok()))
+    }
+}

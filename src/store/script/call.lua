@@ -1,0 +1,93 @@
+-- The main script's entry point. One call has a list of operations, at most one for each owner, and runs them as
+-- one step. Commits come first and new requests last, so a job can take what the one before it releases. Each other
+-- file is a function that `import` runs once, and only if the call needs it.
+--
+-- KEYS[1]  the namespace's meta hash. All other keys share its hash tag, and so its Cluster slot.
+-- ARGV     the layout's format; the caller's session; the most state that a job can have; in
+--          MessagePack the lists named below; and the epoch and the token that the caller last saw.
+--          An idle session sends a call with empty lists twice a second.
+-- Returns  in MessagePack, the lists in the last statement.
+
+-- However few operations a call has, it serves this many waiters.
+local MIN_WAITERS_SERVED = 32
+local UPKEEP_PERIOD_MS = 100
+
+local context, uncontended = import("context"), import("uncontended")
+local meta = context.meta
+if meta.format ~= ARGV[1] or meta.epoch ~= ARGV[5] or context.last_token < tonumber(ARGV[6]) then
+  return redis.error_reply("EPOCH the caller must join again")
+end
+
+local commits, held_locks, labels, writes, operations, acquires, probes, wanted_locks, keys, changed,
+  added_receipts, removed_receipts, released_receipts = cmsgpack.unpack(ARGV[4])
+context.changed = changed
+
+-- This write finds out whether Redis is out of memory. New requests are then turned away, while those
+-- that hold keys can still finish. It also covers the tokens that the call is likely to give out.
+local position = math.max(context.last_token + 1, context.now_us) + #acquires
+context.position = position
+local probe = redis.pcall("HSET", KEYS[1], "token", context.integer(position))
+if type(probe) == "table" and probe.err then
+  if not string.find(probe.err, "OOM", 1, true) then return probe end
+  context.closed = "full"
+  context.allow_writes()
+  context.set("token", position)
+end
+
+-- Where Redis may evict our keys, nothing is read before that has been ruled out.
+local is_upkeep_due = meta.migration or math.abs(context.now - context.number("upkept_at")) >= UPKEEP_PERIOD_MS
+if is_upkeep_due or meta.can_be_evicted then import("eviction").check() end
+if is_upkeep_due then import("upkeep")() end
+if meta.migration then
+  context.closed = "migrating"
+elseif meta.paused_until and context.now < tonumber(meta.paused_until) then
+  context.closed = "paused"
+end
+
+local taken_holders = {}
+if #added_receipts + #removed_receipts + #released_receipts > 0 then
+  taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
+end
+
+local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
+if #commits > 0 then
+  committed, ended, others = uncontended.commit(commits, held_locks, labels, writes)
+  for _, commit in ipairs(others) do context.answer(commit[1].owner, import("commit"), unpack(commit)) end
+end
+context.save_meta()
+for _, operation in ipairs(operations) do
+  context.answer(operation.owner, import("operations")[operation.op], operation)
+end
+if #acquires > 0 then
+  granted, tokens, values, others = uncontended.acquire(acquires, probes, wanted_locks, keys)
+  for _, packed in ipairs(others) do
+    local request = cmsgpack.unpack(packed)
+    context.answer(request.owner, import("operations").acquire, request)
+  end
+end
+if #ended > 0 then redis.call("HDEL", context.session_key, unpack(ended)) end
+
+local unfinished, count = {}, #commits + #operations + #acquires
+if #changed > 7000 or #changed > 0 and redis.pcall("EXISTS", unpack(changed)) ~= 0 then
+  unfinished = import("lines").advance_all(MIN_WAITERS_SERVED + 2 * count)
+end
+if context.last_token > position then
+  position = context.last_token
+  context.set("token", position)
+end
+context.save_meta()
+
+-- Sessions are listed, so that locks can be listed, and those of a dead session swept, without a scan.
+if context.session_expires > 0 then
+  redis.call("ZADD", context.prefix .. "sessions", "GT", context.integer(context.session_expires), context.session)
+end
+
+-- A waiter that misses its notice finds out when it next renews.
+for session, notices in pairs(context.notices) do
+  if session ~= context.session then redis.pcall("SPUBLISH", context.prefix .. "notices:" .. session, cmsgpack.pack(notices)) end
+end
+local notices = context.notices[context.session] or {}
+return cmsgpack.pack({
+  committed, granted, tokens, values, context.answers, notices, unfinished, taken_holders, context.closed or "open",
+  context.summary(position),
+})

@@ -1,0 +1,163 @@
+//! Adds new lock requests, and the followers that extend a grant, to a call.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{List, ScriptCall, is_plain};
+use crate::store::locks::request::{ID_LOCK, LockRequest};
+use crate::store::records::record::stored_name;
+use crate::store::script::reply::milliseconds;
+
+/// A lock request as `requests.lua` stores it. A follower needs no owner, lease or label.
+#[derive(Serialize)]
+struct PackedRequest<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    label: Option<&'a str>,
+    writes: Vec<String>,
+    reads: Vec<String>,
+    state: Vec<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit: Option<PackedLimit>,
+    /// For an optimistic request, this counts the `state` keys that it writes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    optimistic: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lineage: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    record: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    former: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    copy_record: Option<(String, u64, Option<String>)>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    ignores_loss: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    keeps: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct PackedLimit {
+    name: String,
+    running: Option<u32>,
+    /// The time between starts, in microseconds.
+    interval: Option<u64>,
+    burst: Option<u32>,
+}
+
+impl<'a> PackedRequest<'a> {
+    fn new(request: &'a LockRequest) -> Self {
+        let limit =
+            request.limit.as_ref().zip(request.limit_lock()).map(|(limit, name)| PackedLimit {
+                name,
+                running: limit.running,
+                interval: limit
+                    .rate
+                    .and_then(|rate| rate.interval().as_nanos().div_ceil(1000).try_into().ok()),
+                burst: limit.rate.map(|rate| rate.burst()),
+            });
+        Self {
+            owner: None,
+            lease: None,
+            label: None,
+            writes: request.exclusive_locks().collect(),
+            reads: request.read_locks().collect(),
+            state: request.keys.iter().filter(|_| request.with_state).map(String::as_str).collect(),
+            limit,
+            optimistic: (request.optimistic && !request.keys.is_empty())
+                .then_some(request.keys.write().len()),
+            lineage: request.repeated_lineage(),
+            record: request.duplicate_record().map(stored_name),
+            former: request.records.former.iter().map(|name| stored_name(name)).collect(),
+            copy_record: request.records.of_copy.as_ref().map(|copy| {
+                (
+                    stored_name(&copy.name),
+                    copy.since,
+                    copy.format_1_name.as_deref().map(stored_name),
+                )
+            }),
+            ignores_loss: request.ignores_loss,
+            keeps: Vec::new(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(tag = "op", rename = "extend")]
+struct ExtendOperation<'a> {
+    owner: &'a str,
+    followers: Vec<PackedRequest<'a>>,
+}
+
+impl ScriptCall<'_> {
+    /// Adds a new lock request. `keeps` has the indexes of the write locks for which it may pass
+    /// waiters.
+    pub fn acquire(&mut self, owner: &str, request: &LockRequest, keeps: &[usize]) {
+        let (prefix, lease) = (self.prefix, milliseconds(request.lease));
+        let mut packed = PackedRequest::new(request);
+        packed.owner = Some(owner);
+        packed.lease = Some(lease);
+        packed.label = Some(&request.label);
+        packed.keeps =
+            keeps.iter().filter_map(|&index| packed.writes.get(index).cloned()).collect();
+
+        let before = [self.probes.count, self.wanted_locks.count, self.keys.count];
+        if is_plain(request) {
+            for lock in &packed.writes {
+                self.wanted_locks.text(&[prefix, lock]);
+                // Nobody holds an id for reading.
+                if !lock.starts_with(ID_LOCK) {
+                    self.probes.text(&[prefix, "readers:", lock]);
+                }
+                if !packed.keeps.contains(lock) {
+                    self.probes.text(&[prefix, "line:", lock]);
+                }
+            }
+            packed.state.iter().for_each(|key| self.keys.text(&[prefix, "state:", key]));
+        }
+        let mut bytes = rmp_serde::to_vec_named(&packed).unwrap_or_default();
+        // The first byte of a map of up to 15 entries holds its length. A request has at most 13, and
+        // the script appends two.
+        if let Some(length) = bytes.first_mut() {
+            *length += 2;
+        }
+
+        // The request's item of the list is an array, which `uncontended.acquire` describes.
+        self.acquires.count += 1;
+        let records = packed.record.iter().chain(&packed.former);
+        let _ = rmp::encode::write_array_len(
+            &mut self.acquires.bytes,
+            7 + records.clone().count() as u32,
+        );
+        let _ = rmp::encode::write_str(&mut self.acquires.bytes, owner);
+        // Redis's MessagePack knows strings of any bytes, and no binary type.
+        let _ = rmp::encode::write_str_len(&mut self.acquires.bytes, bytes.len() as u32);
+        self.acquires.bytes.extend(bytes);
+        let after = [self.probes.count, self.wanted_locks.count, self.keys.count];
+        let counts = after.iter().zip(before).map(|(after, before)| u64::from(after - before));
+        for number in [lease].into_iter().chain(counts) {
+            let _ = rmp::encode::write_uint(&mut self.acquires.bytes, number);
+        }
+        let mut names = List::default();
+        names.text_or_false(packed.lineage.as_ref().map(std::slice::from_ref));
+        records.for_each(|record| names.text(&[record]));
+        self.acquires.bytes.extend(names.bytes);
+        self.kept.append(&mut packed.keeps);
+        self.jobs += 1;
+    }
+
+    /// Adds followers to a grant. The state of the keys of the group's `first` job is not read again.
+    pub fn extend(&mut self, owner: &str, first: &LockRequest, followers: &[Arc<LockRequest>]) {
+        let mut followers: Vec<_> =
+            followers.iter().map(|request| PackedRequest::new(request)).collect();
+        for follower in &mut followers {
+            follower.state.retain(|key| !first.keys.contains(key));
+        }
+        self.jobs += followers.len();
+        self.operations.push(&ExtendOperation { owner, followers });
+    }
+}

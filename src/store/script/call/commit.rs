@@ -1,0 +1,173 @@
+//! Adds commits to a call. All writes of all commits go into one flat list, which `state.lua` carries out.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{ScriptCall, is_plain};
+use crate::store::locks::commit::{Commit, DoneJob, PlaceChange};
+use crate::store::locks::request::LockRequest;
+use crate::store::records::record::stored_name;
+use crate::store::script::reply::milliseconds;
+
+/// A commit's proof, which answers a repeat of the commit, lasts this long. `commit.lua` has the same
+/// figure.
+const PROOF_LIFE: Duration = Duration::from_secs(60);
+/// A write takes this many items of the list, as in `state.lua`.
+const WRITE_LENGTH: u32 = 5;
+
+/// The kinds of write that `state.lua` knows.
+#[derive(Clone, Copy)]
+enum WriteKind {
+    State = 1,
+    Record,
+    Receipt,
+    Outputs,
+    History,
+    Proof,
+}
+
+/// What a commit that is not plain tells the script besides its writes. `commit.lua` describes the
+/// fields.
+#[derive(Serialize)]
+struct CommitDetails<'a> {
+    labels: Vec<&'a str>,
+    is_group: bool,
+    versions: &'a [String],
+    except: Option<StillRunning<'a>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    places: Vec<&'a PlaceChange>,
+}
+
+/// The job of a group that still runs, and so keeps its locks, when the jobs before it commit.
+#[derive(Serialize)]
+struct StillRunning<'a> {
+    token: u64,
+    label: &'a str,
+    writes: Vec<String>,
+    reads: Vec<String>,
+    limit: bool,
+}
+
+/// A lock request that has been granted.
+pub(in crate::store) struct Holder<'a> {
+    pub owner: &'a str,
+    pub request: &'a LockRequest,
+    pub token: u64,
+    pub versions: &'a [String],
+    /// Followers have extended the grant, so it holds more locks than `request` names.
+    pub is_group: bool,
+}
+
+impl ScriptCall<'_> {
+    pub fn commit(&mut self, holder: &Holder, commit: &Commit) {
+        let prefix = self.prefix;
+        let writes = self.add_writes(holder, commit);
+        self.labels.text(&[&holder.request.label]);
+        let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
+        if is_plain(holder.request) && !holder.is_group {
+            let released_before = self.released.len();
+            self.released.extend(holder.request.exclusive_locks());
+            let locks = &self.released[released_before..];
+            locks.iter().for_each(|lock| self.held_locks.text(&[prefix, lock]));
+            if places.is_empty() {
+                self.commits.push(&(holder.owner, holder.token, locks.len(), writes));
+            } else {
+                let labels = vec![holder.request.label.as_str()];
+                let details =
+                    CommitDetails { labels, is_group: false, versions: &[], except: None, places };
+                self.commits.push(&(holder.owner, holder.token, locks.len(), writes, details));
+            }
+        } else {
+            let except = commit.except.as_ref().map(|(request, token)| StillRunning {
+                token: *token,
+                label: &request.label,
+                writes: request.exclusive_locks().collect(),
+                reads: request.read_locks().collect(),
+                limit: request.limit.is_some(),
+            });
+            let labels = commit.jobs.iter().map(|job| job.claim.label.as_str()).collect();
+            let details = CommitDetails {
+                labels,
+                is_group: holder.is_group,
+                versions: holder.versions,
+                except,
+                places,
+            };
+            self.commits.push(&(holder.owner, holder.token, 0, writes, details));
+        }
+        self.jobs += commit.jobs.len().max(1);
+    }
+
+    /// Adds the commit's writes, and returns their number.
+    fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
+        let before = self.writes.count;
+        // The first write is the commit's proof. A commit that only gives keys back, and keeps its
+        // token, must leave no proof: that would pass for the proof of the commit that is still to
+        // come.
+        let is_followed = commit.except.as_ref().is_some_and(|(_, token)| *token == holder.token);
+        commit.jobs.iter().for_each(|job| self.add_receipts(job));
+        if self.writes.count == before && !is_followed {
+            let proof = [&holder.token.to_string(), " committed"];
+            self.write(WriteKind::Proof, ["proof:", holder.owner], Some(&proof), Some(PROOF_LIFE));
+            self.writes.push(&false);
+        }
+        for DoneJob { claim: request, outputs, .. } in &commit.jobs {
+            let records = request.records.names.iter().map(|name| (name, request.records.remember));
+            for (name, life) in
+                records.chain(request.records.of_copy.iter().map(|copy| (&copy.name, copy.life)))
+            {
+                self.write(WriteKind::Record, ["records:", ""], Some(&[outputs]), Some(life));
+                self.writes.text(&[&stored_name(name)]);
+            }
+        }
+        for (key, change) in &commit.state {
+            let value = [change.value.get()];
+            let value = (value != ["null"]).then_some(&value[..]);
+            self.write(WriteKind::State, ["state:", key], value, change.expiry);
+            self.writes.text(&[self.prefix, "changed:", key]);
+        }
+        for change in &commit.history {
+            self.write(
+                WriteKind::History,
+                ["history:", &change.key],
+                Some(&[&change.json]),
+                change.life,
+            );
+            self.writes.push(&change.keep);
+        }
+        (self.writes.count - before) / WRITE_LENGTH
+    }
+
+    fn add_receipts(&mut self, DoneJob { claim: request, outputs, follow_ups, .. }: &DoneJob) {
+        let Some(receipt) = &request.receipt else { return };
+        self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);
+        self.writes.text(&[&receipt.holder]);
+        if !outputs.is_empty() {
+            self.write(WriteKind::Outputs, ["outputs", ""], Some(&[outputs]), None);
+            self.writes.text(&[&receipt.lineage]);
+        }
+        for stem in follow_ups {
+            self.write(WriteKind::Receipt, ["receipts", ""], Some(&[stem, " copied"]), None);
+            self.writes.push(&false);
+        }
+    }
+
+    /// Adds the first four of a write's five items. The caller must add the fifth, which is the write's
+    /// detail.
+    fn write(
+        &mut self,
+        kind: WriteKind,
+        key: [&str; 2],
+        value: Option<&[&str]>,
+        life: Option<Duration>,
+    ) {
+        self.writes.push(&(kind as u8));
+        self.writes.text(&[self.prefix, key[0], key[1]]);
+        self.writes.text_or_false(value);
+        match life {
+            Some(life) => self.writes.push(&milliseconds(life)),
+            None => self.writes.push(&false),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+-- The operations on what the namespace has stored, apart from commits. Each has a `verb`, and an answer's
+-- `record` is the verb's result in MessagePack. All are safe to repeat.
+
+local context = import("context")
+
+local RECORDS_PER_PAGE = 100
+
+local verbs = {}
+
+local function records()
+  if context.meta.migration then error("the namespace is being migrated", 0) end
+  return import("records")
+end
+
+local function saved_record(name, record) return { name, records().text(record), record.expires } end
+
+-- `read_record` and `read_state` return a list of { name, text, expiry }, with 0 for no expiry.
+function verbs.read_record(operation)
+  local record = records().find(operation.name)
+  return { record and saved_record(operation.name, record) or nil }
+end
+
+function verbs.read_state(operation)
+  local found, expiries = {}, import("expiries")
+  for _, name in ipairs(operation.names) do
+    local key = context.prefix .. "state:" .. name
+    local value, expires = redis.call("MGET", key)[1], expiries.time_of(key)
+    if value and (expires or math.huge) > context.now then table.insert(found, { name, value, expires or 0 }) end
+  end
+  return found
+end
+
+-- Gives the next cursor, which is "" at the end, and a page of records.
+function verbs.scan_records(operation)
+  local found = {}
+  local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
+    if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
+  end)
+  return { cursor or "", found }
+end
+
+-- Adds the records that are missing, each given as { name, token, expiry, outputs }, and gives their number.
+function verbs.add_records(operation)
+  if context.closed == "full" then error("it is out of memory (maxmemory)", 0) end
+  local added = 0
+  for _, record in ipairs(operation.records) do
+    if not records().find(record[1]) then
+      records().write(unpack(record))
+      added = added + 1
+    end
+  end
+  return added
+end
+
+-- Gives a list that has the outputs of a lineage's job, if that has committed.
+function verbs.read_receipt(operation) return { (import("receipts").find(operation.lineage)) } end
+
+function verbs.match_redelivery(operation) return import("receipts").match(operation) end
+
+function verbs.accept_loss() return import("loss").accept() end
+
+return function(operation)
+  -- An operation names an epoch if it rests on what was read then, as other data may have been put in place since.
+  if operation.epoch and operation.epoch ~= tonumber(context.meta.epoch) then error("Redis has begun a new epoch", 0) end
+  local verb = verbs[operation.verb] or import("witness")[operation.verb]
+  return { record = cmsgpack.pack(verb(operation)) }
+end

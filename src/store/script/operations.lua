@@ -1,0 +1,66 @@
+-- The operations that a call can name in `op`, and `acquire`. They serve any request, while uncontended.lua is a
+-- shortcut for the usual ones.
+
+local context = import("context")
+local lines, locks, requests = import("lines"), import("locks"), import("requests")
+
+local operations = {}
+
+-- Enters a request (see requests.lua). Its owner must be new. `keeps` names the write locks that the
+-- caller has just held, and takes again ahead of any waiter.
+-- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
+-- retry_ms, paced), "ready" (granted; ask again for the state), "partial" (token, and the state of some keys
+-- after the first `skipped`; ask again for more), "oversized" (size; the request has
+-- ended), "closed" while Redis grants nothing, or "lost" while it lacks the state that is asked for.
+function operations.acquire(request)
+  local kept = {}
+  for _, name in ipairs(request.keeps or {}) do
+    kept[name] = true
+    -- If the request does not take the lock after all, its waiters must be told that it is free.
+    locks.mark_line_changed(name)
+  end
+  if context.closed then return { is = "closed" } end
+  request.keeps, request.since = nil, context.now
+  return lines.grant_or_queue(request, kept)
+end
+
+-- Extends a live request, whether it holds or waits; safe to repeat.
+--   owner, waiting (the caller has not seen a grant), partial (the token of its "partial" answers, and
+--   how many keys' state they had)
+-- Answers "held", or "lost". A caller that is waiting gets any answer of `acquire` instead of "held":
+-- this is how it learns of a grant whose notice was lost, and how it gets past a dead holder.
+function operations.renew(operation)
+  local request = requests.load(operation.owner)
+  if not request then return { is = "lost" } end
+  if request.token and not locks.is_holding(request) then
+    lines.drop(request)
+    return { is = "lost" }
+  end
+
+  -- An optimistic request locks no key, so the state that it reads again may be newer than its token.
+  if operation.waiting and request.token and request.optimistic then request.token = context.next_token() end
+  request.expires = context.lease_end(request.lease)
+  requests.save(request)
+  if not request.token then
+    lines.join(request)
+    return lines.grant_or_queue(request, {})
+  end
+  local skipped = operation.partial and operation.partial[1] == request.token and operation.partial[2] or nil
+  locks.hold(request)
+  return operation.waiting and lines.granted(request, skipped) or { is = "held" }
+end
+
+-- Ends a request, whether it holds or waits; safe to repeat.
+function operations.release(operation)
+  local request = requests.load_even_expired(operation.owner)
+  if request then lines.drop(request) end
+  return { is = "released" }
+end
+
+function operations.extend(operation) return import("extend")(operation) end
+
+function operations.data(operation) return import("data")(operation) end
+
+function operations.sequence(operation) return import("sequencing")(operation) end
+
+return operations

@@ -1,0 +1,124 @@
+-- A session runs this script before its first call on a connection. It finds out whether Redis still has all that
+-- it had, and creates or migrates the namespace.
+--
+-- An epoch is a stretch of the namespace's history on one primary. It is named by its first token. When
+-- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
+--
+-- The witness names the last commit of a fleet that has drained, but lags behind one that runs. So if
+-- replicas ran when Redis restarted, only they can show that no places are missing. The meta hash lists
+-- them in `unchecked_replicas` until each has joined again, or the pause has ended.
+--
+-- ARGV[4]  in MessagePack:
+--            seen           the epoch and the token that the caller last saw, or zeros
+--            commit         the epoch and the token of the latest commit that it knows to have been confirmed
+--            has_state      the namespace held state then
+--            epochs         the epochs whose last tokens it asks for
+--            longest_lease  the longest lease of its config (ms)
+--            is_replica     it is a replica, and not a command
+--            is_durable     Redis writes each command to its disk before it answers
+-- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history;
+--          and the token at which the namespace was migrated from format 1, or 0
+
+local context, loss = import("context"), import("loss")
+local meta, caller = context.meta, cmsgpack.unpack(ARGV[4])
+local EPOCHS = context.prefix .. "epochs"
+
+local is_migrated = meta.format == "1" and caller.is_replica
+if meta.format and meta.format ~= ARGV[1] and not is_migrated then return redis.error_reply("FORMAT " .. meta.format) end
+context.allow_writes()
+
+local info = redis.call("INFO", "server", "replication")
+local function field(name) return context.info_field(info, name) or "" end
+local server, stored_token = field("run_id"), context.last_token
+-- A primary that was a replica before, or has restarted from a snapshot, names the history that it continues.
+local predecessor = string.match(field("master_replid2"), "^.*[^0].*$")
+
+local function last_token_of(epoch)
+  if epoch == tonumber(meta.epoch) then return context.last_token end
+  return tonumber(redis.call("HGET", EPOCHS, context.integer(epoch))) or 0
+end
+
+local function begin_epoch()
+  if meta.epoch then redis.call("HSET", EPOCHS, meta.epoch, context.integer(stored_token)) end
+  context.set("epoch", context.next_token())
+  context.set("server", server)
+  context.set("predecessor", predecessor or false)
+  context.set("replicas", false)
+  context.set("evicted", false)
+end
+
+-- Stores `sessions`, which has spaces between its ids. The caller is left out, as this call checks its commits.
+local function set_unchecked_replicas(sessions)
+  local others = {}
+  for session in string.gmatch(sessions, "%S+") do
+    if session ~= context.session then table.insert(others, session) end
+  end
+  context.set("unchecked_replicas", #others > 0 and table.concat(others, " "))
+end
+
+-- Begins a new epoch, and notes what may be lost. This runs if another Redis process has the namespace now, if this
+-- process has been a replica meanwhile, or if its data has gone back in time.
+local function continue_on_other_primary(has_gone_back)
+  local is_restarted = (math.floor(context.now / 1000) - (tonumber(field("uptime_in_seconds")) or 0) + 1) * 1000000 > stored_token
+  local is_promoted = predecessor and predecessor == context.get("replication_id")
+  local has_moved = field("redis_mode") .. field("server_mode") == "cluster" and not is_restarted and not is_promoted
+  local has_all_writes = has_moved or is_restarted and caller.is_durable and not is_promoted
+  -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
+  local has_places = has_all_writes or is_promoted and not is_restarted and context.number("replicas") > 0
+  if has_gone_back or not has_all_writes then loss.pause() end
+  if has_gone_back or not has_places and not is_restarted then
+    loss.note_lost_writes()
+  elseif not has_places then
+    loss.note_lost_receipts()
+    local replicas = redis.call("ZRANGE", context.prefix .. "replicas", 0, -1)
+    table.insert(replicas, context.get("unchecked_replicas") or "")
+    set_unchecked_replicas(table.concat(replicas, " "))
+  end
+  begin_epoch()
+  if is_restarted then context.set("evicted", 0) end
+  if meta.migration then import("migration").begin() end
+end
+
+-- A new primary may have missed the time in which a longer lease was renewed, so none is forgotten here.
+if caller.longest_lease > context.number("longest_lease") then loss.note_lease(caller.longest_lease) end
+local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
+if not meta.epoch then
+  context.set("format", ARGV[1])
+  context.set("receipts_since", not is_migrated and context.next_token())
+  -- Sequencers of format 1 have stored this id with the places.
+  context.set("places_since", is_migrated and server or context.next_token())
+  begin_epoch()
+  if is_migrated then
+    import("migration").begin()
+    context.set("migrated_at", meta.epoch)
+    context.set("commit", meta.epoch)
+    context.set("commit_epoch", meta.epoch)
+    -- Replicas that know only format 1 stop now, and their locks still have TTLs.
+    if redis.call("EXISTS", context.prefix .. "sessions") == 1 then loss.pause() end
+  end
+else
+  local has_gone_back = seen_epoch == tonumber(meta.epoch) and seen_token > stored_token
+  local is_same_server = context.get("server") == server and (not predecessor or predecessor == context.get("predecessor"))
+  if not is_same_server then
+    continue_on_other_primary(false)
+  elseif has_gone_back then
+    continue_on_other_primary(true)
+  end
+end
+context.set("replication_id", field("master_replid"))
+
+local commit_epoch, commit_token = caller.commit[1], caller.commit[2]
+local is_loss_accepted = math.max(context.number("accepted"), context.number("imported")) >= commit_token
+if not is_loss_accepted and last_token_of(commit_epoch) < commit_token then
+  if caller.has_state then context.set("has_state", "1") end
+  loss.declare("it lacks commits that it had confirmed", commit_token)
+elseif seen_epoch > 0 and last_token_of(seen_epoch) == 0 then
+  loss.pause()
+end
+
+local last_tokens = {}
+for i, epoch in ipairs(caller.epochs) do last_tokens[i] = last_token_of(epoch) end
+set_unchecked_replicas(context.get("unchecked_replicas") or "")
+context.set("token", context.next_token())
+context.save_meta()
+return cmsgpack.pack({ context.summary(context.last_token), last_tokens, context.number("migrated_at") })
