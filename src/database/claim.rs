@@ -1,4 +1,6 @@
-//! A job and its claim as the database knows them. Only digests of ids and keys reach it.
+//! A job and its claim as the database knows them, and the JSON requests that the schema's
+//! functions take. The database is sent only digests of a job's id and keys. `mod.rs` defines the
+//! terms.
 
 use std::time::Duration;
 
@@ -7,19 +9,21 @@ use serde_json::json;
 
 use crate::job::{Keys, Lineage, digest, random_id};
 
-/// A claim whose replica has died is swept this long after its job's timeout.
-const GRACE: Duration = Duration::from_secs(600);
-/// PostgreSQL 13 reads an interval's seconds into 32 bits.
-const LONGEST: Duration = Duration::from_secs(i32::MAX as u64);
+/// A claim whose replica has died is deleted this long after its job's timeout.
+const SWEEP_GRACE: Duration = Duration::from_secs(600);
+/// The longest interval that is sent, as PostgreSQL 13 reads an interval's seconds into 32 bits.
+const MAX_INTERVAL: Duration = Duration::from_secs(i32::MAX as u64);
 
-/// A job, by all that stands for it in the table `done`: its own record, then its former ones.
+/// What identifies a job in the database.
 pub(crate) struct Subject {
+    /// The digests under which the table `done` may know the job: that of its own record, and then
+    /// those of the records under the job's former names.
     pub(super) records: Vec<String>,
     receipt: Option<Receipt>,
 }
 
-/// What tells one delivery of a job from a producer's new job with the same id. It is the SQL type
-/// `leasehold.delivery`.
+/// What tells one delivery of a job from a producer's new job with the same id. This is the SQL
+/// type `leasehold.delivery`, and `Lineage` explains the fields.
 #[derive(Clone, Serialize)]
 pub(crate) struct Receipt {
     lineage: String,
@@ -47,44 +51,47 @@ pub(crate) struct Claim {
     pub(super) subject: Subject,
     job_name: String,
     pub(super) token: String,
-    /// The request that issues it.
+    /// The JSON request that issues the claim.
     pub(super) request: String,
 }
 
 /// What the database remembers of a job's transaction.
 #[derive(Debug)]
 pub(crate) struct Commit {
-    /// As it was then. The ids of the job's follow-ups begin with it.
+    /// The job's idempotency key when it committed. The ids of the job's follow-ups begin with it.
     pub idempotency_key: String,
     /// The JSON that the handler gave to `leasehold.commit`.
     pub outputs: Option<String>,
-    /// The handler made the call outside a transaction.
+    /// Whether the handler called `leasehold.commit` outside a transaction.
     pub is_autocommit: bool,
-    /// The job's `remember` is over and its outputs were sent, so `outputs` has only its result.
+    /// Whether the job's `remember` is over. Its outputs were sent, so `outputs` has only its
+    /// result.
     pub is_expired: bool,
 }
 
-/// What a claim had come to when it was revoked.
+/// The state that a claim was in when it was revoked.
 pub(crate) enum Revoked {
     Committed(Commit),
     /// The handler could have committed, and did not.
     Unused,
+    /// The claim could no longer commit, as a later claim had replaced it or the database had lost
+    /// it.
     Void,
 }
 
-fn in_namespace<'a>(namespace: &'a str, names: &'a [String]) -> impl Iterator<Item = String> {
+fn namespaced_digests<'a>(namespace: &'a str, names: &'a [String]) -> impl Iterator<Item = String> {
     names.iter().map(|name| digest(&[namespace.as_bytes(), name.as_bytes()]))
 }
 
 fn interval(time: Duration) -> String {
-    format!("{:.3} seconds", time.min(LONGEST).as_secs_f64())
+    format!("{:.3} seconds", time.min(MAX_INTERVAL).as_secs_f64())
 }
 
 impl Subject {
-    /// `records` are the names of the job's records in Redis, its own first.
+    /// Identifies a job by `records`, the names of its records in Redis, with its own first.
     pub fn new(namespace: &str, records: &[String]) -> Self {
         let mut distinct = Vec::new();
-        for record in in_namespace(namespace, records) {
+        for record in namespaced_digests(namespace, records) {
             if !distinct.contains(&record) {
                 distinct.push(record);
             }
@@ -92,66 +99,67 @@ impl Subject {
         Self { records: distinct, receipt: None }
     }
 
-    /// The job as one delivery of it sees it.
+    /// Adds the receipt of the delivery that the requests are made for.
     pub fn with_receipt(self, receipt: Option<Receipt>) -> Self {
         Self { receipt, ..self }
     }
 
-    fn job(&self) -> &str {
+    fn own_record(&self) -> &str {
         self.records.first().map_or("", String::as_str)
     }
 
-    pub(super) fn revocation(&self, token: &str, is_final: bool) -> String {
+    /// Makes the request that revokes the claim `token`, or with `is_final` any claim of the job.
+    pub(super) fn revoke_request(&self, token: &str, is_final: bool) -> String {
         let Self { records, receipt } = self;
         json!({ "token": token, "records": records, "delivery": receipt, "is_final": is_final })
             .to_string()
     }
 
-    pub(super) fn confirmation(&self, remember: Duration) -> String {
+    pub(super) fn confirm_request(&self, remember: Duration) -> String {
         let Self { records, receipt } = self;
         json!({ "records": records, "delivery": receipt, "remember": interval(remember) })
             .to_string()
     }
 
-    pub(super) fn release(&self) -> serde_json::Value {
+    pub(super) fn release_request(&self) -> serde_json::Value {
         json!({ "records": self.records, "delivery": self.receipt })
     }
 }
 
-/// What a claim is for.
+/// The facts about a run from which its claim is made.
 pub(crate) struct Terms<'a> {
     pub namespace: &'a str,
     pub name: &'a str,
     pub idempotency_key: &'a str,
     pub records: &'a [String],
-    /// `leasehold try` has no delivery, and so no receipt.
+    /// The delivery's receipt. `leasehold try` has no delivery, and so no receipt.
     pub receipt: Option<Receipt>,
     pub keys: &'a Keys,
     pub timeout: Duration,
-    /// The most that the outputs may have.
+    /// The largest size that the job's outputs may have.
     pub most_bytes: usize,
 }
 
 impl Claim {
-    /// It is void until the database has issued it.
-    pub fn new(terms: &Terms) -> Self {
+    /// Makes a claim with a new token. The claim is void until the database has issued it.
+    pub fn new(params: &Terms) -> Self {
         let subject =
-            Subject::new(terms.namespace, terms.records).with_receipt(terms.receipt.clone());
+            Subject::new(params.namespace, params.records).with_receipt(params.receipt.clone());
         let token = random_id();
-        let keys = |keys| in_namespace(terms.namespace, keys).collect::<Vec<_>>();
+        let keys = |keys| namespaced_digests(params.namespace, keys).collect::<Vec<_>>();
         let request = json!({
-            "job": subject.job(),
+            "job": subject.own_record(),
             "token": token,
-            "name": terms.name,
-            "idempotency_key": terms.idempotency_key,
+            "name": params.name,
+            "idempotency_key": params.idempotency_key,
             "records": subject.records,
             "delivery": subject.receipt,
-            "writes": keys(terms.keys.write()),
-            "reads": keys(terms.keys.read()),
-            "most_bytes": terms.most_bytes,
-            "lasts": interval(terms.timeout + GRACE),
+            "writes": keys(params.keys.write()),
+            "reads": keys(params.keys.read()),
+            "most_bytes": params.most_bytes,
+            "lasts": interval(params.timeout + SWEEP_GRACE),
         });
-        Self { request: request.to_string(), subject, job_name: terms.name.to_owned(), token }
+        Self { request: request.to_string(), subject, job_name: params.name.to_owned(), token }
     }
 
     pub fn job_name(&self) -> &str {
@@ -162,8 +170,8 @@ impl Claim {
         &self.subject
     }
 
-    /// What the handler gives to `leasehold.commit`.
+    /// Returns the text that the handler gives to `leasehold.commit`.
     pub fn text(&self) -> String {
-        format!("{}.{}", self.subject.job(), self.token)
+        format!("{}.{}", self.subject.own_record(), self.token)
     }
 }

@@ -1,17 +1,14 @@
-//! Connections, and one transaction on any of them. Nothing is kept in a session, so a pooler in
-//! transaction mode may stand in between.
+//! Opens a connection to PostgreSQL, with or without TLS, and limits how long we wait for the
+//! server.
 
 use std::time::Duration;
 
-use deadpool::managed::{self, Metrics, Object, Pool, PoolError, RecycleError, RecycleResult};
-use futures_util::future::join3;
 use percent_encoding::percent_decode_str;
 use tokio::time::timeout;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::tls::MakeTlsConnect;
-use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
-use tokio_postgres::{Client, Config, NoTls, Row, Socket};
+use tokio_postgres::{Client, Config, NoTls, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -19,22 +16,18 @@ use super::error::{DatabaseError, cause_of};
 use crate::config::{DatabaseConfig, TlsMode};
 use crate::tls::{Pems, unverified_client_config};
 
-/// One for each kind of batch, one for upkeep, and two for the jobs whose rows are locked.
-const MAX_CONNECTIONS: usize = 6;
-/// For connecting and a call together. None of our calls waits for a handler.
+/// The time allowed for connecting and one call together. None of our calls waits for a handler.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A role's default may be another level. A replica that freezes in mid-call must not keep its locks.
-const BEGIN: &str =
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
 pub(super) struct Connection {
     pub client: Client,
     _task: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
 }
 
-/// Reads the password and the PEM files again for each connection.
+/// Opens a connection. The password and the PEM files are read again each time.
 pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, DatabaseError> {
-    let (url, mut config) = (&settings.url, Config::new());
+    let url = &settings.url;
+    let mut config = Config::new();
     config
         .host(percent_decode_str(url.host()).decode_utf8_lossy())
         .port(url.expose().port().unwrap_or(5432))
@@ -71,12 +64,13 @@ async fn open<T>(config: &Config, tls: T) -> Result<Connection, tokio_postgres::
 where
     T: MakeTlsConnect<Socket, Stream: Send + 'static>,
 {
-    let (client, link) = config.connect(tls).await?;
-    Ok(Connection { client, _task: AbortOnDropHandle::new(tokio::spawn(link)) })
+    let (client, connection_task) = config.connect(tls).await?;
+    Ok(Connection { client, _task: AbortOnDropHandle::new(tokio::spawn(connection_task)) })
 }
 
-/// The client goes on in plain text by itself if the server has no TLS. As libpq does, this also
-/// tries plain text if the handshake fails, or pg_hba.conf takes no connection with TLS.
+/// Connects with TLS if it can. The client library falls back to plain text by itself if the server
+/// has no TLS. As libpq does, this function also tries plain text if the handshake fails, or if
+/// pg_hba.conf takes no connection with TLS.
 async fn open_preferring_tls(config: &mut Config) -> Result<Connection, DatabaseError> {
     let tls = unverified_client_config().map_err(DatabaseError::Unavailable)?;
     let first = match open(config.ssl_mode(SslMode::Prefer), MakeRustlsConnect::new(tls)).await {
@@ -96,82 +90,10 @@ async fn open_preferring_tls(config: &mut Config) -> Result<Connection, Database
     })
 }
 
-pub(super) async fn in_time<T>(
+pub(super) async fn with_response_timeout<T>(
     call: impl Future<Output = Result<T, DatabaseError>>,
 ) -> Result<T, DatabaseError> {
-    let silent =
+    let timed_out =
         || DatabaseError::Unavailable(format!("it has not answered in {RESPONSE_TIMEOUT:?}"));
-    timeout(RESPONSE_TIMEOUT, call).await.unwrap_or_else(|_| Err(silent()))
-}
-
-struct Connector(DatabaseConfig);
-
-impl managed::Manager for Connector {
-    type Type = Connection;
-    type Error = DatabaseError;
-
-    async fn create(&self) -> Result<Connection, DatabaseError> {
-        connect(&self.0).await
-    }
-
-    async fn recycle(&self, old: &mut Connection, _: &Metrics) -> RecycleResult<DatabaseError> {
-        if old.client.is_closed() { Err(RecycleError::message("closed")) } else { Ok(()) }
-    }
-}
-
-/// They are made when first needed.
-#[derive(Clone)]
-pub(super) struct Connections(Pool<Connector>);
-
-impl Connections {
-    pub fn new(settings: &DatabaseConfig) -> Self {
-        let pool = Pool::builder(Connector(settings.clone())).max_size(MAX_CONNECTIONS).build();
-        #[allow(clippy::expect_used, reason = "only a pool with timeouts can fail to be built")]
-        Self(pool.expect("the pool has no timeouts"))
-    }
-
-    pub fn settings(&self) -> &DatabaseConfig {
-        &self.0.manager().0
-    }
-
-    /// Runs one statement in a transaction of its own, in one round trip.
-    pub async fn query(
-        &self,
-        statement: &str,
-        parameters: &[(&(dyn ToSql + Sync), Type)],
-    ) -> Result<Vec<Row>, DatabaseError> {
-        let mut used = None;
-        let rows = in_time(async {
-            let connection = self.0.get().await.map_err(|error| match error {
-                PoolError::Backend(error) => error,
-                other => DatabaseError::Unavailable(other.to_string()),
-            })?;
-            let client = &used.insert(connection).client;
-            // Requests are sent in the order in which they are first polled.
-            let (begun, rows, committed) = join3(
-                client.batch_execute(BEGIN),
-                client.query_typed(statement, parameters),
-                client.batch_execute("COMMIT"),
-            )
-            .await;
-            Ok(begun.and(rows).and_then(|rows| committed.map(|()| rows))?)
-        })
-        .await;
-        // After a failover, every old connection is silent or leads to a standby.
-        if let Err(DatabaseError::Unavailable(_)) = rows {
-            drop(used.map(Object::take));
-            self.0.retain(|_, _| false);
-        }
-        rows
-    }
-
-    /// As `query`, for a statement that gives one value.
-    pub async fn value<T: FromSqlOwned>(
-        &self,
-        statement: &str,
-        parameters: &[(&(dyn ToSql + Sync), Type)],
-    ) -> Result<T, DatabaseError> {
-        let row = self.query(statement, parameters).await?.pop();
-        Ok(row.ok_or_else(|| DatabaseError::Unavailable("it gave no row".into()))?.try_get(0)?)
-    }
+    timeout(RESPONSE_TIMEOUT, call).await.unwrap_or_else(|_| Err(timed_out()))
 }

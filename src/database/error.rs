@@ -6,7 +6,8 @@ use crate::error_text::with_causes;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum DatabaseError {
-    /// Nothing was changed, and the call may succeed in a moment.
+    /// A row that the call needs is locked. Nothing was changed, and the call may succeed in a
+    /// moment.
     #[error("has a transaction open on this job's rows")]
     Busy,
     #[error("lacks the schema leasehold")]
@@ -23,7 +24,7 @@ pub(crate) enum DatabaseError {
 }
 
 impl DatabaseError {
-    /// What to do about it, for the database of this name.
+    /// Returns what the operator can do about the error, for the database of this name.
     pub fn fix(&self, name: &str) -> Option<String> {
         match self {
             Self::NoSchema => Some(format!("run: leasehold database migrate {name}")),
@@ -39,19 +40,19 @@ impl DatabaseError {
         }
     }
 
-    /// A whole sentence about the database of this name.
+    /// Describes the error and its fix in a whole sentence about the database of this name.
     pub fn about(&self, name: &str) -> String {
         let fix = self.fix(name).map(|fix| format!("; {fix}")).unwrap_or_default();
         format!("the database {name:?} {self}{fix}")
     }
 
-    /// For an error that says nothing of the schema or of the rights on it.
+    /// Wraps an error that says nothing of the schema or of our role's rights on it.
     pub(super) fn unavailable(error: &tokio_postgres::Error) -> Self {
         Self::Unavailable(cause_of(error))
     }
 }
 
-/// The server's own words, if it has refused.
+/// Returns the server's own message if the server sent the error, and otherwise the client's.
 pub(super) fn cause_of(error: &tokio_postgres::Error) -> String {
     error.as_db_error().map_or_else(|| with_causes(error), |refusal| refusal.message().to_owned())
 }

@@ -1,16 +1,26 @@
-//! The user's PostgreSQL, in which a job's transaction commits exactly once. This is the only code
-//! that knows its client. The rules are in `schema.sql` and `receipts.sql`.
+//! Talks to the user's PostgreSQL, in which a job's transaction commits exactly once. This is the
+//! only code that knows the client library. The rules are SQL functions, in `schema.sql` and
+//! `receipts.sql`. A job takes these steps, each a method of [`Database`]:
+//!
+//! 1. Before a run, the daemon *issues* a *claim*: a random token that lets this run commit. The
+//!    handler passes the claim to `leasehold.commit` in its own transaction. A claim that a later
+//!    one on the same keys has replaced is *void*, and cannot commit.
+//! 2. After the run, the daemon *revokes* the claim, and so learns for certain whether it committed.
+//! 3. Once the job's *outputs* (its result and the messages to publish) are sent, the daemon
+//!    *confirms* the job, which starts its `remember`.
+//! 4. Once the message's ack is safe, the daemon *releases* the delivery's receipt.
 
-mod batch;
+mod call_queue;
 mod claim;
 mod connect;
 mod error;
-mod handle;
+mod operations;
+mod pool;
 mod schema;
-mod server;
+mod server_info;
 
 pub(crate) use claim::{Claim, Commit, Receipt, Revoked, Subject, Terms};
 pub(crate) use error::DatabaseError;
-pub(crate) use handle::Database;
+pub(crate) use operations::Database;
 pub(crate) use schema::{SCHEMA, VERSION};
-pub(crate) use server::ServerFacts;
+pub(crate) use server_info::ServerInfo;

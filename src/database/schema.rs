@@ -1,9 +1,10 @@
-//! Installing and upgrading the schema, and knowing its version.
+//! Installs and upgrades the PostgreSQL schema `leasehold`, and checks its version.
 
 use tokio_postgres::Client;
 
-use super::connect::{Connections, connect, in_time};
+use super::connect::{connect, with_response_timeout};
 use super::error::DatabaseError;
+use super::pool::ConnectionPool;
 use crate::config::DatabaseConfig;
 
 /// One script that brings a database from any earlier version, or from none, to [`VERSION`].
@@ -29,14 +30,15 @@ pub(crate) const VERSION: i32 = 2;
 const READ_VERSION: &str = "SELECT leasehold.version()";
 const FROM_VERSION_FUNCTION: &str = "FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace \
                                      WHERE n.nspname = 'leasehold' AND p.proname = 'version'";
-/// An upgrade that waits for a lock holds up every job behind it, so it soon gives up.
+/// The start of a migration's transaction. An upgrade that waits for a lock holds up every job
+/// behind it, so it soon gives up.
 const BEGIN_MIGRATION: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
      SET LOCAL idle_in_transaction_session_timeout = '5s'; \
      SELECT pg_advisory_xact_lock(hashtext('leasehold'), hashtext('migrate')); \
      SET LOCAL lock_timeout = '2s'";
 
-pub(super) async fn check(connections: &Connections) -> Result<(), DatabaseError> {
-    match connections.value(READ_VERSION, &[]).await? {
+pub(super) async fn check(pool: &ConnectionPool) -> Result<(), DatabaseError> {
+    match pool.query_value(READ_VERSION, &[]).await? {
         VERSION => Ok(()),
         version @ ..VERSION => Err(DatabaseError::OlderSchema(version)),
         version => Err(DatabaseError::NewerSchema(version)),
@@ -44,37 +46,39 @@ pub(super) async fn check(connections: &Connections) -> Result<(), DatabaseError
 }
 
 /// Whether our role has the rights of the schema's owner, and may create objects in it.
-pub(super) async fn may_upgrade(connections: &Connections) -> Result<bool, DatabaseError> {
+pub(super) async fn may_upgrade(pool: &ConnectionPool) -> Result<bool, DatabaseError> {
     let statement = format!(
         "SELECT pg_has_role(p.proowner, 'USAGE') AND has_schema_privilege(n.oid, 'CREATE') \
          {FROM_VERSION_FUNCTION}"
     );
-    connections.value(&statement, &[]).await
+    pool.query_value(&statement, &[]).await
 }
 
-/// Returns false if the schema was up to date already. Several callers may run at once.
+/// Installs or upgrades the schema, and returns false if it was up to date already. Several callers
+/// may run at once.
 pub(super) async fn migrate(settings: &DatabaseConfig) -> Result<bool, DatabaseError> {
-    let connection = in_time(connect(settings)).await?;
+    let connection = with_response_timeout(connect(settings)).await?;
     let found = install(&connection.client).await;
-    // Lacking the right to create is not what the grants of the daemon's role would mend.
+    // A missing right is not reported as `Denied` here, because the grants that `Denied` advises
+    // would not let the role create objects.
     match found.map_err(|error| DatabaseError::unavailable(&error))? {
         Some(version) if version > VERSION => Err(DatabaseError::NewerSchema(version)),
         found => Ok(found != Some(VERSION)),
     }
 }
 
-/// Returns the version that the database had before.
+/// Runs the script if the schema is missing or older, and returns the version that the database had
+/// before.
 async fn install(client: &Client) -> Result<Option<i32>, tokio_postgres::Error> {
     client.batch_execute(BEGIN_MIGRATION).await?;
-    let found = if client
-        .query_typed(&format!("SELECT {FROM_VERSION_FUNCTION}"), &[])
-        .await?
-        .is_empty()
+    let version_function =
+        client.query_typed(&format!("SELECT {FROM_VERSION_FUNCTION}"), &[]).await?;
+    let mut found = None;
+    if !version_function.is_empty()
+        && let Some(row) = client.query_typed(READ_VERSION, &[]).await?.pop()
     {
-        None
-    } else {
-        client.query_typed(READ_VERSION, &[]).await?.pop().map(|row| row.try_get(0)).transpose()?
-    };
+        found = Some(row.try_get(0)?);
+    }
     if found.is_none_or(|version| version < VERSION) {
         client.batch_execute(SCHEMA).await?;
     }

@@ -1,13 +1,13 @@
-//! Checking the user's databases.
+//! Checks each PostgreSQL database that a job uses: its version, its settings and our schema.
 
 use futures_util::future::join_all;
 
 use super::finding::Severity::{Problem, Warning};
 use super::finding::{Finding, is_before};
 use crate::config::{Config, DatabaseConfig};
-use crate::database::{Database, ServerFacts};
+use crate::database::{Database, ServerInfo};
 
-const OLDEST: (u32, u32) = (13, 0);
+const MIN_VERSION: (u32, u32) = (13, 0);
 
 pub(super) async fn check(config: &Config) -> Vec<Finding> {
     let checks = config.used_databases().map(|(name, settings)| check_one(name, settings));
@@ -15,9 +15,11 @@ pub(super) async fn check(config: &Config) -> Vec<Finding> {
 }
 
 async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
-    let (database, subject) = (Database::open(settings), format!("database {name}"));
-    let (usable, facts) = tokio::join!(database.check(), database.facts());
-    let mut findings = facts.map(|facts| judge(&subject, &facts)).unwrap_or_default();
+    let database = Database::open(settings);
+    let subject = format!("database {name}");
+    let (usable, server_info) = tokio::join!(database.check(), database.server_info());
+    let mut findings =
+        server_info.map(|server_info| check_settings(&subject, &server_info)).unwrap_or_default();
     if let Err(error) = usable {
         let finding = Finding::new(Problem, &subject, format!("it {error}, so its jobs wait"));
         findings.push(Finding { fix: error.fix(name), ..finding });
@@ -32,11 +34,11 @@ async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
     findings
 }
 
-fn judge(subject: &str, server: &ServerFacts) -> Vec<Finding> {
+fn check_settings(subject: &str, server: &ServerInfo) -> Vec<Finding> {
     let mut findings = Vec::new();
     // Packagers add their own words, as in "12.4 (Debian 12.4-1)".
     let version = server.version.split(' ').next().unwrap_or_default();
-    if is_before(version, OLDEST) {
+    if is_before(version, MIN_VERSION) {
         let what = format!("it is version {version}, which lacks functions that the schema needs");
         findings.push(Finding::new(Problem, subject, what).fix("upgrade to 13 or later"));
     }

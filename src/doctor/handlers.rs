@@ -1,4 +1,4 @@
-//! Checking that each job's handler can start. No job is run.
+//! Checks that each job's handler can start. No job is run.
 
 use std::time::Duration;
 
@@ -15,14 +15,14 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn check(config: &Config, handlers: &Handlers) -> Vec<Finding> {
     let checks = config.jobs.keys().map(|name| async move {
-        let (what, fix) = find_fault(name, config, handlers).await?;
+        let (what, fix) = find_problem(name, config, handlers).await?;
         Some(Finding { fix, ..Finding::new(Severity::Problem, &format!("job {name}"), what) })
     });
     join_all(checks).await.into_iter().flatten().collect()
 }
 
-/// What is wrong, and how to go on.
-async fn find_fault(
+/// Returns what is wrong with the job's handler, if anything, and the fix if one is known.
+async fn find_problem(
     name: &str,
     config: &Config,
     handlers: &Handlers,

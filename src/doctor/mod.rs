@@ -1,14 +1,20 @@
-//! Finding what, in the servers' set-up or the handlers', would lose or stall a job.
+//! Checks the set-up of the servers and the handlers for what would lose or stall a job.
+//!
+//! `leasehold doctor` runs every check. A daemon that starts runs only the checks that publish and
+//! declare nothing. A *probe* is a check that declares temporary queues and watches what RabbitMQ
+//! does to them, which shows the effects of policies that we cannot read.
 
 mod database;
 mod finding;
 mod handlers;
-mod harm;
 mod permissions;
+mod queue_fixes;
+mod queue_settings;
 mod queues;
 mod rabbitmq;
 mod redis;
 mod side_queues;
+mod work_queue;
 
 use std::time::Duration;
 
@@ -21,7 +27,8 @@ use crate::handler::Handlers;
 use crate::store::{SessionRole, Store};
 pub(crate) use finding::{Finding, Severity};
 
-/// Every check, worst findings first. Probes watch their queues for `probe_for`.
+/// Runs every check, and returns the findings with the worst first. Probes watch their queues for
+/// `probe_for`.
 pub(crate) async fn examine(
     config: &Config,
     handlers: &Handlers,

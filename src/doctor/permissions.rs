@@ -1,11 +1,11 @@
-//! Whether the RabbitMQ user may do all that a daemon does.
+//! Checks that the RabbitMQ user may do all that a daemon does.
 
 use std::collections::BTreeSet;
 
 use fancy_regex::escape;
 
-use super::finding::{Finding, Severity, run};
-use super::side_queues::{with_delays, without_delay_queues};
+use super::finding::{Finding, Severity, command_fix};
+use super::side_queues::{non_delay_queue_names, queues_with_delays};
 use crate::broker::{BrokerError, Inspector, Permission, delay_queue_names, way_back_names};
 use crate::config::Config;
 use crate::job::MAX_DELAY;
@@ -13,7 +13,8 @@ use crate::job::MAX_DELAY;
 /// The name by which permissions know the default exchange.
 const DEFAULT_EXCHANGE: &str = "amq.default";
 
-/// `permissions` are those to try on each name of ours.
+/// Tests each of `permissions` on the names of our queues, and the rights on the exchanges that the
+/// config names.
 pub(super) async fn check(
     inspector: &Inspector,
     config: &Config,
@@ -21,8 +22,8 @@ pub(super) async fn check(
 ) -> Result<Vec<Finding>, BrokerError> {
     let mut findings = Vec::new();
     for (queue, settings) in config.work_queues() {
-        let mut names = without_delay_queues(queue, settings);
-        for delayed in with_delays(queue, settings) {
+        let mut names = non_delay_queue_names(queue, settings);
+        for delayed in queues_with_delays(queue, settings) {
             let levels = delay_queue_names(&delayed, MAX_DELAY);
             names.extend(levels.first().into_iter().chain(levels.last()).cloned());
             names.extend(way_back_names(&delayed));
@@ -36,9 +37,9 @@ pub(super) async fn check(
                 }
             }
             let permission = format!("{permission:?}").to_lowercase();
-            lacking.extend(
-                (!refused.is_empty()).then(|| format!("{permission} on {}", refused.join(", "))),
-            );
+            if !refused.is_empty() {
+                lacking.push(format!("{permission} on {}", refused.join(", ")));
+            }
         }
         for binding in &settings.bindings {
             if lacking.is_empty() && !inspector.may_bind(queue, &binding.exchange).await {
@@ -51,14 +52,10 @@ pub(super) async fn check(
             }
         }
         if !lacking.is_empty() {
-            let what = format!(
-                "the user {:?} lacks permission to {}",
-                inspector.user(),
-                lacking.join("; ")
-            );
-            findings.push(
-                Finding::of_queue(Severity::Problem, queue, what).fix(grant_all(inspector, config)),
-            );
+            let user = inspector.user();
+            let what = format!("the user {user:?} lacks permission to {}", lacking.join("; "));
+            let fix = grant_all(inspector, config);
+            findings.push(Finding::of_queue(Severity::Problem, queue, what).fix(fix));
         }
     }
     Ok(findings)
@@ -70,6 +67,7 @@ pub(super) fn cannot_publish(inspector: &Inspector, config: &Config) -> Finding 
     Finding::new(Severity::Problem, "RabbitMQ", what).fix(grant_all(inspector, config))
 }
 
+/// Returns the fix that grants the user every permission that the config needs.
 fn grant_all(inspector: &Inspector, config: &Config) -> String {
     let queues = config.work_queues().map(|(queue, _)| format!(r"{}(\..+)?", escape(queue)));
     let own: Vec<_> = queues.chain([r"amq\.gen-.+".to_owned()]).collect();
@@ -77,12 +75,21 @@ fn grant_all(inspector: &Inspector, config: &Config) -> String {
     let bound: BTreeSet<_> =
         bindings.map(|binding| escape(&binding.exchange).into_owned()).collect();
     let pattern = |more: Vec<String>| format!("^({})$", [own.clone(), more].concat().join("|"));
-    let (configure, read) = (pattern(Vec::new()), pattern(bound.into_iter().collect()));
+    let configure = pattern(Vec::new());
+    let read = pattern(bound.into_iter().collect());
     let published = config.jobs.values().flat_map(|job| job.publish_to.iter().map(String::as_str));
     let written: BTreeSet<_> = published.chain([DEFAULT_EXCHANGE]).collect();
     let write = pattern(written.into_iter().map(|name| escape(name).into_owned()).collect());
     let (vhost, user) = (inspector.vhost(), inspector.user());
-    let command =
-        run(&["rabbitmqctl", "set_permissions", "-p", &vhost, &user, &configure, &write, &read]);
+    let command = command_fix(&[
+        "rabbitmqctl",
+        "set_permissions",
+        "-p",
+        &vhost,
+        &user,
+        &configure,
+        &write,
+        &read,
+    ]);
     format!("add whatever else this user needs to the three patterns, and {command}")
 }

@@ -1,134 +1,86 @@
-//! Judging the arguments and policies of a work queue and of the queues beside it.
+//! Checks the arguments and policies of a work queue and of its side queues (see `side_queues.rs`).
 
-use fancy_regex::escape;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::finding::Finding;
 use super::finding::Severity::{Note, Problem, Warning};
-use super::finding::{Finding, run};
-use super::harm::{Role, Settings, harm, in_effect};
-use super::side_queues::{SideQueues, order_suffixes};
-use crate::broker::{Declaration, NO_DELIVERY_LIMIT, Policies, Policy, dead_name};
-use crate::config::QueueConfig;
+use super::queue_fixes::{exempt_side_queues, recreate_queue, set_work_queue_policy};
+use super::queue_settings::{QueueRole, Settings, in_effect, risk_to_jobs};
+use super::side_queues::SideQueues;
+use super::work_queue::{WorkQueueSetup, argument_settings, kind_of, settings_in_effect};
+use crate::broker::{Declaration, Policy, dead_name};
 
-/// For a policy of ours that has to beat one whose priority we cannot see.
+/// The priority for a policy of ours that has to override one whose priority we cannot see.
 const HIGH_PRIORITY: i64 = 1000;
 
-fn setting(key: &str, value: &Value) -> String {
+fn format_setting(key: &str, value: &Value) -> String {
     if value.is_null() { format!("`{key}`") } else { format!("`{key}: {value}`") }
 }
 
-/// A queue's arguments under the names that policies use.
-fn own_settings(declaration: &Declaration) -> Settings {
-    let arguments = declaration.arguments.iter();
-    arguments
-        .filter_map(|(name, value)| Some((name.strip_prefix("x-")?.to_owned(), value.clone())))
-        .collect()
-}
-
-/// A declaration that cannot be read counts as that of a quorum queue.
-fn kind_of(declaration: &Declaration) -> &str {
-    declaration.kind().unwrap_or("quorum")
-}
-
-fn settings_in_effect(declaration: &Declaration, policies: &[&Policy]) -> Settings {
-    let of_policies = policies.iter().flat_map(|policy| policy.definition.clone()).collect();
-    in_effect(kind_of(declaration), &own_settings(declaration), &of_policies)
-}
-
-/// Where the broker sends what it takes out of a queue.
-pub(super) enum DeadLetterTarget {
-    Exchange(String),
-    /// It goes through the default exchange.
-    Queue(String),
-}
-
-/// What is known of one work queue.
-pub(super) struct Family<'a> {
-    pub vhost: &'a str,
-    pub name: &'a str,
-    pub config: &'a QueueConfig,
-    pub work: &'a Declaration,
-    pub dead: &'a Declaration,
-    /// `None` if they cannot be read.
-    pub policies: Option<&'a Policies>,
-}
-
-impl Family<'_> {
+impl WorkQueueSetup<'_> {
+    /// Checks the work queue, its dead-letter queue and its other side queues.
     pub fn findings(&self) -> Vec<Finding> {
-        let (name, dead) = (self.name, dead_name(self.name));
-        let mut findings = self.judge_kind(name, self.work);
+        let name = self.name;
+        let dead = dead_name(name);
+        let mut findings = self.check_declaration(name, self.work);
         if self.work.kind() == Some("stream") {
             return findings;
         }
-        findings.extend(self.judge_kind(&dead, self.dead));
+        findings.extend(self.check_declaration(&dead, self.dead));
 
-        let policies = self.applying_to(name, self.work);
-        let keeps_dropped =
+        let policies = self.policies_of(name, self.work);
+        let has_dead_letter_exchange =
             settings_in_effect(self.work, &policies).contains_key("dead-letter-exchange");
-        let role = Role::Work { keeps_dropped };
-        findings.extend(self.judge_arguments(role, name, self.work, &policies));
-        findings.extend(self.judge_policies(
-            role,
-            name,
-            kind_of(self.work),
-            &own_settings(self.work),
-            &policies,
-        ));
-        findings
-            .extend((!keeps_dropped).then(|| self.no_dead_letter_exchange(&policies)).flatten());
+        let role = QueueRole::Work { has_dead_letter_exchange };
+        let arguments = argument_settings(self.work);
+        findings.extend(self.check_arguments(role, name, self.work, &policies));
+        findings.extend(self.check_policies(role, name, kind_of(self.work), &arguments, &policies));
+        if !has_dead_letter_exchange {
+            findings.extend(self.no_dead_letter_exchange(&policies));
+        }
 
-        let policies = self.applying_to(&dead, self.dead);
-        findings.extend(self.judge_arguments(Role::Dead, &dead, self.dead, &policies));
-        findings.extend(self.judge_policies(
-            Role::Dead,
+        let none = Settings::new();
+        let policies = self.policies_of(&dead, self.dead);
+        findings.extend(self.check_arguments(QueueRole::Dead, &dead, self.dead, &policies));
+        findings.extend(self.check_policies(
+            QueueRole::Dead,
             &dead,
             kind_of(self.dead),
-            &Settings::new(),
+            &none,
             &policies,
         ));
 
-        for side in self.side_queues().iter().filter(|side| side.role != Role::Dead) {
-            let policies = self.applying_to_any(side);
-            findings.extend(self.judge_policies(
+        for side in self.side_queues().iter().filter(|side| side.role != QueueRole::Dead) {
+            let policies = self.policies_of_side_queues(side);
+            findings.extend(self.check_policies(
                 side.role,
                 &side.label,
                 side.kind,
-                &Settings::new(),
+                &none,
                 &policies,
             ));
         }
         findings
     }
 
-    /// `None` if the work queue has no dead-letter exchange, or sends to the queue that we declare.
-    pub fn foreign_dead_letter_target(&self) -> Option<DeadLetterTarget> {
-        let settings = settings_in_effect(self.work, &self.applying_to(self.name, self.work));
-        let text = |key| Some(settings.get(key)?.as_str()?.to_owned());
-        match text("dead-letter-exchange")? {
-            exchange if !exchange.is_empty() => Some(DeadLetterTarget::Exchange(exchange)),
-            _ => text("dead-letter-routing-key")
-                .filter(|queue| *queue != dead_name(self.name))
-                .map(DeadLetterTarget::Queue),
-        }
-    }
-
-    /// For an ordered queue. From RabbitMQ 4.0 a quorum queue `has_default_limit`.
+    /// Checks that an ordered queue can keep its order. `has_default_limit` says whether quorum
+    /// queues have a delivery limit by default, as they do from RabbitMQ 4.0.
     pub fn order_findings(&self, has_default_limit: bool) -> Vec<Finding> {
-        let (own, policies) = (own_settings(self.work), self.applying_to(self.name, self.work));
-        let all = policies.iter().map(|policy| &policy.definition).chain([&own]);
-        let limits: Vec<_> = all.filter_map(|it| it.get("delivery-limit")?.as_i64()).collect();
+        let arguments = argument_settings(self.work);
+        let policies = self.policies_of(self.name, self.work);
+        let all = policies.iter().map(|policy| &policy.definition).chain([&arguments]);
+        let limits: Vec<_> =
+            all.filter_map(|settings| settings.get("delivery-limit")?.as_i64()).collect();
         let has_limit =
             limits.iter().any(|&limit| limit >= 0) || limits.is_empty() && has_default_limit;
         let finding = |severity, why| {
-            Finding::of_queue(
-                severity,
-                self.name,
-                format!("{} cannot keep order: {why}", self.name),
-            )
+            let what = format!("{} cannot keep order: {why}", self.name);
+            Finding::of_queue(severity, self.name, what)
         };
         let mut findings = Vec::new();
-        if own.contains_key("max-priority") {
-            findings.push(finding(Problem, "it has priorities").fix(self.replace(self.name)));
+        if arguments.contains_key("max-priority") {
+            findings
+                .push(finding(Problem, "it has priorities").fix(recreate_queue(self, self.name)));
         }
         if self.work.is_quorum() && !has_limit {
             let severity = if self.policies.is_some() { Problem } else { Warning };
@@ -138,56 +90,37 @@ impl Family<'_> {
         findings
     }
 
-    pub fn side_queues(&self) -> Vec<SideQueues> {
-        SideQueues::of(self.name, self.config)
-    }
-
-    /// `effects` are those that a probe found on a queue named like these.
+    /// Checks `effects`, the settings that a probe found on a queue named like the `side` queues.
     pub fn probe_findings(&self, side: &SideQueues, effects: &Settings) -> Vec<Finding> {
         let unseen = Policy { priority: HIGH_PRIORITY - 1, ..Policy::default() };
-        let fix = format!("if it is not an operator policy, {}", self.exempt_side_queues(&unseen));
-        let judge = |(key, value): (&String, &Value)| {
-            let harm = harm(side.role, key, value, effects)?;
-            let what =
-                format!("a policy gives {} {}, which {harm}", side.label, setting(key, value));
+        let fix = format!("if it is not an operator policy, {}", exempt_side_queues(self, &unseen));
+        let finding_for = |(key, value): (&String, &Value)| {
+            let risk = risk_to_jobs(side.role, key, value, effects)?;
+            let what = format!(
+                "a policy gives {} {}, which {risk}",
+                side.label,
+                format_setting(key, value)
+            );
             Some(Finding::of_queue(Problem, self.name, what).fix(&fix))
         };
-        effects.iter().filter_map(judge).collect()
+        effects.iter().filter_map(finding_for).collect()
     }
 
-    fn applying_to_any(&self, side: &SideQueues) -> Vec<&Policy> {
-        let mut policies: Vec<&Policy> = Vec::new();
-        for name in &side.names {
-            let applying =
-                self.policies.into_iter().flat_map(|all| all.applying_to(name, side.kind));
-            let new: Vec<_> = applying.filter(|policy| !policies.contains(policy)).collect();
-            policies.extend(new);
+    fn check_declaration(&self, queue: &str, declaration: &Declaration) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        let mut add_problem = |what: &str| {
+            let finding = Finding::of_queue(Problem, self.name, format!("{queue} {what}"));
+            findings.push(finding.fix(recreate_queue(self, queue)));
+        };
+        if declaration.kind() == Some("stream") {
+            add_problem("is a stream, which skips messages and takes none back");
         }
-        policies
-    }
-
-    fn applying_to(&self, queue: &str, declaration: &Declaration) -> Vec<&Policy> {
-        self.policies.map(|all| all.applying_to(queue, kind_of(declaration))).unwrap_or_default()
-    }
-
-    fn judge_kind(&self, queue: &str, declaration: &Declaration) -> Vec<Finding> {
-        let problems = [
-            (
-                declaration.kind() == Some("stream"),
-                "is a stream, which skips messages and takes none back",
-            ),
-            (declaration.is_transient, "is not durable, so a restart of the broker empties it"),
-            (
-                declaration.is_auto_delete,
-                "is auto-delete, so it goes with its last consumer, messages and all",
-            ),
-        ];
-        let mut findings: Vec<_> = (problems.into_iter().filter(|(holds, _)| *holds))
-            .map(|(_, what)| {
-                Finding::of_queue(Problem, self.name, format!("{queue} {what}"))
-                    .fix(self.replace(queue))
-            })
-            .collect();
+        if declaration.is_transient {
+            add_problem("is not durable, so a restart of the broker empties it");
+        }
+        if declaration.is_auto_delete {
+            add_problem("is auto-delete, so it goes with its last consumer, messages and all");
+        }
         if declaration.is_partial {
             let what = format!(
                 "not all arguments of {queue} can be read, as its name is long or we may not configure it"
@@ -204,71 +137,67 @@ impl Family<'_> {
         findings
     }
 
-    /// Only a new queue can have other arguments.
-    fn replace(&self, queue: &str) -> String {
-        let delete = run(&["rabbitmqctl", "delete_queue", "-p", self.vhost, queue]);
-        format!("change whatever declares it, move its messages away, and then {delete}")
-    }
-
-    fn judge_arguments(
+    fn check_arguments(
         &self,
-        role: Role,
+        role: QueueRole,
         queue: &str,
         declaration: &Declaration,
         policies: &[&Policy],
     ) -> Vec<Finding> {
-        let own = own_settings(declaration);
+        let arguments = argument_settings(declaration);
         let all = settings_in_effect(declaration, policies);
         // An `overflow` that a policy replaces is that policy's fault.
         let is_replaced = |key: &str| {
             let sets_it = |policy: &&Policy| policy.definition.contains_key(key);
             key == "overflow" && kind_of(declaration) == "quorum" && policies.iter().any(sets_it)
         };
-        // A policy that we cannot see may give it the dead-letter exchange or the overflow that it lacks.
+        // A policy that we cannot see may give the queue the dead-letter exchange or the `overflow`
+        // that it lacks.
         let is_certain = |key: &str| {
-            let with_exchange = Role::Work { keeps_dropped: true };
+            let with_exchange = QueueRole::Work { has_dead_letter_exchange: true };
             self.policies.is_some()
-                || role == Role::Dead
-                || harm(with_exchange, key, &own[key], &all).is_some()
+                || role == QueueRole::Dead
+                || risk_to_jobs(with_exchange, key, &arguments[key], &all).is_some()
         };
-        let judge = |(key, value): (&String, &Value)| {
-            let harm = harm(role, key, value, &all)?;
-            let what = format!(
-                "{queue} has the argument {}, which {harm}",
-                setting(&format!("x-{key}"), value)
-            );
+        let finding_for = |(key, value): (&String, &Value)| {
+            let risk = risk_to_jobs(role, key, value, &all)?;
+            let argument = format_setting(&format!("x-{key}"), value);
+            let what = format!("{queue} has the argument {argument}, which {risk}");
             let severity = if is_certain(key) { Problem } else { Warning };
-            Some(Finding::of_queue(severity, self.name, what).fix(self.replace(queue)))
+            Some(Finding::of_queue(severity, self.name, what).fix(recreate_queue(self, queue)))
         };
-        own.iter().filter(|(key, _)| !is_replaced(key)).filter_map(judge).collect()
+        arguments.iter().filter(|(key, _)| !is_replaced(key)).filter_map(finding_for).collect()
     }
 
-    fn judge_policies(
+    fn check_policies(
         &self,
-        role: Role,
+        role: QueueRole,
         queue: &str,
         kind: &str,
-        own: &Settings,
+        arguments: &Settings,
         policies: &[&Policy],
     ) -> Vec<Finding> {
         let mut findings = Vec::new();
         for policy in policies {
-            let all = in_effect(kind, own, &policy.definition);
-            let harmless = |(key, value): &(String, Value)| harm(role, key, value, &all).is_none();
+            let all = in_effect(kind, arguments, &policy.definition);
+            let is_safe =
+                |(key, value): &(String, Value)| risk_to_jobs(role, key, value, &all).is_none();
             let fix = match role {
-                Role::Work { .. } => self.set_for_work_queue(
-                    policy,
-                    policy.definition.clone().into_iter().filter(harmless).collect(),
-                ),
-                Role::Dead | Role::Delay | Role::Ordered => self.exempt_side_queues(policy),
+                QueueRole::Work { .. } => {
+                    let kept = policy.definition.clone().into_iter().filter(is_safe).collect();
+                    set_work_queue_policy(self, policy, kept)
+                }
+                QueueRole::Dead | QueueRole::Delay | QueueRole::Ordered => {
+                    exempt_side_queues(self, policy)
+                }
             };
-            let sort = if policy.is_operators { "operator policy" } else { "policy" };
+            let policy_kind = if policy.is_operators { "operator policy" } else { "policy" };
             for (key, value) in &policy.definition {
-                let Some(harm) = harm(role, key, value, &all) else { continue };
+                let Some(risk) = risk_to_jobs(role, key, value, &all) else { continue };
                 let what = format!(
-                    "the {sort} {:?} gives {queue} {}, which {harm}",
+                    "the {policy_kind} {:?} gives {queue} {}, which {risk}",
                     policy.name,
-                    setting(key, value)
+                    format_setting(key, value)
                 );
                 findings.push(Finding::of_queue(Problem, self.name, what).fix(&fix));
             }
@@ -276,6 +205,8 @@ impl Family<'_> {
         findings
     }
 
+    /// Returns the finding for a work queue with no dead-letter exchange. A classic queue needs
+    /// none, as it has no delivery limit.
     fn no_dead_letter_exchange(&self, policies: &[&Policy]) -> Option<Finding> {
         if self.work.kind() == Some("classic") {
             return None;
@@ -293,59 +224,7 @@ impl Family<'_> {
         let none = Policy { priority: -1, ..Policy::default() };
         let current =
             policies.iter().find(|policy| !policy.is_operators).map_or(&none, |policy| policy);
-        let definition = current.definition.clone();
-        Some(
-            Finding::of_queue(severity, self.name, what)
-                .fix(self.set_for_work_queue(current, definition)),
-        )
-    }
-
-    /// Only one policy applies to a queue, so ours carries on the `definition` of the one that it beats.
-    fn set_for_work_queue(&self, beaten: &Policy, mut definition: Settings) -> String {
-        let has_exchange = self.work.arguments.contains_key("x-dead-letter-exchange")
-            || definition.contains_key("dead-letter-exchange");
-        if !has_exchange && !beaten.is_operators {
-            definition.insert("dead-letter-exchange".to_owned(), json!(""));
-            definition.insert("dead-letter-routing-key".to_owned(), json!(dead_name(self.name)));
-            if self.work.kind() != Some("classic") {
-                definition.insert("dead-letter-strategy".to_owned(), json!("at-least-once"));
-                definition.insert("overflow".to_owned(), json!("reject-publish"));
-            }
-        }
-        let (name, pattern) =
-            (format!("leasehold-{}", self.name), format!("^{}$", escape(self.name)));
-        self.set_policy(beaten, &name, &pattern, definition)
-    }
-
-    fn exempt_side_queues(&self, beaten: &Policy) -> String {
-        let suffixes = [&["dead", "delay"], order_suffixes(self.config)].concat().join("|");
-        let pattern = format!(r"^{}\.({suffixes})(\.|$)", escape(self.name));
-        self.set_policy(
-            beaten,
-            &format!("leasehold-{}-side-queues", self.name),
-            &pattern,
-            Settings::new(),
-        )
-    }
-
-    fn set_policy(
-        &self,
-        beaten: &Policy,
-        name: &str,
-        pattern: &str,
-        mut definition: Settings,
-    ) -> String {
-        // A policy cannot be empty, so it says what our queues have anyway.
-        let (command, key, value) = match beaten.is_operators {
-            true => ("set_operator_policy", "delivery-limit", json!(NO_DELIVERY_LIMIT)),
-            false => ("set_policy", "overflow", json!("reject-publish")),
-        };
-        if definition.is_empty() {
-            definition.insert(key.to_owned(), value);
-        }
-        let (priority, definition) =
-            (beaten.priority.saturating_add(1).to_string(), json!(definition).to_string());
-        let options = ["-p", self.vhost, "--apply-to", "queues", "--priority", &priority];
-        run(&[&["rabbitmqctl", command], &options[..], &[name, pattern, &definition]].concat())
+        let fix = set_work_queue_policy(self, current, current.definition.clone());
+        Some(Finding::of_queue(severity, self.name, what).fix(fix))
     }
 }

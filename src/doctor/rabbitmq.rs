@@ -1,33 +1,35 @@
-//! Checking RabbitMQ.
+//! Checks RabbitMQ: its version and limits, our user's permissions, and each work queue.
 
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
 use super::finding::Severity::{Note, Problem, Warning};
-use super::finding::{Finding, is_before, run};
+use super::finding::{Finding, command_fix, is_before};
 use super::permissions;
-use super::queues::{DeadLetterTarget, Family};
-use super::side_queues::{SideQueues, retried_in, without_delay_queues};
+use super::side_queues::{SideQueues, non_delay_queue_names, retry_queue};
+use super::work_queue::{DeadLetterTarget, WorkQueueSetup};
 use crate::broker::{
-    BrokerError, Declaration, Inspector, PROBED_DELIVERIES, PROBED_LENGTH, Permission, Policies,
+    BrokerError, Declaration, Inspector, PROBED_DELIVERIES, PROBED_LENGTH, Permission,
     delay_queue_names,
 };
 use crate::config::{Config, JobConfig, Period};
 
 const SUBJECT: &str = "RabbitMQ";
-/// The first with quorum queues that expire messages and dead-letter them at least once.
-const OLDEST: (u32, u32) = (3, 10);
+/// The first version with quorum queues that expire messages and dead-letter them at least once.
+const MIN_VERSION: (u32, u32) = (3, 10);
 const QUEUES_PER_PROBE: usize = 2;
 
-/// Checks that add to `findings`, so that those made before an error are kept.
+/// One run of the checks. Each check adds to `findings`, so that those made before an error are
+/// kept.
 struct Checks<'a> {
     inspector: &'a Inspector,
     config: &'a Config,
     findings: Vec<Finding>,
 }
 
-/// With `probe_for` it also publishes, and declares and deletes queues of its own.
+/// Runs the checks, and fails only if it cannot connect. With `probe_for`, the checks also publish,
+/// and declare and delete queues of their own.
 pub(super) async fn check(
     config: &Config,
     probe_for: Option<Duration>,
@@ -36,11 +38,9 @@ pub(super) async fn check(
     let mut checks = Checks { inspector: &inspector, config, findings: Vec::new() };
     let checked = checks.run(probe_for).await;
     let mut findings = checks.findings;
-    findings.extend(
-        checked
-            .err()
-            .map(|error| Finding::new(Problem, SUBJECT, format!("the checks stopped: {error}"))),
-    );
+    if let Err(error) = checked {
+        findings.push(Finding::new(Problem, SUBJECT, format!("the checks stopped: {error}")));
+    }
     inspector.close().await;
     Ok(findings)
 }
@@ -50,7 +50,7 @@ pub(super) fn unreachable(error: &BrokerError) -> Finding {
         .fix("check amqp.url, its login and its vhost, and that the broker runs")
 }
 
-/// The longest that a job waits in the delay queues by its own config.
+/// Returns the longest that a job waits in the delay queues by its own config.
 fn longest_delay(job: &JobConfig) -> Duration {
     let retry = job.retry;
     let doubled =
@@ -61,18 +61,21 @@ fn longest_delay(job: &JobConfig) -> Duration {
 impl Checks<'_> {
     async fn run(&mut self, probe_for: Option<Duration>) -> Result<(), BrokerError> {
         let (inspector, config) = (self.inspector, self.config);
-        if let Some(version) = inspector.version().filter(|version| is_before(version, OLDEST)) {
+        if let Some(version) = inspector.version().filter(|version| is_before(version, MIN_VERSION))
+        {
             let what =
                 format!("it is version {version}, whose queues cannot hold a delayed job safely");
             self.findings
                 .push(Finding::new(Problem, SUBJECT, what).fix("upgrade to 3.10 or later"));
             return Ok(());
         }
-        // The broker logs the try for "configure" as an error even where it is allowed.
-        let tried = [Permission::Configure, Permission::Write, Permission::Read];
-        let lacking =
-            permissions::check(inspector, config, &tried[usize::from(probe_for.is_none())..])
-                .await?;
+        // The broker logs a test of "configure" as an error even where it is allowed, so a daemon
+        // that starts leaves that test out.
+        let tried: &[Permission] = match probe_for {
+            Some(_) => &[Permission::Configure, Permission::Write, Permission::Read],
+            None => &[Permission::Write, Permission::Read],
+        };
+        let lacking = permissions::check(inspector, config, tried).await?;
         let is_permitted = lacking.is_empty();
         self.findings.extend(lacking);
 
@@ -81,13 +84,14 @@ impl Checks<'_> {
             self.findings.push(Finding::new(Problem, SUBJECT, error).fix(fix));
             None
         });
-        let (vhost, mut declarations) = (inspector.vhost(), Vec::new());
+        let vhost = inspector.vhost();
+        let mut declarations = Vec::new();
         for (name, queue) in config.work_queues() {
             declarations.push((name, queue, inspector.declarations(name, queue).await?));
         }
-        let policies: Option<&Policies> = policies.as_ref();
-        let families: Vec<_> = (declarations.iter())
-            .map(|(name, config, [work, dead])| Family {
+        let policies = policies.as_ref();
+        let setups: Vec<_> = (declarations.iter())
+            .map(|(name, config, [work, dead])| WorkQueueSetup {
                 vhost: &vhost,
                 name,
                 config,
@@ -96,28 +100,31 @@ impl Checks<'_> {
                 policies,
             })
             .collect();
-        for family in &families {
-            self.findings.extend(family.findings());
-            if family.config.is_sequenced() {
+        for setup in &setups {
+            self.findings.extend(setup.findings());
+            if setup.config.is_sequenced() {
                 let is_old = inspector.version().is_some_and(|version| is_before(version, (4, 0)));
-                self.findings.extend(family.order_findings(!is_old));
+                self.findings.extend(setup.order_findings(!is_old));
             }
-            self.check_ack_timeout(family.name, family.work);
-            self.check_dead_letter_target(family).await?;
+            self.check_ack_timeout(setup.name, setup.work);
+            self.check_dead_letter_target(setup).await?;
         }
 
         let Some(wait) = probe_for else { return Ok(()) };
-        self.check_sources().await?;
+        self.check_external_declarations().await?;
         let can_publish = self.check_publishing().await?;
-        let room = if is_permitted { self.check_room().await? } else { 0 };
+        let room = if is_permitted { self.check_queue_limit().await? } else { 0 };
         if policies.is_none() {
-            self.probe_policies(&families, wait, if can_publish { room } else { 0 }).await?;
+            self.probe_policies(&setups, wait, if can_publish { room } else { 0 }).await?;
         }
         Ok(())
     }
 
-    async fn check_dead_letter_target(&mut self, family: &Family<'_>) -> Result<(), BrokerError> {
-        let (kind, name, found) = match &family.foreign_dead_letter_target() {
+    async fn check_dead_letter_target(
+        &mut self,
+        setup: &WorkQueueSetup<'_>,
+    ) -> Result<(), BrokerError> {
+        let (kind, name, found) = match &setup.foreign_dead_letter_target() {
             None => return Ok(()),
             Some(DeadLetterTarget::Exchange(name)) => {
                 ("exchange", name.clone(), self.inspector.has_exchange(name).await)
@@ -133,7 +140,7 @@ impl Checks<'_> {
                      can drop a job that it takes out of the queue"
                 );
                 let fix = format!("declare that {kind}");
-                self.findings.push(Finding::of_queue(Problem, family.name, what).fix(fix));
+                self.findings.push(Finding::of_queue(Problem, setup.name, what).fix(fix));
             }
             Err(error) if !error.is_access_refused() => return Err(error),
             Ok(true) | Err(_) => {}
@@ -141,6 +148,7 @@ impl Checks<'_> {
         Ok(())
     }
 
+    /// Checks that the broker will not take a message back while its job may still be running.
     fn check_ack_timeout(&mut self, queue: &str, declaration: &Declaration) {
         let longest =
             self.config.jobs_of(queue).map(|(_, job)| *job.timeout).max().unwrap_or_default();
@@ -152,18 +160,18 @@ impl Checks<'_> {
             let needed = (2 * longest).as_millis();
             let what =
                 "a job's timeout is close to amqp.ack_timeout, when the broker takes the job back";
-            let now = format!("application:set_env(rabbit, consumer_timeout, {needed}).");
+            let set_now = format!("application:set_env(rabbit, consumer_timeout, {needed}).");
             let fix = format!(
                 "put `consumer_timeout = {needed}` in rabbitmq.conf and set amqp.ack_timeout to match; \
                  until the next restart, {}",
-                run(&["rabbitmqctl", "eval", &now])
+                command_fix(&["rabbitmqctl", "eval", &set_now])
             );
             self.findings.push(Finding::of_queue(Problem, queue, what).fix(fix));
         }
     }
 
-    /// Whether what others have to declare is there.
-    async fn check_sources(&mut self) -> Result<(), BrokerError> {
+    /// Checks that the queues and exchanges which others have to declare exist.
+    async fn check_external_declarations(&mut self) -> Result<(), BrokerError> {
         for (name, queue) in self.config.work_queues() {
             if !queue.declare && !self.inspector.has_queue(name).await? {
                 let what = BrokerError::Undeclared(name.clone());
@@ -189,7 +197,8 @@ impl Checks<'_> {
         Ok(())
     }
 
-    /// Returns whether small messages can be published.
+    /// Checks that a message of `bounds.body` can be published. Returns whether small messages can
+    /// be.
     async fn check_publishing(&mut self) -> Result<bool, BrokerError> {
         let body = self.config.bounds.body;
         let (finding, can_publish) = match self.inspector.try_publishing(body.0).await {
@@ -210,7 +219,7 @@ impl Checks<'_> {
                     "an alarm blocks publishers, so no job can be retried or send a follow-up";
                 let fix = format!(
                     "free memory or disk; to see which, {}",
-                    run(&["rabbitmq-diagnostics", "alarms"])
+                    command_fix(&["rabbitmq-diagnostics", "alarms"])
                 );
                 (Finding::new(Problem, SUBJECT, what).fix(fix), false)
             }
@@ -223,14 +232,15 @@ impl Checks<'_> {
         Ok(can_publish)
     }
 
-    /// Returns for how many more queues there is room at least.
-    async fn check_room(&mut self) -> Result<usize, BrokerError> {
+    /// Checks that the vhost's limit on queues leaves room for ours. Returns how many more queues
+    /// can be declared, at least.
+    async fn check_queue_limit(&mut self) -> Result<usize, BrokerError> {
         let (mut missing, mut for_probes) = (0, 0);
         for (queue, settings) in self.config.work_queues() {
             let longest = self.config.jobs_of(queue).map(|(_, job)| longest_delay(job)).max();
             let delays =
-                delay_queue_names(&retried_in(queue, settings), longest.unwrap_or_default());
-            for name in without_delay_queues(queue, settings).into_iter().chain(delays) {
+                delay_queue_names(&retry_queue(queue, settings), longest.unwrap_or_default());
+            for name in non_delay_queue_names(queue, settings).into_iter().chain(delays) {
                 missing += usize::from(!self.inspector.has_queue(&name).await?);
             }
             for_probes += SideQueues::of(queue, settings).len() * QUEUES_PER_PROBE;
@@ -242,13 +252,9 @@ impl Checks<'_> {
                 "its limit on queues leaves room for {room} more, and the jobs' queues, dead letters \
                  and retries need {missing} more"
             );
-            let lift = run(&[
-                "rabbitmqctl",
-                "set_vhost_limits",
-                "-p",
-                &self.inspector.vhost(),
-                r#"{"max-queues":-1}"#,
-            ]);
+            let vhost = self.inspector.vhost();
+            let no_limit = r#"{"max-queues":-1}"#;
+            let lift = command_fix(&["rabbitmqctl", "set_vhost_limits", "-p", &vhost, no_limit]);
             let fix = format!(
                 "raise max-queues by {}; to lift all of the vhost's limits, {lift}",
                 missing - room
@@ -258,26 +264,28 @@ impl Checks<'_> {
         Ok(room)
     }
 
+    /// Probes the policies on each work queue's side queues, if there is `room` for the probes'
+    /// queues.
     async fn probe_policies(
         &mut self,
-        families: &[Family<'_>],
+        setups: &[WorkQueueSetup<'_>],
         wait: Duration,
         room: usize,
     ) -> Result<(), BrokerError> {
-        let exact = "set amqp.management_url to have the policies read";
-        let targets: Vec<_> = (families.iter())
-            .flat_map(|family| family.side_queues().into_iter().map(move |side| (family, side)))
+        let fix = "set amqp.management_url to have the policies read";
+        let targets: Vec<_> = (setups.iter())
+            .flat_map(|setup| setup.side_queues().into_iter().map(move |side| (setup, side)))
             .collect();
         if room < targets.len() * QUEUES_PER_PROBE {
             let what =
                 "its policies were not probed, as that takes declaring queues and publishing";
-            self.findings.push(Finding::new(Warning, SUBJECT, what).fix(exact));
+            self.findings.push(Finding::new(Warning, SUBJECT, what).fix(fix));
             return Ok(());
         }
         let probes =
             targets.iter().map(|(_, side)| self.inspector.probe_policies(&side.probe_name, wait));
-        for ((family, side), effects) in targets.iter().zip(try_join_all(probes).await?) {
-            self.findings.extend(family.probe_findings(side, &effects));
+        for ((setup, side), effects) in targets.iter().zip(try_join_all(probes).await?) {
+            self.findings.extend(setup.probe_findings(side, &effects));
         }
         let what = format!(
             "its policies were only probed, on the queues beside each work queue. That misses a pattern \
@@ -285,7 +293,7 @@ impl Checks<'_> {
              from {PROBED_DELIVERIES} and a max-length from {PROBED_LENGTH}",
             Period(wait)
         );
-        self.findings.push(Finding::new(Note, SUBJECT, what).fix(exact));
+        self.findings.push(Finding::new(Note, SUBJECT, what).fix(fix));
         Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! A circuit breaker: it holds calls back while the handler cannot be reached.
+//! A circuit breaker, which pauses calls while a handler cannot be reached. A call that finds the
+//! handler down *trips* the breaker, and one that gets through *resets* it.
 
 use std::time::Duration;
 
@@ -11,13 +12,14 @@ use crate::backoff::doubled;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
-/// The pause after so many failures in a row.
-pub(super) fn backoff(failures: u32) -> Duration {
+/// Returns how long to pause after this many failures in a row.
+pub(super) fn pause_after_failures(failures: u32) -> Duration {
     doubled(FIRST_PAUSE, MAX_PAUSE, failures.saturating_sub(1))
 }
 
-/// After a pause every call goes ahead, and the first to fail starts a longer one. A single trial
-/// call would hold the others back for as long as its job runs.
+/// A circuit breaker with no half-open state. After a pause every call goes ahead, and the first to
+/// fail starts a longer pause. A single trial call would hold the others back for as long as its
+/// job runs.
 pub(super) struct Breaker {
     outage: Mutex<Option<Outage>>,
     /// The longest that a call takes to find the handler unreachable.
@@ -35,7 +37,8 @@ impl Breaker {
         Self { outage: Mutex::new(None), time_to_fail }
     }
 
-    /// An outage is over once a call gets through, or none has failed since the last pause.
+    /// Whether there is no outage. An outage is over once a call gets through, or no call has
+    /// failed since the last pause.
     pub fn is_up(&self) -> bool {
         self.outage
             .lock()
@@ -56,7 +59,7 @@ impl Breaker {
         }
     }
 
-    /// A call could not reach the handler.
+    /// Records that a call could not reach the handler, and starts a pause.
     pub fn trip(&self, error: &str) {
         let now = Instant::now();
         let mut outage = self.outage.lock();
@@ -65,7 +68,7 @@ impl Breaker {
             return;
         }
         let pauses = outage.map_or(1, |outage| outage.pauses.saturating_add(1));
-        let pause = backoff(pauses);
+        let pause = pause_after_failures(pauses);
         *outage = Some(Outage { pauses, paused_until: now + pause });
         drop(outage);
         warn!(
@@ -75,7 +78,7 @@ impl Breaker {
         );
     }
 
-    /// A call reached the handler.
+    /// Records that a call reached the handler, which ends the outage.
     pub fn reset(&self) {
         if self.outage.lock().take().is_some() {
             info!("the handler is up again");

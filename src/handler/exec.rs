@@ -14,35 +14,37 @@ use tracing::info;
 
 use super::breaker::Breaker;
 use super::child::{
-    Exit, Group, Line, MAX_LOG_LINE, Output, Pace, Program, Stream, Tail, printable,
+    ChildOutput, Exit, Group, Line, LogThrottle, MAX_LOG_LINE, OutputTail, Program, Stream,
+    printable,
 };
-use super::codes::Codes;
-use super::ending::HandlerResult;
+use super::codes::FailureCodes;
 use super::protocol;
+use super::result::HandlerResult;
 use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Done, JobDocument, Reply};
 
-/// `EX_DATAERR` of sysexits.h.
+/// The exit code that rejects a job by default: `EX_DATAERR` of sysexits.h.
 const BAD_INPUT: u16 = 65;
 /// How many lines at the end of a stopped job's stdout are sure to be logged.
-const LAST_LINES: usize = 128;
+const LINES_LOGGED_AFTER_STOP: usize = 128;
 
-pub(crate) struct Exec {
+pub(crate) struct ExecHandler {
     program: Program,
     input: Input,
-    codes: Codes,
+    codes: FailureCodes,
     reply_bound: Size,
-    /// Open while the command cannot be started, as when the machine is out of processes.
+    /// This breaker pauses calls while the command cannot be started, as when the machine is out of
+    /// processes.
     pub(super) breaker: Breaker,
 }
 
-impl Exec {
+impl ExecHandler {
     pub(super) fn new(config: &HandlerConfig, reply_bound: Size) -> Result<Self, String> {
         Ok(Self {
             program: Program::find(config)?,
             input: config.input.unwrap_or_default(),
-            codes: Codes::new(config, &[BAD_INPUT]),
+            codes: FailureCodes::new(config, &[BAD_INPUT]),
             reply_bound,
             breaker: Breaker::new(Duration::from_secs(1)),
         })
@@ -60,11 +62,12 @@ impl Exec {
             };
         self.breaker.reset();
 
-        let mut transcript = Transcript { reply_bound, ..Transcript::default() };
-        match transcript.follow(&mut group, output, &self.stdin(&document), stop.clone()).await {
+        let mut captured = CapturedOutput { reply_bound, ..CapturedOutput::default() };
+        let input = self.stdin(&document);
+        match captured.run_until_exit(&mut group, output, &input, stop.clone()).await {
             Ok(exit) => {
-                let reply = transcript.take_reply(stop).await;
-                self.judge(exit, reply, &transcript.tail)
+                let reply = captured.take_reply(stop).await;
+                self.result_of_exit(exit, reply, &captured.tail)
             }
             Err(TooLarge) => {
                 group.kill().await;
@@ -75,7 +78,7 @@ impl Exec {
 
     fn command(&self, document: &JobDocument) -> Command {
         let mut command = self.program.command();
-        let facts = [
+        let variables = [
             ("LEASEHOLD_JOB", Some(document.job.to_string())),
             // NUL is the one character that a variable cannot hold.
             ("LEASEHOLD_JOB_ID", Some(document.id.replace('\0', "%00"))),
@@ -85,7 +88,7 @@ impl Exec {
             ("LEASEHOLD_CLAIM", document.claim.clone()),
             ("TRACEPARENT", document.traceparent.clone().filter(|text| !text.contains('\0'))),
         ];
-        for (name, value) in facts {
+        for (name, value) in variables {
             match value {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
@@ -120,66 +123,69 @@ impl Exec {
         HandlerResult::Unavailable
     }
 
-    fn judge(&self, exit: Exit, reply: Reply, tail: &Tail) -> HandlerResult {
-        let error = || tail.after(format_args!("the command {exit}"));
+    fn result_of_exit(&self, exit: Exit, reply: Reply, tail: &OutputTail) -> HandlerResult {
         match exit.code() {
             _ if exit.stopped => HandlerResult::Stopped { hint: tail.clause() },
             Some(0) => HandlerResult::Replied(reply),
             code => {
                 let code = code.and_then(|code| code.try_into().ok());
-                HandlerResult::Replied(self.codes.reply(code, error(), None))
+                let error = tail.appended_to(format_args!("the command {exit}"));
+                HandlerResult::Replied(self.codes.reply_for(code, error, None))
             }
         }
     }
 }
 
-/// What one run printed.
+/// What is kept of the output of one run of the command.
 #[derive(Default)]
-struct Transcript {
-    /// Set where stdout may hold a reply, and so is kept until the command ends.
+struct CapturedOutput {
+    /// The most bytes that stdout may have. This is set only if stdout may hold a reply, and stdout
+    /// is then kept until the command ends.
     reply_bound: Option<usize>,
     stdout: Vec<u8>,
-    tail: Tail,
+    tail: OutputTail,
 }
 
+/// The command's stdout has grown past `bounds.reply`.
 struct TooLarge;
 
-impl Transcript {
-    /// Feeds the command and reads from it at once, since either pipe can fill, until its group is gone.
-    async fn follow(
+impl CapturedOutput {
+    /// Writes the command's stdin and reads its output until its whole process group has exited.
+    /// Both happen at once, since either pipe can fill.
+    async fn run_until_exit(
         &mut self,
         group: &mut Group,
-        mut output: Output,
+        mut output: ChildOutput,
         input: &[u8],
         stop: Stop,
     ) -> Result<Exit, TooLarge> {
-        let mut feeding = pin!(feed(group.take_stdin(), input).fuse());
-        let mut ending = pin!(group.wait(stop));
+        let mut writing = pin!(write_stdin(group.take_stdin(), input).fuse());
+        let mut exiting = pin!(group.wait(stop));
         let exit = loop {
             tokio::select! {
                 biased;
-                exit = &mut ending => break exit,
-                () = &mut feeding => {}
-                Some(line) = output.next() => self.record(&line, &mut output.pace)?,
+                exit = &mut exiting => break exit,
+                () = &mut writing => {}
+                Some(line) = output.next() => self.record(&line, &mut output.throttle)?,
             }
         };
-        while let Some(line) = output.next_left().await {
-            self.record(&line, &mut output.pace)?;
+        while let Some(line) = output.next_after_exit().await {
+            self.record(&line, &mut output.throttle)?;
         }
         Ok(exit)
     }
 
-    fn record(&mut self, line: &Line, pace: &mut Pace) -> Result<(), TooLarge> {
+    fn record(&mut self, line: &Line, throttle: &mut LogThrottle) -> Result<(), TooLarge> {
         match self.reply_bound.filter(|_| line.stream == Stream::Stdout) {
             Some(bound) if self.stdout.len() + line.bytes.len() > bound => return Err(TooLarge),
             Some(_) => self.stdout.extend(line.bytes.iter().chain(b"\n")),
-            None => self.log(line.stream, &line.bytes, pace),
+            None => self.log(line.stream, &line.bytes, throttle),
         }
         Ok(())
     }
 
-    fn log(&mut self, stream: Stream, line: &[u8], pace: &mut Pace) {
-        pace.count_line();
+    fn log(&mut self, stream: Stream, line: &[u8], throttle: &mut LogThrottle) {
+        throttle.count_line();
         let text = printable(line);
         if !text.is_empty() {
             info!(stream = stream.name(), "{text}");
@@ -187,24 +193,28 @@ impl Transcript {
         }
     }
 
-    /// The reply on stdout. What stands around it is logged; once the job is stopped, that is
-    /// only the last lines.
+    /// Returns the reply on stdout, and logs the lines around it. Once the job is stopped, only the
+    /// last of those lines are logged.
     async fn take_reply(&mut self, mut stop: Stop) -> Reply {
         let stdout = std::mem::take(&mut self.stdout);
         if stdout.is_empty() {
             return Reply::Done(Done::new());
         }
-        let (reply, place) = protocol::read_output(&stdout);
-        let others = [&stdout[..place.start], &stdout[place.end..]];
-        let (mut pace, mut lines) = (Pace::default(), lines_of(others));
+        let (reply, reply_range) = protocol::find_reply_in_output(&stdout);
+        let is_newline = |byte: &u8| *byte == b'\n';
+        let (before, after) = (&stdout[..reply_range.start], &stdout[reply_range.end..]);
+        let mut lines = before.split(is_newline).chain(after.split(is_newline));
+        let mut throttle = LogThrottle::default();
         while let Some(line) = lines.next() {
-            self.log(Stream::Stdout, line, &mut pace);
+            self.log(Stream::Stdout, line, &mut throttle);
             tokio::select! {
                 biased;
-                () = pace.pause_if_due() => {}
-                _ = stop::asked(&mut stop) => {
-                    let last: Vec<_> = lines.rev().take(LAST_LINES).collect();
-                    last.iter().rev().for_each(|line| self.log(Stream::Stdout, line, &mut pace));
+                () = throttle.pause_if_due() => {}
+                _ = stop::requested(&mut stop) => {
+                    let last: Vec<_> = lines.rev().take(LINES_LOGGED_AFTER_STOP).collect();
+                    for line in last.into_iter().rev() {
+                        self.log(Stream::Stdout, line, &mut throttle);
+                    }
                     break;
                 }
             }
@@ -213,12 +223,7 @@ impl Transcript {
     }
 }
 
-fn lines_of([before, after]: [&[u8]; 2]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    let is_newline = |byte: &u8| *byte == b'\n';
-    before.split(is_newline).chain(after.split(is_newline))
-}
-
-async fn feed(stdin: Option<ChildStdin>, input: &[u8]) {
+async fn write_stdin(stdin: Option<ChildStdin>, input: &[u8]) {
     if let Some(mut stdin) = stdin {
         // A command need not read its input.
         let _ = stdin.write_all(input).await;

@@ -1,20 +1,33 @@
-//! Calling a job's code: a child process, an HTTP endpoint, or a Rust function.
+//! Calls a job's code. Each kind of handler has a module: `process` (long-lived children), `exec`
+//! (a command for each job), `http` (an endpoint) and `rust` (a function in this program). `child`
+//! has what the first two share, and `protocol` has the JSON of the first three. A *call* is one
+//! run of a handler, for one job or one batch, and ends as a [`HandlerResult`].
 //!
 //! Every call runs on threads apart from the daemon's, so that nothing which a handler does, sends
 //! or prints can delay the renewal of a lease.
+//!
+//! To add a kind of reply, add its variant to `Reply` in `src/job/reply.rs`, and then change:
+//!
+//! - `protocol/reply.rs`, which parses the `outcome` that a program writes;
+//! - `rust/failure.rs`, where a Rust function gives the reply;
+//! - `codes.rs`, if an exit code or an HTTP status can stand for the reply;
+//! - [`Handler::begin`], if the reply means that the handler is down.
+//!
+//! The worker decides what the reply does to the job. The compiler points at its `match`es on
+//! `Reply`. The Python package and docs/handlers.md also list the replies.
 
 mod breaker;
 mod child;
 mod codes;
-mod ending;
 mod exec;
 mod http;
 mod process;
 mod protocol;
 mod registry;
+mod result;
+mod runtimes;
 mod rust;
 mod stop;
-mod threads;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -29,41 +42,43 @@ use crate::job::{JobDocument, Reply};
 
 use breaker::Breaker;
 pub(crate) use child::Group;
-pub(crate) use ending::HandlerResult;
-use exec::Exec;
-use http::Http;
-use process::Process;
+use exec::ExecHandler;
+use http::HttpHandler;
+use process::ProcessHandler;
 pub(crate) use protocol::{encode_document, read_outputs, why_unreadable};
 pub use registry::Handlers;
-use rust::Rust;
+pub(crate) use result::HandlerResult;
+use runtimes::HandlerRuntime;
+use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
 pub(crate) use stop::Stop;
-use threads::Threads;
 
-/// One job's handler.
+/// The running handler of one job in the config.
 pub(crate) struct Handler {
     kind: Arc<Kind>,
-    threads: Arc<Threads>,
-    /// Open while this job's code says that it is unavailable. Other jobs may not need what is down.
-    dependency: Arc<Breaker>,
+    runtime: Arc<HandlerRuntime>,
+    /// This breaker pauses calls while the job's code replies `unavailable`. Each job has its own,
+    /// as other jobs that share the handler may not need the service that is down.
+    dependency_breaker: Arc<Breaker>,
 }
 
 enum Kind {
-    Process(Arc<Process>),
-    Exec(Box<Exec>),
-    Http(Box<Http>),
-    Rust(Rust),
+    Process(Arc<ProcessHandler>),
+    Exec(Box<ExecHandler>),
+    Http(Box<HttpHandler>),
+    Rust(RustHandler),
 }
 
 impl Handler {
-    /// Starts the handler of the job `name`: the one in its config, or else its entry in `rust`.
-    pub fn start(name: &str, config: &Config, rust: &Handlers) -> Result<Self, ConfigError> {
+    /// Starts the handler of the job `name`: the one in its config, or else its function in
+    /// `handlers`.
+    pub fn start(name: &str, config: &Config, handlers: &Handlers) -> Result<Self, ConfigError> {
         let job = config
             .jobs
             .get(name)
             .ok_or_else(|| ConfigError::at("jobs", format!("no job is named {name:?}")))?;
-        rust.check_batches(name, job)?;
-        Self::start_job(name, job, config, rust)
+        handlers.check_batches(name, job)?;
+        Self::start_job(name, job, config, handlers)
             .map_err(|problem| ConfigError::at(job.handler_section(name), problem))
     }
 
@@ -73,28 +88,29 @@ impl Handler {
         config: &Config,
         handlers: &Handlers,
     ) -> Result<Self, String> {
-        let no_threads = |cause| format!("cannot start the handlers' threads: {cause}");
-        let (kind, threads) = match (&job.handler, handlers.function(name)) {
+        let runtime_error = |cause| format!("cannot start the handlers' threads: {cause}");
+        let (kind, runtime) = match (&job.handler, handlers.function(name)) {
             (Some(handler), None) => {
-                let threads = handlers.threads.for_io().map_err(no_threads)?;
+                let runtime = handlers.runtimes.for_io().map_err(runtime_error)?;
                 // Pipes and tasks belong to the runtime in which they are made.
-                let entered = threads.enter();
+                let entered = runtime.enter();
                 let bound = config.bounds.reply;
                 let kind = match handler.kind {
                     HandlerKind::Process => {
-                        let start = || Process::start(name, job.handler_name(), handler, bound);
+                        let start =
+                            || ProcessHandler::start(name, job.handler_name(), handler, bound);
                         Kind::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
                     }
-                    HandlerKind::Exec => Kind::Exec(Exec::new(handler, bound)?.into()),
+                    HandlerKind::Exec => Kind::Exec(ExecHandler::new(handler, bound)?.into()),
                     HandlerKind::Http => {
-                        Kind::Http(Http::new(handler, *job.timeout, bound)?.into())
+                        Kind::Http(HttpHandler::new(handler, *job.timeout, bound)?.into())
                     }
                 };
                 drop(entered);
-                (kind, threads)
+                (kind, runtime)
             }
             (None, Some(function)) => {
-                (Kind::Rust(function), handlers.threads.for_rust().map_err(no_threads)?)
+                (Kind::Rust(function), handlers.runtimes.for_rust().map_err(runtime_error)?)
             }
             (Some(_), Some(_)) => {
                 return Err(format!(
@@ -109,15 +125,15 @@ impl Handler {
         };
         Ok(Self {
             kind: Arc::new(kind),
-            threads,
-            dependency: Arc::new(Breaker::new(Duration::from_secs(1))),
+            runtime,
+            dependency_breaker: Arc::new(Breaker::new(Duration::from_secs(1))),
         })
     }
 
-    /// False while calls are bound to fail: the breaker is open, or no child can be started.
-    /// It can stay false after `ready` resolves, until a call has shown otherwise.
+    /// Returns false while calls are bound to fail: a breaker has tripped, or no child can start.
+    /// The answer can stay false after `ready` resolves, until a call has shown otherwise.
     pub fn is_up(&self) -> bool {
-        self.dependency.is_up()
+        self.dependency_breaker.is_up()
             && match &*self.kind {
                 Kind::Process(process) => process.is_up(),
                 Kind::Exec(exec) => exec.breaker.is_up(),
@@ -126,9 +142,9 @@ impl Handler {
             }
     }
 
-    /// Resolves when a call is worth making. Cancel safe.
+    /// Resolves when a call is worth making. This method is cancel safe.
     pub async fn ready(&self) {
-        self.dependency.ready().await;
+        self.dependency_breaker.ready().await;
         match &*self.kind {
             Kind::Process(process) => process.ready().await,
             Kind::Exec(exec) => exec.breaker.ready().await,
@@ -137,49 +153,51 @@ impl Handler {
         }
     }
 
-    /// Starts one job, and has `ended` called on the handler's thread with how it went. The caller
-    /// keeps within the job's slots.
+    /// Starts a call, and passes its result to `on_result` on the handler's thread. The caller must
+    /// not start more calls than the job has slots.
     pub fn begin(
         &self,
         document: JobDocument,
         stop: Stop,
-        logs: Span,
-        ended: impl FnOnce(HandlerResult) + Send + 'static,
+        log_span: Span,
+        on_result: impl FnOnce(HandlerResult) + Send + 'static,
     ) {
-        let (kind, dependency) = (Arc::clone(&self.kind), Arc::clone(&self.dependency));
+        let kind = Arc::clone(&self.kind);
+        let breaker = Arc::clone(&self.dependency_breaker);
         let call = async move {
             if stop.borrow().is_some() {
                 return HandlerResult::Stopped { hint: None };
             }
-            if dependency.is_paused() {
+            if breaker.is_paused() {
                 return HandlerResult::Unavailable;
             }
             // The two large futures are boxed, or every call of any kind would carry their size.
-            let ending = match &*kind {
+            let result = match &*kind {
                 Kind::Process(process) => process.call(document, stop).await,
                 Kind::Exec(exec) => Box::pin(exec.call(document, stop)).await,
                 Kind::Http(http) => Box::pin(http.call(document, stop)).await,
                 Kind::Rust(rust) => rust.call(document, stop).await,
             };
-            match &ending {
-                HandlerResult::Replied(Reply::Unavailable { error }) => dependency.trip(error),
-                HandlerResult::Replied(_) => dependency.reset(),
+            match &result {
+                HandlerResult::Replied(Reply::Unavailable { error }) => breaker.trip(error),
+                HandlerResult::Replied(_) => breaker.reset(),
                 _ => {}
             }
-            ending
+            result
         };
-        let call = AssertUnwindSafe(call.instrument(logs)).catch_unwind();
-        self.threads.spawn(call.map(|ending| ended(ending.unwrap_or(HandlerResult::Unavailable))));
+        let call = AssertUnwindSafe(call.instrument(log_span)).catch_unwind();
+        self.runtime
+            .spawn(call.map(|result| on_result(result.unwrap_or(HandlerResult::Unavailable))));
     }
 
-    /// As `begin`, for a caller that waits.
+    /// Starts a call and waits for its result.
     pub async fn call(&self, document: JobDocument, stop: Stop) -> HandlerResult {
-        let (reply, ending) = oneshot::channel();
-        self.begin(document, stop, Span::current(), |ending| drop(reply.send(ending)));
-        ending.await.unwrap_or(HandlerResult::Unavailable)
+        let (sender, receiver) = oneshot::channel();
+        self.begin(document, stop, Span::current(), |result| drop(sender.send(result)));
+        receiver.await.unwrap_or(HandlerResult::Unavailable)
     }
 
-    /// Ends and reaps any children, within about a second. No call is running.
+    /// Ends and reaps any children, within about a second. No call may still be running.
     pub async fn shut_down(&self) {
         if let Kind::Process(process) = &*self.kind {
             process.shut_down().await;

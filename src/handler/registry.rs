@@ -1,4 +1,5 @@
-//! The handlers that a program brings with it.
+//! [`Handlers`], in which a program registers its Rust functions. It also holds what the handlers
+//! of all jobs share: the runtimes, and the `process` handlers that have a name.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,8 +7,8 @@ use std::fmt;
 use serde::de::DeserializeOwned;
 
 use super::process::NamedProcesses;
-use super::rust::{Batch, Failure, Job, Rust};
-use super::threads::AllThreads;
+use super::runtimes::HandlerRuntimes;
+use super::rust::{Batch, Failure, Job, RustHandler};
 use crate::config::{ConfigError, JobConfig};
 use crate::job::Done;
 
@@ -29,13 +30,13 @@ use crate::job::Done;
 /// ```
 #[derive(Default)]
 pub struct Handlers {
-    functions: BTreeMap<String, Rust>,
-    pub(super) threads: AllThreads,
+    functions: BTreeMap<String, RustHandler>,
+    pub(super) runtimes: HandlerRuntimes,
     pub(super) processes: NamedProcesses,
 }
 
 impl Handlers {
-    /// No handlers yet.
+    /// Creates an empty set of handlers.
     pub fn new() -> Self {
         Self::default()
     }
@@ -52,13 +53,13 @@ impl Handlers {
         F: Fn(Job<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        self.functions.insert(name.into(), Rust::new(handler));
+        self.functions.insert(name.into(), RustHandler::new(handler));
         self
     }
 
-    /// As [`with`](Self::with), for a job that has `batch` in the config.
+    /// Sets the handler of a job that has `batch` in the config. See [`with`](Self::with).
     ///
-    /// An error fails the whole batch, which is split until the job to blame is alone.
+    /// An error fails the whole batch, which is split until the job to blame runs by itself.
     /// [`Done::fail`] fails one job and commits the rest.
     #[must_use]
     pub fn with_batch<T, F, R>(mut self, name: impl Into<String>, handler: F) -> Self
@@ -67,11 +68,11 @@ impl Handlers {
         F: Fn(Batch<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        self.functions.insert(name.into(), Rust::for_batches(handler));
+        self.functions.insert(name.into(), RustHandler::for_batches(handler));
         self
     }
 
-    /// Refuses a function that would be called with what it does not take.
+    /// Checks that the job's function takes batches if, and only if, the job has `batch`.
     pub(crate) fn check_batches(&self, name: &str, job: &JobConfig) -> Result<(), ConfigError> {
         let problem = match (self.functions.get(name), job.batch) {
             (Some(rust), None) if rust.takes_batches => {
@@ -89,7 +90,7 @@ impl Handlers {
         self.functions.keys().map(String::as_str)
     }
 
-    pub(super) fn function(&self, name: &str) -> Option<Rust> {
+    pub(super) fn function(&self, name: &str) -> Option<RustHandler> {
         self.functions.get(name).cloned()
     }
 }

@@ -1,36 +1,38 @@
-//! The signal that stops a running job.
+//! The signal that stops a running call. A call is first asked to stop, as with SIGTERM. If it
+//! still runs at the *force time*, it is ended by force, as with SIGKILL.
 
 use std::future::pending;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-/// Tells a call to stop: `Some(time)` means "now, and by force at that time". The time can move earlier.
+/// A call's stop signal. `Some(time)` asks the call to stop now, and gives the force time. The
+/// sender can move that time earlier.
 pub(crate) type Stop = watch::Receiver<Option<Instant>>;
 
-/// Resolves once the call is told to stop, with the time at which force is due.
-pub(super) async fn asked(stop: &mut Stop) -> Instant {
+/// Waits until the call is asked to stop, and returns the force time.
+pub(super) async fn requested(stop: &mut Stop) -> Instant {
     match stop.wait_for(Option::is_some).await.ok().and_then(|time| *time) {
         Some(time) => time,
         None => pending().await,
     }
 }
 
-/// Resolves when the time moves on from the one last seen.
-pub(super) async fn moved(stop: &mut Stop) -> Instant {
+/// Waits until the force time is set or changed, and returns the new time.
+pub(super) async fn next_force_time(stop: &mut Stop) -> Instant {
     if stop.changed().await.is_err() {
         return pending().await;
     }
-    asked(stop).await
+    requested(stop).await
 }
 
-/// Resolves when force is due.
-pub(super) async fn forced(stop: &mut Stop) {
-    let mut time = asked(stop).await;
+/// Waits until the force time has come.
+pub(super) async fn force_is_due(stop: &mut Stop) {
+    let mut time = requested(stop).await;
     loop {
         tokio::select! {
             () = sleep_until(time) => return,
-            earlier = moved(stop) => time = earlier,
+            earlier = next_force_time(stop) => time = earlier,
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The daemon's log lines on their way to standard error, which a thread of their own writes.
+//! Queues the daemon's log lines for a thread that writes them to standard error.
 //!
-//! Whoever logs never waits. When standard error does not keep up, lines are dropped and counted.
+//! Code that logs never waits. When standard error does not keep up, lines are dropped and counted.
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -12,41 +12,43 @@ use parking_lot::Mutex;
 use tracing::warn;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder};
 
-/// The lines that can wait. Their places take 128 KiB, even while they are empty.
+/// How many lines the queue holds. The queue takes 128 KiB, even while it is empty.
 const CAPACITY: usize = 4096;
-/// Children's output is held back at this many, which keeps the rest for the daemon's own lines.
-const CROWDED: usize = 512;
+/// With this many lines waiting, the output of child processes is held back. That keeps the rest of
+/// the queue for the daemon's own lines.
+const THROTTLE_THRESHOLD: usize = 512;
 /// A write that takes this long means that nobody reads, so nothing is gained by waiting for it.
-const STUCK: Duration = Duration::from_secs(1);
-/// What a drain leaves of the 5 s within which the process is gone.
-const FLUSH: Duration = Duration::from_millis(400);
+const STUCK_WRITE_TIME: Duration = Duration::from_secs(1);
+/// How long `flush` waits. This is what a drain leaves of the 5 s within which the process must
+/// exit.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
-static OFFERED: AtomicUsize = AtomicUsize::new(0);
+static SUBMITTED: AtomicUsize = AtomicUsize::new(0);
 static WRITTEN: AtomicUsize = AtomicUsize::new(0);
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 static WRITING_SINCE: Mutex<Option<Instant>> = Mutex::new(None);
 
-/// Takes a whole line with each write.
+/// The sending end of the queue. Each write must be one whole line.
 #[derive(Clone)]
-pub(super) struct Queue(NonBlocking);
+pub(super) struct LogQueue(NonBlocking);
 
-impl Queue {
+impl LogQueue {
     pub fn start() -> Self {
         let (queue, guard) = NonBlockingBuilder::default()
             .buffered_lines_limit(CAPACITY)
             .thread_name("logs")
-            .finish(Stderr { dropped_reported: 0 });
-        // `flush` takes its place: with a full queue the guard prints to standard output, which is
-        // often the same stuck pipe.
+            .finish(StderrWriter { dropped_reported: 0 });
+        // Our `flush` replaces the guard. Dropped with a full queue, the guard prints to standard
+        // output, which is often the same stuck pipe.
         std::mem::forget(guard);
         let _ = DROPPED.set(queue.error_counter());
         Self(queue)
     }
 }
 
-impl Write for Queue {
+impl Write for LogQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        OFFERED.fetch_add(1, Relaxed);
+        SUBMITTED.fetch_add(1, Relaxed);
         self.0.write(line)
     }
 
@@ -55,11 +57,12 @@ impl Write for Queue {
     }
 }
 
-struct Stderr {
+/// The receiving end of the queue, which runs on the logging thread.
+struct StderrWriter {
     dropped_reported: usize,
 }
 
-impl Write for Stderr {
+impl Write for StderrWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         *WRITING_SINCE.lock() = Some(Instant::now());
         let _ = io::stderr().write_all(line);
@@ -68,7 +71,8 @@ impl Write for Stderr {
         Ok(line.len())
     }
 
-    /// Called whenever the queue has run empty.
+    /// Reports the lines dropped since the last report. The logging thread calls this whenever the
+    /// queue has run empty.
     fn flush(&mut self) -> io::Result<()> {
         let total = dropped();
         let lines = total - std::mem::replace(&mut self.dropped_reported, total);
@@ -84,18 +88,19 @@ pub(super) fn dropped() -> usize {
 }
 
 fn waiting() -> usize {
-    OFFERED.load(Relaxed).saturating_sub(WRITTEN.load(Relaxed) + dropped())
+    SUBMITTED.load(Relaxed).saturating_sub(WRITTEN.load(Relaxed) + dropped())
 }
 
 /// Whether a source of many lines should wait, so that none is dropped.
 pub(crate) fn is_catching_up() -> bool {
-    waiting() >= CROWDED && WRITING_SINCE.lock().is_none_or(|since| since.elapsed() < STUCK)
+    waiting() >= THROTTLE_THRESHOLD
+        && WRITING_SINCE.lock().is_none_or(|since| since.elapsed() < STUCK_WRITE_TIME)
 }
 
-/// Blocks until the queue is empty, or for `FLUSH` at most.
+/// Blocks until the queue is empty, or for `FLUSH_TIMEOUT` at most.
 pub(crate) fn flush() {
     let started = Instant::now();
-    while waiting() > 0 && started.elapsed() < FLUSH {
+    while waiting() > 0 && started.elapsed() < FLUSH_TIMEOUT {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

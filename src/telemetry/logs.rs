@@ -17,13 +17,14 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
 
-use super::log_queue::Queue;
+use super::log_queue::LogQueue;
 use crate::config::{LogFormat, LogLevel};
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
 fn filter(level: LogLevel) -> Targets {
-    // These log each failure that we report ourselves, and at their lower levels what they send.
+    // These libraries are silenced. They log each failure that we report ourselves, and at their
+    // lower levels the data that they send.
     let silent = [
         "lapin",
         "amq_protocol",
@@ -34,14 +35,15 @@ fn filter(level: LogLevel) -> Targets {
         "rustls",
         "rustls_platform_verifier",
     ];
-    Targets::new().with_targets(silent.map(|target| (target, LevelFilter::OFF))).with_default(
-        match level {
-            LogLevel::Error => LevelFilter::ERROR,
-            LogLevel::Warn => LevelFilter::WARN,
-            LogLevel::Info => LevelFilter::INFO,
-            LogLevel::Debug => LevelFilter::DEBUG,
-        },
-    )
+    let default = match level {
+        LogLevel::Error => LevelFilter::ERROR,
+        LogLevel::Warn => LevelFilter::WARN,
+        LogLevel::Info => LevelFilter::INFO,
+        LogLevel::Debug => LevelFilter::DEBUG,
+    };
+    Targets::new()
+        .with_targets(silent.map(|target| (target, LevelFilter::OFF)))
+        .with_default(default)
 }
 
 /// Starts logging for a command, which waits until each line is written.
@@ -49,13 +51,14 @@ pub(crate) fn start(level: LogLevel, format: LogFormat) {
     start_with(level, format, std::io::stderr);
 }
 
-/// Starts logging for the daemon, which never waits. It must flush the `log_queue` before it exits.
+/// Starts logging for the daemon, which never waits for a line to be written. The daemon must call
+/// `log_queue::flush` before it exits.
 pub(crate) fn start_queued(level: LogLevel, format: LogFormat) {
-    let queue = Queue::start();
+    let queue = LogQueue::start();
     start_with(level, format, move || queue.clone());
 }
 
-/// Does nothing if the program has a subscriber of its own.
+/// Installs our subscriber, unless the program has one of its own.
 fn start_with<W>(level: LogLevel, format: LogFormat, writer: W)
 where
     W: for<'a> MakeWriter<'a> + Send + Sync + 'static,
@@ -83,10 +86,12 @@ pub(crate) fn set_level(level: LogLevel) {
     }
 }
 
-/// The stock JSON layer nests a span's fields, and encodes them whether or not anything is logged.
-/// Every job has a span and most log nothing.
+/// A layer that writes each event as one flat JSON object. The stock JSON layer nests a span's
+/// fields, and encodes them whether or not anything is logged. That would be wasteful, as every job
+/// has a span and most log nothing.
 struct JsonLines<W>(W);
 
+/// The fields of a span or a log line. A later value replaces an earlier one of the same name.
 #[derive(Default)]
 struct Fields(Vec<(&'static str, Value)>);
 

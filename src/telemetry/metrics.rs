@@ -1,4 +1,5 @@
 //! The Prometheus metrics. Every series is made here, from the config, so no message can add one.
+//! The help text at a metric's registration says what its field means.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use prometheus::{
 use super::log_queue;
 use crate::config::Config;
 
-/// Seconds, from a lock's round trip to an hour-long job.
+/// The histograms' buckets in seconds, from a lock's round trip to an hour-long job.
 const BUCKETS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0,
     3600.0,
@@ -30,7 +31,7 @@ pub(crate) enum OutcomeLabel {
 }
 
 impl OutcomeLabel {
-    /// In the order of the variants.
+    /// The label of each variant, indexed by its discriminant.
     const NAMES: [&str; 8] =
         ["done", "duplicate", "retried", "dead", "deferred", "requeued", "cancelled", "superseded"];
 
@@ -44,7 +45,7 @@ pub(crate) struct Metrics {
     log_lines_dropped: IntCounter,
 
     pub jobs: HashMap<String, JobMetrics>,
-    /// Messages that no job takes; they count under an empty job name.
+    /// The outcomes of messages that no job takes. They count under an empty job name.
     pub unrouted: OutcomeCounters,
     pub queues: HashMap<String, QueueMetrics>,
     pub databases: HashMap<String, DatabaseMetrics>,
@@ -104,7 +105,8 @@ pub(crate) struct QueueMetrics {
     pub order: Option<OrderMetrics>,
 }
 
-/// Of an ordered queue. All but the first are the fleet's.
+/// The metrics of an ordered queue. `is_sequencer` is about this replica, and the others are about
+/// the whole fleet.
 #[derive(Clone)]
 pub(crate) struct OrderMetrics {
     pub is_sequencer: IntGauge,
@@ -127,16 +129,16 @@ pub(crate) struct DatabaseMetrics {
 
 /// Registers series that share some labels.
 #[derive(Clone)]
-struct Series<'a> {
+struct MetricFactory<'a> {
     registry: &'a Registry,
     labels: HashMap<String, String>,
 }
 
-impl Series<'_> {
+impl MetricFactory<'_> {
     fn with(&self, label: &str, value: &str) -> Self {
-        let mut series = self.clone();
-        series.labels.insert(label.to_owned(), value.to_owned());
-        series
+        let mut factory = self.clone();
+        factory.labels.insert(label.to_owned(), value.to_owned());
+        factory
     }
 
     fn options(&self, name: &str, help: &str) -> Opts {
@@ -156,9 +158,8 @@ impl Series<'_> {
     }
 
     fn histogram(&self, name: &str, help: &str) -> Result<Histogram> {
-        self.register(Histogram::with_opts(
-            HistogramOpts::from(self.options(name, help)).buckets(BUCKETS.into()),
-        )?)
+        let options = HistogramOpts::from(self.options(name, help)).buckets(BUCKETS.into());
+        self.register(Histogram::with_opts(options)?)
     }
 
     fn outcomes(&self) -> Result<OutcomeCounters> {
@@ -274,7 +275,7 @@ impl Metrics {
         #[cfg(target_os = "linux")]
         registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
 
-        let all = Series { registry: &registry, labels: HashMap::new() };
+        let all = MetricFactory { registry: &registry, labels: HashMap::new() };
         all.with("version", env!("CARGO_PKG_VERSION")).gauge("build_info", "Always 1.")?.set(1);
         let reconnects = |server| {
             all.with("server", server).counter("reconnects_total", "Connections that were lost.")
@@ -283,7 +284,7 @@ impl Metrics {
             all.with("result", result)
                 .counter("config_reloads_total", "Changes of the config file.")
         };
-        let redis = || {
+        let redis = || -> Result<RedisMetrics> {
             Ok(RedisMetrics {
                 up: all.gauge("redis_up", "1 while Redis grants locks.")?,
                 copies: all.gauge(
@@ -297,8 +298,8 @@ impl Metrics {
         };
         let jobs =
             config.jobs.keys().map(|name| Ok((name.clone(), all.with("job_name", name).job()?)));
-        let queues = config.work_queues().map(|(name, it)| {
-            Ok((name.clone(), all.with("queue", name).queue(it.is_sequenced())?))
+        let queues = config.work_queues().map(|(name, queue)| {
+            Ok((name.clone(), all.with("queue", name).queue(queue.is_sequenced())?))
         });
         let databases = config
             .used_databases()
@@ -313,7 +314,7 @@ impl Metrics {
                 .gauge("held_bytes", "Bytes of the message bodies that this replica holds.")?,
             draining: all.gauge("draining", "1 once this replica has been told to stop.")?,
             amqp_reconnects: reconnects("amqp")?,
-            redis: config.redis.as_ref().map(|_| -> Result<_> { redis() }).transpose()?,
+            redis: config.redis.is_some().then(redis).transpose()?,
             reloads_applied: reloads("applied")?,
             reloads_invalid: reloads("invalid")?,
             log_lines_dropped: all.counter(

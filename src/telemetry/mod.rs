@@ -1,4 +1,4 @@
-//! Metrics, traces and logs.
+//! What the daemon reports of itself: Prometheus metrics, OpenTelemetry traces and logs.
 
 pub(crate) mod log_queue;
 pub(crate) mod logs;

@@ -13,36 +13,37 @@ use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tracing::warn;
 
-use super::OutcomeLabel;
+use super::metrics::OutcomeLabel;
 use crate::job::Message;
 
+/// Starts the spans of deliveries. It holds `None` if traces are off.
 #[derive(Default)]
 pub(crate) struct Tracer(Option<(SdkTracerProvider, SdkTracer)>);
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.trim().to_lowercase())
-        .filter(|value| !value.is_empty())
+/// Returns an environment variable in lower case, unless it is unset or blank.
+fn env_var(name: &str) -> Option<String> {
+    let value = std::env::var(name).ok()?.trim().to_lowercase();
+    (!value.is_empty()).then_some(value)
 }
 
-/// The SDK reads the other variables, but not those that switch it on and off.
-fn is_asked_for() -> bool {
+/// Whether the environment asks for traces. The SDK reads the other `OTEL_*` variables, but not
+/// those that switch it on and off.
+fn is_enabled() -> bool {
     let has_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"]
         .into_iter()
-        .any(|name| variable(name).is_some());
-    let chosen = variable("OTEL_TRACES_EXPORTER")
+        .any(|name| env_var(name).is_some());
+    let chosen = env_var("OTEL_TRACES_EXPORTER")
         .map(|names| names.split(',').any(|name| name.trim() == "otlp"));
-    variable("OTEL_SDK_DISABLED").as_deref() != Some("true") && chosen.unwrap_or(has_endpoint)
+    env_var("OTEL_SDK_DISABLED").as_deref() != Some("true") && chosen.unwrap_or(has_endpoint)
 }
 
 impl Tracer {
     pub fn from_environment() -> Self {
-        if !is_asked_for() {
+        if !is_enabled() {
             return Self(None);
         }
-        let protocol = variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
-            .or_else(|| variable("OTEL_EXPORTER_OTLP_PROTOCOL"));
+        let protocol = env_var("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
+            .or_else(|| env_var("OTEL_EXPORTER_OTLP_PROTOCOL"));
         if let Some(protocol) = protocol.filter(|protocol| protocol != "http/protobuf") {
             warn!(
                 "traces are off: the OTLP protocol {protocol} is not supported; use http/protobuf, usually on port 4318"
@@ -56,7 +57,7 @@ impl Tracer {
             );
             return Self(None);
         };
-        let is_named = variable("OTEL_SERVICE_NAME").is_some()
+        let is_named = env_var("OTEL_SERVICE_NAME").is_some()
             || EnvResourceDetector::new().detect().get(&"service.name".into()).is_some();
         let resource = Resource::builder()
             .with_attributes((!is_named).then(|| KeyValue::new("service.name", "leasehold")));
@@ -68,14 +69,12 @@ impl Tracer {
         Self(Some((provider, tracer)))
     }
 
-    /// The span of one delivery, continuing the trace of its last copy or else of its producer.
+    /// Starts the span of one delivery. The span continues the trace of the message's last copy, or
+    /// else that of its producer.
     pub fn process(&self, queue: &str, message: &Message, tag: u64) -> Span {
         let Some((_, tracer)) = &self.0 else { return Span(None) };
-        let traceparent = message
-            .own_headers
-            .traceparent
-            .as_deref()
-            .or_else(|| message.text_header("traceparent"));
+        let of_last_copy = message.own_headers.traceparent.as_deref();
+        let traceparent = of_last_copy.or_else(|| message.text_header("traceparent"));
         let carried =
             [("traceparent", traceparent), ("tracestate", message.text_header("tracestate"))];
         let carrier: HashMap<String, String> = carried
@@ -96,30 +95,25 @@ impl Tracer {
             KeyValue::new("messaging.rabbitmq.message.delivery_tag", tag.cast_signed()),
             KeyValue::new("leasehold.attempt", i64::from(message.own_headers.attempts) + 1),
         ];
-        attributes.extend(
-            message
-                .properties
-                .message_id
-                .clone()
-                .map(|id| KeyValue::new("messaging.message.id", id)),
-        );
+        if let Some(id) = &message.properties.message_id {
+            attributes.push(KeyValue::new("messaging.message.id", id.clone()));
+        }
         let builder = tracer
             .span_builder(format!("process {queue}"))
             .with_kind(SpanKind::Consumer)
             .with_attributes(attributes);
-        Span(Some(
-            (tracer.clone(), parent.with_span(builder.start_with_context(tracer, &parent))).into(),
-        ))
+        let context = parent.with_span(builder.start_with_context(tracer, &parent));
+        Span(Some(Box::new((tracer.clone(), context))))
     }
 
-    /// Sends the spans that are left, waiting no longer than `patience`.
-    pub async fn flush(&self, patience: Duration) {
+    /// Sends the spans that are left, waiting no longer than `timeout`.
+    pub async fn flush(&self, timeout: Duration) {
         let Some((provider, _)) = self.0.clone() else { return };
-        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(patience)).await;
+        let _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(timeout)).await;
     }
 }
 
-/// Ends when it is dropped.
+/// A span of a trace, which ends when it is dropped. It holds `None` if traces are off.
 pub(crate) struct Span(Option<Box<(SdkTracer, Context)>>);
 
 impl Span {
@@ -133,13 +127,12 @@ impl Span {
         }))
     }
 
-    /// Adds a child that has lasted this long, and ends now.
+    /// Adds a child span that has lasted for `duration` and ends now.
     pub fn record(&self, name: &'static str, duration: Duration) {
         if let Some((tracer, parent)) = self.0.as_deref() {
             let began = SystemTime::now() - duration;
-            drop(
-                tracer.span_builder(name).with_start_time(began).start_with_context(tracer, parent),
-            );
+            let builder = tracer.span_builder(name).with_start_time(began);
+            drop(builder.start_with_context(tracer, parent));
         }
     }
 
@@ -151,8 +144,8 @@ impl Span {
 
     pub fn finish(self, outcome: OutcomeLabel) {
         self.set("leasehold.outcome", outcome.as_str());
-        if let (Some(context), OutcomeLabel::Retried | OutcomeLabel::Dead) =
-            (self.context(), outcome)
+        if let Some(context) = self.context()
+            && matches!(outcome, OutcomeLabel::Retried | OutcomeLabel::Dead)
         {
             self.set("error.type", outcome.as_str());
             context.span().set_status(Status::error(outcome.as_str()));
@@ -164,7 +157,8 @@ impl Span {
     }
 
     pub fn traceparent(&self) -> Option<String> {
-        let (context, mut carrier) = (self.context()?, HashMap::new());
+        let context = self.context()?;
+        let mut carrier = HashMap::new();
         TraceContextPropagator::new().inject_context(context, &mut carrier);
         carrier.remove("traceparent")
     }

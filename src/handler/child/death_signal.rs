@@ -1,17 +1,18 @@
 //! Has the kernel kill a process group when the daemon dies, however it dies.
 //!
 //! A pipe can be told to signal a process group when its other end closes, and Linux lets that
-//! signal be KILL. The daemon holds both ends of such a pipe, so whichever its death closes first
-//! sets off the other. Unlike `PR_SET_PDEATHSIG` this reaches grandchildren, is not tied to a thread,
-//! and runs no code between fork and exec, which would rule out the much faster `posix_spawn`.
+//! signal be KILL. The daemon holds both ends of such a pipe, so whichever end its death closes
+//! first sets off the other. Unlike `PR_SET_PDEATHSIG` this also kills grandchildren, is not tied
+//! to a thread, and runs no code between fork and exec, which would rule out the much faster
+//! `posix_spawn`.
 
 use std::io;
 use std::os::fd::OwnedFd;
 
 use nix::unistd::Pid;
 
-/// Dropping it kills the group too. The kernel knows the group itself rather than its number, so a
-/// later group with the same number is safe.
+/// The two ends of the pipe. Dropping them kills the process group too. The kernel remembers the
+/// process group itself rather than its number, so a later one with the same number is safe.
 pub(super) struct DeathSignal([OwnedFd; 2]);
 
 impl DeathSignal {
@@ -21,7 +22,7 @@ impl DeathSignal {
     }
 
     #[cfg(target_os = "linux")]
-    pub fn aim_at(&self, group: Pid) -> io::Result<()> {
+    pub fn set_target(&self, group: Pid) -> io::Result<()> {
         use std::os::fd::AsRawFd;
 
         use nix::libc::{F_SETFL, F_SETOWN, O_ASYNC, SIGKILL, c_int, fcntl};
@@ -40,9 +41,10 @@ impl DeathSignal {
         Ok(())
     }
 
-    /// Elsewhere, the children of a killed daemon only see their pipes close.
+    /// Does nothing. On systems other than Linux, the children of a killed daemon only see their
+    /// pipes close.
     #[cfg(not(target_os = "linux"))]
-    pub fn aim_at(&self, _: Pid) -> io::Result<()> {
+    pub fn set_target(&self, _: Pid) -> io::Result<()> {
         let _ = &self.0;
         Ok(())
     }

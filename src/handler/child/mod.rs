@@ -1,10 +1,13 @@
-//! Child processes, as `process` and `exec` handlers both need them.
+//! Starts child processes, reads their output and ends them, for both `process` and `exec`
+//! handlers.
 
 mod death_signal;
-mod group;
+mod logging;
 mod output;
+mod process_group;
 mod program;
 
-pub(crate) use group::{Exit, Group};
-pub(super) use output::{Line, MAX_LOG_LINE, Output, Pace, Stream, Tail, printable};
+pub(super) use logging::{LogThrottle, MAX_LOG_LINE, OutputTail, printable};
+pub(super) use output::{ChildOutput, Line, Stream};
+pub(crate) use process_group::{Exit, Group};
 pub(super) use program::Program;

@@ -1,4 +1,4 @@
-//! A handler's command, checked once and started many times.
+//! A handler's command, which is looked up and checked once, and then started many times.
 
 use std::ffi::OsString;
 use std::io;
@@ -9,7 +9,7 @@ use tokio::process::Command;
 use crate::config::HandlerConfig;
 
 pub(in crate::handler) struct Program {
-    /// As the config gives it.
+    /// The program's name, as the config gives it.
     name: String,
     path: PathBuf,
     arguments: Vec<String>,
@@ -25,7 +25,7 @@ impl Program {
             return Err("`command` cannot hold a NUL character".into());
         }
         // The daemon's own settings hold the servers' passwords.
-        let inherited = std::env::vars_os().filter(|(name, _)| !is_setting(name));
+        let inherited = std::env::vars_os().filter(|(name, _)| !is_daemon_setting(name));
         let mut environment: Vec<_> = inherited.collect();
         for (name, value) in &config.env {
             if name.is_empty() || name.contains(['=', '\0']) || value.expose().contains('\0') {
@@ -42,8 +42,11 @@ impl Program {
                 "the `dir` {dir:?} is not a directory; a relative one starts at the daemon's own"
             )
         })?;
-        let search = environment.iter().rfind(|(name, _)| name == "PATH").map(|(_, search)| search);
-        let path = which::which_in(name, search, &dir).map_err(|_| {
+        let search_path = environment
+            .iter()
+            .rfind(|(name, _)| name == "PATH")
+            .map(|(_, search_path)| search_path);
+        let path = which::which_in(name, search_path, &dir).map_err(|_| {
             let place = if name.contains('/') {
                 format!("from {}", dir.display())
             } else {
@@ -78,7 +81,8 @@ impl Program {
     }
 }
 
-/// The config reads these in any case of letters.
-fn is_setting(name: &OsString) -> bool {
+/// Whether an environment variable sets a key of the config. The config reads such names in upper
+/// or lower case.
+fn is_daemon_setting(name: &OsString) -> bool {
     name.to_ascii_uppercase().as_encoded_bytes().starts_with(b"LEASEHOLD__")
 }

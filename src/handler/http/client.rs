@@ -1,4 +1,5 @@
-//! The connections to one endpoint, made with what its PEM files hold now.
+//! The HTTP client for one endpoint. The client is rebuilt when its PEM files change, so that
+//! certificates can be rotated with no restart.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,24 +16,25 @@ use crate::config::{SecretUrl, TlsConfig};
 use crate::error_text::with_causes;
 use crate::tls::Pems;
 
-/// Below the 5 s after which Node, uvicorn and Apache close an idle connection: a request that
-/// crosses such a close fails, and spends an attempt.
+/// How long an idle connection is kept. This is below the 5 s after which Node, uvicorn and Apache
+/// close one: a request that crosses such a close fails, and spends an attempt.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// The PEM files are read at most this often.
-const REREAD: Duration = Duration::from_secs(1);
-/// How long a handshake that is made only to see it refused is waited on.
-const REFUSAL_WAIT: Duration = Duration::from_secs(1);
+const REREAD_INTERVAL: Duration = Duration::from_secs(1);
+/// How long `why_unreachable` waits for the endpoint to refuse its extra handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"];
 
 pub(super) struct Client {
     url: SecretUrl,
     connect_timeout: Duration,
-    /// Set for an https URL.
+    /// The paths of the PEM files, if the URL is https.
     files: Option<TlsConfig>,
-    current: Mutex<Current>,
+    state: Mutex<ClientState>,
 }
 
-struct Current {
+/// What was built from the PEM files when they were last usable.
+struct ClientState {
     connections: reqwest::Client,
     tls: Option<(Pems, Arc<ClientConfig>)>,
     read_at: Instant,
@@ -48,54 +50,56 @@ impl Client {
     ) -> Result<Self, String> {
         let files = (url.expose().scheme() == "https").then_some(files);
         let pems = files.as_ref().map(Pems::read).transpose()?;
-        let current = Mutex::new(Current::new(&url, pems, connect_timeout)?);
-        Ok(Self { url, connect_timeout, files, current })
+        let state = Mutex::new(ClientState::new(&url, pems, connect_timeout)?);
+        Ok(Self { url, connect_timeout, files, state })
     }
 
+    /// Begins a POST request, after reading the PEM files again if that is due.
     pub fn post(&self) -> RequestBuilder {
-        let mut current = self.current.lock();
+        let mut state = self.state.lock();
         if let Some(files) = &self.files
-            && current.read_at.elapsed() >= REREAD
+            && state.read_at.elapsed() >= REREAD_INTERVAL
         {
-            current.read_at = Instant::now();
+            state.read_at = Instant::now();
             // Between the writes of a new certificate and of its key, the two do not fit.
-            let problem = self.reread(files, &mut current).err();
-            if let Some(error) = problem.as_ref().filter(|_| problem != current.problem) {
+            let problem = self.reread(files, &mut state).err();
+            if let Some(error) = problem.as_ref().filter(|_| problem != state.problem) {
                 warn!(error, "the handler's PEM files cannot be used; it keeps the earlier ones");
             }
-            current.problem = problem;
+            state.problem = problem;
         }
-        current.connections.post(self.url.expose().clone())
+        state.connections.post(self.url.expose().clone())
     }
 
-    fn reread(&self, files: &TlsConfig, current: &mut Current) -> Result<(), String> {
+    fn reread(&self, files: &TlsConfig, state: &mut ClientState) -> Result<(), String> {
         let pems = Pems::read(files)?;
-        if current.tls.as_ref().is_some_and(|(used, _)| *used != pems) {
-            *current = Current::new(&self.url, Some(pems), self.connect_timeout)?;
+        if state.tls.as_ref().is_some_and(|(used, _)| *used != pems) {
+            *state = ClientState::new(&self.url, Some(pems), self.connect_timeout)?;
             info!("the handler's PEM files have changed; new connections use them");
         }
         Ok(())
     }
 
-    /// Why the endpoint cannot be reached, if that is what failed a request that began at `sent`.
-    pub async fn why_unreachable(&self, error: &reqwest::Error, sent: Instant) -> Option<String> {
+    /// Returns why the endpoint cannot be reached, if that is what failed a request that began at
+    /// `sent_at`. `None` means that the endpoint may have got the request.
+    pub async fn why_unreachable(
+        &self,
+        error: &reqwest::Error,
+        sent_at: Instant,
+    ) -> Option<String> {
         if error.is_connect() || tls::is_refusal(error) {
-            return Some(self.explain(error));
+            return Some(self.describe_error(error));
         }
         // An endpoint that refuses a handshake also resets the connection, and a request that is
         // being written may meet the reset first. A connection that only reads is sure to see why.
-        let config = self.current.lock().tls.as_ref().map(|(_, config)| Arc::clone(config))?;
-        if sent.elapsed() > self.connect_timeout || self.may_use_proxy() {
+        let config = self.state.lock().tls.as_ref().map(|(_, config)| Arc::clone(config))?;
+        if sent_at.elapsed() > self.connect_timeout || self.may_use_proxy() {
             return None;
         }
         let port = self.url.expose().port_or_known_default()?;
-        let failure = timeout(REFUSAL_WAIT, tls::handshake(config, self.url.host(), port));
-        failure
-            .await
-            .ok()?
-            .err()
-            .filter(|cause| tls::is_refusal(cause))
-            .map(|cause| self.explain(&cause))
+        let handshake = tls::handshake(config, self.url.host(), port);
+        let cause = timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?.err()?;
+        tls::is_refusal(&cause).then(|| self.describe_error(&cause))
     }
 
     fn may_use_proxy(&self) -> bool {
@@ -103,15 +107,15 @@ impl Client {
             && PROXY_VARIABLES.iter().any(|name| std::env::var_os(name).is_some())
     }
 
-    /// Names the endpoint by its origin alone: a webhook's path is often its secret. So `cause`
-    /// must be without its URL.
-    pub fn explain(&self, cause: &dyn std::error::Error) -> String {
+    /// Describes an error, naming the endpoint only by its origin, because a webhook's path is
+    /// often its secret. The caller must remove the URL from `cause`.
+    pub fn describe_error(&self, cause: &dyn std::error::Error) -> String {
         let origin = self.url.expose().origin().ascii_serialization();
         format!("POST to {origin}: {}", with_causes(cause))
     }
 }
 
-impl Current {
+impl ClientState {
     fn new(url: &SecretUrl, pems: Option<Pems>, connect_timeout: Duration) -> Result<Self, String> {
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("leasehold/", env!("CARGO_PKG_VERSION")))
@@ -123,9 +127,11 @@ impl Current {
             builder = builder.no_proxy();
         }
         let mut config = pems.as_ref().map(Pems::client_config).transpose()?;
-        config.iter_mut().for_each(|config| config.alpn_protocols = vec![b"http/1.1".into()]);
-        builder = match &config {
-            Some(config) => builder.tls_backend_preconfigured(config.clone()),
+        builder = match &mut config {
+            Some(config) => {
+                config.alpn_protocols = vec![b"http/1.1".into()];
+                builder.tls_backend_preconfigured(config.clone())
+            }
             // Plain HTTP must work in an image that has no root certificates.
             None => builder.tls_certs_only([]),
         };
@@ -141,8 +147,6 @@ impl Current {
 }
 
 fn is_loopback(host: &str) -> bool {
-    host == "localhost"
-        || host
-            .parse()
-            .is_ok_and(|address: IpAddr| address.is_loopback() || address.is_unspecified())
+    let is_local = |address: IpAddr| address.is_loopback() || address.is_unspecified();
+    host == "localhost" || host.parse().is_ok_and(is_local)
 }

@@ -6,17 +6,15 @@ mod tls;
 use std::time::{Duration, SystemTime};
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use reqwest::header::{
-    CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, RETRY_AFTER,
-};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{RequestBuilder, Response, StatusCode};
 use tokio::time::Instant;
 
 use super::breaker::Breaker;
 use super::child::printable;
-use super::codes::Codes;
-use super::ending::HandlerResult;
+use super::codes::FailureCodes;
 use super::protocol;
+use super::result::HandlerResult;
 use super::stop::{self, Stop};
 use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
@@ -24,22 +22,23 @@ use client::Client;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
-/// The bytes of a failure's body that its error carries.
-const EXCERPT: usize = 1000;
-/// What is percent-encoded in a job's id, besides all that is not ASCII.
-const NOT_IN_HEADERS: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+/// How many bytes of a failed response's body go into the error.
+const ERROR_BODY_BYTES: usize = 1000;
+/// The characters that are percent-encoded in a job's id, besides all that are not ASCII.
+const ENCODED_IN_JOB_ID: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
-pub(crate) struct Http {
+pub(crate) struct HttpHandler {
     client: Client,
     headers: HeaderMap,
     input: Input,
-    codes: Codes,
+    codes: FailureCodes,
     reply_bound: Size,
-    /// Open while no connection can be made. Only then is it certain that a job did not run.
+    /// This breaker pauses calls while no connection can be made. Only then is it certain that a
+    /// job did not run.
     pub(super) breaker: Breaker,
 }
 
-impl Http {
+impl HttpHandler {
     pub(super) fn new(
         config: &HandlerConfig,
         job_timeout: Duration,
@@ -52,7 +51,7 @@ impl Http {
             client: Client::new(url, config.tls.clone().unwrap_or_default(), connect_timeout)?,
             headers: extra_headers(config)?,
             input: config.input.unwrap_or_default(),
-            codes: Codes::new(config, &[]),
+            codes: FailureCodes::new(config, &[]),
             reply_bound,
             breaker: Breaker::new(connect_timeout + Duration::from_secs(1)),
         })
@@ -64,30 +63,31 @@ impl Http {
         }
         tokio::select! {
             biased;
-            ending = self.post(&document) => ending,
-            _ = stop::asked(&mut stop) => HandlerResult::Abandoned,
+            result = self.post(&document) => result,
+            _ = stop::requested(&mut stop) => HandlerResult::Abandoned,
         }
     }
 
     async fn post(&self, document: &JobDocument) -> HandlerResult {
-        let (request, sent) = (self.request(document), Instant::now());
+        let request = self.request(document);
+        let sent_at = Instant::now();
         let cause = match request.send().await {
             Ok(response) => {
                 self.breaker.reset();
                 return if response.status().is_success() {
-                    self.success(response).await
+                    self.read_success(response).await
                 } else {
-                    self.failure(response).await
+                    self.read_failure(response).await
                 };
             }
             Err(cause) => cause.without_url(),
         };
-        match self.client.why_unreachable(&cause, sent).await {
+        match self.client.why_unreachable(&cause, sent_at).await {
             Some(error) => {
                 self.breaker.trip(&error);
                 HandlerResult::Unavailable
             }
-            None => HandlerResult::Disconnected { error: self.client.explain(&cause) },
+            None => HandlerResult::Disconnected { error: self.client.describe_error(&cause) },
         }
     }
 
@@ -99,39 +99,29 @@ impl Http {
                 (message.body.clone(), content_type(message), compression(message))
             }
         };
-        let facts = [
-            (CONTENT_TYPE, Some(content_type.to_owned())),
-            (CONTENT_ENCODING, encoding.map(str::to_owned)),
-            (HeaderName::from_static("leasehold-job"), Some(document.job.to_string())),
-            (
-                HeaderName::from_static("leasehold-job-id"),
-                Some(utf8_percent_encode(&document.id, NOT_IN_HEADERS).to_string()),
-            ),
-            (
-                HeaderName::from_static("leasehold-idempotency-key"),
-                Some(document.idempotency_key()),
-            ),
-            (HeaderName::from_static("leasehold-attempt"), Some(document.attempt.to_string())),
-            (
-                HeaderName::from_static("leasehold-fence"),
-                document.fence.map(|fence| fence.to_string()),
-            ),
-            (
-                HeaderName::from_static("leasehold-deadline"),
-                Some(humantime::format_rfc3339_millis(document.deadline).to_string()),
-            ),
-            (HeaderName::from_static("leasehold-claim"), document.claim.clone()),
-            (HeaderName::from_static("traceparent"), document.traceparent.clone()),
-            // The client leaves it out for an empty body, which some servers refuse.
-            (reqwest::header::CONTENT_LENGTH, Some(body.len().to_string())),
+        let id = utf8_percent_encode(&document.id, ENCODED_IN_JOB_ID);
+        let deadline = humantime::format_rfc3339_millis(document.deadline);
+        let job_headers = [
+            ("content-type", Some(content_type.to_owned())),
+            ("content-encoding", encoding.map(str::to_owned)),
+            ("leasehold-job", Some(document.job.to_string())),
+            ("leasehold-job-id", Some(id.to_string())),
+            ("leasehold-idempotency-key", Some(document.idempotency_key())),
+            ("leasehold-attempt", Some(document.attempt.to_string())),
+            ("leasehold-fence", document.fence.map(|fence| fence.to_string())),
+            ("leasehold-deadline", Some(deadline.to_string())),
+            ("leasehold-claim", document.claim.clone()),
+            ("traceparent", document.traceparent.clone()),
+            // The client omits this header for an empty body, and some servers refuse that.
+            ("content-length", Some(body.len().to_string())),
         ];
-        let facts = facts
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, HeaderValue::try_from(value?).ok()?)));
-        self.client.post().headers(facts.collect()).headers(self.headers.clone()).body(body)
+        let job_headers = job_headers.into_iter().filter_map(|(name, value)| {
+            Some((HeaderName::from_static(name), HeaderValue::try_from(value?).ok()?))
+        });
+        self.client.post().headers(job_headers.collect()).headers(self.headers.clone()).body(body)
     }
 
-    async fn success(&self, mut response: Response) -> HandlerResult {
+    async fn read_success(&self, mut response: Response) -> HandlerResult {
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
         let wants_reply = self.input == Input::Job;
@@ -144,31 +134,28 @@ impl Http {
                     length += chunk.len();
                     body.extend_from_slice(if wants_reply { &chunk } else { &[] });
                 }
-                Ok(None) => break protocol::read_output(&body).0,
+                Ok(None) => break protocol::find_reply_in_output(&body).0,
                 Err(_) if !wants_reply => break Reply::Done(Done::new()),
                 Err(cause) => {
-                    return HandlerResult::Disconnected {
-                        error: self.client.explain(&cause.without_url()),
-                    };
+                    let error = self.client.describe_error(&cause.without_url());
+                    return HandlerResult::Disconnected { error };
                 }
             }
         };
         HandlerResult::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
     }
 
-    async fn failure(&self, mut response: Response) -> HandlerResult {
+    async fn read_failure(&self, mut response: Response) -> HandlerResult {
         let status = response.status();
-        let after = response
-            .headers()
-            .get(RETRY_AFTER)
-            .and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
+        let header = response.headers().get(RETRY_AFTER);
+        let after = header.and_then(|value| retry_after(value.to_str().ok()?, SystemTime::now()));
         let mut body = Vec::new();
-        while body.len() <= EXCERPT
+        while body.len() <= ERROR_BODY_BYTES
             && let Ok(Some(chunk)) = response.chunk().await
         {
             body.extend_from_slice(&chunk);
         }
-        body.truncate(EXCERPT);
+        body.truncate(ERROR_BODY_BYTES);
 
         let mut error = format!("the endpoint answered {status}");
         if status.is_redirection() {
@@ -177,7 +164,7 @@ impl Http {
         if !body.trim_ascii().is_empty() {
             error = format!("{error}: {}", printable(body.trim_ascii()));
         }
-        match self.codes.reply(Some(status.as_u16()), error, after.map(RetryAfter::AtLeast)) {
+        match self.codes.reply_for(Some(status.as_u16()), error, after.map(RetryAfter::AtLeast)) {
             // A gateway has given up on the endpoint behind it, which may work on.
             Reply::Retry { error, after: None } if status == StatusCode::GATEWAY_TIMEOUT => {
                 HandlerResult::Disconnected { error }
@@ -211,16 +198,14 @@ fn content_type(message: &Message) -> &str {
     })
 }
 
-/// AMQP producers also put a character set in this property, which an HTTP server would refuse.
+/// Returns the message's content encoding, if that names a compression. AMQP producers also put a
+/// character set in this property, which an HTTP server would refuse.
 fn compression(message: &Message) -> Option<&str> {
-    message
-        .properties
-        .content_encoding
-        .as_deref()
-        .filter(|name| matches!(*name, "gzip" | "deflate" | "br" | "zstd"))
+    let encoding = message.properties.content_encoding.as_deref();
+    encoding.filter(|name| matches!(*name, "gzip" | "deflate" | "br" | "zstd"))
 }
 
-/// Seconds or an HTTP date.
+/// Parses a `Retry-After` header, which is a number of seconds or an HTTP date.
 fn retry_after(text: &str, now: SystemTime) -> Option<Duration> {
     let wait = match text.parse::<f64>() {
         Ok(seconds) if seconds >= 0.0 => {

@@ -1,88 +1,93 @@
-//! Which child takes the next job.
+//! Picks the child that takes the next call. A child is *open* while it takes calls, and has
+//! capacity for `in_flight` of them at once.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::request::Requests;
+use super::request::RequestSender;
 
 pub(super) struct Pool {
-    members: Mutex<Vec<Member>>,
+    children: Mutex<Vec<ChildState>>,
     in_flight: usize,
     changed: Notify,
 }
 
-/// One of the `processes`, through all the children that replace each other in it.
+/// The state of the child at one index. A child that replaces another takes over its index.
 #[derive(Default)]
-struct Member {
-    /// Set while its child takes jobs.
-    requests: Option<Requests>,
+struct ChildState {
+    /// The channel to the child's task, while the child is open.
+    requests: Option<RequestSender>,
     running: usize,
-    /// The jobs that its child may still be given.
-    quota: u64,
-    /// Its children keep ending before they answer.
+    /// How many more calls the child may be given before it reaches `max_jobs`.
+    jobs_left: u64,
+    /// Whether the children at this index keep ending before they answer.
     failing: bool,
 }
 
 impl Pool {
     pub fn new(count: usize, in_flight: usize) -> Self {
-        let members = std::iter::repeat_with(Member::default).take(count).collect();
-        Self { members: Mutex::new(members), in_flight, changed: Notify::new() }
+        let children = std::iter::repeat_with(ChildState::default).take(count).collect();
+        Self { children: Mutex::new(children), in_flight, changed: Notify::new() }
     }
 
     pub fn is_up(&self) -> bool {
-        self.members.lock().iter().any(|member| !member.failing)
+        self.children.lock().iter().any(|child| !child.failing)
     }
 
-    pub async fn any_open(&self) {
-        self.when(|members| members.iter().any(|member| member.requests.is_some()).then_some(()))
-            .await;
+    pub async fn wait_until_any_open(&self) {
+        self.wait_for(|children| {
+            children.iter().any(|child| child.requests.is_some()).then_some(())
+        })
+        .await;
     }
 
-    /// Takes room for one job in the least busy child; `None` if the handler is down. Cancel safe.
-    pub async fn take_room(&self) -> Option<Requests> {
-        self.when(|members| {
-            if members.iter().all(|member| member.failing) {
+    /// Waits until a child has capacity, and reserves it for one call in the least busy child.
+    /// Returns `None` if the handler is down. This method is cancel safe.
+    pub async fn reserve_capacity(&self) -> Option<RequestSender> {
+        self.wait_for(|children| {
+            if children.iter().all(|child| child.failing) {
                 return Some(None);
             }
-            let with_room = members
+            let with_capacity = children
                 .iter_mut()
-                .filter(|member| member.requests.is_some() && member.running < self.in_flight);
-            let member = with_room.min_by_key(|member| member.running)?;
-            member.running += 1;
-            member.quota -= 1;
-            Some(if member.quota == 0 { member.requests.take() } else { member.requests.clone() })
+                .filter(|child| child.requests.is_some() && child.running < self.in_flight);
+            let child = with_capacity.min_by_key(|child| child.running)?;
+            child.running += 1;
+            child.jobs_left -= 1;
+            Some(if child.jobs_left == 0 { child.requests.take() } else { child.requests.clone() })
         })
         .await
     }
 
-    pub fn open(&self, member: usize, requests: Requests, quota: u64) {
-        self.change(member, |member| {
-            *member = Member { requests: Some(requests), running: 0, quota, failing: false }
+    pub fn open(&self, child_index: usize, requests: RequestSender, jobs_left: u64) {
+        self.change(child_index, |child| {
+            *child = ChildState { requests: Some(requests), running: 0, jobs_left, failing: false }
         });
     }
 
-    pub fn give_room_back(&self, member: usize) {
-        self.change(member, |member| member.running -= 1);
+    pub fn release_capacity(&self, child_index: usize) {
+        self.change(child_index, |child| child.running -= 1);
     }
 
-    pub fn close(&self, member: usize) {
-        self.change(member, |member| member.requests = None);
+    pub fn close(&self, child_index: usize) {
+        self.change(child_index, |child| child.requests = None);
     }
 
-    pub fn mark_failing(&self, member: usize) {
-        self.change(member, |member| member.failing = true);
+    pub fn mark_failing(&self, child_index: usize) {
+        self.change(child_index, |child| child.failing = true);
     }
 
-    fn change(&self, member: usize, change: impl FnOnce(&mut Member)) {
-        change(&mut self.members.lock()[member]);
+    fn change(&self, child_index: usize, change: impl FnOnce(&mut ChildState)) {
+        change(&mut self.children.lock()[child_index]);
         self.changed.notify_waiters();
     }
 
-    async fn when<T>(&self, mut look: impl FnMut(&mut [Member]) -> Option<T>) -> T {
+    /// Waits until `check` returns a value, trying it again after each change.
+    async fn wait_for<T>(&self, mut check: impl FnMut(&mut [ChildState]) -> Option<T>) -> T {
         loop {
-            // Made before the look, so that it hears of a change just after.
+            // The future is made before the check, so that it is woken by a change just after.
             let changed = self.changed.notified();
-            if let Some(found) = look(&mut self.members.lock()) {
+            if let Some(found) = check(&mut self.children.lock()) {
                 return found;
             }
             changed.await;

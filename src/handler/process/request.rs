@@ -5,16 +5,18 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::handler::ending::HandlerResult;
+use crate::handler::result::HandlerResult;
 
-/// The `seq` of a handler's first job.
+/// The `seq` of a handler's first call.
 pub(super) const FIRST_SEQ: u64 = 1;
 
-/// It carries at most `in_flight` jobs, and the requests to stop them.
-pub(super) type Requests = mpsc::UnboundedSender<Request>;
+/// The channel to a child's task. It needs no bound, as it carries at most `in_flight` calls and
+/// the requests to stop them.
+pub(super) type RequestSender = mpsc::UnboundedSender<Request>;
 
 pub(super) enum Request {
-    /// Dropping `caller` tells it that the job did not run to its end, through no fault of its own.
+    /// Sends the job document `line` to the child. Dropping `caller` tells the caller that the job
+    /// did not run to its end, through no fault of its own.
     Run {
         seq: u64,
         job: Arc<str>,
@@ -22,8 +24,6 @@ pub(super) enum Request {
         line: Vec<u8>,
         caller: oneshot::Sender<HandlerResult>,
     },
-    Stop {
-        seq: u64,
-        force_at: Instant,
-    },
+    /// Stops the call `seq`, by stopping the whole child.
+    Stop { seq: u64, force_at: Instant },
 }

@@ -1,4 +1,5 @@
-//! A child's stdin, which can tell afterwards how much of it the child read.
+//! A child's stdin, which can tell afterwards how much of it the child read. When a child dies,
+//! only the jobs that it had read spend an attempt.
 
 use std::collections::VecDeque;
 use std::future::pending;
@@ -7,8 +8,8 @@ use std::io::{self, PipeReader};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
 
-/// The buffer that is kept between jobs.
-const KEPT: usize = 64 << 10;
+/// How much of the write buffer stays allocated between jobs.
+const KEPT_BUFFER_BYTES: usize = 64 << 10;
 
 pub(super) struct Stdin {
     writer: Option<Sender>,
@@ -19,7 +20,7 @@ pub(super) struct Stdin {
 }
 
 impl Stdin {
-    /// Also gives the child's end.
+    /// Makes the pipe, and returns our end and the child's end.
     pub fn new() -> io::Result<(Self, PipeReader)> {
         let (reader, writer) = io::pipe()?;
         let writer = Some(Sender::from_owned_fd(writer.into())?);
@@ -38,14 +39,14 @@ impl Stdin {
         !self.unsent.is_empty()
     }
 
-    /// Sends as many of the queued lines as one write takes. Cancel safe.
+    /// Sends as many of the queued lines as one write takes. This method is cancel safe.
     pub async fn send(&mut self) {
         let Some(writer) = &mut self.writer else { return pending().await };
         let Ok(count) = writer.write(self.unsent.as_slices().0).await else { return self.close() };
         self.sent += count as u64;
         self.unsent.drain(..count);
         if self.unsent.is_empty() {
-            self.unsent.shrink_to(KEPT);
+            self.unsent.shrink_to(KEPT_BUFFER_BYTES);
         }
     }
 
@@ -53,7 +54,7 @@ impl Stdin {
         self.writer = None;
     }
 
-    /// How many bytes the child read in its life.
+    /// Returns how many bytes the child read before it ended.
     pub fn into_bytes_read(mut self) -> u64 {
         // With no writer left, the read ends where the pipe does.
         self.close();

@@ -1,4 +1,5 @@
-//! Writes the job document.
+//! Writes the *job document*: the JSON that tells a handler of its job, or of its batch of jobs.
+//! docs/handlers.md describes each field.
 
 use std::borrow::Cow;
 use std::num::NonZeroU32;
@@ -11,8 +12,8 @@ use serde_json::{Map, Value};
 use crate::job::{JobDocument, Keys, Properties};
 
 #[derive(Serialize)]
-struct Written<'a> {
-    /// A job in a batch has no `seq` and no `state`.
+struct DocumentJson<'a> {
+    /// The number that the reply must repeat. A job in a batch has no `seq` and no `state`.
     #[serde(skip_serializing_if = "Option::is_none")]
     seq: Option<u64>,
     job: &'a str,
@@ -21,7 +22,7 @@ struct Written<'a> {
     attempt: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     deferred: Option<NonZeroU32>,
-    /// The job has a place in an ordered queue.
+    /// Whether the job has a place in an ordered queue.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ordered: bool,
     fence: Option<u64>,
@@ -36,7 +37,7 @@ struct Written<'a> {
     routing_key: &'a str,
     keys: &'a Keys,
     #[serde(skip_serializing_if = "Option::is_none")]
-    state: Option<State<'a>>,
+    state: Option<StateJson<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     traceparent: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -44,43 +45,45 @@ struct Written<'a> {
 }
 
 #[derive(Serialize)]
-struct WrittenBatch<'a> {
+struct BatchDocumentJson<'a> {
     seq: u64,
     job: &'a str,
-    jobs: Vec<Written<'a>>,
+    jobs: Vec<DocumentJson<'a>>,
     fence: Option<u64>,
     keys: &'a Keys,
-    state: State<'a>,
+    state: StateJson<'a>,
 }
 
-struct State<'a>(&'a JobDocument);
+/// Serializes a document's state as an object of values by key.
+struct StateJson<'a>(&'a JobDocument);
 
-impl Serialize for State<'_> {
+impl Serialize for StateJson<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.keys.iter().zip(&self.0.state))
     }
 }
 
-/// The job document as one line of JSON, with no newline.
+/// Returns the job document as one line of JSON, with no newline.
 pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     let mut line = Vec::with_capacity(document.message.body.len() + 512);
-    // This cannot fail: every map has text keys, and a Vec takes every write.
+    // Serializing cannot fail: every map has text keys, and a Vec takes every write.
     let _ = if document.jobs.is_empty() {
-        serde_json::to_writer(&mut line, &written(document, Some(seq)))
+        serde_json::to_writer(&mut line, &document_json(document, Some(seq)))
     } else {
         let JobDocument { job, fence, keys, jobs, .. } = document;
-        let jobs = jobs.iter().map(|job| written(job, None)).collect();
-        let batch = WrittenBatch { seq, job, jobs, fence: *fence, keys, state: State(document) };
+        let jobs = jobs.iter().map(|job| document_json(job, None)).collect();
+        let batch =
+            BatchDocumentJson { seq, job, jobs, fence: *fence, keys, state: StateJson(document) };
         serde_json::to_writer(&mut line, &batch)
     };
     into_one_line(line)
 }
 
-fn written(document: &JobDocument, seq: Option<u64>) -> Written<'_> {
+fn document_json(document: &JobDocument, seq: Option<u64>) -> DocumentJson<'_> {
     let message = &document.message;
     let payload = document.payload();
     let is_the_body = matches!(payload, Some(Cow::Borrowed(_)));
-    Written {
+    DocumentJson {
         seq,
         job: &document.job,
         id: &document.id,
@@ -97,26 +100,27 @@ fn written(document: &JobDocument, seq: Option<u64>) -> Written<'_> {
         queue: &document.queue,
         routing_key: &message.routing_key,
         keys: &document.keys,
-        state: seq.map(|_| State(document)),
+        state: seq.map(|_| StateJson(document)),
         traceparent: document.traceparent.as_deref(),
         children: document.children.as_deref(),
     }
 }
 
-/// In valid JSON a line break stands only between tokens, and a Unicode one only inside a string.
-/// Node's `readline` and Python's `splitlines` end a line at those too.
+/// Removes every line break from `json` without changing its meaning. In valid JSON an ASCII line
+/// break stands only between tokens, so it becomes a space. A Unicode one stands only inside a
+/// string, so it is escaped: Node's `readline` and Python's `splitlines` end a line at those too.
 fn into_one_line(mut json: Vec<u8>) -> Vec<u8> {
     for byte in &mut json {
         *byte = if matches!(*byte, b'\n' | b'\r') { b' ' } else { *byte };
     }
-    const BREAKS: [(char, &str); 3] =
+    const UNICODE_LINE_BREAKS: [(char, &str); 3] =
         [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")];
     if json.is_ascii() {
         return json;
     }
-    let text = String::from_utf8_lossy(&json).into_owned();
-    BREAKS
-        .iter()
-        .fold(text, |text, (character, escape)| text.replace(*character, escape))
-        .into_bytes()
+    let mut text = String::from_utf8_lossy(&json).into_owned();
+    for (character, escape) in UNICODE_LINE_BREAKS {
+        text = text.replace(character, escape);
+    }
+    text.into_bytes()
 }

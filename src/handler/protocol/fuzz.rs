@@ -1,8 +1,8 @@
-//! Damaged replies, with the JSON library as the judge.
+//! Fuzz tests that damage replies, and compare what is parsed with what `serde_json` reads.
 
 use serde_json::Value;
 
-use super::{Parsed, read_line, read_output, seq_of_reply};
+use super::{ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_partial_reply};
 use crate::fuzz::{self, Grammar};
 use crate::job::Reply;
 
@@ -18,7 +18,7 @@ const REPLIES: Grammar = Grammar {
     words: &["{", "}", "[", "]", ",", ":", "\n", "\n{", "null", "\"outcome\"", "\"seq\":8,", "ns"],
 };
 
-/// Whether `reply` is done, having checked that it then holds what `written` says.
+/// Returns whether `reply` is `done`. If so, asserts that it holds what `written` says.
 fn is_done_as_written(reply: &Reply, written: &Value) -> bool {
     let Reply::Done(done) = reply else { return false };
     assert_eq!(written["outcome"], "done");
@@ -37,8 +37,10 @@ fn a_line_is_done_only_as_it_is_written() {
     fuzz::run(
         |rng| REPLIES.bytes(rng),
         |line| {
-            let guessed = seq_of_reply(line);
-            let Parsed::Reply { seq, reply, start } = read_line(line) else { return false };
+            let guessed = seq_of_partial_reply(line);
+            let ParsedLine::Reply { seq, reply, start } = find_reply_in_line(line) else {
+                return false;
+            };
             let Ok(written) = serde_json::from_slice(&line[start..]) else { return false };
             let is_done = is_done_as_written(&reply, &written);
             assert!(!is_done || written["seq"] == seq && (start > 0 || guessed == Some(seq)));
@@ -52,7 +54,7 @@ fn output_that_is_one_reply_is_done_only_as_it_is_written() {
     fuzz::run(
         |rng| REPLIES.text(rng),
         |output| {
-            let (reply, place) = read_output(output.as_bytes());
+            let (reply, place) = find_reply_in_output(output.as_bytes());
             assert!(output.get(place).is_some());
             let written = serde_json::from_str::<Value>(output).unwrap_or_default();
             written.get("outcome").is_some() && is_done_as_written(&reply, &written)

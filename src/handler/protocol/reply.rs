@@ -1,161 +1,158 @@
-//! Reads a handler's reply, and tells it from whatever else the handler prints.
+//! Parses the JSON of a handler's reply into a [`Reply`].
+//!
+//! A new `outcome` needs a variant of `ReplyKind` and an arm in `ReplyKind::into_reply`. A new
+//! field goes in `ReplyJson`. If that field shows that output is meant as a reply, also name it in
+//! `SeenFields` in `find_reply.rs`.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display};
-use std::ops::Range;
+use std::fmt::Display;
 use std::time::Duration;
 
-use serde::de::{self, IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::config::{Period, Size};
 use crate::job::{Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter};
 
-/// What a line from a `process` child is.
-#[derive(Debug)]
-pub(in crate::handler) enum Parsed {
-    /// The answer to the job `seq`. A malformed one is a failed attempt.
-    Reply {
-        seq: u64,
-        reply: Reply,
-        /// Where it starts in the line. What stands before it is output that lacked a newline.
-        start: usize,
-    },
-    /// It seems meant as a reply, but answers no job, for this reason.
-    Malformed(String),
-    Output,
+/// A reply as the handler writes it.
+#[derive(Deserialize)]
+#[serde(expecting = "a JSON object")]
+pub(super) struct ReplyJson {
+    pub seq: Option<u64>,
+    outcome: ReplyKind,
+    state: Option<StateJson>,
+    state_expiry: Option<ExpiriesJson>,
+    result: Option<Box<RawValue>>,
+    enqueue: Option<Vec<FollowUpJson>>,
+    publish: Option<Vec<Publication>>,
+    then: Option<FollowUpJson>,
+    #[serde(default, deserialize_with = "parse_failed")]
+    failed: Option<Vec<FailureJson>>,
+    #[serde(default, deserialize_with = "parse_results")]
+    results: Option<Vec<Box<RawValue>>>,
+    error: Option<Value>,
+    after: Option<DurationJson>,
 }
 
-pub(in crate::handler) fn read_line(line: &[u8]) -> Parsed {
-    let whole = read_whole_line(line);
-    if matches!(whole, Parsed::Malformed(_))
-        && let Some(start) = start_of_last_object(line)
-        && let Parsed::Reply { seq, reply, .. } = read_whole_line(&line[start..])
-    {
-        return Parsed::Reply { seq, reply, start };
-    }
-    whole
+/// The values of a reply's `outcome`.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ReplyKind {
+    Done,
+    Retry,
+    Reject,
+    Defer,
+    Unavailable,
 }
 
-fn read_whole_line(line: &[u8]) -> Parsed {
-    let line = without_bom(line).trim_ascii();
-    let cause = match serde_json::from_slice::<Written>(line) {
-        Ok(written @ Written { seq: Some(seq), .. }) if line.starts_with(b"{") => {
-            return Parsed::Reply { seq, reply: written.into_reply(), start: 0 };
+/// An element of a reply's `failed`: a job of the call that is not done.
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `index`, `outcome` and `error`")]
+struct FailureJson {
+    index: usize,
+    outcome: Option<ReplyKind>,
+    error: Option<Value>,
+    after: Option<DurationJson>,
+}
+
+/// An element of a reply's `enqueue`, or its `then`.
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `job` and `payload`")]
+struct FollowUpJson {
+    job: String,
+    payload: Option<Box<RawValue>>,
+    id: Option<IdJson>,
+    delay: Option<DurationJson>,
+}
+
+// Serde's error for a wrong type does not name the field, so these two functions add the name.
+fn parse_failed<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<FailureJson>>, D::Error> {
+    Option::deserialize(json).map_err(|cause| de::Error::custom(format!("in `failed`, {cause}")))
+}
+
+fn parse_results<'de, D: Deserializer<'de>>(
+    json: D,
+) -> Result<Option<Vec<Box<RawValue>>>, D::Error> {
+    Option::deserialize(json).map_err(|cause| de::Error::custom(format!("in `results`, {cause}")))
+}
+
+impl ReplyJson {
+    pub fn into_reply(self) -> Reply {
+        if !matches!(self.outcome, ReplyKind::Done) {
+            return self.outcome.into_reply(self.error, self.after);
         }
-        Ok(_) => "it must be an object with the job's `seq`".to_owned(),
-        Err(cause) => cause.to_string(),
-    };
-    let names = Names::of(line);
-    match names.seq {
-        Some(seq) if names.outcome => Parsed::Reply { seq, reply: malformed(cause), start: 0 },
-        Some(_) => Parsed::Malformed(cause),
-        None if mention_of_outcome(line).is_some() => Parsed::Malformed(cause),
-        None => Parsed::Output,
-    }
-}
-
-/// The job that a reply answers, where its first part is enough to tell.
-pub(in crate::handler) fn seq_of_reply(start: &[u8]) -> Option<u64> {
-    let names = Names::of(&start[start.iter().position(|&byte| byte == b'{')?..]);
-    names.seq.filter(|_| names.outcome)
-}
-
-/// Where the object that ends `text` opens. It is sought from the end, as what precedes it may hold
-/// any braces and quotes.
-fn start_of_last_object(text: &[u8]) -> Option<usize> {
-    let text = Some(text.trim_ascii_end()).filter(|text| text.ends_with(b"}"))?;
-    let (mut depth, mut in_string) = (0_usize, false);
-    (0..text.len()).rev().find(|&at| {
-        match text[at] {
-            b'"' => {
-                let backslashes = text[..at].iter().rev().take_while(|&&byte| byte == b'\\');
-                in_string ^= backslashes.count() % 2 == 0;
-            }
-            b'}' if !in_string => depth += 1,
-            b'{' if !in_string => depth -= 1,
-            _ => {}
-        }
-        depth == 0
-    })
-}
-
-/// Finds the reply in all that an `exec` or `http` handler wrote, and says where it stood.
-///
-/// It starts a line or ends the output, and may take several lines. No reply means done, so whatever seems meant as one must
-/// be one: taking it for other output would ack the job and drop its state.
-pub(in crate::handler) fn read_output(output: &[u8]) -> (Reply, Range<usize>) {
-    let mention = mention_of_outcome(output);
-    let before = &output[..mention.unwrap_or(output.len())];
-    let start = before.windows(2).rposition(|pair| pair == b"\n{").map_or(0, |newline| newline + 1);
-    let start = start_of_object_around(output, start).unwrap_or(start);
-    let found = read_from(output, start, mention.is_some());
-    if found.1.is_empty()
-        && let Some(last) = start_of_last_object(output)
-        && last > start
-        && mention.is_some_and(|mention| mention > last)
-        && !is_within_an_object(&output[start..last])
-    {
-        return read_from(output, last, true);
-    }
-    found
-}
-
-/// Where the whole object opens that starts a line and goes on past `at`. In JSON that has line breaks
-/// but no indent, inner objects start lines too.
-fn start_of_object_around(output: &[u8], at: usize) -> Option<usize> {
-    let mut start = output.len() - without_bom(output).trim_ascii_start().len();
-    while start < at {
-        let text = &output[start..];
-        let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
-        // What has been read is passed over, so that no line is read twice.
-        let (bytes, lines) = match text.starts_with(b"{").then(|| values.next()).flatten() {
-            Some(Ok(_)) if start + values.byte_offset() > at => return Some(start),
-            Some(Ok(_)) => (values.byte_offset(), 1),
-            Some(Err(cause)) => (0, cause.line().max(1)),
-            None => (0, 1),
+        let state = self.state.into_iter().flat_map(|state| state.0);
+        let mut done = Done {
+            state: state.map(|(key, value)| (key, one_line(value))).collect(),
+            result: self.result.map(one_line),
+            enqueue: self.enqueue.into_iter().flatten().map(FollowUp::from).collect(),
+            publish: self.publish.into_iter().flatten().map(with_one_line_payload).collect(),
+            then: self.then.map(|job| FanIn::new(job.into())),
+            ..Done::new()
         };
-        let passed = text[bytes..].split_inclusive(|&byte| byte == b'\n').take(lines);
-        start += bytes + passed.map(<[u8]>::len).sum::<usize>();
-    }
-    None
-}
-
-/// Whether what follows `text` may be just a part of a broken reply.
-fn is_within_an_object(text: &[u8]) -> bool {
-    let count = |brace| text.iter().filter(|&&byte| byte == brace).count();
-    count(b'{') > count(b'}') || mention_of_outcome(text).is_some()
-}
-
-fn read_from(output: &[u8], start: usize, mentions_outcome: bool) -> (Reply, Range<usize>) {
-    let text = without_bom(&output[start..]).trim_ascii_start();
-    let start = output.len() - text.len();
-    if !text.starts_with(b"{") {
-        let cause = "it must be a JSON object that starts a line or ends the output";
-        return (if mentions_outcome { malformed(cause) } else { Reply::Done(Done::new()) }, 0..0);
-    }
-    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<Written>();
-    match values.next() {
-        Some(Ok(written)) => (written.into_reply(), start..start + values.byte_offset()),
-        Some(Err(cause)) if mentions_outcome || Names::of(text).suggest_a_reply() => {
-            (malformed(cause), 0..0)
+        if self.failed.is_some() || self.results.is_some() {
+            done.each = Some(Box::new(EachJob {
+                failed: self
+                    .failed
+                    .into_iter()
+                    .flatten()
+                    .map(FailureJson::into_indexed_reply)
+                    .collect(),
+                results: self.results.map(|results| results.into_iter().map(one_line).collect()),
+                ..EachJob::default()
+            }));
         }
-        _ => (Reply::Done(Done::new()), 0..0),
+        for (key, expiry) in self.state_expiry.unwrap_or_default().0 {
+            if !done.state.contains_key(&key) {
+                return malformed(format!(
+                    "`state_expiry` names {key:?}, which `state` does not set"
+                ));
+            }
+            done = done.with_expiry(key, expiry);
+        }
+        Reply::Done(done)
     }
 }
 
-/// Reads what a handler gave to `leasehold.commit`: the parts of a reply that are sent out.
+impl FailureJson {
+    fn into_indexed_reply(self) -> (usize, Reply) {
+        (self.index, self.outcome.unwrap_or(ReplyKind::Retry).into_reply(self.error, self.after))
+    }
+}
+
+impl ReplyKind {
+    /// Makes the reply of this kind that has no other fields than `error` and `after`.
+    fn into_reply(self, error: Option<Value>, after: Option<DurationJson>) -> Reply {
+        let error_or = |default: &str| match error {
+            Some(Value::String(text)) if !text.is_empty() => text,
+            Some(Value::String(_)) | None => default.to_owned(),
+            Some(other) => other.to_string(),
+        };
+        let after = after.map(|after| RetryAfter::Exactly(after.0.min(MAX_DELAY)));
+        match self {
+            Self::Done => Reply::Done(Done::new()),
+            Self::Retry => Reply::Retry { error: error_or("the handler asked for a retry"), after },
+            Self::Reject => Reply::Reject { error: error_or("the handler rejected the job") },
+            Self::Defer => Reply::Defer { after },
+            Self::Unavailable => {
+                Reply::Unavailable { error: error_or("the handler says that it is unavailable") }
+            }
+        }
+    }
+}
+
+/// Parses the JSON that a handler gave to the SQL function `leasehold.commit`. That JSON has the
+/// fields of a `done` reply that are sent out: the result and the messages to publish.
 pub(crate) fn read_outputs(json: &str) -> Result<Done, String> {
     #[derive(Deserialize)]
-    struct Stored {
+    struct OutputsJson {
         result: Option<Box<RawValue>>,
-        enqueue: Option<Vec<WrittenFollowUp>>,
+        enqueue: Option<Vec<FollowUpJson>>,
         publish: Option<Vec<Publication>>,
-        then: Option<WrittenFollowUp>,
+        then: Option<FollowUpJson>,
     }
-    let stored: Stored = serde_json::from_str(json).map_err(|cause| cause.to_string())?;
+    let stored: OutputsJson = serde_json::from_str(json).map_err(|cause| cause.to_string())?;
     Ok(Done {
         result: stored.result,
         enqueue: stored.enqueue.into_iter().flatten().map(FollowUp::from).collect(),
@@ -165,138 +162,32 @@ pub(crate) fn read_outputs(json: &str) -> Result<Done, String> {
     })
 }
 
-/// Another attempt would most likely be as large, so there is none.
+/// Makes the stand-in for a reply that is larger than `bound`. The job is not retried, as the next
+/// reply would most likely be as large.
 pub(in crate::handler) fn too_large(bound: Size) -> Reply {
     let error =
         format!("the reply is larger than bounds.reply ({bound}); send less, or raise the bound");
     Reply::TooLarge { error }
 }
 
-const MALFORMED: &str = "the reply is malformed: ";
+const MALFORMED_PREFIX: &str = "the reply is malformed: ";
 
-fn malformed(cause: impl Display) -> Reply {
-    Reply::Retry { error: format!("{MALFORMED}{cause}"), after: None }
+/// Makes the stand-in for a reply that cannot be parsed, which is a failed attempt.
+pub(super) fn malformed(cause: impl Display) -> Reply {
+    Reply::Retry { error: format!("{MALFORMED_PREFIX}{cause}"), after: None }
 }
 
-/// Why the handler's own reply could not be read, if `reply` only stands in for it.
+/// Returns why the handler's own reply could not be read, if `reply` is a stand-in for it.
 pub(crate) fn why_unreadable(reply: &Reply) -> Option<&str> {
     match reply {
-        Reply::Retry { error, .. } if error.starts_with(MALFORMED) => Some(error),
+        Reply::Retry { error, .. } if error.starts_with(MALFORMED_PREFIX) => Some(error),
         Reply::TooLarge { error } => Some(error),
         _ => None,
     }
 }
 
-fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
-}
-
-/// Where `outcome` last stands in quotes. Single ones count: a printed Python dict has them.
-fn mention_of_outcome(text: &[u8]) -> Option<usize> {
-    text.windows(9).rposition(|word| word == b"\"outcome\"" || word == b"'outcome'")
-}
-
-#[derive(Default, Deserialize)]
-#[serde(expecting = "a JSON object")]
-struct Written {
-    seq: Option<u64>,
-    outcome: ReplyKind,
-    state: Option<State>,
-    state_expiry: Option<Expiries>,
-    result: Option<Box<RawValue>>,
-    enqueue: Option<Vec<WrittenFollowUp>>,
-    publish: Option<Vec<Publication>>,
-    then: Option<WrittenFollowUp>,
-    // Read apart, as a reply to a job that is no batch may use these names for its own ends.
-    failed: Option<Box<RawValue>>,
-    results: Option<Box<RawValue>>,
-    error: Option<Value>,
-    after: Option<Delay>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum ReplyKind {
-    Done,
-    #[default]
-    Retry,
-    Reject,
-    Defer,
-    Unavailable,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object with `job` and `payload`")]
-struct WrittenFollowUp {
-    job: String,
-    payload: Option<Box<RawValue>>,
-    id: Option<Id>,
-    delay: Option<Delay>,
-}
-
-impl Written {
-    fn into_reply(self) -> Reply {
-        let error = match self.error {
-            Some(Value::String(text)) => text,
-            Some(other) => other.to_string(),
-            None => String::new(),
-        };
-        let after = self.after.map(|after| RetryAfter::Exactly(after.0.min(MAX_DELAY)));
-        match self.outcome {
-            ReplyKind::Done => self.state_expiry.unwrap_or_default().apply(Done {
-                state: self
-                    .state
-                    .into_iter()
-                    .flat_map(|state| state.0)
-                    .map(|(key, value)| (key, one_line(value)))
-                    .collect(),
-                state_expiry: BTreeMap::new(),
-                result: self.result.map(one_line),
-                enqueue: self.enqueue.into_iter().flatten().map(FollowUp::from).collect(),
-                publish: self.publish.into_iter().flatten().map(on_one_line).collect(),
-                then: self.then.map(|job| FanIn::new(job.into())),
-                each: (self.failed.is_some() || self.results.is_some())
-                    .then(|| read_each_job(self.failed.as_deref(), self.results.as_deref()).into()),
-            }),
-            ReplyKind::Retry => {
-                Reply::Retry { error: or_else(error, "the handler asked for a retry"), after }
-            }
-            ReplyKind::Defer => Reply::Defer { after },
-            ReplyKind::Unavailable => Reply::Unavailable {
-                error: or_else(error, "the handler says that it is unavailable"),
-            },
-            ReplyKind::Reject => {
-                Reply::Reject { error: or_else(error, "the handler rejected the job") }
-            }
-        }
-    }
-}
-
-fn read_each_job(failed: Option<&RawValue>, results: Option<&RawValue>) -> EachJob {
-    #[derive(Deserialize)]
-    #[serde(expecting = "an object with `index`, `outcome` and `error`")]
-    struct Failed {
-        index: usize,
-        outcome: Option<ReplyKind>,
-        error: Option<Value>,
-        after: Option<Delay>,
-    }
-    let read = || {
-        let failed: Vec<Failed> = serde_json::from_str(failed.map_or("[]", RawValue::get))
-            .map_err(|cause| format!("in `failed`, {cause}"))?;
-        let results: Option<Vec<_>> = serde_json::from_str(results.unwrap_or(RawValue::NULL).get())
-            .map_err(|cause| format!("in `results`, {cause}"))?;
-        let failed = failed.into_iter().map(|Failed { index, outcome, error, after }| {
-            let outcome = outcome.unwrap_or_default();
-            (index, Written { outcome, error, after, ..Written::default() }.into_reply())
-        });
-        let results = results.map(|all| all.into_iter().map(one_line).collect());
-        Ok(EachJob { failed: failed.collect(), results, malformed: None })
-    };
-    read().unwrap_or_else(|cause| EachJob { malformed: Some(cause), ..EachJob::default() })
-}
-
-/// Values are printed a line each later on. White space at a line break is never inside a string.
+/// Removes the line breaks from a value, because values are later printed one to a line. Trimming
+/// is safe, as white space at a line break is never inside a JSON string.
 fn one_line(value: Box<RawValue>) -> Box<RawValue> {
     if !value.get().contains(['\n', '\r']) {
         return value;
@@ -305,28 +196,24 @@ fn one_line(value: Box<RawValue>) -> Box<RawValue> {
         .unwrap_or(value)
 }
 
-fn on_one_line(message: Publication) -> Publication {
+fn with_one_line_payload(message: Publication) -> Publication {
     Publication { payload: message.payload.map(one_line), ..message }
 }
 
-fn or_else(error: String, default: &str) -> String {
-    if error.is_empty() { default.to_owned() } else { error }
-}
-
-impl From<WrittenFollowUp> for FollowUp {
-    fn from(written: WrittenFollowUp) -> Self {
-        let payload = written.payload.map_or_else(|| RawValue::NULL.to_owned(), one_line);
-        let delay = written.delay.map_or(Duration::ZERO, |delay| delay.0);
-        Self { id: written.id.map(|id| id.0), ..Self::new(written.job, payload, delay) }
+impl From<FollowUpJson> for FollowUp {
+    fn from(json: FollowUpJson) -> Self {
+        let payload = json.payload.map_or_else(|| RawValue::NULL.to_owned(), one_line);
+        let delay = json.delay.map_or(Duration::ZERO, |delay| delay.0);
+        Self { id: json.id.map(|id| id.0), ..Self::new(json.job, payload, delay) }
     }
 }
 
-/// Duration text, or a number of seconds.
+/// A duration, written as text like "30s" or as a number of seconds.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-struct Delay(Duration);
+struct DurationJson(Duration);
 
-impl TryFrom<Value> for Delay {
+impl TryFrom<Value> for DurationJson {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
@@ -335,122 +222,63 @@ impl TryFrom<Value> for Delay {
         }
         let seconds =
             value.as_f64().ok_or("a duration is text like \"30s\", or a number of seconds")?;
-        // "Until then" comes out negative once the time has passed.
+        // A handler that computes the time left until some moment gets a negative number once that
+        // moment has passed.
         Ok(Self(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)))
     }
 }
 
-/// By key: a `Delay`, or "never".
+/// A reply's `state_expiry`: for each key a duration, or `None` for "never".
 #[derive(Default, Deserialize)]
 #[serde(try_from = "Value")]
-struct Expiries(Vec<(String, Option<Duration>)>);
+struct ExpiriesJson(Vec<(String, Option<Duration>)>);
 
-impl TryFrom<Value> for Expiries {
+impl TryFrom<Value> for ExpiriesJson {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let entries = match value {
-            Value::Object(entries) => entries,
+        let by_key = match value {
+            Value::Object(by_key) => by_key,
             Value::Array(none) if none.is_empty() => return Ok(Self::default()),
             _ => return Err("`state_expiry` must be an object of durations by key".to_owned()),
         };
-        let given = entries.into_iter().filter(|(_, expiry)| !expiry.is_null());
-        let read = |(key, expiry): (String, Value)| {
-            let expiry = (expiry != "never").then(|| Delay::try_from(expiry)).transpose()?;
-            Ok((key, expiry.map(|expiry| expiry.0)))
-        };
-        given.map(read).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-impl Expiries {
-    fn apply(self, done: Done) -> Reply {
-        if let Some((key, _)) = self.0.iter().find(|(key, _)| !done.state.contains_key(key)) {
-            return malformed(format!("`state_expiry` names {key:?}, which `state` does not set"));
+        let mut expiries = Vec::new();
+        for (key, expiry) in by_key.into_iter().filter(|(_, expiry)| !expiry.is_null()) {
+            let duration =
+                if expiry == "never" { None } else { Some(DurationJson::try_from(expiry)?.0) };
+            expiries.push((key, duration));
         }
-        Reply::Done(
-            self.0.into_iter().fold(done, |done, (key, expiry)| done.with_expiry(key, expiry)),
-        )
+        Ok(Self(expiries))
     }
 }
 
-/// Text, or an integer with all of its digits.
+/// A follow-up's `id`: text, or an integer with all of its digits kept.
 #[derive(Deserialize)]
 #[serde(try_from = "Box<RawValue>")]
-struct Id(String);
+struct IdJson(String);
 
-impl TryFrom<Box<RawValue>> for Id {
+impl TryFrom<Box<RawValue>> for IdJson {
     type Error = &'static str;
 
     fn try_from(value: Box<RawValue>) -> Result<Self, Self::Error> {
-        let written = value.get();
-        let is_integer = written.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-        let id =
-            if is_integer { Some(written.to_owned()) } else { serde_json::from_str(written).ok() };
+        let json = value.get();
+        let is_integer = json.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+        let id = if is_integer { Some(json.to_owned()) } else { serde_json::from_str(json).ok() };
         id.filter(|id| !id.is_empty())
             .map(Self)
             .ok_or("an `id` is text that is not empty, or an integer")
     }
 }
 
-/// Values by key. PHP and Lua write an empty map as `[]`.
-struct State(BTreeMap<String, Box<RawValue>>);
+/// A reply's `state`: values by key. `[]` is accepted too, as PHP and Lua write an empty map so.
+struct StateJson(BTreeMap<String, Box<RawValue>>);
 
-impl<'de> Deserialize<'de> for State {
+impl<'de> Deserialize<'de> for StateJson {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let written = <&RawValue>::deserialize(deserializer)?.get();
-        let values =
-            if written == "[]" { Ok(BTreeMap::new()) } else { serde_json::from_str(written) };
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        let values = if json == "[]" { Ok(BTreeMap::new()) } else { serde_json::from_str(json) };
         values
             .map(Self)
             .map_err(|_| de::Error::custom("`state` must be an object of values by key"))
-    }
-}
-
-/// What an object is seen to hold, up to its end or its first syntax error.
-#[derive(Default)]
-struct Names {
-    seq: Option<u64>,
-    outcome: bool,
-    /// It has a part of a `done` reply.
-    effects: bool,
-    broken: bool,
-}
-
-impl Names {
-    fn of(text: &[u8]) -> Self {
-        let mut names = Self::default();
-        names.broken =
-            serde_json::Deserializer::from_slice(text).deserialize_map(&mut names).is_err();
-        names
-    }
-
-    fn suggest_a_reply(&self) -> bool {
-        self.outcome || self.effects || self.broken
-    }
-}
-
-impl<'de> Visitor<'de> for &mut Names {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            self.outcome |= name == "outcome";
-            self.effects |= matches!(name.as_str(), "state" | "result" | "enqueue");
-            if name == "seq" {
-                self.seq = map.next_value::<Value>()?.as_u64();
-            } else if name == "publish" || name == "failed" {
-                // A script that prints its statistics may well use these words.
-                let first = &map.next_value::<Value>()?[0];
-                self.effects |= first.get("exchange").or(first.get("index")).is_some();
-            } else {
-                map.next_value::<IgnoredAny>()?;
-            }
-        }
-        Ok(())
     }
 }

@@ -9,17 +9,19 @@ use super::failure::Failure;
 use super::job::{Job, state_of};
 use crate::job::{Done, JobDocument};
 
-/// The jobs of one call to a handler whose job has `batch` in the config. It holds the keys of all.
+/// The jobs of one call to a handler whose job has `batch` in the config. The call holds the keys
+/// of all of them.
 #[derive(Debug)]
 pub struct Batch<T = Value> {
-    /// At least one, oldest first.
+    /// The batch's jobs, oldest first. There is at least one.
     pub jobs: Vec<Job<T>>,
     document: Arc<JobDocument>,
 }
 
 impl<T: DeserializeOwned> Batch<T> {
     pub(super) fn read(mut document: JobDocument) -> Result<Self, Failure> {
-        let (jobs, document) = (std::mem::take(&mut document.jobs), Arc::new(document));
+        let jobs = std::mem::take(&mut document.jobs);
+        let document = Arc::new(document);
         let jobs = jobs.into_iter().map(|job| Job::read(job, Some(document.clone())));
         Ok(Self { jobs: jobs.collect::<Result<_, _>>()?, document })
     }
@@ -42,8 +44,9 @@ impl<T> Batch<T> {
 }
 
 impl Done {
-    /// For a batch: the job at this index is retried, rejected or deferred, and the others are
-    /// committed. The state that is set must leave out what that job would have changed.
+    /// Fails the job at this index of a batch, which is then retried, rejected or deferred. The
+    /// other jobs are committed. The state that is set must leave out what the failed job would
+    /// have changed.
     pub fn fail(mut self, index: usize, failure: Failure) -> Self {
         self.each.get_or_insert_default().failed.push((index, failure.into_reply()));
         self

@@ -1,4 +1,5 @@
-//! How a Rust handler fails.
+//! How a Rust handler fails. Each kind of [`Reply`] that a handler can give, other than `done`, has
+//! a constructor and a `FailureKind` here.
 
 use std::error::Error;
 use std::fmt::{self, Display};
@@ -7,15 +8,16 @@ use std::time::Duration;
 use crate::error_text::with_causes;
 use crate::job::{MAX_DELAY, Reply, RetryAfter};
 
-/// Any ending but success. Nothing is committed. `?` turns any error into one that is retried.
+/// Any outcome of a Rust handler but success. Nothing is committed. `?` turns any error into a
+/// failure that is retried.
 #[derive(Debug)]
 pub struct Failure {
     error: String,
-    next: Next,
+    kind: FailureKind,
 }
 
 #[derive(Debug)]
-enum Next {
+enum FailureKind {
     Retry { after: Option<Duration> },
     Reject,
     Defer { after: Duration },
@@ -25,42 +27,53 @@ enum Next {
 impl Failure {
     /// The job runs again after its `retry.delay`, if it has an attempt left.
     pub fn retry(error: impl Display) -> Self {
-        Self { error: error.to_string(), next: Next::Retry { after: None } }
+        Self { error: error.to_string(), kind: FailureKind::Retry { after: None } }
     }
 
-    /// As [`retry`](Self::retry), but `after`, cut to 30 days, replaces that delay.
+    /// The job is retried as with [`retry`](Self::retry), but `after`, cut to 30 days, replaces the
+    /// delay.
     pub fn retry_after(after: Duration, error: impl Display) -> Self {
-        Self { error: error.to_string(), next: Next::Retry { after: Some(after.min(MAX_DELAY)) } }
+        Self {
+            error: error.to_string(),
+            kind: FailureKind::Retry { after: Some(after.min(MAX_DELAY)) },
+        }
     }
 
     /// No retry can help: the job goes to the dead letters at once.
     pub fn reject(error: impl Display) -> Self {
-        Self { error: error.to_string(), next: Next::Reject }
+        Self { error: error.to_string(), kind: FailureKind::Reject }
     }
 
     /// The job runs again after this long, which is cut to 30 days, and spends no attempt.
     pub fn defer(after: Duration) -> Self {
-        Self { error: "deferred".to_owned(), next: Next::Defer { after: after.min(MAX_DELAY) } }
+        Self {
+            error: "deferred".to_owned(),
+            kind: FailureKind::Defer { after: after.min(MAX_DELAY) },
+        }
     }
 
-    /// What the job depends on is down. It spends no attempt, and the jobs of its name back off.
+    /// A service that the job depends on is down. The job spends no attempt, and all jobs of its
+    /// name back off.
     pub fn unavailable(error: impl Display) -> Self {
-        Self { error: error.to_string(), next: Next::Unavailable }
+        Self { error: error.to_string(), kind: FailureKind::Unavailable }
     }
 
     pub(super) fn into_reply(self) -> Reply {
-        match self.next {
-            Next::Retry { after } => {
+        match self.kind {
+            FailureKind::Retry { after } => {
                 Reply::Retry { error: self.error, after: after.map(RetryAfter::Exactly) }
             }
-            Next::Defer { after } => Reply::Defer { after: Some(RetryAfter::Exactly(after)) },
-            Next::Unavailable => Reply::Unavailable { error: self.error },
-            Next::Reject => Reply::Reject { error: self.error },
+            FailureKind::Defer { after } => {
+                Reply::Defer { after: Some(RetryAfter::Exactly(after)) }
+            }
+            FailureKind::Unavailable => Reply::Unavailable { error: self.error },
+            FailureKind::Reject => Reply::Reject { error: self.error },
         }
     }
 }
 
-// This is why `Failure` is not an `Error` itself: it would have two conversions from its own type.
+// This conversion is why `Failure` is not an `Error` itself: it would then have two conversions
+// from its own type.
 impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self::retry(with_causes(&*error.into()))

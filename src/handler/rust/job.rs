@@ -19,7 +19,7 @@ pub struct Job<T = Value> {
     /// The message's body.
     pub payload: T,
     document: JobDocument,
-    /// The batch that it is in, which has its state.
+    /// The document of the job's batch, if it is in one. That document has the job's state.
     batch: Option<Arc<JobDocument>>,
 }
 
@@ -35,7 +35,7 @@ pub struct Child<R = Value> {
     pub outcome: String,
     /// The result of a child that is done, if it gave one.
     pub result: Option<R>,
-    /// Why it is dead, or why its result is left out.
+    /// Why the child is dead, or why its result is left out.
     pub error: Option<String>,
 }
 
@@ -65,17 +65,19 @@ impl<T> Job<T> {
         &self.document.job
     }
 
-    /// The same on every attempt. Without an `id` template, two jobs may share it.
+    /// The job's id, which is the same on every attempt. Without an `id` template, two jobs may
+    /// share it.
     pub fn id(&self) -> &str {
         &self.document.id
     }
 
-    /// The same on every attempt, and for no other job: use it to make an outside effect happen once.
+    /// A key that is the same on every attempt, and that no other job has. Use it to make an
+    /// outside effect happen once.
     pub fn idempotency_key(&self) -> String {
         self.document.idempotency_key()
     }
 
-    /// Counts from 1.
+    /// The number of this attempt, counted from 1.
     pub fn attempt(&self) -> u32 {
         self.document.attempt
     }
@@ -85,7 +87,8 @@ impl<T> Job<T> {
         self.document.fence
     }
 
-    /// For a job with a `database`: what its transaction gives to `SELECT leasehold.commit($1)`.
+    /// The claim that the job's transaction gives to `SELECT leasehold.commit($1)`, if the job has
+    /// a `database`.
     pub fn claim(&self) -> Option<&str> {
         self.document.claim.as_deref()
     }
@@ -125,16 +128,17 @@ impl<T> Job<T> {
         self.document.keys.read()
     }
 
-    /// For the job that a reply has named in [`Done::then`](crate::Done::then): that reply's
-    /// follow-ups, in order. Any other job has none.
+    /// The follow-ups of the reply that named this job in [`Done::then`](crate::Done::then), in
+    /// order. Any other job has none.
     ///
     /// # Errors
     ///
     /// If a result is not an `R`.
     pub fn children<R: DeserializeOwned>(&self) -> Result<Vec<Child<R>>, Failure> {
-        serde_json::from_str(self.document.children.as_ref().map_or("[]", |it| it.get())).map_err(
-            |cause| Failure::retry(format!("a child's result does not fit the handler: {cause}")),
-        )
+        let json = self.document.children.as_ref().map_or("[]", |children| children.get());
+        serde_json::from_str(json).map_err(|cause| {
+            Failure::retry(format!("a child's result does not fit the handler: {cause}"))
+        })
     }
 
     /// The state of one of the job's keys; `None` where it is unset.
@@ -152,7 +156,7 @@ pub(super) fn state_of<V: DeserializeOwned>(
     key: &str,
 ) -> Result<Option<V>, Failure> {
     let mut state = document.keys.iter().zip(&document.state);
-    let (_, value) = state.find(|(held, _)| *held == key).ok_or_else(|| {
+    let (_, value) = state.find(|(job_key, _)| *job_key == key).ok_or_else(|| {
         Failure::retry(format!(
             "{key:?} is not a key of this job; add it to `write` or `read` in the config"
         ))

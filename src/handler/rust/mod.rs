@@ -12,29 +12,30 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use super::ending::HandlerResult;
+use super::result::HandlerResult;
 use super::stop::{self, Stop};
 use crate::job::{Done, JobDocument, Reply};
 pub use batch::Batch;
 pub use failure::Failure;
 pub use job::{Child, Job};
 
+/// A user's function behind one signature, whatever its payload type.
 type Function = dyn Fn(JobDocument) -> BoxFuture<'static, Result<Done, Failure>> + Send + Sync;
 
 #[derive(Clone)]
-pub(super) struct Rust {
+pub(super) struct RustHandler {
     function: Arc<Function>,
     pub takes_batches: bool,
 }
 
-impl Rust {
+impl RustHandler {
     pub fn new<T, F, R>(handler: F) -> Self
     where
         T: DeserializeOwned,
         F: Fn(Job<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        let function = move |document| called(Job::read(document, None).map(&handler));
+        let function = move |document| boxed_call(Job::read(document, None).map(&handler));
         Self { function: Arc::new(function), takes_batches: false }
     }
 
@@ -44,7 +45,7 @@ impl Rust {
         F: Fn(Batch<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        let function = move |document| called(Batch::read(document).map(&handler));
+        let function = move |document| boxed_call(Batch::read(document).map(&handler));
         Self { function: Arc::new(function), takes_batches: true }
     }
 
@@ -52,23 +53,24 @@ impl Rust {
         let call = AssertUnwindSafe(async { (self.function)(document).await }).catch_unwind();
         tokio::select! {
             biased;
-            _ = stop::asked(&mut stop) => HandlerResult::Stopped { hint: None },
+            _ = stop::requested(&mut stop) => HandlerResult::Stopped { hint: None },
             ended = call => match ended {
                 Ok(Ok(done)) => HandlerResult::Replied(Reply::Done(done)),
                 Ok(Err(failure)) => HandlerResult::Replied(failure.into_reply()),
-                Err(panic) => HandlerResult::failed(format!("the handler panicked: {}", message_of(&*panic))),
+                Err(panic) => HandlerResult::failed(format!("the handler panicked: {}", panic_message(&*panic))),
             },
         }
     }
 }
 
-fn called(
+/// Boxes the function's future, or the failure to read its payload.
+fn boxed_call(
     call: Result<impl Future<Output = Result<Done, Failure>> + Send + 'static, Failure>,
 ) -> BoxFuture<'static, Result<Done, Failure>> {
     call.map_or_else(|failure| std::future::ready(Err(failure)).boxed(), FutureExt::boxed)
 }
 
-fn message_of(panic: &(dyn Any + Send)) -> &str {
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let formatted = panic.downcast_ref::<String>().map(String::as_str);
     formatted.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)")
 }

@@ -1,4 +1,5 @@
-//! One child's life: the jobs that it is sent, its replies, and its end.
+//! The task that talks to one child of a `process` handler. The task writes job documents to the
+//! child, matches its replies with the calls, logs its other output, and ends it.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -11,80 +12,83 @@ use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::request::{FIRST_SEQ, Request, Requests};
-use super::shared::Shared;
+use super::context::ProcessContext;
+use super::request::{FIRST_SEQ, Request, RequestSender};
 use super::stdin::Stdin;
-use crate::handler::child::{Exit, Group, Line, Output, Stream, Tail, printable};
-use crate::handler::ending::HandlerResult;
-use crate::handler::protocol::{self, Parsed};
+use crate::handler::child::{ChildOutput, Exit, Group, Line, OutputTail, Stream, printable};
+use crate::handler::protocol::{self, ParsedLine};
+use crate::handler::result::HandlerResult;
 use crate::job::Reply;
 
-/// A child that is no longer needed has this long after its stdin closes, and again after TERM.
+/// A child that is no longer needed has this long to exit after its stdin closes, and again after
+/// TERM.
 const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 
-/// A reply that is never flushed would otherwise show only at the job's timeout, minutes later.
-const FIRST_REPLY: Duration = Duration::from_secs(10);
+/// The log warns if the handler's first call has no reply after this long. A reply that is never
+/// flushed would otherwise show only at the job's timeout, minutes later.
+const FIRST_REPLY_WARNING: Duration = Duration::from_secs(10);
 
-/// Why a child is gone.
-pub(super) enum Gone {
-    /// It was stopped, or had done `max_jobs`.
+/// Why a child has ended.
+pub(super) enum ChildEnd {
+    /// We ended the child: it was stopped, had done `max_jobs`, or is no longer needed.
     Retired,
-    Died {
-        error: String,
-        answered: bool,
-        read_a_job: bool,
-    },
+    /// The child ended by itself, or could not be started.
+    Died { error: String, answered: bool, read_a_job: bool },
 }
 
-struct Running {
+/// A call that was sent to the child and has no result yet.
+struct PendingCall {
     name: Arc<str>,
     id: Arc<str>,
     caller: oneshot::Sender<HandlerResult>,
-    /// Where its line starts in the child's stdin.
+    /// Where the call's job document starts in the child's stdin.
     offset: u64,
     stop_cause: Option<StopCause>,
 }
 
 /// Why a child is being stopped on a job's account.
 enum StopCause {
-    Stopped { silence: String },
+    /// The call was asked to stop. The hint says what may have kept the child from replying.
+    Requested { no_reply_hint: String },
+    /// The child wrote a line past `bounds.reply`, which may be this call's reply.
     TooLarge,
 }
 
-pub(super) struct Child {
-    shared: Arc<Shared>,
-    member: usize,
-    sender: Requests,
+pub(super) struct ChildTask {
+    context: Arc<ProcessContext>,
+    child_index: usize,
+    sender: RequestSender,
     requests: mpsc::UnboundedReceiver<Request>,
     stdin: Stdin,
-    output: Output,
-    /// Resolves once the child's whole group is gone.
+    output: ChildOutput,
+    /// This task finishes once the child's whole process group has exited.
     exit: JoinHandle<Exit>,
     stop: watch::Sender<Option<Instant>>,
-    running: BTreeMap<u64, Running>,
+    /// The pending calls, by `seq`.
+    running: BTreeMap<u64, PendingCall>,
     answered: u64,
-    /// Set while the handler's very first job waits for its reply.
+    /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
-    tail: Tail,
+    tail: OutputTail,
     /// What was wrong with the last line that seemed meant as a reply.
     malformed: Option<String>,
 }
 
-impl Child {
-    pub fn start(shared: &Arc<Shared>, member: usize) -> Result<Self, String> {
+impl ChildTask {
+    pub fn start(context: &Arc<ProcessContext>, child_index: usize) -> Result<Self, String> {
         let spawn = || {
             let (stdin, childs_end) = Stdin::new()?;
-            let mut command = shared.program.command();
+            let mut command = context.program.command();
             command.stdin(childs_end);
-            Ok((stdin, Group::spawn(command, shared.reply_bound.0)?))
+            Ok((stdin, Group::spawn(command, context.reply_bound.0)?))
         };
         let (stdin, (mut group, output)) =
-            spawn().map_err(|cause| shared.program.cannot_start(&cause))?;
+            spawn().map_err(|cause| context.program.cannot_start(&cause))?;
         let (sender, requests) = mpsc::unbounded_channel();
         let (stop, stopped) = watch::channel(None);
         Ok(Self {
-            shared: Arc::clone(shared),
-            member,
+            context: Arc::clone(context),
+            child_index,
             sender,
             requests,
             stdin,
@@ -94,19 +98,21 @@ impl Child {
             running: BTreeMap::new(),
             answered: 0,
             first_reply_due: None,
-            tail: Tail::default(),
+            tail: OutputTail::default(),
             malformed: None,
         })
     }
 
+    /// Lets the pool give calls to this child.
     pub fn open(&self) {
-        self.shared.pool.open(self.member, self.sender.clone(), self.shared.max_jobs);
+        self.context.pool.open(self.child_index, self.sender.clone(), self.context.max_jobs);
     }
 
-    /// Serves jobs until the child is gone. It is offered jobs after `open_after`, or is already.
-    pub async fn run(mut self, open_after: Option<Duration>) -> Gone {
+    /// Serves calls until the child has ended. The child is opened for calls after `open_after`;
+    /// `None` means that it is open already.
+    pub async fn run(mut self, open_after: Option<Duration>) -> ChildEnd {
         let mut opening = pin!(sleep(open_after.unwrap_or_default()).fuse());
-        let mut closing = pin!(self.shared.closing.clone().cancelled_owned());
+        let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
         let exit = loop {
             tokio::select! {
                 biased;
@@ -114,25 +120,25 @@ impl Child {
                 () = self.stdin.send(), if self.stdin.has_unsent() => {}
                 exit = &mut self.exit => break exit.unwrap_or_default(),
                 () = &mut opening, if open_after.is_some() => self.open(),
-                () = &mut closing => break self.retire().await,
+                () = &mut shutdown => break self.retire().await,
                 Some(line) = self.output.next() => self.handle_line(&line),
-                () = reached(self.first_reply_due) => self.warn_of_silence(),
+                () = sleep_until_if_set(self.first_reply_due) => self.warn_of_missing_reply(),
             }
-            if self.answered == self.shared.max_jobs {
+            if self.answered == self.context.max_jobs {
                 break self.retire().await;
             }
         };
-        self.shared.pool.close(self.member);
-        while let Some(line) = self.output.next_left().await {
+        self.context.pool.close(self.child_index);
+        while let Some(line) = self.output.next_after_exit().await {
             self.handle_line(&line);
         }
-        self.end_jobs(exit)
+        self.end_pending_calls(exit)
     }
 
     async fn take_requests(&mut self, first: Request) {
         self.handle_request(first);
-        if self.shared.in_flight > 1 {
-            // Lets the other calls that are about to be made join this write.
+        if self.context.in_flight > 1 {
+            // Yielding lets the other calls that are about to be made join this write.
             yield_now().await;
             while let Ok(request) = self.requests.try_recv() {
                 self.handle_request(request);
@@ -145,32 +151,34 @@ impl Child {
             Request::Run { .. } if self.is_stopping() => {}
             Request::Run { seq, job, id, line, caller } => {
                 if seq == FIRST_SEQ {
-                    self.first_reply_due = Some(Instant::now() + FIRST_REPLY);
+                    self.first_reply_due = Some(Instant::now() + FIRST_REPLY_WARNING);
                 }
                 let offset = self.stdin.push(&line);
                 self.running
-                    .insert(seq, Running { name: job, id, caller, offset, stop_cause: None });
+                    .insert(seq, PendingCall { name: job, id, caller, offset, stop_cause: None });
             }
             Request::Stop { seq, force_at } => {
-                let silence = self.explain_silence();
+                let no_reply_hint = self.explain_missing_reply();
                 if let Some(job) = self.running.get_mut(&seq) {
-                    job.stop_cause.get_or_insert(StopCause::Stopped { silence });
+                    job.stop_cause.get_or_insert(StopCause::Requested { no_reply_hint });
                     self.stop_child(force_at);
                 }
             }
         }
     }
 
-    fn warn_of_silence(&mut self) {
+    fn warn_of_missing_reply(&mut self) {
         self.first_reply_due = None;
-        let (job, id, hint) = (self.job_name(), self.sole_id(), self.explain_silence());
+        let (job, id, hint) = (self.job_name(), self.only_job_id(), self.explain_missing_reply());
         warn!(
             job,
-            id, hint, "the first job has had no reply for {FIRST_REPLY:?}; it may just be slow"
+            id,
+            hint,
+            "the first job has had no reply for {FIRST_REPLY_WARNING:?}; it may just be slow"
         );
     }
 
-    fn explain_silence(&self) -> String {
+    fn explain_missing_reply(&self) -> String {
         match &self.malformed {
             Some(cause) => format!("the child wrote a malformed reply ({cause})"),
             None if self.output.is_mid_line() => {
@@ -188,7 +196,7 @@ impl Child {
     }
 
     fn stop_child(&mut self, force_at: Instant) {
-        self.shared.pool.close(self.member);
+        self.context.pool.close(self.child_index);
         // A child that catches TERM to finish its job would otherwise wait for the next one.
         self.stdin.close();
         self.stop
@@ -197,11 +205,11 @@ impl Child {
 
     /// Ends a child that has no job.
     async fn retire(&mut self) -> Exit {
-        self.shared.pool.close(self.member);
+        self.context.pool.close(self.child_index);
         self.stdin.close();
-        let left_by_itself = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
+        let own_exit = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
         self.stop_child(Instant::now() + TIME_TO_EXIT);
-        match left_by_itself {
+        match own_exit {
             Ok(exit) => exit,
             Err(_) => self.read_until_exit().await,
         }
@@ -221,49 +229,52 @@ impl Child {
         if line.stream == Stream::Stderr {
             return self.log(line);
         }
-        if line.cut {
+        if line.is_truncated {
             return self.handle_too_large(line);
         }
-        match protocol::read_line(&line.bytes) {
-            Parsed::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
+        match protocol::find_reply_in_line(&line.bytes) {
+            ParsedLine::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
                 if start > 0 {
                     self.log(&Line { bytes: line.bytes[..start].to_vec(), ..*line });
                 }
                 self.answer(seq, reply)
             }
-            Parsed::Reply { seq, .. } => {
+            ParsedLine::Reply { seq, .. } => {
                 self.warn_of_malformed(line, format!("no running job has the `seq` {seq}"))
             }
-            Parsed::Malformed(cause) => self.warn_of_malformed(line, cause),
-            Parsed::Output => self.log(line),
+            ParsedLine::Malformed(cause) => self.warn_of_malformed(line, cause),
+            ParsedLine::Output => self.log(line),
         }
     }
 
+    /// Passes a reply to its caller, unless the reply is to be ignored because the child is being
+    /// stopped.
     fn answer(&mut self, seq: u64, reply: Reply) {
-        // A stopped job keeps its keys until the group is gone, and TERM may be what failed another.
+        // A stopped job keeps its keys until the process group has exited. The failure of any other
+        // job may have been caused by our TERM, so it must not spend an attempt.
         let is_stopped = self.running.get(&seq).is_some_and(|job| job.stop_cause.is_some());
         if is_stopped || !matches!(reply, Reply::Done(_)) && self.is_stopping() {
             return;
         }
         let Some(job) = self.running.remove(&seq) else { return };
         self.answered += 1;
-        self.output.pace.reset_if_log_has_room();
+        self.output.throttle.reset_if_log_has_room();
         self.first_reply_due = None;
         if self.running.is_empty() {
             self.tail.clear();
             self.malformed = None;
         }
-        // The room comes first, so that the call which follows this one finds it.
-        self.shared.pool.give_room_back(self.member);
+        // The capacity is released first, so that the call which follows this one finds it.
+        self.context.pool.release_capacity(self.child_index);
         let _ = job.caller.send(HandlerResult::Replied(reply));
     }
 
     /// Handles a line on stdout that is past `bounds.reply`.
     fn handle_too_large(&mut self, line: &Line) {
-        if let Some(seq) = protocol::seq_of_reply(&line.bytes) {
-            self.answer(seq, protocol::too_large(self.shared.reply_bound));
+        if let Some(seq) = protocol::seq_of_partial_reply(&line.bytes) {
+            self.answer(seq, protocol::too_large(self.context.reply_bound));
         } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
-            // It may be the reply of any job, and those that it is not may still be running.
+            // The line may be the reply to any of the jobs, and the others may still be running.
             for job in self.running.values_mut() {
                 job.stop_cause.get_or_insert(StopCause::TooLarge);
             }
@@ -273,27 +284,27 @@ impl Child {
         }
     }
 
-    /// The job that output belongs to, where the child has just one.
-    fn sole_job(&self) -> Option<&Running> {
+    /// Returns the call that the child's output belongs to, if the child has just one.
+    fn only_job(&self) -> Option<&PendingCall> {
         self.running.values().next().filter(|_| self.running.len() == 1)
     }
 
-    fn sole_id(&self) -> Option<&str> {
-        self.sole_job().map(|job| &*job.id)
+    fn only_job_id(&self) -> Option<&str> {
+        self.only_job().map(|job| &*job.id)
     }
 
     fn job_name(&self) -> Option<&str> {
-        self.shared.job.as_deref().or_else(|| self.sole_job().map(|job| &*job.name))
+        self.context.job_name.as_deref().or_else(|| self.only_job().map(|job| &*job.name))
     }
 
     fn log(&mut self, line: &Line) {
-        self.output.pace.count_line();
+        self.output.throttle.count_line();
         let text = printable(&line.bytes);
         if !text.is_empty() {
             info!(
                 job = self.job_name(),
-                handler = self.shared.name,
-                id = self.sole_id(),
+                handler = self.context.handler_name,
+                id = self.only_job_id(),
                 stream = line.stream.name(),
                 "{text}"
             );
@@ -306,30 +317,28 @@ impl Child {
         let error = printable(cause.as_bytes());
         warn!(
             job = self.job_name(),
-            handler = self.shared.name,
-            id = self.sole_id(),
+            handler = self.context.handler_name,
+            id = self.only_job_id(),
             error,
             "a line looks like a reply, but is malformed"
         );
         self.malformed = Some(error);
     }
 
-    /// Tells the jobs that are left what became of them.
-    fn end_jobs(self, exit: Exit) -> Gone {
+    /// Gives each call that is still pending its result, now that the child has ended.
+    fn end_pending_calls(self, exit: Exit) -> ChildEnd {
         let retired = self.is_stopping();
         let bytes_read = self.stdin.into_bytes_read();
         let jobs_read = self.running.values().filter(|job| job.offset < bytes_read).count();
-        let bound = self.shared.reply_bound;
+        let bound = self.context.reply_bound;
         for job in self.running.into_values() {
             let was_read = job.offset < bytes_read;
-            let ending = match job.stop_cause {
-                Some(StopCause::Stopped { silence }) => {
-                    let silence = if was_read {
-                        &silence
-                    } else {
-                        "the child never read the job from its stdin"
-                    };
-                    HandlerResult::Stopped { hint: Some(self.tail.after(silence)) }
+            let result = match job.stop_cause {
+                Some(StopCause::Requested { mut no_reply_hint }) => {
+                    if !was_read {
+                        no_reply_hint = "the child never read the job from its stdin".to_owned();
+                    }
+                    HandlerResult::Stopped { hint: Some(self.tail.appended_to(no_reply_hint)) }
                 }
                 Some(StopCause::TooLarge) if was_read && jobs_read == 1 => {
                     HandlerResult::Replied(protocol::too_large(bound))
@@ -338,26 +347,25 @@ impl Child {
                     "the reply to one of the child's jobs is larger than bounds.reply ({bound})"
                 )),
                 None if was_read && !retired => {
-                    let malformed = self
-                        .malformed
-                        .as_ref()
-                        .map(|cause| format!("after a malformed reply ({cause})"));
-                    let when = malformed.as_deref().unwrap_or("before it replied");
-                    HandlerResult::failed(self.tail.after(format_args!("the child {exit} {when}")))
+                    let when = match &self.malformed {
+                        Some(cause) => format!("after a malformed reply ({cause})"),
+                        None => "before it replied".to_owned(),
+                    };
+                    HandlerResult::failed(self.tail.appended_to(format!("the child {exit} {when}")))
                 }
                 _ => HandlerResult::Unavailable,
             };
-            let _ = job.caller.send(ending);
+            let _ = job.caller.send(result);
         }
         if retired {
-            return Gone::Retired;
+            return ChildEnd::Retired;
         }
-        let error = self.tail.after(format_args!("it {exit}"));
-        Gone::Died { error, answered: self.answered > 0, read_a_job: bytes_read > 0 }
+        let error = self.tail.appended_to(format_args!("it {exit}"));
+        ChildEnd::Died { error, answered: self.answered > 0, read_a_job: bytes_read > 0 }
     }
 }
 
-async fn reached(time: Option<Instant>) {
+async fn sleep_until_if_set(time: Option<Instant>) {
     match time {
         Some(time) => sleep_until(time).await,
         None => std::future::pending().await,

@@ -1,4 +1,5 @@
-//! A child and all that it starts, which end together.
+//! Runs a child in a Unix process group of its own, so that the child and all that it starts end
+//! together. The child is the process group's *leader*.
 
 use std::fmt;
 use std::io;
@@ -13,28 +14,30 @@ use tokio::process::{Child, ChildStdin, Command};
 use tokio::time::{sleep, timeout};
 
 use super::death_signal::DeathSignal;
-use super::output::Output;
+use super::output::ChildOutput;
 use crate::handler::stop::{self, Stop};
 
-/// How long what a child leaves behind has to end by itself, as a `tee` of its output does.
-const LINGER: Duration = Duration::from_millis(100);
-/// How long killed processes are waited for. They run no more code, but stay in the group until
-/// they are reaped, and a container's first process may never do that.
-const REAPING: Duration = Duration::from_millis(250);
-const POLL: Duration = Duration::from_millis(5);
+/// How long the processes that a child leaves behind have to end by themselves, as a `tee` of its
+/// output does.
+const LEFTOVER_GRACE: Duration = Duration::from_millis(100);
+/// How long killed processes are waited for. They run no more code, but stay in the process group
+/// until they are reaped, and a container's first process may never reap them.
+const REAP_TIMEOUT: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// A process group of its own also keeps a terminal's Ctrl-C from the child, so that it is drained.
+/// A running child and its descendants. A terminal's Ctrl-C does not go to a separate process
+/// group, so the daemon can let the child's job finish.
 pub(crate) struct Group {
     leader: Child,
     id: Pid,
     _death_signal: DeathSignal,
 }
 
-/// How a group's first process ended.
+/// How a process group's leader ended.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Exit {
     status: Option<ExitStatus>,
-    /// It was told to stop first.
+    /// Whether the leader was told to stop before it ended.
     pub stopped: bool,
 }
 
@@ -45,7 +48,7 @@ impl Group {
         let leader = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = leader.id().ok_or_else(|| io::Error::other("the child has no id"))?;
         let id = Pid::from_raw(id.cast_signed());
-        death_signal.aim_at(id)?;
+        death_signal.set_target(id)?;
         Ok(Self { leader, id, _death_signal: death_signal })
     }
 
@@ -53,39 +56,41 @@ impl Group {
         self.id
     }
 
-    /// Starts `command`. Its lines on stdout are cut at `longest_line`.
+    /// Starts `command` with its output piped to us. Lines on stdout are truncated at
+    /// `longest_line`.
     pub(in crate::handler) fn spawn(
         mut command: Command,
         longest_line: usize,
-    ) -> io::Result<(Self, Output)> {
+    ) -> io::Result<(Self, ChildOutput)> {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut group = Self::start(command)?;
         let pipes = group.leader.stdout.take().zip(group.leader.stderr.take());
         let (stdout, stderr) = pipes.ok_or_else(|| io::Error::other("the child has no pipes"))?;
-        Ok((group, Output::new(stdout, stderr, longest_line)))
+        Ok((group, ChildOutput::new(stdout, stderr, longest_line)))
     }
 
     pub fn take_stdin(&mut self) -> Option<ChildStdin> {
         self.leader.stdin.take()
     }
 
-    /// Waits until the leader ends or is stopped, and then until the whole group is gone.
+    /// Waits until the leader ends or is stopped, and then until the whole process group has
+    /// exited.
     pub async fn wait(&mut self, mut stop: Stop) -> Exit {
         let stopped = tokio::select! {
             biased;
             _ = self.leader.wait() => false,
-            _ = stop::asked(&mut stop) => true,
+            _ = stop::requested(&mut stop) => true,
         };
         if stopped {
             self.signal(Signal::SIGTERM);
         }
-        let emptied = tokio::select! {
+        let all_exited = tokio::select! {
             biased;
-            () = self.emptied() => true,
-            () = stop::forced(&mut stop) => false,
-            () = sleep(LINGER), if !stopped => false,
+            () = self.all_exited() => true,
+            () = stop::force_is_due(&mut stop) => false,
+            () = sleep(LEFTOVER_GRACE), if !stopped => false,
         };
-        if !emptied {
+        if !all_exited {
             self.kill().await;
         }
         Exit { status: self.leader.wait().await.ok(), stopped }
@@ -95,28 +100,28 @@ impl Group {
         self.signal(Signal::SIGKILL);
         // The leader may have left its group.
         let _ = self.leader.kill().await;
-        let _ = timeout(REAPING, self.emptied()).await;
+        let _ = timeout(REAP_TIMEOUT, self.all_exited()).await;
     }
 
     fn signal(&self, signal: Signal) {
-        // This fails only if nobody is left that may be signalled.
+        // `killpg` fails only if no process is left that we may signal.
         let _ = killpg(self.id, signal);
     }
 
-    async fn emptied(&mut self) {
+    async fn all_exited(&mut self) {
         let _ = self.leader.wait().await;
         while killpg(self.id, None).is_ok() {
             // As a container's first process, the daemon inherits the orphans and must reap them.
             let reaped = waitpid(Pid::from_raw(-self.id.as_raw()), Some(WaitPidFlag::WNOHANG));
             if matches!(reaped, Err(_) | Ok(WaitStatus::StillAlive)) {
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
     }
 }
 
 impl Exit {
-    /// The status as a shell reports it.
+    /// Returns the exit status as a shell reports it.
     pub fn shell_code(self) -> u8 {
         self.code().or_else(|| Some(128 + self.status?.signal()?)).unwrap_or(1) as u8
     }

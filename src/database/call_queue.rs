@@ -1,0 +1,137 @@
+//! Combines the waiting requests for one SQL function into one statement. Only one combined
+//! statement for each function is under way at a time, so an idle daemon pays no delay, and a busy
+//! one pays a fraction of a transaction for each job.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::sleep;
+use tokio_postgres::Row;
+use tokio_postgres::types::Type;
+
+use super::claim::Commit;
+use super::error::DatabaseError;
+use super::pool::ConnectionPool;
+
+/// A statement takes no more requests past this size, so that it stays quick. The size is about a
+/// thousand jobs, or ten thousand keys.
+const MAX_STATEMENT_BYTES: usize = 256 << 10;
+/// How many requests may be sent separately at once. Such a request may wait for a row lock, and
+/// waiting requests must not take every connection.
+const MAX_SEPARATE_CALLS: usize = 2;
+
+/// A row of the type `leasehold.answer`.
+pub(super) struct AnswerRow {
+    token: String,
+    /// The job's commit, if the job is done.
+    pub commit: Option<Commit>,
+}
+
+impl AnswerRow {
+    pub fn from_row(row: &Row) -> Result<Self, DatabaseError> {
+        let commit = match row.try_get("idempotency_key")? {
+            Some(idempotency_key) => Some(Commit {
+                idempotency_key,
+                outputs: row.try_get("outputs")?,
+                is_autocommit: row.try_get("is_autocommit")?,
+                is_expired: row.try_get("is_expired")?,
+            }),
+            None => None,
+        };
+        Ok(Self { token: row.try_get("token")?, commit })
+    }
+}
+
+pub(super) type CallResult = Result<Option<AnswerRow>, DatabaseError>;
+
+struct Request {
+    token: String,
+    json: String,
+    reply: oneshot::Sender<CallResult>,
+}
+
+/// The queue of requests for one SQL function of the schema.
+pub(super) struct CallQueue {
+    function: SqlFunction,
+    requests: mpsc::UnboundedSender<Request>,
+    separate_permits: Arc<Semaphore>,
+}
+
+/// A function of the schema that takes a JSON list of requests, and returns answer rows.
+#[derive(Clone)]
+struct SqlFunction {
+    pool: ConnectionPool,
+    statement: Arc<str>,
+}
+
+impl CallQueue {
+    /// Starts the task that sends the requests. A request waits for up to `linger` for others to
+    /// join it.
+    pub fn start(pool: &ConnectionPool, function: &str, linger: Duration) -> Self {
+        let statement = format!("SELECT * FROM leasehold.{function}($1::json)").into();
+        let function = SqlFunction { pool: pool.clone(), statement };
+        let (requests, waiting) = mpsc::unbounded_channel();
+        tokio::spawn(function.clone().send_queued(waiting, linger));
+        Self { function, requests, separate_permits: Arc::new(Semaphore::new(MAX_SEPARATE_CALLS)) }
+    }
+
+    /// Sends the request `json`, and returns the answer that has its `token`, if there is one. A
+    /// combined statement that meets a locked row fails whole, so each of its requests is then sent
+    /// separately. With `separately`, the request is sent so from the start.
+    pub async fn call(&self, token: &str, json: &str, separately: bool) -> CallResult {
+        if !separately {
+            let (reply, receiver) = oneshot::channel();
+            let _ = self.requests.send(Request { token: token.into(), json: json.into(), reply });
+            match receiver.await {
+                Ok(Err(DatabaseError::Busy)) | Err(_) => {}
+                Ok(result) => return result,
+            }
+        }
+        let _permit = self.separate_permits.acquire().await;
+        Ok(self.function.call(&[json]).await?.pop())
+    }
+
+    /// Calls the function with no request, which shows whether our role may call it.
+    pub async fn probe(&self) -> Result<(), DatabaseError> {
+        self.function.call(&[]).await.map(drop)
+    }
+}
+
+impl SqlFunction {
+    async fn call(&self, requests: &[&str]) -> Result<Vec<AnswerRow>, DatabaseError> {
+        let list = format!("[{}]", requests.join(","));
+        let rows = self.pool.query(&self.statement, &[(&list, Type::TEXT)]).await?;
+        rows.iter().map(AnswerRow::from_row).collect()
+    }
+
+    /// Sends the queued requests, until the `CallQueue` is dropped.
+    async fn send_queued(self, mut waiting: mpsc::UnboundedReceiver<Request>, linger: Duration) {
+        while let Some(first) = waiting.recv().await {
+            if !linger.is_zero() {
+                sleep(linger).await;
+            }
+            let mut bytes = first.json.len();
+            let mut combined = vec![first];
+            while bytes < MAX_STATEMENT_BYTES
+                && let Ok(next) = waiting.try_recv()
+            {
+                bytes += next.json.len();
+                combined.push(next);
+            }
+            // A claim that nobody waits for would only void those of others.
+            combined.retain(|request| !request.reply.is_closed());
+            let requests: Vec<_> = combined.iter().map(|request| request.json.as_str()).collect();
+            let mut answers = self.call(&requests).await;
+            for Request { token, reply, .. } in combined {
+                let own = match &mut answers {
+                    Ok(answers) => {
+                        Ok(answers.extract_if(.., |answer| answer.token == token).next())
+                    }
+                    Err(error) => Err(error.clone()),
+                };
+                let _ = reply.send(own);
+            }
+        }
+    }
+}

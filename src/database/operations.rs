@@ -1,0 +1,191 @@
+//! [`Database`], which has a method for each thing that leasehold asks of a database, and tracks
+//! whether that database is usable. `mod.rs` defines the terms.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_postgres::types::Type;
+
+use super::call_queue::{AnswerRow, CallQueue, CallResult};
+use super::claim::{Claim, Commit, Revoked, Subject};
+use super::connect::with_response_timeout;
+use super::error::DatabaseError;
+use super::pool::ConnectionPool;
+use super::schema;
+use super::server_info::{ServerInfo, read_server_info};
+use crate::config::DatabaseConfig;
+use crate::job::random_id;
+
+/// How long a confirmation waits for others to share its write to the disk. The wait blocks no job,
+/// as no key is held while a job is confirmed.
+const CONFIRM_LINGER: Duration = Duration::from_millis(10);
+
+/// One database of the config.
+///
+/// A caller that tries again after [`DatabaseError::Busy`] passes `separately`. Its request then
+/// gets a statement of its own, so that its locked row does not fail the requests of others.
+pub(crate) struct Database {
+    pool: ConnectionPool,
+    claims: CallQueue,
+    revocations: CallQueue,
+    confirmations: CallQueue,
+    /// The error of the latest call that failed, which stays until `check` succeeds.
+    last_error: Mutex<Option<DatabaseError>>,
+    went_down: Notify,
+}
+
+impl Database {
+    /// Prepares to use the database. No connection is made until the first call.
+    pub fn open(settings: &DatabaseConfig) -> Self {
+        let pool = ConnectionPool::new(settings);
+        let not_yet_used = DatabaseError::Unavailable("it has not answered yet".into());
+        Self {
+            claims: CallQueue::start(&pool, "claim", Duration::ZERO),
+            revocations: CallQueue::start(&pool, "revoke", Duration::ZERO),
+            confirmations: CallQueue::start(&pool, "confirm", CONFIRM_LINGER),
+            pool,
+            last_error: Mutex::new(Some(not_yet_used)),
+            went_down: Notify::new(),
+        }
+    }
+
+    /// Returns why the database's jobs cannot run, as far as is known.
+    pub fn trouble(&self) -> Option<DatabaseError> {
+        self.last_error.lock().clone()
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.last_error.lock().is_none()
+    }
+
+    /// Resolves when a call fails while the database counted as up.
+    pub async fn troubled(&self) {
+        self.went_down.notified().await;
+    }
+
+    /// Sends a request through `queue`, and marks the database as down on any error but `Busy`.
+    async fn call(
+        &self,
+        queue: &CallQueue,
+        token: &str,
+        json: &str,
+        separately: bool,
+    ) -> CallResult {
+        let result = queue.call(token, json, separately).await;
+        if let Err(error) = &result
+            && !matches!(error, DatabaseError::Busy)
+            && self.last_error.lock().replace(error.clone()).is_none()
+        {
+            self.went_down.notify_one();
+        }
+        result
+    }
+
+    /// Checks that the database has our schema, takes writes, and lets our role do all that a job
+    /// needs.
+    pub async fn check(&self) -> Result<(), DatabaseError> {
+        let checking = async {
+            schema::check(&self.pool).await?;
+            self.claims.probe().await?;
+            if !self.is_up() {
+                self.revocations.probe().await?;
+                self.confirmations.probe().await?;
+                self.release(&[]).await?;
+            }
+            Ok(())
+        };
+        let checked = checking.await;
+        *self.last_error.lock() = checked.clone().err();
+        checked
+    }
+
+    /// Issues the claim, and voids the earlier claims that conflict with it. A job that is already
+    /// done gets no claim, and its commit is returned instead.
+    pub async fn issue(
+        &self,
+        claim: &Claim,
+        separately: bool,
+    ) -> Result<Option<Commit>, DatabaseError> {
+        let answer = self.call(&self.claims, &claim.token, &claim.request, separately).await?;
+        Ok(answer.and_then(|answer| answer.commit))
+    }
+
+    /// Revokes the claim. Once this call has succeeded, the claim can never commit.
+    pub async fn revoke(&self, claim: &Claim, separately: bool) -> Result<Revoked, DatabaseError> {
+        let request = claim.subject.revoke_request(&claim.token, false);
+        Ok(match self.call(&self.revocations, &claim.token, &request, separately).await? {
+            Some(answer) => answer.commit.map_or(Revoked::Unused, Revoked::Committed),
+            None => Revoked::Void,
+        })
+    }
+
+    /// Revokes whatever claim the job has, from any replica, and returns the job's commit if it is
+    /// done.
+    pub async fn revoke_all(
+        &self,
+        job: &Subject,
+        separately: bool,
+    ) -> Result<Option<Commit>, DatabaseError> {
+        let token = random_id();
+        let request = job.revoke_request(&token, true);
+        let answer = self.call(&self.revocations, &token, &request, separately).await?;
+        Ok(answer.and_then(|answer| answer.commit))
+    }
+
+    /// Records that the job's outputs have been sent, so that the job need only be kept for
+    /// `remember`.
+    pub async fn confirm(
+        &self,
+        job: &Subject,
+        remember: Duration,
+        separately: bool,
+    ) -> Result<(), DatabaseError> {
+        self.call(&self.confirmations, "", &job.confirm_request(remember), separately)
+            .await
+            .map(drop)
+    }
+
+    /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are
+    /// safe.
+    pub async fn release(&self, jobs: &[Subject]) -> Result<(), DatabaseError> {
+        let list =
+            jobs.iter().map(Subject::release_request).collect::<serde_json::Value>().to_string();
+        let statement = "SELECT leasehold.release($1::json)";
+        self.pool.query(statement, &[(&list, Type::TEXT)]).await.map(drop)
+    }
+
+    /// Returns the job's commit, if the database remembers one.
+    pub async fn find(&self, job: &Subject) -> Result<Option<Commit>, DatabaseError> {
+        schema::check(&self.pool).await?;
+        let parameters = [(&job.records as _, Type::TEXT_ARRAY)];
+        let rows = self.pool.query("SELECT * FROM leasehold.result($1)", &parameters).await?;
+        Ok(rows.first().map(AnswerRow::from_row).transpose()?.and_then(|answer| answer.commit))
+    }
+
+    /// Deletes up to `max_rows` old rows of each table, and returns how many in all.
+    pub async fn sweep(&self, max_rows: i32) -> Result<u64, DatabaseError> {
+        let swept: i64 =
+            self.pool.query_value("SELECT leasehold.sweep($1)", &[(&max_rows, Type::INT4)]).await?;
+        Ok(swept.unsigned_abs())
+    }
+
+    /// Upgrades an older schema if our role may. Returns whether it has.
+    pub async fn upgrade_if_allowed(&self) -> Result<bool, DatabaseError> {
+        Ok(schema::may_upgrade(&self.pool).await? && with_response_timeout(self.migrate()).await?)
+    }
+
+    /// Installs or upgrades the schema. Returns false if it was up to date already.
+    pub async fn migrate(&self) -> Result<bool, DatabaseError> {
+        schema::migrate(self.pool.settings()).await
+    }
+
+    pub async fn server_info(&self) -> Result<ServerInfo, DatabaseError> {
+        read_server_info(&self.pool).await
+    }
+
+    /// Counts the jobs that committed more than an hour ago and have not been confirmed.
+    pub async fn unconfirmed(&self) -> Result<i64, DatabaseError> {
+        self.pool.query_value("SELECT leasehold.unconfirmed()", &[]).await
+    }
+}

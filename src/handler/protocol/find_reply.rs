@@ -1,0 +1,219 @@
+//! Finds a handler's reply among whatever else the handler prints. `reply.rs` parses what is found.
+//!
+//! Text that is no valid reply is either ordinary output or a *malformed* reply, which fails the
+//! attempt. The two are told apart by whether the text has a reply's field names.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::Deserializer;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
+
+use super::reply::{ReplyJson, malformed};
+use crate::job::{Done, Reply};
+
+/// What a line on a `process` child's stdout turns out to be.
+#[derive(Debug)]
+pub(in crate::handler) enum ParsedLine {
+    /// The line answers the call `seq`. If the reply is malformed, `reply` is a failed attempt.
+    Reply {
+        seq: u64,
+        reply: Reply,
+        /// Where the reply starts in the line. Any text before it is output that lacked a newline.
+        start: usize,
+    },
+    /// The line seems meant as a reply, but answers no call. The text says why.
+    Malformed(String),
+    /// The line is ordinary output, for the log.
+    Output,
+}
+
+/// Finds the reply in a line from a `process` child. A reply is the whole line, or ends it.
+pub(in crate::handler) fn find_reply_in_line(line: &[u8]) -> ParsedLine {
+    let whole = parse_whole_line(line);
+    if matches!(whole, ParsedLine::Malformed(_))
+        && let Some(start) = start_of_last_object(line)
+        && let ParsedLine::Reply { seq, reply, .. } = parse_whole_line(&line[start..])
+    {
+        return ParsedLine::Reply { seq, reply, start };
+    }
+    whole
+}
+
+fn parse_whole_line(line: &[u8]) -> ParsedLine {
+    let line = without_bom(line).trim_ascii();
+    let cause = match serde_json::from_slice::<ReplyJson>(line) {
+        Ok(json @ ReplyJson { seq: Some(seq), .. }) if line.starts_with(b"{") => {
+            return ParsedLine::Reply { seq, reply: json.into_reply(), start: 0 };
+        }
+        Ok(_) => "it must be an object with the job's `seq`".to_owned(),
+        Err(cause) => cause.to_string(),
+    };
+    let fields = SeenFields::of(line);
+    match fields.seq {
+        Some(seq) if fields.has_outcome => {
+            ParsedLine::Reply { seq, reply: malformed(cause), start: 0 }
+        }
+        Some(_) => ParsedLine::Malformed(cause),
+        None if mention_of_outcome(line).is_some() => ParsedLine::Malformed(cause),
+        None => ParsedLine::Output,
+    }
+}
+
+/// Returns the `seq` of a reply of which only `prefix` was read, if that is enough to tell.
+pub(in crate::handler) fn seq_of_partial_reply(prefix: &[u8]) -> Option<u64> {
+    let fields = SeenFields::of(&prefix[prefix.iter().position(|&byte| byte == b'{')?..]);
+    fields.seq.filter(|_| fields.has_outcome)
+}
+
+/// Returns where the JSON object that ends `text` opens. The search runs backwards, as the text
+/// before the object may hold any braces and quotes.
+fn start_of_last_object(text: &[u8]) -> Option<usize> {
+    let text = text.trim_ascii_end();
+    if !text.ends_with(b"}") {
+        return None;
+    }
+    let (mut depth, mut in_string) = (0_usize, false);
+    (0..text.len()).rev().find(|&at| {
+        match text[at] {
+            b'"' => {
+                let backslashes = text[..at].iter().rev().take_while(|&&byte| byte == b'\\');
+                in_string ^= backslashes.count() % 2 == 0;
+            }
+            b'}' if !in_string => depth += 1,
+            b'{' if !in_string => depth -= 1,
+            _ => {}
+        }
+        depth == 0
+    })
+}
+
+/// Finds the reply in all that an `exec` or `http` handler wrote, and returns it with its range in
+/// `output`. The range is empty if no valid reply was found.
+///
+/// A reply starts a line or ends the output, and may take several lines. No reply means `done`, so
+/// whatever seems meant as a reply must count as one: taking it for other output would ack the job
+/// and drop its state.
+pub(in crate::handler) fn find_reply_in_output(output: &[u8]) -> (Reply, Range<usize>) {
+    // First try the last object that starts a line before the last mention of `outcome`.
+    let mention = mention_of_outcome(output);
+    let before = &output[..mention.unwrap_or(output.len())];
+    let start = before.windows(2).rposition(|pair| pair == b"\n{").map_or(0, |newline| newline + 1);
+    let start = start_of_object_around(output, start).unwrap_or(start);
+    let (reply, range) = parse_reply_at(output, start, mention.is_some());
+    // Otherwise try the object that ends the output, which may follow text with no newline.
+    if range.is_empty()
+        && let Some(last) = start_of_last_object(output)
+        && last > start
+        && mention.is_some_and(|mention| mention > last)
+        && !is_within_an_object(&output[start..last])
+    {
+        return parse_reply_at(output, last, true);
+    }
+    (reply, range)
+}
+
+/// Returns the start of the outer object that begins a line and contains the offset `at`. In JSON
+/// that has line breaks but no indent, inner objects begin lines too.
+fn start_of_object_around(output: &[u8], at: usize) -> Option<usize> {
+    let mut start = output.len() - without_bom(output).trim_ascii_start().len();
+    while start < at {
+        let text = &output[start..];
+        let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
+        // Skip all that the parser has consumed, so that no line is parsed twice.
+        let (bytes, lines) = match text.starts_with(b"{").then(|| values.next()).flatten() {
+            Some(Ok(_)) if start + values.byte_offset() > at => return Some(start),
+            Some(Ok(_)) => (values.byte_offset(), 1),
+            Some(Err(cause)) => (0, cause.line().max(1)),
+            None => (0, 1),
+        };
+        let passed = text[bytes..].split_inclusive(|&byte| byte == b'\n').take(lines);
+        start += bytes + passed.map(<[u8]>::len).sum::<usize>();
+    }
+    None
+}
+
+/// Whether the object that follows `text` may be only an inner part of a broken reply.
+fn is_within_an_object(text: &[u8]) -> bool {
+    let count = |brace| text.iter().filter(|&&byte| byte == brace).count();
+    count(b'{') > count(b'}') || mention_of_outcome(text).is_some()
+}
+
+/// Parses the reply at `start`. Text that is no reply is malformed if it seems meant as one, and
+/// otherwise means `done`.
+fn parse_reply_at(output: &[u8], start: usize, mentions_outcome: bool) -> (Reply, Range<usize>) {
+    let text = without_bom(&output[start..]).trim_ascii_start();
+    let start = output.len() - text.len();
+    if !text.starts_with(b"{") {
+        let cause = "it must be a JSON object that starts a line or ends the output";
+        return (if mentions_outcome { malformed(cause) } else { Reply::Done(Done::new()) }, 0..0);
+    }
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<ReplyJson>();
+    match values.next() {
+        Some(Ok(json)) => (json.into_reply(), start..start + values.byte_offset()),
+        Some(Err(cause)) if mentions_outcome || SeenFields::of(text).suggest_a_reply() => {
+            (malformed(cause), 0..0)
+        }
+        _ => (Reply::Done(Done::new()), 0..0),
+    }
+}
+
+fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+/// Returns where the word `outcome` last stands in quotes. Single quotes count, because a printed
+/// Python dict has them.
+fn mention_of_outcome(text: &[u8]) -> Option<usize> {
+    text.windows(9).rposition(|word| word == b"\"outcome\"" || word == b"'outcome'")
+}
+
+/// Which of a reply's fields a JSON object has, up to its end or its first syntax error.
+#[derive(Default)]
+struct SeenFields {
+    seq: Option<u64>,
+    has_outcome: bool,
+    /// Whether the object has a field that belongs to a `done` reply.
+    has_done_field: bool,
+    has_syntax_error: bool,
+}
+
+impl SeenFields {
+    fn of(text: &[u8]) -> Self {
+        let mut fields = Self::default();
+        fields.has_syntax_error =
+            serde_json::Deserializer::from_slice(text).deserialize_map(&mut fields).is_err();
+        fields
+    }
+
+    fn suggest_a_reply(&self) -> bool {
+        self.has_outcome || self.has_done_field || self.has_syntax_error
+    }
+}
+
+impl<'de> Visitor<'de> for &mut SeenFields {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            self.has_outcome |= name == "outcome";
+            self.has_done_field |= matches!(name.as_str(), "state" | "result" | "enqueue");
+            if name == "seq" {
+                self.seq = map.next_value::<Value>()?.as_u64();
+            } else if name == "publish" || name == "failed" {
+                // A script that prints its statistics may well use these two names, so they count
+                // only if their first element looks like a reply's.
+                let first = &map.next_value::<Value>()?[0];
+                self.has_done_field |= first.get("exchange").or(first.get("index")).is_some();
+            } else {
+                map.next_value::<IgnoredAny>()?;
+            }
+        }
+        Ok(())
+    }
+}
