@@ -1,4 +1,4 @@
-//! HTTP: probes and metrics, which anyone may read.
+//! Serves the health probes and the metrics over HTTP, with no authentication.
 
 pub(crate) mod console;
 
@@ -15,7 +15,7 @@ use crate::worker::Worker;
 
 pub(crate) fn router(worker: Arc<Worker>) -> Router {
     Router::new()
-        // It shares the jobs' runtime, so it falls silent if that does.
+        // This route runs on the jobs' runtime, so it stops answering if that runtime hangs.
         .route("/livez", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))

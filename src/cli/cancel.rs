@@ -1,4 +1,4 @@
-//! `leasehold cancel`.
+//! `leasehold cancel` cancels a job by its id, or undoes a cancel.
 
 use super::output;
 use crate::client::Client;

@@ -1,4 +1,4 @@
-//! `leasehold check`.
+//! `leasehold check` validates the config without using the network.
 
 use std::iter::successors;
 use std::path::Path;
@@ -44,11 +44,12 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
 }
 
 fn print_schedules(config: &Config) -> Result<(), Error> {
-    config.schedules.iter().try_for_each(|(name, schedule)| {
+    for (name, schedule) in &config.schedules {
         let first = schedule.next_after(Timestamp::now());
         let times = successors(first, |time| schedule.next_after(time.timestamp())).take(3);
         let times: Vec<_> = times.map(|time| schedule.show(time.timestamp())).collect();
         let times = if times.is_empty() { "no later time".to_owned() } else { times.join(", ") };
-        output::line(format_args!("schedule {name} runs {} next at {times}", schedule.job))
-    })
+        output::line(format_args!("schedule {name} runs {} next at {times}", schedule.job))?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `leasehold completions`.
+//! `leasehold completions` prints a shell's completion script.
 
 use clap_complete::Shell;
 

@@ -1,4 +1,4 @@
-//! `leasehold database`.
+//! `leasehold database` installs or upgrades leasehold's schema in a PostgreSQL database.
 
 use std::path::Path;
 

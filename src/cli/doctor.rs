@@ -1,4 +1,4 @@
-//! `leasehold doctor`.
+//! `leasehold doctor` runs the checks of [`crate::doctor`], and prints their findings.
 
 use std::process::ExitCode;
 

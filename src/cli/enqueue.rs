@@ -1,4 +1,4 @@
-//! `leasehold enqueue`.
+//! `leasehold enqueue` publishes one job, or one for each line of standard input.
 
 use std::io::IsTerminal;
 use std::time::{Duration, SystemTime};
@@ -12,8 +12,8 @@ use crate::client::{Client, Submission};
 use crate::config::{Period, parse_time};
 use crate::error::{Error, ErrorKind};
 
-/// Lines that are published before their confirms are awaited.
-const BATCH: usize = 1000;
+/// At most this many lines are published before their confirms are awaited.
+const BATCH_LINES: usize = 1000;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -44,7 +44,7 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
     client.job_config(&arguments.job)?;
-    let Some(payload) = &arguments.payload else { return stream(&arguments, client).await };
+    let Some(payload) = &arguments.payload else { return enqueue_stdin(&arguments, client).await };
     let submission =
         arguments.submission(client, &input::json(payload.as_bytes(), "the payload")?)?;
     if arguments.wait {
@@ -60,50 +60,52 @@ impl Arguments {
         client: &'a Client,
         payload: &RawValue,
     ) -> Result<Submission<'a>, Error> {
-        let submission = client.job(&self.job, payload)?.delay(*self.delay.unwrap_or_default());
-        let submission = self.at.into_iter().fold(submission, Submission::at);
-        let submission = self
-            .headers
-            .iter()
-            .fold(submission, |so_far, (name, value)| so_far.header(name, value));
-        let submission = self.id.iter().fold(submission, Submission::id);
-        Ok(std::env::var("TRACEPARENT").into_iter().fold(submission, Submission::traceparent))
+        let mut submission = client.job(&self.job, payload)?.delay(*self.delay.unwrap_or_default());
+        if let Some(time) = self.at {
+            submission = submission.at(time);
+        }
+        if let Some(id) = &self.id {
+            submission = submission.id(id);
+        }
+        if let Ok(traceparent) = std::env::var("TRACEPARENT") {
+            submission = submission.traceparent(traceparent);
+        }
+        for (name, value) in &self.headers {
+            submission = submission.header(name, value);
+        }
+        Ok(submission)
     }
 
     async fn wait_for(&self, submission: Submission<'_>) -> Result<(), Error> {
         let id = submission.check()?;
-        let timed_out = |_| {
-            Error::new(
-                ErrorKind::TimedOut,
-                format!("timed out waiting; later, run: leasehold result {} {id:?}", self.job),
-            )
-        };
-        let patience = self.timeout.map_or(Duration::MAX, |timeout| *timeout);
+        let message =
+            format!("timed out waiting; later, run: leasehold result {} {id:?}", self.job);
+        let timed_out = |_| Error::new(ErrorKind::TimedOut, message);
+        let time_limit = self.timeout.map_or(Duration::MAX, |timeout| *timeout);
         let result: Box<RawValue> =
-            timeout(patience, submission.wait()).await.map_err(timed_out)??;
+            timeout(time_limit, submission.wait()).await.map_err(timed_out)??;
         output::json_line(result.get())
     }
 }
 
-/// Stops at the first bad line, with all before it enqueued and none after.
-async fn stream(arguments: &Arguments, client: &Client) -> Result<(), Error> {
+/// Enqueues a job for each line. At a bad line it stops, with only the earlier lines enqueued.
+async fn enqueue_stdin(arguments: &Arguments, client: &Client) -> Result<(), Error> {
     if std::io::stdin().is_terminal() {
         output::note("Type one JSON payload a line, then Ctrl-D.");
     }
     let style = ProgressStyle::with_template("{spinner} {human_pos} enqueued, {per_sec}")
         .map_err(Error::other)?;
     let progress = ProgressBar::new_spinner().with_style(style);
-    let longest = (client.config().bounds.body.0, "bounds.body");
-    let (mut lines, mut batch) = (input::lines(std::io::stdin(), longest, BATCH), Vec::new());
-    while lines.recv_many(&mut batch, if arguments.wait { 1 } else { BATCH }).await > 0 {
+    let max_length = client.config().bounds.body.0;
+    let mut lines = input::lines(std::io::stdin(), max_length, "bounds.body", BATCH_LINES);
+    let mut batch = Vec::new();
+    while lines.recv_many(&mut batch, if arguments.wait { 1 } else { BATCH_LINES }).await > 0 {
         let first = batch[0].0;
         let (mut ids, mut submissions) = (Vec::new(), Vec::new());
         let checked = batch.drain(..).try_for_each(|(number, line)| {
             let at_line = |error: Error| Error::invalid(format!("line {number}: {error}"));
-            let submission = arguments.submission(
-                client,
-                &input::json(&line.map_err(at_line)?, format_args!("line {number}"))?,
-            )?;
+            let payload = input::json(&line.map_err(at_line)?, format_args!("line {number}"))?;
+            let submission = arguments.submission(client, &payload)?;
             ids.push(submission.check().map_err(at_line)?);
             submissions.push(submission);
             Ok(())
@@ -112,19 +114,15 @@ async fn stream(arguments: &Arguments, client: &Client) -> Result<(), Error> {
         if let Some(submission) = submissions.pop_if(|_| arguments.wait) {
             arguments.wait_for(submission).await?;
         } else if !submissions.is_empty() {
-            let unsure = |error: Error| {
-                Error::new(
-                    error.kind(),
-                    format!(
-                        "{error}\nThe lines before line {first} are enqueued; up to {BATCH} more may be."
-                    ),
-                )
-            };
-            client.publish(&submissions, None).await.map_err(unsure)?;
+            client.publish(&submissions, None).await.map_err(|error| {
+                let message = format!(
+                    "{error}\nThe lines before line {first} are enqueued; up to {BATCH_LINES} more may be."
+                );
+                Error::new(error.kind(), message)
+            })?;
             if !std::io::stdout().is_terminal() {
-                output::line(
-                    ids.iter().map(|id| output::printable(id)).collect::<Vec<_>>().join("\n"),
-                )?;
+                let ids: Vec<_> = ids.iter().map(|id| output::printable(id)).collect();
+                output::line(ids.join("\n"))?;
             }
         }
         progress.inc(ids.len() as u64);

@@ -1,8 +1,8 @@
-//! The examples at the end of each `--help`.
+//! Adds examples to the end of each command's `--help`.
 
 use clap::Command;
 
-/// Each is shown for the command that it runs, and for the group that holds that command.
+/// Each example is shown in the help of the command that it runs, and of that command's parent.
 const EXAMPLES: &[&str] = &[
     "leasehold init",
     "leasehold init billing --config leasehold.yaml",
@@ -61,40 +61,42 @@ const EXAMPLES: &[&str] = &[
     "leasehold completions fish > ~/.config/fish/completions/leasehold.fish",
 ];
 
-const FIRST_STEPS: &str = "Examples:
+const ROOT_EXAMPLES: &str = "Examples:
   leasehold init         Write a config and a handler to start from
   leasehold run          Run the daemon
   leasehold status       See what the fleet is doing
   leasehold help dead    Each command's help has examples of its own";
 
 pub(super) fn attach(root: Command) -> Command {
-    root.after_help(FIRST_STEPS).mut_subcommands(|command| attach_below("leasehold", command))
+    root.after_help(ROOT_EXAMPLES)
+        .mut_subcommands(|command| attach_to_subcommand("leasehold", command))
 }
 
-fn attach_below(parent: &str, command: Command) -> Command {
+fn attach_to_subcommand(parent: &str, command: Command) -> Command {
     let path = format!("{parent} {}", command.get_name());
     let lines = EXAMPLES.iter().filter(|line| format!("{line} ").starts_with(&format!("{path} ")));
     let help = lines.fold("Examples:".to_owned(), |help, line| format!("{help}\n  {line}"));
-    command.after_help(help).mut_subcommands(|command| attach_below(&path, command))
+    command.after_help(help).mut_subcommands(|command| attach_to_subcommand(&path, command))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::command;
+    use crate::cli::command_with_examples;
 
     #[test]
     fn every_example_is_a_valid_command_line() {
         for example in EXAMPLES {
             let words = example.split(' ').take_while(|word| !["|", "<", ">"].contains(word));
-            let parsed = command().try_get_matches_from(words.map(|word| word.trim_matches('\'')));
+            let parsed = command_with_examples()
+                .try_get_matches_from(words.map(|word| word.trim_matches('\'')));
             assert!(parsed.is_ok(), "{example}: {parsed:?}");
         }
     }
 
     #[test]
     fn every_command_has_an_example() {
-        let mut commands = vec![command()];
+        let mut commands = vec![command_with_examples()];
         while let Some(command) = commands.pop() {
             let help = command.get_after_help().unwrap().to_string();
             assert!(help.contains("leasehold "), "{} has none", command.get_name());

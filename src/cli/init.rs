@@ -1,4 +1,4 @@
-//! `leasehold init`.
+//! `leasehold init` writes a starter config and handler, or a config for a Celery or Dramatiq app.
 
 use std::fs::File;
 use std::io::Write;
@@ -49,29 +49,35 @@ pub(super) fn run(arguments: &Arguments, config: &Path) -> Result<(), Error> {
     };
     if let Some((module, app)) = framework {
         refuse_existing(&config)?;
-        // The app is imported from where the daemon will run it.
-        let from = arguments.directory.as_deref().unwrap_or(Path::new("."));
-        write(&config, &ask_python(&arguments.python, from, module, app, format)?, 0o600)?;
+        // Python imports the app from the directory in which the daemon will run it.
+        let app_directory = arguments.directory.as_deref().unwrap_or(Path::new("."));
+        create_file(
+            &config,
+            &generate_with_python(&arguments.python, app_directory, module, app, format)?,
+            0o600,
+        )?;
         output::note(NEXT_FOR_A_FRAMEWORK);
     } else {
         let handler = directory.join("handler.py");
-        refuse_existing(&config).and_then(|()| refuse_existing(&handler))?;
-        write(&config, starter.as_bytes(), 0o666)?;
-        write(&handler, include_bytes!("starter/handler.py"), 0o666)?;
+        refuse_existing(&config)?;
+        refuse_existing(&handler)?;
+        create_file(&config, starter.as_bytes(), 0o666)?;
+        create_file(&handler, include_bytes!("starter/handler.py"), 0o666)?;
         output::note(NEXT_FOR_THE_STARTER);
     }
     Ok(())
 }
 
-/// Only the Python package knows the frameworks, so it writes their configs.
-fn ask_python(
+/// Returns the config that leasehold's Python package generates. Only that package knows the
+/// frameworks.
+fn generate_with_python(
     python: &str,
     directory: &Path,
     module: &str,
     app: &[String],
     format: &str,
 ) -> Result<Vec<u8>, Error> {
-    let asked = Command::new(python)
+    let generated = Command::new(python)
         .args(["-m", module, "--print-config", format, "--python", python, "--"])
         .args(app)
         .current_dir(directory)
@@ -83,13 +89,13 @@ fn ask_python(
                 directory.display()
             ))
         })?;
-    if !asked.status.success() {
+    if !generated.status.success() {
         return Err(Error::invalid(format!(
             "{python} could not read the app; the reason is above. It needs the app's own packages and \
              settings, and leasehold's package: pip install ./python, in a clone of leasehold"
         )));
     }
-    Ok(asked.stdout)
+    Ok(generated.stdout)
 }
 
 fn refuse_existing(path: &Path) -> Result<(), Error> {
@@ -102,7 +108,7 @@ fn refuse_existing(path: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-fn write(path: &Path, text: &[u8], mode: u32) -> Result<(), Error> {
+fn create_file(path: &Path, text: &[u8], mode: u32) -> Result<(), Error> {
     std::fs::create_dir_all(path.parent().unwrap_or(Path::new("")))
         .and_then(|()| File::options().write(true).create_new(true).mode(mode).open(path))
         .and_then(|mut file| file.write_all(text))

@@ -1,4 +1,4 @@
-//! Reading what a person has typed or saved.
+//! Parses input from arguments, files and standard input, with errors that say how to correct it.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -7,8 +7,8 @@ use tokio::sync::mpsc;
 
 use crate::error::Error;
 
-/// `what` names the text in an error.
-pub(super) fn json(text: &[u8], what: impl std::fmt::Display) -> Result<Box<RawValue>, Error> {
+/// Parses JSON. `subject` names the text in an error, as in "the payload".
+pub(super) fn json(text: &[u8], subject: impl std::fmt::Display) -> Result<Box<RawValue>, Error> {
     serde_json::from_slice(text).map_err(|cause| {
         let mentions = |word: &str| text.windows(word.len()).any(|part| part == word.as_bytes());
         let advice = if mentions("NaN") || mentions("Infinity") {
@@ -18,43 +18,46 @@ pub(super) fn json(text: &[u8], what: impl std::fmt::Display) -> Result<Box<RawV
         } else {
             r#"It must be UTF-8, with text in double quotes, as in {"name": "Ada"}"#
         };
-        // The parser counts lines within this one text, which would contradict `what`.
+        // The parser counts lines within this text, which would contradict a line number in
+        // `subject`.
         let cause = cause.to_string().replace(" at line 1 column", " at column");
-        Error::invalid(format!("{what} is not JSON: {cause}. {advice}"))
+        Error::invalid(format!("{subject} is not JSON: {cause}. {advice}"))
     })
 }
 
+/// Parses the value of a `--header` option.
 pub(super) fn header(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write --header as NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))
 }
 
-/// The lines that are not blank, with their numbers, read up to `ahead` lines ahead. `bound` names
-/// the longest in an error.
+/// Reads lines on a thread, and yields those that are not blank, each with its number. A line over
+/// `max_length` yields an error that mentions `limit_name`.
 pub(super) fn lines(
     source: impl Read + Send + 'static,
-    (longest, bound): (usize, &'static str),
-    ahead: usize,
+    max_length: usize,
+    limit_name: &'static str,
+    read_ahead: usize,
 ) -> mpsc::Receiver<(usize, Result<Vec<u8>, Error>)> {
-    let (sender, lines) = mpsc::channel(ahead);
+    let (sender, lines) = mpsc::channel(read_ahead);
     std::thread::spawn(move || {
         let mut source = BufReader::new(source);
         for number in 1.. {
             let mut line = Vec::new();
-            // Room for a byte order mark and a line ending.
-            let line = match source.by_ref().take(longest as u64 + 6).read_until(b'\n', &mut line) {
-                Ok(0) => return,
-                Ok(size) if size > longest + 5 => {
-                    Err(Error::invalid(format!("it is longer than {bound}")))
-                }
-                // Files that were joined can have a mark on any line.
-                Ok(_) => Ok(line
-                    .strip_prefix("\u{feff}".as_bytes())
-                    .unwrap_or(&line)
-                    .trim_ascii()
-                    .to_vec()),
-                Err(cause) => Err(Error::other(cause)),
-            };
+            // The extra bytes leave room for a byte order mark and a line ending.
+            let line =
+                match source.by_ref().take(max_length as u64 + 6).read_until(b'\n', &mut line) {
+                    Ok(0) => return,
+                    Ok(size) if size > max_length + 5 => {
+                        Err(Error::invalid(format!("it is longer than {limit_name}")))
+                    }
+                    // If files were concatenated, any line can start with a byte order mark.
+                    Ok(_) => {
+                        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+                        Ok(text.trim_ascii().to_vec())
+                    }
+                    Err(cause) => Err(Error::other(cause)),
+                };
             if !line.as_ref().is_ok_and(Vec::is_empty)
                 && sender.blocking_send((number, line)).is_err()
             {

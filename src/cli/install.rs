@@ -1,4 +1,4 @@
-//! `leasehold install`, which stands in for `cp` in an image that has no other program.
+//! `leasehold install` copies this program into a folder, for an image that has no `cp`.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -20,23 +20,21 @@ pub(super) fn run(arguments: &Arguments) -> Result<(), Error> {
         Error::other(format!("cannot find this program's file: {cause}; is /proc mounted?"))
     })?;
     let target = arguments.folder.join("leasehold");
-    fs::create_dir_all(&arguments.folder).and_then(|()| replace(&target, &program)).map_err(
-        |cause| {
-            Error::other(format!(
-                "cannot write {}: {cause}; name a folder that this user may write to",
-                target.display()
-            ))
-        },
-    )?;
+    let copied = fs::create_dir_all(&arguments.folder).and_then(|()| replace(&target, &program));
+    copied.map_err(|cause| {
+        let advice = "name a folder that this user may write to";
+        Error::other(format!("cannot write {}: {cause}; {advice}", target.display()))
+    })?;
     output::line(output::printable(&target.to_string_lossy()))
 }
 
-/// A program that runs cannot be written to, and half of one must never be started.
+/// Copies to a temporary name and then renames, because a running program cannot be written to, and
+/// a half-written one must never be started.
 fn replace(target: &Path, program: &Path) -> io::Result<()> {
-    let draft = target.with_extension(random_id());
-    fs::copy(program, &draft)
-        // The container that runs it may have another user.
-        .and_then(|_| fs::set_permissions(&draft, Permissions::from_mode(0o755)))
-        .and_then(|()| fs::rename(&draft, target))
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
+    let temporary = target.with_extension(random_id());
+    fs::copy(program, &temporary)
+        // The container that runs the copy may have another user.
+        .and_then(|_| fs::set_permissions(&temporary, Permissions::from_mode(0o755)))
+        .and_then(|()| fs::rename(&temporary, target))
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))
 }

@@ -1,14 +1,14 @@
-//! `leasehold job`.
+//! `leasehold job` finds a job by its id, and says where it is.
 
 use super::letters::progress_bar;
 use super::output;
 use super::table::{age, clipped, counted};
-use crate::client::{Blocker, Client, Lying, Sighting, Whereabouts};
+use crate::client::{BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult};
 use crate::error::Error;
 use crate::store::Progress;
 
-/// Characters of an error or a result that are shown without `--json`.
-const SHOWN: usize = 1000;
+/// Without `--json`, a line is cut to this many characters, as an error or a result can be long.
+const MAX_CHARS: usize = 1000;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -22,24 +22,24 @@ pub(super) struct Arguments {
     json: bool,
 }
 
-/// Fails if the job was not seen.
-pub(super) async fn run(
-    Arguments { job, id, json }: Arguments,
-    client: &Client,
-) -> Result<(), Error> {
-    let seen = client.find_job(&job, &id, Some(&progress_bar())).await?;
+/// Prints each place where the job was found, and fails if there is none.
+pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
+    let Arguments { job, id, json } = arguments;
+    let search = client.find_job(&job, &id, Some(&progress_bar())).await?;
     if json {
-        output::json(&seen)?;
+        output::json(&search)?;
     } else {
-        seen.found
-            .iter()
-            .try_for_each(|sighting| output::line(clipped(&describe(sighting), SHOWN)))?;
+        for location in &search.found {
+            output::line(clipped(&describe(location), MAX_CHARS))?;
+        }
     }
-    seen.unsearched.iter().for_each(|part| output::note(format_args!("Not searched: {part}.")));
-    if seen.found.is_empty() { Err(Error::other(not_seen(&seen))) } else { Ok(()) }
+    for part in &search.unsearched {
+        output::note(format_args!("Not searched: {part}."));
+    }
+    if search.found.is_empty() { Err(Error::other(not_found_message(&search))) } else { Ok(()) }
 }
 
-fn not_seen(Whereabouts { job, id, remember_ms, .. }: &Whereabouts) -> String {
+fn not_found_message(JobSearchResult { job, id, remember_ms, .. }: &JobSearchResult) -> String {
     let done = match remember_ms {
         0 => "or be done, as this job has no `remember`".to_owned(),
         _ => format!("or have been done more than {} ago", age(*remember_ms)),
@@ -49,35 +49,37 @@ fn not_seen(Whereabouts { job, id, remember_ms, .. }: &Whereabouts) -> String {
     )
 }
 
-fn describe(sighting: &Sighting) -> String {
-    let at = |letter: &Lying, word| {
+fn describe(location: &JobLocation) -> String {
+    let at = |letter: &FoundLetter, word| {
         letter.at.as_ref().map(|at| format!("{word} {at}, ")).unwrap_or_default()
     };
-    let error = |letter: &Lying| letter.error.split_whitespace().collect::<Vec<_>>().join(" ");
-    let (state, detail) = match sighting {
-        Sighting::Running { replica, attempt, age_ms } => {
+    let error = |letter: &FoundLetter| output::collapse_whitespace(&letter.error);
+    let (state, detail) = match location {
+        JobLocation::Running { replica, attempt, age_ms } => {
             ("running", format!("on {replica} for {}, attempt {attempt}", age(*age_ms)))
         }
-        Sighting::Waiting { replica: Some(replica), age_ms, behind } => {
+        JobLocation::Waiting { replica: Some(replica), age_ms, behind } => {
             let since = age(age_ms.unwrap_or_default());
-            ("waiting", format!("on {replica} for {since}, {}", blockers(behind)))
+            ("waiting", format!("on {replica} for {since}, {}", describe_blockers(behind)))
         }
-        Sighting::Waiting { behind, .. } => ("waiting", format!("in order, {}", blockers(behind))),
-        Sighting::Delayed(job) => {
+        JobLocation::Waiting { behind, .. } => {
+            ("waiting", format!("in order, {}", describe_blockers(behind)))
+        }
+        JobLocation::Delayed(job) => {
             let last = if job.error.is_empty() { "" } else { "; last error: " };
             let next = format!("attempt {} is next ({})", job.attempts + 1, job.reason);
             ("delayed", format!("{}{next}{last}{}", at(job, "until"), error(job)))
         }
-        Sighting::Dead(dead) => {
+        JobLocation::Dead(dead) => {
             let why = format!("{} after {}", dead.reason, counted(dead.attempts.into(), "attempt"));
             ("dead", format!("{}{why}, letter {}: {}", at(dead, "since"), dead.letter, error(dead)))
         }
-        Sighting::Done { at, result } => {
+        JobLocation::Done { at, result } => {
             let at = at.as_ref().map(|at| format!("at {at}, ")).unwrap_or_default();
             ("done", format!("{at}with the result {}", output::on_one_line(result.get())))
         }
-        Sighting::Parent(progress) => ("parent", describe_children(progress)),
-        Sighting::Cancelled { age_ms } => {
+        JobLocation::Parent(progress) => ("parent", describe_children(progress)),
+        JobLocation::Cancelled { age_ms } => {
             ("cancelled", format!("{} ago, so it is dropped when it arrives", age(*age_ms)))
         }
     };
@@ -95,12 +97,12 @@ fn describe_children(Progress { children, ended, outcomes, finished }: &Progress
     format!("{ended} of {children} children have ended{outcomes}; its `then` job {then}")
 }
 
-fn blockers(behind: &[Blocker]) -> String {
+fn describe_blockers(behind: &[BlockingJob]) -> String {
     if behind.is_empty() {
         return "for a slot, its rate or its handler".to_owned();
     }
-    let each = behind.iter().map(|Blocker { key, job, id, halted }| {
+    let phrases = behind.iter().map(|BlockingJob { key, job, id, halted }| {
         format!("for {key:?} behind {job} {id:?}{}", if *halted { ", which is dead" } else { "" })
     });
-    each.collect::<Vec<_>>().join(", and ")
+    phrases.collect::<Vec<_>>().join(", and ")
 }

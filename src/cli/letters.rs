@@ -1,4 +1,5 @@
-//! `leasehold dead` and `leasehold delayed`.
+//! `leasehold dead` and `leasehold delayed` count, list and act on dead letters and delayed jobs.
+//! The code calls both kinds *letters*.
 
 use std::io::{self, IsTerminal};
 use std::sync::Once;
@@ -11,25 +12,28 @@ use serde_json::value::RawValue;
 use super::output;
 use super::table::{self, clipped, counted};
 use crate::broker::{Among, Letter};
-use crate::client::{Action, Body, Client, LetterSummary, Listing, Mended, Progress, Selection};
+use crate::client::{
+    ActionOutcome, Client, LetterAction, LetterBody, LetterSummary, Listing, ReadProgress,
+    Selection,
+};
 use crate::config::Rate;
 use crate::error::Error;
 
-/// Characters of a payload, or of a line of an error, that are shown without `--json`.
-const SHOWN: usize = 1000;
-/// Rows of a summary that are shown without `--json`.
-const ROWS_SHOWN: usize = 50;
+/// Without `--json`, a payload or a line of an error is cut to this many characters.
+const MAX_CHARS: usize = 1000;
+/// Without `--json`, a summary shows at most this many rows.
+const MAX_ROWS: usize = 50;
 
 #[derive(clap::Subcommand)]
-pub(super) enum Dead {
+pub(super) enum DeadCommand {
     /// Count dead letters by job, reason and error
-    Summary(Showing),
+    Summary(ListArguments),
     /// Show dead letters, oldest first, and leave them where they are
-    List(Showing),
+    List(ListArguments),
     /// Send dead letters back to their queue, as attempt 1
     Replay {
         #[command(flatten)]
-        sending: Sending,
+        arguments: SendArguments,
         /// Also replay jobs that may have taken effect: the reasons uncommitted and maybe_done
         #[arg(long)]
         force: bool,
@@ -45,17 +49,17 @@ pub(super) enum Dead {
 }
 
 #[derive(clap::Subcommand)]
-pub(super) enum Delayed {
+pub(super) enum DelayedCommand {
     /// Count delayed jobs by job, reason and last error
-    Summary(Showing),
+    Summary(ListArguments),
     /// Show delayed jobs, the next to run first
-    List(Showing),
+    List(ListArguments),
     /// Run delayed jobs now; each keeps its count of attempts
-    Run(Sending),
+    Run(SendArguments),
 }
 
 #[derive(clap::Args)]
-pub(super) struct Showing {
+pub(super) struct ListArguments {
     #[command(flatten)]
     selection: Selection,
     /// Print JSON Lines, with nothing left out
@@ -64,7 +68,7 @@ pub(super) struct Showing {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Sending {
+pub(super) struct SendArguments {
     #[command(flatten)]
     selection: Selection,
     /// Go no faster than this, such as 10/s or 600/m
@@ -72,48 +76,53 @@ pub(super) struct Sending {
     rate: Option<Rate>,
 }
 
-pub(super) async fn dead(command: Dead, client: &Client) -> Result<(), Error> {
+pub(super) async fn dead(command: DeadCommand, client: &Client) -> Result<(), Error> {
     match command {
-        Dead::Summary(showing) => summary(client, Among::Dead, showing).await,
-        Dead::List(showing) => list(client, Among::Dead, showing).await,
-        Dead::Replay { sending: Sending { selection, rate }, force } => {
-            send(client, Action::Replay { rate, force }, &selection).await
+        DeadCommand::Summary(arguments) => summary(client, Among::Dead, arguments).await,
+        DeadCommand::List(arguments) => list(client, Among::Dead, arguments).await,
+        DeadCommand::Replay { arguments: SendArguments { selection, rate }, force } => {
+            send(client, LetterAction::Replay { rate, force }, &selection).await
         }
-        Dead::Purge { selection, yes } => purge(client, &selection, yes).await,
+        DeadCommand::Purge { selection, yes } => purge(client, &selection, yes).await,
     }
 }
 
-pub(super) async fn delayed(command: Delayed, client: &Client) -> Result<(), Error> {
+pub(super) async fn delayed(command: DelayedCommand, client: &Client) -> Result<(), Error> {
     match command {
-        Delayed::Summary(showing) => summary(client, Among::Delayed, showing).await,
-        Delayed::List(showing) => list(client, Among::Delayed, showing).await,
-        Delayed::Run(Sending { selection, rate }) => {
-            send(client, Action::Run(rate), &selection).await
+        DelayedCommand::Summary(arguments) => summary(client, Among::Delayed, arguments).await,
+        DelayedCommand::List(arguments) => list(client, Among::Delayed, arguments).await,
+        DelayedCommand::Run(SendArguments { selection, rate }) => {
+            send(client, LetterAction::Run(rate), &selection).await
         }
     }
 }
 
-/// Shows a reading's progress on a terminal, until it is dropped.
-pub(super) fn progress_bar() -> impl Fn(Progress) + Sync {
+/// Returns a callback that shows a progress bar on the terminal, until the callback is dropped.
+pub(super) fn progress_bar() -> impl Fn(ReadProgress) + Sync {
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {eta} left");
     let bar = ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_bar()));
-    let told = Once::new();
+    let waiting_note = Once::new();
     move |progress| {
         if progress.waiting {
-            return told.call_once(|| output::note("Waiting for another reader to finish…"));
+            return waiting_note
+                .call_once(|| output::note("Waiting for another reader to finish…"));
         }
         bar.set_length(progress.total);
         bar.set_position(progress.examined);
     }
 }
 
-async fn count(client: &Client, among: Among, selection: &Selection) -> Result<Listing, Error> {
+async fn list_without_text(
+    client: &Client,
+    among: Among,
+    selection: &Selection,
+) -> Result<Listing, Error> {
     client.list_letters(among, selection, &mut |_| String::new(), &progress_bar()).await
 }
 
-async fn summary(client: &Client, among: Among, showing: Showing) -> Result<(), Error> {
-    let listing = count(client, among, &showing.selection).await?;
-    if showing.json {
+async fn summary(client: &Client, among: Among, arguments: ListArguments) -> Result<(), Error> {
+    let listing = list_without_text(client, among, &arguments.selection).await?;
+    if arguments.json {
         return listing.groups.iter().try_for_each(output::json);
     }
     print_groups(&listing)?;
@@ -125,36 +134,34 @@ fn print_groups(listing: &Listing) -> Result<(), Error> {
     if listing.groups.is_empty() {
         return Ok(());
     }
-    let rows = listing.groups.iter().take(ROWS_SHOWN).map(|group| {
+    let rows = listing.groups.iter().take(MAX_ROWS).map(|group| {
         let [job, first, last] =
             [&group.job, &group.first, &group.last].map(|text| text.clone().unwrap_or("-".into()));
-        let error = group.error.split_whitespace().collect::<Vec<_>>().join(" ");
+        let error = output::collapse_whitespace(&group.error);
         [group.count.to_string(), job, group.reason.clone(), first, last, error]
     });
     table::print(["COUNT", "JOB", "REASON", "FIRST", "LAST", "ERROR"], rows)?;
-    match listing.groups.len().saturating_sub(ROWS_SHOWN) {
-        0 => Ok(()),
-        rest => output::line(format_args!("… and {}", counted(rest as u64, "rarer error"))),
-    }
+    table::print_omitted(listing.groups.len() as u64, MAX_ROWS, "rarer error")
 }
 
-async fn list(client: &Client, among: Among, showing: Showing) -> Result<(), Error> {
-    let render = if showing.json { as_json } else { as_text };
-    let mut render = |letter: &Letter| render(letter, &Body::of(letter.message(), client.config()));
+async fn list(client: &Client, among: Among, arguments: ListArguments) -> Result<(), Error> {
+    let render = if arguments.json { as_json } else { as_text };
+    let mut render =
+        |letter: &Letter| render(letter, &LetterBody::of(letter.message(), client.config()));
     let mut listing =
-        client.list_letters(among, &showing.selection, &mut render, &progress_bar()).await?;
+        client.list_letters(among, &arguments.selection, &mut render, &progress_bar()).await?;
     for index in 0..listing.entries.len() {
         output::line(listing.text(index)?)?;
     }
-    if !showing.json {
+    if !arguments.json {
         note_count("Listed", listing.entries.len(), &listing, among);
     }
     Ok(())
 }
 
-fn as_json(letter: &Letter, body: &Body) -> String {
+fn as_json(letter: &Letter, body: &LetterBody) -> String {
     #[derive(Serialize)]
-    struct Line<'a> {
+    struct JsonLine<'a> {
         #[serde(flatten)]
         summary: LetterSummary<'a>,
         payload: Option<&'a RawValue>,
@@ -162,39 +169,43 @@ fn as_json(letter: &Letter, body: &Body) -> String {
         body_base64: Option<String>,
     }
 
-    let is_json = matches!(body, Body::Json(_));
+    let is_json = matches!(body, LetterBody::Json(_));
     let body_base64 = (!is_json).then(|| BASE64_STANDARD.encode(&letter.message().body));
-    let line = Line { summary: letter.into(), payload: body.payload(), body_base64 };
+    let line = JsonLine { summary: letter.into(), payload: body.payload(), body_base64 };
     output::on_one_line(&serde_json::to_string(&line).unwrap_or_default())
 }
 
-fn as_text(letter: &Letter, body: &Body) -> String {
+fn as_text(letter: &Letter, body: &LetterBody) -> String {
     let [time, job, id] = [&letter.time, &letter.job, &letter.id]
-        .map(|text| clipped(text.as_deref().unwrap_or("-"), SHOWN));
-    let (reason, attempts) =
-        (clipped(&letter.reason, SHOWN), counted(letter.attempts.into(), "attempt"));
+        .map(|text| clipped(text.as_deref().unwrap_or("-"), MAX_CHARS));
+    let reason = clipped(&letter.reason, MAX_CHARS);
+    let attempts = counted(letter.attempts.into(), "attempt");
     let mut lines = vec![format!("{time}  {job}  {id}  {reason}, {attempts}")];
     lines.push(format!("  letter   {}", letter.letter));
-    for (at, line) in letter.error.lines().enumerate() {
-        lines.push(format!("  {:7}  {}", if at == 0 { "error" } else { "" }, clipped(line, SHOWN)));
+    for (index, line) in letter.error.lines().enumerate() {
+        let label = if index == 0 { "error" } else { "" };
+        lines.push(format!("  {label:7}  {}", clipped(line, MAX_CHARS)));
     }
-    let start = &body.bytes()[..body.bytes().len().min(4 * SHOWN + 4)];
+    // A character has at most four bytes. Take one character more, so that `clipped` marks the cut.
+    let start = &body.bytes()[..body.bytes().len().min(4 * MAX_CHARS + 4)];
     let text = String::from_utf8_lossy(start);
     let (kind, shown) = match body {
-        Body::Json(_) | Body::Inflated(_) => ("payload", text.replace(['\n', '\r', '\t'], " ")),
-        Body::Text(_) => ("body", text.into()),
-        Body::Binary(bytes) => (
+        LetterBody::Json(_) | LetterBody::Inflated(_) => {
+            ("payload", text.replace(['\n', '\r', '\t'], " "))
+        }
+        LetterBody::Text(_) => ("body", text.into()),
+        LetterBody::Binary(bytes) => (
             "binary",
             format!("{} bytes, in base64: {}", bytes.len(), BASE64_STANDARD.encode(start)),
         ),
     };
-    lines.push(format!("  {kind:7}  {}\n", clipped(&shown, SHOWN)));
+    lines.push(format!("  {kind:7}  {}\n", clipped(&shown, MAX_CHARS)));
     lines.join("\n")
 }
 
-async fn send(client: &Client, action: Action, selection: &Selection) -> Result<(), Error> {
-    let listing = count(client, action.among(), selection).await?;
-    mend(client, action, &selection.queue, &listing).await
+async fn send(client: &Client, action: LetterAction, selection: &Selection) -> Result<(), Error> {
+    let listing = list_without_text(client, action.among(), selection).await?;
+    apply_and_report(client, action, &selection.queue, &listing).await
 }
 
 async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), Error> {
@@ -205,38 +216,40 @@ async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), 
         output::note(format_args!("Deleted {deleted} of {}.", counted(deleted, "dead letter")));
         return Ok(());
     }
-    let listing = count(client, Among::Dead, selection).await?;
+    let listing = list_without_text(client, Among::Dead, selection).await?;
     if !yes && !listing.entries.is_empty() {
         print_groups(&listing)?;
         let letters = counted(listing.entries.len() as u64, "dead letter");
-        let filters = Some(selection.filters()).filter(|filters| !filters.is_empty());
-        let filters = filters.map(|filters| format!(" with {filters}")).unwrap_or_default();
+        let filters = selection.describe_filters();
+        let filters = if filters.is_empty() { filters } else { format!(" with {filters}") };
         let queue = &selection.queue;
-        if !agrees(format!("Delete {letters} of {queue:?}{filters} for good? [y/N]")).await? {
+        if !confirm(format!("Delete {letters} of {queue:?}{filters} for good? [y/N]")).await? {
             return Err(Error::other("nothing was deleted"));
         }
     }
-    mend(client, Action::Purge, &selection.queue, &listing).await
+    apply_and_report(client, LetterAction::Purge, &selection.queue, &listing).await
 }
 
-async fn agrees(question: String) -> Result<bool, Error> {
+async fn confirm(question: String) -> Result<bool, Error> {
     output::note(question);
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next().transpose());
     let answer = answer.await.map_err(Error::other)?.map_err(Error::other)?.unwrap_or_default();
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
-async fn mend(
+async fn apply_and_report(
     client: &Client,
-    action: Action,
+    action: LetterAction,
     queue: &str,
     listing: &Listing,
 ) -> Result<(), Error> {
-    let mut mended = Mended::default();
-    client.mend(action, queue, listing.letters(None), &progress_bar(), &mut mended).await?;
+    let mut outcome = ActionOutcome::default();
+    client
+        .apply_action(action, queue, listing.letter_ids(None), &progress_bar(), &mut outcome)
+        .await?;
     let (first, rest) = action.participle().split_at(1);
-    note_count(&(first.to_uppercase() + rest), mended.done.len(), listing, action.among());
-    mended.remarks().iter().for_each(output::note);
+    note_count(&(first.to_uppercase() + rest), outcome.done.len(), listing, action.among());
+    outcome.remarks().iter().for_each(output::note);
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! `leasehold lock`.
+//! `leasehold lock` lists the locks, or runs a program while holding some.
 
 mod list;
 mod run;

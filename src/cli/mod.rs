@@ -1,4 +1,5 @@
-//! The command line. Data goes to standard output, and all else to standard error.
+//! Parses the command line, and runs the command that it names. Each command has a file here.
+//! Commands write data to standard output, and everything else to standard error.
 
 mod backup;
 mod cancel;
@@ -24,7 +25,7 @@ mod status;
 mod table;
 mod trial;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -35,7 +36,7 @@ use crate::error::{Error, ErrorKind};
 use crate::handler::Handlers;
 use crate::telemetry::logs;
 
-const BAD_USAGE: u8 = 2;
+const EXIT_BAD_USAGE: u8 = 2;
 
 /// Runs jobs from RabbitMQ under leased locks in Redis, and commits their state once.
 #[derive(Parser)]
@@ -71,7 +72,7 @@ enum Command {
     #[command(subcommand)]
     Database(database::Command),
     #[command(flatten)]
-    Remote(Remote),
+    FleetCommand(FleetCommand),
     /// Copy this program into a folder, as an init container does for another image
     Install(install::Arguments),
     /// Print a shell's completion script
@@ -80,7 +81,7 @@ enum Command {
 
 /// The commands that act on a fleet through its servers.
 #[derive(Subcommand)]
-enum Remote {
+enum FleetCommand {
     /// Publish one job, or one for each line of JSON on standard input
     Enqueue(enqueue::Arguments),
     /// Print the result of a job that is done
@@ -103,16 +104,16 @@ enum Remote {
     Cancel(cancel::Arguments),
     /// Count, list, replay and purge dead letters
     #[command(subcommand)]
-    Dead(letters::Dead),
+    Dead(letters::DeadCommand),
     /// Count and list delayed jobs, and run them now
     #[command(subcommand)]
-    Delayed(letters::Delayed),
+    Delayed(letters::DelayedCommand),
     /// See why keys of an ordered queue stand still, and free them
     #[command(subcommand)]
     Order(order::Command),
 }
 
-fn command() -> clap::Command {
+fn command_with_examples() -> clap::Command {
     examples::attach(Arguments::command())
 }
 
@@ -121,24 +122,21 @@ fn command() -> clap::Command {
 /// It reads the process's arguments, and starts its own logging and Tokio runtime.
 pub fn main(handlers: Handlers) -> ExitCode {
     let Arguments { config, command } =
-        Arguments::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
+        Arguments::from_arg_matches(&command_with_examples().get_matches())
+            .unwrap_or_else(|error| error.exit());
     crate::tls::install_provider();
     dispatch(command, &config, handlers).unwrap_or_else(|error| {
         output::note(format_args!("error: {error}"));
-        if error.kind() == ErrorKind::Invalid { BAD_USAGE.into() } else { ExitCode::FAILURE }
+        if error.kind() == ErrorKind::Invalid { EXIT_BAD_USAGE.into() } else { ExitCode::FAILURE }
     })
 }
 
-fn dispatch(
-    command: Command,
-    path: &std::path::Path,
-    handlers: Handlers,
-) -> Result<ExitCode, Error> {
+fn dispatch(command: Command, path: &Path, handlers: Handlers) -> Result<ExitCode, Error> {
     match command {
         Command::Init(arguments) => init::run(&arguments, path)?,
         Command::Check(arguments) => check::run(&arguments, path, &handlers)?,
         Command::Install(arguments) => install::run(&arguments)?,
-        Command::Completions(arguments) => completions::run(&arguments, self::command())?,
+        Command::Completions(arguments) => completions::run(&arguments, command_with_examples())?,
         Command::Run => run::run(Config::load(path)?, handlers)?,
         Command::Database(command) => block_on(database::run(command, path))?,
         Command::Doctor(arguments) => {
@@ -147,31 +145,33 @@ fn dispatch(
         Command::Try(arguments) => {
             return block_on(trial::run(arguments, Config::load(path)?, &handlers));
         }
-        Command::Remote(command) => return block_on(remote(command, Config::load(path)?)),
+        Command::FleetCommand(command) => {
+            return block_on(run_fleet_command(command, Config::load(path)?));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn remote(command: Remote, config: Config) -> Result<ExitCode, Error> {
+async fn run_fleet_command(command: FleetCommand, config: Config) -> Result<ExitCode, Error> {
     logs::start(LogLevel::Error, config.log.format);
     let client = Client::new(config);
-    let done = |()| ExitCode::SUCCESS;
-    let ended = match command {
-        Remote::Enqueue(arguments) => enqueue::run(arguments, &client).await.map(done),
-        Remote::Result(arguments) => result::run(arguments, &client).await.map(done),
-        Remote::State(command) => state::run(command, &client).await.map(done),
-        Remote::Lock(command) => lock::run(command, &client).await,
-        Remote::Status(arguments) => status::run(arguments, &client).await.map(done),
-        Remote::Pause(arguments) => pause::run(arguments, true, &client).await.map(done),
-        Remote::Resume(arguments) => pause::run(arguments, false, &client).await.map(done),
-        Remote::Cancel(arguments) => cancel::run(arguments, &client).await.map(done),
-        Remote::Dead(command) => letters::dead(command, &client).await.map(done),
-        Remote::Delayed(command) => letters::delayed(command, &client).await.map(done),
-        Remote::Job(arguments) => job::run(arguments, &client).await.map(done),
-        Remote::Order(command) => order::run(command, &client).await.map(done),
+    let success = |()| ExitCode::SUCCESS;
+    let result = match command {
+        FleetCommand::Enqueue(arguments) => enqueue::run(arguments, &client).await.map(success),
+        FleetCommand::Result(arguments) => result::run(arguments, &client).await.map(success),
+        FleetCommand::State(command) => state::run(command, &client).await.map(success),
+        FleetCommand::Lock(command) => lock::run(command, &client).await,
+        FleetCommand::Status(arguments) => status::run(arguments, &client).await.map(success),
+        FleetCommand::Pause(arguments) => pause::run(arguments, true, &client).await.map(success),
+        FleetCommand::Resume(arguments) => pause::run(arguments, false, &client).await.map(success),
+        FleetCommand::Cancel(arguments) => cancel::run(arguments, &client).await.map(success),
+        FleetCommand::Dead(command) => letters::dead(command, &client).await.map(success),
+        FleetCommand::Delayed(command) => letters::delayed(command, &client).await.map(success),
+        FleetCommand::Job(arguments) => job::run(arguments, &client).await.map(success),
+        FleetCommand::Order(command) => order::run(command, &client).await.map(success),
     };
     client.close().await;
-    ended
+    result
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {

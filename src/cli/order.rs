@@ -1,4 +1,4 @@
-//! `leasehold order`.
+//! `leasehold order` shows why keys of an ordered queue make no progress, and unblocks them.
 
 use super::output;
 use super::table::{self, age, counted};
@@ -39,7 +39,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
                 output::note("No job waits for its turn there.");
                 return Ok(());
             }
-            print(heads.iter().map(|head| (queue.as_str(), head)))
+            print_heads(heads.iter().map(|head| (queue.as_str(), head)))
         }
         Command::Skip { queue, key } => {
             let Head { job, id, state, behind, .. } = client.skip(&queue, &key, None).await?;
@@ -52,8 +52,10 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
     }
 }
 
-/// Each key's first job, with its queue.
-pub(super) fn print<'a>(heads: impl Iterator<Item = (&'a str, &'a Head)>) -> Result<(), Error> {
+/// Prints a table of heads, each with its queue. A head is the job that is first on a key.
+pub(super) fn print_heads<'a>(
+    heads: impl Iterator<Item = (&'a str, &'a Head)>,
+) -> Result<(), Error> {
     let rows = heads.map(|(queue, Head { key, job, id, state, age_ms, behind })| {
         let age = if state == "waiting" { "-".to_owned() } else { age(*age_ms) };
         [queue, key, state, job, id, &age, &behind.to_string()].map(str::to_owned)

@@ -1,8 +1,8 @@
-//! `leasehold pause` and `leasehold resume`.
+//! `leasehold pause` and `leasehold resume` stop and restart a queue's jobs on every replica.
 
 use super::output;
 use super::table::counted;
-use crate::client::{Client, Steered};
+use crate::client::{Client, PauseOutcome};
 use crate::error::{Error, ErrorKind};
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, paused: bool, client: &Client) -> Result<(), Error> {
     let queue = &arguments.queue;
-    let Steered { changed, replicas, lagging } = client.set_paused(queue, paused).await?;
+    let PauseOutcome { changed, replicas, lagging } = client.set_paused(queue, paused).await?;
     let state = match (paused, changed) {
         (true, true) => "is paused",
         (true, false) => "was already paused",

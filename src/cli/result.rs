@@ -1,4 +1,4 @@
-//! `leasehold result`.
+//! `leasehold result` prints the result of a job that is done.
 
 use serde_json::value::RawValue;
 

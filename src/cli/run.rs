@@ -1,4 +1,4 @@
-//! `leasehold run`.
+//! `leasehold run` runs the daemon. This file also builds the Tokio runtime for every command.
 
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
@@ -11,16 +11,17 @@ use crate::telemetry::{log_queue, logs};
 
 pub(super) fn run(config: Config, handlers: Handlers) -> Result<(), Error> {
     logs::start_queued(config.log.level, config.log.format);
-    // This counts the container's CPU limit, not the machine's cores.
+    // The count follows the container's CPU limit, not the machine's cores.
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-    // The rest are for the handlers, which never run on these threads.
+    // The other CPUs are left for the handlers, which never run on these threads.
     let threads = (cpus / 2).clamp(1, 4);
-    // Each child takes several descriptors, and the usual soft limit is 1,024.
+    // Raise the limit on open files: each child process takes several, and the usual soft limit is
+    // 1,024.
     let _ = getrlimit(RLIMIT_NOFILE)
         .and_then(|(soft, hard)| setrlimit(RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard));
-    let ended = block_on(threads, Daemon::new(config).handlers(handlers).run());
+    let result = block_on(threads, Daemon::new(config).handlers(handlers).run());
     log_queue::flush();
-    ended
+    result
 }
 
 pub(super) fn block_on<T>(
@@ -32,9 +33,9 @@ pub(super) fn block_on<T>(
         .enable_all()
         .build()
         .map_err(Error::other)?;
-    let ended = runtime.block_on(work);
-    // The process is about to exit. Dropping the runtime would wait for whatever blocks a thread, and
-    // cancelling its tasks makes the AMQP client panic if it is connecting.
+    let result = runtime.block_on(work);
+    // Leak the runtime, as the process is about to exit. Dropping it would wait for whatever blocks
+    // a thread, and cancelling its tasks makes the AMQP client panic if it is connecting.
     std::mem::forget(runtime);
-    ended
+    result
 }

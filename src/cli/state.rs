@@ -1,4 +1,4 @@
-//! `leasehold state`.
+//! `leasehold state` reads, changes, watches and backs up the state of keys.
 
 use std::path::PathBuf;
 
@@ -69,8 +69,10 @@ pub(super) enum Command {
 }
 
 pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
-    if !matches!(command, Command::Import { .. } | Command::AcceptLoss) {
-        client.store().await?.loss().iter().for_each(|loss| output::note(format_args!("{loss}.")));
+    if !matches!(command, Command::Import { .. } | Command::AcceptLoss)
+        && let Some(loss) = client.store().await?.loss()
+    {
+        output::note(format_args!("{loss}."));
     }
     match command {
         Command::AcceptLoss => {
@@ -93,12 +95,8 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
             client.write_state([(key, value)].into(), expiry.map(|expiry| *expiry)).await
         }
         Command::Delete { keys } => {
-            client
-                .write_state(
-                    keys.into_iter().map(|key| (key, RawValue::NULL.to_owned())).collect(),
-                    None,
-                )
-                .await
+            let nulls = keys.into_iter().map(|key| (key, RawValue::NULL.to_owned()));
+            client.write_state(nulls.collect(), None).await
         }
         Command::List { prefix, json } => list(client, &prefix, json).await,
         Command::History { key, limit } => {
@@ -125,7 +123,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
 
 async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
     #[derive(Serialize)]
-    struct Entry<'a> {
+    struct KeyValue<'a> {
         key: &'a str,
         value: &'a RawValue,
     }
@@ -136,9 +134,7 @@ async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
     for keys in keys.chunks(100) {
         for (key, value) in keys.iter().zip(store.read_state(keys).await?) {
             if json {
-                output::json_line(
-                    &serde_json::to_string(&Entry { key, value: &value }).map_err(Error::other)?,
-                )?;
+                output::json(&KeyValue { key, value: &value })?;
             } else {
                 output::json_line(&format!("{:width$}  {value}", output::printable(key)))?;
             }

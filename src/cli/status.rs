@@ -1,4 +1,4 @@
-//! `leasehold status`.
+//! `leasehold status` prints the fleet's problems, queues, schedules, replicas, jobs and cancels.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -10,8 +10,9 @@ use crate::client::{Client, FleetStatus};
 use crate::error::{Error, ErrorKind};
 use crate::store::{JobReport, Report};
 
-/// Rows of running jobs, and of cancels, that are shown without `--json`.
-const SHOWN: usize = 20;
+/// Without `--json`, the tables of running jobs, halted keys and cancels have at most this many
+/// rows.
+const MAX_ROWS: usize = 20;
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(clap::Args)]
@@ -37,11 +38,11 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
 }
 
 fn print(status: &FleetStatus) -> Result<(), Error> {
-    // A server's own error comes last, as the command's.
+    // The problems begin with the servers' errors. Skip those, as `run` returns them as its error.
     let errors = status.amqp_error.iter().chain(&status.redis_error).count();
     status.problems[errors..].iter().for_each(output::note);
     print_queues(status)?;
-    print_order(status)?;
+    print_ordered_queues(status)?;
     print_schedules(status)?;
     if !status.uses_redis {
         output::note("\nReplicas report through Redis, and the config has none; set redis.url.");
@@ -49,7 +50,7 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
         print_replicas(&status.replicas)?;
         print_jobs(status)?;
         print_running(&status.replicas)?;
-        print_copies(status)?;
+        print_redis_copies(status)?;
     } else if status.redis_error.is_none() {
         let namespace = &status.namespace;
         output::note(format_args!("\nNo replica is running in the namespace {namespace:?}."));
@@ -57,7 +58,7 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
     print_cancels(status)
 }
 
-fn print_copies(status: &FleetStatus) -> Result<(), Error> {
+fn print_redis_copies(status: &FleetStatus) -> Result<(), Error> {
     match status.redis_copies {
         None => Ok(()),
         Some(1) => output::line("\nA commit has 1 copy: no Redis replica confirms it."),
@@ -67,9 +68,13 @@ fn print_copies(status: &FleetStatus) -> Result<(), Error> {
 
 fn print_queues(status: &FleetStatus) -> Result<(), Error> {
     let rows = status.queues.iter().map(|queue| {
-        let count = |of: fn(Depth) -> u64| queue.depth.map_or("?".into(), |d| of(d).to_string());
-        // The broker's own count of consumers has several for a replica whose window has grown.
-        let takes_jobs = |it: &&Report| !it.draining && it.paused.get(&queue.name) == Some(&false);
+        let count = |field: fn(Depth) -> u64| {
+            queue.depth.map_or("?".into(), |depth| field(depth).to_string())
+        };
+        // Count replicas by their reports. The broker counts several consumers for a replica whose
+        // window has grown.
+        let takes_jobs =
+            |report: &&Report| !report.draining && report.paused.get(&queue.name) == Some(&false);
         let is_known = status.uses_redis && status.redis_error.is_none();
         let replicas = is_known.then(|| status.replicas.iter().filter(takes_jobs).count());
         let state = match (queue.paused, queue.depth) {
@@ -93,7 +98,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
     table::print(["QUEUE", "STATE", "READY", "DELAYED", "DEAD", "REPLICAS"], rows)
 }
 
-fn print_order(status: &FleetStatus) -> Result<(), Error> {
+fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
     let ordered =
         status.queues.iter().filter_map(|queue| Some((&queue.name, queue.order.as_ref()?)));
     if ordered.clone().next().is_none() {
@@ -101,7 +106,8 @@ fn print_order(status: &FleetStatus) -> Result<(), Error> {
     }
     let rows = ordered.clone().map(|(name, order)| {
         let summary = &order.summary;
-        let replica = status.replicas.iter().find(|it| Some(&it.id) == summary.sequencer.as_ref());
+        let is_sequencer = |replica: &&Report| Some(&replica.id) == summary.sequencer.as_ref();
+        let replica = status.replicas.iter().find(is_sequencer);
         let sequencer = match (replica.map(Report::name), summary.other_consumers) {
             (None, _) => "none".to_owned(),
             (Some(name), 0) if summary.blocked > 0 => format!("{name}, blocked by RabbitMQ"),
@@ -110,28 +116,29 @@ fn print_order(status: &FleetStatus) -> Result<(), Error> {
         };
         let [running, waiting, halted, parked] =
             [summary.running + summary.blocked, summary.waiting, summary.halted, summary.parked]
-                .map(|it| it.to_string());
+                .map(|count| count.to_string());
         [name.clone(), running, waiting, halted, parked, sequencer]
     });
     output::line("")?;
     table::print(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
     let heads =
-        ordered.flat_map(|(name, order)| order.keys.iter().map(move |it| (name.as_str(), it)));
-    let halted: Vec<_> = heads.filter(|(_, head)| head.is_halted()).take(SHOWN).collect();
+        ordered.flat_map(|(name, order)| order.keys.iter().map(move |head| (name.as_str(), head)));
+    let halted: Vec<_> = heads.filter(|(_, head)| head.is_halted()).take(MAX_ROWS).collect();
     if halted.is_empty() {
         return Ok(());
     }
     output::line("")?;
-    order::print(halted.into_iter())
+    order::print_heads(halted.into_iter())
 }
 
 fn print_schedules(status: &FleetStatus) -> Result<(), Error> {
     if status.schedules.is_empty() {
         return Ok(());
     }
-    let rows = status.schedules.iter().map(|it| {
-        let [last, next] = [&it.last, &it.next].map(|time| time.clone().unwrap_or("-".to_owned()));
-        [it.name.clone(), it.job.clone(), it.cron.clone(), last, next]
+    let rows = status.schedules.iter().map(|schedule| {
+        let [last, next] =
+            [&schedule.last, &schedule.next].map(|time| time.clone().unwrap_or("-".to_owned()));
+        [schedule.name.clone(), schedule.job.clone(), schedule.cron.clone(), last, next]
     });
     output::line("")?;
     table::print(["SCHEDULE", "JOB", "CRON", "LAST", "NEXT"], rows)
@@ -155,9 +162,9 @@ fn print_replicas(replicas: &[Report]) -> Result<(), Error> {
 
 fn print_jobs(status: &FleetStatus) -> Result<(), Error> {
     let rows = status.queues.iter().flat_map(|queue| &queue.jobs).map(|name| {
-        let sum = |of: &dyn Fn(&JobReport) -> u64| {
+        let sum = |field: &dyn Fn(&JobReport) -> u64| {
             let reports = status.replicas.iter().filter_map(|replica| replica.jobs.get(name));
-            reports.map(of).sum::<u64>().to_string()
+            reports.map(field).sum::<u64>().to_string()
         };
         let settled = |outcome| sum(&|job| job.outcomes.get(outcome).copied().unwrap_or_default());
         let (running, waiting) = (sum(&|job| job.running), sum(&|job| job.waiting));
@@ -176,28 +183,22 @@ fn print_running(replicas: &[Report]) -> Result<(), Error> {
         return Ok(());
     }
     running.sort_by_key(|(job, _)| Reverse(job.age_ms));
-    let rows = running.iter().take(SHOWN).map(|(job, replica)| {
+    let rows = running.iter().take(MAX_ROWS).map(|(job, replica)| {
         [job.job.clone(), job.id.clone(), job.attempt.to_string(), age(job.age_ms), replica.name()]
     });
     output::line("")?;
     table::print(["RUNNING", "ID", "ATTEMPT", "AGE", "REPLICA"], rows)?;
-    print_rest(replicas.iter().map(|replica| replica.total(|job| job.running)).sum(), "younger job")
+    let total = replicas.iter().map(|replica| replica.total(|job| job.running)).sum();
+    table::print_omitted(total, MAX_ROWS, "younger job")
 }
 
 fn print_cancels(status: &FleetStatus) -> Result<(), Error> {
     if status.latest_cancels.is_empty() {
         return Ok(());
     }
-    let latest = status.latest_cancels.iter().take(SHOWN);
+    let latest = status.latest_cancels.iter().take(MAX_ROWS);
     let rows = latest.map(|cancel| [cancel.job.clone(), cancel.id.clone(), age(cancel.age_ms)]);
     output::line("")?;
     table::print(["CANCELLED", "ID", "AGO"], rows)?;
-    print_rest(status.cancels, "older cancel")
-}
-
-fn print_rest(total: u64, noun: &str) -> Result<(), Error> {
-    match total.saturating_sub(SHOWN as u64) {
-        0 => Ok(()),
-        rest => output::line(format_args!("… and {}", counted(rest, noun))),
-    }
+    table::print_omitted(status.cancels, MAX_ROWS, "older cancel")
 }

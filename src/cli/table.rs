@@ -1,12 +1,12 @@
-//! Aligned tables, whose cells stay text and stay on their line.
+//! Prints aligned tables, and formats the texts, ages and counts in them.
 
 use comfy_table::presets::NOTHING;
 
 use super::output::{self, printable};
 use crate::error::Error;
 
-/// Characters of a cell that are shown; `--json` has the rest.
-const WIDEST_CELL: usize = 100;
+/// A cell shows at most this many characters. Output with `--json` is never cut.
+const MAX_CELL_WIDTH: usize = 100;
 
 pub(super) fn print<const N: usize>(
     header: [&str; N],
@@ -14,14 +14,14 @@ pub(super) fn print<const N: usize>(
 ) -> Result<(), Error> {
     let mut table = comfy_table::Table::new();
     table.load_style(NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| clipped(&cell, WIDEST_CELL))));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| clipped(&cell, MAX_CELL_WIDTH))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
     output::line(table.trim_fmt())
 }
 
-/// Printable, and at most `width` characters of the text.
+/// Cuts text to at most `width` characters, and escapes its control characters.
 pub(super) fn clipped(text: &str, width: usize) -> String {
     match text.char_indices().nth(width) {
         Some((end, _)) => printable(&text[..end]) + "…",
@@ -29,7 +29,7 @@ pub(super) fn clipped(text: &str, width: usize) -> String {
     }
 }
 
-/// A span of time, to the two units that matter.
+/// Formats a duration with at most its two largest units, as in "1h 5m".
 pub(super) fn age(milliseconds: u64) -> String {
     match milliseconds / 1000 {
         0 => format!("{milliseconds}ms"),
@@ -40,7 +40,15 @@ pub(super) fn age(milliseconds: u64) -> String {
     }
 }
 
-/// "1 replica", "2 replicas".
+/// Prints a line such as "… and 3 older cancels", if a table shows only `shown` of `total` rows.
+pub(super) fn print_omitted(total: u64, shown: usize, noun: &str) -> Result<(), Error> {
+    match total.saturating_sub(shown as u64) {
+        0 => Ok(()),
+        omitted => output::line(format_args!("… and {}", counted(omitted, noun))),
+    }
+}
+
+/// Formats a count with its noun, as in "1 replica" or "2 replicas".
 pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

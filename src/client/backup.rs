@@ -1,4 +1,7 @@
-//! State and records as JSON Lines, for a backup or a move to another Redis.
+//! Exports and imports state and records as JSON Lines, for a backup or a move to another Redis.
+//!
+//! A complete export ends with *positions*, which identify the latest commit in it. After an
+//! import, the fleet uses them to tell whether the new Redis has all the data.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -11,19 +14,26 @@ use crate::config::parse_time;
 use crate::error::Error;
 use crate::store::{Change, Saved};
 
-/// Keys are read, or locked and written, together: up to this many, or this many bytes.
-const BATCH: usize = 100;
-const BATCH_BYTES: usize = 1 << 20;
+/// Keys are read, or locked and written, in batches of at most this many lines and bytes.
+const MAX_BATCH_LINES: usize = 100;
+const MAX_BATCH_BYTES: usize = 1 << 20;
 /// Lua's numbers are exact below this.
 const MAX_POSITION: u64 = 1 << 53;
 
-/// A key and its value, a record's name and its text, or the positions that end a whole export.
+/// The values that an import has yet to write, by key, each with the time at which it expires.
+type PendingState = BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>;
+
+/// One line of an export: a key and its value, a record's name and its text, or the positions.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Line {
+struct ExportLine {
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
-    #[serde(default, deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        default,
+        deserialize_with = "deserialize_keeping_null",
+        skip_serializing_if = "Option::is_none"
+    )]
     value: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     record: Option<String>,
@@ -35,61 +45,69 @@ struct Line {
     positions: Option<Vec<u64>>,
 }
 
-impl Line {
+impl ExportLine {
     fn expiring(time: Option<SystemTime>) -> Self {
         let expires_at = time.map(|time| humantime::format_rfc3339_millis(time).to_string());
         Self { expires_at, ..Self::default() }
     }
 }
 
-fn even_null<'de, D: Deserializer<'de>>(given: D) -> Result<Option<Box<RawValue>>, D::Error> {
-    Box::deserialize(given).map(Some)
+/// Reads a JSON `null` as a value, where serde would take it for a missing field.
+fn deserialize_keeping_null<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Box<RawValue>>, D::Error> {
+    Box::deserialize(deserializer).map(Some)
 }
 
-/// Counts of the lines that an import has dealt with.
+/// What an import has done with the lines that it has read.
 #[derive(Default)]
-pub(crate) struct Imported {
+pub(crate) struct ImportOutcome {
     pub written: u64,
     pub unchanged: u64,
     pub expired: u64,
-    /// Keys that have another value, and keep it.
+    /// The keys that were not written because Redis has a different value for them.
     pub refused: Vec<String>,
-    /// Redis now has all of an export of everything.
-    pub is_whole: bool,
+    /// Whether the file was a complete export, and Redis now has all of it.
+    pub is_complete: bool,
 }
 
-/// Takes lines one by one, and writes them in batches.
-pub(crate) struct Import<'a> {
+/// Takes the lines of an export one by one, and writes them in batches.
+pub(crate) struct Importer<'a> {
     client: &'a Client,
     overwrites: bool,
-    state: BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>,
+    state: PendingState,
     records: Vec<Saved>,
     bytes: usize,
-    /// How many keys of the file have a value now.
-    keys: usize,
-    pub so_far: Imported,
+    /// The number of unexpired keys that the import has flushed so far.
+    key_count: usize,
+    pub outcome: ImportOutcome,
 }
 
 impl Client {
-    /// Gives `write` a line for each key that starts with `prefix`, and `with_records` for each record.
-    /// An export of everything ends with the positions by which the fleet knows it for whole.
+    /// Calls `write` with a line for each key that starts with `prefix` and, if `with_records` is
+    /// set, for each record. A complete export ends with the positions.
     pub(crate) async fn export(
         &self,
         prefix: &str,
         with_records: bool,
         mut write: impl FnMut(&str) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut write = |line: Line| write(&serde_json::to_string(&line).map_err(Error::other)?);
+        let mut write =
+            |line: ExportLine| write(&serde_json::to_string(&line).map_err(Error::other)?);
         let store = self.store().await?;
         let positions = store.witnessed_positions().await?;
-        for names in Vec::from_iter(store.list(prefix).await?).chunks(BATCH) {
+        for names in Vec::from_iter(store.list(prefix).await?).chunks(MAX_BATCH_LINES) {
             for Saved { name, text, expires } in store.read_saved_state(names).await? {
                 let value = serde_json::from_slice(&text).map_err(|_| {
                     Error::other(format!(
                         "the state of {name:?} is not JSON; replace it with `state set`"
                     ))
                 })?;
-                write(Line { key: Some(name), value: Some(value), ..Line::expiring(expires) })?;
+                write(ExportLine {
+                    key: Some(name),
+                    value: Some(value),
+                    ..ExportLine::expiring(expires)
+                })?;
             }
         }
         let mut cursor = with_records.then(String::new);
@@ -97,94 +115,96 @@ impl Client {
             let (next, records) = store.scan_records(&current).await?;
             for Saved { name, text, expires } in records {
                 let text = Some(String::from_utf8_lossy(&text).into());
-                write(Line { record: Some(name), text, ..Line::expiring(expires) })?;
+                write(ExportLine { record: Some(name), text, ..ExportLine::expiring(expires) })?;
             }
             cursor = Some(next).filter(|next| !next.is_empty());
         }
         if with_records && prefix.is_empty() && store.loss().is_none() {
-            write(Line { positions: Some(positions), ..Line::default() })?;
+            write(ExportLine { positions: Some(positions), ..ExportLine::default() })?;
         }
         Ok(())
     }
 
-    pub(crate) fn import(&self, overwrites: bool) -> Import<'_> {
-        let (state, records, so_far) = Default::default();
-        Import { client: self, overwrites, state, records, bytes: 0, keys: 0, so_far }
+    pub(crate) fn import(&self, overwrites: bool) -> Importer<'_> {
+        let (state, records, outcome) = Default::default();
+        Importer { client: self, overwrites, state, records, bytes: 0, key_count: 0, outcome }
     }
 }
 
-impl Import<'_> {
-    /// An error of the kind `Invalid` is about this line.
+impl Importer<'_> {
+    /// Adds a line to the batch, and writes the batch if it is full. An error of the kind `Invalid`
+    /// means that this line is bad.
     pub async fn add(&mut self, json: &RawValue) -> Result<(), Error> {
-        let shape = r#"a line must be {"key": …, "value": …} or {"record": …, "text": …}, with any "expires_at""#;
+        let usage = r#"a line must be {"key": …, "value": …} or {"record": …, "text": …}, with any "expires_at""#;
         let line = Some(json.get()).filter(|json| json.starts_with('{'));
-        let line: Line = serde_json::from_str(line.ok_or_else(|| Error::invalid(shape))?)
+        let line: ExportLine = serde_json::from_str(line.ok_or_else(|| Error::invalid(usage))?)
             .map_err(|cause| cause.to_string().replace(" at line 1 column", " at column"))
-            .map_err(|cause| Error::invalid(format!("{cause}; {shape}")))?;
+            .map_err(|cause| Error::invalid(format!("{cause}; {usage}")))?;
         let expires = line.expires_at.as_deref().map(parse_time).transpose();
         let expires = expires.map_err(|why| Error::invalid(format!("expires_at: {why}")))?;
         match line {
-            Line { key: Some(key), value: Some(value), record: None, text: None, .. } => {
+            ExportLine { key: Some(key), value: Some(value), record: None, text: None, .. } => {
                 self.client.check_state(&key, &value)?;
                 if self.state.contains_key(&key) {
                     self.flush().await?;
                 }
                 self.state.insert(key, (value, expires));
             }
-            Line { key: None, value: None, record: Some(name), text: Some(text), .. } => {
+            ExportLine { key: None, value: None, record: Some(name), text: Some(text), .. } => {
                 let record = Saved { name, text: text.into(), expires };
                 if !record.is_record() {
                     return Err(Error::invalid("it is not a record as `state export` writes one"));
                 }
                 self.records.push(record);
             }
-            Line { key: None, record: None, positions: Some(positions), .. }
+            ExportLine { key: None, record: None, positions: Some(positions), .. }
                 if positions.iter().all(|&position| position < MAX_POSITION) =>
             {
                 self.flush().await?;
-                // A key that the export lacks had been deleted, and an old snapshot has brought it back.
+                // If Redis has more keys than the export, an old snapshot has brought back a key
+                // that was deleted. The data then does not match the export's positions.
                 let store = self.client.store().await?;
-                if self.so_far.refused.is_empty() && store.list("").await?.len() <= self.keys {
+                if self.outcome.refused.is_empty() && store.list("").await?.len() <= self.key_count
+                {
                     store.note_import(&positions).await?;
-                    self.so_far.is_whole = true;
+                    self.outcome.is_complete = true;
                 }
             }
-            _ => return Err(Error::invalid(shape)),
+            _ => return Err(Error::invalid(usage)),
         }
         self.bytes += json.get().len();
-        let most = BATCH.min(self.client.config().bounds.keys);
-        if self.state.len() + self.records.len() >= most || self.bytes >= BATCH_BYTES {
+        let max_lines = MAX_BATCH_LINES.min(self.client.config().bounds.keys);
+        if self.state.len() + self.records.len() >= max_lines || self.bytes >= MAX_BATCH_BYTES {
             self.flush().await?;
         }
         Ok(())
     }
 
-    /// Writes the lines that are still held.
+    /// Writes the lines that are still buffered, except those that have expired.
     pub async fn flush(&mut self) -> Result<(), Error> {
-        let (mut state, mut records) =
-            (std::mem::take(&mut self.state), std::mem::take(&mut self.records));
-        let (lines, now) = (state.len() + records.len(), SystemTime::now());
+        let mut state = std::mem::take(&mut self.state);
+        let mut records = std::mem::take(&mut self.records);
+        let lines = state.len() + records.len();
+        let now = SystemTime::now();
         state.retain(|_, (_, expires)| expires.is_none_or(|at| at > now));
         records.retain(|record| record.expires.is_none_or(|at| at > now));
-        self.so_far.expired += (lines - state.len() - records.len()) as u64;
+        self.outcome.expired += (lines - state.len() - records.len()) as u64;
         self.bytes = 0;
         if !state.is_empty() {
-            self.keys += state.len();
+            self.key_count += state.len();
             self.write_state(&state).await?;
         }
         if !records.is_empty() {
             let added = self.client.store().await?.add_records(&records).await?;
-            self.so_far.written += added as u64;
-            self.so_far.unchanged += (records.len() - added) as u64;
+            self.outcome.written += added as u64;
+            self.outcome.unchanged += (records.len() - added) as u64;
         }
         Ok(())
     }
 
-    async fn write_state(
-        &mut self,
-        state: &BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>,
-    ) -> Result<(), Error> {
-        let (store, keys) = (self.client.store().await?, Vec::from_iter(state.keys().cloned()));
+    async fn write_state(&mut self, state: &PendingState) -> Result<(), Error> {
+        let store = self.client.store().await?;
+        let keys = Vec::from_iter(state.keys().cloned());
         loop {
             let lease = self.client.lock_for_writing(&keys).await?;
             let present = store.read_saved_state(&keys).await?;
@@ -192,9 +212,9 @@ impl Import<'_> {
             for (key, (value, expires)) in state {
                 let old = present.iter().find(|saved| saved.name == *key).map(|saved| &saved.text);
                 if self.overwrites || old.is_none() {
-                    let left =
+                    let time_left =
                         |at: SystemTime| at.duration_since(SystemTime::now()).unwrap_or_default();
-                    let expiry = expires.map(|at| left(at).max(Duration::from_millis(1)));
+                    let expiry = expires.map(|at| time_left(at).max(Duration::from_millis(1)));
                     changes.insert(key.clone(), Change { value: value.clone(), expiry });
                 } else if old.is_some_and(|old| compact(old) != compact(value.get().as_bytes())) {
                     refused.push(key.clone());
@@ -202,22 +222,23 @@ impl Import<'_> {
             }
             let written = changes.len();
             if self.client.commit_state(lease, changes).await? {
-                self.so_far.written += written as u64;
-                self.so_far.unchanged += (keys.len() - written - refused.len()) as u64;
-                self.so_far.refused.append(&mut refused);
+                self.outcome.written += written as u64;
+                self.outcome.unchanged += (keys.len() - written - refused.len()) as u64;
+                self.outcome.refused.append(&mut refused);
                 return Ok(());
             }
         }
     }
 }
 
-/// JSON without its spacing. Parsing it would round large numbers, and find different ones equal.
+/// Removes the spacing from JSON, so that two values can be compared. Parsing them instead would
+/// round large numbers, and so make different numbers equal.
 fn compact(json: &[u8]) -> Vec<u8> {
-    let (mut is_text, mut is_escaped) = (false, false);
+    let (mut in_string, mut is_escaped) = (false, false);
     let is_kept = |byte: &u8| {
-        is_text ^= *byte == b'"' && !is_escaped;
+        in_string ^= *byte == b'"' && !is_escaped;
         is_escaped = *byte == b'\\' && !is_escaped;
-        is_text || !byte.is_ascii_whitespace()
+        in_string || !byte.is_ascii_whitespace()
     };
     json.iter().copied().filter(is_kept).collect()
 }

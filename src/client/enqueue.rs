@@ -1,30 +1,20 @@
-//! Sending jobs, and getting their results.
+//! Publishes jobs, and optionally waits for their results.
 
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use tokio::time::timeout;
 
 use super::Client;
+use super::result::read_result;
 use crate::broker::{AnswerKind, NewJob, check_headers};
-use crate::database::Subject;
 use crate::decode::decode;
 use crate::error::{Error, ErrorKind};
-use crate::handler::read_outputs;
 use crate::job::{MAX_DELAY, MAX_MESSAGE_ID, random_id};
-use crate::store::record_name;
 
-/// A broker under a resource alarm would keep us waiting for good.
+/// Publishing needs a timeout, because a broker under a resource alarm would block it forever.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(45);
-
-/// A job that is done.
-pub(super) struct Remembered {
-    /// Unknown if only its database remembers it.
-    pub at: Option<SystemTime>,
-    pub result: Box<RawValue>,
-}
 
 /// A job that is ready to send; see [`Client::job`].
 #[must_use]
@@ -39,7 +29,7 @@ pub struct Submission<'a> {
 }
 
 impl Client {
-    /// Prepares a job of the config's for sending.
+    /// Prepares a job for sending. `name` is the job's name in the config.
     pub fn job<'a>(
         &'a self,
         name: &'a str,
@@ -59,49 +49,8 @@ impl Client {
         })
     }
 
-    /// The result of the job that was last done with this id, while it is remembered.
-    pub async fn result<T: DeserializeOwned>(
-        &self,
-        job: &str,
-        id: &str,
-    ) -> Result<Option<T>, Error> {
-        let done = self.remembered(job, id).await?;
-        done.map(|done| read_result(done.result.get().as_bytes())).transpose()
-    }
-
-    pub(super) async fn remembered(
-        &self,
-        job: &str,
-        id: &str,
-    ) -> Result<Option<Remembered>, Error> {
-        let settings = self.job_config(job)?;
-        let names = self.config().names_of(job).into_iter();
-        let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, None)).collect();
-        for record in &records {
-            if let Some(record) = self.store().await?.read_dated_record(record).await? {
-                // It tells when its job started and when it expires, and `remember` may have changed.
-                let started = Duration::from_micros(record.token);
-                let done = record.expires.saturating_sub(settings.remember());
-                let at = SystemTime::UNIX_EPOCH + done.clamp(started, started + *settings.timeout);
-                return Ok(Some(Remembered {
-                    at: Some(at),
-                    result: record.outputs.result().to_owned(),
-                }));
-            }
-        }
-        // Redis may have lost the record, or the replica may have died before it wrote one.
-        let Some((name, database)) = self.database_of(settings) else { return Ok(None) };
-        let found = database.find(&Subject::new(&self.config().namespace, &records)).await;
-        let Some(commit) = found.map_err(|error| Error::of_database(name, &error))? else {
-            return Ok(None);
-        };
-        let outputs =
-            read_outputs(commit.outputs.as_deref().unwrap_or("{}")).map_err(Error::other)?;
-        let result = outputs.result.as_deref().unwrap_or(RawValue::NULL).to_owned();
-        Ok(Some(Remembered { at: None, result }))
-    }
-
-    /// Sends checked submissions of one job and one delay, in order, with their confirms pipelined.
+    /// Publishes submissions in order, with their confirms pipelined. They must have passed
+    /// [`Submission::check`], and must all have the same job name and delay.
     pub(crate) async fn publish(
         &self,
         submissions: &[Submission<'_>],
@@ -112,17 +61,11 @@ impl Client {
             submissions.iter().map(|submission| submission.as_new_job(reply_to)).collect();
         let publishing =
             self.broker().enqueue(&self.job_config(first.job)?.queue, &jobs, first.delay);
-        let blocked = "RabbitMQ has not confirmed the job, and may yet take it; run `rabbitmq-diagnostics alarms`";
+        let unconfirmed = "RabbitMQ has not confirmed the job, and may yet take it; run `rabbitmq-diagnostics alarms`";
         Ok(timeout(PUBLISH_TIMEOUT, publishing)
             .await
-            .map_err(|_| Error::new(ErrorKind::Unavailable, blocked))??)
+            .map_err(|_| Error::new(ErrorKind::Unavailable, unconfirmed))??)
     }
-}
-
-fn read_result<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json).map_err(|cause| {
-        Error::invalid(format!("the result is not of the type asked for: {cause}"))
-    })
 }
 
 impl Submission<'_> {
@@ -131,12 +74,12 @@ impl Submission<'_> {
         Self { message_id: id.into(), ..self }
     }
 
-    /// Has the job wait in the broker first, for up to 30 days.
+    /// Makes the job wait in the broker first, for up to 30 days.
     pub fn delay(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
 
-    /// Has the job wait in the broker until `time`, which is at most 30 days away.
+    /// Makes the job wait in the broker until `time`, which is at most 30 days away.
     pub fn at(self, time: SystemTime) -> Self {
         self.delay(time.duration_since(SystemTime::now()).unwrap_or_default())
     }
@@ -161,7 +104,7 @@ impl Submission<'_> {
         }
     }
 
-    /// Refuses what a daemon would send straight to the dead letters. Returns the job's id.
+    /// Returns the job's id, or an error if a daemon would make a dead letter of the job at once.
     pub(crate) fn check(&self) -> Result<String, Error> {
         if !(1..=MAX_MESSAGE_ID).contains(&self.message_id.len()) || self.message_id.contains('\0')
         {
@@ -187,25 +130,22 @@ impl Submission<'_> {
     /// Sends the job, and waits through any retries for its result. Dropping the future ends the
     /// wait, not the job.
     pub async fn wait<T: DeserializeOwned>(self) -> Result<T, Error> {
-        let (id, client, job) = (self.check()?, self.client, self.job);
+        let id = self.check()?;
+        let Self { client, job, .. } = self;
         let answers = client.broker().answer_queue().await?;
         client.publish(&[self], Some(answers.name())).await?;
         let answer = answers.receive().await.map_err(|cause| {
-            Error::new(
-                ErrorKind::Unavailable,
-                format!("{cause}; the job was sent, so ask for the result of {job} {id:?} later"),
-            )
+            let advice = format!("the job was sent, so ask for the result of {job} {id:?} later");
+            Error::new(ErrorKind::Unavailable, format!("{cause}; {advice}"))
         })?;
         match answer.kind {
             AnswerKind::Done => read_result(&answer.body),
             AnswerKind::Cancelled => Err(Error::new(ErrorKind::Cancelled, "the job was cancelled")),
             AnswerKind::Dead => {
-                let said: serde_json::Value = read_result(&answer.body)?;
-                let error = said["error"].as_str().unwrap_or_default();
-                Err(Error::new(
-                    ErrorKind::Dead,
-                    format!("the job went to the dead letters: {error}"),
-                ))
+                let details: serde_json::Value = read_result(&answer.body)?;
+                let error = details["error"].as_str().unwrap_or_default();
+                let message = format!("the job went to the dead letters: {error}");
+                Err(Error::new(ErrorKind::Dead, message))
             }
         }
     }

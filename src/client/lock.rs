@@ -1,4 +1,4 @@
-//! The jobs' lock, for any other code.
+//! Lets code outside a job take the same locks as jobs do.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::job::Keys;
 use crate::store::{LockRequest, Request, StoreError};
 
-/// Keys to take together; see [`Client::lock`].
+/// A set of keys to lock together; see [`Client::lock`].
 #[must_use]
 pub struct Lock<'a> {
     client: &'a Client,
@@ -26,7 +26,7 @@ pub struct Lock<'a> {
 }
 
 impl Client {
-    /// Prepares a request for keys. It stands in the same lines as jobs do.
+    /// Prepares a request for keys. The request waits in the same lines as jobs do.
     ///
     /// ```no_run
     /// # async fn example(client: leasehold::Client) -> Result<(), leasehold::Error> {
@@ -40,22 +40,13 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub fn lock(&self) -> Lock<'_> {
-        let (lease, label) = (*self.config().locks.lease, format!("(client) {}", this_process()));
+        let lease = *self.config().locks.lease;
+        let label = format!("(client) {}", this_process());
         Lock { client: self, write: Vec::new(), read: Vec::new(), lease, timeout: None, label }
-    }
-
-    pub(super) fn check_key(&self, key: &str) -> Result<(), Error> {
-        let longest = self.config().bounds.key_length;
-        if (1..=longest.0).contains(&key.len()) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
-            "a key must have from 1 byte to bounds.key_length, which is {longest}"
-        )))
     }
 }
 
-/// Who and where we are, as in `ada@web-1 pid 4242`.
+/// Names this process by its user, host and pid, as in `ada@web-1 pid 4242`.
 pub(crate) fn this_process() -> &'static str {
     static NAME: LazyLock<String> = LazyLock::new(|| {
         let (uid, host) = (getuid(), gethostname().unwrap_or_default());
@@ -88,7 +79,7 @@ impl Lock<'_> {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Says who is asking, for the list of locks: a kind, a space, and a detail.
+    /// Sets the name under which `lock list` shows this request: a kind, a space, and a detail.
     pub(crate) fn label(self, label: String) -> Self {
         Self { label, ..self }
     }
@@ -96,49 +87,46 @@ impl Lock<'_> {
     /// Waits for all the keys. Dropping the future leaves the line.
     pub async fn acquire(self) -> Result<LockGuard, Error> {
         let (mut lease, fence) = self.into_lease().await?;
-        let (release, released) = oneshot::channel::<()>();
-        let (loss, lost) = watch::channel(None);
-        let keeper = tokio::spawn(async move {
-            let mut released = released;
+        let (release, mut released) = oneshot::channel::<()>();
+        let (lost_sender, lost) = watch::channel(None);
+        let renewal_task = tokio::spawn(async move {
             tokio::select! {
                 _ = &mut released => {}
-                gone_by = lease.keep() => {
-                    loss.send_replace(Some(gone_by));
-                    // The holder is still stopping, so what is left of the lease is not given away.
+                deadline = lease.keep() => {
+                    lost_sender.send_replace(Some(deadline));
+                    // The holder is still stopping its work, so do not release the rest of the
+                    // lease yet.
                     let _ = released.await;
                 }
             }
             lease.release().await;
         });
-        Ok(LockGuard { fence, lost, release, keeper })
+        Ok(LockGuard { fence, lost, release, renewal_task })
     }
 
-    /// The granted request, and its token.
+    /// Waits for the keys, and returns the granted request with its fencing token.
     pub(super) async fn into_lease(self) -> Result<(Request, u64), Error> {
         let keys = Keys::new(self.write, self.read);
         let bounds = &self.client.config().bounds;
         if !(1..=bounds.keys).contains(&keys.len()) {
+            let max = bounds.keys;
             return Err(Error::invalid(format!(
-                "a lock needs from 1 key to bounds.keys, which is {}",
-                bounds.keys
+                "a lock needs from 1 key to bounds.keys, which is {max}"
             )));
         }
         keys.iter().try_for_each(|key| self.client.check_key(key))?;
         if !LEASE.contains(&Period(self.lease)) {
-            return Err(Error::invalid(format!(
-                "a lease must be from {} to {}",
-                LEASE.start(),
-                LEASE.end()
-            )));
+            let (min, max) = (LEASE.start(), LEASE.end());
+            return Err(Error::invalid(format!("a lease must be from {min} to {max}")));
         }
-        let claim = LockRequest {
+        let lock_request = LockRequest {
             label: self.label,
             lease: self.lease,
             keys: keys.into(),
             ..LockRequest::default()
         };
         let store = self.client.store().await?;
-        let mut request = store.request(claim);
+        let mut request = store.request(lock_request);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
         match request.token().await {
@@ -156,26 +144,23 @@ impl Lock<'_> {
                 }
             }
         };
-        let left =
+        let time_left =
             self.timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(started.elapsed()));
-        timeout(left, granted).await.map_err(|_| {
-            Error::new(
-                ErrorKind::TimedOut,
-                "timed out waiting for the keys; `lock list` shows who holds them",
-            )
-        })?
+        let message = "timed out waiting for the keys; `lock list` shows who holds them";
+        timeout(time_left, granted).await.map_err(|_| Error::new(ErrorKind::TimedOut, message))?
     }
 }
 
-/// Granted keys, whose lease is renewed in the background. Dropping it releases them.
+/// A set of granted keys, whose lease is renewed in the background. Dropping it releases them.
 #[derive(Debug)]
 #[must_use]
 pub struct LockGuard {
     fence: u64,
-    /// Once lost, the time by which the holder must be gone.
+    /// Holds the time by which the holder must have stopped, once the lease is lost.
     lost: watch::Receiver<Option<Instant>>,
+    /// Dropping this sender makes the renewal task release the keys.
     release: oneshot::Sender<()>,
-    keeper: JoinHandle<()>,
+    renewal_task: JoinHandle<()>,
 }
 
 impl LockGuard {
@@ -187,21 +172,20 @@ impl LockGuard {
     /// Resolves when the lease cannot be renewed, normally a little before anybody else can get the
     /// keys. Stop all work that relies on them at once.
     pub async fn lost(&self) {
-        self.gone_by().await;
+        self.stop_deadline().await;
     }
 
-    pub(crate) async fn gone_by(&self) -> Instant {
+    /// Waits until the lease is lost, and returns the time by which the holder must have stopped.
+    pub(crate) async fn stop_deadline(&self) -> Instant {
         let mut lost = self.lost.clone();
-        lost.wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|time| *time)
-            .unwrap_or_else(Instant::now)
+        let deadline = lost.wait_for(Option::is_some).await.ok().and_then(|deadline| *deadline);
+        deadline.unwrap_or_else(Instant::now)
     }
 
-    /// Releases the keys, and waits to hear so. If Redis cannot be told, the lease lapses.
+    /// Releases the keys, and waits for Redis to confirm. If Redis is unreachable, the lease
+    /// expires.
     pub async fn release(self) {
         drop(self.release);
-        let _ = self.keeper.await;
+        let _ = self.renewal_task.await;
     }
 }

@@ -1,27 +1,34 @@
-//! Using a fleet from outside it: enqueuing jobs, state, locks. The commands are built on this.
+//! The [`Client`], through which the commands, the console and other programs act on a fleet from
+//! outside. Each file in this module adds the methods for one task.
 
 mod backup;
 mod cancel;
 mod enqueue;
-mod fleet;
+mod job_search;
 mod letters;
 mod lock;
+mod lock_list;
 mod order;
+mod pause;
 mod problems;
+mod result;
 mod schedules;
 mod state;
-mod whereabouts;
+mod status;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use backup::Imported;
+pub(crate) use backup::ImportOutcome;
 pub use enqueue::Submission;
-pub(crate) use fleet::{FleetStatus, Steered};
-pub(crate) use letters::{Action, Body, LetterSummary, Listing, Mended, Progress, Selection};
+pub(crate) use job_search::{BlockingJob, FoundLetter, JobLocation, JobSearchResult};
+pub(crate) use letters::{
+    ActionOutcome, LetterAction, LetterBody, LetterSummary, Listing, ReadProgress, Selection,
+};
 pub(crate) use lock::this_process;
 pub use lock::{Lock, LockGuard};
-pub(crate) use whereabouts::{Blocker, Lying, Sighting, Whereabouts};
+pub(crate) use pause::PauseOutcome;
+pub(crate) use status::FleetStatus;
 
 use crate::broker::Broker;
 use crate::config::{Config, JobConfig};
@@ -50,7 +57,7 @@ struct Inner {
 }
 
 impl Client {
-    /// A client with the same config as the daemons.
+    /// Creates a client. Give it the same config as the daemons.
     pub fn new(config: Config) -> Self {
         crate::tls::install_provider();
         Self(Arc::new(Inner {
@@ -77,7 +84,7 @@ impl Client {
         &self.0.broker
     }
 
-    /// Fails if the config has no Redis, or Redis does not answer.
+    /// Returns the handle on Redis. Fails if the config has no Redis, or Redis does not answer.
     pub(crate) async fn store(&self) -> Result<&Store, Error> {
         let config = self.config();
         let redis = config.redis.as_ref().ok_or_else(|| {
@@ -88,23 +95,42 @@ impl Client {
         Ok(store)
     }
 
-    /// The name and the handle of the job's database, if it has one.
+    /// Returns the name and the handle of the job's database, if the job has one.
     pub(crate) fn database_of(&self, job: &JobConfig) -> Option<(&String, &Database)> {
         let name = job.database.as_ref()?;
         let open = |(name, settings): (&String, _)| (name.clone(), Database::open(settings));
-        let all = || self.config().used_databases().map(open).collect();
-        self.0.databases.get_or_init(all).get_key_value(name)
+        let open_all = || self.config().used_databases().map(open).collect();
+        self.0.databases.get_or_init(open_all).get_key_value(name)
     }
 
     pub(crate) fn job_config(&self, name: &str) -> Result<&JobConfig, Error> {
         self.config().require_jobs()?;
         let jobs = &self.config().jobs;
-        let known = || jobs.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         jobs.get(name).ok_or_else(|| {
-            Error::invalid(format!(
-                "the config has no job named {name:?}; its jobs are: {}",
-                known()
-            ))
+            let known = jobs.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            Error::invalid(format!("the config has no job named {name:?}; its jobs are: {known}"))
         })
+    }
+
+    fn check_queue(&self, name: &str) -> Result<(), Error> {
+        self.config().require_jobs()?;
+        let known: Vec<_> = self.config().work_queues().map(|(name, _)| name.as_str()).collect();
+        if known.contains(&name) {
+            return Ok(());
+        }
+        let known = known.join(", ");
+        Err(Error::invalid(format!(
+            "no job has the queue {name:?}; the config's queues are: {known}"
+        )))
+    }
+
+    fn check_key(&self, key: &str) -> Result<(), Error> {
+        let longest = self.config().bounds.key_length;
+        if (1..=longest.0).contains(&key.len()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "a key must have from 1 byte to bounds.key_length, which is {longest}"
+        )))
     }
 }

@@ -1,51 +1,57 @@
-//! What is wrong with the fleet, in the words of the manual's "By symptom".
+//! Derives a list of problems from the fleet's status. The sentences match the section "By symptom"
+//! in docs/operating.md.
 
-use super::fleet::{FleetStatus, QueueStatus};
+use super::status::{FleetStatus, QueueStatus};
 use crate::store::Report;
 
 /// Pools that are full and start nothing for this long are stuck, or too small.
 const STUCK_MS: u64 = 10_000;
 
 impl FleetStatus {
-    /// The gravest first.
+    /// Returns a sentence for each problem, the most serious first.
     pub(super) fn problems(&self) -> Vec<String> {
-        let mut found: Vec<_> = self.amqp_error.iter().chain(&self.redis_error).cloned().collect();
-        found.extend(self.state_lost.iter().map(|loss| format!("{loss}.")));
+        let mut problems: Vec<_> =
+            self.amqp_error.iter().chain(&self.redis_error).cloned().collect();
+        problems.extend(self.state_lost.iter().map(|loss| format!("{loss}.")));
         if self.uses_redis && self.redis_error.is_none() && self.replicas.is_empty() {
-            found.push("No replica is running.".to_owned());
+            problems.push("No replica is running.".to_owned());
         }
-        found.extend(self.lost_replicas.iter().map(|lost| {
-        let (name, seconds) = (&lost.name, lost.silent_ms / 1000);
-        format!("The replica {name} has been silent for {seconds}s: it died, is frozen, or lost Redis.")
-    }));
+        for lost in &self.lost_replicas {
+            let (name, seconds) = (&lost.name, lost.silent_ms / 1000);
+            problems.push(format!(
+                "The replica {name} has been silent for {seconds}s: it died, is frozen, or lost Redis."
+            ));
+        }
         let working: Vec<_> = self.replicas.iter().filter(|replica| !replica.draining).collect();
-        found.extend(working.iter().filter_map(|replica| {
-            // A loss is the fleet's trouble, and has been told once.
-            let own = replica.troubles.iter().filter(|it| Some(*it) != self.state_lost.as_ref());
-            let own = own.map(String::as_str).collect::<Vec<_>>().join("; ");
-            (!own.is_empty())
-                .then(|| format!("The replica {} is not ready: {own}.", replica.name()))
-        }));
-        found.extend(stuck_pools(&working));
-        for job in self.queues.iter().flat_map(|queue| &queue.jobs) {
-            let is_down =
-                |replica: &&&Report| replica.jobs.get(job).is_some_and(|it| it.handler_down);
-            if let Some(replica) = working.iter().find(is_down) {
-                found.push(format!("The handler of {job} is down on {}.", replica.name()));
+        for replica in &working {
+            // A loss of data concerns the whole fleet, and is already listed above.
+            let troubles = replica.troubles.iter().map(String::as_str);
+            let own = troubles.filter(|&trouble| Some(trouble) != self.state_lost.as_deref());
+            let own = own.collect::<Vec<_>>().join("; ");
+            if !own.is_empty() {
+                problems.push(format!("The replica {} is not ready: {own}.", replica.name()));
             }
         }
-        found.extend(self.queues.iter().filter_map(queue_problem));
-        found
+        problems.extend(stuck_pools(&working));
+        for name in self.queues.iter().flat_map(|queue| &queue.jobs) {
+            let is_down =
+                |report: &Report| report.jobs.get(name).is_some_and(|job| job.handler_down);
+            if let Some(replica) = working.iter().find(|replica| is_down(replica)) {
+                problems.push(format!("The handler of {name} is down on {}.", replica.name()));
+            }
+        }
+        problems.extend(self.queues.iter().filter_map(queue_problem));
+        problems
     }
 }
 
 fn stuck_pools(replicas: &[&Report]) -> Option<String> {
     let is_full = |replica: &&Report| replica.total(|job| job.running) >= replica.slots as u64;
-    let since = replicas.iter().map(|replica| replica.youngest_run_ms).min()?;
-    (replicas.iter().all(is_full) && since >= STUCK_MS).then(|| {
+    let since_last_start_ms = replicas.iter().map(|replica| replica.youngest_run_ms).min()?;
+    (replicas.iter().all(is_full) && since_last_start_ms >= STUCK_MS).then(|| {
         format!(
             "Every pool is full, and no job has started for {}s: jobs hang, or there are too few slots.",
-            since / 1000
+            since_last_start_ms / 1000
         )
     })
 }

@@ -1,4 +1,4 @@
-//! When each schedule has last fired, and when it will next.
+//! Reports when each schedule last fired, and when it will fire next.
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -7,23 +7,24 @@ use serde::Serialize;
 use super::Client;
 use crate::config::ScheduleConfig;
 
-/// Times are in RFC 3339, in the schedule's zone.
+/// A schedule's status. Its times are in RFC 3339, in the schedule's time zone.
 #[derive(Serialize)]
 pub(crate) struct ScheduleStatus {
     pub name: String,
     pub job: String,
     pub cron: String,
-    /// `None` before the first, and while Redis is down.
+    /// When the schedule last fired, or `None` if it never has or Redis is down.
     pub last: Option<String>,
     pub next: Option<String>,
 }
 
 impl Client {
     pub(super) async fn schedules(&self) -> Vec<ScheduleStatus> {
-        join_all(self.config().schedules.iter().map(|(name, it)| self.schedule(name, it))).await
+        let schedules = self.config().schedules.iter();
+        join_all(schedules.map(|(name, schedule)| self.schedule_status(name, schedule))).await
     }
 
-    async fn schedule(&self, name: &str, schedule: &ScheduleConfig) -> ScheduleStatus {
+    async fn schedule_status(&self, name: &str, schedule: &ScheduleConfig) -> ScheduleStatus {
         let last = async { self.store().await.ok()?.last_tick(name, schedule).await.ok()? };
         let next = schedule.next_after(Timestamp::now());
         ScheduleStatus {

@@ -1,4 +1,4 @@
-//! Reading and changing state from outside a job.
+//! Reads and changes state from outside a job.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,11 +13,13 @@ use super::lock::this_process;
 use crate::error::{Error, ErrorKind};
 use crate::store::{Author, Change, Commit, Committed, HistoryWrite, Request};
 
-/// Within the life of a commit's proof, so that "lost" can be believed.
+/// Redis keeps proof of a commit for longer than this, so an answer of "lease lost" that arrives in
+/// time means that nothing was written.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Client {
-    /// A key's last committed value. It takes no lock, and fails while Redis is known to have lost data.
+    /// Returns a key's last committed value. This takes no lock, and fails while Redis is known to
+    /// have lost data.
     pub async fn state<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
         let store = self.store().await?;
         let values = store.read_state(&[key.to_owned()]).await?;
@@ -46,7 +48,7 @@ impl Client {
         self.set_state(key, RawValue::NULL).await
     }
 
-    /// Changes all the keys in one step.
+    /// Changes all the keys in one step. If the lease is lost first, it locks them and tries again.
     pub(crate) async fn write_state(
         &self,
         state: BTreeMap<String, Box<RawValue>>,
@@ -73,12 +75,13 @@ impl Client {
         self.check_key(key)
     }
 
-    /// The granted request, and its token.
+    /// Waits for the keys' write locks, and returns the granted request with its fencing token.
     pub(super) async fn lock_for_writing(&self, keys: &[String]) -> Result<(Request, u64), Error> {
         keys.iter().fold(self.lock(), |lock, key| lock.write(key)).into_lease().await
     }
 
-    /// Returns false if the lease was lost, and nothing was written.
+    /// Commits the changes and releases the keys. Returns false, with nothing written, if the lease
+    /// was lost.
     pub(super) async fn commit_state(
         &self,
         (lease, fence): (Request, u64),
@@ -92,12 +95,8 @@ impl Client {
             };
             commit.history = commit.state.iter().map(write).map(HistoryWrite::if_kept).collect();
         }
-        let unknown = |_| {
-            Error::new(
-                ErrorKind::Unavailable,
-                "Redis stopped answering, so the change may or may not have been made",
-            )
-        };
+        let message = "Redis stopped answering, so the change may or may not have been made";
+        let unknown = |_| Error::new(ErrorKind::Unavailable, message);
         match timeout(COMMIT_TIMEOUT, lease.commit(commit)).await.map_err(unknown)? {
             Committed::Refused(error) => Err(error.into()),
             committed => Ok(matches!(committed, Committed::Yes)),

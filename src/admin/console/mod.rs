@@ -1,7 +1,8 @@
-//! The operator's page, and the API behind it. Any replica serves it, and it shows the whole fleet.
+//! Serves the console, which is the operator's web page and the API behind it. Any replica can
+//! serve it, and it shows the whole fleet.
 
+mod access;
 mod api;
-mod guard;
 
 use std::sync::Arc;
 
@@ -12,11 +13,12 @@ use axum::routing::get;
 
 use crate::config::ConfigError;
 use crate::worker::Worker;
-use guard::Guard;
+use access::AccessPolicy;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// Path, type and content. They hold nothing of the fleet's, so they need no token.
+/// The path, content type and content of each static file. The files hold no data of the fleet, so
+/// they need no token.
 const ASSETS: [(&str, &str, &str); 18] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
@@ -30,7 +32,7 @@ const ASSETS: [(&str, &str, &str); 18] = [
     ("/order.js", SCRIPT, include_str!("assets/order.js")),
     ("/jobs.js", SCRIPT, include_str!("assets/jobs.js")),
     ("/locks.js", SCRIPT, include_str!("assets/locks.js")),
-    ("/place.js", SCRIPT, include_str!("assets/place.js")),
+    ("/address.js", SCRIPT, include_str!("assets/address.js")),
     ("/health.js", SCRIPT, include_str!("assets/health.js")),
     ("/job.js", SCRIPT, include_str!("assets/job.js")),
     ("/letter.js", SCRIPT, include_str!("assets/letter.js")),
@@ -38,12 +40,14 @@ const ASSETS: [(&str, &str, &str); 18] = [
     ("/state.js", SCRIPT, include_str!("assets/state.js")),
 ];
 
-/// It must be served with the peer's address as `ConnectInfo`, which the log of actions names.
+/// Builds the console's routes. Serve them with the peer's address as `ConnectInfo`, because each
+/// action is logged with that address.
 pub(crate) fn router(worker: Arc<Worker>) -> Result<Router, ConfigError> {
-    let guard = Arc::new(Guard::new(&worker.config().console)?);
-    let api = api::router(worker).layer(from_fn_with_state(guard, guard::admit));
-    let page = ASSETS.into_iter().fold(Router::new(), |page, (path, kind, content)| {
-        page.route(path, get(async move || ([(CONTENT_TYPE, kind)], content)))
-    });
-    Ok(page.nest("/api", api).layer(map_response(guard::confine)))
+    let policy = Arc::new(AccessPolicy::new(&worker.config().console)?);
+    let api = api::router(worker).layer(from_fn_with_state(policy, access::check_request));
+    let mut page = Router::new();
+    for (path, content_type, content) in ASSETS {
+        page = page.route(path, get(async move || ([(CONTENT_TYPE, content_type)], content)));
+    }
+    Ok(page.nest("/api", api).layer(map_response(access::add_security_headers)))
 }

@@ -1,12 +1,13 @@
-//! `leasehold lock list`.
+//! `leasehold lock list` shows who holds each lock and who waits for it.
 
 use crate::cli::{order, output, table};
 use crate::client::Client;
 use crate::error::Error;
-use crate::store::{ListedLock, LockKind, Party, Report};
+use crate::store::{LockKind, Party, Report};
 
-/// Holders of one lock, and waiters, that are shown without `--json`.
-const SHOWN: usize = 10;
+/// The table shows at most this many holders of a lock, and this many waiters, unless `--all` is
+/// given.
+const MAX_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
@@ -22,16 +23,16 @@ pub(in crate::cli) struct Arguments {
 }
 
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    let (locks, most) = match arguments.all {
-        true => (client.whole_line(&arguments.prefix).await?, usize::MAX),
-        false => (client.locks(&arguments.prefix).await?, SHOWN),
+    let (locks, max_shown) = match arguments.all {
+        true => (client.lock_with_all_waiters(&arguments.prefix).await?, usize::MAX),
+        false => (client.locks(&arguments.prefix).await?, MAX_SHOWN),
     };
     if arguments.json {
         return locks.iter().try_for_each(output::json);
     }
     let halted = client.halted_keys(&arguments.prefix).await?;
     if !halted.is_empty() {
-        order::print(halted.iter().map(|(queue, head)| (*queue, head)))?;
+        order::print_heads(halted.iter().map(|(queue, head)| (*queue, head)))?;
         output::line("")?;
     }
     if locks.is_empty() {
@@ -39,39 +40,28 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
         return Ok(());
     }
     let replicas = client.store().await?.reports().await?;
-    let rows = locks.iter().flat_map(|lock| {
-        let holders =
-            rows(lock, "holds", first(&lock.holders, most), lock.holders.len(), &replicas);
-        holders.chain(rows(lock, "waits", first(&lock.waiters, most), lock.awaited_by, &replicas))
-    });
+    let mut rows = Vec::new();
+    for lock in &locks {
+        let key = match lock.kind {
+            LockKind::Key => lock.key.clone(),
+            LockKind::Limit => format!("(limit) {}", lock.key),
+            LockKind::Id => format!("(id) {}", lock.key),
+        };
+        let holders = ("holds", &lock.holders, lock.holders.len());
+        let waiters = ("waits", &lock.waiters, lock.awaited_by);
+        for (state, requests, total) in [holders, waiters] {
+            let shown = &requests[..requests.len().min(max_shown)];
+            for Party { mode, job, id, age_ms, session, .. } in shown {
+                let replica = replicas.iter().find(|replica| replica.id == *session);
+                let replica = replica.map_or("-".into(), Report::name);
+                let age = table::age(*age_ms);
+                rows.push([&key, state, mode, job, id, &age, &replica].map(str::to_owned));
+            }
+            if total > shown.len() {
+                let more = format!("… and {} more", total - shown.len());
+                rows.push([&key, state, "", &more, "", "", ""].map(str::to_owned));
+            }
+        }
+    }
     table::print(["KEY", "STATE", "MODE", "JOB", "ID", "AGE", "REPLICA"], rows)
-}
-
-fn first(parties: &[Party], most: usize) -> &[Party] {
-    &parties[..parties.len().min(most)]
-}
-
-fn rows(
-    lock: &ListedLock,
-    state: &str,
-    parties: &[Party],
-    count: usize,
-    replicas: &[Report],
-) -> impl Iterator<Item = [String; 7]> {
-    let key = match lock.kind {
-        LockKind::Key => lock.key.clone(),
-        LockKind::Limit => format!("(limit) {}", lock.key),
-        LockKind::Id => format!("(id) {}", lock.key),
-    };
-    let unshown = count - parties.len();
-    let rest = (unshown > 0).then(|| {
-        let more = format!("… and {unshown} more");
-        [&key, state, "", &more, "", "", ""].map(str::to_owned)
-    });
-    let shown = parties.iter().map(move |party| {
-        let replica = replicas.iter().find(|replica| replica.id == party.session);
-        let (replica, age) = (replica.map_or("-".into(), Report::name), table::age(party.age_ms));
-        [&key, state, party.mode, &party.job, &party.id, &age, &replica].map(str::to_owned)
-    });
-    shown.chain(rest)
 }

@@ -1,4 +1,4 @@
-//! `leasehold lock run`.
+//! `leasehold lock run` runs a program while holding keys, and stops it if the lease is lost.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -19,8 +19,8 @@ use crate::error::{Error, ErrorKind};
 use crate::handler::Group;
 use crate::worker::STOP_GRACE;
 
-/// EX_TEMPFAIL.
-const TRY_AGAIN: u8 = 75;
+/// The exit code for a temporary failure: `EX_TEMPFAIL` in sysexits.h.
+const EXIT_TRY_AGAIN: u8 = 75;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("keys").required(true).multiple(true)))]
@@ -44,14 +44,19 @@ pub(in crate::cli) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCode, Error> {
     let Arguments { write, read, timeout, lease, command } = arguments;
-    let [program, rest @ ..] = command.as_slice() else {
+    let [program, program_arguments @ ..] = command.as_slice() else {
         return Err(Error::invalid("name a command after --"));
     };
     let lock =
         client.lock().label(format!("(command) {} by {}", program.display(), this_process()));
-    let lock = read.into_iter().fold(write.into_iter().fold(lock, Lock::write), Lock::read);
-    let lock = timeout.map(|time| *time).into_iter().fold(lock, Lock::timeout);
-    let lock = lease.map(|time| *time).into_iter().fold(lock, Lock::lease);
+    let lock = write.into_iter().fold(lock, Lock::write);
+    let mut lock = read.into_iter().fold(lock, Lock::read);
+    if let Some(timeout) = timeout {
+        lock = lock.timeout(*timeout);
+    }
+    if let Some(lease) = lease {
+        lock = lock.lease(*lease);
+    }
 
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::other)?;
     let guard = tokio::select! {
@@ -63,55 +68,60 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCod
     };
 
     let mut command = Command::new(program);
-    command.args(rest).env("LEASEHOLD_FENCE", guard.fence().to_string());
-    let ended = match Group::start(command) {
+    command.args(program_arguments).env("LEASEHOLD_FENCE", guard.fence().to_string());
+    let result = match Group::start(command) {
         Ok(group) => Ok(supervise(group, &guard, signals).await),
         Err(cause) => Err(Error::invalid(format!("cannot start {}: {cause}", program.display()))),
     };
     guard.release().await;
-    ended
+    result
 }
 
 fn try_again(why: impl std::fmt::Display) -> ExitCode {
     output::note(format_args!("error: {why}"));
-    TRY_AGAIN.into()
+    EXIT_TRY_AGAIN.into()
 }
 
-/// Passes signals on, and stops the command if the lease is lost.
+/// Waits for the command to exit. Meanwhile it forwards signals, and stops the command if the lease
+/// is lost.
 async fn supervise(mut group: Group, guard: &LockGuard, mut signals: Signals) -> ExitCode {
     let id = group.id();
-    let _terminal = LentTerminal::to(id);
+    let _foreground = ForegroundGuard::give_to(id);
     let (stop, stopping) = watch::channel(None);
-    let mut ending = std::pin::pin!(group.wait(stopping));
+    let mut exited = std::pin::pin!(group.wait(stopping));
     loop {
         tokio::select! {
-            exit = &mut ending => return exit.shell_code().into(),
+            exit = &mut exited => return exit.shell_code().into(),
             Some(signal) = signals.next() => drop(killpg(id, Signal::try_from(signal).ok())),
-            gone_by = guard.gone_by() => {
-                stop.send_replace(Some(gone_by.min(Instant::now() + STOP_GRACE)));
-                ending.await;
+            deadline = guard.stop_deadline() => {
+                stop.send_replace(Some(deadline.min(Instant::now() + STOP_GRACE)));
+                exited.await;
                 return try_again("the lease was lost, so the command was stopped");
             }
         }
     }
 }
 
-/// The command has a process group of its own, and only the foreground group may read the terminal.
-struct LentTerminal;
+/// Keeps the command in the terminal's foreground until it is dropped. The command has a process
+/// group of its own, and only the foreground group may read the terminal.
+struct ForegroundGuard;
 
-impl LentTerminal {
-    fn to(group: Pid) -> Option<Self> {
-        (tcgetpgrp(std::io::stdin()).ok()? == getpgrp()).then_some(())?;
+impl ForegroundGuard {
+    /// Returns `None` if there is no terminal, or if this process is not in its foreground.
+    fn give_to(group: Pid) -> Option<Self> {
+        if tcgetpgrp(std::io::stdin()).ok()? != getpgrp() {
+            return None;
+        }
         tcsetpgrp(std::io::stdin(), group).ok()?;
-        // It may have tried to read already, and been stopped for it.
+        // The command may already have tried to read the terminal, and been stopped for that.
         let _ = killpg(group, Signal::SIGCONT);
         Some(Self)
     }
 }
 
-impl Drop for LentTerminal {
+impl Drop for ForegroundGuard {
     fn drop(&mut self) {
-        // Taking it back from the background would otherwise stop us.
+        // Block SIGTTOU, which stops a background process that takes over the terminal.
         let _ = SigSet::from(Signal::SIGTTOU).thread_block();
         let _ = tcsetpgrp(std::io::stdin(), getpgrp());
     }

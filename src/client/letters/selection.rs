@@ -1,4 +1,4 @@
-//! Which letters are meant.
+//! The filters with which an operator selects letters, on the command line or in the console's API.
 
 use std::collections::HashSet;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -9,8 +9,8 @@ use crate::broker::{Among, Letter};
 use crate::config::{Expiry, parse_expiry};
 use crate::error::Error;
 
-/// The oldest `limit` of a queue's letters that match every filter. A misspelt filter would select
-/// them all, so an unknown field is an error.
+/// Selects the oldest `limit` of a queue's letters that match every filter. An unknown field is an
+/// error, because ignoring a misspelt filter would select every letter.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Selection {
@@ -37,32 +37,33 @@ pub(crate) struct Selection {
     pub until: Option<String>,
     /// Only the letters with these ids, as `list` prints them
     #[arg(long, value_name = "ID", num_args = 1..)]
-    #[serde(default, deserialize_with = "list_or_words")]
+    #[serde(default, deserialize_with = "deserialize_ids")]
     pub letter: Option<Vec<String>>,
-    #[arg(skip)]
-    pub fingerprint: Option<String>,
     /// Only the oldest so many that match
     #[arg(long, value_name = "COUNT")]
     pub limit: Option<u64>,
 }
 
-/// A query string has no lists.
-fn list_or_words<'de, D: Deserializer<'de>>(given: D) -> Result<Option<Vec<String>>, D::Error> {
+/// Reads ids from a list, or from one string with commas or spaces, as a query string has no lists.
+fn deserialize_ids<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<String>>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]
     enum Ids {
         List(Vec<String>),
         Words(String),
     }
-    Ok(Option::deserialize(given)?.map(|ids| match ids {
+    Ok(Option::deserialize(deserializer)?.map(|ids| match ids {
         Ids::List(ids) => ids,
         Ids::Words(words) => words.split([',', ' ']).map(str::to_owned).collect(),
     }))
 }
 
 impl Selection {
-    /// Its filters in words, such as `job "pay" and error "timeout"`. Empty if it has none.
-    pub fn filters(&self) -> String {
+    /// Describes the filters, as in `job "pay" and error "timeout"`. The text is empty if there are
+    /// none.
+    pub fn describe_filters(&self) -> String {
         let letters = self.letter.as_ref().map(|ids| ids.join(" "));
         let all = [
             ("job", &self.job),
@@ -72,14 +73,15 @@ impl Selection {
             ("since", &self.since),
             ("until", &self.until),
             ("letter", &letters),
-            ("fingerprint", &self.fingerprint),
         ];
         let given =
             all.iter().filter_map(|(name, text)| Some(format!("{name} {:?}", text.as_ref()?)));
         given.collect::<Vec<_>>().join(" and ")
     }
 
-    pub(super) fn filter(&self, among: Among) -> Result<Filter<'_>, Error> {
+    /// Validates the filters. A span such as `2h` lies in the future for delayed jobs, and in the
+    /// past for dead letters.
+    pub(super) fn to_filter(&self, among: Among) -> Result<Filter<'_>, Error> {
         // An unset variable in a script must not select every letter.
         if self.error.as_ref().is_some_and(|text| text.trim().is_empty()) {
             return Err(Error::invalid("error: the text is empty, which would match every letter"));
@@ -102,6 +104,7 @@ impl Selection {
     }
 }
 
+/// A [`Selection`] whose times and letter ids are parsed.
 pub(super) struct Filter<'a> {
     selection: &'a Selection,
     since: Option<SystemTime>,
@@ -110,24 +113,46 @@ pub(super) struct Filter<'a> {
 }
 
 impl Filter<'_> {
-    /// Spaces around a filter do not count, as they come with pasting. `time` is the letter's.
+    /// Whether a letter matches. `time` is when it died or is due. Spaces around a filter's text
+    /// are ignored, because they often come with pasting.
     pub fn matches(&self, letter: &Letter, time: Option<SystemTime>) -> bool {
-        let Selection { job, reason, id, error, fingerprint, .. } = self.selection;
-        let is = |wanted: &Option<String>, text: Option<&str>| {
+        let Selection { job, reason, id, error, .. } = self.selection;
+        let equals = |wanted: &Option<String>, text: Option<&str>| {
             wanted.as_deref().is_none_or(|wanted| Some(wanted.trim()) == text)
         };
-        is(job, letter.job.as_deref())
-            && (is(id, letter.id.as_deref()) || self.has_exact_id(letter))
-            && is(reason, Some(&letter.reason))
-            && is(fingerprint, Some(&letter.fingerprint))
+        equals(job, letter.job.as_deref())
+            && (equals(id, letter.id.as_deref()) || self.has_exact_id(letter))
+            && equals(reason, Some(&letter.reason))
             && error.as_ref().is_none_or(|text| letter.error.contains(text.trim()))
             && self.since.is_none_or(|since| time.is_some_and(|time| time >= since))
             && self.until.is_none_or(|until| time.is_some_and(|time| time <= until))
             && self.letters.as_ref().is_none_or(|ids| ids.contains(letter.letter.as_str()))
     }
 
-    /// If any letter has the id with its spaces, only such letters are meant.
+    /// Whether the letter's job id equals the `id` filter, spaces included. If any letter's does,
+    /// the listing drops the letters that match only without the spaces.
     pub fn has_exact_id(&self, letter: &Letter) -> bool {
         self.selection.id.is_some() && self.selection.id == letter.id
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::extract::Query;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_filter_by_fingerprint_is_refused_and_not_ignored() {
+        let body = json!({ "queue": "bank", "fingerprint": "abc" });
+        let in_body = serde_json::from_value::<Selection>(body).unwrap_err().to_string();
+        let uri = "/dead?queue=bank&fingerprint=abc".parse().unwrap();
+        let in_query = Query::<Selection>::try_from_uri(&uri).unwrap_err().body_text();
+
+        for error in [in_body, in_query] {
+            assert!(error.contains("unknown field `fingerprint`"), "{error}");
+            assert!(error.contains("`letter`"), "{error}");
+        }
     }
 }

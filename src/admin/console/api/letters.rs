@@ -1,4 +1,5 @@
-//! The routes for dead letters and delayed jobs.
+//! The routes that search, page through and act on dead letters and delayed jobs. The code calls
+//! both kinds *letters*.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,40 +14,45 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::context::{Api, Shared, act};
-use super::refusal::{Answer, Body, Params, Peer, Refusal};
-use super::searches::{Page, SEARCH_LIFE, Search};
+use super::context::{Api, ApiState, Peer, QueueRequest, run_action};
+use super::error::{ApiError, ApiResult, JsonInput, QueryInput};
+use super::searches::{Page, SEARCH_TTL, Search};
 use crate::broker::{Among, Letter};
-use crate::client::{self, Action, LetterSummary, Mended, Progress, Selection};
+use crate::client::{
+    ActionOutcome, LetterAction, LetterBody, LetterSummary, ReadProgress, Selection,
+};
 use crate::config::Config;
 use crate::error::Error;
 use crate::job::random_id;
 
-const DEFAULT_LETTERS: u64 = 100;
-const MAX_LETTERS: u64 = 500;
+const DEFAULT_PAGE_SIZE: u64 = 100;
+const MAX_PAGE_SIZE: u64 = 500;
 const MAX_BODY_SHOWN: usize = 32 * 1024;
-/// Once a search has kept this much, further letters keep only the very start of their body.
-const ROOM_FOR_BODIES: usize = 32 << 20;
-const BODY_START: usize = 200;
+/// Once a search has kept this many bytes, further letters keep only `SHORT_BODY_SHOWN` of their
+/// body.
+const SEARCH_TEXT_BUDGET: usize = 32 << 20;
+const SHORT_BODY_SHOWN: usize = 200;
 
 pub(super) fn router() -> Router<Arc<Api>> {
-    let reading = |among| {
+    let read_routes = |among| {
         Router::new()
             .route("/", get(move |api, selection| search(api, selection, among)))
             .route("/page", get(page))
             .route("/progress", get(move |api, queue| progress(api, queue, among)))
     };
-    let acting = |name, action| post(move |api, peer, body| mend(api, peer, body, name, action));
-    let dead = reading(Among::Dead)
-        .route("/replay", acting("replay", Action::Replay { rate: None, force: false }))
-        .route("/purge", acting("purge", Action::Purge));
-    let delayed = reading(Among::Delayed).route("/run", acting("run", Action::Run(None)));
+    let action_route =
+        |name, action| post(move |api, peer, body| handle_action(api, peer, body, name, action));
+    let dead = read_routes(Among::Dead)
+        .route("/replay", action_route("replay", LetterAction::Replay { rate: None, force: false }))
+        .route("/purge", action_route("purge", LetterAction::Purge));
+    let delayed =
+        read_routes(Among::Delayed).route("/run", action_route("run", LetterAction::Run(None)));
     Router::new().nest("/dead", dead).nest("/delayed", delayed)
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct PageOf {
+struct PageRequest {
     search: String,
     group: Option<usize>,
     #[serde(default)]
@@ -54,79 +60,95 @@ struct PageOf {
     limit: Option<u64>,
 }
 
+/// Selects letters of an earlier search for an action: all of them, one group, or some by their
+/// ids.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Queue {
-    queue: String,
-}
-
-/// The letters of an earlier search: all, a group, or some by their ids.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Searched {
+struct SearchActionRequest {
     search: String,
     group: Option<usize>,
     letter: Option<HashSet<String>>,
 }
 
 fn page_size(limit: Option<u64>) -> usize {
-    limit.unwrap_or(DEFAULT_LETTERS).min(MAX_LETTERS) as usize
+    limit.unwrap_or(DEFAULT_PAGE_SIZE).min(MAX_PAGE_SIZE) as usize
 }
 
-fn kept_search(api: &Api, id: &str) -> Result<Arc<Mutex<Search>>, Refusal> {
+fn find_search(api: &Api, id: &str) -> Result<Arc<Mutex<Search>>, ApiError> {
     let gone = "this replica no longer has that search; search again";
-    api.searches.get(id).ok_or_else(|| Refusal::new(StatusCode::GONE, gone))
+    api.searches.get(id).ok_or_else(|| ApiError::new(StatusCode::GONE, gone))
 }
 
-/// Notes a reading's progress until it is dropped.
-pub(super) fn observer<'a>(api: &'a Api, among: Among, queue: &'a str) -> impl Fn(Progress) + Sync {
-    struct Noting<'a>(&'a Api, Among, &'a str);
-    impl Noting<'_> {
-        fn note(&self, progress: Option<Progress>) {
-            self.0.searches.note_progress(self.1, self.2, progress);
-        }
-    }
-    impl Drop for Noting<'_> {
-        fn drop(&mut self) {
-            self.note(None);
-        }
-    }
-    let noting = Noting(api, among, queue);
-    move |progress| noting.note(Some(progress))
+/// Returns a callback that records a reading's progress for the `progress` route. Dropping the
+/// callback removes the record.
+pub(super) fn progress_recorder<'a>(
+    api: &'a Api,
+    among: Among,
+    queue: &'a str,
+) -> impl Fn(ReadProgress) + Sync {
+    let recorder = ProgressRecorder { api, among, queue };
+    move |progress| recorder.record(Some(progress))
 }
 
-async fn search(State(api): Shared, selection: Params<Selection>, among: Among) -> Answer<Page> {
+struct ProgressRecorder<'a> {
+    api: &'a Api,
+    among: Among,
+    queue: &'a str,
+}
+
+impl ProgressRecorder<'_> {
+    fn record(&self, progress: Option<ReadProgress>) {
+        self.api.searches.set_progress(self.among, self.queue, progress);
+    }
+}
+
+impl Drop for ProgressRecorder<'_> {
+    fn drop(&mut self) {
+        self.record(None);
+    }
+}
+
+async fn search(
+    State(api): ApiState,
+    selection: QueryInput<Selection>,
+    among: Among,
+) -> ApiResult<Page> {
     let Query(mut selection) = selection?;
     let size = page_size(selection.limit.take());
-    // It runs to its end even if its caller hangs up, as letters may be in the middle of being copied.
-    let reading = tokio::spawn(async move {
-        let (mut kept, Selection { queue, .. }) = (0, selection.clone());
+    // The task runs to its end even if the caller disconnects, as it may be copying letters.
+    let task = tokio::spawn(async move {
+        let queue = selection.queue.clone();
+        let mut bytes_kept = 0;
         let mut render = |letter: &Letter| {
-            let most = if kept < ROOM_FOR_BODIES { MAX_BODY_SHOWN } else { BODY_START };
-            let text = preview(letter, api.client.config(), most);
-            kept += text.len();
+            let max_body =
+                if bytes_kept < SEARCH_TEXT_BUDGET { MAX_BODY_SHOWN } else { SHORT_BODY_SHOWN };
+            let text = preview(letter, api.client.config(), max_body);
+            bytes_kept += text.len();
             text
         };
         let read_at = SystemTime::now();
         let listing = api
             .client
-            .list_letters(among, &selection, &mut render, &observer(&api, among, &queue))
+            .list_letters(among, &selection, &mut render, &progress_recorder(&api, among, &queue))
             .await?;
-        let (id, filters, gone) = (random_id(), selection.filters(), HashSet::new());
+        let id = random_id();
+        let filters = selection.describe_filters();
+        let gone = HashSet::new();
         let mut search = Search { id: id.clone(), among, queue, filters, read_at, listing, gone };
         let page = search.page(None, 0, size);
         api.searches.keep(search);
         tokio::spawn(async move {
-            tokio::time::sleep(SEARCH_LIFE).await;
+            tokio::time::sleep(SEARCH_TTL).await;
             api.searches.forget(&id);
         });
         page
     });
-    Ok(Json(reading.await.map_err(Error::other)??))
+    Ok(Json(task.await.map_err(Error::other)??))
 }
 
-/// The body goes as text: the start of JSON is not JSON, and a browser would round its numbers.
-fn preview(letter: &Letter, config: &Config, most: usize) -> String {
+/// Renders a letter as JSON for the page. The body is sent as a string, because a body that is cut
+/// is no longer JSON, and because a browser would round its numbers.
+fn preview(letter: &Letter, config: &Config, max_body: usize) -> String {
     #[derive(Serialize)]
     struct Preview<'a> {
         #[serde(flatten)]
@@ -139,62 +161,65 @@ fn preview(letter: &Letter, config: &Config, most: usize) -> String {
         body_truncated: bool,
     }
 
-    let body = client::Body::of(letter.message(), config);
-    let (size, is_binary) = (body.bytes().len(), matches!(body, client::Body::Binary(_)));
-    let start = &body.bytes()[..size.min(most)];
+    let body = LetterBody::of(letter.message(), config);
+    let size = body.bytes().len();
+    let start = &body.bytes()[..size.min(max_body)];
     let preview = Preview {
         summary: letter.into(),
         body: &String::from_utf8_lossy(start),
-        body_base64: is_binary.then(|| BASE64_STANDARD.encode(start)),
+        body_base64: matches!(body, LetterBody::Binary(_)).then(|| BASE64_STANDARD.encode(start)),
         body_kind: body.kind(),
         body_bytes: size,
-        body_truncated: size > most,
+        body_truncated: size > max_body,
     };
     serde_json::to_string(&preview).unwrap_or_default()
 }
 
-async fn page(State(api): Shared, wanted: Params<PageOf>) -> Answer<Page> {
-    let Query(PageOf { search, group, offset, limit }) = wanted?;
-    Ok(Json(kept_search(&api, &search)?.lock().page(group, offset, page_size(limit))?))
+async fn page(State(api): ApiState, wanted: QueryInput<PageRequest>) -> ApiResult<Page> {
+    let Query(PageRequest { search, group, offset, limit }) = wanted?;
+    Ok(Json(find_search(&api, &search)?.lock().page(group, offset, page_size(limit))?))
 }
 
 async fn progress(
-    State(api): Shared,
-    queue: Params<Queue>,
+    State(api): ApiState,
+    queue: QueryInput<QueueRequest>,
     among: Among,
-) -> Answer<Option<Progress>> {
+) -> ApiResult<Option<ReadProgress>> {
     Ok(Json(api.searches.progress(among, &queue?.queue)))
 }
 
-fn parse<T: serde::de::DeserializeOwned>(request: Value) -> Result<T, Refusal> {
+fn parse<T: serde::de::DeserializeOwned>(request: Value) -> Result<T, ApiError> {
     serde_json::from_value(request)
-        .map_err(|why| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, why))
+        .map_err(|why| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, why))
 }
 
-async fn mend(
-    api: Shared,
+/// Applies an action to the letters of an earlier `search`, or else to a selection that is read
+/// now.
+async fn handle_action(
+    api: ApiState,
     peer: Peer,
-    body: Body<Value>,
+    body: JsonInput<Value>,
     name: &'static str,
-    mut action: Action,
-) -> Answer {
+    mut action: LetterAction,
+) -> ApiResult {
     let Json(mut request) = body?;
-    if let Action::Replay { force, .. } = &mut action
+    if let LetterAction::Replay { force, .. } = &mut action
         && let Some(given) = request.as_object_mut().and_then(|fields| fields.remove("force"))
     {
         *force = parse(given)?;
     }
     // The log must show that a replay was forced.
-    let name = if let Action::Replay { force: true, .. } = action { "force-replay" } else { name };
+    let name =
+        if let LetterAction::Replay { force: true, .. } = action { "force-replay" } else { name };
     if request.get("search").is_none() {
         let selection: Selection = parse(request)?;
         let work = move |api: Arc<Api>, selection| async move {
-            mend_selection(&api, action, selection).await
+            apply_to_selection(&api, action, selection).await
         };
-        return act(api, peer, name, selection, work).await;
+        return run_action(api, peer, name, selection, work).await;
     }
-    let Searched { search, group, letter } = parse(request.clone())?;
-    let search = kept_search(&api, &search)?;
+    let SearchActionRequest { search, group, letter } = parse(request.clone())?;
+    let search = find_search(&api, &search)?;
     let (queue, letters) = {
         let search = search.lock();
         if search.among != action.among() {
@@ -202,43 +227,60 @@ async fn mend(
                 Error::invalid(format!("that search was for {}s", search.among.noun())).into()
             );
         }
-        let mut letters = search.listing.letters(group);
+        let mut letters = search.listing.letter_ids(group);
         letters.retain(|id| letter.as_ref().is_none_or(|wanted| wanted.contains(id)));
         letters.retain(|id| !search.gone.contains(id));
-        (request["queue"], request["filters"]) = (json!(search.queue), json!(search.filters));
+        // These two fields are added only for the log.
+        request["queue"] = json!(search.queue);
+        request["filters"] = json!(search.filters);
         (search.queue.clone(), letters)
     };
-    act(api, peer, name, request, move |api, _| async move {
-        let mut mended = Mended::default();
-        let observer = observer(&api, action.among(), &queue);
-        let outcome = api.client.mend(action, &queue, letters, &observer, &mut mended).await;
-        search.lock().gone.extend(mended.done.iter().chain(&mended.missing).cloned());
-        outcome.map(|()| answer(action, &mended))
+    run_action(api, peer, name, request, move |api, _| async move {
+        let mut outcome = ActionOutcome::default();
+        let on_progress = progress_recorder(&api, action.among(), &queue);
+        let result =
+            api.client.apply_action(action, &queue, letters, &on_progress, &mut outcome).await;
+        search.lock().gone.extend(outcome.done.iter().chain(&outcome.missing).cloned());
+        result.map(|()| action_response(action, &outcome))
     })
     .await
 }
 
-async fn mend_selection(api: &Api, action: Action, selection: Selection) -> Result<Value, Error> {
-    let (client, observer) = (&api.client, observer(api, action.among(), &selection.queue));
-    if let Action::Purge = action
-        && let Some(deleted) = client.purge_unread(&selection, &observer).await?
+async fn apply_to_selection(
+    api: &Api,
+    action: LetterAction,
+    selection: Selection,
+) -> Result<Value, Error> {
+    let client = &api.client;
+    let on_progress = progress_recorder(api, action.among(), &selection.queue);
+    if let LetterAction::Purge = action
+        && let Some(deleted) = client.purge_unread(&selection, &on_progress).await?
     {
         return Ok(json!({ "deleted": deleted }));
     }
     let mut render = |_: &Letter| String::new();
-    let listing = client.list_letters(action.among(), &selection, &mut render, &observer).await?;
-    let mut mended = Mended::default();
-    client.mend(action, &selection.queue, listing.letters(None), &observer, &mut mended).await?;
-    Ok(answer(action, &mended))
+    let listing =
+        client.list_letters(action.among(), &selection, &mut render, &on_progress).await?;
+    let mut outcome = ActionOutcome::default();
+    client
+        .apply_action(
+            action,
+            &selection.queue,
+            listing.letter_ids(None),
+            &on_progress,
+            &mut outcome,
+        )
+        .await?;
+    Ok(action_response(action, &outcome))
 }
 
-fn answer(action: Action, mended: &Mended) -> Value {
-    let mut answer = json!({ action.participle(): mended.done.len() });
-    if !mended.needs_force.is_empty() {
-        answer["needs_force"] = json!(mended.needs_force.len());
+fn action_response(action: LetterAction, outcome: &ActionOutcome) -> Value {
+    let mut response = json!({ action.participle(): outcome.done.len() });
+    if !outcome.needs_force.is_empty() {
+        response["needs_force"] = json!(outcome.needs_force.len());
     }
-    if let remarks @ [_, ..] = mended.remarks().as_slice() {
-        answer["remarks"] = json!(remarks);
+    if let remarks @ [_, ..] = outcome.remarks().as_slice() {
+        response["remarks"] = json!(remarks);
     }
-    answer
+    response
 }

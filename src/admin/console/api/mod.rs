@@ -1,8 +1,8 @@
-//! The console's JSON API: the commands' own views and actions, over HTTP.
+//! The console's JSON API. Its routes offer over HTTP what the commands show and do.
 
 mod context;
+mod error;
 mod letters;
-mod refusal;
 mod searches;
 
 use std::sync::Arc;
@@ -18,27 +18,29 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use crate::broker::Among;
-use crate::client::{Client, FleetStatus, Whereabouts};
+use crate::client::{Client, FleetStatus, JobSearchResult};
 use crate::error::Error;
 use crate::store::{PastChange, job_label};
 use crate::worker::Worker;
-use context::{Api, Shared, act};
-pub(super) use refusal::Refusal;
-use refusal::{Answer, Body, Params, Peer};
+use context::{Api, ApiState, Peer, QueueRequest, run_action};
+pub(super) use error::ApiError;
+use error::{ApiResult, JsonInput, QueryInput};
 
-/// However many pages are open, the servers are asked no more often than this.
-const STATUS_LIFE: Duration = Duration::from_secs(1);
-/// Shorter than the silence after which the page takes its replica for gone.
+/// A status is cached for this long, so that more open pages put no more load on the servers.
+const STATUS_CACHE_TTL: Duration = Duration::from_secs(1);
+/// A status waits this long for a server. The page must get it before `STALE_MS` in health.js has
+/// passed, or the page reports that its replica does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often to look for delay queues that others have added.
 const THOROUGH_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOCKS: usize = 200;
-const MAX_PARTIES: usize = 20;
+const MAX_HOLDERS_OR_WAITERS: usize = 20;
 const MAX_CHANGES: u32 = 100;
 
 pub(super) fn router(worker: Arc<Worker>) -> Router {
     let client = Client::new((*worker.config()).clone());
-    let api = Api { worker, client, latest: Default::default(), searches: Default::default() };
+    let api =
+        Api { worker, client, status_cache: Default::default(), searches: Default::default() };
     letters::router()
         .route("/status", get(status))
         .route("/locks", get(locks))
@@ -50,52 +52,46 @@ pub(super) fn router(worker: Arc<Worker>) -> Router {
         .route("/resume", post(|api, peer, body| set_paused(api, peer, body, false)))
         .route("/cancel", post(cancel))
         .route("/order/skip", post(skip))
-        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "the API has no such route"))
+        .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "the API has no such route"))
         .with_state(Arc::new(api))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct LockFilter {
+struct LocksRequest {
     #[serde(default)]
     prefix: String,
-    /// `prefix` is one whole key, and all of its line is wanted.
+    /// If set, `prefix` is one whole key, and every job that waits for it is listed.
     #[serde(default)]
     all: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Key {
+struct KeyRequest {
     key: String,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct JobId {
+struct ResultRequest {
     job: String,
     id: String,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct JobSearch {
+struct JobRequest {
     job: String,
     id: String,
-    /// Leaves out the delayed jobs and the dead letters.
+    /// If set, the search leaves out the delayed jobs and the dead letters.
     #[serde(default)]
     quick: bool,
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Queue {
-    queue: String,
-}
-
-#[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-struct Cancel {
+struct CancelRequest {
     job: String,
     id: String,
     #[serde(default)]
@@ -104,35 +100,41 @@ struct Cancel {
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Skip {
+struct SkipRequest {
     queue: String,
     key: String,
-    /// The job that is expected to be first.
+    /// The name and id of the job that must be first on the key, if only that job may be skipped.
     job: Option<String>,
     id: Option<String>,
 }
 
-async fn status(State(api): Shared) -> Json<Arc<FleetStatus>> {
-    let mut latest = api.latest.lock().await;
-    if let Some((_, status)) = latest.status.as_ref().filter(|(at, _)| at.elapsed() < STATUS_LIFE) {
+async fn status(State(api): ApiState) -> Json<Arc<FleetStatus>> {
+    let mut cache = api.status_cache.lock().await;
+    if let Some((_, status)) =
+        cache.status.as_ref().filter(|(at, _)| at.elapsed() < STATUS_CACHE_TTL)
+    {
         return Json(status.clone());
     }
-    let thorough = latest.thorough_at.is_none_or(|at| at.elapsed() > THOROUGH_PERIOD);
+    let thorough = cache.thorough_at.is_none_or(|at| at.elapsed() > THOROUGH_PERIOD);
     let status = api.client.status(thorough, STATUS_TIMEOUT, Some(api.worker.describe())).await;
     if thorough {
-        latest.thorough_at = Some(Instant::now());
+        cache.thorough_at = Some(Instant::now());
     }
-    Json(latest.status.insert((Instant::now(), Arc::new(status))).1.clone())
+    let status = Arc::new(status);
+    cache.status = Some((Instant::now(), status.clone()));
+    Json(status)
 }
 
-async fn locks(State(api): Shared, filter: Params<LockFilter>) -> Answer {
-    let (locks, most) = match filter?.0 {
-        LockFilter { prefix, all: true } => (api.client.whole_line(&prefix).await?, usize::MAX),
-        LockFilter { prefix, .. } => (api.client.locks(&prefix).await?, MAX_PARTIES),
+async fn locks(State(api): ApiState, filter: QueryInput<LocksRequest>) -> ApiResult {
+    let (locks, max_shown) = match filter?.0 {
+        LocksRequest { prefix, all: true } => {
+            (api.client.lock_with_all_waiters(&prefix).await?, usize::MAX)
+        }
+        LocksRequest { prefix, .. } => (api.client.locks(&prefix).await?, MAX_HOLDERS_OR_WAITERS),
     };
     let shown = locks.iter().take(MAX_LOCKS).map(|lock| {
         let [holders, waiters] =
-            [&lock.holders, &lock.waiters].map(|all| &all[..all.len().min(most)]);
+            [&lock.holders, &lock.waiters].map(|all| &all[..all.len().min(max_shown)]);
         json!({
             "kind": lock.kind, "key": lock.key,
             "held_by": lock.holders.len(), "holders": holders,
@@ -142,54 +144,63 @@ async fn locks(State(api): Shared, filter: Params<LockFilter>) -> Answer {
     Ok(Json(json!({ "total": locks.len(), "locks": Vec::from_iter(shown) })))
 }
 
-async fn job(State(api): Shared, wanted: Params<JobSearch>) -> Answer<Whereabouts> {
-    let Query(JobSearch { job, id, quick }) = wanted?;
-    // It runs to its end even if its caller hangs up, as letters may be in the middle of being copied.
-    let finding = tokio::spawn(async move {
-        let observer = letters::observer(&api, Among::Dead, &api.client.job_config(&job)?.queue);
-        api.client.find_job(&job, &id, if quick { None } else { Some(&observer) }).await
+async fn job(State(api): ApiState, request: QueryInput<JobRequest>) -> ApiResult<JobSearchResult> {
+    let Query(JobRequest { job, id, quick }) = request?;
+    // The task runs to its end even if the caller disconnects, as it may be copying letters.
+    let task = tokio::spawn(async move {
+        let on_progress =
+            letters::progress_recorder(&api, Among::Dead, &api.client.job_config(&job)?.queue);
+        api.client.find_job(&job, &id, if quick { None } else { Some(&on_progress) }).await
     });
-    Ok(Json(finding.await.map_err(Error::other)??))
+    Ok(Json(task.await.map_err(Error::other)??))
 }
 
-async fn history(State(api): Shared, key: Params<Key>) -> Answer<Vec<PastChange>> {
+async fn history(State(api): ApiState, key: QueryInput<KeyRequest>) -> ApiResult<Vec<PastChange>> {
     let changes = api.client.store().await?.history(&key?.key, MAX_CHANGES).await;
     Ok(Json(changes.map_err(Error::from)?))
 }
 
-async fn state(State(api): Shared, key: Params<Key>) -> Answer<Option<Box<RawValue>>> {
+async fn state(
+    State(api): ApiState,
+    key: QueryInput<KeyRequest>,
+) -> ApiResult<Option<Box<RawValue>>> {
     Ok(Json(api.client.state(&key?.key).await?))
 }
 
-async fn result(State(api): Shared, job: Params<JobId>) -> Answer<Box<RawValue>> {
-    let Query(JobId { job, id }) = job?;
+async fn result(State(api): ApiState, job: QueryInput<ResultRequest>) -> ApiResult<Box<RawValue>> {
+    let Query(ResultRequest { job, id }) = job?;
     let unknown = "no such job is remembered: it is not done, or its `remember` is over";
     let result = api.client.result(&job, &id).await?;
-    result.map(Json).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, unknown))
+    result.map(Json).ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, unknown))
 }
 
-async fn set_paused(api: Shared, peer: Peer, body: Body<Queue>, paused: bool) -> Answer {
+async fn set_paused(
+    api: ApiState,
+    peer: Peer,
+    body: JsonInput<QueueRequest>,
+    paused: bool,
+) -> ApiResult {
     let action = if paused { "pause" } else { "resume" };
-    act(api, peer, action, body?.0, move |api, Queue { queue }| async move {
+    run_action(api, peer, action, body?.0, move |api, QueueRequest { queue }| async move {
         Ok(json!(api.client.set_paused(&queue, paused).await?))
     })
     .await
 }
 
-async fn cancel(api: Shared, peer: Peer, body: Body<Cancel>) -> Answer {
-    act(api, peer, "cancel", body?.0, |api, Cancel { job, id, undo }| async move {
-        let client = &api.client;
-        Ok(json!(if undo {
-            client.undo_cancel(&job, &id).await?
+async fn cancel(api: ApiState, peer: Peer, body: JsonInput<CancelRequest>) -> ApiResult {
+    run_action(api, peer, "cancel", body?.0, |api, CancelRequest { job, id, undo }| async move {
+        let outcome = if undo {
+            api.client.undo_cancel(&job, &id).await
         } else {
-            client.cancel(&job, &id).await?
-        }))
+            api.client.cancel(&job, &id).await
+        };
+        Ok(json!(outcome?))
     })
     .await
 }
 
-async fn skip(api: Shared, peer: Peer, body: Body<Skip>) -> Answer {
-    act(api, peer, "skip", body?.0, |api, Skip { queue, key, job, id }| async move {
+async fn skip(api: ApiState, peer: Peer, body: JsonInput<SkipRequest>) -> ApiResult {
+    run_action(api, peer, "skip", body?.0, |api, SkipRequest { queue, key, job, id }| async move {
         let label = job.map(|job| job_label(&job, &id.unwrap_or_default()));
         Ok(json!(api.client.skip(&queue, &key, label.as_deref()).await?))
     })

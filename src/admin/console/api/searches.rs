@@ -1,4 +1,5 @@
-//! The latest listings of letters, kept for their further pages and for actions on them.
+//! Keeps the console's latest searches. A *search* is one listing of dead letters or delayed jobs.
+//! It is kept so that its further pages, and actions on it, refer to the same letters.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -10,22 +11,22 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::broker::Among;
-use crate::client::{Listing, Progress};
+use crate::client::{Listing, ReadProgress};
 use crate::error::Error;
 
 const MAX_KEPT: usize = 4;
-pub(super) const SEARCH_LIFE: Duration = Duration::from_secs(30 * 60);
+pub(super) const SEARCH_TTL: Duration = Duration::from_secs(30 * 60);
 const MAX_GROUPS: usize = 50;
 
 pub(super) struct Search {
     pub id: String,
     pub among: Among,
     pub queue: String,
-    /// In words, for the log.
+    /// A description of the search's filters, for the log.
     pub filters: String,
     pub read_at: SystemTime,
     pub listing: Listing,
-    /// The letters that actions have since changed, or found missing.
+    /// The ids of the letters that actions have since changed, or found missing.
     pub gone: HashSet<String>,
 }
 
@@ -37,7 +38,8 @@ pub(super) struct Page {
 }
 
 impl Search {
-    /// Letters that are gone keep their place, so that no page shifts.
+    /// Returns a page of all letters, or of one group. Letters that are gone stay in the list, so
+    /// that no page shifts.
     pub fn page(
         &mut self,
         group: Option<usize>,
@@ -49,36 +51,36 @@ impl Search {
         for entry in entries.iter().filter(|entry| !self.gone.contains(&entry.letter)) {
             *left.entry(entry.group).or_default() += 1;
         }
-        let shown_groups = groups.iter().take(MAX_GROUPS).map(|it| {
-            let mut shown = json!(it);
-            (shown["group"], shown["left"]) =
-                (json!(it.number), json!(left.get(&it.number).unwrap_or(&0)));
+        let shown_groups = groups.iter().take(MAX_GROUPS).map(|group| {
+            let mut shown = json!(group);
+            shown["group"] = json!(group.number);
+            shown["left"] = json!(left.get(&group.number).unwrap_or(&0));
             shown
         });
-        let is_shown = |at: &usize| group.is_none_or(|group| entries[*at].group == group);
+        let is_shown = |index: &usize| group.is_none_or(|group| entries[*index].group == group);
         let shown: Vec<_> = (0..entries.len()).filter(is_shown).skip(offset).take(limit).collect();
-        let ids = shown.iter().map(|&at| &entries[at].letter);
+        let ids = shown.iter().map(|&index| &entries[index].letter);
         let counts = json!({
             "search": self.id,
             "age_ms": self.read_at.elapsed().unwrap_or_default().as_millis() as u64,
             "total": total,
-            "examined": total,
             "matched": entries.len(),
             "left": left.values().sum::<u64>(),
             "groups": Vec::from_iter(shown_groups),
             "more_groups": groups.len().saturating_sub(MAX_GROUPS),
             "gone": Vec::from_iter(ids.filter(|id| self.gone.contains(*id))),
         });
-        let read = |at| RawValue::from_string(self.listing.text(at)?).map_err(Error::other);
+        let read = |index| RawValue::from_string(self.listing.text(index)?).map_err(Error::other);
         Ok(Page { counts, letters: shown.into_iter().map(read).collect::<Result<_, _>>()? })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Searches {
+    /// The searches with their ids, newest first.
     kept: Mutex<VecDeque<(String, Arc<Mutex<Search>>)>>,
-    /// Of the readings under way, by queue.
-    progress: Mutex<HashMap<(Among, String), Progress>>,
+    /// The progress of each reading that is under way, by kind of letter and queue.
+    progress: Mutex<HashMap<(Among, String), ReadProgress>>,
 }
 
 impl Searches {
@@ -89,22 +91,24 @@ impl Searches {
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Mutex<Search>>> {
-        self.kept.lock().iter().find(|(kept, _)| kept == id).map(|(_, search)| search.clone())
+        self.kept.lock().iter().find(|(kept_id, _)| kept_id == id).map(|(_, search)| search.clone())
     }
 
     pub fn forget(&self, id: &str) {
-        self.kept.lock().retain(|(kept, _)| kept != id);
+        self.kept.lock().retain(|(kept_id, _)| kept_id != id);
     }
 
-    pub fn progress(&self, among: Among, queue: &str) -> Option<Progress> {
+    pub fn progress(&self, among: Among, queue: &str) -> Option<ReadProgress> {
         self.progress.lock().get(&(among, queue.to_owned())).copied()
     }
 
-    /// `None` ends a reading.
-    pub fn note_progress(&self, among: Among, queue: &str, progress: Option<Progress>) {
-        let (mut all, key) = (self.progress.lock(), (among, queue.to_owned()));
+    /// Records a reading's progress. `None` means that the reading has ended.
+    pub fn set_progress(&self, among: Among, queue: &str, progress: Option<ReadProgress>) {
+        let mut all = self.progress.lock();
+        let key = (among, queue.to_owned());
         match progress {
-            // If the reader that it waits for is ours too, that one's progress says more.
+            // If this reading waits for another one of ours, keep that one's progress, which says
+            // more.
             Some(progress) if progress.waiting => drop(all.entry(key).or_insert(progress)),
             Some(progress) => drop(all.insert(key, progress)),
             None => drop(all.remove(&key)),

@@ -1,6 +1,6 @@
-// Building the page. A string only ever becomes a text node, never markup.
+// Helpers that build and update the page. A string only ever becomes a text node, never markup.
 
-import { address } from "./place.js";
+import { address } from "./address.js";
 
 const SVG_TAGS = new Set(["svg", "path", "line", "text"]);
 const TOAST_MS = 6000;
@@ -9,6 +9,7 @@ const TOUCH_MS = 3000;
 export const byId = (id) => document.getElementById(id);
 export const fieldsOf = (form) => Object.fromEntries(new FormData(form));
 
+/** Creates an element with these attributes and children. A child that is null, undefined or false is left out. */
 export function h(tag, { onclick = null, ...attributes }, ...children) {
   const node = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
@@ -19,26 +20,26 @@ export function h(tag, { onclick = null, ...attributes }, ...children) {
   return node;
 }
 
-/** The section in which the pointer is on a list that has buttons and changes by itself. */
-let steady = null;
+/** The section whose rows must not move, because the pointer is on a list in it that has buttons and updates itself. */
+let frozenSection = null;
 let touchTimer;
 
-function notePointer({ target, pointerType }) {
+function trackPointer({ target, pointerType }) {
   const list = target.closest?.(".live .card:has(button)");
-  steady = list?.closest("section") ?? null;
+  frozenSection = list?.closest("section") ?? null;
   clearTimeout(touchTimer);
-  // A finger never leaves, so it counts for as long as a second tap may take.
-  if (pointerType === "touch") touchTimer = setTimeout(() => (steady = null), TOUCH_MS);
+  // A touch has no event for leaving, so keep the rows frozen for as long as a second tap may take.
+  if (pointerType === "touch") touchTimer = setTimeout(() => (frozenSection = null), TOUCH_MS);
 }
-for (const event of ["pointerover", "pointerdown"]) addEventListener(event, notePointer);
+for (const event of ["pointerover", "pointerdown"]) addEventListener(event, trackPointer);
 addEventListener("pointerout", ({ relatedTarget, pointerType }) => {
-  if (!relatedTarget && pointerType !== "touch") steady = null;
+  if (!relatedTarget && pointerType !== "touch") frozenSection = null;
 });
-addEventListener("hashchange", () => (steady = null));
+addEventListener("hashchange", () => (frozenSection = null));
 
-export const isHoldingBack = () => Boolean(steady?.querySelector(".holds-back"));
+export const hasHiddenNewRows = () => Boolean(frozenSection?.querySelector(".holds-back"));
 
-// The second click of a double click would land on whatever the first has put there.
+// Ignore the second click of a double click, which would land on whatever the first click has put there.
 addEventListener("click", (event) => {
   if (event.detail < 2 || !event.target.closest("button")) return;
   event.preventDefault();
@@ -46,20 +47,20 @@ addEventListener("click", (event) => {
 }, { capture: true });
 
 /**
- * Gives `parent` these children, keeping the nodes that it can, and so focus and selection. Under the
- * pointer no row comes, goes or moves: one that has ended stays, struck out, and a new one waits.
+ * Gives `parent` these children. It reuses existing nodes, so that focus and selection survive. In the frozen section
+ * no row appears, disappears or moves: a row that has ended stays, struck out, and a new row is held back.
  */
 export function fill(parent, ...children) {
   const keyOf = (node) => `${node.nodeName} ${node.dataset?.key}`;
   const [fresh, focused] = [children.flat().filter(Boolean), document.activeElement];
-  const spare = Map.groupBy(parent.childNodes, keyOf);
-  const nodes = fresh.map((node) => update(spare.get(keyOf(node))?.shift(), node));
-  const ended = [...spare.values()].flat();
-  const isSteady = Boolean(steady?.contains(parent) && parent.matches("div.card, .rows"));
-  if (isSteady || parent.classList.contains("holds-back")) {
-    parent.classList.toggle("holds-back", isSteady && nodes.some((node) => node.parentNode !== parent));
+  const reusable = Map.groupBy(parent.childNodes, keyOf);
+  const nodes = fresh.map((node) => update(reusable.get(keyOf(node))?.shift(), node));
+  const ended = [...reusable.values()].flat();
+  const isFrozen = Boolean(frozenSection?.contains(parent) && parent.matches("div.card, .rows"));
+  if (isFrozen || parent.classList.contains("holds-back")) {
+    parent.classList.toggle("holds-back", isFrozen && nodes.some((node) => node.parentNode !== parent));
   }
-  if (isSteady) return ended.forEach((node) => node.classList.add("ended"));
+  if (isFrozen) return ended.forEach((node) => node.classList.add("ended"));
   const hadFocus = ended.some((node) => node.contains(focused));
   for (const node of ended) node.remove();
   nodes.forEach((node, index) => {
@@ -69,6 +70,7 @@ export function fill(parent, ...children) {
   else if (focused !== document.activeElement && parent.contains(focused)) focused.focus({ preventScroll: true });
 }
 
+/** Makes the node `old` look like `node`, and returns it. Returns `node` itself if there is no old one. */
 function update(old, node) {
   if (!old) return node;
   if (old instanceof Text) {
@@ -84,25 +86,26 @@ function update(old, node) {
   return old;
 }
 
-const busy = new WeakSet();
+const busyButtons = new WeakSet();
 
-const once = (run) => async ({ currentTarget: pressed }) => {
-  if (busy.has(pressed) || pressed.closest(".ended")) return;
-  busy.add(pressed);
-  await Promise.resolve(run()).finally(() => busy.delete(pressed));
+/** Makes a click handler that ignores clicks while it is still running, and clicks in a row that has ended. */
+const oneAtATime = (run) => async ({ currentTarget: pressed }) => {
+  if (busyButtons.has(pressed) || pressed.closest(".ended")) return;
+  busyButtons.add(pressed);
+  await Promise.resolve(run()).finally(() => busyButtons.delete(pressed));
 };
 
 export const code = (text) => h("code", {}, text);
 export const badge = (tone, text) => h("span", { class: `badge ${tone}` }, text);
-/** One that does not work keeps its place and the focus, which a disabled one would lose. */
-export const button = (text, run, works = true) =>
-  h("button", { type: "button", "aria-disabled": !works, onclick: works ? once(run) : null }, text);
+/** Makes a button. It is disabled with `aria-disabled`, because `disabled` would make it lose the focus. */
+export const button = (text, run, enabled = true) =>
+  h("button", { type: "button", "aria-disabled": !enabled, onclick: enabled ? oneAtATime(run) : null }, text);
 export const empty = (text) => h("p", { class: "empty" }, text);
 export const hint = (text) => h("p", { class: "hint" }, text);
 export const problem = (text) => h("p", { class: "problem" }, text);
 export const link = (view, query, ...children) => h("a", { href: address(view, query) }, ...children);
 
-/** A column is `[heading, cell of an item, class]`. */
+/** Makes a table with a row for each item. A column is `[heading, function from an item to its cell, class]`. */
 export function table(items, keyOf, columns) {
   const row = (item) =>
     h("tr", { "data-key": keyOf(item) }, columns.map(([heading, cell, style = ""]) =>
@@ -118,8 +121,8 @@ export function onSubmit(form, handle) {
   };
 }
 
-/** Resolves to whether the operator agrees. */
-export function ask(question, verb) {
+/** Shows a dialog, and resolves to whether the operator agrees. */
+export function askToConfirm(question, verb) {
   const dialog = byId("confirm");
   byId("question").textContent = question;
   byId("agree").textContent = verb;
@@ -133,14 +136,14 @@ addEventListener("hashchange", () => byId("confirm").close("no"));
 let toastTimer;
 
 /** Runs an action, and shows the sentence that it returns, or why it failed. */
-export async function act(action) {
+export async function runAction(action) {
   const toast = byId("toast");
   const show = (text, className) => {
     clearTimeout(toastTimer);
     Object.assign(toast, { textContent: text, className });
   };
   show("Working…", "");
-  await action().then((said) => show(said, ""), (error) => show(error.message, "failed"));
+  await action().then((message) => show(message, ""), (error) => show(error.message, "failed"));
   toastTimer = setTimeout(() => show("", ""), toast.className || toast.textContent.length > 80 ? 3 * TOAST_MS : TOAST_MS);
   dispatchEvent(new Event("acted"));
 }

@@ -1,4 +1,4 @@
-// Numbers, times and JSON, written for people.
+// Formats numbers, times and JSON for display.
 
 export const sum = (items, of) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
 export const count = (number) => number?.toLocaleString("en") ?? "?";
@@ -19,7 +19,7 @@ export function age(milliseconds) {
   return seconds > 0 ? `${seconds}s` : `${Math.max(milliseconds, 0)}ms`;
 }
 
-/** JSON laid out token by token, as parsing would round its numbers. Other text stays as it is. */
+/** Indents JSON token by token, because parsing would round its numbers. Text that is not JSON is returned as it is. */
 export function indented(json) {
   try {
     JSON.parse(json);
@@ -37,13 +37,15 @@ export function indented(json) {
   });
 }
 
-/** The key of an object that stands for a number. No header's name holds a NUL. */
+/**
+ * `parseExact` wraps a number that JavaScript would change in an object with this key. No header's name holds a NUL.
+ */
 const DIGITS = "\0digits";
 
-/** Parses JSON so that `written` gives each number back as it was. */
+/** Parses JSON so that `stringifyExact` gives each number back with all its digits. */
 export const parseExact = (json) =>
   JSON.parse(json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g, (token) =>
     token[0] === '"' || String(Number(token)) === token ? token : JSON.stringify({ [DIGITS]: token })));
 
-export const written = (value, indent = 2) =>
+export const stringifyExact = (value, indent = 2) =>
   JSON.stringify(value, null, indent).replace(/\{\s*"\\u0000digits":\s*"([\d.eE+-]+)"\s*\}/g, "$1");

@@ -1,23 +1,26 @@
-// The line at the top, which says what is wrong, and how old the figures are once they are stale.
+// The line at the top of the page. It says what is wrong, and how old the figures are once they are stale.
 
-import { byId, fill, h, isHoldingBack } from "./dom.js";
+import { byId, fill, h, hasHiddenNewRows } from "./dom.js";
 import { age, counted } from "./format.js";
 
-/** A replica answers within three seconds even while a server is silent, and is asked a second later. */
+/**
+ * Figures this old are stale. A replica answers within 3 s even if a server is silent, and is asked again 1 s later.
+ */
 const STALE_MS = 5000;
 
-let known = { status: null, at: performance.now(), refusal: null };
+let current = { status: null, at: performance.now(), error: null };
 
-export const noteStatus = (status) => show({ status, at: performance.now(), refusal: null });
-export const noteRefusal = (refusal) => show({ ...known, refusal });
-export const noteSignedOut = (why) => show({ status: null, at: null, refusal: why });
+export const showStatus = (status) => show({ status, at: performance.now(), error: null });
+export const showError = (error) => show({ ...current, error });
+export const showSignedOut = (why) => show({ status: null, at: null, error: why });
 
-function verdict({ status, at, refusal }) {
-  if (at === null) return ["bad", [refusal]];
-  const old = performance.now() - at;
-  if (refusal || old > STALE_MS) {
-    const why = refusal ?? "The replica that serves this page does not answer.";
-    return ["stale", [status ? `Out of date by ${age(old)}. ${why}` : why]];
+/** Returns the line's CSS class and its sentences. */
+function summarize({ status, at, error }) {
+  if (at === null) return ["bad", [error]];
+  const ageMs = performance.now() - at;
+  if (error || ageMs > STALE_MS) {
+    const why = error ?? "The replica that serves this page does not answer.";
+    return ["stale", [status ? `Out of date by ${age(ageMs)}. ${why}` : why]];
   }
   if (!status) return ["faint", ["Connecting…"]];
   if (status.problems.length > 0) return ["bad", status.problems];
@@ -27,14 +30,14 @@ function verdict({ status, at, refusal }) {
 }
 
 function show(latest) {
-  known = latest;
-  const [tone, lines] = verdict(known);
+  current = latest;
+  const [tone, lines] = summarize(current);
   const more = lines.length > 1 ? `${lines.length} problems: ` : "";
-  const held = isHoldingBack() ? " · New rows wait until the pointer leaves the list." : "";
+  const held = hasHiddenNewRows() ? " · New rows wait until the pointer leaves the list." : "";
   byId("health").className = tone;
   document.body.classList.toggle("stale", tone === "stale");
   fill(byId("verdict"), new Text(more + lines[0] + held));
   fill(byId("problems"), lines.map((line) => h("li", {}, line)));
 }
 
-setInterval(() => show(known), 500);
+setInterval(() => show(current), 500);

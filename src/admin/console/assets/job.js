@@ -1,36 +1,36 @@
-// One job, wherever it is.
+// The view that finds one job by its id, and shows each place where it is.
 
 import { getExact } from "./api.js";
 import { badge, button, byId, code, empty, fill, h, hint, link, problem } from "./dom.js";
-import { age, counted, written } from "./format.js";
+import { age, counted, stringifyExact } from "./format.js";
 import { cancel, undo } from "./jobs.js";
-import { go, turns } from "./place.js";
+import { navigate, requestTracker } from "./address.js";
 
 const TONES = { running: "good", waiting: "calm", delayed: "warn", dead: "bad", done: "good", parent: "calm", cancelled: "faint" };
-const begin = turns();
+const beginRequest = requestTracker();
 
 export async function open({ queues }, query) {
   const wanted = { job: query.get("job") ?? "", id: query.get("id") ?? "" };
   const queue = queues.find(({ jobs }) => jobs.includes(wanted.job))?.name;
-  const isLatest = begin();
+  const isLatest = beginRequest();
   for (const name of ["job", "id"]) byId("find-form").elements[name].value = wanted[name];
   fill(byId("job-title"), new Text(`${wanted.job} `), code(wanted.id));
   fill(byId("sightings"), empty("Asking the replicas…"));
   // Reading the broker can take a while, so what Redis knows is shown first.
   for (const quick of [true, false]) {
-    const shown = await getExact("job", { ...wanted, quick }).then((seen) => sightings(seen, queue, quick), (error) => problem(error.message));
+    const shown = await getExact("job", { ...wanted, quick }).then((result) => locations(result, queue, quick), (error) => problem(error.message));
     if (!isLatest()) return;
     fill(byId("sightings"), shown);
   }
 }
 
-function sightings({ job, id, found, unsearched, remember_ms }, queue, quick) {
+function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
   const done = remember_ms ? `have been done more than ${age(remember_ms)} ago` : "be done, as this job has no `remember`";
-  const row = (sighting) =>
-    h("div", { class: "letter", "data-key": sighting.state },
-      h("div", { class: "bar" }, badge(TONES[sighting.state], sighting.state), DETAILS[sighting.state](sighting, { job, id }, queue)),
-      sighting.error && h("pre", { class: "error" }, sighting.error),
-      sighting.state === "done" && h("pre", { class: "error" }, written(sighting.result)));
+  const row = (jobLocation) =>
+    h("div", { class: "letter", "data-key": jobLocation.state },
+      h("div", { class: "bar" }, badge(TONES[jobLocation.state], jobLocation.state), DETAILS[jobLocation.state](jobLocation, { job, id }, queue)),
+      jobLocation.error && h("pre", { class: "error" }, jobLocation.error),
+      jobLocation.state === "done" && h("pre", { class: "error" }, stringifyExact(jobLocation.result)));
   return [
     ...found.map(row),
     !quick && found.length === 0 && empty(`Not seen. It may still be ready in its queue, never have been sent, or ${done}.`),
@@ -39,14 +39,15 @@ function sightings({ job, id, found, unsearched, remember_ms }, queue, quick) {
   ];
 }
 
-const action = (text, run, job) => h("div", { class: "actions" }, button(text, async () => (await run(job)) && go("job", job)));
+const action = (text, run, job) => h("div", { class: "actions" }, button(text, async () => (await run(job)) && navigate("job", job)));
 
 function blockers(behind) {
-  const each = ({ key, job, id, halted }) =>
+  const describe = ({ key, job, id, halted }) =>
     h("span", {}, "for ", link("locks", { prefix: key }, code(key)), " behind ", link("job", { job, id }, code(`${job} ${id}`)), halted && ", which is dead");
-  return behind.length > 0 ? behind.map(each) : [h("span", {}, "for a slot, its rate or its handler")];
+  return behind.length > 0 ? behind.map(describe) : [h("span", {}, "for a slot, its rate or its handler")];
 }
 
+/** For each state in which a job can be found, a function that renders the details and the buttons. */
 const DETAILS = {
   running: ({ replica, attempt, age_ms }, job) => [`on ${replica} for ${age(age_ms)}, attempt ${attempt}`, action("Cancel", cancel, job)],
   waiting: ({ replica, age_ms, behind }, job) =>

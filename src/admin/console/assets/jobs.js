@@ -1,24 +1,24 @@
-// Running jobs, and cancelling them.
+// The view of running jobs and of cancels, with buttons to cancel a job and to undo a cancel.
 
 import { post } from "./api.js";
-import { act, ask, button, byId, code, empty, fill, hint, link, onSubmit, table } from "./dom.js";
+import { askToConfirm, button, byId, code, empty, fill, hint, link, onSubmit, runAction, table } from "./dom.js";
 import { age, count, replicaName, sum } from "./format.js";
 
-const SHOWN = 200;
+const MAX_ROWS = 200;
 
-/** Resolves to whether the operator has agreed. */
-async function order(question, verb, request) {
-  if (!(await ask(question, verb))) return false;
-  await act(async () => (await post("cancel", request)).message);
+/** Asks the operator, and then posts a cancel or its undo. Resolves to whether the operator agreed. */
+async function confirmAndPost(question, verb, request) {
+  if (!(await askToConfirm(question, verb))) return false;
+  await runAction(async () => (await post("cancel", request)).message);
   return true;
 }
 
 export const cancel = ({ job, id }) =>
-  order(`Cancel ${job} "${id}"? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job", { job, id });
+  confirmAndPost(`Cancel ${job} "${id}"? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job", { job, id });
 
-export const undo = ({ job, id }) => order(`Let ${job} "${id}" run again?`, "Undo cancel", { job, id, undo: true });
+export const undo = ({ job, id }) => confirmAndPost(`Let ${job} "${id}" run again?`, "Undo cancel", { job, id, undo: true });
 
-const named = ({ job, id }) => link("job", { job, id }, code(id));
+const jobLink = ({ job, id }) => link("job", { job, id }, code(id));
 
 onSubmit(byId("cancel-form"), cancel);
 
@@ -32,12 +32,12 @@ function running({ replicas }) {
   const runs = replicas
     .flatMap((replica) => replica.running.map((run) => ({ ...run, replica: replicaName(replica) })))
     .sort((a, b) => b.age_ms - a.age_ms)
-    .slice(0, SHOWN);
+    .slice(0, MAX_ROWS);
   const waiting = total("waiting") > 0 && hint(`${count(total("waiting"))} waiting for keys, a limit or a slot.`);
   if (runs.length === 0) return [empty("No job was running when the replicas last reported."), waiting];
   const list = table(runs, (run) => `${run.replica} ${run.job} ${run.id}`, [
     ["Job", (run) => code(run.job)],
-    ["Id", named],
+    ["Id", jobLink],
     ["Replica", (run) => code(run.replica)],
     ["Attempt", (run) => run.attempt, "right"],
     ["Age", (run) => age(run.age_ms), "right"],
@@ -49,11 +49,11 @@ function running({ replicas }) {
 function cancels({ cancels, latest_cancels: latest, uses_redis, redis_error }) {
   if (!uses_redis || redis_error) return empty("Cancels are kept in Redis, which this replica does not have now.");
   if (latest.length === 0) return empty("Nothing is cancelled. A job that has not run yet can be cancelled by its id.");
-  const list = table(latest, (each) => `${each.job} ${each.id}`, [
-    ["Job", (each) => code(each.job)],
-    ["Id", named],
-    ["Cancelled", (each) => `${age(each.age_ms)} ago`, "right"],
-    ["", (each) => button("Undo", () => undo(each)), "right"],
+  const list = table(latest, (cancelled) => `${cancelled.job} ${cancelled.id}`, [
+    ["Job", (cancelled) => code(cancelled.job)],
+    ["Id", jobLink],
+    ["Cancelled", (cancelled) => `${age(cancelled.age_ms)} ago`, "right"],
+    ["", (cancelled) => button("Undo", () => undo(cancelled)), "right"],
   ]);
   return [list, cancels > latest.length && hint(`The latest ${latest.length} of ${count(cancels)}.`)];
 }

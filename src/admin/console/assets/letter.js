@@ -1,11 +1,11 @@
-// One dead letter or delayed job, in a list.
+// Renders the card that shows one dead letter or delayed job in a list.
 
 import { badge, code, h, link } from "./dom.js";
-import { age, count, counted, indented, written } from "./format.js";
+import { age, count, counted, indented, stringifyExact } from "./format.js";
 
-const BODIES = { json: "Payload", inflated: "Payload, inflated", text: "Body, which is not JSON", binary: "Binary body, in base64" };
+const BODY_HEADINGS = { json: "Payload", inflated: "Payload, inflated", text: "Body, which is not JSON", binary: "Binary body, in base64" };
 
-function when({ died_at, due_at }) {
+function relativeTime({ died_at, due_at }) {
   const ago = Date.now() - Date.parse(died_at ?? due_at);
   if (!Number.isFinite(ago)) return "";
   return died_at ? `, ${age(ago)} ago` : `, due in ${age(-ago)}`;
@@ -20,14 +20,14 @@ export function card(letter, queue, view, actions) {
       h("b", {}, job ?? "no job"),
       job && id ? link("job", { job, id }, code(id)) : code(id ?? "no id"),
       badge(view === "dead" ? "bad" : "warn", letter.reason),
-      h("small", { title: letter.died_at ?? letter.due_at ?? "" }, counted(letter.attempts, "attempt"), when(letter)),
+      h("small", { title: letter.died_at ?? letter.due_at ?? "" }, counted(letter.attempts, "attempt"), relativeTime(letter)),
       actions),
     letter.error && h("pre", { class: "error" }, letter.error),
     h("details", {},
       h("summary", {}, code(body_kind === "binary" ? `(binary, ${size})` : body.slice(0, 200) || "(empty body)")),
-      h("h3", {}, BODIES[body_kind], letter.body_truncated && `: the start of ${size}`),
+      h("h3", {}, BODY_HEADINGS[body_kind], letter.body_truncated && `: the start of ${size}`),
       h("pre", {}, indented(body)),
       h("h3", {}, "Message"),
-      h("pre", {}, written({ routing_key, headers, properties })),
+      h("pre", {}, stringifyExact({ routing_key, headers, properties })),
       h("h3", {}, "Letter ", link(view, { queue, letter: letter.letter }, code(letter.letter)))));
 }

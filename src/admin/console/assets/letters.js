@@ -1,15 +1,18 @@
-// Dead letters and delayed jobs. The replica keeps what a search has found, and pages and actions
-// name that search. So the list stays as it was read, and an action changes only what it has counted.
+// The views of dead letters and of delayed jobs; the code calls both kinds letters. The replica keeps what a search has
+// found, and each page and action names that search. So the list stays as it was read, and an action changes only the
+// letters that were counted.
 
 import { get, getExact, post } from "./api.js";
-import { act, ask, badge, button, byId, code, empty, fieldsOf, fill, h, hint, onSubmit, problem, table } from "./dom.js";
+import { askToConfirm, badge, button, byId, code, empty, fieldsOf, fill, h, hint, onSubmit, problem, runAction, table } from "./dom.js";
 import { age, count, counted } from "./format.js";
 import { card } from "./letter.js";
-import { go, place, turns } from "./place.js";
+import { currentAddress, navigate, requestTracker } from "./address.js";
 
 const PAGE = 50;
 const PROGRESS_MS = 300;
-/** An action is `[verb, route, the field that counts it, its ending in a question]`. */
+/**
+ * The texts of each view. An action is `[verb, route, the response's field with the count, the end of its question]`.
+ */
 const KINDS = {
   dead: {
     title: ["Dead letters", "oldest first"],
@@ -28,12 +31,12 @@ const KINDS = {
 };
 
 const form = byId("letters-form");
-const begin = turns();
+const beginRequest = requestTracker();
 /** The search that is shown: its view and selection, the group and offset of its page, and that page. */
 let shown = null;
-let readings = 0;
+let pendingRequests = 0;
 
-const search = () => go(place().name, Object.entries(fieldsOf(form)).filter(([, value]) => value.trim()));
+const search = () => navigate(currentAddress().name, Object.entries(fieldsOf(form)).filter(([, value]) => value.trim()));
 onSubmit(form, search);
 form.elements.queue.onchange = search;
 
@@ -48,7 +51,7 @@ export async function open({ queues }, query, view) {
 
   const filters = Object.entries(fieldsOf(form)).filter(([name, value]) => name !== "queue" && value);
   const selection = { queue: query.get("queue") ?? fullest.name, ...Object.fromEntries(filters) };
-  const isLatest = begin();
+  const isLatest = beginRequest();
   shown = null;
   byId("groups").hidden = byId("letters").hidden = true;
   try {
@@ -62,32 +65,34 @@ export async function open({ queues }, query, view) {
 }
 
 export function render() {
-  if (readings > 0) return;
+  if (pendingRequests > 0) return;
   byId("reading").textContent = shown ? `Read ${age(Date.now() - shown.readAt)} ago. Search again to see what has come since.` : "";
 }
 
+/** Waits for `request`, and meanwhile shows how far the replica has read the queue. */
 async function withProgress(view, queue, request) {
-  let isOver = false;
+  let isFinished = false;
   const follow = async () => {
-    while (!isOver) {
+    while (!isFinished) {
       await new Promise((resolve) => setTimeout(resolve, PROGRESS_MS));
-      const progress = !isOver && (await get(`${view}/progress`, { queue }).catch(() => null));
-      if (isOver || !progress) continue;
+      const progress = !isFinished && (await get(`${view}/progress`, { queue }).catch(() => null));
+      if (isFinished || !progress) continue;
       const read = `Reading: ${count(progress.examined)} of ${count(progress.total)}…`;
       byId("reading").textContent = progress.waiting ? "Waiting for another reader to finish…" : read;
     }
   };
   byId("reading").textContent = "Reading…";
-  readings += 1;
+  pendingRequests += 1;
   follow();
   return request.finally(() => {
-    [isOver, readings] = [true, readings - 1];
+    [isFinished, pendingRequests] = [true, pendingRequests - 1];
     render();
   });
 }
 
-async function turnTo(from, change) {
-  const [next, isLatest] = [{ ...from, ...change }, begin()];
+/** Shows another page of the search `from`. `change` may give a new `group` or `offset`. */
+async function loadPage(from, change) {
+  const [next, isLatest] = [{ ...from, ...change }, beginRequest()];
   const query = { search: from.page.search, offset: next.offset, limit: PAGE, ...(next.group && { group: next.group.group }) };
   const page = await getExact(`${from.view}/page`, query).catch((error) => void (isLatest() && fill(byId("letters"), problem(error.message))));
   if (page && isLatest()) show({ ...next, page });
@@ -106,33 +111,33 @@ function show(search) {
   fill(byId("letters"), letters(search));
 }
 
-const inWords = (filters) => filters.map(([name, value]) => `${name} "${value}"`).join(" and ");
+const describeFilters = (filters) => filters.map(([name, value]) => `${name} "${value}"`).join(" and ");
 
 const forceQuestion = (number) =>
   `${counted(number, "job")} with the reason "uncommitted" or "maybe_done" may have taken effect, and would then take effect twice. Replay anyway?`;
 
-/** Buttons for `number` letters, which `scope` picks from the search and `filters` describe. */
-function actions(search, { scope, number, filters, label = "", asks = true }) {
+/** Makes the action buttons for `number` letters. `scope` picks them from the search, and `filters` describes them. */
+function actions(search, { scope, number, filters, label = "", confirms = true }) {
   const { view, selection, page } = search;
   const { noun, actions } = KINDS[view];
-  const each = ([verb, route, field, ending]) => {
+  const actionButton = ([verb, route, field, ending]) => {
     const run = async () => {
-      const what = `${counted(number, noun)} of ${selection.queue}${filters.length > 0 ? ` with ${inWords(filters)}` : ""}`;
-      if ((asks || route === "purge") && !(await ask(`${verb} ${what}${ending}?`, verb))) return;
-      await act(async () => {
+      const what = `${counted(number, noun)} of ${selection.queue}${filters.length > 0 ? ` with ${describeFilters(filters)}` : ""}`;
+      if ((confirms || route === "purge") && !(await askToConfirm(`${verb} ${what}${ending}?`, verb))) return;
+      await runAction(async () => {
         const send = (more) => withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope, ...more }));
         let answer = await send();
-        if (answer.needs_force && (await ask(forceQuestion(answer.needs_force), "Replay anyway"))) {
+        if (answer.needs_force && (await askToConfirm(forceQuestion(answer.needs_force), "Replay anyway"))) {
           const forced = await send({ force: true });
           answer = { ...forced, replayed: answer.replayed + forced.replayed };
         }
         return [`${field[0].toUpperCase()}${field.slice(1)} ${counted(answer[field], noun)}.`, ...(answer.remarks ?? [])].join(" ");
       });
-      if (shown?.page.search === page.search) await turnTo(shown, {});
+      if (shown?.page.search === page.search) await loadPage(shown, {});
     };
     return button(`${verb}${label}`, run, number > 0);
   };
-  return h("div", { class: "actions" }, actions.map(each));
+  return h("div", { class: "actions" }, actions.map(actionButton));
 }
 
 const filtersOf = (search, { job, reason, error }) => [
@@ -151,7 +156,7 @@ function groups(search) {
     ["Job", (group) => code(group.job ?? "no job")],
     ["Reason", (group) => group.reason],
     ["Error", (group) => code(group.error)],
-    ["", (group) => button("Show", () => turnTo(search, { group, offset: 0 })), "right"],
+    ["", (group) => button("Show", () => loadPage(search, { group, offset: 0 })), "right"],
     ["", (group) => actions(search, { scope: { group: group.group }, number: group.left, filters: filtersOf(search, group) }), "right"],
   ]);
   return [total, rows, page.more_groups > 0 && hint(`And ${counted(page.more_groups, "rarer error")}; filter by a part that they share.`)];
@@ -164,15 +169,15 @@ function letters(search) {
   const filters = group ? filtersOf(search, group) : search.filters;
   const pager = h("div", { class: "bar" },
     h("span", { class: "faint" }, `Showing ${count(offset + 1)} to ${count(end)} of ${count(all)}`, group && " with one error"),
-    button("Previous", () => turnTo(search, { offset: offset - PAGE }), offset > 0),
-    button("Next", () => turnTo(search, { offset: end }), end < all),
-    group && button("All errors", () => turnTo(search, { group: null, offset: 0 })),
+    button("Previous", () => loadPage(search, { offset: offset - PAGE }), offset > 0),
+    button("Next", () => loadPage(search, { offset: end }), end < all),
+    group && button("All errors", () => loadPage(search, { group: null, offset: 0 })),
     all > PAGE && actions(search, { scope: { letter: left }, number: left.length, filters, label: ` these ${left.length}` }));
-  const each = (letter) => {
-    const named = Object.entries({ job: letter.job, id: letter.id, letter: letter.letter }).filter(([, value]) => value);
-    const own = actions(search, { scope: { letter: [letter.letter] }, number: Number(left.includes(letter.letter)), filters: named, asks: false });
-    if (!left.includes(letter.letter)) own.prepend(badge("faint", "gone"));
-    return card(letter, selection.queue, view, own);
+  const letterCard = (letter) => {
+    const letterFilters = Object.entries({ job: letter.job, id: letter.id, letter: letter.letter }).filter(([, value]) => value);
+    const buttons = actions(search, { scope: { letter: [letter.letter] }, number: Number(left.includes(letter.letter)), filters: letterFilters, confirms: false });
+    if (!left.includes(letter.letter)) buttons.prepend(badge("faint", "gone"));
+    return card(letter, selection.queue, view, buttons);
   };
-  return [pager, ...page.letters.map(each)];
+  return [pager, ...page.letters.map(letterCard)];
 }

@@ -1,20 +1,20 @@
-// Polls the fleet's status, and shows the view that the address names. A view may have `open`,
-// called as it is entered, and `render`, called with each new status.
+// The page's entry point. It polls the fleet's status, and shows the view that the address names. A view is a module
+// that may export `open`, which is called when the view is entered, and `render`, which is called with each new status.
 
 import { forgetToken, get, hasToken, keepToken } from "./api.js";
 import { byId, fill, h, onSubmit } from "./dom.js";
-import { noteRefusal, noteSignedOut, noteStatus } from "./health.js";
+import { showError, showSignedOut, showStatus } from "./health.js";
 import * as job from "./job.js";
 import * as jobs from "./jobs.js";
 import * as letters from "./letters.js";
 import * as locks from "./locks.js";
 import * as overview from "./overview.js";
-import { go, place } from "./place.js";
+import { currentAddress, navigate } from "./address.js";
 import { record } from "./plots.js";
 import * as state from "./state.js";
 
 const POLL_MS = 1000;
-/** Each view's title, module and section. */
+/** Each view's title, its module, and the id of its section in the page. */
 const VIEWS = new Map(Object.entries({
   overview: ["Overview", overview, "overview-view"],
   jobs: ["Running", jobs, "jobs-view"],
@@ -26,47 +26,48 @@ const VIEWS = new Map(Object.entries({
 }));
 
 let status = null;
-let [asked, answered] = [0, 0];
+/** Status requests are numbered, so that a late response never replaces a newer one. */
+let [lastSent, lastAnswered] = [0, 0];
 
-const current = () => (VIEWS.has(place().name) ? place().name : "overview");
+const currentView = () => (VIEWS.has(currentAddress().name) ? currentAddress().name : "overview");
 
-function enter() {
-  const [title, view, section] = VIEWS.get(current());
+function enterView() {
+  const [title, view, section] = VIEWS.get(currentView());
   document.title = [title, status?.namespace, "leasehold"].filter(Boolean).join(" · ");
-  for (const each of document.querySelectorAll("section")) each.hidden = each.id !== section || !status;
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${current()}` ? "page" : null;
+  for (const element of document.querySelectorAll("section")) element.hidden = element.id !== section || !status;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${currentView()}` ? "page" : null;
   byId("find-form").hidden = !status;
   byId("sign-out").hidden = !status || !hasToken();
   if (!status) return;
-  view.open?.(status, place().query, current());
+  view.open?.(status, currentAddress().query, currentView());
   view.render?.(status);
 }
 
 function showFailure(error) {
-  if (error.status !== 401) return noteRefusal(error.message);
-  noteSignedOut(hasToken() ? "That is not the console's token." : "Signed out.");
+  if (error.status !== 401) return showError(error.message);
+  showSignedOut(hasToken() ? "That is not the console's token." : "Signed out.");
   forgetToken();
   byId("sign-in").hidden = false;
   byId("sign-in").elements.token.select();
   status = null;
-  enter();
+  enterView();
 }
 
 async function refresh() {
-  const turn = ++asked;
-  const fresh = await get("status").catch((error) => void (turn > answered && showFailure(error)));
-  if (!fresh || turn < answered) return;
+  const request = ++lastSent;
+  const fresh = await get("status").catch((error) => void (request > lastAnswered && showFailure(error)));
+  if (!fresh || request < lastAnswered) return;
   const isFirst = !status;
-  [status, answered] = [fresh, turn];
+  [status, lastAnswered] = [fresh, request];
   byId("sign-in").hidden = true;
   byId("namespace").textContent = status.namespace;
   for (const list of document.querySelectorAll(".job-names")) {
     fill(list, status.queues.flatMap((queue) => queue.jobs).map((name) => h("option", {}, name)));
   }
   record(status.replicas);
-  noteStatus(status);
-  if (isFirst) enter();
-  else VIEWS.get(current())[1].render?.(status);
+  showStatus(status);
+  if (isFirst) enterView();
+  else VIEWS.get(currentView())[1].render?.(status);
 }
 
 onSubmit(byId("sign-in"), ({ token }) => {
@@ -79,8 +80,8 @@ byId("sign-out").onclick = () => {
   forgetToken();
   location.reload();
 };
-onSubmit(byId("find-form"), (wanted) => go("job", wanted));
-addEventListener("hashchange", enter);
+onSubmit(byId("find-form"), (fields) => navigate("job", fields));
+addEventListener("hashchange", enterView);
 addEventListener("acted", refresh);
 
 while (true) {

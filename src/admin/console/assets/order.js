@@ -1,14 +1,15 @@
-// Ordered queues: their sequencers, and the keys that stand still.
+// Renders the ordered queues in the overview: each one's sequencer, and the keys on which jobs wait. A key's head is
+// the job that is first on it.
 
 import { post } from "./api.js";
-import { act, ask, badge, button, code, h, hint, link, table } from "./dom.js";
+import { askToConfirm, badge, button, code, h, hint, link, runAction, table } from "./dom.js";
 import { age, count, counted, replicaName } from "./format.js";
 
-const SHOWN = 20;
+const MAX_KEYS = 20;
 
 async function skip(queue, { key, job, id }) {
-  if (!(await ask(`Let the jobs on ${key} pass ${job} ${id}? They then run out of order with it.`, "Skip"))) return;
-  await act(async () => {
+  if (!(await askToConfirm(`Let the jobs on ${key} pass ${job} ${id}? They then run out of order with it.`, "Skip"))) return;
+  await runAction(async () => {
     const skipped = await post("order/skip", { queue, key, job, id });
     return `Skipped ${skipped.job} ${skipped.id}.`;
   });
@@ -24,7 +25,7 @@ function sequencer({ sequencer, other_consumers, blocked }, replicas) {
 
 function keys(queue, { keys }) {
   const state = (head) => (head.state === "halted" ? link("dead", { queue, job: head.job, id: head.id }, badge("bad", "halted")) : badge(head.state === "blocked" ? "bad" : "calm", head.state));
-  return table(keys.slice(0, SHOWN), (head) => `${head.key} ${head.id}`, [
+  return table(keys.slice(0, MAX_KEYS), (head) => `${head.key} ${head.id}`, [
     ["Key", (head) => code(head.key)],
     ["State", state],
     ["First job", ({ job, id }) => link("job", { job, id }, code(`${job} ${id}`))],
@@ -34,7 +35,7 @@ function keys(queue, { keys }) {
   ]);
 }
 
-export function order({ queues, replicas }) {
+export function orderedQueues({ queues, replicas }) {
   const describe = ({ name, order }) => {
     const totals = `${count(order.waiting)} wait for their turn, and ${count(order.halted)} halt their keys.`;
     const summary = hint(`${name} is ordered. ${sequencer(order, replicas)} Of its jobs, ${totals}`);

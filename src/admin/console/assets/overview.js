@@ -1,14 +1,14 @@
-// The overview: plots, queues, jobs and replicas.
+// The overview, which shows the plots, the queues, the jobs and the replicas.
 
 import { post } from "./api.js";
-import { act, badge, button, byId, code, empty, fill, h, hint, link, table } from "./dom.js";
+import { badge, button, byId, code, empty, fill, h, hint, link, runAction, table } from "./dom.js";
 import { age, count, counted, latency, replicaName, sum } from "./format.js";
-import { order } from "./order.js";
+import { orderedQueues } from "./order.js";
 import { plots } from "./plots.js";
 
 export function render(status) {
   fill(byId("plots"), plots());
-  fill(byId("queues"), queues(status), order(status));
+  fill(byId("queues"), queues(status), orderedQueues(status));
   fill(byId("job-totals"), jobs(status));
   fill(byId("replicas"), replicas(status));
 }
@@ -19,7 +19,7 @@ function queueState(queue) {
   return queue.paused === null || queue.consumers === undefined ? badge("faint", "unknown") : badge("good", "active");
 }
 
-async function steer({ name, paused }) {
+async function togglePause({ name, paused }) {
   const { replicas, lagging } = await post(paused ? "resume" : "pause", { queue: name });
   if (lagging > 0) throw new Error(`The order stands, but ${counted(lagging, "replica")} did not follow yet.`);
   return `${paused ? "Resumed" : "Paused"} ${name} on ${counted(replicas, "replica")}.`;
@@ -27,17 +27,17 @@ async function steer({ name, paused }) {
 
 function queues({ queues, replicas, uses_redis, redis_error }) {
   const linked = (view) => (queue) => (queue[view] ? link(view, { queue: queue.name }, count(queue[view])) : count(queue[view]));
-  // The broker's own count of consumers has several for a replica whose window has grown.
-  const takers = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
-  const canSteer = (queue) => uses_redis && queue.paused !== null;
+  // Count replicas by their reports. The broker counts several consumers for a replica whose window has grown.
+  const activeReplicas = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
+  const canPause = (queue) => uses_redis && queue.paused !== null;
   return table(queues, (queue) => queue.name, [
     ["Queue", (queue) => code(queue.name)],
     ["State", queueState],
     ["Ready", (queue) => count(queue.ready), "right"],
     ["Delayed", linked("delayed"), "right"],
     ["Dead", (queue) => (queue.dead_being_read ? "being read" : linked("dead")(queue)), "right"],
-    ["Replicas", (queue) => (uses_redis && !redis_error ? count(takers(queue)) : "?"), "right"],
-    ["", (queue) => canSteer(queue) && button(queue.paused ? "Resume" : "Pause", () => act(() => steer(queue))), "right"],
+    ["Replicas", (queue) => (uses_redis && !redis_error ? count(activeReplicas(queue)) : "?"), "right"],
+    ["", (queue) => canPause(queue) && button(queue.paused ? "Resume" : "Pause", () => runAction(() => togglePause(queue))), "right"],
   ]);
 }
 

@@ -1,23 +1,24 @@
-// The live plots. Replicas report running totals, and each point is the change between two reports.
+// The overview's live plots. Replicas report running totals, and each point is the change between two reports.
 
 import { h } from "./dom.js";
 import { age, latency, rate, sum } from "./format.js";
 
 const [SHORTEST_MS, LONGEST_MS] = [60_000, 600_000];
-/** A longer silence, as in a hidden tab, is a gap in the line. */
+/** Points further apart than this, as after a tab was hidden, are not joined by a line. */
 const GAP_MS = 15_000;
 const [LEFT, RIGHT, TOP, BOTTOM] = [44, 338, 8, 104];
 
-/** A series is `[field of a point, tone]`. */
+/** A series is `[field of a point, CSS class]`. The vertical axis reaches at least `minTop`. */
 const PLOTS = [
-  { title: "Throughput", format: rate, least: 1, series: [["done", "good"]] },
-  { title: "Failures", format: rate, least: 1, series: [["retried", "warn"], ["dead", "bad"]] },
-  { title: "Time in the handler", format: latency, least: 0.001, series: [["p50", "calm"], ["p99", "warn"]] },
+  { title: "Throughput", format: rate, minTop: 1, series: [["done", "good"]] },
+  { title: "Failures", format: rate, minTop: 1, series: [["retried", "warn"], ["dead", "bad"]] },
+  { title: "Time in the handler", format: latency, minTop: 0.001, series: [["p50", "calm"], ["p99", "warn"]] },
 ];
 
 let points = [];
 let previous = new Map();
 
+/** Adds a point from the replicas' latest reports. */
 export function record(replicas) {
   // A replica counts from its second report, so one that joins or leaves makes no spike.
   const pairs = replicas
@@ -41,7 +42,7 @@ export function record(replicas) {
   points = [...points.filter((point) => point.time > time - LONGEST_MS), { time, done, retried, dead, p50, p99 }];
 }
 
-/** Interpolated within its bucket, as Prometheus does. */
+/** Estimates the duration of the run with this rank. It interpolates within a bucket, as Prometheus does. */
 function quantile(buckets, rank) {
   let [low, below] = [0, 0];
   for (const [high, runs] of buckets) {
@@ -56,13 +57,13 @@ function roundUp(value) {
   return unit * [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value * 0.999);
 }
 
-function plot({ title, format, least, series }) {
+function plot({ title, format, minTop, series }) {
   const now = Date.now();
   const span = Math.min(Math.max(now - (points[0]?.time ?? now), SHORTEST_MS), LONGEST_MS);
   const shown = points.filter((point) => point.time >= now - span);
-  const top = roundUp(Math.max(least, ...shown.flatMap((point) => series.map(([field]) => point[field]))));
+  const axisTop = roundUp(Math.max(minTop, ...shown.flatMap((point) => series.map(([field]) => point[field]))));
   const x = (time) => (RIGHT - ((RIGHT - LEFT) * (now - time)) / span).toFixed(1);
-  const y = (value) => (BOTTOM - ((BOTTOM - TOP) * value) / top).toFixed(1);
+  const y = (value) => (BOTTOM - ((BOTTOM - TOP) * value) / axisTop).toFixed(1);
 
   const line = ([field, tone]) => {
     const steps = shown.map((point, index) => {
@@ -85,7 +86,7 @@ function plot({ title, format, least, series }) {
     h("figcaption", {}, title),
     h("div", { class: "legend" }, series.map(latest)),
     h("svg", { viewBox: "0 0 340 122", role: "img", "aria-label": `${title} over the last ${age(span)}` },
-      [0, top / 2, top].flatMap(level),
+      [0, axisTop / 2, axisTop].flatMap(level),
       h("text", { x: LEFT, y: 119 }, `${age(span)} ago`),
       h("text", { x: RIGHT, y: 119, "text-anchor": "end" }, "now"),
       series.map(line)));

@@ -1,16 +1,16 @@
-// A key's state, and its history.
+// The view of one key's state and of its history.
 
 import { getExact, getText } from "./api.js";
 import { byId, code, empty, fill, h, link, onSubmit, problem, table } from "./dom.js";
-import { indented, written } from "./format.js";
-import { go, turns } from "./place.js";
+import { indented, stringifyExact } from "./format.js";
+import { navigate, requestTracker } from "./address.js";
 
-const begin = turns();
+const beginRequest = requestTracker();
 
-onSubmit(byId("state-form"), (wanted) => go("state", wanted));
+onSubmit(byId("state-form"), (fields) => navigate("state", fields));
 
 export function open(_, query) {
-  const [key, isLatest] = [query.get("key"), begin()];
+  const [key, isLatest] = [query.get("key"), beginRequest()];
   byId("state-form").elements.key.value = key ?? "";
   const show = async (id, content) => {
     fill(byId(id), empty(key === null ? "Give a key as a job's config spells it, such as account:a." : "Reading…"));
@@ -32,6 +32,6 @@ function changes(all) {
     ["At", (change) => change.at],
     ["By", author],
     ["Fence", (change) => code(String(change.fence))],
-    ["Value", (change) => (change.value === null ? h("span", { class: "faint" }, "deleted") : code(written(change.value, 0).slice(0, 2000)))],
+    ["Value", (change) => (change.value === null ? h("span", { class: "faint" }, "deleted") : code(stringifyExact(change.value, 0).slice(0, 2000)))],
   ]);
 }

@@ -1,4 +1,4 @@
-//! What is shown of a letter.
+//! The forms in which the commands and the console show a letter and its body.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,7 @@ use crate::broker::{Among, Letter};
 use crate::config::Config;
 use crate::job::{Message, Properties};
 
-/// All that is shown of a letter, but its body.
+/// The fields of a letter that are shown as JSON, apart from its body.
 #[derive(Serialize)]
 pub(crate) struct LetterSummary<'a> {
     letter: &'a str,
@@ -20,7 +20,7 @@ pub(crate) struct LetterSummary<'a> {
     error: &'a str,
     attempts: u32,
     #[serde(flatten)]
-    time: Time<'a>,
+    time: LetterTime<'a>,
     headers: &'a Map<String, Value>,
     properties: &'a Properties,
     routing_key: &'a str,
@@ -29,7 +29,7 @@ pub(crate) struct LetterSummary<'a> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Time<'a> {
+enum LetterTime<'a> {
     DiedAt(Option<&'a str>),
     DueAt(Option<&'a str>),
 }
@@ -44,7 +44,11 @@ impl<'a> From<&'a Letter> for LetterSummary<'a> {
             reason: &letter.reason,
             error: &letter.error,
             attempts: letter.attempts,
-            time: if letter.among == Among::Dead { Time::DiedAt(time) } else { Time::DueAt(time) },
+            time: if letter.among == Among::Dead {
+                LetterTime::DiedAt(time)
+            } else {
+                LetterTime::DueAt(time)
+            },
             headers: &message.headers,
             properties: &message.properties,
             routing_key: &message.routing_key,
@@ -53,8 +57,8 @@ impl<'a> From<&'a Letter> for LetterSummary<'a> {
     }
 }
 
-/// A body, in the most readable form that it has.
-pub(crate) enum Body<'a> {
+/// A letter's body, in the most readable form that it has.
+pub(crate) enum LetterBody<'a> {
     Json(&'a RawValue),
     /// The JSON in a compressed body.
     Inflated(Cow<'a, RawValue>),
@@ -62,7 +66,7 @@ pub(crate) enum Body<'a> {
     Binary(&'a [u8]),
 }
 
-impl<'a> Body<'a> {
+impl<'a> LetterBody<'a> {
     pub fn of(message: &'a Message, config: &Config) -> Self {
         let inflated =
             || message.compression().and_then(|_| message.read_payload(config.bounds.body.0).ok());

@@ -1,10 +1,12 @@
-//! Who may use the API.
+//! Decides who may use the console's API, and sets the security headers of every response.
 //!
-//! With a token, whoever has it. No browser sends a bearer token by itself, so no other site can.
+//! If a token is configured, a request must carry it. No browser sends a bearer token by itself, so
+//! another site cannot make such a request.
 //!
-//! Without one the console listens on loopback, and the danger is a page in the operator's browser.
-//! That page may call our address, which shows in `Origin` and `Sec-Fetch-Site`; or point its own
-//! name at our address (DNS rebinding), which shows in `Host`.
+//! Without a token the console listens on loopback, and the danger is another site's page in the
+//! operator's browser. That page may call our address, which shows in `Origin` and
+//! `Sec-Fetch-Site`. Or it may point its own name at our address (DNS rebinding), which shows in
+//! `Host`.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,12 +18,13 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
-use super::api::Refusal;
+use super::api::ApiError;
 use crate::config::{ConfigError, ConsoleConfig};
 use crate::job::digest;
 
-/// The page runs only its own scripts, cannot turn text into markup, and cannot be framed.
-const CONFINEMENT: [(&str, &str); 5] = [
+/// With these headers the page runs only its own scripts, cannot turn text into markup, and cannot
+/// be framed.
+const SECURITY_HEADERS: [(&str, &str); 5] = [
     (
         "content-security-policy",
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -34,12 +37,13 @@ const CONFINEMENT: [(&str, &str); 5] = [
     ("cache-control", "no-store"),
 ];
 
-pub(super) struct Guard {
-    /// Digests are compared, so that not even the token's length shows in the time taken.
+pub(super) struct AccessPolicy {
+    /// The digest of the token. Comparing digests keeps even the token's length from showing in the
+    /// time that a check takes.
     token_digest: Option<String>,
 }
 
-impl Guard {
+impl AccessPolicy {
     pub fn new(config: &ConsoleConfig) -> Result<Self, ConfigError> {
         let key = if config.token_file.is_some() { "console.token_file" } else { "console.token" };
         let token = config.read_token().map_err(|error| ConfigError::at(key, error.to_string()))?;
@@ -53,7 +57,7 @@ impl Guard {
         Ok(Self { token_digest: token.map(|token| digest(&[token.as_bytes()])) })
     }
 
-    fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
         if let Some(expected) = &self.token_digest {
             let given = digest(&[header("authorization").map_or("", bearer_token).as_bytes()]);
@@ -65,14 +69,16 @@ impl Guard {
         let advice = "with no token the console answers only as localhost or a loopback address; \
                       to use another name, set console.token";
         require(is_loopback(host), StatusCode::FORBIDDEN, advice)?;
-        let is_ours = matches!(header("sec-fetch-site"), None | Some("same-origin" | "none"))
-            && header("origin").is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
-        require(is_ours, StatusCode::FORBIDDEN, "the console does not answer other sites")
+        let is_same_origin =
+            matches!(header("sec-fetch-site"), None | Some("same-origin" | "none"))
+                && header("origin")
+                    .is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
+        require(is_same_origin, StatusCode::FORBIDDEN, "the console does not answer other sites")
     }
 }
 
-fn require(condition: bool, status: StatusCode, advice: &str) -> Result<(), Refusal> {
-    if condition { Ok(()) } else { Err(Refusal::new(status, advice)) }
+fn require(condition: bool, status: StatusCode, advice: &str) -> Result<(), ApiError> {
+    if condition { Ok(()) } else { Err(ApiError::new(status, advice)) }
 }
 
 fn bearer_token(authorization: &str) -> &str {
@@ -81,7 +87,8 @@ fn bearer_token(authorization: &str) -> &str {
     bearer.map_or("", |(_, token)| token.trim())
 }
 
-/// On any port, as a tunnel may change that.
+/// Whether a `Host` header names this machine. Any port is accepted, as a tunnel may change the
+/// port.
 fn is_loopback(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
@@ -90,19 +97,19 @@ fn is_loopback(host: &str) -> bool {
     })
 }
 
-pub(super) async fn admit(
-    State(guard): State<Arc<Guard>>,
+pub(super) async fn check_request(
+    State(policy): State<Arc<AccessPolicy>>,
     request: Request,
     next: Next,
 ) -> Response {
-    match guard.check(request.headers()) {
+    match policy.check(request.headers()) {
         Ok(()) => next.run(request).await,
-        Err(refusal) => ([("www-authenticate", "Bearer")], refusal).into_response(),
+        Err(error) => ([("www-authenticate", "Bearer")], error).into_response(),
     }
 }
 
-pub(super) async fn confine(mut response: Response) -> Response {
-    for (name, value) in CONFINEMENT {
+pub(super) async fn add_security_headers(mut response: Response) -> Response {
+    for (name, value) in SECURITY_HEADERS {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response

@@ -1,37 +1,36 @@
-//! What a route takes, and how it refuses.
-
-use std::net::SocketAddr;
+//! The API's error response, and the conversion of other errors into it.
 
 use axum::Json;
+use axum::extract::Query;
 use axum::extract::rejection::{JsonRejection, QueryRejection};
-use axum::extract::{ConnectInfo, Query};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use crate::error::{Error, ErrorKind};
 
-pub(super) type Peer = ConnectInfo<SocketAddr>;
-pub(super) type Params<T> = Result<Query<T>, QueryRejection>;
-pub(super) type Body<T> = Result<Json<T>, JsonRejection>;
-pub(super) type Answer<T = Value> = Result<Json<T>, Refusal>;
+pub(super) type ApiResult<T = Value> = Result<Json<T>, ApiError>;
 
-/// An error, answered as `{"error": …}`.
-pub(in crate::admin::console) struct Refusal(StatusCode, String);
+// Routes take their input as a `Result`, so that `?` turns a rejection into an error of our format.
+pub(super) type QueryInput<T> = Result<Query<T>, QueryRejection>;
+pub(super) type JsonInput<T> = Result<Json<T>, JsonRejection>;
 
-impl Refusal {
+/// An HTTP status and a message, which is sent as `{"error": …}`.
+pub(in crate::admin::console) struct ApiError(StatusCode, String);
+
+impl ApiError {
     pub fn new(status: StatusCode, error: impl ToString) -> Self {
         Self(status, error.to_string())
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.0, Json(json!({ "error": self.1 }))).into_response()
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error.kind() {
             ErrorKind::Invalid => Self::new(StatusCode::BAD_REQUEST, error),
@@ -41,13 +40,13 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<QueryRejection> for Refusal {
+impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
         Self::new(rejection.status(), rejection.body_text())
     }
 }
 
-impl From<JsonRejection> for Refusal {
+impl From<JsonRejection> for ApiError {
     fn from(rejection: JsonRejection) -> Self {
         Self::new(rejection.status(), rejection.body_text())
     }

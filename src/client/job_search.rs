@@ -1,0 +1,321 @@
+//! Finds a job by its id, in the replicas, in Redis, and among the delayed jobs and dead letters.
+//!
+//! Only a replica knows all the jobs that it holds. So a search stores a *question* in Redis, and
+//! each replica stores its *answer* there.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, sleep};
+
+use super::Client;
+use super::letters::{ProgressCallback, Selection};
+use super::result::DoneJob;
+use crate::broker::{Among, Letter};
+use crate::error::Error;
+use crate::store::{
+    Answer, HeldJob, ListedLock, LockKind, Order, Progress, Question, Report, Store, Subject,
+    job_label, record_name,
+};
+
+/// How long to wait for the replicas' answers. A replica looks for questions twice a second.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A search lists at most this many letters of a kind, or holders of a lock. Producers can send one
+/// id any number of times.
+const MAX_MATCHES: u64 = 20;
+
+/// All that is known of the jobs with one id. There can be several, such as one that is done and a
+/// second copy that is dead.
+#[derive(Serialize)]
+pub(crate) struct JobSearchResult {
+    pub job: String,
+    /// The given id, without the spaces around it unless a job really has them.
+    pub id: String,
+    /// Where the job was found, in the order of the enum's variants. Empty if it was not found.
+    pub found: Vec<JobLocation>,
+    /// A description of each place that could not be searched, with the reason.
+    pub unsearched: Vec<String>,
+    /// For how long a job that is done is remembered.
+    pub remember_ms: u64,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "state", rename_all = "lowercase")]
+pub(crate) enum JobLocation {
+    Running {
+        replica: String,
+        attempt: u32,
+        age_ms: u64,
+    },
+    /// The job waits in a replica or, if `replica` is `None`, for its turn in an ordered queue.
+    Waiting {
+        replica: Option<String>,
+        age_ms: Option<u64>,
+        behind: Vec<BlockingJob>,
+    },
+    Delayed(FoundLetter),
+    Dead(FoundLetter),
+    Done {
+        at: Option<String>,
+        result: Box<RawValue>,
+    },
+    /// The job has replied with `then`, and this is the progress of its children.
+    Parent(Progress),
+    Cancelled {
+        age_ms: u64,
+    },
+}
+
+/// A dead letter or a delayed job.
+#[derive(Serialize, serde::Deserialize)]
+pub(crate) struct FoundLetter {
+    pub letter: String,
+    /// When the job died, or when it is due.
+    pub at: Option<String>,
+    pub reason: String,
+    /// The number of attempts that the job has spent.
+    pub attempts: u32,
+    pub error: String,
+}
+
+/// A job that holds a key for which the searched job waits.
+#[derive(Serialize)]
+pub(crate) struct BlockingJob {
+    pub key: String,
+    pub job: String,
+    pub id: String,
+    /// Whether the blocking job is a dead letter of an ordered queue.
+    pub halted: bool,
+}
+
+impl Client {
+    /// Searches for a job. If `on_progress` is given, the search includes the delayed jobs and the
+    /// dead letters, which takes longer. A server that is down is listed as unsearched, and is not an
+    /// error.
+    pub(crate) async fn find_job(
+        &self,
+        job: &str,
+        id: &str,
+        on_progress: Option<ProgressCallback<'_>>,
+    ) -> Result<JobSearchResult, Error> {
+        let exact = self.find_exactly(job, id, on_progress).await?;
+        if id.trim() == id || !exact.found.is_empty() {
+            return Ok(exact);
+        }
+        self.find_exactly(job, id.trim(), on_progress).await
+    }
+
+    async fn find_exactly(
+        &self,
+        job: &str,
+        id: &str,
+        on_progress: Option<ProgressCallback<'_>>,
+    ) -> Result<JobSearchResult, Error> {
+        let notify_replicas = async {
+            if let Ok(store) = self.store().await {
+                // If this fails, the replicas are reported as not having answered.
+                let _ = store.order(Order::Answer).await;
+            }
+        };
+        let mut search = self.find_after_control(job, id, notify_replicas).await?;
+        let Some(on_progress) = on_progress else { return Ok(search) };
+        let queue = self.job_config(job)?.queue.clone();
+        let selection = Selection {
+            queue,
+            job: Some(job.to_owned()),
+            id: Some(id.to_owned()),
+            limit: Some(MAX_MATCHES),
+            ..Selection::default()
+        };
+        for among in [Among::Delayed, Among::Dead] {
+            match self.find_letters(among, &selection, on_progress).await {
+                Ok(letters) => search.found.extend(letters),
+                Err(error) => search.unsearched.push(format!("{}s: {error}", among.noun())),
+            }
+        }
+        search.found.sort_by_key(JobLocation::sort_rank);
+        Ok(search)
+    }
+
+    async fn find_letters(
+        &self,
+        among: Among,
+        selection: &Selection,
+        on_progress: ProgressCallback<'_>,
+    ) -> Result<Vec<JobLocation>, Error> {
+        let mut render = |letter: &Letter| {
+            let Letter { letter, time, reason, attempts, error, .. } = letter;
+            let [letter, reason, error] = [letter, reason, error].map(String::clone);
+            let found =
+                FoundLetter { letter, at: time.clone(), reason, attempts: *attempts, error };
+            serde_json::to_string(&found).unwrap_or_default()
+        };
+        let mut listing = self.list_letters(among, selection, &mut render, on_progress).await?;
+        let location = if among == Among::Dead { JobLocation::Dead } else { JobLocation::Delayed };
+        let mut found = Vec::new();
+        for index in 0..listing.entries.len() {
+            if listing.entries[index].has_exact_id {
+                let letter = serde_json::from_str(&listing.text(index)?).map_err(Error::other)?;
+                found.push(location(letter));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Asks Redis and the replicas about a job. `send_control` runs after the question is stored.
+    /// It must send a control, such as a cancel, as that is what makes replicas look for questions.
+    pub(super) async fn find_after_control(
+        &self,
+        job: &str,
+        id: &str,
+        send_control: impl Future<Output = ()>,
+    ) -> Result<JobSearchResult, Error> {
+        let mut search = JobSearchResult {
+            job: job.to_owned(),
+            id: id.to_owned(),
+            found: Vec::new(),
+            unsearched: Vec::new(),
+            remember_ms: self.job_config(job)?.remember().as_millis() as u64,
+        };
+        let subject = Subject::Job(job_label(job, id));
+        let question =
+            async { Ok::<_, Error>(self.store().await?.post_question(subject).await?) }.await;
+        send_control.await;
+        if let Err(error) =
+            async { self.search_replicas_and_redis(&question?, &mut search).await }.await
+        {
+            search.unsearched.push(format!("running, waiting, done and cancelled jobs: {error}"));
+        }
+        Ok(search)
+    }
+
+    async fn search_replicas_and_redis(
+        &self,
+        question: &Question,
+        search: &mut JobSearchResult,
+    ) -> Result<(), Error> {
+        let JobSearchResult { job, id, found, unsearched, .. } = search;
+        let store = self.store().await?;
+        let settings = self.job_config(job)?;
+        let label = job_label(job, id);
+        let (reports, mut answers) = await_answers(store, question).await?;
+        let locks = store.list_locks().await?;
+        for report in reports {
+            let held = answers.remove(&report.id).map(|answer| answer.jobs).unwrap_or_else(|| {
+                let why = "it did not answer, so only its latest report was read";
+                unsearched.push(format!("the replica {}: {why}", report.name()));
+                find_in_report(&report, job, id)
+            });
+            found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks, &label)));
+        }
+        let names = self.config().names_of(job);
+        let mut behind = Vec::new();
+        for (queue, name) in names.iter().filter(|(queue, _)| *queue == settings.queue) {
+            let Some(places) = self.places(queue).await? else { break };
+            let heads = places.blockers(&job_label(name, id)).await?;
+            for head in heads {
+                let halted = head.is_halted();
+                behind.push(BlockingJob { key: head.key, job: head.job, id: head.id, halted });
+            }
+        }
+        if !behind.is_empty() {
+            found.push(JobLocation::Waiting { replica: None, age_ms: None, behind });
+        }
+        if let Some(DoneJob { at, result }) = self.find_done_job(job, id).await? {
+            let at = at.map(|at| humantime::format_rfc3339_millis(at).to_string());
+            found.push(JobLocation::Done { at, result });
+        }
+        let mut progress = None;
+        for (queue, name) in names {
+            progress =
+                progress.or(store.fan_in_progress(&record_name(queue, name, id, None)).await?);
+        }
+        found.extend(progress.map(JobLocation::Parent));
+        let cancel = store.cancel_ages(&[label]).await?.pop().flatten();
+        found.extend(cancel.map(|age_ms| JobLocation::Cancelled { age_ms }));
+        Ok(())
+    }
+}
+
+impl JobLocation {
+    fn sort_rank(&self) -> u8 {
+        match self {
+            Self::Running { .. } => 0,
+            Self::Waiting { .. } => 1,
+            Self::Delayed(_) => 2,
+            Self::Dead(_) => 3,
+            Self::Done { .. } => 4,
+            Self::Parent(_) => 5,
+            Self::Cancelled { .. } => 6,
+        }
+    }
+}
+
+/// Returns the live replicas' reports, and the answers that came in time, by the replica's session
+/// id.
+pub(super) async fn await_answers(
+    store: &Store,
+    question: &Question,
+) -> Result<(Vec<Report>, HashMap<String, Answer>), Error> {
+    let reports = store.reports().await?;
+    let deadline = Instant::now() + ANSWER_TIMEOUT;
+    loop {
+        let answers = store.answers(question).await?;
+        let all_answered = reports.iter().all(|report| answers.contains_key(&report.id));
+        if all_answered || Instant::now() >= deadline {
+            return Ok((reports, answers));
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Finds the job in the latest report of a replica that has not answered in time, perhaps because it
+/// is frozen. A cancel relies on this, so as not to free the place of a job that may still be running.
+fn find_in_report(report: &Report, job: &str, id: &str) -> Vec<HeldJob> {
+    let mut held = Vec::new();
+    for run in report.running.iter().filter(|run| run.job == job && run.id == id) {
+        let (attempt, age_ms) = (run.attempt, run.age_ms);
+        held.push(HeldJob { is_running: true, attempt, age_ms, ..HeldJob::default() });
+    }
+    for line in &report.lines {
+        for waiter in line.first.iter().filter(|waiter| waiter.job == job && waiter.id == id) {
+            let writes = Vec::from_iter(line.lock.strip_prefix("lock:").map(str::to_owned));
+            held.push(HeldJob { age_ms: waiter.age_ms, writes, ..HeldJob::default() });
+        }
+    }
+    held
+}
+
+/// Describes a job that a replica holds. If the job waits, this also finds who holds its locks.
+fn locate_held_job(
+    held: &HeldJob,
+    report: &Report,
+    locks: &[ListedLock],
+    label: &str,
+) -> JobLocation {
+    let HeldJob { attempt, age_ms, .. } = *held;
+    if held.is_running {
+        return JobLocation::Running { replica: report.name(), attempt, age_ms };
+    }
+    let mut behind = Vec::new();
+    for lock in locks {
+        let conflicts = |mode| match lock.kind {
+            LockKind::Key if mode == "write" && held.reads.contains(&lock.key) => true,
+            LockKind::Key => held.writes.contains(&lock.key),
+            LockKind::Limit => held.limit.as_ref() == Some(&lock.key),
+            LockKind::Id => false,
+        };
+        let holders = lock.holders.iter().filter(|holder| conflicts(holder.mode));
+        let others = holders.filter(|holder| job_label(&holder.job, &holder.id) != label);
+        behind.extend(others.take(MAX_MATCHES as usize).map(|holder| BlockingJob {
+            key: lock.key.clone(),
+            job: holder.job.clone(),
+            id: holder.id.clone(),
+            halted: false,
+        }));
+    }
+    JobLocation::Waiting { replica: Some(report.name()), age_ms: Some(age_ms), behind }
+}

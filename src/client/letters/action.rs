@@ -1,0 +1,302 @@
+//! Replays, deletes or runs letters, given their ids.
+//!
+//! A job of an ordered queue has a *place* in Redis, and its dead letter *halts* the jobs behind
+//! that place. So a replay also ends the halt, and a deletion frees the place.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::reader::{LetterReader, ProgressCallback};
+use super::selection::Selection;
+use crate::broker::{Among, Letter, is_full_batch};
+use crate::client::Client;
+use crate::config::Rate;
+use crate::error::Error;
+use crate::job::DeathReason;
+use crate::store::{Places, job_label};
+
+/// How long a replay waits for Redis to say which jobs are cancelled.
+const CANCELS_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CANCELS_NAMED: usize = 10;
+const NEEDS_FORCE_REMARK: &str = "stayed, as a job with the reason \"uncommitted\" or \"maybe_done\" may have \
+                           taken effect. Delete its letter if it has, and replay it with --force if not.";
+
+#[derive(Clone, Copy)]
+pub(crate) enum LetterAction {
+    /// Sends dead letters back to their queue, as attempt 1. Without `force`, the letters of jobs
+    /// that may have taken effect stay.
+    Replay { rate: Option<Rate>, force: bool },
+    /// Deletes dead letters.
+    Purge,
+    /// Runs delayed jobs now, at no more than the given rate.
+    Run(Option<Rate>),
+}
+
+impl LetterAction {
+    /// The kind of letter that the action applies to.
+    pub fn among(self) -> Among {
+        if let Self::Run(_) = self { Among::Delayed } else { Among::Dead }
+    }
+
+    /// The word that reports the action, in messages and as a field of the API's response.
+    pub fn participle(self) -> &'static str {
+        match self {
+            Self::Replay { .. } => "replayed",
+            Self::Purge => "deleted",
+            Self::Run(_) => "started",
+        }
+    }
+}
+
+/// The outcome of an action, whether or not it ran to its end.
+#[derive(Default)]
+pub(crate) struct ActionOutcome {
+    /// The ids of the letters that the action has changed.
+    pub done: Vec<String>,
+    /// The name and id of each job that was not replayed because it is cancelled. A replica would
+    /// have dropped such a job.
+    pub cancelled: Vec<(String, String)>,
+    /// Whether Redis failed to say which jobs are cancelled.
+    pub cancels_unknown: bool,
+    /// The ids of the letters that were not replayed because their jobs may have taken effect.
+    pub needs_force: Vec<String>,
+    /// The number of letters that were not replayed because they only hold another letter's
+    /// headers.
+    pub not_jobs: u64,
+    /// The ids of the letters that were no longer in the queue.
+    pub missing: Vec<String>,
+}
+
+impl ActionOutcome {
+    /// Returns sentences on what the operator must know besides the number of changed letters.
+    pub fn remarks(&self) -> Vec<String> {
+        let named = self.cancelled.iter().take(MAX_CANCELS_NAMED);
+        let mut named: Vec<_> = named.map(|(job, id)| format!("{job} {id:?}")).collect();
+        named.extend((self.cancelled.len() > MAX_CANCELS_NAMED).then(|| "…".to_owned()));
+        let cancelled = format!(
+            "stayed, as a replica would drop a job that is cancelled: {}. Undo the cancel, and \
+             replay again.",
+            named.join(", ")
+        );
+        let counts = [
+            (self.cancelled.len() as u64, cancelled.as_str()),
+            (self.needs_force.len() as u64, NEEDS_FORCE_REMARK),
+            (self.not_jobs, "stayed, as a letter with the reason \"headers\" is no job."),
+            (self.missing.len() as u64, "had already gone."),
+        ];
+        let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+        let unknown = "Redis did not answer, so a job that is cancelled was not held back.";
+        let unknown = self.cancels_unknown.then(|| unknown.to_owned());
+        counts.map(|(count, what)| format!("{count} {what}")).chain(unknown).collect()
+    }
+}
+
+fn may_have_taken_effect(letter: &Letter) -> bool {
+    [DeathReason::Uncommitted, DeathReason::MaybeDone]
+        .iter()
+        .any(|reason| letter.reason == reason.as_str())
+}
+
+/// An action in progress.
+struct ActionRunner<'a> {
+    reader: LetterReader<'a>,
+    /// The queue's places, if the queue is ordered and the action is on dead letters.
+    places: Option<Places>,
+    /// The earliest time at which the rate allows the next job to be sent.
+    next_send_at: Instant,
+    outcome: &'a mut ActionOutcome,
+}
+
+impl Client {
+    /// Applies an action to the letters with these ids, and records what it does in `outcome`. No
+    /// letter is lost if this fails part of the way, or if the future is dropped.
+    pub(crate) async fn apply_action(
+        &self,
+        action: LetterAction,
+        queue: &str,
+        letter_ids: Vec<String>,
+        on_progress: ProgressCallback<'_>,
+        outcome: &mut ActionOutcome,
+    ) -> Result<(), Error> {
+        self.check_queue(queue)?;
+        if letter_ids.is_empty() {
+            return Ok(());
+        }
+        let places = if action.among() == Among::Dead { self.places(queue).await? } else { None };
+        let reader = LetterReader::open(self, action.among(), queue, on_progress).await?;
+        let mut runner = ActionRunner { reader, places, next_send_at: Instant::now(), outcome };
+        let result = runner.run(action, letter_ids).await;
+        // Close the reading even after a failure, so that the removals so far reach the broker.
+        let closed = runner.reader.reading.close().await;
+        result.and(closed.map_err(Error::from)).map_err(|cause| {
+            let (done, verb) = (outcome.done.len(), action.participle());
+            let progress = format!("{done} {verb} before that; the rest are where they were");
+            Error::new(cause.kind(), format!("{cause} ({progress})"))
+        })
+    }
+
+    /// Deletes all dead letters without reading them, which also works during a broker alarm, and
+    /// returns their number. Does nothing and returns `None` if the selection has a filter or a
+    /// limit, or if the letters have places that must be freed.
+    pub(crate) async fn purge_unread(
+        &self,
+        selection: &Selection,
+        on_progress: ProgressCallback<'_>,
+    ) -> Result<Option<u64>, Error> {
+        let is_all = selection.describe_filters().is_empty() && selection.limit.is_none();
+        if !is_all || self.places(&selection.queue).await?.is_some() {
+            return Ok(None);
+        }
+        let mut reading =
+            LetterReader::open(self, Among::Dead, &selection.queue, on_progress).await?.reading;
+        let deleted = reading.purge().await?;
+        reading.close().await?;
+        Ok(Some(deleted.into()))
+    }
+}
+
+impl ActionRunner<'_> {
+    async fn run(&mut self, action: LetterAction, letter_ids: Vec<String>) -> Result<(), Error> {
+        // Count each id, because two identical delayed jobs have the same id and are both listed.
+        let mut wanted = HashMap::<_, usize>::new();
+        for id in letter_ids {
+            *wanted.entry(id).or_default() += 1;
+        }
+        let mut batch = Vec::new();
+        while !wanted.is_empty()
+            && let Some(letter) = self.reader.next().await?
+        {
+            match wanted.get_mut(&letter.letter) {
+                Some(1) => drop(wanted.remove(&letter.letter)),
+                Some(count) => *count -= 1,
+                None => {
+                    self.reader.reading.keep(letter).await?;
+                    continue;
+                }
+            }
+            let rate = match action {
+                LetterAction::Purge => {
+                    self.delete(letter).await?;
+                    continue;
+                }
+                LetterAction::Replay { force: false, .. } if may_have_taken_effect(&letter) => {
+                    self.outcome.needs_force.push(letter.letter.clone());
+                    self.reader.reading.keep(letter).await?;
+                    continue;
+                }
+                LetterAction::Replay { rate, .. } | LetterAction::Run(rate) => rate,
+            };
+            // Send a letter alone if it has a place, which decides where it goes, or if a rate
+            // decides when it goes.
+            if rate.is_some() || letter.message().own_headers.place.is_some() {
+                if let Err(error) = self.send_batch_and_wait(std::mem::take(&mut batch), rate).await
+                {
+                    self.reader.reading.keep(letter).await?;
+                    return Err(error);
+                }
+                self.send_back(vec![letter]).await?;
+                continue;
+            }
+            batch.push(letter);
+            if is_full_batch(&batch) {
+                self.send_back(std::mem::take(&mut batch)).await?;
+            }
+        }
+        self.outcome.missing = wanted.into_keys().collect();
+        self.send_back(batch).await
+    }
+
+    async fn delete(&mut self, letter: Letter) -> Result<(), Error> {
+        if let Some((places, place)) = self.places.as_ref().zip(letter.message().own_headers.place)
+            && let Err(error) = places.free(place).await
+        {
+            self.reader.reading.keep(letter).await?;
+            return Err(error.into());
+        }
+        self.reader.reading.remove(&letter).await?;
+        self.outcome.done.push(letter.letter);
+        Ok(())
+    }
+
+    /// Prepares for a letter that is sent alone: sends the batch before it, and waits for the rate.
+    async fn send_batch_and_wait(
+        &mut self,
+        batch: Vec<Letter>,
+        rate: Option<Rate>,
+    ) -> Result<(), Error> {
+        self.send_back(batch).await?;
+        let Some(rate) = rate else { return Ok(()) };
+        self.reader.reading.flush().await?;
+        sleep_until(self.next_send_at).await;
+        // If the broker was slow, do not make up for the lost time with a burst.
+        self.next_send_at = (self.next_send_at + rate.interval()).max(Instant::now());
+        Ok(())
+    }
+
+    /// Publishes the letters' jobs and removes the letters. The batch must be either a single
+    /// letter, or letters that have no place.
+    async fn send_back(&mut self, batch: Vec<Letter>) -> Result<(), Error> {
+        let batch = self.filter_runnable(batch).await?;
+        let Some(first) = batch.first() else { return Ok(()) };
+        let place = self.places.as_ref().zip(first.message().own_headers.place);
+        // End the halt before publishing, because the job may die and halt its keys again at once.
+        let keeps_place = match place {
+            Some((places, place)) => places.resume(place).await,
+            None => Ok(first.among == Among::Delayed),
+        };
+        let sent = match keeps_place {
+            Ok(keeps_place) => {
+                let done = &mut self.outcome.done;
+                self.reader.reading.send_back(batch, keeps_place, done).await.map_err(Error::from)
+            }
+            Err(error) => {
+                for letter in batch {
+                    self.reader.reading.keep(letter).await?;
+                }
+                Err(error.into())
+            }
+        };
+        if let Some((places, place)) = place.filter(|_| sent.is_err()) {
+            let _ = places.halt(place).await;
+        }
+        sent
+    }
+
+    /// Returns the letters whose jobs can run. The others stay in the queue, and are noted in the
+    /// outcome.
+    async fn filter_runnable(&mut self, batch: Vec<Letter>) -> Result<Vec<Letter>, Error> {
+        let job_and_id =
+            |letter: &Letter| letter.job.clone().zip(letter.id.clone()).unwrap_or_default();
+        let labels = batch.iter().map(job_and_id).map(|(job, id)| job_label(&job, &id)).collect();
+        let is_dead = batch.first().is_some_and(|letter| letter.among == Among::Dead);
+        let cancels = if is_dead { self.cancel_ages(labels).await } else { Vec::new() };
+        let mut runnable = Vec::new();
+        for (index, letter) in batch.into_iter().enumerate() {
+            if !letter.is_job() {
+                self.outcome.not_jobs += 1;
+            } else if cancels.get(index).is_some_and(Option::is_some) {
+                self.outcome.cancelled.push(job_and_id(&letter));
+            } else {
+                runnable.push(letter);
+                continue;
+            }
+            self.reader.reading.keep(letter).await?;
+        }
+        Ok(runnable)
+    }
+
+    /// Returns the age of each job's cancel, if it has one. Returns an empty list if Redis cannot
+    /// answer, because dead letters can be replayed without Redis.
+    async fn cancel_ages(&mut self, labels: Vec<String>) -> Vec<Option<u64>> {
+        let client = self.reader.client;
+        if client.config().redis.is_none() || self.outcome.cancels_unknown {
+            return Vec::new();
+        }
+        let lookup = async { client.store().await.ok()?.cancel_ages(&labels).await.ok() };
+        let ages = timeout(CANCELS_TIMEOUT, lookup).await.ok().flatten();
+        self.outcome.cancels_unknown = ages.is_none();
+        ages.unwrap_or_default()
+    }
+}

@@ -1,0 +1,64 @@
+//! Reads a queue's letters one by one, identifies the job of each, and reports the progress.
+
+use serde::Serialize;
+
+use crate::broker::{Among, Letter, Reading};
+use crate::client::Client;
+use crate::decode;
+use crate::error::Error;
+
+/// How far a reading has come.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct ReadProgress {
+    /// Whether this reading still waits for another reader to finish.
+    pub waiting: bool,
+    /// The number of letters that were there when the reading began.
+    pub total: u64,
+    pub examined: u64,
+}
+
+/// A function that is called at each step of a reading.
+pub(crate) type ProgressCallback<'a> = &'a (dyn Fn(ReadProgress) + Sync);
+
+/// Wraps a [`Reading`], and fills in each letter's job id and its job's current name.
+pub(super) struct LetterReader<'a> {
+    pub client: &'a Client,
+    queue: &'a str,
+    pub reading: Reading<'a>,
+    pub progress: ReadProgress,
+    on_progress: ProgressCallback<'a>,
+}
+
+impl<'a> LetterReader<'a> {
+    pub async fn open(
+        client: &'a Client,
+        among: Among,
+        queue: &'a str,
+        on_progress: ProgressCallback<'a>,
+    ) -> Result<Self, Error> {
+        client.check_queue(queue)?;
+        let waiting = || on_progress(ReadProgress { waiting: true, ..ReadProgress::default() });
+        let reading = client.broker().read(queue, among, &waiting).await?;
+        let progress = ReadProgress { total: reading.total(), ..ReadProgress::default() };
+        Ok(Self { client, queue, reading, progress, on_progress })
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Letter>, Error> {
+        (self.on_progress)(self.progress);
+        // Yield now and then, because in a daemon this task shares its thread with lease renewal.
+        tokio::task::coop::consume_budget().await;
+        let Some(mut letter) = self.reading.next().await? else { return Ok(None) };
+        self.progress.examined += 1;
+        if !letter.is_identified() {
+            let (job, decoded) =
+                decode::identify(self.client.config(), self.queue, letter.message(), 0);
+            let id =
+                decoded.map_or_else(|death| death.id, |job| (!job.anonymous).then_some(job.id));
+            letter.job = job.map(str::to_owned).or(letter.job);
+            letter.id = id.as_deref().map(str::to_owned).or(letter.id);
+        }
+        let configured = letter.job.as_deref().and_then(|job| self.client.config().job_called(job));
+        letter.job = configured.map(|(name, _)| name.clone()).or(letter.job);
+        Ok(Some(letter))
+    }
+}
