@@ -84,8 +84,6 @@ pub(crate) struct EachJob {
     /// By index, the jobs that are not done.
     pub failed: Vec<(usize, Reply)>,
     pub results: Option<Vec<Box<RawValue>>>,
-    /// Why one of the two could not be read.
-    pub malformed: Option<String>,
 }
 
 /// A reply's `then`: a job to publish once all of the reply's follow-ups have ended.

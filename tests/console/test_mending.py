@@ -148,6 +148,7 @@ def test_a_halted_key_leads_to_its_letter_and_is_skipped_once(rig: Rig, page: Pa
     console.daemon.wait_settled("dead", 2)
     again = {"queue": rig.queue, "key": "a", "job": "work", "id": "first"}
     assert "no longer first" in console.call("order/skip", again)[1]["error"]
+    assert "give `job`" in console.call("order/skip", again | {"job": None})[1]["error"]
     page.mouse.move(0, 0)
     page.get_by_role("row", name="work second").get_by_role("link", name="halted").click()
     expect(page.get_by_role("article")).to_contain_text(["second"])

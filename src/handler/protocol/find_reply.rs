@@ -202,14 +202,17 @@ impl<'de> Visitor<'de> for &mut SeenFields {
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
         while let Some(name) = map.next_key::<String>()? {
             self.has_outcome |= name == "outcome";
-            self.has_done_field |= matches!(name.as_str(), "state" | "result" | "enqueue");
+            self.has_done_field |=
+                matches!(name.as_str(), "state" | "state_expiry" | "result" | "enqueue");
             if name == "seq" {
                 self.seq = map.next_value::<Value>()?.as_u64();
-            } else if name == "publish" || name == "failed" {
-                // A script that prints its statistics may well use these two names, so they count
-                // only if their first element looks like a reply's.
-                let first = &map.next_value::<Value>()?[0];
-                self.has_done_field |= first.get("exchange").or(first.get("index")).is_some();
+            } else if matches!(name.as_str(), "publish" | "failed" | "then") {
+                // A script that prints its statistics may well use these names, so they count only
+                // if their value looks like a reply's.
+                let value = map.next_value::<Value>()?;
+                let telling_field =
+                    value[0].get("exchange").or(value[0].get("index")).or(value.get("job"));
+                self.has_done_field |= telling_field.is_some();
             } else {
                 map.next_value::<IgnoredAny>()?;
             }

@@ -100,7 +100,6 @@ impl ReplyJson {
                     .map(FailureJson::into_indexed_reply)
                     .collect(),
                 results: self.results.map(|results| results.into_iter().map(one_line).collect()),
-                ..EachJob::default()
             }));
         }
         for (key, expiry) in self.state_expiry.unwrap_or_default().0 {

@@ -208,6 +208,7 @@ fn no_reply_means_done_but_half_of_one_does_not() {
     }
     for output in [
         r#"{"state":{"a":1}}"#,
+        r#"{"then":{"job":"report","payload":1}}"#,
         "{oops",
         "{'outcome': 'done'}",
         r#"Warning: x{"result":{"outcome":"done"}"#,

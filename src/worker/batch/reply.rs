@@ -44,7 +44,7 @@ pub(in crate::worker) fn split_reply(
         let ids: Vec<_> = members.iter().map(|member| member.id).collect();
         check_own_duplicates(follow_ups, name, &ids, config).map_err(refusal)?;
     }
-    let EachJob { failed, results, .. } = done.each.take().map(|each| *each).unwrap_or_default();
+    let EachJob { failed, results } = done.each.take().map(|each| *each).unwrap_or_default();
     let failures = failures_by_index(failed, members.len()).map_err(refusal)?;
     let results = match (results, done.result.take()) {
         (Some(results), _) if results.len() != members.len() => {

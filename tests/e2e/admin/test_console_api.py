@@ -97,7 +97,9 @@ def test_one_of_two_letters_with_one_id_is_deleted_and_a_misspelt_filter_deletes
     small, large = letters()
     assert (len(large["body"]), large["body_truncated"]) == (32 * 1024, True)
     assert console.call("dead/purge", {"queue": rig.queue, "jbo": "other"})[0] == 422
-    only = {"queue": rig.queue, "fingerprint": large["fingerprint"]}
+    by_fingerprint = {"queue": rig.queue, "fingerprint": large["fingerprint"]}
+    assert console.call("dead/purge", by_fingerprint)[0] == 422
+    only = {"queue": rig.queue, "letter": [large["letter"]]}
     assert console.call("dead/purge", only) == (200, {"deleted": 1})
     assert letters() == [small]
 

@@ -29,7 +29,7 @@ local context = {
 local function import() return context end
 local receipts = (function() RULES end)()
 return cjson.encode({ answer = receipts[ARGV[3]](unpack(cjson.decode(ARGV[4]))) or false })
-""".replace("RULES", (ROOT / "src/store/lua/table/receipts.lua").read_text())
+""".replace("RULES", (ROOT / "src/store/receipts/receipts.lua").read_text())
 
 
 @dataclass(eq=False)

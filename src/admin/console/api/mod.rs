@@ -201,6 +201,9 @@ async fn cancel(api: ApiState, peer: Peer, body: JsonInput<CancelRequest>) -> Ap
 
 async fn skip(api: ApiState, peer: Peer, body: JsonInput<SkipRequest>) -> ApiResult {
     run_action(api, peer, "skip", body?.0, |api, SkipRequest { queue, key, job, id }| async move {
+        if job.is_none() && id.is_some() {
+            return Err(Error::invalid("give `job` with `id`"));
+        }
         let label = job.map(|job| job_label(&job, &id.unwrap_or_default()));
         Ok(json!(api.client.skip(&queue, &key, label.as_deref()).await?))
     })
