@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Dead,
     /// The job that was waited for was cancelled.
     Cancelled,
-    /// None of the others.
+    /// The error is of none of the other kinds.
     Other,
 }
 
@@ -62,26 +62,20 @@ impl From<ConfigError> for Error {
 
 impl From<BrokerError> for Error {
     fn from(error: BrokerError) -> Self {
-        Self::new(
-            if matches!(error, BrokerError::UnknownQueue(_)) {
-                ErrorKind::Invalid
-            } else {
-                ErrorKind::Unavailable
-            },
-            error,
-        )
+        match error {
+            BrokerError::UnknownQueue(_) => Self::invalid(error),
+            _ => Self::new(ErrorKind::Unavailable, error),
+        }
     }
 }
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        Self::new(
-            if matches!(error, StoreError::Unavailable(_) | StoreError::Paused(_)) {
-                ErrorKind::Unavailable
-            } else {
-                ErrorKind::Other
-            },
-            error,
-        )
+        match error {
+            StoreError::Unavailable(_) | StoreError::Paused(_) => {
+                Self::new(ErrorKind::Unavailable, error)
+            }
+            _ => Self::other(error),
+        }
     }
 }

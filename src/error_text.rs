@@ -1,6 +1,6 @@
-//! Errors of libraries, as text for people.
+//! Turns the errors of libraries into text for people.
 
-/// An error and each of its causes, on one line.
+/// Writes an error and each of its causes on one line.
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for cause in

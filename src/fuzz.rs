@@ -1,4 +1,4 @@
-//! Seeded fuzzing for the tests of our parsers: valid samples, damaged at random.
+//! Runs seeded fuzz tests of our parsers, on valid samples that are damaged at random.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 const INPUTS_PER_SEED: usize = 250;
 
-/// What parsers stumble over in any format.
-const ODD: &[&str] = &[
+/// Pieces of text that parsers stumble over in any format.
+const AWKWARD_PIECES: &[&str] = &[
     "0",
     "9",
     "-",
@@ -30,7 +30,9 @@ const ODD: &[&str] = &[
     "18446744073709551615",
 ];
 
+/// The material from which inputs in one format are made.
 pub(crate) struct Grammar {
+    /// Valid inputs, each of which may be picked and damaged.
     pub samples: &'static [&'static str],
     /// Pieces of the format, which random bytes would seldom spell.
     pub words: &'static [&'static str],
@@ -50,7 +52,7 @@ impl Grammar {
                     let other = pick(rng, self.samples);
                     other[rng.usize(..=other.len())..].to_vec()
                 }
-                6 | 7 => pick(rng, ODD).to_vec(),
+                6 | 7 => pick(rng, AWKWARD_PIECES).to_vec(),
                 _ => pick(rng, self.words).to_vec(),
             };
             input.splice(start..end, piece);

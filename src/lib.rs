@@ -26,7 +26,7 @@
 
 mod cli; // A file for each command.
 
-mod daemon; // Wires the parts together; signals and reload.
+mod daemon; // Wires the parts together, and handles signals and reloads.
 
 mod admin; // HTTP: probes, metrics and the console.
 

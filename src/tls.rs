@@ -1,4 +1,4 @@
-//! What TLS clients share: the choice of cryptography, and the PEM files of a `tls` table.
+//! Sets up TLS clients: the choice of cryptography, and the PEM files that a config's `tls` table names.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ use rustls_platform_verifier::BuilderVerifierExt;
 
 use crate::config::TlsConfig;
 
-/// rustls panics unless the process has chosen its cryptography. A program's own choice stands.
+/// Chooses the cryptography for the process, as rustls panics without one. A choice that the program
+/// has already made stands.
 #[allow(
     deprecated,
     reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
@@ -23,10 +24,11 @@ pub(crate) fn install_provider() {
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-/// What the files of a `tls` table hold.
+/// The contents of the PEM files that a `tls` table names.
 #[derive(PartialEq)]
 pub(crate) struct Pems {
     authorities: Option<String>,
+    /// The client's certificate chain and its private key.
     identity: Option<(String, String)>,
 }
 
@@ -63,22 +65,24 @@ fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
         .map_err(|cause| format!("cannot set up TLS: {cause}"))
 }
 
-/// Encrypts, but takes any server for the right one. Use it only where the alternative is plain text.
+/// Returns a client config that encrypts, but accepts any server. Use it only where the alternative is
+/// plain text.
 pub(crate) fn unverified_client_config() -> Result<ClientConfig, String> {
     let builder = builder()?;
     let schemes = builder.crypto_provider().signature_verification_algorithms.supported_schemes();
-    let verifier = Arc::new(AnyServer { schemes });
+    let verifier = Arc::new(AcceptAnyServer { schemes });
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
 }
 
-/// It does not check signatures either. One by an unverified certificate proves nothing, and rustls
-/// cannot read the X.509 version 1 certificates that many PostgreSQL servers have.
+/// A verifier that accepts every certificate and every signature. A signature by an unverified
+/// certificate proves nothing, and rustls cannot read the X.509 version 1 certificates that many
+/// PostgreSQL servers have.
 #[derive(Debug)]
-struct AnyServer {
+struct AcceptAnyServer {
     schemes: Vec<SignatureScheme>,
 }
 
-impl ServerCertVerifier for AnyServer {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -1,4 +1,4 @@
-//! How to reach a PostgreSQL in which jobs commit.
+//! The `[databases]` section, which says how to connect to a PostgreSQL in which jobs commit.
 
 use std::path::PathBuf;
 
@@ -22,7 +22,7 @@ pub(crate) struct DatabaseConfig {
 
 impl DatabaseConfig {
     pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::given(&self.password, &self.password_file)
+        Secret::read(&self.password, &self.password_file)
     }
 
     pub(super) fn ssl_mode(&self) -> Option<String> {
@@ -43,8 +43,9 @@ impl DatabaseConfig {
 #[derive(Clone, Copy)]
 pub(crate) enum TlsMode {
     Off,
-    /// TLS with any certificate if the server takes it, and otherwise plain text, as in libpq.
+    /// The connection uses TLS with any certificate if the server offers it, and otherwise plain text,
+    /// as in libpq.
     Preferred,
-    /// TLS only, with the server's certificate and name verified.
+    /// The connection must use TLS, and the server's certificate and name are verified.
     Verified,
 }

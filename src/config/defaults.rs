@@ -1,8 +1,8 @@
-//! `[defaults]`: the keys that every job has, unless it gives its own.
+//! Applies `[defaults]`, the keys that every job has unless it gives its own.
 
 use config::{Map, Value, ValueKind};
 
-/// Copies the defaults into each job of a config as it was given.
+/// Removes `defaults` from a config that is not yet deserialized, and copies its keys into each job.
 pub(super) fn apply(given: &mut Value) {
     let ValueKind::Table(sections) = &mut given.kind else { return };
     let Some(ValueKind::Table(defaults)) = sections.remove("defaults").map(|value| value.kind)
@@ -12,18 +12,20 @@ pub(super) fn apply(given: &mut Value) {
     let Some(ValueKind::Table(jobs)) = sections.get_mut("jobs").map(|jobs| &mut jobs.kind) else {
         return;
     };
-    let hook = defaults.get("on_dead").map(Value::to_string);
+    let on_dead = defaults.get("on_dead").map(Value::to_string);
     for (name, job) in jobs {
         if let ValueKind::Table(own) = &mut job.kind {
-            // The hook of all jobs is not its own.
-            let is_hook = hook.as_ref() == Some(name) && !own.contains_key("on_dead");
+            // The job that the default `on_dead` names does not get that default, or it would call
+            // itself.
+            let is_default_on_dead = on_dead.as_ref() == Some(name) && !own.contains_key("on_dead");
             fill(own, &defaults);
-            own.retain(|key, _| !(is_hook && key == "on_dead"));
+            own.retain(|key, _| !(is_default_on_dead && key == "on_dead"));
         }
     }
 }
 
-/// Tables such as `retry` are filled key by key. A handler is taken whole, as its keys depend on its kind.
+/// Adds the keys that `own` lacks. Tables such as `retry` are filled key by key, but a handler is taken
+/// whole, as its keys depend on its kind.
 fn fill(own: &mut Map<String, Value>, defaults: &Map<String, Value>) {
     for (name, default) in defaults {
         match (own.get_mut(name).map(|value| &mut value.kind), &default.kind) {
@@ -73,6 +75,13 @@ mod tests {
         assert_eq!((&own["timeout"], &own["write"]), (&json!("2s"), &json!([])));
         assert_eq!(own["retry"], json!({"attempts": 3, "delay": "5s", "max_delay": "10m"}));
         assert_eq!((&own["queue"], own["handler"].get("command")), (&json!("q"), None));
+    }
+
+    #[test]
+    fn a_default_may_supply_a_required_key_of_a_table() {
+        let text = "defaults.debounce.quiet = '2s'\njobs.j = { queue = 'q', debounce.key = 'k' }";
+        let config = Config::from_toml(text).unwrap();
+        assert_eq!(config.jobs["j"].debounce.as_ref().unwrap().quiet.as_secs(), 2);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Damaged durations, rates, sizes and times.
+//! Fuzz tests of the parsers for durations, rates, sizes and times.
 
 use std::time::{Duration, SystemTime};
 

@@ -1,4 +1,4 @@
-//! How a job's handler is called.
+//! The settings that say how a job's handler is called.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Secret, SecretUrl, TlsConfig};
 
+/// What a job's `handler` key takes, as error messages say it.
+pub(super) const HANDLER_CHOICES: &str = "a table of keys, or the name of one of the `handlers`";
+
 #[derive(Clone, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub(super) enum HandlerChoice {
@@ -17,16 +20,16 @@ pub(super) enum HandlerChoice {
     Own(Box<HandlerConfig>),
 }
 
-// A derived one would say of any mistake in a table only that no variant matches.
+// A derived `Deserialize` would report any mistake in the table only as "no variant matches".
 impl<'de> Deserialize<'de> for HandlerChoice {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
+        struct NameOrTable;
 
-        impl<'de> Visitor<'de> for Either {
+        impl<'de> Visitor<'de> for NameOrTable {
             type Value = HandlerChoice;
 
             fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.write_str("a table of keys, or the name of one of the `handlers`")
+                formatter.write_str(HANDLER_CHOICES)
             }
 
             fn visit_str<E: de::Error>(self, name: &str) -> Result<HandlerChoice, E> {
@@ -38,11 +41,12 @@ impl<'de> Deserialize<'de> for HandlerChoice {
             }
         }
 
-        deserializer.deserialize_any(Either)
+        deserializer.deserialize_any(NameOrTable)
     }
 }
 
-// One struct for all kinds, because variables cannot override the fields of a tagged enum.
+// All kinds share one struct, because environment variables cannot override the fields of a tagged
+// enum.
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct HandlerConfig {
@@ -106,7 +110,7 @@ impl HandlerConfig {
         self.in_flight.unwrap_or(1)
     }
 
-    /// How many jobs it can have at once, where that is limited.
+    /// How many jobs the handler can have at once, if that is limited.
     pub fn capacity(&self) -> Option<usize> {
         (self.kind == HandlerKind::Process)
             .then(|| self.processes().saturating_mul(self.in_flight()))

@@ -1,4 +1,4 @@
-//! One job's settings.
+//! The settings of one job, in `[jobs.NAME]`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,11 +6,11 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::compose::{BatchConfig, DebounceConfig};
-use super::expiry::StateExpiry;
-use super::former::FormerName;
+use super::batch_and_debounce::{BatchConfig, DebounceConfig};
+use super::former_name::FormerName;
 use super::handler::HandlerChoice;
-use super::values::List;
+use super::state_expiry::StateExpiry;
+use super::values::OneOrMany;
 use super::{HandlerConfig, HandlerKind, Input, LocksConfig, Period, Rate};
 use crate::job::Template;
 
@@ -22,18 +22,18 @@ pub(crate) struct JobConfig {
     pub queue: String,
     /// The message types that it takes. Without any, it takes what no other job of its queue does.
     #[serde(default, rename = "type")]
-    pub types: List<String>,
+    pub types: OneOrMany<String>,
     /// What makes two messages one job. By default, the message id and the body.
     pub id: Option<Template>,
     /// The jobs that took its messages before a rename or a split. What they have done is a duplicate.
     #[serde(default)]
-    pub formerly: List<FormerName>,
+    pub formerly: OneOrMany<FormerName>,
     /// The keys that it changes; it holds each alone.
     #[serde(default)]
-    pub write: List<Template>,
+    pub write: OneOrMany<Template>,
     /// The keys that it only reads; it shares them with other readers.
     #[serde(default)]
-    pub read: List<Template>,
+    pub read: OneOrMany<Template>,
     /// A name from `databases`. The handler commits there, exactly once, with `leasehold.commit`.
     pub database: Option<String>,
     #[serde(default)]
@@ -51,7 +51,7 @@ pub(crate) struct JobConfig {
     pub on_dead: Option<String>,
     /// The exchanges that its replies may `publish` to.
     #[serde(default)]
-    pub publish_to: List<String>,
+    pub publish_to: OneOrMany<String>,
     /// How many run at once in this replica. By default, as many as the pool allows.
     pub concurrency: Option<usize>,
     /// How long one attempt may run.
@@ -85,7 +85,8 @@ fn default_timeout() -> Period {
 }
 
 impl JobConfig {
-    pub(super) fn complete(
+    /// Looks up a named handler, and fills in the defaults that depend on other keys.
+    pub(super) fn fill_dependent_defaults(
         &mut self,
         locks: &LocksConfig,
         named: &BTreeMap<String, HandlerConfig>,
@@ -112,7 +113,7 @@ impl JobConfig {
         *self.max_wait.unwrap_or_default()
     }
 
-    /// The name of its handler, if that is one of the config's `handlers`.
+    /// The name of the job's handler, if that is one of the config's `handlers`.
     pub fn handler_name(&self) -> Option<&str> {
         match &self.handler_choice {
             Some(HandlerChoice::Named(name)) => Some(name),
@@ -120,7 +121,7 @@ impl JobConfig {
         }
     }
 
-    /// Where the settings of the handler of this job, whose name is `job`, stand in the config.
+    /// The dotted key of the section that has the handler's settings. `job` is this job's name.
     pub fn handler_section(&self, job: &str) -> String {
         self.handler_name()
             .map_or_else(|| format!("jobs.{job}.handler"), |name| format!("handlers.{name}"))
@@ -130,12 +131,12 @@ impl JobConfig {
         !(self.write.is_empty() && self.read.is_empty())
     }
 
-    /// Whether its keys may have state in Redis, so that it waits while Redis has lost data.
+    /// Whether the job's keys may have state in Redis, so that the job waits while Redis has lost data.
     pub fn needs_state(&self) -> bool {
         self.has_keys() && self.database.is_none()
     }
 
-    /// Whether its handler is given the payload, and not only the body's bytes.
+    /// Whether the job's handler is given the payload, and not only the body's bytes.
     pub fn is_given_payload(&self) -> bool {
         self.handler.as_ref().is_none_or(|handler| {
             handler.kind == HandlerKind::Process || handler.input == Some(Input::Job)
@@ -149,7 +150,7 @@ impl JobConfig {
             || !self.remember().is_zero()
     }
 
-    /// How many can run at once in a pool of this size.
+    /// How many of these jobs can run at once in a pool of this size.
     pub fn slots(&self, pool: usize) -> usize {
         let capacity = self.handler.as_ref().and_then(HandlerConfig::capacity);
         [self.concurrency, capacity].into_iter().flatten().fold(pool, usize::min)

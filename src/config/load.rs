@@ -1,22 +1,19 @@
-//! From a file and the environment to a valid [`Config`].
+//! Reads a file and the environment into a valid [`Config`].
 
 use std::path::Path;
 
-use config::{Environment, File, FileFormat, Value, ValueKind};
+use config::{Environment, File, Value, ValueKind};
+use serde::Deserialize;
 
+use super::explain::explain;
+use super::file_format::{FileFormat, child_key, is_in_text_table};
 use super::secret::read_file;
-use super::spelling::{AsSpelled, is_in_a_table_of_text};
-use super::{Config, advice, defaults};
+use super::{Config, ConfigError, JobConfig, defaults};
 
-/// A config that cannot be used. The message names the key and the fix, and holds no secret.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(pub(crate) String);
-
-impl ConfigError {
-    pub(crate) fn at(key: impl std::fmt::Display, problem: impl std::fmt::Display) -> Self {
-        Self(format!("{key}: {problem}"))
-    }
+/// The `[defaults]` of a config, without its other sections.
+#[derive(Deserialize)]
+struct DefaultsSection {
+    defaults: Option<JobConfig>,
 }
 
 impl Config {
@@ -51,28 +48,38 @@ impl Config {
 
     pub(super) fn parse(text: &str, format: FileFormat) -> Result<Self, ConfigError> {
         let mut given = config::Config::builder()
-            .add_source(File::from_str(text.trim_start_matches('\u{feff}'), AsSpelled(format)))
+            .add_source(File::from_str(text.trim_start_matches('\u{feff}'), format))
             .add_source(Environment::with_prefix("LEASEHOLD").separator("__"))
             .build()
-            .map_err(|error| explain_syntax(error, text, format))?
+            .map_err(|error| explain_syntax(&error, text, format))?
             .cache;
-        let mut blank = Vec::new();
-        tidy(&mut given, "", &mut blank)?;
-        // First as it is written, so that a mistake is reported where it stands.
-        let written: Self = given.clone().try_deserialize().map_err(explain_value)?;
-        written.validate_defaults()?;
+        let mut blank_keys = Vec::new();
+        check_scalars(&mut given, "", &mut blank_keys)?;
+        // The defaults are checked by themselves, so that a mistake in them is not blamed on a job.
+        let DefaultsSection { defaults } = deserialize(&given)?;
         defaults::apply(&mut given);
-        let mut config: Self = given.clone().try_deserialize().map_err(explain_value)?;
-        config.given = given.try_deserialize().map_err(explain_value)?;
-        config.blank = blank;
-        config.complete();
+        let mut config = Self { given: deserialize(&given)?, blank_keys, ..deserialize(&given)? };
+        if let Some(defaults) = defaults {
+            config.validate_defaults(defaults)?;
+        }
+        config.fill_dependent_defaults();
         config.validate()?;
         Ok(config)
     }
 }
 
-/// Moves the keys that YAML left without a value to `blank`, and refuses what would be misread.
-fn tidy(value: &mut Value, key: &str, blank: &mut Vec<String>) -> Result<(), ConfigError> {
+fn deserialize<'de, T: Deserialize<'de>>(given: &Value) -> Result<T, ConfigError> {
+    T::deserialize(given.clone())
+        .map_err(|error| explain(error, &given.kind, &Config::schema_as_json()))
+}
+
+/// Refuses the scalars that the `config` crate would silently convert, such as 2.5 for a count.
+/// The keys that YAML left without a value are moved to `blank_keys`.
+fn check_scalars(
+    value: &mut Value,
+    key: &str,
+    blank_keys: &mut Vec<String>,
+) -> Result<(), ConfigError> {
     const COUNTS: [&str; 8] = [
         "concurrency",
         "attempts",
@@ -87,23 +94,23 @@ fn tidy(value: &mut Value, key: &str, blank: &mut Vec<String>) -> Result<(), Con
     match &mut value.kind {
         ValueKind::Table(table) => {
             for (name, value) in table.iter_mut() {
-                tidy(value, format!("{key}.{name}").trim_start_matches('.'), blank)?;
+                check_scalars(value, &child_key(key, name), blank_keys)?;
             }
             table.retain(|_, value| value.kind != ValueKind::Nil);
             Ok(())
         }
         ValueKind::Nil => {
-            blank.push(key.to_owned());
+            blank_keys.push(key.to_owned());
             Ok(())
         }
-        _ if is_in_a_table_of_text(key) => Ok(()),
+        _ if is_in_text_table(key) => Ok(()),
         ValueKind::Float(number) if COUNTS.contains(&name) && number.fract() != 0.0 => {
             Err(ConfigError::at(key, "must be a whole number"))
         }
         ValueKind::Boolean(_) if COUNTS.contains(&name) => {
             Err(ConfigError::at(key, "must be a whole number"))
         }
-        // 007 would become "7".
+        // An unquoted 007 would become the password "7".
         kind if matches!(name, "password" | "token") && !matches!(kind, ValueKind::String(_)) => {
             Err(ConfigError::at(key, "must be text; put it in quotes"))
         }
@@ -111,13 +118,14 @@ fn tidy(value: &mut Value, key: &str, blank: &mut Vec<String>) -> Result<(), Con
     }
 }
 
-/// Adds the likely cause, where the parser's own message would not lead to it.
-fn explain_syntax(error: config::ConfigError, text: &str, format: FileFormat) -> ConfigError {
-    let error = explain(error);
-    let line_with = |is_it: fn(&str) -> bool| text.lines().position(is_it).map(|index| index + 1);
+/// Adds the likely cause to a syntax error, where the parser's own message would not lead to it.
+fn explain_syntax(error: &config::ConfigError, text: &str, format: FileFormat) -> ConfigError {
+    let error = error.to_string();
+    let line_with =
+        |matches: fn(&str) -> bool| text.lines().position(matches).map(|index| index + 1);
     let is_yaml = format == FileFormat::Yaml;
     let fix = if let Some(line) = line_with(|line| line.contains('\u{a0}')) {
-        // Text that was copied from a web page has these, and no editor shows them.
+        // Text that was copied from a web page has no-break spaces, and no editor shows them.
         format!("line {line} has a no-break space, so type that space again")
     } else if let Some(line) = line_with(|line| line.starts_with("```")) {
         format!("remove line {line} and its twin, which are Markdown")
@@ -125,59 +133,10 @@ fn explain_syntax(error: config::ConfigError, text: &str, format: FileFormat) ->
         "if this is TOML, the file's name must end in .toml".to_owned()
     } else if !is_yaml && line_with(|line| line.trim_end() == "jobs:").is_some() {
         "if this is YAML, the file's name must end in .yaml".to_owned()
-    } else if is_yaml && error.0.contains("while parsing a flow") && text.contains("${") {
+    } else if is_yaml && error.contains("while parsing a flow") && text.contains("${") {
         "between brackets or braces, put a template in quotes".to_owned()
     } else {
-        return error;
+        return ConfigError(error);
     };
     ConfigError(format!("{error}; {fix}"))
-}
-
-fn explain_value(error: config::ConfigError) -> ConfigError {
-    ConfigError(advice::add(explain(error).0, &Config::schema_as_json()))
-}
-
-/// Words the library's error for people, leaving out the text that it quotes: that may be a password.
-fn explain(error: config::ConfigError) -> ConfigError {
-    use config::ConfigError::{At, FileParse, Type};
-    match error {
-        At { error, key: Some(key), .. } => ConfigError::at(key, explain(*error)),
-        At { error, .. } => explain(*error),
-        Type { key: Some(key), expected, .. } => {
-            ConfigError::at(key, format!("must be {expected}"))
-        }
-        Type { expected, .. } => ConfigError(format!("must be {expected}")),
-        FileParse { cause, .. } => {
-            let cause = cause.to_string();
-            let is_excerpt = |line: &&str| {
-                line.trim_start_matches([' ', '0', '1', '2', '3', '4', '5', '6', '7', '8', '9'])
-                    .starts_with('|')
-            };
-            ConfigError(
-                cause.lines().filter(|line| !is_excerpt(line)).collect::<Vec<_>>().join(": "),
-            )
-        }
-        other => ConfigError(reword(&other.to_string())),
-    }
-}
-
-fn reword(message: &str) -> String {
-    let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
-    if let (true, [unknown, known @ ..]) = (message.starts_with("unknown field"), quoted.as_slice())
-    {
-        let nearest = known.iter().min_by_key(|key| strsim::damerau_levenshtein(key, unknown));
-        return match nearest.filter(|key| strsim::damerau_levenshtein(key, unknown) <= 2) {
-            Some(key) => format!("unknown key `{unknown}`; did you mean `{key}`?"),
-            None => format!("unknown key `{unknown}`; the keys here are {}", known.join(", ")),
-        };
-    }
-    match message.rsplit_once(", expected ") {
-        Some((_, expected)) if message.starts_with("invalid ") => {
-            format!(
-                "must be {}",
-                if expected.starts_with("struct") { "a table of keys" } else { expected }
-            )
-        }
-        _ => message.to_owned(),
-    }
 }

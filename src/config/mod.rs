@@ -1,26 +1,27 @@
-//! The config: its schema, how it is loaded, and what makes it valid.
+//! The config: its keys, how it is loaded, and what makes it valid.
+//!
+//! This file has [`Config`] and its small sections, and each larger section has a file of its own.
+//! The doc comments of types that derive `JsonSchema` are the descriptions in the published schema.
 
-mod advice;
-mod compose;
+mod batch_and_debounce;
 mod database;
 mod defaults;
-mod expiry;
-mod former;
+mod error;
+mod explain;
+mod file_format;
+mod former_name;
 mod handler;
 mod job;
-mod live;
+mod live_keys;
 mod load;
 mod queue;
 mod reload;
 mod schedule;
 mod secret;
 mod servers;
-mod spelling;
+mod state_expiry;
 mod time;
-mod urls;
 mod validate;
-mod validate_compose;
-mod validate_slips;
 mod values;
 mod warnings;
 
@@ -31,16 +32,16 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use compose::DebounceConfig;
+pub(crate) use batch_and_debounce::DebounceConfig;
 pub(crate) use database::{DatabaseConfig, TlsMode};
-pub(crate) use expiry::KeyExpiry;
+pub use error::ConfigError;
 pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
 pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};
-pub use load::ConfigError;
 pub(crate) use queue::{AfterDead, ORDER_SUFFIXES, Prefetch, QueueConfig, QueueKind};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
 pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, WaitForReplicas};
+pub(crate) use state_expiry::KeyExpiry;
 pub(crate) use time::{Expiry, parse_expiry, parse_time};
 pub(crate) use validate::LEASE;
 pub(crate) use values::{Period, Rate, Size};
@@ -70,20 +71,24 @@ pub struct Config {
     handlers: BTreeMap<String, HandlerConfig>,
     /// Any keys of a job, for every job that does not give them itself.
     #[serde(skip_serializing)]
+    #[allow(
+        dead_code,
+        reason = "only the schema needs it, as loading moves these keys into the jobs"
+    )]
     defaults: Option<JobConfig>,
     /// Settings by job name.
     pub(crate) jobs: BTreeMap<String, JobConfig>,
     /// Jobs that the fleet enqueues by the clock, by name.
     pub(crate) schedules: BTreeMap<String, ScheduleConfig>,
-    /// The file that this was loaded from.
+    /// The file that the config was loaded from.
     #[serde(skip)]
     pub(crate) path: Option<PathBuf>,
-    /// The keys as they were given, secrets included; a reload compares them.
+    /// The keys and values as they were given, secrets included. A reload compares them.
     #[serde(skip)]
     given: serde_json::Value,
     /// The keys that YAML left without a value.
     #[serde(skip)]
-    blank: Vec<String>,
+    blank_keys: Vec<String>,
 }
 
 impl Default for Config {
@@ -107,7 +112,7 @@ impl Default for Config {
             schedules: BTreeMap::new(),
             path: None,
             given: serde_json::Value::Null,
-            blank: Vec::new(),
+            blank_keys: Vec::new(),
         }
     }
 }
@@ -129,13 +134,14 @@ impl Config {
         self.jobs_of(queue).any(|(_, job)| job.needs_state())
     }
 
-    /// The part of `bounds.held` for the jobs of `queue`. Its sequencer, if it has one, gets as much again.
+    /// The part of `bounds.held` that the jobs of `queue` may use. If the queue has a sequencer, the
+    /// sequencer gets as much again.
     pub(crate) fn held_share(&self, queue: &str) -> usize {
         let share = self.bounds.held.0 / self.work_queues().count();
         if self.queues[queue].is_sequenced() { share / 2 } else { share }
     }
 
-    /// The job of this name; or else the one job that has it as a former name.
+    /// Finds the job of this name, or else the only job that has it as a former name.
     pub(crate) fn job_called(&self, name: &str) -> Option<(&String, &JobConfig)> {
         self.jobs.get_key_value(name).or_else(|| {
             let was_called = |job: &JobConfig| job.formerly.iter().any(|former| former.job == name);
@@ -144,8 +150,8 @@ impl Config {
         })
     }
 
-    /// The queues and names under which a job may be stored: its own, and then its former ones. A job
-    /// that it was split from is left out, as that has ids of its own.
+    /// The pairs of queue and name under which a job may be stored: its own, and then its former ones.
+    /// A job that it was split from is left out, as that job has ids of its own.
     pub(crate) fn names_of<'a>(&'a self, name: &'a str) -> Vec<(&'a str, &'a str)> {
         let Some(job) = self.jobs.get(name) else { return Vec::new() };
         let former = (job.formerly.iter())
@@ -154,15 +160,16 @@ impl Config {
         [(job.queue.as_str(), name)].into_iter().chain(former).collect()
     }
 
-    /// Where a job that was stored with this queue is taken from now. It has moved only if `formerly`
-    /// says so: otherwise our config may be the older one.
+    /// The queue that now feeds a job which was stored with `queue`. The job has moved only if
+    /// `formerly` says so, because otherwise this replica's config may be the older one.
     pub(crate) fn present_queue<'a>(&'a self, queue: &'a str, name: &'a str) -> &'a str {
         let has_moved =
             |(called, _): &(&'a String, _)| self.names_of(called).contains(&(queue, name));
         self.job_called(name).filter(has_moved).map_or(queue, |(_, job)| &job.queue)
     }
 
-    /// A config with no job is valid, as it serves the commands for locks and state.
+    /// Fails if the config has no job. Loading accepts such a config, as it serves the commands for
+    /// locks and state.
     pub(crate) fn require_jobs(&self) -> Result<(), ConfigError> {
         if !self.jobs.is_empty() {
             return Ok(());
@@ -196,14 +203,14 @@ impl Config {
     fn schema_as_json() -> serde_json::Value {
         let settings = schemars::generate::SchemaSettings::draft07();
         let mut schema = settings.into_generator().into_root_schema_for::<Self>();
-        schema.insert("x-live-keys".to_owned(), live::names().into());
+        schema.insert("x-live-keys".to_owned(), live_keys::names().into());
         schema.to_value()
     }
 
     /// Fills in the defaults that depend on other keys.
-    fn complete(&mut self) {
+    fn fill_dependent_defaults(&mut self) {
         for job in self.jobs.values_mut() {
-            job.complete(&self.locks, &self.handlers);
+            job.fill_dependent_defaults(&self.locks, &self.handlers);
             let queue = self.queues.entry(job.queue.clone()).or_default();
             queue.has_debounce |= job.debounce.is_some();
         }
@@ -245,7 +252,7 @@ pub(crate) struct ConsoleConfig {
 
 impl ConsoleConfig {
     pub fn read_token(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::given(&self.token, &self.token_file)
+        Secret::read(&self.token, &self.token_file)
     }
 }
 
@@ -347,7 +354,8 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
-    /// The most state that all the keys of one job may have. Redis serves nobody else while it is read.
+    /// The most state that all the keys of one job may have. There is a limit because Redis serves
+    /// nobody else while it reads the state.
     pub fn job_state(&self) -> Size {
         self.state.max(Size(64 << 20))
     }

@@ -1,4 +1,4 @@
-//! One queue's settings.
+//! The settings of one queue, in `[queues.NAME]`.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,7 +7,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{List, written_as_text};
+use super::values::{OneOrMany, impl_config_value};
 use crate::job::Template;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -16,7 +16,7 @@ pub(crate) struct QueueConfig {
     /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
     pub prefetch: Prefetch,
     /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
-    pub type_from: List<Template>,
+    pub type_from: OneOrMany<Template>,
     /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
     pub answer: bool,
     /// Whether jobs that conflict on a key run and commit in the order of the queue, on all replicas.
@@ -31,27 +31,29 @@ pub(crate) struct QueueConfig {
     pub bindings: Vec<Binding>,
     /// Further arguments to declare it with, if it is missing.
     pub arguments: BTreeMap<String, serde_json::Value>,
-    /// One of its jobs has a `debounce`.
+    /// Whether any job of the queue has a `debounce`.
     #[serde(skip)]
     pub has_debounce: bool,
 }
 
 impl QueueConfig {
-    /// Whether its messages pass a sequencer. Only a sole consumer sees the order of a queue, which
-    /// `debounce` needs as much as `ordered` does.
+    /// Whether the queue's messages pass through a sequencer, the one replica that consumes the queue.
+    /// Only a sole consumer sees the order of a queue, which `debounce` needs as much as `ordered`
+    /// does.
     pub fn is_sequenced(&self) -> bool {
         self.ordered || self.has_debounce
     }
 }
 
-/// A queue `Q` with a sequencer adds the queues `Q.SUFFIX`. The first holds the jobs that have their turn.
+/// A queue `Q` with a sequencer adds a queue `Q.SUFFIX` for each suffix. `Q.ordered` holds the jobs
+/// whose turn has come.
 pub(crate) const ORDER_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
 
 impl Default for QueueConfig {
     fn default() -> Self {
         Self {
             prefetch: Prefetch::default(),
-            type_from: List("${properties.type}".parse().into_iter().collect()),
+            type_from: OneOrMany("${properties.type}".parse().into_iter().collect()),
             answer: true,
             ordered: false,
             after_dead: AfterDead::default(),
@@ -96,7 +98,7 @@ pub(crate) enum Prefetch {
     Fixed(u16),
 }
 
-written_as_text!(Prefetch, ["string", "integer"]);
+impl_config_value!(Prefetch, ["string", "integer"]);
 
 impl FromStr for Prefetch {
     type Err = String;

@@ -1,57 +1,63 @@
-//! Which changes a running daemon can take.
+//! Sorts the changes in a config file into those that a running daemon applies and those that need a restart.
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{Config, live};
+use super::{Config, live_keys};
 
 /// A running daemon's config after its file has changed.
 pub(crate) struct Reloaded {
     pub config: Config,
+    /// The changed keys that `config` has taken over.
     pub applied: Vec<String>,
+    /// The changed keys for which `config` keeps the old value.
     pub need_restart: Vec<String>,
 }
 
 impl Config {
-    /// This config with the live keys of `new`.
+    /// Returns this config with the values that `new` has for the live keys.
     pub(crate) fn reloaded(&self, new: &Self) -> Reloaded {
         let mut config = self.clone();
-        config.tune(new);
-        // A daemon that started without Redis cannot take up a limit or a record.
+        config.copy_live_keys(new);
+        // Returns a job's new settings, if the running daemon can apply their live keys.
         let tunable = |name: &str| {
-            // Nor were the keys of a job that has lost its database checked against the rules for one.
-            let (old, job) = (self.jobs.get(name)?, new.jobs.get(name));
-            let job = job.filter(|job| old.database.is_none() || job.database.is_some());
-            job.filter(|job| self.redis.is_some() || !job.needs_redis())
+            let (old_job, new_job) = (self.jobs.get(name)?, new.jobs.get(name)?);
+            // A daemon that started without Redis cannot take up a limit or a record.
+            let lacks_redis = self.redis.is_none() && new_job.needs_redis();
+            // The running job keeps its database, and the new keys were not validated for one.
+            let lost_database = old_job.database.is_some() && new_job.database.is_none();
+            (!lacks_redis && !lost_database).then_some(new_job)
         };
         for (name, job) in &mut config.jobs {
             if let Some(new) = tunable(name) {
-                job.tune(new);
+                job.copy_live_keys(new);
             }
         }
 
         let (mut applied, mut need_restart) = (Vec::new(), Vec::new());
         for path in differences(&self.given, &new.given) {
-            let live = match path.as_slice() {
+            let is_live = match path.as_slice() {
                 ["jobs", name, key @ ..] => {
-                    live::is_among(key, live::OF_JOB) && tunable(name).is_some()
+                    live_keys::is_among(key, live_keys::JOB_KEYS) && tunable(name).is_some()
                 }
                 // An empty section that comes or goes changes nothing.
-                [section] => live::OF_DAEMON.iter().any(|key| key.starts_with(&[section])),
-                key => live::is_among(key, live::OF_DAEMON),
+                [section] => live_keys::DAEMON_KEYS.iter().any(|key| key.starts_with(&[section])),
+                key => live_keys::is_among(key, live_keys::DAEMON_KEYS),
             };
-            if live {
+            if is_live {
                 let value = path.iter().fold(&new.given, |value, name| &value[name]).clone();
                 *path.iter().fold(&mut config.given, |value, name| &mut value[name]) = value;
+                applied.push(path.join("."));
+            } else {
+                need_restart.push(path.join("."));
             }
-            if live { &mut applied } else { &mut need_restart }.push(path.join("."));
         }
         Reloaded { config, applied, need_restart }
     }
 }
 
-/// The paths of the values that differ.
+/// Returns the path of each value that differs, as the names of the tables that lead to it.
 fn differences<'a>(old: &'a Value, new: &'a Value) -> Vec<Vec<&'a str>> {
     let names: BTreeSet<&String> = [old, new]
         .into_iter()

@@ -1,4 +1,4 @@
-//! `[schedules]`: jobs that the fleet enqueues by the clock, and when that is.
+//! The `[schedules]` section, which names the jobs that the fleet enqueues by the clock, and their times.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::written_as_text;
+use super::values::impl_config_value;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -26,28 +26,25 @@ pub(crate) struct ScheduleConfig {
 }
 
 impl ScheduleConfig {
-    /// Its first time after `time`.
+    /// The schedule's first time after `time`.
     pub fn next_after(&self, time: Timestamp) -> Option<ZonedDateTime> {
         self.cron.parsed.find_next_occurrence(&self.in_zone(time)?, false).ok()
     }
 
-    /// Its last time up to and including `time`.
+    /// The schedule's last time up to and including `time`.
     pub fn latest_at(&self, time: Timestamp) -> Option<ZonedDateTime> {
         self.cron.parsed.find_previous_occurrence(&self.in_zone(time)?, true).ok()
     }
 
-    /// In RFC 3339, as the clocks of its zone have it.
+    /// Writes `time` in RFC 3339, with the offset of the schedule's time zone.
     pub fn show(&self, time: Timestamp) -> String {
         time.to_zoned_datetime(self.timezone.0.clone()).strftime("%FT%T%:z").to_string()
     }
 
-    /// To the whole second.
+    /// Cuts `time` to the whole second, and puts it in the schedule's time zone.
     fn in_zone(&self, time: Timestamp) -> Option<ZonedDateTime> {
-        Some(
-            Timestamp::from_second(time.as_second())
-                .ok()?
-                .to_zoned_datetime(self.timezone.0.clone()),
-        )
+        let whole = Timestamp::from_second(time.as_second()).ok()?;
+        Some(whole.to_zoned_datetime(self.timezone.0.clone()))
     }
 }
 
@@ -57,13 +54,13 @@ pub(crate) struct Cron {
     parsed: croner::Cron,
 }
 
-written_as_text!(Cron, "string");
+impl_config_value!(Cron, "string");
 
 impl FromStr for Cron {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // So that "30 2,14 * * *" runs twice on every day, also when the clocks change.
+        // With this rule, "30 2,14 * * *" runs twice on every day, also when the clocks change.
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let parsed = parser.parse(text.trim()).map_err(|cause| {
             format!("{text:?} is not a cron pattern such as \"0 3 * * *\": {cause}")
@@ -81,7 +78,7 @@ impl Display for Cron {
 #[derive(Clone)]
 pub(crate) struct Zone(TimeZone);
 
-written_as_text!(Zone, "string");
+impl_config_value!(Zone, "string");
 
 impl Default for Zone {
     fn default() -> Self {
@@ -110,7 +107,7 @@ mod tests {
 
     use super::*;
 
-    /// The local times at which it fires in the two days from `start`, as a daemon finds them.
+    /// The local times at which a schedule fires in the two days from `start`, as a daemon finds them.
     fn times(cron: &str, zone: &str, start: &str) -> Vec<String> {
         let schedule = ScheduleConfig {
             cron: cron.parse().unwrap(),

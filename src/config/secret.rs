@@ -1,4 +1,4 @@
-//! Values that are never printed, and the files that hold them.
+//! Passwords, tokens and URLs that are masked when printed, and the files that hold secrets.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -7,15 +7,15 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::values::written_as_text;
+use super::values::{OneOrMany, impl_config_value};
 
 const MASK: &str = "***";
-/// The parameters that the AMQP client reads from a URL. None is a secret.
+/// The parameters that the AMQP client reads from a URL. None of them is a secret.
 pub(super) const AMQP_PARAMETERS: [&str; 5] =
     ["heartbeat", "connection_timeout", "frame_max", "channel_max", "auth_mechanism"];
 
-written_as_text!(Secret, ["string", "number", "boolean"]);
-written_as_text!(SecretUrl, "string");
+impl_config_value!(Secret, ["string", "number", "boolean"]);
+impl_config_value!(SecretUrl, "string");
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {}: {cause}", path.display())]
@@ -37,8 +37,9 @@ impl Secret {
         &self.0
     }
 
-    /// The secret in `file` as it is now, less what editors put around it; without a file, `inline`.
-    pub(super) fn given(
+    /// Reads the secret from `file`, without the byte order mark and line ends that editors add. If no
+    /// file is named, the secret is `inline`.
+    pub(super) fn read(
         inline: &Option<Self>,
         file: &Option<PathBuf>,
     ) -> Result<Option<Self>, UnreadableFile> {
@@ -91,9 +92,9 @@ impl SecretUrl {
         decode(self.0.path().strip_prefix('/').unwrap_or_default())
     }
 
-    /// For the defaults, which a test shows to be valid.
-    pub(super) fn list_of(url: &'static str) -> super::values::List<Self> {
-        super::values::List(url.parse().into_iter().collect())
+    /// Makes the default value of a `url` key. A test shows that each default is a valid URL.
+    pub(super) fn list_of(url: &'static str) -> OneOrMany<Self> {
+        OneOrMany(url.parse().into_iter().collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! How to reach RabbitMQ and Redis.
+//! The `[amqp]` and `[redis]` sections, which say how to connect to RabbitMQ and Redis.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -8,14 +8,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::secret::read_file;
-use super::values::{List, written_as_text};
+use super::values::{OneOrMany, impl_config_value};
 use super::{Period, Secret, SecretUrl, UnreadableFile};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AmqpConfig {
     /// An amqp:// or amqps:// URL, or a list of a cluster's nodes.
-    pub url: List<SecretUrl>,
+    pub url: OneOrMany<SecretUrl>,
     /// Replaces the URL's password; any character may stand in it as it is.
     pub password: Option<Secret>,
     /// A file that holds the password. It is read again for each connection.
@@ -45,7 +45,7 @@ impl Default for AmqpConfig {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RedisConfig {
     /// A redis:// or rediss:// URL, or a list of a Cluster's nodes.
-    pub url: List<SecretUrl>,
+    pub url: OneOrMany<SecretUrl>,
     /// Replaces the URL's password; any character may stand in it as it is.
     pub password: Option<Secret>,
     /// A file that holds the password. It is read again for each connection.
@@ -64,7 +64,7 @@ pub(crate) enum WaitForReplicas {
     Count(u8),
 }
 
-written_as_text!(WaitForReplicas, ["string", "integer"]);
+impl_config_value!(WaitForReplicas, ["string", "integer"]);
 
 impl FromStr for WaitForReplicas {
     type Err = String;
@@ -109,7 +109,7 @@ pub(crate) struct SentinelConfig {
     /// The name under which the sentinels know the primary.
     pub name: String,
     /// The sentinels' URLs.
-    pub url: List<SecretUrl>,
+    pub url: OneOrMany<SecretUrl>,
     /// The sentinels' own password.
     pub password: Option<Secret>,
     /// A file that holds it.
@@ -118,19 +118,19 @@ pub(crate) struct SentinelConfig {
 
 impl AmqpConfig {
     pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::given(&self.password, &self.password_file)
+        Secret::read(&self.password, &self.password_file)
     }
 }
 
 impl RedisConfig {
     pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::given(&self.password, &self.password_file)
+        Secret::read(&self.password, &self.password_file)
     }
 }
 
 impl SentinelConfig {
     pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::given(&self.password, &self.password_file)
+        Secret::read(&self.password, &self.password_file)
     }
 }
 
@@ -151,7 +151,7 @@ impl TlsConfig {
         self.ca_file.as_deref().map(read_file).transpose()
     }
 
-    /// The client's certificate chain and its key.
+    /// Reads the client's certificate chain and its key.
     pub fn read_identity(&self) -> Result<Option<(String, String)>, UnreadableFile> {
         let (Some(cert), Some(key)) = (&self.cert_file, &self.key_file) else { return Ok(None) };
         Ok(Some((read_file(cert)?, read_file(key)?)))

@@ -1,11 +1,13 @@
+//! Tests of loading, validating and reloading whole configs, and of the files in `config/`.
+
 use std::collections::BTreeSet;
 
-use config::FileFormat;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::Config;
+use super::file_format::FileFormat;
 
 pub(super) fn project_file(name: &str) -> String {
     std::fs::read_to_string(format!("{}/config/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -128,6 +130,24 @@ fn unquoted_text_reaches_a_child_as_it_is_spelled() {
     assert_eq!((&*job.types[0], job.concurrency, config.pool.concurrency), ("007", Some(8), 16));
     let config = Config::from_toml(toml).unwrap();
     assert_eq!(command(&config), "run 3.10 1_000 0o17 1979-05-27 07:32:00Z");
+}
+
+#[test]
+fn yaml_anchors_tags_and_documents_are_read_and_odd_keys_are_refused() {
+    let yaml = "---\nnamespace: !!str 007\njobs:\n  a: &job {queue: q, type: &kind 1.10, history: !!int 3}\n  1.50: {queue: r, type: *kind}\ndefaults: *job\n...";
+    let config = Config::parse(yaml, FileFormat::Yaml).unwrap();
+    let job = &config.jobs["1.50"];
+    assert_eq!((&*config.namespace, &*job.types[0], job.history), ("007", "1.10", 3));
+    for (yaml, expected) in [
+        ("namespace: a\nnamespace: b", "duplicated key in mapping at byte 13 line 2"),
+        ("namespace: a\n---\nnamespace: b", "Got 2 YAML documents"),
+        ("amqp: {password: {{ s3cret }}}", "a key must be text"),
+        ("jobs: &a {j: *a}", "cannot contain itself"),
+        ("amqp.password = 's3cret'", "must be a table of keys"),
+    ] {
+        let error = Config::parse(yaml, FileFormat::Yaml).unwrap_err().to_string();
+        assert!(error.contains(expected) && !error.contains("s3cret"), "{yaml}: {error}");
+    }
 }
 
 #[test]

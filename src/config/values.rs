@@ -1,4 +1,4 @@
-//! Values that are written for people: durations, sizes, rates, and lists of one.
+//! The types of config values that are written for people: durations, sizes, rates, and short lists.
 
 use std::borrow::Cow;
 use std::fmt::{self, Display};
@@ -7,13 +7,13 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::{self, DeserializeOwned};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::job::Template;
 
-/// Gives a type with `FromStr` and `Display` its place in the config, as the JSON types named.
-macro_rules! written_as_text {
+/// Implements `Deserialize`, `Serialize` and `JsonSchema` for a type through its `FromStr` and
+/// `Display`. `$types` are the JSON types that the schema allows for it.
+macro_rules! impl_config_value {
     ($name:ident, $types:tt) => {
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -38,12 +38,12 @@ macro_rules! written_as_text {
         }
     };
 }
-pub(super) use written_as_text;
+pub(super) use impl_config_value;
 
-written_as_text!(Template, "string");
-written_as_text!(Period, "string");
-written_as_text!(Size, ["string", "integer"]);
-written_as_text!(Rate, "string");
+impl_config_value!(Template, "string");
+impl_config_value!(Period, "string");
+impl_config_value!(Size, ["string", "integer"]);
+impl_config_value!(Rate, "string");
 
 /// A duration of at most ten years, so that no sum of times can overflow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,7 +72,7 @@ impl FromStr for Period {
         // To the parser a capital M is a month, which nobody means.
         let lowered = text.trim().to_lowercase();
         let (mut rest, mut total) = (lowered.as_str(), Duration::ZERO);
-        // Term by term, as the parser panics on a sum of exactly 2^64 seconds.
+        // Each term is parsed by itself, as the parser panics on a sum of exactly 2^64 seconds.
         loop {
             let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
             let end =
@@ -125,7 +125,7 @@ impl Display for Size {
     }
 }
 
-/// So many starts in a period: `"10/s"`, `"600/m"`, `"5/10s"`.
+/// How many jobs may start in a period, as in `"10/s"`, `"600/m"` or `"5/10s"`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rate {
     starts: u32,
@@ -138,7 +138,8 @@ impl Rate {
         *self.period / self.starts
     }
 
-    /// How many may start together after a pause: a second's worth, and never more than a period's.
+    /// How many jobs may start together after a pause: a second's worth, and never more than a
+    /// period's.
     pub fn burst(self) -> u32 {
         ((f64::from(self.starts) / self.period.as_secs_f64()) as u32).clamp(1, self.starts)
     }
@@ -173,15 +174,15 @@ impl Display for Rate {
 
 /// A list, whose brackets may be left off when it has one element.
 #[derive(Clone, Debug)]
-pub(crate) struct List<T>(pub Vec<T>);
+pub(crate) struct OneOrMany<T>(pub Vec<T>);
 
-impl<T> Default for List<T> {
+impl<T> Default for OneOrMany<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T> Deref for List<T> {
+impl<T> Deref for OneOrMany<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -189,22 +190,28 @@ impl<T> Deref for List<T> {
     }
 }
 
-impl<'de, T: DeserializeOwned> Deserialize<'de> for List<T> {
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for OneOrMany<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = config::Value::deserialize(deserializer)?;
         let elements = value.clone().into_array().unwrap_or_else(|_| vec![value]);
-        let list = elements.into_iter().map(T::deserialize);
-        list.collect::<Result<_, _>>().map(Self).map_err(de::Error::custom)
+        elements.into_iter().map(parse_scalar).collect::<Result<_, _>>().map(Self)
     }
 }
 
-impl<T: Serialize> Serialize for List<T> {
+/// Parses the text of a scalar. Any other value is refused without being quoted.
+pub(super) fn parse_scalar<T: FromStr<Err: Display>, E: de::Error>(
+    value: config::Value,
+) -> Result<T, E> {
+    value.into_string().map_err(|_| E::custom("must be a string"))?.parse().map_err(E::custom)
+}
+
+impl<T: Serialize> Serialize for OneOrMany<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.0.serialize(serializer)
     }
 }
 
-impl<T: JsonSchema> JsonSchema for List<T> {
+impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
     fn schema_name() -> Cow<'static, str> {
         format!("{}List", T::schema_name()).into()
     }

@@ -1,18 +1,18 @@
-//! What is valid in a config, but does not do what its author is likely to think. A mistake that
+//! Finds what is valid in a config, but does not do what its author is likely to think. A mistake that
 //! could give a wrong result or lose data is refused instead, in `validate`.
 
 use super::Config;
-use super::expiry::StateExpiry;
+use super::state_expiry::StateExpiry;
 
 impl Config {
-    /// Each names a key, and says what to write. None holds a secret.
+    /// Each warning names a key and says what to write. No warning holds a secret.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let unused = self.unused_expiry_prefixes();
         unused.map(|(job, _, prefix)| describe_unused_prefix(job, prefix)).collect()
     }
 
-    /// The prefixes that fit no write key, each with its job's name and its table. A prefix need not
-    /// fit the job that has it, as it may come from `defaults`.
+    /// The prefixes in `state_expiry` tables that fit no write key of any job, each with its job's name
+    /// and its table. A prefix need not fit the job that has it, as it may come from `defaults`.
     pub(super) fn unused_expiry_prefixes(
         &self,
     ) -> impl Iterator<Item = (&str, &StateExpiry, &str)> {

@@ -1,4 +1,4 @@
-//! The daemon: the worker, its listeners, signals and live tuning, wired together.
+//! The daemon, which starts the worker and the HTTP listeners, and handles signals and reloads.
 
 mod reload;
 
@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::config::{Config, ConfigError, JobConfig};
-use crate::error::{Error, ErrorKind};
+use crate::config::{Config, ConfigError};
+use crate::error::Error;
 use crate::handler::Handlers;
 use crate::telemetry::Metrics;
 use crate::worker::Worker;
@@ -38,11 +38,11 @@ pub struct Daemon {
     handlers: Handlers,
 }
 
-/// What the daemon can be told from outside.
+/// What a signal, or the program around the daemon, can make the daemon do.
 #[derive(Default)]
-struct Controls {
-    stop: CancellationToken,
-    hurry: CancellationToken,
+struct Triggers {
+    drain: CancellationToken,
+    cut_drain_short: CancellationToken,
     reload: Notify,
 }
 
@@ -60,15 +60,16 @@ impl Daemon {
     /// Runs until SIGTERM or SIGINT, and then drains; a second signal cuts the drain short. SIGHUP
     /// reloads the config. It fails only if it cannot start, and never over a server that is down.
     pub async fn run(self) -> Result<(), Error> {
-        // Before anything else, as PID 1 does not even get a signal that it has no handler for.
+        // The handlers are set up first, as PID 1 does not even get a signal that it has no handler
+        // for.
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])
             .map_err(|cause| Error::other(format!("cannot handle signals: {cause}")))?;
-        self.run_under(async |controls| {
+        self.run_with_triggers(async |triggers| {
             while let Some(signal) = signals.next().await {
                 match signal {
-                    SIGHUP => controls.reload.notify_one(),
-                    _ if controls.stop.is_cancelled() => controls.hurry.cancel(),
-                    _ => controls.stop.cancel(),
+                    SIGHUP => triggers.reload.notify_one(),
+                    _ if triggers.drain.is_cancelled() => triggers.cut_drain_short.cancel(),
+                    _ => triggers.drain.cancel(),
                 }
             }
         })
@@ -77,18 +78,24 @@ impl Daemon {
 
     /// As [`run`](Self::run), but it drains when `shutdown` resolves, and handles no signals.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        self.run_under(async |controls| {
+        self.run_with_triggers(async |triggers| {
             shutdown.await;
-            controls.stop.cancel();
+            triggers.drain.cancel();
         })
         .await
     }
 
-    async fn run_under(self, control: impl AsyncFnOnce(&Controls)) -> Result<(), Error> {
+    /// Starts the daemon, and runs `set_triggers` beside it until the worker has drained.
+    async fn run_with_triggers(
+        self,
+        set_triggers: impl AsyncFnOnce(&Triggers),
+    ) -> Result<(), Error> {
         tls::install_provider();
         let Self { config, handlers } = self;
         check(&config, &handlers)?;
-        config.warnings().iter().for_each(|warning| warn!("{warning}"));
+        for warning in config.warnings() {
+            warn!("{warning}");
+        }
         let probes = listen("admin.listen", config.admin.listen).await?;
         let metrics = Metrics::new(&config).map_err(Error::other)?;
         let worker = Worker::new(config, &handlers, metrics)?;
@@ -106,33 +113,33 @@ impl Daemon {
             "started"
         );
 
-        let controls = Controls::default();
-        let mut fault = Ok(());
-        let attend = async {
-            let check_format = async {
+        let triggers = Triggers::default();
+        let mut format_check = Ok(());
+        let background = async {
+            let drain_on_incompatible_format = async {
                 let Some(store) = worker.store() else { return };
-                fault = store.incompatible().await;
-                controls.stop.cancel();
+                format_check = store.incompatible().await;
+                triggers.drain.cancel();
             };
             let log_findings =
                 async { Box::pin(doctor::log_findings(&worker.config(), worker.store())).await };
             tokio::join!(
-                control(&controls),
+                set_triggers(&triggers),
                 log_findings,
-                check_format,
-                reload::follow(&worker, &controls.reload)
+                drain_on_incompatible_format,
+                reload::watch(&worker, &triggers.reload)
             );
             std::future::pending().await
         };
         tokio::select! {
-            () = worker.run(&controls.stop, &controls.hurry) => {}
-            () = attend => {}
+            () = worker.run(&triggers.drain, &triggers.cut_drain_short) => {}
+            () = background => {}
         }
-        Ok(fault?)
+        Ok(format_check?)
     }
 }
 
-/// Whether the config's jobs and the program's handlers fit each other.
+/// Checks that the config's jobs and the program's Rust handlers fit each other.
 pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigError> {
     config.require_jobs()?;
     if let Some(name) = handlers.names().find(|name| !config.jobs.contains_key(*name)) {
@@ -143,22 +150,18 @@ pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigEr
     }
     crate::worker::check_schedules(config)?;
     config.jobs.iter().try_for_each(|(name, job)| handlers.check_batches(name, job))?;
-    let is_unhandled = |(name, job): &(&String, &JobConfig)| {
-        job.handler.is_none() && handlers.names().all(|known| known != *name)
-    };
-    config.jobs.iter().find(is_unhandled).map_or(Ok(()), |(name, _)| {
-        let fix = r#"is missing; add one, as in { kind = "process", command = ["python3", "handler.py"] }, or use the program that has this job's Rust handler"#;
-        Err(ConfigError::at(format!("jobs.{name}.handler"), fix))
-    })
+    for (name, job) in &config.jobs {
+        if job.handler.is_none() && handlers.names().all(|known| known != name) {
+            let fix = r#"is missing; add one, as in { kind = "process", command = ["python3", "handler.py"] }, or use the program that has this job's Rust handler"#;
+            return Err(ConfigError::at(format!("jobs.{name}.handler"), fix));
+        }
+    }
+    Ok(())
 }
 
 async fn listen(key: &str, address: SocketAddr) -> Result<TcpListener, Error> {
-    let failed = |cause| {
-        Error::new(
-            ErrorKind::Other,
-            format!("cannot listen on {address}: {cause}; choose another {key}"),
-        )
-    };
+    let failed =
+        |cause| Error::other(format!("cannot listen on {address}: {cause}; choose another {key}"));
     TcpListener::bind(address).await.map_err(failed)
 }
 

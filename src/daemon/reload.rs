@@ -1,4 +1,4 @@
-//! Live tuning: applying a changed config file to a running daemon.
+//! Applies a changed config file to a running daemon.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,20 +11,22 @@ use crate::config::Config;
 use crate::telemetry::logs;
 use crate::worker::Worker;
 
-/// The file is read, not watched: Kubernetes replaces it by swapping a link above it.
-const POLL: Duration = Duration::from_millis(500);
+/// The file is polled and not watched for events, as Kubernetes replaces it by swapping a link above
+/// it.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Reloads when the file changes, and when `asked`.
-pub(super) async fn follow(worker: &Worker, asked: &Notify) {
+/// Reloads the config when its file changes, and when `requested` is notified.
+pub(super) async fn watch(worker: &Worker, requested: &Notify) {
     let Some(path) = worker.config().path.clone() else { return };
     let mut loaded = tokio::fs::read(&path).await.ok();
     let mut seen = loaded.clone();
     loop {
-        let is_asked = timeout(POLL, asked.notified()).await.is_ok();
+        let is_requested = timeout(POLL_INTERVAL, requested.notified()).await.is_ok();
         let text = tokio::fs::read(&path).await.ok();
-        // Half a file can be valid, so it must first hold still.
-        let is_still = std::mem::replace(&mut seen, text) == seen;
-        if is_asked || (is_still && seen != loaded) {
+        // A half-written file can be valid, so a change counts only once two reads in a row agree.
+        let is_stable = text == seen;
+        seen = text;
+        if is_requested || (is_stable && seen != loaded) {
             loaded.clone_from(&seen);
             reload(worker, &path);
         }

@@ -1,3 +1,5 @@
+//! Tests of routing and decoding messages.
+
 use std::io::Read;
 
 use flate2::Compression;
@@ -19,8 +21,8 @@ fn message(body: impl Into<Vec<u8>>, encoding: Option<&str>) -> Message {
     message
 }
 
-/// The job's name, and its keys or its reason to be dead.
-fn verdict(message: &Message) -> String {
+/// Returns the job's name, followed by its write keys or the reason why it is dead.
+fn outcome(message: &Message) -> String {
     let config = Config::from_toml(CONFIG).unwrap();
     let (name, decoded) = identify(&config, "q", message, 0);
     let rest =
@@ -47,7 +49,7 @@ fn a_compressed_body_is_read_whichever_of_its_names_it_has() {
         for encoding in ["gzip", "GZIP", "deflate", "gzip:UTF-8", "zlib, UTF-8"] {
             let message = message(body.clone(), Some(encoding));
             assert!(is_slow(&message));
-            assert_eq!(verdict(&message), "pay a:x", "{encoding}");
+            assert_eq!(outcome(&message), "pay a:x", "{encoding}");
         }
     }
     assert!(!is_slow(&message(PAY, Some("utf-8"))));
@@ -56,8 +58,8 @@ fn a_compressed_body_is_read_whichever_of_its_names_it_has() {
 #[test]
 fn the_bound_holds_to_the_byte_after_inflating() {
     let padded = |size: usize| gzip(&[PAY, &vec![b' '; size - PAY.len()]].concat());
-    assert_eq!(verdict(&message(padded(1024), Some("gzip"))), "pay a:x");
-    assert_eq!(verdict(&message(padded(1025), Some("gzip"))), "- too_large");
+    assert_eq!(outcome(&message(padded(1024), Some("gzip"))), "pay a:x");
+    assert_eq!(outcome(&message(padded(1025), Some("gzip"))), "- too_large");
 }
 
 #[test]
@@ -70,10 +72,10 @@ fn a_type_that_cannot_be_read_does_not_fall_to_the_job_without_one() {
         (&cut, Some("gzip")),
         (b"\x28\xb5\x2f\xfd", Some("zstd")),
     ] {
-        assert_eq!(verdict(&message(body, encoding)), "- template", "{body:?}");
+        assert_eq!(outcome(&message(body, encoding)), "- template", "{body:?}");
     }
     for body in ["", "<xml/>", "{}", r#"{"type":{}}"#, r#"{"type":"other"}"#] {
-        assert_eq!(verdict(&message(body, None)), "rest ", "{body}");
+        assert_eq!(outcome(&message(body, None)), "rest ", "{body}");
     }
 }
 
@@ -90,7 +92,7 @@ fn a_list_of_dotnet_types_is_routed_by_any_of_its_classes() {
     ] {
         let mut message = message(r#"{"id":1,"account":"x"}"#, None);
         message.headers.insert("type".to_owned(), kind.as_str().into());
-        assert_eq!(verdict(&message), expected, "{kind}");
+        assert_eq!(outcome(&message), expected, "{kind}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! When a job may start, and when it no longer may.
+//! Works out from `run_at` and `expires` when a job may start, and when it no longer may.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -17,27 +17,28 @@ impl Timing {
         message: &Message,
         fields: &Fields,
     ) -> Result<Self, DeathCause> {
-        let run_at =
-            read(&job.run_at, fields, parse_time)?.filter(|_| !message.own_headers.run_now);
-        let expires = read(&job.expires, fields, parse_expiry)?.map(|expiry| match expiry {
-            Expiry::At(time) => time,
-            // Each copy is due anew, so it carries what was worked out for the first.
-            Expiry::After(period) => {
-                message.own_headers.expires.unwrap_or_else(|| first_due(message, run_at) + *period)
-            }
-        });
+        let run_at = render_and_parse(&job.run_at, fields, parse_time)?
+            .filter(|_| !message.own_headers.run_now);
+        let expires =
+            render_and_parse(&job.expires, fields, parse_expiry)?.map(|expiry| match expiry {
+                Expiry::At(time) => time,
+                // Each copy has a due time of its own, so it carries the expiry that was worked out for the
+                // first message.
+                Expiry::After(period) => message
+                    .own_headers
+                    .expires
+                    .unwrap_or_else(|| first_due(message, run_at) + *period),
+            });
         Ok(Self { run_at, expires })
     }
 
-    /// How long the job should wait in the broker. After a very long wait it is looked at again.
+    /// How long the job should wait in the broker. A wait beyond `MAX_DELAY` is cut short, and the job
+    /// is then looked at again.
     pub fn wait(self, now: SystemTime) -> Option<Duration> {
         let run_at = self.run_at?;
         let until = self.expires.map_or(run_at, |expires| expires.min(run_at));
-        until
-            .duration_since(now)
-            .ok()
-            .filter(|wait| !wait.is_zero())
-            .map(|wait| wait.min(MAX_DELAY))
+        let wait = until.duration_since(now).ok()?;
+        (!wait.is_zero()).then_some(wait.min(MAX_DELAY))
     }
 
     pub fn check_expiry(self, now: SystemTime) -> Result<(), DeathCause> {
@@ -54,24 +55,25 @@ impl Timing {
     }
 }
 
-fn read<T>(
+fn render_and_parse<T>(
     template: &Option<Template>,
     fields: &Fields,
     parse: fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, DeathCause> {
     let Some(template) = template else { return Ok(None) };
-    let unfit = |why| {
+    let invalid = |why| {
         DeathCause::new(DeathReason::Template, format!("in the template \"{template}\", {why}"))
     };
-    template.render_optional(fields)?.map(|text| parse(&text).map_err(unfit)).transpose()
+    template.render_optional(fields)?.map(|text| parse(&text).map_err(invalid)).transpose()
 }
 
-/// The later of `run_at` and the time of sending; for a message that tells neither, now.
+/// When the job was first due, which is the later of `run_at` and the time of sending. A message that
+/// tells neither is due now.
 fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
     let now = SystemTime::now();
     let stamp = message.properties.timestamp.map(Duration::from_secs);
     let sent = message.own_headers.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
-    // It has arrived, whatever its producer's clock or unit says.
+    // The message has arrived, so it was sent by now, whatever its producer's clock or unit says.
     run_at.max(sent.map(|sent| sent.min(now))).unwrap_or(now)
 }
 

@@ -1,31 +1,31 @@
-//! Why a job went to the dead letters.
+//! The reasons for which a job goes to the dead letters.
 
 use std::sync::Arc;
 
 /// The value of a dead letter's `leasehold-reason` header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeathReason {
-    /// Its handler said that no retry can help.
+    /// The job's handler said that no retry can help.
     Rejected,
-    /// Its last attempt failed.
+    /// The job's last attempt failed.
     Exhausted,
-    /// No job took it, on any of its passes.
+    /// No job took the message, however often it was offered to a replica.
     Unrouted,
-    /// It lacks a value that its type, a key or its id is made of.
+    /// The message lacks a value that its type, a key or its id is made of.
     Template,
-    /// It is past one of the config's bounds.
+    /// The job exceeds one of the config's bounds.
     TooLarge,
-    /// A property or a header of its message cannot be read.
+    /// A property or a header of the message cannot be read.
     Unreadable,
-    /// It had not started by its `expires`.
+    /// The job had not started by its `expires`.
     Expired,
-    /// It keeps killing the daemon.
+    /// The job keeps killing the daemon.
     Crashed,
-    /// It has no id, and either it or an equal message has committed.
+    /// The message has no id, and either it or an equal message has committed.
     MaybeDone,
-    /// Its handler answered `done`, but did not commit with its claim in the job's database.
+    /// The handler answered `done`, but did not commit with its claim in the job's database.
     Uncommitted,
-    /// Not a job, but the headers of one whose dead letter had no room for them.
+    /// This letter is not a job. It holds the headers of a job whose dead letter had no room for them.
     Headers,
 }
 
@@ -51,7 +51,7 @@ impl DeathReason {
 pub(crate) struct DeathCause {
     pub reason: DeathReason,
     pub error: String,
-    /// The id of a message that could not be decoded, where that much of it could.
+    /// The job's id, if the message could not be decoded but its id could.
     pub id: Option<Arc<str>>,
 }
 

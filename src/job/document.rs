@@ -1,4 +1,4 @@
-//! The job document: all that a handler is told about one run.
+//! The *job document*, which is all that a handler is told about one run, and the job's keys.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// Equal keys count once, as a write if any is.
+    /// A key that is given several times counts once, and as a write key if it is in `write`.
     pub fn new(mut write: Vec<String>, mut read: Vec<String>) -> Self {
         for keys in [&mut write, &mut read] {
             keys.sort_unstable();
@@ -64,34 +64,35 @@ pub(crate) struct JobDocument {
     pub queue: Arc<str>,
     pub job: Arc<str>,
     pub id: Arc<str>,
-    /// The id comes from the job's `id` template.
+    /// Whether the id comes from the job's `id` template.
     pub has_own_id: bool,
-    /// Counts from 1.
+    /// The number of this attempt, counted from 1.
     pub attempt: u32,
-    /// `None` for a job with no keys.
+    /// The fencing token of the job's lock. A job with no keys has none.
     pub fence: Option<u64>,
-    /// For a job with a database: what its handler gives to `leasehold.commit`.
+    /// The claim that the handler of a job with a database gives to `leasehold.commit`.
     pub claim: Option<String>,
     pub message: Arc<Message>,
     pub keys: Arc<Keys>,
-    /// A value for each of `keys`, in its order; JSON null where unset.
+    /// The state of each key, in the order of `Keys::iter`. A key without state has JSON null.
     pub state: Vec<Box<RawValue>>,
     /// When the job's timeout ends.
     pub deadline: SystemTime,
     pub traceparent: Option<String>,
-    /// For the `then` job of a fan-in: a JSON array that tells how each child has ended.
+    /// A JSON array that tells how each child has ended, if this is the `then` job of a fan-in, which
+    /// runs after a set of follow-ups.
     pub children: Option<Arc<RawValue>>,
-    /// For a batch, its jobs. They have no `state` of their own: this has the keys and state of all.
+    /// The jobs of a batch. Their `state` is empty, as the batch's document has the keys and state of
+    /// all.
     pub jobs: Vec<JobDocument>,
 }
 
 impl JobDocument {
-    /// The document of a batch, which has no state yet; `None` for no jobs.
+    /// Makes the document of a batch, without its state. Returns `None` if `jobs` is empty.
     pub fn of_batch(jobs: Vec<Self>) -> Option<Self> {
         let first = jobs.first()?;
-        let all = |of: fn(&Keys) -> &[String]| {
-            jobs.iter().flat_map(|job| of(&job.keys)).cloned().collect()
-        };
+        let write = jobs.iter().flat_map(|job| job.keys.write()).cloned().collect();
+        let read = jobs.iter().flat_map(|job| job.keys.read()).cloned().collect();
         Some(Self {
             queue: first.queue.clone(),
             job: first.job.clone(),
@@ -101,7 +102,7 @@ impl JobDocument {
             fence: jobs.iter().filter_map(|job| job.fence).max(),
             claim: None,
             message: first.message.clone(),
-            keys: Keys::new(all(Keys::write), all(Keys::read)).into(),
+            keys: Keys::new(write, read).into(),
             state: Vec::new(),
             deadline: first.deadline,
             traceparent: first.traceparent.clone(),
@@ -119,9 +120,10 @@ impl JobDocument {
         Identity { queue: &self.queue, job: &self.job, id: &self.id, body }.idempotency_key()
     }
 
-    /// `None` for a body that is not JSON. Borrowed only if it is valid JSON as it stands.
+    /// The payload, or `None` if the body is not JSON. It is borrowed only if the body is valid JSON as
+    /// it stands.
     pub fn payload(&self) -> Option<Cow<'_, RawValue>> {
-        // Decoding has held the body to its bound.
+        // No bound is needed, as decoding has already checked the body's size.
         self.message.read_payload(usize::MAX).ok()
     }
 }

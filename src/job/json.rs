@@ -1,4 +1,4 @@
-//! JSON as producers really write it.
+//! Reads JSON as producers really write it.
 //!
 //! A `RawValue` is checked for its syntax alone, so it holds half a surrogate pair, `1e999` and
 //! any depth of nesting, none of which a `Value` can. Payloads are therefore kept as text, and
@@ -15,7 +15,8 @@ use serde_json::value::RawValue;
 /// The deepest nesting that `serde_json` reads into a `Value` or a typed one.
 pub(super) const MAX_DEPTH: usize = 127;
 
-/// Checks `text`. The `NaN` and `Infinity` that Python writes become null, as in JavaScript.
+/// Checks that `text` is JSON. The `NaN` and `Infinity` that Python writes become null, as in
+/// JavaScript.
 pub(super) fn read(text: &str) -> serde_json::Result<Cow<'_, RawValue>> {
     serde_json::from_str(text).map(Cow::Borrowed).or_else(|cause| {
         let is_not_finite = |token: &str| matches!(token, "NaN" | "Infinity" | "-Infinity");
@@ -28,9 +29,9 @@ pub(super) fn read(text: &str) -> serde_json::Result<Cow<'_, RawValue>> {
     })
 }
 
-/// Shows `visit` the name and the value of each member of an object.
+/// Calls `visit` with the name and the value of each member of an object.
 pub(super) fn for_each_member<'a>(object: &'a RawValue, visit: impl FnMut(&[u8], &'a RawValue)) {
-    /// Bytes, as a name can hold half a surrogate pair too.
+    /// A member's name is read as bytes, as it too can hold half a surrogate pair.
     #[derive(Deserialize)]
     #[serde(transparent)]
     struct Name<'a>(#[serde(borrow, with = "serde_bytes")] Cow<'a, [u8]>);
@@ -61,17 +62,18 @@ pub(super) fn depth(value: &RawValue) -> usize {
     nested_tokens(value).map(|(depth, _)| depth).max().unwrap_or_default()
 }
 
-/// The nearest JSON that `serde_json` can read whole: half a surrogate pair becomes U+FFFD, and a
-/// number out of range, or what is nested past [`MAX_DEPTH`], becomes null.
+/// Returns the nearest JSON that `serde_json` can read whole. Half a surrogate pair becomes U+FFFD, and
+/// a number out of range, or what is nested past [`MAX_DEPTH`], becomes null.
 pub(crate) fn approximate(value: &RawValue) -> String {
     rewrite(value, |scalar| match scalar.as_bytes() {
-        [b'"', ..] => whole_string(scalar),
+        [b'"', ..] => repair_surrogates(scalar),
         [b'-' | b'0'..=b'9', ..] if serde_json::from_str::<f64>(scalar).is_err() => "null".into(),
         _ => scalar.into(),
     })
 }
 
-/// JSON in the shape of `approximate(value)`, with each scalar's offset in `value` in its place.
+/// Returns JSON in the shape of `approximate(value)`, in which each scalar is replaced by its byte
+/// offset in `value`.
 pub(super) fn offsets(value: &RawValue) -> String {
     let start = value.get().as_ptr().addr();
     rewrite(value, |scalar| (scalar.as_ptr().addr() - start).to_string().into())
@@ -82,6 +84,7 @@ pub(super) fn scalar_at(value: &RawValue, offset: usize) -> Option<&RawValue> {
     serde_json::from_str(tokens(value.get().get(offset..)?).next()?).ok()
 }
 
+/// Copies `value` with each scalar replaced by what `scalar` returns. What is nested too deeply becomes null.
 fn rewrite<'a>(value: &'a RawValue, scalar: impl Fn(&'a str) -> Cow<'a, str>) -> String {
     let mut tokens = nested_tokens(value).peekable();
     let mut text = String::with_capacity(value.get().len());
@@ -90,14 +93,15 @@ fn rewrite<'a>(value: &'a RawValue, scalar: impl Fn(&'a str) -> Cow<'a, str>) ->
             "[" | "{" if depth == MAX_DEPTH + 1 => text += "null",
             _ if depth > MAX_DEPTH => {}
             "[" | "{" | "]" | "}" | "," | ":" => text += token,
-            name if matches!(tokens.peek(), Some((_, ":"))) => text += &whole_string(name),
+            name if matches!(tokens.peek(), Some((_, ":"))) => text += &repair_surrogates(name),
             _ => text += &scalar(token),
         }
     }
     text
 }
 
-fn whole_string(string: &str) -> Cow<'_, str> {
+/// Replaces each lone half of a surrogate pair in a JSON string literal by U+FFFD.
+fn repair_surrogates(string: &str) -> Cow<'_, str> {
     if !string.contains(r"\u") {
         return string.into();
     }
@@ -109,7 +113,7 @@ fn whole_string(string: &str) -> Cow<'_, str> {
     Value::String(pieces.collect()).to_string().into()
 }
 
-/// All tokens but white space, each with the number of arrays and objects that it is part of.
+/// Returns all tokens but white space, each with the number of arrays and objects that it is part of.
 fn nested_tokens(value: &RawValue) -> impl Iterator<Item = (usize, &str)> {
     let mut open = 0;
     tokens(value.get()).filter(|token| !token.trim_ascii_start().is_empty()).map(move |token| {

@@ -1,4 +1,4 @@
-//! What tells the copies of one message from other messages, even from equal ones.
+//! A message's lineage, which tells its copies from other messages, even from equal ones.
 
 use std::fmt::{self, Display};
 use std::sync::LazyLock;
@@ -8,33 +8,34 @@ use super::digest::{digest, random_id};
 use super::message::Message;
 
 /// The longest part of a `leasehold-lineage` header that is read, as any producer can set one.
-const MAX_PART: usize = 32;
+const MAX_PART_LENGTH: usize = 32;
 
 /// A message as its producer sent it, together with all the copies that leasehold has made of it.
 /// Copies carry it in the `leasehold-lineage` header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Lineage {
-    /// A digest of the first message. Equal messages have the same.
+    /// A digest of the first message. Equal messages have the same digest.
     pub content: String,
-    /// No other message has this id, not even an equal one.
+    /// The id that all copies share. No other message has it, not even an equal one.
     pub id: String,
-    /// The lineage came in the header, so another copy may exist.
+    /// Whether the lineage came in the header, so that another copy may exist.
     pub is_copy: bool,
-    /// The first message was redelivered. Its earlier delivery had another id, and Redis has yet to
-    /// say which.
+    /// Whether the first message was redelivered, and is not yet matched with its earlier delivery.
+    /// That delivery was given another lineage id, and Redis has yet to say which.
     pub is_unmatched: bool,
-    /// This message, or one that it is a copy of, was redelivered.
+    /// Whether this message, or one that it is a copy of, was redelivered.
     pub was_redelivered: bool,
-    /// It has been replayed from the dead letters.
+    /// Whether the message has been replayed from the dead letters.
     pub is_replayed: bool,
-    /// When it last went to the dead letters, in Unix milliseconds; 0 if it has not, or does not say.
+    /// When the message last went to the dead letters, in Unix milliseconds, or 0 if that is not known
+    /// to have happened.
     pub died_at: u64,
-    /// Either this message or an equal one has had an effect, and nothing tells which.
+    /// Whether this message or an equal one has had an effect, with nothing to tell which.
     pub is_maybe_done: bool,
 }
 
 impl Lineage {
-    /// A new lineage, for a message that carries none.
+    /// Starts a new lineage for a message that carries none.
     pub fn begin(message: &Message, is_redelivered: bool) -> Self {
         let Message { body, headers, properties, routing_key, own_headers } = message;
         let origin = own_headers.origin.as_ref().map(ToString::to_string);
@@ -61,8 +62,8 @@ impl Lineage {
         }
     }
 
-    /// The lineage of a job's follow-up at `index`, given the full name of the job's own. It is the
-    /// same each time the follow-up is sent.
+    /// The lineage of a job's follow-up at `index`. `parent` is the full name of the job's own lineage.
+    /// The result is the same each time the follow-up is sent.
     pub fn of_follow_up(parent: &str, index: u64) -> Self {
         Self::copied(digest(&[parent.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
     }
@@ -74,7 +75,8 @@ impl Lineage {
             // The operator has decided that a `maybe_done` letter is not the message that committed.
             id: if self.is_maybe_done { digest(&[self.id.as_bytes()]) } else { self.id.clone() },
             is_copy: true,
-            // RabbitMQ itself dead-letters a first message, which has been delivered by then.
+            // A dead letter that is no copy was dead-lettered by RabbitMQ itself, after a delivery with
+            // another id.
             is_unmatched: self.is_unmatched || !self.is_copy,
             was_redelivered: self.was_redelivered,
             is_replayed: true,
@@ -88,7 +90,7 @@ impl Lineage {
         let mut part = || {
             let is_name = |word: &&str| {
                 let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-                (1..=MAX_PART).contains(&word.len()) && word.bytes().all(is_plain)
+                (1..=MAX_PART_LENGTH).contains(&word.len()) && word.bytes().all(is_plain)
             };
             words.next().filter(is_name).map(str::to_owned)
         };
@@ -117,11 +119,15 @@ impl Display for Lineage {
             (self.was_redelivered, " redelivered"),
             (self.is_maybe_done, " maybe_done"),
         ];
-        flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, it)| formatter.write_str(it))
+        flags
+            .iter()
+            .filter(|(is_set, _)| *is_set)
+            .try_for_each(|(_, flag)| formatter.write_str(flag))
     }
 }
 
-/// A random part for the process and a counter, which is cheaper than a random id for each message.
+/// Joins a random prefix for the process and a counter, which is cheaper than a random id for each
+/// message.
 fn new_id() -> String {
     static PROCESS: LazyLock<String> = LazyLock::new(|| digest(&[random_id().as_bytes()]));
     static SERIAL: AtomicU64 = AtomicU64::new(0);

@@ -1,4 +1,4 @@
-//! A message as its producer sent it.
+//! A message as its producer sent it, and leasehold's own headers on a copy of it.
 
 use std::time::SystemTime;
 
@@ -8,12 +8,13 @@ use serde_json::{Map, Value};
 use super::origin::Origin;
 use super::place::Place;
 
-/// A message id is an AMQP short string.
+/// The most bytes in a message id, which is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID: usize = 255;
 /// The number of a debounced job that is known only to have come before all others of its key.
 pub(crate) const OLDEST_DEBOUNCED: u64 = 1;
 
-/// What templates and handlers see of a message. It is the same for every copy.
+/// A message's body, headers and properties. What templates and handlers see of it is the same for
+/// every copy.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Message {
     pub body: Vec<u8>,
@@ -47,37 +48,39 @@ pub(crate) struct Properties {
     pub timestamp: Option<u64>,
 }
 
-/// leasehold's own notes on a message, which travel in headers that handlers do not see.
+/// leasehold's own headers on a copy. Handlers do not see them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct OwnHeaders {
-    /// The job that the sender named; it overrides routing by type.
+    /// The job that the sender named. This name overrides routing by type.
     pub job: Option<String>,
-    /// Attempts spent so far.
+    /// How many attempts the job has spent so far.
     pub attempts: u32,
-    /// How often a replica had no job for it since its last attempt. These are no attempts.
+    /// How often a replica had no job for the message since its last attempt. Such a delivery spends no
+    /// attempt.
     pub unrouted: u32,
     /// How often this attempt has gone to wait in a delay queue.
     pub deferrals: u32,
-    /// When a job that has been deferred first came to a replica.
+    /// When the job first came to a replica, if it has been deferred since.
     pub waiting_since: Option<SystemTime>,
-    /// How often its handler has answered `defer`.
+    /// How often the job's handler has answered `defer`.
     pub defer_replies: u32,
-    /// The sender waits for the result, so it is kept even if the job is not remembered.
+    /// Whether the sender waits for the result, which is then kept even if the job is not remembered.
     pub awaited: bool,
     /// When the message was meant to become ready.
     pub due: Option<SystemTime>,
-    /// The end of an `expires` that is a duration.
+    /// When the job expires, if its `expires` is a duration.
     pub expires: Option<SystemTime>,
-    /// In an ordered queue, once the sequencer has passed it on.
+    /// The job's place in an ordered queue, once the sequencer has passed it on.
     pub place: Option<Place>,
     pub origin: Option<Box<Origin>>,
-    /// Its number among the jobs of its `debounce` key, once it has been counted.
+    /// The job's number among the jobs of its `debounce` key, once it has been counted.
     pub debounced: Option<u64>,
-    /// Why its last attempt failed.
+    /// Why the job's last attempt failed.
     pub last_error: Option<String>,
-    /// An operator has ended its delay, so its `run_at` and its debounce no longer hold it back.
+    /// Whether an operator has ended the job's delay, so that its `run_at` and its debounce no longer
+    /// hold it back.
     pub run_now: bool,
-    /// The span that made this copy.
+    /// The trace context of the span that made this copy.
     pub traceparent: Option<String>,
 }
 

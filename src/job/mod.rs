@@ -1,18 +1,13 @@
-//! What a job is made of: plain data, with no I/O.
+//! The data that a job is made of: its message, its keys, its templates and its reply. Nothing here does I/O.
 
 mod death;
 mod digest;
 mod document;
-mod fields;
-mod hole;
 mod identity;
 mod json;
 mod lineage;
 mod message;
-mod node;
-mod number;
 mod origin;
-mod path;
 mod payload;
 mod place;
 mod publication;
@@ -22,7 +17,6 @@ mod template;
 pub(crate) use death::{DeathCause, DeathReason};
 pub(crate) use digest::{digest, random_id};
 pub(crate) use document::{JobDocument, Keys};
-pub(crate) use fields::Fields;
 pub(crate) use identity::Identity;
 pub(crate) use json::approximate;
 pub(crate) use lineage::Lineage;
@@ -33,4 +27,4 @@ pub(crate) use place::{Place, SequencerSource};
 pub(crate) use publication::Publication;
 pub use reply::Done;
 pub(crate) use reply::{EachJob, FanIn, FollowUp, MAX_DELAY, Reply, RetryAfter, name_messages};
-pub(crate) use template::{Template, TemplateError};
+pub(crate) use template::{Fields, Template, TemplateError};

@@ -1,16 +1,18 @@
-//! Why leasehold has published a job, where that changes how the job is run or settled.
+//! Says why leasehold has published a job, where that changes how the job is run or settled.
+//!
+//! A *fan-in* is a set of follow-ups, its *children*, and a `then` job that runs when all have ended.
 
 use std::fmt::{self, Display};
 
 /// The value of the `leasehold-origin` header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
-    /// One of the follow-ups that this fan-in waits for.
+    /// The job is one of the follow-ups that this fan-in waits for.
     Child {
         fan_in: String,
         index: usize,
     },
-    /// The job that runs when all children of this fan-in have ended.
+    /// The job runs when all children of this fan-in have ended.
     Then {
         fan_in: String,
     },

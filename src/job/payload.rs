@@ -1,4 +1,4 @@
-//! From a message's body to its payload: the JSON in it, inflated if it was compressed.
+//! Reads a message's payload, which is the JSON in its body, inflated if it was compressed.
 
 use std::borrow::Cow;
 use std::io::{self, Read};
@@ -8,9 +8,11 @@ use serde_json::value::RawValue;
 
 use super::{Message, json};
 
-/// As they stand in `content_encoding`, or after `application/` in Celery's `compression` header.
+/// The compressions that can be inflated, as they are named in `content_encoding`, or after
+/// `application/` in Celery's `compression` header.
 const INFLATABLE: [&str; 4] = ["gzip", "x-gzip", "deflate", "zlib"];
-/// Any other `content_encoding`, such as `utf-8` or `binary`, names no compression.
+/// The compressions that are known but cannot be inflated. Any other `content_encoding`, such as
+/// `utf-8` or `binary`, names no compression.
 const OTHER_COMPRESSIONS: [&str; 4] = ["br", "zstd", "zip", "bzip2"];
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -18,7 +20,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Why a message has no payload.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum NoPayload {
-    /// Its producer did not mean it as JSON, so there is no value to overlook.
+    /// The producer did not mean the body as JSON, so it has no value that a template could overlook.
     #[error("the body cannot be read as JSON")]
     NotJson,
     #[error("the body cannot be read as JSON ({0})")]
@@ -31,22 +33,23 @@ fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-fn without_mark(bytes: &[u8]) -> &[u8] {
+fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)
 }
 
 impl Message {
-    /// The body, where that is valid JSON as it stands. Some producers put a byte order mark first.
+    /// The body, if it is valid JSON as it stands, apart from the byte order mark that some producers
+    /// put first.
     pub fn payload(&self) -> Option<&RawValue> {
         serde_json::from_slice(self.json_bytes()).ok()
     }
 
     pub fn json_bytes(&self) -> &[u8] {
-        without_mark(&self.body)
+        without_byte_order_mark(&self.body)
     }
 
-    /// The payload of a body that has at most `bound` bytes, before and after inflating.
-    /// It is borrowed only if the body is valid JSON as it stands.
+    /// Reads the payload of a body that has at most `bound` bytes, before and after inflating. The
+    /// payload is borrowed only if the body is valid JSON as it stands.
     pub fn read_payload(&self, bound: usize) -> Result<Cow<'_, RawValue>, NoPayload> {
         if self.body.len() > bound {
             return Err(NoPayload::TooLarge);
@@ -58,13 +61,14 @@ impl Message {
         Ok(Cow::Owned(self.read_json(&inflated)?.into_owned()))
     }
 
-    /// The size of the body, or what it inflates to if that is more. It inflates no further than
-    /// `limit` bytes, and keeps none of them.
+    /// The size of the body, or what it inflates to if that is more. No more than `limit` bytes are
+    /// inflated, and none of them is kept.
     pub fn inflated_size(&self, limit: usize) -> usize {
         let Some(compression) = self.compression() else { return self.body.len() };
         let Ok(decoder) = decoder(&self.body, compression) else { return self.body.len() };
         let mut inflating = decoder.take(limit as u64);
-        // What a broken body inflates to before its fault is held all the same.
+        // An error is ignored, as the bytes that a broken body inflates to before its fault take memory
+        // too.
         let _ = io::copy(&mut inflating, &mut io::sink());
         self.body.len().max(limit - inflating.limit() as usize)
     }
@@ -80,7 +84,7 @@ impl Message {
     }
 
     fn read_json<'a>(&self, bytes: &'a [u8]) -> Result<Cow<'a, RawValue>, NoPayload> {
-        let bytes = without_mark(bytes);
+        let bytes = without_byte_order_mark(bytes);
         let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8".to_owned());
         text.and_then(|text| json::read(text).map_err(|cause| cause.to_string())).map_err(|cause| {
             if self.is_meant_as_json(bytes) { NoPayload::Broken(cause) } else { NoPayload::NotJson }
@@ -98,8 +102,8 @@ fn decoder<'a>(body: &'a [u8], compression: &str) -> Result<Box<dyn Read + 'a>, 
     if !is_among(compression, &INFLATABLE) {
         return Err(NoPayload::Broken("it is compressed, but not with gzip or zlib".to_owned()));
     }
-    // The name does not say which of the three: Celery calls zlib "gzip", and "deflate" is zlib
-    // in Java and has no header in .NET.
+    // The first bytes tell gzip, zlib and raw deflate apart, as the name does not: Celery calls zlib
+    // "gzip", and "deflate" is zlib in Java and has no header in .NET.
     Ok(match *body {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(body)),
         [method, flags, ..]

@@ -1,23 +1,25 @@
-//! Where a job of an ordered queue stands, and where its message waits.
+//! Says where a job of an ordered queue stands, and in which queue its message waits.
+//!
+//! The *sequencer* is the one replica that reads such a queue and lets each job go in its turn.
 
 use serde::Serialize;
 
-/// Rises in the order of the queue, and is never used twice.
+/// A job's position in an ordered queue. Places rise in the order of the queue, and none is used twice.
 pub(crate) type Place = u64;
 
 /// A queue from which the sequencer takes messages.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum SequencerSource {
-    /// The one that producers publish to.
+    /// The queue that producers publish to.
     Queue,
-    /// Jobs that have a long wait for their turn.
+    /// The queue of the jobs that have a long wait for their turn.
     Waiting,
-    /// Jobs behind a halt.
+    /// The queue of the jobs that are halted behind a dead letter.
     Parked,
 }
 
 impl SequencerSource {
-    /// In the order of their indexes.
+    /// All sources, listed so that `source as usize` is the index of each.
     pub const ALL: [Self; 3] = [Self::Queue, Self::Waiting, Self::Parked];
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-/// An entry of a reply's `publish`, both as a handler writes it and as the job's record keeps it.
+/// An element of a reply's `publish`, both as a handler writes it and as the job's record keeps it.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(expecting = "an object with `exchange`, `routing_key` and `payload`")]
 pub(crate) struct Publication {
@@ -15,7 +15,7 @@ pub(crate) struct Publication {
     pub payload: Option<Box<RawValue>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub headers: Option<Map<String, Value>>,
-    /// The message id; by default, one derived from the job's.
+    /// The message id. By default it is derived from the job's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! Damaged templates and bodies, with the JSON and JSONPath libraries as judges.
+//! Fuzz tests of templates and bodies, which compare the results with the JSON and JSONPath libraries.
 
 use serde_json::Value;
 use serde_json_path::JsonPath;
@@ -83,7 +83,7 @@ fn the_keys_of_a_path_are_all_that_the_library_finds() {
     fuzz::run(
         |rng| (PATHS.text(rng), BODIES.text(rng)),
         |(path, body)| {
-            // These end the path within a template.
+            // A `}` or a `??` would end the path within a template.
             if path.contains('}') || path.contains("??") {
                 return false;
             }

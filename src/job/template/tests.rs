@@ -1,3 +1,5 @@
+//! Tests of parsing and rendering templates.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::Value;

@@ -1,4 +1,4 @@
-//! One spelling for each JSON number, so that `42`, `42.0` and `4.2e1` make one key.
+//! Gives each JSON number one spelling, so that `42`, `42.0` and `4.2e1` make the same key.
 
 /// Past this power of ten a number is not written out.
 const MAX_EXPONENT: i64 = 1000;

@@ -1,21 +1,21 @@
-//! The names under which a job's messages were done before a rename, a move or a split.
+//! A job's `formerly`: the names under which its messages were done before a rename, a move or a split.
 
 use std::fmt;
 use std::str::FromStr;
 
-use super::values::written_as_text;
+use super::values::impl_config_value;
 
-/// `job`, or `job@queue`. No job's name has an `@`.
+/// A former name is written as `job` or `job@queue`. No job's name has an `@`.
 #[derive(Clone, Debug)]
 pub(crate) struct FormerName {
     pub job: String,
     queue: Option<String>,
 }
 
-written_as_text!(FormerName, "string");
+impl_config_value!(FormerName, "string");
 
 impl FormerName {
-    /// The queue that it had, for a job that has `present` now.
+    /// The queue that the job had under this name, given the queue that it has now.
     pub fn queue_of<'a>(&'a self, present: &'a str) -> &'a str {
         self.queue.as_deref().unwrap_or(present)
     }
@@ -25,7 +25,8 @@ impl FromStr for FormerName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (job, queue) = text.split_once('@').map_or((text, None), |(job, on)| (job, Some(on)));
+        let (job, queue) =
+            text.split_once('@').map_or((text, None), |(job, queue)| (job, Some(queue)));
         if job.is_empty() || queue == Some("") {
             return Err("write a job's name, or NAME@QUEUE for one that had another queue");
         }

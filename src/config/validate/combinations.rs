@@ -1,37 +1,38 @@
-//! The rules for batches, debounce, `on_dead` and schedules, and what they cannot be combined with.
+//! Validates batches, debounce, `on_dead` and schedules, and the keys that they cannot be combined with.
 
 use std::iter::successors;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::validate::{Checked, plain_name, require, within};
-use super::{
+use super::{ValidationResult, require, require_plain_name, require_range};
+use crate::config::{
     CommitMode, Config, Expiry, JobConfig, Locking, Period, Prefetch, ScheduleConfig, parse_expiry,
 };
 use crate::job::MAX_DELAY;
 
-/// One Redis command names all jobs of a batch.
-const LARGEST_BATCH: usize = 1000;
-/// The step of the broker's delay queues, in which a debounced job waits.
+/// A batch is limited because a single Redis command names all of its jobs.
+const MAX_BATCH_SIZE: usize = 1000;
+/// A debounced job waits in the broker's delay queues, which have no finer step than this.
 const MIN_QUIET: Period = Period(Duration::from_millis(100));
 
 impl Config {
-    pub(super) fn validate_composition(&self) -> Checked {
+    pub(super) fn validate_combinations(&self) -> ValidationResult {
         for (name, job) in &self.jobs {
             self.validate_batch(name, job)?;
             validate_debounce(name, job)?;
-            self.validate_hook(name, job)?;
+            self.validate_on_dead(name, job)?;
         }
-        self.schedules.iter().try_for_each(|(name, it)| self.validate_schedule(name, it))
+        self.schedules
+            .iter()
+            .try_for_each(|(name, schedule)| self.validate_schedule(name, schedule))
     }
 
-    fn validate_batch(&self, name: &str, job: &JobConfig) -> Checked {
-        let (Some(batch), key) = (job.batch, || format!("jobs.{name}.batch")) else {
-            return Ok(());
-        };
-        within(key() + ".size", batch.size, 1..=LARGEST_BATCH)?;
-        within(key() + ".wait", batch.wait, Period::default()..=Period::seconds(60))?;
+    fn validate_batch(&self, name: &str, job: &JobConfig) -> ValidationResult {
+        let Some(batch) = job.batch else { return Ok(()) };
+        let key = format!("jobs.{name}.batch");
+        require_range(format!("{key}.size"), batch.size, 1..=MAX_BATCH_SIZE)?;
+        require_range(format!("{key}.wait"), batch.wait, Period::default()..=Period::seconds(60))?;
         let is_framework =
             |word: &String| ["leasehold.celery", "leasehold.dramatiq"].contains(&&**word);
         let prefetch = self.queues[&job.queue].prefetch;
@@ -65,15 +66,14 @@ impl Config {
                 "its jobs would be deferred while they wait for it; make `wait` less than `max_wait`",
             ),
         ] {
-            require(!is_wrong, key(), problem)?;
+            require(!is_wrong, &key, problem)?;
         }
         Ok(())
     }
 
-    fn validate_hook(&self, name: &str, job: &JobConfig) -> Checked {
-        let (Some(hook), key) = (&job.on_dead, format!("jobs.{name}.on_dead")) else {
-            return Ok(());
-        };
+    fn validate_on_dead(&self, name: &str, job: &JobConfig) -> ValidationResult {
+        let Some(hook) = &job.on_dead else { return Ok(()) };
+        let key = format!("jobs.{name}.on_dead");
         require(self.jobs.contains_key(hook), &key, format!("no job is named {hook:?}"))?;
         let hooks = successors(Some(hook), |hook| self.jobs.get(*hook)?.on_dead.as_ref());
         require(
@@ -83,25 +83,27 @@ impl Config {
         )
     }
 
-    fn validate_schedule(&self, name: &str, schedule: &ScheduleConfig) -> Checked {
-        let (key, job) = (format!("schedules.{name}"), &schedule.job);
-        plain_name(&key, name)?;
+    fn validate_schedule(&self, name: &str, schedule: &ScheduleConfig) -> ValidationResult {
+        let key = format!("schedules.{name}");
+        let job = &schedule.job;
+        require_plain_name(&key, name)?;
         require(
             self.jobs.contains_key(job),
-            key.clone() + ".job",
+            format!("{key}.job"),
             format!("no job is named {job:?}"),
         )?;
-        // One that has had its last time must not keep a daemon from starting.
+        // The search starts in 1970, as a schedule whose last time is past must not keep a daemon from
+        // starting.
         let has_a_time = schedule.next_after(Timestamp::UNIX_EPOCH).is_some();
         require(has_a_time, key + ".cron", "no day has such a time")
     }
 }
 
-fn validate_debounce(name: &str, job: &JobConfig) -> Checked {
+fn validate_debounce(name: &str, job: &JobConfig) -> ValidationResult {
     let Some(debounce) = &job.debounce else { return Ok(()) };
     let key = |field: &str| format!("jobs.{name}.debounce.{field}");
-    within(key("quiet"), debounce.quiet, MIN_QUIET..=Period(MAX_DELAY))?;
-    within(key("at_most"), debounce.at_most, debounce.quiet..=Period(MAX_DELAY))?;
+    require_range(key("quiet"), debounce.quiet, MIN_QUIET..=Period(MAX_DELAY))?;
+    require_range(key("at_most"), debounce.at_most, debounce.quiet..=Period(MAX_DELAY))?;
     let is_single = debounce.key.as_ref().is_none_or(|key| key.wildcards() == 0);
     require(is_single, key("key"), "cannot have a wildcard")?;
     let id = job.id.as_ref().map(ToString::to_string);
@@ -111,9 +113,9 @@ fn validate_debounce(name: &str, job: &JobConfig) -> Checked {
         "is also the job's `id`, so after one run each later job would be a duplicate; remove `id`",
     )?;
     let expires = job.expires.as_ref().filter(|expires| expires.is_constant());
-    let life = expires.and_then(|expires| parse_expiry(&expires.to_string()).ok());
+    let lifetime = expires.and_then(|expires| parse_expiry(&expires.to_string()).ok());
     require(
-        !matches!(life, Some(Expiry::After(life)) if life <= debounce.quiet),
+        !matches!(lifetime, Some(Expiry::After(lifetime)) if lifetime <= debounce.quiet),
         key("quiet"),
         "every job would expire while it waits; make it less than `expires`",
     )

@@ -1,4 +1,4 @@
-//! A job's `state_expiry`: one for all the keys that it writes, or one for each prefix.
+//! A job's `state_expiry`, which is one expiry for all the keys that it writes, or one for each prefix.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -7,15 +7,15 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::values::{Period, written_as_text};
+use super::values::{Period, impl_config_value, parse_scalar};
 
 /// How long state is kept after a write: a duration, or "never" for no expiry.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KeyExpiry(pub Option<Period>);
 
-written_as_text!(KeyExpiry, "string");
+impl_config_value!(KeyExpiry, "string");
 
 impl FromStr for KeyExpiry {
     type Err = String;
@@ -41,12 +41,12 @@ impl fmt::Display for KeyExpiry {
     }
 }
 
-/// By the prefix of a key. One expiry for all keys is that of the empty prefix.
+/// The expiries by the prefix of a key. An expiry for all keys is stored under the empty prefix.
 #[derive(Clone, Debug)]
 pub(crate) struct StateExpiry(BTreeMap<String, KeyExpiry>);
 
 impl StateExpiry {
-    /// That of the longest prefix of `key`, which is the last of them in order.
+    /// The expiry for the longest prefix of `key`. Of the prefixes that match, the longest sorts last.
     pub fn of(&self, key: &str) -> Option<Duration> {
         let (_, expiry) = self.0.iter().rfind(|(prefix, _)| key.starts_with(*prefix))?;
         expiry.0.map(|period| *period)
@@ -61,8 +61,9 @@ impl<'de> Deserialize<'de> for StateExpiry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let value = config::Value::deserialize(deserializer)?;
         let table = value.clone().into_table().unwrap_or_else(|_| [(String::new(), value)].into());
-        let read = |(prefix, expiry)| KeyExpiry::deserialize(expiry).map(|expiry| (prefix, expiry));
-        table.into_iter().map(read).collect::<Result<_, _>>().map(Self).map_err(de::Error::custom)
+        let expiries =
+            table.into_iter().map(|(prefix, expiry)| Ok((prefix, parse_scalar(expiry)?)));
+        expiries.collect::<Result<_, _>>().map(Self)
     }
 }
 

@@ -1,33 +1,34 @@
-//! The live keys: those that apply to a running daemon. The reload and the schema are made from this
-//! list, and the Helm chart from the schema.
+//! Lists the *live keys*, whose changes a running daemon applies without a restart.
+//!
+//! The reload and the schema are made from this list, and the Helm chart from the schema.
 
 use super::{Config, JobConfig};
 
-/// Makes a list of fields, and a method that takes them over from a newer config.
+/// Defines a constant that lists the given fields, and a method that copies them from a newer config.
 macro_rules! live_keys {
     ($list:ident of $section:ty: $($first:ident $(.$rest:ident)*),+) => {
         pub(super) const $list: &[&[&str]] = &[$(&[stringify!($first) $(, stringify!($rest))*]),+];
 
         impl $section {
-            pub(super) fn tune(&mut self, new: &Self) {
+            pub(super) fn copy_live_keys(&mut self, new: &Self) {
                 $(self.$first$(.$rest)*.clone_from(&new.$first$(.$rest)*);)+
             }
         }
     };
 }
 
-live_keys!(OF_DAEMON of Config: log.level, log.jobs, pool.concurrency, locks.lease, locks.max_wait);
-live_keys!(OF_JOB of JobConfig: concurrency, timeout, retry, limit, lease, max_wait, remember, state_expiry, history);
+live_keys!(DAEMON_KEYS of Config: log.level, log.jobs, pool.concurrency, locks.lease, locks.max_wait);
+live_keys!(JOB_KEYS of JobConfig: concurrency, timeout, retry, limit, lease, max_wait, remember, state_expiry, history);
 
 /// Whether `path` is one of `keys`, or lies below one.
 pub(super) fn is_among(path: &[&str], keys: &[&[&str]]) -> bool {
     keys.iter().any(|key| path.starts_with(key))
 }
 
-/// All of them, as in `log.level` and `jobs.*.timeout`.
+/// Returns the names of all live keys, such as `log.level` and `jobs.*.timeout`.
 pub(super) fn names() -> Vec<String> {
-    let of_job = OF_JOB.iter().map(|key| format!("jobs.*.{}", key.join(".")));
-    OF_DAEMON.iter().map(|key| key.join(".")).chain(of_job).collect()
+    let of_job = JOB_KEYS.iter().map(|key| format!("jobs.*.{}", key.join(".")));
+    DAEMON_KEYS.iter().map(|key| key.join(".")).chain(of_job).collect()
 }
 
 #[cfg(test)]

@@ -1,14 +1,14 @@
-//! Refusing the parts of a URL that no connection would use.
+//! Refuses the parts of a URL that no connection would use.
 //!
-//! Such a part is not obeyed either: a fleet that has run with `?db=3` has its locks, state and
-//! records in database 0. No message repeats a value of the URL, as any of them may be a secret.
+//! To start obeying such a part would be unsafe: a fleet that has run with `?db=3` has its locks, state
+//! and records in database 0. No message repeats a value of the URL, as any of them may be a secret.
 
-use super::secret::AMQP_PARAMETERS;
-use super::validate::{Checked, require};
-use super::{Config, ConfigError, RedisConfig, SecretUrl};
+use super::{ValidationResult, require};
+use crate::config::secret::AMQP_PARAMETERS;
+use crate::config::{Config, ConfigError, RedisConfig, SecretUrl};
 
 impl Config {
-    pub(super) fn validate_url_parts(&self) -> Checked {
+    pub(super) fn validate_url_parts(&self) -> ValidationResult {
         let amqp = &self.amqp;
         check_parts("amqp", &amqp.url, &AMQP_PARAMETERS)?;
         require(
@@ -26,22 +26,28 @@ impl Config {
                 "a password with no user would be ignored; write USER:PASSWORD@host, or remove it to use the login of amqp.url",
             )?;
         }
-        self.redis.iter().try_for_each(check_redis)?;
+        if let Some(redis) = &self.redis {
+            check_redis(redis)?;
+        }
         for (name, database) in &self.databases {
             let url = std::slice::from_ref(&database.url);
             check_parts(&format!("databases.{name}"), url, &["sslmode"])?;
         }
-        // An endpoint is sent its URL's parameters, so only a fragment would be lost.
-        let named = self.handlers.iter().map(|(name, it)| (format!("handlers.{name}"), it));
+        // An HTTP handler is sent its URL's parameters, so only a fragment would be lost.
+        let named =
+            self.handlers.iter().map(|(name, handler)| (format!("handlers.{name}"), handler));
         let of_jobs = (self.jobs.iter())
             .filter_map(|(name, job)| Some((job.handler_section(name), job.handler.as_ref()?)));
-        named.chain(of_jobs).try_for_each(|(section, handler)| {
-            handler.url.iter().try_for_each(|url| check_fragment(&format!("{section}.url"), url))
-        })
+        for (section, handler) in named.chain(of_jobs) {
+            if let Some(url) = &handler.url {
+                check_fragment(&format!("{section}.url"), url)?;
+            }
+        }
+        Ok(())
     }
 }
 
-fn check_redis(redis: &RedisConfig) -> Checked {
+fn check_redis(redis: &RedisConfig) -> ValidationResult {
     check_parts("redis", &redis.url, &[])?;
     check_redis_user(
         "redis",
@@ -77,8 +83,9 @@ fn all_equal<T: PartialEq>(urls: &[SecretUrl], part: impl Fn(&SecretUrl) -> T) -
     urls.windows(2).all(|pair| part(&pair[0]) == part(&pair[1]))
 }
 
-/// With no password the client does not log in, and so is the user `default`.
-fn check_redis_user(section: &str, urls: &[SecretUrl], has_password: bool) -> Checked {
+/// Refuses a user's name without a password. The client would not log in, and so would be the user
+/// `default`.
+fn check_redis_user(section: &str, urls: &[SecretUrl], has_password: bool) -> ValidationResult {
     urls.iter().try_for_each(|url| {
         let is_default_user = url.username().is_none_or(|name| name == "default");
         require(
@@ -92,13 +99,13 @@ fn check_redis_user(section: &str, urls: &[SecretUrl], has_password: bool) -> Ch
     })
 }
 
-fn check_fragment(key: &str, url: &SecretUrl) -> Checked {
+fn check_fragment(key: &str, url: &SecretUrl) -> ValidationResult {
     let problem = "the part from # on would be ignored; remove it, or write a # as %23";
     require(url.expose().fragment().is_none(), key, problem)
 }
 
-/// `known` are the parameters that the section's client reads.
-fn check_parts(section: &str, urls: &[SecretUrl], known: &[&str]) -> Checked {
+/// Refuses a fragment, and any parameter but the `known` ones, which the section's client reads.
+fn check_parts(section: &str, urls: &[SecretUrl], known: &[&str]) -> ValidationResult {
     let key = format!("{section}.url");
     for url in urls {
         let mut seen = Vec::new();
@@ -124,7 +131,8 @@ fn check_parts(section: &str, urls: &[SecretUrl], known: &[&str]) -> Checked {
 fn fix_for_parameter(section: &str, url: &SecretUrl, name: &str, known: &[&str]) -> String {
     let name = name.to_lowercase();
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-    let (scheme, is_postgres) = (url.expose().scheme(), section.starts_with("databases."));
+    let scheme = url.expose().scheme();
+    let is_postgres = section.starts_with("databases.");
     if section == "redis" && matches!(name.as_str(), "db" | "database") {
         let used = database_number(url);
         format!(

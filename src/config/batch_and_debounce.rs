@@ -1,4 +1,4 @@
-//! A job's `batch` and `debounce`.
+//! The settings in a job's `batch` and `debounce` tables.
 
 use std::time::Duration;
 

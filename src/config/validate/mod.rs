@@ -1,4 +1,10 @@
-//! The rules that the types alone do not keep.
+//! Validates a config that has been deserialized, for the rules that its types do not enforce.
+//!
+//! This file has the ranges, the names, and the rules for each section.
+
+mod combinations;
+mod silent_mistakes;
+mod url_parts;
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -13,31 +19,32 @@ use super::{
 };
 use crate::job::{MAX_DELAY, Template};
 
-pub(super) type Checked = Result<(), ConfigError>;
+type ValidationResult = Result<(), ConfigError>;
 
 const CONCURRENCY: RangeInclusive<usize> = 1..=30_000;
 pub(crate) const LEASE: RangeInclusive<Period> =
     Period(Duration::from_millis(200))..=Period::seconds(24 * 3600);
 const DELAY: RangeInclusive<Period> = Period(Duration::ZERO)..=Period(MAX_DELAY);
-const SOME_TIME: RangeInclusive<Period> = Period(Duration::from_millis(1))..=Period(MAX_DELAY);
-/// The most that RabbitMQ and Redis can be set to carry.
-const SOME_BYTES: RangeInclusive<Size> = Size(16)..=Size(512 << 20);
-/// AMQP allows 255 bytes; this leaves room for the names derived from a queue's.
-const QUEUE_NAME: usize = 230;
-/// Each is one more record to look for and to write, for every job.
+const NONZERO_TIME: RangeInclusive<Period> = Period(Duration::from_millis(1))..=Period(MAX_DELAY);
+/// The upper end is the most that RabbitMQ and Redis can be set to carry.
+const BYTE_BOUND: RangeInclusive<Size> = Size(16)..=Size(512 << 20);
+/// AMQP allows 255 bytes in a name. This limit leaves room for the names derived from a queue's.
+const MAX_QUEUE_NAME: usize = 230;
+/// Each former name costs every job one more record to look for and to write.
 const MAX_FORMER_NAMES: usize = 16;
-const SHORT_STRING: usize = 255;
-const ONE_VALUE: &str = "cannot have a wildcard; name one value, as in \"${payload.items[0]}\"";
+const MAX_AMQP_STRING: usize = 255;
+const NO_WILDCARD_MESSAGE: &str =
+    "cannot have a wildcard; name one value, as in \"${payload.items[0]}\"";
 
-pub(super) fn require(holds: bool, key: impl Display, problem: impl Display) -> Checked {
+fn require(holds: bool, key: impl Display, problem: impl Display) -> ValidationResult {
     if holds { Ok(()) } else { Err(ConfigError::at(key, problem)) }
 }
 
-pub(super) fn within<T: PartialOrd + Display>(
+fn require_range<T: PartialOrd + Display>(
     key: impl Display,
     value: impl Into<Option<T>>,
     range: RangeInclusive<T>,
-) -> Checked {
+) -> ValidationResult {
     let Some(value) = value.into() else { return Ok(()) };
     require(
         range.contains(&value),
@@ -46,19 +53,24 @@ pub(super) fn within<T: PartialOrd + Display>(
     )
 }
 
-/// Names stand in Redis keys, metric labels and headers.
-pub(super) fn plain_name(key: impl Display, name: &str) -> Checked {
+/// Refuses a name that is unfit for Redis keys, metric labels and headers.
+fn require_plain_name(key: impl Display, name: &str) -> ValidationResult {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:/".contains(c));
     let problem = "the name must be 1 to 200 letters, digits and _ - . : /";
     require(plain && (1..=200).contains(&name.len()), key, problem)
 }
 
-fn amqp_name(key: impl Display, name: &str, longest: usize) -> Checked {
+fn require_amqp_name(key: impl Display, name: &str, longest: usize) -> ValidationResult {
     let fits = name.len() <= longest && !name.contains(char::is_control);
     require(fits, key, format!("a name must be at most {longest} bytes, with no control character"))
 }
 
-fn server(section: &str, urls: &[SecretUrl], scheme: &str, tls: &TlsConfig) -> Checked {
+fn validate_server(
+    section: &str,
+    urls: &[SecretUrl],
+    scheme: &str,
+    tls: &TlsConfig,
+) -> ValidationResult {
     let (key, secure) = (format!("{section}.url"), format!("{scheme}s"));
     require(!urls.is_empty(), &key, format!("is missing; give one, as in \"{scheme}://host\""))?;
     for url in urls {
@@ -75,22 +87,22 @@ fn server(section: &str, urls: &[SecretUrl], scheme: &str, tls: &TlsConfig) -> C
             format!("must start with {secure}://, or {section}.tls has no effect"),
         )?;
     }
-    paired(section, tls)
+    require_cert_with_key(section, tls)
 }
 
-fn paired(section: &str, tls: &TlsConfig) -> Checked {
+fn require_cert_with_key(section: &str, tls: &TlsConfig) -> ValidationResult {
     let is_paired = tls.cert_file.is_some() == tls.key_file.is_some();
     require(is_paired, format!("{section}.tls"), "give both cert_file and key_file, or neither")
 }
 
 impl Config {
-    pub(super) fn validate(&self) -> Checked {
+    pub(super) fn validate(&self) -> ValidationResult {
         self.validate_blank_keys()?;
-        plain_name("namespace", &self.namespace)?;
+        require_plain_name("namespace", &self.namespace)?;
         self.validate_servers()?;
-        within("pool.concurrency", self.pool.concurrency, CONCURRENCY)?;
-        within("locks.lease", self.locks.lease, LEASE)?;
-        within("locks.max_wait", self.locks.max_wait, SOME_TIME)?;
+        require_range("pool.concurrency", self.pool.concurrency, CONCURRENCY)?;
+        require_range("locks.lease", self.locks.lease, LEASE)?;
+        require_range("locks.max_wait", self.locks.max_wait, NONZERO_TIME)?;
 
         let bounds = &self.bounds;
         for (name, size) in [
@@ -99,17 +111,18 @@ impl Config {
             ("state", bounds.state),
             ("key_length", bounds.key_length),
         ] {
-            within(format!("bounds.{name}"), size, SOME_BYTES)?;
+            require_range(format!("bounds.{name}"), size, BYTE_BOUND)?;
         }
-        within("bounds.held", bounds.held, Size(1024)..=Size(usize::MAX / 2 + 1))?;
-        // One Redis command names up to three keys for each, and Lua passes at most 8,000 arguments.
-        within("bounds.keys", bounds.keys, 1..=2500)?;
+        require_range("bounds.held", bounds.held, Size(1024)..=Size(usize::MAX / 2 + 1))?;
+        // A Redis command names up to three Redis keys for each of a job's keys, and Lua passes at most
+        // 8,000 arguments.
+        require_range("bounds.keys", bounds.keys, 1..=2500)?;
 
         let console = &self.console;
         let exposed = console.listen.is_some_and(|address| !address.ip().is_loopback());
-        let guarded = console.token.is_some() || console.token_file.is_some();
+        let has_token = console.token.is_some() || console.token_file.is_some();
         require(
-            guarded || !exposed,
+            has_token || !exposed,
             "console.listen",
             "beyond loopback the console needs console.token or console.token_file",
         )?;
@@ -122,7 +135,8 @@ impl Config {
 
         for (name, handler) in &self.handlers {
             let section = format!("handlers.{name}");
-            plain_name(&section, name).and_then(|()| validate_handler(&section, handler))?;
+            require_plain_name(&section, name)?;
+            validate_handler(&section, handler)?;
         }
         self.databases.iter().try_for_each(|(name, database)| validate_database(name, database))?;
         self.jobs.iter().try_for_each(|(name, job)| validate_job(name, job))?;
@@ -130,23 +144,26 @@ impl Config {
         self.validate_url_parts()?;
         self.validate_database_names()?;
         self.validate_expiry_prefixes()?;
-        self.validate_composition()?;
+        self.validate_combinations()?;
         self.queues.iter().try_for_each(|(name, queue)| self.validate_queue(name, queue))
     }
 
-    pub(super) fn validate_defaults(mut self) -> Checked {
-        let Some(defaults) = &mut self.defaults else { return Ok(()) };
-        // The real `locks` are checked under their own name.
-        defaults.complete(&LocksConfig::default(), &self.handlers);
-        validate_settings("defaults", defaults)
+    pub(super) fn validate_defaults(&self, mut defaults: JobConfig) -> ValidationResult {
+        // The config's own `locks` are validated elsewhere, so that a mistake there names that key.
+        defaults.fill_dependent_defaults(&LocksConfig::default(), &self.handlers);
+        validate_settings("defaults", &defaults)
     }
 
-    fn validate_servers(&self) -> Checked {
+    fn validate_servers(&self) -> ValidationResult {
         let amqp = &self.amqp;
-        server("amqp", &amqp.url, "amqp", &amqp.tls)?;
-        within("amqp.ack_timeout", amqp.ack_timeout, Period::seconds(1)..=Period(MAX_DELAY))?;
+        validate_server("amqp", &amqp.url, "amqp", &amqp.tls)?;
+        require_range(
+            "amqp.ack_timeout",
+            amqp.ack_timeout,
+            Period::seconds(1)..=Period(MAX_DELAY),
+        )?;
         for url in amqp.url.iter() {
-            amqp_name("amqp.url", &url.path(), SHORT_STRING)?;
+            require_amqp_name("amqp.url", &url.path(), MAX_AMQP_STRING)?;
         }
         let is_http = |url: &SecretUrl| matches!(url.expose().scheme(), "http" | "https");
         require(
@@ -155,21 +172,20 @@ impl Config {
             "must start with http:// or https://",
         )?;
         let Some(redis) = &self.redis else { return Ok(()) };
-        server("redis", &redis.url, "redis", &redis.tls)?;
+        validate_server("redis", &redis.url, "redis", &redis.tls)?;
         let numbered = redis
             .url
             .iter()
             .map(SecretUrl::path)
             .all(|path| path.is_empty() || path.parse::<u16>().is_ok());
         require(numbered, "redis.url", "the path must be a database's number, or empty")?;
-        redis.sentinel.as_ref().map_or(Ok(()), |sentinel| {
-            server("redis.sentinel", &sentinel.url, "redis", &TlsConfig::default())
-        })
+        let Some(sentinel) = &redis.sentinel else { return Ok(()) };
+        validate_server("redis.sentinel", &sentinel.url, "redis", &TlsConfig::default())
     }
 
-    fn validate_use_of_database(&self, name: &str, job: &JobConfig) -> Checked {
+    fn validate_use_of_database(&self, name: &str, job: &JobConfig) -> ValidationResult {
         let Some(database) = &job.database else { return Ok(()) };
-        // The text is not repeated: it may be a URL, with a password in it.
+        // No message quotes the value of `database`, as it may be a URL with a password in it.
         let rules = [
             (
                 self.databases.contains_key(database),
@@ -202,16 +218,17 @@ impl Config {
                 "a job with a database commits in a transaction of its own, so it cannot be grouped; remove `commit`",
             ),
         ];
-        rules.into_iter().try_for_each(|(holds, field, problem)| {
-            require(holds, format_args!("jobs.{name}.{field}"), problem)
-        })
+        for (holds, field, problem) in rules {
+            require(holds, format_args!("jobs.{name}.{field}"), problem)?;
+        }
+        Ok(())
     }
 
-    fn validate_queue(&self, name: &str, queue: &QueueConfig) -> Checked {
+    fn validate_queue(&self, name: &str, queue: &QueueConfig) -> ValidationResult {
         let key = format!("queues.{name}");
-        amqp_name(&key, name, QUEUE_NAME)?;
+        require_amqp_name(&key, name, MAX_QUEUE_NAME)?;
         if queue.is_sequenced() {
-            amqp_name(&key, name, QUEUE_NAME - ".ordered".len())?;
+            require_amqp_name(&key, name, MAX_QUEUE_NAME - ".ordered".len())?;
             for own in ORDER_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
                 let problem = format!("it needs the name {own:?}, which another queue has");
                 require(!self.queues.contains_key(&own), format!("{key}.ordered"), problem)?;
@@ -219,11 +236,11 @@ impl Config {
         }
         for binding in &queue.bindings {
             require(!binding.exchange.is_empty(), format!("{key}.bindings"), "name an exchange")?;
-            amqp_name(format!("{key}.bindings"), &binding.exchange, SHORT_STRING)?;
-            amqp_name(format!("{key}.bindings"), &binding.routing_key, SHORT_STRING)?;
+            require_amqp_name(format!("{key}.bindings"), &binding.exchange, MAX_AMQP_STRING)?;
+            require_amqp_name(format!("{key}.bindings"), &binding.routing_key, MAX_AMQP_STRING)?;
         }
         for argument in queue.arguments.keys() {
-            amqp_name(format!("{key}.arguments"), argument, SHORT_STRING)?;
+            require_amqp_name(format!("{key}.arguments"), argument, MAX_AMQP_STRING)?;
             require(
                 argument != "x-queue-type",
                 format!("{key}.arguments"),
@@ -236,13 +253,18 @@ impl Config {
             &key,
             format!("no job has queue = {name:?}; correct the name, or remove this section"),
         )?;
+        self.validate_message_types(name)
+    }
 
-        let mut takers = HashMap::new();
+    /// Each type of message in the queue `name` goes to one job. `None` stands for untyped messages.
+    fn validate_message_types(&self, name: &str) -> ValidationResult {
+        let mut jobs_by_type = HashMap::new();
         for (job, config) in self.jobs_of(name) {
             let types =
                 config.types.iter().map(Some).chain(config.types.is_empty().then_some(None));
             for kind in types {
-                let Some(other) = takers.insert(kind, job).filter(|other| *other != job) else {
+                let Some(other) = jobs_by_type.insert(kind, job).filter(|other| *other != job)
+                else {
                     continue;
                 };
                 let taken = kind.map_or("every untyped message".to_owned(), |kind| {
@@ -258,10 +280,10 @@ impl Config {
     }
 }
 
-fn validate_database(name: &str, database: &DatabaseConfig) -> Checked {
+fn validate_database(name: &str, database: &DatabaseConfig) -> ValidationResult {
     let (section, tls) = (format!("databases.{name}"), &database.tls);
     let key = format!("{section}.url");
-    plain_name(&section, name)?;
+    require_plain_name(&section, name)?;
     let is_postgres = matches!(database.url.expose().scheme(), "postgres" | "postgresql");
     require(is_postgres, &key, "must start with postgres:// or postgresql://")?;
     let mode = database.ssl_mode();
@@ -277,24 +299,24 @@ fn validate_database(name: &str, database: &DatabaseConfig) -> Checked {
         &key,
         format!("has sslmode=disable, so {section}.tls has no effect"),
     )?;
-    paired(&section, tls)
+    require_cert_with_key(&section, tls)
 }
 
-fn validate_job(name: &str, job: &JobConfig) -> Checked {
+fn validate_job(name: &str, job: &JobConfig) -> ValidationResult {
     let key = |field: &str| format!("jobs.{name}.{field}");
-    plain_name(format!("jobs.{name}"), name)?;
+    require_plain_name(format!("jobs.{name}"), name)?;
     require(
         !job.queue.is_empty(),
         key("queue"),
         "is missing; name a queue, here or in `defaults`",
     )?;
-    let is_idle =
+    let limits_nothing =
         job.limit.as_ref().is_some_and(|limit| limit.running.is_none() && limit.rate.is_none());
-    require(!is_idle, key("limit"), "give `running`, `rate` or both")?;
+    require(!limits_nothing, key("limit"), "give `running`, `rate` or both")?;
     let is_few = job.formerly.len() <= MAX_FORMER_NAMES;
     require(is_few, key("formerly"), format!("give at most {MAX_FORMER_NAMES} names"))?;
     for former in job.formerly.iter() {
-        plain_name(key("formerly"), &former.job)?;
+        require_plain_name(key("formerly"), &former.job)?;
         let is_own = former.job == name && former.queue_of(&job.queue) == job.queue;
         require(
             !is_own,
@@ -305,17 +327,17 @@ fn validate_job(name: &str, job: &JobConfig) -> Checked {
     validate_settings(&format!("jobs.{name}"), job)
 }
 
-/// What holds for the keys of a job and for their defaults alike.
-fn validate_settings(section: &str, job: &JobConfig) -> Checked {
+/// Validates the keys that a job and `[defaults]` have in common.
+fn validate_settings(section: &str, job: &JobConfig) -> ValidationResult {
     let key = |field: &str| format!("{section}.{field}");
-    within(key("concurrency"), job.concurrency, CONCURRENCY)?;
-    within(key("history"), job.history, 0..=10_000)?;
-    within(key("timeout"), job.timeout, SOME_TIME)?;
-    within(key("lease"), Period(job.lease()), LEASE)?;
-    within(key("max_wait"), Period(job.max_wait()), SOME_TIME)?;
-    within(key("retry.attempts"), job.retry.attempts, 1..=1_000_000)?;
-    within(key("retry.delay"), job.retry.delay, DELAY)?;
-    within(key("retry.max_delay"), job.retry.max_delay, DELAY)?;
+    require_range(key("concurrency"), job.concurrency, CONCURRENCY)?;
+    require_range(key("history"), job.history, 0..=10_000)?;
+    require_range(key("timeout"), job.timeout, NONZERO_TIME)?;
+    require_range(key("lease"), Period(job.lease()), LEASE)?;
+    require_range(key("max_wait"), Period(job.max_wait()), NONZERO_TIME)?;
+    require_range(key("retry.attempts"), job.retry.attempts, 1..=1_000_000)?;
+    require_range(key("retry.delay"), job.retry.delay, DELAY)?;
+    require_range(key("retry.max_delay"), job.retry.max_delay, DELAY)?;
     require(
         job.commit == CommitMode::Each || job.locking == Locking::Lease,
         key("commit"),
@@ -334,13 +356,13 @@ fn validate_settings(section: &str, job: &JobConfig) -> Checked {
         )?;
     }
     if let Some(limit) = &job.limit {
-        within(key("limit.running"), limit.running, 1..=1_000_000)?;
+        require_range(key("limit.running"), limit.running, 1..=1_000_000)?;
         let single = limit.key.as_ref().is_none_or(|key| key.wildcards() == 0);
-        require(single, key("limit.key"), ONE_VALUE)?;
+        require(single, key("limit.key"), NO_WILDCARD_MESSAGE)?;
     }
     for exchange in job.publish_to.iter() {
         require(!exchange.is_empty(), key("publish_to"), "name an exchange")?;
-        amqp_name(key("publish_to"), exchange, SHORT_STRING)?;
+        require_amqp_name(key("publish_to"), exchange, MAX_AMQP_STRING)?;
     }
     validate_time(key("run_at"), &job.run_at, |text| parse_time(text).map(drop))?;
     validate_time(key("expires"), &job.expires, |text| match parse_expiry(text)? {
@@ -352,7 +374,7 @@ fn validate_settings(section: &str, job: &JobConfig) -> Checked {
     })?;
     match &job.handler_choice {
         Some(HandlerChoice::Own(handler)) => validate_handler(&key("handler"), handler),
-        // The text is not repeated: it may be a command or a URL, with a secret in it.
+        // The message does not quote the value, which may be a command or a URL with a secret in it.
         Some(HandlerChoice::Named(_)) => require(
             job.handler.is_some(),
             key("handler"),
@@ -366,16 +388,16 @@ fn validate_time(
     key: String,
     template: &Option<Template>,
     check: fn(&str) -> Result<(), String>,
-) -> Checked {
+) -> ValidationResult {
     let Some(template) = template else { return Ok(()) };
-    require(template.wildcards() == 0, &key, ONE_VALUE)?;
+    require(template.wildcards() == 0, &key, NO_WILDCARD_MESSAGE)?;
     if template.is_constant() {
         check(&template.to_string()).map_err(|problem| ConfigError::at(key, problem))?;
     }
     Ok(())
 }
 
-fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
+fn validate_handler(section: &str, handler: &HandlerConfig) -> ValidationResult {
     use HandlerKind::{Exec, Http, Process};
     let key = |field: &str| format!("{section}.{field}");
     let fields: [(&str, bool, &[HandlerKind]); 13] = [
@@ -398,8 +420,8 @@ fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
             .to_lowercase();
         require(!given || kinds.contains(&handler.kind), key(field), problem)?;
     }
-    within(key("processes"), handler.processes, 1..=1024)?;
-    within(key("in_flight"), handler.in_flight, CONCURRENCY)?;
+    require_range(key("processes"), handler.processes, 1..=1024)?;
+    require_range(key("in_flight"), handler.in_flight, CONCURRENCY)?;
     require(
         handler.max_jobs != Some(0),
         key("max_jobs"),
@@ -412,7 +434,7 @@ fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
         ("unavailable_on", &handler.unavailable_on),
     ] {
         for &code in codes.iter().flatten() {
-            within(key(list), code, if handler.kind == Http { 300..=599 } else { 1..=255 })?;
+            require_range(key(list), code, if handler.kind == Http { 300..=599 } else { 1..=255 })?;
             let first = *lists_by_code.entry(code).or_insert(list);
             require(
                 first == list,
@@ -434,5 +456,10 @@ fn validate_handler(section: &str, handler: &HandlerConfig) -> Checked {
         key("input"),
         "\"argument\" is for exec; write \"body\" or \"job\"",
     )?;
-    server(section, handler.url.as_slice(), "http", &handler.tls.clone().unwrap_or_default())
+    validate_server(
+        section,
+        handler.url.as_slice(),
+        "http",
+        &handler.tls.clone().unwrap_or_default(),
+    )
 }

@@ -1,4 +1,7 @@
-//! The JSONPath between a template's `${` and `}`.
+//! Parses the JSONPath in a template's placeholder.
+//!
+//! A path is a root, plain steps, and at most one *wildcard*, which is any selector that can match several
+//! values. A *segment* is the text of one step or wildcard.
 
 use std::str::FromStr;
 
@@ -15,7 +18,7 @@ pub(super) enum Root {
 #[derive(Clone, Debug)]
 pub(super) struct Path {
     pub root: Root,
-    /// To the value, or to the list that the wildcard ranges over.
+    /// The steps from the root to the value, or to the list that the wildcard ranges over.
     pub steps: Vec<Step>,
     pub wildcard: Option<Wildcard>,
 }
@@ -23,37 +26,40 @@ pub(super) struct Path {
 #[derive(Clone, Debug)]
 pub(super) enum Step {
     Name(String),
-    /// A negative one counts from the end.
+    /// A negative index counts from the end.
     Index(i64),
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Wildcard {
     pub selector: Selector,
-    /// From each match to its value. Each is asked by itself, so that one which lacks it is noticed.
+    /// The steps from each match to its value. They are followed for each match by itself, so that a
+    /// match which lacks the value is noticed.
     pub then: Vec<Step>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Selector {
-    /// `[*]`, which needs no parsed tree.
+    /// The selector is `[*]` or `.*`, which needs no parsed tree.
     All,
     Search(Search),
 }
 
-/// A slice, a filter, a list of selectors or `..`.
+/// A wildcard that needs the JSONPath library: a slice, a filter, a list of selectors or `..`.
 #[derive(Clone, Debug)]
 pub(super) struct Search {
-    /// From the root to the matches.
+    /// The query that leads from the root to the matches.
     pub query: JsonPath,
+    /// Whether the wildcard is `..`, which searches all levels below.
     pub descends: bool,
 }
 
-/// The selectors of `path` that stand outside quotes and brackets: `.name`, `[…]` or `..name`.
+/// Splits `path` into its segments, such as `.name`, `[…]` and `..name`, but never inside quotes or
+/// brackets.
 fn segments(path: &str) -> Vec<&str> {
     let mut starts = Vec::new();
     let (mut depth, mut previous) = (0_usize, ' ');
-    for (at, character) in unquoted(path) {
+    for (at, character) in chars_outside_quotes(path) {
         if depth == 0 && matches!(character, '.' | '[') && previous != '.' {
             starts.push(at);
         }
@@ -69,7 +75,7 @@ fn segments(path: &str) -> Vec<&str> {
 }
 
 /// The characters of `text` that are not inside a JSONPath string, with their offsets.
-pub(super) fn unquoted(text: &str) -> impl Iterator<Item = (usize, char)> {
+pub(super) fn chars_outside_quotes(text: &str) -> impl Iterator<Item = (usize, char)> {
     let (mut quote, mut escaped) = (None, false);
     text.char_indices().filter(move |&(_, character)| {
         match quote {
@@ -85,10 +91,12 @@ pub(super) fn unquoted(text: &str) -> impl Iterator<Item = (usize, char)> {
 }
 
 fn is_wildcard(segment: &str) -> bool {
-    segment.starts_with("..") || unquoted(segment).any(|(_, c)| matches!(c, '*' | '?' | ':' | ','))
+    segment.starts_with("..")
+        || chars_outside_quotes(segment).any(|(_, c)| matches!(c, '*' | '?' | ':' | ','))
 }
 
-/// The JSONPath parser's time doubles with each level of nesting.
+/// Filters and parentheses are limited, as the JSONPath parser's time doubles with each level of
+/// nesting.
 const MAX_NESTING: usize = 6;
 
 impl FromStr for Path {
@@ -106,7 +114,8 @@ impl FromStr for Path {
                 return Err("it must start with payload, headers, properties or routing_key".into());
             }
         };
-        if unquoted(rest).filter(|(_, c)| matches!(c, '?' | '(')).count() > MAX_NESTING {
+        if chars_outside_quotes(rest).filter(|(_, c)| matches!(c, '?' | '(')).count() > MAX_NESTING
+        {
             return Err(format!("it has more than {MAX_NESTING} filters and parentheses"));
         }
         let segments = segments(rest);
@@ -139,7 +148,7 @@ fn steps(segments: &[&str]) -> Result<Vec<Step>, String> {
     segments.iter().map(read).collect()
 }
 
-/// What a valid segment that is no wildcard selects.
+/// Parses a valid segment that is no wildcard.
 fn step(segment: &str) -> Option<Step> {
     if let Some(name) = segment.strip_prefix('.') {
         return Some(Step::Name(name.to_owned()));
@@ -149,17 +158,12 @@ fn step(segment: &str) -> Option<Step> {
         let name = serde_json::from_str(selector).map(Step::Name);
         return name.ok().or_else(|| selector.parse().map(Step::Index).ok());
     };
-    unquote(name).map(Step::Name)
+    unescape(name).map(Step::Name)
 }
 
-/// The text between single quotes. Its escapes are JSON's, but for those of the two quotes.
-pub(super) fn unquote(inside: &str) -> Option<String> {
+/// Resolves the escapes of a text that stood between single quotes. They are JSON's escapes, apart from
+/// those of the two quotes.
+pub(super) fn unescape(inside: &str) -> Option<String> {
     let as_json = inside.replace(r"\'", "'").replace('"', r#"\""#);
     serde_json::from_str(&format!("\"{as_json}\"")).ok()
-}
-
-impl Path {
-    pub fn has_wildcard(&self) -> bool {
-        self.wildcard.is_some()
-    }
 }

@@ -1,0 +1,216 @@
+//! Decodes a message into its job's name, id, keys, limit and times. Nothing here does I/O.
+
+mod route;
+mod timing;
+
+use std::sync::Arc;
+
+use crate::broker::MAX_HEADERS;
+use crate::config::{Bounds, Config, JobConfig};
+use crate::job::{
+    DeathCause, DeathReason, Fields, Identity, Keys, Message, NoPayload, Origin, Template,
+    TemplateError, random_id,
+};
+use crate::store::{Limit, record_name, record_name_with_result};
+use route::route;
+pub(crate) use route::route_without_body;
+pub(crate) use timing::Timing;
+
+/// What a job's templates make of one message.
+pub(crate) struct Decoded {
+    pub id: Arc<str>,
+    /// Whether the message has no id, so that `id` was made up just now.
+    pub anonymous: bool,
+    pub keys: Arc<Keys>,
+    pub limit: Option<Limit>,
+    pub timing: Timing,
+    /// The key of the job's `debounce`.
+    pub debounce: Option<String>,
+    pub former: Vec<FormerIdentity>,
+}
+
+/// What a message was to a job that took it under an earlier config.
+pub(crate) struct FormerIdentity {
+    /// The name of the record by which the former job knows a duplicate.
+    pub record: String,
+    /// The name under which the record is looked up in Redis. It also finds a record that has a result.
+    pub sought_record: String,
+    pub idempotency_key: String,
+}
+
+impl From<TemplateError> for DeathCause {
+    fn from(error: TemplateError) -> Self {
+        let reason =
+            if error.is_too_large() { DeathReason::TooLarge } else { DeathReason::Template };
+        Self::new(reason, error)
+    }
+}
+
+/// A body of more bytes than this can take a millisecond or more to read.
+pub(crate) const QUICK_BODY: usize = 64 * 1024;
+
+/// Whether `identify` may take too long for a thread that also renews leases.
+pub(crate) fn is_slow(message: &Message) -> bool {
+    message.body.len() > QUICK_BODY || message.compression().is_some()
+}
+
+/// Routes and decodes a message. Returns the name of the job that takes it, if any, and the decoded
+/// message or why it cannot run. `header_bytes` is the size of the message's headers on the wire.
+pub(crate) fn identify<'a>(
+    config: &'a Config,
+    queue: &'a str,
+    message: &Message,
+    header_bytes: usize,
+) -> (Option<&'a str>, Result<Decoded, DeathCause>) {
+    let fields = Fields::new(message, config.bounds.body.0);
+    let name = route(config, queue, message, &fields);
+    let decoded = check_body(message, &config.bounds).and_then(|()| {
+        if header_bytes > MAX_HEADERS {
+            return Err(too_large(format!(
+                "the headers have {header_bytes} bytes, and the most is {MAX_HEADERS}"
+            )));
+        }
+        decode_fields(config, name.clone()?, message, &fields)
+    });
+    let name = name.ok();
+    let with_id = |death| {
+        let id = name.and_then(|name| id_of(&config.jobs[name], message, &fields).ok()?);
+        DeathCause { id: id.map(Arc::from), ..death }
+    };
+    (name, decoded.map_err(with_id))
+}
+
+fn check_body(message: &Message, bounds: &Bounds) -> Result<(), DeathCause> {
+    let (size, bound) = (message.body.len(), bounds.body);
+    if size > bound.0 {
+        return Err(too_large(format!("the body has {size} bytes, and bounds.body is {bound}")));
+    }
+    Ok(())
+}
+
+fn too_large(problem: String) -> DeathCause {
+    DeathCause::new(DeathReason::TooLarge, problem)
+}
+
+/// Decodes a message for the job `name`, which must be one of the config's.
+pub(crate) fn decode(
+    config: &Config,
+    name: &str,
+    message: &Message,
+) -> Result<Decoded, DeathCause> {
+    check_body(message, &config.bounds)?;
+    decode_fields(config, name, message, &Fields::new(message, config.bounds.body.0))
+}
+
+/// The job's id, from its `id` template or else the message id. A message may have neither.
+fn id_of(
+    job: &JobConfig,
+    message: &Message,
+    fields: &Fields,
+) -> Result<Option<String>, DeathCause> {
+    // A schedule's payload is the same each time, and would give each of its jobs the same id.
+    let is_scheduled = message.own_headers.origin.as_deref() == Some(&Origin::Schedule);
+    let template = job.id.as_ref().filter(|_| !is_scheduled);
+    let own = template.map(|template| template.render(fields)).transpose()?;
+    Ok(own.or_else(|| message.properties.message_id.clone()))
+}
+
+/// Returns what the message was under each of the job's former names. A name without an id is left out.
+fn former_identities(
+    config: &Config,
+    job: &JobConfig,
+    message: &Message,
+    fields: &Fields,
+) -> Vec<FormerIdentity> {
+    let known = job.formerly.iter().filter_map(|name| {
+        // A job that this one was split from is still there, and has its own rule for ids.
+        let former_job = config.jobs.get(&name.job).unwrap_or(job);
+        let id = id_of(former_job, message, fields).ok()??;
+        let (queue, job) = (name.queue_of(&job.queue), name.job.as_str());
+        let body = former_job.id.is_none().then_some(message.body.as_slice());
+        let idempotency_key = Identity { queue, job, id: &id, body }.idempotency_key();
+        let record = record_name(queue, job, &id, body);
+        let sought_record = body
+            .map_or_else(|| record.clone(), |body| record_name_with_result(queue, job, &id, body));
+        Some(FormerIdentity { record, sought_record, idempotency_key })
+    });
+    known.collect()
+}
+
+fn decode_fields(
+    config: &Config,
+    name: &str,
+    message: &Message,
+    fields: &Fields,
+) -> Result<Decoded, DeathCause> {
+    let (job, bounds) = (&config.jobs[name], &config.bounds);
+    if job.is_given_payload()
+        && message.compression().is_some()
+        && matches!(fields.payload(), Err(NoPayload::TooLarge))
+    {
+        let problem =
+            format!("the body inflates to more than bounds.body, which is {}", bounds.body);
+        return Err(too_large(problem));
+    }
+    let check_length = |template: &Template, text: String| {
+        let (size, bound) = (text.len(), bounds.key_length);
+        if size > bound.0 {
+            let problem =
+                format!("\"{template}\" makes {size} bytes, and bounds.key_length is {bound}");
+            return Err(too_large(problem));
+        }
+        Ok(text)
+    };
+    let render = |template: &Template| check_length(template, template.render(fields)?);
+    let render_all = |templates: &[Template]| {
+        let mut keys = Vec::new();
+        for template in templates {
+            template.render_each(fields, |key| {
+                keys.push(check_length(template, key)?);
+                // Equal keys count once, but there is no need to make a million to find too many.
+                if keys.len() > 2 * bounds.keys {
+                    keys.sort_unstable();
+                    keys.dedup();
+                    check_key_count(keys.len(), bounds)?;
+                }
+                Ok::<_, DeathCause>(())
+            })?;
+        }
+        Ok::<_, DeathCause>(keys)
+    };
+
+    let id = match (&job.id, id_of(job, message, fields)?) {
+        (Some(template), Some(id)) => Some(check_length(template, id)?),
+        (_, id) => id,
+    };
+    let keys = Keys::new(render_all(&job.write)?, render_all(&job.read)?);
+    check_key_count(keys.len(), bounds)?;
+    let limit = job.limit.as_ref().map(|limit| {
+        let key = limit.key.as_ref().map_or_else(|| Ok(name.to_owned()), render)?;
+        Ok::<_, DeathCause>(Limit { key, running: limit.running, rate: limit.rate })
+    });
+    let debounce = job
+        .debounce
+        .as_ref()
+        .map(|debounce| debounce.key.as_ref().map_or(Ok(String::new()), render));
+    Ok(Decoded {
+        debounce: debounce.transpose()?,
+        anonymous: id.is_none(),
+        id: id.unwrap_or_else(random_id).into(),
+        keys: keys.into(),
+        limit: limit.transpose()?,
+        timing: Timing::of(job, message, fields)?,
+        former: former_identities(config, job, message, fields),
+    })
+}
+
+fn check_key_count(keys: usize, bounds: &Bounds) -> Result<(), DeathCause> {
+    if keys > bounds.keys {
+        let problem = format!("the job has more keys than bounds.keys, which is {}", bounds.keys);
+        return Err(too_large(problem));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;
