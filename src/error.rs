@@ -45,7 +45,7 @@ impl Error {
     }
 
     pub(crate) fn of_database(name: &str, error: &DatabaseError) -> Self {
-        Self::new(ErrorKind::Unavailable, error.about(name))
+        Self::new(ErrorKind::Unavailable, error.describe(name))
     }
 
     /// What sort of error this is.

@@ -26,13 +26,13 @@ pub(crate) fn install_provider() {
 
 /// The contents of the PEM files that a `tls` table names.
 #[derive(PartialEq)]
-pub(crate) struct Pems {
+pub(crate) struct PemFiles {
     authorities: Option<String>,
     /// The client's certificate chain and its private key.
     identity: Option<(String, String)>,
 }
 
-impl Pems {
+impl PemFiles {
     pub fn read(files: &TlsConfig) -> Result<Self, String> {
         Ok(Self {
             authorities: files.read_ca().map_err(|error| error.to_string())?,

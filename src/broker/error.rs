@@ -18,7 +18,7 @@ pub(crate) enum BrokerError {
     #[error("RabbitMQ sent a message that cannot be read, such as one whose id is not UTF-8")]
     Unreadable,
     #[error("RabbitMQ did not answer in time")]
-    Silent,
+    TimedOut,
     #[error(
         "RabbitMQ is short of memory or disk and blocks publishers; run: rabbitmq-diagnostics alarms"
     )]
@@ -93,8 +93,8 @@ impl BrokerError {
     }
 
     /// Whether the broker may have taken a message although publishing it failed with this error.
-    pub fn leaves_doubt(&self) -> bool {
-        matches!(self, Self::Amqp(_) | Self::Silent | Self::Blocked | Self::Unrouted)
+    pub fn may_have_published(&self) -> bool {
+        matches!(self, Self::Amqp(_) | Self::TimedOut | Self::Blocked | Self::Unrouted)
     }
 
     pub fn is_access_refused(&self) -> bool {
@@ -125,6 +125,6 @@ pub(super) async fn with_timeout<T, E: Into<BrokerError>>(
 ) -> Result<T, BrokerError> {
     tokio::time::timeout(RESPONSE_TIMEOUT, call)
         .await
-        .map_err(|_| BrokerError::Silent)?
+        .map_err(|_| BrokerError::TimedOut)?
         .map_err(Into::into)
 }

@@ -77,7 +77,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
         let names = delay_queue_names(&queue.name, MAX_DELAY);
         let delay_lifetime =
             names.iter().filter_map(expiry_of).chain(*observed.borrow_and_update()).min();
-        let dead_lifetime = expiry_of(&queue.dead_name);
+        let dead_lifetime = expiry_of(&queue.dead_queue_name);
 
         let lifetime = delay_lifetime.into_iter().chain(dead_lifetime).min();
         let is_unknown = lifetime.is_none() && policies.is_none();
@@ -135,7 +135,7 @@ impl Renewer<'_> {
             let limit =
                 dead_letter_delivery_limit(connection, self.queue, dead_policies, 0).await?;
             if limit >= NO_DELIVERY_LIMIT.into() {
-                renew(connection, &self.queue.dead_name, true).await?;
+                renew(connection, &self.queue.dead_queue_name, true).await?;
             }
         }
         Ok(())

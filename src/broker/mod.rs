@@ -50,10 +50,10 @@ pub(crate) use error::BrokerError;
 pub(crate) use inspect::inspector::{Inspector, Permission};
 pub(crate) use inspect::policies::{Policies, Policy};
 pub(crate) use inspect::probe::{
-    PROBED_DELIVERIES, PROBED_LENGTH, like_a_delay_queue, like_a_side_queue,
+    PROBED_DELIVERIES, PROBED_LENGTH, delay_queue_probe_name, side_queue_probe_name,
 };
-pub(crate) use letters::letter::{Among, Letter};
-pub(crate) use letters::session::{Reading, is_full_batch};
+pub(crate) use letters::letter::{Letter, LetterKind};
+pub(crate) use letters::session::{LetterSession, is_full_batch};
 pub(crate) use message::checks::{check_headers, check_publication};
 pub(crate) use message::headers::MAX_HEADERS;
 pub(crate) use message::incoming::as_received;
@@ -61,13 +61,13 @@ pub(crate) use order::sequencer_consumers::{OtherConsumers, SequencerConsumers};
 pub(crate) use order::sequencer_lock::sequencer_lock_name;
 use order::transfer;
 use publish::outgoing::OutgoingMessage;
-pub(crate) use publish::outgoing::{AnswerKind, NewJob, shorten};
+pub(crate) use publish::outgoing::{AnswerKind, NewJob, truncate_middle};
 use publish::publisher::Publisher;
 pub(crate) use queues::declaration::Declaration;
-pub(crate) use queues::delays::{delay_queue_names, way_back_names};
+pub(crate) use queues::delays::{delay_queue_names, fallback_exchange_names};
 pub(crate) use queues::topology::{NO_DELIVERY_LIMIT, QueueCounts};
 use queues::work_queue::WorkQueue;
-pub(crate) use queues::work_queue::{Depth, dead_name};
+pub(crate) use queues::work_queue::{QueueDepth, dead_queue_name};
 pub(crate) use witness::WitnessExchanges;
 
 /// The handle to RabbitMQ, which connects when it is first used. A method that publishes returns
@@ -103,7 +103,10 @@ impl Broker {
     }
 
     /// Opens the consumers that the sequencer of an ordered queue needs.
-    pub async fn sources(&self, queue: &str) -> Result<SequencerConsumers, BrokerError> {
+    pub async fn sequencer_consumers(
+        &self,
+        queue: &str,
+    ) -> Result<SequencerConsumers, BrokerError> {
         SequencerConsumers::open(&self.connector, self.queue(queue)?).await
     }
 
@@ -122,7 +125,7 @@ impl Broker {
 
     /// Publishes copies of an ordered queue's jobs, each with the given place. They go to the
     /// sequencer's own queue `to`, or with `None` to the queue from which replicas run them.
-    pub async fn pass_on(
+    pub async fn forward_ordered_jobs(
         &self,
         queue: &str,
         to: Option<SequencerSource>,
@@ -132,7 +135,7 @@ impl Broker {
     }
 
     /// Whether any replica takes the queue's jobs from a sequencer.
-    pub async fn is_run_in_order(&self, queue: &str) -> Result<bool, BrokerError> {
+    pub async fn has_ordered_consumers(&self, queue: &str) -> Result<bool, BrokerError> {
         let connection = self.publisher.connection().await?;
         let ordered = self.queue(queue)?.ordered_queue();
         Ok(queues::topology::count(&connection, &ordered.name).await?.consumers > 0)
@@ -231,19 +234,20 @@ impl Broker {
 
     /// Begins to read a queue's letters. While another process reads the same letters, this waits
     /// and calls `waiting` again and again.
-    pub async fn read(
+    pub async fn read_letters(
         &self,
         queue: &str,
-        among: Among,
+        kind: LetterKind,
         waiting: &(dyn Fn() + Sync),
-    ) -> Result<Reading<'_>, BrokerError> {
-        Reading::open(&self.connector, &self.publisher, self.queue(queue)?, among, waiting).await
+    ) -> Result<LetterSession<'_>, BrokerError> {
+        LetterSession::open(&self.connector, &self.publisher, self.queue(queue)?, kind, waiting)
+            .await
     }
 
     /// Counts a queue's messages, and declares again any delay queue that has vanished. Only with
     /// `thorough` does it look for delay queues that other processes have added, since the broker
     /// logs each miss as an error.
-    pub async fn depth(&self, queue: &str, thorough: bool) -> Result<Depth, BrokerError> {
+    pub async fn depth(&self, queue: &str, thorough: bool) -> Result<QueueDepth, BrokerError> {
         self.queue(queue)?.depth(&*self.publisher.connection().await?, thorough).await
     }
 

@@ -71,7 +71,7 @@ async fn a_window_that_has_grown_hands_its_deliveries_back_in_their_order() {
     const WINDOW: usize = 128;
     let (numbers, mut consumer) = NumberQueue::open().await;
     numbers.publish(0..4 * WINDOW).await;
-    consumer.retired_channels().set_keeps_order(true);
+    consumer.draining_channels().set_keeps_order(true);
     for window in [16, 32, 64, WINDOW] {
         consumer.set_window(window).await.unwrap();
     }
@@ -86,7 +86,7 @@ async fn a_window_that_has_grown_hands_its_deliveries_back_in_their_order() {
 
     consumer.set_window(0).await.unwrap();
     let handed_back: Vec<_> = held.into_iter().map(|(number, _)| number).collect();
-    consumer.retired_channels().have_handed_back().await;
+    consumer.draining_channels().wait_until_handed_back().await;
 
     consumer.set_window(WINDOW).await.unwrap();
     for number in handed_back.into_iter().chain(3 * WINDOW..4 * WINDOW) {

@@ -11,14 +11,14 @@ use super::connection::connect::Connection;
 use super::error::{BrokerError, with_timeout};
 use super::message::values::short_string;
 use super::queues::topology::{Arguments, declare_exchange, has_exchange};
-use super::queues::work_queue::dead_name;
+use super::queues::work_queue::dead_queue_name;
 
 /// Reads and writes the witness on a connection of its own, as an alarm blocks the publisher's.
 pub(crate) struct WitnessExchanges(pub(super) Connection);
 
 /// The name begins like that of the dead letters, for which the user has permissions already.
 fn exchange_name(queue: &str, fact: &str) -> String {
-    format!("{}.witness.{fact}", dead_name(queue))
+    format!("{}.witness.{fact}", dead_queue_name(queue))
 }
 
 impl WitnessExchanges {

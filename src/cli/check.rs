@@ -47,7 +47,7 @@ fn print_schedules(config: &Config) -> Result<(), Error> {
     for (name, schedule) in &config.schedules {
         let first = schedule.next_after(Timestamp::now());
         let times = successors(first, |time| schedule.next_after(time.timestamp())).take(3);
-        let times: Vec<_> = times.map(|time| schedule.show(time.timestamp())).collect();
+        let times: Vec<_> = times.map(|time| schedule.format_time(time.timestamp())).collect();
         let times = if times.is_empty() { "no later time".to_owned() } else { times.join(", ") };
         output::line(format_args!("schedule {name} runs {} next at {times}", schedule.job))?;
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::output;
 use crate::config::Config;
-use crate::database::{Database, DatabaseError, SCHEMA, VERSION};
+use crate::database::{Database, DatabaseError, SCHEMA, SCHEMA_VERSION};
 use crate::error::{Error, ErrorKind};
 
 #[derive(clap::Subcommand)]
@@ -37,9 +37,11 @@ pub(super) async fn run(command: Command, path: &Path) -> Result<(), Error> {
             ErrorKind::Unavailable,
             format!("cannot install or upgrade the schema in the database {name:?}: {cause}"),
         ),
-        other => Error::other(other.about(&name)),
+        other => Error::other(other.describe(&name)),
     })?;
     let state = if is_new { "now has" } else { "already has" };
-    output::note(format_args!("The database {name:?} {state} version {VERSION} of the schema."));
+    output::note(format_args!(
+        "The database {name:?} {state} version {SCHEMA_VERSION} of the schema."
+    ));
     Ok(())
 }

@@ -26,7 +26,7 @@ pub(super) async fn run(
     handlers: &Handlers,
 ) -> Result<ExitCode, Error> {
     logs::start(LogLevel::Error, config.log.format);
-    let findings = doctor::examine(&config, handlers, *arguments.wait).await;
+    let findings = doctor::run_all_checks(&config, handlers, *arguments.wait).await;
     findings.iter().try_for_each(if arguments.json { output::json } else { print_text })?;
     let problems = findings.iter().filter(|finding| finding.severity == Severity::Problem).count();
     if problems == 0 {

@@ -5,7 +5,7 @@ use super::output;
 use super::table::{age, clipped, counted};
 use crate::client::{BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult};
 use crate::error::Error;
-use crate::store::Progress;
+use crate::store::FanInProgress;
 
 /// Without `--json`, a line is cut to this many characters, as an error or a result can be long.
 const MAX_CHARS: usize = 1000;
@@ -86,7 +86,9 @@ fn describe(location: &JobLocation) -> String {
     format!("{state:9}  {detail}")
 }
 
-fn describe_children(Progress { children, ended, outcomes, finished }: &Progress) -> String {
+fn describe_children(
+    FanInProgress { children, ended, outcomes, finished }: &FanInProgress,
+) -> String {
     let outcomes = outcomes.iter().map(|(outcome, count)| format!(", {count} {outcome}"));
     let then = match (finished, ended < children) {
         (true, _) => "has ended",

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::output;
 use super::table::{self, clipped, counted};
-use crate::broker::{Among, Letter};
+use crate::broker::{Letter, LetterKind};
 use crate::client::{
     ActionOutcome, Client, LetterAction, LetterBody, LetterSummary, Listing, ReadProgress,
     Selection,
@@ -78,8 +78,8 @@ pub(super) struct SendArguments {
 
 pub(super) async fn dead(command: DeadCommand, client: &Client) -> Result<(), Error> {
     match command {
-        DeadCommand::Summary(arguments) => summary(client, Among::Dead, arguments).await,
-        DeadCommand::List(arguments) => list(client, Among::Dead, arguments).await,
+        DeadCommand::Summary(arguments) => summary(client, LetterKind::Dead, arguments).await,
+        DeadCommand::List(arguments) => list(client, LetterKind::Dead, arguments).await,
         DeadCommand::Replay { arguments: SendArguments { selection, rate }, force } => {
             send(client, LetterAction::Replay { rate, force }, &selection).await
         }
@@ -89,8 +89,8 @@ pub(super) async fn dead(command: DeadCommand, client: &Client) -> Result<(), Er
 
 pub(super) async fn delayed(command: DelayedCommand, client: &Client) -> Result<(), Error> {
     match command {
-        DelayedCommand::Summary(arguments) => summary(client, Among::Delayed, arguments).await,
-        DelayedCommand::List(arguments) => list(client, Among::Delayed, arguments).await,
+        DelayedCommand::Summary(arguments) => summary(client, LetterKind::Delayed, arguments).await,
+        DelayedCommand::List(arguments) => list(client, LetterKind::Delayed, arguments).await,
         DelayedCommand::Run(SendArguments { selection, rate }) => {
             send(client, LetterAction::Run(rate), &selection).await
         }
@@ -114,19 +114,19 @@ pub(super) fn progress_bar() -> impl Fn(ReadProgress) + Sync {
 
 async fn list_without_text(
     client: &Client,
-    among: Among,
+    kind: LetterKind,
     selection: &Selection,
 ) -> Result<Listing, Error> {
-    client.list_letters(among, selection, &mut |_| String::new(), &progress_bar()).await
+    client.list_letters(kind, selection, &mut |_| String::new(), &progress_bar()).await
 }
 
-async fn summary(client: &Client, among: Among, arguments: ListArguments) -> Result<(), Error> {
-    let listing = list_without_text(client, among, &arguments.selection).await?;
+async fn summary(client: &Client, kind: LetterKind, arguments: ListArguments) -> Result<(), Error> {
+    let listing = list_without_text(client, kind, &arguments.selection).await?;
     if arguments.json {
         return listing.groups.iter().try_for_each(output::json);
     }
     print_groups(&listing)?;
-    note_count("Counted", listing.entries.len(), &listing, among);
+    note_count("Counted", listing.entries.len(), &listing, kind);
     Ok(())
 }
 
@@ -144,17 +144,17 @@ fn print_groups(listing: &Listing) -> Result<(), Error> {
     table::print_omitted(listing.groups.len() as u64, MAX_ROWS, "rarer error")
 }
 
-async fn list(client: &Client, among: Among, arguments: ListArguments) -> Result<(), Error> {
+async fn list(client: &Client, kind: LetterKind, arguments: ListArguments) -> Result<(), Error> {
     let render = if arguments.json { as_json } else { as_text };
     let mut render =
         |letter: &Letter| render(letter, &LetterBody::of(letter.message(), client.config()));
     let mut listing =
-        client.list_letters(among, &arguments.selection, &mut render, &progress_bar()).await?;
+        client.list_letters(kind, &arguments.selection, &mut render, &progress_bar()).await?;
     for index in 0..listing.entries.len() {
         output::line(listing.text(index)?)?;
     }
     if !arguments.json {
-        note_count("Listed", listing.entries.len(), &listing, among);
+        note_count("Listed", listing.entries.len(), &listing, kind);
     }
     Ok(())
 }
@@ -176,12 +176,12 @@ fn as_json(letter: &Letter, body: &LetterBody) -> String {
 }
 
 fn as_text(letter: &Letter, body: &LetterBody) -> String {
-    let [time, job, id] = [&letter.time, &letter.job, &letter.id]
+    let [time, job, id] = [&letter.time, &letter.job, &letter.job_id]
         .map(|text| clipped(text.as_deref().unwrap_or("-"), MAX_CHARS));
     let reason = clipped(&letter.reason, MAX_CHARS);
     let attempts = counted(letter.attempts.into(), "attempt");
     let mut lines = vec![format!("{time}  {job}  {id}  {reason}, {attempts}")];
-    lines.push(format!("  letter   {}", letter.letter));
+    lines.push(format!("  letter   {}", letter.letter_id));
     for (index, line) in letter.error.lines().enumerate() {
         let label = if index == 0 { "error" } else { "" };
         lines.push(format!("  {label:7}  {}", clipped(line, MAX_CHARS)));
@@ -204,7 +204,7 @@ fn as_text(letter: &Letter, body: &LetterBody) -> String {
 }
 
 async fn send(client: &Client, action: LetterAction, selection: &Selection) -> Result<(), Error> {
-    let listing = list_without_text(client, action.among(), selection).await?;
+    let listing = list_without_text(client, action.kind(), selection).await?;
     apply_and_report(client, action, &selection.queue, &listing).await
 }
 
@@ -216,7 +216,7 @@ async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), 
         output::note(format_args!("Deleted {deleted} of {}.", counted(deleted, "dead letter")));
         return Ok(());
     }
-    let listing = list_without_text(client, Among::Dead, selection).await?;
+    let listing = list_without_text(client, LetterKind::Dead, selection).await?;
     if !yes && !listing.entries.is_empty() {
         print_groups(&listing)?;
         let letters = counted(listing.entries.len() as u64, "dead letter");
@@ -248,11 +248,11 @@ async fn apply_and_report(
         .apply_action(action, queue, listing.letter_ids(None), &progress_bar(), &mut outcome)
         .await?;
     let (first, rest) = action.participle().split_at(1);
-    note_count(&(first.to_uppercase() + rest), outcome.done.len(), listing, action.among());
+    note_count(&(first.to_uppercase() + rest), outcome.done.len(), listing, action.kind());
     outcome.remarks().iter().for_each(output::note);
     Ok(())
 }
 
-fn note_count(verb: &str, count: usize, listing: &Listing, among: Among) {
-    output::note(format_args!("{verb} {count} of {}.", counted(listing.total, among.noun())));
+fn note_count(verb: &str, count: usize, listing: &Listing, kind: LetterKind) {
+    output::note(format_args!("{verb} {count} of {}.", counted(listing.total, kind.noun())));
 }

@@ -4,7 +4,7 @@ use super::output;
 use super::table::{self, age, counted};
 use crate::client::Client;
 use crate::error::Error;
-use crate::store::Head;
+use crate::store::FirstPlace;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -42,7 +42,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
             print_heads(heads.iter().map(|head| (queue.as_str(), head)))
         }
         Command::Skip { queue, key } => {
-            let Head { job, id, state, behind, .. } = client.skip(&queue, &key, None).await?;
+            let FirstPlace { job, id, state, behind, .. } = client.skip(&queue, &key, None).await?;
             let behind = counted(behind, "job");
             output::note(format_args!(
                 "Skipped {job} {id:?}, which was {state} with {behind} behind it."
@@ -54,9 +54,9 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
 
 /// Prints a table of heads, each with its queue. A head is the job that is first on a key.
 pub(super) fn print_heads<'a>(
-    heads: impl Iterator<Item = (&'a str, &'a Head)>,
+    heads: impl Iterator<Item = (&'a str, &'a FirstPlace)>,
 ) -> Result<(), Error> {
-    let rows = heads.map(|(queue, Head { key, job, id, state, age_ms, behind })| {
+    let rows = heads.map(|(queue, FirstPlace { key, job, id, state, age_ms, behind })| {
         let age = if state == "waiting" { "-".to_owned() } else { age(*age_ms) };
         [queue, key, state, job, id, &age, &behind.to_string()].map(str::to_owned)
     });

@@ -129,7 +129,7 @@ async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
     }
 
     let store = client.store().await?;
-    let keys = Vec::from_iter(store.list(prefix).await?);
+    let keys = Vec::from_iter(store.list_state_keys(prefix).await?);
     let width = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default().min(60);
     for keys in keys.chunks(100) {
         for (key, value) in keys.iter().zip(store.read_state(keys).await?) {

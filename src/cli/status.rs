@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::table::{self, age, counted};
 use super::{order, output};
-use crate::broker::Depth;
+use crate::broker::QueueDepth;
 use crate::client::{Client, FleetStatus};
 use crate::error::{Error, ErrorKind};
 use crate::store::{JobReport, Report};
@@ -68,7 +68,7 @@ fn print_redis_copies(status: &FleetStatus) -> Result<(), Error> {
 
 fn print_queues(status: &FleetStatus) -> Result<(), Error> {
     let rows = status.queues.iter().map(|queue| {
-        let count = |field: fn(Depth) -> u64| {
+        let count = |field: fn(QueueDepth) -> u64| {
             queue.depth.map_or("?".into(), |depth| field(depth).to_string())
         };
         // Count replicas by their reports. The broker counts several consumers for a replica whose
@@ -79,7 +79,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
         let replicas = is_known.then(|| status.replicas.iter().filter(takes_jobs).count());
         let state = match (queue.paused, queue.depth) {
             (Some(true), _) => "paused",
-            (_, Some(Depth { consumers: 0, .. })) => "not consumed",
+            (_, Some(QueueDepth { consumers: 0, .. })) => "not consumed",
             (Some(false), Some(_)) => "active",
             _ => "?",
         };
@@ -89,7 +89,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
             count(|depth| depth.ready),
             count(|depth| depth.delayed),
             match queue.depth {
-                Some(Depth { dead_being_read: true, .. }) => "being read".to_owned(),
+                Some(QueueDepth { dead_being_read: true, .. }) => "being read".to_owned(),
                 _ => count(|depth| depth.dead),
             },
             replicas.map_or("?".to_owned(), |count| count.to_string()),

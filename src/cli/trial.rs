@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 use super::{input, output};
 use crate::client::Client;
 use crate::config::{Config, Period};
-use crate::decode::identify;
+use crate::decode::route_and_decode;
 use crate::error::Error;
 use crate::handler::{Handler, HandlerResult, Handlers};
 use crate::job::{DeathCause, DeathReason, Done, JobDocument, Keys, Message, Reply};
@@ -233,7 +233,7 @@ fn prepare(
 ) -> Result<(JobDocument, Vec<String>), Error> {
     let (config, queue) = (client.config(), arguments.queue(client)?);
     let message = arguments.message(client, queue, index)?;
-    let (job, decoded) = identify(config, queue, &message, 0);
+    let (job, decoded) = route_and_decode(config, queue, &message, 0);
     report.job = job.map(str::to_owned);
     if let (Some(job), Some(expected)) = (job, &arguments.job)
         && job != expected
@@ -270,7 +270,7 @@ fn prepare(
         children: children.transpose()?.map(Into::into),
         jobs: Vec::new(),
     };
-    Ok((document, decoded.former.into_iter().map(|former| former.record).collect()))
+    Ok((document, decoded.former_identities.into_iter().map(|former| former.record).collect()))
 }
 
 fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {

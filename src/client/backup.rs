@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::Client;
 use crate::config::parse_time;
 use crate::error::Error;
-use crate::store::{Change, Saved};
+use crate::store::{StateChange, StoredValue};
 
 /// Keys are read, or locked and written, in batches of at most this many lines and bytes.
 const MAX_BATCH_LINES: usize = 100;
@@ -76,7 +76,7 @@ pub(crate) struct Importer<'a> {
     client: &'a Client,
     overwrites: bool,
     state: PendingState,
-    records: Vec<Saved>,
+    records: Vec<StoredValue>,
     bytes: usize,
     /// The number of unexpired keys that the import has flushed so far.
     key_count: usize,
@@ -96,8 +96,8 @@ impl Client {
             |line: ExportLine| write(&serde_json::to_string(&line).map_err(Error::other)?);
         let store = self.store().await?;
         let positions = store.witnessed_positions().await?;
-        for names in Vec::from_iter(store.list(prefix).await?).chunks(MAX_BATCH_LINES) {
-            for Saved { name, text, expires } in store.read_saved_state(names).await? {
+        for names in Vec::from_iter(store.list_state_keys(prefix).await?).chunks(MAX_BATCH_LINES) {
+            for StoredValue { name, text, expires } in store.read_saved_state(names).await? {
                 let value = serde_json::from_slice(&text).map_err(|_| {
                     Error::other(format!(
                         "the state of {name:?} is not JSON; replace it with `state set`"
@@ -113,7 +113,7 @@ impl Client {
         let mut cursor = with_records.then(String::new);
         while let Some(current) = cursor {
             let (next, records) = store.scan_records(&current).await?;
-            for Saved { name, text, expires } in records {
+            for StoredValue { name, text, expires } in records {
                 let text = Some(String::from_utf8_lossy(&text).into());
                 write(ExportLine { record: Some(name), text, ..ExportLine::expiring(expires) })?;
             }
@@ -151,7 +151,7 @@ impl Importer<'_> {
                 self.state.insert(key, (value, expires));
             }
             ExportLine { key: None, value: None, record: Some(name), text: Some(text), .. } => {
-                let record = Saved { name, text: text.into(), expires };
+                let record = StoredValue { name, text: text.into(), expires };
                 if !record.is_record() {
                     return Err(Error::invalid("it is not a record as `state export` writes one"));
                 }
@@ -164,7 +164,8 @@ impl Importer<'_> {
                 // If Redis has more keys than the export, an old snapshot has brought back a key
                 // that was deleted. The data then does not match the export's positions.
                 let store = self.client.store().await?;
-                if self.outcome.refused.is_empty() && store.list("").await?.len() <= self.key_count
+                if self.outcome.refused.is_empty()
+                    && store.list_state_keys("").await?.len() <= self.key_count
                 {
                     store.note_import(&positions).await?;
                     self.outcome.is_complete = true;
@@ -215,7 +216,7 @@ impl Importer<'_> {
                     let time_left =
                         |at: SystemTime| at.duration_since(SystemTime::now()).unwrap_or_default();
                     let expiry = expires.map(|at| time_left(at).max(Duration::from_millis(1)));
-                    changes.insert(key.clone(), Change { value: value.clone(), expiry });
+                    changes.insert(key.clone(), StateChange { value: value.clone(), expiry });
                 } else if old.is_some_and(|old| compact(old) != compact(value.get().as_bytes())) {
                     refused.push(key.clone());
                 }

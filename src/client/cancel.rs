@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::Client;
 use super::job_search::{JobLocation, JobSearchResult};
 use crate::error::Error;
-use crate::job::MAX_MESSAGE_ID;
-use crate::store::{CANCEL_LIFE, MAX_CANCELS, Order, Ordered, PlaceSet, job_label};
+use crate::job::MAX_MESSAGE_ID_LENGTH;
+use crate::store::{CANCEL_LIFE, ControlAnswer, ControlChange, MAX_CANCELS, PlaceSet, job_label};
 
 /// The outcome of a cancel, or of undoing one.
 #[derive(Serialize)]
@@ -29,17 +29,18 @@ impl Client {
             if id.trim() == id { id.to_owned() } else { self.find_job(job, id, None).await?.id };
         self.check_id(job, &id)?;
         let store = self.store().await?;
-        let mut stored = Ok(Ordered::AlreadySo);
-        let send_cancel = async { stored = store.order(Order::Cancel { job, id: &id }).await };
+        let mut stored = Ok(ControlAnswer::AlreadySo);
+        let send_cancel =
+            async { stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await };
         let search = self.find_after_control(job, &id, send_cancel).await?;
         let changed = match stored? {
-            Ordered::TooManyCancels => {
+            ControlAnswer::TooManyCancels => {
                 return Err(Error::other(format!(
                     "{MAX_CANCELS} cancels stand already, which is the most; `status` lists the \
                      latest, and `cancel --undo` takes one back"
                 )));
             }
-            stored => stored == Ordered::Changed,
+            stored => stored == ControlAnswer::Changed,
         };
         let (was, sentence) = describe_cancel(&search, self.free_places(&search).await?);
         let days = CANCEL_LIFE.as_secs() / (24 * 3600);
@@ -69,7 +70,7 @@ impl Client {
         });
         let sets: &[_] =
             if is_held { &[PlaceSet::Halted] } else { &[PlaceSet::Turns, PlaceSet::Halted] };
-        let names = self.config().names_of(&search.job);
+        let names = self.config().stored_names_of(&search.job);
         let mut freed = None;
         for &set in sets {
             for (_, name) in names.iter().filter(|(name_queue, _)| name_queue == queue) {
@@ -88,7 +89,9 @@ impl Client {
     ) -> Result<CancelOutcome, Error> {
         self.check_id(job, given_id)?;
         for id in [given_id, given_id.trim()] {
-            if self.store().await?.order(Order::Uncancel { job, id }).await? == Ordered::Changed {
+            if self.store().await?.change_controls(ControlChange::Uncancel { job, id }).await?
+                == ControlAnswer::Changed
+            {
                 let message = format!("{job} {id:?} may run again.");
                 return Ok(CancelOutcome { changed: true, id: id.to_owned(), was: None, message });
             }
@@ -99,7 +102,7 @@ impl Client {
 
     fn check_id(&self, job: &str, id: &str) -> Result<(), Error> {
         self.job_config(job)?;
-        let max_length = self.config().bounds.key_length.0.max(MAX_MESSAGE_ID);
+        let max_length = self.config().bounds.key_length.0.max(MAX_MESSAGE_ID_LENGTH);
         if !(1..=max_length).contains(&id.len()) {
             return Err(Error::invalid(format!("a job's id has from 1 to {max_length} bytes")));
         }

@@ -11,7 +11,7 @@ use super::result::read_result;
 use crate::broker::{AnswerKind, NewJob, check_headers};
 use crate::decode::decode;
 use crate::error::{Error, ErrorKind};
-use crate::job::{MAX_DELAY, MAX_MESSAGE_ID, random_id};
+use crate::job::{MAX_DELAY, MAX_MESSAGE_ID_LENGTH, random_id};
 
 /// Publishing needs a timeout, because a broker under a resource alarm would block it forever.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(45);
@@ -106,10 +106,11 @@ impl Submission<'_> {
 
     /// Returns the job's id, or an error if a daemon would make a dead letter of the job at once.
     pub(crate) fn check(&self) -> Result<String, Error> {
-        if !(1..=MAX_MESSAGE_ID).contains(&self.message_id.len()) || self.message_id.contains('\0')
+        if !(1..=MAX_MESSAGE_ID_LENGTH).contains(&self.message_id.len())
+            || self.message_id.contains('\0')
         {
             return Err(Error::invalid(format!(
-                "an id must be 1 to {MAX_MESSAGE_ID} bytes long, with no NUL"
+                "an id must be 1 to {MAX_MESSAGE_ID_LENGTH} bytes long, with no NUL"
             )));
         }
         if self.delay > MAX_DELAY {

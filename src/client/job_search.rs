@@ -13,11 +13,11 @@ use tokio::time::{Instant, sleep};
 use super::Client;
 use super::letters::{ProgressCallback, Selection};
 use super::result::DoneJob;
-use crate::broker::{Among, Letter};
+use crate::broker::{Letter, LetterKind};
 use crate::error::Error;
 use crate::store::{
-    Answer, HeldJob, ListedLock, LockKind, Order, Progress, Question, Report, Store, Subject,
-    job_label, record_name,
+    ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question, QuestionSubject,
+    ReplicaAnswer, Report, Store, job_label, record_name,
 };
 
 /// How long to wait for the replicas' answers. A replica looks for questions twice a second.
@@ -63,7 +63,7 @@ pub(crate) enum JobLocation {
         result: Box<RawValue>,
     },
     /// The job has replied with `then`, and this is the progress of its children.
-    Parent(Progress),
+    Parent(FanInProgress),
     Cancelled {
         age_ms: u64,
     },
@@ -117,7 +117,7 @@ impl Client {
         let notify_replicas = async {
             if let Ok(store) = self.store().await {
                 // If this fails, the replicas are reported as not having answered.
-                let _ = store.order(Order::Answer).await;
+                let _ = store.change_controls(ControlChange::AnnounceQuestion).await;
             }
         };
         let mut search = self.find_after_control(job, id, notify_replicas).await?;
@@ -130,10 +130,10 @@ impl Client {
             limit: Some(MAX_MATCHES),
             ..Selection::default()
         };
-        for among in [Among::Delayed, Among::Dead] {
-            match self.find_letters(among, &selection, on_progress).await {
+        for kind in [LetterKind::Delayed, LetterKind::Dead] {
+            match self.find_letters(kind, &selection, on_progress).await {
                 Ok(letters) => search.found.extend(letters),
-                Err(error) => search.unsearched.push(format!("{}s: {error}", among.noun())),
+                Err(error) => search.unsearched.push(format!("{}s: {error}", kind.noun())),
             }
         }
         search.found.sort_by_key(JobLocation::sort_rank);
@@ -142,19 +142,20 @@ impl Client {
 
     async fn find_letters(
         &self,
-        among: Among,
+        kind: LetterKind,
         selection: &Selection,
         on_progress: ProgressCallback<'_>,
     ) -> Result<Vec<JobLocation>, Error> {
         let mut render = |letter: &Letter| {
-            let Letter { letter, time, reason, attempts, error, .. } = letter;
+            let Letter { letter_id: letter, time, reason, attempts, error, .. } = letter;
             let [letter, reason, error] = [letter, reason, error].map(String::clone);
             let found =
                 FoundLetter { letter, at: time.clone(), reason, attempts: *attempts, error };
             serde_json::to_string(&found).unwrap_or_default()
         };
-        let mut listing = self.list_letters(among, selection, &mut render, on_progress).await?;
-        let location = if among == Among::Dead { JobLocation::Dead } else { JobLocation::Delayed };
+        let mut listing = self.list_letters(kind, selection, &mut render, on_progress).await?;
+        let location =
+            if kind == LetterKind::Dead { JobLocation::Dead } else { JobLocation::Delayed };
         let mut found = Vec::new();
         for index in 0..listing.entries.len() {
             if listing.entries[index].has_exact_id {
@@ -180,9 +181,9 @@ impl Client {
             unsearched: Vec::new(),
             remember_ms: self.job_config(job)?.remember().as_millis() as u64,
         };
-        let subject = Subject::Job(job_label(job, id));
+        let subject = QuestionSubject::Job(job_label(job, id));
         let question =
-            async { Ok::<_, Error>(self.store().await?.post_question(subject).await?) }.await;
+            async { Ok::<_, Error>(self.store().await?.add_question(subject).await?) }.await;
         send_control.await;
         if let Err(error) =
             async { self.search_replicas_and_redis(&question?, &mut search).await }.await
@@ -211,7 +212,7 @@ impl Client {
             });
             found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks, &label)));
         }
-        let names = self.config().names_of(job);
+        let names = self.config().stored_names_of(job);
         let mut behind = Vec::new();
         for (queue, name) in names.iter().filter(|(queue, _)| *queue == settings.queue) {
             let Some(places) = self.places(queue).await? else { break };
@@ -259,7 +260,7 @@ impl JobLocation {
 pub(super) async fn await_answers(
     store: &Store,
     question: &Question,
-) -> Result<(Vec<Report>, HashMap<String, Answer>), Error> {
+) -> Result<(Vec<Report>, HashMap<String, ReplicaAnswer>), Error> {
     let reports = store.reports().await?;
     let deadline = Instant::now() + ANSWER_TIMEOUT;
     loop {

@@ -9,10 +9,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
 use super::Client;
-use crate::config::{LEASE, Period};
+use crate::config::{LEASE_RANGE, Period};
 use crate::error::{Error, ErrorKind};
 use crate::job::Keys;
-use crate::store::{LockRequest, Request, StoreError};
+use crate::store::{LockRequest, SingleLock, StoreError};
 
 /// A set of keys to lock together; see [`Client::lock`].
 #[must_use]
@@ -92,7 +92,7 @@ impl Lock<'_> {
         let renewal_task = tokio::spawn(async move {
             tokio::select! {
                 _ = &mut released => {}
-                deadline = lease.keep() => {
+                deadline = lease.keep_renewing() => {
                     lost_sender.send_replace(Some(deadline));
                     // The holder is still stopping its work, so do not release the rest of the
                     // lease yet.
@@ -105,7 +105,7 @@ impl Lock<'_> {
     }
 
     /// Waits for the keys, and returns the granted request with its fencing token.
-    pub(super) async fn into_lease(self) -> Result<(Request, u64), Error> {
+    pub(super) async fn into_lease(self) -> Result<(SingleLock, u64), Error> {
         let keys = Keys::new(self.write, self.read);
         let bounds = &self.client.config().bounds;
         if !(1..=bounds.keys).contains(&keys.len()) {
@@ -115,8 +115,8 @@ impl Lock<'_> {
             )));
         }
         keys.iter().try_for_each(|key| self.client.check_key(key))?;
-        if !LEASE.contains(&Period(self.lease)) {
-            let (min, max) = (LEASE.start(), LEASE.end());
+        if !LEASE_RANGE.contains(&Period(self.lease)) {
+            let (min, max) = (LEASE_RANGE.start(), LEASE_RANGE.end());
             return Err(Error::invalid(format!("a lease must be from {min} to {max}")));
         }
         let lock_request = LockRequest {
@@ -126,7 +126,7 @@ impl Lock<'_> {
             ..LockRequest::default()
         };
         let store = self.client.store().await?;
-        let mut request = store.request(lock_request);
+        let mut request = store.single_lock(lock_request);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
         match request.token().await {

@@ -3,7 +3,7 @@
 use super::Client;
 use super::job_search::await_answers;
 use crate::error::Error;
-use crate::store::{ListedLock, Order, Subject};
+use crate::store::{ControlChange, ListedLock, QuestionSubject};
 
 impl Client {
     /// Lists the locks whose keys start with `prefix`, most contended first.
@@ -17,8 +17,8 @@ impl Client {
     /// waiters, so each replica is asked for the rest. If one does not answer, its report is used.
     pub(crate) async fn lock_with_all_waiters(&self, key: &str) -> Result<Vec<ListedLock>, Error> {
         let store = self.store().await?;
-        let question = store.post_question(Subject::Line(format!("lock:{key}"))).await?;
-        store.order(Order::Answer).await?;
+        let question = store.add_question(QuestionSubject::Line(format!("lock:{key}"))).await?;
+        store.change_controls(ControlChange::AnnounceQuestion).await?;
         let (mut reports, mut answers) = await_answers(store, &question).await?;
         for report in &mut reports {
             if let Some(answer) = answers.remove(&report.id) {

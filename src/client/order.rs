@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Client;
 use crate::error::Error;
-use crate::store::{Head, OrderSummary, Places};
+use crate::store::{FirstPlace, OrderSummary, Places};
 
 #[derive(Clone, Serialize)]
 pub(crate) struct OrderStatus {
@@ -16,7 +16,7 @@ pub(crate) struct OrderStatus {
     pub summary: OrderSummary,
     /// The heads of the oldest halted keys, and then of the oldest keys on which jobs wait for a
     /// running job.
-    pub keys: Vec<Head>,
+    pub keys: Vec<FirstPlace>,
 }
 
 impl Client {
@@ -41,7 +41,7 @@ impl Client {
     }
 
     /// Returns the halted keys that start with `prefix` in all ordered queues, each with its queue.
-    pub(crate) async fn halted_keys(&self, prefix: &str) -> Result<Vec<(&str, Head)>, Error> {
+    pub(crate) async fn halted_keys(&self, prefix: &str) -> Result<Vec<(&str, FirstPlace)>, Error> {
         let mut halted = Vec::new();
         for (queue, _) in self.config().work_queues().filter(|(_, queue)| queue.is_sequenced()) {
             let keys = self.require_places(queue).await?.list().await?.into_iter();
@@ -53,7 +53,11 @@ impl Client {
 
     /// Returns a key's head, then the job that the head waits for, and so on to the end of the
     /// chain.
-    pub(crate) async fn explain_key(&self, queue: &str, key: &str) -> Result<Vec<Head>, Error> {
+    pub(crate) async fn explain_key(
+        &self,
+        queue: &str,
+        key: &str,
+    ) -> Result<Vec<FirstPlace>, Error> {
         Ok(self.require_places(queue).await?.explain(key).await?)
     }
 
@@ -64,7 +68,7 @@ impl Client {
         queue: &str,
         key: &str,
         label: Option<&str>,
-    ) -> Result<Head, Error> {
+    ) -> Result<FirstPlace, Error> {
         let skipped = self.require_places(queue).await?.skip(key, label).await?;
         skipped.ok_or_else(|| match label {
             Some(label) => Error::invalid(format_args!(

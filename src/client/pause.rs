@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Client;
 use crate::error::Error;
-use crate::store::{Order, Ordered};
+use crate::store::{ControlAnswer, ControlChange};
 
 /// How long to wait for the replicas to confirm. A replica that has just died drops off the list of
 /// reports within this time.
@@ -34,8 +34,9 @@ impl Client {
     ) -> Result<PauseOutcome, Error> {
         self.check_queue(queue)?;
         let store = self.store().await?;
-        let control = if paused { Order::Pause { queue } } else { Order::Resume { queue } };
-        let changed = store.order(control).await? == Ordered::Changed;
+        let control =
+            if paused { ControlChange::Pause { queue } } else { ControlChange::Resume { queue } };
+        let changed = store.change_controls(control).await? == ControlAnswer::Changed;
         let deadline = Instant::now() + CONFIRM_TIMEOUT;
         loop {
             let reports = store.reports().await?;

@@ -6,9 +6,9 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::Client;
-use crate::database::Subject;
+use crate::database::JobRows;
 use crate::error::Error;
-use crate::handler::read_outputs;
+use crate::handler::parse_committed_outputs;
 use crate::store::record_name;
 
 /// What is known of a job that is done.
@@ -35,7 +35,7 @@ impl Client {
         id: &str,
     ) -> Result<Option<DoneJob>, Error> {
         let settings = self.job_config(job)?;
-        let names = self.config().names_of(job).into_iter();
+        let names = self.config().stored_names_of(job).into_iter();
         let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, None)).collect();
         for record in &records {
             if let Some(record) = self.store().await?.read_dated_record(record).await? {
@@ -51,12 +51,12 @@ impl Client {
         }
         // Redis may have lost the record, or the replica may have died before it wrote one.
         let Some((name, database)) = self.database_of(settings) else { return Ok(None) };
-        let found = database.find(&Subject::new(&self.config().namespace, &records)).await;
+        let found = database.find_commit(&JobRows::new(&self.config().namespace, &records)).await;
         let Some(commit) = found.map_err(|error| Error::of_database(name, &error))? else {
             return Ok(None);
         };
-        let outputs =
-            read_outputs(commit.outputs.as_deref().unwrap_or("{}")).map_err(Error::other)?;
+        let outputs = parse_committed_outputs(commit.outputs.as_deref().unwrap_or("{}"))
+            .map_err(Error::other)?;
         let result = outputs.result.as_deref().unwrap_or(RawValue::NULL).to_owned();
         Ok(Some(DoneJob { at: None, result }))
     }

@@ -31,8 +31,8 @@ impl Client {
             name: name.to_owned(),
             job: schedule.job.clone(),
             cron: schedule.cron.to_string(),
-            last: last.await.map(|last| schedule.show(last)),
-            next: next.map(|next| schedule.show(next.timestamp())),
+            last: last.await.map(|last| schedule.format_time(last)),
+            next: next.map(|next| schedule.format_time(next.timestamp())),
         }
     }
 }

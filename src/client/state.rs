@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::Client;
 use super::lock::this_process;
 use crate::error::{Error, ErrorKind};
-use crate::store::{Author, Change, Commit, Committed, HistoryWrite, Request};
+use crate::store::{Author, Commit, CommitAnswer, HistoryWrite, SingleLock, StateChange};
 
 /// Redis keeps proof of a commit for longer than this, so an answer of "lease lost" that arrives in
 /// time means that nothing was written.
@@ -58,7 +58,8 @@ impl Client {
         let keys = Vec::from_iter(state.keys().cloned());
         loop {
             let changes = state.clone().into_iter();
-            let changes = changes.map(|(key, value)| (key, Change { value, expiry: state_expiry }));
+            let changes =
+                changes.map(|(key, value)| (key, StateChange { value, expiry: state_expiry }));
             if self.commit_state(self.lock_for_writing(&keys).await?, changes.collect()).await? {
                 return Ok(());
             }
@@ -76,7 +77,10 @@ impl Client {
     }
 
     /// Waits for the keys' write locks, and returns the granted request with its fencing token.
-    pub(super) async fn lock_for_writing(&self, keys: &[String]) -> Result<(Request, u64), Error> {
+    pub(super) async fn lock_for_writing(
+        &self,
+        keys: &[String],
+    ) -> Result<(SingleLock, u64), Error> {
         keys.iter().fold(self.lock(), |lock, key| lock.write(key)).into_lease().await
     }
 
@@ -84,13 +88,13 @@ impl Client {
     /// was lost.
     pub(super) async fn commit_state(
         &self,
-        (lease, fence): (Request, u64),
-        state: BTreeMap<String, Change>,
+        (lease, fence): (SingleLock, u64),
+        state: BTreeMap<String, StateChange>,
     ) -> Result<bool, Error> {
         let mut commit = Commit { state, ..Commit::default() };
         if let Some(keep @ 1..) = self.config().jobs.values().map(|job| job.history).max() {
             let author = Author { job: "(client)", id: this_process(), fence };
-            let write = |(key, change): (&String, &Change)| {
+            let write = |(key, change): (&String, &StateChange)| {
                 HistoryWrite::new(key, &change.value, change.expiry, author, keep)
             };
             commit.history = commit.state.iter().map(write).map(HistoryWrite::if_kept).collect();
@@ -98,8 +102,8 @@ impl Client {
         let message = "Redis stopped answering, so the change may or may not have been made";
         let unknown = |_| Error::new(ErrorKind::Unavailable, message);
         match timeout(COMMIT_TIMEOUT, lease.commit(commit)).await.map_err(unknown)? {
-            Committed::Refused(error) => Err(error.into()),
-            committed => Ok(matches!(committed, Committed::Yes)),
+            CommitAnswer::Refused(error) => Err(error.into()),
+            committed => Ok(matches!(committed, CommitAnswer::Committed)),
         }
     }
 }

@@ -9,9 +9,9 @@ use tokio::time::timeout;
 use super::Client;
 use super::order::OrderStatus;
 use super::schedules::ScheduleStatus;
-use crate::broker::{BrokerError, Depth};
+use crate::broker::{BrokerError, QueueDepth};
 use crate::error::{Error, ErrorKind};
-use crate::store::{Cancel, LostReplica, Report, Standing};
+use crate::store::{ActiveControls, Cancel, LostReplica, Report};
 
 const MAX_CANCELS_LISTED: isize = 100;
 
@@ -48,7 +48,7 @@ pub(crate) struct QueueStatus {
     /// Whether the queue is paused, or `None` while Redis is down.
     pub paused: Option<bool>,
     #[serde(flatten)]
-    pub depth: Option<Depth>,
+    pub depth: Option<QueueDepth>,
     /// The status of an ordered queue. It is `None` for other queues, and while Redis is down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<OrderStatus>,
@@ -68,7 +68,7 @@ impl Client {
         let names: Vec<_> = config.work_queues().map(|(name, _)| name).collect();
         let depths = async {
             let depths = try_join_all(names.iter().map(|name| self.broker().depth(name, thorough)));
-            timeout(time_limit, depths).await.unwrap_or(Err(BrokerError::Silent))
+            timeout(time_limit, depths).await.unwrap_or(Err(BrokerError::TimedOut))
         };
         let order = join_all(names.iter().map(|name| timeout(time_limit, self.order_status(name))));
         let (depths, from_redis, order, schedules) = tokio::join!(
@@ -115,7 +115,9 @@ impl Client {
     }
 
     /// Reads the live replicas' reports, the lost replicas, and the pauses and cancels in force.
-    async fn read_redis_status(&self) -> Result<(Vec<Report>, Vec<LostReplica>, Standing), Error> {
+    async fn read_redis_status(
+        &self,
+    ) -> Result<(Vec<Report>, Vec<LostReplica>, ActiveControls), Error> {
         if self.config().redis.is_none() {
             return Ok(Default::default());
         }
@@ -123,7 +125,7 @@ impl Client {
         Ok(tokio::try_join!(
             store.reports(),
             store.lost_replicas(),
-            store.standing(MAX_CANCELS_LISTED)
+            store.active_controls(MAX_CANCELS_LISTED)
         )?)
     }
 }

@@ -37,13 +37,13 @@ pub(crate) use database::{DatabaseConfig, TlsMode};
 pub use error::ConfigError;
 pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
 pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};
-pub(crate) use queue::{AfterDead, ORDER_SUFFIXES, Prefetch, QueueConfig, QueueKind};
+pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
 pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, WaitForReplicas};
 pub(crate) use state_expiry::KeyExpiry;
 pub(crate) use time::{Expiry, parse_expiry, parse_time};
-pub(crate) use validate::LEASE;
+pub(crate) use validate::LEASE_RANGE;
 pub(crate) use values::{Period, Rate, Size};
 
 /// Everything that a daemon or a client is told: one TOML or YAML file, overridden by
@@ -136,13 +136,13 @@ impl Config {
 
     /// The part of `bounds.held` that the jobs of `queue` may use. If the queue has a sequencer, the
     /// sequencer gets as much again.
-    pub(crate) fn held_share(&self, queue: &str) -> usize {
+    pub(crate) fn held_bytes_share(&self, queue: &str) -> usize {
         let share = self.bounds.held.0 / self.work_queues().count();
         if self.queues[queue].is_sequenced() { share / 2 } else { share }
     }
 
     /// Finds the job of this name, or else the only job that has it as a former name.
-    pub(crate) fn job_called(&self, name: &str) -> Option<(&String, &JobConfig)> {
+    pub(crate) fn job_by_any_name(&self, name: &str) -> Option<(&String, &JobConfig)> {
         self.jobs.get_key_value(name).or_else(|| {
             let was_called = |job: &JobConfig| job.formerly.iter().any(|former| former.job == name);
             let mut renamed = self.jobs.iter().filter(|(_, job)| was_called(job));
@@ -152,7 +152,7 @@ impl Config {
 
     /// The pairs of queue and name under which a job may be stored: its own, and then its former ones.
     /// A job that it was split from is left out, as that job has ids of its own.
-    pub(crate) fn names_of<'a>(&'a self, name: &'a str) -> Vec<(&'a str, &'a str)> {
+    pub(crate) fn stored_names_of<'a>(&'a self, name: &'a str) -> Vec<(&'a str, &'a str)> {
         let Some(job) = self.jobs.get(name) else { return Vec::new() };
         let former = (job.formerly.iter())
             .filter(|former| former.job == name || !self.jobs.contains_key(&former.job))
@@ -162,10 +162,10 @@ impl Config {
 
     /// The queue that now feeds a job which was stored with `queue`. The job has moved only if
     /// `formerly` says so, because otherwise this replica's config may be the older one.
-    pub(crate) fn present_queue<'a>(&'a self, queue: &'a str, name: &'a str) -> &'a str {
+    pub(crate) fn current_queue<'a>(&'a self, queue: &'a str, name: &'a str) -> &'a str {
         let has_moved =
-            |(called, _): &(&'a String, _)| self.names_of(called).contains(&(queue, name));
-        self.job_called(name).filter(has_moved).map_or(queue, |(_, job)| &job.queue)
+            |(called, _): &(&'a String, _)| self.stored_names_of(called).contains(&(queue, name));
+        self.job_by_any_name(name).filter(has_moved).map_or(queue, |(_, job)| &job.queue)
     }
 
     /// Fails if the config has no job. Loading accepts such a config, as it serves the commands for
@@ -356,7 +356,7 @@ pub(crate) struct Bounds {
 impl Bounds {
     /// The most state that all the keys of one job may have. There is a limit because Redis serves
     /// nobody else while it reads the state.
-    pub fn job_state(&self) -> Size {
+    pub fn max_job_state(&self) -> Size {
         self.state.max(Size(64 << 20))
     }
 }

@@ -47,7 +47,7 @@ impl QueueConfig {
 
 /// A queue `Q` with a sequencer adds a queue `Q.SUFFIX` for each suffix. `Q.ordered` holds the jobs
 /// whose turn has come.
-pub(crate) const ORDER_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
+pub(crate) const SEQUENCER_QUEUE_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
 
 impl Default for QueueConfig {
     fn default() -> Self {

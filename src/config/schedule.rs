@@ -37,7 +37,7 @@ impl ScheduleConfig {
     }
 
     /// Writes `time` in RFC 3339, with the offset of the schedule's time zone.
-    pub fn show(&self, time: Timestamp) -> String {
+    pub fn format_time(&self, time: Timestamp) -> String {
         time.to_zoned_datetime(self.timezone.0.clone()).strftime("%FT%T%:z").to_string()
     }
 

@@ -47,7 +47,7 @@ pub(crate) struct StateExpiry(BTreeMap<String, KeyExpiry>);
 
 impl StateExpiry {
     /// The expiry for the longest prefix of `key`. Of the prefixes that match, the longest sorts last.
-    pub fn of(&self, key: &str) -> Option<Duration> {
+    pub fn for_key(&self, key: &str) -> Option<Duration> {
         let (_, expiry) = self.0.iter().rfind(|(prefix, _)| key.starts_with(*prefix))?;
         expiry.0.map(|period| *period)
     }
@@ -97,7 +97,7 @@ mod tests {
     }
 
     fn seconds(config: &Config, key: &str) -> Option<u64> {
-        config.jobs["j"].state_expiry.as_ref()?.of(key).map(|expiry| expiry.as_secs())
+        config.jobs["j"].state_expiry.as_ref()?.for_key(key).map(|expiry| expiry.as_secs())
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::claim::Commit;
+use super::claim::CommittedTransaction;
 use super::error::DatabaseError;
 use super::pool::ConnectionPool;
 
@@ -25,13 +25,13 @@ const MAX_SEPARATE_CALLS: usize = 2;
 pub(super) struct AnswerRow {
     token: String,
     /// The job's commit, if the job is done.
-    pub commit: Option<Commit>,
+    pub commit: Option<CommittedTransaction>,
 }
 
 impl AnswerRow {
     pub fn from_row(row: &Row) -> Result<Self, DatabaseError> {
         let commit = match row.try_get("idempotency_key")? {
-            Some(idempotency_key) => Some(Commit {
+            Some(idempotency_key) => Some(CommittedTransaction {
                 idempotency_key,
                 outputs: row.try_get("outputs")?,
                 is_autocommit: row.try_get("is_autocommit")?,

@@ -15,7 +15,7 @@ const SWEEP_GRACE: Duration = Duration::from_secs(600);
 const MAX_INTERVAL: Duration = Duration::from_secs(i32::MAX as u64);
 
 /// What identifies a job in the database.
-pub(crate) struct Subject {
+pub(crate) struct JobRows {
     /// The digests under which the table `done` may know the job: that of its own record, and then
     /// those of the records under the job's former names.
     pub(super) records: Vec<String>,
@@ -36,8 +36,8 @@ pub(crate) struct Receipt {
 impl Receipt {
     pub fn new(lineage: &Lineage, is_redelivered: bool) -> Self {
         Self {
-            lineage: format!("{}.{}", lineage.content, lineage.id),
-            content: lineage.content.clone(),
+            lineage: format!("{}.{}", lineage.content_digest, lineage.id),
+            content: lineage.content_digest.clone(),
             is_copy: lineage.is_copy,
             is_replayed: lineage.is_replayed,
             // A match in Redis does not count, as an emptied Redis finds no earlier delivery.
@@ -48,7 +48,7 @@ impl Receipt {
 
 /// The right of one run of a job to commit.
 pub(crate) struct Claim {
-    pub(super) subject: Subject,
+    pub(super) rows: JobRows,
     job_name: String,
     pub(super) token: String,
     /// The JSON request that issues the claim.
@@ -57,7 +57,7 @@ pub(crate) struct Claim {
 
 /// What the database remembers of a job's transaction.
 #[derive(Debug)]
-pub(crate) struct Commit {
+pub(crate) struct CommittedTransaction {
     /// The job's idempotency key when it committed. The ids of the job's follow-ups begin with it.
     pub idempotency_key: String,
     /// The JSON that the handler gave to `leasehold.commit`.
@@ -70,8 +70,8 @@ pub(crate) struct Commit {
 }
 
 /// The state that a claim was in when it was revoked.
-pub(crate) enum Revoked {
-    Committed(Commit),
+pub(crate) enum RevokeAnswer {
+    Committed(CommittedTransaction),
     /// The handler could have committed, and did not.
     Unused,
     /// The claim could no longer commit, as a later claim had replaced it or the database had lost
@@ -87,7 +87,7 @@ fn interval(time: Duration) -> String {
     format!("{:.3} seconds", time.min(MAX_INTERVAL).as_secs_f64())
 }
 
-impl Subject {
+impl JobRows {
     /// Identifies a job by `records`, the names of its records in Redis, with its own first.
     pub fn new(namespace: &str, records: &[String]) -> Self {
         let mut distinct = Vec::new();
@@ -127,9 +127,9 @@ impl Subject {
 }
 
 /// The facts about a run from which its claim is made.
-pub(crate) struct Terms<'a> {
+pub(crate) struct ClaimParams<'a> {
     pub namespace: &'a str,
-    pub name: &'a str,
+    pub job_name: &'a str,
     pub idempotency_key: &'a str,
     pub records: &'a [String],
     /// The delivery's receipt. `leasehold try` has no delivery, and so no receipt.
@@ -137,41 +137,46 @@ pub(crate) struct Terms<'a> {
     pub keys: &'a Keys,
     pub timeout: Duration,
     /// The largest size that the job's outputs may have.
-    pub most_bytes: usize,
+    pub max_output_bytes: usize,
 }
 
 impl Claim {
     /// Makes a claim with a new token. The claim is void until the database has issued it.
-    pub fn new(params: &Terms) -> Self {
+    pub fn new(params: &ClaimParams) -> Self {
         let subject =
-            Subject::new(params.namespace, params.records).with_receipt(params.receipt.clone());
+            JobRows::new(params.namespace, params.records).with_receipt(params.receipt.clone());
         let token = random_id();
         let keys = |keys| namespaced_digests(params.namespace, keys).collect::<Vec<_>>();
         let request = json!({
             "job": subject.own_record(),
             "token": token,
-            "name": params.name,
+            "name": params.job_name,
             "idempotency_key": params.idempotency_key,
             "records": subject.records,
             "delivery": subject.receipt,
             "writes": keys(params.keys.write()),
             "reads": keys(params.keys.read()),
-            "most_bytes": params.most_bytes,
+            "most_bytes": params.max_output_bytes,
             "lasts": interval(params.timeout + SWEEP_GRACE),
         });
-        Self { request: request.to_string(), subject, job_name: params.name.to_owned(), token }
+        Self {
+            request: request.to_string(),
+            rows: subject,
+            job_name: params.job_name.to_owned(),
+            token,
+        }
     }
 
     pub fn job_name(&self) -> &str {
         &self.job_name
     }
 
-    pub fn subject(&self) -> &Subject {
-        &self.subject
+    pub fn rows(&self) -> &JobRows {
+        &self.rows
     }
 
     /// Returns the text that the handler gives to `leasehold.commit`.
     pub fn text(&self) -> String {
-        format!("{}.{}", self.subject.own_record(), self.token)
+        format!("{}.{}", self.rows.own_record(), self.token)
     }
 }

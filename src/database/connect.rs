@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::error::{DatabaseError, cause_of};
 use crate::config::{DatabaseConfig, TlsMode};
-use crate::tls::{Pems, unverified_client_config};
+use crate::tls::{PemFiles, unverified_client_config};
 
 /// The time allowed for connecting and one call together. None of our calls waits for a handler.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, Dat
     let is_socket = matches!(config.get_hosts(), [Host::Unix(_)]);
     match settings.tls_mode() {
         TlsMode::Verified => {
-            let tls = Pems::read(&settings.tls).and_then(|pems| pems.client_config());
+            let tls = PemFiles::read(&settings.tls).and_then(|pems| pems.client_config());
             let tls = MakeRustlsConnect::new(tls.map_err(DatabaseError::Unavailable)?);
             let opened = open(config.ssl_mode(SslMode::Require), tls).await;
             opened.map_err(|error| DatabaseError::unavailable(&error))

@@ -41,7 +41,7 @@ impl DatabaseError {
     }
 
     /// Describes the error and its fix in a whole sentence about the database of this name.
-    pub fn about(&self, name: &str) -> String {
+    pub fn describe(&self, name: &str) -> String {
         let fix = self.fix(name).map(|fix| format!("; {fix}")).unwrap_or_default();
         format!("the database {name:?} {self}{fix}")
     }

@@ -19,8 +19,8 @@ mod pool;
 mod schema;
 mod server_info;
 
-pub(crate) use claim::{Claim, Commit, Receipt, Revoked, Subject, Terms};
+pub(crate) use claim::{Claim, ClaimParams, CommittedTransaction, JobRows, Receipt, RevokeAnswer};
 pub(crate) use error::DatabaseError;
 pub(crate) use operations::Database;
-pub(crate) use schema::{SCHEMA, VERSION};
+pub(crate) use schema::{SCHEMA, SCHEMA_VERSION};
 pub(crate) use server_info::ServerInfo;

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio_postgres::types::Type;
 
 use super::call_queue::{AnswerRow, CallQueue, CallResult};
-use super::claim::{Claim, Commit, Revoked, Subject};
+use super::claim::{Claim, CommittedTransaction, JobRows, RevokeAnswer};
 use super::connect::with_response_timeout;
 use super::error::DatabaseError;
 use super::pool::ConnectionPool;
@@ -51,7 +51,7 @@ impl Database {
     }
 
     /// Returns why the database's jobs cannot run, as far as is known.
-    pub fn trouble(&self) -> Option<DatabaseError> {
+    pub fn last_error(&self) -> Option<DatabaseError> {
         self.last_error.lock().clone()
     }
 
@@ -60,7 +60,7 @@ impl Database {
     }
 
     /// Resolves when a call fails while the database counted as up.
-    pub async fn troubled(&self) {
+    pub async fn went_down(&self) {
         self.went_down.notified().await;
     }
 
@@ -91,7 +91,7 @@ impl Database {
             if !self.is_up() {
                 self.revocations.probe().await?;
                 self.confirmations.probe().await?;
-                self.release(&[]).await?;
+                self.release_receipts(&[]).await?;
             }
             Ok(())
         };
@@ -102,31 +102,35 @@ impl Database {
 
     /// Issues the claim, and voids the earlier claims that conflict with it. A job that is already
     /// done gets no claim, and its commit is returned instead.
-    pub async fn issue(
+    pub async fn issue_claim(
         &self,
         claim: &Claim,
         separately: bool,
-    ) -> Result<Option<Commit>, DatabaseError> {
+    ) -> Result<Option<CommittedTransaction>, DatabaseError> {
         let answer = self.call(&self.claims, &claim.token, &claim.request, separately).await?;
         Ok(answer.and_then(|answer| answer.commit))
     }
 
     /// Revokes the claim. Once this call has succeeded, the claim can never commit.
-    pub async fn revoke(&self, claim: &Claim, separately: bool) -> Result<Revoked, DatabaseError> {
-        let request = claim.subject.revoke_request(&claim.token, false);
+    pub async fn revoke_claim(
+        &self,
+        claim: &Claim,
+        separately: bool,
+    ) -> Result<RevokeAnswer, DatabaseError> {
+        let request = claim.rows.revoke_request(&claim.token, false);
         Ok(match self.call(&self.revocations, &claim.token, &request, separately).await? {
-            Some(answer) => answer.commit.map_or(Revoked::Unused, Revoked::Committed),
-            None => Revoked::Void,
+            Some(answer) => answer.commit.map_or(RevokeAnswer::Unused, RevokeAnswer::Committed),
+            None => RevokeAnswer::Void,
         })
     }
 
     /// Revokes whatever claim the job has, from any replica, and returns the job's commit if it is
     /// done.
-    pub async fn revoke_all(
+    pub async fn revoke_any_claim(
         &self,
-        job: &Subject,
+        job: &JobRows,
         separately: bool,
-    ) -> Result<Option<Commit>, DatabaseError> {
+    ) -> Result<Option<CommittedTransaction>, DatabaseError> {
         let token = random_id();
         let request = job.revoke_request(&token, true);
         let answer = self.call(&self.revocations, &token, &request, separately).await?;
@@ -137,7 +141,7 @@ impl Database {
     /// `remember`.
     pub async fn confirm(
         &self,
-        job: &Subject,
+        job: &JobRows,
         remember: Duration,
         separately: bool,
     ) -> Result<(), DatabaseError> {
@@ -148,15 +152,18 @@ impl Database {
 
     /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are
     /// safe.
-    pub async fn release(&self, jobs: &[Subject]) -> Result<(), DatabaseError> {
+    pub async fn release_receipts(&self, jobs: &[JobRows]) -> Result<(), DatabaseError> {
         let list =
-            jobs.iter().map(Subject::release_request).collect::<serde_json::Value>().to_string();
+            jobs.iter().map(JobRows::release_request).collect::<serde_json::Value>().to_string();
         let statement = "SELECT leasehold.release($1::json)";
         self.pool.query(statement, &[(&list, Type::TEXT)]).await.map(drop)
     }
 
     /// Returns the job's commit, if the database remembers one.
-    pub async fn find(&self, job: &Subject) -> Result<Option<Commit>, DatabaseError> {
+    pub async fn find_commit(
+        &self,
+        job: &JobRows,
+    ) -> Result<Option<CommittedTransaction>, DatabaseError> {
         schema::check(&self.pool).await?;
         let parameters = [(&job.records as _, Type::TEXT_ARRAY)];
         let rows = self.pool.query("SELECT * FROM leasehold.result($1)", &parameters).await?;

@@ -7,7 +7,7 @@ use super::error::DatabaseError;
 use super::pool::ConnectionPool;
 use crate::config::DatabaseConfig;
 
-/// One script that brings a database from any earlier version, or from none, to [`VERSION`].
+/// One script that brings a database from any earlier version, or from none, to [`SCHEMA_VERSION`].
 ///
 /// Each version's file changes tables and types, and skips itself if the database has that version. A
 /// released one never changes. Functions are defined once, as they are today, and are replaced on
@@ -25,7 +25,7 @@ pub(crate) const SCHEMA: &str = concat!(
     "\n",
     include_str!("migrations/end.sql"),
 );
-pub(crate) const VERSION: i32 = 2;
+pub(crate) const SCHEMA_VERSION: i32 = 2;
 
 const READ_VERSION: &str = "SELECT leasehold.version()";
 const FROM_VERSION_FUNCTION: &str = "FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace \
@@ -39,8 +39,8 @@ const BEGIN_MIGRATION: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
 
 pub(super) async fn check(pool: &ConnectionPool) -> Result<(), DatabaseError> {
     match pool.query_value(READ_VERSION, &[]).await? {
-        VERSION => Ok(()),
-        version @ ..VERSION => Err(DatabaseError::OlderSchema(version)),
+        SCHEMA_VERSION => Ok(()),
+        version @ ..SCHEMA_VERSION => Err(DatabaseError::OlderSchema(version)),
         version => Err(DatabaseError::NewerSchema(version)),
     }
 }
@@ -62,8 +62,8 @@ pub(super) async fn migrate(settings: &DatabaseConfig) -> Result<bool, DatabaseE
     // A missing right is not reported as `Denied` here, because the grants that `Denied` advises
     // would not let the role create objects.
     match found.map_err(|error| DatabaseError::unavailable(&error))? {
-        Some(version) if version > VERSION => Err(DatabaseError::NewerSchema(version)),
-        found => Ok(found != Some(VERSION)),
+        Some(version) if version > SCHEMA_VERSION => Err(DatabaseError::NewerSchema(version)),
+        found => Ok(found != Some(SCHEMA_VERSION)),
     }
 }
 
@@ -79,7 +79,7 @@ async fn install(client: &Client) -> Result<Option<i32>, tokio_postgres::Error> 
     {
         found = Some(row.try_get(0)?);
     }
-    if found.is_none_or(|version| version < VERSION) {
+    if found.is_none_or(|version| version < SCHEMA_VERSION) {
         client.batch_execute(SCHEMA).await?;
     }
     client.batch_execute("COMMIT").await.map(|()| found)

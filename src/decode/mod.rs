@@ -17,16 +17,16 @@ pub(crate) use route::route_without_body;
 pub(crate) use timing::Timing;
 
 /// What a job's templates make of one message.
-pub(crate) struct Decoded {
+pub(crate) struct DecodedJob {
     pub id: Arc<str>,
     /// Whether the message has no id, so that `id` was made up just now.
-    pub anonymous: bool,
+    pub has_generated_id: bool,
     pub keys: Arc<Keys>,
     pub limit: Option<Limit>,
     pub timing: Timing,
     /// The key of the job's `debounce`.
-    pub debounce: Option<String>,
-    pub former: Vec<FormerIdentity>,
+    pub debounce_key: Option<String>,
+    pub former_identities: Vec<FormerIdentity>,
 }
 
 /// What a message was to a job that took it under an earlier config.
@@ -34,7 +34,7 @@ pub(crate) struct FormerIdentity {
     /// The name of the record by which the former job knows a duplicate.
     pub record: String,
     /// The name under which the record is looked up in Redis. It also finds a record that has a result.
-    pub sought_record: String,
+    pub lookup_record: String,
     pub idempotency_key: String,
 }
 
@@ -47,21 +47,21 @@ impl From<TemplateError> for DeathCause {
 }
 
 /// A body of more bytes than this can take a millisecond or more to read.
-pub(crate) const QUICK_BODY: usize = 64 * 1024;
+pub(crate) const MAX_QUICK_BODY: usize = 64 * 1024;
 
-/// Whether `identify` may take too long for a thread that also renews leases.
+/// Whether `route_and_decode` may take too long for a thread that also renews leases.
 pub(crate) fn is_slow(message: &Message) -> bool {
-    message.body.len() > QUICK_BODY || message.compression().is_some()
+    message.body.len() > MAX_QUICK_BODY || message.compression().is_some()
 }
 
 /// Routes and decodes a message. Returns the name of the job that takes it, if any, and the decoded
 /// message or why it cannot run. `header_bytes` is the size of the message's headers on the wire.
-pub(crate) fn identify<'a>(
+pub(crate) fn route_and_decode<'a>(
     config: &'a Config,
     queue: &'a str,
     message: &Message,
     header_bytes: usize,
-) -> (Option<&'a str>, Result<Decoded, DeathCause>) {
+) -> (Option<&'a str>, Result<DecodedJob, DeathCause>) {
     let fields = Fields::new(message, config.bounds.body.0);
     let name = route(config, queue, message, &fields);
     let decoded = check_body(message, &config.bounds).and_then(|()| {
@@ -97,7 +97,7 @@ pub(crate) fn decode(
     config: &Config,
     name: &str,
     message: &Message,
-) -> Result<Decoded, DeathCause> {
+) -> Result<DecodedJob, DeathCause> {
     check_body(message, &config.bounds)?;
     decode_fields(config, name, message, &Fields::new(message, config.bounds.body.0))
 }
@@ -132,7 +132,7 @@ fn former_identities(
         let record = record_name(queue, job, &id, body);
         let sought_record = body
             .map_or_else(|| record.clone(), |body| record_name_with_result(queue, job, &id, body));
-        Some(FormerIdentity { record, sought_record, idempotency_key })
+        Some(FormerIdentity { record, lookup_record: sought_record, idempotency_key })
     });
     known.collect()
 }
@@ -142,7 +142,7 @@ fn decode_fields(
     name: &str,
     message: &Message,
     fields: &Fields,
-) -> Result<Decoded, DeathCause> {
+) -> Result<DecodedJob, DeathCause> {
     let (job, bounds) = (&config.jobs[name], &config.bounds);
     if job.is_given_payload()
         && message.compression().is_some()
@@ -193,14 +193,14 @@ fn decode_fields(
         .debounce
         .as_ref()
         .map(|debounce| debounce.key.as_ref().map_or(Ok(String::new()), render));
-    Ok(Decoded {
-        debounce: debounce.transpose()?,
-        anonymous: id.is_none(),
+    Ok(DecodedJob {
+        debounce_key: debounce.transpose()?,
+        has_generated_id: id.is_none(),
         id: id.unwrap_or_else(random_id).into(),
         keys: keys.into(),
         limit: limit.transpose()?,
         timing: Timing::of(job, message, fields)?,
-        former: former_identities(config, job, message, fields),
+        former_identities: former_identities(config, job, message, fields),
     })
 }
 

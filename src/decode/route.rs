@@ -25,7 +25,7 @@ pub(super) fn route<'a>(
     };
     let unrouted = |why| DeathCause::new(DeathReason::Unrouted, why);
     if let Some(named) = &message.own_headers.job {
-        let called = config.job_called(named).map(|(name, _)| name.as_str());
+        let called = config.job_by_any_name(named).map(|(name, _)| name.as_str());
         return find(&|name, _| Some(name) == called)
             .ok_or_else(|| unrouted(format!("this queue has no job named {named:?}")));
     }

@@ -24,7 +24,7 @@ fn message(body: impl Into<Vec<u8>>, encoding: Option<&str>) -> Message {
 /// Returns the job's name, followed by its write keys or the reason why it is dead.
 fn outcome(message: &Message) -> String {
     let config = Config::from_toml(CONFIG).unwrap();
-    let (name, decoded) = identify(&config, "q", message, 0);
+    let (name, decoded) = route_and_decode(&config, "q", message, 0);
     let rest =
         decoded.map_or_else(|death| death.reason.as_str().into(), |d| d.keys.write().concat());
     format!("{} {rest}", name.unwrap_or("-"))
@@ -99,6 +99,7 @@ fn a_list_of_dotnet_types_is_routed_by_any_of_its_classes() {
 #[test]
 fn a_message_that_lacks_a_key_keeps_its_id() {
     let config = Config::from_toml(CONFIG).unwrap();
-    let (_, decoded) = identify(&config, "q", &message(r#"{"type":"pay","id":7}"#, None), 0);
+    let (_, decoded) =
+        route_and_decode(&config, "q", &message(r#"{"type":"pay","id":7}"#, None), 0);
     assert_eq!(decoded.err().unwrap().id.as_deref(), Some("7"));
 }

@@ -34,7 +34,7 @@ impl Timing {
 
     /// How long the job should wait in the broker. A wait beyond `MAX_DELAY` is cut short, and the job
     /// is then looked at again.
-    pub fn wait(self, now: SystemTime) -> Option<Duration> {
+    pub fn time_until_start(self, now: SystemTime) -> Option<Duration> {
         let run_at = self.run_at?;
         let until = self.expires.map_or(run_at, |expires| expires.min(run_at));
         let wait = until.duration_since(now).ok()?;
@@ -128,14 +128,22 @@ mod tests {
     #[test]
     fn a_job_waits_until_it_is_due_or_has_expired_and_never_starts_early() {
         let timing = Timing { run_at: Some(at(100)), expires: None };
-        assert_eq!(timing.wait(at(40)), Some(Duration::from_secs(60)));
-        assert_eq!((timing.wait(at(100)), timing.wait(at(101))), (None, None));
-        assert_eq!(Timing { run_at: Some(at(1 << 32)), ..timing }.wait(at(0)), Some(MAX_DELAY));
+        assert_eq!(timing.time_until_start(at(40)), Some(Duration::from_secs(60)));
+        assert_eq!(
+            (timing.time_until_start(at(100)), timing.time_until_start(at(101))),
+            (None, None)
+        );
+        assert_eq!(
+            Timing { run_at: Some(at(1 << 32)), ..timing }.time_until_start(at(0)),
+            Some(MAX_DELAY)
+        );
 
         let hopeless = Timing { expires: Some(at(50)), ..timing };
-        assert_eq!(hopeless.wait(at(40)), Some(Duration::from_secs(10)));
+        assert_eq!(hopeless.time_until_start(at(40)), Some(Duration::from_secs(10)));
         assert!(hopeless.check_expiry(at(49)).is_ok());
-        assert!(hopeless.wait(at(50)).is_none() && hopeless.check_expiry(at(50)).is_err());
+        assert!(
+            hopeless.time_until_start(at(50)).is_none() && hopeless.check_expiry(at(50)).is_err()
+        );
     }
 
     #[test]

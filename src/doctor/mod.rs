@@ -29,7 +29,7 @@ pub(crate) use finding::{Finding, Severity};
 
 /// Runs every check, and returns the findings with the worst first. Probes watch their queues for
 /// `probe_for`.
-pub(crate) async fn examine(
+pub(crate) async fn run_all_checks(
     config: &Config,
     handlers: &Handlers,
     probe_for: Duration,
@@ -69,7 +69,7 @@ pub(crate) async fn log_findings(config: &Config, store: Option<&Store>) {
     };
     let of_redis = async {
         if let Some((store, settings)) = store.zip(config.redis.as_ref()) {
-            store.answering().await;
+            store.until_answering().await;
             redis::check(store, settings).await.iter().for_each(log);
         }
     };

@@ -6,7 +6,9 @@ use fancy_regex::escape;
 
 use super::finding::{Finding, Severity, command_fix};
 use super::side_queues::{non_delay_queue_names, queues_with_delays};
-use crate::broker::{BrokerError, Inspector, Permission, delay_queue_names, way_back_names};
+use crate::broker::{
+    BrokerError, Inspector, Permission, delay_queue_names, fallback_exchange_names,
+};
 use crate::config::Config;
 use crate::job::MAX_DELAY;
 
@@ -26,7 +28,7 @@ pub(super) async fn check(
         for delayed in queues_with_delays(queue, settings) {
             let levels = delay_queue_names(&delayed, MAX_DELAY);
             names.extend(levels.first().into_iter().chain(levels.last()).cloned());
-            names.extend(way_back_names(&delayed));
+            names.extend(fallback_exchange_names(&delayed));
         }
         let mut lacking = Vec::new();
         for &permission in permissions {

@@ -7,7 +7,7 @@ use super::finding::command_fix;
 use super::queue_settings::Settings;
 use super::side_queues::order_suffixes;
 use super::work_queue::WorkQueueSetup;
-use crate::broker::{NO_DELIVERY_LIMIT, Policy, dead_name};
+use crate::broker::{NO_DELIVERY_LIMIT, Policy, dead_queue_name};
 
 /// Returns the fix for a harmful argument. The queue must be deleted, as only a new queue can have
 /// other arguments.
@@ -26,9 +26,9 @@ pub(super) fn set_work_queue_policy(
 ) -> String {
     let has_exchange = setup.work.arguments.contains_key("x-dead-letter-exchange")
         || definition.contains_key("dead-letter-exchange");
-    if !has_exchange && !overridden.is_operators {
+    if !has_exchange && !overridden.is_operator_policy {
         definition.insert("dead-letter-exchange".to_owned(), json!(""));
-        definition.insert("dead-letter-routing-key".to_owned(), json!(dead_name(setup.name)));
+        definition.insert("dead-letter-routing-key".to_owned(), json!(dead_queue_name(setup.name)));
         if setup.work.kind() != Some("classic") {
             definition.insert("dead-letter-strategy".to_owned(), json!("at-least-once"));
             definition.insert("overflow".to_owned(), json!("reject-publish"));
@@ -57,7 +57,7 @@ fn set_policy(
     mut definition: Settings,
 ) -> String {
     // A policy cannot be empty, so an empty one gets a setting that our queues have anyway.
-    let (command, key, value) = match overridden.is_operators {
+    let (command, key, value) = match overridden.is_operator_policy {
         true => ("set_operator_policy", "delivery-limit", json!(NO_DELIVERY_LIMIT)),
         false => ("set_policy", "overflow", json!("reject-publish")),
     };

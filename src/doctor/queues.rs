@@ -8,7 +8,7 @@ use super::queue_fixes::{exempt_side_queues, recreate_queue, set_work_queue_poli
 use super::queue_settings::{QueueRole, Settings, in_effect, risk_to_jobs};
 use super::side_queues::SideQueues;
 use super::work_queue::{WorkQueueSetup, argument_settings, kind_of, settings_in_effect};
-use crate::broker::{Declaration, Policy, dead_name};
+use crate::broker::{Declaration, Policy, dead_queue_name};
 
 /// The priority for a policy of ours that has to override one whose priority we cannot see.
 const HIGH_PRIORITY: i64 = 1000;
@@ -21,7 +21,7 @@ impl WorkQueueSetup<'_> {
     /// Checks the work queue, its dead-letter queue and its other side queues.
     pub fn findings(&self) -> Vec<Finding> {
         let name = self.name;
-        let dead = dead_name(name);
+        let dead = dead_queue_name(name);
         let mut findings = self.check_declaration(name, self.work);
         if self.work.kind() == Some("stream") {
             return findings;
@@ -191,7 +191,7 @@ impl WorkQueueSetup<'_> {
                     exempt_side_queues(self, policy)
                 }
             };
-            let policy_kind = if policy.is_operators { "operator policy" } else { "policy" };
+            let policy_kind = if policy.is_operator_policy { "operator policy" } else { "policy" };
             for (key, value) in &policy.definition {
                 let Some(risk) = risk_to_jobs(role, key, value, &all) else { continue };
                 let what = format!(
@@ -222,8 +222,10 @@ impl WorkQueueSetup<'_> {
             ),
         };
         let none = Policy { priority: -1, ..Policy::default() };
-        let current =
-            policies.iter().find(|policy| !policy.is_operators).map_or(&none, |policy| policy);
+        let current = policies
+            .iter()
+            .find(|policy| !policy.is_operator_policy)
+            .map_or(&none, |policy| policy);
         let fix = set_work_queue_policy(self, current, current.definition.clone());
         Some(Finding::of_queue(severity, self.name, what).fix(fix))
     }

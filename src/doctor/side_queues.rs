@@ -3,9 +3,10 @@
 
 use super::queue_settings::QueueRole;
 use crate::broker::{
-    dead_name, delay_queue_names, like_a_delay_queue, like_a_side_queue, sequencer_lock_name,
+    dead_queue_name, delay_queue_names, delay_queue_probe_name, sequencer_lock_name,
+    side_queue_probe_name,
 };
-use crate::config::{ORDER_SUFFIXES, QueueConfig, QueueKind};
+use crate::config::{QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 use crate::job::MAX_DELAY;
 
 /// Side queues that are checked as one: a single queue, or all the delay queues of one queue.
@@ -26,8 +27,8 @@ impl SideQueues {
         let mut all = vec![Self::single(QueueRole::Dead, queue, "dead")];
         all.extend(queues_with_delays(queue, config).iter().map(|queue| Self::delays_of(queue)));
         if config.is_sequenced() {
-            let [mut turns, waiting, parked] =
-                ORDER_SUFFIXES.map(|suffix| Self::single(QueueRole::Ordered, queue, suffix));
+            let [mut turns, waiting, parked] = SEQUENCER_QUEUE_SUFFIXES
+                .map(|suffix| Self::single(QueueRole::Ordered, queue, suffix));
             if config.kind == QueueKind::Classic {
                 turns.kind = "classic";
             }
@@ -37,7 +38,8 @@ impl SideQueues {
     }
 
     fn single(role: QueueRole, queue: &str, suffix: &str) -> Self {
-        let (name, probe_name) = (format!("{queue}.{suffix}"), like_a_side_queue(queue, suffix));
+        let (name, probe_name) =
+            (format!("{queue}.{suffix}"), side_queue_probe_name(queue, suffix));
         Self { role, label: name.clone(), names: vec![name], kind: "quorum", probe_name }
     }
 
@@ -47,7 +49,7 @@ impl SideQueues {
             label: format!("{queue}.delay.*"),
             names: delay_queue_names(queue, MAX_DELAY),
             kind: "quorum",
-            probe_name: like_a_delay_queue(queue),
+            probe_name: delay_queue_probe_name(queue),
         }
     }
 }
@@ -56,7 +58,7 @@ impl SideQueues {
 pub(super) fn non_delay_queue_names(queue: &str, config: &QueueConfig) -> Vec<String> {
     let of_order = order_suffixes(config).iter().map(|suffix| format!("{queue}.{suffix}"));
     let lock = config.is_sequenced().then(|| sequencer_lock_name(queue));
-    [queue.to_owned(), dead_name(queue)].into_iter().chain(of_order).chain(lock).collect()
+    [queue.to_owned(), dead_queue_name(queue)].into_iter().chain(of_order).chain(lock).collect()
 }
 
 /// Returns the queue whose delay queues hold the retries.
@@ -72,5 +74,5 @@ pub(super) fn queues_with_delays(queue: &str, config: &QueueConfig) -> Vec<Strin
 }
 
 pub(super) fn order_suffixes(config: &QueueConfig) -> &'static [&'static str] {
-    if config.is_sequenced() { &ORDER_SUFFIXES } else { &[] }
+    if config.is_sequenced() { &SEQUENCER_QUEUE_SUFFIXES } else { &[] }
 }

@@ -3,7 +3,7 @@
 
 use super::queue_settings::{Settings, in_effect};
 use super::side_queues::SideQueues;
-use crate::broker::{Declaration, Policies, Policy, dead_name};
+use crate::broker::{Declaration, Policies, Policy, dead_queue_name};
 use crate::config::QueueConfig;
 
 /// Returns a queue's arguments under the names that policies use.
@@ -53,7 +53,7 @@ impl WorkQueueSetup<'_> {
         match text("dead-letter-exchange")? {
             exchange if !exchange.is_empty() => Some(DeadLetterTarget::Exchange(exchange)),
             _ => text("dead-letter-routing-key")
-                .filter(|queue| *queue != dead_name(self.name))
+                .filter(|queue| *queue != dead_queue_name(self.name))
                 .map(DeadLetterTarget::Queue),
         }
     }

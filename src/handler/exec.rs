@@ -14,13 +14,13 @@ use tracing::info;
 
 use super::breaker::Breaker;
 use super::child::{
-    ChildOutput, Exit, Group, Line, LogThrottle, MAX_LOG_LINE, OutputTail, Program, Stream,
+    ChildOutput, Exit, Line, LogThrottle, MAX_LOG_LINE, OutputTail, ProcessGroup, Program, Stream,
     printable,
 };
 use super::codes::FailureCodes;
 use super::protocol;
 use super::result::HandlerResult;
-use super::stop::{self, Stop};
+use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Done, JobDocument, Reply};
 
@@ -50,13 +50,14 @@ impl ExecHandler {
         })
     }
 
-    pub(super) async fn call(&self, document: JobDocument, stop: Stop) -> HandlerResult {
+    pub(super) async fn call(&self, document: JobDocument, stop: StopSignal) -> HandlerResult {
         if self.breaker.is_paused() {
             return HandlerResult::Unavailable;
         }
         let reply_bound = (self.input == Input::Job).then_some(self.reply_bound.0);
         let (mut group, output) =
-            match Group::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE)) {
+            match ProcessGroup::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE))
+            {
                 Ok(started) => started,
                 Err(cause) => return self.not_started(&cause),
             };
@@ -154,10 +155,10 @@ impl CapturedOutput {
     /// Both happen at once, since either pipe can fill.
     async fn run_until_exit(
         &mut self,
-        group: &mut Group,
+        group: &mut ProcessGroup,
         mut output: ChildOutput,
         input: &[u8],
-        stop: Stop,
+        stop: StopSignal,
     ) -> Result<Exit, TooLarge> {
         let mut writing = pin!(write_stdin(group.take_stdin(), input).fuse());
         let mut exiting = pin!(group.wait(stop));
@@ -195,7 +196,7 @@ impl CapturedOutput {
 
     /// Returns the reply on stdout, and logs the lines around it. Once the job is stopped, only the
     /// last of those lines are logged.
-    async fn take_reply(&mut self, mut stop: Stop) -> Reply {
+    async fn take_reply(&mut self, mut stop: StopSignal) -> Reply {
         let stdout = std::mem::take(&mut self.stdout);
         if stdout.is_empty() {
             return Reply::Done(Done::new());

@@ -11,7 +11,7 @@
 //! - `protocol/reply.rs`, which parses the `outcome` that a program writes;
 //! - `rust/failure.rs`, where a Rust function gives the reply;
 //! - `codes.rs`, if an exit code or an HTTP status can stand for the reply;
-//! - [`Handler::begin`], if the reply means that the handler is down.
+//! - [`Handler::start_call`], if the reply means that the handler is down.
 //!
 //! The worker decides what the reply does to the job. The compiler points at its `match`es on
 //! `Reply`. The Python package and docs/handlers.md also list the replies.
@@ -41,17 +41,17 @@ use crate::config::{Config, ConfigError, HandlerKind, JobConfig};
 use crate::job::{JobDocument, Reply};
 
 use breaker::Breaker;
-pub(crate) use child::Group;
+pub(crate) use child::ProcessGroup;
 use exec::ExecHandler;
 use http::HttpHandler;
 use process::ProcessHandler;
-pub(crate) use protocol::{encode_document, read_outputs, why_unreadable};
+pub(crate) use protocol::{encode_document, parse_committed_outputs, why_unreadable};
 pub use registry::Handlers;
 pub(crate) use result::HandlerResult;
 use runtimes::HandlerRuntime;
 use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
-pub(crate) use stop::Stop;
+pub(crate) use stop::StopSignal;
 
 /// The running handler of one job in the config.
 pub(crate) struct Handler {
@@ -155,10 +155,10 @@ impl Handler {
 
     /// Starts a call, and passes its result to `on_result` on the handler's thread. The caller must
     /// not start more calls than the job has slots.
-    pub fn begin(
+    pub fn start_call(
         &self,
         document: JobDocument,
-        stop: Stop,
+        stop: StopSignal,
         log_span: Span,
         on_result: impl FnOnce(HandlerResult) + Send + 'static,
     ) {
@@ -191,9 +191,9 @@ impl Handler {
     }
 
     /// Starts a call and waits for its result.
-    pub async fn call(&self, document: JobDocument, stop: Stop) -> HandlerResult {
+    pub async fn call(&self, document: JobDocument, stop: StopSignal) -> HandlerResult {
         let (sender, receiver) = oneshot::channel();
-        self.begin(document, stop, Span::current(), |result| drop(sender.send(result)));
+        self.start_call(document, stop, Span::current(), |result| drop(sender.send(result)));
         receiver.await.unwrap_or(HandlerResult::Unavailable)
     }
 

@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep_until};
 
 /// A call's stop signal. `Some(time)` asks the call to stop now, and gives the force time. The
 /// sender can move that time earlier.
-pub(crate) type Stop = watch::Receiver<Option<Instant>>;
+pub(crate) type StopSignal = watch::Receiver<Option<Instant>>;
 
 /// Waits until the call is asked to stop, and returns the force time.
-pub(super) async fn requested(stop: &mut Stop) -> Instant {
+pub(super) async fn requested(stop: &mut StopSignal) -> Instant {
     match stop.wait_for(Option::is_some).await.ok().and_then(|time| *time) {
         Some(time) => time,
         None => pending().await,
@@ -19,7 +19,7 @@ pub(super) async fn requested(stop: &mut Stop) -> Instant {
 }
 
 /// Waits until the force time is set or changed, and returns the new time.
-pub(super) async fn next_force_time(stop: &mut Stop) -> Instant {
+pub(super) async fn next_force_time(stop: &mut StopSignal) -> Instant {
     if stop.changed().await.is_err() {
         return pending().await;
     }
@@ -27,7 +27,7 @@ pub(super) async fn next_force_time(stop: &mut Stop) -> Instant {
 }
 
 /// Waits until the force time has come.
-pub(super) async fn force_is_due(stop: &mut Stop) {
+pub(super) async fn force_is_due(stop: &mut StopSignal) {
     let mut time = requested(stop).await;
     loop {
         tokio::select! {

@@ -64,7 +64,7 @@ pub(super) fn depth(value: &RawValue) -> usize {
 
 /// Returns the nearest JSON that `serde_json` can read whole. Half a surrogate pair becomes U+FFFD, and
 /// a number out of range, or what is nested past [`MAX_DEPTH`], becomes null.
-pub(crate) fn approximate(value: &RawValue) -> String {
+pub(crate) fn approximate_json(value: &RawValue) -> String {
     rewrite(value, |scalar| match scalar.as_bytes() {
         [b'"', ..] => repair_surrogates(scalar),
         [b'-' | b'0'..=b'9', ..] if serde_json::from_str::<f64>(scalar).is_err() => "null".into(),
@@ -72,7 +72,7 @@ pub(crate) fn approximate(value: &RawValue) -> String {
     })
 }
 
-/// Returns JSON in the shape of `approximate(value)`, in which each scalar is replaced by its byte
+/// Returns JSON in the shape of `approximate_json(value)`, in which each scalar is replaced by its byte
 /// offset in `value`.
 pub(super) fn offsets(value: &RawValue) -> String {
     let start = value.get().as_ptr().addr();

@@ -15,7 +15,7 @@ const MAX_PART_LENGTH: usize = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Lineage {
     /// A digest of the first message. Equal messages have the same digest.
-    pub content: String,
+    pub content_digest: String,
     /// The id that all copies share. No other message has it, not even an equal one.
     pub id: String,
     /// Whether the lineage came in the header, so that another copy may exist.
@@ -51,7 +51,7 @@ impl Lineage {
 
     fn copied(content: String, id: String) -> Self {
         Self {
-            content,
+            content_digest: content,
             id,
             is_copy: true,
             is_unmatched: false,
@@ -71,7 +71,7 @@ impl Lineage {
     /// What a dead letter's lineage becomes when the letter is replayed.
     pub fn replayed(&self, died_at: u64) -> Self {
         Self {
-            content: self.content.clone(),
+            content_digest: self.content_digest.clone(),
             // The operator has decided that a `maybe_done` letter is not the message that committed.
             id: if self.is_maybe_done { digest(&[self.id.as_bytes()]) } else { self.id.clone() },
             is_copy: true,
@@ -110,7 +110,7 @@ impl Lineage {
 
 impl Display for Lineage {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {}", self.content, self.id)?;
+        write!(formatter, "{} {}", self.content_digest, self.id)?;
         if self.is_replayed {
             write!(formatter, " replayed={}", self.died_at)?;
         }
@@ -144,9 +144,9 @@ mod tests {
         let [one, equal] = [(); 2].map(|()| Lineage::begin(&message, false));
         let other = Lineage::begin(&Message { routing_key: "k".into(), ..message }, false);
 
-        assert_eq!(one.content, equal.content);
+        assert_eq!(one.content_digest, equal.content_digest);
         assert_ne!(one.id, equal.id);
-        assert_ne!(one.content, other.content);
+        assert_ne!(one.content_digest, other.content_digest);
     }
 
     #[test]

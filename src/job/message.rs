@@ -9,7 +9,7 @@ use super::origin::Origin;
 use super::place::Place;
 
 /// The most bytes in a message id, which is an AMQP short string.
-pub(crate) const MAX_MESSAGE_ID: usize = 255;
+pub(crate) const MAX_MESSAGE_ID_LENGTH: usize = 255;
 /// The number of a debounced job that is known only to have come before all others of its key.
 pub(crate) const OLDEST_DEBOUNCED: u64 = 1;
 
@@ -57,7 +57,7 @@ pub(crate) struct OwnHeaders {
     pub attempts: u32,
     /// How often a replica had no job for the message since its last attempt. Such a delivery spends no
     /// attempt.
-    pub unrouted: u32,
+    pub unrouted_count: u32,
     /// How often this attempt has gone to wait in a delay queue.
     pub deferrals: u32,
     /// When the job first came to a replica, if it has been deferred since.
@@ -65,7 +65,7 @@ pub(crate) struct OwnHeaders {
     /// How often the job's handler has answered `defer`.
     pub defer_replies: u32,
     /// Whether the sender waits for the result, which is then kept even if the job is not remembered.
-    pub awaited: bool,
+    pub is_awaited: bool,
     /// When the message was meant to become ready.
     pub due: Option<SystemTime>,
     /// When the job expires, if its `expires` is a duration.
@@ -74,7 +74,7 @@ pub(crate) struct OwnHeaders {
     pub place: Option<Place>,
     pub origin: Option<Box<Origin>>,
     /// The job's number among the jobs of its `debounce` key, once it has been counted.
-    pub debounced: Option<u64>,
+    pub debounce_number: Option<u64>,
     /// Why the job's last attempt failed.
     pub last_error: Option<String>,
     /// Whether an operator has ended the job's delay, so that its `run_at` and its debounce no longer

@@ -18,9 +18,11 @@ pub(crate) use death::{DeathCause, DeathReason};
 pub(crate) use digest::{digest, random_id};
 pub(crate) use document::{JobDocument, Keys};
 pub(crate) use identity::Identity;
-pub(crate) use json::approximate;
+pub(crate) use json::approximate_json;
 pub(crate) use lineage::Lineage;
-pub(crate) use message::{MAX_MESSAGE_ID, Message, OLDEST_DEBOUNCED, OwnHeaders, Properties};
+pub(crate) use message::{
+    MAX_MESSAGE_ID_LENGTH, Message, OLDEST_DEBOUNCED, OwnHeaders, Properties,
+};
 pub(crate) use origin::Origin;
 pub(crate) use payload::NoPayload;
 pub(crate) use place::{Place, SequencerSource};

@@ -34,32 +34,35 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use debounce::{Arrival, DebouncedJob};
+pub(crate) use debounce::{DebouncedArrival, DebouncedJob};
 pub(crate) use durability::position::{Durability, Position, Replication};
 pub(crate) use durability::witness::ExpectedWitness;
 pub(crate) use error::StoreError;
-pub(crate) use fan_in::{Children, EndedChild, NewFanIn, Progress, ThenJob};
-pub(crate) use fleet::controls::{CANCEL_LIFE, Cancel, MAX_CANCELS, Order, Ordered, Standing};
+pub(crate) use fan_in::{EndedChild, FanInChildren, FanInProgress, NewFanIn, ThenJob};
+pub(crate) use fleet::controls::{
+    ActiveControls, CANCEL_LIFE, Cancel, ControlAnswer, ControlChange, MAX_CANCELS,
+};
 pub(crate) use fleet::heartbeat::{Controls, job_label};
-pub(crate) use fleet::questions::{Answer, HeldJob, Question, Subject};
+pub(crate) use fleet::questions::{HeldJob, Question, QuestionSubject, ReplicaAnswer};
 pub(crate) use fleet::replicas::LostReplica;
 pub(crate) use fleet::report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
 pub(crate) use handle::Store;
 pub(crate) use locks::client::LockClient;
-pub(crate) use locks::commit::{Change, Commit, DoneJob, PlaceChange};
-pub(crate) use locks::event::{Committed, Follower, Grant, LockEvent};
-pub(crate) use locks::listing::{ListedLock, LockKind, Party};
+pub(crate) use locks::commit::{Commit, DoneJob, PlaceChange, StateChange};
+pub(crate) use locks::event::{CommitAnswer, Follower, Grant, LockEvent};
+pub(crate) use locks::listing::{ListedLock, ListedRequest, LockKind};
 pub(crate) use locks::request::{CopyRecord, Limit, LockRequest, Records};
-pub(crate) use locks::single::Request;
-pub(crate) use order::places::{Head, OrderSummary, PlaceSet, Places, Retirement};
+pub(crate) use locks::single::SingleLock;
+pub(crate) use order::places::{FirstPlace, OrderSummary, PlaceSet, Places, Retirement};
 pub(crate) use order::sequencing::{
-    Entry, Lead, Move, PlaceStanding, Role, Sequencing, Step, Stepped, Turns,
+    LeaseReply, MessageMove, PlaceStatus, SequencerClient, SequencerRole, Step, StepMessage,
+    StepReply, TurnNotices,
 };
-pub(crate) use receipts::delivery::{Effect, MatchRules, Receipt, Release};
-pub(crate) use receipts::matching::Match;
-pub(crate) use records::backup::Saved;
+pub(crate) use receipts::delivery::{MatchRules, PendingEffect, Receipt, ReceiptRelease};
+pub(crate) use receipts::matching::RedeliveryMatch;
+pub(crate) use records::backup::StoredValue;
 pub(crate) use records::record::{Outputs, record_name, record_name_with_result};
-pub(crate) use schedules::Tick;
+pub(crate) use schedules::TickStatus;
 pub(crate) use session::SessionRole;
 pub(crate) use session::server::ServerSettings;
 pub(crate) use state::history::{Author, HistoryWrite, PastChange};

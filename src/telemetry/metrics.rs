@@ -88,7 +88,7 @@ pub(crate) struct JobMetrics {
     pub leases_lost: IntCounter,
     pub conflicts: IntCounter,
     pub duration: Histogram,
-    pub queued: Histogram,
+    pub queue_time: Histogram,
     pub lock_wait: Histogram,
     pub lock_hold: Histogram,
 }
@@ -121,10 +121,10 @@ pub(crate) struct OrderMetrics {
 #[derive(Clone)]
 pub(crate) struct DatabaseMetrics {
     pub up: IntGauge,
-    pub claiming: Histogram,
-    pub void: IntCounter,
-    pub busy: IntCounter,
-    pub swept: IntCounter,
+    pub claim_wait: Histogram,
+    pub void_claims: IntCounter,
+    pub busy_calls: IntCounter,
+    pub swept_rows: IntCounter,
 }
 
 /// Registers series that share some labels.
@@ -192,7 +192,7 @@ impl MetricFactory<'_> {
                 "Optimistic runs repeated because a key changed or was held.",
             )?,
             duration: self.histogram("job_duration_seconds", "Time in the handler.")?,
-            queued: self.histogram(
+            queue_time: self.histogram(
                 "job_queue_seconds",
                 "Time from when a job was due, or else received, to its start.",
             )?,
@@ -210,17 +210,17 @@ impl MetricFactory<'_> {
     fn database(&self) -> Result<DatabaseMetrics> {
         Ok(DatabaseMetrics {
             up: self.gauge("database_up", "1 while the database issues claims.")?,
-            claiming: self
+            claim_wait: self
                 .histogram("database_claim_seconds", "Time that a job waits for its claim.")?,
-            void: self.counter(
+            void_claims: self.counter(
                 "database_void_claims_total",
                 "Runs repeated because their claim was overtaken or lost.",
             )?,
-            busy: self.counter(
+            busy_calls: self.counter(
                 "database_busy_total",
                 "Calls that had to wait for a handler's open transaction.",
             )?,
-            swept: self
+            swept_rows: self
                 .counter("database_swept_rows_total", "Old rows that this replica deleted.")?,
         })
     }

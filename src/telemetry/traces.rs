@@ -71,7 +71,7 @@ impl Tracer {
 
     /// Starts the span of one delivery. The span continues the trace of the message's last copy, or
     /// else that of its producer.
-    pub fn process(&self, queue: &str, message: &Message, tag: u64) -> Span {
+    pub fn delivery_span(&self, queue: &str, message: &Message, tag: u64) -> Span {
         let Some((_, tracer)) = &self.0 else { return Span(None) };
         let of_last_copy = message.own_headers.traceparent.as_deref();
         let traceparent = of_last_copy.or_else(|| message.text_header("traceparent"));
@@ -128,7 +128,7 @@ impl Span {
     }
 
     /// Adds a child span that has lasted for `duration` and ends now.
-    pub fn record(&self, name: &'static str, duration: Duration) {
+    pub fn record_child(&self, name: &'static str, duration: Duration) {
         if let Some((tracer, parent)) = self.0.as_deref() {
             let began = SystemTime::now() - duration;
             let builder = tracer.span_builder(name).with_start_time(began);
@@ -136,18 +136,18 @@ impl Span {
         }
     }
 
-    pub fn set(&self, name: &'static str, value: &str) {
+    pub fn set_attribute(&self, name: &'static str, value: &str) {
         if let Some(context) = self.context() {
             context.span().set_attribute(KeyValue::new(name, value.to_owned()));
         }
     }
 
     pub fn finish(self, outcome: OutcomeLabel) {
-        self.set("leasehold.outcome", outcome.as_str());
+        self.set_attribute("leasehold.outcome", outcome.as_str());
         if let Some(context) = self.context()
             && matches!(outcome, OutcomeLabel::Retried | OutcomeLabel::Dead)
         {
-            self.set("error.type", outcome.as_str());
+            self.set_attribute("error.type", outcome.as_str());
             context.span().set_status(Status::error(outcome.as_str()));
         }
     }

@@ -9,7 +9,7 @@ use super::prepare::decoding::DecodedMessage;
 use crate::admission::JobId;
 use crate::broker::Delivery;
 use crate::handler::HandlerResult;
-use crate::store::{Answer, Controls, Subject};
+use crate::store::{Controls, QuestionSubject, ReplicaAnswer};
 
 /// The way to the dispatcher.
 #[derive(Clone)]
@@ -88,7 +88,7 @@ pub(super) enum ReplicaEvent {
     /// The operator has paused, resumed or cancelled something.
     ControlsChanged(Controls),
     /// The operator asks what this replica holds of a job or a lock.
-    Asked(Subject, oneshot::Sender<Answer>),
+    Asked(QuestionSubject, oneshot::Sender<ReplicaAnswer>),
     Reconfigured,
     /// Jobs or acks that have waited for the witness may go on.
     WitnessChanged,

@@ -127,7 +127,7 @@ impl Intake {
                     IntakeCommand::Resize(size) => {
                         self.resize(consumer, size).await?;
                         if size == 0 {
-                            handing_back = consumer.retired_channels().have_handed_back().boxed().fuse();
+                            handing_back = consumer.draining_channels().wait_until_handed_back().boxed().fuse();
                         }
                     }
                     IntakeCommand::HandBack(delivery) => drop(delivery),
@@ -142,7 +142,7 @@ impl Intake {
                     let bytes = held_size(&self.shared, &delivery).await;
                     self.events.send(JobEvent::Delivered { queue, delivery, bytes, decoded: None });
                 }
-                _ = check.tick() => consumer.check()?,
+                _ = check.tick() => consumer.check_open()?,
             }
         }
     }
@@ -154,7 +154,7 @@ impl Intake {
         // In a pause no replica would run them.
         let is_paused = self.metrics.paused.get() == 1;
         if !is_paused && (has_others || consumer.window() > 0) {
-            consumer.retired_channels().pass_on_when_due(counts.ready > 0);
+            consumer.draining_channels().redistribute_when_due(counts.ready > 0);
         }
     }
 
@@ -162,7 +162,7 @@ impl Intake {
         self.events.send(ReplicaEvent::ConsumersCounted { queue: self.queue, has_others });
         // Several replicas keep no order, and on an ordered queue the places keep it.
         let has_places = self.shared.config().queues[self.name()].ordered;
-        consumer.retired_channels().set_keeps_order(!has_others && !has_places);
+        consumer.draining_channels().set_keeps_order(!has_others && !has_places);
     }
 
     async fn resize(&self, consumer: &mut Consumer, size: usize) -> Result<(), BrokerError> {

@@ -87,8 +87,11 @@ impl Job {
         id: Option<Arc<str>>,
     ) -> Box<Self> {
         let message = delivery.message();
-        let span = shared.tracer.process(&shared.queues[queue], message, delivery.tag());
-        span.set("leasehold.job", job_type.as_ref().map_or("", |job_type| &job_type.name));
+        let span = shared.tracer.delivery_span(&shared.queues[queue], message, delivery.tag());
+        span.set_attribute(
+            "leasehold.job",
+            job_type.as_ref().map_or("", |job_type| &job_type.name),
+        );
         Box::new(Self {
             shared: shared.clone(),
             queue,
@@ -157,7 +160,7 @@ impl Job {
     pub fn attempts(&self) -> Attempts {
         Attempts {
             spent: self.spent_attempts,
-            unrouted: self.message().own_headers.unrouted,
+            unrouted: self.message().own_headers.unrouted_count,
             allowed: self.retry_settings().attempts,
         }
     }
@@ -169,17 +172,17 @@ impl Job {
         }
     }
 
-    /// Whether to keep trying a server. The broker has already redelivered a delivery that is no longer
-    /// current, and a drain does not wait for a server that is down.
+    /// Whether to keep trying a server. A delivery that can no longer be acked comes again anyway,
+    /// and a drain does not wait for a server that is down.
     pub fn is_worth_waiting(&self) -> bool {
-        self.delivery.is_current() && !self.shared.draining.is_cancelled()
+        self.delivery.can_be_acked() && !self.shared.draining.is_cancelled()
     }
 
     /// Whether the producer gets an answer on the message's `reply_to`.
     pub fn is_to_be_answered(&self) -> bool {
         let message = self.message();
         message.properties.reply_to.is_some()
-            && (message.own_headers.awaited || self.config.queues[self.queue_name()].answer)
+            && (message.own_headers.is_awaited || self.config.queues[self.queue_name()].answer)
     }
 
     /// Whether a job that is done with these outputs has anything to send before its ack.
@@ -201,7 +204,7 @@ impl Job {
     /// Why a job that has its locks must not start after all.
     pub fn outcome_before_start(&self, now: SystemTime) -> Option<Outcome> {
         // The broker has the message again, and another replica may have run and forgotten it by now.
-        if self.receipt.is_some() && !self.delivery.is_current() {
+        if self.receipt.is_some() && !self.delivery.can_be_acked() {
             return Some(Outcome::Requeued);
         }
         if self.debounced.as_ref().is_some_and(|debounced| debounced.is_overtaken()) {

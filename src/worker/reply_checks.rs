@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use crate::broker::{NewJob, check_publication};
 use crate::config::{Bounds, Config, JobConfig, Size};
 use crate::decode::decode;
-use crate::job::{Done, FanIn, FollowUp, MAX_DELAY, MAX_MESSAGE_ID, Publication, Reply};
+use crate::job::{Done, FanIn, FollowUp, MAX_DELAY, MAX_MESSAGE_ID_LENGTH, Publication, Reply};
 use crate::store::Outputs;
 
 /// A fan-in has at most this many children, as Redis reads the results of all of them in one step.
@@ -72,7 +72,7 @@ pub(super) fn check_own_duplicates<'a>(
     let Some(settings) = config.jobs.get(job) else { return Ok(()) };
     let Some(template) = &settings.id else { return Ok(()) };
     follow_ups.try_for_each(|follow_up| {
-        let is_same_job = config.job_called(&follow_up.job).is_some_and(|(name, _)| name == job);
+        let is_same_job = config.job_by_any_name(&follow_up.job).is_some_and(|(name, _)| name == job);
         if !is_same_job || follow_up.delay() >= settings.remember() {
             return Ok(());
         }
@@ -149,13 +149,16 @@ fn check_publications(all: &[Publication], allowed: &[String]) -> Result<(), Str
 
 fn check_follow_ups(follow_ups: &[FollowUp], config: &Config) -> Result<(), String> {
     follow_ups.iter().try_for_each(|follow_up| {
-        let problem = if config.job_called(&follow_up.job).is_none() {
+        let problem = if config.job_by_any_name(&follow_up.job).is_none() {
             "which is not a job in the config".to_owned()
         } else if follow_up.delay() > MAX_DELAY {
             "with a delay of more than 30 days".to_owned()
-        } else if follow_up.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len()))
+        } else if follow_up
+            .id
+            .as_ref()
+            .is_some_and(|id| !(1..=MAX_MESSAGE_ID_LENGTH).contains(&id.len()))
         {
-            format!("with an id that is not 1 to {MAX_MESSAGE_ID} bytes long")
+            format!("with an id that is not 1 to {MAX_MESSAGE_ID_LENGTH} bytes long")
         } else {
             return Ok(());
         };

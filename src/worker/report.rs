@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::event::{Events, ReplicaEvent};
 use super::order::OrderCleanup;
 use super::shared::{Activity, Shared};
-use crate::store::{Answer, JobReport, Question, Report, Store};
+use crate::store::{JobReport, Question, ReplicaAnswer, Report, Store};
 
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -42,7 +42,7 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
     }
 }
 
-fn ask(events: &Events, question: Question) -> (Question, oneshot::Receiver<Answer>) {
+fn ask(events: &Events, question: Question) -> (Question, oneshot::Receiver<ReplicaAnswer>) {
     let (asker, answer) = oneshot::channel();
     events.send(ReplicaEvent::Asked(question.subject.clone(), asker));
     (question, answer)

@@ -102,7 +102,7 @@ impl<'a> Sender<'a> {
                     return Ok(Some(error));
                 }
                 self.note_held_up(&error);
-                self.may_have_sent_twice.fetch_or(error.leaves_doubt(), Ordering::Relaxed);
+                self.may_have_sent_twice.fetch_or(error.may_have_published(), Ordering::Relaxed);
                 if is_worth_a_warning || is_too_large {
                     warn!("cannot publish, so the job is held: {error}");
                 }
@@ -131,7 +131,7 @@ impl<'a> Sender<'a> {
                 }
                 // The refusal of an earlier try tells the operator more than that this one is slow.
                 Err(_) if was_refused => {}
-                Err(_) => self.note_held_up(&BrokerError::Silent),
+                Err(_) => self.note_held_up(&BrokerError::TimedOut),
             }
         }
     }
@@ -153,7 +153,7 @@ impl<'a> Sender<'a> {
         publish: impl Fn(Vec<T>, PublishTry) -> F,
     ) -> Result<TooLarge, GaveUp> {
         let is_wanted =
-            || self.job.delivery.is_current() || !self.job.shared.draining.is_cancelled();
+            || self.job.delivery.can_be_acked() || !self.job.shared.draining.is_cancelled();
         if !is_wanted() {
             return Err(GaveUp);
         }
@@ -190,7 +190,7 @@ impl<'a> Sender<'a> {
         let error = match timeout(ANSWER_TIMEOUT, Box::pin(answering)).await {
             Ok(Ok(Some(too_large))) => too_large,
             Ok(Ok(None) | Err(GaveUp)) => return,
-            Err(_) => BrokerError::Silent,
+            Err(_) => BrokerError::TimedOut,
         };
         warn!("gave up answering on reply_to: {error}");
     }

@@ -74,7 +74,7 @@ impl Connector {
         transport: Transport,
     ) -> Result<Connection, BrokerError> {
         let urls = self.config.url.iter().enumerate().cycle();
-        let mut failure = BrokerError::Silent;
+        let mut failure = BrokerError::TimedOut;
         for (index, url) in
             urls.skip(self.preferred.load(Ordering::Relaxed)).take(self.config.url.len())
         {

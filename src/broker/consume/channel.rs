@@ -67,7 +67,7 @@ impl ConsumerChannel {
             unsettled: TaskTracker::new(),
             held_bytes: 0.into(),
             delay_prefix: delay_prefix(&queue.name),
-            keeps_rejected: declaration.dead_letters_to(&queue.dead_name),
+            keeps_rejected: declaration.dead_letters_to(&queue.dead_queue_name),
             deliveries_before_copy: deliveries_before_copy(declaration),
         };
         // A tracker can be waited for only once it is closed, and it still counts after that.

@@ -136,7 +136,7 @@ impl Consumer {
         channel.widen(window, self.lifts_ack_timeout).await
     }
 
-    pub fn retired_channels(&self) -> &DrainingChannels {
+    pub fn draining_channels(&self) -> &DrainingChannels {
         &self.draining
     }
 
@@ -161,7 +161,7 @@ impl Consumer {
     }
 
     /// Fails if the connection or the current channel has closed.
-    pub fn check(&self) -> Result<(), BrokerError> {
+    pub fn check_open(&self) -> Result<(), BrokerError> {
         let is_open = self.connection.status().connected()
             && self.current.as_ref().is_none_or(ConsumerChannel::is_open);
         if is_open { Ok(()) } else { Err(BrokerError::ConsumerEnded) }

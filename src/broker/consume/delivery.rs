@@ -36,7 +36,7 @@ pub(crate) enum DeliveryPurpose {
     Run,
     HandBack,
     /// The delivery is to be replaced with a copy, which another channel gets.
-    PassOn,
+    Redistribute,
 }
 
 /// A delivery is settled when it is dropped. Unless a method has said otherwise, it is handed back.
@@ -106,7 +106,7 @@ impl Delivery {
         }));
     }
 
-    /// Takes over the watchers of a local delivery that [`Self::lend`] has made.
+    /// Takes over the watchers of a local delivery that [`Self::local_delivery`] has made.
     pub fn add_watchers(&mut self, watchers: Vec<AckWatcher>) {
         self.watchers.extend(watchers);
     }
@@ -139,7 +139,7 @@ impl Delivery {
 
     /// Whether the job must not run here, and a copy must replace the delivery.
     pub fn must_be_copied(&self) -> bool {
-        self.purpose == DeliveryPurpose::PassOn || self.is_near_delivery_limit()
+        self.purpose == DeliveryPurpose::Redistribute || self.is_near_delivery_limit()
     }
 
     pub fn header_bytes(&self) -> usize {
@@ -167,13 +167,13 @@ impl Delivery {
     }
 
     /// Whether the delivery can still be acked. Once its channel has closed, it will be delivered again.
-    pub fn is_current(&self) -> bool {
+    pub fn can_be_acked(&self) -> bool {
         !self.context.settlements.is_closed() && self.context.status.connected()
     }
 
     /// Asks the broker, when first polled, whether the delivery can still be acked. Without asking,
     /// a connection can be dead for two heartbeats before we notice.
-    pub fn confirm_current(&self) -> impl Future<Output = bool> + use<> {
+    pub fn confirm_can_be_acked(&self) -> impl Future<Output = bool> + use<> {
         let settlements = self.context.settlements.clone();
         async move {
             let (answered, answer) = oneshot::channel();
@@ -194,19 +194,19 @@ impl Delivery {
     }
 
     /// Sets the message id that copies get, if the message has none.
-    pub fn give_id(&mut self, id: Arc<str>) {
+    pub fn assign_id(&mut self, id: Arc<str>) {
         self.incoming.assigned_id = Some(id);
     }
 
     /// Records when the job expires, so that its copies do not start an `expires` duration afresh.
-    pub fn fix_expiry(&mut self, time: SystemTime) {
+    pub fn set_expiry(&mut self, time: SystemTime) {
         Arc::make_mut(&mut self.incoming.message).own_headers.expires = Some(time);
     }
 
     /// Makes a *local delivery*: a duplicate with a place, by which the sequencer's own replica
     /// runs the job without a trip through `Q.ordered`. Settling it settles nothing in the broker.
     /// The future gives its watchers if it is acked, and `None` if it ends in any other way.
-    pub fn lend(
+    pub fn local_delivery(
         &self,
         place: Place,
     ) -> (Self, impl Future<Output = Option<Vec<AckWatcher>>> + use<>) {
@@ -240,14 +240,14 @@ impl Delivery {
 
     /// Makes the delivery stay with its channel when it is dropped, in place of being nacked. The
     /// broker keeps the order only of what it takes back from a channel that closes.
-    pub fn keep_in_order(&mut self) {
+    pub fn leave_with_channel(&mut self) {
         self.settlement = |_, _| Settlement::Leave;
     }
 
     pub fn ack(mut self) {
         self.settlement = match self.purpose {
             DeliveryPurpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
-            DeliveryPurpose::HandBack | DeliveryPurpose::PassOn => {
+            DeliveryPurpose::HandBack | DeliveryPurpose::Redistribute => {
                 |delivery, watchers| Settlement::AckAtClose(delivery.tag, watchers)
             }
         };

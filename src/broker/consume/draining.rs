@@ -96,7 +96,7 @@ impl DrainingChannels {
     }
 
     /// Resolves once the queue has all that was handed back through these channels.
-    pub fn have_handed_back(&self) -> impl Future<Output = ()> + use<> {
+    pub fn wait_until_handed_back(&self) -> impl Future<Output = ()> + use<> {
         let keeping = self.keeping.clone();
         async move { keeping.wait().await }
     }
@@ -108,7 +108,7 @@ impl DrainingChannels {
 
     /// Redistributes the deliveries of the channels that have drained for too long. Call this only
     /// while some other channel, of any replica, can run the queue's jobs.
-    pub fn pass_on_when_due(&self, has_backlog: bool) {
+    pub fn redistribute_when_due(&self, has_backlog: bool) {
         let after = if has_backlog { REDISTRIBUTE_WITH_BACKLOG_AFTER } else { REDISTRIBUTE_AFTER };
         for channel in &self.channels {
             if channel.since.elapsed() >= after {
@@ -148,7 +148,7 @@ async fn drain(
             () = closing.cancelled() => break,
             () = unsettled.wait() => break,
             () = redistribute.cancelled(), if keeps_deliveries => {
-                channel.purpose = DeliveryPurpose::PassOn;
+                channel.purpose = DeliveryPurpose::Redistribute;
                 channel.send_to_settler(Settlement::NackHandedBack);
             }
             delivery = channel.next() => {

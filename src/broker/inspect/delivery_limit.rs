@@ -43,10 +43,12 @@ pub(crate) async fn dead_letter_delivery_limit(
         None => DEFAULT_LIMIT,
     };
     let by_policy = match policies {
-        Some(policies) => policies.lowest(&queue.dead_name, "delivery-limit").unwrap_or(u64::MAX),
+        Some(policies) => {
+            policies.lowest(&queue.dead_queue_name, "delivery-limit").unwrap_or(u64::MAX)
+        }
         None if letters <= MAX_LETTERS_WITHOUT_PROBE => 0,
         None => {
-            let name = probe::like_a_side_queue(&queue.name, "dead");
+            let name = probe::side_queue_probe_name(&queue.name, "dead");
             let probed = probe::delivery_limit(connection, &name).await;
             probed.map_or(0, |limit| limit.unwrap_or(PROBED_DELIVERIES).into())
         }

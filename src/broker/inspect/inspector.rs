@@ -80,7 +80,7 @@ impl Inspector {
             work = queue.declaration(&self.connection).await?;
         }
         let mut dead = Declaration::ours(unlimited_delivery_arguments());
-        if self.has_queue(&queue.dead_name).await? {
+        if self.has_queue(&queue.dead_queue_name).await? {
             dead = queue.dead_declaration(&self.connection).await?;
         }
         Ok([work, dead])
@@ -145,7 +145,7 @@ impl Inspector {
         let mut declared = Vec::new();
         let mut refusal = None;
         while declared.len() < wanted && refusal.is_none() {
-            let name = probe::like_a_delay_queue(queue);
+            let name = probe::delay_queue_probe_name(queue);
             match declare_temporary(&self.connection, &name).await {
                 Ok(()) => declared.push(name),
                 Err(error) => refusal = Some(error),

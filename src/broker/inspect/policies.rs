@@ -41,7 +41,7 @@ pub(crate) struct Policy {
     pub definition: Map<String, Value>,
     /// Whether this is an operator policy, which applies in addition to an ordinary one.
     #[serde(skip)]
-    pub is_operators: bool,
+    pub is_operator_policy: bool,
 }
 
 impl Policy {
@@ -95,8 +95,9 @@ impl Policies {
             }
         }
         let is_beaten = |policy: &Policy| {
-            let mut rivals =
-                matching.iter().filter(|other| other.is_operators == policy.is_operators);
+            let mut rivals = matching
+                .iter()
+                .filter(|other| other.is_operator_policy == policy.is_operator_policy);
             rivals.any(|other| other.priority > policy.priority)
         };
         matching.iter().copied().filter(|policy| !is_beaten(policy)).collect()
@@ -142,7 +143,11 @@ async fn fetch(config: &AmqpConfig, base: &SecretUrl) -> Result<Vec<Policy>, Cau
         }
         let body = response.bytes().await.map_err(reqwest::Error::without_url)?;
         let policies: Vec<Policy> = serde_json::from_slice(&body)?;
-        all.extend(policies.into_iter().map(|policy| Policy { is_operators, ..policy }));
+        all.extend(
+            policies
+                .into_iter()
+                .map(|policy| Policy { is_operator_policy: is_operators, ..policy }),
+        );
     }
     Ok(all)
 }
@@ -178,7 +183,7 @@ mod tests {
             apply_to: apply_to.to_owned(),
             priority,
             definition: Map::from_iter([(key.to_owned(), json!(1))]),
-            is_operators: name == "operator",
+            is_operator_policy: name == "operator",
         };
         let policies = Policies::new(vec![
             policy("all", r"^(?!amq\.)", "all", 0, "expires"),

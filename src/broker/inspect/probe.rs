@@ -67,12 +67,12 @@ async fn publish_zeros(
 }
 
 /// Returns a name that no delay queue has, but that a policy's pattern for delay queues matches.
-pub(crate) fn like_a_delay_queue(queue: &str) -> String {
+pub(crate) fn delay_queue_probe_name(queue: &str) -> String {
     format!("{}0{}", delay_prefix(queue), fastrand::u32(..))
 }
 
 /// Returns an unused name that both begins and ends as `<queue>.<suffix>` does.
-pub(crate) fn like_a_side_queue(queue: &str, suffix: &str) -> String {
+pub(crate) fn side_queue_probe_name(queue: &str, suffix: &str) -> String {
     format!("{queue}.{suffix}.{}.{suffix}", fastrand::u32(..))
 }
 

@@ -190,7 +190,7 @@ impl QueueBrowser {
         let delivery = loop {
             match timeout(IDLE_TIME, progress.subscriptions.next()).await {
                 Ok(delivery) => break Some(delivery.ok_or(BrokerError::ConsumerEnded)??),
-                Err(_) if Instant::now() >= deadline => return Err(BrokerError::Silent),
+                Err(_) if Instant::now() >= deadline => return Err(BrokerError::TimedOut),
                 Err(_)
                     if sum_counts(&self.connection, &self.queues[index..=index]).await?.0 == 0 =>
                 {

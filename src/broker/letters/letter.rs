@@ -12,12 +12,12 @@ use crate::job::{DeathReason, Message, digest, random_id};
 
 /// The two kinds of letter, which are kept in different queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Among {
+pub(crate) enum LetterKind {
     Dead,
     Delayed,
 }
 
-impl Among {
+impl LetterKind {
     pub fn noun(self) -> &'static str {
         match self {
             Self::Dead => "dead letter",
@@ -28,19 +28,19 @@ impl Among {
 
 pub(crate) struct Letter {
     /// The letter's own id, which stays the same however often it is read.
-    pub letter: String,
+    pub letter_id: String,
     /// A digest of the letter's content. Two letters can have the same fingerprint.
     pub fingerprint: String,
     pub job: Option<String>,
     /// The job's id.
-    pub id: Option<String>,
+    pub job_id: Option<String>,
     /// Why the job died or waits: a reason of ours, or the broker's own, such as `delivery_limit`.
     pub reason: String,
     pub error: String,
     pub attempts: u32,
     /// When the job died, or is due, in RFC 3339.
     pub time: Option<String>,
-    pub among: Among,
+    pub kind: LetterKind,
     /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one.
     pub(super) salt: Option<String>,
     pub(super) incoming: IncomingMessage,
@@ -70,15 +70,15 @@ impl Letter {
         let fingerprint = digest(&[job_part, id_part, time_part, error.as_bytes(), &message.body]);
         let salt = headers.text(header::LETTER);
         Self {
-            letter: letter_id(&fingerprint, &salt),
+            letter_id: letter_id(&fingerprint, &salt),
             reason: headers
                 .text(header::REASON)
                 .unwrap_or_else(|| death["reason"].as_str().unwrap_or("unknown").to_owned()),
             attempts: headers.count(header::ATTEMPTS),
-            among: Among::Dead,
+            kind: LetterKind::Dead,
             fingerprint,
             job,
-            id,
+            job_id: id,
             error,
             time,
             salt,
@@ -99,7 +99,7 @@ impl Letter {
         let (message, own_headers) = (&incoming.message, &incoming.message.own_headers);
         let reason = if own_headers.deferrals > 0 {
             "waiting"
-        } else if own_headers.attempts + own_headers.unrouted > 0 {
+        } else if own_headers.attempts + own_headers.unrouted_count > 0 {
             "retry"
         } else if own_headers.defer_replies > 0 {
             "deferred"
@@ -115,16 +115,16 @@ impl Letter {
         let fingerprint =
             digest(&[bytes_of(&job), bytes_of(&id), counts.as_bytes(), &message.body]);
         Self {
-            letter: letter_id(&fingerprint, &None),
+            letter_id: letter_id(&fingerprint, &None),
             reason: reason.to_owned(),
             error: own_headers.last_error.clone().unwrap_or_default(),
             attempts: own_headers.attempts,
             time: due.map(|due| humantime::format_rfc3339_millis(due).to_string()),
-            among: Among::Delayed,
+            kind: LetterKind::Delayed,
             salt: None,
             fingerprint,
             job,
-            id,
+            job_id: id,
             incoming,
             handle,
         }
@@ -152,11 +152,11 @@ impl Letter {
     /// Gives the letter a new id, which lasts once a copy has replaced the letter.
     pub(super) fn assign_new_id(&mut self) {
         self.salt = Some(random_id());
-        self.letter = letter_id(&self.fingerprint, &self.salt);
+        self.letter_id = letter_id(&self.fingerprint, &self.salt);
     }
 
     pub(super) fn has_new_id(&self) -> bool {
-        self.among == Among::Dead && self.salt != self.incoming.headers().text(header::LETTER)
+        self.kind == LetterKind::Dead && self.salt != self.incoming.headers().text(header::LETTER)
     }
 
     /// Builds the copy that replaces a dead letter. The broker's notes on the death go into our

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::timeout;
 
 use super::browser::QueueBrowser;
-use super::letter::{Among, Letter};
+use super::letter::{Letter, LetterKind};
 use crate::broker::connection::connect::{Connector, Transport};
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::broker::inspect::delivery_limit::dead_letter_delivery_limit;
@@ -39,11 +39,11 @@ pub(crate) fn is_full_batch(letters: &[Letter]) -> bool {
 
 /// A session that reads letters one by one. The caller must keep, send back or remove each of them.
 /// If the session is dropped, every letter that was not removed is still in its queue.
-pub(crate) struct Reading<'a> {
+pub(crate) struct LetterSession<'a> {
     connector: &'a Connector,
     publisher: &'a Publisher,
     queue: &'a WorkQueue,
-    among: Among,
+    kind: LetterKind,
     browser: QueueBrowser,
     /// From this index on, the browser's queues delay jobs that have a place in an ordered queue.
     first_ordered_index: usize,
@@ -55,33 +55,35 @@ pub(crate) struct Reading<'a> {
     seen_ids: HashSet<String>,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> LetterSession<'a> {
     pub(in crate::broker) async fn open(
         connector: &'a Connector,
         publisher: &'a Publisher,
         queue: &'a WorkQueue,
-        among: Among,
+        kind: LetterKind,
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
-        let connection = connector.connect(among.noun(), Transport::Relayed).await?;
-        let (lock_queue, mut queues) = match among {
-            Among::Dead => (format!("{}.reader", queue.dead_name), vec![queue.dead_name.clone()]),
-            Among::Delayed => {
+        let connection = connector.connect(kind.noun(), Transport::Relayed).await?;
+        let (lock_queue, mut queues) = match kind {
+            LetterKind::Dead => {
+                (format!("{}.reader", queue.dead_queue_name), vec![queue.dead_queue_name.clone()])
+            }
+            LetterKind::Delayed => {
                 (delay_prefix(&queue.name) + "reader", queue.delays.queues(&connection).await?)
             }
         };
         let first_ordered_index = queues.len();
-        if let (Among::Delayed, Some(ordered)) = (among, &queue.ordered) {
+        if let (LetterKind::Delayed, Some(ordered)) = (kind, &queue.ordered) {
             queues.extend(ordered.delays.queues(&connection).await?);
         }
         Ok(Self {
             connector,
             publisher,
             queue,
-            among,
+            kind,
             browser: QueueBrowser::open(connection, lock_queue, queues, waiting).await?,
             first_ordered_index,
-            delivery_limit: (among == Among::Delayed).then_some(u64::MAX),
+            delivery_limit: (kind == LetterKind::Delayed).then_some(u64::MAX),
             is_copying: false,
             to_copy: Vec::new(),
             seen_ids: HashSet::new(),
@@ -103,7 +105,7 @@ impl<'a> Reading<'a> {
         self.delivery_limit = Some(limit);
         self.browser.gets_one_by_one = limit < SPARE_DELIVERIES;
         while let Some((incoming, handle)) = self.browser.next().await? {
-            if self.among == Among::Delayed {
+            if self.kind == LetterKind::Delayed {
                 let has_place = handle.queue_index >= self.first_ordered_index;
                 return Ok(Some(Letter::delayed(incoming, handle, has_place)));
             }
@@ -112,7 +114,7 @@ impl<'a> Reading<'a> {
                 self.browser.max_window = 4 * MAX_BATCH;
             }
             let mut letter = Letter::dead(incoming, handle);
-            if self.seen_ids.insert(letter.letter.clone()) {
+            if self.seen_ids.insert(letter.letter_id.clone()) {
                 return Ok(Some(letter));
             }
             if letter.salt.is_some() {
@@ -161,7 +163,7 @@ impl<'a> Reading<'a> {
         let copies: Vec<_> = letters.iter().map(Letter::copy).collect();
         let sent =
             timeout(4 * RESPONSE_TIMEOUT, self.queue.send_dead(self.publisher, &copies)).await;
-        let sent = sent.unwrap_or(Err(BrokerError::Silent));
+        let sent = sent.unwrap_or(Err(BrokerError::TimedOut));
         let Some(refused) = refused_positions(&sent) else {
             // Reading on would only use up the deliveries of more letters.
             self.browser.stop();
@@ -197,7 +199,7 @@ impl<'a> Reading<'a> {
         for (position, letter) in letters.into_iter().enumerate() {
             if refused_positions(&sent).is_some_and(|refused| !refused.contains(&position)) {
                 self.remove(&letter).await?;
-                done.push(letter.letter);
+                done.push(letter.letter_id);
             } else {
                 self.keep(letter).await?;
             }
@@ -250,15 +252,15 @@ fn headers_for_sending_back(letter: &Letter, keeps_place: bool) -> OwnHeaders {
         due: Some(SystemTime::now()),
         ..old
     };
-    match letter.among {
-        Among::Dead => OwnHeaders {
+    match letter.kind {
+        LetterKind::Dead => OwnHeaders {
             attempts: 0,
-            unrouted: 0,
+            unrouted_count: 0,
             deferrals: 0,
             defer_replies: 0,
             expires: None,
             ..now
         },
-        Among::Delayed => OwnHeaders { run_now: true, ..now },
+        LetterKind::Delayed => OwnHeaders { run_now: true, ..now },
     }
 }

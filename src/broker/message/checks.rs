@@ -4,7 +4,7 @@ use lapin::types::AMQPValue;
 
 use super::headers::{MAX_HEADERS, is_producer_header};
 use super::values::{self, entry_size, long_string, short_string};
-use crate::job::{MAX_MESSAGE_ID, Publication};
+use crate::job::{MAX_MESSAGE_ID_LENGTH, Publication};
 
 /// Refuses headers that would not reach a handler as they are given.
 pub(crate) fn check_headers(headers: &[(String, String)]) -> Result<(), String> {
@@ -16,8 +16,8 @@ pub(crate) fn check_publication(message: &Publication) -> Result<(), String> {
     if short_string(message.routing_key()).as_str() != message.routing_key() {
         return Err("a routing key must be at most 255 bytes long, with no NUL".to_owned());
     }
-    if message.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID).contains(&id.len())) {
-        return Err(format!("an id must be 1 to {MAX_MESSAGE_ID} bytes long"));
+    if message.id.as_ref().is_some_and(|id| !(1..=MAX_MESSAGE_ID_LENGTH).contains(&id.len())) {
+        return Err(format!("an id must be 1 to {MAX_MESSAGE_ID_LENGTH} bytes long"));
     }
     if let Some((name, _)) =
         message.headers().find(|(_, value)| value.is_array() || value.is_object())

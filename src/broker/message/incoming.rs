@@ -47,13 +47,13 @@ pub(crate) fn read_message(
         own_headers: OwnHeaders {
             job: headers.text(header::JOB),
             attempts: count(header::ATTEMPTS),
-            unrouted: count(header::UNROUTED),
+            unrouted_count: count(header::UNROUTED),
             deferrals: count(header::DEFERRALS),
             waiting_since: headers
                 .number(header::WAITING_SINCE)
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
             defer_replies: count(header::DEFER_REPLIES),
-            awaited: headers.get(header::AWAITED).is_some(),
+            is_awaited: headers.get(header::AWAITED).is_some(),
             due: headers.time(header::DUE),
             expires: headers.time(header::EXPIRES).filter(|_| !was_dead),
             place: headers.number(header::PLACE),
@@ -61,7 +61,7 @@ pub(crate) fn read_message(
                 .text(header::ORIGIN)
                 .and_then(|text| Origin::parse(&text))
                 .map(Box::new),
-            debounced: headers.debounce_number(),
+            debounce_number: headers.debounce_number(),
             last_error: headers.text(header::LAST_ERROR),
             run_now: headers.get(header::RUN_NOW).is_some(),
             traceparent: headers.text(header::TRACEPARENT),

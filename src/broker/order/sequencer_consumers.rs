@@ -97,7 +97,7 @@ impl SequencerConsumers {
             // Heartbeats find a broker that is really silent.
             let QueueCounts { ready, consumers } = loop {
                 match count(&connection, &queue).await {
-                    Err(BrokerError::Silent) => {}
+                    Err(BrokerError::TimedOut) => {}
                     counted => break counted?,
                 }
             };
@@ -114,8 +114,8 @@ impl SequencerConsumers {
         self.consumers[source as usize].held_bytes()
     }
 
-    pub fn check(&self) -> Result<(), BrokerError> {
-        self.consumers.iter().try_for_each(Consumer::check)
+    pub fn check_open(&self) -> Result<(), BrokerError> {
+        self.consumers.iter().try_for_each(Consumer::check_open)
     }
 
     /// Waits for the next delivery from any source. This is cancel safe.

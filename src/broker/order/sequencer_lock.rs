@@ -17,14 +17,14 @@ use crate::broker::error::BrokerError;
 use crate::broker::publish::outgoing::OutgoingMessage;
 use crate::broker::publish::publisher::Publisher;
 use crate::broker::queues::topology::{arguments, consume_without_acks, declare_if_missing};
-use crate::broker::queues::work_queue::dead_name;
+use crate::broker::queues::work_queue::dead_queue_name;
 
 /// How long one try waits for its message.
 const DELIVERY_WAIT: Duration = Duration::from_millis(100);
 
 /// The name begins like that of the dead letters, for which the user has permissions already.
 pub(crate) fn sequencer_lock_name(queue: &str) -> String {
-    format!("{}.sequencer", dead_name(queue))
+    format!("{}.sequencer", dead_queue_name(queue))
 }
 
 /// The lock is held, or waited for, until its connection closes.

@@ -90,7 +90,7 @@ pub(crate) struct OutgoingMessage<'a> {
 
 /// Cuts `text` to at most `limit` bytes. The middle goes, as an error begins with its cause and
 /// ends with the last output.
-pub(crate) fn shorten(text: &str, limit: usize) -> String {
+pub(crate) fn truncate_middle(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
@@ -109,12 +109,12 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
     let micros = |time| since_epoch(time).map(|since| integer(since.as_micros()));
     let count = |count: u32| (count > 0).then(|| integer(count));
     let flag = |is_set: bool| is_set.then_some(AMQPValue::Boolean(true));
-    let last_error = own.last_error.as_ref().map(|error| shorten(error, MAX_LAST_ERROR));
+    let last_error = own.last_error.as_ref().map(|error| truncate_middle(error, MAX_LAST_ERROR));
     let headers = [
         (header::ROUTING_KEY, Some(truncated(routing_key))),
         (header::JOB, own.job.as_deref().map(truncated)),
         (header::ATTEMPTS, count(own.attempts)),
-        (header::UNROUTED, count(own.unrouted)),
+        (header::UNROUTED, count(own.unrouted_count)),
         (header::DEFERRALS, count(own.deferrals)),
         (header::WAITING_SINCE, micros(own.waiting_since)),
         (header::DEFER_REPLIES, count(own.defer_replies)),
@@ -122,9 +122,9 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
         (header::PLACE, own.place.map(integer)),
         (header::LAST_ERROR, last_error.as_deref().map(long_string)),
         (header::RUN_NOW, flag(own.run_now)),
-        (header::AWAITED, flag(own.awaited)),
+        (header::AWAITED, flag(own.is_awaited)),
         (header::ORIGIN, own.origin.as_ref().map(|origin| long_string(&origin.to_string()))),
-        (header::DEBOUNCED, own.debounced.map(integer)),
+        (header::DEBOUNCED, own.debounce_number.map(integer)),
         (header::DUE, millis(own.due)),
         (header::TRACEPARENT, own.traceparent.as_deref().map(truncated)),
     ];
@@ -154,7 +154,7 @@ impl<'a> OutgoingMessage<'a> {
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
         let own_headers = OwnHeaders {
             job: Some(job.job.to_owned()),
-            awaited: job.reply_to.is_some(),
+            is_awaited: job.reply_to.is_some(),
             due: Some(due),
             origin: job.origin.cloned().map(Box::new),
             ..OwnHeaders::default()
@@ -267,13 +267,14 @@ impl<'a> OutgoingMessage<'a> {
             let died_at = humantime::format_rfc3339_millis(SystemTime::now());
             let mut headers = vec![
                 (header::REASON, long_string(reason.as_str())),
-                (header::ERROR, long_string(&shorten(error, MAX_ERROR))),
+                (header::ERROR, long_string(&truncate_middle(error, MAX_ERROR))),
                 (header::ATTEMPTS, integer(attempts)),
                 (header::LETTER, long_string(&random_id())),
                 (header::DIED_AT, long_string(&died_at.to_string())),
             ];
             headers.extend(job.map(|job| (header::DEAD_JOB, long_string(job))));
-            headers.extend(id.map(|id| (header::DEAD_ID, long_string(&shorten(id, MAX_ID)))));
+            headers
+                .extend(id.map(|id| (header::DEAD_ID, long_string(&truncate_middle(id, MAX_ID)))));
             headers
         };
         let job_death_headers = death_headers(death.reason, &death.error);

@@ -177,7 +177,7 @@ impl Publisher {
         let pool = if originals.is_some() { &self.relayed } else { &self.direct };
         let mut pooled = Box::pin(pool.get()).await.map_err(|error| match error {
             PoolError::Backend(error) => error,
-            _ => BrokerError::Silent,
+            _ => BrokerError::TimedOut,
         })?;
         let ConfirmingChannel { connection, channel, has_confirms_due } = &mut *pooled;
         if let Some((relay, originals)) = connection.relay.as_ref().zip(originals) {
@@ -190,7 +190,7 @@ impl Publisher {
                 Ok(result) => break result,
                 // The messages are on their way; sending them again would only make duplicates.
                 Err(_) if connection.status().blocked() => warn!("{}", BrokerError::Blocked),
-                Err(_) => return Err(BrokerError::Silent),
+                Err(_) => return Err(BrokerError::TimedOut),
             }
         };
         *has_confirms_due = !matches!(result, Ok(_) | Err(BrokerError::Unrouted));

@@ -88,7 +88,7 @@ pub(crate) fn delay_queue_names(queue: &str, longest: Duration) -> Vec<String> {
 }
 
 /// The two exchanges that bring back a message whose routing key no longer spells a delay.
-pub(crate) fn way_back_names(queue: &str) -> [String; 2] {
+pub(crate) fn fallback_exchange_names(queue: &str) -> [String; 2] {
     ["filter", "return"].map(|name| delay_prefix(queue) + name)
 }
 
@@ -228,7 +228,7 @@ impl DelayQueues {
         connection: &Connection,
         level: u32,
     ) -> Result<(), BrokerError> {
-        let [filter, back] = way_back_names(&self.queue);
+        let [filter, back] = fallback_exchange_names(&self.queue);
         if level == 0 {
             declare_durable(connection, &back, ExchangeKind::Fanout, &Arguments::new()).await?;
             bind(connection, &back, "", BindingTarget::Queue(&self.queue)).await?;

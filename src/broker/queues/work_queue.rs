@@ -30,13 +30,13 @@ use crate::job::{OwnHeaders, SequencerSource};
 /// that no replica gets as far as reading reaches the limit.
 const WORK_DELIVERY_LIMIT: u32 = 50;
 
-pub(crate) fn dead_name(queue: &str) -> String {
+pub(crate) fn dead_queue_name(queue: &str) -> String {
     format!("{queue}.dead")
 }
 
 /// How many messages a work queue has, and where. Messages that consumers hold are not counted.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(crate) struct Depth {
+pub(crate) struct QueueDepth {
     pub ready: u64,
     pub delayed: u64,
     pub dead: u64,
@@ -48,7 +48,7 @@ pub(crate) struct Depth {
 
 pub(crate) struct WorkQueue {
     pub name: String,
-    pub dead_name: String,
+    pub dead_queue_name: String,
     pub delays: DelayQueues,
     /// Whether the queue has delivered a message that `lapin` cannot parse.
     pub needs_relay: AtomicBool,
@@ -63,7 +63,7 @@ impl WorkQueue {
     pub fn new(name: &str, config: &QueueConfig) -> Self {
         let queue = Self {
             name: name.to_owned(),
-            dead_name: dead_name(name),
+            dead_queue_name: dead_queue_name(name),
             delays: DelayQueues::new(name),
             needs_relay: AtomicBool::new(false),
             ordered: None,
@@ -76,7 +76,7 @@ impl WorkQueue {
     /// Describes one of the sequencer's queues, which shares this queue's dead letters.
     fn sequencer_queue(&self, suffix: &str, config: &QueueConfig) -> Self {
         let queue = Self::new(&format!("{}.{suffix}", self.name), config);
-        Self { dead_name: self.dead_name.clone(), has_places: true, ..queue }
+        Self { dead_queue_name: self.dead_queue_name.clone(), has_places: true, ..queue }
     }
 
     /// Describes `Q.ordered`, whether or not the config gives this queue a sequencer.
@@ -118,7 +118,7 @@ impl WorkQueue {
         let mut all = arguments([
             ("x-queue-type", json!("classic")),
             ("x-dead-letter-exchange", json!("")),
-            ("x-dead-letter-routing-key", json!(self.dead_name)),
+            ("x-dead-letter-routing-key", json!(self.dead_queue_name)),
             (CONSUMER_TIMEOUT, json!(ACK_TIMEOUT_MS)),
         ]);
         if self.config.kind == QueueKind::Quorum {
@@ -153,7 +153,7 @@ impl WorkQueue {
     }
 
     pub async fn ensure_dead_queue(&self, connection: &Connection) -> Result<(), BrokerError> {
-        declare_if_missing(connection, &self.dead_name, &unlimited_delivery_arguments()).await
+        declare_if_missing(connection, &self.dead_queue_name, &unlimited_delivery_arguments()).await
     }
 
     /// Finds out how the queue, which must exist, was declared.
@@ -166,17 +166,17 @@ impl WorkQueue {
         &self,
         connection: &Connection,
     ) -> Result<Declaration, BrokerError> {
-        Declaration::read(connection, &self.dead_name, unlimited_delivery_arguments()).await
+        Declaration::read(connection, &self.dead_queue_name, unlimited_delivery_arguments()).await
     }
 
     pub async fn depth(
         &self,
         connection: &Connection,
         thorough: bool,
-    ) -> Result<Depth, BrokerError> {
+    ) -> Result<QueueDepth, BrokerError> {
         let work = count(connection, &self.name).await?;
-        let dead = count(connection, &self.dead_name).await?;
-        let mut depth = Depth {
+        let dead = count(connection, &self.dead_queue_name).await?;
+        let mut depth = QueueDepth {
             ready: work.ready.into(),
             consumers: work.consumers.into(),
             dead: dead.ready.into(),
@@ -236,10 +236,10 @@ impl WorkQueue {
         publisher: &Publisher,
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
-        match publisher.publish("", &self.dead_name, messages).await {
+        match publisher.publish("", &self.dead_queue_name, messages).await {
             Err(BrokerError::Unrouted) => {
                 self.ensure_dead_queue(&*publisher.connection().await?).await?;
-                publisher.publish("", &self.dead_name, messages).await
+                publisher.publish("", &self.dead_queue_name, messages).await
             }
             sent => sent,
         }

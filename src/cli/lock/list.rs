@@ -3,7 +3,7 @@
 use crate::cli::{order, output, table};
 use crate::client::Client;
 use crate::error::Error;
-use crate::store::{LockKind, Party, Report};
+use crate::store::{ListedRequest, LockKind, Report};
 
 /// The table shows at most this many holders of a lock, and this many waiters, unless `--all` is
 /// given.
@@ -51,7 +51,7 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
         let waiters = ("waits", &lock.waiters, lock.awaited_by);
         for (state, requests, total) in [holders, waiters] {
             let shown = &requests[..requests.len().min(max_shown)];
-            for Party { mode, job, id, age_ms, session, .. } in shown {
+            for ListedRequest { mode, job, id, age_ms, session, .. } in shown {
                 let replica = replicas.iter().find(|replica| replica.id == *session);
                 let replica = replica.map_or("-".into(), Report::name);
                 let age = table::age(*age_ms);

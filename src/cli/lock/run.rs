@@ -16,7 +16,7 @@ use crate::cli::output;
 use crate::client::{Client, Lock, LockGuard, this_process};
 use crate::config::Period;
 use crate::error::{Error, ErrorKind};
-use crate::handler::Group;
+use crate::handler::ProcessGroup;
 use crate::worker::STOP_GRACE;
 
 /// The exit code for a temporary failure: `EX_TEMPFAIL` in sysexits.h.
@@ -69,7 +69,7 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCod
 
     let mut command = Command::new(program);
     command.args(program_arguments).env("LEASEHOLD_FENCE", guard.fence().to_string());
-    let result = match Group::start(command) {
+    let result = match ProcessGroup::start(command) {
         Ok(group) => Ok(supervise(group, &guard, signals).await),
         Err(cause) => Err(Error::invalid(format!("cannot start {}: {cause}", program.display()))),
     };
@@ -84,7 +84,7 @@ fn try_again(why: impl std::fmt::Display) -> ExitCode {
 
 /// Waits for the command to exit. Meanwhile it forwards signals, and stops the command if the lease
 /// is lost.
-async fn supervise(mut group: Group, guard: &LockGuard, mut signals: Signals) -> ExitCode {
+async fn supervise(mut group: ProcessGroup, guard: &LockGuard, mut signals: Signals) -> ExitCode {
     let id = group.id();
     let _foreground = ForegroundGuard::give_to(id);
     let (stop, stopping) = watch::channel(None);

@@ -36,7 +36,7 @@ impl<'a> IssuedClaim<'a> {
         let own = record_name(&document.queue, &document.job, &document.id, None);
         let claim = add_claim(document, &[vec![own], former].concat(), None, config);
         let issued = Self { name, database, claim };
-        if issued.call(|| database.issue(&issued.claim, true)).await?.is_some() {
+        if issued.call(|| database.issue_claim(&issued.claim, true)).await?.is_some() {
             return Err(Error::other(format!(
                 "{} {:?} has committed in the database {name:?} before, so it would not run; try another id",
                 document.job, document.id
@@ -48,13 +48,13 @@ impl<'a> IssuedClaim<'a> {
 
     /// Revokes the claim after the handler's run, and returns what has become of it.
     pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<ClaimResult, Error> {
-        let revoked = self.call(|| self.database.revoke(&self.claim, true)).await?;
+        let revoked = self.call(|| self.database.revoke_claim(&self.claim, true)).await?;
         let result = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
         if let ClaimResult::Void = result {
             return Err(Error::other("a later job overtook this one; try again"));
         }
         if let ClaimResult::Committed(commit) = &result {
-            self.call(|| self.database.confirm(self.claim.subject(), job.remember(), true)).await?;
+            self.call(|| self.database.confirm(self.claim.rows(), job.remember(), true)).await?;
             if commit.is_autocommit {
                 return Err(Error::other(
                     "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \

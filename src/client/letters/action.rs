@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::reader::{LetterReader, ProgressCallback};
 use super::selection::Selection;
-use crate::broker::{Among, Letter, is_full_batch};
+use crate::broker::{Letter, LetterKind, is_full_batch};
 use crate::client::Client;
 use crate::config::Rate;
 use crate::error::Error;
@@ -36,8 +36,8 @@ pub(crate) enum LetterAction {
 
 impl LetterAction {
     /// The kind of letter that the action applies to.
-    pub fn among(self) -> Among {
-        if let Self::Run(_) = self { Among::Delayed } else { Among::Dead }
+    pub fn kind(self) -> LetterKind {
+        if let Self::Run(_) = self { LetterKind::Delayed } else { LetterKind::Dead }
     }
 
     /// The word that reports the action, in messages and as a field of the API's response.
@@ -124,8 +124,9 @@ impl Client {
         if letter_ids.is_empty() {
             return Ok(());
         }
-        let places = if action.among() == Among::Dead { self.places(queue).await? } else { None };
-        let reader = LetterReader::open(self, action.among(), queue, on_progress).await?;
+        let places =
+            if action.kind() == LetterKind::Dead { self.places(queue).await? } else { None };
+        let reader = LetterReader::open(self, action.kind(), queue, on_progress).await?;
         let mut runner = ActionRunner { reader, places, next_send_at: Instant::now(), outcome };
         let result = runner.run(action, letter_ids).await;
         // Close the reading even after a failure, so that the removals so far reach the broker.
@@ -149,8 +150,9 @@ impl Client {
         if !is_all || self.places(&selection.queue).await?.is_some() {
             return Ok(None);
         }
-        let mut reading =
-            LetterReader::open(self, Among::Dead, &selection.queue, on_progress).await?.reading;
+        let mut reading = LetterReader::open(self, LetterKind::Dead, &selection.queue, on_progress)
+            .await?
+            .reading;
         let deleted = reading.purge().await?;
         reading.close().await?;
         Ok(Some(deleted.into()))
@@ -168,8 +170,8 @@ impl ActionRunner<'_> {
         while !wanted.is_empty()
             && let Some(letter) = self.reader.next().await?
         {
-            match wanted.get_mut(&letter.letter) {
-                Some(1) => drop(wanted.remove(&letter.letter)),
+            match wanted.get_mut(&letter.letter_id) {
+                Some(1) => drop(wanted.remove(&letter.letter_id)),
                 Some(count) => *count -= 1,
                 None => {
                     self.reader.reading.keep(letter).await?;
@@ -182,7 +184,7 @@ impl ActionRunner<'_> {
                     continue;
                 }
                 LetterAction::Replay { force: false, .. } if may_have_taken_effect(&letter) => {
-                    self.outcome.needs_force.push(letter.letter.clone());
+                    self.outcome.needs_force.push(letter.letter_id.clone());
                     self.reader.reading.keep(letter).await?;
                     continue;
                 }
@@ -216,7 +218,7 @@ impl ActionRunner<'_> {
             return Err(error.into());
         }
         self.reader.reading.remove(&letter).await?;
-        self.outcome.done.push(letter.letter);
+        self.outcome.done.push(letter.letter_id);
         Ok(())
     }
 
@@ -244,7 +246,7 @@ impl ActionRunner<'_> {
         // End the halt before publishing, because the job may die and halt its keys again at once.
         let keeps_place = match place {
             Some((places, place)) => places.resume(place).await,
-            None => Ok(first.among == Among::Delayed),
+            None => Ok(first.kind == LetterKind::Delayed),
         };
         let sent = match keeps_place {
             Ok(keeps_place) => {
@@ -268,9 +270,9 @@ impl ActionRunner<'_> {
     /// outcome.
     async fn filter_runnable(&mut self, batch: Vec<Letter>) -> Result<Vec<Letter>, Error> {
         let job_and_id =
-            |letter: &Letter| letter.job.clone().zip(letter.id.clone()).unwrap_or_default();
+            |letter: &Letter| letter.job.clone().zip(letter.job_id.clone()).unwrap_or_default();
         let labels = batch.iter().map(job_and_id).map(|(job, id)| job_label(&job, &id)).collect();
-        let is_dead = batch.first().is_some_and(|letter| letter.among == Among::Dead);
+        let is_dead = batch.first().is_some_and(|letter| letter.kind == LetterKind::Dead);
         let cancels = if is_dead { self.cancel_ages(labels).await } else { Vec::new() };
         let mut runnable = Vec::new();
         for (index, letter) in batch.into_iter().enumerate() {

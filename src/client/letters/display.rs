@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::broker::{Among, Letter};
+use crate::broker::{Letter, LetterKind};
 use crate::config::Config;
 use crate::job::{Message, Properties};
 
@@ -38,13 +38,13 @@ impl<'a> From<&'a Letter> for LetterSummary<'a> {
     fn from(letter: &'a Letter) -> Self {
         let (message, time) = (letter.message(), letter.time.as_deref());
         Self {
-            letter: &letter.letter,
+            letter: &letter.letter_id,
             job: letter.job.as_deref(),
-            id: letter.id.as_deref(),
+            id: letter.job_id.as_deref(),
             reason: &letter.reason,
             error: &letter.error,
             attempts: letter.attempts,
-            time: if letter.among == Among::Dead {
+            time: if letter.kind == LetterKind::Dead {
                 LetterTime::DiedAt(time)
             } else {
                 LetterTime::DueAt(time)

@@ -13,7 +13,7 @@ use tempfile::SpooledTempFile;
 
 use super::reader::{LetterReader, ProgressCallback};
 use super::selection::{Filter, Selection};
-use crate::broker::{Among, Letter, shorten};
+use crate::broker::{Letter, LetterKind, truncate_middle};
 use crate::client::Client;
 use crate::config::parse_time;
 use crate::error::Error;
@@ -113,7 +113,7 @@ impl Listing {
                         self.groups.len() - 1
                     });
                 self.entries.push(ListedLetter {
-                    letter: letter.letter.clone(),
+                    letter: letter.letter_id.clone(),
                     group,
                     time,
                     has_exact_id: filter.has_exact_id(&letter),
@@ -154,7 +154,7 @@ impl Listing {
 impl ErrorGroup {
     fn of(letter: &Letter, number: usize) -> Self {
         let (job, reason) = (letter.job.clone(), letter.reason.clone());
-        let error = shorten(&letter.error, MAX_GROUP_ERROR);
+        let error = truncate_middle(&letter.error, MAX_GROUP_ERROR);
         Self { number, count: 0, job, reason, error, first: None, last: None }
     }
 
@@ -171,17 +171,17 @@ impl Client {
     /// Lists the letters that match `selection`. It reads all letters, and removes none.
     pub(crate) async fn list_letters(
         &self,
-        among: Among,
+        kind: LetterKind,
         selection: &Selection,
         render: RenderLetter<'_>,
         on_progress: ProgressCallback<'_>,
     ) -> Result<Listing, Error> {
-        let filter = selection.to_filter(among)?;
+        let filter = selection.to_filter(kind)?;
         let limit = selection.limit.map_or(usize::MAX, |limit| limit as usize);
         // With an `id` filter no match may be skipped, because only the end of the reading shows
         // whether any letter has the exact id.
         let keep_oldest = if selection.id.is_some() { usize::MAX } else { limit };
-        let mut reader = LetterReader::open(self, among, &selection.queue, on_progress).await?;
+        let mut reader = LetterReader::open(self, kind, &selection.queue, on_progress).await?;
         let texts = SpooledTempFile::new(MAX_TEXT_IN_MEMORY);
         let mut listing = Listing { total: 0, entries: Vec::new(), groups: Vec::new(), texts };
         let filled = listing.read_matches(&mut reader, &filter, keep_oldest, render).await;

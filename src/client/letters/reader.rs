@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::broker::{Among, Letter, Reading};
+use crate::broker::{Letter, LetterKind, LetterSession};
 use crate::client::Client;
 use crate::decode;
 use crate::error::Error;
@@ -20,11 +20,11 @@ pub(crate) struct ReadProgress {
 /// A function that is called at each step of a reading.
 pub(crate) type ProgressCallback<'a> = &'a (dyn Fn(ReadProgress) + Sync);
 
-/// Wraps a [`Reading`], and fills in each letter's job id and its job's current name.
+/// Wraps a [`LetterSession`], and fills in each letter's job id and its job's current name.
 pub(super) struct LetterReader<'a> {
     pub client: &'a Client,
     queue: &'a str,
-    pub reading: Reading<'a>,
+    pub reading: LetterSession<'a>,
     pub progress: ReadProgress,
     on_progress: ProgressCallback<'a>,
 }
@@ -32,13 +32,13 @@ pub(super) struct LetterReader<'a> {
 impl<'a> LetterReader<'a> {
     pub async fn open(
         client: &'a Client,
-        among: Among,
+        kind: LetterKind,
         queue: &'a str,
         on_progress: ProgressCallback<'a>,
     ) -> Result<Self, Error> {
         client.check_queue(queue)?;
         let waiting = || on_progress(ReadProgress { waiting: true, ..ReadProgress::default() });
-        let reading = client.broker().read(queue, among, &waiting).await?;
+        let reading = client.broker().read_letters(queue, kind, &waiting).await?;
         let progress = ReadProgress { total: reading.total(), ..ReadProgress::default() };
         Ok(Self { client, queue, reading, progress, on_progress })
     }
@@ -51,13 +51,14 @@ impl<'a> LetterReader<'a> {
         self.progress.examined += 1;
         if !letter.is_identified() {
             let (job, decoded) =
-                decode::identify(self.client.config(), self.queue, letter.message(), 0);
-            let id =
-                decoded.map_or_else(|death| death.id, |job| (!job.anonymous).then_some(job.id));
+                decode::route_and_decode(self.client.config(), self.queue, letter.message(), 0);
+            let id = decoded
+                .map_or_else(|death| death.id, |job| (!job.has_generated_id).then_some(job.id));
             letter.job = job.map(str::to_owned).or(letter.job);
-            letter.id = id.as_deref().map(str::to_owned).or(letter.id);
+            letter.job_id = id.as_deref().map(str::to_owned).or(letter.job_id);
         }
-        let configured = letter.job.as_deref().and_then(|job| self.client.config().job_called(job));
+        let configured =
+            letter.job.as_deref().and_then(|job| self.client.config().job_by_any_name(job));
         letter.job = configured.map(|(name, _)| name.clone()).or(letter.job);
         Ok(Some(letter))
     }

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::broker::{Among, Letter};
+use crate::broker::{Letter, LetterKind};
 use crate::config::{Expiry, parse_expiry};
 use crate::error::Error;
 
@@ -81,7 +81,7 @@ impl Selection {
 
     /// Validates the filters. A span such as `2h` lies in the future for delayed jobs, and in the
     /// past for dead letters.
-    pub(super) fn to_filter(&self, among: Among) -> Result<Filter<'_>, Error> {
+    pub(super) fn to_filter(&self, kind: LetterKind) -> Result<Filter<'_>, Error> {
         // An unset variable in a script must not select every letter.
         if self.error.as_ref().is_some_and(|text| text.trim().is_empty()) {
             return Err(Error::invalid("error: the text is empty, which would match every letter"));
@@ -91,7 +91,7 @@ impl Selection {
             let Some(text) = text else { return Ok(None) };
             match parse_expiry(text).map_err(|why| Error::invalid(format!("{name}: {why}")))? {
                 Expiry::At(time) => Ok::<_, Error>(Some(time)),
-                Expiry::After(span) if among == Among::Delayed => Ok(Some(now + *span)),
+                Expiry::After(span) if kind == LetterKind::Delayed => Ok(Some(now + *span)),
                 Expiry::After(span) => Ok(Some(now.checked_sub(*span).unwrap_or(UNIX_EPOCH))),
             }
         };
@@ -121,18 +121,18 @@ impl Filter<'_> {
             wanted.as_deref().is_none_or(|wanted| Some(wanted.trim()) == text)
         };
         equals(job, letter.job.as_deref())
-            && (equals(id, letter.id.as_deref()) || self.has_exact_id(letter))
+            && (equals(id, letter.job_id.as_deref()) || self.has_exact_id(letter))
             && equals(reason, Some(&letter.reason))
             && error.as_ref().is_none_or(|text| letter.error.contains(text.trim()))
             && self.since.is_none_or(|since| time.is_some_and(|time| time >= since))
             && self.until.is_none_or(|until| time.is_some_and(|time| time <= until))
-            && self.letters.as_ref().is_none_or(|ids| ids.contains(letter.letter.as_str()))
+            && self.letters.as_ref().is_none_or(|ids| ids.contains(letter.letter_id.as_str()))
     }
 
     /// Whether the letter's job id equals the `id` filter, spaces included. If any letter's does,
     /// the listing drops the letters that match only without the spaces.
     pub fn has_exact_id(&self, letter: &Letter) -> bool {
-        self.selection.id.is_some() && self.selection.id == letter.id
+        self.selection.id.is_some() && self.selection.id == letter.job_id
     }
 }
 

@@ -14,15 +14,15 @@ use std::time::Duration;
 use super::handler::HandlerChoice;
 use super::{
     CommitMode, Config, ConfigError, DatabaseConfig, Expiry, HandlerConfig, HandlerKind, Input,
-    JobConfig, Locking, LocksConfig, ORDER_SUFFIXES, Period, QueueConfig, SecretUrl, Size,
-    TlsConfig, parse_expiry, parse_time,
+    JobConfig, Locking, LocksConfig, Period, QueueConfig, SEQUENCER_QUEUE_SUFFIXES, SecretUrl,
+    Size, TlsConfig, parse_expiry, parse_time,
 };
 use crate::job::{MAX_DELAY, Template};
 
 type ValidationResult = Result<(), ConfigError>;
 
 const CONCURRENCY: RangeInclusive<usize> = 1..=30_000;
-pub(crate) const LEASE: RangeInclusive<Period> =
+pub(crate) const LEASE_RANGE: RangeInclusive<Period> =
     Period(Duration::from_millis(200))..=Period::seconds(24 * 3600);
 const DELAY: RangeInclusive<Period> = Period(Duration::ZERO)..=Period(MAX_DELAY);
 const NONZERO_TIME: RangeInclusive<Period> = Period(Duration::from_millis(1))..=Period(MAX_DELAY);
@@ -101,7 +101,7 @@ impl Config {
         require_plain_name("namespace", &self.namespace)?;
         self.validate_servers()?;
         require_range("pool.concurrency", self.pool.concurrency, CONCURRENCY)?;
-        require_range("locks.lease", self.locks.lease, LEASE)?;
+        require_range("locks.lease", self.locks.lease, LEASE_RANGE)?;
         require_range("locks.max_wait", self.locks.max_wait, NONZERO_TIME)?;
 
         let bounds = &self.bounds;
@@ -229,7 +229,7 @@ impl Config {
         require_amqp_name(&key, name, MAX_QUEUE_NAME)?;
         if queue.is_sequenced() {
             require_amqp_name(&key, name, MAX_QUEUE_NAME - ".ordered".len())?;
-            for own in ORDER_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
+            for own in SEQUENCER_QUEUE_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
                 let problem = format!("it needs the name {own:?}, which another queue has");
                 require(!self.queues.contains_key(&own), format!("{key}.ordered"), problem)?;
             }
@@ -333,7 +333,7 @@ fn validate_settings(section: &str, job: &JobConfig) -> ValidationResult {
     require_range(key("concurrency"), job.concurrency, CONCURRENCY)?;
     require_range(key("history"), job.history, 0..=10_000)?;
     require_range(key("timeout"), job.timeout, NONZERO_TIME)?;
-    require_range(key("lease"), Period(job.lease()), LEASE)?;
+    require_range(key("lease"), Period(job.lease()), LEASE_RANGE)?;
     require_range(key("max_wait"), Period(job.max_wait()), NONZERO_TIME)?;
     require_range(key("retry.attempts"), job.retry.attempts, 1..=1_000_000)?;
     require_range(key("retry.delay"), job.retry.delay, DELAY)?;

@@ -48,8 +48,9 @@ impl Config {
     /// keys that a misspelt prefix was meant for would get that shorter prefix's expiry.
     pub(super) fn validate_expiry_prefixes(&self) -> ValidationResult {
         for (job, table, prefix) in self.unused_expiry_prefixes() {
-            let meant = table.of(prefix).unwrap_or(Duration::MAX);
-            let mut shorter = prefix.char_indices().filter_map(|(end, _)| table.of(&prefix[..end]));
+            let meant = table.for_key(prefix).unwrap_or(Duration::MAX);
+            let mut shorter =
+                prefix.char_indices().filter_map(|(end, _)| table.for_key(&prefix[..end]));
             if shorter.any(|expiry| expiry < meant) {
                 let problem = describe_unused_prefix(job, prefix);
                 return Err(ConfigError(format!(

@@ -9,5 +9,5 @@ mod program;
 
 pub(super) use logging::{LogThrottle, MAX_LOG_LINE, OutputTail, printable};
 pub(super) use output::{ChildOutput, Line, Stream};
-pub(crate) use process_group::{Exit, Group};
+pub(crate) use process_group::{Exit, ProcessGroup};
 pub(super) use program::Program;

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::death_signal::DeathSignal;
 use super::output::ChildOutput;
-use crate::handler::stop::{self, Stop};
+use crate::handler::stop::{self, StopSignal};
 
 /// How long the processes that a child leaves behind have to end by themselves, as a `tee` of its
 /// output does.
@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A running child and its descendants. A terminal's Ctrl-C does not go to a separate process
 /// group, so the daemon can let the child's job finish.
-pub(crate) struct Group {
+pub(crate) struct ProcessGroup {
     leader: Child,
     id: Pid,
     _death_signal: DeathSignal,
@@ -41,7 +41,7 @@ pub(crate) struct Exit {
     pub stopped: bool,
 }
 
-impl Group {
+impl ProcessGroup {
     /// Starts `command` with the streams that it was given.
     pub fn start(mut command: Command) -> io::Result<Self> {
         let death_signal = DeathSignal::new()?;
@@ -75,7 +75,7 @@ impl Group {
 
     /// Waits until the leader ends or is stopped, and then until the whole process group has
     /// exited.
-    pub async fn wait(&mut self, mut stop: Stop) -> Exit {
+    pub async fn wait(&mut self, mut stop: StopSignal) -> Exit {
         let stopped = tokio::select! {
             biased;
             _ = self.leader.wait() => false,

@@ -14,7 +14,7 @@ use tracing::{info, warn};
 use super::tls;
 use crate::config::{SecretUrl, TlsConfig};
 use crate::error_text::with_causes;
-use crate::tls::Pems;
+use crate::tls::PemFiles;
 
 /// How long an idle connection is kept. This is below the 5 s after which Node, uvicorn and Apache
 /// close one: a request that crosses such a close fails, and spends an attempt.
@@ -36,7 +36,7 @@ pub(super) struct Client {
 /// What was built from the PEM files when they were last usable.
 struct ClientState {
     connections: reqwest::Client,
-    tls: Option<(Pems, Arc<ClientConfig>)>,
+    tls: Option<(PemFiles, Arc<ClientConfig>)>,
     read_at: Instant,
     /// Why the files could not be used when they were last read.
     problem: Option<String>,
@@ -49,7 +49,7 @@ impl Client {
         connect_timeout: Duration,
     ) -> Result<Self, String> {
         let files = (url.expose().scheme() == "https").then_some(files);
-        let pems = files.as_ref().map(Pems::read).transpose()?;
+        let pems = files.as_ref().map(PemFiles::read).transpose()?;
         let state = Mutex::new(ClientState::new(&url, pems, connect_timeout)?);
         Ok(Self { url, connect_timeout, files, state })
     }
@@ -72,7 +72,7 @@ impl Client {
     }
 
     fn reread(&self, files: &TlsConfig, state: &mut ClientState) -> Result<(), String> {
-        let pems = Pems::read(files)?;
+        let pems = PemFiles::read(files)?;
         if state.tls.as_ref().is_some_and(|(used, _)| *used != pems) {
             *state = ClientState::new(&self.url, Some(pems), self.connect_timeout)?;
             info!("the handler's PEM files have changed; new connections use them");
@@ -116,7 +116,11 @@ impl Client {
 }
 
 impl ClientState {
-    fn new(url: &SecretUrl, pems: Option<Pems>, connect_timeout: Duration) -> Result<Self, String> {
+    fn new(
+        url: &SecretUrl,
+        pems: Option<PemFiles>,
+        connect_timeout: Duration,
+    ) -> Result<Self, String> {
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("leasehold/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
@@ -126,7 +130,7 @@ impl ClientState {
         if is_loopback(url.host()) {
             builder = builder.no_proxy();
         }
-        let mut config = pems.as_ref().map(Pems::client_config).transpose()?;
+        let mut config = pems.as_ref().map(PemFiles::client_config).transpose()?;
         builder = match &mut config {
             Some(config) => {
                 config.alpn_protocols = vec![b"http/1.1".into()];

@@ -15,7 +15,7 @@ use super::child::printable;
 use super::codes::FailureCodes;
 use super::protocol;
 use super::result::HandlerResult;
-use super::stop::{self, Stop};
+use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
 use client::Client;
@@ -57,7 +57,7 @@ impl HttpHandler {
         })
     }
 
-    pub(super) async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
+    pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         if self.breaker.is_paused() {
             return HandlerResult::Unavailable;
         }

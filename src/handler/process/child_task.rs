@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::context::ProcessContext;
 use super::request::{FIRST_SEQ, Request, RequestSender};
 use super::stdin::Stdin;
-use crate::handler::child::{ChildOutput, Exit, Group, Line, OutputTail, Stream, printable};
+use crate::handler::child::{ChildOutput, Exit, Line, OutputTail, ProcessGroup, Stream, printable};
 use crate::handler::protocol::{self, ParsedLine};
 use crate::handler::result::HandlerResult;
 use crate::job::Reply;
@@ -80,7 +80,7 @@ impl ChildTask {
             let (stdin, childs_end) = Stdin::new()?;
             let mut command = context.program.command();
             command.stdin(childs_end);
-            Ok((stdin, Group::spawn(command, context.reply_bound.0)?))
+            Ok((stdin, ProcessGroup::spawn(command, context.reply_bound.0)?))
         };
         let (stdin, (mut group, output)) =
             spawn().map_err(|cause| context.program.cannot_start(&cause))?;

@@ -26,7 +26,7 @@ use tokio_util::task::TaskTracker;
 use super::child::Program;
 use super::protocol;
 use super::result::HandlerResult;
-use super::stop::{self, Stop};
+use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, Size};
 use crate::job::JobDocument;
 use child_task::ChildTask;
@@ -106,7 +106,7 @@ impl ProcessHandler {
         self.context.pool.wait_until_any_open().await;
     }
 
-    pub(super) async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
+    pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         let child = tokio::select! {
             biased;
             child = self.context.pool.reserve_capacity() => child,

@@ -143,7 +143,7 @@ impl ReplyKind {
 
 /// Parses the JSON that a handler gave to the SQL function `leasehold.commit`. That JSON has the
 /// fields of a `done` reply that are sent out: the result and the messages to publish.
-pub(crate) fn read_outputs(json: &str) -> Result<Done, String> {
+pub(crate) fn parse_committed_outputs(json: &str) -> Result<Done, String> {
     #[derive(Deserialize)]
     struct OutputsJson {
         result: Option<Box<RawValue>>,

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::failure::Failure;
-use crate::job::{JobDocument, approximate};
+use crate::job::{JobDocument, approximate_json};
 
 /// One run of a job, with its payload read as a `T`.
 ///
@@ -50,7 +50,7 @@ impl<T: DeserializeOwned> Job<T> {
                     .map_err(|_| Failure::reject("the body is not JSON"));
             };
             serde_json::from_str(payload.get())
-                .or_else(|_| serde_json::from_str(&approximate(&payload)))
+                .or_else(|_| serde_json::from_str(&approximate_json(&payload)))
                 .map_err(|cause| {
                     Failure::reject(format!("the payload does not fit the handler: {cause}"))
                 })

@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
 use super::result::HandlerResult;
-use super::stop::{self, Stop};
+use super::stop::{self, StopSignal};
 use crate::job::{Done, JobDocument, Reply};
 pub use batch::Batch;
 pub use failure::Failure;
@@ -49,7 +49,7 @@ impl RustHandler {
         Self { function: Arc::new(function), takes_batches: true }
     }
 
-    pub async fn call(&self, document: JobDocument, mut stop: Stop) -> HandlerResult {
+    pub async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         let call = AssertUnwindSafe(async { (self.function)(document).await }).catch_unwind();
         tokio::select! {
             biased;

@@ -105,7 +105,7 @@ impl<'a> Fields<'a> {
         self.trees[root as usize].get_or_init(|| match root {
             Root::Payload => self.payload().map_or(Value::Null, |payload| {
                 serde_json::from_str(payload.get())
-                    .or_else(|_| serde_json::from_str(&json::approximate(payload)))
+                    .or_else(|_| serde_json::from_str(&json::approximate_json(payload)))
                     .unwrap_or_default()
             }),
             Root::Headers => Value::Object(self.message.headers.clone()),
@@ -134,7 +134,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Parsing rounds fractions and integers past 64 bits, and `json::approximate` puts in null and U+FFFD.
+/// Parsing rounds fractions and integers past 64 bits, and `json::approximate_json` puts in null and U+FFFD.
 fn may_be_altered(value: &Value) -> bool {
     value.is_f64() || value.is_null() || value.as_str().is_some_and(|t| t.contains('\u{fffd}'))
 }

@@ -5,7 +5,7 @@ use serde_json_path::JsonPath;
 
 use super::{Template, TemplateError};
 use crate::fuzz::{self, Grammar};
-use crate::job::{Fields, Message, approximate};
+use crate::job::{Fields, Message, approximate_json};
 
 const PATHS: Grammar = Grammar {
     samples: &[
@@ -124,7 +124,7 @@ fn any_payload_has_an_approximation_which_is_exact_where_it_can_be() {
                 assert!(exact.is_err());
                 return false;
             };
-            let nearest: Value = serde_json::from_str(&approximate(&payload)).unwrap();
+            let nearest: Value = serde_json::from_str(&approximate_json(&payload)).unwrap();
             assert!(exact.ok().is_none_or(|exact| exact == nearest));
             true
         },

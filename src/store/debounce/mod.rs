@@ -37,7 +37,7 @@ impl DebouncedJob {
 }
 
 /// What a sequencer tells Redis of a message that it has taken from the queue.
-pub(crate) struct Arrival<'a> {
+pub(crate) struct DebouncedArrival<'a> {
     pub settings: &'a DebounceConfig,
     pub term: u64,
     /// The serial rises from message to message within a term.
@@ -65,9 +65,9 @@ impl Store {
     pub async fn count_debounced(
         &self,
         job: &DebouncedJob,
-        arrival: &Arrival<'_>,
+        arrival: &DebouncedArrival<'_>,
     ) -> Result<Option<(u64, Duration)>, StoreError> {
-        let Arrival { settings, term, serial, remembered, .. } = arrival;
+        let DebouncedArrival { settings, term, serial, remembered, .. } = arrival;
         let (name, remember) = remembered.as_ref().map(|(name, time)| (name, *time)).unzip();
         let at_most = *settings.at_most.unwrap_or_default();
         let mut script = self.debounce_script("count");

@@ -50,7 +50,7 @@ pub(crate) struct EndedChild<'a> {
     pub error: Option<&'a str>,
 }
 
-pub(crate) enum Children {
+pub(crate) enum FanInChildren {
     /// All children have ended, and this is the JSON array of their endings.
     Ended(Box<RawValue>),
     /// The `then` job has ended already.
@@ -60,7 +60,7 @@ pub(crate) enum Children {
 
 /// How far a fan-in has come.
 #[derive(Serialize)]
-pub(crate) struct Progress {
+pub(crate) struct FanInProgress {
     pub children: u64,
     pub ended: u64,
     /// The number of children that have ended, by outcome.
@@ -134,16 +134,16 @@ impl Store {
         self.run_fan_in_script(name, "acked", None::<u8>).await
     }
 
-    pub async fn read_children(&self, name: &str) -> Result<Children, StoreError> {
+    pub async fn read_children(&self, name: &str) -> Result<FanInChildren, StoreError> {
         let check = || self.run_fan_in_script::<(bool, Option<usize>)>(name, "check", None::<u8>);
         if let (false, Some(count)) = check().await?
             && let Some(endings) = self.read_endings(name, count).await?
         {
             let array = format!("[{}]", endings.join(","));
-            return RawValue::from_string(array).map(Children::Ended).map_err(malformed);
+            return RawValue::from_string(array).map(FanInChildren::Ended).map_err(malformed);
         }
         let (is_finished, _) = check().await?;
-        Ok(if is_finished { Children::Finished } else { Children::Unknown })
+        Ok(if is_finished { FanInChildren::Finished } else { FanInChildren::Unknown })
     }
 
     /// Reads the children's endings, or returns `None` if any is gone. No script reads them, as Lua is
@@ -164,7 +164,7 @@ impl Store {
     }
 
     /// Reads the progress of the latest fan-in of the job whose record has the name `parent`.
-    pub async fn fan_in_progress(&self, parent: &str) -> Result<Option<Progress>, StoreError> {
+    pub async fn fan_in_progress(&self, parent: &str) -> Result<Option<FanInProgress>, StoreError> {
         const OUTCOMES: [&str; 4] = ["done", "dead", "cancelled", "superseded"];
         let parent = self.key(format_args!("parent:{parent}"));
         let (Some(key),): (Option<String>,) = self.query(redis::pipe().get(parent)).await? else {
@@ -175,7 +175,7 @@ impl Store {
         let ([children, ended, finished], counts): ([Option<u64>; 3], Vec<Option<u64>>) =
             self.query(&read).await?;
         let counts = counts.into_iter().map(Option::unwrap_or_default);
-        Ok(children.map(|children| Progress {
+        Ok(children.map(|children| FanInProgress {
             children,
             ended: ended.unwrap_or_default(),
             outcomes: OUTCOMES.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect(),

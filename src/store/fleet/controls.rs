@@ -27,7 +27,7 @@ fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
 
 /// A change to the controls.
 #[derive(Clone, Copy)]
-pub(crate) enum Order<'a> {
+pub(crate) enum ControlChange<'a> {
     Pause {
         queue: &'a str,
     },
@@ -43,11 +43,11 @@ pub(crate) enum Order<'a> {
         id: &'a str,
     },
     /// This changes only the version of the controls, which makes the replicas look for questions.
-    Answer,
+    AnnounceQuestion,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ordered {
+pub(crate) enum ControlAnswer {
     Changed,
     AlreadySo,
     TooManyCancels,
@@ -55,7 +55,7 @@ pub(crate) enum Ordered {
 
 /// The controls that are in force.
 #[derive(Default)]
-pub(crate) struct Standing {
+pub(crate) struct ActiveControls {
     pub paused: BTreeSet<String>,
     pub cancels: u64,
     /// The latest cancels, newest first.
@@ -70,13 +70,16 @@ pub(crate) struct Cancel {
 }
 
 impl Store {
-    pub async fn order(&self, change: Order<'_>) -> Result<Ordered, StoreError> {
+    pub async fn change_controls(
+        &self,
+        change: ControlChange<'_>,
+    ) -> Result<ControlAnswer, StoreError> {
         let (verb, subject) = match change {
-            Order::Pause { queue } => ("pause", queue.to_owned()),
-            Order::Resume { queue } => ("resume", queue.to_owned()),
-            Order::Cancel { job, id } => ("cancel", job_label(job, id)),
-            Order::Uncancel { job, id } => ("uncancel", job_label(job, id)),
-            Order::Answer => ("answer", String::new()),
+            ControlChange::Pause { queue } => ("pause", queue.to_owned()),
+            ControlChange::Resume { queue } => ("resume", queue.to_owned()),
+            ControlChange::Cancel { job, id } => ("cancel", job_label(job, id)),
+            ControlChange::Uncancel { job, id } => ("uncancel", job_label(job, id)),
+            ControlChange::AnnounceQuestion => ("answer", String::new()),
         };
         let mut script = self.script(&SCRIPT);
         script.key(&[self.key("paused"), self.key("cancelled")]);
@@ -84,18 +87,18 @@ impl Store {
         script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
         let answer: i64 = script.invoke_async(&mut self.connection()?).await?;
         // A cancel that a failover could undo would let its job run after all.
-        if matches!(change, Order::Cancel { .. }) {
+        if matches!(change, ControlChange::Cancel { .. }) {
             self.await_replicas().await?;
         }
         Ok(match answer {
-            1.. => Ordered::Changed,
-            0 => Ordered::AlreadySo,
-            _ => Ordered::TooManyCancels,
+            1.. => ControlAnswer::Changed,
+            0 => ControlAnswer::AlreadySo,
+            _ => ControlAnswer::TooManyCancels,
         })
     }
 
     /// Reads the controls that are in force, with at most `listed` of the cancels.
-    pub async fn standing(&self, listed: isize) -> Result<Standing, StoreError> {
+    pub async fn active_controls(&self, listed: isize) -> Result<ActiveControls, StoreError> {
         let (now, cancelled) = (self.now_ms().await?, self.key("cancelled"));
         let mut read = redis::pipe();
         read.smembers(self.key("paused")).zcount(&cancelled, now, "+inf");
@@ -105,7 +108,11 @@ impl Store {
             let (job, id) = split_label(&label);
             Cancel { job: job.to_owned(), id: id.to_owned(), age_ms: cancel_age(now, expires) }
         };
-        Ok(Standing { paused, cancels, latest_cancels: latest.into_iter().map(cancel).collect() })
+        Ok(ActiveControls {
+            paused,
+            cancels,
+            latest_cancels: latest.into_iter().map(cancel).collect(),
+        })
     }
 
     /// For each label, returns how many milliseconds ago its job was cancelled, if it is cancelled.

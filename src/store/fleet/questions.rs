@@ -21,7 +21,7 @@ const LIFE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Subject {
+pub(crate) enum QuestionSubject {
     /// The question is about the job with this label.
     Job(String),
     /// The question is about the line of the lock with this name.
@@ -31,12 +31,12 @@ pub(crate) enum Subject {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Question {
     pub id: String,
-    pub subject: Subject,
+    pub subject: QuestionSubject,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(crate) struct Answer {
+pub(crate) struct ReplicaAnswer {
     pub jobs: Vec<HeldJob>,
     pub lines: Vec<LocalLine>,
 }
@@ -56,7 +56,7 @@ pub(crate) struct HeldJob {
 
 impl Store {
     /// Stores a question. Replicas see it once the version of the controls changes.
-    pub async fn post_question(&self, subject: Subject) -> Result<Question, StoreError> {
+    pub async fn add_question(&self, subject: QuestionSubject) -> Result<Question, StoreError> {
         let (question, key) = (Question { id: random_id(), subject }, self.key("questions"));
         let (now, life) = (self.now_ms().await?, milliseconds(LIFE));
         let text = serde_json::to_string(&question).unwrap_or_default();
@@ -72,7 +72,11 @@ impl Store {
         Ok(texts.iter().filter_map(|text| serde_json::from_str(text).ok()).collect())
     }
 
-    pub async fn answer(&self, question: &Question, answer: &Answer) -> Result<(), StoreError> {
+    pub async fn answer(
+        &self,
+        question: &Question,
+        answer: &ReplicaAnswer,
+    ) -> Result<(), StoreError> {
         let key = self.key(format_args!("answers:{}", question.id));
         let text = serde_json::to_string(answer).unwrap_or_default();
         let mut write = redis::pipe();
@@ -84,7 +88,7 @@ impl Store {
     pub async fn answers(
         &self,
         question: &Question,
-    ) -> Result<HashMap<String, Answer>, StoreError> {
+    ) -> Result<HashMap<String, ReplicaAnswer>, StoreError> {
         let key = self.key(format_args!("answers:{}", question.id));
         let (texts,): (HashMap<String, String>,) = self.query(redis::pipe().hgetall(key)).await?;
         let read =

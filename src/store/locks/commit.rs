@@ -14,18 +14,18 @@ use crate::store::state::history::HistoryWrite;
 /// All that one commit writes.
 #[derive(Debug, Default)]
 pub(crate) struct Commit {
-    pub state: BTreeMap<String, Change>,
+    pub state: BTreeMap<String, StateChange>,
     pub jobs: Vec<DoneJob>,
     /// The additions to the keys' histories, oldest first.
     pub history: Vec<HistoryWrite>,
     /// A job of the group that still runs, with its token. That job keeps its locks.
-    pub except: Option<(Arc<LockRequest>, u64)>,
+    pub still_running: Option<(Arc<LockRequest>, u64)>,
 }
 
 /// One of the jobs that a commit completes.
 #[derive(Debug)]
 pub(crate) struct DoneJob {
-    pub claim: Arc<LockRequest>,
+    pub request: Arc<LockRequest>,
     /// The job's outputs, as [`Outputs::to_json`](crate::store::Outputs::to_json) gives them.
     pub outputs: String,
     /// The stems of the job's receipts for the follow-ups that it is about to send.
@@ -48,7 +48,7 @@ pub(crate) struct PlaceChange {
 
 /// The new state of one key.
 #[derive(Debug)]
-pub(crate) struct Change {
+pub(crate) struct StateChange {
     /// JSON null deletes the key.
     pub value: Box<RawValue>,
     pub expiry: Option<Duration>,

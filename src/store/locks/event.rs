@@ -32,7 +32,7 @@ pub(crate) enum LockEvent {
     Extended(Vec<Follower>),
     /// The lease is lost or about to be, and its holder must be gone by this time.
     Expiring(Instant),
-    Committed(Committed),
+    Committed(CommitAnswer),
 }
 
 #[derive(Debug)]
@@ -51,10 +51,10 @@ pub(crate) enum Follower {
     Duplicate(Outputs),
 }
 
-/// The outcome of a commit. With any outcome but `Yes`, nothing was written.
+/// The outcome of a commit. With any outcome but `Committed`, nothing was written.
 #[derive(Debug)]
-pub(crate) enum Committed {
-    Yes,
+pub(crate) enum CommitAnswer {
+    Committed,
     LeaseLost,
     /// A key of an optimistic job has changed, or another job holds it.
     Conflict,

@@ -25,9 +25,9 @@ pub(crate) struct ListedLock {
     /// The key, the limit's key, or the job and its id.
     pub key: String,
     /// The holders, with the one that has held the lock longest first.
-    pub holders: Vec<Party>,
+    pub holders: Vec<ListedRequest>,
     /// The waiters in Redis's line, in order, and then the first waiters of each replica's own line.
-    pub waiters: Vec<Party>,
+    pub waiters: Vec<ListedRequest>,
     /// The number of all waiters, listed or not.
     pub awaited_by: usize,
 }
@@ -43,7 +43,7 @@ pub(crate) enum LockKind {
 
 /// A request that holds a lock or waits for it.
 #[derive(Debug, Serialize)]
-pub(crate) struct Party {
+pub(crate) struct ListedRequest {
     pub job: String,
     pub id: String,
     /// The mode is `write`, `read` or `limit`.
@@ -92,11 +92,11 @@ impl StoredRequest {
         })
     }
 
-    fn listed(&self, mode: &'static str, now_ms: u64) -> Party {
+    fn listed(&self, mode: &'static str, now_ms: u64) -> ListedRequest {
         let (job, id) = split_label(&self.label);
         // A token is the time of its grant, in microseconds.
         let since = self.token.map_or(self.since, |token| token / 1000);
-        Party {
+        ListedRequest {
             job: job.to_owned(),
             id: id.to_owned(),
             mode,
@@ -123,14 +123,15 @@ impl ListedLock {
         self.awaited_by += line.count - line.first.len().min(line.count);
         for WaitingJob { job, id, writes, age_ms } in line.first.iter().cloned() {
             // The job may have gone on to Redis since the report.
-            let is_same_job =
-                |listed: &Party| listed.session == session && listed.job == job && listed.id == id;
+            let is_same_job = |listed: &ListedRequest| {
+                listed.session == session && listed.job == job && listed.id == id
+            };
             if self.holders.iter().chain(&self.waiters[..]).any(is_same_job) {
                 continue;
             }
             let shared = if self.kind == LockKind::Limit { "limit" } else { "read" };
             let mode = if writes { "write" } else { shared };
-            self.waiters.push(Party {
+            self.waiters.push(ListedRequest {
                 job,
                 id,
                 mode,

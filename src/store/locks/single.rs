@@ -6,14 +6,14 @@ use tokio::time::Instant;
 
 use super::client::{LockClient, RequestId};
 use super::commit::Commit;
-use super::event::{Committed, LockEvent};
+use super::event::{CommitAnswer, LockEvent};
 use super::request::LockRequest;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 
 /// A lock request that waits for its grant, and then holds the lease. Dropping this releases the
 /// request.
-pub(crate) struct Request {
+pub(crate) struct SingleLock {
     /// The client is `None` only during `drop`.
     client: Option<LockClient>,
     request: Arc<LockRequest>,
@@ -24,13 +24,13 @@ pub(crate) struct Request {
 }
 
 impl Store {
-    pub fn request(&self, request: LockRequest) -> Request {
-        let client = Some(self.requests(0));
-        Request { client, request: request.into(), id: 0, is_asked: false, gone_by: None }
+    pub fn single_lock(&self, request: LockRequest) -> SingleLock {
+        let client = Some(self.lock_client(0));
+        SingleLock { client, request: request.into(), id: 0, is_asked: false, gone_by: None }
     }
 }
 
-impl Request {
+impl SingleLock {
     async fn next(&mut self) -> Vec<LockEvent> {
         let Some(client) = &mut self.client else { return std::future::pending().await };
         let events: Vec<_> = client.next().await.into_iter().map(|(_, event)| event).collect();
@@ -49,7 +49,7 @@ impl Request {
         loop {
             if let Some(client) = self.client.as_mut().filter(|_| !self.is_asked) {
                 (self.id, self.is_asked) = (self.id + 1, true);
-                client.ask(self.id, self.request.clone(), Vec::new());
+                client.acquire(self.id, self.request.clone(), Vec::new());
             }
             let mut status = None;
             for event in self.next().await {
@@ -70,7 +70,7 @@ impl Request {
 
     /// Renews the lease for as long as this is polled. Resolves when the lease is lost or about to be,
     /// with the time by which the holder must be gone. This is cancel safe.
-    pub async fn keep(&mut self) -> Instant {
+    pub async fn keep_renewing(&mut self) -> Instant {
         loop {
             if let Some(time) = self.gone_by {
                 return time;
@@ -80,7 +80,7 @@ impl Request {
     }
 
     /// Commits, releases the locks, and waits for the outcome, however long Redis takes to tell it.
-    pub async fn commit(mut self, commit: Commit) -> Committed {
+    pub async fn commit(mut self, commit: Commit) -> CommitAnswer {
         if let Some(client) = &mut self.client {
             client.commit(self.id, commit);
         }
@@ -102,7 +102,7 @@ impl Request {
     }
 }
 
-impl Drop for Request {
+impl Drop for SingleLock {
     fn drop(&mut self) {
         let Some(mut client) = self.client.take() else { return };
         client.release(self.id);

@@ -39,7 +39,7 @@ pub(crate) struct OrderSummary {
 
 /// The first place of a key.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Head {
+pub(crate) struct FirstPlace {
     pub key: String,
     #[serde(rename(deserialize = "label"))]
     pub job: String,
@@ -53,7 +53,7 @@ pub(crate) struct Head {
     pub behind: u64,
 }
 
-impl Head {
+impl FirstPlace {
     /// Splits the job's label, which the script gives in `job`, into the job's name and id.
     fn split(self) -> Self {
         let (job, id) = split_label(&self.job);
@@ -69,7 +69,7 @@ impl Head {
 #[derive(Deserialize)]
 struct PageOfPlaces<Next> {
     #[serde(default)]
-    first_places: Vec<Head>,
+    first_places: Vec<FirstPlace>,
     #[serde(default)]
     freed: usize,
     next: Option<Next>,
@@ -172,10 +172,10 @@ impl Places {
     async fn read_page<Next: DeserializeOwned>(
         &self,
         verb: Verb<'_>,
-        found: &mut Vec<Head>,
+        found: &mut Vec<FirstPlace>,
     ) -> Result<Option<Next>, StoreError> {
         let page: PageOfPlaces<Next> = self.read(verb).await?;
-        found.extend(page.first_places.into_iter().map(Head::split));
+        found.extend(page.first_places.into_iter().map(FirstPlace::split));
         Ok(page.next)
     }
 
@@ -212,7 +212,7 @@ impl Places {
 
     /// Lists the first places of the halted keys, and then of the keys on which jobs wait for a running
     /// job. Only the oldest of each sort are listed.
-    pub async fn list(&self) -> Result<Vec<Head>, StoreError> {
+    pub async fn list(&self) -> Result<Vec<FirstPlace>, StoreError> {
         let mut found = Vec::new();
         for set in [PlaceSet::Halted, PlaceSet::Turns] {
             let mut next = Some(0);
@@ -225,7 +225,7 @@ impl Places {
 
     /// Lists a key's first place, then the place that it waits for, and so on up to one that waits for
     /// none.
-    pub async fn explain(&self, key: &str) -> Result<Vec<Head>, StoreError> {
+    pub async fn explain(&self, key: &str) -> Result<Vec<FirstPlace>, StoreError> {
         let (mut found, mut next) = (Vec::new(), Some(key.to_owned()));
         while let Some(key) = next.filter(|_| found.len() < PAGE) {
             next = self.read_page(Verb::Explain { key: &key }, &mut found).await?;
@@ -234,12 +234,20 @@ impl Places {
     }
 
     /// Lets the jobs behind a key's first place pass it.
-    pub async fn skip(&self, key: &str, label: Option<&str>) -> Result<Option<Head>, StoreError> {
-        Ok(self.call::<Vec<Head>>(Verb::Skip { key, label }).await?.pop().map(Head::split))
+    pub async fn skip(
+        &self,
+        key: &str,
+        label: Option<&str>,
+    ) -> Result<Option<FirstPlace>, StoreError> {
+        Ok(self
+            .call::<Vec<FirstPlace>>(Verb::Skip { key, label })
+            .await?
+            .pop()
+            .map(FirstPlace::split))
     }
 
     /// The first places of the keys on which the job with this label waits for its turn.
-    pub async fn blockers(&self, label: &str) -> Result<Vec<Head>, StoreError> {
+    pub async fn blockers(&self, label: &str) -> Result<Vec<FirstPlace>, StoreError> {
         let (mut found, mut next) = (Vec::new(), Some("0".to_owned()));
         while let Some(cursor) = next.filter(|_| found.is_empty()) {
             next = self.read_page(Verb::Blockers { label, cursor: &cursor }, &mut found).await?;

@@ -15,7 +15,7 @@ use crate::store::script::reply::{ScriptAnswer, milliseconds};
 
 /// A message that the sequencer holds, and asks about.
 #[derive(Clone, Serialize)]
-pub(crate) struct Entry {
+pub(crate) struct StepMessage {
     pub place: Place,
     pub source: SequencerSource,
     /// Redis is to create the place if it is missing.
@@ -34,7 +34,7 @@ fn writes_and_reads<S: Serializer>(keys: &Keys, serializer: S) -> Result<S::Ok, 
 /// A message whose copy the broker has confirmed. The copy is in the sequencer's queue `to`, or with
 /// `None` in the queue from which the replicas take jobs.
 #[derive(Clone, Copy, Serialize)]
-pub(crate) struct Move {
+pub(crate) struct MessageMove {
     pub place: Place,
     pub from: SequencerSource,
     pub to: Option<SequencerSource>,
@@ -49,16 +49,14 @@ pub(crate) struct Step {
     pub serial: u64,
     /// The latest place that the sequencer has given out.
     pub last: Place,
-    pub moves: Vec<Move>,
+    pub moves: Vec<MessageMove>,
     /// The places whose messages are not in the queue that should have them.
     pub lost: Vec<(Place, SequencerSource)>,
-    #[serde(rename = "messages")]
-    pub entries: Vec<Entry>,
-    /// The value of [`Stepped::unread`] for which the sequencer has read all waiting messages.
+    pub messages: Vec<StepMessage>,
+    /// The value of [`StepReply::unread`] for which the sequencer has read all waiting messages.
     pub has_read: Option<u64>,
     /// The reply is to include a [`Survey`].
-    #[serde(rename = "wants_survey")]
-    pub surveys: bool,
+    pub wants_survey: bool,
     /// The broker does not take the copies of jobs that have their turn.
     pub is_blocked: bool,
 }
@@ -66,7 +64,7 @@ pub(crate) struct Step {
 /// Whether a place has its turn, or why not.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(tag = "is", rename_all = "lowercase")]
-pub(crate) enum PlaceStanding {
+pub(crate) enum PlaceStatus {
     Turn,
     /// Another copy of the message has been sent on.
     Sent,
@@ -81,12 +79,11 @@ pub(crate) enum PlaceStanding {
 /// Redis's reply to a [`Step`].
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Stepped {
+pub(crate) struct StepReply {
     /// The term is over, and the step has done nothing.
     pub is_deposed: bool,
     /// The status of the place of each of the step's messages.
-    #[serde(rename = "statuses")]
-    pub standings: Vec<PlaceStanding>,
+    pub statuses: Vec<PlaceStatus>,
     /// The labels of the jobs whose lost places the step has freed.
     pub lost: Vec<String>,
     /// This value changes whenever a halt begins or ends.
@@ -110,7 +107,7 @@ pub(crate) struct Survey {
 /// How far this replica is from being the queue's sequencer.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Role {
+pub(crate) enum SequencerRole {
     /// Another replica has the sequencer's lease.
     Following,
     /// This replica has the lease, and other consumers have yet to leave the queue.
@@ -122,8 +119,8 @@ pub(crate) enum Role {
 
 /// Redis's reply to an attempt to take or renew the sequencer's lease.
 #[derive(Deserialize)]
-pub(crate) struct Lead {
-    pub is: Role,
+pub(crate) struct LeaseReply {
+    pub is: SequencerRole,
     pub summary: OrderSummary,
     #[serde(default)]
     pub term: u64,
@@ -155,18 +152,18 @@ enum Verb<'a> {
 }
 
 /// The calls by which a replica becomes a queue's sequencer, and acts as that.
-pub(crate) struct Sequencing {
+pub(crate) struct SequencerClient {
     places: Places,
     listener: String,
 }
 
 /// The notices of places that have got their turn. Some notices can be lost.
-pub(crate) struct Turns {
+pub(crate) struct TurnNotices {
     notices: mpsc::UnboundedReceiver<ScriptAnswer>,
     store: Store,
 }
 
-impl Turns {
+impl TurnNotices {
     /// Returns false if a notice may tell of a commit that Redis's replicas have yet to confirm.
     pub fn are_final(&self) -> bool {
         !self.store.0.session.checks.latest.borrow().has_replicas
@@ -181,20 +178,20 @@ impl Turns {
 }
 
 impl Store {
-    pub fn sequencing(&self, queue: &str) -> (Sequencing, Turns) {
+    pub fn sequencing(&self, queue: &str) -> (SequencerClient, TurnNotices) {
         let (listener, notices) = self.0.session.add_listener();
-        let turns = Turns { notices, store: self.clone() };
-        (Sequencing { places: self.places(queue), listener }, turns)
+        let turns = TurnNotices { notices, store: self.clone() };
+        (SequencerClient { places: self.places(queue), listener }, turns)
     }
 }
 
-impl Drop for Sequencing {
+impl Drop for SequencerClient {
     fn drop(&mut self) {
         self.places.store.0.session.remove_listener(&self.listener);
     }
 }
 
-impl Sequencing {
+impl SequencerClient {
     /// Takes or renews the lease. `others` counts the other consumers of the queue, where we know.
     /// `known_epoch` is the latest epoch of the places that the caller has seen, or 0.
     pub async fn lead(
@@ -202,14 +199,14 @@ impl Sequencing {
         lease: Duration,
         others: Option<u32>,
         known_epoch: Place,
-    ) -> Result<Lead, StoreError> {
+    ) -> Result<LeaseReply, StoreError> {
         let listener = format!("{}.0", self.listener);
         self.places
             .call(Verb::Lead { lease: milliseconds(lease), listener, others, known_epoch })
             .await
     }
 
-    pub async fn step(&self, lease: Duration, step: &Step) -> Result<Stepped, StoreError> {
+    pub async fn step(&self, lease: Duration, step: &Step) -> Result<StepReply, StoreError> {
         self.places.call(Verb::Step { lease: milliseconds(lease), step }).await
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct MatchRules {
 /// An action other than a commit, such as publishing a copy, that a delivery may take once Redis has
 /// the receipt for it.
 #[must_use = "an effect must wait for `Store::confirm_effects`"]
-pub(crate) struct Effect {
+pub(crate) struct PendingEffect {
     holder: String,
     /// The job waits while Redis has lost data. The effect must wait too, as its receipt would be gone
     /// once the lost data is put back.
@@ -107,7 +107,7 @@ impl Store {
 
     /// Flushes the receipts of deliveries that have just noted an effect. Returns false if a redelivery
     /// has taken the place of one of them, which must then be handed back with no effect.
-    pub async fn confirm_effects(&self, effects: &[Effect]) -> Result<bool, StoreError> {
+    pub async fn confirm_effects(&self, effects: &[PendingEffect]) -> Result<bool, StoreError> {
         self.flush_receipts().await?;
         let open = self.0.session.receipts.open.lock();
         Ok(effects.iter().all(|effect| open.contains_key(&effect.holder)))
@@ -137,12 +137,12 @@ impl Receipt {
         self.session.receipts.open.lock().insert(self.name.holder.clone(), receipts);
     }
 
-    fn effect(&self) -> Effect {
-        Effect { holder: self.name.holder.clone(), needs_state: self.rules.needs_state }
+    fn effect(&self) -> PendingEffect {
+        PendingEffect { holder: self.name.holder.clone(), needs_state: self.rules.needs_state }
     }
 
     /// Adds the receipt that must be stored before a copy is published.
-    pub fn note_copy(&self) -> Effect {
+    pub fn note_copy(&self) -> PendingEffect {
         self.add("copied");
         self.effect()
     }
@@ -150,7 +150,7 @@ impl Receipt {
     /// Adds the receipt that must be stored before the delivery is acked as a duplicate that no record
     /// has shown. Only a redelivered first message needs one, as it may have been matched with an equal
     /// message.
-    pub fn note_duplicate(&self) -> Option<Effect> {
+    pub fn note_duplicate(&self) -> Option<PendingEffect> {
         (self.name.is_first && self.name.may_be_repeat).then(|| {
             self.add("done");
             self.effect()
@@ -166,14 +166,14 @@ impl Receipt {
     }
 
     /// Adds the receipt that must be stored before a delivery that `may_be_taken` is acked.
-    pub fn note_still_held(&self) -> Effect {
+    pub fn note_still_held(&self) -> PendingEffect {
         self.add("held");
         self.effect()
     }
 
     /// Adds the receipts that must be stored before follow-ups are sent again. `stems` has the stem of
     /// each follow-up.
-    pub fn keep_follow_ups(&self, stems: Vec<String>) -> Effect {
+    pub fn keep_follow_ups(&self, stems: Vec<String>) -> PendingEffect {
         for stem in stems {
             self.session.receipts.push(ReceiptUpdate::Add(format!("{stem} kept")));
         }
@@ -210,20 +210,19 @@ impl Receipt {
     }
 
     /// Removes the delivery's receipts. Call this only once its ack is safe.
-    pub fn release(mut self, release: Release) {
+    pub fn release(mut self, release: ReceiptRelease) {
         self.is_released = true;
         let (updates, stem) = (&self.session.receipts, self.name.stem());
         // A repair that came between these two steps would add the receipts again, or end them.
         let mut open = updates.open.lock();
         open.remove(&self.name.holder);
         match release {
-            Release::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
+            ReceiptRelease::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
                 updates.push(ReceiptUpdate::Remove(stem))
             }
             _ => {
-                let keeps = matches!(release, Release::Keep);
-                let has_sent =
-                    matches!(&release, Release::Sent { follow_ups } if !follow_ups.is_empty());
+                let keeps = matches!(release, ReceiptRelease::Keep);
+                let has_sent = matches!(&release, ReceiptRelease::Sent { follow_ups } if !follow_ups.is_empty());
                 updates.push(ReceiptUpdate::Release {
                     stem,
                     keeps,
@@ -232,7 +231,7 @@ impl Receipt {
                 });
             }
         }
-        if let Release::Sent { follow_ups } = release {
+        if let ReceiptRelease::Sent { follow_ups } = release {
             for stem in follow_ups {
                 updates.push(ReceiptUpdate::Release {
                     stem,
@@ -246,7 +245,7 @@ impl Receipt {
 }
 
 /// What a delivery did before its ack, which decides how its receipts are released.
-pub(crate) enum Release {
+pub(crate) enum ReceiptRelease {
     /// The delivery's job has committed, and has no outputs.
     Done,
     /// The delivery has sent each of its messages once. `follow_ups` has the stems of its receipts for

@@ -16,7 +16,7 @@ use crate::store::records::record::Outputs;
 const UNDECIDED_FOR: Duration = Duration::from_millis(100);
 
 /// The outcome of looking for a redelivered message's earlier delivery.
-pub(crate) enum Match {
+pub(crate) enum RedeliveryMatch {
     /// The receipt has the lineage of the earlier delivery now, or keeps its own if there was none.
     Found,
     /// Either this message or an equal one has had an effect. The outputs are those of that commit.
@@ -29,7 +29,10 @@ pub(crate) enum Match {
 impl Store {
     /// Looks for the earlier delivery of a message that has been redelivered. It is safe to repeat. This
     /// replica may have had that delivery, so [`Store::flush_receipts`] must come first.
-    pub async fn match_redelivery(&self, receipt: &mut Receipt) -> Result<Match, StoreError> {
+    pub async fn match_redelivery(
+        &self,
+        receipt: &mut Receipt,
+    ) -> Result<RedeliveryMatch, StoreError> {
         #[derive(Serialize)]
         #[serde(tag = "verb", rename = "match_redelivery")]
         struct MatchRequest<'a> {
@@ -58,7 +61,7 @@ impl Store {
             .as_ref()
             .is_some_and(|(last, at)| last == content && at.elapsed() < UNDECIDED_FOR)
         {
-            return Ok(Match::Undecided);
+            return Ok(RedeliveryMatch::Undecided);
         }
         let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
         let (holder, since, rules) = (&receipt.name.holder, receipt.undecided_since, receipt.rules);
@@ -67,14 +70,14 @@ impl Store {
         let Some(lineage) = matched.lineage else {
             *undecided = Some((content.to_owned(), Instant::now()));
             (receipt.undecided_since, receipt.may_have_receipts) = (matched.time, had_receipts);
-            return Ok(Match::Undecided);
+            return Ok(RedeliveryMatch::Undecided);
         };
         (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
         let kind = if matched.is_maybe_done { "doubted" } else { "held" };
         receipt.note_open(vec![format!("{} {kind}", receipt.name.stem())]);
         if !matched.is_maybe_done {
-            return Ok(Match::Found);
+            return Ok(RedeliveryMatch::Found);
         }
-        Ok(Match::MaybeDone(Outputs::from_record(&matched.record).unwrap_or_default()))
+        Ok(RedeliveryMatch::MaybeDone(Outputs::from_record(&matched.record).unwrap_or_default()))
     }
 }

@@ -41,6 +41,6 @@ impl ReceiptName {
 /// A lineage as receipts name it. The name depends on the queue, as equal messages on two queues are
 /// two jobs.
 pub(super) fn lineage_in(queue: &str, lineage: &Lineage) -> String {
-    let content = digest(&[queue.as_bytes(), lineage.content.as_bytes()]);
+    let content = digest(&[queue.as_bytes(), lineage.content_digest.as_bytes()]);
     [&content[..NAME_LENGTH], " ", &lineage.id].concat()
 }

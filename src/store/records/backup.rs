@@ -12,13 +12,13 @@ use crate::store::handle::Store;
 /// A key's state or a job's record, as it is stored.
 #[derive(Deserialize)]
 #[serde(from = "(String, ByteBuf, u64)")]
-pub(crate) struct Saved {
+pub(crate) struct StoredValue {
     pub name: String,
     pub text: Vec<u8>,
     pub expires: Option<SystemTime>,
 }
 
-impl From<(String, ByteBuf, u64)> for Saved {
+impl From<(String, ByteBuf, u64)> for StoredValue {
     fn from((name, text, expires_ms): (String, ByteBuf, u64)) -> Self {
         let expires = (expires_ms > 0).then(|| UNIX_EPOCH + Duration::from_millis(expires_ms));
         Self { name, text: text.into_vec(), expires }
@@ -38,7 +38,7 @@ pub(in crate::store) enum DataVerb<'a> {
     AddRecords { records: Vec<NewRecord<'a>> },
 }
 
-impl Saved {
+impl StoredValue {
     pub fn is_record(&self) -> bool {
         self.as_record().is_some()
     }
@@ -59,19 +59,22 @@ impl Saved {
 
 impl Store {
     /// Reads, at one moment, the state of those keys that have any.
-    pub async fn read_saved_state(&self, names: &[String]) -> Result<Vec<Saved>, StoreError> {
+    pub async fn read_saved_state(&self, names: &[String]) -> Result<Vec<StoredValue>, StoreError> {
         self.read_data(DataVerb::ReadState { names }).await
     }
 
     /// Returns the cursor of the next page, and one page of records. The cursor is empty for the first
     /// page, and again after the last.
-    pub async fn scan_records(&self, cursor: &str) -> Result<(String, Vec<Saved>), StoreError> {
+    pub async fn scan_records(
+        &self,
+        cursor: &str,
+    ) -> Result<(String, Vec<StoredValue>), StoreError> {
         self.read_data(DataVerb::ScanRecords { cursor }).await
     }
 
     /// Adds the records that are missing, and returns their number.
-    pub async fn add_records(&self, records: &[Saved]) -> Result<usize, StoreError> {
-        let records = records.iter().filter_map(Saved::as_record).collect();
+    pub async fn add_records(&self, records: &[StoredValue]) -> Result<usize, StoreError> {
+        let records = records.iter().filter_map(StoredValue::as_record).collect();
         self.change_data(DataVerb::AddRecords { records }).await
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde_bytes::ByteBuf;
 
-use super::backup::{DataVerb, Saved};
+use super::backup::{DataVerb, StoredValue};
 use super::record::{Outputs, stored_name};
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
@@ -20,9 +20,9 @@ pub(crate) struct Record {
 
 impl Store {
     pub async fn read_dated_record(&self, name: &str) -> Result<Option<Record>, StoreError> {
-        let mut found: Vec<Saved> =
+        let mut found: Vec<StoredValue> =
             self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
-        let Some(Saved { text, expires, .. }) = found.pop() else { return Ok(None) };
+        let Some(StoredValue { text, expires, .. }) = found.pop() else { return Ok(None) };
         let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();
         Ok(Some(Record {
             outputs: Outputs::from_record(&text)?,

@@ -15,7 +15,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("sch
 
 /// Who is to publish the job for one of a schedule's times.
 #[derive(PartialEq)]
-pub(crate) enum Tick {
+pub(crate) enum TickStatus {
     Ours,
     /// Another replica is publishing the job.
     Taken,
@@ -53,17 +53,17 @@ impl Store {
         Ok(script.invoke_async(&mut self.connection()?).await?)
     }
 
-    pub async fn claim_tick(
+    pub async fn reserve_tick(
         &self,
         name: &str,
         schedule: &ScheduleConfig,
         due: Timestamp,
-    ) -> Result<Tick, StoreError> {
+    ) -> Result<TickStatus, StoreError> {
         let answer = self.run_schedule_script("claim", name, schedule, due).await?;
         Ok(match answer.as_str() {
-            "yours" => Tick::Ours,
-            "taken" => Tick::Taken,
-            _ => Tick::Done,
+            "yours" => TickStatus::Ours,
+            "taken" => TickStatus::Taken,
+            _ => TickStatus::Done,
         })
     }
 

@@ -25,7 +25,7 @@ pub(crate) struct ServerSettings {
 
 impl Store {
     /// Resolves once Redis answers, though it may grant nothing.
-    pub async fn answering(&self) {
+    pub async fn until_answering(&self) {
         self.0.session.until(|health| health.connection().is_ok()).await;
     }
 

@@ -32,7 +32,7 @@ impl Store {
     }
 
     /// Lists the keys that have state and start with `prefix`. This scans Redis, in small steps.
-    pub async fn list(&self, prefix: &str) -> Result<BTreeSet<String>, StoreError> {
+    pub async fn list_state_keys(&self, prefix: &str) -> Result<BTreeSet<String>, StoreError> {
         let escape = |c| "\\*?[]".contains(c).then_some('\\').into_iter().chain([c]);
         let start = self.state_key("");
         let pattern: String =

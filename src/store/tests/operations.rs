@@ -8,7 +8,7 @@ use fastrand::Rng;
 use serde_json::value::RawValue;
 
 use crate::job::Keys;
-use crate::store::locks::commit::{Change, Commit, DoneJob};
+use crate::store::locks::commit::{Commit, DoneJob, StateChange};
 use crate::store::locks::request::{LockRequest, Records};
 use crate::store::script::call::ScriptCall;
 use crate::store::script::call::commit::Holder;
@@ -156,17 +156,18 @@ impl TestOperation {
             Action::Commit { grant, value, remember, is_group, except } => {
                 let (lock_request, value) =
                     (spec.lock_request(*remember), RawValue::from_string(value.clone()).unwrap());
-                let change =
-                    |key: &String| (key.clone(), Change { value: value.clone(), expiry: None });
+                let change = |key: &String| {
+                    (key.clone(), StateChange { value: value.clone(), expiry: None })
+                };
                 let commit = Commit {
                     state: lock_request.keys.write().iter().map(change).collect(),
                     jobs: vec![DoneJob {
-                        claim: lock_request.clone(),
+                        request: lock_request.clone(),
                         outputs: String::new(),
                         follow_ups: Vec::new(),
                         place: None,
                     }],
-                    except: except
+                    still_running: except
                         .as_ref()
                         .map(|(follower, token)| (follower.lock_request(0), *token)),
                     ..Commit::default()

@@ -15,7 +15,9 @@ use super::table::Table;
 use crate::job::{Keys, Place, SequencerSource};
 use crate::store::locks::commit::{Commit, DoneJob, PlaceChange};
 use crate::store::locks::request::LockRequest;
-use crate::store::order::sequencing::{Entry, Lead, Move, PlaceStanding, Step, Stepped};
+use crate::store::order::sequencing::{
+    LeaseReply, MessageMove, PlaceStatus, Step, StepMessage, StepReply,
+};
 use crate::store::script::call::ScriptCall;
 use crate::store::script::call::commit::Holder;
 use crate::store::script::reply::{AnswerKind, ScriptReply, decode};
@@ -82,7 +84,7 @@ impl OrderedQueue {
     }
 
     fn run(&mut self) -> Verdict {
-        let lead: Lead = self.call(json!({
+        let lead: LeaseReply = self.call(json!({
             "verb": "lead", "lease": LEASE_MS, "listener": "s.0", "others": 0, "known_epoch": 0,
         }))?;
         (self.step.term, self.step.last) = (lead.term, lead.last);
@@ -139,12 +141,12 @@ impl OrderedQueue {
         Ok(decode(&reply.answers[0].record).unwrap())
     }
 
-    fn take_step(&mut self, step: Step) -> Verdict<Stepped> {
+    fn take_step(&mut self, step: Step) -> Verdict<StepReply> {
         self.step.serial += 1;
         let Step { term, serial, last, .. } = self.step;
         let mut operation = json!(Step { term, serial, last, ..step });
         (operation["verb"], operation["lease"]) = (json!("step"), json!(LEASE_MS));
-        let stepped: Stepped = self.call(operation)?;
+        let stepped: StepReply = self.call(operation)?;
         self.wants_step = stepped.has_more;
         Ok(stepped)
     }
@@ -162,16 +164,16 @@ impl OrderedQueue {
             let stage = Stage::In(source);
             self.jobs
                 .insert(place, TestJob { keys: keys.clone(), stage, is_told: false, sender: None });
-            entries.push(Entry { place, source, is_new: true, label, fingerprint, keys });
+            entries.push(StepMessage { place, source, is_new: true, label, fingerprint, keys });
         }
         // A step whose answer is lost is sent again.
         for _ in 0..self.rng.usize(1..3) {
-            let stepped = self.take_step(Step { entries: entries.clone(), ..Step::default() })?;
-            for (Entry { place, .. }, status) in entries.iter().zip(stepped.standings) {
-                let is_told = status == PlaceStanding::Turn;
+            let stepped = self.take_step(Step { messages: entries.clone(), ..Step::default() })?;
+            for (StepMessage { place, .. }, status) in entries.iter().zip(stepped.statuses) {
+                let is_told = status == PlaceStatus::Turn;
                 require!(is_told == self.has_turn(*place), "{place} has the wrong turn");
                 self.jobs.entry(*place).and_modify(|job| job.is_told = is_told);
-                if status == PlaceStanding::Halted {
+                if status == PlaceStatus::Halted {
                     self.seen.insert("a place behind a halt".to_owned());
                 }
             }
@@ -187,7 +189,8 @@ impl OrderedQueue {
         let Stage::In(from) = self.jobs[&place].stage else { return Ok(()) };
         let to = (!only_told).then(|| SequencerSource::ALL[self.rng.usize(1..3)]);
         self.set_stage(place, to.map_or(Stage::Running, Stage::In));
-        self.take_step(Step { moves: vec![Move { place, from, to }], ..Step::default() }).map(drop)
+        self.take_step(Step { moves: vec![MessageMove { place, from, to }], ..Step::default() })
+            .map(drop)
     }
 
     /// Commits one running job, or a batch of them whose first sends messages for all.
@@ -220,7 +223,7 @@ impl OrderedQueue {
         let token =
             self.send(|script_call| script_call.acquire(&owner, &lock_request, &[]))?.tokens[0];
         let done = |place| DoneJob {
-            claim: lock_request.clone(),
+            request: lock_request.clone(),
             outputs: String::new(),
             follow_ups: Vec::new(),
             place: Some(place),
@@ -298,7 +301,8 @@ impl OrderedQueue {
             require!(!job.is_told || self.has_turn(place), "{place} has its turn too early");
             require!(job.is_told || !self.has_turn(place), "{place} was not told of its turn");
         }
-        let survey = self.take_step(Step { surveys: true, ..Step::default() })?.survey.unwrap();
+        let survey =
+            self.take_step(Step { wants_survey: true, ..Step::default() })?.survey.unwrap();
         for (source, due) in SequencerSource::ALL.into_iter().zip(survey.due) {
             let held =
                 self.jobs.iter().filter(|(_, job)| job.is_told && job.stage == Stage::In(source));

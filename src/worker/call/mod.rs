@@ -64,7 +64,9 @@ impl NewCall {
         let (stop, stopping) = watch::channel(None);
         if crash_histories.is_empty() && debounced.is_empty() && claim.is_none() {
             // Most calls have nothing around them, and so need no task.
-            job_type.handler.begin(document, stopping, log_span, |result| on_end(result, None));
+            job_type
+                .handler
+                .start_call(document, stopping, log_span, |result| on_end(result, None));
         } else {
             let shared = shared.clone();
             let task = async move {

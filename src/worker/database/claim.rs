@@ -9,8 +9,8 @@ use super::outcome::ClaimResult;
 use super::session::DatabaseSession;
 use crate::broker::Delivery;
 use crate::config::Config;
-use crate::database::{Claim, DatabaseError, Receipt, Revoked, Terms};
-use crate::handler::{HandlerResult, Stop};
+use crate::database::{Claim, ClaimParams, DatabaseError, Receipt, RevokeAnswer};
+use crate::handler::{HandlerResult, StopSignal};
 use crate::job::JobDocument;
 
 /// For this long a job waits in its slot for another transaction to unlock its rows. Then it is deferred.
@@ -27,15 +27,15 @@ pub(crate) fn add_claim(
     delivery: Option<&Delivery>,
     config: &Config,
 ) -> Claim {
-    let claim = Claim::new(&Terms {
+    let claim = Claim::new(&ClaimParams {
         namespace: &config.namespace,
-        name: &document.job,
+        job_name: &document.job,
         idempotency_key: &document.idempotency_key(),
         records,
         receipt: delivery.map(receipt_of),
         keys: &document.keys,
         timeout: *config.jobs[&*document.job].timeout,
-        most_bytes: config.bounds.reply.0,
+        max_output_bytes: config.bounds.reply.0,
     });
     document.claim = Some(claim.text());
     claim
@@ -45,7 +45,7 @@ pub(crate) fn add_claim(
 pub(in crate::worker) async fn run_under_claim(
     session: &DatabaseSession,
     claim: &Claim,
-    mut stop: Stop,
+    mut stop: StopSignal,
     draining: &CancellationToken,
     run: impl Future<Output = HandlerResult>,
 ) -> (HandlerResult, ClaimResult) {
@@ -63,13 +63,13 @@ pub(in crate::worker) async fn run_under_claim(
     // A drain waits for the database as it does for a handler, which is until the job is told to stop.
     let is_wanted = || !(draining.is_cancelled() && stop.borrow().is_some());
     let revoking =
-        session.retry(draining, is_wanted, |alone| session.database.revoke(claim, alone));
+        session.retry(draining, is_wanted, |alone| session.database.revoke_claim(claim, alone));
     let Ok(revoked) = revoking.await else { return (result, ClaimResult::Unknown) };
     match &revoked {
-        Revoked::Committed(commit) if commit.is_autocommit => {
+        RevokeAnswer::Committed(commit) if commit.is_autocommit => {
             session.note_autocommit(claim.job_name());
         }
-        Revoked::Void => session.metrics.void.inc(),
+        RevokeAnswer::Void => session.metrics.void_claims.inc(),
         _ => {}
     }
     let claim_result = ClaimResult::after_run(revoked, &result, was_stopped);
@@ -89,14 +89,14 @@ async fn issue(
     let began = Instant::now();
     // Only locked rows are waited for. Any other error is returned at once, as the inner result.
     let issue_unless_busy = |alone| async move {
-        match session.database.issue(claim, alone).await {
+        match session.database.issue_claim(claim, alone).await {
             Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
             answer => Ok(answer),
         }
     };
     let issued =
         session.retry(draining, || began.elapsed() < BUSY_TIMEOUT, issue_unless_busy).await;
-    session.metrics.claiming.observe(began.elapsed().as_secs_f64());
+    session.metrics.claim_wait.observe(began.elapsed().as_secs_f64());
     match issued {
         Ok(Ok(None)) => Ok(()),
         Ok(Ok(Some(commit))) => Err(ClaimResult::DoneBefore(commit)),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tracing::warn;
 
 use crate::config::{Config, JobConfig};
-use crate::database::{Commit, Revoked};
-use crate::handler::{HandlerResult, read_outputs, why_unreadable};
+use crate::database::{CommittedTransaction, RevokeAnswer};
+use crate::handler::{HandlerResult, parse_committed_outputs, why_unreadable};
 use crate::job::{DeathReason, Done, Reply, name_messages};
 use crate::worker::batch::reply::CalledJobs;
 use crate::worker::outcome::{Attempts, Deferral, Interruption, Outcome, Success, outcome_of_run};
@@ -23,8 +23,8 @@ pub(crate) enum ClaimResult {
     /// The handler did not run, as another transaction stays open on the job's rows.
     Busy,
     /// The handler did not run, as the job has committed in an earlier run.
-    DoneBefore(Commit),
-    Committed(Commit),
+    DoneBefore(CommittedTransaction),
+    Committed(CommittedTransaction),
     /// The handler answered `done` without a commit. This is the error of the job's dead letter.
     Uncommitted(String),
     /// The handler did not commit, and did not say that it had.
@@ -40,11 +40,11 @@ pub(crate) enum ClaimResult {
 
 impl ClaimResult {
     /// `result` must be the handler's own, as the checks of a reply turn a faulty `done` into a retry.
-    pub fn after_run(revoked: Revoked, result: &HandlerResult, was_stopped: bool) -> Self {
+    pub fn after_run(revoked: RevokeAnswer, result: &HandlerResult, was_stopped: bool) -> Self {
         let without_commit = match revoked {
-            Revoked::Committed(commit) => return Self::Committed(commit),
-            Revoked::Unused => Self::Unused { was_stopped },
-            Revoked::Void => Self::Void,
+            RevokeAnswer::Committed(commit) => return Self::Committed(commit),
+            RevokeAnswer::Unused => Self::Unused { was_stopped },
+            RevokeAnswer::Void => Self::Void,
         };
         let HandlerResult::Replied(reply) = result else { return without_commit };
         let answer = match (reply, why_unreadable(reply)) {
@@ -106,7 +106,7 @@ pub(in crate::worker) fn outcome_of_claim(
 
 /// The outcome of a delivery whose job has committed in an earlier run.
 pub(super) fn duplicate_of(
-    commit: Commit,
+    commit: CommittedTransaction,
     attempts: Attempts,
     settings: &JobConfig,
     config: &Config,
@@ -136,7 +136,7 @@ fn reply_after_commit(result: HandlerResult) -> Done {
 
 /// A job that has committed sends what its transaction stored, and then what its `reply` adds.
 fn success_of(
-    commit: Commit,
+    commit: CommittedTransaction,
     mut reply: Done,
     settings: &JobConfig,
     config: &Config,
@@ -144,7 +144,8 @@ fn success_of(
     let unsendable = |cause| {
         format!("the job has committed, but the outputs that it stored cannot be sent: {cause}")
     };
-    let stored = commit.outputs.as_deref().map(read_outputs).transpose().map_err(unsendable)?;
+    let stored =
+        commit.outputs.as_deref().map(parse_committed_outputs).transpose().map_err(unsendable)?;
     let stored = stored.unwrap_or_default();
     check_messages((&stored).into(), Some(settings), config).map_err(unsendable)?;
     reply.result = stored.result.or(reply.result);

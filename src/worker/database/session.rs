@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 
 use crate::backoff::{Backoff, Try, retry};
 use crate::config::DatabaseConfig;
-use crate::database::{Database, DatabaseError, Subject, VERSION};
+use crate::database::{Database, DatabaseError, JobRows, SCHEMA_VERSION};
 use crate::telemetry::DatabaseMetrics;
 
 /// Between checks of a database that is well, and between sweeps that leave nothing behind.
@@ -35,7 +35,7 @@ pub(in crate::worker) struct DatabaseSession {
     /// this replica lives: a new child or a new call would run the same code.
     autocommitting: Mutex<BTreeSet<String>>,
     /// The deliveries whose acks are safe, and whose receipts are still in the database.
-    acked: Arc<Mutex<Vec<Subject>>>,
+    acked: Arc<Mutex<Vec<JobRows>>>,
     /// Held while receipts are released, so that a drain waits for a call that is under way.
     releasing: tokio::sync::Mutex<()>,
 }
@@ -85,11 +85,11 @@ impl DatabaseSession {
     }
 
     fn outage(&self) -> Option<String> {
-        self.database.trouble().map(|error| error.about(&self.name))
+        self.database.last_error().map(|error| error.describe(&self.name))
     }
 
     /// A watcher for `Delivery::watch_ack`, which has the delivery's receipt released.
-    pub fn release_when_safe(&self, job: Subject) -> impl FnOnce(bool) + use<> {
+    pub fn release_when_safe(&self, job: JobRows) -> impl FnOnce(bool) + use<> {
         let acked = Arc::clone(&self.acked);
         move |is_safe| acked.lock().extend(is_safe.then_some(job))
     }
@@ -101,7 +101,7 @@ impl DatabaseSession {
         let mut jobs = std::mem::take(&mut *self.acked.lock());
         while !jobs.is_empty() && self.database.is_up() {
             let rest = jobs.len().saturating_sub(RELEASE_STEP);
-            if self.database.release(&jobs[rest..]).await.is_err() {
+            if self.database.release_receipts(&jobs[rest..]).await.is_err() {
                 break;
             }
             jobs.truncate(rest);
@@ -127,10 +127,15 @@ impl DatabaseSession {
         match self.database.upgrade_if_allowed().await {
             Ok(false) => {}
             Ok(true) => {
-                info!("upgraded the schema in the database {:?} to version {VERSION}", self.name);
+                info!(
+                    "upgraded the schema in the database {:?} to version {SCHEMA_VERSION}",
+                    self.name
+                );
                 let _ = self.database.check().await;
             }
-            Err(error) => warn!("the schema is not upgraded yet, as {}", error.about(&self.name)),
+            Err(error) => {
+                warn!("the schema is not upgraded yet, as {}", error.describe(&self.name))
+            }
         }
     }
 
@@ -145,7 +150,7 @@ impl DatabaseSession {
                 }
                 up_since = if self.metrics.up.get() == 0 { Instant::now() } else { up_since };
                 self.metrics.up.set(1);
-                let _ = timeout(PERIOD, self.database.troubled()).await;
+                let _ = timeout(PERIOD, self.database.went_down()).await;
                 backoff.reset_after(up_since.elapsed());
             }
             if let Some(trouble) = self.outage() {
@@ -168,11 +173,11 @@ impl DatabaseSession {
                 let had_failed = std::mem::replace(&mut has_failed, swept.is_err());
                 let swept = swept.unwrap_or_else(|error| {
                     if !had_failed {
-                        warn!("old rows are not deleted, as {}", error.about(&self.name));
+                        warn!("old rows are not deleted, as {}", error.describe(&self.name));
                     }
                     0
                 });
-                self.metrics.swept.inc_by(swept);
+                self.metrics.swept_rows.inc_by(swept);
                 if swept < SWEEP_STEP.unsigned_abs().into() {
                     break;
                 }
@@ -193,7 +198,7 @@ impl DatabaseSession {
             let goes_alone = matches!(this_try.last_error, Some(DatabaseError::Busy));
             call(goes_alone).inspect_err(move |error| {
                 if matches!(error, DatabaseError::Busy) && !goes_alone {
-                    self.metrics.busy.inc();
+                    self.metrics.busy_calls.inc();
                 }
             })
         };

@@ -3,7 +3,7 @@
 use super::claim::receipt_of;
 use super::outcome::duplicate_of;
 use super::session::DatabaseSession;
-use crate::database::Subject;
+use crate::database::JobRows;
 use crate::job::DeathReason;
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
@@ -30,8 +30,8 @@ pub(in crate::worker) async fn end_unless_done(
     // A cancelled job leaves no dead letter, so it needs no receipt.
     let receipt = (!matches!(outcome, Outcome::Cancelled)).then(|| receipt_of(&job.delivery));
     let rows =
-        Subject::new(&job.config.namespace, &job.request.records.names).with_receipt(receipt);
-    let revoke = |alone| session.database.revoke_all(&rows, alone);
+        JobRows::new(&job.config.namespace, &job.request.records.names).with_receipt(receipt);
+    let revoke = |alone| session.database.revoke_any_claim(&rows, alone);
     let revoking = session.retry(&job.shared.draining, || job.is_worth_waiting(), revoke);
     Ok(match revoking.await.or(Err(GaveUp))? {
         Some(commit) => duplicate_of(commit, job.attempts(), settings, &job.config),
@@ -45,7 +45,7 @@ pub(in crate::worker) async fn end_unless_done(
 pub(in crate::worker) async fn confirm(job: &mut Job) -> Result<(), GaveUp> {
     let Some(session) = job.database().filter(|_| job.is_runnable) else { return Ok(()) };
     let (records, receipt) = (&job.request.records, receipt_of(&job.delivery));
-    let rows = Subject::new(&job.config.namespace, &records.names).with_receipt(Some(receipt));
+    let rows = JobRows::new(&job.config.namespace, &records.names).with_receipt(Some(receipt));
     let confirm = |alone| session.database.confirm(&rows, records.remember, alone);
     let confirmed = session.retry(&job.shared.draining, || job.is_worth_waiting(), confirm).await;
     let release = session.release_when_safe(rows);

@@ -29,7 +29,7 @@ const START_PAUSE: Duration = Duration::from_millis(100);
 pub(super) fn describe(job: &Job, key: &str) -> Arc<DebouncedJob> {
     let (queue, name) = (job.queue_name().as_bytes(), job.name().unwrap_or_default().as_bytes());
     let id = job.id.as_deref().unwrap_or_default().as_bytes();
-    let number = job.message().own_headers.debounced;
+    let number = job.message().own_headers.debounce_number;
     Arc::new(DebouncedJob {
         key: digest(&[queue, name, key.as_bytes()]),
         number,

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::LOWEST_NUMBER_FROM_REDIS;
 use crate::job::{OLDEST_DEBOUNCED, digest};
-use crate::store::{Arrival, LockRequest, Outputs, Store, StoreError};
+use crate::store::{DebouncedArrival, LockRequest, Outputs, Store, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::{Deferral, Outcome};
 use crate::worker::receipts::effects::duplicate_outcome;
@@ -40,7 +40,7 @@ pub(in crate::worker) async fn give_number(
 
     // Such a copy is from before the job had a `debounce`, so every numbered job came after it.
     let headers = &message.own_headers;
-    if headers.attempts + headers.unrouted + headers.deferrals + headers.defer_replies > 0 {
+    if headers.attempts + headers.unrouted_count + headers.deferrals + headers.defer_replies > 0 {
         return Ok(deferred(OLDEST_DEBOUNCED, Duration::ZERO));
     }
     // A duplicate will not run, so it must not supersede a job that would.
@@ -55,7 +55,7 @@ pub(in crate::worker) async fn give_number(
     // With no message id, an equal message is a later job, and only a redelivery is the same one.
     let sender_id = message_id.unwrap_or(&delivery.lineage().id);
     let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);
-    let arrival = Arrival {
+    let arrival = DebouncedArrival {
         settings,
         term: position.term,
         serial: position.serial,

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use tokio::time::Instant;
 
 use super::state::Dispatcher;
-use crate::store::{Answer, HeldJob, LocalLine, RunningJob, Subject, WaitingJob};
+use crate::store::{HeldJob, LocalLine, QuestionSubject, ReplicaAnswer, RunningJob, WaitingJob};
 use crate::worker::shared::Activity;
 
 /// A report names at most this many running jobs, this many lines, and this many jobs of each line.
@@ -35,10 +35,12 @@ impl Dispatcher {
     }
 
     /// Answers the operator's question about one job or one lock.
-    pub(super) fn answer(&self, subject: &Subject) -> Answer {
+    pub(super) fn answer(&self, subject: &QuestionSubject) -> ReplicaAnswer {
         match subject {
-            Subject::Job(label) => Answer { jobs: self.jobs_labelled(label), lines: Vec::new() },
-            Subject::Line(name) => Answer {
+            QuestionSubject::Job(label) => {
+                ReplicaAnswer { jobs: self.jobs_labelled(label), lines: Vec::new() }
+            }
+            QuestionSubject::Line(name) => ReplicaAnswer {
                 jobs: Vec::new(),
                 lines: self.longest_lines(|lock| lock == name, usize::MAX),
             },

@@ -62,14 +62,14 @@ impl Dispatcher {
             // Handing this delivery back would bring it still nearer its delivery limit.
             _ if delivery.is_near_delivery_limit() => true,
             DeliveryPurpose::Run => self.admission.has_room_for(queue, bytes),
-            DeliveryPurpose::PassOn => self.admission.has_bytes_for(queue, bytes),
+            DeliveryPurpose::Redistribute => self.admission.has_bytes_for(queue, bytes),
             DeliveryPurpose::HandBack => false,
         }
     }
 
     /// Finds the job that was running this very message when its connection dropped.
     fn disconnected_job_of(&self, queue: usize, delivery: &Delivery) -> Option<JobId> {
-        if !delivery.is_redelivered() || !delivery.is_current() {
+        if !delivery.is_redelivered() || !delivery.can_be_acked() {
             return None;
         }
         let is_same = |job: &Job| job.queue == queue && job.message() == delivery.message();

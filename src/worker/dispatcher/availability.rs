@@ -48,7 +48,7 @@ impl Dispatcher {
     fn confirm_deliveries(&self, store: &Store) -> RedisStatus {
         let with_receipts = self.jobs.values().filter(|job| job.receipt.is_some());
         let by_channel: HashMap<_, _> = with_receipts
-            .map(|job| (job.delivery.channel_serial(), job.delivery.confirm_current()))
+            .map(|job| (job.delivery.channel_serial(), job.delivery.confirm_can_be_acked()))
             .collect();
         if by_channel.is_empty() {
             return RedisStatus::Up;

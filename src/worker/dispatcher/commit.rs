@@ -7,7 +7,7 @@ use super::state::Dispatcher;
 use super::table::Missing;
 use crate::admission::{CommitResult, GroupId, JobId};
 use crate::job::Place;
-use crate::store::{Author, Commit, Committed, DoneJob, HistoryWrite, PlaceChange};
+use crate::store::{Author, Commit, CommitAnswer, DoneJob, HistoryWrite, PlaceChange};
 use crate::worker::job::Job;
 use crate::worker::outcome::{Outcome, Success};
 use crate::worker::receipts::follow_up_receipts;
@@ -47,7 +47,7 @@ impl Dispatcher {
         }
         let group = self.groups.get_mut(group_id)?;
         let last_started = running.and_then(|_| group.last_started.clone());
-        commit.except = last_started.map(|(_, request, token)| (request, token));
+        commit.still_running = last_started.map(|(_, request, token)| (request, token));
         group.committing = jobs;
         self.locks()?.commit(group_id, commit);
         Ok(())
@@ -56,7 +56,7 @@ impl Dispatcher {
     pub(super) fn on_committed(
         &mut self,
         group_id: GroupId,
-        answer: &Committed,
+        answer: &CommitAnswer,
     ) -> Result<(), Missing> {
         let group = self.groups.get_mut(group_id)?;
         let (jobs, job_type) = (std::mem::take(&mut group.committing), group.job_type.clone());
@@ -71,13 +71,17 @@ impl Dispatcher {
             // If Redis refuses several jobs, each runs again alone. So only a lone job is settled with
             // an outcome that is set here.
             match answer {
-                Committed::Yes => job.has_freed_place = !is_data_lost && frees_place_in_commit(job),
-                Committed::LeaseLost => note_lost_lease(job),
+                CommitAnswer::Committed => {
+                    job.has_freed_place = !is_data_lost && frees_place_in_commit(job)
+                }
+                CommitAnswer::LeaseLost => note_lost_lease(job),
                 _ if is_done_anyway => {}
-                Committed::Taken => job.outcome = Some(Outcome::Requeued),
-                Committed::Cancelled => job.outcome = Some(Outcome::Cancelled),
-                Committed::Refused(error) => job.outcome = Some(job.attempts().fail(error, None)),
-                Committed::Conflict => {
+                CommitAnswer::Taken => job.outcome = Some(Outcome::Requeued),
+                CommitAnswer::Cancelled => job.outcome = Some(Outcome::Cancelled),
+                CommitAnswer::Refused(error) => {
+                    job.outcome = Some(job.attempts().fail(error, None))
+                }
+                CommitAnswer::Conflict => {
                     job_type.metrics.conflicts.inc();
                     job.conflicts += 1;
                     if job.conflicts >= MAX_CONFLICTS {
@@ -88,12 +92,12 @@ impl Dispatcher {
             }
         }
         let result = match answer {
-            Committed::Yes => CommitResult::Committed,
+            CommitAnswer::Committed => CommitResult::Committed,
             _ if is_done_anyway => CommitResult::Committed,
-            Committed::Cancelled | Committed::Taken | Committed::Refused(_) => {
+            CommitAnswer::Cancelled | CommitAnswer::Taken | CommitAnswer::Refused(_) => {
                 CommitResult::Refused
             }
-            Committed::LeaseLost | Committed::Conflict => CommitResult::Repeat,
+            CommitAnswer::LeaseLost | CommitAnswer::Conflict => CommitResult::Repeat,
         };
         self.admission.committed(group_id, result);
         falls_back_to_lease.map_or(Ok(()), |job| self.tell_admission_of_needs(job))
@@ -137,7 +141,7 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
         }
     };
     DoneJob {
-        claim: request.clone(),
+        request: request.clone(),
         outputs: if keeps_outputs { outputs.to_json() } else { String::new() },
         follow_ups: if success.was_done_before {
             Vec::new()

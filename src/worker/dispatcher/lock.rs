@@ -31,7 +31,7 @@ impl Dispatcher {
             state: HashMap::new(),
         };
         self.groups.insert(id, group);
-        self.locks()?.ask(id, request, keeps);
+        self.locks()?.acquire(id, request, keeps);
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl Dispatcher {
             // Redis can also say that the job is done already, or that it cannot have its keys.
             Redis(group, LockEvent::Duplicate(outputs)) => self.on_duplicate(group, outputs)?,
             Redis(group, LockEvent::Oversized(size)) => self.on_refused(group, |job| {
-                let bound = job.config.bounds.job_state();
+                let bound = job.config.bounds.max_job_state();
                 let error = format!(
                     "the job's keys have {size} bytes of state, and the most for one job is {bound}"
                 );

@@ -13,7 +13,7 @@ fn queue_settings(config: &Config, queue: &str, has_fixed_window: bool) -> Queue
         Prefetch::Fixed(size) => Some(size.into()),
     };
     // A delivery that a fixed window had no room for would come straight back to us, out of order.
-    let budget = if has_fixed_window { usize::MAX } else { config.held_share(queue) };
+    let budget = if has_fixed_window { usize::MAX } else { config.held_bytes_share(queue) };
     QueueSettings { prefetch, budget, largest_body: config.bounds.body.0 }
 }
 

@@ -94,7 +94,7 @@ impl Dispatcher {
             let grant = job.grant.take().ok_or(Missing("grant for a job that starts"))?;
             if let (0, Some(job_type)) = (index, &job.job_type) {
                 job_type.metrics.lock_wait.observe(lock_wait.as_secs_f64());
-                job.span.record("lock wait", lock_wait);
+                job.span.record_child("lock wait", lock_wait);
                 group.last_started = Some((id, job.request.clone(), grant.token));
             }
             job.fence = (!job.request.keys.is_empty()).then_some(grant.token);
@@ -317,7 +317,7 @@ fn document_of(
 ) -> JobDocument {
     let settings = &job.config.jobs[&*job_type.name];
     let queued = time_in_queue(job.message(), now).max(instant - job.arrived);
-    job_type.metrics.queued.observe(queued.as_secs_f64());
+    job_type.metrics.queue_time.observe(queued.as_secs_f64());
     JobDocument {
         queue: job_type.queue.clone(),
         job: job_type.name.clone(),

@@ -73,7 +73,7 @@ impl Dispatcher {
             job.store()?.want_confirmation(is_urgent);
         }
         let waits_for_witness =
-            job.delivery.is_current() && !self.shared.witness.allows_acks(&durability);
+            job.delivery.can_be_acked() && !self.shared.witness.allows_acks(&durability);
         Some(if waits_for_witness { Replication::Pending } else { replication })
     }
 

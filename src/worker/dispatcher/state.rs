@@ -112,7 +112,7 @@ impl Dispatcher {
             calls: Table::new("such call"),
             unreplicated: VecDeque::new(),
             disconnected: BTreeSet::new(),
-            locks: store.map(|store| store.requests_of_jobs(config.bounds.job_state().0)),
+            locks: store.map(|store| store.lock_client_for_jobs(config.bounds.max_job_state().0)),
             durability: store.map(|store| store.durability()),
             redis_status: RedisStatus::Up,
             controls: store.is_none().then(Controls::default),

@@ -12,9 +12,11 @@ use super::job::Job;
 use super::outcome::Outcome;
 use super::redis_calls::{GaveUp, retry_redis_unless_lost};
 use super::sender::{IfTooLarge, Sender};
-use crate::broker::{NewJob, shorten};
+use crate::broker::{NewJob, truncate_middle};
 use crate::job::{DeathCause, DeathReason, FanIn, Origin};
-use crate::store::{Children, EndedChild, NewFanIn, Outputs, StoreError, ThenJob, record_name};
+use crate::store::{
+    EndedChild, FanInChildren, NewFanIn, Outputs, StoreError, ThenJob, record_name,
+};
 use crate::telemetry::OutcomeLabel;
 
 /// A child's error is cut to this length, as a fan-in may have thousands of children.
@@ -48,7 +50,7 @@ pub(super) async fn begin(
 /// What Redis is told of a new fan-in. Nothing is missing for a reply that has been checked and given its ids.
 fn describe(parent: &Job, fan_in: &FanIn, children: usize) -> Option<NewFanIn> {
     let then = &fan_in.job;
-    let (_, then_settings) = parent.config.job_called(&then.job)?;
+    let (_, then_settings) = parent.config.job_by_any_name(&then.job)?;
     Some(NewFanIn {
         children,
         then: ThenJob {
@@ -77,7 +79,8 @@ pub(super) async fn report_end(
     };
     match (job.message().own_headers.origin.as_deref(), job.store()) {
         (Some(Origin::Child { fan_in, index }), Some(store)) => {
-            let error = outcome.failure().map(|cause| shorten(&cause.error, MAX_CHILD_ERROR));
+            let error =
+                outcome.failure().map(|cause| truncate_middle(&cause.error, MAX_CHILD_ERROR));
             let child = EndedChild {
                 job: job.name(),
                 id: job.shown_id().unwrap_or_default(),
@@ -115,7 +118,7 @@ async fn send_then_job(
         traceparent: traceparent.as_deref(),
         ..NewJob::new(&then.job, &then.id, then.payload.get())
     }];
-    let queue = job.config.present_queue(&then.queue, &then.job);
+    let queue = job.config.current_queue(&then.queue, &then.job);
     let delay = Duration::from_millis(then.delay_ms);
     // Only Redis has the job, so it is tried until the broker takes it, even if it is too large.
     let sending = sender.retry(
@@ -140,12 +143,12 @@ pub(super) async fn read_children(job: &mut Job) -> Result<(), Outcome> {
     let Some(fan_in) = fan_in_of_then_job(job) else { return Ok(()) };
     let children = match job.store() {
         Some(store) => call_redis(job, || store.read_children(fan_in)).await?,
-        None => Children::Unknown,
+        None => FanInChildren::Unknown,
     };
     match children {
-        Children::Ended(children) => job.children = Some(children.into()),
-        Children::Finished => return Err(Outcome::Duplicate(Outputs::default())),
-        Children::Unknown => {
+        FanInChildren::Ended(children) => job.children = Some(children.into()),
+        FanInChildren::Finished => return Err(Outcome::Duplicate(Outputs::default())),
+        FanInChildren::Unknown => {
             let error = "Redis no longer knows how the children of this `then` job have ended";
             let cause = DeathCause::new(DeathReason::Expired, error);
             return Err(job.attempts().dead_without_run(cause));

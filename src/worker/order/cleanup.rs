@@ -57,7 +57,9 @@ async fn return_jobs(
     is_empty: bool,
 ) -> Result<bool, SequencerError> {
     // Between two sequencers the lease is free for a moment, while their replicas go on consuming.
-    if places.summary().await?.sequencer.is_some() || shared.broker.is_run_in_order(queue).await? {
+    if places.summary().await?.sequencer.is_some()
+        || shared.broker.has_ordered_consumers(queue).await?
+    {
         return Ok(false);
     }
     loop {

@@ -11,7 +11,7 @@ use super::held_messages::TICK;
 use super::status::SequencerStatus;
 use super::windows::SequencerWindows;
 use crate::broker::Delivery;
-use crate::store::{OrderSummary, Sequencing};
+use crate::store::{OrderSummary, SequencerClient};
 use crate::telemetry::OrderMetrics;
 use crate::worker::event::Events;
 use crate::worker::shared::Shared;
@@ -20,7 +20,7 @@ pub(super) struct SequencerContext {
     pub shared: Arc<Shared>,
     pub queue: usize,
     pub events: Events,
-    pub sequencing: Sequencing,
+    pub sequencing: SequencerClient,
     pub metrics: OrderMetrics,
     pub priority_warning: Once,
     /// The latest epoch of the queue's places that this replica has seen, or 0.

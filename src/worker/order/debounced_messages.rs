@@ -62,7 +62,7 @@ impl DebouncedMessages {
         mut delivery: Delivery,
         decoded: DecodedMessage,
     ) {
-        delivery.keep_in_order();
+        delivery.leave_with_channel();
         self.last_position.serial += 1;
         let position = self.last_position;
         if position.serial.is_multiple_of(PRUNE_EVERY) {

@@ -16,7 +16,7 @@ use crate::backoff::Backoff;
 use crate::broker::{BrokerError, OtherConsumers, SequencerConsumers};
 use crate::config::Prefetch;
 use crate::job::SequencerSource;
-use crate::store::{Lead, Role, Turns};
+use crate::store::{LeaseReply, SequencerRole, TurnNotices};
 use crate::worker::event::Events;
 use crate::worker::shared::Shared;
 
@@ -47,7 +47,7 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
         metrics,
         priority_warning,
         epoch,
-        windows: SequencerWindows::new(widest, shared.config().held_share(name)).into(),
+        windows: SequencerWindows::new(widest, shared.config().held_bytes_share(name)).into(),
     };
     let mut backoff = Backoff::reconnecting();
     while shared.draining.run_until_cancelled(await_lease(&context)).await.is_some() {
@@ -74,7 +74,10 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
 }
 
 /// Takes or renews the lease.
-async fn lead(context: &SequencerContext, others: Option<u32>) -> Result<Lead, SequencerError> {
+async fn lead(
+    context: &SequencerContext,
+    others: Option<u32>,
+) -> Result<LeaseReply, SequencerError> {
     let known_epoch = context.epoch.load(Ordering::Relaxed);
     let lead = context.sequencing.lead(context.lease(), others, known_epoch).await?;
     if context.waits_for_data() {
@@ -90,7 +93,7 @@ async fn lead(context: &SequencerContext, others: Option<u32>) -> Result<Lead, S
             );
         }
     }
-    if lead.is == Role::Following {
+    if lead.is == SequencerRole::Following {
         context.status().clear_failure();
         return Err(SequencerError::Deposed);
     }
@@ -121,14 +124,14 @@ async fn with_lease<T, E: Into<SequencerError>>(
     }
 }
 
-async fn serve(context: &SequencerContext, turns: &mut Turns) -> Result<(), SequencerError> {
+async fn serve(context: &SequencerContext, turns: &mut TurnNotices) -> Result<(), SequencerError> {
     let opening = async {
         // Each term uses up a delivery of the messages that it holds, so none begins that could pass none on.
         while context.shared.broker.is_blocked() {
             context.status().note_failure(BrokerError::Blocked.to_string());
             sleep(TICK).await;
         }
-        context.shared.broker.sources(context.name()).await
+        context.shared.broker.sequencer_consumers(context.name()).await
     };
     let Some(mut sources) = with_lease(context, opening).await? else { return Ok(()) };
     let mut term = None;
@@ -155,7 +158,7 @@ async fn serve(context: &SequencerContext, turns: &mut Turns) -> Result<(), Sequ
 async fn await_others(
     context: &SequencerContext,
     sources: &mut SequencerConsumers,
-) -> Result<Option<(Lead, OtherConsumers)>, SequencerError> {
+) -> Result<Option<(LeaseReply, OtherConsumers)>, SequencerError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
     while let Some(counted) =
         with_lease(context, context.shared.broker.count_other_consumers(sources)).await?
@@ -166,9 +169,9 @@ async fn await_others(
         let others = counted.live + if are_dead { 0 } else { counted.dead };
         let lead = lead(context, Some(others)).await?;
         match lead.is {
-            Role::Leading => return Ok(Some((lead, counted))),
-            Role::Clearing => continue,
-            Role::Waiting | Role::Following => sleep(TICK / 2).await,
+            SequencerRole::Leading => return Ok(Some((lead, counted))),
+            SequencerRole::Clearing => continue,
+            SequencerRole::Waiting | SequencerRole::Following => sleep(TICK / 2).await,
         }
         if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
             warn!(

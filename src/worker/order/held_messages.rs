@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::rotation::QueueRotation;
 use crate::broker::QueueCounts;
 use crate::job::{Place, SequencerSource};
-use crate::store::PlaceStanding;
+use crate::store::PlaceStatus;
 
 /// How often `tick` is called.
 pub(super) const TICK: Duration = Duration::from_millis(250);
@@ -172,7 +172,7 @@ impl HeldMessages {
     }
 
     /// Redis's answer for a message.
-    pub fn stand(&mut self, ticket: Ticket, standing: PlaceStanding, now: Time) {
+    pub fn stand(&mut self, ticket: Ticket, standing: PlaceStatus, now: Time) {
         let Some(&HeldMessage { source, stage, .. }) = self.held.get(&ticket) else { return };
         let rotation = &mut self.flows[source as usize].rotation;
         let is_read = matches!(stage, Stage::Entering { .. });
@@ -180,24 +180,22 @@ impl HeldMessages {
         let is_in_round = is_read && rotation.is_some();
         match (stage, standing) {
             (Stage::Leaving, _) => {}
-            (_, PlaceStanding::Sent) => self.send(ticket, Action::Drop),
-            (Stage::Entering { has_turn: true }, _) | (_, PlaceStanding::Turn) => {
+            (_, PlaceStatus::Sent) => self.send(ticket, Action::Drop),
+            (Stage::Entering { has_turn: true }, _) | (_, PlaceStatus::Turn) => {
                 self.send(ticket, Action::Run { after: None });
                 self.give_turn(ticket.0, None, now);
             }
             // Were it kept, it would later make way for nearer jobs, and be out of order in its queue.
-            (_, PlaceStanding::Waiting { ahead })
+            (_, PlaceStatus::Waiting { ahead })
                 if is_in_round && ahead > self.near(source) as u64 =>
             {
                 self.send(ticket, Action::Move(SequencerSource::Waiting))
             }
-            (_, PlaceStanding::Waiting { ahead }) => {
-                self.set_stage(ticket, Stage::Waiting { ahead })
-            }
-            (_, PlaceStanding::Halted) if source == SequencerSource::Parked && !is_in_round => {
+            (_, PlaceStatus::Waiting { ahead }) => self.set_stage(ticket, Stage::Waiting { ahead }),
+            (_, PlaceStatus::Halted) if source == SequencerSource::Parked && !is_in_round => {
                 self.set_stage(ticket, BEHIND_HALT)
             }
-            (_, PlaceStanding::Halted) => self.send(ticket, Action::Move(SequencerSource::Parked)),
+            (_, PlaceStatus::Halted) => self.send(ticket, Action::Move(SequencerSource::Parked)),
         }
     }
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::broker::Delivery;
-use crate::decode::QUICK_BODY;
+use crate::decode::MAX_QUICK_BODY;
 use crate::job::{Keys, digest};
-use crate::store::{Match, Receipt, StoreError, job_label};
+use crate::store::{Receipt, RedeliveryMatch, StoreError, job_label};
 use crate::worker::prepare::decoding::DecodedMessage;
 use crate::worker::prepare::{check_redelivery, prepare, to_back_of_queue};
 use crate::worker::receipts::{self, matching::find_match};
@@ -21,7 +21,7 @@ pub(super) struct MessageSummary {
     pub keys: Arc<Keys>,
     /// A second copy of it would be known for a duplicate.
     pub is_remembered: bool,
-    /// The size of its body once inflated, as far as it is below `QUICK_BODY`.
+    /// The size of its body once inflated, as far as it is below `MAX_QUICK_BODY`.
     pub inflated_bytes: usize,
     pub expires: Option<SystemTime>,
     /// The job's name and its debounce key, if it has yet to be counted for that.
@@ -35,19 +35,20 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
     }
     let (message, config) = (delivery.message(), &decoded.config);
     let (name, decoded) = (&*decoded.job_type.as_ref()?.name, decoded.decoded.as_ref().ok()?);
-    if decoded.timing.wait(SystemTime::now()).is_some() {
+    if decoded.timing.time_until_start(SystemTime::now()).is_some() {
         return None;
     }
-    let id = if decoded.anonymous { "" } else { &decoded.id };
+    let id = if decoded.has_generated_id { "" } else { &decoded.id };
     let label = job_label(name, id);
     let keys = decoded.keys.iter().map(String::as_bytes);
     let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
-    let debounce_key = decoded.debounce.clone().filter(|_| message.own_headers.debounced.is_none());
+    let debounce_key =
+        decoded.debounce_key.clone().filter(|_| message.own_headers.debounce_number.is_none());
     Some(MessageSummary {
         fingerprint: digest(&parts),
         label,
-        is_remembered: !decoded.anonymous && !config.jobs[name].remember().is_zero(),
-        inflated_bytes: message.inflated_size(QUICK_BODY + 1),
+        is_remembered: !decoded.has_generated_id && !config.jobs[name].remember().is_zero(),
+        inflated_bytes: message.inflated_size(MAX_QUICK_BODY + 1),
         expires: decoded.timing.expires,
         keys: decoded.keys.clone(),
         uncounted: debounce_key.map(|key| (name.to_owned(), key)),
@@ -61,7 +62,7 @@ pub(super) fn open_receipt(
     delivery: &Delivery,
 ) -> Option<Receipt> {
     let settings = &decoded.config.jobs[&*decoded.job_type.as_ref()?.name];
-    let has_id = !decoded.decoded.as_ref().ok()?.anonymous;
+    let has_id = !decoded.decoded.as_ref().ok()?.has_generated_id;
     let mut receipt = receipts::open(shared.store.as_ref()?, settings, delivery, has_id)?;
     receipt.assume_only_consumer();
     Some(receipt)
@@ -76,7 +77,7 @@ pub(super) async fn match_redelivery(
     // This waits for as long as Redis answers. To end the term instead would use up the deliveries of all
     // its messages while Redis lacks data.
     if delivery.lineage().is_unmatched
-        && let Match::Undecided =
+        && let RedeliveryMatch::Undecided =
             find_match(shared, receipt, delivery, |is_answering| is_answering).await
     {
         return Err(StoreError::Unavailable("it may lack a redelivery's receipts".to_owned()));

@@ -21,9 +21,11 @@ use super::debounced_messages::DebouncedMessages;
 use super::held_messages::{Action, HeldMessages, TICK, Ticket, Time};
 use super::message_summary::{self, MessageSummary};
 use crate::broker::{AckWatcher, BrokerError, Delivery, QueueCounts, SequencerConsumers};
-use crate::decode::QUICK_BODY;
+use crate::decode::MAX_QUICK_BODY;
 use crate::job::{Place, SequencerSource};
-use crate::store::{Lead, Move, Receipt, Release, Step, Stepped, StoreError, Turns};
+use crate::store::{
+    LeaseReply, MessageMove, Receipt, ReceiptRelease, Step, StepReply, StoreError, TurnNotices,
+};
 use crate::worker::event::JobEvent;
 use crate::worker::prepare::decoding::{DecodedMessage, decode_any_body};
 use crate::worker::receipts;
@@ -92,7 +94,7 @@ enum FinishedTask {
 #[derive(Default)]
 struct PendingUpdates {
     entries: VecDeque<Ticket>,
-    moves: Vec<(Ticket, Move)>,
+    moves: Vec<(Ticket, MessageMove)>,
     lost: Vec<(Place, SequencerSource)>,
     surveys: bool,
 }
@@ -113,7 +115,7 @@ pub(super) struct Sequencer<'a> {
     unclaimed: HashMap<String, Vec<Place>>,
     pending_updates: PendingUpdates,
     updates_in_call: PendingUpdates,
-    call: Option<BoxFuture<'a, Result<Stepped, StoreError>>>,
+    call: Option<BoxFuture<'a, Result<StepReply, StoreError>>>,
     answered_at: Instant,
     halts: Option<u64>,
     /// Redis's `unread`, and how many sources have yet to be counted for it.
@@ -135,7 +137,7 @@ impl<'a> Sequencer<'a> {
     /// `windows` are by source. With `follows_dead_node`, an earlier sequencer's node is down.
     pub fn new(
         context: &'a SequencerContext,
-        mut lead: Lead,
+        mut lead: LeaseReply,
         windows: [usize; 3],
         follows_dead_node: bool,
     ) -> Self {
@@ -183,7 +185,7 @@ impl<'a> Sequencer<'a> {
     pub async fn run(
         &mut self,
         sources: &mut SequencerConsumers,
-        turns: &mut Turns,
+        turns: &mut TurnNotices,
     ) -> Result<(), SequencerError> {
         let mut ticker = interval(TICK);
         ticker.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -268,7 +270,7 @@ impl<'a> Sequencer<'a> {
     }
 
     fn tick(&mut self, sources: &SequencerConsumers) -> Result<(), SequencerError> {
-        sources.check()?;
+        sources.check_open()?;
         self.context
             .status()
             .set_held_bytes(SequencerSource::ALL.map(|it| sources.held_bytes(it)).iter().sum());
@@ -322,7 +324,7 @@ impl<'a> Sequencer<'a> {
             }
             (SequencerSource::Queue, Some(summary)) => {
                 self.context.warn_of_priority(&delivery);
-                summary.expires.into_iter().for_each(|time| delivery.fix_expiry(time));
+                summary.expires.into_iter().for_each(|time| delivery.set_expiry(time));
                 let is_worn = delivery.earlier_deliveries() >= WORN_AFTER;
                 let hold = MAX_HOLD.min(*shared.config().amqp.ack_timeout / 4);
                 leaves_at = self.now() + if is_worn { Duration::ZERO } else { hold };
@@ -388,12 +390,12 @@ impl<'a> Sequencer<'a> {
         // If we stop before it is acked, it runs again. A redelivered one may be what crashed us.
         let may_lend = job.summary.is_remembered
             && !job.delivery.is_redelivered()
-            && job.summary.inflated_bytes <= QUICK_BODY;
+            && job.summary.inflated_bytes <= MAX_QUICK_BODY;
         match action {
             Action::Run { after: Some(after) }
                 if after < QUICK_JOB && may_lend && self.lent < MAX_LENT =>
             {
-                let (delivery, settling) = job.delivery.lend(ticket.0);
+                let (delivery, settling) = job.delivery.local_delivery(ticket.0);
                 let (queue, bytes) = (self.context.queue, job.summary.inflated_bytes);
                 self.context.events.send(JobEvent::Delivered {
                     queue,
@@ -418,9 +420,9 @@ impl<'a> Sequencer<'a> {
         {
             delivery.add_watchers(job.watchers);
             let release = if job.may_be_sent_twice {
-                Release::Keep
+                ReceiptRelease::Keep
             } else {
-                Release::Sent { follow_ups: Vec::new() }
+                ReceiptRelease::Sent { follow_ups: Vec::new() }
             };
             receipts::ack(delivery, job.receipt, release);
         }
@@ -468,7 +470,7 @@ impl<'a> Sequencer<'a> {
             Some(job) if ticket.0 > 0 => self
                 .pending_updates
                 .moves
-                .push((ticket, Move { place: ticket.0, from: job.source, to })),
+                .push((ticket, MessageMove { place: ticket.0, from: job.source, to })),
             _ => self.ack(ticket),
         }
     }

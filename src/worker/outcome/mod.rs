@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{JobConfig, Period};
 use crate::handler::HandlerResult;
 use crate::job::{DeathCause, DeathReason, Done, Reply, RetryAfter};
-use crate::store::{Change, Outputs};
+use crate::store::{Outputs, StateChange};
 use crate::telemetry::OutcomeLabel;
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ pub(crate) enum Outcome {
 
 #[derive(Debug, Default)]
 pub(crate) struct Success {
-    pub state: BTreeMap<String, Change>,
+    pub state: BTreeMap<String, StateChange>,
     pub outputs: Outputs,
     /// Only the job's database knew that it was done. The job commits in Redis, so that Redis knows
     /// that too, and is then settled as a duplicate.
@@ -171,9 +171,9 @@ impl Success {
     pub fn new(done: Done, settings: &JobConfig) -> Self {
         let Done { state, state_expiry, result, enqueue, publish, then, each: _ } = done;
         let state = state.into_iter().map(|(key, value)| {
-            let by_config = || settings.state_expiry.as_ref()?.of(&key);
+            let by_config = || settings.state_expiry.as_ref()?.for_key(&key);
             let expiry = state_expiry.get(&key).copied().unwrap_or_else(by_config);
-            (key, Change { value, expiry })
+            (key, StateChange { value, expiry })
         });
         let outputs = Outputs { result, enqueue, publish, then, ..Outputs::default() };
         Self { state: state.collect(), outputs, was_done_before: false }

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::*;
 use crate::config::Config;
-use crate::database::Commit;
+use crate::database::CommittedTransaction;
 use crate::job::{EachJob, FollowUp, Keys};
 use crate::worker::{CallEnd, CalledJob, CalledJobs, ClaimResult, outcomes_of_call};
 
@@ -176,7 +176,7 @@ fn a_batch_shares_a_success_and_spends_no_attempt_on_a_failure_of_all() {
 #[test]
 fn the_database_outranks_the_reply() {
     use HandlerResult::Unavailable;
-    let commit = |job: &str, is_expired| Commit {
+    let commit = |job: &str, is_expired| CommittedTransaction {
         idempotency_key: "key".into(),
         outputs: Some(format!(r#"{{"enqueue": [{{"job": "{job}", "payload": 1}}]}}"#)),
         is_autocommit: false,

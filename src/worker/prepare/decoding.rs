@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::Config;
-use crate::decode::{self, Decoded, QUICK_BODY};
+use crate::decode::{self, DecodedJob, MAX_QUICK_BODY};
 use crate::job::{DeathCause, DeathReason, Message, digest};
 use crate::worker::crash_guard::marks::{CrashVerdict, MAX_CRASHES, VERDICT_WAIT};
 use crate::worker::shared::{JobType, Shared};
@@ -18,7 +18,7 @@ pub(in crate::worker) struct DecodedMessage {
     pub config: Arc<Config>,
     pub job_type: Option<Arc<JobType>>,
     /// The job's id and keys, or why the job cannot run.
-    pub decoded: Result<Decoded, DeathCause>,
+    pub decoded: Result<DecodedJob, DeathCause>,
 }
 
 /// What a delivery's body counts for in `bounds.held`, which is its size once it is inflated.
@@ -28,8 +28,8 @@ pub(in crate::worker) async fn held_size(shared: &Shared, delivery: &Delivery) -
     if message.compression().is_none() || !will_be_inflated {
         return sent_size;
     }
-    if sent_size < QUICK_BODY
-        && let size @ ..QUICK_BODY = message.inflated_size(QUICK_BODY)
+    if sent_size < MAX_QUICK_BODY
+        && let size @ ..MAX_QUICK_BODY = message.inflated_size(MAX_QUICK_BODY)
     {
         return size;
     }
@@ -39,7 +39,8 @@ pub(in crate::worker) async fn held_size(shared: &Shared, delivery: &Delivery) -
 
 fn decode(shared: &Shared, queue: usize, message: &Message, header_bytes: usize) -> DecodedMessage {
     let config = shared.config();
-    let (name, decoded) = decode::identify(&config, &shared.queues[queue], message, header_bytes);
+    let (name, decoded) =
+        decode::route_and_decode(&config, &shared.queues[queue], message, header_bytes);
     DecodedMessage { job_type: name.and_then(|name| shared.type_named(name)), decoded, config }
 }
 

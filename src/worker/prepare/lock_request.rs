@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::config::{JobConfig, Locking};
-use crate::decode::Decoded;
+use crate::decode::DecodedJob;
 use crate::job::{Origin, digest};
 use crate::store::{
     CopyRecord, LockRequest, Records, job_label, record_name, record_name_with_result,
@@ -19,7 +19,7 @@ const THEN_REMEMBER: Duration = Duration::from_secs(3600);
 const SCHEDULED_REMEMBER: Duration = Duration::from_secs(24 * 3600);
 
 /// `name` is the job's name in its config.
-pub(super) fn lock_request(job: &Job, name: &str, decoded: Decoded) -> LockRequest {
+pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRequest {
     let settings = &job.config.jobs[name];
     LockRequest {
         label: job_label(name, &decoded.id),
@@ -37,7 +37,7 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: Decoded) -> LockReque
     }
 }
 
-fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &Decoded) -> Records {
+fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) -> Records {
     let (message, queue, id) = (job.message(), &settings.queue, &decoded.id);
     let has_redis = job.store().is_some();
     let mut remember = settings.remember();
@@ -54,8 +54,8 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &Decoded) -> Re
         }
         _ => {}
     }
-    let keeps_result = message.own_headers.awaited && has_redis || then_record.is_some();
-    let is_remembered = !remember.is_zero() && !decoded.anonymous;
+    let keeps_result = message.own_headers.is_awaited && has_redis || then_record.is_some();
+    let is_remembered = !remember.is_zero() && !decoded.has_generated_id;
 
     let (mut names, mut former) = (Vec::new(), Vec::new());
     if is_remembered && settings.id.is_none() {
@@ -63,10 +63,10 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &Decoded) -> Re
     } else if is_remembered || keeps_result {
         names.push(record_name(queue, name, id, None));
     }
-    for earlier in decoded.former.iter().filter(|_| is_remembered) {
+    for earlier in decoded.former_identities.iter().filter(|_| is_remembered) {
         // The record under a former name is written too, for replicas that still have the earlier config.
         names.push(earlier.record.clone());
-        former.push(earlier.sought_record.clone());
+        former.push(earlier.lookup_record.clone());
     }
     Records {
         names,

@@ -14,7 +14,7 @@ use super::outcome::{Deferral, Outcome};
 use super::shared::Shared;
 use super::{crash_guard, debounce, fan_in, receipts};
 use crate::broker::Delivery;
-use crate::decode::{self, Decoded};
+use crate::decode::{self, DecodedJob};
 use crate::job::{DeathCause, DeathReason};
 use crate::store::Outputs;
 use decoding::{DecodedMessage, decode_any_body, decode_now, type_without_body};
@@ -39,7 +39,7 @@ pub(super) fn prepare(
     let mut job = Job::new(shared, config, queue, delivery, job_type, id);
     match &decoded {
         Ok(decoded) => {
-            job.receipt = receipts::open_for(&job, !decoded.anonymous);
+            job.receipt = receipts::open_for(&job, !decoded.has_generated_id);
             job.timing = decoded.timing;
             if let Some(log) = &mut job.log {
                 log.keys = decoded.keys.clone();
@@ -51,7 +51,7 @@ pub(super) fn prepare(
         }
         Err(_) => {}
     }
-    job.outcome = make_runnable(&mut job, decoded).err();
+    job.outcome = make_runnable(&mut job, decoded);
     job
 }
 
@@ -98,7 +98,7 @@ pub(super) fn prepare_to_copy(shared: &Arc<Shared>, queue: usize, delivery: Deli
     let job_type = type_without_body(shared, queue, delivery.message());
     let mut job = Job::new(shared, shared.config(), queue, delivery, job_type, None);
     job.receipt = receipts::open_for_unread_body(&job);
-    job.outcome = Some(check_delivery(&job).err().unwrap_or_else(|| to_back_of_queue(&job)));
+    job.outcome = Some(outcome_of_delivery(&job).unwrap_or_else(|| to_back_of_queue(&job)));
     job
 }
 
@@ -109,17 +109,27 @@ pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery)
     if let DecodedMessage { config, job_type: Some(job_type), decoded: Ok(decoded) } =
         decode_now(shared, queue, delivery)
     {
-        drop(receipts::open(store, &config.jobs[&*job_type.name], delivery, !decoded.anonymous));
+        drop(receipts::open(
+            store,
+            &config.jobs[&*job_type.name],
+            delivery,
+            !decoded.has_generated_id,
+        ));
     }
 }
 
 /// Gives a job its lock request, or returns the outcome of a job that is not to run now.
-fn make_runnable(job: &mut Job, decoded: Result<Decoded, DeathCause>) -> Result<(), Outcome> {
-    check_delivery(job)?;
-    let mut decoded = decoded.map_err(|cause| job.attempts().undecodable(cause))?;
-    let job_type = job.job_type.clone().ok_or(Outcome::Requeued)?;
-    if decoded.anonymous {
-        job.delivery.give_id(decoded.id.clone());
+fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Option<Outcome> {
+    if let Some(outcome) = outcome_of_delivery(job) {
+        return Some(outcome);
+    }
+    let mut decoded = match decoded {
+        Ok(decoded) => decoded,
+        Err(cause) => return Some(job.attempts().undecodable(cause)),
+    };
+    let Some(job_type) = job.job_type.clone() else { return Some(Outcome::Requeued) };
+    if decoded.has_generated_id {
+        job.delivery.assign_id(decoded.id.clone());
         job_type.metrics.without_id.inc();
         job_type.warned_of_no_id.call_once(|| {
             let _logs = job.log_span().entered();
@@ -127,36 +137,34 @@ fn make_runnable(job: &mut Job, decoded: Result<Decoded, DeathCause>) -> Result<
         });
     }
     if job.receipt.is_some() && job.delivery.lineage().is_maybe_done {
-        return Err(Outcome::MaybeDone(Outputs::default()));
+        return Some(Outcome::MaybeDone(Outputs::default()));
     }
-    if let Some(wait) = job.timing.wait(SystemTime::now()) {
-        return Err(Outcome::Deferred(Deferral::NotDue(wait)));
+    if let Some(wait) = job.timing.time_until_start(SystemTime::now()) {
+        return Some(Outcome::Deferred(Deferral::NotDue(wait)));
     }
     // A debounced job that has no number yet is about to be copied anyway, and must not pass for new.
-    let debounce_key = decoded.debounce.take();
-    let is_unnumbered = debounce_key.is_some() && job.message().own_headers.debounced.is_none();
+    let debounce_key = decoded.debounce_key.take();
+    let is_unnumbered =
+        debounce_key.is_some() && job.message().own_headers.debounce_number.is_none();
     if job.delivery.must_be_copied() && !is_unnumbered {
-        return Err(to_back_of_queue(job));
+        return Some(to_back_of_queue(job));
     }
     job.former_idempotency_keys =
-        decoded.former.iter().map(|former| former.idempotency_key.clone()).collect();
+        decoded.former_identities.iter().map(|former| former.idempotency_key.clone()).collect();
     job.debounced = debounce_key.map(|key| debounce::describe(job, &key));
     job.request = Arc::new(lock_request(job, &job_type.name, decoded));
     job.is_runnable = true;
-    Ok(())
+    None
 }
 
 /// Returns the outcome of a delivery that must not run now, whatever job it is.
-fn check_delivery(job: &Job) -> Result<(), Outcome> {
+fn outcome_of_delivery(job: &Job) -> Option<Outcome> {
     if let Some(parts) = job.delivery.unreadable_parts() {
         let error = format!("these are not UTF-8, or nest too deeply: {parts}");
         let cause = DeathCause::new(DeathReason::Unreadable, error);
-        return Err(job.attempts().dead_without_run(cause));
+        return Some(job.attempts().dead_without_run(cause));
     }
-    match job.delivery.early_by() {
-        Some(rest) => Err(Outcome::Deferred(Deferral::CameEarly(rest))),
-        None => Ok(()),
-    }
+    job.delivery.early_by().map(|rest| Outcome::Deferred(Deferral::CameEarly(rest)))
 }
 
 pub(super) fn to_back_of_queue(job: &Job) -> Outcome {

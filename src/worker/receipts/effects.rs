@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::follow_up_receipts;
-use crate::store::{Effect, Outputs, Receipt, StoreError};
+use crate::store::{Outputs, PendingEffect, Receipt, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
 use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
@@ -19,13 +19,16 @@ const CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 /// Waits until Redis has stored an effect that the job is about to have. It fails if a redelivery
 /// has taken the job's place.
-pub(in crate::worker) async fn confirm_effect(job: &Job, effect: Effect) -> Result<(), GaveUp> {
+pub(in crate::worker) async fn confirm_effect(
+    job: &Job,
+    effect: PendingEffect,
+) -> Result<(), GaveUp> {
     let Some(store) = job.store() else { return Ok(()) };
     let began = Instant::now();
     let confirm = || store.confirm_effects(slice::from_ref(&effect));
     let is_stored = retry_redis_unless_lost(job, effect.needs_state, confirm).await?;
     // While Redis did not know of the delivery, its message may have come again and been forgotten.
-    if is_stored && (began.elapsed() < LATE_RECEIPT || job.delivery.confirm_current().await) {
+    if is_stored && (began.elapsed() < LATE_RECEIPT || job.delivery.confirm_can_be_acked().await) {
         Ok(())
     } else {
         Err(GaveUp)
@@ -61,7 +64,7 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
             answer => Ok(answer.ok().flatten()),
         }
     };
-    if !job.delivery.is_current() {
+    if !job.delivery.can_be_acked() {
         return Err(GaveUp);
     }
     Ok(retry_redis(job, read_outputs).await?.map_or(Outcome::Cancelled, Outcome::Duplicate))
@@ -115,7 +118,7 @@ pub(in crate::worker) async fn while_settling<T>(
 ) -> T {
     let Some(receipt) = &job.receipt else { return settling.await };
     let watching = async {
-        while job.delivery.is_current() {
+        while job.delivery.can_be_acked() {
             sleep(CHECK_PERIOD).await;
         }
         receipt.note_ended();

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::backoff::{Backoff, retry};
 use crate::broker::Delivery;
 use crate::job::{DeathCause, DeathReason, Lineage};
-use crate::store::{Match, Receipt, StoreError};
+use crate::store::{Receipt, RedeliveryMatch, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
 use crate::worker::shared::Shared;
@@ -37,9 +37,9 @@ pub(in crate::worker) async fn find_match(
     receipt: &mut Receipt,
     delivery: &mut Delivery,
     keeps_asking: impl Fn(bool) -> bool,
-) -> Match {
-    let Some(store) = shared.store.as_ref().filter(|_| delivery.is_current()) else {
-        return Match::Undecided;
+) -> RedeliveryMatch {
+    let Some(store) = shared.store.as_ref().filter(|_| delivery.can_be_acked()) else {
+        return RedeliveryMatch::Undecided;
     };
     // The mutex only lets each try borrow the receipt in turn.
     let (receipt, is_answering) = (Mutex::new(receipt), AtomicBool::new(true));
@@ -47,26 +47,26 @@ pub(in crate::worker) async fn find_match(
         store.flush_receipts().await?;
         // Only the witness can tell a new replica that Redis has lost its receipts.
         if !shared.witness.has_checked(&store.durability().borrow()) {
-            return Ok(Match::Undecided);
+            return Ok(RedeliveryMatch::Undecided);
         }
         store.match_redelivery(*receipt.lock().await).await
     };
     let is_wanted = || {
-        delivery.is_current()
+        delivery.can_be_acked()
             && !shared.draining.is_cancelled()
             && keeps_asking(is_answering.load(Ordering::Relaxed))
     };
     let asking =
         retry(Backoff::new(FIRST_PAUSE, MAX_PAUSE), &shared.draining, is_wanted, |_| async {
-            let answer: Result<Match, StoreError> = ask().await;
+            let answer: Result<RedeliveryMatch, StoreError> = ask().await;
             is_answering.store(answer.is_ok(), Ordering::Relaxed);
-            answer.ok().filter(|found| !matches!(found, Match::Undecided)).ok_or(())
+            answer.ok().filter(|found| !matches!(found, RedeliveryMatch::Undecided)).ok_or(())
         });
-    let Ok(found) = asking.await else { return Match::Undecided };
+    let Ok(found) = asking.await else { return RedeliveryMatch::Undecided };
     delivery.set_lineage(Lineage {
         id: receipt.into_inner().name().lineage_id().to_owned(),
         is_unmatched: false,
-        is_maybe_done: matches!(found, Match::MaybeDone(_)),
+        is_maybe_done: matches!(found, RedeliveryMatch::MaybeDone(_)),
         ..delivery.lineage().clone()
     });
     found
@@ -78,11 +78,11 @@ async fn match_job(job: &mut Job, keeps_asking: impl Fn(bool) -> bool) -> Result
         return Ok(());
     };
     match find_match(&job.shared, receipt, &mut job.delivery, keeps_asking).await {
-        Match::MaybeDone(outputs) => return Err(Outcome::MaybeDone(outputs)),
-        Match::Found if job.is_runnable => {
+        RedeliveryMatch::MaybeDone(outputs) => return Err(Outcome::MaybeDone(outputs)),
+        RedeliveryMatch::Found if job.is_runnable => {
             Arc::make_mut(&mut job.request).receipt = Some(receipt.name().clone());
         }
-        Match::Found | Match::Undecided => {}
+        RedeliveryMatch::Found | RedeliveryMatch::Undecided => {}
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use super::job::Job;
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
 use crate::job::{Lineage, digest};
-use crate::store::{CopyRecord, MatchRules, Outputs, Receipt, Release, Store};
+use crate::store::{CopyRecord, MatchRules, Outputs, Receipt, ReceiptRelease, Store};
 
 /// A record that lasts this long outlasts a delivery whose replica has not noticed that it is gone.
 const LONG_REMEMBER: Duration = Duration::from_secs(600);
@@ -42,7 +42,7 @@ pub(super) fn open(
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
     // The sequencer gives such a message a new number, so it supersedes any copy of an equal message.
     let is_unnumbered =
-        settings.debounce.is_some() && delivery.message().own_headers.debounced.is_none();
+        settings.debounce.is_some() && delivery.message().own_headers.debounce_number.is_none();
     let rules = MatchRules {
         has_id: has_id || is_unnumbered,
         is_remembered: has_id && settings.remember() >= LONG_REMEMBER,
@@ -80,7 +80,8 @@ pub(super) fn copy_record(job: &Job, settings: &JobConfig, id: &str) -> Option<C
     let store = job.store().filter(|_| job.receipt.is_some())?;
     let (queue, lineage) = (settings.queue.as_bytes(), job.delivery.lineage());
     let record = |name, life, since| Some(CopyRecord { name, life, since, format_1_name: None });
-    let name_with = |last: &str| digest(&[queue, lineage.content.as_bytes(), last.as_bytes()]);
+    let name_with =
+        |last: &str| digest(&[queue, lineage.content_digest.as_bytes(), last.as_bytes()]);
 
     // The migration stops a sequencer of format 1 between its copy of a message and its ack of the
     // original. That sequencer kept no receipts, so only their place shows that the two are one job.
@@ -107,7 +108,7 @@ pub(super) fn lineage_of_follow_up(
     outputs: &Outputs,
     index: usize,
 ) -> Option<Lineage> {
-    let (_, settings) = config.job_called(&outputs.enqueue.get(index)?.job)?;
+    let (_, settings) = config.job_by_any_name(&outputs.enqueue.get(index)?.job)?;
     let parent = outputs.lineage.as_ref().filter(|_| has_receipts(settings, true))?;
     Some(Lineage::of_follow_up(parent, index as u64))
 }
@@ -115,7 +116,7 @@ pub(super) fn lineage_of_follow_up(
 /// Names the receipts that a job holds for its follow-ups, by which one that is sent twice is applied once.
 pub(super) fn follow_up_receipts(job: &Job, outputs: &Outputs) -> Vec<String> {
     let name_at = |index: usize| {
-        let (_, settings) = job.config.job_called(&outputs.enqueue[index].job)?;
+        let (_, settings) = job.config.job_by_any_name(&outputs.enqueue[index].job)?;
         let lineage = lineage_of_follow_up(&job.config, outputs, index)?;
         Some(job.receipt.as_ref()?.name().stem_for_follow_up(&settings.queue, &lineage))
     };
@@ -123,7 +124,7 @@ pub(super) fn follow_up_receipts(job: &Job, outputs: &Outputs) -> Vec<String> {
 }
 
 /// Acks a delivery, and releases its receipt once that ack is safe.
-pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: Release) {
+pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: ReceiptRelease) {
     if let Some(receipt) = receipt {
         if let Some(callback) = receipt.on_ack_received() {
             delivery.on_ack_received(callback);

@@ -16,7 +16,7 @@ use crate::broker::{BrokerError, NewJob};
 use crate::config::{Config, ConfigError, ScheduleConfig};
 use crate::decode::decode;
 use crate::job::Origin;
-use crate::store::{Store, StoreError, Tick};
+use crate::store::{Store, StoreError, TickStatus};
 
 /// So that a clock which is set is soon noticed.
 const MAX_SLEEP: Duration = Duration::from_secs(30);
@@ -82,10 +82,10 @@ async fn fire_if_due(
     let (schedule, now) = (&config.schedules[name], store.now().await?);
     let looked = tokio::time::Instant::now();
     let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
-    match store.claim_tick(name, schedule, due).await? {
-        Tick::Taken => return Ok(WHILE_TAKEN),
-        Tick::Done => {}
-        Tick::Ours => {
+    match store.reserve_tick(name, schedule, due).await? {
+        TickStatus::Taken => return Ok(WHILE_TAKEN),
+        TickStatus::Done => {}
+        TickStatus::Ours => {
             let (id, payload) = (job_id(name, due), schedule.payload.to_string());
             let (job, queue) = (&schedule.job, &config.jobs[&schedule.job].queue);
             shared.broker.enqueue(queue, &[scheduled(job, &id, &payload)], Duration::ZERO).await?;

@@ -8,7 +8,7 @@ use tracing::{debug, error, warn};
 
 use super::Settlement;
 use super::copy_plan::{Original, PlannedCopy};
-use crate::broker::{AnswerKind, BrokerError, NewJob, shorten};
+use crate::broker::{AnswerKind, BrokerError, NewJob, truncate_middle};
 use crate::decode;
 use crate::job::{DeathCause, DeathReason, RetryAfter, random_id};
 use crate::telemetry::OutcomeLabel;
@@ -107,22 +107,22 @@ pub(super) async fn dead_letter(
     Ok(settlement)
 }
 
-/// Tries for as long as the delivery is current. After that its redelivery is the one to be copied.
+/// Tries for as long as the delivery can be acked. After that its redelivery is the one to be copied.
 async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
     sender: &Sender<'_>,
     label: OutcomeLabel,
     publish: impl Fn(PublishTry) -> F,
 ) -> Result<Settlement, GaveUp> {
     let (job, delivery) = (sender.job, &sender.job.delivery);
-    if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.is_current()) {
+    if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.can_be_acked()) {
         Box::pin(confirm_effect(job, receipt.note_copy())).await?;
     }
-    if !delivery.is_current() {
+    if !delivery.can_be_acked() {
         return Err(GaveUp);
     }
     let if_too_large =
         if delivery.can_reject() { IfTooLarge::Return } else { IfTooLarge::KeepTrying };
-    let Some(too_large) = sender.retry(|| delivery.is_current(), if_too_large, publish).await?
+    let Some(too_large) = sender.retry(|| delivery.can_be_acked(), if_too_large, publish).await?
     else {
         return Ok(Settlement::Ack(label));
     };
@@ -148,7 +148,7 @@ async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), 
     };
     let (queue, bound) = (&job.config.jobs[hook].queue, job.config.bounds.body.0);
     let (hook_id, traceparent) = (random_id(), job.traceparent(&job.span));
-    let (reason, error) = (cause.reason.as_str(), &shorten(&cause.error, MAX_HOOK_ERROR));
+    let (reason, error) = (cause.reason.as_str(), &truncate_middle(&cause.error, MAX_HOOK_ERROR));
     // Reading the body may be what has killed the daemon.
     let may_read = cause.reason != DeathReason::Crashed || !decode::is_slow(job.message());
     let payload = may_read.then(|| job.message().read_payload(bound).ok()).flatten();

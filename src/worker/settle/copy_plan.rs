@@ -28,7 +28,7 @@ impl Original<'_> {
     pub fn plan_retry(&self, cause: &DeathCause, after: Option<RetryAfter>) -> PlannedCopy {
         let earlier = self.attempts.earlier_failures(cause);
         let mut copy = self.due_after(self.backoff(after, earlier));
-        (copy.headers.attempts, copy.headers.unrouted) = match cause.reason {
+        (copy.headers.attempts, copy.headers.unrouted_count) = match cause.reason {
             DeathReason::Unrouted => (self.attempts.spent, earlier + 1),
             _ => (earlier + 1, 0),
         };
@@ -46,7 +46,7 @@ impl Original<'_> {
             Deferral::NotDue(delay) => self.due_after(delay),
             Deferral::Debounced { number, wait, .. } => {
                 let mut copy = self.due_after(wait);
-                copy.headers.debounced = Some(number);
+                copy.headers.debounce_number = Some(number);
                 copy
             }
             Deferral::AskedByHandler(after) => {
@@ -94,7 +94,7 @@ mod tests {
     ) -> (u128, [u32; 4], bool) {
         let headers = &OwnHeaders {
             attempts: 1,
-            unrouted: 2,
+            unrouted_count: 2,
             deferrals: 3,
             defer_replies: 4,
             waiting_since: Some(NOW),
@@ -104,7 +104,8 @@ mod tests {
         let original =
             Original { headers, attempts, retry: RetryConfig::default(), expires, now: NOW };
         let PlannedCopy { headers, delay } = plan(&original);
-        let counts = [headers.attempts, headers.unrouted, headers.deferrals, headers.defer_replies];
+        let counts =
+            [headers.attempts, headers.unrouted_count, headers.deferrals, headers.defer_replies];
         (delay.as_millis(), counts, headers.waiting_since.is_some())
     }
 

@@ -22,7 +22,7 @@ use super::sender::Sender;
 use super::{batch, database, fan_in};
 use crate::broker::AnswerKind;
 use crate::job::random_id;
-use crate::store::{Receipt, Release, StoreError};
+use crate::store::{Receipt, ReceiptRelease, StoreError};
 use crate::telemetry::OutcomeLabel;
 
 /// What is done with a delivery once all has been sent.
@@ -54,7 +54,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
     let has_committed = outcome.outputs().is_some();
     let outcome = fail_unless_sendable(&job, outcome);
     if job.id.is_none() && job.settings().is_none_or(|settings| settings.id.is_none()) {
-        job.delivery.give_id(random_id().into());
+        job.delivery.assign_id(random_id().into());
     }
 
     let sender = Sender::new(&job);
@@ -102,7 +102,11 @@ pub(super) fn needs_only_an_ack(job: &Job, outcome: &Outcome) -> bool {
 
 pub(super) fn ack_at_once(job: Box<Job>, outcome: &Outcome) {
     let has_result = outcome.outputs().is_some_and(|outputs| outputs.result.is_some());
-    let release = if has_result { Release::Sent { follow_ups: Vec::new() } } else { Release::Done };
+    let release = if has_result {
+        ReceiptRelease::Sent { follow_ups: Vec::new() }
+    } else {
+        ReceiptRelease::Done
+    };
     let (delivery, receipt) = job.finish(OutcomeLabel::Done);
     receipts::ack(delivery, receipt, release);
 }
@@ -194,11 +198,11 @@ fn ack(mut job: Box<Job>, outcome: &Outcome, label: OutcomeLabel, may_come_again
         note_end_after_ack(&mut job, outcome);
     }
     let release = match outcome {
-        _ if may_come_again => Release::Keep,
+        _ if may_come_again => ReceiptRelease::Keep,
         Outcome::Done(success) => {
-            Release::Sent { follow_ups: follow_up_receipts(&job, &success.outputs) }
+            ReceiptRelease::Sent { follow_ups: follow_up_receipts(&job, &success.outputs) }
         }
-        _ => Release::Sent { follow_ups: Vec::new() },
+        _ => ReceiptRelease::Sent { follow_ups: Vec::new() },
     };
     let (delivery, receipt) = job.finish(label);
     receipts::ack(delivery, receipt, release);

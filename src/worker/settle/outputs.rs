@@ -85,7 +85,7 @@ async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLa
     let mut by_delay_and_queue = BTreeMap::<_, Vec<NewJob>>::new();
     for (follow_up, origin, lineage) in &unsent {
         // `check_messages` has found the follow-up's job, and `give_ids` has given it an id.
-        let (_, settings) = config.job_called(&follow_up.job).ok_or(GaveUp)?;
+        let (_, settings) = config.job_by_any_name(&follow_up.job).ok_or(GaveUp)?;
         let id = follow_up.id.as_ref().ok_or(GaveUp)?;
         by_delay_and_queue.entry((follow_up.delay(), &settings.queue)).or_default().push(NewJob {
             traceparent: traceparent.as_deref(),

@@ -67,7 +67,7 @@ impl WitnessKeeper {
     async fn keep_current(&mut self) {
         let (mut backoff, mut durability) = (Backoff::reconnecting(), self.store.durability());
         while self.shared.witness.is_kept() {
-            self.store.answering().await;
+            self.store.until_answering().await;
             let before = durability.borrow().clone();
             match self.check_and_write(&before, false).await {
                 Ok(()) => backoff = Backoff::reconnecting(),

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::error::ApiResult;
 use super::searches::Searches;
-use crate::broker::shorten;
+use crate::broker::truncate_middle;
 use crate::client::{Client, FleetStatus};
 use crate::error::Error;
 use crate::worker::Worker;
@@ -58,7 +58,7 @@ pub(super) async fn run_action<
     request: R,
     work: impl FnOnce(Arc<Api>, R) -> W,
 ) -> ApiResult {
-    let logged = shorten(&json!(request).to_string(), MAX_REQUEST_LOGGED);
+    let logged = truncate_middle(&json!(request).to_string(), MAX_REQUEST_LOGGED);
     let work = work(api.clone(), request);
     let task = tokio::spawn(async move {
         let outcome = work.await;

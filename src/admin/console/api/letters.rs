@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::context::{Api, ApiState, Peer, QueueRequest, run_action};
 use super::error::{ApiError, ApiResult, JsonInput, QueryInput};
 use super::searches::{Page, SEARCH_TTL, Search};
-use crate::broker::{Among, Letter};
+use crate::broker::{Letter, LetterKind};
 use crate::client::{
     ActionOutcome, LetterAction, LetterBody, LetterSummary, ReadProgress, Selection,
 };
@@ -34,19 +34,19 @@ const SEARCH_TEXT_BUDGET: usize = 32 << 20;
 const SHORT_BODY_SHOWN: usize = 200;
 
 pub(super) fn router() -> Router<Arc<Api>> {
-    let read_routes = |among| {
+    let read_routes = |kind| {
         Router::new()
-            .route("/", get(move |api, selection| search(api, selection, among)))
+            .route("/", get(move |api, selection| search(api, selection, kind)))
             .route("/page", get(page))
-            .route("/progress", get(move |api, queue| progress(api, queue, among)))
+            .route("/progress", get(move |api, queue| progress(api, queue, kind)))
     };
     let action_route =
         |name, action| post(move |api, peer, body| handle_action(api, peer, body, name, action));
-    let dead = read_routes(Among::Dead)
+    let dead = read_routes(LetterKind::Dead)
         .route("/replay", action_route("replay", LetterAction::Replay { rate: None, force: false }))
         .route("/purge", action_route("purge", LetterAction::Purge));
-    let delayed =
-        read_routes(Among::Delayed).route("/run", action_route("run", LetterAction::Run(None)));
+    let delayed = read_routes(LetterKind::Delayed)
+        .route("/run", action_route("run", LetterAction::Run(None)));
     Router::new().nest("/dead", dead).nest("/delayed", delayed)
 }
 
@@ -83,22 +83,22 @@ fn find_search(api: &Api, id: &str) -> Result<Arc<Mutex<Search>>, ApiError> {
 /// callback removes the record.
 pub(super) fn progress_recorder<'a>(
     api: &'a Api,
-    among: Among,
+    kind: LetterKind,
     queue: &'a str,
 ) -> impl Fn(ReadProgress) + Sync {
-    let recorder = ProgressRecorder { api, among, queue };
+    let recorder = ProgressRecorder { api, kind, queue };
     move |progress| recorder.record(Some(progress))
 }
 
 struct ProgressRecorder<'a> {
     api: &'a Api,
-    among: Among,
+    kind: LetterKind,
     queue: &'a str,
 }
 
 impl ProgressRecorder<'_> {
     fn record(&self, progress: Option<ReadProgress>) {
-        self.api.searches.set_progress(self.among, self.queue, progress);
+        self.api.searches.set_progress(self.kind, self.queue, progress);
     }
 }
 
@@ -111,7 +111,7 @@ impl Drop for ProgressRecorder<'_> {
 async fn search(
     State(api): ApiState,
     selection: QueryInput<Selection>,
-    among: Among,
+    kind: LetterKind,
 ) -> ApiResult<Page> {
     let Query(mut selection) = selection?;
     let size = page_size(selection.limit.take());
@@ -129,12 +129,12 @@ async fn search(
         let read_at = SystemTime::now();
         let listing = api
             .client
-            .list_letters(among, &selection, &mut render, &progress_recorder(&api, among, &queue))
+            .list_letters(kind, &selection, &mut render, &progress_recorder(&api, kind, &queue))
             .await?;
         let id = random_id();
         let filters = selection.describe_filters();
         let gone = HashSet::new();
-        let mut search = Search { id: id.clone(), among, queue, filters, read_at, listing, gone };
+        let mut search = Search { id: id.clone(), kind, queue, filters, read_at, listing, gone };
         let page = search.page(None, 0, size);
         api.searches.keep(search);
         tokio::spawn(async move {
@@ -183,9 +183,9 @@ async fn page(State(api): ApiState, wanted: QueryInput<PageRequest>) -> ApiResul
 async fn progress(
     State(api): ApiState,
     queue: QueryInput<QueueRequest>,
-    among: Among,
+    kind: LetterKind,
 ) -> ApiResult<Option<ReadProgress>> {
-    Ok(Json(api.searches.progress(among, &queue?.queue)))
+    Ok(Json(api.searches.progress(kind, &queue?.queue)))
 }
 
 fn parse<T: serde::de::DeserializeOwned>(request: Value) -> Result<T, ApiError> {
@@ -222,9 +222,9 @@ async fn handle_action(
     let search = find_search(&api, &search)?;
     let (queue, letters) = {
         let search = search.lock();
-        if search.among != action.among() {
+        if search.kind != action.kind() {
             return Err(
-                Error::invalid(format!("that search was for {}s", search.among.noun())).into()
+                Error::invalid(format!("that search was for {}s", search.kind.noun())).into()
             );
         }
         let mut letters = search.listing.letter_ids(group);
@@ -237,7 +237,7 @@ async fn handle_action(
     };
     run_action(api, peer, name, request, move |api, _| async move {
         let mut outcome = ActionOutcome::default();
-        let on_progress = progress_recorder(&api, action.among(), &queue);
+        let on_progress = progress_recorder(&api, action.kind(), &queue);
         let result =
             api.client.apply_action(action, &queue, letters, &on_progress, &mut outcome).await;
         search.lock().gone.extend(outcome.done.iter().chain(&outcome.missing).cloned());
@@ -252,15 +252,14 @@ async fn apply_to_selection(
     selection: Selection,
 ) -> Result<Value, Error> {
     let client = &api.client;
-    let on_progress = progress_recorder(api, action.among(), &selection.queue);
+    let on_progress = progress_recorder(api, action.kind(), &selection.queue);
     if let LetterAction::Purge = action
         && let Some(deleted) = client.purge_unread(&selection, &on_progress).await?
     {
         return Ok(json!({ "deleted": deleted }));
     }
     let mut render = |_: &Letter| String::new();
-    let listing =
-        client.list_letters(action.among(), &selection, &mut render, &on_progress).await?;
+    let listing = client.list_letters(action.kind(), &selection, &mut render, &on_progress).await?;
     let mut outcome = ActionOutcome::default();
     client
         .apply_action(

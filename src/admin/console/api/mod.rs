@@ -17,7 +17,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use crate::broker::Among;
+use crate::broker::LetterKind;
 use crate::client::{Client, FleetStatus, JobSearchResult};
 use crate::error::Error;
 use crate::store::{PastChange, job_label};
@@ -149,7 +149,7 @@ async fn job(State(api): ApiState, request: QueryInput<JobRequest>) -> ApiResult
     // The task runs to its end even if the caller disconnects, as it may be copying letters.
     let task = tokio::spawn(async move {
         let on_progress =
-            letters::progress_recorder(&api, Among::Dead, &api.client.job_config(&job)?.queue);
+            letters::progress_recorder(&api, LetterKind::Dead, &api.client.job_config(&job)?.queue);
         api.client.find_job(&job, &id, if quick { None } else { Some(&on_progress) }).await
     });
     Ok(Json(task.await.map_err(Error::other)??))

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::broker::Among;
+use crate::broker::LetterKind;
 use crate::client::{Listing, ReadProgress};
 use crate::error::Error;
 
@@ -20,7 +20,7 @@ const MAX_GROUPS: usize = 50;
 
 pub(super) struct Search {
     pub id: String,
-    pub among: Among,
+    pub kind: LetterKind,
     pub queue: String,
     /// A description of the search's filters, for the log.
     pub filters: String,
@@ -80,7 +80,7 @@ pub(super) struct Searches {
     /// The searches with their ids, newest first.
     kept: Mutex<VecDeque<(String, Arc<Mutex<Search>>)>>,
     /// The progress of each reading that is under way, by kind of letter and queue.
-    progress: Mutex<HashMap<(Among, String), ReadProgress>>,
+    progress: Mutex<HashMap<(LetterKind, String), ReadProgress>>,
 }
 
 impl Searches {
@@ -98,14 +98,14 @@ impl Searches {
         self.kept.lock().retain(|(kept_id, _)| kept_id != id);
     }
 
-    pub fn progress(&self, among: Among, queue: &str) -> Option<ReadProgress> {
-        self.progress.lock().get(&(among, queue.to_owned())).copied()
+    pub fn progress(&self, kind: LetterKind, queue: &str) -> Option<ReadProgress> {
+        self.progress.lock().get(&(kind, queue.to_owned())).copied()
     }
 
     /// Records a reading's progress. `None` means that the reading has ended.
-    pub fn set_progress(&self, among: Among, queue: &str, progress: Option<ReadProgress>) {
+    pub fn set_progress(&self, kind: LetterKind, queue: &str, progress: Option<ReadProgress>) {
         let mut all = self.progress.lock();
-        let key = (among, queue.to_owned());
+        let key = (kind, queue.to_owned());
         match progress {
             // If this reading waits for another one of ours, keep that one's progress, which says
             // more.

@@ -7,7 +7,7 @@ use super::tracked::{Phase, TrackedRequest};
 use super::{LockClient, Operation, RequestId};
 use crate::store::error::StoreError;
 use crate::store::locks::commit::Commit;
-use crate::store::locks::event::{Committed, Follower, LockEvent};
+use crate::store::locks::event::{CommitAnswer, Follower, LockEvent};
 use crate::store::script::reply::{AnswerKind, ScriptAnswer};
 use crate::store::session::CallResult;
 
@@ -139,20 +139,20 @@ impl LockClient {
 
     fn on_commit_answer(&mut self, id: RequestId, commit: &Commit, answer: ScriptAnswer) {
         let committed = match answer.is {
-            AnswerKind::Committed => Committed::Yes,
-            AnswerKind::Conflict => Committed::Conflict,
-            AnswerKind::Cancelled => Committed::Cancelled,
-            AnswerKind::Taken => Committed::Taken,
-            AnswerKind::Refused => Committed::Refused(StoreError::Refused(answer.error)),
-            _ => Committed::LeaseLost,
+            AnswerKind::Committed => CommitAnswer::Committed,
+            AnswerKind::Conflict => CommitAnswer::Conflict,
+            AnswerKind::Cancelled => CommitAnswer::Cancelled,
+            AnswerKind::Taken => CommitAnswer::Taken,
+            AnswerKind::Refused => CommitAnswer::Refused(StoreError::Refused(answer.error)),
+            _ => CommitAnswer::LeaseLost,
         };
-        match (&commit.except, &committed, self.requests.get_mut(&id)) {
-            (Some(_), Committed::LeaseLost, Some(tracked)) => {
+        match (&commit.still_running, &committed, self.requests.get_mut(&id)) {
+            (Some(_), CommitAnswer::LeaseLost, Some(tracked)) => {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
                 self.events.push((id, LockEvent::Expiring(Instant::now())));
             }
             (Some((_, token)), _, Some(tracked)) => tracked.token = *token,
-            (_, Committed::LeaseLost | Committed::Refused(_), _) => self.release(id),
+            (_, CommitAnswer::LeaseLost | CommitAnswer::Refused(_), _) => self.release(id),
             _ => self.abandon(id),
         }
         self.events.push((id, LockEvent::Committed(committed)));

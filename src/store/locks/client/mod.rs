@@ -95,7 +95,7 @@ pub(crate) struct LockClient {
 
 impl Store {
     /// Makes a lock client. `state_bound` is the most bytes of state that one request may be granted.
-    pub fn requests(&self, state_bound: usize) -> LockClient {
+    pub fn lock_client(&self, state_bound: usize) -> LockClient {
         let session = &self.0.session;
         let (name, notices) = session.add_listener();
         LockClient {
@@ -122,8 +122,8 @@ impl Store {
     }
 
     /// Makes the lock client for the worker's jobs, which also sends the session's receipt updates.
-    pub fn requests_of_jobs(&self, state_bound: usize) -> LockClient {
-        let mut client = self.requests(state_bound);
+    pub fn lock_client_for_jobs(&self, state_bound: usize) -> LockClient {
+        let mut client = self.lock_client(state_bound);
         client.sends_receipts = true;
         client
     }
@@ -147,7 +147,7 @@ impl LockClient {
 
     /// Makes a lock request. `keeps` has the indexes of the write locks that the caller has just held,
     /// and takes again ahead of any waiter.
-    pub fn ask(&mut self, id: RequestId, request: Arc<LockRequest>, keeps: Vec<usize>) {
+    pub fn acquire(&mut self, id: RequestId, request: Arc<LockRequest>, keeps: Vec<usize>) {
         // A replica's leases can be tuned while it runs, and a client chooses its own.
         self.session().longest_lease.fetch_max(milliseconds(request.lease), Ordering::Relaxed);
         let keys = if request.with_state { request.keys.len() } else { 0 };

@@ -79,14 +79,14 @@ impl ScriptCall<'_> {
                 self.commits.push(&(holder.owner, holder.token, locks.len(), writes, details));
             }
         } else {
-            let except = commit.except.as_ref().map(|(request, token)| StillRunning {
+            let except = commit.still_running.as_ref().map(|(request, token)| StillRunning {
                 token: *token,
                 label: &request.label,
                 writes: request.exclusive_locks().collect(),
                 reads: request.read_locks().collect(),
                 limit: request.limit.is_some(),
             });
-            let labels = commit.jobs.iter().map(|job| job.claim.label.as_str()).collect();
+            let labels = commit.jobs.iter().map(|job| job.request.label.as_str()).collect();
             let details = CommitDetails {
                 labels,
                 is_group: holder.is_group,
@@ -105,14 +105,15 @@ impl ScriptCall<'_> {
         // The first write is the commit's proof. A commit that only gives keys back, and keeps its
         // token, must leave no proof: that would pass for the proof of the commit that is still to
         // come.
-        let is_followed = commit.except.as_ref().is_some_and(|(_, token)| *token == holder.token);
+        let is_followed =
+            commit.still_running.as_ref().is_some_and(|(_, token)| *token == holder.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
         if self.writes.count == before && !is_followed {
             let proof = [&holder.token.to_string(), " committed"];
             self.write(WriteKind::Proof, ["proof:", holder.owner], Some(&proof), Some(PROOF_LIFE));
             self.writes.push(&false);
         }
-        for DoneJob { claim: request, outputs, .. } in &commit.jobs {
+        for DoneJob { request, outputs, .. } in &commit.jobs {
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
             for (name, life) in
                 records.chain(request.records.of_copy.iter().map(|copy| (&copy.name, copy.life)))
@@ -139,7 +140,7 @@ impl ScriptCall<'_> {
         (self.writes.count - before) / WRITE_LENGTH
     }
 
-    fn add_receipts(&mut self, DoneJob { claim: request, outputs, follow_ups, .. }: &DoneJob) {
+    fn add_receipts(&mut self, DoneJob { request, outputs, follow_ups, .. }: &DoneJob) {
         let Some(receipt) = &request.receipt else { return };
         self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);
         self.writes.text(&[&receipt.holder]);

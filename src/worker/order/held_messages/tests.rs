@@ -11,7 +11,7 @@ fn full(source: SequencerSource) -> HeldMessages {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
         held_messages.take((place, 0), source, Time::MAX);
-        held_messages.stand((place, 0), PlaceStanding::Waiting { ahead: place }, Time::ZERO);
+        held_messages.stand((place, 0), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
     }
     held_messages
 }
@@ -52,7 +52,7 @@ fn a_job_leaves_only_after_redis_has_answered_for_it() {
     held_messages.take((7, 0), SequencerSource::Queue, Time::MAX);
     held_messages.give_turn(7, None, Time::ZERO);
     assert!(held_messages.decide().is_empty());
-    held_messages.stand((7, 0), PlaceStanding::Waiting { ahead: 1 }, Time::ZERO);
+    held_messages.stand((7, 0), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
     assert_eq!(held_messages.decide(), [((7, 0), Action::Run { after: None })]);
 }
 
@@ -120,11 +120,11 @@ impl Backlog {
         Duration::from_millis(self.steps)
     }
 
-    fn standing(&self, place: Place) -> PlaceStanding {
+    fn standing(&self, place: Place) -> PlaceStatus {
         match self.lines[(place % self.keys) as usize].range(..place).take(10 * WINDOW).count() {
-            _ if self.halted.contains(&(place % self.keys)) => PlaceStanding::Halted,
-            0 => PlaceStanding::Turn,
-            ahead => PlaceStanding::Waiting { ahead: ahead as u64 },
+            _ if self.halted.contains(&(place % self.keys)) => PlaceStatus::Halted,
+            0 => PlaceStatus::Turn,
+            ahead => PlaceStatus::Waiting { ahead: ahead as u64 },
         }
     }
 
@@ -148,7 +148,7 @@ impl Backlog {
             let heads = self.lines.iter().filter_map(|line| line.first().copied());
             let due: Vec<_> = heads
                 .filter(|head| self.sources.get(head) == Some(&source))
-                .filter(|&head| self.standing(head) == PlaceStanding::Turn)
+                .filter(|&head| self.standing(head) == PlaceStatus::Turn)
                 .collect();
             self.held_messages.survey(source, &due, now);
             let ready = self.queues[index].len() as u32;

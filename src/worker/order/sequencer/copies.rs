@@ -10,7 +10,7 @@ use tracing::warn;
 use super::{FinishedTask, MAX_TOGETHER, RETRY_PAUSE, Sequencer, outbox_of};
 use crate::broker::{BrokerError, Delivery};
 use crate::job::{Place, SequencerSource};
-use crate::store::{Effect, Receipt};
+use crate::store::{PendingEffect, Receipt};
 use crate::worker::order::context::SequencerContext;
 use crate::worker::order::held_messages::{TICK, Ticket};
 use crate::worker::unsettled::HELD_UP_AFTER;
@@ -72,7 +72,7 @@ async fn publish(
     to: Option<SequencerSource>,
     tickets: Vec<Ticket>,
     copies: Vec<(Arc<Delivery>, Option<Place>)>,
-    effects: Vec<Effect>,
+    effects: Vec<PendingEffect>,
 ) -> FinishedTask {
     if let Some(store) = &context.shared.store {
         match store.confirm_effects(&effects).await {
@@ -91,7 +91,8 @@ async fn publish(
             }
         }
     }
-    let Err(error) = context.shared.broker.pass_on(context.name(), to, &copies).await else {
+    let Err(error) = context.shared.broker.forward_ordered_jobs(context.name(), to, &copies).await
+    else {
         return FinishedTask::Published {
             to,
             confirmed: tickets,
@@ -117,7 +118,7 @@ async fn publish(
         failed: part(true),
         failure: Some(PublishFailure {
             cause: error.to_string(),
-            leaves_doubt: error.leaves_doubt(),
+            leaves_doubt: error.may_have_published(),
         }),
     }
 }
@@ -130,7 +131,7 @@ impl Sequencer<'_> {
         let cause = match blocked.filter_map(|outbox| outbox.failure.as_ref()).next() {
             _ if self.context.shared.broker.is_blocked() => BrokerError::Blocked.to_string(),
             Some(failure) => failure.cause.clone(),
-            None => BrokerError::Silent.to_string(),
+            None => BrokerError::TimedOut.to_string(),
         };
         if jobs == 0 {
             self.context.status().clear_failure();

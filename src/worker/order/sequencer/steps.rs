@@ -11,7 +11,7 @@ use super::{
 };
 use crate::broker::SequencerConsumers;
 use crate::job::SequencerSource;
-use crate::store::{Entry, Stepped, StoreError};
+use crate::store::{StepMessage, StepReply, StoreError};
 use crate::worker::order::held_messages::Ticket;
 
 /// A step takes no further message once it has this many keys.
@@ -33,7 +33,7 @@ impl Sequencer<'_> {
             surveys: std::mem::take(surveys),
         };
         let mut keys = 0;
-        while step.entries.len() < MAX_TOGETHER
+        while step.messages.len() < MAX_TOGETHER
             && keys < MAX_KEYS
             && let Some(ticket) = entries.pop_front()
         {
@@ -41,7 +41,7 @@ impl Sequencer<'_> {
             let SequencedMessage { source, summary, is_new, .. } = &self.jobs[&ticket];
             keys += summary.keys.len();
             self.updates_in_call.entries.push_back(ticket);
-            step.entries.push(Entry {
+            step.messages.push(StepMessage {
                 place: ticket.0,
                 source: *source,
                 is_new: *is_new && is_entering,
@@ -51,7 +51,7 @@ impl Sequencer<'_> {
             });
         }
         step.moves = self.updates_in_call.moves.iter().map(|&(_, moved)| moved).collect();
-        (step.lost, step.surveys) =
+        (step.lost, step.wants_survey) =
             (self.updates_in_call.lost.clone(), self.updates_in_call.surveys);
         let is_read =
             |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.held.is_reading_through();
@@ -69,7 +69,7 @@ impl Sequencer<'_> {
 
     pub(super) fn on_step_answer(
         &mut self,
-        stepped: Result<Stepped, StoreError>,
+        stepped: Result<StepReply, StoreError>,
         sources: &SequencerConsumers,
     ) -> Result<(), SequencerError> {
         let (updates_in_call, now) = (std::mem::take(&mut self.updates_in_call), self.now());
@@ -97,7 +97,7 @@ impl Sequencer<'_> {
             let has_answer = |&ticket: &Ticket| self.held.is_entering(ticket) == Some(false);
             self.pending_updates.entries.extend(self.held.waiting(None).filter(has_answer));
         }
-        for (ticket, standing) in updates_in_call.entries.into_iter().zip(stepped.standings) {
+        for (ticket, standing) in updates_in_call.entries.into_iter().zip(stepped.statuses) {
             self.held.stand(ticket, standing, now);
         }
         for job in &stepped.lost {
