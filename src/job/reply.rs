@@ -78,7 +78,7 @@ pub struct Done {
     pub(crate) each: Option<Box<EachJob>>,
 }
 
-/// What the reply to a batch says of its single jobs. For any other job it means nothing.
+/// What a reply says of each job of its call. A job with no `batch` is a batch of one.
 #[derive(Debug, Default)]
 pub(crate) struct EachJob {
     /// By index, the jobs that are not done.
