@@ -1,83 +1,92 @@
-//! Jobs with `batch`: a group whose jobs run in one call, and so in one slot.
+//! Forming batches. A batch is a group whose jobs run in one call of the handler, and so in one slot.
 //!
-//! They wait in their lines one by one, as any jobs do. The first to get a slot takes along those
-//! that nothing but the batch keeps back. If Redis has it wait, they return to their lines, so a busy
-//! key holds up only the jobs that need it.
+//! Jobs with `batch` wait in their lines one by one, as any jobs do. The first to get a slot is joined by
+//! the jobs that conflict with nothing outside the batch. If Redis tells the first job to wait, the others
+//! return to their lines, so a busy key holds up only the jobs that need it.
 
 use std::collections::VecDeque;
 
-use super::lines::{LineId, Standing};
-use super::state::{Admission, Group, Job, Opening, Stage};
-use super::terms::{Action, GroupId, JobId};
+use super::interface::{Action, GroupId, JobId};
+use super::lines::{EntryState, LineId};
+use super::state::{Admission, OpenGroup, RequestGroup, Stage, TrackedJob};
 use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
 
-/// Jobs share a batch only if this is the same for them. The batch counts once against the limit.
-fn sort_of(job: &Job) -> (usize, bool, Option<LineId>) {
-    let limit = job.places.last().filter(|_| job.needs.has_limit).map(|place| place.line);
+/// Jobs share a batch only if this value is the same for all of them. It includes the line of the job's
+/// limit, because a batch counts once against a limit.
+fn batch_kind(job: &TrackedJob) -> (usize, bool, Option<LineId>) {
+    let limit = job.entries.last().filter(|_| job.needs.has_limit).map(|entry| entry.line);
     (job.needs.batch, job.needs.asks_redis, limit)
 }
 
 impl Admission {
-    /// Invites waiting jobs, oldest first, until the batch that `first` leads is full.
+    /// Adds waiting jobs to the batch of `first` as followers, oldest first, until the batch is full.
     pub(super) fn gather(&mut self, first: JobId) {
         let leader = &self.jobs[&first];
         let Some((id, group)) = leader.group.and_then(|id| self.groups.get_key_value(&id)) else {
             return;
         };
-        let (id, sort, mut invited) = (*id, sort_of(leader), group.invited.clone());
-        let (mut opening, mut bytes) = (Opening::default(), 0);
-        for job in invited.iter().map(|job| &self.jobs[job]).chain([leader]) {
-            opening.add(job);
+        let (id, kind, mut requested_followers) =
+            (*id, batch_kind(leader), group.requested_followers.clone());
+        let (mut open_group, mut bytes) = (OpenGroup::default(), 0);
+        for job in requested_followers.iter().map(|job| &self.jobs[job]).chain([leader]) {
+            open_group.add(job);
             bytes += job.bytes;
         }
         let (job_type, size, mut last) = (leader.needs.job_type, leader.needs.batch, None);
-        while invited.len() + 1 < size {
-            let joins = |job: &&Job| {
-                let is_free = job.places.iter().all(|place| {
-                    let batch = opening.users.get(&place.line).copied().unwrap_or_default();
-                    self.lines[place.line].is_free_beside(job.age, place.mode, batch)
+        while requested_followers.len() + 1 < size {
+            let joins = |job: &&TrackedJob| {
+                let is_free = job.entries.iter().all(|entry| {
+                    let own_users = open_group.users.get(&entry.line).copied().unwrap_or_default();
+                    self.lines[entry.line].is_free_beside(job.age, entry.mode, own_users)
                 });
-                is_free && sort_of(job) == sort
+                is_free && batch_kind(job) == kind
             };
             let unbatched = &self.slots.types()[job_type].unbatched;
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
             let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
             bytes += job.bytes;
-            if bytes > MAX_BATCH_BYTES || opening.locks + job.places.len() >= MAX_GROUP_LOCKS {
+            if bytes > MAX_BATCH_BYTES || open_group.locks + job.entries.len() >= MAX_GROUP_LOCKS {
                 break;
             }
-            opening.add(job);
+            open_group.add(job);
             let follower = last.insert(job.age).job;
-            invited.push(follower);
+            requested_followers.push(follower);
             self.jobs.entry(follower).and_modify(|job| job.group = Some(id));
-            self.stand(follower, Standing::Using);
+            self.set_entry_states(follower, EntryState::Using);
             self.set_stage(follower, Stage::Following);
         }
-        self.groups.entry(id).and_modify(|group| group.invited = invited);
+        self.groups.entry(id).and_modify(|group| group.requested_followers = requested_followers);
     }
 
-    /// For jobs that need nothing of Redis: a group that makes no request.
+    /// Forms a batch of jobs that need nothing of Redis, as a group that makes no lock request.
     pub(super) fn gather_without_redis(&mut self, first: JobId) {
         self.last_group += 1;
         let id = self.last_group;
-        self.groups.insert(id, Group { current: Some(first), ..Group::default() });
+        self.groups.insert(id, RequestGroup { current: Some(first), ..RequestGroup::default() });
         self.jobs.entry(first).and_modify(|job| job.group = Some(id));
         self.gather(first);
-        self.groups.entry(id).and_modify(|group| group.reserved.extend(group.invited.drain(..)));
+        self.groups.entry(id).and_modify(|group| {
+            group.granted_followers.extend(group.requested_followers.drain(..))
+        });
     }
 
-    /// The first job waits in Redis. Others that need the same lock wait here, to join it or a later batch.
-    pub(super) fn disband(&mut self, id: GroupId, line: Option<LineId>) {
-        line.into_iter().for_each(|line| self.lines[line].shut());
-        let invited = self.groups.get_mut(&id).map(|group| std::mem::take(&mut group.invited));
-        invited.into_iter().flatten().for_each(|job| self.queue_up(job));
+    /// Returns a batch's followers to their lines, because its first job must wait in Redis for `line`.
+    /// Jobs that need that lock wait in the replica meanwhile, and join this batch or a later one.
+    pub(super) fn requeue_followers(&mut self, id: GroupId, line: Option<LineId>) {
+        if let Some(line) = line {
+            self.lines[line].wait_for_redis();
+        }
+        let requested_followers =
+            self.groups.get_mut(&id).map(|group| std::mem::take(&mut group.requested_followers));
+        requested_followers.into_iter().flatten().for_each(|job| self.enqueue(job));
     }
 
-    /// The first job has its locks. It starts once Redis has said which of the others have theirs.
+    /// Requests the followers' locks, now that the batch's first job has its own. The batch starts once
+    /// Redis has said which followers have theirs.
     pub(super) fn fill_batch(&mut self, id: GroupId, first: JobId) {
         self.set_stage(first, Stage::Asking);
         self.gather(first);
-        match self.groups.get(&id).map(|group| group.invited.clone()) {
+        match self.groups.get(&id).map(|group| group.requested_followers.clone()) {
             Some(jobs) if !jobs.is_empty() => self.actions.push(Action::Extend { group: id, jobs }),
             _ => self.set_stage(first, Stage::Granted),
         }
@@ -86,7 +95,8 @@ impl Admission {
     /// Returns the jobs that run in one call with the batch's first job, and so in its slot.
     pub(super) fn start_rest_of_batch(&mut self, id: GroupId) -> VecDeque<JobId> {
         let group = self.groups.get_mut(&id);
-        let jobs = group.map(|group| std::mem::take(&mut group.reserved)).unwrap_or_default();
+        let jobs =
+            group.map(|group| std::mem::take(&mut group.granted_followers)).unwrap_or_default();
         for &job in &jobs {
             self.note_move(job);
             self.set_stage(job, Stage::Batched);
@@ -94,7 +104,8 @@ impl Admission {
         jobs
     }
 
-    /// One of these jobs is to blame for a failure of all. They run again in halves, apart from other jobs.
+    /// Halves the batch size of these jobs, because one of them has made them all fail. The new size also
+    /// keeps them out of the batches of other jobs.
     pub(super) fn split(&mut self, jobs: &[JobId]) {
         for &job in jobs {
             let half = jobs.len().div_ceil(2);

@@ -1,5 +1,6 @@
-//! The replica's own line for each lock, oldest job first. Only a job that its lines admit asks
-//! Redis. The lines give order and spare Redis; exclusion is always Redis's word.
+//! The replica's own line for each lock, oldest job first. A line *admits* a job if no user of the lock and
+//! no older queued job conflicts with it, and a job asks Redis only once all its lines admit it. The lines
+//! keep jobs in order and save calls to Redis, but only Redis guarantees exclusion.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::{Index, IndexMut};
@@ -7,28 +8,28 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::interface::{Age, Mode, Time};
 use super::pace::Pace;
-use super::terms::{Age, Mode, Time};
 use super::tuning::MAX_IN_REDIS;
 
 pub(super) type LineId = usize;
 
-/// A job's part in one line.
+/// A job's membership of one line.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct LineEntry {
     pub line: LineId,
     pub mode: Mode,
-    pub standing: Standing,
+    pub state: EntryState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
-    /// It waits, and younger jobs that conflict with it wait behind it.
+pub(super) enum EntryState {
+    /// The job waits, and younger jobs that conflict with it wait behind it.
     Queued,
-    /// It has the lock, or has asked Redis for it.
+    /// The job has the lock, or has asked Redis for it.
     Using,
-    /// It holds nobody up.
-    Aside,
+    /// The job holds up no other: it has just joined, has yielded, or is leaving.
+    Inactive,
 }
 
 /// How many jobs use a lock in each mode.
@@ -50,19 +51,20 @@ impl Users {
 #[derive(Default)]
 pub(super) struct Line {
     pub name: Arc<str>,
-    /// The jobs that have a place in it, whatever their standing.
+    /// How many jobs have an entry in this line, in any state.
     members: usize,
     queued_exclusive: BTreeSet<Age>,
     queued_shared: BTreeSet<Age>,
     users: Users,
-    /// When a job last stopped using it.
+    /// When a job last stopped using the lock.
     used_at: Time,
     /// The queued jobs that wait for this line, and not for another.
     pub blocked: BTreeSet<Age>,
+    /// How many of the line's jobs wait for the lock in Redis.
     in_redis: usize,
-    /// Set once enough jobs wait for it in Redis, until all of those are through.
-    is_shut: bool,
-    /// When Redis last granted it to this replica in its turn.
+    /// The line admits no job until all that wait in Redis are through. This is set once enough wait there.
+    waits_for_redis: bool,
+    /// When Redis granted the lock to this replica, which may keep it for `KEEP_FOR` from then on.
     pub kept_since: Option<Time>,
     pub pace: Pace,
 }
@@ -72,12 +74,13 @@ impl Line {
         self.admits_beside(age, mode, Users::default())
     }
 
-    /// As `admits`, where the users in `group` are no obstacle.
+    /// Whether the line admits a job, if the users in `group` do not count as conflicts.
     pub fn admits_beside(&self, age: Age, mode: Mode, group: Users) -> bool {
-        !self.is_shut && self.is_free_beside(age, mode, group)
+        !self.waits_for_redis && self.is_free_beside(age, mode, group)
     }
 
-    /// As `admits_beside`, for a job that will not wait in Redis.
+    /// Whether no user outside `group`, and no older queued job, conflicts with a job. That is enough for a
+    /// job that will not wait in Redis.
     pub fn is_free_beside(&self, age: Age, mode: Mode, group: Users) -> bool {
         let has_older = |queued: &BTreeSet<Age>| queued.first().is_some_and(|first| *first < age);
         let writers = self.users.exclusive > group.exclusive || has_older(&self.queued_exclusive);
@@ -90,24 +93,24 @@ impl Line {
         self.queued_exclusive.first().into_iter().chain(self.queued_shared.first()).min().copied()
     }
 
-    /// Since when nobody has used it, if nobody does.
+    /// Since when the lock has had no user, or `None` if it has one.
     pub fn idle_since(&self) -> Option<Time> {
         (self.users.exclusive + self.users.shared == 0).then_some(self.used_at)
     }
 
     pub fn enter_redis(&mut self) {
         self.in_redis += 1;
-        self.is_shut |= self.in_redis >= MAX_IN_REDIS;
+        self.waits_for_redis |= self.in_redis >= MAX_IN_REDIS;
     }
 
-    /// Admits nobody until the jobs that wait for it in Redis are through.
-    pub fn shut(&mut self) {
-        self.is_shut |= self.in_redis > 0;
+    /// Admits no job until those that wait for the lock in Redis are through.
+    pub fn wait_for_redis(&mut self) {
+        self.waits_for_redis |= self.in_redis > 0;
     }
 
     pub fn leave_redis(&mut self) {
         self.in_redis -= 1;
-        self.is_shut &= self.in_redis > 0;
+        self.waits_for_redis &= self.in_redis > 0;
     }
 
     fn queued(&mut self, mode: Mode) -> &mut BTreeSet<Age> {
@@ -125,8 +128,9 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    /// A place that stands aside, in a line that lasts until it is given to `leave`.
-    pub fn join(&mut self, name: &str, mode: Mode, now: Time) -> Place {
+    /// Returns an inactive entry in the lock's line. The line lasts at least until the entry is given to
+    /// `leave`.
+    pub fn join(&mut self, name: &str, mode: Mode, now: Time) -> LineEntry {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| {
             let name: Arc<str> = name.into();
             let id = self.lines.insert(Line { name: name.clone(), ..Line::default() });
@@ -139,32 +143,39 @@ impl Lines {
             line.used_at = now;
         }
         line.members += 1;
-        Place { line: id, mode, standing: Standing::Aside }
+        LineEntry { line: id, mode, state: EntryState::Inactive }
     }
 
-    pub fn set_standing(&mut self, place: &mut Place, age: Age, standing: Standing, now: Time) {
-        let line = &mut self.lines[place.line];
-        match std::mem::replace(&mut place.standing, standing) {
-            Standing::Queued => drop(line.queued(place.mode).remove(&age)),
-            Standing::Using => {
-                *line.users.of(place.mode) -= 1;
+    pub fn set_entry_state(
+        &mut self,
+        entry: &mut LineEntry,
+        age: Age,
+        state: EntryState,
+        now: Time,
+    ) {
+        let line = &mut self.lines[entry.line];
+        match std::mem::replace(&mut entry.state, state) {
+            EntryState::Queued => drop(line.queued(entry.mode).remove(&age)),
+            EntryState::Using => {
+                *line.users.of(entry.mode) -= 1;
                 line.used_at = now;
             }
-            Standing::Aside => {}
+            EntryState::Inactive => {}
         }
-        match standing {
-            Standing::Queued => drop(line.queued(place.mode).insert(age)),
-            Standing::Using => *line.users.of(place.mode) += 1,
-            Standing::Aside => {}
+        match state {
+            EntryState::Queued => drop(line.queued(entry.mode).insert(age)),
+            EntryState::Using => *line.users.of(entry.mode) += 1,
+            EntryState::Inactive => {}
         }
     }
 
-    /// Ends a place that stands aside. A line that expects deferred jobs back keeps its pace for them.
-    pub fn leave(&mut self, place: Place, now: Time) {
-        let line = &mut self.lines[place.line];
+    /// Removes an inactive entry. An empty line that expects deferred jobs back is kept, as they need its
+    /// pace.
+    pub fn leave(&mut self, entry: LineEntry, now: Time) {
+        let line = &mut self.lines[entry.line];
         line.members -= 1;
         if line.members == 0 && !line.pace.expects_returns(now) {
-            self.by_name.remove(&self.lines.remove(place.line).name);
+            self.by_name.remove(&self.lines.remove(entry.line).name);
         }
     }
 

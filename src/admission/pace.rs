@@ -1,33 +1,37 @@
-//! How fast a line moves, and so when a job that is deferred from it should come back.
+//! The *pace* of a line is how fast it moves, and a line *moves* each time that one of its jobs starts. The
+//! pace tells how long a job will wait, and so when a deferred job should come back.
 
 use std::time::Duration;
 
-use super::terms::Time;
+use super::interface::Time;
 use super::tuning::{
-    DEFERRAL_COST, FORESIGHT, GUESSED_DEFERRAL, HOLD_UP_FOR, MAX_DEFERRAL, MAX_SHARERS,
+    DEFERRAL_COST, GUESSED_DEFERRAL, HOLD_UP_FOR, MAX_DEFERRAL, MAX_EXTRAPOLATION, MAX_SHARERS,
     MIN_DEFERRAL, PACE_MEMORY, RETURN_EARLY, SLOW_BY,
 };
 
 #[derive(Default)]
 pub(super) struct Pace {
-    /// When a job last got through, or else when the first one came.
+    /// When a job last started, or else when the first job joined the line.
     moved_at: Time,
-    /// Recent moves, and the time that they took.
+    /// The number of recent moves.
     moves: u32,
+    /// The time that the recent moves took.
     time: Duration,
-    /// The part of that time in which others had the key.
-    shared: Duration,
-    /// For how long it has been seen moving since it was last empty.
+    /// The part of `time` in which other replicas had the key.
+    others_time: Duration,
+    /// For how long the line has been seen moving since it was last empty.
     observed: Duration,
     /// When the last job that was deferred for the first time is due back.
     first_returns: Time,
-    /// The same for jobs that were deferred again. Long delays are coarse and bring jobs back in
-    /// bursts; what does not fit then is needed soon, and must not go behind all the others.
+    /// When the last job that was deferred a further time is due back. Long delays are coarse and bring
+    /// jobs back in bursts. A job that does not fit then is needed soon, and must not go behind all the
+    /// others.
     later_returns: Time,
 }
 
 /// A job that is being deferred.
-pub(super) struct Leaving {
+pub(super) struct DeferredJob {
+    /// The job's position among those that wait for the same thing, from 1.
     pub position: u32,
     pub age: Duration,
     pub was_deferred: bool,
@@ -41,14 +45,14 @@ pub(super) fn guess_delay(age: Duration) -> Duration {
 }
 
 impl Pace {
-    /// The line was empty until now, which says nothing of its pace.
+    /// Restarts the clock of a line that was empty until now, as that time says nothing of its pace.
     pub fn resume(&mut self, now: Time) {
         (self.moved_at, self.observed) = (now, Duration::ZERO);
     }
 
-    /// A job is granted the key, after it has waited in Redis since then.
-    pub fn note_hand_over(&mut self, since: Time, now: Time) {
-        self.shared += (now - since.max(self.moved_at)).min(HOLD_UP_FOR);
+    /// Notes that a job was granted the key after it had waited in Redis from `since` on.
+    pub fn note_grant_after_wait(&mut self, since: Time, now: Time) {
+        self.others_time += (now - since.max(self.moved_at)).min(HOLD_UP_FOR);
     }
 
     pub fn note_move(&mut self, now: Time) {
@@ -59,32 +63,34 @@ impl Pace {
         self.observed += time;
         self.moves = self.moves.saturating_add(1);
         if self.time > PACE_MEMORY && self.moves.is_multiple_of(2) {
-            (self.time, self.shared, self.moves) = (self.time / 2, self.shared / 2, self.moves / 2);
+            (self.time, self.others_time, self.moves) =
+                (self.time / 2, self.others_time / 2, self.moves / 2);
         }
     }
 
+    /// The mean time between moves.
     fn interval(&self) -> Option<Duration> {
         self.time.checked_div(self.moves)
     }
 
-    /// Whether deferring would clear its backlog sooner than the replicas do by serving it.
+    /// Whether deferring would clear the line's backlog sooner than the replicas do by running it.
     fn is_slow(&self) -> bool {
-        let serving = self.time.saturating_sub(self.shared).max(self.time / MAX_SHARERS);
-        // The start's share of `time` has been halved by then, and so is the allowance for it.
+        let serving = self.time.saturating_sub(self.others_time).max(self.time / MAX_SHARERS);
+        // After `PACE_MEMORY`, a slow start's share of `time` has been halved, so its allowance is too.
         let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
         serving > DEFERRAL_COST * self.moves + allowance
     }
 
-    /// The wait of the job at this position. A line that stands still may do so for as long again.
-    /// Moving up in one that is not slow counts as no wait.
+    /// Estimates the wait of the job at this position. A line that stands still may do so for as long
+    /// again. Moving up in a line that is not slow counts as no wait.
     pub fn expected_wait(&self, position: u32, now: Time) -> Duration {
         let interval = self.interval().filter(|_| self.is_slow());
         now - self.moved_at
-            + (interval.unwrap_or_default() * position).min(self.observed * FORESIGHT)
+            + (interval.unwrap_or_default() * position).min(self.observed * MAX_EXTRAPOLATION)
     }
 
-    /// The delay for a job, so that it returns after those deferred before it.
-    pub fn book_return(&mut self, job: &Leaving, now: Time) -> Duration {
+    /// Chooses and records a job's delay, so that it returns after the jobs that were deferred before it.
+    pub fn schedule_return(&mut self, job: &DeferredJob, now: Time) -> Duration {
         let is_moving = |interval: &Duration| now - self.moved_at <= *interval * 10 + HOLD_UP_FOR;
         let Some(interval) = self.interval().filter(is_moving) else { return guess_delay(job.age) };
         // The line moves faster once the replicas that it shares the key with run out of jobs. Only
@@ -95,7 +101,7 @@ impl Pace {
             false => (&mut self.first_returns, alone),
             true => (&mut self.later_returns, shared),
         };
-        let furthest = (self.observed * FORESIGHT).clamp(GUESSED_DEFERRAL.0, MAX_DEFERRAL);
+        let furthest = (self.observed * MAX_EXTRAPOLATION).clamp(GUESSED_DEFERRAL.0, MAX_DEFERRAL);
         *last = (*last + step).max(now + alone * job.position).min(now + furthest);
         (*last - now).max(MIN_DEFERRAL)
     }

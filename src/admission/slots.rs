@@ -1,40 +1,41 @@
-//! The bounded pool, shared fairly among the job types.
+//! The replica's slots, and how the job types share them fairly.
 //!
-//! A job asks for its keys only once a slot is set aside for it, so that a full replica takes no
-//! keys that it cannot use. If Redis tells it to wait, the slot is free again.
+//! A job asks for its keys only once a slot is reserved for it, so that a full replica takes no keys that
+//! it cannot use. If Redis tells the job to wait, the slot is free again.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::interface::{Age, JobId, Settings, Time, TypeSettings};
 use super::pace::Pace;
-use super::terms::{Age, JobId, Settings, Time, TypeSettings};
 use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MAX_AHEAD, MAX_BATCHED, MAX_WAITING};
 
+/// The jobs of one type by their stage, and how fast they run.
 #[derive(Default)]
-pub(super) struct JobType {
+pub(super) struct TypeState {
     pub settings: TypeSettings,
     pub is_down: bool,
-    /// Jobs that their lines admit, and that wait for a slot to be set aside.
+    /// Jobs that their lines admit, and that wait for a slot to be reserved.
     pub eligible: BTreeSet<Age>,
-    /// If it has batches: the jobs that are eligible or blocked, and so may join one.
+    /// For a type with batches, the jobs that are eligible or blocked, and so may join a batch.
     pub unbatched: BTreeSet<Age>,
     /// Jobs that wait for Redis's first answer.
     pub asking: usize,
     /// Jobs that have all that they need, and take the next slot.
     pub granted: BTreeSet<Age>,
     pub running: usize,
-    /// All of its jobs that have not started.
+    /// How many of the type's jobs have not started.
     pub waiting: usize,
-    /// How many more jobs than it has slots may have their keys.
+    /// How many jobs may get their keys before a slot is free for them.
     ahead: usize,
-    /// Runs under a grant since the last tick.
+    /// How many jobs have started under a grant since the last tick.
     pub starts: usize,
-    /// The mean of its recent runs.
+    /// The mean duration of the type's recent runs.
     pub run_time: Option<Duration>,
     pub pace: Pace,
 }
 
-impl JobType {
+impl TypeState {
     /// Whether the job waits for others to fill its batch.
     fn is_gathering(&self, job: &Age, now: Time) -> bool {
         self.settings
@@ -46,7 +47,7 @@ impl JobType {
         self.asking + self.granted.len() + self.running
     }
 
-    /// The slots that it uses, or that are set aside for it.
+    /// How many slots the type uses or has reserved.
     fn load(&self) -> usize {
         self.with_keys().saturating_sub(self.ahead).max(self.running)
     }
@@ -62,39 +63,40 @@ struct Capacity {
 
 #[derive(Default)]
 pub(super) struct Slots {
-    types: Vec<JobType>,
+    types: Vec<TypeState>,
     handlers: Vec<Capacity>,
     pool: Capacity,
+    /// For each queue, how many of its jobs can run at once.
     of_queues: Vec<usize>,
     /// The types that were served last; the search for the next begins after them.
     last_started: usize,
     last_eligible: usize,
-    /// While it is set, no other job starts.
+    /// A job that must run alone. While this is set, no other job starts.
     pub alone: Option<JobId>,
 }
 
 impl Slots {
-    /// Running jobs beyond a smaller size go on; they are not replaced.
+    /// Applies new sizes. Running jobs beyond a smaller size go on, and are not replaced when they end.
     pub fn tune(&mut self, settings: &Settings) {
         self.pool.size = settings.pool;
         self.handlers.resize_with(settings.handlers.len(), Capacity::default);
-        self.types.resize_with(settings.types.len(), JobType::default);
+        self.types.resize_with(settings.types.len(), TypeState::default);
         for (handler, &size) in self.handlers.iter_mut().zip(&settings.handlers) {
             handler.size = size;
         }
         for (job_type, &settings) in self.types.iter_mut().zip(&settings.types) {
             job_type.settings = settings;
         }
-        let queues = settings.types.iter().map(|each| each.queue + 1).max().unwrap_or(0);
+        let queues = settings.types.iter().map(|job_type| job_type.queue + 1).max().unwrap_or(0);
         self.of_queues = (0..queues).map(|queue| self.count_for(queue)).collect();
     }
 
-    pub fn types(&self) -> &[JobType] {
+    pub fn types(&self) -> &[TypeState] {
         &self.types
     }
 
-    /// The only way to change a type, so that the totals stay right.
-    pub fn change<T>(&mut self, index: usize, change: impl FnOnce(&mut JobType) -> T) -> T {
+    /// Changes a type's state. Every change to its counts goes through here, so that the totals stay right.
+    pub fn change<T>(&mut self, index: usize, change: impl FnOnce(&mut TypeState) -> T) -> T {
         let job_type = &mut self.types[index];
         let (running, load) = (job_type.running, job_type.load());
         let changed = change(job_type);
@@ -117,12 +119,12 @@ impl Slots {
         }
     }
 
-    pub fn has_free_slot(&self, job_type: &JobType) -> bool {
+    pub fn has_free_slot(&self, job_type: &TypeState) -> bool {
         self.pool.load < self.pool.size && !self.is_full(job_type)
     }
 
     /// Whether the type is held back by a bound of its own or of its handler, and not by the pool's.
-    pub fn is_full(&self, job_type: &JobType) -> bool {
+    pub fn is_full(&self, job_type: &TypeState) -> bool {
         let handler = &self.handlers[job_type.settings.handler];
         let is_reached = |load, size| load >= size && size < self.pool.size;
         job_type.is_down
@@ -139,8 +141,10 @@ impl Slots {
         let (mut wanted, mut batched) = (vec![0; self.handlers.len()], 0);
         for job_type in self.types.iter().filter(|job_type| job_type.settings.queue == queue) {
             wanted[job_type.settings.handler] += job_type.settings.slots;
-            batched +=
-                job_type.settings.batch.map_or(0, |it| (it.size - 1) * job_type.settings.slots);
+            batched += job_type
+                .settings
+                .batch
+                .map_or(0, |batch| (batch.size - 1) * job_type.settings.slots);
         }
         let usable =
             self.handlers.iter().zip(wanted).map(|(handler, slots)| slots.min(handler.size));
@@ -153,7 +157,7 @@ impl Slots {
         let types = || self.types.iter().filter(|job_type| job_type.settings.queue == queue);
         let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
             let handler = &self.handlers[busy.settings.handler];
-            let shares = |other: &&JobType| other.settings.handler == busy.settings.handler;
+            let shares = |other: &&TypeState| other.settings.handler == busy.settings.handler;
             let per_slot = busy
                 .run_time
                 .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);
@@ -191,10 +195,11 @@ impl Slots {
         Some(job)
     }
 
+    /// Goes round the types, beginning after `last`, and returns the first job that `pick` finds.
     fn next_after<'a>(
         &'a self,
         last: usize,
-        pick: impl Fn(&'a JobType) -> Option<&'a Age>,
+        pick: impl Fn(&'a TypeState) -> Option<&'a Age>,
     ) -> Option<(usize, JobId)> {
         let mut indexes = (last + 1..self.types.len()).chain(0..=last);
         indexes.find_map(|index| Some((index, pick(self.types.get(index)?)?.job)))

@@ -1,37 +1,39 @@
-//! All that admission knows, and the moves of a job from stage to stage that keep it consistent.
+//! Admission's state, and the changes of a job's stage, which keep the lines and the slots consistent.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::lines::{LineId, Lines, Place, Standing, Users};
+use super::interface::{Action, Age, GroupId, JobId, Needs, Time};
+use super::lines::{EntryState, LineEntry, LineId, Lines, Users};
 use super::slots::Slots;
-use super::terms::{Action, Age, GroupId, JobId, Needs, Time};
 use super::window::Window;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
-    /// Its needs are not known yet.
+    /// The job's needs are not known yet.
     Delivered,
-    /// It waits in this line.
+    /// The job waits in this line.
     Blocked(LineId),
-    /// It waits for a slot to be set aside.
+    /// The job's lines admit it, and it waits for a slot to be reserved.
     Eligible,
-    /// It waits for Redis to come back.
+    /// The job waits for Redis to come back.
     AwaitingRedis,
+    /// The job waits for Redis's first answer to its request.
     Asking,
-    /// It waits in Redis: for this line's lock, or else for its id.
+    /// The job waits in Redis for this line's lock, or with `None` for the lock on its id.
     InRedis(Option<LineId>),
-    /// It is to run in a group, after the jobs before it there.
+    /// The job is a follower in a group, and waits for the jobs before it there.
     Following,
+    /// The job has its locks, and takes the next free slot.
     Granted,
     Running,
-    /// It runs in a batch, in the slot of that batch's first job.
+    /// The job runs in a batch, in the slot of that batch's first job.
     Batched,
-    /// It has run, and waits for its group's commit.
+    /// The job has run, and waits for its group's commit.
     Finished,
-    /// Only its delivery is left.
+    /// The job has left its lines and its slot, and only its delivery remains to be settled.
     Settling,
 }
 
@@ -44,73 +46,78 @@ impl Stage {
     }
 }
 
-pub(super) struct Job {
+/// What admission knows of one job.
+pub(super) struct TrackedJob {
     pub queue: usize,
     pub bytes: usize,
-    /// The serial of the window that it came in.
+    /// The serial of the window in which the job was delivered.
     pub window: u64,
-    /// It cannot be settled for now.
+    /// The job's delivery cannot be settled for now.
     pub is_set_aside: bool,
     pub delivered_at: Time,
     pub age: Age,
-    /// Its locks have become its `places`.
+    /// `needs.locks` is empty here, as each lock has become one of `entries`.
     pub needs: Needs,
-    pub places: Vec<Place>,
+    pub entries: Vec<LineEntry>,
     pub stage: Stage,
     pub stage_since: Time,
     pub group: Option<GroupId>,
-    /// How often it has made way for others.
-    pub setbacks: u32,
+    /// How often the job has yielded to others.
+    pub times_yielded: u32,
+    /// When the job first waited in a line or asked Redis.
     pub wants_locks_since: Option<Time>,
-    /// When its rate allows it to start, where Redis has said so.
+    /// When the job's rate limit allows it to start, if Redis has said so.
     pub allowed_at: Option<Time>,
 }
 
 /// The jobs that run under one request to Redis, in the order in which they move through it.
 #[derive(Default)]
-pub(super) struct Group {
+pub(super) struct RequestGroup {
     /// Only a batch whose jobs need nothing of Redis has no request.
     pub has_request: bool,
     /// Followers whose locks are being asked for.
-    pub invited: Vec<JobId>,
+    pub requested_followers: Vec<JobId>,
     /// Followers that have their locks.
-    pub reserved: VecDeque<JobId>,
+    pub granted_followers: VecDeque<JobId>,
     /// The job that asks, is granted or runs.
     pub current: Option<JobId>,
     pub finished: Vec<JobId>,
-    /// Set while a commit is under way.
+    /// The jobs of the commit that is under way, if there is one.
     pub committing: Option<Vec<JobId>>,
     /// One of the finished jobs has something to commit.
     pub has_changes: bool,
-    /// Set while it takes followers.
-    pub open: Option<Opening>,
-    /// It holds locks of jobs other than the current one.
+    /// This is set while the group takes followers.
+    pub open: Option<OpenGroup>,
+    /// The group holds locks of jobs other than the current one.
     pub has_followers: bool,
-    /// Its jobs have seen state that will never be committed.
-    pub is_void: bool,
+    /// The group's jobs have seen state that will never be committed.
+    pub cannot_commit: bool,
     /// A job whose handler may still be at work.
     pub abandoned: Option<JobId>,
 }
 
+/// What a group needs to know in order to take followers.
 #[derive(Default)]
-pub(super) struct Opening {
+pub(super) struct OpenGroup {
     /// The line that followers come from; `None` once one of them has been refused.
     pub line: Option<LineId>,
+    /// When the group closes.
     pub until: Time,
     /// The group's own part of each line's users.
     pub users: FxHashMap<LineId, Users>,
+    /// How many locks the group has, including one for each job's id.
     pub locks: usize,
 }
 
-impl Opening {
-    pub fn add(&mut self, job: &Job) {
+impl OpenGroup {
+    pub fn add(&mut self, job: &TrackedJob) {
         self.locks += 1;
-        for place in &job.places {
-            let users = self.users.entry(place.line).or_insert_with(|| {
+        for entry in &job.entries {
+            let users = self.users.entry(entry.line).or_insert_with(|| {
                 self.locks += 1;
                 Default::default()
             });
-            *users.of(place.mode) += 1;
+            *users.of(entry.mode) += 1;
         }
     }
 }
@@ -119,8 +126,8 @@ impl Opening {
 #[derive(Default)]
 pub(crate) struct Admission {
     pub(super) now: Time,
-    pub(super) jobs: FxHashMap<JobId, Job>,
-    pub(super) groups: FxHashMap<GroupId, Group>,
+    pub(super) jobs: FxHashMap<JobId, TrackedJob>,
+    pub(super) groups: FxHashMap<GroupId, RequestGroup>,
     pub(super) last_group: GroupId,
     pub(super) lines: Lines,
     pub(super) slots: Slots,
@@ -159,7 +166,7 @@ impl Admission {
             self.slots.alone = None;
         }
         if (old, stage) == (Stage::Delivered, Stage::Settling) {
-            // It may be of no type.
+            // Such a job may have no type, so there are no counts to change.
             return;
         }
         self.slots.change(job.needs.job_type, |job_type| {
@@ -191,58 +198,58 @@ impl Admission {
         });
     }
 
-    /// Sets the job's standing in those of its lines that are `chosen`.
-    pub(super) fn stand_in(
+    /// Sets the state of those of the job's line entries that are `chosen`.
+    pub(super) fn set_entry_states_where(
         &mut self,
         id: JobId,
-        standing: Standing,
-        chosen: impl Fn(&Place) -> bool,
+        state: EntryState,
+        chosen: impl Fn(&LineEntry) -> bool,
     ) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        for place in &mut job.places {
-            if place.standing != standing && chosen(place) {
-                self.lines.set_standing(place, job.age, standing, self.now);
-                if standing != Standing::Using && !self.lines[place.line].blocked.is_empty() {
-                    self.moved_lines.push(place.line);
+        for entry in &mut job.entries {
+            if entry.state != state && chosen(entry) {
+                self.lines.set_entry_state(entry, job.age, state, self.now);
+                if state != EntryState::Using && !self.lines[entry.line].blocked.is_empty() {
+                    self.moved_lines.push(entry.line);
                 }
             }
         }
     }
 
-    pub(super) fn stand(&mut self, id: JobId, standing: Standing) {
-        self.stand_in(id, standing, |_| true);
+    pub(super) fn set_entry_states(&mut self, id: JobId, state: EntryState) {
+        self.set_entry_states_where(id, state, |_| true);
     }
 
     /// The first line in which the job is queued and not admitted.
     pub(super) fn blocker(&self, id: JobId) -> Option<LineId> {
         let job = self.jobs.get(&id)?;
-        let blocks = |place: &&Place| {
-            place.standing == Standing::Queued
-                && !self.lines[place.line].admits(job.age, place.mode)
+        let blocks = |entry: &&LineEntry| {
+            entry.state == EntryState::Queued && !self.lines[entry.line].admits(job.age, entry.mode)
         };
-        job.places.iter().find(blocks).map(|place| place.line)
+        job.entries.iter().find(blocks).map(|entry| entry.line)
     }
 
     /// Puts a job into its lines by its age, to wait for whatever is in its way. If its queue has
     /// been closed, it goes back to the broker instead.
-    pub(super) fn queue_up(&mut self, id: JobId) {
+    pub(super) fn enqueue(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         (job.group, job.allowed_at) = (None, None);
         if !self.windows[job.queue].is_open() {
             return self.dismiss(id, Action::HandBack { job: id });
         }
-        self.stand(id, Standing::Queued);
+        self.set_entry_states(id, EntryState::Queued);
         self.set_stage(id, self.blocker(id).map_or(Stage::Eligible, Stage::Blocked));
     }
 
     /// Moves on the blocked jobs that their lines now admit.
     pub(super) fn advance_lines(&mut self) {
         while let Some(line) = self.moved_lines.pop() {
-            while let Some(&Age { job, .. }) = self.lines.get(line).and_then(|l| l.blocked.first())
+            while let Some(&Age { job, .. }) =
+                self.lines.get(line).and_then(|line| line.blocked.first())
             {
-                let place = self.jobs[&job].places.iter().find(|place| place.line == line);
+                let entry = self.jobs[&job].entries.iter().find(|entry| entry.line == line);
                 let age = self.jobs[&job].age;
-                if place.is_some_and(|place| !self.lines[line].admits(age, place.mode)) {
+                if entry.is_some_and(|entry| !self.lines[line].admits(age, entry.mode)) {
                     break;
                 }
                 self.set_stage(job, self.blocker(job).map_or(Stage::Eligible, Stage::Blocked));
@@ -251,9 +258,9 @@ impl Admission {
     }
 
     pub(super) fn leave_lines(&mut self, id: JobId) {
-        self.stand(id, Standing::Aside);
+        self.set_entry_states(id, EntryState::Inactive);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.places.drain(..).for_each(|place| self.lines.leave(place, self.now));
+        job.entries.drain(..).for_each(|entry| self.lines.leave(entry, self.now));
     }
 
     /// Ends a job's part in lines and slots. It counts in its window until it is settled.
@@ -262,23 +269,24 @@ impl Admission {
         self.leave_lines(id);
     }
 
+    /// Retires a job, and gives the dispatcher the action that disposes of its delivery.
     pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
         self.retire(id);
         self.actions.push(action);
     }
 
-    /// The job starts, which shows the pace of its lines and its type.
+    /// Counts a job's start towards the pace of its lines and of its type.
     pub(super) fn note_move(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.now);
-        job.places.iter().for_each(|place| self.lines[place.line].pace.note_move(now));
+        job.entries.iter().for_each(|entry| self.lines[entry.line].pace.note_move(now));
         self.slots.change(job.needs.job_type, |job_type| {
             job_type.pace.note_move(now);
-            // Batches that were gathered ahead of their slots would be small.
+            // Batches do not count, as those that were gathered ahead of their slots would be small.
             job_type.starts += usize::from(job.group.is_some() && job.needs.batch == 0);
         });
     }
 
-    /// The job's run ends.
+    /// Counts a run that has just ended towards the mean run time of its type.
     pub(super) fn note_run_time(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let time = self.time_in_stage(job);
@@ -287,7 +295,7 @@ impl Admission {
         });
     }
 
-    pub(super) fn time_in_stage(&self, job: &Job) -> Duration {
+    pub(super) fn time_in_stage(&self, job: &TrackedJob) -> Duration {
         self.now - job.stage_since
     }
 }

@@ -9,12 +9,12 @@ pub(crate) const TICK: Duration = Duration::from_millis(25);
 /// another replica costs a few round trips, which this makes rare, and people do not notice it.
 pub(super) const KEEP_FOR: Duration = Duration::from_millis(25);
 
-/// How long a job holds others up while it waits for something else. It then lets them pass in its
-/// lines, or gives up the keys that it has no slot for.
+/// How long a job may hold others up while it waits for something else. It then *yields*: it lets them pass
+/// in its lines, or gives up the keys that it has no slot for.
 pub(super) const HOLD_UP_FOR: Duration = Duration::from_millis(250);
 
-/// How often a job makes way like that. After that it keeps what it has, so it cannot starve.
-pub(super) const MAX_SETBACKS: u32 = 3;
+/// How often a job yields. After that it keeps what it has, so it cannot starve.
+pub(super) const MAX_YIELDS: u32 = 3;
 
 /// The most jobs of one line that wait in Redis. Only readers and the jobs of a limit can be more
 /// than one, and these are enough for Redis to start them together.
@@ -24,9 +24,10 @@ pub(super) const MAX_IN_REDIS: usize = 16;
 /// Redis, and are sized to start within a tick.
 pub(super) const MAX_AHEAD: usize = 256;
 
-/// The same for a group. Its key is idle while Redis grants the first of them, and the grants of
-/// those that have not run when it closes are wasted, so more would be slower.
-pub(super) const MAX_INVITED: usize = 64;
+/// The most followers of a group that get their keys ahead of their run. The group's key is idle while
+/// Redis grants the first of them, and the grants of those that have not run when it closes are wasted, so
+/// more would be slower.
+pub(super) const MAX_FOLLOWERS_AHEAD: usize = 64;
 
 /// The most locks of a group, each job's id included. Lua takes 8,000 arguments to a command.
 pub(super) const MAX_GROUP_LOCKS: usize = 2000;
@@ -44,8 +45,9 @@ pub(super) const WINDOW_DEPTH: Duration = Duration::from_millis(100);
 /// A replica that starts meanwhile gets none of that, which is why it is not more.
 pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 
-/// The same in jobs for each slot, until a run has shown how long they take. Meanwhile a message of
-/// another type could expire in the broker. It is what `LOOK_AHEAD` gives for runs of 10 s.
+/// How many jobs of a backlog are held for each slot, until a run has shown how long they take. Without
+/// this, a message of another type could expire in the broker meanwhile. The value is what `LOOK_AHEAD`
+/// gives for runs of 10 s.
 pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 
 /// The most that a window holds beyond the jobs that run. It bounds memory, and what a crash redelivers.
@@ -58,19 +60,20 @@ pub(super) const MAX_SET_ASIDE: usize = 10_000;
 /// A narrower window costs a new channel, so a window shrinks only after it has been too wide this long.
 pub(super) const SHRINK_AFTER: Duration = Duration::from_secs(1);
 
-/// How long a shut window waits for the last jobs of the old one, which keep what was handed back from
-/// the queue. After that, idle slots count for more than the order of those deliveries.
+/// How long a window of size 0 waits for the last jobs of the old window. Until those end, what was handed
+/// back does not reach the queue. After this long, idle slots count for more than the order of those
+/// deliveries.
 pub(super) const REOPEN_AFTER: Duration = Duration::from_secs(2);
 
 /// About what it costs to defer a job. A line that moves faster is soonest cleared by serving it.
 pub(super) const DEFERRAL_COST: Duration = Duration::from_millis(3);
 
-/// How far a line must fall behind that pace before it counts as slow. Deferring takes processor time
-/// from the line, so one that was only slow to start would be kept slow by it.
+/// How far a line must fall behind one move per `DEFERRAL_COST` before it counts as slow. Deferring takes
+/// processor time from the line, so it would keep slow a line that was only slow to start.
 pub(super) const SLOW_BY: Duration = Duration::from_millis(400);
 
-/// The most replicas that are taken to be serving the same backlog while a line waits for its key.
-/// The holder may as well be a stranger to that queue, whose time clears none of it.
+/// The most replicas that are taken to be serving the same backlog while a line waits for its key. The
+/// key's holder may not consume that queue at all, and then its time clears none of the backlog.
 pub(super) const MAX_SHARERS: u32 = 4;
 
 /// The step of the broker's delay queues.
@@ -91,4 +94,4 @@ pub(super) const PACE_MEMORY: Duration = Duration::from_secs(2);
 
 /// A job is deferred for at most this many times as long as its line has been seen moving. The first
 /// moves are often slow, and a pace taken from them would leave the key idle.
-pub(super) const FORESIGHT: u32 = 8;
+pub(super) const MAX_EXTRAPOLATION: u32 = 8;

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::lines::{LineId, Place, Standing};
-use super::pace::{Leaving, Pace, guess_delay};
-use super::state::{Admission, Job, Stage};
-use super::terms::{Action, Age, JobId};
+use super::interface::{Action, Age, JobId};
+use super::lines::{EntryState, LineEntry, LineId};
+use super::pace::{DeferredJob, Pace, guess_delay};
+use super::state::{Admission, Stage, TrackedJob};
 use super::tuning::{
-    DEFERRAL_COST, HOLD_UP_FOR, MAX_DEFERRAL, MAX_SETBACKS, MAX_WAITING, MIN_DEFERRAL,
+    DEFERRAL_COST, HOLD_UP_FOR, MAX_DEFERRAL, MAX_WAITING, MAX_YIELDS, MIN_DEFERRAL,
 };
 use super::window::Demand;
 
@@ -21,17 +21,18 @@ use super::window::Demand;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Obstacle {
     Line(LineId),
-    /// Its type's slots or handler, or Redis.
+    /// The job waits for its type's slots or handler, or for Redis.
     Type(usize),
-    /// A copy of itself that runs.
-    Twin,
+    /// The job waits for another job with the same id.
+    SameId,
 }
 
 /// Which of a queue's waiting jobs are deferred at this tick.
-struct Crowding {
-    /// How many of the oldest are still to be spared. So every job gets through in the end.
+struct DeferralPolicy {
+    /// How many more of the oldest jobs are spared from deferral, so that every job runs in the end.
     spared: usize,
-    /// The expected wait from which the others go; `None` if there is room for all.
+    /// The other jobs are deferred if their expected wait is at least this. It is `None` if the window has
+    /// room for all.
     long_wait: Option<Duration>,
     has_idle_slot: bool,
 }
@@ -58,10 +59,10 @@ impl Admission {
     pub(super) fn review_waiting_jobs(&mut self) {
         let waiting = self.waiting_jobs();
         for &job in &waiting {
-            self.make_way(job);
+            self.yield_if_holding_up(job);
             self.advance_lines();
         }
-        let mut crowding: Vec<_> =
+        let mut policy: Vec<_> =
             (0..self.windows.len()).map(|queue| self.review_window(queue, &waiting)).collect();
         let mut positions = FxHashMap::default();
         for id in waiting {
@@ -70,8 +71,8 @@ impl Admission {
             let position = positions.entry(obstacle).or_insert(1);
             if self.now - job.delivered_at >= job.needs.max_hold {
                 self.defer(id, Duration::ZERO);
-            } else if self.must_go(job, obstacle, *position, &mut crowding[job.queue]) {
-                let delay = self.book_return(id, obstacle, *position);
+            } else if self.must_defer(job, obstacle, *position, &mut policy[job.queue]) {
+                let delay = self.schedule_return(id, obstacle, *position);
                 self.defer(id, delay);
             } else {
                 *position += 1;
@@ -80,11 +81,11 @@ impl Admission {
     }
 
     /// Lets others pass a job that has held them up for long enough, while it waits for something else.
-    fn make_way(&mut self, id: JobId) {
+    fn yield_if_holding_up(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let job_type = &self.slots.types()[job.needs.job_type];
         let is_long = |since| self.now - since >= HOLD_UP_FOR;
-        let may_yield = job_type.is_down || job.setbacks < MAX_SETBACKS;
+        let may_yield = job_type.is_down || job.times_yielded < MAX_YIELDS;
         if !may_yield || !is_long(job.delivered_at) {
             return;
         }
@@ -92,7 +93,7 @@ impl Admission {
             Stage::Granted
                 if job.group.is_some() && !job.needs.alone && is_long(job.stage_since) =>
             {
-                self.jobs.entry(id).and_modify(|job| job.setbacks += 1);
+                self.jobs.entry(id).and_modify(|job| job.times_yielded += 1);
                 return self.leave_group(id);
             }
             Stage::Blocked(line) => Some(line),
@@ -100,25 +101,27 @@ impl Admission {
             Stage::Eligible if self.slots.is_full(job_type) || job.needs.batch > 0 => None,
             _ => return,
         };
-        let holds_up = |place: &&Place| {
-            let line = &self.lines[place.line];
-            let is_in_front = match place.standing {
-                Standing::Queued => line.admits(job.age, place.mode),
-                Standing::Using => true,
-                Standing::Aside => false,
+        let holds_up = |entry: &&LineEntry| {
+            let line = &self.lines[entry.line];
+            let is_in_front = match entry.state {
+                EntryState::Queued => line.admits(job.age, entry.mode),
+                EntryState::Using => true,
+                EntryState::Inactive => false,
             };
             // In a line that has long been idle, it does not take that long again for each job.
             let is_overdue = is_long(job.stage_since) || line.idle_since().is_some_and(is_long);
-            Some(place.line) != waits_in && !line.blocked.is_empty() && is_in_front && is_overdue
+            Some(entry.line) != waits_in && !line.blocked.is_empty() && is_in_front && is_overdue
         };
-        let lines: Vec<_> = job.places.iter().filter(holds_up).map(|place| place.line).collect();
+        let lines: Vec<_> = job.entries.iter().filter(holds_up).map(|entry| entry.line).collect();
         if !lines.is_empty() {
-            self.stand_in(id, Standing::Aside, |place| lines.contains(&place.line));
+            self.set_entry_states_where(id, EntryState::Inactive, |entry| {
+                lines.contains(&entry.line)
+            });
         }
     }
 
-    /// Shrinks a window that is too wide, and says whether it is crowded.
-    fn review_window(&mut self, queue: usize, waiting: &[JobId]) -> Crowding {
+    /// Shrinks a window that is too wide, and returns which of its waiting jobs to defer.
+    fn review_window(&mut self, queue: usize, waiting: &[JobId]) -> DeferralPolicy {
         let Demand { slots, has_idle_slot } = self.demand(queue);
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
@@ -127,11 +130,11 @@ impl Admission {
         self.windows[queue].look_ahead = self.slots.look_ahead(queue);
         if let Some(window) = self.windows[queue].measure(slots, blocked, self.now) {
             self.actions.push(Action::Resize { queue, window });
-            // What was taken for fast jobs would now wait long here, while other replicas idle.
-            // A job that others wait behind stays, so that its key keeps its order.
+            // Deliveries that were taken while jobs were fast would now wait long here, while other
+            // replicas idle. A job that others wait behind stays, so that its key keeps its order.
             let surplus =
                 jobs.filter(|job| job.stage == Stage::Eligible).skip(window).filter(|job| {
-                    job.places.iter().all(|place| self.lines[place.line].blocked.is_empty())
+                    job.entries.iter().all(|entry| self.lines[entry.line].blocked.is_empty())
                 });
             for job in surplus.map(|job| job.age.job).collect::<Vec<_>>() {
                 self.dismiss(job, Action::HandBack { job });
@@ -141,49 +144,52 @@ impl Admission {
         let to_defer_all =
             (DEFERRAL_COST * window.held().min(MAX_WAITING) as u32).max(MIN_DEFERRAL);
         let long_wait = window.take_crowded().then_some(to_defer_all);
-        let spared = if window.is_shut() { count / 4 } else { count.div_ceil(4) };
-        Crowding { spared, long_wait, has_idle_slot }
+        let spared = if window.is_zero() { count / 4 } else { count.div_ceil(4) };
+        DeferralPolicy { spared, long_wait, has_idle_slot }
     }
 
-    fn must_go(
+    fn must_defer(
         &self,
-        job: &Job,
+        job: &TrackedJob,
         obstacle: Obstacle,
         position: u32,
-        crowding: &mut Crowding,
+        policy: &mut DeferralPolicy,
     ) -> bool {
-        let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || crowding.has_idle_slot;
-        let is_spared = crowding.spared > 0;
-        crowding.spared -= usize::from(is_spared);
+        let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || policy.has_idle_slot;
+        let is_spared = policy.spared > 0;
+        policy.spared -= usize::from(is_spared);
         let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
             (Some(time), _) => time.saturating_sub(self.now),
             (None, Some(pace)) => pace.expected_wait(position, self.now),
             (None, None) => self.time_in_stage(job),
         };
         is_in_the_way && self.now - job.delivered_at >= job.needs.max_wait
-            || !is_spared && crowding.long_wait.is_some_and(|long| expected() >= long)
+            || !is_spared && policy.long_wait.is_some_and(|long| expected() >= long)
     }
 
     fn pace_of(&self, obstacle: Obstacle) -> Option<&Pace> {
         match obstacle {
             Obstacle::Line(line) => Some(&self.lines[line].pace),
             Obstacle::Type(index) => Some(&self.slots.types()[index].pace),
-            Obstacle::Twin => None,
+            Obstacle::SameId => None,
         }
     }
 
-    fn book_return(&mut self, id: JobId, obstacle: Obstacle, position: u32) -> Duration {
+    /// Chooses the delay of a job that is being deferred.
+    fn schedule_return(&mut self, id: JobId, obstacle: Obstacle, position: u32) -> Duration {
         let (job, now) = (&self.jobs[&id], self.now);
         let (age, was_deferred) = (now - job.age.since, job.needs.waiting_since.is_some());
         let run_time = self.slots.types()[job.needs.job_type].run_time;
-        let book = |pace: &mut Pace| {
-            pace.book_return(&Leaving { position, age, was_deferred, run_time }, now)
+        let schedule = |pace: &mut Pace| {
+            pace.schedule_return(&DeferredJob { position, age, was_deferred, run_time }, now)
         };
         match (job.allowed_at, obstacle) {
             (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),
-            (None, Obstacle::Line(line)) => book(&mut self.lines[line].pace),
-            (None, Obstacle::Type(index)) => self.slots.change(index, |each| book(&mut each.pace)),
-            (None, Obstacle::Twin) => guess_delay(age),
+            (None, Obstacle::Line(line)) => schedule(&mut self.lines[line].pace),
+            (None, Obstacle::Type(index)) => {
+                self.slots.change(index, |type_state| schedule(&mut type_state.pace))
+            }
+            (None, Obstacle::SameId) => guess_delay(age),
         }
     }
 
@@ -194,11 +200,11 @@ impl Admission {
     }
 }
 
-/// `None` for a job that is about to run.
-fn obstacle_of(job: &Job) -> Option<Obstacle> {
+/// Returns what a job waits for, or `None` if it is about to run.
+fn obstacle_of(job: &TrackedJob) -> Option<Obstacle> {
     match job.stage {
         Stage::Blocked(line) | Stage::InRedis(Some(line)) => Some(Obstacle::Line(line)),
-        Stage::InRedis(None) => Some(Obstacle::Twin),
+        Stage::InRedis(None) => Some(Obstacle::SameId),
         Stage::Eligible | Stage::AwaitingRedis => Some(Obstacle::Type(job.needs.job_type)),
         _ => None,
     }

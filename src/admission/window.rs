@@ -4,12 +4,12 @@
 //! the deliveries that are held, and only its own deliveries make room in it. What the old one still
 //! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
 
-use super::terms::{QueueSettings, Time};
+use super::interface::{QueueSettings, Time};
 use super::tuning::{MAX_SET_ASIDE, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
 
 /// What the jobs of a queue ask of its window.
 pub(super) struct Demand {
-    /// How many of them can run at once.
+    /// How many of the queue's jobs can run at once.
     pub slots: usize,
     /// A slot is idle that a job further back in the queue could use.
     pub has_idle_slot: bool,
@@ -20,57 +20,61 @@ pub(super) struct Window {
     settings: QueueSettings,
     is_open: bool,
     size: usize,
-    /// Tells the current window from those before it.
+    /// This number tells the current window from those that it has replaced.
     serial: u64,
-    /// The deliveries held: of the current window, and in all.
-    current: usize,
+    /// How many deliveries of the current window are held.
+    held_in_current: usize,
+    /// How many deliveries are held, of all windows.
     held: usize,
     held_bytes: usize,
-    /// Those of them that cannot be settled for now: of the current window, and in all.
-    current_aside: usize,
+    /// How many deliveries of the current window are set aside, as they cannot be settled for now.
+    aside_in_current: usize,
+    /// How many deliveries are set aside, of all windows.
     aside: usize,
-    /// The largest body of late; `None` before the first.
-    largest: Option<usize>,
+    /// The size of the largest recent body, or `None` before the first.
+    largest_recent_body: Option<usize>,
     /// A delivery has found no room for its body.
     overflowed: bool,
-    /// Deliveries settled since the last tick, and the size that the last tick's would call for.
+    /// How many deliveries have been settled since the last tick.
     settled: usize,
-    for_speed: usize,
+    /// The size that the speed of the last tick calls for.
+    size_for_speed: usize,
     /// See [`Slots::look_ahead`](super::slots::Slots::look_ahead).
     pub look_ahead: usize,
-    /// When its size was last about right, and when it last held a delivery.
+    /// When the window's size was last about right.
     needed_at: Time,
+    /// When the window last held a delivery.
     used_at: Time,
     /// The queue has other consumers.
     pub is_shared: bool,
-    /// When it was shut, until the queue has back all that has been handed back since.
-    shut_at: Option<Time>,
-    /// Since the last tick it has been full beside an idle slot, and unable to grow.
+    /// When the size was set to 0. This is cleared once the queue has all that was handed back since.
+    zeroed_at: Option<Time>,
+    /// Since the last tick, the window has been full and unable to grow while a slot was idle.
     is_crowded: bool,
 }
 
 impl Window {
-    /// For a new connection, or after a pause.
+    /// Lets the window grow again, on a new connection or after a pause.
     pub fn open(&mut self, settings: QueueSettings) {
         (self.settings, self.is_open) = (settings, true);
     }
 
     pub fn close(&mut self, now: Time) {
         self.is_open = false;
-        self.shut(now);
+        self.shrink_to_zero(now);
     }
 
     /// The queue has back all that was handed back, so a new window would get that first.
     pub fn note_handed_back(&mut self) {
-        self.shut_at = None;
+        self.zeroed_at = None;
     }
 
     pub fn is_open(&self) -> bool {
         self.is_open
     }
 
-    /// Whether its size is 0. That can be so while it is open, as for want of room for a body.
-    pub fn is_shut(&self) -> bool {
+    /// Whether the size is 0. An open window can have that size too, as when a body has found no room.
+    pub fn is_zero(&self) -> bool {
         self.size == 0
     }
 
@@ -82,146 +86,155 @@ impl Window {
         self.held_bytes
     }
 
-    /// Whether a body of this size can be held. One always can.
+    /// Whether a body of this size can be held. A single body always can.
     pub fn has_bytes_for(&self, bytes: usize) -> bool {
         self.held == 0 || self.held_bytes + bytes <= self.settings.budget
     }
 
     /// Whether a delivery with a body of this size can be taken to run.
     pub fn has_room_for(&mut self, bytes: usize) -> bool {
-        self.largest = self.largest.max(Some(bytes));
-        // Once one has gone back, those after it follow, so that they stay in order.
+        self.largest_recent_body = self.largest_recent_body.max(Some(bytes));
+        // Once a delivery has been handed back, those after it are too, so that they stay in order.
         self.overflowed |= self.size > 0 && !self.has_bytes_for(bytes);
         self.size > 0 && !self.overflowed
     }
 
     /// Returns the serial to give to `remove`.
     pub fn add(&mut self, bytes: usize) -> u64 {
-        self.current += 1;
+        self.held_in_current += 1;
         self.held += 1;
         self.held_bytes += bytes;
         self.serial
     }
 
     pub fn remove(&mut self, serial: u64, bytes: usize) {
-        self.current -= usize::from(serial == self.serial);
+        self.held_in_current -= usize::from(serial == self.serial);
         self.held -= 1;
         self.held_bytes -= bytes;
         self.settled += 1;
     }
 
     pub fn set_aside(&mut self, serial: u64) {
-        self.current_aside += usize::from(serial == self.serial);
+        self.aside_in_current += usize::from(serial == self.serial);
         self.aside += 1;
     }
 
     /// Undoes `set_aside`.
-    pub fn take_back(&mut self, serial: u64) {
-        self.current_aside -= usize::from(serial == self.serial);
+    pub fn undo_set_aside(&mut self, serial: u64) {
+        self.aside_in_current -= usize::from(serial == self.serial);
         self.aside -= 1;
     }
 
     fn replace(&mut self, size: usize) -> usize {
-        self.current_aside = 0;
-        (self.size, self.current, self.overflowed) = (size, 0, false);
+        self.aside_in_current = 0;
+        self.held_in_current = 0;
+        self.size = size;
+        self.overflowed = false;
         self.serial += 1;
         size
     }
 
-    fn shut(&mut self, now: Time) -> usize {
+    fn shrink_to_zero(&mut self, now: Time) -> usize {
         if self.size > 0 {
-            self.shut_at = Some(now);
+            self.zeroed_at = Some(now);
         }
         self.replace(0)
     }
 
     /// The size for jobs that do not wait.
     fn usual_size(&self, slots: usize) -> usize {
-        self.settings.prefetch.unwrap_or((2 * slots).max(self.for_speed).max(self.look_ahead))
+        self.settings.prefetch.unwrap_or((2 * slots).max(self.size_for_speed).max(self.look_ahead))
     }
 
     /// How many bodies fit in this many bytes. Before the first has come, an automatic window
     /// expects the worst. Sizes count in powers of two, so that the answer seldom changes.
     fn bodies_in(&self, bytes: usize) -> usize {
         let unknown = if self.settings.prefetch.is_some() { 1 } else { self.settings.largest_body };
-        bytes / self.largest.unwrap_or(unknown).next_power_of_two()
+        bytes / self.largest_recent_body.unwrap_or(unknown).next_power_of_two()
     }
 
     /// How many more deliveries are sure to stay within the bytes.
     fn room(&self) -> usize {
         let free = self.settings.budget.saturating_sub(self.held_bytes);
         // What the current window still allows may be on its way.
-        let room = self.bodies_in(free).saturating_sub(self.size.saturating_sub(self.current));
-        let one_fits =
-            self.size == 0 && (self.held == 0 || self.largest.is_some_and(|size| size <= free));
+        let room =
+            self.bodies_in(free).saturating_sub(self.size.saturating_sub(self.held_in_current));
+        let one_fits = self.size == 0
+            && (self.held == 0 || self.largest_recent_body.is_some_and(|size| size <= free));
         room.max(usize::from(one_fits))
     }
 
     /// The part of the window that is not taken up by deliveries that are set aside.
     fn usable_size(&self) -> usize {
-        self.size.saturating_sub(self.current_aside)
+        self.size.saturating_sub(self.aside_in_current)
     }
 
-    /// The widest that this part can be, if small bodies in it give way to the largest of late.
+    /// The most that the usable size can be, if the largest recent bodies replace the small ones.
     fn widest_for_bytes(&self) -> usize {
         (self.usable_size() + self.room()).min(self.bodies_in(self.settings.budget).max(1))
     }
 
-    /// A new size, if the window must grow, or must be shut to keep within its bytes.
+    /// Returns a new size if the window must grow, or 0 if it must stop to keep within its bytes.
     pub fn adjust(&mut self, demand: &Demand, now: Time) -> Option<usize> {
         if self.overflowed {
-            return Some(self.shut(now));
+            return Some(self.shrink_to_zero(now));
         }
-        // A new window would pass what is yet to be handed back, unless a long job holds that up.
+        // A new window would overtake what is yet to be handed back, so it waits, though not for a long
+        // job.
         let is_overdue = |since| demand.has_idle_slot && now - since >= REOPEN_AFTER;
-        if !self.is_open || self.shut_at.is_some_and(|since| !is_overdue(since)) {
+        if !self.is_open || self.zeroed_at.is_some_and(|since| !is_overdue(since)) {
             return None;
         }
         let usable = self.usable_size();
         let Some(wanted) = self.wanted_size(demand).filter(|&wanted| wanted > usable) else {
-            self.is_crowded |= demand.has_idle_slot && self.current >= self.size;
+            self.is_crowded |= demand.has_idle_slot && self.held_in_current >= self.size;
             return None;
         };
-        (self.size, self.needed_at, self.shut_at) = (self.size + wanted - usable, now, None);
+        self.size += wanted - usable;
+        self.needed_at = now;
+        self.zeroed_at = None;
         Some(self.size)
     }
 
     /// The usable size to grow to, if that is worth a further subscription.
     fn wanted_size(&self, demand: &Demand) -> Option<usize> {
         let (usual, usable) = (self.usual_size(demand.slots), self.usable_size());
-        if self.current_aside > 0 && 2 * usable <= usual {
+        if self.aside_in_current > 0 && 2 * usable <= usual {
             // The steps grow, or a narrow window would take thousands of them.
-            let step = usual.max(self.current_aside / 4);
+            let step = usual.max(self.aside_in_current / 4);
             let most = MAX_SET_ASIDE.saturating_sub(self.aside);
             return Some(step.min(most).min(self.widest_for_bytes()));
         }
         let held = if self.aside < MAX_SET_ASIDE { self.held - self.aside } else { self.held };
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
-        // It need not be quite full: the last of its room would pass jobs only a few at a time.
+        // The window grows before it is quite full, as the last of its room would pass jobs only a few at a
+        // time.
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
-        let is_at_a_bound = self.current_aside == 0 && (wanted == widest || wanted == least);
+        let is_at_a_bound = self.aside_in_current == 0 && (wanted == widest || wanted == least);
         (wanted >= 2 * usable || is_at_a_bound).then_some(wanted)
     }
 
-    /// Called at each tick. Returns a narrower size, if the window has long been too wide. `blocked`
-    /// counts the jobs that it was widened for.
+    /// Measures the last tick. Returns a narrower size, if the window has long been too wide. `blocked`
+    /// counts the waiting jobs that the window was widened for.
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
         let settled = std::mem::take(&mut self.settled);
         // Slow jobs that began together end together, which is no sign of speed.
         let per_depth = (settled as f64 * WINDOW_DEPTH.div_duration_f64(TICK)) as usize;
-        self.for_speed = if settled > slots { per_depth } else { 0 };
+        self.size_for_speed = if settled > slots { per_depth } else { 0 };
         if settled > 0 && self.size > 0 {
-            self.largest = self.largest.map(|largest| largest - largest / 32);
+            self.largest_recent_body = self
+                .largest_recent_body
+                .map(|largest_recent_body| largest_recent_body - largest_recent_body / 32);
         }
         if settled + self.held > 0 {
             self.used_at = now;
         }
         let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
         let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
-        if self.usable_size() <= needed.max(self.current_aside) {
+        if self.usable_size() <= needed.max(self.aside_in_current) {
             self.needed_at = now;
         }
         if now - self.needed_at < SHRINK_AFTER {
@@ -230,7 +243,7 @@ impl Window {
             Some(self.replace(usual.min(self.widest_for_bytes())))
         } else {
             // A lone replica takes work from nobody, so it waits until it has no order to lose.
-            (now - self.used_at >= SHRINK_AFTER).then(|| self.shut(now))
+            (now - self.used_at >= SHRINK_AFTER).then(|| self.shrink_to_zero(now))
         }
     }
 
@@ -285,7 +298,9 @@ mod tests {
             window.remove(serial, 7 << 10);
             assert_eq!(window.adjust(&IDLE, REOPEN_AFTER / 2), None);
 
-            is_handed_back.then(|| window.note_handed_back());
+            if is_handed_back {
+                window.note_handed_back();
+            }
             let now = if is_handed_back { REOPEN_AFTER / 2 } else { REOPEN_AFTER };
             assert_eq!(window.adjust(&IDLE, now), Some(4));
         }

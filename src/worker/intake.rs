@@ -1,4 +1,4 @@
-//! Keeping one queue consumed, whatever the broker does.
+//! The intake of one queue keeps a consumer connected, and passes its deliveries to the dispatcher.
 
 use std::convert::Infallible;
 use std::iter::successors;
@@ -20,6 +20,7 @@ use crate::broker::{BrokerError, Consumer, QueueCounts};
 use crate::config::Prefetch;
 use crate::telemetry::QueueMetrics;
 
+/// How often the queue's messages are counted for the metrics.
 const DEPTH_PERIOD: Duration = Duration::from_secs(5);
 /// How often a connection that takes nothing is checked.
 const CHECK_PERIOD: Duration = Duration::from_millis(250);
@@ -29,7 +30,8 @@ const COUNT_PERIOD: Duration = Duration::from_millis(500);
 /// step is a subscription, and replicas that have the same steps get equal shares of the jobs.
 const FIRST_STEP: usize = 16;
 
-/// The queue's counts after a while, and how many subscriptions the consumer has now.
+/// Returns the queue's counts after `COUNT_PERIOD`, with how many subscriptions the consumer had before
+/// that.
 fn count_later(consumer: &Consumer) -> impl Future<Output = (Option<QueueCounts>, usize)> + use<> {
     let (counting, subscriptions) = (consumer.count(), consumer.subscriptions());
     async move {
@@ -38,7 +40,7 @@ fn count_later(consumer: &Consumer) -> impl Future<Output = (Option<QueueCounts>
     }
 }
 
-/// Passes a queue's deliveries to the dispatcher, and does as that says with the window.
+/// The task that consumes one queue, and sets its window as the dispatcher commands.
 pub(super) struct Intake {
     shared: Arc<Shared>,
     queue: usize,
@@ -61,7 +63,7 @@ impl Intake {
     pub async fn run(self, closing: CancellationToken) {
         tokio::select! {
             () = self.keep_consuming(&closing) => {}
-            () = self.look_after_queue() => {}
+            () = self.maintain_queue() => {}
             _ = self.shared.broker.prevent_expiry(self.name()) => {}
         }
     }
@@ -88,7 +90,7 @@ impl Intake {
         }
     }
 
-    /// One connection's life.
+    /// Consumes on one connection until it fails, or until the worker is `closing`.
     async fn serve(
         &self,
         mut consumer: Consumer,
@@ -101,7 +103,7 @@ impl Intake {
         self.events.send(ReplicaEvent::Disconnected { queue: self.queue });
         self.metrics.consumer_up.set(0);
         self.metrics.prefetch.set(0);
-        // This hands back the deliveries that are still in it.
+        // Dropping the inbox hands back the deliveries that are still in it.
         drop(inbox);
         consumer.close().await;
         let Some(Err(error)) = ended else { return Ok(()) };
@@ -134,7 +136,9 @@ impl Intake {
                 },
                 () = &mut handing_back => self.events.send(ReplicaEvent::HandedBack { queue }),
                 (counts, own_before) = &mut counting => {
-                    counts.into_iter().for_each(|counts| self.act_on(counts, own_before, consumer));
+                    if let Some(counts) = counts {
+                        self.on_counts(counts, own_before, consumer);
+                    }
                     counting = count_later(consumer).boxed();
                 }
                 delivery = consumer.next() => {
@@ -147,11 +151,13 @@ impl Intake {
         }
     }
 
-    /// `own_before` is how many subscriptions we had before the broker counted.
-    fn act_on(&self, counts: QueueCounts, own_before: usize, consumer: &Consumer) {
+    /// Acts on the broker's counts. `own_before` is how many subscriptions this replica had before the
+    /// broker counted.
+    fn on_counts(&self, counts: QueueCounts, own_before: usize, consumer: &Consumer) {
         let has_others = counts.consumers as usize > own_before.max(consumer.subscriptions());
         self.note_others(has_others, consumer);
-        // In a pause no replica would run them.
+        // The deliveries of draining channels are not redistributed in a pause, as no replica would run
+        // them.
         let is_paused = self.metrics.paused.get() == 1;
         if !is_paused && (has_others || consumer.window() > 0) {
             consumer.draining_channels().redistribute_when_due(counts.ready > 0);
@@ -192,11 +198,11 @@ impl Intake {
     }
 
     /// Measures the queue, and keeps its dead letters and delay queues in place.
-    async fn look_after_queue(&self) {
+    async fn maintain_queue(&self) {
         let (broker, queue) = (&self.shared.broker, self.name());
         self.connected.notified().await;
         let mut is_declared = false;
-        for round in 0_u64.. {
+        for iteration in 0_u64.. {
             if !is_declared {
                 let declaring = broker.declare_side_queues(queue).await;
                 is_declared = declaring
@@ -205,7 +211,8 @@ impl Intake {
                     })
                     .is_ok();
             }
-            if let Ok(depth) = broker.depth(queue, round % 12 == 11).await {
+            // Every twelfth count also looks for delay queues that other processes have added.
+            if let Ok(depth) = broker.depth(queue, iteration % 12 == 11).await {
                 self.metrics.ready.set(depth.ready as i64);
                 self.metrics.delayed.set(depth.delayed as i64);
                 self.metrics.dead.set(depth.dead as i64);

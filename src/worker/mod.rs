@@ -63,16 +63,17 @@ pub(crate) use schedules::check_schedules;
 use shared::Shared;
 use witness::WitnessKeeper;
 
-/// After the drain's deadline: time to stop jobs and hand them back, then time to close. With
-/// the process's own exit they stay under the 5 s that we promise.
-const TO_HAND_BACK: Duration = Duration::from_millis(2800);
-const TO_CLOSE: Duration = Duration::from_millis(1500);
+/// How long the replica has, after the drain's deadline, to stop its jobs and hand them back.
+const HAND_BACK_TIMEOUT: Duration = Duration::from_millis(2800);
+/// How long the replica then has to close. With `HAND_BACK_TIMEOUT` and the process's own exit, this stays
+/// under the 5 s that we promise.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Worker {
     shared: Arc<Shared>,
     started: Instant,
     events: Events,
-    /// Taken by `run`.
+    /// The dispatcher's events. `run` takes this receiver.
     inbox: Mutex<Option<mpsc::UnboundedReceiver<Event>>>,
 }
 
@@ -83,7 +84,7 @@ fn spawn<T: Send + 'static>(
 }
 
 impl Worker {
-    /// Starts the handlers, and connecting to Redis.
+    /// Starts the handlers, and starts connecting to Redis.
     pub fn new(
         config: Config,
         handlers: &Handlers,
@@ -103,7 +104,7 @@ impl Worker {
         self.shared.config()
     }
 
-    /// Applies to deliveries from now on. It must have the jobs and queues of the old one.
+    /// Uses a new config for deliveries from now on. It must have the same jobs and queues as the old one.
     pub fn reconfigure(&self, config: Config) {
         self.shared.set_config(config);
         self.events.send(ReplicaEvent::Reconfigured);
@@ -130,7 +131,7 @@ impl Worker {
         metrics
     }
 
-    /// Why this replica is not ready; nothing if it is.
+    /// Why this replica is not ready. The list is empty if it is ready.
     pub fn troubles(&self) -> Vec<String> {
         report::readiness(&self.shared)
     }
@@ -148,8 +149,8 @@ impl Worker {
             |queue| spawn(Intake::new(shared, queue, self.events.clone()).run(closing.clone()));
         let intakes = (0..shared.queues.len()).map(intake);
         let config = self.config();
-        let sequenced =
-            (0..shared.queues.len()).filter(|&at| config.queues[&shared.queues[at]].is_sequenced());
+        let sequenced = (0..shared.queues.len())
+            .filter(|&queue| config.queues[&shared.queues[queue]].is_sequenced());
         let sequencer =
             |queue| spawn(order::keep_sequencing(shared.clone(), queue, self.events.clone()));
         let intakes: Vec<_> = intakes.chain(sequenced.map(sequencer)).collect();
@@ -172,7 +173,7 @@ impl Worker {
         }
         if drained.is_none() {
             self.events.send(ReplicaEvent::DrainTimedOut);
-            drained = timeout(TO_HAND_BACK, &mut dispatcher).await.ok();
+            drained = timeout(HAND_BACK_TIMEOUT, &mut dispatcher).await.ok();
         }
         drop((dispatcher, reporting, schedules));
         closing.cancel();
@@ -198,10 +199,10 @@ impl Worker {
                 handlers,
                 shared.broker.close(),
                 sign_off,
-                shared.tracer.flush(TO_CLOSE)
+                shared.tracer.flush(CLOSE_TIMEOUT)
             )
         };
-        let _ = timeout(TO_CLOSE, closed).await;
+        let _ = timeout(CLOSE_TIMEOUT, closed).await;
         info!("stopped");
     }
 }

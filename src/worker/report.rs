@@ -1,4 +1,5 @@
-//! Telling the fleet about this replica, and hearing the operator's orders.
+//! The replica's heartbeat. It reports the replica to the fleet, and fetches the operator's controls (pause
+//! and cancel) and questions. This file also decides whether the replica is ready.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,20 +20,21 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events: Events) {
     let Some(store) = &shared.store else { return };
     let _ = store.check().await;
-    let (mut known, mut order_cleanup) = (String::new(), OrderCleanup::default());
+    let (mut controls_version, mut order_cleanup) = (String::new(), OrderCleanup::default());
     loop {
         let report = describe(&shared, started);
         let text = serde_json::to_string(&report).unwrap_or_default();
-        let heard = store.heartbeat(&text, &known).await;
-        shared.is_listed.fetch_or(report.ready && heard.is_ok(), Ordering::Relaxed);
-        if let Ok(Some(orders)) = heard {
-            known.clone_from(&orders.version);
-            // The dispatcher is asked first, so that it tells of a job as a cancel has found it.
+        let heartbeat = store.heartbeat(&text, &controls_version).await;
+        shared.is_listed.fetch_or(report.ready && heartbeat.is_ok(), Ordering::Relaxed);
+        if let Ok(Some(controls)) = heartbeat {
+            controls_version.clone_from(&controls.version);
+            // The questions reach the dispatcher before the controls, so that an answer describes a job as
+            // it was before its cancel.
             let questions =
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
-            events.send(ReplicaEvent::ControlsChanged(orders));
-            order_cleanup.look(&shared);
+            events.send(ReplicaEvent::ControlsChanged(controls));
+            order_cleanup.start_tasks(&shared);
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };
                 let _ = store.answer(&question, &answer).await;
@@ -58,7 +60,7 @@ async fn first_readiness(shared: &Shared, was_ready: bool) {
     }
 }
 
-/// As `troubles`; but a replica that says it is ready can also be found in `status`.
+/// Why this replica is not ready. Beyond having no `troubles`, a ready replica must be listed in `status`.
 pub(super) fn readiness(shared: &Shared) -> Vec<String> {
     let mut troubles = troubles(shared);
     if troubles.is_empty() && shared.store.is_some() && !shared.is_listed.load(Ordering::Relaxed) {
@@ -67,7 +69,7 @@ pub(super) fn readiness(shared: &Shared) -> Vec<String> {
     troubles
 }
 
-/// Why this replica is not ready; nothing if it is.
+/// What keeps this replica from working. The list is empty if nothing does.
 fn troubles(shared: &Shared) -> Vec<String> {
     if shared.draining.is_cancelled() {
         return vec!["draining".to_owned()];
@@ -81,7 +83,7 @@ fn troubles(shared: &Shared) -> Vec<String> {
         Some(format!("the ordered queue {name:?} stands still: {}", status.trouble()?))
     });
     (shared.store.iter().flat_map(|store| redis_troubles(shared, store)))
-        .chain(shared.databases.values().filter_map(|link| link.trouble()))
+        .chain(shared.databases.values().filter_map(|session| session.trouble()))
         .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
         .chain(unsettled)
         .chain(sequencers)

@@ -1,4 +1,4 @@
-//! The promises of batches.
+//! Tests of what admission promises for batches.
 
 use super::*;
 
@@ -47,8 +47,8 @@ fn a_stuck_key_holds_up_no_other_job_of_its_batch() {
 #[test]
 fn a_job_that_spoils_its_batch_is_found_by_halving() {
     let mut fleet = batched(1);
-    let spoilt = |(n, work)| Work { spoils: n == 37, fails: n == 37, ..work };
-    let jobs = fleet.publish(cold(100).enumerate().map(spoilt));
+    let with_failure = |(n, work)| Work { fails_batch: n == 37, fails: n == 37, ..work };
+    let jobs = fleet.publish(cold(100).enumerate().map(with_failure));
     fleet.finish(jobs, seconds(1));
     fleet.check_end();
     assert!(fleet.calls <= 1 + 2 * 7, "{}", fleet.calls);

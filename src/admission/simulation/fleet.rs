@@ -1,33 +1,22 @@
-//! Replicas' admissions between a model of the broker and one of Redis, on a clock of their own.
+//! A simulated fleet: each replica's admission, between a model of the broker and one of Redis, on a
+//! simulated clock.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::redis::{Answer, Locks, Owner, Redis};
+use super::redis::{Answer, Owner, Redis};
+use super::scenario::{Setup, Work};
 use crate::admission::{
-    Action, Admission, BatchSettings, CommitResult, GroupId, JobId, Mode, Needs, QueueSettings,
-    RunResult, Settings, TICK, Time, TypeSettings,
+    Action, Admission, CommitResult, GroupId, JobId, Mode, Needs, RunResult, Settings, TICK, Time,
+    TypeSettings,
 };
-
-/// A job, as its producer means it.
-#[derive(Clone, Default)]
-pub struct Work {
-    pub job_type: usize,
-    pub locks: Locks,
-    pub takes: Duration,
-    pub bytes: usize,
-    pub grouped: bool,
-    pub fails: bool,
-    /// Any batch that it is in fails as a whole.
-    pub spoils: bool,
-}
 
 /// What has happened to a job.
 #[derive(Clone, Default)]
 pub struct History {
-    /// When it last started, and how many runs had started in the fleet before that.
+    /// When the job last started, and how many runs had started in the fleet before that.
     pub started: Option<(Time, usize)>,
     pub settled: Option<Time>,
     pub deferrals: u32,
@@ -35,45 +24,11 @@ pub struct History {
     commits: u32,
 }
 
-#[derive(Clone)]
-pub struct Setup {
-    pub replicas: usize,
-    pub pool: usize,
-    /// The slots of each type. All share one queue.
-    pub slots: Vec<usize>,
-    /// The size of a handler that all types share. Without it, each has its own.
-    pub shared_handler: Option<usize>,
-    /// Of the first type.
-    pub batch: Option<BatchSettings>,
-    pub queue: QueueSettings,
-    pub round_trip: Duration,
-    /// One in so many runs and commits goes wrong; 0 for none.
-    pub faults: u32,
-    pub seed: u64,
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        let queue = QueueSettings { prefetch: None, budget: 256 << 20, largest_body: 16 << 20 };
-        let round_trip = Duration::from_micros(200);
-        Self {
-            replicas: 1,
-            pool: 64,
-            slots: vec![64],
-            shared_handler: None,
-            batch: None,
-            queue,
-            round_trip,
-            faults: 0,
-            seed: 0,
-        }
-    }
-}
-
 enum Event {
     Tick,
     /// A job comes back from a delay queue.
     Due(usize),
+    /// An ack has reached the broker, and makes room in the window that its delivery came in.
     Credit {
         replica: usize,
         window: u64,
@@ -212,7 +167,7 @@ impl Fleet {
         self.now - began
     }
 
-    /// Each job has been committed once, and nothing is left behind.
+    /// Checks that each job has been committed once, and that nothing is left behind.
     pub fn check_end(&mut self) {
         self.run_for(2 * TICK);
         for (work, history) in self.work.iter().zip(&self.history) {
@@ -315,11 +270,12 @@ impl Fleet {
             Event::Ended(replica, jobs) => {
                 let all: Vec<_> = jobs.iter().map(|&job| self.work_of(replica, job)).collect();
                 self.running.retain(|(at, running)| (*at, running) != (replica, &all));
-                let is_spoilt = all.len() > 1 && all.iter().any(|&work| self.work[work].spoils);
+                let batch_fails =
+                    all.len() > 1 && all.iter().any(|&work| self.work[work].fails_batch);
                 let is_repeated = self.goes_wrong();
                 let result = |&work: &usize| match self.work[work].fails {
                     _ if is_repeated => RunResult::Repeat,
-                    _ if is_spoilt => RunResult::Split,
+                    _ if batch_fails => RunResult::Split,
                     true => RunResult::Failed,
                     false => RunResult::Succeeded,
                 };
@@ -394,7 +350,7 @@ impl Fleet {
                     self.after(Duration::ZERO, Event::Settled { replica, job });
                 }
                 Action::Resize { window, .. } => self.resize(replica, window),
-                to_redis => call.push(self.name_work(replica, to_redis)),
+                to_redis => call.push(self.with_work_indexes(replica, to_redis)),
             }
         }
         if !call.is_empty() {
@@ -414,7 +370,7 @@ impl Fleet {
     }
 
     /// Puts jobs' indexes in place of their ids, as a delivery may be gone when its call arrives.
-    fn name_work(&self, replica: usize, mut action: Action) -> Action {
+    fn with_work_indexes(&self, replica: usize, mut action: Action) -> Action {
         let jobs: Vec<&mut JobId> = match &mut action {
             Action::Ask { job, .. } => vec![job],
             Action::Extend { jobs, .. } => jobs.iter_mut().collect(),
@@ -425,13 +381,15 @@ impl Fleet {
         action
     }
 
-    /// Checks exclusion and the pool's bounds.
+    /// Starts a call, and checks that it breaks neither exclusion nor the pool's bounds.
     fn start(&mut self, replica: usize, jobs: &[JobId], ended: Event) {
         let all: Vec<_> = jobs.iter().map(|&job| self.work_of(replica, job)).collect();
         for (name, mode) in all.iter().flat_map(|&index| &self.work[index].locks) {
             let others = self.running.iter().flat_map(|(_, others)| others);
-            let overlaps = (others.flat_map(|&other| &self.work[other].locks))
-                .any(|(its, holds)| its == name && [*mode, *holds].contains(&Mode::Exclusive));
+            let overlaps =
+                (others.flat_map(|&other| &self.work[other].locks)).any(|(other_name, holds)| {
+                    other_name == name && [*mode, *holds].contains(&Mode::Exclusive)
+                });
             assert!(!overlaps, "seed {}: an overlap on {name}", self.setup.seed);
         }
         let Work { job_type, takes, .. } = self.work[all[0]];

@@ -1,9 +1,10 @@
-//! Admission's promises, in a simulated fleet. Every run also checks that conflicting jobs never
-//! overlap and that no bound of the pool is passed. Times here are the simulation's own.
+//! Tests of what admission promises, in a simulated fleet. Every run also checks that conflicting jobs
+//! never overlap and that no bound of the pool is passed. All times are simulated.
 
 mod batches;
 mod fleet;
 mod redis;
+mod scenario;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{BatchSettings, Mode, QueueSettings};
-use fleet::{Fleet, Setup, Work};
+use fleet::Fleet;
+use scenario::{Setup, Work};
 
-/// Holds locks from outside the fleet.
+/// An owner of locks that is no replica of the fleet.
 const OUTSIDER: (usize, u64) = (usize::MAX, 0);
 
 fn ms(milliseconds: u64) -> Duration {
@@ -33,6 +35,7 @@ fn shares(lock: &str, takes: Duration) -> Work {
     Work { locks: vec![(lock.to_owned(), Mode::Shared)], takes, ..Work::default() }
 }
 
+/// Jobs that each have a key of their own.
 fn cold(count: usize) -> impl Iterator<Item = Work> {
     (0..count).map(|n| writes(&[&format!("cold-{n}")], ms(1)))
 }
@@ -91,7 +94,7 @@ fn any_mix_of_jobs_and_faults_commits_each_job_once() {
                     bytes,
                     grouped: rng.u8(..4) > 0,
                     fails: rng.u8(..10) == 0,
-                    spoils: rng.u8(..30) == 0,
+                    fails_batch: rng.u8(..30) == 0,
                 }
             });
             all.end = fleet.publish(work.collect::<Vec<_>>()).end;
@@ -139,7 +142,7 @@ fn a_busy_key_costs_one_round_trip_a_job_and_goes_round_the_replicas() {
     let jobs = fleet.publish(vec![writes(&["hot"], ms(0)); 3000]);
     fleet.run_for(seconds(1));
 
-    // It would hold the key for good if it were granted, so it only shows how long the wait is.
+    // The outsider holds the key until it is released below, which shows that its wait was short.
     let asked = fleet.now;
     fleet.redis.ask(OUTSIDER, writes(&["hot"], ms(0)).locks, &[], asked);
     fleet.run_for(ms(3 * 30));
@@ -279,12 +282,12 @@ fn a_hot_key_keeps_its_pace_whatever_its_backlog_and_cold_jobs_get_past() {
     let cases =
         [(1000, replicas(2)), (6000, replicas(2)), (600, Setup { queue: fixed, ..replicas(2) })];
     for (backlog, setup) in cases {
-        let each = ms(if setup.queue.prefetch.is_some() { 50 } else { 4 });
+        let run_time = ms(if setup.queue.prefetch.is_some() { 50 } else { 4 });
         let mut fleet = Fleet::new(setup);
-        let hot = fleet.publish(vec![writes(&["hot"], each); backlog]);
+        let hot = fleet.publish(vec![writes(&["hot"], run_time); backlog]);
         let cold = fleet.publish(cold(20));
         fleet.finish(cold, seconds(3));
-        fleet.finish(hot.clone(), (each * backlog as u32).mul_f64(1.1));
+        fleet.finish(hot.clone(), (run_time * backlog as u32).mul_f64(1.1));
         assert!(deferrals(&fleet, hot) < 3 * backlog, "{backlog}");
     }
 }

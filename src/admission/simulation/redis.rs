@@ -40,7 +40,8 @@ fn conflicts(one: Mode, other: Mode) -> bool {
 }
 
 impl Redis {
-    /// The lock that is in the way. Only the first `ahead` waiters count, and none of the locks `kept`.
+    /// Returns the lock that is in the way. Only the first `ahead` waiters count, and none for the locks in
+    /// `kept`.
     fn blocker(
         &self,
         locks: &[(String, Mode)],
@@ -55,8 +56,8 @@ impl Redis {
             let is_wanted = !kept.contains(&index)
                 && self.waiters[..ahead].iter().any(|waiter| {
                     (waiter.line == *name || waiter.moves >= 3)
-                        && waiter.locks.iter().any(|(its, wants)| {
-                            its == name && (is_rate || conflicts(*wants, *mode))
+                        && waiter.locks.iter().any(|(other_name, wants)| {
+                            other_name == name && (is_rate || conflicts(*wants, *mode))
                         })
                 });
             let wait = self
@@ -92,7 +93,7 @@ impl Redis {
         answer
     }
 
-    /// Whether the follower has joined.
+    /// Adds a follower's locks to its group's if they are free, and returns whether they were.
     pub fn extend(&mut self, owner: Owner, mut locks: Locks, now: Time) -> bool {
         let Some(held) = self.holders.get(&owner) else { return false };
         locks.retain(|(name, _)| !held.contains(&(name.clone(), Mode::Exclusive)));

@@ -1,4 +1,5 @@
-//! A replica's use of one database: its health, its sweeping, and calls that must get through.
+//! A replica's use of one PostgreSQL database: checking its health, releasing receipts, *sweeping*
+//! (deleting old rows), and retrying the calls that must get through.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,15 +16,15 @@ use crate::config::DatabaseConfig;
 use crate::database::{Database, DatabaseError, JobRows, SCHEMA_VERSION};
 use crate::telemetry::DatabaseMetrics;
 
-/// Between checks of a database that is well, and between sweeps that leave nothing behind.
+/// The pause between checks of a healthy database, and between sweeps that leave no old row behind.
 const PERIOD: Duration = Duration::from_secs(2);
-/// So few rows are locked for so short a time that no claim gives up on them.
-const SWEEP_STEP: i32 = 500;
+/// The most rows that a sweep deletes at once. They are locked so briefly that no claim gives up on them.
+const ROWS_PER_SWEEP: i32 = 500;
 const SWEEP_PAUSE: Duration = Duration::from_millis(20);
 /// Receipts are released this often, and this many to a statement.
 const RELEASE_PERIOD: Duration = Duration::from_millis(500);
-const RELEASE_STEP: usize = 500;
-/// Between the tries of a call. Its job holds its keys meanwhile, so they stay short.
+const RECEIPTS_PER_RELEASE: usize = 500;
+/// The first pause between the tries of a call. The job holds its keys meanwhile, so the pauses stay short.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
 
@@ -31,12 +32,12 @@ pub(in crate::worker) struct DatabaseSession {
     name: String,
     pub database: Database,
     pub metrics: DatabaseMetrics,
-    /// The names of the jobs whose handlers have committed under autocommit. They wait for as long as
-    /// this replica lives: a new child or a new call would run the same code.
+    /// The names of the jobs whose handlers have committed under autocommit. These jobs wait for as long as
+    /// this replica lives, as a new handler process or a new call would run the same code.
     autocommitting: Mutex<BTreeSet<String>>,
     /// The deliveries whose acks are safe, and whose receipts are still in the database.
     acked: Arc<Mutex<Vec<JobRows>>>,
-    /// Held while receipts are released, so that a drain waits for a call that is under way.
+    /// This lock is held while receipts are released, so that a drain waits for a call that is under way.
     releasing: tokio::sync::Mutex<()>,
 }
 
@@ -77,7 +78,7 @@ impl DatabaseSession {
         )
     }
 
-    /// Why some or all of its jobs wait, if they do.
+    /// Why some or all of the database's jobs wait, if they do.
     pub fn trouble(&self) -> Option<String> {
         let mut troubles = Vec::from_iter(self.outage());
         troubles.extend(self.autocommitting.lock().iter().map(|job| self.describe_autocommit(job)));
@@ -97,10 +98,10 @@ impl DatabaseSession {
     /// Releases the receipts of all acks that are known to be safe. After a failure the rest wait for
     /// the next call; they stay few, as no job is acked while its database is down.
     pub async fn release_receipts(&self) {
-        let _turn = self.releasing.lock().await;
+        let _releasing = self.releasing.lock().await;
         let mut jobs = std::mem::take(&mut *self.acked.lock());
         while !jobs.is_empty() && self.database.is_up() {
-            let rest = jobs.len().saturating_sub(RELEASE_STEP);
+            let rest = jobs.len().saturating_sub(RECEIPTS_PER_RELEASE);
             if self.database.release_receipts(&jobs[rest..]).await.is_err() {
                 break;
             }
@@ -109,7 +110,7 @@ impl DatabaseSession {
         self.acked.lock().append(&mut jobs);
     }
 
-    /// Keeps `trouble` true, and the tables level.
+    /// Runs the database's background work, which keeps `trouble` current and the tables from growing.
     pub async fn keep_up(self: Arc<Self>) {
         tokio::join!(self.keep_checking(), self.keep_sweeping(), self.keep_releasing());
     }
@@ -169,7 +170,7 @@ impl DatabaseSession {
         loop {
             sleep(PERIOD).await;
             while self.database.is_up() {
-                let swept = self.database.sweep(SWEEP_STEP).await;
+                let swept = self.database.sweep(ROWS_PER_SWEEP).await;
                 let had_failed = std::mem::replace(&mut has_failed, swept.is_err());
                 let swept = swept.unwrap_or_else(|error| {
                     if !had_failed {
@@ -178,7 +179,7 @@ impl DatabaseSession {
                     0
                 });
                 self.metrics.swept_rows.inc_by(swept);
-                if swept < SWEEP_STEP.unsigned_abs().into() {
+                if swept < ROWS_PER_SWEEP.unsigned_abs().into() {
                     break;
                 }
                 sleep(SWEEP_PAUSE).await;
@@ -186,8 +187,9 @@ impl DatabaseSession {
         }
     }
 
-    /// Repeats a call until it succeeds, or `is_wanted` says no. Calls of several jobs share a statement,
-    /// so one that has met locked rows is told to go alone, where it holds up no other.
+    /// Repeats a call until it succeeds, or `is_wanted` says no. The calls of several jobs share a
+    /// statement, so a call that has met locked rows is given `true`, which tells it to go alone and hold
+    /// up no other.
     pub async fn retry<T, F: Future<Output = Result<T, DatabaseError>>>(
         &self,
         draining: &CancellationToken,

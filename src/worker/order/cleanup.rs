@@ -13,32 +13,35 @@ use crate::store::{Places, Retirement};
 use crate::worker::shared::Shared;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// A job that passes from one queue to the next shows in neither, so they must be empty this often.
-const EMPTY_ROUNDS: u32 = 3;
+/// A job that passes from one queue to the next shows in neither, so this many checks in a row must find
+/// them empty.
+const EMPTY_CHECKS: u32 = 3;
 
-/// A task for each queue that we do not order, and that may have been ordered.
+/// A cleanup task for each queue that this replica does not sequence, and that may once have been ordered.
 #[derive(Default)]
 pub(in crate::worker) struct OrderCleanup(HashMap<String, AbortOnDropHandle<()>>);
 
 impl OrderCleanup {
-    /// To be called whenever the operator's orders change, as a queue's first sequencer changes them.
-    pub fn look(&mut self, shared: &Arc<Shared>) {
+    /// Starts the tasks that are not running. This must be called whenever the controls change, as a
+    /// queue's first sequencer changes their version.
+    pub fn start_tasks(&mut self, shared: &Arc<Shared>) {
         self.0.retain(|_, task| !task.is_finished());
         for (name, _) in shared.config().work_queues().filter(|(_, queue)| !queue.is_sequenced()) {
             let start =
-                || AbortOnDropHandle::new(tokio::spawn(retire(shared.clone(), name.clone())));
+                || AbortOnDropHandle::new(tokio::spawn(clean_up(shared.clone(), name.clone())));
             self.0.entry(name.clone()).or_insert_with(start);
         }
     }
 }
 
-/// Ends once Redis has no trace of the queue's order. While any replica orders it, it only waits.
-async fn retire(shared: Arc<Shared>, queue: String) {
+/// Cleans up after a queue, and ends once Redis has no trace of its order. While any replica still
+/// sequences the queue, this only waits.
+async fn clean_up(shared: Arc<Shared>, queue: String) {
     let Some(places) = shared.store.as_ref().map(|store| store.places(&queue)) else { return };
-    let mut empty_rounds = 0;
+    let mut empty_checks = 0;
     while !matches!(places.exist().await, Ok(false)) {
-        match Box::pin(return_jobs(&shared, &queue, &places, empty_rounds >= EMPTY_ROUNDS)).await {
-            Ok(is_empty) => empty_rounds = if is_empty { empty_rounds + 1 } else { 0 },
+        match Box::pin(return_jobs(&shared, &queue, &places, empty_checks >= EMPTY_CHECKS)).await {
+            Ok(is_empty) => empty_checks = if is_empty { empty_checks + 1 } else { 0 },
             Err(SequencerError::Store(_)) => {}
             Err(error) => {
                 warn!(queue, "cannot take back the jobs from when it was ordered: {error}");
@@ -49,7 +52,8 @@ async fn retire(shared: Arc<Shared>, queue: String) {
     }
 }
 
-/// Returns whether there was none.
+/// Puts the jobs of the sequencer's queues back into the producers' queue. Returns true if none can be
+/// left.
 async fn return_jobs(
     shared: &Shared,
     queue: &str,

@@ -1,4 +1,4 @@
-//! What a replica's elections and terms on one queue share.
+//! What a replica keeps for one queue across all its elections and its terms as the sequencer.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Once};
@@ -37,12 +37,13 @@ impl SequencerContext {
         &self.shared.sequencers[self.queue]
     }
 
-    /// It is renewed at each tick.
+    /// The length of the sequencer's lease, which is renewed at each tick.
     pub fn lease(&self) -> Duration {
         (*self.shared.config().locks.lease).max(4 * TICK)
     }
 
-    /// Places and receipts that were stored while Redis lacks data would go when that comes back.
+    /// Whether the sequencer must wait because Redis has lost data. Places and receipts that were stored
+    /// meanwhile would vanish when that data is restored.
     pub fn waits_for_data(&self) -> bool {
         self.shared.epoch_unless_lost().is_err() && self.shared.config().needs_state(self.name())
     }
@@ -55,7 +56,7 @@ impl SequencerContext {
         }
     }
 
-    pub fn show(&self, summary: &OrderSummary) {
+    pub fn update_metrics(&self, summary: &OrderSummary) {
         let metrics = &self.metrics;
         metrics.running.set(summary.running as i64);
         metrics.blocked.set(summary.blocked as i64);

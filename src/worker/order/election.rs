@@ -1,5 +1,5 @@
-//! Becoming a queue's sequencer. Redis's lease picks the replica. The broker alone can say that the
-//! last one is gone, and has given back the messages that it held.
+//! Becoming a queue's sequencer. A lease in Redis picks the replica. Only the broker can say that the
+//! previous sequencer is gone, and has given back the messages that it held.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
@@ -28,7 +28,8 @@ const DEAD_CONSUMER_WAIT: Duration = Duration::from_secs(2);
 /// A wait for other consumers that is longer than this is worth a line in the log.
 const LONG_WAIT: Duration = Duration::from_secs(5);
 
-/// Ends when the worker drains.
+/// Competes for the queue's lease, and is its sequencer whenever it has it. This ends when the worker
+/// drains.
 pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize, events: Events) {
     let (Some(store), name) = (&shared.store, &shared.queues[queue]) else { return };
     let Some(metrics) = shared.metrics.queues[name].order.clone() else { return };
@@ -52,9 +53,9 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     let mut backoff = Backoff::reconnecting();
     while shared.draining.run_until_cancelled(await_lease(&context)).await.is_some() {
         let began = Instant::now();
-        let mut ended = serve(&context, &mut turns).await;
+        let mut ended = run_term(&context, &mut turns).await;
         while let Err(SequencerError::WindowChanged) = ended {
-            ended = serve(&context, &mut turns).await;
+            ended = run_term(&context, &mut turns).await;
         }
         if let Err(error @ SequencerError::Broker(_)) = &ended {
             context.status().note_failure(error.to_string());
@@ -73,18 +74,17 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     }
 }
 
-/// Takes or renews the lease.
-async fn lead(
+async fn take_or_renew_lease(
     context: &SequencerContext,
     others: Option<u32>,
 ) -> Result<LeaseReply, SequencerError> {
     let known_epoch = context.epoch.load(Ordering::Relaxed);
-    let lead = context.sequencing.lead(context.lease(), others, known_epoch).await?;
+    let lease_reply = context.sequencing.lead(context.lease(), others, known_epoch).await?;
     if context.waits_for_data() {
         return Err(SequencerError::Deposed);
     }
-    context.show(&lead.summary);
-    if let Some(epoch) = lead.summary.epoch.filter(|&epoch| epoch > known_epoch) {
+    context.update_metrics(&lease_reply.summary);
+    if let Some(epoch) = lease_reply.summary.epoch.filter(|&epoch| epoch > known_epoch) {
         context.epoch.store(epoch, Ordering::Relaxed);
         if known_epoch > 0 {
             warn!(
@@ -93,20 +93,20 @@ async fn lead(
             );
         }
     }
-    if lead.is == SequencerRole::Following {
+    if lease_reply.is == SequencerRole::Following {
         context.status().clear_failure();
         return Err(SequencerError::Deposed);
     }
-    Ok(lead)
+    Ok(lease_reply)
 }
 
 async fn await_lease(context: &SequencerContext) {
-    while context.waits_for_data() || lead(context, None).await.is_err() {
+    while context.waits_for_data() || take_or_renew_lease(context, None).await.is_err() {
         sleep(TICK).await;
     }
 }
 
-/// Renews the lease while `work` goes on. `None` if the worker drains first.
+/// Renews the lease while `work` goes on. Returns `None` if the worker drains first.
 async fn with_lease<T, E: Into<SequencerError>>(
     context: &SequencerContext,
     work: impl Future<Output = Result<T, E>>,
@@ -114,7 +114,7 @@ async fn with_lease<T, E: Into<SequencerError>>(
     let renewing = async {
         loop {
             sleep(TICK).await;
-            lead(context, None).await?;
+            take_or_renew_lease(context, None).await?;
         }
     };
     tokio::select! {
@@ -124,52 +124,58 @@ async fn with_lease<T, E: Into<SequencerError>>(
     }
 }
 
-async fn serve(context: &SequencerContext, turns: &mut TurnNotices) -> Result<(), SequencerError> {
+/// Connects, waits for the previous sequencer to go, and runs one term.
+async fn run_term(
+    context: &SequencerContext,
+    turns: &mut TurnNotices,
+) -> Result<(), SequencerError> {
     let opening = async {
-        // Each term uses up a delivery of the messages that it holds, so none begins that could pass none on.
+        // Each term counts against the delivery limit of the messages that it holds, so no term begins
+        // while the broker would block its publishes.
         while context.shared.broker.is_blocked() {
             context.status().note_failure(BrokerError::Blocked.to_string());
             sleep(TICK).await;
         }
         context.shared.broker.sequencer_consumers(context.name()).await
     };
-    let Some(mut sources) = with_lease(context, opening).await? else { return Ok(()) };
-    let mut term = None;
+    let Some(mut consumers) = with_lease(context, opening).await? else { return Ok(()) };
+    let mut sequencer = None;
     let ended = async {
-        let Some((lead, others)) = await_others(context, &mut sources).await? else {
+        let Some((lease_reply, others)) = await_others(context, &mut consumers).await? else {
             return Ok(());
         };
         let windows = SequencerSource::ALL.map(|source| context.windows.lock().of(source));
-        if with_lease(context, sources.subscribe(windows)).await?.is_none() {
+        if with_lease(context, consumers.subscribe(windows)).await?.is_none() {
             return Ok(());
         }
         info!(queue = context.name(), "this replica is the sequencer");
         context.metrics.is_sequencer.set(1);
-        let term = term.insert(Sequencer::new(context, lead, windows, others.dead > 0));
-        term.run(&mut sources, turns).await
+        let sequencer =
+            sequencer.insert(Sequencer::new(context, lease_reply, windows, others.dead > 0));
+        sequencer.run(&mut consumers, turns).await
     };
     let ended = ended.await;
-    sources.close().await;
-    drop(term);
+    consumers.close().await;
+    drop(sequencer);
     ended
 }
 
 /// Begins a term once no live consumer is left on the queue.
 async fn await_others(
     context: &SequencerContext,
-    sources: &mut SequencerConsumers,
+    consumers: &mut SequencerConsumers,
 ) -> Result<Option<(LeaseReply, OtherConsumers)>, SequencerError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
     while let Some(counted) =
-        with_lease(context, context.shared.broker.count_other_consumers(sources)).await?
+        with_lease(context, context.shared.broker.count_other_consumers(consumers)).await?
     {
         context.status().clear_failure();
         alone_since = (counted.live == 0).then(|| alone_since.unwrap_or_else(Instant::now));
         let are_dead = alone_since.is_some_and(|since| since.elapsed() >= DEAD_CONSUMER_WAIT);
         let others = counted.live + if are_dead { 0 } else { counted.dead };
-        let lead = lead(context, Some(others)).await?;
-        match lead.is {
-            SequencerRole::Leading => return Ok(Some((lead, counted))),
+        let lease_reply = take_or_renew_lease(context, Some(others)).await?;
+        match lease_reply.is {
+            SequencerRole::Leading => return Ok(Some((lease_reply, counted))),
             SequencerRole::Clearing => continue,
             SequencerRole::Waiting | SequencerRole::Following => sleep(TICK / 2).await,
         }

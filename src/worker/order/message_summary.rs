@@ -16,19 +16,19 @@ use crate::worker::shared::Shared;
 #[derive(Default)]
 pub(super) struct MessageSummary {
     pub label: String,
-    /// The same for each delivery of the message.
+    /// A digest that is the same for each delivery of the message.
     pub fingerprint: String,
     pub keys: Arc<Keys>,
-    /// A second copy of it would be known for a duplicate.
+    /// A second copy of the job would be recognized as a duplicate.
     pub is_remembered: bool,
-    /// The size of its body once inflated, as far as it is below `MAX_QUICK_BODY`.
+    /// The size of the inflated body. Counting stops just above `MAX_QUICK_BODY`.
     pub inflated_bytes: usize,
     pub expires: Option<SystemTime>,
-    /// The job's name and its debounce key, if it has yet to be counted for that.
-    pub uncounted: Option<(String, String)>,
+    /// The job's name and its debounce key, if the job has yet to be numbered.
+    pub key_to_number: Option<(String, String)>,
 }
 
-/// `None` for a message that is no job, or is not due yet.
+/// Returns `None` for a message that is no job, or is not due yet.
 pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<MessageSummary> {
     if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
         return None;
@@ -51,7 +51,7 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
         inflated_bytes: message.inflated_size(MAX_QUICK_BODY + 1),
         expires: decoded.timing.expires,
         keys: decoded.keys.clone(),
-        uncounted: debounce_key.map(|key| (name.to_owned(), key)),
+        key_to_number: debounce_key.map(|key| (name.to_owned(), key)),
     })
 }
 

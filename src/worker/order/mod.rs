@@ -1,9 +1,25 @@
-//! Ordered queues. One replica at a time is a queue's sequencer: it gives each job a place in Redis,
-//! and keeps the job back until no earlier one conflicts with it. So replicas only ever receive jobs
-//! that have their turn, and admit, retry and defer them like any other. A job's commit frees its place.
+//! The sequencer of ordered queues, which docs/order.md describes.
 //!
-//! `election` finds the sequencer, and `term` is its work, which `held_messages` decides. `retire` clears up
-//! after a queue that is no longer ordered.
+//! One replica at a time is a queue's *sequencer*, and its time in that role is a *term*. The sequencer
+//! alone consumes the producers' queue. It gives each job a *place* in Redis, and holds the job until that
+//! place *has its turn*, which is when no earlier place conflicts with it. It then *forwards* the job to
+//! the queue that all replicas consume, or gives it to its own dispatcher as a *local delivery*. So
+//! replicas only receive jobs that have their turn, and admit, retry and defer them like any other. A job's
+//! commit frees its place.
+//!
+//! The sequencer can hold only a window of messages. It moves jobs with a long wait to a *waiting queue*,
+//! and jobs behind a *halt*, which is a dead letter that keeps its place, to a *parked queue*. These two
+//! and the producers' queue are its *sources*. A queue with `debounce` has a sequencer too, which numbers
+//! its debounced jobs.
+//!
+//! - `election`: becoming the sequencer. `context` has what outlasts a term.
+//! - `sequencer`: the loop of one term, with its calls to Redis and its publishes.
+//! - `held_messages`: deciding where each message goes. `rotation` reaches a job in the middle of a queue.
+//! - `message_summary`: what the sequencer reads from a message.
+//! - `debounced_messages`: numbering debounced jobs.
+//! - `windows`: the size of each source's window.
+//! - `status`: what the replica's metrics and readiness show.
+//! - `cleanup`: returning the jobs of a queue that is no longer ordered.
 
 mod cleanup;
 mod context;

@@ -1,7 +1,8 @@
-//! Reaching jobs in the middle of a queue, by moving those before them to its back.
+//! A *rotation* reaches jobs in the middle of a queue, by moving the jobs before them to its back.
 //!
-//! That keeps the queue's order as a circle, so what matters is where a round ends. It ends with the oldest
-//! job in front: at once if only younger jobs were passed, and otherwise when the oldest of those is back.
+//! That keeps the queue's order as a circle, so what matters is where a rotation ends. It ends with the
+//! oldest job in front: at once if only younger jobs were passed, and otherwise when the oldest passed job
+//! is back.
 
 use rustc_hash::FxHashSet;
 
@@ -10,7 +11,7 @@ use crate::job::Place;
 pub(super) struct QueueRotation {
     sought: FxHashSet<Place>,
     oldest_passed: Option<Place>,
-    /// It ends after so many more messages, as what it seeks may be lost.
+    /// The rotation ends after this many more messages, as those that it seeks may be lost.
     reads_left: usize,
 }
 
@@ -28,7 +29,7 @@ impl QueueRotation {
         self.oldest_passed = Some(self.oldest_passed.map_or(place, |oldest| oldest.min(place)));
     }
 
-    /// Takes in a message that has been read.
+    /// Notes a message that has been read, and returns whether the rotation ends with it.
     pub fn ends_with(&mut self, place: Place) -> bool {
         self.reads_left = self.reads_left.saturating_sub(1);
         if self.sought.remove(&place) && self.sought.is_empty() {

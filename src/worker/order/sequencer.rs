@@ -1,7 +1,8 @@
-//! A sequencer's work, from its first delivery to the end of its connection or its lease.
+//! The sequencer's loop for one term, from its first delivery to the end of its connection or its lease.
 //!
-//! A message gets its place, is copied to where `held` says, and is acked once Redis has noted that. So
-//! a place that Redis has in a queue always has a message there, and a crash at worst makes a copy.
+//! Each message gets a place, is copied to the queue that `HeldMessages` chooses, and is acked once Redis
+//! has noted the move. So if Redis says that a place's message is in a queue, it is there, and a crash at
+//! worst makes a second copy.
 
 mod copies;
 mod steps;
@@ -18,7 +19,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::context::SequencerContext;
 use super::debounced_messages::DebouncedMessages;
-use super::held_messages::{Action, HeldMessages, TICK, Ticket, Time};
+use super::held_messages::{Action, HeldMessages, MessageId, TICK, Time};
 use super::message_summary::{self, MessageSummary};
 use crate::broker::{AckWatcher, BrokerError, Delivery, QueueCounts, SequencerConsumers};
 use crate::decode::MAX_QUICK_BODY;
@@ -32,18 +33,22 @@ use crate::worker::receipts;
 use copies::{Outbox, PublishFailure};
 
 /// The most messages of one step or one publish.
-const MAX_TOGETHER: usize = 256;
-/// The job after one that was this quick runs in this replica, as the way through the broker would take
-/// longer than the job. So few do that the other replicas still get their share.
+const MAX_MESSAGES_PER_CALL: usize = 256;
+/// The job after one that was this quick gets a local delivery: it runs in this replica, as forwarding it
+/// through the broker would take longer than the job.
 const QUICK_JOB: Duration = Duration::from_millis(25);
-const MAX_LENT: usize = 16;
-/// How long a job is held unacked from the producers' queue, and after how many deliveries not at all.
+/// The most local deliveries at once. They are so few that the other replicas still get their share.
+const MAX_LOCAL_DELIVERIES: usize = 16;
+/// How long a waiting job of the producers' queue is held unacked, before it is moved to the waiting queue.
 const MAX_HOLD: Duration = Duration::from_secs(30);
-const WORN_AFTER: u32 = 3;
-/// Buffered deliveries never make the task wait, and reading a window of them would hold up renewals and heartbeats.
+/// A waiting job that has been delivered this often is moved at the next tick, as its delivery limit is
+/// near.
+const MAX_DELIVERIES_TO_HOLD: u32 = 3;
+/// The task yields after this many deliveries. Buffered deliveries never make it wait, and reading a whole
+/// window of them would hold up renewals and heartbeats.
 const YIELD_AFTER: u64 = 16;
-/// How long a drain waits for the messages that are on their way out.
-const TO_FINISH: Duration = Duration::from_millis(400);
+/// How long the end of a term waits for the publishes and the step that are under way.
+const FINISH_TIMEOUT: Duration = Duration::from_millis(400);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
@@ -58,95 +63,106 @@ pub(super) enum SequencerError {
     Store(#[from] StoreError),
 }
 
+/// A message that the sequencer has received and not yet acked.
 struct SequencedMessage {
     delivery: Arc<Delivery>,
     source: SequencerSource,
     summary: MessageSummary,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
-    /// Its place is ours, or of an earlier epoch, so Redis need not know it.
+    /// Redis is to create the place if it is missing, as the place is from this term or from an earlier
+    /// epoch.
     is_new: bool,
-    /// Those of its stand-in, if the job has run in this replica.
+    /// The ack watchers of the job's local delivery, if it had one.
     watchers: Vec<AckWatcher>,
     receipt: Option<Receipt>,
-    /// A publish of its copy has failed, and may have reached the broker all the same.
+    /// A publish of the message's copy has failed, and may have reached the broker all the same.
     may_be_sent_twice: bool,
 }
 
-/// What the sequencer has been waiting for, apart from Redis.
+/// The result of something that the sequencer has been waiting for, other than a step.
 enum FinishedTask {
-    /// The copies for one outbox. There is a `failure` if any of them has failed.
+    /// A publish from one outbox has ended. There is a `failure` if any of its copies has failed.
     Published {
         to: Option<SequencerSource>,
-        confirmed: Vec<Ticket>,
-        failed: Vec<Ticket>,
+        confirmed: Vec<MessageId>,
+        failed: Vec<MessageId>,
         failure: Option<PublishFailure>,
     },
-    /// Nothing was published, as a redelivery has taken the place of one of the deliveries.
-    Taken,
-    /// The dispatcher has acked the stand-in, which had these watchers, or has handed it back.
-    Lent { ticket: Ticket, watchers: Option<Vec<AckWatcher>> },
-    /// With the `unread` for which all of the source is to be read.
+    /// Nothing was published, as a redelivery has taken over the receipt of one of the deliveries.
+    ReceiptTakenOver,
+    /// The dispatcher has acked a local delivery that had these watchers, or with `None` has handed it
+    /// back.
+    LocalDeliveryEnded { id: MessageId, watchers: Option<Vec<AckWatcher>> },
+    /// The broker has counted a source's messages. The last field is the `StepReply::unread` that the count
+    /// was made for, if any.
     Counted(SequencerSource, Result<QueueCounts, BrokerError>, Option<u64>),
 }
 
-/// What has yet to be told to Redis, or is being told.
+/// What the sequencer has yet to tell Redis, or is telling it in the current step.
 #[derive(Default)]
 struct PendingUpdates {
-    entries: VecDeque<Ticket>,
-    moves: Vec<(Ticket, MessageMove)>,
+    /// The messages for whose places Redis is to give a status.
+    status_requests: VecDeque<MessageId>,
+    moves: Vec<(MessageId, MessageMove)>,
     lost: Vec<(Place, SequencerSource)>,
-    surveys: bool,
+    wants_survey: bool,
 }
 
 pub(super) struct Sequencer<'a> {
     context: &'a SequencerContext,
     began: Instant,
     held: HeldMessages,
-    /// Otherwise the queue has a sequencer only for `debounce`, and its jobs get no places.
+    /// This is false if the queue has a sequencer only for `debounce`. Its jobs then get no places.
     is_ordered: bool,
     debounce: DebouncedMessages,
-    jobs: FxHashMap<Ticket, SequencedMessage>,
-    /// Its term, serial and last place.
+    messages: FxHashMap<MessageId, SequencedMessage>,
+    /// What carries over from step to step, such as the term, the serial and the last place.
     step: Step,
     epoch: Place,
-    last_ticket: u64,
-    /// By fingerprint, the places of the messages that are to be redelivered, the latest first.
-    unclaimed: HashMap<String, Vec<Place>>,
+    last_message_number: u64,
+    /// By fingerprint, the places of the messages that earlier sequencers left unacked, the latest first.
+    awaited_places: HashMap<String, Vec<Place>>,
     pending_updates: PendingUpdates,
     updates_in_call: PendingUpdates,
     call: Option<BoxFuture<'a, Result<StepReply, StoreError>>>,
     answered_at: Instant,
+    /// The latest `StepReply::halts`, which changes whenever a halt begins or ends.
     halts: Option<u64>,
-    /// Redis's `unread`, and how many sources have yet to be counted for it.
+    /// The latest `StepReply::unread`, which asks for all waiting and parked messages to be read, and how
+    /// many of those two sources have yet to be counted for that.
     unread: Option<(u64, usize)>,
-    /// For the replicas, and then by source.
+    /// The outbox of forwarded jobs, and then one for each source. `outbox_of` gives the index.
     outboxes: [Outbox; 4],
-    pending: FuturesUnordered<BoxFuture<'a, FinishedTask>>,
-    /// How many jobs count as unsettled, as their copies are not confirmed.
-    blocked: usize,
-    lent: usize,
-    counting: usize,
+    tasks: FuturesUnordered<BoxFuture<'a, FinishedTask>>,
+    /// How many jobs the `unsettled` metric counts because their copies are held up.
+    blocked_jobs: usize,
+    local_deliveries: usize,
+    counts_under_way: usize,
 }
 
+/// The index of the outbox for a source, or with `None` of the outbox for the queue that the replicas
+/// consume.
 fn outbox_of(to: Option<SequencerSource>) -> usize {
     to.map_or(0, |source| 1 + source as usize)
 }
 
 impl<'a> Sequencer<'a> {
-    /// `windows` are by source. With `follows_dead_node`, an earlier sequencer's node is down.
+    /// `windows` has the size for each source. `follows_dead_node` says that the RabbitMQ node of an
+    /// earlier sequencer is down.
     pub fn new(
         context: &'a SequencerContext,
-        mut lead: LeaseReply,
+        mut lease_reply: LeaseReply,
         windows: [usize; 3],
         follows_dead_node: bool,
     ) -> Self {
-        let (mut held, mut unclaimed) = (HeldMessages::new(windows), HashMap::<_, Vec<_>>::new());
-        lead.unsent.sort_unstable();
-        for (place, fingerprint) in lead.unsent.into_iter().rev() {
-            unclaimed.entry(fingerprint).or_default().push(place);
+        let (mut held, mut awaited_places) =
+            (HeldMessages::new(windows), HashMap::<_, Vec<_>>::new());
+        lease_reply.unsent.sort_unstable();
+        for (place, fingerprint) in lease_reply.unsent.into_iter().rev() {
+            awaited_places.entry(fingerprint).or_default().push(place);
         }
-        if unclaimed.is_empty() {
+        if awaited_places.is_empty() {
             held.end_redeliveries(Time::ZERO);
         }
         if follows_dead_node {
@@ -157,12 +173,12 @@ impl<'a> Sequencer<'a> {
             began: Instant::now(),
             held,
             is_ordered: context.shared.config().queues[context.name()].ordered,
-            debounce: DebouncedMessages::new(lead.term, lead.is_first_term),
-            jobs: FxHashMap::default(),
-            step: Step { term: lead.term, last: lead.last, ..Step::default() },
-            epoch: lead.summary.epoch.unwrap_or(0),
-            last_ticket: 0,
-            unclaimed,
+            debounce: DebouncedMessages::new(lease_reply.term, lease_reply.is_first_term),
+            messages: FxHashMap::default(),
+            step: Step { term: lease_reply.term, last: lease_reply.last, ..Step::default() },
+            epoch: lease_reply.summary.epoch.unwrap_or(0),
+            last_message_number: 0,
+            awaited_places,
             pending_updates: PendingUpdates::default(),
             updates_in_call: PendingUpdates::default(),
             call: None,
@@ -170,10 +186,10 @@ impl<'a> Sequencer<'a> {
             halts: None,
             unread: None,
             outboxes: Default::default(),
-            pending: FuturesUnordered::new(),
-            blocked: 0,
-            lent: 0,
-            counting: 0,
+            tasks: FuturesUnordered::new(),
+            blocked_jobs: 0,
+            local_deliveries: 0,
+            counts_under_way: 0,
         }
     }
 
@@ -181,10 +197,10 @@ impl<'a> Sequencer<'a> {
         self.began.elapsed()
     }
 
-    /// Ends without an error when the worker drains.
+    /// Runs the term. This ends without an error only when the worker drains.
     pub async fn run(
         &mut self,
-        sources: &mut SequencerConsumers,
+        consumers: &mut SequencerConsumers,
         turns: &mut TurnNotices,
     ) -> Result<(), SequencerError> {
         let mut ticker = interval(TICK);
@@ -192,33 +208,33 @@ impl<'a> Sequencer<'a> {
         let mut drained = std::pin::pin!(self.context.shared.draining.cancelled());
         let mut received = 0_u64;
         loop {
-            if self.must_change_a_window(sources) {
-                return self.finish(sources).await.and(Err(SequencerError::WindowChanged));
+            if self.must_change_a_window(consumers) {
+                return self.finish(consumers).await.and(Err(SequencerError::WindowChanged));
             }
-            let has_room = self.has_room_for_bodies(sources);
+            let has_room = self.has_room_for_bodies(consumers);
             if !has_room {
                 self.held.make_room_for_bodies();
             }
-            self.held.decide().into_iter().for_each(|(job, action)| self.carry_out(job, action));
+            self.held.decide().into_iter().for_each(|(id, action)| self.carry_out(id, action));
             self.start_publishes();
             self.start_call();
             tokio::select! {
                 biased;
-                () = &mut drained => return self.finish(sources).await,
+                () = &mut drained => return self.finish(consumers).await,
                 () = self.debounce.failure() => return Err(SequencerError::Deposed),
-                _ = ticker.tick() => self.tick(sources)?,
-                Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(stepped, sources)?,
+                _ = ticker.tick() => self.tick(consumers)?,
+                Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
                 Some((place, after)) = turns.next() => {
                     if place == 0 {
-                        self.pending_updates.surveys = true;
+                        self.pending_updates.wants_survey = true;
                     } else if turns.are_final() {
                         self.held.give_turn(place, Some(after), self.now());
                     } else {
-                        self.pending_updates.entries.extend(self.held.waiting(Some(place)));
+                        self.pending_updates.status_requests.extend(self.held.waiting(Some(place)));
                     }
                 }
-                Some(finished) = self.pending.next() => self.on_task_finished(finished)?,
-                delivered = sources.next(), if has_room => {
+                Some(finished) = self.tasks.next() => self.on_task_finished(finished)?,
+                delivered = consumers.next(), if has_room => {
                     let (source, delivery) = delivered?;
                     self.receive(source, delivery).await?;
                     received += 1;
@@ -230,29 +246,29 @@ impl<'a> Sequencer<'a> {
         }
     }
 
-    fn must_change_a_window(&self, sources: &SequencerConsumers) -> bool {
+    fn must_change_a_window(&self, consumers: &SequencerConsumers) -> bool {
         let windows = self.context.windows.lock();
         SequencerSource::ALL.into_iter().any(|source| {
             let window = self.held.window(source);
-            // A new term would start a pass over the waiting jobs again, and might never end it.
-            let may_change = windows.of(source) < window || !self.is_reading_through();
-            may_change && windows.must_change(source, window, sources.held_bytes(source))
+            // A wider window needs a new term, which would restart a rotation, so that it might never end.
+            let may_change = windows.of(source) < window || !self.is_rotating();
+            may_change && windows.must_change(source, window, consumers.held_bytes(source))
         })
     }
 
-    fn is_reading_through(&self) -> bool {
-        self.unread.is_some() || self.held.is_reading_through()
+    fn is_rotating(&self) -> bool {
+        self.unread.is_some() || self.held.is_rotating()
     }
 
     /// The sources share a connection, so none is read while the producers' queue has used up its bytes.
-    fn has_room_for_bodies(&self, sources: &SequencerConsumers) -> bool {
-        sources.held_bytes(SequencerSource::Queue)
+    fn has_room_for_bodies(&self, consumers: &SequencerConsumers) -> bool {
+        consumers.held_bytes(SequencerSource::Queue)
             <= self.context.windows.lock().budget_of(SequencerSource::Queue)
     }
 
     /// Lets the copies that are under way be confirmed and their messages acked, so that none runs twice.
-    async fn finish(&mut self, sources: &mut SequencerConsumers) -> Result<(), SequencerError> {
-        let deadline = Instant::now() + TO_FINISH;
+    async fn finish(&mut self, consumers: &mut SequencerConsumers) -> Result<(), SequencerError> {
+        let deadline = Instant::now() + FINISH_TIMEOUT;
         loop {
             self.pending_updates = PendingUpdates {
                 moves: std::mem::take(&mut self.pending_updates.moves),
@@ -260,42 +276,46 @@ impl<'a> Sequencer<'a> {
             };
             self.start_call();
             tokio::select! {
-                () = sleep_until(deadline), if self.call.is_some() || !self.pending.is_empty() => break,
-                Some(stepped) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(stepped, sources)?,
-                Some(finished) = self.pending.next() => self.on_task_finished(finished)?,
+                () = sleep_until(deadline), if self.call.is_some() || !self.tasks.is_empty() => break,
+                Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
+                Some(finished) = self.tasks.next() => self.on_task_finished(finished)?,
                 else => break,
             }
         }
         Ok(())
     }
 
-    fn tick(&mut self, sources: &SequencerConsumers) -> Result<(), SequencerError> {
-        sources.check_open()?;
-        self.context
-            .status()
-            .set_held_bytes(SequencerSource::ALL.map(|it| sources.held_bytes(it)).iter().sum());
+    fn tick(&mut self, consumers: &SequencerConsumers) -> Result<(), SequencerError> {
+        consumers.check_open()?;
+        self.context.status().set_held_bytes(
+            SequencerSource::ALL.map(|source| consumers.held_bytes(source)).iter().sum(),
+        );
         self.report_blocked_copies();
         self.held.tick(self.now());
-        self.pending_updates.surveys = true;
+        self.pending_updates.wants_survey = true;
         // The answer to a count would wait behind the bodies that are not being read.
-        if self.counting == 0 && self.has_room_for_bodies(sources) {
+        if self.counts_under_way == 0 && self.has_room_for_bodies(consumers) {
             let wanted =
                 SequencerSource::ALL.into_iter().filter(|&source| self.held.wants_count(source));
-            wanted.collect::<Vec<_>>().into_iter().for_each(|it| self.count(sources, it, None));
+            wanted
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|source| self.count(consumers, source, None));
         }
         Ok(())
     }
 
     fn count(
         &mut self,
-        sources: &SequencerConsumers,
+        consumers: &SequencerConsumers,
         source: SequencerSource,
         unread: Option<u64>,
     ) {
-        self.counting += 1;
-        let counting = sources.count(source);
-        self.pending
-            .push(counting.map(move |it| FinishedTask::Counted(source, it, unread)).boxed());
+        self.counts_under_way += 1;
+        let counting = consumers.count(source);
+        self.tasks.push(
+            counting.map(move |counts| FinishedTask::Counted(source, counts, unread)).boxed(),
+        );
     }
 
     async fn receive(
@@ -306,7 +326,8 @@ impl<'a> Sequencer<'a> {
         let SequencerContext { shared, queue, .. } = self.context;
         self.context.windows.lock().note_body(delivery.message().body.len());
         let decoded = decode_any_body(shared, *queue, &mut delivery).await;
-        let (summary, mut leaves_at) = (message_summary::read(&delivery, &decoded), Time::MAX);
+        let summary = message_summary::read(&delivery, &decoded);
+        let mut leaves_at = Time::MAX;
         let (place, is_new) = match (source, &summary) {
             (SequencerSource::Queue, None) => {
                 tokio::spawn(message_summary::settle_without_place(
@@ -317,17 +338,21 @@ impl<'a> Sequencer<'a> {
                 ));
                 return Ok(());
             }
-            // With a place, a job would hold back the later ones that are to supersede it.
-            (SequencerSource::Queue, Some(MessageSummary { uncounted: Some(key), .. })) => {
+            // A debounced job is numbered first. With a place, it would hold back the later jobs that are
+            // to supersede it.
+            (SequencerSource::Queue, Some(MessageSummary { key_to_number: Some(key), .. })) => {
                 self.debounce.spawn(shared, *queue, key.clone(), delivery, decoded);
                 return Ok(());
             }
             (SequencerSource::Queue, Some(summary)) => {
                 self.context.warn_of_priority(&delivery);
-                summary.expires.into_iter().for_each(|time| delivery.set_expiry(time));
-                let is_worn = delivery.earlier_deliveries() >= WORN_AFTER;
+                if let Some(time) = summary.expires {
+                    delivery.set_expiry(time);
+                }
+                let is_near_delivery_limit =
+                    delivery.earlier_deliveries() >= MAX_DELIVERIES_TO_HOLD;
                 let hold = MAX_HOLD.min(*shared.config().amqp.ack_timeout / 4);
-                leaves_at = self.now() + if is_worn { Duration::ZERO } else { hold };
+                leaves_at = self.now() + if is_near_delivery_limit { Duration::ZERO } else { hold };
                 self.place_of(summary, delivery.is_redelivered())
             }
             _ => {
@@ -335,8 +360,8 @@ impl<'a> Sequencer<'a> {
                 (place, place <= self.epoch)
             }
         };
-        self.last_ticket += 1;
-        let ticket = (place, self.last_ticket);
+        self.last_message_number += 1;
+        let id = (place, self.last_message_number);
         let mut receipt = summary
             .as_ref()
             .and_then(|_| message_summary::open_receipt(shared, &decoded, &delivery));
@@ -348,7 +373,7 @@ impl<'a> Sequencer<'a> {
             }
             None => Ok(()),
         };
-        let job = SequencedMessage {
+        let message = SequencedMessage {
             delivery: delivery.into(),
             source,
             summary: summary.unwrap_or_default(),
@@ -358,23 +383,26 @@ impl<'a> Sequencer<'a> {
             receipt: receipt.filter(|_| matched.is_ok()),
             may_be_sent_twice: false,
         };
-        self.jobs.insert(ticket, job);
+        self.messages.insert(id, message);
         if place == 0 {
-            self.outboxes[0].tickets.push_back(ticket);
+            self.outboxes[outbox_of(None)].ids.push_back(id);
         } else {
-            self.held.take(ticket, source, leaves_at);
-            self.pending_updates.entries.push_back(ticket);
+            self.held.insert(id, source, leaves_at);
+            self.pending_updates.status_requests.push_back(id);
         }
         matched.map_err(SequencerError::from)
     }
 
-    /// The place that a message of the producers' queue had, or else a new one; 0 if it needs none.
+    /// Returns the place of a message from the producers' queue, and whether that place is new. A
+    /// redelivery gets the place that it had, and a job that needs no place gets 0.
     fn place_of(&mut self, summary: &MessageSummary, is_redelivered: bool) -> (Place, bool) {
         if summary.keys.is_empty() || !self.is_ordered {
             return (0, false);
         }
         if self.held.expects_redeliveries() {
-            if let Some(place) = self.unclaimed.get_mut(&summary.fingerprint).and_then(Vec::pop) {
+            if let Some(place) =
+                self.awaited_places.get_mut(&summary.fingerprint).and_then(Vec::pop)
+            {
                 return (place, false);
             }
             if !is_redelivered {
@@ -385,93 +413,102 @@ impl<'a> Sequencer<'a> {
         (self.step.last, true)
     }
 
-    fn carry_out(&mut self, ticket: Ticket, action: Action) {
-        let Some(job) = self.jobs.get_mut(&ticket) else { return };
-        // If we stop before it is acked, it runs again. A redelivered one may be what crashed us.
-        let may_lend = job.summary.is_remembered
-            && !job.delivery.is_redelivered()
-            && job.summary.inflated_bytes <= MAX_QUICK_BODY;
+    fn carry_out(&mut self, id: MessageId, action: Action) {
+        let Some(message) = self.messages.get_mut(&id) else { return };
+        // A local delivery runs again if this replica stops before the ack, so its job must be remembered.
+        // A redelivered message gets none, as it may be what crashed the last sequencer.
+        let may_run_locally = message.summary.is_remembered
+            && !message.delivery.is_redelivered()
+            && message.summary.inflated_bytes <= MAX_QUICK_BODY;
         match action {
-            Action::Run { after: Some(after) }
-                if after < QUICK_JOB && may_lend && self.lent < MAX_LENT =>
+            Action::Forward { after: Some(after) }
+                if after < QUICK_JOB
+                    && may_run_locally
+                    && self.local_deliveries < MAX_LOCAL_DELIVERIES =>
             {
-                let (delivery, settling) = job.delivery.local_delivery(ticket.0);
-                let (queue, bytes) = (self.context.queue, job.summary.inflated_bytes);
+                let (delivery, settling) = message.delivery.local_delivery(id.0);
+                let (queue, bytes) = (self.context.queue, message.summary.inflated_bytes);
                 self.context.events.send(JobEvent::Delivered {
                     queue,
                     delivery,
                     bytes,
-                    decoded: job.decoded.take(),
+                    decoded: message.decoded.take(),
                 });
-                self.lent += 1;
-                let finished = move |watchers| FinishedTask::Lent { ticket, watchers };
-                self.pending.push(settling.map(finished).boxed());
+                self.local_deliveries += 1;
+                let finished = move |watchers| FinishedTask::LocalDeliveryEnded { id, watchers };
+                self.tasks.push(settling.map(finished).boxed());
             }
-            Action::Run { .. } => self.outboxes[0].tickets.push_back(ticket),
-            Action::Move(to) => self.outboxes[outbox_of(Some(to))].tickets.push_back(ticket),
-            Action::Drop => self.ack(ticket),
+            Action::Forward { .. } => self.outboxes[outbox_of(None)].ids.push_back(id),
+            Action::Move(to) => self.outboxes[outbox_of(Some(to))].ids.push_back(id),
+            Action::Drop => self.ack(id),
         }
     }
 
-    fn ack(&mut self, ticket: Ticket) {
-        self.held.release(ticket);
-        if let Some(job) = self.jobs.remove(&ticket)
-            && let Some(mut delivery) = Arc::into_inner(job.delivery)
+    fn ack(&mut self, id: MessageId) {
+        self.held.release(id);
+        if let Some(message) = self.messages.remove(&id)
+            && let Some(mut delivery) = Arc::into_inner(message.delivery)
         {
-            delivery.add_watchers(job.watchers);
-            let release = if job.may_be_sent_twice {
+            delivery.add_watchers(message.watchers);
+            let release = if message.may_be_sent_twice {
                 ReceiptRelease::Keep
             } else {
                 ReceiptRelease::Sent { follow_ups: Vec::new() }
             };
-            receipts::ack(delivery, job.receipt, release);
+            receipts::ack(delivery, message.receipt, release);
         }
     }
 
     fn on_task_finished(&mut self, finished: FinishedTask) -> Result<(), SequencerError> {
         match finished {
             FinishedTask::Published { to, confirmed, failed, failure } => {
-                for ticket in
-                    failed.iter().filter(|_| failure.as_ref().is_some_and(|it| it.leaves_doubt))
-                {
-                    self.jobs.entry(*ticket).and_modify(|job| job.may_be_sent_twice = true);
+                if failure.as_ref().is_some_and(|failure| failure.may_have_published) {
+                    for id in &failed {
+                        self.messages
+                            .entry(*id)
+                            .and_modify(|message| message.may_be_sent_twice = true);
+                    }
                 }
                 self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
-                to.into_iter().for_each(|source| self.held.note_arrival(source));
-                confirmed.into_iter().for_each(|ticket| self.note_sent(ticket, to));
+                if let Some(source) = to {
+                    self.held.note_arrival(source);
+                }
+                confirmed.into_iter().for_each(|id| self.note_sent(id, to));
             }
             // Only the end of the connection hands a delivery back in its order.
-            FinishedTask::Taken => return Err(SequencerError::Deposed),
-            FinishedTask::Lent { ticket, watchers } => {
-                self.lent -= 1;
+            FinishedTask::ReceiptTakenOver => return Err(SequencerError::Deposed),
+            FinishedTask::LocalDeliveryEnded { id, watchers } => {
+                self.local_deliveries -= 1;
                 if let Some(watchers) = watchers {
-                    self.jobs.entry(ticket).and_modify(|job| job.watchers = watchers);
-                    self.note_sent(ticket, None);
+                    self.messages.entry(id).and_modify(|message| message.watchers = watchers);
+                    self.note_sent(id, None);
                 } else {
-                    self.outboxes[0].tickets.push_back(ticket);
+                    self.outboxes[outbox_of(None)].ids.push_back(id);
                 }
             }
             FinishedTask::Counted(source, counts, unread) => {
-                self.counting -= 1;
+                self.counts_under_way -= 1;
                 match self.unread.as_mut().filter(|(current, _)| Some(*current) == unread) {
                     Some((_, uncounted)) => {
                         *uncounted -= 1;
-                        self.held.read_through(source, counts?.ready);
+                        self.held.rotate_whole(source, counts?.ready);
                     }
-                    None => self.held.count(source, counts?, self.now()),
+                    None => self.held.on_counts(source, counts?, self.now()),
                 }
             }
         }
         Ok(())
     }
 
-    fn note_sent(&mut self, ticket: Ticket, to: Option<SequencerSource>) {
-        match self.jobs.get(&ticket) {
-            Some(job) if ticket.0 > 0 => self
+    /// Has Redis told of a message's move, after which the message is acked. One with no place is acked at
+    /// once.
+    fn note_sent(&mut self, id: MessageId, to: Option<SequencerSource>) {
+        match self.messages.get(&id) {
+            Some(message) if id.0 > 0 => self
                 .pending_updates
                 .moves
-                .push((ticket, MessageMove { place: ticket.0, from: job.source, to })),
-            _ => self.ack(ticket),
+                .push((id, MessageMove { place: id.0, from: message.source, to })),
+            _ => self.ack(id),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::worker::unsettled::UNREADY_AFTER;
 #[derive(Default)]
 pub(in crate::worker) struct SequencerStatus {
     held_bytes: AtomicUsize,
-    /// Since when the replica has the lease and can pass no job on, and why.
+    /// Since when the replica has had the lease and been unable to forward jobs, and why.
     failure: Mutex<Option<(Instant, String)>>,
 }
 
@@ -32,7 +32,7 @@ impl SequencerStatus {
         self.failure.lock().take();
     }
 
-    /// Why no job is passed on, once that has lasted for long.
+    /// Why no job is forwarded, once that has lasted long enough to make the replica unready.
     pub fn trouble(&self) -> Option<String> {
         let (since, cause) = self.failure.lock().clone()?;
         (since.elapsed() >= UNREADY_AFTER).then_some(cause)

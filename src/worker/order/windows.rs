@@ -1,8 +1,9 @@
-//! How many messages the sequencer takes from each source at once, and how many bytes. No I/O.
+//! How many messages, and how many bytes, the sequencer takes from each source at once.
 //!
 //! The window on the producers' queue never changes: after a crash, RabbitMQ keeps the order of what it
-//! takes back only for a consumer with the same prefetch. Past its bytes the sequencer stops reading, and
-//! moves waiting jobs out. The other two sources are where those go, so their windows follow the bodies.
+//! takes back only for a consumer with the same prefetch. Once that queue's bodies exceed their bytes, the
+//! sequencer stops reading, and moves waiting jobs out. They go to the other two sources, whose windows
+//! therefore follow the size of the bodies.
 
 use crate::job::SequencerSource;
 

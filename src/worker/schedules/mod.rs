@@ -1,7 +1,7 @@
 //! Publishing each schedule's job when its time comes.
 //!
-//! Every replica watches Redis's clock, and the one that claims a time publishes its job. If that
-//! replica dies, another publishes the job again under the same id, and its record makes it run once.
+//! Every replica watches Redis's clock, and the one that reserves a due time publishes its job. If that
+//! replica dies, another publishes the job again under the same id, and the job's record makes it run once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +18,10 @@ use crate::decode::decode;
 use crate::job::Origin;
 use crate::store::{Store, StoreError, TickStatus};
 
-/// So that a clock which is set is soon noticed.
+/// The longest sleep is short enough that a change of the clock is soon noticed.
 const MAX_SLEEP: Duration = Duration::from_secs(30);
-/// Between looks at a time that another replica has claimed.
-const WHILE_TAKEN: Duration = Duration::from_millis(250);
+/// The pause between checks of a due time that another replica has reserved.
+const RESERVED_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, thiserror::Error)]
 enum FiringError {
@@ -72,7 +72,7 @@ pub(super) async fn keep_firing(shared: Arc<Shared>, name: String) {
     }
 }
 
-/// Returns how long to wait for the next look.
+/// Publishes the schedule's job if it is due, and returns how long to wait before the next check.
 async fn fire_if_due(
     shared: &Shared,
     store: &Store,
@@ -80,10 +80,10 @@ async fn fire_if_due(
     name: &str,
 ) -> Result<Duration, FiringError> {
     let (schedule, now) = (&config.schedules[name], store.now().await?);
-    let looked = tokio::time::Instant::now();
+    let checked_at = tokio::time::Instant::now();
     let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
     match store.reserve_tick(name, schedule, due).await? {
-        TickStatus::Taken => return Ok(WHILE_TAKEN),
+        TickStatus::Taken => return Ok(RESERVED_PAUSE),
         TickStatus::Done => {}
         TickStatus::Ours => {
             let (id, payload) = (job_id(name, due), schedule.payload.to_string());
@@ -94,5 +94,5 @@ async fn fire_if_due(
         }
     }
     let wait = schedule.next_after(now).map(|next| next.timestamp().duration_since(now));
-    Ok(wait.map_or(MAX_SLEEP, |wait| wait.unsigned_abs().saturating_sub(looked.elapsed())))
+    Ok(wait.map_or(MAX_SLEEP, |wait| wait.unsigned_abs().saturating_sub(checked_at.elapsed())))
 }

@@ -1,11 +1,11 @@
-//! The witness: what RabbitMQ keeps of a namespace, so that an empty or outdated Redis is noticed even
-//! if no replica ran when it lost its data.
+//! The witness is what RabbitMQ keeps of a namespace, so that an empty or outdated Redis is noticed even if
+//! no replica ran when it lost its data.
 //!
-//! For each queue whose jobs have keys, exchanges stand for three facts: that the namespace has been
-//! used, that it has held state, and the position of a recent commit. Redis lists the positions that
-//! replicas have written. If the namespace has been used and none of those has its exchange, Redis is
-//! not what it was. A new position is written before the old one is removed, and both before the other
-//! facts, so a Redis that is whole always passes.
+//! For each queue whose jobs have keys, the existence of an exchange records each of three *facts*: that
+//! the namespace has been used, that it has held state, and the position of a recent commit. Redis lists
+//! the positions that replicas have written to the witness. If the namespace has been used and none of
+//! those positions has its exchange, Redis has lost data. A new position is written before the other facts,
+//! and before the old position is removed, so a Redis that has all its data always passes.
 
 pub(super) mod status;
 
@@ -58,7 +58,8 @@ impl WitnessKeeper {
         Some(Self { shared: shared.clone(), store, events, exchanges: None, is_loss_logged: false })
     }
 
-    /// Once the worker is `closing`, it writes the position of the last commit and ends.
+    /// Keeps the witness current until the worker is `closing`, and then writes the position of the last
+    /// commit.
     pub async fn run_until(mut self, closing: CancellationToken) {
         closing.run_until_cancelled(self.keep_current()).await;
         self.finish().await;
@@ -88,8 +89,8 @@ impl WitnessKeeper {
             }
             self.events.send(ReplicaEvent::WitnessChanged);
             self.log_loss();
-            let outline = |it: &Durability| (it.epoch(), it.has_state(), it.is_lost());
-            let changed = durability.wait_for(|now| outline(now) != outline(&before));
+            let summary = |state: &Durability| (state.epoch(), state.has_state(), state.is_lost());
+            let changed = durability.wait_for(|now| summary(now) != summary(&before));
             tokio::select! {
                 _ = changed => {}
                 () = sleep(PERIOD) => {}
@@ -152,6 +153,7 @@ impl WitnessKeeper {
         Ok(())
     }
 
+    /// Compares Redis with one queue's witness, and notes a loss if they do not match.
     async fn check(&mut self, queue: &str, epoch: u64) -> Result<(), WitnessError> {
         if !self.has(queue, Fact::Used).await? {
             return Ok(());
@@ -192,7 +194,7 @@ impl WitnessKeeper {
         durability: &Durability,
         is_urgent: bool,
     ) -> Result<(), WitnessError> {
-        let is_ordered = self.shared.witness.ordered_queues.iter().any(|it| it == queue);
+        let is_ordered = self.shared.witness.ordered_queues.iter().any(|name| name == queue);
         let (epoch, has_state) = (durability.epoch(), durability.has_state());
         let positions = self.store.begin_witness(queue, epoch, is_ordered, is_urgent).await?;
         let Some((&position, replaced)) = positions.split_first() else { return Ok(()) };
@@ -222,7 +224,7 @@ impl WitnessKeeper {
         Ok(false)
     }
 
-    /// It is a digest, as a queue's name leaves little room.
+    /// The name of a fact's exchange is a short digest, as the queue's name leaves little room.
     fn name_of(&self, fact: Fact) -> String {
         let fact = match fact {
             Fact::Used => "used".to_owned(),

@@ -1,4 +1,4 @@
-//! How far this replica has come with the witness, which jobs and acks wait for.
+//! How far this replica has come in checking and writing the witness. Jobs and acks wait for that.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -6,6 +6,7 @@ use crate::config::Config;
 use crate::store::Durability;
 
 pub(in crate::worker) struct WitnessStatus {
+    /// The queues that have a witness, which are those whose jobs have keys.
     pub(super) queues: Vec<String>,
     /// Those of `queues` that have places in Redis.
     pub(super) ordered_queues: Vec<String>,
@@ -25,7 +26,7 @@ impl WitnessStatus {
         Self {
             ordered_queues: queues
                 .iter()
-                .filter(|&it| config.queues[it].ordered)
+                .filter(|&queue| config.queues[queue].ordered)
                 .cloned()
                 .collect(),
             queues,
@@ -39,17 +40,18 @@ impl WitnessStatus {
         !self.queues.is_empty() && !self.is_forbidden.load(Ordering::Relaxed)
     }
 
-    /// Without state or places, nothing is written after the first time.
+    /// Whether each new commit position is written. Without state or places, the witness is written only
+    /// once.
     pub(super) fn follows_commits(&self, durability: &Durability) -> bool {
         durability.has_state() || !self.ordered_queues.is_empty()
     }
 
-    /// Whether jobs may use Redis.
+    /// Whether Redis has been compared with the witness in this epoch, so that jobs may use it.
     pub fn has_checked(&self, durability: &Durability) -> bool {
         !self.is_kept() || self.checked_epoch.load(Ordering::Relaxed) == durability.epoch()
     }
 
-    /// No commit of state is acked before the witness could tell of its loss.
+    /// Whether jobs may be acked. No commit of state is acked before the witness could tell of its loss.
     pub fn allows_acks(&self, durability: &Durability) -> bool {
         let is_needed = self.is_kept() && durability.has_state() && !durability.is_lost();
         !is_needed || self.knows_of_state.load(Ordering::Relaxed)

@@ -1,3 +1,5 @@
+//! Tests of where held messages go, some of them against a model of a large backlog.
+
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use super::*;
@@ -10,8 +12,8 @@ const EMPTY: QueueCounts = QueueCounts { ready: 0, consumers: 1 };
 fn full(source: SequencerSource) -> HeldMessages {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
-        held_messages.take((place, 0), source, Time::MAX);
-        held_messages.stand((place, 0), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
+        held_messages.insert((place, 0), source, Time::MAX);
+        held_messages.on_status((place, 0), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
     }
     held_messages
 }
@@ -20,7 +22,7 @@ fn moved(held_messages: &mut HeldMessages) -> Vec<Place> {
     let moves = held_messages
         .decide()
         .into_iter()
-        .filter(|(_, it)| *it == Action::Move(SequencerSource::Waiting));
+        .filter(|(_, action)| *action == Action::Move(SequencerSource::Waiting));
     moves.map(|((place, _), _)| place).collect()
 }
 
@@ -36,35 +38,35 @@ fn a_window_that_stands_still_gives_up_its_far_half_in_order() {
 #[test]
 fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
     let (mut held_messages, now) = (full(SequencerSource::Waiting), 10 * STANDSTILL);
-    held_messages.count(SequencerSource::Waiting, BUSY, now);
+    held_messages.on_counts(SequencerSource::Waiting, BUSY, now);
     assert!(moved(&mut held_messages).is_empty());
-    held_messages.survey(SequencerSource::Waiting, &[5000], now);
+    held_messages.on_survey(SequencerSource::Waiting, &[5000], now);
     held_messages.give_turn(1, None, now);
-    held_messages.count(SequencerSource::Waiting, BUSY, now);
+    held_messages.on_counts(SequencerSource::Waiting, BUSY, now);
     assert!(moved(&mut held_messages).is_empty(), "the window still moves");
-    held_messages.count(SequencerSource::Waiting, BUSY, now + STANDSTILL);
+    held_messages.on_counts(SequencerSource::Waiting, BUSY, now + STANDSTILL);
     assert_eq!(moved(&mut held_messages), Vec::from_iter(18..=64));
 }
 
 #[test]
 fn a_job_leaves_only_after_redis_has_answered_for_it() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
-    held_messages.take((7, 0), SequencerSource::Queue, Time::MAX);
+    held_messages.insert((7, 0), SequencerSource::Queue, Time::MAX);
     held_messages.give_turn(7, None, Time::ZERO);
     assert!(held_messages.decide().is_empty());
-    held_messages.stand((7, 0), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
-    assert_eq!(held_messages.decide(), [((7, 0), Action::Run { after: None })]);
+    held_messages.on_status((7, 0), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
+    assert_eq!(held_messages.decide(), [((7, 0), Action::Forward { after: None })]);
 }
 
 #[test]
 fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
-    held_messages.count(SequencerSource::Parked, EMPTY, Time::ZERO);
+    held_messages.on_counts(SequencerSource::Parked, EMPTY, Time::ZERO);
     held_messages.note_arrival(SequencerSource::Parked);
-    held_messages.count(SequencerSource::Parked, EMPTY, SILENCE);
-    assert!(held_messages.survey(SequencerSource::Parked, &[7], SILENCE).is_empty());
-    held_messages.count(SequencerSource::Parked, EMPTY, 2 * SILENCE);
-    assert_eq!(held_messages.survey(SequencerSource::Parked, &[7], 2 * SILENCE), [7]);
+    held_messages.on_counts(SequencerSource::Parked, EMPTY, SILENCE);
+    assert!(held_messages.on_survey(SequencerSource::Parked, &[7], SILENCE).is_empty());
+    held_messages.on_counts(SequencerSource::Parked, EMPTY, 2 * SILENCE);
+    assert_eq!(held_messages.on_survey(SequencerSource::Parked, &[7], 2 * SILENCE), [7]);
 }
 
 #[test]
@@ -72,14 +74,14 @@ fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     held_messages.expect_late_redeliveries();
     held_messages.end_redeliveries(Time::ZERO);
-    held_messages.count(SequencerSource::Queue, EMPTY, Time::ZERO);
-    held_messages.count(SequencerSource::Queue, EMPTY, SILENCE);
+    held_messages.on_counts(SequencerSource::Queue, EMPTY, Time::ZERO);
+    held_messages.on_counts(SequencerSource::Queue, EMPTY, SILENCE);
     assert!(
         held_messages.expects_redeliveries()
-            && held_messages.survey(SequencerSource::Queue, &[7], SILENCE).is_empty()
+            && held_messages.on_survey(SequencerSource::Queue, &[7], SILENCE).is_empty()
     );
     held_messages.end_redeliveries(LATE_REDELIVERY);
-    assert_eq!(held_messages.survey(SequencerSource::Queue, &[7], LATE_REDELIVERY), [7]);
+    assert_eq!(held_messages.on_survey(SequencerSource::Queue, &[7], LATE_REDELIVERY), [7]);
 }
 
 /// A backlog in the waiting and parked queues, as Redis and the broker keep it. A job's key is its place
@@ -105,7 +107,9 @@ impl Backlog {
         Self {
             held_messages: HeldMessages::new([WINDOW; 3]),
             keys,
-            lines: (0..keys).map(|key| places().filter(|it| it % keys == key).collect()).collect(),
+            lines: (0..keys)
+                .map(|key| places().filter(|place| place % keys == key).collect())
+                .collect(),
             halted: BTreeSet::new(),
             sources: places().map(|place| (place, source)).collect(),
             queues,
@@ -120,7 +124,7 @@ impl Backlog {
         Duration::from_millis(self.steps)
     }
 
-    fn standing(&self, place: Place) -> PlaceStatus {
+    fn status(&self, place: Place) -> PlaceStatus {
         match self.lines[(place % self.keys) as usize].range(..place).take(10 * WINDOW).count() {
             _ if self.halted.contains(&(place % self.keys)) => PlaceStatus::Halted,
             0 => PlaceStatus::Turn,
@@ -130,8 +134,8 @@ impl Backlog {
 
     fn free(&mut self, key: u64) {
         self.halted.remove(&key);
-        for ticket in self.held_messages.waiting(None).collect::<Vec<_>>() {
-            self.held_messages.stand(ticket, self.standing(ticket.0), self.now());
+        for id in self.held_messages.waiting(None).collect::<Vec<_>>() {
+            self.held_messages.on_status(id, self.status(id.0), self.now());
         }
     }
 
@@ -141,36 +145,37 @@ impl Backlog {
             && let Some(place) = self.queues[index].pop_front()
         {
             self.held[index] += 1;
-            self.held_messages.take((place, self.steps), source, Time::MAX);
-            self.held_messages.stand((place, self.steps), self.standing(place), now);
+            self.held_messages.insert((place, self.steps), source, Time::MAX);
+            self.held_messages.on_status((place, self.steps), self.status(place), now);
         }
         if self.steps.is_multiple_of(TICK.as_millis() as u64) {
             let heads = self.lines.iter().filter_map(|line| line.first().copied());
             let due: Vec<_> = heads
                 .filter(|head| self.sources.get(head) == Some(&source))
-                .filter(|&head| self.standing(head) == PlaceStatus::Turn)
+                .filter(|&head| self.status(head) == PlaceStatus::Turn)
                 .collect();
-            self.held_messages.survey(source, &due, now);
+            self.held_messages.on_survey(source, &due, now);
             let ready = self.queues[index].len() as u32;
-            self.held_messages.count(source, QueueCounts { ready, consumers: 1 }, now);
+            self.held_messages.on_counts(source, QueueCounts { ready, consumers: 1 }, now);
         }
-        for (ticket, action) in self.held_messages.decide() {
-            self.held_messages.release(ticket);
-            self.held[self.sources.remove(&ticket.0).unwrap() as usize] -= 1;
+        for (id, action) in self.held_messages.decide() {
+            self.held_messages.release(id);
+            self.held[self.sources.remove(&id.0).unwrap() as usize] -= 1;
             let Action::Move(to) = action else {
-                self.running.push(ticket.0);
+                self.running.push(id.0);
                 continue;
             };
-            self.queues[to as usize].push_back(ticket.0);
-            self.sources.insert(ticket.0, to);
+            self.queues[to as usize].push_back(id.0);
+            self.sources.insert(id.0, to);
             self.moves += 1;
         }
     }
 
     /// Runs until the keys that are not halted have no jobs left, and returns how many moves that took.
     fn run(&mut self) -> usize {
-        let is_live =
-            |it: &Self, key| !it.halted.contains(&key) && !it.lines[key as usize].is_empty();
+        let is_live = |backlog: &Self, key| {
+            !backlog.halted.contains(&key) && !backlog.lines[key as usize].is_empty()
+        };
         while (0..self.keys).any(|key| is_live(self, key)) {
             self.steps += 1;
             assert!(self.steps < 200_000, "it stands still, after {} moves", self.moves);

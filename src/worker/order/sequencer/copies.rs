@@ -1,4 +1,5 @@
-//! The sequencer's publishes, which copy messages to the replicas' queue or to where they wait.
+//! The sequencer's publishes, which forward jobs to the replicas or move them to the waiting or parked
+//! queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,31 +8,33 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::{FinishedTask, MAX_TOGETHER, RETRY_PAUSE, Sequencer, outbox_of};
+use super::{FinishedTask, MAX_MESSAGES_PER_CALL, RETRY_PAUSE, Sequencer, outbox_of};
 use crate::broker::{BrokerError, Delivery};
 use crate::job::{Place, SequencerSource};
 use crate::store::{PendingEffect, Receipt};
 use crate::worker::order::context::SequencerContext;
-use crate::worker::order::held_messages::{TICK, Ticket};
+use crate::worker::order::held_messages::{MessageId, TICK};
 use crate::worker::unsettled::HELD_UP_AFTER;
 
-/// How many publishes of jobs that have their turn are under way at once. Those that wait keep their order.
+/// How many publishes of forwarded jobs may be under way at once. The other outboxes have one at a time, so
+/// that waiting jobs keep their order.
 const MAX_PUBLISHES: usize = 4;
 
 /// Why copies were not published.
 pub(super) struct PublishFailure {
     cause: String,
-    /// The broker may have them all the same.
-    pub leaves_doubt: bool,
+    /// The broker may have the copies all the same.
+    pub may_have_published: bool,
 }
 
 /// The messages whose copies go to one queue.
 #[derive(Default)]
 pub(super) struct Outbox {
-    /// Those that are in no publish yet.
-    pub tickets: VecDeque<Ticket>,
-    /// How many publishes are under way, and how many messages they have.
+    /// The messages that are in no publish yet.
+    pub ids: VecDeque<MessageId>,
+    /// How many publishes are under way.
     publishes: usize,
+    /// How many messages those publishes have.
     publishing: usize,
     /// Since when no publish has succeeded, while there is something to publish.
     waiting_since: Option<Instant>,
@@ -39,23 +42,24 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    fn begin_publish(&mut self) -> Vec<Ticket> {
-        let count = self.tickets.len().min(MAX_TOGETHER);
-        (self.publishes, self.publishing) = (self.publishes + 1, self.publishing + count);
+    fn begin_publish(&mut self) -> Vec<MessageId> {
+        let count = self.ids.len().min(MAX_MESSAGES_PER_CALL);
+        self.publishes += 1;
+        self.publishing += count;
         self.waiting_since.get_or_insert_with(Instant::now);
-        self.tickets.drain(..count).collect()
+        self.ids.drain(..count).collect()
     }
 
-    /// The `failed` ones are tried again first.
+    /// Notes the end of a publish. Its `failed` messages are the first to be tried again.
     pub fn note_end(
         &mut self,
         confirmed: usize,
-        failed: Vec<Ticket>,
+        failed: Vec<MessageId>,
         failure: Option<PublishFailure>,
     ) {
         self.publishes -= 1;
         self.publishing -= confirmed + failed.len();
-        failed.into_iter().rev().for_each(|ticket| self.tickets.push_front(ticket));
+        failed.into_iter().rev().for_each(|id| self.ids.push_front(id));
         if failure.is_none() {
             self.waiting_since = (self.publishes > 0).then(Instant::now);
         }
@@ -70,35 +74,25 @@ impl Outbox {
 async fn publish(
     context: &SequencerContext,
     to: Option<SequencerSource>,
-    tickets: Vec<Ticket>,
+    ids: Vec<MessageId>,
     copies: Vec<(Arc<Delivery>, Option<Place>)>,
     effects: Vec<PendingEffect>,
 ) -> FinishedTask {
     if let Some(store) = &context.shared.store {
         match store.confirm_effects(&effects).await {
             Ok(true) if !context.waits_for_data() => {}
-            Ok(false) => return FinishedTask::Taken,
+            Ok(false) => return FinishedTask::ReceiptTakenOver,
             Ok(true) | Err(_) => {
                 sleep(RETRY_PAUSE).await;
                 let cause = "Redis cannot store their receipts".to_owned();
-                let failure = Some(PublishFailure { cause, leaves_doubt: false });
-                return FinishedTask::Published {
-                    to,
-                    confirmed: Vec::new(),
-                    failed: tickets,
-                    failure,
-                };
+                let failure = Some(PublishFailure { cause, may_have_published: false });
+                return FinishedTask::Published { to, confirmed: Vec::new(), failed: ids, failure };
             }
         }
     }
     let Err(error) = context.shared.broker.forward_ordered_jobs(context.name(), to, &copies).await
     else {
-        return FinishedTask::Published {
-            to,
-            confirmed: tickets,
-            failed: Vec::new(),
-            failure: None,
-        };
+        return FinishedTask::Published { to, confirmed: ids, failed: Vec::new(), failure: None };
     };
     warn!(queue = context.name(), "the sequencer cannot publish, so jobs wait: {error}");
     sleep(4 * TICK).await;
@@ -109,8 +103,8 @@ async fn publish(
         _ => true,
     };
     let part = |failed: bool| {
-        let chosen = tickets.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
-        chosen.map(|(_, &ticket)| ticket).collect()
+        let chosen = ids.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
+        chosen.map(|(_, &id)| id).collect()
     };
     FinishedTask::Published {
         to,
@@ -118,7 +112,7 @@ async fn publish(
         failed: part(true),
         failure: Some(PublishFailure {
             cause: error.to_string(),
-            leaves_doubt: error.may_have_published(),
+            may_have_published: error.may_have_published(),
         }),
     }
 }
@@ -127,7 +121,7 @@ impl Sequencer<'_> {
     /// Shows in the metrics, in readiness and, by the next step, in Redis whether copies are held up.
     pub(super) fn report_blocked_copies(&mut self) {
         let blocked = self.outboxes.iter().filter(|outbox| outbox.is_blocked());
-        let jobs = blocked.clone().map(|outbox| outbox.publishing + outbox.tickets.len()).sum();
+        let jobs = blocked.clone().map(|outbox| outbox.publishing + outbox.ids.len()).sum();
         let cause = match blocked.filter_map(|outbox| outbox.failure.as_ref()).next() {
             _ if self.context.shared.broker.is_blocked() => BrokerError::Blocked.to_string(),
             Some(failure) => failure.cause.clone(),
@@ -144,7 +138,7 @@ impl Sequencer<'_> {
 
     pub(super) fn set_blocked(&mut self, jobs: usize) {
         let gauge = &self.context.shared.metrics.queues[self.context.name()].unsettled;
-        gauge.add(jobs as i64 - std::mem::replace(&mut self.blocked, jobs) as i64);
+        gauge.add(jobs as i64 - std::mem::replace(&mut self.blocked_jobs, jobs) as i64);
     }
 
     pub(super) fn start_publishes(&mut self) {
@@ -152,16 +146,15 @@ impl Sequencer<'_> {
             let outbox = &mut self.outboxes[outbox_of(to)];
             // Jobs that have no place keep the queue's order only if they are published in it.
             let most = if to.is_none() && self.is_ordered { MAX_PUBLISHES } else { 1 };
-            while !outbox.tickets.is_empty() && outbox.publishes < most {
-                let tickets = outbox.begin_publish();
-                let copy = |ticket: &Ticket| {
-                    (self.jobs[ticket].delivery.clone(), Some(ticket.0).filter(|&place| place > 0))
+            while !outbox.ids.is_empty() && outbox.publishes < most {
+                let ids = outbox.begin_publish();
+                let copy = |id: &MessageId| {
+                    (self.messages[id].delivery.clone(), Some(id.0).filter(|&place| place > 0))
                 };
-                let copies = tickets.iter().map(copy).collect();
-                let receipts =
-                    tickets.iter().filter_map(|ticket| self.jobs[ticket].receipt.as_ref());
+                let copies = ids.iter().map(copy).collect();
+                let receipts = ids.iter().filter_map(|id| self.messages[id].receipt.as_ref());
                 let effects = receipts.map(Receipt::note_copy).collect();
-                self.pending.push(publish(self.context, to, tickets, copies, effects).boxed());
+                self.tasks.push(publish(self.context, to, ids, copies, effects).boxed());
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What admission is told about jobs, and what it answers.
+//! The types in which the dispatcher describes jobs to admission, and gets its decisions.
 
 use std::time::Duration;
 
@@ -28,20 +28,20 @@ pub(crate) enum Mode {
 /// What a job must have before it can run.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Needs {
-    /// The index of its type in [`Settings::types`].
+    /// The index of the job's type in [`Settings::types`].
     pub job_type: usize,
     pub locks: Vec<(String, Mode)>,
     pub asks_redis: bool,
     pub grouped: bool,
-    /// The most jobs of a batch that it is in; 0 if its type has no batches.
+    /// The most jobs that the job's batch may have, or 0 if its type has no batches.
     pub batch: usize,
-    /// The last of its locks is a limit.
+    /// The last of `locks` is a limit.
     pub has_limit: bool,
-    /// No other job may run beside it.
+    /// No other job may run beside this one.
     pub alone: bool,
-    /// When it first arrived, if it has been deferred since.
+    /// When the job first arrived, if it has been deferred since.
     pub waiting_since: Option<Time>,
-    /// After this long in a line it is deferred.
+    /// After this long in a line, the job is deferred.
     pub max_wait: Duration,
     /// After this long the broker's ack timeout is near, and the delivery is replaced with a copy.
     pub max_hold: Duration,
@@ -85,14 +85,14 @@ pub(crate) struct QueueSettings {
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RunResult {
-    /// It has something to commit.
+    /// The job has something to commit.
     Succeeded,
-    /// It changes nothing, and is to be settled.
+    /// The job changes nothing, and is to be settled.
     Failed,
     Cancelled,
-    /// It counts for nothing, and the job runs again.
+    /// The run counts for nothing, and the job runs again.
     Repeat,
-    /// Its batch has failed as a whole, and it runs again in a smaller one.
+    /// The job's batch has failed as a whole, and the job runs again in a smaller one.
     Split,
 }
 
@@ -106,11 +106,11 @@ pub(crate) enum CommitResult {
     Refused,
 }
 
-/// What the worker is to do, in this order.
+/// What the dispatcher is to do. Actions must be carried out in the order in which they are returned.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Action {
-    /// Ask Redis for a job's locks. `keeps` are the indexes of those that the replica has just had
-    /// and may keep, whoever waits for them.
+    /// Ask Redis for a job's locks. `keeps` has the indexes of the locks that the replica has just had and
+    /// may keep, even if other replicas wait for them.
     Ask {
         group: GroupId,
         job: JobId,

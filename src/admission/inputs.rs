@@ -1,13 +1,14 @@
-//! What the worker tells admission of deliveries, queues and outages, and how it gets the decisions.
-//! Redis's answers and the ends of runs are in `groups`.
+//! The methods by which the dispatcher tells admission of deliveries, queues and outages, and `decide`,
+//! which returns what to do about them. The methods for Redis's answers and the ends of runs are in
+//! `groups`.
 
-use super::lines::Standing;
-use super::state::{Admission, Job, Stage};
-use super::terms::{Action, Age, JobId, Needs, QueueSettings, Settings, Time};
+use super::interface::{Action, Age, JobId, Needs, QueueSettings, Settings, Time};
+use super::lines::EntryState;
+use super::state::{Admission, Stage, TrackedJob};
 use super::window::Window;
 
 impl Admission {
-    /// With each queue closed.
+    /// Every queue is closed at first.
     pub fn new(settings: &Settings, queues: usize) -> Self {
         let windows = std::iter::repeat_with(Window::default).take(queues).collect();
         let mut admission = Self { windows, ..Self::default() };
@@ -38,18 +39,18 @@ impl Admission {
         for id in self.waiting_jobs_with(|job| job.queue == queue) {
             self.leave_group(id);
             if self.jobs[&id].stage != Stage::Settling {
-                self.queue_up(id);
+                self.enqueue(id);
             }
         }
     }
 
-    fn waiting_jobs_with(&self, is_wanted: impl Fn(&Job) -> bool) -> Vec<JobId> {
+    fn waiting_jobs_with(&self, is_wanted: impl Fn(&TrackedJob) -> bool) -> Vec<JobId> {
         let mut waiting = self.waiting_jobs();
         waiting.retain(|id| is_wanted(&self.jobs[id]));
         waiting
     }
 
-    /// Whether a delivery of this size can be taken. If not, it is to be handed back.
+    /// Whether a delivery of this size can be taken. If it cannot, the caller must hand it back.
     pub fn has_room_for(&mut self, queue: usize, bytes: usize) -> bool {
         self.windows[queue].has_room_for(bytes)
     }
@@ -59,7 +60,8 @@ impl Admission {
         self.windows[queue].has_bytes_for(bytes)
     }
 
-    /// The broker has back all that was handed back since the window was last set to 0.
+    /// Notes that the broker has received every delivery that was handed back since the window was set to
+    /// 0.
     pub fn handed_back(&mut self, queue: usize) {
         self.windows[queue].note_handed_back();
     }
@@ -69,9 +71,9 @@ impl Admission {
         self.windows[queue].is_shared = is_shared;
     }
 
-    /// The delivery counts in its window from now until it is `settled`.
+    /// Notes a new delivery, which counts in its window from now until `settled` is called.
     pub fn delivered(&mut self, id: JobId, queue: usize, bytes: usize) {
-        let job = Job {
+        let job = TrackedJob {
             queue,
             bytes,
             window: self.windows[queue].add(bytes),
@@ -79,30 +81,30 @@ impl Admission {
             delivered_at: self.now,
             age: Age { since: self.now, job: id },
             needs: Needs::default(),
-            places: Vec::new(),
+            entries: Vec::new(),
             stage: Stage::Delivered,
             stage_since: self.now,
             group: None,
-            setbacks: 0,
+            times_yielded: 0,
             wants_locks_since: None,
             allowed_at: None,
         };
         self.jobs.insert(id, job);
     }
 
-    /// A job that has started was delivered again on a new connection.
+    /// Moves a job that has started to the current window, as it was delivered again on a new connection.
     pub fn redelivered(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let window = &mut self.windows[job.queue];
         window.remove(job.window, job.bytes);
         let old = std::mem::replace(&mut job.window, window.add(job.bytes));
         if job.is_set_aside {
-            window.take_back(old);
+            window.undo_set_aside(old);
             window.set_aside(job.window);
         }
     }
 
-    /// Says what a delivered job needs, or changes that for one that waits.
+    /// Puts a delivered job into its lines. For a job that waits already, this replaces its needs.
     pub fn admit(&mut self, id: JobId, mut needs: Needs) {
         if self.jobs.get(&id).is_none_or(|job| job.stage == Stage::Settling) {
             return;
@@ -112,15 +114,17 @@ impl Admission {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.age.since = job.age.since.min(needs.waiting_since.unwrap_or(Time::MAX));
         let locks = std::mem::take(&mut needs.locks);
-        job.places =
+        job.entries =
             locks.iter().map(|(name, mode)| self.lines.join(name, *mode, self.now)).collect();
         job.needs = needs;
-        self.queue_up(id);
+        self.enqueue(id);
     }
 
-    /// Takes out a job that is not to run, and has it settled. Returns false if it has started, or is on its way out.
+    /// Takes out a job that is not to run, and has it settled. Returns false if the job has started, or is
+    /// already being settled.
     pub fn withdraw(&mut self, id: JobId) -> bool {
-        let is_unstarted = |job: &Job| job.stage.is_waiting() || job.stage == Stage::Delivered;
+        let is_unstarted =
+            |job: &TrackedJob| job.stage.is_waiting() || job.stage == Stage::Delivered;
         if self.jobs.get(&id).is_some_and(is_unstarted) {
             self.leave_group(id);
         }
@@ -131,16 +135,16 @@ impl Admission {
         is_withdrawn
     }
 
-    /// The delivery has been acked or handed back.
+    /// Forgets a job whose delivery has been acked or handed back.
     pub fn settled(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
         if job.is_set_aside {
-            self.windows[job.queue].take_back(job.window);
+            self.windows[job.queue].undo_set_aside(job.window);
         }
         self.windows[job.queue].remove(job.window, job.bytes);
     }
 
-    /// The delivery cannot be settled for now, and must not keep others out of its window.
+    /// Notes that a delivery cannot be settled for now, so that it does not keep others out of its window.
     pub fn set_aside(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_set_aside) {
             job.is_set_aside = true;
@@ -149,13 +153,14 @@ impl Admission {
     }
 
     pub fn set_handler_up(&mut self, job_type: usize, is_up: bool) {
-        let was_down =
-            self.slots.change(job_type, |each| std::mem::replace(&mut each.is_down, !is_up));
+        let was_down = self
+            .slots
+            .change(job_type, |type_state| std::mem::replace(&mut type_state.is_down, !is_up));
         if !is_up && !was_down {
             for id in self.waiting_jobs_with(|job| job.needs.job_type == job_type) {
                 self.leave_group(id);
                 if self.jobs[&id].stage == Stage::Granted {
-                    self.queue_up(id);
+                    self.enqueue(id);
                 }
             }
         }
@@ -164,11 +169,12 @@ impl Admission {
     pub fn set_redis_up(&mut self, is_up: bool) {
         if std::mem::replace(&mut self.redis_is_down, !is_up) && is_up {
             let waiting = self.waiting_jobs_with(|job| job.stage == Stage::AwaitingRedis);
-            waiting.into_iter().for_each(|id| self.queue_up(id));
+            waiting.into_iter().for_each(|id| self.enqueue(id));
         }
     }
 
-    /// To be called every [`TICK`](super::tuning::TICK).
+    /// Measures speeds and reviews the waiting jobs. This must be called every
+    /// [`TICK`](super::tuning::TICK).
     pub fn tick(&mut self) {
         self.slots.measure();
         let open = self.groups.iter().filter(|(_, group)| group.open.is_some());
@@ -179,7 +185,7 @@ impl Admission {
         self.lines.forget_unused(self.now);
     }
 
-    /// What is to be done about all that has been told since the last call.
+    /// Returns the actions that follow from all that admission has been told since the last call.
     pub fn decide(&mut self) -> Vec<Action> {
         // A free slot is first offered to each type in turn. Otherwise a fast type, whose next jobs have
         // their keys already, would take it every time.
@@ -199,13 +205,13 @@ impl Admission {
         std::mem::take(&mut self.actions)
     }
 
-    /// A slot is set aside for an eligible job.
+    /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let has_made_way = job.places.iter().any(|place| place.standing == Standing::Aside);
-        job.setbacks += u32::from(has_made_way);
+        let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
+        job.times_yielded += u32::from(has_yielded);
         let (asks_redis, is_batch) = (job.needs.asks_redis, job.needs.batch > 0);
-        self.stand(id, Standing::Queued);
+        self.set_entry_states(id, EntryState::Queued);
         match self.blocker(id) {
             Some(line) => self.set_stage(id, Stage::Blocked(line)),
             None if !asks_redis => {
@@ -216,13 +222,13 @@ impl Admission {
             }
             None if self.redis_is_down => self.set_stage(id, Stage::AwaitingRedis),
             None => {
-                self.stand(id, Standing::Using);
+                self.set_entry_states(id, EntryState::Using);
                 self.ask(id);
             }
         }
     }
 
-    /// Returns whether any has started.
+    /// Starts the granted jobs that have a slot, and returns whether there were any.
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
         while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
@@ -250,7 +256,7 @@ impl Admission {
         self.set_stage(id, Stage::Running);
         self.actions.push(Action::Start { jobs, group: group.filter(|_| asks_redis), lock_wait });
         if let Some(group) = group.filter(|_| grouped) {
-            self.open_group(group, id);
+            self.open_to_followers(group, id);
         }
     }
 

@@ -1,0 +1,54 @@
+//! What a test gives the simulated fleet, which is its setup and its jobs.
+
+use std::time::Duration;
+
+use super::redis::Locks;
+use crate::admission::{BatchSettings, QueueSettings};
+
+/// A job for the fleet to run.
+#[derive(Clone, Default)]
+pub struct Work {
+    pub job_type: usize,
+    pub locks: Locks,
+    pub takes: Duration,
+    pub bytes: usize,
+    pub grouped: bool,
+    pub fails: bool,
+    /// Any batch that has this job fails as a whole.
+    pub fails_batch: bool,
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    pub replicas: usize,
+    pub pool: usize,
+    /// The slots of each type. All share one queue.
+    pub slots: Vec<usize>,
+    /// The size of a handler that all types share. Without it, each has its own.
+    pub shared_handler: Option<usize>,
+    /// The batch settings of the first type. The other types have no batches.
+    pub batch: Option<BatchSettings>,
+    pub queue: QueueSettings,
+    pub round_trip: Duration,
+    /// One in so many runs and commits goes wrong; 0 for none.
+    pub faults: u32,
+    pub seed: u64,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        let queue = QueueSettings { prefetch: None, budget: 256 << 20, largest_body: 16 << 20 };
+        let round_trip = Duration::from_micros(200);
+        Self {
+            replicas: 1,
+            pool: 64,
+            slots: vec![64],
+            shared_handler: None,
+            batch: None,
+            queue,
+            round_trip,
+            faults: 0,
+            seed: 0,
+        }
+    }
+}
