@@ -68,13 +68,22 @@ pub struct Model {
 
 impl Model {
     pub fn set_clock(&mut self, now: u64) {
+        let were_blocked = self.owners_with(|request| self.is_blocked_in_own_line(request));
         self.now = now;
         self.requests.retain(|_, request| request.expires > now);
-        let overdue: Vec<bool> =
-            self.requests.values().map(|other| self.is_neglected(other)).collect();
-        for (request, overdue) in self.requests.values_mut().zip(overdue) {
-            request.overdue |= overdue;
+        // A request that stands in all of its lines has its timer set for the one line that it was told of.
+        // If time alone clears that line, the timer wakes the request, whatever happens in the others.
+        let mut overdue = self.owners_with(|request| !self.is_blocked_in_own_line(request));
+        overdue.retain(|owner| were_blocked.contains(owner));
+        overdue.extend(self.owners_with(|request| self.is_neglected(request)));
+        for (owner, request) in &mut self.requests {
+            request.overdue |= overdue.contains(owner);
         }
+    }
+
+    fn owners_with(&self, condition: impl Fn(&ModelRequest) -> bool) -> HashSet<String> {
+        let requests = self.requests.iter().filter(|(_, request)| condition(request));
+        requests.map(|(owner, _)| owner.clone()).collect()
     }
 
     pub fn judge(&mut self, reply: &Observed) -> Verdict {
@@ -313,14 +322,20 @@ impl Model {
     /// Whether the request waits although nothing blocks it where it stands, and no timer is set for
     /// its rate.
     fn is_neglected(&self, request: &ModelRequest) -> bool {
+        let mut lines = request.locks.iter().filter(|(name, _)| request.stands_in(name));
+        request.token.is_none() && !lines.any(|lock| self.blocks(request, lock))
+    }
+
+    fn is_blocked_in_own_line(&self, request: &ModelRequest) -> bool {
+        let own_line = request.locks.iter().find(|(name, _)| request.line.as_ref() == Some(name));
+        own_line.is_some_and(|lock| self.blocks(request, lock))
+    }
+
+    fn blocks(&self, request: &ModelRequest, lock: &(String, Mode)) -> bool {
         let is_paced =
             |limit| self.opens(limit) > self.now && request.timer <= self.opens(limit) + 1;
-        let blocks = |lock: &(String, Mode)| {
-            self.is_taken(request.spec.limit, lock)
-                || self.is_promised(request, lock)
-                || lock.1 == Mode::Limit && request.spec.limit.is_some_and(is_paced)
-        };
-        let mut lines = request.locks.iter().filter(|(name, _)| request.stands_in(name));
-        request.token.is_none() && !lines.any(blocks)
+        self.is_taken(request.spec.limit, lock)
+            || self.is_promised(request, lock)
+            || lock.1 == Mode::Limit && request.spec.limit.is_some_and(is_paced)
     }
 }
