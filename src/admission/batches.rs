@@ -15,7 +15,7 @@ use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
 /// limit, because a batch counts once against a limit.
 fn batch_kind(job: &TrackedJob) -> (usize, bool, Option<LineId>) {
     let limit = job.entries.last().filter(|_| job.needs.has_limit).map(|entry| entry.line);
-    (job.needs.batch, job.needs.asks_redis, limit)
+    (job.needs.max_batch_size, job.needs.needs_redis, limit)
 }
 
 impl Admission {
@@ -32,7 +32,7 @@ impl Admission {
             open_group.add(job);
             bytes += job.bytes;
         }
-        let (job_type, size, mut last) = (leader.needs.job_type, leader.needs.batch, None);
+        let (job_type, size, mut last) = (leader.needs.job_type, leader.needs.max_batch_size, None);
         while requested_followers.len() + 1 < size {
             let joins = |job: &&TrackedJob| {
                 let is_free = job.entries.iter().all(|entry| {
@@ -109,7 +109,9 @@ impl Admission {
     pub(super) fn split(&mut self, jobs: &[JobId]) {
         for &job in jobs {
             let half = jobs.len().div_ceil(2);
-            self.jobs.entry(job).and_modify(|job| job.needs.batch = job.needs.batch.min(half));
+            self.jobs
+                .entry(job)
+                .and_modify(|job| job.needs.max_batch_size = job.needs.max_batch_size.min(half));
         }
     }
 }

@@ -26,14 +26,14 @@ impl Admission {
             keeps.extend(kept_since.map(|_| index));
         }
         self.last_group += 1;
-        let is_batch = job.needs.batch > 0;
+        let is_batch = job.needs.max_batch_size > 0;
         let group = *job.group.insert(self.last_group);
         self.groups.insert(
             group,
             RequestGroup { current: Some(id), has_request: true, ..RequestGroup::default() },
         );
         self.set_stage(id, Stage::Asking);
-        self.actions.push(Action::Ask { group, job: id, keeps });
+        self.actions.push(Action::RequestLocks { group, job: id, keeps });
         if is_batch {
             self.gather(id);
         }
@@ -44,7 +44,7 @@ impl Admission {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.allowed_at = allowed_in.map(|wait| self.now + wait);
-        let is_batch = job.needs.batch > 0;
+        let is_batch = job.needs.max_batch_size > 0;
         let mut lines = job.entries.iter().map(|entry| entry.line);
         let line = lines.clone().find(|&line| *self.lines[line].name == *lock);
         lines.by_ref().for_each(|line| self.lines[line].kept_since = None);
@@ -64,7 +64,7 @@ impl Admission {
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
             self.lines[entry.line].kept_since.get_or_insert(self.now);
         }
-        let is_batch = job.needs.batch > 0;
+        let is_batch = job.needs.max_batch_size > 0;
         self.set_entry_states(id, EntryState::Using);
         if is_batch { self.fill_batch(group, id) } else { self.set_stage(id, Stage::Granted) }
     }
@@ -169,7 +169,7 @@ impl Admission {
                 open_group.users.entry(entry.line).and_modify(|users| *users.of(entry.mode) -= 1);
             }
         }
-        if let Some(first) = group.current.filter(|job| self.jobs[job].needs.batch > 0) {
+        if let Some(first) = group.current.filter(|job| self.jobs[job].needs.max_batch_size > 0) {
             self.set_stage(first, Stage::Granted);
         }
         dropped.iter().for_each(|&job| self.dismiss(job, Action::Settle { job }));
@@ -183,7 +183,7 @@ impl Admission {
     pub fn finished(&mut self, results: &[(JobId, RunResult)], may_still_run: bool) {
         let Some(&(first, _)) = results.first() else { return };
         let Some(job) = self.jobs.get(&first) else { return };
-        let (id, is_batch) = (job.group, job.needs.batch > 0);
+        let (id, is_batch) = (job.group, job.needs.max_batch_size > 0);
         self.note_run_time(first);
         results.iter().for_each(|&(job, _)| self.set_stage(job, Stage::Finished));
 

@@ -12,11 +12,11 @@ impl Admission {
     pub fn new(settings: &Settings, queues: usize) -> Self {
         let windows = std::iter::repeat_with(Window::default).take(queues).collect();
         let mut admission = Self { windows, ..Self::default() };
-        admission.tune(settings);
+        admission.set_settings(settings);
         admission
     }
 
-    pub fn tune(&mut self, settings: &Settings) {
+    pub fn set_settings(&mut self, settings: &Settings) {
         self.slots.tune(settings);
     }
 
@@ -67,7 +67,7 @@ impl Admission {
     }
 
     /// Says whether the queue has consumers other than this replica.
-    pub fn set_shared(&mut self, queue: usize, is_shared: bool) {
+    pub fn set_has_other_consumers(&mut self, queue: usize, is_shared: bool) {
         self.windows[queue].is_shared = is_shared;
     }
 
@@ -210,7 +210,7 @@ impl Admission {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
-        let (asks_redis, is_batch) = (job.needs.asks_redis, job.needs.batch > 0);
+        let (asks_redis, is_batch) = (job.needs.needs_redis, job.needs.max_batch_size > 0);
         self.set_entry_states(id, EntryState::Queued);
         match self.blocker(id) {
             Some(line) => self.set_stage(id, Stage::Blocked(line)),
@@ -232,7 +232,7 @@ impl Admission {
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
         while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
-            if self.jobs[&id].needs.alone {
+            if self.jobs[&id].needs.runs_alone {
                 self.slots.alone = Some(id);
                 if !self.slots.are_all_free() {
                     break;
@@ -247,10 +247,10 @@ impl Admission {
     fn start(&mut self, id: JobId) {
         self.note_move(id);
         let job = &self.jobs[&id];
-        let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.asks_redis);
+        let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
         let mut jobs = vec![id];
-        if let Some(group) = group.filter(|_| job.needs.batch > 0) {
+        if let Some(group) = group.filter(|_| job.needs.max_batch_size > 0) {
             jobs.extend(self.start_rest_of_batch(group));
         }
         self.set_stage(id, Stage::Running);

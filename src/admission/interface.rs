@@ -31,14 +31,14 @@ pub(crate) struct Needs {
     /// The index of the job's type in [`Settings::types`].
     pub job_type: usize,
     pub locks: Vec<(String, Mode)>,
-    pub asks_redis: bool,
+    pub needs_redis: bool,
     pub grouped: bool,
     /// The most jobs that the job's batch may have, or 0 if its type has no batches.
-    pub batch: usize,
+    pub max_batch_size: usize,
     /// The last of `locks` is a limit.
     pub has_limit: bool,
     /// No other job may run beside this one.
-    pub alone: bool,
+    pub runs_alone: bool,
     /// When the job first arrived, if it has been deferred since.
     pub waiting_since: Option<Time>,
     /// After this long in a line, the job is deferred.
@@ -111,7 +111,7 @@ pub(crate) enum CommitResult {
 pub(crate) enum Action {
     /// Ask Redis for a job's locks. `keeps` has the indexes of the locks that the replica has just had and
     /// may keep, even if other replicas wait for them.
-    Ask {
+    RequestLocks {
         group: GroupId,
         job: JobId,
         keeps: Vec<usize>,

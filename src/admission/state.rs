@@ -282,7 +282,7 @@ impl Admission {
         self.slots.change(job.needs.job_type, |job_type| {
             job_type.pace.note_move(now);
             // Batches do not count, as those that were gathered ahead of their slots would be small.
-            job_type.starts += usize::from(job.group.is_some() && job.needs.batch == 0);
+            job_type.starts += usize::from(job.group.is_some() && job.needs.max_batch_size == 0);
         });
     }
 

@@ -91,14 +91,14 @@ impl Admission {
         }
         let waits_in = match job.stage {
             Stage::Granted
-                if job.group.is_some() && !job.needs.alone && is_long(job.stage_since) =>
+                if job.group.is_some() && !job.needs.runs_alone && is_long(job.stage_since) =>
             {
                 self.jobs.entry(id).and_modify(|job| job.times_yielded += 1);
                 return self.leave_group(id);
             }
             Stage::Blocked(line) => Some(line),
             Stage::InRedis(line) => line,
-            Stage::Eligible if self.slots.is_full(job_type) || job.needs.batch > 0 => None,
+            Stage::Eligible if self.slots.is_full(job_type) || job.needs.max_batch_size > 0 => None,
             _ => return,
         };
         let holds_up = |entry: &&LineEntry| {

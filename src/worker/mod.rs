@@ -159,7 +159,7 @@ impl Worker {
         let reporting =
             spawn(report::keep_reporting(shared.clone(), self.started, self.events.clone()));
         let _upkeep: Vec<_> =
-            shared.databases.values().map(|session| spawn(session.clone().keep_up())).collect();
+            shared.databases.values().map(|session| spawn(session.clone().run_upkeep())).collect();
         let witness = WitnessKeeper::new(shared, self.events.clone());
         let witness = witness.map(|keeper| spawn(keeper.run_until(closing.clone())));
 

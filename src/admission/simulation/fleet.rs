@@ -97,7 +97,7 @@ impl Fleet {
         let replica = |_| {
             let mut admission = Admission::new(&settings, 1);
             admission.open_queue(0, setup.queue);
-            admission.set_shared(0, setup.replicas > 1);
+            admission.set_has_other_consumers(0, setup.replicas > 1);
             Replica { admission, held: HashMap::new(), window: 0, size: 0, credit: 0 }
         };
         Self {
@@ -309,10 +309,10 @@ impl Fleet {
             job_type,
             has_limit: locks.last().is_some_and(|(name, _)| name.starts_with("rate")),
             locks,
-            asks_redis: true,
+            needs_redis: true,
             grouped: grouped && batch == 0,
-            batch,
-            alone: false,
+            max_batch_size: batch,
+            runs_alone: false,
             waiting_since,
             max_wait,
             max_hold,
@@ -372,7 +372,7 @@ impl Fleet {
     /// Puts jobs' indexes in place of their ids, as a delivery may be gone when its call arrives.
     fn with_work_indexes(&self, replica: usize, mut action: Action) -> Action {
         let jobs: Vec<&mut JobId> = match &mut action {
-            Action::Ask { job, .. } => vec![job],
+            Action::RequestLocks { job, .. } => vec![job],
             Action::Extend { jobs, .. } => jobs.iter_mut().collect(),
             Action::Commit { jobs, except, .. } => jobs.iter_mut().chain(except).collect(),
             _ => Vec::new(),
@@ -411,7 +411,7 @@ impl Fleet {
         let locks = |fleet: &Self, work: JobId| fleet.work[work as usize].locks.clone();
         for action in actions {
             match action {
-                Action::Ask { group, job, keeps } => {
+                Action::RequestLocks { group, job, keeps } => {
                     let answer =
                         self.redis.ask((replica, group), locks(self, job), &keeps, self.now);
                     self.after(back, Event::Answer((replica, group), answer));

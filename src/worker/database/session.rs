@@ -54,7 +54,7 @@ impl DatabaseSession {
     }
 
     /// Whether the jobs of this name may start.
-    pub fn takes(&self, job: &str) -> bool {
+    pub fn allows_start(&self, job: &str) -> bool {
         self.database.is_up() && !self.is_autocommitting(job)
     }
 
@@ -111,7 +111,7 @@ impl DatabaseSession {
     }
 
     /// Runs the database's background work, which keeps `trouble` current and the tables from growing.
-    pub async fn keep_up(self: Arc<Self>) {
+    pub async fn run_upkeep(self: Arc<Self>) {
         tokio::join!(self.keep_checking(), self.keep_sweeping(), self.keep_releasing());
     }
 

@@ -1,5 +1,6 @@
 //! Steps 1 and 2 of a job's path: decoding a delivery into a job, and giving that job to admission.
 
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use futures_util::FutureExt;
@@ -46,7 +47,11 @@ impl Dispatcher {
             // The copy must not wait for, or risk, the decoding of a body that may kill the daemon.
             prepare_to_copy(shared, queue, delivery)
         } else if decoding.is_empty() && !prepare::is_slow(&delivery) {
-            let decoded = decoded.map_or_else(|| decode_now(shared, queue, &delivery), |it| *it);
+            let decoded = match decoded {
+                // The config may have been reloaded while the sequencer held the message.
+                Some(decoded) if Arc::ptr_eq(&decoded.config, &shared.config()) => *decoded,
+                _ => decode_now(shared, queue, &delivery),
+            };
             prepare(shared, queue, delivery, decoded)
         } else {
             let preparing = prepare_slowly(shared.clone(), queue, delivery);
@@ -149,11 +154,11 @@ fn needs_of(job: &Job, job_type: &JobType) -> Needs {
     Needs {
         job_type: job_type.index,
         locks: exclusive.chain(shared).collect(),
-        asks_redis: request.needs_redis(),
+        needs_redis: request.needs_redis(),
         grouped: matches!(job_type.commit_target, CommitTarget::RedisGrouped) && !alone,
-        batch: settings.batch.map_or(0, |batch| if alone { 1 } else { batch.size }),
+        max_batch_size: settings.batch.map_or(0, |batch| if alone { 1 } else { batch.size }),
         has_limit: request.limit.is_some(),
-        alone,
+        runs_alone: alone,
         waiting_since: waiting_since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
         max_wait: settings.max_wait(),
         // A job that starts after this long can still run to its timeout before the broker's ack timeout.

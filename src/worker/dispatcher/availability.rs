@@ -26,7 +26,7 @@ impl Dispatcher {
             let has_handler =
                 job_type.handler.is_up() || job_type.handler.ready().now_or_never().is_some();
             let has_database =
-                job_type.database().is_none_or(|session| session.takes(&job_type.name));
+                job_type.database().is_none_or(|session| session.allows_start(&job_type.name));
             let lacks_data =
                 awaits_witness && job_type.uses_redis || is_data_lost && job_type.needs_state;
             self.admission

@@ -12,7 +12,7 @@ use crate::worker::outcome::Outcome;
 use crate::worker::receipts::effects::duplicate_outcome;
 
 impl Dispatcher {
-    /// Begins a group with the request of its `first` job. `Action::Ask` explains `keeps`.
+    /// Begins a group with the request of its `first` job. `Action::RequestLocks` explains `keeps`.
     pub(super) fn request_locks(
         &mut self,
         id: GroupId,
@@ -25,7 +25,7 @@ impl Dispatcher {
             first_keys: request.keys.clone(),
             job_type: self.type_of(first)?,
             granted_at: None,
-            joining: Vec::new(),
+            requested_followers: Vec::new(),
             committing: Vec::new(),
             last_started: None,
             state: HashMap::new(),
@@ -57,25 +57,25 @@ impl Dispatcher {
                 job.request.clone()
             });
         }
-        self.groups.get_mut(id)?.joining = jobs;
+        self.groups.get_mut(id)?.requested_followers = jobs;
         self.locks()?.extend(id, requests);
         Ok(())
     }
 
-    /// Redis has an answer for each of the joining jobs, up to the first whose keys are not free.
+    /// Redis has an answer for each of the requested followers, up to the first whose keys are not free.
     pub(super) fn on_extended(
         &mut self,
         id: GroupId,
         answers: Vec<Follower>,
     ) -> Result<(), Missing> {
-        let joining = std::mem::take(&mut self.groups.get_mut(id)?.joining);
+        let requested_followers = std::mem::take(&mut self.groups.get_mut(id)?.requested_followers);
         let are_duplicates: Vec<_> =
             answers.iter().map(|answer| matches!(answer, Follower::Duplicate(_))).collect();
         // If the group has closed meanwhile, its jobs are back in their lines.
         if !self.admission.extended(id, &are_duplicates) {
             return Ok(());
         }
-        for (job, answer) in joining.into_iter().zip(answers) {
+        for (job, answer) in requested_followers.into_iter().zip(answers) {
             let job = self.note_redis_answer(job)?;
             match answer {
                 Follower::Granted(grant) => job.grant = Some(grant),

@@ -110,7 +110,7 @@ impl Dispatcher {
             ReplicaEvent::Disconnected { queue } => self.on_disconnected(queue),
             ReplicaEvent::HandedBack { queue } => self.admission.handed_back(queue),
             ReplicaEvent::ConsumersCounted { queue, has_others } => {
-                self.admission.set_shared(queue, has_others);
+                self.admission.set_has_other_consumers(queue, has_others);
             }
             ReplicaEvent::ControlsChanged(controls) => {
                 self.controls = Some(controls);
@@ -121,7 +121,8 @@ impl Dispatcher {
             }
             ReplicaEvent::Asked(subject, asker) => drop(asker.send(self.answer(&subject))),
             ReplicaEvent::Reconfigured => {
-                self.admission.tune(&admission_settings(&self.shared, &self.shared.config()));
+                self.admission
+                    .set_settings(&admission_settings(&self.shared, &self.shared.config()));
             }
             ReplicaEvent::WitnessChanged => self.check_job_types(),
             ReplicaEvent::DeliveriesConfirmed { has_receipts } => self.end_outage(has_receipts),

@@ -52,7 +52,7 @@ impl Dispatcher {
 
             // 3. Lock. The job asks Redis for its keys, and Redis grants them with their state. The
             // other jobs of a batch, or of a grouped commit, then join that request.
-            Admission(Action::Ask { group, job, keeps }) => {
+            Admission(Action::RequestLocks { group, job, keeps }) => {
                 self.request_locks(group, job, keeps)?
             }
             // An answer can have been on its way when its request was released.

@@ -61,7 +61,7 @@ pub(super) struct Group {
     pub job_type: Arc<JobType>,
     pub granted_at: Option<Instant>,
     /// The jobs that Redis has been asked to add to the request, until it answers.
-    pub joining: Vec<JobId>,
+    pub requested_followers: Vec<JobId>,
     /// The jobs that Redis has been asked to commit, until it answers.
     pub committing: Vec<JobId>,
     /// The first job of the group's latest call, with its request and its fencing token.
