@@ -1,4 +1,7 @@
 //! Admission's constants, each with its reason.
+//!
+//! A line *moves* when one of its jobs starts, and its *pace* is how fast it moves. A window is narrowed
+//! by replacing it: its size is set to 0, and a new one opens.
 
 use std::time::Duration;
 
@@ -53,8 +56,8 @@ pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 /// The most that a window holds beyond the jobs that run. It bounds memory, and what a crash redelivers.
 pub(super) const MAX_WAITING: usize = 1024;
 
-/// The most deliveries that are held aside from a window, because the broker does not take their
-/// copies. Each has a task that keeps trying.
+/// The most deliveries that are held aside from a window, because they cannot be settled for now, as
+/// when the broker does not take their copies. Each has a task that keeps trying.
 pub(super) const MAX_SET_ASIDE: usize = 10_000;
 
 /// A narrower window costs a new channel, so a window shrinks only after it has been too wide this long.

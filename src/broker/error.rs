@@ -33,7 +33,8 @@ pub(crate) enum BrokerError {
     BeingRead,
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
-    /// Of the messages that were sent together, the broker took all but those at `positions`.
+    /// Of the messages that were sent together, the broker took all but those whose indexes are in
+    /// `positions`.
     #[error("RabbitMQ refused the message; its queue may be full")]
     Refused { positions: Vec<usize> },
     /// The messages at `positions` were refused for their size, so trying again does not help.

@@ -11,6 +11,7 @@ use crate::error::{Error, ErrorKind};
 
 /// An import's error names at most this many of the keys that it refused to overwrite.
 const MAX_KEYS_NAMED: usize = 10;
+const LINES_READ_AHEAD: usize = 16;
 
 pub(super) async fn export(client: &Client, prefix: &str, records: bool) -> Result<(), Error> {
     // Escape characters only for a terminal. A file gets each value as it is, so that importing the
@@ -28,8 +29,10 @@ pub(super) async fn import(
     file: Option<&Path>,
     overwrite: bool,
 ) -> Result<(), Error> {
+    // Fail before any input is read if Redis does not answer.
     client.store().await?;
-    // A record holds a reply as text, in which every character may need an escape.
+    // A record holds a reply as text, in which every character may need an escape. An escape in a key takes
+    // up to 6 bytes, and 1024 bytes are for the rest of the line.
     let bounds = &client.config().bounds;
     let max_length = bounds.state.0.max(2 * bounds.reply.0) + 6 * bounds.key_length.0 + 1024;
     let source: Box<dyn io::Read + Send> =
@@ -39,7 +42,7 @@ pub(super) async fn import(
             })?),
             None => Box::new(io::stdin()),
         };
-    let mut lines = input::lines(source, max_length, "any value or record", 16);
+    let mut lines = input::lines(source, max_length, "any value or record", LINES_READ_AHEAD);
     let mut importer = client.import(overwrite);
     let mut result = Ok(());
     while result.is_ok()
@@ -60,6 +63,8 @@ pub(super) async fn import(
     ));
     result?;
     if client.store().await?.loss().is_some() {
+        // `is_complete` says that the file was a whole export, and Redis now has all of it. A replica then
+        // ends the loss by itself, unless it knows of later commits.
         let subject =
             if is_complete { "If commits were made after this export, jobs" } else { "Jobs" };
         output::note(format_args!(

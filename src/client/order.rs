@@ -1,6 +1,6 @@
 //! Shows why keys of an ordered queue make no progress, and unblocks them.
 //!
-//! Each job of an ordered queue has a *place* in Redis, which is its position on each of its keys.
+//! Each job of an ordered queue has a *place* in Redis, which is its number in the queue's order.
 //! A key's *head* is the job that is first on it. A key is *halted* while its head is a dead
 //! letter.
 
@@ -20,7 +20,8 @@ pub(crate) struct OrderStatus {
 }
 
 impl Client {
-    /// Returns the handle on a queue's places, or `None` if the queue has no sequencer.
+    /// Returns the handle on a queue's places, or `None` if the queue has no sequencer. A queue has one
+    /// if it is `ordered`, or if one of its jobs has `debounce`.
     pub(super) async fn places(&self, queue: &str) -> Result<Option<Places>, Error> {
         self.check_queue(queue)?;
         if !self.config().queues[queue].is_sequenced() {
@@ -62,7 +63,7 @@ impl Client {
     }
 
     /// Lets the jobs behind a key's head pass it, and returns the head. If a `label` is given, the
-    /// head is skipped only if it is the job with that label.
+    /// head is skipped only if it is the job with that label, which is a job's name and its id.
     pub(crate) async fn skip(
         &self,
         queue: &str,

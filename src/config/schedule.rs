@@ -28,12 +28,14 @@ pub(crate) struct ScheduleConfig {
 impl ScheduleConfig {
     /// The schedule's first time after `time`.
     pub fn next_after(&self, time: Timestamp) -> Option<ZonedDateTime> {
-        self.cron.parsed.find_next_occurrence(&self.in_zone(time)?, false).ok()
+        let is_inclusive = false;
+        self.cron.parsed.find_next_occurrence(&self.in_zone(time)?, is_inclusive).ok()
     }
 
     /// The schedule's last time up to and including `time`.
     pub fn latest_at(&self, time: Timestamp) -> Option<ZonedDateTime> {
-        self.cron.parsed.find_previous_occurrence(&self.in_zone(time)?, true).ok()
+        let is_inclusive = true;
+        self.cron.parsed.find_previous_occurrence(&self.in_zone(time)?, is_inclusive).ok()
     }
 
     /// Writes `time` in RFC 3339, with the offset of the schedule's time zone.

@@ -115,7 +115,8 @@ fn id_of(
     Ok(own.or_else(|| message.properties.message_id.clone()))
 }
 
-/// Returns what the message was under each of the job's former names. A name without an id is left out.
+/// Returns what the message was under each of the job's former names, which its `formerly` lists. A name
+/// under which the message has no id is left out.
 fn former_identities(
     config: &Config,
     job: &JobConfig,
@@ -127,12 +128,13 @@ fn former_identities(
         let former_job = config.jobs.get(&name.job).unwrap_or(job);
         let id = id_of(former_job, message, fields).ok()??;
         let (queue, job) = (name.queue_of(&job.queue), name.job.as_str());
+        // Without an `id` template, a duplicate must have the same body as well as the same message id.
         let body = former_job.id.is_none().then_some(message.body.as_slice());
         let idempotency_key = Identity { queue, job, id: &id, body }.idempotency_key();
         let record = record_name(queue, job, &id, body);
-        let sought_record = body
+        let lookup_record = body
             .map_or_else(|| record.clone(), |body| record_name_with_result(queue, job, &id, body));
-        Some(FormerIdentity { record, lookup_record: sought_record, idempotency_key })
+        Some(FormerIdentity { record, lookup_record, idempotency_key })
     });
     known.collect()
 }
@@ -144,6 +146,7 @@ fn decode_fields(
     fields: &Fields,
 ) -> Result<DecodedJob, DeathCause> {
     let (job, bounds) = (&config.jobs[name], &config.bounds);
+    // A handler that gets only the body's bytes can run without the inflated payload.
     if job.is_given_payload()
         && message.compression().is_some()
         && matches!(fields.payload(), Err(NoPayload::TooLarge))

@@ -12,7 +12,7 @@ use crate::backoff::doubled;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
-/// Returns how long to pause after this many failures in a row.
+/// Returns how long to pause after this many failures in a row. Jitter takes off up to half.
 pub(super) fn pause_after_failures(failures: u32) -> Duration {
     doubled(FIRST_PAUSE, MAX_PAUSE, failures.saturating_sub(1))
 }
@@ -38,7 +38,7 @@ impl Breaker {
     }
 
     /// Whether there is no outage. An outage is over once a call gets through, or no call has
-    /// failed since the last pause.
+    /// failed within `time_to_fail` of the end of the last pause.
     pub fn is_up(&self) -> bool {
         self.outage
             .lock()

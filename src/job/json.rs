@@ -130,6 +130,7 @@ fn tokens(mut text: &str) -> impl Iterator<Item = &str> {
         let bytes = text.as_bytes();
         let length = match bytes.first()? {
             b'"' => {
+                // Starting as escaped keeps the opening quote from closing the string.
                 let mut escaped = true;
                 let closing = bytes.iter().position(|&byte| {
                     let closes = !escaped && byte == b'"';

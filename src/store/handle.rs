@@ -38,6 +38,7 @@ impl Store {
         let session = Arc::new(Session::new(config, redis, role));
         let task = AbortOnDropHandle::new(tokio::spawn(session.clone().run()));
         let releases = TaskTracker::new();
+        // A closed tracker still takes tasks, and only a closed one lets `wait` return.
         releases.close();
         Self(Arc::new(Inner {
             session,
@@ -94,7 +95,7 @@ impl Store {
     }
 
     /// Whether a sequencer of format 1 gave out this place. A place can be compared with the token of
-    /// the migration, as both come from Redis's clock.
+    /// the migration, as both come from Redis's clock. Format 1 is the older layout of our Redis keys.
     pub fn is_format_1_place(&self, place: Place) -> bool {
         place < self.0.session.migrated_at.load(Ordering::Relaxed)
     }
@@ -130,7 +131,8 @@ impl Store {
         format!("{}{name}", self.0.session.prefix)
     }
 
-    /// See [`Session::script`].
+    /// Prepares a call of `script` with the two keys that come first: the namespace's meta hash, and a key
+    /// that never exists. [`Session::script`] says how the second guards against a moving Cluster slot.
     pub(super) fn script<'a>(&self, script: &'a Script) -> ScriptInvocation<'a> {
         self.0.session.script(script)
     }
@@ -139,12 +141,14 @@ impl Store {
         self.0.session.health.borrow().connection().cloned()
     }
 
-    /// Runs a verb of `data.lua` that changes nothing.
+    /// Runs a verb of `data.lua` that changes nothing. A *verb* is one of that file's functions, with its
+    /// arguments.
     pub(super) async fn read_data<T: DeserializeOwned>(
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        self.run_operation("data", verb, false).await
+        let awaits_replicas = false;
+        self.run_operation("data", verb, awaits_replicas).await
     }
 
     /// Runs a verb of `data.lua` that may write, and waits for Redis's replicas.
@@ -152,10 +156,11 @@ impl Store {
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        self.run_operation("data", verb, true).await
+        let awaits_replicas = true;
+        self.run_operation("data", verb, awaits_replicas).await
     }
 
-    /// Runs one operation of the main script that belongs to no lock request. After an error the
+    /// Runs one operation of the lock table that belongs to no lock request. After an error the
     /// operation may or may not have run.
     pub(super) async fn run_operation<T: DeserializeOwned>(
         &self,
@@ -174,9 +179,12 @@ impl Store {
         let session = &self.0.session;
         let mut call = ScriptCall::new(&session.prefix);
         call.operation(&Operation { op, owner: "", fields });
-        let result = session.call(call.finish(&[]), 0, awaits_replicas).await?;
+        // The call advances no line and is granted no state.
+        let state_bound = 0;
+        let result = session.call(call.finish(&[]), state_bound, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
         let answer = result.reply.answers.into_iter().next().unwrap_or_default();
+        // `unreplicated` is set if Redis's replicas did not confirm the call. `record` has the result.
         match result.unreplicated {
             Some(error) => Err(error),
             None if answer.is == AnswerKind::Refused => Err(StoreError::Refused(answer.error)),

@@ -11,7 +11,8 @@ use crate::store::StoreError;
 #[derive(Debug)]
 pub(super) struct GaveUp;
 
-/// Repeats a call to Redis until it succeeds or the job is no longer worth the wait.
+/// Repeats a call to Redis until it succeeds or the job is no longer worth the wait: its delivery can
+/// no longer be acked, or the replica drains.
 pub(super) async fn retry_redis<T, F>(job: &Job, call: impl Fn() -> F) -> Result<T, GaveUp>
 where
     F: Future<Output = Result<T, StoreError>>,
@@ -19,6 +20,7 @@ where
     let call = &call;
     let try_once = |Try { is_worth_a_warning, .. }: Try<StoreError>| async move {
         Box::pin(call()).await.inspect_err(|error| {
+            // While the job waits, it does not count towards its queue's window.
             job.set_aside();
             // An outage or a loss of data is in the log already.
             let is_up = job.store().is_some_and(|store| store.is_up());
@@ -45,7 +47,7 @@ where
         let Some(store) = job.store().filter(|_| needs_state) else { return call().await };
         let epoch = job.shared.epoch_unless_lost()?;
         let answer = call().await?;
-        // Only a call to the lock table notices an eviction.
+        // Only a call to the lock table notices an eviction, and flushing the receipts makes such a call.
         store.flush_receipts().await?;
         if job.shared.epoch_unless_lost()? == epoch {
             Ok(answer)

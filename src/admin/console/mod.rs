@@ -18,7 +18,7 @@ use access::AccessPolicy;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// The path, content type and content of each static file. The files hold no data of the fleet, so
-/// they need no token.
+/// they are served without the console's access token.
 const ASSETS: [(&str, &str, &str); 18] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),

@@ -1,11 +1,12 @@
 //! Browsing queues: taking their messages to look at them, and handing them back as they were.
 //!
 //! AMQP reads a message only by taking it, which hides it from every other reader. So only one
-//! browser reads at a time, and its lock is an exclusive queue. Messages go back in their order, as
-//! `consume/hand_back_order.rs` explains. That matters to a delay queue too, which expires only the
+//! browser reads at a time, and its lock is an exclusive queue. Messages go back in their order, which
+//! `consume/hand_back_order.rs` sees to. That matters to a delay queue too, which expires only the
 //! message at its head.
 //!
-//! A browser's subscriptions last until it closes, for the reason that `consume/consumer.rs` gives.
+//! A browser's subscriptions last until it closes, as a quorum queue does not take back what a cancelled
+//! subscription held when the channel's node crashes.
 //! So each ack lets one more message come, which is read next or else goes back unread. Where even
 //! that one delivery could take a message past its delivery limit, the browser has no subscription
 //! and asks for each message with `basic.get`.
@@ -39,6 +40,8 @@ const MAX_WINDOW: usize = 1000;
 const MAX_WINDOW_BYTES: usize = 8 << 20;
 /// After this long without a message, the browser checks whether the rest have expired.
 const IDLE_TIME: Duration = Duration::from_millis(200);
+/// AMQP's reply code for a normal close.
+const REPLY_SUCCESS: u16 = 200;
 
 /// Identifies a message that a browser holds.
 #[derive(Clone, Copy)]
@@ -60,6 +63,7 @@ struct QueueProgress {
 }
 
 impl QueueProgress {
+    /// The number, among all of the channel's, of the subscription that had the last delivery.
     fn last_subscription(&self) -> usize {
         self.first_subscription + self.subscriptions.last_subscription()
     }
@@ -79,6 +83,7 @@ pub(super) struct QueueBrowser {
     queues: Vec<String>,
     /// The progress in each queue that has been begun. The last one is being read.
     progress: Vec<QueueProgress>,
+    /// How many subscriptions the channel has made, which is also the number of the next.
     subscriptions: usize,
     is_stopped: bool,
     /// Whether to ask for each message in place of subscribing. Set this before the first message
@@ -215,7 +220,9 @@ impl QueueBrowser {
         match get_message(&self.channel, &self.queues[index]).await? {
             Some(delivery) => {
                 self.progress[index].unread -= 1;
-                self.hold(delivery, index, 0);
+                // No subscription has this message, so all such messages share one number.
+                let subscription = 0;
+                self.hold(delivery, index, subscription);
             }
             None => self.progress[index].unread = 0,
         }
@@ -224,6 +231,7 @@ impl QueueBrowser {
 
     fn hold(&mut self, delivery: Delivery, queue_index: usize, subscription: usize) {
         let delivery_tag = delivery.delivery_tag;
+        // If `lapin` could not have parsed a part of the message, the connection has kept those bytes aside.
         let unparsed = self.connection.take_unparsed(&self.channel, delivery_tag);
         let bodies_that_fit = MAX_WINDOW_BYTES / delivery.data.len().max(1);
         self.next_window = self.next_window.min(bodies_that_fit.max(1));
@@ -261,6 +269,8 @@ impl QueueBrowser {
             }
             return Ok(());
         }
+        // With unacked messages the channel stays a consumer, so the wait can only run out, and is kept
+        // short.
         let max_wait = if self.unacked.is_empty() { RESPONSE_TIMEOUT } else { 5 * IDLE_TIME };
         self.await_release(max_wait).await
     }
@@ -296,7 +306,7 @@ impl QueueBrowser {
             self.await_acks().await?;
             self.hand_back_unacked().await?;
         }
-        with_timeout(self.channel.close(200, "closing".into())).await?;
+        with_timeout(self.channel.close(REPLY_SUCCESS, "closing".into())).await?;
         self.await_release(RESPONSE_TIMEOUT).await?;
         if let Some(lock_queue) = &self.lock_queue {
             topology::delete_queue(&self.connection, lock_queue).await?;

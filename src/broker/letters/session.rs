@@ -56,6 +56,7 @@ pub(crate) struct LetterSession<'a> {
 }
 
 impl<'a> LetterSession<'a> {
+    /// Opens a session, and calls `waiting` while another reader has the letters.
     pub(in crate::broker) async fn open(
         connector: &'a Connector,
         publisher: &'a Publisher,
@@ -63,6 +64,7 @@ impl<'a> LetterSession<'a> {
         kind: LetterKind,
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
+        // A relayed connection survives a message whose properties `lapin` cannot parse.
         let connection = connector.connect(kind.noun(), Transport::Relayed).await?;
         let (lock_queue, mut queues) = match kind {
             LetterKind::Dead => {
@@ -95,7 +97,8 @@ impl<'a> LetterSession<'a> {
         self.browser.total
     }
 
-    /// Returns the next letter. No two dead letters get the same id, unless one cannot be copied.
+    /// Returns the next letter. No two dead letters get the same id, unless one cannot be copied
+    /// because its headers leave no room for ours.
     pub async fn next(&mut self) -> Result<Option<Letter>, BrokerError> {
         let limit = match self.delivery_limit {
             Some(limit) => limit,
@@ -111,18 +114,22 @@ impl<'a> LetterSession<'a> {
             }
             if u64::from(incoming.headers().delivery_count()) + SPARE_DELIVERIES > limit {
                 self.is_copying = true;
+                // Each message that the browser takes spends a delivery, so it takes only a few batches
+                // ahead.
                 self.browser.max_window = 4 * MAX_BATCH;
             }
             let mut letter = Letter::dead(incoming, handle);
             if self.seen_ids.insert(letter.letter_id.clone()) {
                 return Ok(Some(letter));
             }
+            // An id comes from a letter's content and its salt, a random text in the letters that we wrote.
             if letter.salt.is_some() {
                 // This letter is there twice: a reader was killed between copying and removing it.
                 self.remove(&letter).await?;
                 continue;
             }
             if letter.can_be_copied() {
+                // Two letters are merely equal. This one gets a salt, which lasts once a copy replaces it.
                 letter.assign_new_id();
             }
             return Ok(Some(letter));
@@ -134,6 +141,8 @@ impl<'a> LetterSession<'a> {
     /// broker would not take the copies.
     async fn find_delivery_limit(&self) -> Result<u64, BrokerError> {
         let policies = Policies::read(&self.connector.config).await.unwrap_or(None);
+        // The probe publishes an empty message and rolls it back. Without the policies, copies cannot be
+        // ruled out.
         let can_publish =
             async || probe::try_publishing(&*self.publisher.connection().await?, 0).await;
         if policies.is_none() {
@@ -164,13 +173,13 @@ impl<'a> LetterSession<'a> {
         let sent =
             timeout(4 * RESPONSE_TIMEOUT, self.queue.send_dead(self.publisher, &copies)).await;
         let sent = sent.unwrap_or(Err(BrokerError::TimedOut));
-        let Some(refused) = refused_positions(&sent) else {
+        let Some(refused) = refused_indexes(&sent) else {
             // Reading on would only use up the deliveries of more letters.
             self.browser.stop();
             return sent;
         };
-        for (position, letter) in letters.iter().enumerate() {
-            if !refused.contains(&position) {
+        for (index, letter) in letters.iter().enumerate() {
+            if !refused.contains(&index) {
                 self.remove(letter).await?;
             }
         }
@@ -193,11 +202,12 @@ impl<'a> LetterSession<'a> {
         for (letter, own_headers) in letters.iter().zip(&headers) {
             jobs.push(OutgoingMessage::copy(&letter.incoming, own_headers));
         }
+        // A job that keeps its place bypasses the sequencer. The first job picks the queue for all.
         let sending = self.queue.for_copy(first).send(self.publisher, &jobs, Duration::ZERO);
         let sent =
             timeout(4 * RESPONSE_TIMEOUT, sending).await.unwrap_or(Err(BrokerError::Blocked));
-        for (position, letter) in letters.into_iter().enumerate() {
-            if refused_positions(&sent).is_some_and(|refused| !refused.contains(&position)) {
+        for (index, letter) in letters.into_iter().enumerate() {
+            if refused_indexes(&sent).is_some_and(|refused| !refused.contains(&index)) {
                 self.remove(&letter).await?;
                 done.push(letter.letter_id);
             } else {
@@ -211,7 +221,8 @@ impl<'a> LetterSession<'a> {
         self.browser.ack(letter.handle).await
     }
 
-    /// Removes all dead letters, unread, and returns their number. A purge works during an alarm.
+    /// Removes all dead letters, unread, and returns their number. A purge works even while a memory or
+    /// disk alarm of the broker blocks publishers.
     pub async fn purge(&mut self) -> Result<u32, BrokerError> {
         self.browser.purge().await
     }
@@ -233,8 +244,8 @@ impl<'a> LetterSession<'a> {
     }
 }
 
-/// Returns the positions of the messages that the broker did not take, or `None` if that is unknown.
-fn refused_positions(sent: &Result<(), BrokerError>) -> Option<&[usize]> {
+/// Returns the indexes of the messages that the broker did not take, or `None` if that is unknown.
+fn refused_indexes(sent: &Result<(), BrokerError>) -> Option<&[usize]> {
     match sent {
         Ok(()) => Some(&[]),
         Err(BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. }) => {
@@ -255,12 +266,14 @@ fn headers_for_sending_back(letter: &Letter, keeps_place: bool) -> OwnHeaders {
     match letter.kind {
         LetterKind::Dead => OwnHeaders {
             attempts: 0,
+            // This counts the deliveries to replicas that had no job for the message.
             unrouted_count: 0,
             deferrals: 0,
             defer_replies: 0,
             expires: None,
             ..now
         },
+        // With `run_now`, neither the job's `run_at` nor its debounce delays it again.
         LetterKind::Delayed => OwnHeaders { run_now: true, ..now },
     }
 }

@@ -78,8 +78,9 @@ impl<'a> Headers<'a> {
 
     /// The job's number among the jobs of its `debounce` key.
     ///
-    /// Format 1 wrote `true` and no number. Such jobs are numbered by when they were first due. The
-    /// header of one that has been retried no longer tells that, so it counts as the oldest.
+    /// Format 1, the older stored format, wrote `true` and no number. Such jobs are numbered by when they
+    /// were first due. The header of one that has been retried no longer tells that, so it counts as the
+    /// oldest.
     pub fn debounce_number(self) -> Option<u64> {
         let has_run = || self.count(header::ATTEMPTS) + self.count(header::DEFER_REPLIES) > 0;
         let due = || self.number(header::DUE).filter(|&due| due < 1 << 47 && !has_run());

@@ -44,10 +44,12 @@ impl SequencerLock {
     }
 
     /// Sends the lock's queue a message, and returns whether it came to us. The message goes
-    /// through `publisher`, as an alarm blocks any connection that has published.
+    /// through `publisher`, and not the lock's connection, as a memory or disk alarm of the broker blocks
+    /// any connection that has published.
     pub async fn try_acquire(&mut self, publisher: &Publisher) -> Result<bool, BrokerError> {
         if !self.is_held {
-            publisher.publish("", &self.name, &[OutgoingMessage::empty()]).await?;
+            let default_exchange = "";
+            publisher.publish(default_exchange, &self.name, &[OutgoingMessage::empty()]).await?;
             if let Ok(delivery) = timeout(DELIVERY_WAIT, self.consumer.next()).await {
                 delivery.ok_or(BrokerError::ConsumerEnded)??;
                 self.is_held = true;

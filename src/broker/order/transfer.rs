@@ -1,4 +1,8 @@
 //! Moving jobs between the queues behind an ordered queue, and back once it is no longer ordered.
+//!
+//! Replicas take the jobs of an ordered queue `Q` from `Q.ordered`. The sequencer reads three queues, its
+//! *sources*: `Q` itself, `Q.waiting` for jobs with a long wait for their turn, and `Q.parked` for those
+//! behind a halt.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,7 +53,8 @@ pub(crate) async fn return_jobs(
     let ordered = Arc::new(queue.ordered_queue());
     // The queues are counted in the order in which a job passes them, so that a job that moves on
     // meanwhile is still seen.
-    let mut may_have_more = ordered.delays.count(&connection, true).await? > 0;
+    let finds_new_delay_queues = true;
+    let mut may_have_more = ordered.delays.count(&connection, finds_new_delay_queues).await? > 0;
     let mut moved = 0;
     for from in [
         ordered,
@@ -58,6 +63,7 @@ pub(crate) async fn return_jobs(
     ] {
         let QueueCounts { ready, consumers } = count(&connection, &from.name).await?;
         may_have_more |= ready + consumers > 0;
+        // A consumer may hold older jobs, which these must not overtake.
         if ready > 0 && consumers == 0 {
             let mut consumer = Consumer::open(connector, &from).await?;
             let returned = return_all(&mut consumer, publisher, queue).await;
@@ -92,8 +98,8 @@ async fn return_all(
             Err(BrokerError::Refused { positions }) => positions,
             sent => sent.map(|()| Vec::new())?,
         };
-        for (position, delivery) in deliveries.into_iter().enumerate() {
-            if !refused.contains(&position) {
+        for (index, delivery) in deliveries.into_iter().enumerate() {
+            if !refused.contains(&index) {
                 delivery.ack();
                 moved += 1;
             }

@@ -60,6 +60,7 @@ impl Declaration {
         expected: Arguments,
     ) -> Result<Self, BrokerError> {
         let mut guess = Self::ours(expected.clone());
+        // Some brokers refuse this argument for a classic queue.
         guess.arguments.remove(CONSUMER_TIMEOUT);
         for _ in 0..MAX_DECLARES {
             let options = QueueDeclareOptions {
@@ -73,6 +74,7 @@ impl Declaration {
                 Err(error) => error,
             };
             let Some(refusal) = error.precondition_failure() else { return Err(error) };
+            // After the first refusal the search starts afresh, from a quorum queue with no other argument.
             if guess.is_ours {
                 guess = Self::default();
                 guess.arguments.insert(QUEUE_TYPE.to_owned(), json!("quorum"));
@@ -80,8 +82,8 @@ impl Declaration {
                 break;
             }
         }
-        // The broker compares the type late, so that is still only our guess. Whether the queue has
-        // a single active consumer is taken from the config, if it says so.
+        // The search has ended early. The broker compares the type late, so that is still only our guess.
+        // Whether the queue has a single active consumer is taken from the config, if it says so.
         if guess.is_ours {
             guess = Self::default();
         }

@@ -121,6 +121,7 @@ pub(crate) async fn consume_without_acks(
     channel: &Channel,
     queue: &str,
 ) -> Result<lapin::Consumer, BrokerError> {
+    // The empty consumer tag lets the broker choose one.
     let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
     with_timeout(channel.basic_consume(
         short_string(queue),
@@ -191,6 +192,7 @@ pub(crate) async fn declare_exchange(
 }
 
 pub(crate) async fn has_exchange(connection: &Connection, name: &str) -> Result<bool, BrokerError> {
+    // A passive declare ignores the kind of exchange.
     let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
     let found =
         declare_exchange(connection, name, ExchangeKind::Topic, passive, &Arguments::new()).await;

@@ -7,7 +7,7 @@ use crate::config::warnings::describe_unused_prefix;
 use crate::config::{Config, ConfigError};
 
 impl Config {
-    /// Refuses a blank value for the keys whose defaults would run jobs with no lock, no record or no
+    /// Refuses a blank value for the config keys whose defaults would run jobs with no lock, no record or no
     /// order, or on other servers' data. A template engine leaves a key blank when its variable is
     /// unset.
     pub(super) fn validate_blank_keys(&self) -> ValidationResult {
@@ -48,6 +48,7 @@ impl Config {
     /// keys that a misspelt prefix was meant for would get that shorter prefix's expiry.
     pub(super) fn validate_expiry_prefixes(&self) -> ValidationResult {
         for (job, table, prefix) in self.unused_expiry_prefixes() {
+            // `for_key` gives the expiry of the longest prefix that matches, and `None` means never.
             let meant = table.for_key(prefix).unwrap_or(Duration::MAX);
             let mut shorter =
                 prefix.char_indices().filter_map(|(end, _)| table.for_key(&prefix[..end]));

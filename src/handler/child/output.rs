@@ -1,4 +1,5 @@
-//! Reads a child's stdout and stderr line by line, in bounded memory.
+//! Reads a child's stdout and stderr line by line, in bounded memory. The *child* is a handler's process,
+//! and its *process group* also has the processes that it starts.
 
 use std::mem;
 use std::time::Duration;
@@ -50,6 +51,7 @@ pub(in crate::handler) struct ChildOutput {
     stdout: LineReader<ChildStdout>,
     stderr: LineReader<ChildStderr>,
     stderr_streak: u32,
+    /// The throttle pauses reading while the daemon's log is behind with the child's lines.
     pub throttle: LogThrottle,
     final_read: Option<FinalRead>,
 }
@@ -127,7 +129,7 @@ impl ChildOutput {
     }
 }
 
-/// Splits one stream into lines of at most `limit` bytes.
+/// Splits one stream into lines. A line of more than `limit` bytes is cut to `limit + 1`.
 struct LineReader<R> {
     stream: Stream,
     /// The reader, or `None` once the stream has ended.

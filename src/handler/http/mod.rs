@@ -1,4 +1,4 @@
-//! The `http` handler: one POST for each job.
+//! The `http` handler: one POST for each call.
 
 mod client;
 mod tls;
@@ -20,6 +20,8 @@ use crate::config::{HandlerConfig, Input, Size};
 use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
 use client::Client;
 
+/// A document's `seq` pairs it with its reply. Each request has only one document.
+const SEQ: u64 = 1;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// How many bytes of a failed response's body go into the error.
@@ -30,7 +32,10 @@ const ENCODED_IN_JOB_ID: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 pub(crate) struct HttpHandler {
     client: Client,
     headers: HeaderMap,
+    /// With `Input::Job`, the request has the job document and the response has a reply. Otherwise the
+    /// request has the message's body, and any 2xx status means done.
     input: Input,
+    /// The reply that each status of failure stands for. A status that the config does not list is retried.
     codes: FailureCodes,
     reply_bound: Size,
     /// This breaker pauses calls while no connection can be made. Only then is it certain that a
@@ -47,16 +52,19 @@ impl HttpHandler {
         let url = config.url.clone().ok_or("give a `url`")?;
         // An endpoint that drops packets must be found down before the job is found slow.
         let connect_timeout = CONNECT_TIMEOUT.min(job_timeout / 2);
+        let reject_by_default = &[];
         Ok(Self {
             client: Client::new(url, config.tls.clone().unwrap_or_default(), connect_timeout)?,
             headers: extra_headers(config)?,
             input: config.input.unwrap_or_default(),
-            codes: FailureCodes::new(config, &[]),
+            codes: FailureCodes::new(config, reject_by_default),
             reply_bound,
             breaker: Breaker::new(connect_timeout + Duration::from_secs(1)),
         })
     }
 
+    /// Posts the job. `Unavailable` means that it did not run, and spends no attempt. After `Abandoned` or
+    /// `Disconnected`, the endpoint may still be running it.
     pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         if self.breaker.is_paused() {
             return HandlerResult::Unavailable;
@@ -94,7 +102,7 @@ impl HttpHandler {
     fn request(&self, document: &JobDocument) -> RequestBuilder {
         let message = &document.message;
         let (body, content_type, encoding) = match self.input {
-            Input::Job => (protocol::encode_document(document, 1), "application/json", None),
+            Input::Job => (protocol::encode_document(document, SEQ), "application/json", None),
             Input::Body | Input::Argument => {
                 (message.body.clone(), content_type(message), compression(message))
             }

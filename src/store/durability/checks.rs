@@ -9,6 +9,7 @@ use crate::store::error::StoreError;
 /// The result of one check.
 #[derive(Clone, Default)]
 pub(in crate::store) struct ReplicationCheck {
+    /// Checks are numbered in the order in which they begin.
     pub(super) number: u64,
     /// The number of servers that have the check's write, the primary included.
     pub copies: u32,
@@ -26,7 +27,9 @@ pub(in crate::store) struct ReplicationChecks {
     pub(super) begun: Mutex<u64>,
     /// Until this time the primary has no replica to wait for.
     pub(super) alone_until: Mutex<Option<Instant>>,
+    /// This asks for a check at once.
     pub(super) wanted_now: Notify,
+    /// This asks for a check within some milliseconds, so that several writes can share it.
     pub(super) wanted_soon: Notify,
 }
 

@@ -1,6 +1,6 @@
 //! Counts a fan-in's children as they end. A *fan-in* is a parent job's follow-ups (its *children*)
 //! together with a `then` job, which runs once they have all ended. `fan_in.lua` has each operation's
-//! contract.
+//! contract. A child's *ending* is its `EndedChild` in JSON, and `name` is always the fan-in's name.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -19,6 +19,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("fan
 /// A fan-in is kept for this long after a child last ended, which outlasts the longest delay.
 const LIFE: Duration = Duration::from_secs(31 * 24 * 3600);
 const ENDINGS_PER_READ: usize = 500;
+const NO_ARGUMENTS: Option<u8> = None;
 
 /// All that any replica needs to publish a `then` job.
 #[derive(Serialize, Deserialize)]
@@ -55,6 +56,7 @@ pub(crate) enum FanInChildren {
     Ended(Box<RawValue>),
     /// The `then` job has ended already.
     Finished,
+    /// Redis lacks the fan-in, or some of its endings.
     Unknown,
 }
 
@@ -126,22 +128,27 @@ impl Store {
         Ok((is_known, read_job(due)?))
     }
 
+    /// Notes that the `then` job has been published, so that it is no longer due.
     pub async fn note_then_sent(&self, name: &str) -> Result<(), StoreError> {
-        self.run_fan_in_script(name, "sent", None::<u8>).await
+        self.run_fan_in_script(name, "sent", NO_ARGUMENTS).await
     }
 
+    /// Notes that the parent's ack is safe. A finished fan-in is then kept only for its `keep`.
     pub async fn note_parent_acked(&self, name: &str) -> Result<(), StoreError> {
-        self.run_fan_in_script(name, "acked", None::<u8>).await
+        self.run_fan_in_script(name, "acked", NO_ARGUMENTS).await
     }
 
     pub async fn read_children(&self, name: &str) -> Result<FanInChildren, StoreError> {
-        let check = || self.run_fan_in_script::<(bool, Option<usize>)>(name, "check", None::<u8>);
+        // This gives whether the fan-in is finished, and the number of its children if all have ended.
+        let check =
+            || self.run_fan_in_script::<(bool, Option<usize>)>(name, "check", NO_ARGUMENTS);
         if let (false, Some(count)) = check().await?
             && let Some(endings) = self.read_endings(name, count).await?
         {
             let array = format!("[{}]", endings.join(","));
             return RawValue::from_string(array).map(FanInChildren::Ended).map_err(malformed);
         }
+        // The fan-in may have been finished, and its endings deleted, while they were being read.
         let (is_finished, _) = check().await?;
         Ok(if is_finished { FanInChildren::Finished } else { FanInChildren::Unknown })
     }
@@ -183,7 +190,8 @@ impl Store {
         }))
     }
 
+    /// Notes that the `then` job has ended. The endings are deleted, and the counts stay.
     pub async fn finish_fan_in(&self, name: &str) -> Result<(), StoreError> {
-        self.run_fan_in_script(name, "finish", None::<u8>).await
+        self.run_fan_in_script(name, "finish", NO_ARGUMENTS).await
     }
 }

@@ -2,8 +2,8 @@
 //! answer to a question is complete.
 //!
 //! The asker adds its question to the sorted set `questions` and changes the version of the controls,
-//! so a replica looks there only when something may be new. Each replica adds its answer to the hash
-//! `answers:<question>`.
+//! which every replica watches. So a replica looks there only when something may be new.
+//! Each replica adds its answer to the hash `answers:<question>`.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -22,7 +22,7 @@ const LIFE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QuestionSubject {
-    /// The question is about the job with this label.
+    /// The question is about the job with this label, which is the job's name and its id.
     Job(String),
     /// The question is about the line of the lock with this name.
     Line(String),
@@ -51,6 +51,7 @@ pub(crate) struct HeldJob {
     pub age_ms: u64,
     pub writes: Vec<String>,
     pub reads: Vec<String>,
+    /// The key of the job's limit, if it has one.
     pub limit: Option<String>,
 }
 

@@ -1,5 +1,10 @@
 //! The sequencer's side of an ordered queue's places: its lease, and the steps of its term.
 //! `sequencing.lua` carries them out.
+//!
+//! A *step* is one call in which the sequencer tells Redis what it has done and asks about places. A *source*
+//! is a queue that it reads: the producers' queue, that of the jobs with a long wait, or that of the parked
+//! jobs. An *epoch* here is the queue's own, and not the namespace's: a new one begins when Redis may have
+//! lost places, and it is named by the last place before it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +25,7 @@ pub(crate) struct StepMessage {
     pub source: SequencerSource,
     /// Redis is to create the place if it is missing.
     pub is_new: bool,
+    /// The job's name and its id.
     pub label: String,
     /// The message's fingerprint, which finds the place again if the message is redelivered.
     pub fingerprint: String,
@@ -100,7 +106,7 @@ pub(crate) struct StepReply {
 pub(crate) struct Survey {
     pub summary: OrderSummary,
     /// For each source, this has some of the places that have their turn and whose messages are not
-    /// sent on yet.
+    /// sent on yet. The sources are in the order of `SequencerSource`'s variants.
     pub due: [Vec<Place>; 3],
 }
 
@@ -129,7 +135,8 @@ pub(crate) struct LeaseReply {
     /// The places of the messages that earlier sequencers left on the queue, with their fingerprints.
     #[serde(default)]
     pub unsent: Vec<(Place, String)>,
-    /// This term is the queue's first since the namespace was migrated from format 1.
+    /// This term is the queue's first since the namespace was migrated from format 1, the older layout
+    /// of our Redis keys.
     #[serde(default)]
     pub is_first_term: bool,
 }
@@ -173,6 +180,7 @@ impl TurnNotices {
     /// its turn. The place 0 says that a step would give more places their turn. This is cancel safe.
     pub async fn next(&mut self) -> Option<(Place, Duration)> {
         let notice = self.notices.recv().await?;
+        // A turn's notice reuses two fields of a lock's: `token` for the place, `retry_ms` for the time.
         Some((notice.token, Duration::from_millis(notice.retry_ms)))
     }
 }
@@ -200,6 +208,7 @@ impl SequencerClient {
         others: Option<u32>,
         known_epoch: Place,
     ) -> Result<LeaseReply, StoreError> {
+        // Notices are addressed as `<listener>.<request id>`. A sequencer has no request, so its id is 0.
         let listener = format!("{}.0", self.listener);
         self.places
             .call(Verb::Lead { lease: milliseconds(lease), listener, others, known_epoch })

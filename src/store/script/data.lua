@@ -34,6 +34,8 @@ end
 function verbs.scan_records(operation)
   local found = {}
   local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
+    -- A job with the default id has its record under the name for its id, and tagged with the name for its id
+    -- and body. The two together are the record's full name. Other records have an empty tag.
     if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
   end)
   return { cursor or "", found }
@@ -55,8 +57,10 @@ end
 -- Gives a list that has the outputs of a lineage's job, if that has committed.
 function verbs.read_receipt(operation) return { (import("receipts").find(operation.lineage)) } end
 
+-- Finds the earlier delivery that a redelivery repeats, by their receipts.
 function verbs.match_redelivery(operation) return import("receipts").match(operation) end
 
+-- Accepts Redis's data as it is after a loss, so that jobs go on.
 function verbs.accept_loss() return import("loss").accept() end
 
 return function(operation)

@@ -1,5 +1,8 @@
-//! The main script's replies. `operations.lua`, `extend.lua` and `commit.lua` say which answers each
+//! The lock table's replies. `operations.lua`, `extend.lua` and `commit.lua` say which answers each
 //! operation can get.
+//!
+//! An *uncontended* request or commit meets no other request, so the script serves it by a shortcut and
+//! answers it in compact lists.
 
 use std::fmt;
 
@@ -27,17 +30,23 @@ pub(in crate::store) enum AnswerKind {
     Ready,
     /// The request is granted, and this answer has a part of its state. A renewal will fetch more.
     Partial,
+    /// The keys' state has `size` bytes, which is more than the caller allows. The request has ended.
     Oversized,
     /// Redis grants nothing now; the reply's `granting` says why.
     Closed,
+    /// A renewal has found that the request still holds its locks.
     Held,
+    /// Redis no longer has the request, or lacks the state that it asks for.
     Lost,
     Extended,
     Committed,
+    /// A key of an optimistic job has changed, so nothing was committed.
     Conflict,
     Cancelled,
+    /// A redelivery has taken over from the job's delivery, so nothing was committed.
     Taken,
     Released,
+    /// The operation has failed, and `error` says why.
     Refused,
 }
 
@@ -46,6 +55,7 @@ pub(in crate::store) enum AnswerKind {
 #[serde(default)]
 pub(in crate::store) struct ScriptAnswer {
     pub is: AnswerKind,
+    /// The name of the request that the answer is for.
     pub owner: String,
     pub token: u64,
     pub state: Vec<StoredState>,
@@ -53,10 +63,12 @@ pub(in crate::store) struct ScriptAnswer {
     pub skipped: usize,
     /// For an optimistic request, this has a hash of each key's state, which the commit checks.
     pub versions: Vec<String>,
-    /// The record of a duplicate, or the MessagePack result of an operation that has a verb.
+    /// The record of a duplicate, or the MessagePack result of an operation on stored data or places.
     pub record: ByteBuf,
     /// The lock in whose line the request waits.
     pub line: String,
+    /// When a waiting request should ask again. An ordered queue's notice has the length of the previous turn
+    /// here.
     pub retry_ms: u64,
     /// A limit's rate is all that holds the request back.
     pub paced: bool,
@@ -80,11 +92,12 @@ pub(in crate::store) struct ScriptReply {
     /// The answers to all other operations.
     pub answers: Vec<ScriptAnswer>,
     pub notices: Vec<ScriptAnswer>,
-    /// The lines that the next call must advance.
+    /// The lines whose waiters this call had no time to serve. The next call must advance them.
     pub unfinished: Vec<String>,
-    /// The deliveries that got no receipt, as a redelivery has taken their place.
+    /// The deliveries that got no receipt, as a redelivery has taken over from them.
     pub taken_holders: Vec<String>,
     pub granting: Granting,
+    /// The namespace's position after the call, the fleet's latest commit, and any loss of data.
     pub summary: Summary,
 }
 
@@ -131,6 +144,7 @@ impl Visitor<'_> for StoredState {
         formatter.write_str("a key's value, or false")
     }
 
+    /// Lua gives `false` for a key that has no state.
     fn visit_bool<E: de::Error>(self, _: bool) -> Result<Self, E> {
         Ok(Self(Some(RawValue::NULL.to_owned())))
     }
@@ -139,6 +153,7 @@ impl Visitor<'_> for StoredState {
         Ok(Self(serde_json::from_str(text).ok()))
     }
 
+    /// A value comes as bytes only if it is not UTF-8.
     fn visit_bytes<E: de::Error>(self, _: &[u8]) -> Result<Self, E> {
         Ok(Self(None))
     }

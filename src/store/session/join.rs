@@ -20,11 +20,16 @@ impl Session {
     ) -> Result<(), StoreError> {
         #[derive(serde::Serialize)]
         struct Caller {
+            /// The latest position that this session has seen.
             seen: Position,
+            /// The latest commit that is confirmed. Redis has lost data if it lacks this.
             commit: Position,
             has_state: bool,
+            /// The epochs whose last tokens the script returns, which tell what writes have survived.
             epochs: Vec<u64>,
+            /// If Redis may have forgotten locks, it grants none until a lease of this many ms has ended.
             longest_lease: u64,
+            /// The caller is a replica of the fleet, and not a client such as a command.
             is_replica: bool,
             is_durable: bool,
         }
@@ -40,7 +45,12 @@ impl Session {
             is_durable: is_durable(connection).await?,
         };
         let mut script = self.script(&JOIN);
-        script.arg((FORMAT, &self.id, 0)).arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
+        // `FORMAT` is the version of the layout of our Redis keys. A join is granted no state.
+        let state_bound = 0;
+        script
+            .arg((FORMAT, &self.id, state_bound))
+            .arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
+        // `migrated_at` is the token at which the namespace was migrated from the older layout, or 0.
         let (summary, last_tokens, migrated_at) =
             decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
         self.migrated_at.store(migrated_at, Ordering::Relaxed);

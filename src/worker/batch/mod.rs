@@ -19,12 +19,13 @@ pub(super) async fn wait_for_first_ack(job: &Job, order: Option<&AckOrder>) -> R
     let Some(AckOrder::Later(first_is_acked)) = order else { return Ok(()) };
     let mut first_is_acked = first_is_acked.clone();
     if timeout(HELD_UP_AFTER, first_is_acked.changed()).await.is_err() {
+        // The wait is a long one, so the job stops counting towards its queue's window.
         job.set_aside();
     }
     first_is_acked.wait_for(|is_acked| *is_acked).await.map(drop).or(Err(GaveUp))
 }
 
-/// Lets the other jobs of a batch be acked, if they have waited for the job that has just been.
+/// Lets the other jobs of a batch be acked, if they have waited for the job that has just been acked.
 pub(super) fn note_first_ack(order: Option<AckOrder>) {
     if let Some(AckOrder::First(is_acked)) = order {
         is_acked.send_replace(true);

@@ -1,4 +1,5 @@
-//! A *rotation* reaches jobs in the middle of a queue, by moving the jobs before them to its back.
+//! A *rotation* reaches jobs in the middle of a queue, by moving the jobs before them to its back. The
+//! sequencer does that, and a job that it has moved is *passed*. A lower place is an older job.
 //!
 //! That keeps the queue's order as a circle, so what matters is where a rotation ends. It ends with the
 //! oldest job in front: at once if only younger jobs were passed, and otherwise when the oldest passed job
@@ -17,10 +18,12 @@ pub(super) struct QueueRotation {
 
 impl QueueRotation {
     /// One pass finds the places, and a second is enough to bring the oldest job to the front.
+    /// `messages` is the length of the queue.
     pub fn to_reach(places: Vec<Place>, messages: usize) -> Self {
         Self { sought: places.into_iter().collect(), ..Self::whole(2 * messages) }
     }
 
+    /// A rotation that seeks no place, and ends after it has read this many messages.
     pub fn whole(messages: usize) -> Self {
         Self { sought: FxHashSet::default(), oldest_passed: None, reads_left: messages }
     }

@@ -9,8 +9,9 @@ use crate::worker::unsettled::UNREADY_AFTER;
 
 #[derive(Default)]
 pub(in crate::worker) struct SequencerStatus {
+    /// The size of the messages that the sequencer holds.
     held_bytes: AtomicUsize,
-    /// Since when the replica has had the lease and been unable to forward jobs, and why.
+    /// Since when the replica has had the sequencer's lease and been unable to forward jobs, and why.
     failure: Mutex<Option<(Instant, String)>>,
 }
 

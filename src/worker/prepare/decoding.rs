@@ -1,5 +1,9 @@
 //! Decoding a delivery in such a way that its body neither holds up the daemon nor keeps killing it.
 //! `crate::decode` does the decoding itself.
+//!
+//! The *crash guard* keeps a *mark* while a redelivered body is decoded. Only a crash leaves the mark behind,
+//! so a message's marks count the crashes. `shared.decoders` limits how many bodies are decoded at once, and
+//! `queue` is always an index into `shared.queues`.
 
 use std::sync::Arc;
 
@@ -24,10 +28,12 @@ pub(in crate::worker) struct DecodedMessage {
 /// What a delivery's body counts for in `bounds.held`, which is its size once it is inflated.
 pub(in crate::worker) async fn held_size(shared: &Shared, delivery: &Delivery) -> usize {
     let (message, sent_size) = (delivery.message(), delivery.message().body.len());
+    // A compressed body is not inflated if its delivery is only to be handed back or replaced with a copy.
     let will_be_inflated = delivery.purpose() == DeliveryPurpose::Run && !delivery.must_be_copied();
     if message.compression().is_none() || !will_be_inflated {
         return sent_size;
     }
+    // `inflated_size` stops at the bound that it is given, so this try is quick enough for this thread.
     if sent_size < MAX_QUICK_BODY
         && let size @ ..MAX_QUICK_BODY = message.inflated_size(MAX_QUICK_BODY)
     {
@@ -74,9 +80,11 @@ pub(in crate::worker) async fn decode_any_body(
         let history = shared.crash_guard.read_history(fingerprint.clone(), MAX_CRASHES).await;
         match history.verdict() {
             CrashVerdict::MayRun => break history,
+            // There are enough marks for a dead letter, but some may be of replicas that are still at work.
             CrashVerdict::Undecided => sleep(VERDICT_WAIT).await,
             CrashVerdict::Dead(_) => {
                 shared.crash_guard.clear_after_ack(history, delivery);
+                // No other body may crash the daemon before this message has become a dead letter.
                 shared.decoders.pause_until_ack(delivery);
                 let error = format!(
                     "the daemon died {MAX_CRASHES} times while it read this message's body; \

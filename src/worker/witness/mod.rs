@@ -2,10 +2,12 @@
 //! no replica ran when it lost its data.
 //!
 //! For each queue whose jobs have keys, the existence of an exchange records each of three *facts*: that
-//! the namespace has been used, that it has held state, and the position of a recent commit. Redis lists
-//! the positions that replicas have written to the witness. If the namespace has been used and none of
-//! those positions has its exchange, Redis has lost data. A new position is written before the other facts,
-//! and before the old position is removed, so a Redis that has all its data always passes.
+//! the namespace has been used, that it has held state, and the token of a recent commit. Redis lists
+//! the tokens that replicas have written to the witness. If the namespace has been used and none of
+//! those tokens has its exchange, Redis has lost data. A new token is written before the other facts,
+//! and before the old token is removed, so a Redis that has all its data always passes.
+//!
+//! Commits are named by their tokens alone. The `positions` of an `ExpectedWitness` are such tokens too.
 
 pub(super) mod status;
 
@@ -58,7 +60,7 @@ impl WitnessKeeper {
         Some(Self { shared: shared.clone(), store, events, exchanges: None, is_loss_logged: false })
     }
 
-    /// Keeps the witness current until the worker is `closing`, and then writes the position of the last
+    /// Keeps the witness current until the worker is `closing`, and then writes the token of the last
     /// commit.
     pub async fn run_until(mut self, closing: CancellationToken) {
         closing.run_until_cancelled(self.keep_current()).await;
@@ -67,10 +69,12 @@ impl WitnessKeeper {
 
     async fn keep_current(&mut self) {
         let (mut backoff, mut durability) = (Backoff::reconnecting(), self.store.durability());
+        // No witness is kept if no job has keys, or if the broker forbids the exchanges.
         while self.shared.witness.is_kept() {
             self.store.until_answering().await;
             let before = durability.borrow().clone();
-            match self.check_and_write(&before, false).await {
+            let is_last = false;
+            match self.check_and_write(&before, is_last).await {
                 Ok(()) => backoff = Backoff::reconnecting(),
                 Err(WitnessError::Broker(error)) if error.is_access_refused() => {
                     error!(
@@ -101,11 +105,14 @@ impl WitnessKeeper {
     async fn finish(mut self) {
         let (witness, durability) =
             (&self.shared.witness, self.store.durability().borrow().clone());
+        // The witness follows commits only if there is state or an ordered queue. Otherwise only locks can be
+        // lost, and any token will do.
         if witness.is_kept()
             && witness.has_checked(&durability)
             && witness.follows_commits(&durability)
         {
-            let _ = self.check_and_write(&durability, true).await;
+            let is_last = true;
+            let _ = self.check_and_write(&durability, is_last).await;
         }
         if let Some(exchanges) = self.exchanges {
             exchanges.close().await;
@@ -137,6 +144,7 @@ impl WitnessKeeper {
         if self.store.loss().is_some() {
             self.accept_whole_import(durability.epoch()).await?;
         } else {
+            // Acks wait until the witness says that the namespace has held state.
             let is_first_state =
                 durability.has_state() && !witness.knows_of_state.load(Ordering::Relaxed);
             for queue in &witness.queues {
@@ -146,6 +154,7 @@ impl WitnessKeeper {
             witness.knows_of_state.store(durability.has_state(), Ordering::Relaxed);
         }
         witness.checked_epoch.store(durability.epoch(), Ordering::Relaxed);
+        // A witness that does not follow commits is seldom written again.
         // An idle connection would cost a thread.
         if let Some(exchanges) = self.exchanges.take_if(|_| !witness.follows_commits(durability)) {
             exchanges.close().await;
@@ -160,12 +169,15 @@ impl WitnessKeeper {
         }
         let mut expected = self.store.expected_witness(queue).await?;
         loop {
+            // The witness may also name Redis's latest `commit`, or a token of an export that was `imported`.
+            // With `is_excused`, a loss has been accepted since the witness was written, so it proves
+            // nothing.
             let ExpectedWitness { positions, commit, imported, is_excused, .. } = &expected;
             let candidates = positions.iter().chain([commit]).chain(imported).copied();
             if *is_excused || self.has_any(queue, candidates.collect()).await? {
                 return Ok(());
             }
-            // Another replica may have replaced the position since it was read.
+            // Another replica may have replaced the token since it was read.
             let again = self.store.expected_witness(queue).await?;
             if again.positions == expected.positions && !again.is_excused {
                 let has_state = self.has(queue, Fact::HeldState).await?;
@@ -180,8 +192,9 @@ impl WitnessKeeper {
         for queue in &self.shared.clone().witness.queues {
             let ExpectedWitness { imported, lost_commit, .. } =
                 self.store.expected_witness(queue).await?;
-            let has_lost_commit = imported.iter().any(|&position| position >= lost_commit);
-            if !has_lost_commit || !self.has_any(queue, imported).await? {
+            // `lost_commit` is the token of the latest commit that Redis is known to have lost, or 0.
+            let covers_lost_commit = imported.iter().any(|&token| token >= lost_commit);
+            if !covers_lost_commit || !self.has_any(queue, imported).await? {
                 return Ok(());
             }
         }
@@ -196,10 +209,12 @@ impl WitnessKeeper {
     ) -> Result<(), WitnessError> {
         let is_ordered = self.shared.witness.ordered_queues.iter().any(|name| name == queue);
         let (epoch, has_state) = (durability.epoch(), durability.has_state());
-        let positions = self.store.begin_witness(queue, epoch, is_ordered, is_urgent).await?;
-        let Some((&position, replaced)) = positions.split_first() else { return Ok(()) };
+        // Redis gives the token to write, and then those that it replaces. It gives none if no write is due,
+        // and an urgent write is always due.
+        let tokens = self.store.begin_witness(queue, epoch, is_ordered, is_urgent).await?;
+        let Some((&token, replaced)) = tokens.split_first() else { return Ok(()) };
         let lasting = [Fact::Used, Fact::HeldState].into_iter().take(1 + usize::from(has_state));
-        for fact in [Fact::Commit(position)].into_iter().chain(lasting) {
+        for fact in [Fact::Commit(token)].into_iter().chain(lasting) {
             let name = self.name_of(fact);
             self.exchanges().await?.add(queue, &name).await?;
         }
@@ -207,7 +222,7 @@ impl WitnessKeeper {
             let name = self.name_of(Fact::Commit(old));
             self.exchanges().await?.remove(queue, &name).await?;
         }
-        Ok(self.store.end_witness(queue, position).await?)
+        Ok(self.store.end_witness(queue, token).await?)
     }
 
     async fn has(&mut self, queue: &str, fact: Fact) -> Result<bool, BrokerError> {
@@ -215,9 +230,10 @@ impl WitnessKeeper {
         self.exchanges().await?.has(queue, &name).await
     }
 
-    async fn has_any(&mut self, queue: &str, positions: Vec<u64>) -> Result<bool, BrokerError> {
-        for position in positions.into_iter().filter(|&position| position > 0) {
-            if self.has(queue, Fact::Commit(position)).await? {
+    async fn has_any(&mut self, queue: &str, tokens: Vec<u64>) -> Result<bool, BrokerError> {
+        // The token 0 stands for no commit.
+        for token in tokens.into_iter().filter(|&token| token > 0) {
+            if self.has(queue, Fact::Commit(token)).await? {
                 return Ok(true);
             }
         }
@@ -229,7 +245,7 @@ impl WitnessKeeper {
         let fact = match fact {
             Fact::Used => "used".to_owned(),
             Fact::HeldState => "state".to_owned(),
-            Fact::Commit(position) => position.to_string(),
+            Fact::Commit(token) => token.to_string(),
         };
         digest(&[self.shared.config().namespace.as_bytes(), fact.as_bytes()])[..FACT_LENGTH]
             .to_owned()

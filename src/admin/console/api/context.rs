@@ -36,7 +36,7 @@ pub(super) struct Api {
 pub(super) struct StatusCache {
     /// The latest status, and when it was read.
     pub status: Option<(Instant, Arc<FleetStatus>)>,
-    /// When a status last included the search for delay queues that others have added.
+    /// When a status last included the search for delay queues that other processes have declared.
     pub thorough_at: Option<Instant>,
 }
 

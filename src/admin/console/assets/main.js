@@ -64,6 +64,7 @@ async function refresh() {
   for (const list of document.querySelectorAll(".job-names")) {
     fill(list, status.queues.flatMap((queue) => queue.jobs).map((name) => h("option", {}, name)));
   }
+  // This adds a point to the plots.
   record(status.replicas);
   showStatus(status);
   if (isFirst) enterView();
@@ -82,6 +83,7 @@ byId("sign-out").onclick = () => {
 };
 onSubmit(byId("find-form"), (fields) => navigate("job", fields));
 addEventListener("hashchange", enterView);
+// `runAction` in dom.js sends this event after each action of the operator.
 addEventListener("acted", refresh);
 
 while (true) {

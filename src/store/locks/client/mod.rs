@@ -58,6 +58,7 @@ enum Operation {
     Renew,
     Extend(Vec<Arc<LockRequest>>),
     Commit(Commit),
+    /// `locks` counts the request's locks, which count towards the size of a call.
     Release {
         locks: usize,
     },
@@ -66,12 +67,14 @@ enum Operation {
 /// A client of the lock table. It makes progress only while `next` is being polled.
 pub(crate) struct LockClient {
     store: Store,
-    /// The client's listener name. The owner of each of its requests is `<name>.<request id>`.
+    /// The name under which the session routes notices to this client. Redis knows each of its requests by
+    /// an *owner*, which is `<name>.<request id>`.
     name: String,
     state_bound: usize,
     requests: FxHashMap<RequestId, TrackedRequest>,
     unsent: VecDeque<(RequestId, Operation)>,
     renewals: VecDeque<RequestId>,
+    /// The lines whose waiters the last call had no time to serve. The next call goes on with them.
     unfinished_lines: Vec<String>,
     /// This client sends the session's receipt updates, which only one client may do.
     sends_receipts: bool,
@@ -173,6 +176,7 @@ impl LockClient {
     /// Ends a request, whether it waits or holds. The request has no further events.
     pub fn release(&mut self, id: RequestId) {
         if let Some(tracked) = self.requests.remove(&id)
+            // Redis knows nothing of a request that has not been sent yet.
             && (tracked.is_in_call || tracked.phase != Phase::Requested)
         {
             self.unsent.push_back((id, Operation::Release { locks: tracked.locks }));
@@ -253,7 +257,10 @@ impl LockClient {
         tokio::select! {
             biased;
             Some(result) = OptionFuture::from(self.call.as_mut()) => self.end_call(result),
-            Some(notice) = self.notices.recv() => self.on_notice(notice, false),
+            Some(notice) = self.notices.recv() => {
+                let is_in_reply = false;
+                self.on_notice(notice, is_in_reply);
+            }
             _ = self.health.changed(), if is_idle && has_work => {}
             () = receipts.changed.notified(), if self.sends_receipts => self.plan_receipts(),
             Some(()) = OptionFuture::from(receipts_due.map(sleep_until)) => {}
@@ -282,6 +289,7 @@ impl LockClient {
     /// its grants are of no use.
     fn waits_for_grants(&self) -> bool {
         match self.session().config.wait_for_replicas {
+            // Only the client for jobs sends receipts. In a shortfall, too few of Redis's replicas confirm.
             WaitForReplicas::Auto => !self.sends_receipts || self.health.borrow().has_shortfall(),
             WaitForReplicas::Count(count) => count > 0,
         }
@@ -291,6 +299,8 @@ impl LockClient {
     fn check_leases(&mut self, now: Instant) {
         let mut next = now + IDLE_TIMER;
         for (&id, tracked) in &mut self.requests {
+            // With no renewal by `stop_at`, the holder is told to stop, and must be gone by `gone_by`. Both
+            // come before the lease ends.
             if tracked.stop_at().is_some_and(|time| time <= now) {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
                 self.events.push((id, LockEvent::Expiring(tracked.gone_by())));
@@ -329,6 +339,7 @@ impl LockClient {
             // Every call takes at least one unsent operation, so that renewals cannot keep a commit
             // back for good.
             let is_full = call.is_full() && self.sent.len() > renewals;
+            // A call may have only one operation for each request.
             if is_full || self.requests.get(&id).is_some_and(|tracked| tracked.is_in_call) {
                 self.unsent.push_front((id, operation));
                 break;
@@ -369,6 +380,7 @@ impl LockClient {
                         );
                     }
                     _ => {
+                        // A large state comes in pages, and each renewal fetches the next.
                         let received = tracked.partial_state.len();
                         let partial = (received > 0).then_some((*token, received));
                         call.renew(owner, tracked.phase == Phase::Waiting, partial);

@@ -19,6 +19,8 @@ impl LockClient {
         self.sends_receipts && !self.session().receipts.unsent.lock().is_empty()
     }
 
+    /// Sets when the unsent updates get a call of their own. A `Flush` is urgent, as its sender waits until
+    /// Redis has all earlier updates.
     pub(super) fn plan_receipts(&mut self) {
         let unsent = self.store.0.session.receipts.unsent.lock();
         let is_urgent = unsent.len() >= MAX_RECEIPT_UPDATES
@@ -42,6 +44,7 @@ impl LockClient {
     /// ones.
     pub(super) fn end_receipts(&mut self, reply: Option<&ScriptReply>) {
         let has_run = reply.is_some();
+        // A holder names one delivery. If a redelivery has taken over from it, it has no receipts to track.
         for holder in reply.iter().flat_map(|reply| &reply.taken_holders) {
             self.session().receipts.open.lock().remove(holder);
         }

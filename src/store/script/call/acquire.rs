@@ -20,22 +20,29 @@ struct PackedRequest<'a> {
     label: Option<&'a str>,
     writes: Vec<String>,
     reads: Vec<String>,
+    /// The keys whose state comes with the grant.
     state: Vec<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     limit: Option<PackedLimit>,
     /// For an optimistic request, this counts the `state` keys that it writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     optimistic: Option<usize>,
+    /// The lineage to look up before a grant, if another of its messages may have committed.
     #[serde(skip_serializing_if = "Option::is_none")]
     lineage: Option<&'a str>,
+    /// The record that makes the job a duplicate. `former` has further ones, of the job's former names.
     #[serde(skip_serializing_if = "Option::is_none")]
     record: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
+    /// The record of a copy that may exist twice: its name, the time in Unix microseconds after which a run
+    /// must have started to count, and its name in the older layout of our Redis keys.
     #[serde(skip_serializing_if = "Option::is_none")]
     copy_record: Option<(String, u64, Option<String>)>,
+    /// The job keeps its state in a database, so it runs even while Redis has lost data.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ignores_loss: bool,
+    /// The write locks that the caller has just held, and takes again ahead of any waiter.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     keeps: Vec<String>,
 }
@@ -106,6 +113,9 @@ impl ScriptCall<'_> {
             keeps.iter().filter_map(|&index| packed.writes.get(index).cloned()).collect();
 
         let before = [self.probes.count, self.wanted_locks.count, self.keys.count];
+        // A plain request only writes, and has few locks and no limit. The script grants it by a shortcut if
+        // its locks are free and none of its *probes* exists: the Redis keys of those locks' readers and
+        // lines.
         if is_plain(request) {
             for lock in &packed.writes {
                 self.wanted_locks.text(&[prefix, lock]);
@@ -121,12 +131,14 @@ impl ScriptCall<'_> {
         }
         let mut bytes = rmp_serde::to_vec_named(&packed).unwrap_or_default();
         // The first byte of a map of up to 15 entries holds its length. A request has at most 13, and
-        // the script appends two.
+        // the script appends two: `token` and `expires`.
         if let Some(length) = bytes.first_mut() {
             *length += 2;
         }
 
-        // The request's item of the list is an array, which `uncontended.acquire` describes.
+        // The request's item of the list is an array, which `uncontended.acquire` reads. It has 7 fixed
+        // entries: the owner, the packed request, the lease, the counts of its probes, locks and state keys,
+        // and the lineage or false. The names of its records follow.
         self.acquires.count += 1;
         let records = packed.record.iter().chain(&packed.former);
         let _ = rmp::encode::write_array_len(
