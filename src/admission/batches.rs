@@ -14,6 +14,7 @@ use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
 /// Jobs share a batch only if this value is the same for all of them. It includes the line of the job's
 /// limit, because a batch counts once against a limit.
 fn batch_kind(job: &TrackedJob) -> (usize, bool, Option<LineId>) {
+    // A job has an entry in the line of each of its locks, and a limit's entry is the last.
     let limit = job.entries.last().filter(|_| job.needs.has_limit).map(|entry| entry.line);
     (job.needs.max_batch_size, job.needs.needs_redis, limit)
 }
@@ -27,6 +28,8 @@ impl Admission {
         };
         let (id, kind, mut requested_followers) =
             (*id, batch_kind(leader), group.requested_followers.clone());
+        // `open_group` counts the batch's locks and its own users of each line, which are no conflict for a
+        // job that joins.
         let (mut open_group, mut bytes) = (OpenGroup::default(), 0);
         for job in requested_followers.iter().map(|job| &self.jobs[job]).chain([leader]) {
             open_group.add(job);
@@ -41,6 +44,7 @@ impl Admission {
                 });
                 is_free && batch_kind(job) == kind
             };
+            // `unbatched` has the type's jobs that wait in their lines or for a slot, oldest first.
             let unbatched = &self.slots.types()[job_type].unbatched;
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
             let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
@@ -72,6 +76,7 @@ impl Admission {
 
     /// Returns a batch's followers to their lines, because its first job must wait in Redis for `line`.
     /// Jobs that need that lock wait in the replica meanwhile, and join this batch or a later one.
+    /// `line` is `None` if the job waits for the lock on its id, which has no line here.
     pub(super) fn requeue_followers(&mut self, id: GroupId, line: Option<LineId>) {
         if let Some(line) = line {
             self.lines[line].wait_for_redis();
@@ -98,6 +103,7 @@ impl Admission {
         let jobs =
             group.map(|group| std::mem::take(&mut group.granted_followers)).unwrap_or_default();
         for &job in &jobs {
+            // The start counts towards the measured pace of the job's lines and type.
             self.note_move(job);
             self.set_stage(job, Stage::Batched);
         }

@@ -4,6 +4,10 @@
 //! first. With `commit = "grouped"`, the first job to run *opens* its group to the jobs behind it in its
 //! busiest line. These followers get their other locks ahead of time, run one after another, and commit
 //! together.
+//!
+//! A job has an *entry* in the line of each of its locks. An entry is `Using` once the job has the lock or has
+//! asked for it, and holds up nobody while it is `Inactive`. A group's `current` job is the one that asks, is
+//! granted or runs. A `max_batch_size` of 0 means that the job's type has no batches.
 
 use std::time::Duration;
 
@@ -18,6 +22,8 @@ impl Admission {
     /// Asks Redis for the locks of a job that its lines have admitted, which begins a new group.
     pub(super) fn ask(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        // For `KEEP_FOR` after a write lock's grant, the replica may take that lock again ahead of other
+        // replicas that wait. `keeps` has the indexes of such locks.
         let mut keeps = Vec::new();
         for (index, entry) in job.entries.iter().enumerate() {
             let kept_since = &mut self.lines[entry.line].kept_since;
@@ -46,6 +52,7 @@ impl Admission {
         job.allowed_at = allowed_in.map(|wait| self.now + wait);
         let is_batch = job.needs.max_batch_size > 0;
         let mut lines = job.entries.iter().map(|entry| entry.line);
+        // The lock on the job's id has no line here, so for that lock this is `None`.
         let line = lines.clone().find(|&line| *self.lines[line].name == *lock);
         lines.by_ref().for_each(|line| self.lines[line].kept_since = None);
         self.set_entry_states_where(id, EntryState::Using, |entry| Some(entry.line) == line);
@@ -59,6 +66,7 @@ impl Admission {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let job = &self.jobs[&id];
         if let Stage::InRedis(Some(line)) = job.stage {
+            // The line's measured pace tells the time that others had the lock from this replica's own.
             self.lines[line].pace.note_grant_after_wait(job.stage_since, self.now);
         }
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
@@ -146,6 +154,7 @@ impl Admission {
             self.lines[entry.line].admits_beside(job.age, entry.mode, group)
         });
         let fits = open_group.locks + job.entries.len() < MAX_GROUP_LOCKS;
+        // A type is down while its handler, its database or its data is not available.
         let is_down = self.slots.types()[job.needs.job_type].is_down;
         (job.needs.grouped && is_admitted && fits && !is_down).then_some(job)
     }
@@ -164,6 +173,7 @@ impl Admission {
             if is_duplicate { dropped.push(job) } else { group.granted_followers.push_back(job) }
         }
         if let Some(open_group) = &mut group.open {
+            // After a refusal the group takes no more followers.
             open_group.line = open_group.line.filter(|_| refused.is_empty());
             for entry in dropped.iter().flat_map(|job| &self.jobs[job].entries) {
                 open_group.users.entry(entry.line).and_modify(|users| *users.of(entry.mode) -= 1);
@@ -191,6 +201,7 @@ impl Admission {
         let mut group = id.and_then(|id| self.groups.get_mut(&id));
         for &(job, result) in results {
             match (result, group.as_deref_mut()) {
+                // Both of these run again: `Split` in a smaller batch, as its batch has failed as a whole.
                 (RunResult::Repeat, _) => to_repeat.push(job),
                 (RunResult::Split, _) => to_split.push(job),
                 (_, None) => to_settle.push(job),
@@ -270,7 +281,9 @@ impl Admission {
         unstarted.collect::<Vec<_>>().into_iter().for_each(|job| self.enqueue(job));
     }
 
-    /// Does whatever is next for a group: start a follower, commit, or end.
+    /// Does whatever is next for a group: start a follower, commit, or end. A group `has_followers` while it
+    /// holds locks of jobs other than the current one, and `cannot_commit` once its jobs have seen state that
+    /// will never be committed.
     pub(super) fn advance_group(&mut self, id: GroupId) {
         match self.groups.get(&id).and_then(|group| group.open.as_ref()) {
             Some(open_group) if self.now >= open_group.until => self.close(id),
@@ -303,7 +316,7 @@ impl Admission {
     }
 
     /// Commits the group's finished jobs. They stop blocking their lines at once, so that the next jobs ask
-    /// for their locks in the same call to Redis.
+    /// for their locks in the same call to Redis. `except` is a job that may still run, and keeps its locks.
     fn commit(&mut self, id: GroupId, except: Option<JobId>) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let jobs = std::mem::take(&mut group.finished);
@@ -319,11 +332,13 @@ impl Admission {
         let Some(group) = self.groups.remove(&id) else { return };
         match group.abandoned {
             _ if !group.has_request => {}
+            // A handler may still be at work, so the locks are left to lapse.
             Some(_) => self.actions.push(Action::Abandon { group: id }),
             None => self.actions.push(Action::Release { group: id }),
         }
         if group.cannot_commit && !group.finished.is_empty() {
-            return self.run_again(group.finished, true);
+            let singly = true;
+            return self.run_again(group.finished, singly);
         }
         group.finished.into_iter().for_each(|job| self.dismiss(job, Action::Settle { job }));
     }

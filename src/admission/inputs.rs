@@ -1,6 +1,10 @@
 //! The methods by which the dispatcher tells admission of deliveries, queues and outages, and `decide`,
 //! which returns what to do about them. The methods for Redis's answers and the ends of runs are in
 //! `groups`.
+//!
+//! A job has an *entry* in the line of each of its locks. An entry is `Queued` while the job waits, `Using`
+//! once the job has the lock or has asked for it, and `Inactive` while it holds up nobody. `enqueue` puts a
+//! job back to wait in its lines, or hands it back if its queue is closed.
 
 use super::interface::{Action, Age, JobId, Needs, QueueSettings, Settings, Time};
 use super::lines::EntryState;
@@ -76,6 +80,7 @@ impl Admission {
         let job = TrackedJob {
             queue,
             bytes,
+            // This is the serial of the window in which the delivery counts.
             window: self.windows[queue].add(bytes),
             is_set_aside: false,
             delivered_at: self.now,
@@ -112,6 +117,7 @@ impl Admission {
         self.set_stage(id, Stage::Delivered);
         self.leave_lines(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        // Lines are ordered by age, and a job that was deferred keeps the age of its first arrival.
         job.age.since = job.age.since.min(needs.waiting_since.unwrap_or(Time::MAX));
         let locks = std::mem::take(&mut needs.locks);
         job.entries =
@@ -152,6 +158,7 @@ impl Admission {
         }
     }
 
+    /// Says whether jobs of this type can start. If they no longer can, those that wait give up their locks.
     pub fn set_handler_up(&mut self, job_type: usize, is_up: bool) {
         let was_down = self
             .slots
@@ -208,6 +215,8 @@ impl Admission {
     /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        // A job *yields* when it has held others up for too long: it lets them pass in its lines. It does so
+        // only a few times, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
         let (asks_redis, is_batch) = (job.needs.needs_redis, job.needs.max_batch_size > 0);
@@ -231,6 +240,7 @@ impl Admission {
     /// Starts the granted jobs that have a slot, and returns whether there were any.
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
+        // `alone` is a job that must run with no other beside it. While it is set, no other job starts.
         while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
             if self.jobs[&id].needs.runs_alone {
                 self.slots.alone = Some(id);
@@ -245,6 +255,7 @@ impl Admission {
     }
 
     fn start(&mut self, id: JobId) {
+        // The start counts towards the measured pace of the job's lines and type.
         self.note_move(id);
         let job = &self.jobs[&id];
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);

@@ -15,8 +15,8 @@ pub(super) fn apply(given: &mut Value) {
     let on_dead = defaults.get("on_dead").map(Value::to_string);
     for (name, job) in jobs {
         if let ValueKind::Table(own) = &mut job.kind {
-            // The job that the default `on_dead` names does not get that default, or it would call
-            // itself.
+            // `on_dead` names the job that is told of a dead letter. The job that the default names does
+            // not get that default, or it would call itself.
             let is_default_on_dead = on_dead.as_ref() == Some(name) && !own.contains_key("on_dead");
             fill(own, &defaults);
             own.retain(|key, _| !(is_default_on_dead && key == "on_dead"));

@@ -101,6 +101,7 @@ impl JobConfig {
         self.max_wait.get_or_insert(locks.max_wait);
     }
 
+    /// This and the next two are always set once `fill_dependent_defaults` has run.
     pub fn remember(&self) -> Duration {
         *self.remember.unwrap_or_default()
     }
@@ -152,6 +153,7 @@ impl JobConfig {
 
     /// How many of these jobs can run at once in a pool of this size.
     pub fn slots(&self, pool: usize) -> usize {
+        // Only a `process` handler has a capacity: its processes times the jobs that each takes at once.
         let capacity = self.handler.as_ref().and_then(HandlerConfig::capacity);
         [self.concurrency, capacity].into_iter().flatten().fold(pool, usize::min)
     }

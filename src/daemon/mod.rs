@@ -58,7 +58,8 @@ impl Daemon {
     }
 
     /// Runs until SIGTERM or SIGINT, and then drains; a second signal cuts the drain short. SIGHUP
-    /// reloads the config. It fails only if it cannot start, and never over a server that is down.
+    /// reloads the config. It fails only if it cannot start or finds Redis's data in an unknown format,
+    /// and never over a server that is down.
     pub async fn run(self) -> Result<(), Error> {
         // The handlers are set up first, as PID 1 does not even get a signal that it has no handler
         // for.
@@ -117,6 +118,8 @@ impl Daemon {
         let mut format_check = Ok(());
         let background = async {
             let drain_on_incompatible_format = async {
+                // `incompatible` resolves only if Redis's data turns out to be in a format that this version
+                // does not know. The daemon then drains, and returns that error.
                 let Some(store) = worker.store() else { return };
                 format_check = store.incompatible().await;
                 triggers.drain.cancel();
@@ -148,6 +151,8 @@ pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigEr
             "is missing, but the program has a handler for it",
         ));
     }
+    // A schedule's payload must suit its job, and a Rust handler must take batches exactly if its job has
+    // `batch`.
     crate::worker::check_schedules(config)?;
     config.jobs.iter().try_for_each(|(name, job)| handlers.check_batches(name, job))?;
     for (name, job) in &config.jobs {

@@ -28,10 +28,16 @@ use crate::job::{Done, JobDocument, Reply};
 const BAD_INPUT: u16 = 65;
 /// How many lines at the end of a stopped job's stdout are sure to be logged.
 const LINES_LOGGED_AFTER_STOP: usize = 128;
+/// The longest that a call takes to find that the command cannot be started.
+const TIME_TO_FAIL: Duration = Duration::from_secs(1);
+/// A job document's `seq` pairs it with its reply. Each run of the command gets only one document.
+const ONLY_SEQ: u64 = 1;
 
 pub(crate) struct ExecHandler {
     program: Program,
     input: Input,
+    /// The exit codes that reject or defer a job, or say that the handler is unavailable. Any other failure
+    /// is retried.
     codes: FailureCodes,
     reply_bound: Size,
     /// This breaker pauses calls while the command cannot be started, as when the machine is out of
@@ -46,7 +52,7 @@ impl ExecHandler {
             input: config.input.unwrap_or_default(),
             codes: FailureCodes::new(config, &[BAD_INPUT]),
             reply_bound,
-            breaker: Breaker::new(Duration::from_secs(1)),
+            breaker: Breaker::new(TIME_TO_FAIL),
         })
     }
 
@@ -54,6 +60,7 @@ impl ExecHandler {
         if self.breaker.is_paused() {
             return HandlerResult::Unavailable;
         }
+        // Only a command that is given the job document may reply on stdout.
         let reply_bound = (self.input == Input::Job).then_some(self.reply_bound.0);
         let (mut group, output) =
             match ProcessGroup::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE))
@@ -106,7 +113,7 @@ impl ExecHandler {
         match self.input {
             Input::Body => Cow::Borrowed(&document.message.body),
             Input::Job => {
-                let mut line = protocol::encode_document(document, 1);
+                let mut line = protocol::encode_document(document, ONLY_SEQ);
                 line.push(b'\n');
                 Cow::Owned(line)
             }
@@ -126,12 +133,14 @@ impl ExecHandler {
 
     fn result_of_exit(&self, exit: Exit, reply: Reply, tail: &OutputTail) -> HandlerResult {
         match exit.code() {
+            // The daemon has stopped the command, so its exit code says nothing of the job.
             _ if exit.stopped => HandlerResult::Stopped { hint: tail.clause() },
             Some(0) => HandlerResult::Replied(reply),
             code => {
                 let code = code.and_then(|code| code.try_into().ok());
                 let error = tail.appended_to(format_args!("the command {exit}"));
-                HandlerResult::Replied(self.codes.reply_for(code, error, None))
+                let retry_after = None;
+                HandlerResult::Replied(self.codes.reply_for(code, error, retry_after))
             }
         }
     }
@@ -144,6 +153,7 @@ struct CapturedOutput {
     /// is then kept until the command ends.
     reply_bound: Option<usize>,
     stdout: Vec<u8>,
+    /// The end of what was logged, for error messages.
     tail: OutputTail,
 }
 

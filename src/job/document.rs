@@ -70,7 +70,7 @@ pub(crate) struct JobDocument {
     pub attempt: u32,
     /// The fencing token of the job's lock. A job with no keys has none.
     pub fence: Option<u64>,
-    /// The claim that the handler of a job with a database gives to `leasehold.commit`.
+    /// The claim that the handler of a job with a database gives to the SQL function `leasehold.commit`.
     pub claim: Option<String>,
     pub message: Arc<Message>,
     pub keys: Arc<Keys>,
@@ -111,6 +111,8 @@ impl JobDocument {
         })
     }
 
+    /// A digest that is the same for every run of this job. It covers the body too, unless the job has an
+    /// `id` template.
     pub fn idempotency_key(&self) -> String {
         if !self.jobs.is_empty() {
             let keys: Vec<_> = self.jobs.iter().map(Self::idempotency_key).collect();

@@ -106,6 +106,7 @@ fn decoder<'a>(body: &'a [u8], compression: &str) -> Result<Box<dyn Read + 'a>, 
     // "gzip", and "deflate" is zlib in Java and has no header in .NET.
     Ok(match *body {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(body)),
+        // A zlib header names method 8, deflate, in its low four bits, and is a multiple of 31.
         [method, flags, ..]
             if method & 15 == 8 && u16::from_be_bytes([method, flags]) % 31 == 0 =>
         {

@@ -1,5 +1,8 @@
 //! Publishing on behalf of one job that is being settled. Each message is tried until the broker has
 //! confirmed it. A job that this holds up is set aside and counts as unsettled, so it stops no other job.
+//!
+//! A job that is *set aside* takes no room in its queue's window. The *unsettled* jobs show in a metric, and after
+//! some seconds in the replica's readiness. With `GaveUp`, the job's delivery must go back to the broker.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -35,7 +38,7 @@ pub(super) enum IfTooLarge {
 
 /// What one try to publish is told of the tries before it.
 pub(super) struct PublishTry<'a> {
-    /// The positions of the messages that the last try could not get into a full queue, if that is why it failed.
+    /// The indexes of the messages that the last try could not get into a full queue, if that is why it failed.
     refused: Option<&'a [usize]>,
     /// The job's own queue, if the messages have been refused for `DETOUR_AFTER`.
     stuck_queue: Option<&'a str>,
@@ -113,6 +116,7 @@ impl<'a> Sender<'a> {
             }
         };
         match retry(Backoff::reconnecting(), draining, is_wanted, try_once).await {
+            // With `KeepTrying`, only a drain ends the tries of a message that is too large.
             Ok(Some(_)) if if_too_large == IfTooLarge::KeepTrying => Err(GaveUp),
             sent => sent.or(Err(GaveUp)),
         }

@@ -1,7 +1,9 @@
 //! How often a job can be delivered, or a dead letter read, before the broker drops it.
 //!
 //! A quorum queue counts each reading as a delivery. We declare the dead letters with a limit that
-//! no reading reaches, but a policy's lower one wins.
+//! no reading reaches, but a policy's lower one wins. Where the policies cannot be read, a *probe* measures
+//! their limit on a temporary queue with a like name. A limit of 0 stands for one that is not known, and the
+//! letters are then replaced with copies as they are read.
 
 use super::policies::Policies;
 use super::probe::{self, PROBED_DELIVERIES};
@@ -39,6 +41,7 @@ pub(crate) async fn dead_letter_delivery_limit(
     }
     let declared = match declaration.arguments.get("x-delivery-limit") {
         Some(limit) => limit.as_u64().unwrap_or(0),
+        // Not all of the queue's arguments could be found out, so it may have any limit.
         None if declaration.is_partial => 0,
         None => DEFAULT_LIMIT,
     };
@@ -50,6 +53,7 @@ pub(crate) async fn dead_letter_delivery_limit(
         None => {
             let name = probe::side_queue_probe_name(&queue.name, "dead");
             let probed = probe::delivery_limit(connection, &name).await;
+            // A probe that meets no limit shows only that `PROBED_DELIVERIES` are allowed.
             probed.map_or(0, |limit| limit.unwrap_or(PROBED_DELIVERIES).into())
         }
     };

@@ -98,9 +98,12 @@ pub(crate) fn from_json(value: &Value) -> AMQPValue {
 
 /// The most bytes that a table's entry takes on the wire.
 pub(super) fn entry_size((name, value): (&ShortString, &AMQPValue)) -> usize {
+    // One byte holds the name's length.
     1 + name.len() + size(value)
 }
 
+/// A value has a byte for its type. Then it has four for its length and its content, or at most eight for a
+/// scalar.
 fn size(value: &AMQPValue) -> usize {
     match value {
         AMQPValue::ShortString(string) => 5 + string.len(),

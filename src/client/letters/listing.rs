@@ -47,8 +47,10 @@ pub(crate) struct ListedLetter {
     pub letter: String,
     /// The number of the letter's [`ErrorGroup`].
     pub group: usize,
+    /// When the job died, or when it is due.
     time: Option<SystemTime>,
-    /// See [`Filter::has_exact_id`].
+    /// Whether the job's id equals the `id` filter, surrounding spaces included. If any letter's does, the
+    /// letters that match only without those spaces are dropped.
     pub has_exact_id: bool,
     /// The offset and the length of the letter's text in [`Listing::texts`].
     text_range: (u64, usize),
@@ -122,6 +124,7 @@ impl Listing {
                 text_offset += text.len() as u64;
                 latest = latest.max(time);
             }
+            // This leaves the letter in its queue, if need be as a copy.
             reader.reading.keep(letter).await?;
         }
         Ok(())

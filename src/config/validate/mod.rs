@@ -97,6 +97,7 @@ fn require_cert_with_key(section: &str, tls: &TlsConfig) -> ValidationResult {
 
 impl Config {
     pub(super) fn validate(&self) -> ValidationResult {
+        // A blank value is refused where the key's default would be unsafe, as with `id` or `write`.
         self.validate_blank_keys()?;
         require_plain_name("namespace", &self.namespace)?;
         self.validate_servers()?;
@@ -141,6 +142,9 @@ impl Config {
         self.databases.iter().try_for_each(|(name, database)| validate_database(name, database))?;
         self.jobs.iter().try_for_each(|(name, job)| validate_job(name, job))?;
         self.jobs.iter().try_for_each(|(name, job)| self.validate_use_of_database(name, job))?;
+        // These refuse, in turn: parts of a URL that no connection would use, databases whose names differ
+        // only in case, misspelt prefixes in `state_expiry`, and bad uses of batches, debounce, `on_dead` and
+        // schedules.
         self.validate_url_parts()?;
         self.validate_database_names()?;
         self.validate_expiry_prefixes()?;
@@ -198,6 +202,7 @@ impl Config {
                 "is missing, and a job with a database commits once for each id; take it from the message, as in \"${payload.id}\" or \"${properties.message_id}\"",
             ),
             (
+                // Celery counts a task's tries in the header `retries`.
                 job.id.as_ref().is_none_or(|id| !id.to_string().contains(".retries")),
                 "id",
                 "counts a task's retries, so each try of one task could commit in the database; use the task's id alone",
@@ -227,6 +232,8 @@ impl Config {
     fn validate_queue(&self, name: &str, queue: &QueueConfig) -> ValidationResult {
         let key = format!("queues.{name}");
         require_amqp_name(&key, name, MAX_QUEUE_NAME)?;
+        // A queue that is ordered or has a debounced job gets a sequencer, and further queues for that. No
+        // suffix of theirs is longer than ".ordered".
         if queue.is_sequenced() {
             require_amqp_name(&key, name, MAX_QUEUE_NAME - ".ordered".len())?;
             for own in SEQUENCER_QUEUE_SUFFIXES.map(|suffix| format!("{name}.{suffix}")) {
@@ -375,6 +382,7 @@ fn validate_settings(section: &str, job: &JobConfig) -> ValidationResult {
     match &job.handler_choice {
         Some(HandlerChoice::Own(handler)) => validate_handler(&key("handler"), handler),
         // The message does not quote the value, which may be a command or a URL with a secret in it.
+        // `job.handler` is set only if the name was found.
         Some(HandlerChoice::Named(_)) => require(
             job.handler.is_some(),
             key("handler"),

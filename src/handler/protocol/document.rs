@@ -20,6 +20,7 @@ struct DocumentJson<'a> {
     id: &'a str,
     idempotency_key: String,
     attempt: u32,
+    /// How often the job's handler has replied `defer`.
     #[serde(skip_serializing_if = "Option::is_none")]
     deferred: Option<NonZeroU32>,
     /// Whether the job has a place in an ordered queue.
@@ -67,6 +68,7 @@ impl Serialize for StateJson<'_> {
 pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     let mut line = Vec::with_capacity(document.message.body.len() + 512);
     // Serializing cannot fail: every map has text keys, and a Vec takes every write.
+    // Only a batch's document has `jobs`.
     let _ = if document.jobs.is_empty() {
         serde_json::to_writer(&mut line, &document_json(document, Some(seq)))
     } else {
@@ -82,6 +84,8 @@ pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
 fn document_json(document: &JobDocument, seq: Option<u64>) -> DocumentJson<'_> {
     let message = &document.message;
     let payload = document.payload();
+    // The payload is borrowed only if the body is valid JSON as it stands. Any other body is also given in
+    // base64.
     let is_the_body = matches!(payload, Some(Cow::Borrowed(_)));
     DocumentJson {
         seq,

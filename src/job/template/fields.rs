@@ -60,6 +60,8 @@ impl<'a> Fields<'a> {
     pub(super) fn matches_of(&self, path: &Path) -> Result<Vec<MessageValue<'_>>, ValueError> {
         let start = self.value_at(path)?;
         let Some(wildcard) = &path.wildcard else { return Ok(vec![start]) };
+        // A wildcard ranges over an array's elements or an object's members. For any other value, the error
+        // says whether it is absent or of the wrong type.
         let children = match start.elements() {
             Some(elements) if elements.is_empty() => return Ok(elements),
             Some(elements) => elements,
@@ -69,6 +71,7 @@ impl<'a> Fields<'a> {
             })?,
         };
         let found: Vec<_> = match &wildcard.selector {
+            // `wildcard.then` is the rest of the path, after the wildcard.
             Selector::All => children.iter().map(|child| child.follow(&wildcard.then)).collect(),
             Selector::Search(search) => {
                 let matches = self.search(path, start, search)?.into_iter();
@@ -134,12 +137,14 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Parsing rounds fractions and integers past 64 bits, and `json::approximate_json` puts in null and U+FFFD.
+/// Parsing rounds fractions and integers past 64 bits. For what the parser refuses, `json::approximate_json`
+/// puts in null (a number out of range, or too deep a nesting) and U+FFFD (half a surrogate pair).
 fn may_be_altered(value: &Value) -> bool {
     value.is_f64() || value.is_null() || value.as_str().is_some_and(|t| t.contains('\u{fffd}'))
 }
 
-/// Walks a tree in step with its copy from `json::offsets`. The parser has limited their depth.
+/// Walks a tree in step with its copy from `json::offsets`, in which each scalar is replaced by its offset in
+/// the text. The parser has limited their depth.
 fn collect_offsets(tree: &Value, offset_tree: &Value, offsets: &mut HashMap<*const Value, usize>) {
     match (tree, offset_tree) {
         (Value::Array(tree), Value::Array(offset_tree)) => {

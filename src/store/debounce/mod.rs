@@ -23,8 +23,8 @@ pub(crate) struct DebouncedJob {
     /// The job's number, which is higher for later jobs of the key. It is `None` until the job has been
     /// counted.
     pub number: Option<u64>,
-    /// The name under which format 1 noted whether the job was superseded, if no sequencer has numbered
-    /// it.
+    /// The name under which format 1, the earlier layout of the data in Redis, noted whether the job was
+    /// superseded. It is set if no sequencer has numbered the job.
     pub format_1_name: Option<String>,
     /// Redis has answered that a later job of the key has started, so this one must not.
     pub is_overtaken: AtomicBool,
@@ -54,6 +54,7 @@ impl Store {
         self.key(format_args!("burst:{}", job.key))
     }
 
+    /// Begins a call of `debounce.lua`. `expiries` is the sorted set of the keys that are to expire.
     fn debounce_script(&self, operation: &str) -> ScriptInvocation<'static> {
         let mut script = self.script(&SCRIPT);
         script.key(self.key("expiries")).arg(operation);
@@ -69,6 +70,7 @@ impl Store {
     ) -> Result<Option<(u64, Duration)>, StoreError> {
         let DebouncedArrival { settings, term, serial, remembered, .. } = arrival;
         let (name, remember) = remembered.as_ref().map(|(name, time)| (name, *time)).unzip();
+        // The script takes an `at_most` of 0 for none.
         let at_most = *settings.at_most.unwrap_or_default();
         let mut script = self.debounce_script("count");
         script

@@ -58,8 +58,9 @@ pub(crate) enum CommitAnswer {
     LeaseLost,
     /// A key of an optimistic job has changed, or another job holds it.
     Conflict,
+    /// The operator has cancelled one of the commit's jobs.
     Cancelled,
-    /// A redelivery has taken the place of one of the commit's jobs.
+    /// A redelivery has replaced the delivery of one of the commit's jobs, which may then have no effect.
     Taken,
     Refused(StoreError),
 }
@@ -69,6 +70,7 @@ impl Grant {
         answer: ScriptAnswer,
         keys: impl Iterator<Item = &'a String>,
     ) -> Result<Self, StoreError> {
+        // A value is `None` if what Redis has under its key is not JSON.
         let state = keys
             .zip(answer.state)
             .map(|(key, value)| value.0.ok_or_else(|| StoreError::state_is_not_json(key)));
@@ -82,6 +84,7 @@ impl Follower {
         request: &LockRequest,
         first: &LockRequest,
     ) -> Result<Self, StoreError> {
+        // The answer has a record only if the job is done already.
         if answer.record.is_empty() {
             Grant::read(answer, request.keys.iter().filter(|key| !first.keys.contains(key)))
                 .map(Self::Granted)

@@ -56,19 +56,25 @@ pub(crate) struct ListedRequest {
     pub session: String,
 }
 
+/// A request as `requests.lua` stores it. Its times are in Unix milliseconds.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct StoredRequest {
+    /// The request's unique name, as `<session>.<rest>`.
     owner: String,
+    /// The job's name and id.
     label: String,
     writes: Vec<String>,
     reads: Vec<String>,
     limit: Option<StoredLimit>,
     since: u64,
     expires: u64,
+    /// A waiter with a lower ticket is older.
     ticket: u64,
+    /// How often the waiter has changed its `line`, which is that of one lock that blocks it.
     moves: u32,
     line: Option<String>,
+    /// This is set once the request is granted.
     token: Option<u64>,
 }
 
@@ -120,6 +126,8 @@ impl ListedLock {
     }
 
     fn add_local_line(&mut self, line: &LocalLine, session: &str) {
+        // A report names only a line's `first` jobs. The rest are counted here, and those that are listed are
+        // counted in `group_by_lock`.
         self.awaited_by += line.count - line.first.len().min(line.count);
         for WaitingJob { job, id, writes, age_ms } in line.first.iter().cloned() {
             // The job may have gone on to Redis since the report.

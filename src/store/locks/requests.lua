@@ -6,6 +6,10 @@
 --                    that has committed), record and former (if one exists), copy_record (its name, and
 --                    the earliest token that counts)
 --   kept here        expires (ms); while it waits: since, ticket, moves and line; once granted: token
+--
+-- `label` is the job's name and id. `ignores_loss` marks a job that keeps its state in a database. `former` names the
+-- job's records from before a rename or a split. `copy_record` is a further record, for a message that can come twice
+-- although no ack was lost. A waiter's `ticket` fixes its age, and `moves` counts its changes of `line`.
 
 local context = import("context")
 
@@ -48,6 +52,8 @@ function requests.find_record(request)
   local name, since, format_1_name = unpack(request.copy_record)
   record = records.find(name)
   if record and record.token >= since then return records.text(record) end
+  -- Format 1, the earlier layout of the data, wrote that record under another name. Such a record counts only if it
+  -- is older than the migration, whose token is `migrated_at`.
   record = format_1_name and records.find(format_1_name)
   return record and record.token < context.number("migrated_at") and records.text(record)
 end
@@ -56,6 +62,7 @@ end
 function requests.state_keys(request)
   local keys = {}
   for i, key in ipairs(request.state) do keys[i] = context.prefix .. "state:" .. key end
+  -- The flag says that some state has had its expiry listed in the sorted set `expiries`, in place of a TTL.
   if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   return keys
 end

@@ -5,6 +5,10 @@
 -- The caller builds all key names, and sends them in flat lists that one command can take whole.
 -- Each operation says how many items of each list are its own. An operation with no locks in the lists is never
 -- served here.
+--
+-- An *owner* is the unique name of a lock request, and a held lock's value is "<owner> <expiry in ms>".
+-- `context.meta.loss` is set while Redis counts as having lost data, and `context.closed` while it grants no new
+-- request, as it is full, paused or migrating.
 
 local context, state = import("context"), import("state")
 
@@ -23,7 +27,8 @@ local function are_held(holders, first, last, owner)
 end
 
 -- Carries out the commits that need no special care.
--- commits   for each, { owner, token, its locks, its writes, terms }; see commit.lua
+-- commits   for each, { owner, token, its locks, its writes, details }. The details are optional. They are the
+--           operation that commit.lua takes, and their `places` say what becomes of places in ordered queues.
 -- locks     the keys that their owners must still hold
 -- labels    for each commit, the name under which its job may have been cancelled
 -- Returns the indexes of those that are committed and their owners, and the others with their writes.
@@ -38,6 +43,8 @@ function uncontended.commit(commits, locks, labels, writes)
     local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
       and are_held(holders, first_lock, last_lock, owner)
 
+    -- `forbidden` finds a key that Redis's ACL does not let us write. `is_taken` says that a redelivery has
+    -- replaced the delivery of one of the commit's jobs.
     if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
       state.write(writes, first_write, last_write, commit[2])
       if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end
@@ -53,7 +60,8 @@ function uncontended.commit(commits, locks, labels, writes)
   return committed, owners, others
 end
 
--- Adds the values of keys[first..last] to `values`, unless one is large or of the wrong type.
+-- Adds the values of keys[first..last] to `values`, unless one has 16 KiB or more or is of the wrong type, or
+-- the call has used up `state.bytes_left`, the state that it may still hand out. A key with no value gives false.
 local function read_small(keys, first, last, values)
   local count = #values
   for at = first, last do
@@ -76,6 +84,7 @@ local function take(locks, first, last, holder)
   return true
 end
 
+-- Whether the job has committed, by its lineage's receipts or by a record. `uncontended.acquire` lists the items.
 local function is_done(acquire)
   if acquire[7] and import("receipts").find(acquire[7]) then return true end
   for at = 8, #acquire do
@@ -98,6 +107,7 @@ end
 -- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.
 function uncontended.acquire(acquires, probes, locks, keys)
   local all_free = #probes == 0 or try("EXISTS", unpack(probes)) == 0
+  -- The flag says that some state has had its expiry listed in the sorted set `expiries`, in place of a TTL.
   if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   local granted, tokens, requests, values, others = {}, {}, {}, {}, {}
   local last_probe, last_lock, last_key = 0, 0, 0

@@ -13,6 +13,10 @@
 --   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose places are yet to be considered, each with the last reader that was
+--
+-- A *source* is one of the broker's queues that the sequencer consumes: the work queue, or that of its waiting or its
+-- parked jobs. A *step* is one of the sequencer's calls to Redis. A *label* is a job's name and id. Redis serves nobody
+-- else during a call, so work counts its cost, in commands, and leaves the rest for later once it `is_over_budget`.
 
 local context = import("context")
 
@@ -62,7 +66,8 @@ end
 function Queue:first(line) return self:call("ZRANGE", line, 0, 0)[1] end
 
 -- Iterates over the lines in which an earlier place keeps `place` from its turn. It gives the first
--- place of each, the line and its key.
+-- place of each, the line and its key. A write key is looked at twice, for its writers and then for its readers, and
+-- a read key only for its writers.
 function Queue:blockers(place, job)
   local number, writes, at = tonumber(place), #job.writes, 0
   return function()
@@ -88,6 +93,8 @@ function Queue:give_turn(place, source)
   return self:call("ZADD", "turns", "NX", context.integer(context.now), place) == 1
 end
 
+-- `listener` is the name, "<session>.<rest>", under which the sequencer gets notices. They have the form of a
+-- lock's notices, so `token` carries the place and `retry_ms` carries `took_ms`.
 function Queue:notify_sequencer(place, took_ms)
   self.listener = self.listener or self:call("HGET", "meta", "listener")
   if not self.listener then return end
@@ -98,7 +105,8 @@ end
 
 -- Gives a place its turn if nothing is in its way. The sequencer gets a notice, which says how long the job before
 -- held its keys. If it misses the notice, it finds the place among those that are due. `pass` has that time as
--- `took_ms`, and the places that have been `considered` since a line last changed.
+-- `took_ms`, and the places that have been `considered` since a line last changed. Where the time is not known,
+-- `took_ms` is the clock's own value, and so reads as very long.
 function Queue:consider(place, pass)
   if pass.considered[place] then return end
   pass.considered[place] = true
@@ -207,7 +215,8 @@ function Queue:free(place, took_ms)
     self:save(place, job)
   else
     -- A sequencer of format 1 may have stopped between its copy and its ack. The original then comes again, and
-    -- must find its place by its fingerprint, as only the place shows that its job is done.
+    -- must find its place by its fingerprint, as only the place shows that its job is done. Format 1 is the earlier
+    -- layout of the data, and its places are below `migrated_at`. A fingerprint is a digest of the message.
     local fingerprint = tonumber(place) < context.number("migrated_at") and self:call("HGET", "in:queue", place)
     self:give_up(place, job, took_ms)
     if fingerprint then self:call("HSET", "in:queue", place, fingerprint) end
@@ -232,7 +241,8 @@ function Queue:add_members(sender, members)
   self:save(sender, sender_job)
 end
 
--- Carries out a commit's `PlaceChange`s. The commit's token is the time of its grant.
+-- Carries out a commit's `PlaceChange`s. A change has `members` if its job sends for a whole batch, and `frees` if its
+-- job has nothing to send. The commit's token is the time of its grant, in microseconds.
 function Queue.commit(changes, token)
   local took_ms = math.max(math.floor((context.now_us - token) / 1000), 0)
   for _, change in ipairs(changes) do

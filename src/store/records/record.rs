@@ -21,7 +21,8 @@ pub(crate) fn record_name_with_result(queue: &str, job: &str, id: &str, body: &[
 /// Redis keeps this many characters of a digest, which hold 90 bits.
 pub(in crate::store) const NAME_LENGTH: usize = 15;
 
-/// Shortens a record's name to the form that `records.lua` takes. A name in that form stays as it is.
+/// Shortens a record's name to the form that `records.lua` takes. A name in that form stays as it is. A name
+/// is one digest, which is shorter than `2 * NAME_LENGTH`, or the two of `record_name_with_result`.
 pub(in crate::store) fn stored_name(name: &str) -> String {
     let part = |start: usize| name.get(start..start + NAME_LENGTH).unwrap_or_default();
     let is_double = name.len() >= 2 * NAME_LENGTH;
@@ -47,7 +48,8 @@ pub(crate) struct Outputs {
     /// The delivery that committed has sent its messages and been acked. Only Redis sets this.
     #[serde(skip_serializing)]
     pub is_sent: bool,
-    /// If the outputs come from one of the request's `former` records, this is that record's index.
+    /// If the outputs come from one of the request's `former` records, this is that record's index. Those
+    /// are the job's records from before a rename or a split.
     #[serde(skip)]
     pub former: Option<usize>,
 }

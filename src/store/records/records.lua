@@ -8,9 +8,12 @@
 
 local context = import("context")
 
+-- HEADER packs the token in 7 bytes, the expiry in 6, and the tag after a byte with its length.
 local NAME_LENGTH, HEADER = 15, ">I7I6Bc0"
+-- A name is base64url, so each of these characters has a hash.
 local HASHES = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
--- A sweep looks at this many live records, and two more for each that was written since the last.
+-- A sweep looks at MIN_SWEPT live records, and two more for each that was written since the last. It stops in any case
+-- after about MAX_SWEPT records, expired ones included.
 local MIN_SWEPT, MAX_SWEPT = 256, 4000
 
 local records = { NAME_LENGTH = NAME_LENGTH }
@@ -43,6 +46,8 @@ end
 -- A record as callers read it: its token, a space, and its outputs.
 function records.text(record) return context.integer(record.token) .. " " .. record.outputs end
 
+-- Keeps the earliest expiry in `records_due`. `context.meta`, `get`, `number` and `set` reach the fields of the
+-- namespace's meta hash, and setting one to false deletes it.
 local function note_expiry(expires)
   local due = tonumber(context.meta.records_due)
   if not due or expires < due then context.set("records_due", expires) end

@@ -4,12 +4,13 @@
 -- fired says nothing of earlier ones. The times that have fired are kept as ranges instead, and each time fires
 -- unless a range has it.
 --
--- KEYS[3]  the sorted set of keys that are to expire
+-- KEYS[1] and KEYS[2] are given to every script, and are not used here.
+-- KEYS[3]  the sorted set of keys that are to expire, scored by their expiry (ms)
 -- KEYS[4]  the schedule's hash:
 --            after           nothing is owed up to this time, as the schedule did not exist
 --            fired           the ranges, as "<first>-<last>" with spaces between, lowest first
 --            last            the time that was published most recently
---            claimed, until  the time that a replica is publishing, and for how long
+--            claimed, until  the time that a replica is publishing, and when its claim ends
 -- ARGV     "claim" or "published"; the schedule's latest time; its time before that one
 -- Returns  for "claim": "yours", "taken" or "done"
 
@@ -27,7 +28,8 @@ local after, last, claimed, claimed_until = tonumber(fields[1]), tonumber(fields
 
 local ranges = {}
 for from, to in string.gmatch(fields[5] or "", "(%d+)-(%d+)") do ranges[#ranges + 1] = { from = tonumber(from), to = tonumber(to) } end
--- Format 1 kept only the last time. If that time lies ahead, it has fired early, and the times before it have not.
+-- Format 1, the earlier layout of the data, kept only the last time. If that time lies ahead, it has fired early, and
+-- the times before it have not.
 if last and #ranges == 0 then ranges[1] = { from = last > now and last or 0, to = last } end
 
 local function has_fired(time)
@@ -64,6 +66,7 @@ if ARGV[1] == "published" then
   if not has_fired(due) then note_fired() end
   redis.call("HSET", key, "last", ARGV[2])
 elseif after < due and due <= now and not has_fired(due) then
+  -- A claim that ends further ahead than any can was made before the clock went back, and does not count.
   local is_taken = claimed == due and now < claimed_until and claimed_until <= now + CLAIM_SECONDS
   answer = is_taken and "taken" or "yours"
   if not is_taken then redis.call("HSET", key, "claimed", ARGV[2], "until", now + CLAIM_SECONDS) end

@@ -38,12 +38,14 @@ pub(in crate::worker) fn split_reply(
     call: &CalledJobs,
 ) -> Result<Vec<Reply>, Box<Reply>> {
     let CalledJobs { name, settings, config, members } = call;
-    // A job with a database has committed by now, so `settle` deals with such a follow-up.
+    // A follow-up that would be dropped as a duplicate of its own job is refused, and a `refusal` counts as a
+    // `retry` reply. A job with a database has committed by now, so `settle` deals with such a follow-up.
     if settings.database.is_none() && (!done.enqueue.is_empty() || done.then.is_some()) {
         let follow_ups = done.enqueue.iter().chain(done.then.iter().map(|then| &then.job));
         let ids: Vec<_> = members.iter().map(|member| member.id).collect();
         check_own_duplicates(follow_ups, name, &ids, config).map_err(refusal)?;
     }
+    // A batch's reply may list the jobs that have failed, by index, and give a result for each job.
     let EachJob { failed, results } = done.each.take().map(|each| *each).unwrap_or_default();
     let failures = failures_by_index(failed, members.len()).map_err(refusal)?;
     let results = match (results, done.result.take()) {

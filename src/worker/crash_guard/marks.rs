@@ -1,5 +1,7 @@
 //! The crash guard's marks, and what they say of a message. They are kept in Redis, or without Redis in
 //! the temporary directory. They are best effort: no job waits for them or fails over them.
+//!
+//! A *mark* is set while a redelivered job runs, and is cleared afterwards. So one that stays tells of a crash.
 
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -97,6 +99,7 @@ impl CrashGuard {
             Self::Redis(store) => {
                 for (session, ran_alone) in store.read_marks(&fingerprint).await.unwrap_or_default()
                 {
+                    // A mark of our own session is no crash, as this process is alive.
                     if session != store.session_id() {
                         count(ran_alone);
                         // That replica may be alive, and running a copy or an equal message.
@@ -108,6 +111,7 @@ impl CrashGuard {
             Self::Files(root) => {
                 for entry in fs::read_dir(root.join(&fingerprint)).into_iter().flatten().flatten() {
                     let path = entry.path();
+                    // A file that can be locked belongs to no live run.
                     if File::open(&path).is_ok_and(|file| file.try_lock_shared().is_ok()) {
                         count(path.extension().is_some_and(|kind| kind == "alone"));
                     }
@@ -138,7 +142,8 @@ impl CrashGuard {
 
     /// Marks the decoding of a body. The caller sees to it that no other body is decoded meanwhile.
     pub async fn mark_decoding<'a>(&'a self, history: &'a CrashHistory) -> Mark<'a> {
-        self.set_mark(&history.fingerprint, true).await
+        let is_alone = true;
+        self.set_mark(&history.fingerprint, is_alone).await
     }
 
     async fn set_mark<'a>(&'a self, fingerprint: &'a str, is_alone: bool) -> Mark<'a> {

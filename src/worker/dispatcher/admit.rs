@@ -1,4 +1,4 @@
-//! Steps 1 and 2 of a job's path: decoding a delivery into a job, and giving that job to admission.
+//! The first two steps of a job's path: decoding a delivery into a job, and giving that job to admission.
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -20,6 +20,7 @@ use crate::worker::shared::{CommitTarget, JobType};
 
 impl Dispatcher {
     /// Makes a job of a delivery: at once, or else behind the queue's other deliveries that take time.
+    /// `decoded` is given if this replica's sequencer has decoded the message already.
     pub(super) fn decode(
         &mut self,
         queue: usize,
@@ -43,6 +44,7 @@ impl Dispatcher {
             shared.decoders.pause_until_ack(&mut delivery);
         }
         let decoding = &mut self.queues[queue].decoding;
+        // A delivery must be copied, and not run, if it is near its delivery limit or is to be redistributed.
         let job = if delivery.must_be_copied() && decode::is_slow(delivery.message()) {
             // The copy must not wait for, or risk, the decoding of a body that may kill the daemon.
             prepare_to_copy(shared, queue, delivery)
@@ -67,6 +69,8 @@ impl Dispatcher {
             // Handing this delivery back would bring it still nearer its delivery limit.
             _ if delivery.is_near_delivery_limit() => true,
             DeliveryPurpose::Run => self.admission.has_room_for(queue, bytes),
+            // These two have come to a channel that is draining. To redistribute a delivery is to replace it
+            // with a copy, which another channel gets.
             DeliveryPurpose::Redistribute => self.admission.has_bytes_for(queue, bytes),
             DeliveryPurpose::HandBack => false,
         }
@@ -92,12 +96,14 @@ impl Dispatcher {
         let job = self.jobs.get_mut(id)?;
         job.delivery.replace_with(redelivery);
         if let Some(job_type) = &job.job_type {
+            // Outcomes count deliveries, and this job has now had one more.
             job_type.metrics.outcomes.count(OutcomeLabel::Duplicate);
         }
         Ok(())
     }
 
-    /// Admits a job, unless Redis must first be asked about it. That happens in a task of its own.
+    /// Admits a job, unless Redis must first be asked about it. That happens in a task of its own, for a
+    /// redelivery's receipts or crashes, for a debounced job, and for a fan-in's `then` job.
     pub(super) fn look_up_or_admit(&mut self, id: JobId, job: Box<Job>) -> Result<(), Missing> {
         if job.outcome.is_some() || self.is_cancelled(&job) || !prepare::needs_look_up(&job) {
             return self.admit(id, job);
@@ -162,6 +168,7 @@ fn needs_of(job: &Job, job_type: &JobType) -> Needs {
         waiting_since: waiting_since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
         max_wait: settings.max_wait(),
         // A job that starts after this long can still run to its timeout before the broker's ack timeout.
+        // A job that has waited longer is replaced with a copy.
         max_hold: (ack_timeout.saturating_sub(*settings.timeout) / 2).max(ack_timeout / 10),
     }
 }

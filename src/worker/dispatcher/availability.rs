@@ -16,6 +16,8 @@ use crate::worker::event::ReplicaEvent;
 impl Dispatcher {
     pub(super) fn check_job_types(&mut self) {
         let (mut awaits_witness, mut is_data_lost) = (false, false);
+        // `durability` is what is known of Redis's data. In each epoch, Redis must be compared with the
+        // witness before jobs use it.
         if let Some(durability) = &self.durability {
             let durability = durability.borrow();
             awaits_witness = !self.shared.witness.has_checked(&durability);
@@ -25,8 +27,10 @@ impl Dispatcher {
             // A handler that is down gets a call now and then, as only a call can show that it is back.
             let has_handler =
                 job_type.handler.is_up() || job_type.handler.ready().now_or_never().is_some();
+            // No job starts while its database is down, or once its handler has committed under autocommit.
             let has_database =
                 job_type.database().is_none_or(|session| session.allows_start(&job_type.name));
+            // `needs_state` says that the type's keys may have state in Redis.
             let lacks_data =
                 awaits_witness && job_type.uses_redis || is_data_lost && job_type.needs_state;
             self.admission
@@ -48,11 +52,13 @@ impl Dispatcher {
     fn confirm_deliveries(&self, store: &Store) -> RedisStatus {
         let with_receipts = self.jobs.values().filter(|job| job.receipt.is_some());
         let by_channel: HashMap<_, _> = with_receipts
+            // Each future asks the broker whether its channel is open, but only when it is first polled.
             .map(|job| (job.delivery.channel_serial(), job.delivery.confirm_can_be_acked()))
             .collect();
         if by_channel.is_empty() {
             return RedisStatus::Up;
         }
+        // Redis counts as down for admission while it is `Returning`, which lasts until this task reports.
         let (store, events) = (store.clone(), self.events.clone());
         tokio::spawn(async move {
             let has_receipts = store.flush_receipts().await.is_ok();

@@ -1,4 +1,4 @@
-//! The dispatcher's part of step 6. A job that has ended waits until Redis's replicas have what its outcome
+//! The dispatcher's part of settling. A job that has ended waits until Redis's replicas have what its outcome
 //! rests on, as a failover could otherwise undo a commit that was acked. Then `worker::settle` takes over.
 
 use super::state::Dispatcher;
@@ -19,6 +19,7 @@ impl Dispatcher {
             job.outcome,
             Some(Outcome::Requeued | Outcome::Deferred(Deferral::Waiting { .. }))
         );
+        // `redis_position` is the position up to which Redis's replicas must have all writes.
         if job.redis_position.is_none() || goes_on_waiting {
             self.settle_now(id, job);
         } else {
@@ -29,6 +30,7 @@ impl Dispatcher {
 
     fn settle_now(&mut self, id: JobId, mut job: Box<Job>) {
         let outcome = match job.outcome.take() {
+            // Only the job's database knew that it was done. It has committed just so that Redis knows too.
             Some(Outcome::Done(success)) if success.was_done_before => {
                 Outcome::Duplicate(success.outputs)
             }
@@ -51,6 +53,7 @@ impl Dispatcher {
             && let Some((id, mut job)) = self.unreplicated.pop_front()
         {
             if replication == Replication::Undone {
+                // A failover or a restart has lost the commit, and with it the freeing of the job's place.
                 job.has_freed_place = false;
                 // What a job with a database has done stands whatever Redis has kept. Any other job
                 // is delivered again, and then runs again or is found done.
@@ -72,6 +75,7 @@ impl Dispatcher {
             let is_urgent = self.unreplicated.len() >= self.jobs.len();
             job.store()?.want_confirmation(is_urgent);
         }
+        // No commit of state is acked before the witness could tell of its loss.
         let waits_for_witness =
             job.delivery.can_be_acked() && !self.shared.witness.allows_acks(&durability);
         Some(if waits_for_witness { Replication::Pending } else { replication })

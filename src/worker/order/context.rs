@@ -18,12 +18,14 @@ use crate::worker::shared::Shared;
 
 pub(super) struct SequencerContext {
     pub shared: Arc<Shared>,
+    /// The queue's index in `shared.queues`.
     pub queue: usize,
     pub events: Events,
     pub sequencing: SequencerClient,
     pub metrics: OrderMetrics,
     pub priority_warning: Once,
-    /// The latest epoch of the queue's places that this replica has seen, or 0.
+    /// The latest epoch of the queue's places that this replica has seen, or 0. Such an epoch begins when
+    /// Redis may have lost places, and is not the namespace's epoch.
     pub epoch: AtomicU64,
     pub windows: Mutex<SequencerWindows>,
 }
@@ -58,6 +60,8 @@ impl SequencerContext {
 
     pub fn update_metrics(&self, summary: &OrderSummary) {
         let metrics = &self.metrics;
+        // `running` and `blocked` jobs have their turn, but the broker does not take the copies of the
+        // latter. The summary's `waiting` includes the parked jobs, and the metric does not.
         metrics.running.set(summary.running as i64);
         metrics.blocked.set(summary.blocked as i64);
         metrics.halted.set(summary.halted as i64);

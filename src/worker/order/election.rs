@@ -1,5 +1,8 @@
 //! Becoming a queue's sequencer. A lease in Redis picks the replica. Only the broker can say that the
 //! previous sequencer is gone, and has given back the messages that it held.
+//!
+//! An *epoch* here is that of the queue's places. A new one begins when Redis may have lost some of them, and
+//! 0 means that none has been seen yet.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
@@ -54,6 +57,7 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     while shared.draining.run_until_cancelled(await_lease(&context)).await.is_some() {
         let began = Instant::now();
         let mut ended = run_term(&context, &mut turns).await;
+        // The bodies' sizes call for other windows, which take a new term under the same lease.
         while let Err(SequencerError::WindowChanged) = ended {
             ended = run_term(&context, &mut turns).await;
         }
@@ -74,6 +78,9 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     }
 }
 
+/// `others` is the number of the queue's other consumers, if they have been counted. Redis begins a term only
+/// if it is `Some(0)`. The error is `Deposed` if another replica has the lease, or if the queue must wait
+/// because Redis has lost data.
 async fn take_or_renew_lease(
     context: &SequencerContext,
     others: Option<u32>,
@@ -144,14 +151,17 @@ async fn run_term(
         let Some((lease_reply, others)) = await_others(context, &mut consumers).await? else {
             return Ok(());
         };
+        // The sources are the three queues that the sequencer consumes: the work queue, and those of its
+        // waiting and its parked jobs.
         let windows = SequencerSource::ALL.map(|source| context.windows.lock().of(source));
         if with_lease(context, consumers.subscribe(windows)).await?.is_none() {
             return Ok(());
         }
         info!(queue = context.name(), "this replica is the sequencer");
         context.metrics.is_sequencer.set(1);
+        let follows_dead_node = others.dead > 0;
         let sequencer =
-            sequencer.insert(Sequencer::new(context, lease_reply, windows, others.dead > 0));
+            sequencer.insert(Sequencer::new(context, lease_reply, windows, follows_dead_node));
         sequencer.run(&mut consumers, turns).await
     };
     let ended = ended.await;
@@ -160,7 +170,8 @@ async fn run_term(
     ended
 }
 
-/// Begins a term once no live consumer is left on the queue.
+/// Begins a term once no live consumer is left on the queue. A *dead* consumer is that of a sequencer whose
+/// connection is gone, and which the broker still counts. Returns `None` if the worker drains first.
 async fn await_others(
     context: &SequencerContext,
     consumers: &mut SequencerConsumers,
@@ -176,6 +187,7 @@ async fn await_others(
         let lease_reply = take_or_renew_lease(context, Some(others)).await?;
         match lease_reply.is {
             SequencerRole::Leading => return Ok(Some((lease_reply, counted))),
+            // Each call removes some more of the places of an earlier epoch.
             SequencerRole::Clearing => continue,
             SequencerRole::Waiting | SequencerRole::Following => sleep(TICK / 2).await,
         }

@@ -15,13 +15,16 @@ use crate::worker::shared::Shared;
 
 #[derive(Default)]
 pub(super) struct MessageSummary {
+    /// The job's name and id. An id that was made up for a message with none is left out, as it differs for
+    /// each delivery.
     pub label: String,
     /// A digest that is the same for each delivery of the message.
     pub fingerprint: String,
     pub keys: Arc<Keys>,
     /// A second copy of the job would be recognized as a duplicate.
     pub is_remembered: bool,
-    /// The size of the inflated body. Counting stops just above `MAX_QUICK_BODY`.
+    /// The size of the inflated body. Counting stops just above `MAX_QUICK_BODY`, past which a body is slow
+    /// to decode.
     pub inflated_bytes: usize,
     pub expires: Option<SystemTime>,
     /// The job's name and its debounce key, if the job has yet to be numbered.
@@ -30,6 +33,7 @@ pub(super) struct MessageSummary {
 
 /// Returns `None` for a message that is no job, or is not due yet.
 pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<MessageSummary> {
+    // A delivery is early if a delay queue has let it go too soon.
     if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
         return None;
     }
@@ -64,6 +68,7 @@ pub(super) fn open_receipt(
     let settings = &decoded.config.jobs[&*decoded.job_type.as_ref()?.name];
     let has_id = !decoded.decoded.as_ref().ok()?.has_generated_id;
     let mut receipt = receipts::open(shared.store.as_ref()?, settings, delivery, has_id)?;
+    // The sequencer is the queue's only consumer, so no other replica can hold an earlier delivery.
     receipt.assume_only_consumer();
     Some(receipt)
 }
@@ -75,7 +80,8 @@ pub(super) async fn match_redelivery(
     delivery: &mut Delivery,
 ) -> Result<(), StoreError> {
     // This waits for as long as Redis answers. To end the term instead would use up the deliveries of all
-    // its messages while Redis lacks data.
+    // its messages while Redis lacks data. A lineage `is_unmatched` until Redis has said which earlier delivery
+    // a producer's redelivered message repeats.
     if delivery.lineage().is_unmatched
         && let RedeliveryMatch::Undecided =
             find_match(shared, receipt, delivery, |is_answering| is_answering).await

@@ -35,6 +35,7 @@ function running({ replicas }) {
     .slice(0, MAX_ROWS);
   const waiting = total("waiting") > 0 && hint(`${count(total("waiting"))} waiting for keys, a limit or a slot.`);
   if (runs.length === 0) return [empty("No job was running when the replicas last reported."), waiting];
+  // `table` takes the items, a row's unique key, and each column as `[heading, cell, class]`.
   const list = table(runs, (run) => `${run.replica} ${run.job} ${run.id}`, [
     ["Job", (run) => code(run.job)],
     ["Id", jobLink],
@@ -46,6 +47,7 @@ function running({ replicas }) {
   return [list, total("running") > runs.length && hint(`The oldest ${runs.length} of ${count(total("running"))}.`), waiting];
 }
 
+/** Lists the latest cancels. The status's `cancels` is the number of all of them. */
 function cancels({ cancels, latest_cancels: latest, uses_redis, redis_error }) {
   if (!uses_redis || redis_error) return empty("Cancels are kept in Redis, which this replica does not have now.");
   if (latest.length === 0) return empty("Nothing is cancelled. A job that has not run yet can be cancelled by its id.");

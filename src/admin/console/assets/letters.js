@@ -1,6 +1,10 @@
 // The views of dead letters and of delayed jobs; the code calls both kinds letters. The replica keeps what a search has
 // found, and each page and action names that search. So the list stays as it was read, and an action changes only the
 // letters that were counted.
+//
+// A page has the id of its `search`, and counts the letters that were read (`total`), that `matched`, and that are
+// `left` of those. Its `gone` has the ids of its letters that an action has since changed or found missing. A *group*
+// is the letters with one job, reason and error. A group's `group` is its number, and a letter's `letter` is its id.
 
 import { get, getExact, post } from "./api.js";
 import { askToConfirm, badge, button, byId, code, empty, fieldsOf, fill, h, hint, onSubmit, problem, runAction, table } from "./dom.js";
@@ -31,6 +35,7 @@ const KINDS = {
 };
 
 const form = byId("letters-form");
+// `beginRequest()` returns `isLatest`, which is true until another request begins or the address changes.
 const beginRequest = requestTracker();
 /** The search that is shown: its view and selection, the group and offset of its page, and that page. */
 let shown = null;
@@ -40,6 +45,7 @@ const search = () => navigate(currentAddress().name, Object.entries(fieldsOf(for
 onSubmit(form, search);
 form.elements.queue.onchange = search;
 
+/** Runs the search in the address's `query` when the view is entered. The first argument is the fleet's status. */
 export async function open({ queues }, query, view) {
   const { title, reasons } = KINDS[view];
   const fullest = queues.reduce((most, queue) => (queue[view] > most[view] ? queue : most));
@@ -55,6 +61,7 @@ export async function open({ queues }, query, view) {
   shown = null;
   byId("groups").hidden = byId("letters").hidden = true;
   try {
+    // `getExact` keeps every digit of the numbers in a payload.
     const page = await withProgress(view, selection.queue, getExact(view, { ...selection, limit: PAGE }));
     if (isLatest()) show({ view, selection, filters, group: null, offset: 0, page, readAt: Date.now() - page.age_ms });
   } catch (error) {
@@ -127,6 +134,7 @@ function actions(search, { scope, number, filters, label = "", confirms = true }
       await runAction(async () => {
         const send = (more) => withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope, ...more }));
         let answer = await send();
+        // `needs_force` counts the letters that were not replayed, as their jobs may have taken effect.
         if (answer.needs_force && (await askToConfirm(forceQuestion(answer.needs_force), "Replay anyway"))) {
           const forced = await send({ force: true });
           answer = { ...forced, replayed: answer.replayed + forced.replayed };
@@ -135,6 +143,7 @@ function actions(search, { scope, number, filters, label = "", confirms = true }
       });
       if (shown?.page.search === page.search) await loadPage(shown, {});
     };
+    // A button's third argument says whether it is enabled.
     return button(`${verb}${label}`, run, number > 0);
   };
   return h("div", { class: "actions" }, actions.map(actionButton));

@@ -1,4 +1,7 @@
 //! Adds commits to a call. All writes of all commits go into one flat list, which `state.lua` carries out.
+//!
+//! A request is *plain* if the script's fast path, `uncontended.lua`, can serve it: above all, it only writes, has
+//! no limit and is not optimistic. A *label* is a job's name and id, under which it may have been cancelled.
 
 use std::time::Duration;
 
@@ -27,8 +30,8 @@ enum WriteKind {
     Proof,
 }
 
-/// What a commit that is not plain tells the script besides its writes. `commit.lua` describes the
-/// fields.
+/// What a commit tells the script besides its writes, if it is not plain, is a group's, or changes places in
+/// ordered queues.
 #[derive(Serialize)]
 struct CommitDetails<'a> {
     labels: Vec<&'a str>,
@@ -54,6 +57,7 @@ pub(in crate::store) struct Holder<'a> {
     pub owner: &'a str,
     pub request: &'a LockRequest,
     pub token: u64,
+    /// For an optimistic job, the versions that its keys had at the grant.
     pub versions: &'a [String],
     /// Followers have extended the grant, so it holds more locks than `request` names.
     pub is_group: bool,
@@ -66,6 +70,7 @@ impl ScriptCall<'_> {
         self.labels.text(&[&holder.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
         if is_plain(holder.request) && !holder.is_group {
+            // `released` lists the locks that this call gives back.
             let released_before = self.released.len();
             self.released.extend(holder.request.exclusive_locks());
             let locks = &self.released[released_before..];
@@ -94,7 +99,9 @@ impl ScriptCall<'_> {
                 except,
                 places,
             };
-            self.commits.push(&(holder.owner, holder.token, 0, writes, details));
+            // A commit that lists no locks is never served by the fast path.
+            let locks = 0;
+            self.commits.push(&(holder.owner, holder.token, locks, writes, details));
         }
         self.jobs += commit.jobs.len().max(1);
     }
@@ -102,9 +109,9 @@ impl ScriptCall<'_> {
     /// Adds the commit's writes, and returns their number.
     fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
         let before = self.writes.count;
-        // The first write is the commit's proof. A commit that only gives keys back, and keeps its
-        // token, must leave no proof: that would pass for the proof of the commit that is still to
-        // come.
+        // The first write is the commit's proof: a receipt, or else a key for that purpose alone. A commit
+        // that only gives keys back, and keeps its token, must leave no proof: that would pass for the proof
+        // of the commit that is still to come.
         let is_followed =
             commit.still_running.as_ref().is_some_and(|(_, token)| *token == holder.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
@@ -114,6 +121,7 @@ impl ScriptCall<'_> {
             self.writes.push(&false);
         }
         for DoneJob { request, outputs, .. } in &commit.jobs {
+            // `of_copy` is a further record, for a message that can come twice although no ack was lost.
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
             for (name, life) in
                 records.chain(request.records.of_copy.iter().map(|copy| (&copy.name, copy.life)))
@@ -126,6 +134,7 @@ impl ScriptCall<'_> {
             let value = [change.value.get()];
             let value = (value != ["null"]).then_some(&value[..]);
             self.write(WriteKind::State, ["state:", key], value, change.expiry);
+            // The change is announced on this channel.
             self.writes.text(&[self.prefix, "changed:", key]);
         }
         for change in &commit.history {
@@ -135,11 +144,14 @@ impl ScriptCall<'_> {
                 Some(&[&change.json]),
                 change.life,
             );
+            // This is how many changes to keep. If it is negative, only a history that exists is added to.
             self.writes.push(&change.keep);
         }
         (self.writes.count - before) / WRITE_LENGTH
     }
 
+    /// Adds the receipts that say that the job is done, and that each follow-up may have been published. A
+    /// receipt's *stem* is the text before its kind, and its *holder* names the delivery.
     fn add_receipts(&mut self, DoneJob { request, outputs, follow_ups, .. }: &DoneJob) {
         let Some(receipt) = &request.receipt else { return };
         self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);
@@ -155,7 +167,7 @@ impl ScriptCall<'_> {
     }
 
     /// Adds the first four of a write's five items. The caller must add the fifth, which is the write's
-    /// detail.
+    /// detail, or `false` if it has none. The parts of `key`, and those of `value`, are joined.
     fn write(
         &mut self,
         kind: WriteKind,
