@@ -1,4 +1,8 @@
 //! Admission's state, and the changes of a job's stage, which keep the lines and the slots consistent.
+//!
+//! A line *admits* a job if no older job that is queued in it, and no *user* of its lock, conflicts with the job. A
+//! user has the lock or has asked Redis for it. A job that *yields* lets the jobs behind it pass. A *pace* measures
+//! how fast a line or a job type moves, from which waits are estimated.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -50,11 +54,12 @@ impl Stage {
 pub(super) struct TrackedJob {
     pub queue: usize,
     pub bytes: usize,
-    /// The serial of the window in which the job was delivered.
+    /// The serial of the window in which the job was delivered. A queue's window gets a new one when it is resized.
     pub window: u64,
-    /// The job's delivery cannot be settled for now.
+    /// The job's delivery cannot be settled for now, so it must not keep others out of its window.
     pub is_set_aside: bool,
     pub delivered_at: Time,
+    /// The job's rank in every line, the oldest first. It includes the job's id.
     pub age: Age,
     /// `needs.locks` is empty here, as each lock has become one of `entries`.
     pub needs: Needs,
@@ -92,7 +97,7 @@ pub(super) struct RequestGroup {
     pub has_followers: bool,
     /// The group's jobs have seen state that will never be committed.
     pub cannot_commit: bool,
-    /// A job whose handler may still be at work.
+    /// A job whose handler may still be at work. The group's locks are then left to lapse, and not released.
     pub abandoned: Option<JobId>,
 }
 
@@ -162,6 +167,7 @@ impl Admission {
         if matches!(stage, Stage::Blocked(_) | Stage::Asking) {
             job.wants_locks_since.get_or_insert(now);
         }
+        // While a job runs `alone`, no other job starts.
         if self.slots.alone == Some(id) && stage != Stage::Running {
             self.slots.alone = None;
         }
@@ -175,6 +181,7 @@ impl Admission {
             }
             job_type.waiting += usize::from(stage.is_waiting());
             job_type.waiting -= usize::from(old.is_waiting());
+            // `unbatched` has the jobs that may still join a batch.
             if job_type.settings.batch.is_some() {
                 match stage {
                     Stage::Eligible | Stage::Blocked(_) => job_type.unbatched.insert(age),
@@ -281,12 +288,13 @@ impl Admission {
         job.entries.iter().for_each(|entry| self.lines[entry.line].pace.note_move(now));
         self.slots.change(job.needs.job_type, |job_type| {
             job_type.pace.note_move(now);
+            // `starts` decides how many jobs may take their keys before a slot is free.
             // Batches do not count, as those that were gathered ahead of their slots would be small.
             job_type.starts += usize::from(job.group.is_some() && job.needs.max_batch_size == 0);
         });
     }
 
-    /// Counts a run that has just ended towards the mean run time of its type.
+    /// Counts a run that has just ended towards the moving mean of its type's run time, with a weight of 1/8.
     pub(super) fn note_run_time(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let time = self.time_in_stage(job);

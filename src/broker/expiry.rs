@@ -1,4 +1,5 @@
-//! Keeping a policy's `expires` from deleting the queues that have no consumer.
+//! Keeps a RabbitMQ policy's `expires` from deleting the queues that have no consumer: the delay queues and the
+//! dead letters.
 //!
 //! Only a `basic.get` renews such a queue; a publish or a declare does not. A get counts as a
 //! delivery of the oldest message, and enough of them end that message's delay early. So we renew
@@ -62,11 +63,12 @@ impl BlindRenewals {
 
 /// Renews the queue's delay queues and dead letters as often as they need it, for ever.
 pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infallible {
+    // This is an estimate of how long a delay queue lasts. It is set once one has vanished.
     let mut observed = queue.delays.lifetime.subscribe();
     let mut policies = None;
     let mut read_at: Option<Instant> = None;
     let mut renewer = Renewer { connector, queue, connection: None };
-    let mut blind_renewals = BlindRenewals::new(0);
+    let mut blind_renewals = BlindRenewals::new(0); // No delay queues have been counted yet.
     loop {
         if read_at.is_none_or(|at| at.elapsed() >= POLICIES_PERIOD) {
             policies = Policies::read(&connector.config).await.unwrap_or(policies);
@@ -83,6 +85,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
         let is_unknown = lifetime.is_none() && policies.is_none();
         let mut to_renew: Vec<_> = queue.delays.known_queues().collect();
         if is_unknown && blind_renewals.take_if_due(to_renew.len()) {
+            // The last queue is the spare.
             to_renew.pop();
         } else if delay_lifetime.is_none() {
             to_renew.clear();
@@ -103,6 +106,8 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
 }
 
 /// Renews queues on a connection of its own, which neither an alarm nor an unreadable message can stop.
+/// An alarm blocks only connections that publish. A *relay* between `lapin` and the socket withholds the parts
+/// of a message that `lapin` cannot parse, over which it would end the connection.
 struct Renewer<'a> {
     connector: &'a Connector,
     queue: &'a WorkQueue,
@@ -132,10 +137,13 @@ impl Renewer<'_> {
         if dead_policies.is_some() {
             self.queue.ensure_dead_queue(connection).await?;
             // Under a delivery limit, renewing would itself drop the letters.
+            // The number of letters matters only where the policies are unknown.
+            let letters = 0;
             let limit =
-                dead_letter_delivery_limit(connection, self.queue, dead_policies, 0).await?;
+                dead_letter_delivery_limit(connection, self.queue, dead_policies, letters).await?;
             if limit >= NO_DELIVERY_LIMIT.into() {
-                renew(connection, &self.queue.dead_queue_name, true).await?;
+                let requeue = true;
+                renew(connection, &self.queue.dead_queue_name, requeue).await?;
             }
         }
         Ok(())
@@ -155,6 +163,7 @@ async fn renew(connection: &Connection, name: &str, requeue: bool) -> Result<(),
         Err(error) if !error.is_not_found() => return Err(error),
         Ok(None) | Err(_) => return Ok(()),
     };
+    // The relay keeps what it has withheld of the message until that is taken.
     drop(connection.take_unparsed(&channel, tag));
     with_timeout(channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue })).await
 }

@@ -130,6 +130,8 @@ async fn summary(client: &Client, kind: LetterKind, arguments: ListArguments) ->
     Ok(())
 }
 
+/// Prints a row for each group of letters that share a job, a reason and an error, the largest first. FIRST and
+/// LAST are the times of its first and last letter.
 fn print_groups(listing: &Listing) -> Result<(), Error> {
     if listing.groups.is_empty() {
         return Ok(());
@@ -190,6 +192,7 @@ fn as_text(letter: &Letter, body: &LetterBody) -> String {
     let start = &body.bytes()[..body.bytes().len().min(4 * MAX_CHARS + 4)];
     let text = String::from_utf8_lossy(start);
     let (kind, shown) = match body {
+        // `Inflated` is the JSON in a compressed body.
         LetterBody::Json(_) | LetterBody::Inflated(_) => {
             ("payload", text.replace(['\n', '\r', '\t'], " "))
         }
@@ -212,6 +215,7 @@ async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), 
     if !yes && !io::stdin().is_terminal() {
         return Err(Error::invalid("there is no terminal to ask on; add --yes to delete them"));
     }
+    // `purge_unread` deletes all dead letters without reading them, or gives `None` if they must be read.
     if yes && let Some(deleted) = client.purge_unread(selection, &progress_bar()).await? {
         output::note(format_args!("Deleted {deleted} of {}.", counted(deleted, "dead letter")));
         return Ok(());
@@ -247,12 +251,14 @@ async fn apply_and_report(
     client
         .apply_action(action, queue, listing.letter_ids(None), &progress_bar(), &mut outcome)
         .await?;
+    // The participle is a word such as "replayed", which gets a capital here.
     let (first, rest) = action.participle().split_at(1);
     note_count(&(first.to_uppercase() + rest), outcome.done.len(), listing, action.kind());
     outcome.remarks().iter().for_each(output::note);
     Ok(())
 }
 
+/// `listing.total` counts all letters that were read, whether they were selected or not.
 fn note_count(verb: &str, count: usize, listing: &Listing, kind: LetterKind) {
     output::note(format_args!("{verb} {count} of {}.", counted(listing.total, kind.noun())));
 }

@@ -42,6 +42,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
             print_heads(heads.iter().map(|head| (queue.as_str(), head)))
         }
         Command::Skip { queue, key } => {
+            // With `None`, whichever job is first on the key is skipped.
             let FirstPlace { job, id, state, behind, .. } = client.skip(&queue, &key, None).await?;
             let behind = counted(behind, "job");
             output::note(format_args!(
@@ -57,6 +58,7 @@ pub(super) fn print_heads<'a>(
     heads: impl Iterator<Item = (&'a str, &'a FirstPlace)>,
 ) -> Result<(), Error> {
     let rows = heads.map(|(queue, FirstPlace { key, job, id, state, age_ms, behind })| {
+        // The age counts from a job's turn or its death, and a job that waits for another key has had neither.
         let age = if state == "waiting" { "-".to_owned() } else { age(*age_ms) };
         [queue, key, state, job, id, &age, &behind.to_string()].map(str::to_owned)
     });

@@ -16,7 +16,8 @@ pub(super) fn print<const N: usize>(
     table.load_style(NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| clipped(&cell, MAX_CELL_WIDTH))));
     for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+        let (left, right) = (0, 2);
+        column.set_padding((left, right));
     }
     output::line(table.trim_fmt())
 }

@@ -1,7 +1,7 @@
 //! Finds a job by its id, in the replicas, in Redis, and among the delayed jobs and dead letters.
 //!
 //! Only a replica knows all the jobs that it holds. So a search stores a *question* in Redis, and
-//! each replica stores its *answer* there.
+//! each replica stores its *answer* there. A job's *label* is its name and its id in one text.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -158,6 +158,7 @@ impl Client {
             if kind == LetterKind::Dead { JobLocation::Dead } else { JobLocation::Delayed };
         let mut found = Vec::new();
         for index in 0..listing.entries.len() {
+            // A selection also matches an id that differs only by the spaces around it.
             if listing.entries[index].has_exact_id {
                 let letter = serde_json::from_str(&listing.text(index)?).map_err(Error::other)?;
                 found.push(location(letter));
@@ -212,10 +213,12 @@ impl Client {
             });
             found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks, &label)));
         }
+        // These are the job's queue and name, and then those that it had before a rename or a move.
         let names = self.config().stored_names_of(job);
         let mut behind = Vec::new();
         for (queue, name) in names.iter().filter(|(queue, _)| *queue == settings.queue) {
             let Some(places) = self.places(queue).await? else { break };
+            // A head is the first job on a key on which this job waits for its turn.
             let heads = places.blockers(&job_label(name, id)).await?;
             for head in heads {
                 let halted = head.is_halted();
@@ -282,6 +285,7 @@ fn find_in_report(report: &Report, job: &str, id: &str) -> Vec<HeldJob> {
         held.push(HeldJob { is_running: true, attempt, age_ms, ..HeldJob::default() });
     }
     for line in &report.lines {
+        // A report has only the first jobs of each line. The lock of a key is named "lock:" and that key.
         for waiter in line.first.iter().filter(|waiter| waiter.job == job && waiter.id == id) {
             let writes = Vec::from_iter(line.lock.strip_prefix("lock:").map(str::to_owned));
             held.push(HeldJob { age_ms: waiter.age_ms, writes, ..HeldJob::default() });

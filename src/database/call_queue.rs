@@ -1,6 +1,8 @@
 //! Combines the waiting requests for one SQL function into one statement. Only one combined
 //! statement for each function is under way at a time, so an idle daemon pays no delay, and a busy
 //! one pays a fraction of a transaction for each job.
+//!
+//! A *token* here is a text that a request carries and its answer repeats, such as the random token of a claim.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -119,7 +121,7 @@ impl SqlFunction {
                 bytes += next.json.len();
                 combined.push(next);
             }
-            // A claim that nobody waits for would only void those of others.
+            // A new claim voids the job's earlier ones, so one that nobody waits for would only do harm.
             combined.retain(|request| !request.reply.is_closed());
             let requests: Vec<_> = combined.iter().map(|request| request.json.as_str()).collect();
             let mut answers = self.call(&requests).await;

@@ -19,6 +19,7 @@ pub(super) async fn check(store: &Store, config: &RedisConfig) -> Vec<Finding> {
             vec![Finding::new(Warning, SUBJECT, what).fix("allow the user the command INFO")]
         }
     };
+    // This is a text if the user may not publish on our channels, which only makes waiting jobs poll.
     let channels = store.check_channels().await.ok().flatten();
     findings.extend(channels.map(|text| finding_from_error(Warning, &text)));
     findings.extend(store.loss().map(|loss| Finding::new(Problem, SUBJECT, loss)));

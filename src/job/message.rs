@@ -10,7 +10,7 @@ use super::place::Place;
 
 /// The most bytes in a message id, which is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID_LENGTH: usize = 255;
-/// The number of a debounced job that is known only to have come before all others of its key.
+/// The `debounce_number` of a job that is known only to have come before all others of its debounce key.
 pub(crate) const OLDEST_DEBOUNCED: u64 = 1;
 
 /// A message's body, headers and properties. What templates and handlers see of it is the same for
@@ -55,8 +55,8 @@ pub(crate) struct OwnHeaders {
     pub job: Option<String>,
     /// How many attempts the job has spent so far.
     pub attempts: u32,
-    /// How often a replica had no job for the message since its last attempt. Such a delivery spends no
-    /// attempt.
+    /// How often a replica's config had no job type for the message since its last attempt. Such a delivery
+    /// spends no attempt.
     pub unrouted_count: u32,
     /// How often this attempt has gone to wait in a delay queue.
     pub deferrals: u32,
@@ -72,8 +72,9 @@ pub(crate) struct OwnHeaders {
     pub expires: Option<SystemTime>,
     /// The job's place in an ordered queue, once the sequencer has passed it on.
     pub place: Option<Place>,
+    /// Why leasehold published the job, if it is a fan-in's child, a `then` job or a scheduled job.
     pub origin: Option<Box<Origin>>,
-    /// The job's number among the jobs of its `debounce` key, once it has been counted.
+    /// The job's number among the jobs of its `debounce` key, once the sequencer has numbered it.
     pub debounce_number: Option<u64>,
     /// Why the job's last attempt failed.
     pub last_error: Option<String>,

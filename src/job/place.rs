@@ -4,7 +4,7 @@
 
 use serde::Serialize;
 
-/// A job's position in an ordered queue. Places rise in the order of the queue, and none is used twice.
+/// A job's number in an ordered queue. Places rise in the order of the queue, and none is used twice.
 pub(crate) type Place = u64;
 
 /// A queue from which the sequencer takes messages.

@@ -66,7 +66,7 @@ use witness::WitnessKeeper;
 /// How long the replica has, after the drain's deadline, to stop its jobs and hand them back.
 const HAND_BACK_TIMEOUT: Duration = Duration::from_millis(2800);
 /// How long the replica then has to close. With `HAND_BACK_TIMEOUT` and the process's own exit, this stays
-/// under the 5 s that we promise.
+/// under the 5 s after that deadline within which we promise to exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub(crate) struct Worker {
@@ -124,6 +124,7 @@ impl Worker {
         }
         if let (Some(store), Some(redis)) = (self.store(), &metrics.redis) {
             redis.up.set(store.is_up().into());
+            // These are the Redis servers that are known to have the latest writes, the primary included.
             redis.copies.set(store.copies().into());
             redis.state_lost.set(store.loss().is_some().into());
             redis.reconnects.inc_by(store.reconnects().saturating_sub(redis.reconnects.get()));
@@ -149,6 +150,7 @@ impl Worker {
             |queue| spawn(Intake::new(shared, queue, self.events.clone()).run(closing.clone()));
         let intakes = (0..shared.queues.len()).map(intake);
         let config = self.config();
+        // A queue has a sequencer if it is ordered, or if one of its jobs has `debounce`.
         let sequenced = (0..shared.queues.len())
             .filter(|&queue| config.queues[&shared.queues[queue]].is_sequenced());
         let sequencer =
@@ -179,6 +181,7 @@ impl Worker {
         closing.cancel();
 
         let sign_off = async {
+            // A dispatcher that has drained returns its lock client, which has releases left to send.
             let mut locks = drained.and_then(Result::ok).flatten();
             // Locks are released at once. Receipts are released as the closing channels confirm their acks.
             let flushing = OptionFuture::from(locks.as_mut().map(LockClient::flush));
@@ -186,6 +189,7 @@ impl Worker {
             let in_redis = async {
                 if let Some((store, mut locks)) = self.store().zip(locks) {
                     locks.flush().await;
+                    // This takes the replica off the fleet's list.
                     let _ = store.sign_off().await;
                 }
             };

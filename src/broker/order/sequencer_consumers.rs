@@ -1,5 +1,9 @@
 //! The connection of an ordered queue's sequencer, with a consumer of each of its *sources*: the
-//! queue `Q` itself, `Q.waiting` and `Q.parked`.
+//! queue `Q` itself, `Q.waiting` and `Q.parked`. The latter two have the jobs that wait long for their turn, or
+//! behind a halt.
+//!
+//! The connection goes through a *relay* between `lapin` and the socket. `lapin` reads all that the broker sends, but
+//! the relay can stop reading.
 
 use std::sync::Arc;
 
@@ -64,6 +68,7 @@ impl SequencerConsumers {
         let is_only_sequencer = self.lock.try_acquire(publisher).await?;
         let [queue, waiting, _] = &self.consumers;
         let all = queue.count().await?.consumers;
+        // Another sequencer may be live, so at least one consumer is reported, which keeps this one from beginning.
         if !is_only_sequencer {
             return Ok(OtherConsumers { live: all.max(1), dead: 0 });
         }
@@ -103,6 +108,7 @@ impl SequencerConsumers {
             };
             Ok(QueueCounts {
                 ready,
+                // The broker may have dropped the dead ones since, so our own consumer is never subtracted.
                 consumers: consumers.saturating_sub(dead).max(consumers.min(1)),
             })
         }

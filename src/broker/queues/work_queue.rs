@@ -1,7 +1,8 @@
 //! A work queue, with its dead letters and its delay queues: declaring them, and publishing to them.
 //!
 //! A work queue is one that holds jobs: a queue `Q` of the config, or one of the queues
-//! `Q.ordered`, `Q.waiting` and `Q.parked` behind an ordered queue.
+//! `Q.ordered`, `Q.waiting` and `Q.parked` behind an ordered queue. The sequencer forwards jobs to the first,
+//! and moves those that wait long for their turn, or behind a halt, to the other two.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -40,7 +41,7 @@ pub(crate) struct QueueDepth {
     pub ready: u64,
     pub delayed: u64,
     pub dead: u64,
-    /// This is not the number of replicas, as each has a subscription for every step of its window.
+    /// This is not the number of replicas, as each has a subscription for every widening of its window.
     pub consumers: u64,
     /// Whether a reader holds some dead letters, which `dead` leaves out.
     pub dead_being_read: bool,
@@ -50,7 +51,8 @@ pub(crate) struct WorkQueue {
     pub name: String,
     pub dead_queue_name: String,
     pub delays: DelayQueues,
-    /// Whether the queue has delivered a message that `lapin` cannot parse.
+    /// Whether the queue has delivered a message that `lapin` cannot parse. Its consumers then connect through
+    /// a relay, which withholds such parts from `lapin`.
     pub needs_relay: AtomicBool,
     /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
     pub ordered: Option<Arc<WorkQueue>>,
@@ -122,6 +124,7 @@ impl WorkQueue {
             (CONSUMER_TIMEOUT, json!(ACK_TIMEOUT_MS)),
         ]);
         if self.config.kind == QueueKind::Quorum {
+            // These make it a quorum queue, and one that loses no message on the way to its dead letters.
             all.extend(at_least_once_arguments());
             all.insert("x-delivery-limit".to_owned(), json!(WORK_DELIVERY_LIMIT));
         }
@@ -138,6 +141,7 @@ impl WorkQueue {
             self.ensure_dead_queue(connection).await?;
             let mut arguments = self.arguments();
             match declare(connection, &self.name, &arguments).await {
+                // Not every version of RabbitMQ takes that argument for every type of queue.
                 Err(error) if error.refuses_consumer_timeout() => {
                     arguments.remove(CONSUMER_TIMEOUT);
                     declare(connection, &self.name, &arguments).await?;
@@ -169,6 +173,7 @@ impl WorkQueue {
         Declaration::read(connection, &self.dead_queue_name, unlimited_delivery_arguments()).await
     }
 
+    /// With `thorough`, this first looks for delay queues that other processes have declared.
     pub async fn depth(
         &self,
         connection: &Connection,
@@ -202,6 +207,7 @@ impl WorkQueue {
         let due = Instant::now() + delay;
         match self.route_and_publish(publisher, messages, due).await {
             Err(error) if matches!(error, BrokerError::Unrouted) || error.is_not_found() => {
+                // The delay queues are then declared again as they are needed.
                 self.delays.forget();
                 Box::pin(self.ensure(&*publisher.connection().await?)).await?;
                 self.route_and_publish(publisher, messages, due).await
@@ -224,6 +230,7 @@ impl WorkQueue {
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_times(5);
         let took_none = |error: &BrokerError| match error {
+            // `positions` has the index of each refused message.
             BrokerError::Refused { positions } => positions.len() == messages.len(),
             _ => false,
         };

@@ -60,6 +60,7 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<ExitCod
 
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(Error::other)?;
     let guard = tokio::select! {
+        // A shell reports an end by a signal as 128 plus its number.
         Some(signal) = signals.next() => return Ok((128 + signal as u8).into()),
         granted = lock.acquire() => match granted {
             Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(try_again(error)),
@@ -87,12 +88,14 @@ fn try_again(why: impl std::fmt::Display) -> ExitCode {
 async fn supervise(mut group: ProcessGroup, guard: &LockGuard, mut signals: Signals) -> ExitCode {
     let id = group.id();
     let _foreground = ForegroundGuard::give_to(id);
+    // Sending a time has the command get SIGTERM at once, and SIGKILL at that time.
     let (stop, stopping) = watch::channel(None);
     let mut exited = std::pin::pin!(group.wait(stopping));
     loop {
         tokio::select! {
             exit = &mut exited => return exit.shell_code().into(),
             Some(signal) = signals.next() => drop(killpg(id, Signal::try_from(signal).ok())),
+            // This resolves once the lease is lost, with the time by which the command must end.
             deadline = guard.stop_deadline() => {
                 stop.send_replace(Some(deadline.min(Instant::now() + STOP_GRACE)));
                 exited.await;

@@ -2,6 +2,8 @@
 //!
 //! A job of an ordered queue has a *place* in Redis, and its dead letter *halts* the jobs behind
 //! that place. So a replay also ends the halt, and a deletion frees the place.
+//!
+//! Each letter that is read is then kept in its queue, sent back as a job, or removed.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -93,6 +95,8 @@ impl ActionOutcome {
     }
 }
 
+/// An uncommitted job replied `done` without committing in its database. A job is maybe done if its message has no
+/// id, and either it or an equal message has committed.
 fn may_have_taken_effect(letter: &Letter) -> bool {
     [DeathReason::Uncommitted, DeathReason::MaybeDone]
         .iter()
@@ -230,6 +234,7 @@ impl ActionRunner<'_> {
     ) -> Result<(), Error> {
         self.send_back(batch).await?;
         let Some(rate) = rate else { return Ok(()) };
+        // A kept letter may have to be replaced with a copy, and that is done before the wait.
         self.reader.reading.flush().await?;
         sleep_until(self.next_send_at).await;
         // If the broker was slow, do not make up for the lost time with a burst.
@@ -246,6 +251,7 @@ impl ActionRunner<'_> {
         // End the halt before publishing, because the job may die and halt its keys again at once.
         let keeps_place = match place {
             Some((places, place)) => places.resume(place).await,
+            // A delayed job keeps any place that it has, and has no halt to end.
             None => Ok(first.kind == LetterKind::Delayed),
         };
         let sent = match keeps_place {
@@ -276,6 +282,7 @@ impl ActionRunner<'_> {
         let cancels = if is_dead { self.cancel_ages(labels).await } else { Vec::new() };
         let mut runnable = Vec::new();
         for (index, letter) in batch.into_iter().enumerate() {
+            // Such a letter only holds the headers for which another letter had no room.
             if !letter.is_job() {
                 self.outcome.not_jobs += 1;
             } else if cancels.get(index).is_some_and(Option::is_some) {

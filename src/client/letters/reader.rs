@@ -49,14 +49,19 @@ impl<'a> LetterReader<'a> {
         tokio::task::coop::consume_budget().await;
         let Some(mut letter) = self.reading.next().await? else { return Ok(None) };
         self.progress.examined += 1;
+        // If no replica has written the job's name and id on the letter, they are decoded from its message.
         if !letter.is_identified() {
+            // The size of the headers is only checked against a bound, which does not matter here.
+            let (config, header_bytes) = (self.client.config(), 0);
             let (job, decoded) =
-                decode::route_and_decode(self.client.config(), self.queue, letter.message(), 0);
+                decode::route_and_decode(config, self.queue, letter.message(), header_bytes);
+            // A message that cannot run may still have an id. One that was made up just now names nothing.
             let id = decoded
                 .map_or_else(|death| death.id, |job| (!job.has_generated_id).then_some(job.id));
             letter.job = job.map(str::to_owned).or(letter.job);
             letter.job_id = id.as_deref().map(str::to_owned).or(letter.job_id);
         }
+        // The letter may have a name that is now in some job's `formerly`.
         let configured =
             letter.job.as_deref().and_then(|job| self.client.config().job_by_any_name(job));
         letter.job = configured.map(|(name, _)| name.clone()).or(letter.job);

@@ -27,7 +27,9 @@ impl DeathSignal {
 
         use nix::libc::{F_SETFL, F_SETOWN, O_ASYNC, SIGKILL, c_int, fcntl};
 
+        // This is Linux's number for the command that chooses the signal.
         const F_SETSIG: c_int = 10;
+        // A negative owner is a process group, and `O_ASYNC` turns the signal on.
         for end in &self.0 {
             for (command, argument) in
                 [(F_SETOWN, -group.as_raw()), (F_SETSIG, SIGKILL), (F_SETFL, O_ASYNC)]

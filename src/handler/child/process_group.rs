@@ -30,6 +30,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 pub(crate) struct ProcessGroup {
     leader: Child,
     id: Pid,
+    /// This has the kernel kill the process group if the daemon dies, or when it is dropped.
     _death_signal: DeathSignal,
 }
 
@@ -45,6 +46,7 @@ impl ProcessGroup {
     /// Starts `command` with the streams that it was given.
     pub fn start(mut command: Command) -> io::Result<Self> {
         let death_signal = DeathSignal::new()?;
+        // The group 0 is a new one, with the child's own id.
         let leader = command.process_group(0).kill_on_drop(true).spawn()?;
         let id = leader.id().ok_or_else(|| io::Error::other("the child has no id"))?;
         let id = Pid::from_raw(id.cast_signed());
@@ -74,7 +76,7 @@ impl ProcessGroup {
     }
 
     /// Waits until the leader ends or is stopped, and then until the whole process group has
-    /// exited.
+    /// exited. A stop sends SIGTERM, and gives a time at which SIGKILL follows.
     pub async fn wait(&mut self, mut stop: StopSignal) -> Exit {
         let stopped = tokio::select! {
             biased;
@@ -110,6 +112,7 @@ impl ProcessGroup {
 
     async fn all_exited(&mut self) {
         let _ = self.leader.wait().await;
+        // With no signal, `killpg` only checks that the group still has a process.
         while killpg(self.id, None).is_ok() {
             // As a container's first process, the daemon inherits the orphans and must reap them.
             let reaped = waitpid(Pid::from_raw(-self.id.as_raw()), Some(WaitPidFlag::WNOHANG));

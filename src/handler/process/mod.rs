@@ -70,6 +70,8 @@ impl NamedProcesses {
 }
 
 impl ProcessHandler {
+    /// Starts the children for the job type `job`. `name` is the handler's own name, if jobs share it, and
+    /// `reply_bound` is the largest reply that a child may give.
     pub(super) fn start(
         job: &str,
         name: Option<&str>,
@@ -90,6 +92,7 @@ impl ProcessHandler {
             Self { context, supervisors: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
         for child_index in 0..config.processes() {
             let first = ChildTask::start(&process.context, child_index)?;
+            // The pool gives calls only to a child that is open.
             first.open();
             let context = Arc::clone(&process.context);
             process.supervisors.spawn(supervisor::supervise(context, child_index, first));
@@ -121,6 +124,8 @@ impl ProcessHandler {
         let (caller, mut receiver) = oneshot::channel();
         // If the child has just ended, the request is dropped, and `caller` with it.
         let _ = child.send(Request::Run { seq, job: document.job, id: document.id, line, caller });
+        // The loop must also see a stop that was asked for before now. A stop gives the time at which the call
+        // is ended by force, and comes again if that time moves.
         stop.mark_changed();
         loop {
             tokio::select! {

@@ -38,6 +38,7 @@ pub(crate) struct TemplateError {
 }
 
 impl TemplateError {
+    /// Whether the template needs the payload, and that is too large to be read.
     pub fn is_too_large(&self) -> bool {
         self.problem == ValueError::NoPayload(NoPayload::TooLarge)
     }
@@ -164,6 +165,7 @@ impl Template {
         let (candidates, error) =
             match self.placeholders().map(values_of).collect::<Result<Vec<_>, _>>() {
                 Ok(candidates) => (candidates, None),
+                // One empty list of values makes `count` 0, so only the error is given.
                 Err(error) => (vec![Vec::new()], Some(error)),
             };
         // A placeholder with one value repeats it beside each value of a placeholder that has many.

@@ -1,5 +1,7 @@
 //! Frees and halts the places of an ordered queue's jobs, and reads them for the operator. `places.lua`
 //! has their layout in Redis.
+//!
+//! A *label* is a job's name and its id, with a space between them. A *verb* is one kind of operation on places.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,7 @@ pub(crate) struct OrderSummary {
     pub sequencer: Option<String>,
     /// The number of other consumers. The sequencer does not begin before they have left the queue.
     pub other_consumers: u64,
+    /// The last place from before the queue's places were last given out anew. It is not the namespace's epoch.
     #[serde(skip_serializing)]
     pub epoch: Option<u64>,
     /// The number of jobs that have their turn: they run, or wait for a slot or a retry.
@@ -79,6 +82,7 @@ struct PageOfPlaces<Next> {
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum PlaceSet {
+    /// The places that have their turn.
     Turns,
     Halted,
 }
@@ -89,6 +93,7 @@ pub(crate) enum PlaceSet {
 pub(crate) enum Retirement {
     /// A replica still orders the queue.
     Ordered,
+    /// Some places are left, so another call is needed.
     Clearing,
     Clear,
 }
@@ -160,12 +165,16 @@ impl Places {
         &self,
         verb: impl Serialize,
     ) -> Result<T, StoreError> {
-        self.store.run_operation("sequence", Operation { queue: &self.queue, verb }, true).await
+        let operation = Operation { queue: &self.queue, verb };
+        let waits_for_replicas = true;
+        self.store.run_operation("sequence", operation, waits_for_replicas).await
     }
 
     /// Runs a verb that changes nothing, and so need not wait for Redis's replicas.
     async fn read<T: DeserializeOwned>(&self, verb: Verb<'_>) -> Result<T, StoreError> {
-        self.store.run_operation("sequence", Operation { queue: &self.queue, verb }, false).await
+        let operation = Operation { queue: &self.queue, verb };
+        let waits_for_replicas = false;
+        self.store.run_operation("sequence", operation, waits_for_replicas).await
     }
 
     /// Adds a page's first places to `found`, and returns where the next page begins.
@@ -184,7 +193,7 @@ impl Places {
         self.call(Verb::Free { place }).await
     }
 
-    /// Notes that the job is among the dead letters, and keeps its place.
+    /// Notes that the job is among the dead letters, and keeps its place. Returns whether it is halted now.
     pub async fn halt(&self, place: Place) -> Result<bool, StoreError> {
         self.call(Verb::Halt { place }).await
     }
@@ -233,7 +242,8 @@ impl Places {
         Ok(found)
     }
 
-    /// Lets the jobs behind a key's first place pass it.
+    /// Lets the jobs behind a key's first place pass it, and returns that place. With `label`, this does nothing
+    /// unless the place is that job's.
     pub async fn skip(
         &self,
         key: &str,
@@ -248,6 +258,7 @@ impl Places {
 
     /// The first places of the keys on which the job with this label waits for its turn.
     pub async fn blockers(&self, label: &str) -> Result<Vec<FirstPlace>, StoreError> {
+        // The cursor is that of a Redis scan, which begins at "0".
         let (mut found, mut next) = (Vec::new(), Some("0".to_owned()));
         while let Some(cursor) = next.filter(|_| found.is_empty()) {
             next = self.read_page(Verb::Blockers { label, cursor: &cursor }, &mut found).await?;
@@ -262,6 +273,7 @@ impl Places {
             let page: PageOfPlaces<usize> =
                 self.call(Verb::GiveUp { label, set, from, to: from + PAGE }).await?;
             total += page.freed;
+            // `next` is a rank in the set from before this page's places were freed.
             next = page.next.map(|rank| rank.saturating_sub(page.freed));
         }
         Ok(total)

@@ -13,6 +13,7 @@ const AFTER_DELETE: Duration = Duration::from_secs(7 * 24 * 3600);
 pub(crate) struct HistoryWrite {
     pub(in crate::store) key: String,
     pub(in crate::store) json: String,
+    /// How long the history lasts after this change, or `None` if it does not expire.
     pub(in crate::store) life: Option<Duration>,
     /// The number of changes that the history keeps. It is negated if a key that has no history must
     /// not get one.
@@ -47,11 +48,13 @@ impl HistoryWrite {
         keep: u32,
     ) -> Self {
         let (job, id) = (author.job.to_owned(), author.id.to_owned());
+        // `at` is left out, as the script adds the time.
         let past =
             PastChange { at: String::new(), job, id, fence: author.fence, value: value.to_owned() };
         Self {
             key: key.to_owned(),
             json: serde_json::to_string(&past).unwrap_or_default(),
+            // A null value deletes the key.
             life: expiry.or((value.get() == "null").then_some(AFTER_DELETE)),
             keep: keep.into(),
         }

@@ -9,6 +9,7 @@ use crate::worker::outcome::{Interruption, Outcome, RerunCause, outcome_of_run};
 
 pub(crate) struct CallEnd {
     pub result: HandlerResult,
+    /// Why the replica told the call to stop, if it did.
     pub interruption: Option<Interruption>,
     /// What the database says of the job's claim, if the job has a database.
     pub claim: Option<ClaimResult>,
@@ -17,6 +18,7 @@ pub(crate) struct CallEnd {
 impl CallEnd {
     /// Whether the handler may still be at work elsewhere, so that its locks must be left to lapse.
     pub fn may_still_run(&self) -> bool {
+        // An `Abandoned` call was told to stop and may not have. A `Disconnected` one lost its connection first.
         // A transaction that has committed is over, wherever its handler is.
         matches!(self.result, HandlerResult::Abandoned | HandlerResult::Disconnected { .. })
             && !self.claim.as_ref().is_some_and(ClaimResult::has_committed)
@@ -38,6 +40,7 @@ pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> Vec<Outcome> 
             }
             // A job with a database is alone in its call, and a cancel outranks any reply.
             Ok(mut replies) => HandlerResult::Replied(replies.swap_remove(0)),
+            // A reply that cannot be accepted is replaced with one that fails the call.
             Err(refusal) => HandlerResult::Replied(*refusal),
         },
         other => other,

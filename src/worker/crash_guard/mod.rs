@@ -31,6 +31,7 @@ pub(super) async fn check(job: &mut Job) -> Result<(), Outcome> {
     let attempts_left = job.attempts().allowed.saturating_sub(failed_attempts);
 
     let history = job.shared.crash_guard.read_history(fingerprint, attempts_left).await;
+    // Only a crash while the job ran alone spends an attempt.
     job.spent_attempts = failed_attempts + history.crashes_alone;
     if let CrashVerdict::Dead(cause) = history.verdict() {
         job.shared.crash_guard.clear_after_ack(history, &mut job.delivery);
@@ -40,6 +41,7 @@ pub(super) async fn check(job: &mut Job) -> Result<(), Outcome> {
     Ok(())
 }
 
+/// Whether the job has enough marks to be dead, but one of them may be of a run that is still going on.
 pub(super) fn awaits_verdict(job: &Job) -> bool {
     let verdict = job.crash_history.as_ref().map(|history| history.verdict());
     matches!(verdict, Some(CrashVerdict::Undecided))

@@ -1,4 +1,8 @@
 //! What a job's database must say, or be told, before the job's delivery is acked.
+//!
+//! Only a job that `is_runnable` has a lock request, whose record names find its rows. `session.retry` repeats a call
+//! while the delivery can be acked and the replica does not drain. It sets `alone` after the call has met a locked
+//! row, so that the call shares no statement with other jobs.
 
 use super::claim::receipt_of;
 use super::outcome::duplicate_of;
@@ -17,10 +21,11 @@ pub(in crate::worker) async fn end_unless_done(
     outcome: Outcome,
 ) -> Result<Outcome, GaveUp> {
     let ends_the_job = match &outcome {
-        // An uncommitted job's claim has just been revoked. To ask again could fail, and hand the job
-        // back to be run.
+        // An uncommitted job replied `done` without committing, and its claim has just been revoked. To ask
+        // again could fail, and hand the job back to be run.
         Outcome::Dead { cause, .. } => cause.reason != DeathReason::Uncommitted,
         Outcome::Cancelled => true,
+        // An overtaken job was the last of its burst, so it may have run before a later job started.
         Outcome::Superseded => job.debounced.as_ref().is_some_and(|it| it.is_overtaken()),
         _ => false,
     };

@@ -20,7 +20,8 @@ use super::shared::Shared;
 use crate::job::digest;
 use crate::store::DebouncedJob;
 
-/// Redis takes numbers from its clock in microseconds, so it has given none that is lower than this.
+/// Redis takes numbers from its clock in microseconds, so it has given none that is lower than this. A
+/// job with a lower number may come from format 1, the earlier layout of what leasehold stores.
 const LOWEST_NUMBER_FROM_REDIS: u64 = 1 << 47;
 /// The pause before a job whose start Redis has not noted starts again.
 const START_PAUSE: Duration = Duration::from_millis(100);
@@ -33,9 +34,11 @@ pub(super) fn describe(job: &Job, key: &str) -> Arc<DebouncedJob> {
     Arc::new(DebouncedJob {
         key: digest(&[queue, name, key.as_bytes()]),
         number,
+        // Under this name, format 1 noted whether the job was superseded.
         format_1_name: number
             .filter(|&number| number < LOWEST_NUMBER_FROM_REDIS)
             .map(|_| digest(&[queue, name, id, &job.message().body])),
+        // Step 3 sets this if a job with a higher number has started.
         is_overtaken: false.into(),
     })
 }

@@ -4,6 +4,10 @@
 //! window is crowded and slow, the jobs that are furthest from their turn go to the waiting queue, so that
 //! those behind them are read. Jobs behind a halt go to the parked queue. Both queues are read in order as
 //! their own windows move, and get a [`QueueRotation`] only to reach a job whose turn has come.
+//!
+//! A *source* is one of those two queues or the producers' queue. A *rotation* reaches jobs in the middle of a
+//! source by moving the jobs before them to its back. A *step* is one call of the sequencer to Redis, and a *survey*
+//! is the part of its answer that lists places which have their turn and are not forwarded yet.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -46,7 +50,7 @@ pub(super) enum Action {
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     /// Redis has yet to give the place's status. The message stays until then, or a repeated step could
-    /// create its place again after the job has run.
+    /// create its place again after the job has run. `has_turn` says that its turn has come meanwhile.
     AwaitingStatus { has_turn: bool },
     /// The job waits behind `ahead` earlier places. That number is `u64::MAX` behind a halt.
     Waiting { ahead: u64 },
@@ -67,12 +71,15 @@ struct HeldMessage {
 #[derive(Default)]
 struct SourceState {
     window: usize,
+    /// How many of the source's held messages are `Stage::Waiting`.
     waiting: usize,
     /// How many jobs have got their turn after a wait since the last tick.
     turns: u32,
     /// When a job last got its turn after a wait.
     last_turn_at: Time,
+    /// At the last tick, waiting jobs filled half of the window or more.
     was_crowded: bool,
+    /// The window was crowded at the last two ticks, and moving jobs out would clear it sooner than their turns do.
     is_slow: bool,
     rotation: Option<QueueRotation>,
     /// The places that have their turn and whose messages are further back in the queue, and since when.
@@ -166,6 +173,7 @@ impl HeldMessages {
             && let Some(rotation) = &mut self.sources[to as usize].rotation
             && held.source == to
         {
+            // A rotation keeps its queue's order by ending only when the oldest job is in front again.
             rotation.note_passed(id.0);
         }
         self.set_stage(id, Stage::Leaving);
@@ -176,11 +184,13 @@ impl HeldMessages {
     pub fn on_status(&mut self, id: MessageId, status: PlaceStatus, now: Time) {
         let Some(&HeldMessage { source, stage, .. }) = self.held.get(&id) else { return };
         let rotation = &mut self.sources[source as usize].rotation;
+        // A message's first status counts as its being read by a rotation, which may end with it.
         let is_read = matches!(stage, Stage::AwaitingStatus { .. });
         rotation.take_if(|rotation| is_read && rotation.ends_with(id.0));
         let is_in_rotation = is_read && rotation.is_some();
         match (stage, status) {
             (Stage::Leaving, _) => {}
+            // Another copy of the message has been forwarded.
             (_, PlaceStatus::Sent) => self.set_action(id, Action::Drop),
             (Stage::AwaitingStatus { has_turn: true }, _) | (_, PlaceStatus::Turn) => {
                 self.set_action(id, Action::Forward { after: None });
@@ -248,6 +258,7 @@ impl HeldMessages {
     /// Acts on the broker's counts of a source, which may begin or end a rotation.
     pub fn on_counts(&mut self, source: SequencerSource, counts: QueueCounts, now: Time) {
         let state = &mut self.sources[source as usize];
+        // The queue is empty, and no consumer but this sequencer can hold any of its messages.
         if counts.ready == 0 && counts.consumers == 1 {
             state.rotation = None;
             let is_silent = now - *state.empty_since.get_or_insert(now) >= SILENCE;

@@ -3,6 +3,13 @@
 //! Each message gets a place, is copied to the queue that `HeldMessages` chooses, and is acked once Redis
 //! has noted the move. So if Redis says that a place's message is in a queue, it is there, and a crash at
 //! worst makes a second copy.
+//!
+//! A *source* is a queue that the sequencer reads: the producers' queue, the waiting queue or the parked queue. A
+//! *rotation* reaches jobs in the middle of a source by moving those before them to its back. A *step* is one call to
+//! Redis, and a *survey* asks it which places have their turn, as notices can be lost. An *outbox* has the messages
+//! whose copies are to go to one queue. A `MessageId` is a place and a message's number, and the place 0 means none.
+//!
+//! `steps` has `start_call` and `on_step_answer`, and `copies` has the methods that publish and report on the outboxes.
 
 mod copies;
 mod steps;
@@ -70,10 +77,10 @@ struct SequencedMessage {
     summary: MessageSummary,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
-    /// Redis is to create the place if it is missing, as the place is from this term or from an earlier
-    /// epoch.
+    /// Redis is to create the place if it is missing, as the place is from this term or is not above
+    /// `Sequencer::epoch`.
     is_new: bool,
-    /// The ack watchers of the job's local delivery, if it had one.
+    /// The callbacks that wait for the ack of the job's local delivery, if it had one. They move to the real ack.
     watchers: Vec<AckWatcher>,
     receipt: Option<Receipt>,
     /// A publish of the message's copy has failed, and may have reached the broker all the same.
@@ -105,6 +112,7 @@ struct PendingUpdates {
     /// The messages for whose places Redis is to give a status.
     status_requests: VecDeque<MessageId>,
     moves: Vec<(MessageId, MessageMove)>,
+    /// The places whose messages are not in the source that should have them.
     lost: Vec<(Place, SequencerSource)>,
     wants_survey: bool,
 }
@@ -119,9 +127,11 @@ pub(super) struct Sequencer<'a> {
     messages: FxHashMap<MessageId, SequencedMessage>,
     /// What carries over from step to step, such as the term, the serial and the last place.
     step: Step,
+    /// The last place from before Redis began the queue's places anew, and dropped all up to this one.
     epoch: Place,
     last_message_number: u64,
-    /// By fingerprint, the places of the messages that earlier sequencers left unacked, the latest first.
+    /// The places of the messages that earlier sequencers left unacked, the latest first. They are found by
+    /// fingerprint, a digest that is the same for each delivery of a message.
     awaited_places: HashMap<String, Vec<Place>>,
     pending_updates: PendingUpdates,
     updates_in_call: PendingUpdates,
@@ -224,6 +234,8 @@ impl<'a> Sequencer<'a> {
                 () = self.debounce.failure() => return Err(SequencerError::Deposed),
                 _ = ticker.tick() => self.tick(consumers)?,
                 Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
+                // A notice of the place 0 says that a step would give more places their turn. A notice is not final
+                // if Redis has replicas, as they may lack the commit that it tells of. A step then asks again.
                 Some((place, after)) = turns.next() => {
                     if place == 0 {
                         self.pending_updates.wants_survey = true;
@@ -246,6 +258,7 @@ impl<'a> Sequencer<'a> {
         }
     }
 
+    /// Windows follow the size of the bodies, so that what is held fits a budget of bytes. A change ends the term.
     fn must_change_a_window(&self, consumers: &SequencerConsumers) -> bool {
         let windows = self.context.windows.lock();
         SequencerSource::ALL.into_iter().any(|source| {
@@ -329,6 +342,7 @@ impl<'a> Sequencer<'a> {
         let summary = message_summary::read(&delivery, &decoded);
         let mut leaves_at = Time::MAX;
         let (place, is_new) = match (source, &summary) {
+            // A message has no summary if it is no job, or is not due yet.
             (SequencerSource::Queue, None) => {
                 tokio::spawn(message_summary::settle_without_place(
                     shared.clone(),
@@ -351,6 +365,7 @@ impl<'a> Sequencer<'a> {
                 }
                 let is_near_delivery_limit =
                     delivery.earlier_deliveries() >= MAX_DELIVERIES_TO_HOLD;
+                // The hold ends well before the broker's timeout for an ack.
                 let hold = MAX_HOLD.min(*shared.config().amqp.ack_timeout / 4);
                 leaves_at = self.now() + if is_near_delivery_limit { Duration::ZERO } else { hold };
                 self.place_of(summary, delivery.is_redelivered())
@@ -450,6 +465,7 @@ impl<'a> Sequencer<'a> {
             && let Some(mut delivery) = Arc::into_inner(message.delivery)
         {
             delivery.add_watchers(message.watchers);
+            // While a second copy may still come, the job's commit must stay known.
             let release = if message.may_be_sent_twice {
                 ReceiptRelease::Keep
             } else {

@@ -28,6 +28,7 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRe
         optimistic: settings.locking == Locking::Optimistic
             && job.message().own_headers.deferrals == 0,
         with_state: true,
+        // A job that commits in a database runs even while Redis has lost data.
         ignores_loss: settings.database.is_some(),
         receipt: job.receipt.as_ref().map(|receipt| receipt.name().clone()),
         debounce_key: job.debounced.as_ref().map(|debounced| debounced.key.clone()),
@@ -37,6 +38,9 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRe
     }
 }
 
+/// The commit writes a record under each of `names`. With `find_duplicates`, the job is a duplicate if the first of
+/// them exists, or one of `former`, which are from the names in its `formerly`. `of_copy` is a further record, for a
+/// job whose message can come twice although no ack was lost.
 fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) -> Records {
     let (message, queue, id) = (job.message(), &settings.queue, &decoded.id);
     let has_redis = job.store().is_some();
@@ -48,16 +52,21 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
             then_record = Some(CopyRecord {
                 name: digest(&[fan_in.as_bytes()]),
                 life: THEN_REMEMBER,
+                // A record of any age makes the job a duplicate.
                 since: 0,
+                // Format 1, the earlier layout of Redis, wrote this record instead.
                 format_1_name: Some(record_name(queue, name, id, None)),
             });
         }
         _ => {}
     }
+    // `is_awaited` says that the producer waits for the result, which it reads from the record.
     let keeps_result = message.own_headers.is_awaited && has_redis || then_record.is_some();
     let is_remembered = !remember.is_zero() && !decoded.has_generated_id;
 
     let (mut names, mut former) = (Vec::new(), Vec::new());
+    // With no `id` in the config, a duplicate must have the same body too, but the result is found by the id alone.
+    // The `None` below leaves the body out of the name.
     if is_remembered && settings.id.is_none() {
         names.push(record_name_with_result(queue, name, id, &message.body));
     } else if is_remembered || keeps_result {

@@ -20,7 +20,7 @@ use crate::store::Outputs;
 use decoding::{DecodedMessage, decode_any_body, decode_now, type_without_body};
 use lock_request::lock_request;
 
-/// Whether a delivery needs `prepare_slowly`, because it has a large body or has been redelivered.
+/// Whether a delivery needs `prepare_slowly`, because it has a large or compressed body or has been redelivered.
 pub(super) fn is_slow(delivery: &Delivery) -> bool {
     delivery.is_redelivered() || decode::is_slow(delivery.message())
 }
@@ -39,12 +39,14 @@ pub(super) fn prepare(
     let mut job = Job::new(shared, config, queue, delivery, job_type, id);
     match &decoded {
         Ok(decoded) => {
-            job.receipt = receipts::open_for(&job, !decoded.has_generated_id);
+            let has_id = !decoded.has_generated_id;
+            job.receipt = receipts::open_for(&job, has_id);
             job.timing = decoded.timing;
             if let Some(log) = &mut job.log {
                 log.keys = decoded.keys.clone();
             }
         }
+        // Decoding this body has crashed replicas, so it was not read.
         // A replica with more memory may have run the job, and a replay must not apply it again.
         Err(cause) if cause.reason == DeathReason::Crashed => {
             job.receipt = receipts::open_for_unread_body(&job);
@@ -77,7 +79,8 @@ pub(super) async fn check_redelivery(mut job: Box<Job>) -> Box<Job> {
     job
 }
 
-/// Whether Redis must be asked about a job before it is admitted.
+/// Whether Redis must be asked about a job before it is admitted: which earlier delivery it repeats, whether it is
+/// superseded, what its children's results are, or whether another replica's run of it has crashed.
 pub(super) fn needs_look_up(job: &Job) -> bool {
     receipts::matching::is_unmatched(job)
         || job.debounced.is_some()
@@ -136,12 +139,14 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
             warn!("a message has no id, so it would run twice if its producer sent it twice; set this job's `id` to a key in its payload");
         });
     }
+    // This message or an equal one has had an effect, and nothing tells which of them.
     if job.receipt.is_some() && job.delivery.lineage().is_maybe_done {
         return Some(Outcome::MaybeDone(Outputs::default()));
     }
     if let Some(wait) = job.timing.time_until_start(SystemTime::now()) {
         return Some(Outcome::Deferred(Deferral::NotDue(wait)));
     }
+    // A delivery must be copied if it is near its delivery limit, or was taken only to be passed on to others.
     // A debounced job that has no number yet is about to be copied anyway, and must not pass for new.
     let debounce_key = decoded.debounce_key.take();
     let is_unnumbered =
@@ -149,6 +154,7 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
     if job.delivery.must_be_copied() && !is_unnumbered {
         return Some(to_back_of_queue(job));
     }
+    // A former identity is what the message was under a name in its job's `formerly`.
     job.former_idempotency_keys =
         decoded.former_identities.iter().map(|former| former.idempotency_key.clone()).collect();
     job.debounced = debounce_key.map(|key| debounce::describe(job, &key));
@@ -164,9 +170,11 @@ fn outcome_of_delivery(job: &Job) -> Option<Outcome> {
         let cause = DeathCause::new(DeathReason::Unreadable, error);
         return Some(job.attempts().dead_without_run(cause));
     }
+    // A delay queue may have let the message go too soon. It then waits for the rest of its delay.
     job.delivery.early_by().map(|rest| Outcome::Deferred(Deferral::CameEarly(rest)))
 }
 
+/// The outcome that replaces a delivery with a copy at the back of its queue, at no attempt.
 pub(super) fn to_back_of_queue(job: &Job) -> Outcome {
     let since = job.message().own_headers.waiting_since;
     Outcome::Deferred(Deferral::Waiting { delay: Duration::ZERO, since })

@@ -1,5 +1,9 @@
 //! What a delivery may still do, going by the receipts: whether it may make a copy or be acked, and
 //! whether a duplicate must send the messages of the commit that it repeats.
+//!
+//! An *effect* is something that a delivery does outside Redis, such as publishing a copy, and whose receipt must be
+//! stored first. *Equal* messages have the same content, which is all that a receipt is found by. `GaveUp` means
+//! that the delivery is not to be acked, so its message comes again.
 
 use std::slice;
 use std::time::Duration;
@@ -18,7 +22,7 @@ const LATE_RECEIPT: Duration = Duration::from_millis(500);
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
 
 /// Waits until Redis has stored an effect that the job is about to have. It fails if a redelivery
-/// has taken the job's place.
+/// has taken over from this delivery.
 pub(in crate::worker) async fn confirm_effect(
     job: &Job,
     effect: PendingEffect,
@@ -46,7 +50,8 @@ fn has_lineage(job: &Job, lineage: &str) -> bool {
 /// that enqueue each other in a ring would otherwise go round for ever.
 pub(in crate::worker) fn duplicate_outcome(job: &Job, outputs: Outputs) -> Outcome {
     let lineage = job.delivery.lineage();
-    // Outputs with no lineage are from format 1, where any duplicate may be the one to send them.
+    // `has_run` says that the handler was called for this very delivery. Outputs with no lineage are from
+    // format 1, the earlier layout of Redis, where any duplicate may be the one to send them.
     let sends_again = job.has_run
         || lineage.was_redelivered
         || lineage.is_replayed
@@ -74,7 +79,9 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
 pub(in crate::worker) async fn confirm_duplicate(job: &Job) -> Result<(), GaveUp> {
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = job.database().is_some() || job.request.duplicate_record().is_some();
+    // A job that is not runnable has no lock request, which would say whether it has a record.
     let receipt = job.receipt.as_ref().filter(|_| job.is_runnable && !has_record);
+    // There is an effect to confirm only for a redelivery that may have been matched with an equal message.
     match receipt.and_then(Receipt::note_duplicate) {
         Some(effect) => confirm_effect(job, effect).await,
         None => Ok(()),
@@ -98,6 +105,7 @@ pub(in crate::worker) async fn unsent_outputs(
             None => may_lack_receipt || store.loss().is_some(),
         })
     };
+    // A job whose keys may have state waits while Redis has lost data.
     let needs_state = job.job_type.as_ref().is_some_and(|job_type| job_type.needs_state);
     let mut is_unsent = retry_redis_unless_lost(job, needs_state, may_be_unsent).await?;
     // The delivery that committed may be about to release the receipts of these follow-ups. If it has

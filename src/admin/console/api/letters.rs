@@ -1,5 +1,8 @@
 //! The routes that search, page through and act on dead letters and delayed jobs. The code calls
 //! both kinds *letters*.
+//!
+//! A *search* reads a queue's letters once, and this replica keeps its listing for later pages and actions. A *group*
+//! here is the letters of a listing that share a job, a reason and an error, and is known by its number.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -46,7 +49,7 @@ pub(super) fn router() -> Router<Arc<Api>> {
         .route("/replay", action_route("replay", LetterAction::Replay { rate: None, force: false }))
         .route("/purge", action_route("purge", LetterAction::Purge));
     let delayed = read_routes(LetterKind::Delayed)
-        .route("/run", action_route("run", LetterAction::Run(None)));
+        .route("/run", action_route("run", LetterAction::Run(None))); // `None` sets no rate.
     Router::new().nest("/dead", dead).nest("/delayed", delayed)
 }
 
@@ -135,7 +138,8 @@ async fn search(
         let filters = selection.describe_filters();
         let gone = HashSet::new();
         let mut search = Search { id: id.clone(), kind, queue, filters, read_at, listing, gone };
-        let page = search.page(None, 0, size);
+        let (group, offset) = (None, 0);
+        let page = search.page(group, offset, size);
         api.searches.keep(search);
         tokio::spawn(async move {
             tokio::time::sleep(SEARCH_TTL).await;
@@ -229,6 +233,7 @@ async fn handle_action(
         }
         let mut letters = search.listing.letter_ids(group);
         letters.retain(|id| letter.as_ref().is_none_or(|wanted| wanted.contains(id)));
+        // `gone` has the letters that earlier actions have changed, or found missing.
         letters.retain(|id| !search.gone.contains(id));
         // These two fields are added only for the log.
         request["queue"] = json!(search.queue);
@@ -253,6 +258,7 @@ async fn apply_to_selection(
 ) -> Result<Value, Error> {
     let client = &api.client;
     let on_progress = progress_recorder(api, action.kind(), &selection.queue);
+    // `purge_unread` deletes all dead letters without reading them, or gives `None` if they must be read.
     if let LetterAction::Purge = action
         && let Some(deleted) = client.purge_unread(&selection, &on_progress).await?
     {
@@ -275,6 +281,7 @@ async fn apply_to_selection(
 
 fn action_response(action: LetterAction, outcome: &ActionOutcome) -> Value {
     let mut response = json!({ action.participle(): outcome.done.len() });
+    // These letters were not replayed, as their jobs may have taken effect.
     if !outcome.needs_force.is_empty() {
         response["needs_force"] = json!(outcome.needs_force.len());
     }

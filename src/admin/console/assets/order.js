@@ -1,5 +1,6 @@
 // Renders the ordered queues in the overview: each one's sequencer, and the keys on which jobs wait. A key's head is
-// the job that is first on it.
+// the job that is first on it. A head's state is `halted`, `running`, `waiting` for another key, or `blocked`, which
+// means that it has its turn but RabbitMQ does not take its copy.
 
 import { post } from "./api.js";
 import { askToConfirm, badge, button, code, h, hint, link, runAction, table } from "./dom.js";
@@ -23,6 +24,7 @@ function sequencer({ sequencer, other_consumers, blocked }, replicas) {
   return `Its sequencer is ${replica ? replicaName(replica) : sequencer}${wait}.${block}`;
 }
 
+// `table` takes the rows, a function that gives each row's identity, and columns of a title, a cell and a class.
 function keys(queue, { keys }) {
   const state = (head) => (head.state === "halted" ? link("dead", { queue, job: head.job, id: head.id }, badge("bad", "halted")) : badge(head.state === "blocked" ? "bad" : "calm", head.state));
   return table(keys.slice(0, MAX_KEYS), (head) => `${head.key} ${head.id}`, [

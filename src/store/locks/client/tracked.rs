@@ -28,6 +28,7 @@ pub(super) enum Phase {
 }
 
 pub(super) struct TrackedRequest {
+    /// The name of the request in Redis.
     pub owner: String,
     pub request: Arc<LockRequest>,
     pub phase: Phase,
@@ -39,10 +40,13 @@ pub(super) struct TrackedRequest {
     pub renew_at: Option<Instant>,
     /// The request has an operation in the call that is under way.
     pub is_in_call: bool,
+    /// The token of the grant, or 0 before any part of one has come.
     pub token: u64,
+    /// For an optimistic request, this has a hash of each key's state, which the commit checks.
     pub versions: Vec<String>,
     /// The state that has come so far under `token`, if the grant's state takes several answers.
     pub partial_state: Vec<StoredState>,
+    /// The request has been extended with followers.
     pub is_group: bool,
     /// An estimate of the request's number of locks, with those of its followers.
     pub locks: usize,
@@ -96,6 +100,7 @@ impl TrackedRequest {
     /// caller.
     pub fn on_answer(&mut self, mut answer: ScriptAnswer, now: Instant) -> Option<LockEvent> {
         self.phase = Phase::Waiting;
+        // A large state comes in pages, and `skipped` is the number of keys whose state came in earlier ones.
         if matches!(answer.is, AnswerKind::Partial | AnswerKind::Granted) && answer.skipped > 0 {
             self.partial_state.truncate(answer.skipped);
             self.partial_state.append(&mut answer.state);
@@ -113,6 +118,7 @@ impl TrackedRequest {
                 self.renew_by(now + wait.min(self.request.lease));
                 Some(LockEvent::Waiting {
                     lock: answer.line,
+                    // `paced` says that only a limit's rate holds the request back.
                     allowed_in: answer.paced.then_some(wait),
                 })
             }
@@ -137,6 +143,7 @@ impl TrackedRequest {
             ),
             AnswerKind::Oversized => Some(LockEvent::Oversized(answer.size)),
             AnswerKind::Refused => Some(LockEvent::Refused(StoreError::Refused(answer.error))),
+            // After any other answer the request neither waits nor holds.
             _ => Some(LockEvent::Dropped(None)),
         }
     }
