@@ -3,6 +3,10 @@
 //! A window can be widened at any time. To narrow it is to replace it: the new window comes on top of
 //! the deliveries that are held, and only its own deliveries make room in it. What the old one still
 //! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
+//!
+//! A window is *fixed* if `settings.prefetch` gives its size, and otherwise *automatic*. `settings.budget` is how many
+//! bytes of bodies may be held. A delivery is *set aside* while it waits for a server in order to be settled, and the
+//! window grows to make up for it. A *tick* is the time from one call of `measure` to the next.
 
 use super::interface::{QueueSettings, Time};
 use super::tuning::{MAX_SET_ASIDE, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
@@ -39,7 +43,8 @@ pub(super) struct Window {
     settled: usize,
     /// The size that the speed of the last tick calls for.
     size_for_speed: usize,
-    /// See [`Slots::look_ahead`](super::slots::Slots::look_ahead).
+    /// How many deliveries to hold while one job type's backlog fills a shared handler, so that jobs of its other
+    /// types are found behind it. It comes from [`Slots::look_ahead`](super::slots::Slots::look_ahead).
     pub look_ahead: usize,
     /// When the window's size was last about right.
     needed_at: Time,
@@ -206,6 +211,7 @@ impl Window {
             return Some(step.min(most).min(self.widest_for_bytes()));
         }
         let held = if self.aside < MAX_SET_ASIDE { self.held - self.aside } else { self.held };
+        // An automatic window wants a job waiting for each that runs, and at most `MAX_WAITING` beyond the slots.
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
         // The window grows before it is quite full, as the last of its room would pass jobs only a few at a
@@ -213,6 +219,7 @@ impl Window {
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
+        // Each step costs a subscription, so it must double the size or reach a bound.
         let is_at_a_bound = self.aside_in_current == 0 && (wanted == widest || wanted == least);
         (wanted >= 2 * usable || is_at_a_bound).then_some(wanted)
     }
@@ -222,8 +229,10 @@ impl Window {
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
         let settled = std::mem::take(&mut self.settled);
         // Slow jobs that began together end together, which is no sign of speed.
+        // This many deliveries are settled in `WINDOW_DEPTH`, which is how much work an automatic window holds.
         let per_depth = (settled as f64 * WINDOW_DEPTH.div_duration_f64(TICK)) as usize;
         self.size_for_speed = if settled > slots { per_depth } else { 0 };
+        // The largest size fades while jobs flow, so that one large body does not keep the window narrow.
         if settled > 0 && self.size > 0 {
             self.largest_recent_body = self
                 .largest_recent_body
@@ -233,6 +242,7 @@ impl Window {
             self.used_at = now;
         }
         let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
+        // The factors leave slack, as to narrow a window is to replace it.
         let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
         if self.usable_size() <= needed.max(self.aside_in_current) {
             self.needed_at = now;
@@ -247,6 +257,7 @@ impl Window {
         }
     }
 
+    /// Returns and clears `is_crowded`. Admission defers waiting jobs sooner if the window was crowded.
     pub fn take_crowded(&mut self) -> bool {
         std::mem::take(&mut self.is_crowded)
     }

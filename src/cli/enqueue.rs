@@ -43,6 +43,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
+    // This refuses an unknown job before any input is read.
     client.job_config(&arguments.job)?;
     let Some(payload) = &arguments.payload else { return enqueue_stdin(&arguments, client).await };
     let submission =
@@ -77,6 +78,7 @@ impl Arguments {
     }
 
     async fn wait_for(&self, submission: Submission<'_>) -> Result<(), Error> {
+        // `check` validates the job without publishing it, and returns its id.
         let id = submission.check()?;
         let message =
             format!("timed out waiting; later, run: leasehold result {} {id:?}", self.job);
@@ -114,7 +116,8 @@ async fn enqueue_stdin(arguments: &Arguments, client: &Client) -> Result<(), Err
         if let Some(submission) = submissions.pop_if(|_| arguments.wait) {
             arguments.wait_for(submission).await?;
         } else if !submissions.is_empty() {
-            client.publish(&submissions, None).await.map_err(|error| {
+            let reply_to = None;
+            client.publish(&submissions, reply_to).await.map_err(|error| {
                 let message = format!(
                     "{error}\nThe lines before line {first} are enqueued; up to {BATCH_LINES} more may be."
                 );

@@ -45,8 +45,10 @@ impl FleetStatus {
     }
 }
 
+/// A *pool* is the slots of one replica.
 fn stuck_pools(replicas: &[&Report]) -> Option<String> {
     let is_full = |replica: &&Report| replica.total(|job| job.running) >= replica.slots as u64;
+    // `youngest_run_ms` is the age of the running job that a replica started last.
     let since_last_start_ms = replicas.iter().map(|replica| replica.youngest_run_ms).min()?;
     (replicas.iter().all(is_full) && since_last_start_ms >= STUCK_MS).then(|| {
         format!(

@@ -40,7 +40,8 @@ impl Client {
     ) -> Result<(), Error> {
         let value = to_raw_value(value)
             .map_err(|cause| Error::invalid(format!("the value is not JSON: {cause}")))?;
-        self.write_state([(key.to_owned(), value)].into(), None).await
+        let state_expiry = None;
+        self.write_state([(key.to_owned(), value)].into(), state_expiry).await
     }
 
     /// Deletes a key's value, once it has the key's write lock.
@@ -92,6 +93,8 @@ impl Client {
         state: BTreeMap<String, StateChange>,
     ) -> Result<bool, Error> {
         let mut commit = Commit { state, ..Commit::default() };
+        // A job's `history` is how many changes of each key it keeps. A client cannot know which job a key belongs
+        // to, so it takes the largest, and `if_kept` adds only to a history that exists already.
         if let Some(keep @ 1..) = self.config().jobs.values().map(|job| job.history).max() {
             let author = Author { job: "(client)", id: this_process(), fence };
             let write = |(key, change): (&String, &StateChange)| {

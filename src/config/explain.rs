@@ -56,6 +56,7 @@ fn describe_problem(key: &str, value: &ValueKind, forms: &[&Schema], cause: &Cau
         _ if matches!(key, "admin.listen" | "console.listen") => {
             r#"must be an IP address and a port, as in "127.0.0.1:9464""#.to_owned()
         }
+        // Only a job's `handler` takes either text or a table.
         _ if takes_free_text && known.is_some() => must_be(HANDLER_CHOICES),
         _ if takes_free_text => cause.to_string(),
         _ => must_be("of another type"),
@@ -63,6 +64,7 @@ fn describe_problem(key: &str, value: &ValueKind, forms: &[&Schema], cause: &Cau
 }
 
 fn describe_unknown_key(unknown: &str, known: Vec<&str>) -> String {
+    // A known key is suggested if it is at most two edits away.
     match known.iter().map(|key| (strsim::damerau_levenshtein(key, unknown), key)).min() {
         Some((..=2, nearest)) => format!("unknown key `{unknown}`; did you mean `{nearest}`?"),
         _ => format!("unknown key `{unknown}`; the keys here are {}", known.join(", ")),

@@ -58,6 +58,7 @@ impl Config {
         // The defaults are checked by themselves, so that a mistake in them is not blamed on a job.
         let DefaultsSection { defaults } = deserialize(&given)?;
         defaults::apply(&mut given);
+        // The field `given` keeps the same values as plain JSON, for a reload to compare.
         let mut config = Self { given: deserialize(&given)?, blank_keys, ..deserialize(&given)? };
         if let Some(defaults) = defaults {
             config.validate_defaults(defaults)?;
@@ -103,6 +104,7 @@ fn check_scalars(
             blank_keys.push(key.to_owned());
             Ok(())
         }
+        // In a handler's `env` or `headers` the user chooses the names, so the rules below do not apply.
         _ if is_in_text_table(key) => Ok(()),
         ValueKind::Float(number) if COUNTS.contains(&name) && number.fract() != 0.0 => {
             Err(ConfigError::at(key, "must be a whole number"))

@@ -4,9 +4,16 @@
 -- job's row in `done` expires, the receipts that are left are of messages that may still come: one
 -- whose replica died, a delayed copy, or a dead letter. They then take over what that row knew.
 --
--- The functions with no settings run under those of their callers.
+-- A `job` column has the name of a job's record, and `records` lists such names. `done` has a row for each job that
+-- has committed; its `is_autocommit` says that the job did so outside a transaction. `content` is a digest of the
+-- message. A producer's message gets another lineage when it is redelivered, so it is then known only by its content.
+-- A receipt stops nothing until it has an `idempotency_key`, which it takes over from `done`. One that `is_kept`
+-- stays after the ack. `is_replayed` says that the message has been replayed from the dead letters.
+--
+-- The functions with no SET clauses run under the settings of their callers.
 
--- What is known of a commit under any of these records, for this delivery if one is given.
+-- What is known of a commit under any of these records, for this delivery if one is given. `is_expired` means
+-- that only a receipt still knows of the commit.
 CREATE OR REPLACE FUNCTION leasehold.find(records text[], delivery leasehold.delivery)
 RETURNS TABLE (idempotency_key text, outputs text, is_autocommit boolean, is_expired boolean)
 LANGUAGE sql STABLE AS $$

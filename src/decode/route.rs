@@ -10,7 +10,9 @@ pub(crate) fn route_without_body<'a>(
     queue: &'a str,
     message: &Message,
 ) -> Option<&'a str> {
-    route(config, queue, message, &Fields::new(message, 0)).ok()
+    // A body that is larger than this is not read.
+    let body_bound = 0;
+    route(config, queue, message, &Fields::new(message, body_bound)).ok()
 }
 
 /// Returns the name of the job that takes a message, or why no job does.
@@ -29,6 +31,8 @@ pub(super) fn route<'a>(
         return find(&|name, _| Some(name) == called)
             .ok_or_else(|| unrouted(format!("this queue has no job named {named:?}")));
     }
+    // A job's `types` are the message types that it takes. The queue's `type_from` has the templates that find a
+    // message's type, and each can give several.
     let is_typed = config.jobs_of(queue).any(|(_, job)| !job.types.is_empty());
     let type_from = config.queues[queue].type_from.iter().filter(|_| is_typed);
     let job_for_type = |kind: &str| find(&|_, job| job.types.iter().any(|taken| taken == kind));
@@ -45,6 +49,7 @@ pub(super) fn route<'a>(
         // A match by .NET class counts only if no later type matches exactly.
         job_by_class = job_by_class.or_else(|| dotnet_classes(&kind).find_map(job_for_type));
         type_bytes += kind.len();
+        // This bounds the work for one message. `MAX_HEADERS` is the most bytes that a producer's headers may have.
         if type_bytes > config.bounds.body.0.max(MAX_HEADERS) {
             let problem = "the types that the message offers have more bytes than bounds.body";
             return Err(DeathCause::new(DeathReason::TooLarge, problem));

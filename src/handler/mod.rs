@@ -53,12 +53,15 @@ use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
 pub(crate) use stop::StopSignal;
 
-/// The running handler of one job in the config.
+/// The longest that a call is expected to take to find that a service which it needs is down.
+const TIME_TO_FAIL: Duration = Duration::from_secs(1);
+
+/// The running handler of one job type.
 pub(crate) struct Handler {
     kind: Arc<Kind>,
     runtime: Arc<HandlerRuntime>,
-    /// This breaker pauses calls while the job's code replies `unavailable`. Each job has its own,
-    /// as other jobs that share the handler may not need the service that is down.
+    /// This breaker pauses calls while the job's code replies `unavailable`. Each job type has its own,
+    /// as other types that share the handler may not need the service that is down.
     dependency_breaker: Arc<Breaker>,
 }
 
@@ -77,6 +80,7 @@ impl Handler {
             .jobs
             .get(name)
             .ok_or_else(|| ConfigError::at("jobs", format!("no job is named {name:?}")))?;
+        // A Rust function must take batches if the job has `batch`, and only then.
         handlers.check_batches(name, job)?;
         Self::start_job(name, job, config, handlers)
             .map_err(|problem| ConfigError::at(job.handler_section(name), problem))
@@ -99,6 +103,7 @@ impl Handler {
                     HandlerKind::Process => {
                         let start =
                             || ProcessHandler::start(name, job.handler_name(), handler, bound);
+                        // Job types that name the same entry of `handlers` share its children.
                         Kind::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
                     }
                     HandlerKind::Exec => Kind::Exec(ExecHandler::new(handler, bound)?.into()),
@@ -126,7 +131,7 @@ impl Handler {
         Ok(Self {
             kind: Arc::new(kind),
             runtime,
-            dependency_breaker: Arc::new(Breaker::new(Duration::from_secs(1))),
+            dependency_breaker: Arc::new(Breaker::new(TIME_TO_FAIL)),
         })
     }
 
@@ -154,7 +159,7 @@ impl Handler {
     }
 
     /// Starts a call, and passes its result to `on_result` on the handler's thread. The caller must
-    /// not start more calls than the job has slots.
+    /// not start more calls than the job type has slots.
     pub fn start_call(
         &self,
         document: JobDocument,
@@ -165,6 +170,7 @@ impl Handler {
         let kind = Arc::clone(&self.kind);
         let breaker = Arc::clone(&self.dependency_breaker);
         let call = async move {
+            // `stop` holds a time once the call has been told to stop.
             if stop.borrow().is_some() {
                 return HandlerResult::Stopped { hint: None };
             }

@@ -42,9 +42,10 @@ impl From<ReplicaEvent> for Event {
 /// Something that moves one job along its path. They stand in the order of that path.
 pub(super) enum JobEvent {
     Delivered {
+        /// Here and in every other event, a queue is given by its index.
         queue: usize,
         delivery: Delivery,
-        /// What the body counts for in `bounds.held`.
+        /// What the body counts for in the config's `bounds.held`, which limits the bytes that a replica holds.
         bytes: usize,
         /// This is set if the replica's own sequencer has decoded the message already.
         decoded: Option<Box<DecodedMessage>>,
@@ -57,6 +58,7 @@ pub(super) enum JobEvent {
     CallEnded {
         first: JobId,
         result: HandlerResult,
+        /// For a job with a database, this says whether the job has committed there.
         claim: Option<Box<ClaimResult>>,
     },
     /// The job waits for a server that does not answer, or does not take its messages.
@@ -92,7 +94,8 @@ pub(super) enum ReplicaEvent {
     Reconfigured,
     /// Jobs or acks that have waited for the witness may go on.
     WitnessChanged,
-    /// The check after an outage of Redis has ended. Without `has_receipts`, Redis failed again during it.
+    /// The check after an outage of Redis has ended. It sends Redis the receipts that it lacks, and then asks the
+    /// broker whether their deliveries can still be acked. Without `has_receipts`, Redis failed again during it.
     DeliveriesConfirmed {
         has_receipts: bool,
     },
@@ -103,6 +106,7 @@ pub(super) enum ReplicaEvent {
 }
 
 pub(super) enum IntakeCommand {
+    /// Sets the queue's window to this many deliveries.
     Resize(usize),
     /// This is sent after any resize, or the delivery would come straight back to this replica.
     HandBack(Delivery),

@@ -10,6 +10,7 @@ pub(super) fn give_ids(job: &Job, outputs: &mut Outputs) {
     let (Some(name), Some(settings), Some(id)) = (job.name(), job.settings(), &job.id) else {
         return;
     };
+    // The lineages of the follow-ups are derived from the one that has committed.
     if let Some(receipt) = job.receipt.as_ref().filter(|_| outputs.has_messages()) {
         outputs.lineage.get_or_insert_with(|| receipt.name().lineage().to_owned());
     }
@@ -18,7 +19,8 @@ pub(super) fn give_ids(job: &Job, outputs: &mut Outputs) {
     if has_all_ids && outputs.then.is_none() {
         return;
     }
-    // Outputs from the record of a former name take their ids from the key that the job had then.
+    // The ids begin from the job's idempotency key, which is made of its queue, its name, its id and, if it has no
+    // `id` template, its body. Outputs from the record of a former name of the job take the key that it had then.
     let former_key = outputs.former.and_then(|index| job.former_idempotency_keys.get(index));
     let parent_key = former_key.cloned().unwrap_or_else(|| {
         let body = settings.id.is_none().then_some(job.message().body.as_slice());
@@ -27,7 +29,8 @@ pub(super) fn give_ids(job: &Job, outputs: &mut Outputs) {
     name_messages(&parent_key, &mut outputs.enqueue, &mut outputs.publish);
 
     let Some(then) = &mut outputs.then else { return };
-    // A fan-in that is stored in a database gets a random name each time that it is read.
+    // A fan-in that is stored in a database gets a random name each time that it is read. So it is named
+    // after the lineage instead, which stays the same.
     if let Some(lineage) = outputs.lineage.as_ref().filter(|_| job.database().is_some()) {
         then.name = digest(&[lineage.as_bytes()]);
     }

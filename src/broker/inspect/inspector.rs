@@ -40,6 +40,8 @@ pub(crate) struct Inspector {
 impl Inspector {
     pub async fn connect(config: &Config) -> Result<Self, BrokerError> {
         let connector = Connector::new(config.amqp.clone());
+        // `checks` names the connection. A relayed one passes through our own filter of frames, which keeps from
+        // `lapin` what it cannot parse.
         Ok(Self { connection: connector.connect("checks", Transport::Relayed).await?, connector })
     }
 
@@ -98,6 +100,7 @@ impl Inspector {
     ) -> Result<bool, BrokerError> {
         let (tried, refusal) = match permission {
             Permission::Configure => {
+                // Any text is invalid here, as the argument takes a number.
                 let invalid = arguments([("x-message-ttl", json!(UNUSED_ROUTING_KEY))]);
                 (declare(&self.connection, name, &invalid).await, "configure")
             }
@@ -107,6 +110,8 @@ impl Inspector {
         };
         match tried {
             Err(error) if error.is_access_refused() => {
+                // An unbind needs two permissions, so its refusal counts only if it names the one that is asked
+                // about.
                 Ok(permission != Permission::Configure && !error.to_string().contains(refusal))
             }
             Err(error) if error.precondition_failure().is_none() && !error.is_not_found() => {
@@ -161,6 +166,7 @@ impl Inspector {
     }
 
     /// Finds out what policies do, within `wait`, to a queue of this name, which must not exist yet.
+    /// It declares that queue and deletes it again. The result has the policy keys that took effect.
     pub async fn probe_policies(
         &self,
         name: &str,

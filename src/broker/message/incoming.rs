@@ -21,6 +21,7 @@ pub(crate) fn read_message(
     let headers = Headers(properties);
     let text = |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
     // A dead letter that another tool has moved back to its queue starts afresh, as a replayed one does.
+    // Only a dead letter has the header `REASON`.
     let was_dead = headers.get(header::REASON).is_some();
     let count = |name| if was_dead { 0 } else { headers.count(name) };
     Message {
@@ -29,6 +30,7 @@ pub(crate) fn read_message(
             .producer_headers()
             .map(|(name, value)| (name.as_str().to_owned(), values::to_json(value)))
             .collect(),
+        // A copy travels under another routing key, and has the producer's in a header.
         routing_key: headers
             .text(header::ROUTING_KEY)
             .unwrap_or_else(|| routing_key.as_str().to_owned()),
@@ -47,22 +49,26 @@ pub(crate) fn read_message(
         own_headers: OwnHeaders {
             job: headers.text(header::JOB),
             attempts: count(header::ATTEMPTS),
+            // This counts how often a replica had no job type for the message.
             unrouted_count: count(header::UNROUTED),
             deferrals: count(header::DEFERRALS),
             waiting_since: headers
                 .number(header::WAITING_SINCE)
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
             defer_replies: count(header::DEFER_REPLIES),
+            // The sender waits for the result.
             is_awaited: headers.get(header::AWAITED).is_some(),
             due: headers.time(header::DUE),
             expires: headers.time(header::EXPIRES).filter(|_| !was_dead),
             place: headers.number(header::PLACE),
+            // The origin is set for a job that a schedule or a fan-in has sent.
             origin: headers
                 .text(header::ORIGIN)
                 .and_then(|text| Origin::parse(&text))
                 .map(Box::new),
             debounce_number: headers.debounce_number(),
             last_error: headers.text(header::LAST_ERROR),
+            // An operator has ended the job's delay.
             run_now: headers.get(header::RUN_NOW).is_some(),
             traceparent: headers.text(header::TRACEPARENT),
         },
@@ -86,7 +92,8 @@ pub(crate) struct IncomingMessage {
     properties: Box<BasicProperties>,
     /// The id that copies get, if the message has none.
     pub assigned_id: Option<Arc<str>>,
-    /// The parts that cannot be read, for which `message` has placeholders.
+    /// The original bytes of the parts that `lapin` cannot parse, such as an id that is not UTF-8. `message` has
+    /// placeholders for them.
     pub originals: Option<Box<OriginalParts>>,
     /// The lineage is worked out when first needed, as that takes a digest of the body.
     pub lineage: OnceLock<Box<Lineage>>,
@@ -94,6 +101,8 @@ pub(crate) struct IncomingMessage {
 }
 
 impl IncomingMessage {
+    /// `unparsed` has the bytes that were kept from `lapin`, as it would have ended its connection over them. What
+    /// can be read of them is put back into the delivery.
     pub fn new(mut delivery: lapin::message::Delivery, unparsed: Option<UnparsedParts>) -> Self {
         let originals = unparsed
             .map(|parts| parts.read_into(&mut delivery.properties, &mut delivery.routing_key))
@@ -112,6 +121,7 @@ impl IncomingMessage {
         }
     }
 
+    /// Returns the lineage in a copy's header, or begins a new one for a producer's message.
     pub fn lineage(&self) -> &Lineage {
         self.lineage.get_or_init(|| {
             let headers = self.headers();
@@ -123,6 +133,7 @@ impl IncomingMessage {
                 return Box::new(lineage);
             }
             // A dead letter that any tool moves back to its queue is replayed.
+            // Its time of death is in Unix milliseconds, and 0 if it is not known.
             let died_at = headers.text(header::DIED_AT).and_then(|text| text.parse().ok());
             let died_at = died_at.map_or(0, jiff::Timestamp::as_millisecond);
             Box::new(lineage.replayed(died_at.try_into().unwrap_or(0)))

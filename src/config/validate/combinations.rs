@@ -71,6 +71,7 @@ impl Config {
         Ok(())
     }
 
+    /// `on_dead` names a *hook*: the job that is enqueued when this one becomes a dead letter.
     fn validate_on_dead(&self, name: &str, job: &JobConfig) -> ValidationResult {
         let Some(hook) = &job.on_dead else { return Ok(()) };
         let key = format!("jobs.{name}.on_dead");
@@ -99,11 +100,13 @@ impl Config {
     }
 }
 
+/// A debounced job waits for `quiet` with no later job, but a burst waits no longer than `at_most`.
 fn validate_debounce(name: &str, job: &JobConfig) -> ValidationResult {
     let Some(debounce) = &job.debounce else { return Ok(()) };
     let key = |field: &str| format!("jobs.{name}.debounce.{field}");
     require_range(key("quiet"), debounce.quiet, MIN_QUIET..=Period(MAX_DELAY))?;
     require_range(key("at_most"), debounce.at_most, debounce.quiet..=Period(MAX_DELAY))?;
+    // A template with a wildcard gives a key for each element of an array.
     let is_single = debounce.key.as_ref().is_none_or(|key| key.wildcards() == 0);
     require(is_single, key("key"), "cannot have a wildcard")?;
     let id = job.id.as_ref().map(ToString::to_string);

@@ -1,5 +1,8 @@
 //! The task that talks to one child of a `process` handler. The task writes job documents to the
 //! child, matches its replies with the calls, logs its other output, and ends it.
+//!
+//! Each call has a number, its `seq`, which the child repeats in its reply. The *pool* shares out calls among the
+//! handler's children. A child may have `in_flight` calls at once, and is replaced after `max_jobs` replies.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -63,12 +66,14 @@ pub(super) struct ChildTask {
     output: ChildOutput,
     /// This task finishes once the child's whole process group has exited.
     exit: JoinHandle<Exit>,
+    /// Setting this sends TERM to the process group, and gives the time at which it is killed.
     stop: watch::Sender<Option<Instant>>,
     /// The pending calls, by `seq`.
     running: BTreeMap<u64, PendingCall>,
     answered: u64,
     /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
+    /// The end of the child's output, for error messages.
     tail: OutputTail,
     /// What was wrong with the last line that seemed meant as a reply.
     malformed: Option<String>,
@@ -148,6 +153,7 @@ impl ChildTask {
 
     fn handle_request(&mut self, request: Request) {
         match request {
+            // This drops `caller`, which makes the call end as `Unavailable`.
             Request::Run { .. } if self.is_stopping() => {}
             Request::Run { seq, job, id, line, caller } => {
                 if seq == FIRST_SEQ {
@@ -234,6 +240,7 @@ impl ChildTask {
         }
         match protocol::find_reply_in_line(&line.bytes) {
             ParsedLine::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
+                // The child printed other text before the reply, on the same line.
                 if start > 0 {
                     self.log(&Line { bytes: line.bytes[..start].to_vec(), ..*line });
                 }
@@ -298,6 +305,7 @@ impl ChildTask {
     }
 
     fn log(&mut self, line: &Line) {
+        // The throttle pauses the reading of a child that prints too much.
         self.output.throttle.count_line();
         let text = printable(&line.bytes);
         if !text.is_empty() {
@@ -353,6 +361,7 @@ impl ChildTask {
                     };
                     HandlerResult::failed(self.tail.appended_to(format!("the child {exit} {when}")))
                 }
+                // The child never read the job, or was stopped for another. The job runs again at no attempt.
                 _ => HandlerResult::Unavailable,
             };
             let _ = job.caller.send(result);

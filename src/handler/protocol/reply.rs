@@ -19,6 +19,7 @@ use crate::job::{Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, 
 #[derive(Deserialize)]
 #[serde(expecting = "a JSON object")]
 pub(super) struct ReplyJson {
+    /// The number of the call that a `process` handler replies to.
     pub seq: Option<u64>,
     outcome: ReplyKind,
     state: Option<StateJson>,
@@ -29,6 +30,7 @@ pub(super) struct ReplyJson {
     then: Option<FollowUpJson>,
     #[serde(default, deserialize_with = "parse_failed")]
     failed: Option<Vec<FailureJson>>,
+    /// For a batch, the result of each job.
     #[serde(default, deserialize_with = "parse_results")]
     results: Option<Vec<Box<RawValue>>>,
     error: Option<Value>,
@@ -238,6 +240,7 @@ impl TryFrom<Value> for ExpiriesJson {
     fn try_from(value: Value) -> Result<Self, String> {
         let by_key = match value {
             Value::Object(by_key) => by_key,
+            // PHP and Lua write an empty map as `[]`.
             Value::Array(none) if none.is_empty() => return Ok(Self::default()),
             _ => return Err("`state_expiry` must be an object of durations by key".to_owned()),
         };

@@ -5,6 +5,10 @@
 -- superseded if a later one is counted in its burst, or if a later one has started. A job that Redis has
 -- lost is entered again under its number, so the last job is never dropped.
 --
+-- A burst's last job is due `quiet` after it is counted, but no later than `at_most` after the burst began. A
+-- request's serial rises within a term, and so shows a repeat. Format 1 is the namespace's old layout in Redis.
+--
+-- KEYS[1] and KEYS[2] are not used here.
 -- KEYS[3]  the sorted set of keys that are to expire
 -- KEYS[4]  the debounce key's hash:
 --            latest, started     the highest number that has been counted, and that has started
@@ -22,7 +26,8 @@ local UNENDED_LIFE_MS = 31 * 24 * 3600 * 1000
 local ENDED_LIFE_MS = 3600 * 1000
 
 -- A lower number belongs to a job that no sequencer has counted: format 1 did, or another consumer handed it
--- back. Any such job may be the last, so it overtakes none, and only a counted one overtakes it.
+-- back. Any such job may be the last, so it overtakes none, and only a counted one overtakes it. To overtake a job
+-- is to start before it with a higher number. A counted number is a time in microseconds, and so lies above this.
 local LOWEST_COUNTED = 2 ^ 47
 
 local expiries, key, job_key = KEYS[3], KEYS[4], KEYS[5]

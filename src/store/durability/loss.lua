@@ -1,13 +1,18 @@
 -- Records in the meta hash that Redis may have lost locks or data, which pauses grants or makes jobs wait.
+--
+-- The meta hash holds the namespace's own settings and counters. `context.set` changes a field of it, and deletes
+-- the field if given false. `context.now` is in milliseconds. The field `loss` has the cause while jobs wait, and
+-- `commit` and `commit_epoch` are the position of the namespace's last commit.
 
 local context = import("context")
 
--- A holder may have been granted its keys by the old primary this long after a replica took over.
+-- A holder may have been granted its keys by the old primary this long after one of Redis's replicas took over.
 local MARGIN_MS = 1000
 
 local loss = {}
 
--- Each session says twice a second what its longest lease is. A longer one counts until it has run out.
+-- Each session says twice a second what its longest lease is. A shorter lease replaces the stored one only
+-- once that has run out since it was last reported.
 function loss.note_lease(lease)
   local longest = context.number("longest_lease")
   if lease >= longest or context.now > context.number("longest_lease_at") + longest + MARGIN_MS then
@@ -28,6 +33,7 @@ function loss.note_lost_receipts() context.set("receipts_since", context.next_to
 -- Notes that the places of ordered queues may be wrong, so that their sequencers give them out anew.
 function loss.note_lost_places()
   context.set("places_since", context.next_token())
+  -- This lists the replicas that have yet to show that no place is missing, which no longer matters.
   context.set("unchecked_replicas", false)
 end
 
@@ -36,7 +42,7 @@ function loss.note_lost_writes()
   loss.note_lost_places()
 end
 
--- Notes that data is gone. `lost_commit` is the position of the latest commit that is known to be among it.
+-- Notes that data is gone. `lost_commit` is the token of the latest commit that is known to be among it.
 -- Jobs that need state wait from now on, if the namespace has held any.
 function loss.declare(cause, lost_commit)
   loss.pause()
@@ -46,8 +52,8 @@ function loss.declare(cause, lost_commit)
   context.set("lost_commit", math.max(context.number("lost_commit"), lost_commit))
 end
 
--- Accepts the data as it is. That counts as a commit, so that the witness is written anew. Returns whether jobs
--- were waiting.
+-- Accepts the data as it is, for the operator. Commits up to the token `accepted` may then be missing. That counts
+-- as a commit, so that the witness is written anew. Returns whether jobs were waiting.
 function loss.accept()
   local was_lost, position = context.meta.loss ~= false, context.next_token()
   context.set("accepted", math.max(position, context.number("lost_commit")))

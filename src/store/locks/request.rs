@@ -39,6 +39,7 @@ pub(crate) struct LockRequest {
 #[derive(Clone, Debug)]
 pub(crate) struct Limit {
     pub key: String,
+    /// How many jobs with this limit's key may run at once.
     pub running: Option<u32>,
     pub rate: Option<Rate>,
 }
@@ -46,13 +47,14 @@ pub(crate) struct Limit {
 /// How a job is remembered once it is done.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Records {
+    /// The records that the commit writes.
     pub names: Vec<String>,
     pub remember: Duration,
     /// The job is a duplicate if the first of `names` exists. That name is locked too, so two copies
     /// never run together.
     pub find_duplicates: bool,
-    /// Further records that make the job a duplicate. They are written only if they are also among
-    /// `names`.
+    /// The records under the job type's former names, which also make the job a duplicate. They are written only if
+    /// they are also among `names`.
     pub former: Vec<String>,
     pub of_copy: Option<CopyRecord>,
 }
@@ -61,11 +63,12 @@ pub(crate) struct Records {
 #[derive(Clone, Debug)]
 pub(crate) struct CopyRecord {
     pub name: String,
+    /// How long the record lasts.
     pub life: Duration,
     /// The job is a duplicate only of one that started after this time, in Unix microseconds.
     pub since: u64,
-    /// The record that format 1 wrote instead of this one. It counts only if it is older than the
-    /// migration.
+    /// The record that format 1, the namespace's old layout in Redis, wrote instead of this one. It counts only if
+    /// it is older than the migration from that format.
     pub format_1_name: Option<String>,
 }
 
@@ -80,6 +83,7 @@ impl LockRequest {
 
     /// Estimates the request's number of locks, which is what its operations cost Redis.
     pub(in crate::store) fn lock_count(&self) -> usize {
+        // The one more stands for the locks that are not of keys, such as that of the id.
         self.keys.len() + 1
     }
 
@@ -88,6 +92,7 @@ impl LockRequest {
         self.records.names.first().filter(|_| self.records.find_duplicates).map(String::as_str)
     }
 
+    /// The names of the locks of `keys`. An optimistic request has none.
     fn locks_of<'a>(&self, keys: &'a [String]) -> impl Iterator<Item = String> + use<'a> {
         keys[..if self.optimistic { 0 } else { keys.len() }]
             .iter()

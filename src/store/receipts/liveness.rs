@@ -1,5 +1,5 @@
 //! Tells whether other replicas may have taken this one for dead, which they do after two seconds with
-//! no report. This file does no I/O.
+//! no report. They may then have let a redelivery replace one of its deliveries. This file does no I/O.
 
 use std::time::Duration;
 

@@ -3,7 +3,7 @@
 use crate::job::{Lineage, digest};
 use crate::store::records::record::NAME_LENGTH;
 
-/// The parts of the stem of one delivery's receipts.
+/// The parts of a *stem*, which is the text that all receipts of one delivery begin with.
 #[derive(Clone, Debug)]
 pub(crate) struct ReceiptName {
     /// A digest of the queue and the lineage's content, a space, and the lineage's id.
@@ -11,6 +11,7 @@ pub(crate) struct ReceiptName {
     /// The time at which the message first arrived, or an earlier one, in milliseconds on Redis's
     /// clock.
     pub(super) time: u64,
+    /// The name of this one delivery, made of its session, its channel and a serial number.
     pub(in crate::store) holder: String,
     /// The message is as its producer sent it, or stands in for such a message.
     pub(super) is_first: bool,

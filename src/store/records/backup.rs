@@ -25,9 +25,15 @@ impl From<(String, ByteBuf, u64)> for StoredValue {
     }
 }
 
-/// A record as `add_records` takes it: its name, its token, its expiry and its outputs.
+/// Lua's numbers are exact only below this.
+const TOKEN_LIMIT: u64 = 1 << 53;
+/// The latest expiry that is imported, in Unix milliseconds. It is in the year 6429.
+const MAX_EXPIRY_MS: u128 = 1 << 47;
+
+/// A record as `add_records` takes it: its name, its token, its expiry (Unix ms) and its outputs.
 type NewRecord<'a> = (String, u64, u64, &'a str);
 
+/// An operation that reads or changes stored data for `read_data` or `change_data`. A script carries it out.
 #[derive(Serialize)]
 #[serde(tag = "verb", rename_all = "snake_case")]
 pub(in crate::store) enum DataVerb<'a> {
@@ -43,6 +49,8 @@ impl StoredValue {
         self.as_record().is_some()
     }
 
+    /// Returns `None` unless this is a valid record. A record's name is a digest, which `stored_name` shortens to
+    /// the form that Redis keeps. Its text is a token, and then a space and the outputs if there are any.
     fn as_record(&self) -> Option<NewRecord<'_>> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if self.name.len() < NAME_LENGTH || !self.name.bytes().all(is_plain) {
@@ -51,8 +59,8 @@ impl StoredValue {
         Outputs::from_record(&self.text).ok()?;
         let text = str::from_utf8(&self.text).ok()?;
         let (token, outputs) = text.split_once(' ').unwrap_or((text, ""));
-        let token = token.parse().ok().filter(|&token| token < 1 << 53)?;
-        let expires = self.expires?.duration_since(UNIX_EPOCH).ok()?.as_millis().min(1 << 47);
+        let token = token.parse().ok().filter(|&token| token < TOKEN_LIMIT)?;
+        let expires = self.expires?.duration_since(UNIX_EPOCH).ok()?.as_millis().min(MAX_EXPIRY_MS);
         Some((stored_name(&self.name), token, expires as u64, outputs))
     }
 }

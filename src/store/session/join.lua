@@ -8,6 +8,11 @@
 -- replicas ran when Redis restarted, only they can show that no places are missing. The meta hash lists
 -- them in `unchecked_replicas` until each has joined again, or the pause has ended.
 --
+-- The meta hash holds the namespace's own settings and counters. `context.set` changes a field of it, and deletes
+-- the field if given false. `loss.pause` grants no key until each lease that Redis may have forgotten has ended. A
+-- format is a version of the namespace's layout in Redis, and format 1 is the old one.
+--
+-- ARGV[1]  the caller's format
 -- ARGV[4]  in MessagePack:
 --            seen           the epoch and the token that the caller last saw, or zeros
 --            commit         the epoch and the token of the latest commit that it knows to have been confirmed
@@ -16,7 +21,8 @@
 --            longest_lease  the longest lease of its config (ms)
 --            is_replica     it is a replica, and not a command
 --            is_durable     Redis writes each command to its disk before it answers
--- Returns  in MessagePack, the summary, and for each of `epochs` its last token, or 0 if it is not in this history;
+-- Returns  in MessagePack, the summary (the position, the last commit, whether there is state, and any loss);
+--          for each of `epochs` its last token, or 0 if it is not in this history;
 --          and the token at which the namespace was migrated from format 1, or 0
 
 local context, loss = import("context"), import("loss")
@@ -25,12 +31,14 @@ local EPOCHS = context.prefix .. "epochs"
 
 local is_migrated = meta.format == "1" and caller.is_replica
 if meta.format and meta.format ~= ARGV[1] and not is_migrated then return redis.error_reply("FORMAT " .. meta.format) end
+-- This lets the script write even if Redis is out of memory.
 context.allow_writes()
 
 local info = redis.call("INFO", "server", "replication")
 local function field(name) return context.info_field(info, name) or "" end
 local server, stored_token = field("run_id"), context.last_token
 -- A primary that was a replica before, or has restarted from a snapshot, names the history that it continues.
+-- Any other has only zeros there, which gives nil.
 local predecessor = string.match(field("master_replid2"), "^.*[^0].*$")
 
 local function last_token_of(epoch)
@@ -43,6 +51,7 @@ local function begin_epoch()
   context.set("epoch", context.next_token())
   context.set("server", server)
   context.set("predecessor", predecessor or false)
+  -- These count Redis's own replicas and its evicted keys, and are not known yet for the new primary.
   context.set("replicas", false)
   context.set("evicted", false)
 end
@@ -59,8 +68,10 @@ end
 -- Begins a new epoch, and notes what may be lost. This runs if another Redis process has the namespace now, if this
 -- process has been a replica meanwhile, or if its data has gone back in time.
 local function continue_on_other_primary(has_gone_back)
+  -- The process started after the last token was given. A token is a time in microseconds.
   local is_restarted = (math.floor(context.now / 1000) - (tonumber(field("uptime_in_seconds")) or 0) + 1) * 1000000 > stored_token
   local is_promoted = predecessor and predecessor == context.get("replication_id")
+  -- A Cluster has moved the namespace's hash slot to another node. Valkey calls the field `server_mode`.
   local has_moved = field("redis_mode") .. field("server_mode") == "cluster" and not is_restarted and not is_promoted
   local has_all_writes = has_moved or is_restarted and caller.is_durable and not is_promoted
   -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
@@ -70,12 +81,14 @@ local function continue_on_other_primary(has_gone_back)
     loss.note_lost_writes()
   elseif not has_places then
     loss.note_lost_receipts()
+    -- This sorted set has the sessions of the fleet's replicas, not Redis's.
     local replicas = redis.call("ZRANGE", context.prefix .. "replicas", 0, -1)
     table.insert(replicas, context.get("unchecked_replicas") or "")
     set_unchecked_replicas(table.concat(replicas, " "))
   end
   begin_epoch()
   if is_restarted then context.set("evicted", 0) end
+  -- A migration's SCAN cursor means nothing to another process, so the scan starts again.
   if meta.migration then import("migration").begin() end
 end
 
@@ -84,6 +97,7 @@ if caller.longest_lease > context.number("longest_lease") then loss.note_lease(c
 local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
 if not meta.epoch then
   context.set("format", ARGV[1])
+  -- `receipts_since` and `places_since` say since when Redis is sure to have all receipts, and all places.
   context.set("receipts_since", not is_migrated and context.next_token())
   -- Sequencers of format 1 have stored this id with the places.
   context.set("places_since", is_migrated and server or context.next_token())
@@ -108,6 +122,7 @@ end
 context.set("replication_id", field("master_replid"))
 
 local commit_epoch, commit_token = caller.commit[1], caller.commit[2]
+-- The operator has accepted a loss up to the token `accepted`, or imported an export that reaches to `imported`.
 local is_loss_accepted = math.max(context.number("accepted"), context.number("imported")) >= commit_token
 if not is_loss_accepted and last_token_of(commit_epoch) < commit_token then
   if caller.has_state then context.set("has_state", "1") end

@@ -9,6 +9,9 @@ use super::history::PastChange;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 
+/// A time in Unix milliseconds from this one on, which is in the year 6429, might not be writable in RFC 3339.
+const TIME_LIMIT_MS: u64 = 1 << 47;
+
 pub(super) fn parse(key: &str, value: Option<&[u8]>) -> Result<Box<RawValue>, StoreError> {
     serde_json::from_slice(value.unwrap_or(b"null")).map_err(|_| StoreError::state_is_not_json(key))
 }
@@ -23,6 +26,7 @@ impl Store {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
+        // This has only the keys that have state, in the order of `keys`.
         let mut found = self.read_saved_state(keys).await?.into_iter().peekable();
         let value = |key: &String| {
             let saved = found.next_if(|saved| saved.name == *key);
@@ -59,8 +63,8 @@ impl Store {
             self.query(redis::pipe().lrange(list, 0, last as isize)).await?;
         let read = |text: &String| {
             let (milliseconds, json) = text.split_once(' ')?;
-            let at = UNIX_EPOCH
-                + Duration::from_millis(milliseconds.parse().ok().filter(|&time| time < 1 << 47)?);
+            let milliseconds = milliseconds.parse().ok().filter(|&time| time < TIME_LIMIT_MS)?;
+            let at = UNIX_EPOCH + Duration::from_millis(milliseconds);
             let at = humantime::format_rfc3339_millis(at).to_string();
             Some(PastChange { at, ..serde_json::from_str(json).ok()? })
         };

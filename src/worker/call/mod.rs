@@ -49,6 +49,7 @@ pub(super) struct RunningCall {
     timeout: Period,
     /// Tells the handler to stop, and at what time it is killed.
     stop: watch::Sender<Option<Instant>>,
+    /// The span is only held, so that it ends with the call.
     _trace_span: Span,
 }
 
@@ -70,10 +71,13 @@ impl NewCall {
         } else {
             let shared = shared.clone();
             let task = async move {
+                // A job is superseded, or Redis could not say. With `Unavailable` the jobs start again at no
+                // attempt, and a superseded one then ends.
                 if !debounce::may_start(&shared, &debounced).await {
                     return on_end(HandlerResult::Unavailable, None);
                 }
                 let handler = job_type.handler.call(document, stopping.clone());
+                // A redelivered job has a mark while it runs, which only a crash does not clear.
                 let run = run_marked(&shared, &crash_histories, handler);
                 let Some((session, claim)) = job_type.database().zip(claim) else {
                     return on_end(run.await, None);

@@ -1,4 +1,4 @@
-//! Step 5 of a job's path: committing a group's jobs in Redis, or only ending their lock request.
+//! The commit step of a job's path: committing a group's jobs in Redis, or only ending their lock request.
 
 use std::sync::Arc;
 
@@ -67,6 +67,7 @@ impl Dispatcher {
         let is_data_lost = self.durability.as_ref().is_some_and(|latest| latest.borrow().is_lost());
         let mut falls_back_to_lease = None;
         for id in jobs {
+            // From here on, the job is settled only once Redis's replicas have what Redis has just said.
             let job = self.note_redis_answer(id)?;
             // If Redis refuses several jobs, each runs again alone. So only a lone job is settled with
             // an outcome that is set here.
@@ -76,10 +77,12 @@ impl Dispatcher {
                 }
                 CommitAnswer::LeaseLost => note_lost_lease(job),
                 _ if is_done_anyway => {}
+                // A redelivery has replaced the delivery of one of the jobs.
                 CommitAnswer::Taken => job.outcome = Some(Outcome::Requeued),
                 CommitAnswer::Cancelled => job.outcome = Some(Outcome::Cancelled),
                 CommitAnswer::Refused(error) => {
-                    job.outcome = Some(job.attempts().fail(error, None))
+                    let retry_after = None;
+                    job.outcome = Some(job.attempts().fail(error, retry_after))
                 }
                 CommitAnswer::Conflict => {
                     job_type.metrics.conflicts.inc();
@@ -128,6 +131,7 @@ fn success_of(job: &Job) -> Option<&Success> {
 /// What Redis stores of one job. `places` are those of all jobs that are done in the same commit.
 fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
     let (request, outputs) = (&job.request, &success.outputs);
+    // Redis keeps outputs in a record or a receipt, from which a redelivery can send them again.
     let keeps_outputs = !request.records.names.is_empty() || request.receipt.is_some();
     let place_change = |place| {
         // What a batch sends is in order with each of its jobs, so their places last as long as this one.
@@ -143,6 +147,8 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
     DoneJob {
         request: request.clone(),
         outputs: if keeps_outputs { outputs.to_json() } else { String::new() },
+        // These are the receipts of the follow-ups that are about to be sent. A job that `was_done_before` was
+        // found done in its database, and is settled as a duplicate.
         follow_ups: if success.was_done_before {
             Vec::new()
         } else {
@@ -153,7 +159,8 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
 }
 
 /// A job keeps its place in an ordered queue until the broker has all that it sends. One that is acked
-/// after its batch's sender keeps it too, because a crash before that ack has it run again.
+/// after its batch's sender keeps it too, because a crash before that ack has it run again. The
+/// sender is the job that sends the batch's messages. It and those that wait for its ack have an `ack_order`.
 fn frees_place_in_commit(job: &Job) -> bool {
     job.ack_order.is_none()
         && success_of(job).is_some_and(|success| !job.has_to_send(&success.outputs))

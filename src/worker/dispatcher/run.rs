@@ -1,4 +1,4 @@
-//! Step 4 of a job's path: calling the handler, stopping it, and taking in how the call has ended.
+//! The run step of a job's path: calling the handler, stopping it, and taking in how the call has ended.
 //! A call is for one or more jobs, and a job with no `batch` is a batch of one.
 
 use std::time::{Duration, SystemTime};
@@ -40,6 +40,7 @@ impl Group {
 
     /// The state for a call. Only a group that goes on to further calls needs to keep a copy.
     fn state_of(&mut self, keys: &Keys) -> Vec<Box<RawValue>> {
+        // `RedisGrouped` stands for `commit = "grouped"`, under which a group's jobs run one after another.
         let value_of = |key| match self.job_type.commit_target {
             CommitTarget::RedisGrouped => self.state.get(key).cloned(),
             _ => self.state.remove(key),
@@ -64,12 +65,14 @@ impl Dispatcher {
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
+            // A job has an `outcome_before_start` if it has expired, is superseded, or is back with the broker.
             job.outcome =
                 if is_cancelled { Some(Outcome::Cancelled) } else { job.outcome_before_start(now) };
             job.ack_order = None;
         }
         let Some(mut call) = self.new_call(&jobs, first, now)? else {
-            return self.finish_run(&jobs, false);
+            let may_still_run = false;
+            return self.finish_run(&jobs, may_still_run);
         };
         if let Some(group) = group {
             call.document.state = self.groups.get_mut(group)?.state_of(&call.document.keys);
@@ -153,6 +156,7 @@ impl Dispatcher {
         Ok(called)
     }
 
+    /// Stops the group's running call, as its lease is lost or about to be. The handler is killed by `gone_by`.
     pub(super) fn on_lease_expiring(
         &mut self,
         group: GroupId,
@@ -253,6 +257,7 @@ impl Dispatcher {
     fn note_rerun(&mut self, first: JobId, cause: &RerunCause, jobs: usize) -> Result<(), Missing> {
         match cause {
             RerunCause::LeaseLost => note_lost_lease(self.jobs.get(first)?),
+            // This tells admission which job types can start now.
             RerunCause::HandlerUnavailable => self.check_job_types(),
             RerunCause::BatchFailed(error) => {
                 let _logs = self.jobs.get(first)?.log_span().entered();
@@ -264,6 +269,7 @@ impl Dispatcher {
     }
 
     /// Has the job that sends a batch's messages acked before the others, if no record keeps those messages.
+    /// A crash before the sending then has all of the jobs run again. `find_duplicates` says that there is a record.
     fn set_ack_order(&mut self, jobs: &[JobId]) -> Result<(), Missing> {
         let (mut sender, mut others) = (None, Vec::new());
         for &id in jobs {
@@ -288,6 +294,7 @@ impl Dispatcher {
     }
 
     /// Tells admission how the run of these jobs has ended. A job that is to run again loses its outcome.
+    /// If the handler `may_still_run` elsewhere, as after a broken HTTP connection, the locks are left to lapse.
     fn finish_run(&mut self, jobs: &[JobId], may_still_run: bool) -> Result<(), Missing> {
         let mut results = Vec::with_capacity(jobs.len());
         for &id in jobs {

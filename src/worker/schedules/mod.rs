@@ -51,6 +51,7 @@ pub(crate) fn check_schedules(config: &Config) -> Result<(), ConfigError> {
     })
 }
 
+/// Publishes the jobs of the schedule `name` until the replica drains.
 pub(super) async fn keep_firing(shared: Arc<Shared>, name: String) {
     let (config, mut backoff) = (shared.config(), Backoff::reconnecting());
     let Some(store) = &shared.store else { return };
@@ -82,6 +83,8 @@ async fn fire_if_due(
     let (schedule, now) = (&config.schedules[name], store.now().await?);
     let checked_at = tokio::time::Instant::now();
     let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
+    // A tick is one due time. It is `Taken` while another replica publishes its job, and `Done` if nothing is left
+    // to publish.
     match store.reserve_tick(name, schedule, due).await? {
         TickStatus::Taken => return Ok(RESERVED_PAUSE),
         TickStatus::Done => {}

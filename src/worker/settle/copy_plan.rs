@@ -1,4 +1,9 @@
 //! For how long the copy of a retried or deferred job waits, and which headers it has. There is no I/O here.
+//!
+//! A copy carries four counts. `attempts` are the spent ones. `unrouted_count` is how often, since the last attempt, a
+//! replica had no job type for the message, which spends no attempt. `deferrals` is how often this attempt has gone to
+//! wait in a delay queue, and `defer_replies` how often the handler has replied `defer`. A job's *age* counts from
+//! `waiting_since`, when it first came to a replica.
 
 use std::time::{Duration, SystemTime};
 
@@ -26,6 +31,7 @@ pub(super) struct Original<'a> {
 
 impl Original<'_> {
     pub fn plan_retry(&self, cause: &DeathCause, after: Option<RetryAfter>) -> PlannedCopy {
+        // This is the count of unrouted deliveries if `cause` is another of those, and otherwise of spent attempts.
         let earlier = self.attempts.earlier_failures(cause);
         let mut copy = self.due_after(self.backoff(after, earlier));
         (copy.headers.attempts, copy.headers.unrouted_count) = match cause.reason {
@@ -38,6 +44,7 @@ impl Original<'_> {
 
     pub fn plan_deferral(&self, deferral: &Deferral) -> PlannedCopy {
         match *deferral {
+            // With no delay, the copy goes to the back of its own queue.
             Deferral::Waiting { delay, since } => {
                 let mut headers = OwnHeaders { waiting_since: since, ..self.headers.clone() };
                 headers.deferrals += u32::from(!delay.is_zero());
@@ -55,6 +62,7 @@ impl Original<'_> {
                 copy.headers.defer_replies += 1;
                 copy
             }
+            // A delay queue has let the job go this much too soon.
             Deferral::CameEarly(delay) => PlannedCopy { headers: self.headers.clone(), delay },
         }
     }
@@ -72,6 +80,7 @@ impl Original<'_> {
         let RetryConfig { delay, max_delay, .. } = self.retry;
         let backoff = doubled(*delay, *max_delay.max(delay), earlier);
         let time_left = self.expires.map(|end| end.duration_since(self.now).unwrap_or_default());
+        // The handler asks for an exact wait, or for a least one that the back-off may exceed.
         let wait = after.map_or(backoff, |after| after.given(backoff));
         wait.min(time_left.unwrap_or(MAX_DELAY)).min(MAX_DELAY)
     }

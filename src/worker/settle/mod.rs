@@ -3,6 +3,8 @@
 //! A delivery is acked only after all that must outlive it is confirmed. So a crash in between repeats
 //! a job, and never drops one. `outputs` sends what a job that is done has produced, `copies` publishes
 //! the copy that replaces any other job, and `place` ends the job's place in an ordered queue.
+//!
+//! `GaveUp` means that the delivery is not acked, and goes back to the broker.
 
 mod copies;
 mod copy_plan;
@@ -45,6 +47,7 @@ impl Settlement {
 
 /// Carries out a job's outcome. Returns whether its delivery was acked; if not, the broker has it back.
 pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
+    // The job that sends a batch's messages may have to be acked before the batch's other jobs.
     let ack_order = job.ack_order.take().filter(|_| matches!(outcome, Outcome::Done(_)));
     let confirming = async {
         batch::wait_for_first_ack(&job, ack_order.as_ref()).await?;
@@ -53,6 +56,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
     let outcome = confirming.await.unwrap_or(Outcome::Requeued);
     let has_committed = outcome.outputs().is_some();
     let outcome = fail_unless_sendable(&job, outcome);
+    // A message with no id, and no `id` template to give it one, gets an id that its copies will carry.
     if job.id.is_none() && job.settings().is_none_or(|settings| settings.id.is_none()) {
         job.delivery.assign_id(random_id().into());
     }
@@ -60,12 +64,14 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
     let sender = Sender::new(&job);
     let steps = async {
         let settlement = send(&sender, &outcome).await?;
+        // A job has an origin if a schedule or a fan-in has sent it.
         if job.message().own_headers.origin.is_some() {
             Box::pin(fan_in::report_end(&sender, &outcome, settlement.label())).await?;
         }
         place::end_place(&job, &outcome, settlement.label()).await?;
         Ok(settlement)
     };
+    // If the broker takes the delivery back meanwhile, its receipt tells the redelivery not to wait for this one.
     let settlement = effects::while_settling(&job, steps.instrument(job.log_span())).await;
     let may_have_sent_twice = sender.may_have_sent_twice();
     drop(sender);
@@ -82,6 +88,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
             batch::note_first_ack(ack_order);
             return true;
         }
+        // `finish` gives up the job's delivery and its receipt. A delivery that is dropped goes back to the broker.
         Ok(Settlement::Reject) => job.finish(OutcomeLabel::Dead).0.reject(),
         Err(GaveUp) if matches!(outcome, Outcome::Done(_)) => drop(job.finish(OutcomeLabel::Done)),
         Err(GaveUp) => drop(job.finish(OutcomeLabel::Requeued)),
@@ -97,10 +104,12 @@ pub(super) fn needs_only_an_ack(job: &Job, outcome: &Outcome) -> bool {
         && job.ack_order.is_none()
         && !job.holds_place()
         && !job.receipt.as_ref().is_some_and(Receipt::may_be_taken)
+        // Only `send` logs that a job is done.
         && !enabled!(Level::DEBUG)
 }
 
 pub(super) fn ack_at_once(job: Box<Job>, outcome: &Outcome) {
+    // `Done` is for a job with no outputs at all, and `Sent` for one that has sent each of its messages once.
     let has_result = outcome.outputs().is_some_and(|outputs| outputs.result.is_some());
     let release = if has_result {
         ReceiptRelease::Sent { follow_ups: Vec::new() }
@@ -114,6 +123,7 @@ pub(super) fn ack_at_once(job: Box<Job>, outcome: &Outcome) {
 /// Asks Redis and the job's database whether the outcome stands, and gives its outputs their ids.
 /// The rarer steps are boxed, so that they add nothing to the size of every job's task.
 async fn confirm_outcome(job: &mut Job, mut outcome: Outcome) -> Result<Outcome, GaveUp> {
+    // A redelivery is unmatched until Redis has said which earlier delivery, and so which lineage, it continues.
     if matching::is_unmatched(job) {
         outcome = Box::pin(matching::match_before_settling(job, outcome)).await;
     }
@@ -121,8 +131,10 @@ async fn confirm_outcome(job: &mut Job, mut outcome: Outcome) -> Result<Outcome,
         outcome = Box::pin(effects::cancel_unless_done(job)).await?;
     }
     if let Outcome::Duplicate(_) = outcome {
+        // Redis notes the duplicate, so that an equal message is not taken for this one later.
         Box::pin(effects::confirm_duplicate(job)).await?;
     }
+    // `MaybeDone` means that either this message or an equal one has committed, with nothing to tell which.
     if let Outcome::Duplicate(outputs) | Outcome::MaybeDone(outputs) = &mut outcome {
         *outputs = Box::pin(effects::unsent_outputs(job, std::mem::take(outputs))).await?;
     }
@@ -144,6 +156,7 @@ fn fail_unless_sendable(job: &Job, outcome: Outcome) -> Outcome {
     let Outcome::Duplicate(outputs) = &outcome else { return outcome };
     match check_messages(outputs.into(), job.settings(), &job.config) {
         Ok(()) => outcome,
+        // `None` leaves the delay to the usual back-off.
         Err(error) => job.attempts().fail(error, None),
     }
 }
@@ -184,6 +197,8 @@ async fn prepare_ack(job: &mut Job, label: OutcomeLabel) -> Result<(), GaveUp> {
     if job.database().is_some() && matches!(label, OutcomeLabel::Done | OutcomeLabel::Duplicate) {
         Box::pin(database::settle::confirm(job)).await?;
     }
+    // A delivery `may_be_taken` if this replica has been silent, so that an equal message may have replaced it and
+    // been dropped as its duplicate. It is then acked only if Redis confirms that it is still held.
     if let Some(receipt) = job.receipt.as_ref().filter(|receipt| receipt.may_be_taken()) {
         Box::pin(effects::confirm_effect(job, receipt.note_still_held())).await?;
     }

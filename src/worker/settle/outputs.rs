@@ -1,4 +1,7 @@
 //! Sending what a job that is done has produced: its follow-ups, its publications and its answer.
+//!
+//! `GaveUp` means that the delivery goes back to the broker with no ack. A `TooLarge` is the broker's error if it
+//! has refused a message for its size, and otherwise `None`.
 
 use std::collections::BTreeMap;
 
@@ -37,6 +40,7 @@ pub(super) async fn send_outputs(
 /// Finds a follow-up that has its parent's own name and id, and so will be dropped as a duplicate. That
 /// fails the attempt of any other job, but a job with a database has committed before its outputs are seen.
 fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<DeathCause> {
+    // Only a job with a database is checked.
     job.database()?;
     let (name, id) = (job.name()?, job.id.as_deref()?);
     let error = check_own_duplicates(outputs.enqueue.iter(), name, &[id], &job.config).err()?;
@@ -50,6 +54,7 @@ pub(super) async fn end_as_maybe_done(
     outputs: &Outputs,
 ) -> Result<Settlement, GaveUp> {
     let job = sender.job;
+    // The outputs may have been committed under another config, and are left out if this one does not allow them.
     if check_messages(outputs.into(), job.settings(), &job.config).is_ok() {
         send_messages(sender, outputs).await?;
     }

@@ -19,6 +19,7 @@ enum PlaceEnd {
     Halt,
 }
 
+/// `after_dead` is the queue's setting for dead letters. A job that has expired halts nothing even so.
 fn place_end(label: OutcomeLabel, reason: Option<DeathReason>, after_dead: AfterDead) -> PlaceEnd {
     match label {
         OutcomeLabel::Retried | OutcomeLabel::Deferred | OutcomeLabel::Requeued => PlaceEnd::Keep,
@@ -41,6 +42,7 @@ pub(super) async fn end_place(
         return Ok(());
     };
     let queue = job.queue_name();
+    // With `needs_state`, the calls below also wait while Redis has lost data, as a restore would undo them.
     let (places, needs_state) = (store.places(queue), job.config.needs_state(queue));
     let reason = outcome.failure().map(|cause| cause.reason);
     match place_end(label, reason, job.config.queues[queue].after_dead) {
@@ -50,6 +52,7 @@ pub(super) async fn end_place(
             Box::pin(retry_redis_unless_lost(job, needs_state, || places.free(place))).await?;
         }
         PlaceEnd::Halt => {
+            // The call returns whether the place is now a halt.
             if Box::pin(retry_redis_unless_lost(job, needs_state, || places.halt(place))).await? {
                 warn!("later jobs on its keys wait until it is replayed or purged");
             }

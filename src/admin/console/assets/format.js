@@ -38,7 +38,8 @@ export function indented(json) {
 }
 
 /**
- * `parseExact` wraps a number that JavaScript would change in an object with this key. No header's name holds a NUL.
+ * `parseExact` wraps a number that JavaScript would change in an object with this key. It is used on a
+ * message's headers, and no header's name holds a NUL.
  */
 const DIGITS = "\0digits";
 

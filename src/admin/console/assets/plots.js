@@ -3,9 +3,11 @@
 import { h } from "./dom.js";
 import { age, latency, rate, sum } from "./format.js";
 
+/** The least and the most time that a plot spans. */
 const [SHORTEST_MS, LONGEST_MS] = [60_000, 600_000];
 /** Points further apart than this, as after a tab was hidden, are not joined by a line. */
 const GAP_MS = 15_000;
+/** The edges of the plotted area, in the units of the SVG's `viewBox`. */
 const [LEFT, RIGHT, TOP, BOTTOM] = [44, 338, 8, 104];
 
 /** A series is `[field of a point, CSS class]`. The vertical axis reaches at least `minTop`. */
@@ -32,6 +34,7 @@ export function record(replicas) {
   const perSecond = (outcome) =>
     sum(pairs, (pair) => (1000 * growth(pair, (job) => job.outcomes[outcome])) / (pair.now.uptime_ms - pair.then.uptime_ms));
   const grown = (of) => sum(pairs, (pair) => growth(pair, of));
+  // `run_buckets` has pairs of a rising time in seconds and the number of runs that took no longer.
   const bounds = Object.values(pairs[0].now.jobs)[0]?.run_buckets ?? [];
   const buckets = bounds.map(([bound], index) => [bound, grown((job) => job.run_buckets[index]?.[1])]);
   const runs = grown((job) => job.runs);
@@ -52,6 +55,7 @@ function quantile(buckets, rank) {
   return low;
 }
 
+/** Rounds up to a number whose half is round too. The 0.999 allows for floating-point error. */
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
   return unit * [1, 2, 4, 6, 8, 10].find((step) => step * unit >= value * 0.999);
@@ -70,6 +74,7 @@ function plot({ title, format, minTop, series }) {
       if (point[field] === null) return "";
       const before = shown[index - 1];
       const joins = before?.[field] != null && point.time - before.time < GAP_MS;
+      // `h0` is a line of no length, which lets a lone point show as a dot.
       return `${joins ? "L" : "M"}${x(point.time)} ${y(point[field])}h0`;
     });
     return h("path", { class: tone, d: steps.join("") });

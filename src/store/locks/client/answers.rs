@@ -1,4 +1,7 @@
 //! Turns the script's answers and notices into the events of each lock request.
+//!
+//! The script is the lock table, and an answer's `owner` names its request. `release` ends a request in Redis too,
+//! while `abandon` only forgets it here. A request is `Expiring` once its holder has been told to stop.
 
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
@@ -26,17 +29,23 @@ impl LockClient {
         }
         // Operations that are repeated go before those that were queued during the call.
         self.unsent.extend(later);
+        // These notices came while their request had an operation in the call, and have waited for its answer.
         for notice in std::mem::take(&mut self.early_notices) {
-            self.on_notice(notice, false);
+            let is_in_reply = false;
+            self.on_notice(notice, is_in_reply);
         }
     }
 
     fn on_reply(&mut self, sent: Vec<(RequestId, Operation)>, result: CallResult) {
+        // `trouble` says why Redis grants nothing, which it answers with `Closed`. `unreplicated` is an error if
+        // too few of Redis's replicas have confirmed the call.
         let trouble = result.trouble();
         let CallResult { reply, unreplicated } = result;
         self.position = reply.summary.position;
         let by_id = |answer: ScriptAnswer| Some((self.id_of(&answer.owner)?, answer));
         let mut answers: FxHashMap<_, _> = reply.answers.into_iter().filter_map(by_id).collect();
+        // Uncontended commits and grants have no entry in `answers`. The reply lists each by its number, from 1,
+        // among the call's commits or acquires, and has the state of all those grants in one list.
         let mut committed = reply.committed.into_iter().peekable();
         let mut granted = reply.granted.into_iter().zip(reply.tokens).peekable();
         let mut state = reply.state.into_iter();
@@ -64,6 +73,7 @@ impl LockClient {
                 }
                 _ => None,
             };
+            // A missing answer counts as `Ready`, which means that a renewal is to fetch the answer.
             let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
             let refusal = match answer.is {
                 // A renewal (`Held`) must be confirmed too: a promoted replica of Redis would count the
@@ -82,6 +92,7 @@ impl LockClient {
                 None => self.on_answer(id, operation, answer),
             }
         }
+        // The script has left these lines for the next call to advance.
         self.unfinished_lines = reply.unfinished;
         for notice in reply.notices {
             self.on_notice(notice, unreplicated.is_none());
@@ -97,6 +108,7 @@ impl LockClient {
             }
             Operation::Acquire { .. } => {}
             Operation::Renew => self.renewals.push_back(id),
+            // An empty list says that no follower has joined.
             Operation::Extend(_) => self.events.push((id, LockEvent::Extended(Vec::new()))),
             Operation::Commit(_) | Operation::Release { .. } => {
                 self.unsent.push_back((id, operation))
@@ -108,6 +120,8 @@ impl LockClient {
     }
 
     fn on_answer(&mut self, id: RequestId, operation: Operation, answer: ScriptAnswer) {
+        // `confirm` counts the lease from when the call was sent. It aligns renewals to `origin`, so that those of
+        // all requests share a call.
         let (now, origin) = (Instant::now(), self.session().started);
         let Some(tracked) = self.requests.get_mut(&id) else { return };
         tracked.is_in_call = false;
@@ -146,6 +160,7 @@ impl LockClient {
             AnswerKind::Refused => CommitAnswer::Refused(StoreError::Refused(answer.error)),
             _ => CommitAnswer::LeaseLost,
         };
+        // `still_running` is a job of the group that keeps its locks past this commit, with its token.
         match (&commit.still_running, &committed, self.requests.get_mut(&id)) {
             (Some(_), CommitAnswer::LeaseLost, Some(tracked)) => {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
@@ -162,15 +177,18 @@ impl LockClient {
     /// do.
     pub(super) fn on_notice(&mut self, mut notice: ScriptAnswer, is_in_reply: bool) {
         let Some(id) = self.id_of(&notice.owner) else {
+            // The request belongs to another lock client of this session.
             return self.session().route_notice(notice);
         };
         let must_ask_again = match notice.is {
             AnswerKind::Waiting => false,
-            // A grant's token is its position. A late notice of an earlier epoch has a lower one.
+            // A client that `waits_for_grants` trusts a grant only once Redis's replicas have it, which a notice does
+            // not show. An epoch is named by its first token, so a lower token is a late notice of an earlier epoch.
             AnswerKind::Granted => self.waits_for_grants() || notice.token < self.position.epoch,
             _ => true,
         };
         if must_ask_again && !is_in_reply {
+            // `Ready` has the request renewed at once, which fetches its answer.
             notice.is = AnswerKind::Ready;
         }
         if notice.is == AnswerKind::Granted {
