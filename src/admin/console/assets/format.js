@@ -38,8 +38,8 @@ export function indented(json) {
 }
 
 /**
- * `parseExact` wraps a number that JavaScript would change in an object with this key. It is used on a
- * message's headers, and no header's name holds a NUL.
+ * `parseExact` wraps a number that JavaScript would change in an object with this key. The NUL keeps it apart
+ * from the keys of real data: no header's name holds one, and a payload's keys hardly ever do.
  */
 const DIGITS = "\0digits";
 
