@@ -3,6 +3,11 @@
 //! One rule keeps a queue moving, whatever its jobs wait for. While a slot is idle that a job
 //! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
 //! a long wait ahead are deferred to the broker, all but the oldest.
+//!
+//! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be set aside
+//! (`Eligible`), Redis to come back (`AwaitingRedis`), a lock in Redis (`InRedis`), or with its keys in hand a slot to
+//! run in (`Granted`). A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle. An
+//! obstacle's *pace* is how fast its jobs have been starting, which tells how long a rank will wait.
 
 use std::time::Duration;
 
@@ -31,13 +36,15 @@ enum Obstacle {
 struct DeferralPolicy {
     /// How many more of the oldest jobs are spared from deferral, so that every job runs in the end.
     spared: usize,
-    /// The other jobs are deferred if their expected wait is at least this. It is `None` if the window has
-    /// room for all.
+    /// The other jobs are deferred if their expected wait is at least this. It is `None` unless the window
+    /// has been full and unable to grow while a slot was idle.
     long_wait: Option<Duration>,
     has_idle_slot: bool,
 }
 
 impl Admission {
+    /// Returns how many of a queue's jobs can run at once, and whether one of its job types has a free slot and no
+    /// job for it.
     pub(super) fn demand(&self, queue: usize) -> Demand {
         let has_idle_slot = self.slots.types().iter().any(|job_type| {
             job_type.settings.queue == queue
@@ -56,6 +63,7 @@ impl Admission {
         ages.into_iter().map(|age| age.job).collect()
     }
 
+    /// Runs at each tick. It lets jobs yield, narrows windows, and defers the jobs that should wait in the broker.
     pub(super) fn review_waiting_jobs(&mut self) {
         let waiting = self.waiting_jobs();
         for &job in &waiting {
@@ -64,32 +72,37 @@ impl Admission {
         }
         let mut policy: Vec<_> =
             (0..self.windows.len()).map(|queue| self.review_window(queue, &waiting)).collect();
-        let mut positions = FxHashMap::default();
+        let mut ranks = FxHashMap::default();
         for id in waiting {
             let job = &self.jobs[&id];
             let Some(obstacle) = obstacle_of(job) else { continue };
-            let position = positions.entry(obstacle).or_insert(1);
+            let rank = ranks.entry(obstacle).or_insert(1);
+            // After `max_hold` the broker's ack timeout is near, so a copy must replace the delivery.
             if self.now - job.delivered_at >= job.needs.max_hold {
                 self.defer(id, Duration::ZERO);
-            } else if self.must_defer(job, obstacle, *position, &mut policy[job.queue]) {
-                let delay = self.schedule_return(id, obstacle, *position);
+            } else if self.must_defer(job, obstacle, *rank, &mut policy[job.queue]) {
+                let delay = self.schedule_return(id, obstacle, *rank);
                 self.defer(id, delay);
             } else {
-                *position += 1;
+                *rank += 1;
             }
         }
     }
 
-    /// Lets others pass a job that has held them up for long enough, while it waits for something else.
+    /// Lets others pass a job that has held them up for long enough, while it waits for something else. The job
+    /// *yields*: it gives up the keys that it has no slot for, or stops counting in the lines that it holds up.
     fn yield_if_holding_up(&mut self, id: JobId) {
         let job = &self.jobs[&id];
         let job_type = &self.slots.types()[job.needs.job_type];
         let is_long = |since| self.now - since >= HOLD_UP_FOR;
+        // The bound keeps a job from starving. A job whose handler is down could not run anyway.
         let may_yield = job_type.is_down || job.times_yielded < MAX_YIELDS;
         if !may_yield || !is_long(job.delivered_at) {
             return;
         }
         let waits_in = match job.stage {
+            // The job has keys and no slot. One that must run alone keeps them while it waits for the others to
+            // end.
             Stage::Granted
                 if job.group.is_some() && !job.needs.runs_alone && is_long(job.stage_since) =>
             {
@@ -98,6 +111,7 @@ impl Admission {
             }
             Stage::Blocked(line) => Some(line),
             Stage::InRedis(line) => line,
+            // The job's type or handler is at its own bound or down, or the job waits for a batch.
             Stage::Eligible if self.slots.is_full(job_type) || job.needs.max_batch_size > 0 => None,
             _ => return,
         };
@@ -105,6 +119,7 @@ impl Admission {
             let line = &self.lines[entry.line];
             let is_in_front = match entry.state {
                 EntryState::Queued => line.admits(job.age, entry.mode),
+                // The job has the lock, or has asked Redis for it.
                 EntryState::Using => true,
                 EntryState::Inactive => false,
             };
@@ -125,6 +140,8 @@ impl Admission {
         let Demand { slots, has_idle_slot } = self.demand(queue);
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
+        // These are the waiting jobs that the window was widened for. `look_ahead` is how many deliveries it must
+        // hold to find other job types behind the backlog of one.
         let blocked =
             jobs.clone().filter(|job| has_idle_slot || job.stage != Stage::Eligible).count();
         self.windows[queue].look_ahead = self.slots.look_ahead(queue);
@@ -141,9 +158,12 @@ impl Admission {
             }
         }
         let window = &mut self.windows[queue];
+        // A wait is long if deferring all that the window holds would take less time.
         let to_defer_all =
             (DEFERRAL_COST * window.held().min(MAX_WAITING) as u32).max(MIN_DEFERRAL);
         let long_wait = window.take_crowded().then_some(to_defer_all);
+        // The oldest quarter is spared. A window of size 0 takes no deliveries until its held jobs make room, so
+        // there the quarter is rounded down and can be none.
         let spared = if window.is_zero() { count / 4 } else { count.div_ceil(4) };
         DeferralPolicy { spared, long_wait, has_idle_slot }
     }
@@ -152,15 +172,17 @@ impl Admission {
         &self,
         job: &TrackedJob,
         obstacle: Obstacle,
-        position: u32,
+        rank: u32,
         policy: &mut DeferralPolicy,
     ) -> bool {
+        // A job that waits only for its type is in nobody's way unless a slot is idle.
         let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || policy.has_idle_slot;
         let is_spared = policy.spared > 0;
         policy.spared -= usize::from(is_spared);
+        // `allowed_at` is when the job's rate limit lets it start, if Redis has said so.
         let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
             (Some(time), _) => time.saturating_sub(self.now),
-            (None, Some(pace)) => pace.expected_wait(position, self.now),
+            (None, Some(pace)) => pace.expected_wait(rank, self.now),
             (None, None) => self.time_in_stage(job),
         };
         is_in_the_way && self.now - job.delivered_at >= job.needs.max_wait
@@ -176,12 +198,12 @@ impl Admission {
     }
 
     /// Chooses the delay of a job that is being deferred.
-    fn schedule_return(&mut self, id: JobId, obstacle: Obstacle, position: u32) -> Duration {
+    fn schedule_return(&mut self, id: JobId, obstacle: Obstacle, rank: u32) -> Duration {
         let (job, now) = (&self.jobs[&id], self.now);
         let (age, was_deferred) = (now - job.age.since, job.needs.waiting_since.is_some());
         let run_time = self.slots.types()[job.needs.job_type].run_time;
         let schedule = |pace: &mut Pace| {
-            pace.schedule_return(&DeferredJob { position, age, was_deferred, run_time }, now)
+            pace.schedule_return(&DeferredJob { position: rank, age, was_deferred, run_time }, now)
         };
         match (job.allowed_at, obstacle) {
             (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),

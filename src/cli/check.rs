@@ -11,6 +11,9 @@ use crate::daemon;
 use crate::error::Error;
 use crate::handler::Handlers;
 
+/// How many of each schedule's next times are printed.
+const TIMES_SHOWN: usize = 3;
+
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// Print the effective config as JSON, with its secrets masked
@@ -26,6 +29,7 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
         return output::line(Config::schema());
     }
     let config = Config::load(path)?;
+    // This checks that the config's jobs and the program's Rust handlers fit each other.
     daemon::check(&config, handlers)?;
     for warning in config.warnings() {
         output::note(format_args!("warning: {warning}"));
@@ -46,7 +50,8 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
 fn print_schedules(config: &Config) -> Result<(), Error> {
     for (name, schedule) in &config.schedules {
         let first = schedule.next_after(Timestamp::now());
-        let times = successors(first, |time| schedule.next_after(time.timestamp())).take(3);
+        let times =
+            successors(first, |time| schedule.next_after(time.timestamp())).take(TIMES_SHOWN);
         let times: Vec<_> = times.map(|time| schedule.format_time(time.timestamp())).collect();
         let times = if times.is_empty() { "no later time".to_owned() } else { times.join(", ") };
         output::line(format_args!("schedule {name} runs {} next at {times}", schedule.job))?;

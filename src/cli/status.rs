@@ -24,7 +24,10 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    let status = client.status(true, RESPONSE_TIMEOUT, None).await;
+    // A thorough status also looks for delay queues that other processes have added. This process is no replica, so
+    // it has no report of its own.
+    let (thorough, own_report) = (true, None);
+    let status = client.status(thorough, RESPONSE_TIMEOUT, own_report).await;
     if arguments.json {
         output::json(&status)?;
     } else {
@@ -72,7 +75,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
             queue.depth.map_or("?".into(), |depth| field(depth).to_string())
         };
         // Count replicas by their reports. The broker counts several consumers for a replica whose
-        // window has grown.
+        // window has grown. A report's `paused` has an entry for each queue that its replica works on.
         let takes_jobs =
             |report: &&Report| !report.draining && report.paused.get(&queue.name) == Some(&false);
         let is_known = status.uses_redis && status.redis_error.is_none();
@@ -89,6 +92,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
             count(|depth| depth.ready),
             count(|depth| depth.delayed),
             match queue.depth {
+                // The count would leave out the dead letters that a reader holds.
                 Some(QueueDepth { dead_being_read: true, .. }) => "being read".to_owned(),
                 _ => count(|depth| depth.dead),
             },
@@ -108,6 +112,8 @@ fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
         let summary = &order.summary;
         let is_sequencer = |replica: &&Report| Some(&replica.id) == summary.sequencer.as_ref();
         let replica = status.replicas.iter().find(is_sequencer);
+        // A sequencer does not begin until the queue's other consumers have left. `blocked` counts the jobs that
+        // have their turn, but that RabbitMQ does not take from the sequencer.
         let sequencer = match (replica.map(Report::name), summary.other_consumers) {
             (None, _) => "none".to_owned(),
             (Some(name), 0) if summary.blocked > 0 => format!("{name}, blocked by RabbitMQ"),
@@ -121,6 +127,7 @@ fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
     });
     output::line("")?;
     table::print(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
+    // A key's head is the job with the first place on that key.
     let heads =
         ordered.flat_map(|(name, order)| order.keys.iter().map(move |head| (name.as_str(), head)));
     let halted: Vec<_> = heads.filter(|(_, head)| head.is_halted()).take(MAX_ROWS).collect();

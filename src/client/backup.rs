@@ -1,7 +1,8 @@
 //! Exports and imports state and records as JSON Lines, for a backup or a move to another Redis.
 //!
-//! A complete export ends with *positions*, which identify the latest commit in it. After an
-//! import, the fleet uses them to tell whether the new Redis has all the data.
+//! A complete export ends with the line `positions`. It has only the token of each position, without the epoch: that
+//! of the latest commit, and of each earlier one that a witness may name. After an import, the fleet uses them to
+//! tell whether the new Redis has all the data.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -18,7 +19,7 @@ use crate::store::{StateChange, StoredValue};
 const MAX_BATCH_LINES: usize = 100;
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// Lua's numbers are exact below this.
-const MAX_POSITION: u64 = 1 << 53;
+const MAX_TOKEN: u64 = 1 << 53;
 
 /// The values that an import has yet to write, by key, each with the time at which it expires.
 type PendingState = BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>;
@@ -95,6 +96,7 @@ impl Client {
         let mut write =
             |line: ExportLine| write(&serde_json::to_string(&line).map_err(Error::other)?);
         let store = self.store().await?;
+        // The positions are read first, so that the export has every commit that they name.
         let positions = store.witnessed_positions().await?;
         for names in Vec::from_iter(store.list_state_keys(prefix).await?).chunks(MAX_BATCH_LINES) {
             for StoredValue { name, text, expires } in store.read_saved_state(names).await? {
@@ -110,6 +112,7 @@ impl Client {
                 })?;
             }
         }
+        // A scan of the records begins and ends with an empty cursor.
         let mut cursor = with_records.then(String::new);
         while let Some(current) = cursor {
             let (next, records) = store.scan_records(&current).await?;
@@ -119,6 +122,7 @@ impl Client {
             }
             cursor = Some(next).filter(|next| !next.is_empty());
         }
+        // An export is not complete if Redis is known to have lost data.
         if with_records && prefix.is_empty() && store.loss().is_none() {
             write(ExportLine { positions: Some(positions), ..ExportLine::default() })?;
         }
@@ -158,7 +162,7 @@ impl Importer<'_> {
                 self.records.push(record);
             }
             ExportLine { key: None, record: None, positions: Some(positions), .. }
-                if positions.iter().all(|&position| position < MAX_POSITION) =>
+                if positions.iter().all(|&token| token < MAX_TOKEN) =>
             {
                 self.flush().await?;
                 // If Redis has more keys than the export, an old snapshot has brought back a key
@@ -174,6 +178,7 @@ impl Importer<'_> {
             _ => return Err(Error::invalid(usage)),
         }
         self.bytes += json.get().len();
+        // A batch's keys are locked in one request, and `bounds.keys` is the most keys that one job may have.
         let max_lines = MAX_BATCH_LINES.min(self.client.config().bounds.keys);
         if self.state.len() + self.records.len() >= max_lines || self.bytes >= MAX_BATCH_BYTES {
             self.flush().await?;
@@ -222,6 +227,7 @@ impl Importer<'_> {
                 }
             }
             let written = changes.len();
+            // The commit returns false, with nothing written, if the lease was lost. The batch is then tried again.
             if self.client.commit_state(lease, changes).await? {
                 self.outcome.written += written as u64;
                 self.outcome.unchanged += (keys.len() - written - refused.len()) as u64;

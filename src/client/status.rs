@@ -56,8 +56,9 @@ pub(crate) struct QueueStatus {
 
 impl Client {
     /// Reads the status. A server that does not answer within `time_limit` is reported as an error
-    /// in it. `own_report` replaces the replicas' reports if Redis cannot give them. See
-    /// [`Broker::depth`](crate::broker::Broker::depth) for `thorough`.
+    /// in it. `own_report` replaces the replicas' reports if Redis cannot give them. Only with
+    /// `thorough` does it look for delay queues that other processes have added, as the broker logs each miss as an
+    /// error.
     pub(crate) async fn status(
         &self,
         thorough: bool,
@@ -99,6 +100,7 @@ impl Client {
         let status = FleetStatus {
             namespace: config.namespace.clone(),
             uses_redis: config.redis.is_some(),
+            // The store exists once something has used Redis, and has learned of any loss from Redis's replies.
             state_lost: self.0.store.get().and_then(|store| store.loss()),
             redis_copies: copies.filter(|&count| count > 0).min(),
             redis_error,

@@ -100,7 +100,7 @@ pub(super) fn child_key(key: &str, name: &str) -> String {
 /// value is text.
 pub(super) fn is_in_text_table(key: &str) -> bool {
     let mut tables = key.rsplit('.').skip(1);
-    // A job or a queue may itself be named `env`.
+    // A job or a queue may itself be named `env`, so the key must also mention a handler.
     tables.any(|table| TEXT_TABLES.contains(&table)) && key.contains("handler")
 }
 

@@ -46,7 +46,7 @@ impl QueueConfig {
 }
 
 /// A queue `Q` with a sequencer adds a queue `Q.SUFFIX` for each suffix. `Q.ordered` holds the jobs
-/// whose turn has come.
+/// whose turn has come, `Q.waiting` those with a long wait for it, and `Q.parked` those behind a halt.
 pub(crate) const SEQUENCER_QUEUE_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
 
 impl Default for QueueConfig {

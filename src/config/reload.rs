@@ -25,7 +25,7 @@ impl Config {
             let (old_job, new_job) = (self.jobs.get(name)?, new.jobs.get(name)?);
             // A daemon that started without Redis cannot take up a limit or a record.
             let lacks_redis = self.redis.is_none() && new_job.needs_redis();
-            // The running job keeps its database, and the new keys were not validated for one.
+            // `database` is no live key, so the job keeps it, but the new values were validated without it.
             let lost_database = old_job.database.is_some() && new_job.database.is_none();
             (!lacks_redis && !lost_database).then_some(new_job)
         };
@@ -36,6 +36,8 @@ impl Config {
         }
 
         let (mut applied, mut need_restart) = (Vec::new(), Vec::new());
+        // `given` has the keys and values as the user gave them. The new config takes over only the applied ones,
+        // so a change that needs a restart is reported again at each reload.
         for path in differences(&self.given, &new.given) {
             let is_live = match path.as_slice() {
                 ["jobs", name, key @ ..] => {

@@ -15,7 +15,7 @@ use crate::worker::Worker;
 /// it.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Reloads the config when its file changes, and when `requested` is notified.
+/// Reloads the config when its file changes, and when `requested` is notified, as on SIGHUP.
 pub(super) async fn watch(worker: &Worker, requested: &Notify) {
     let Some(path) = worker.config().path.clone() else { return };
     let mut loaded = tokio::fs::read(&path).await.ok();

@@ -28,6 +28,7 @@ pub(crate) const SCHEMA: &str = concat!(
 pub(crate) const SCHEMA_VERSION: i32 = 2;
 
 const READ_VERSION: &str = "SELECT leasehold.version()";
+/// The end of a query that has one row if `leasehold.version()` exists. `p` is that function, and `n` its schema.
 const FROM_VERSION_FUNCTION: &str = "FROM pg_proc p JOIN pg_namespace n ON n.oid = p.pronamespace \
                                      WHERE n.nspname = 'leasehold' AND p.proname = 'version'";
 /// The start of a migration's transaction. An upgrade that waits for a lock holds up every job

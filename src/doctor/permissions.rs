@@ -26,8 +26,10 @@ pub(super) async fn check(
     for (queue, settings) in config.work_queues() {
         let mut names = non_delay_queue_names(queue, settings);
         for delayed in queues_with_delays(queue, settings) {
+            // There is a delay queue for each binary digit of a delay. The first and the last stand for all.
             let levels = delay_queue_names(&delayed, MAX_DELAY);
             names.extend(levels.first().into_iter().chain(levels.last()).cloned());
+            // These two exchanges bring back a delayed message whose routing key no longer spells a delay.
             names.extend(fallback_exchange_names(&delayed));
         }
         let mut lacking = Vec::new();
@@ -44,6 +46,7 @@ pub(super) async fn check(
             }
         }
         for binding in &settings.bindings {
+            // A test of a binding also needs rights on the queue, so it is made only if nothing is lacking so far.
             if lacking.is_empty() && !inspector.may_bind(queue, &binding.exchange).await {
                 lacking.push(format!("read on {}", binding.exchange));
             }
@@ -72,6 +75,7 @@ pub(super) fn cannot_publish(inspector: &Inspector, config: &Config) -> Finding 
 /// Returns the fix that grants the user every permission that the config needs.
 fn grant_all(inspector: &Inspector, config: &Config) -> String {
     let queues = config.work_queues().map(|(queue, _)| format!(r"{}(\..+)?", escape(queue)));
+    // RabbitMQ gives names that begin with `amq.gen-` to the queues that are declared with no name.
     let own: Vec<_> = queues.chain([r"amq\.gen-.+".to_owned()]).collect();
     let bindings = config.work_queues().flat_map(|(_, queue)| &queue.bindings);
     let bound: BTreeSet<_> =

@@ -1,4 +1,9 @@
-//! Checks the arguments and policies of a work queue and of its side queues (see `side_queues.rs`).
+//! Checks the arguments and policies of a work queue and of its *side queues*: its dead-letter queue, its delay
+//! queues, and the queues that hold the jobs of an ordered queue.
+//!
+//! In a `WorkQueueSetup`, `work` and `dead` say how the work queue and its dead-letter queue were declared, and
+//! `policies` is `None` if the vhost's policies cannot be read. `Settings` are arguments or a policy's definition,
+//! under the names that policies use. `risk_to_jobs` describes the harm of one setting, or gives `None` if it is safe.
 
 use serde_json::Value;
 
@@ -71,6 +76,7 @@ impl WorkQueueSetup<'_> {
         let all = policies.iter().map(|policy| &policy.definition).chain([&arguments]);
         let limits: Vec<_> =
             all.filter_map(|settings| settings.get("delivery-limit")?.as_i64()).collect();
+        // A negative limit means that there is none.
         let has_limit =
             limits.iter().any(|&limit| limit >= 0) || limits.is_empty() && has_default_limit;
         let finding = |severity, why| {
@@ -90,8 +96,10 @@ impl WorkQueueSetup<'_> {
         findings
     }
 
-    /// Checks `effects`, the settings that a probe found on a queue named like the `side` queues.
+    /// Checks `effects`, the settings that a probe found on a queue named like the `side` queues. A *probe*
+    /// measures the effects of policies by trying them on a queue of its own.
     pub fn probe_findings(&self, side: &SideQueues, effects: &Settings) -> Vec<Finding> {
+        // A fix sets a policy whose priority is one above that of the policy that it overrides.
         let unseen = Policy { priority: HIGH_PRIORITY - 1, ..Policy::default() };
         let fix = format!("if it is not an operator policy, {}", exempt_side_queues(self, &unseen));
         let finding_for = |(key, value): (&String, &Value)| {
@@ -121,6 +129,7 @@ impl WorkQueueSetup<'_> {
         if declaration.is_auto_delete {
             add_problem("is auto-delete, so it goes with its last consumer, messages and all");
         }
+        // The search for the queue's arguments ended early, so it may have more than were found.
         if declaration.is_partial {
             let what = format!(
                 "not all arguments of {queue} can be read, as its name is long or we may not configure it"
@@ -221,6 +230,7 @@ impl WorkQueueSetup<'_> {
                 "unless a policy gives it a dead-letter exchange, RabbitMQ drops a job at its delivery limit",
             ),
         };
+        // With no policy to override, the fix gets the priority 0, which is one above this.
         let none = Policy { priority: -1, ..Policy::default() };
         let current = policies
             .iter()

@@ -6,7 +6,8 @@ pub(crate) struct Identity<'a> {
     pub queue: &'a str,
     pub job: &'a str,
     pub id: &'a str,
-    /// The body as it was sent, or `None` if the id comes from the job's `id` template.
+    /// The body as it was sent, or `None` if the id comes from the job's `id` template. Without a template, two
+    /// messages with one id and different bodies are two jobs.
     pub body: Option<&'a [u8]>,
 }
 

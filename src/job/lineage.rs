@@ -14,7 +14,7 @@ const MAX_PART_LENGTH: usize = 32;
 /// Copies carry it in the `leasehold-lineage` header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Lineage {
-    /// A digest of the first message. Equal messages have the same digest.
+    /// A digest of the *first* message, the one that the producer sent. Equal messages have the same digest.
     pub content_digest: String,
     /// The id that all copies share. No other message has it, not even an equal one.
     pub id: String,
@@ -30,7 +30,8 @@ pub(crate) struct Lineage {
     /// When the message last went to the dead letters, in Unix milliseconds, or 0 if that is not known
     /// to have happened.
     pub died_at: u64,
-    /// Whether this message or an equal one has had an effect, with nothing to tell which.
+    /// Whether this message or an equal one has had an effect, with nothing to tell which. The message then
+    /// becomes a dead letter with the reason `maybe_done`.
     pub is_maybe_done: bool,
 }
 
@@ -63,7 +64,8 @@ impl Lineage {
     }
 
     /// The lineage of a job's follow-up at `index`. `parent` is the full name of the job's own lineage.
-    /// The result is the same each time the follow-up is sent.
+    /// The result is the same each time the follow-up is sent, so each sending counts as a copy. The digest is unique
+    /// by itself, and the id is only a placeholder.
     pub fn of_follow_up(parent: &str, index: u64) -> Self {
         Self::copied(digest(&[parent.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
     }
@@ -129,9 +131,10 @@ impl Display for Lineage {
 /// Joins a random prefix for the process and a counter, which is cheaper than a random id for each
 /// message.
 fn new_id() -> String {
+    const PROCESS_PREFIX_LENGTH: usize = 12;
     static PROCESS: LazyLock<String> = LazyLock::new(|| digest(&[random_id().as_bytes()]));
     static SERIAL: AtomicU64 = AtomicU64::new(0);
-    format!("{}{:x}", &PROCESS[..12], SERIAL.fetch_add(1, Ordering::Relaxed))
+    format!("{}{:x}", &PROCESS[..PROCESS_PREFIX_LENGTH], SERIAL.fetch_add(1, Ordering::Relaxed))
 }
 
 #[cfg(test)]

@@ -4,6 +4,9 @@
 
 use std::fmt::{self, Display};
 
+/// The longest name of a fan-in that is read, as any producer can set the header.
+const MAX_NAME_LENGTH: usize = 64;
+
 /// The value of the `leasehold-origin` header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
@@ -16,12 +19,14 @@ pub(crate) enum Origin {
     Then {
         fan_in: String,
     },
+    /// One of the config's schedules has published the job.
     Schedule,
 }
 
 impl Origin {
     pub fn parse(text: &str) -> Option<Self> {
-        let name = |name: &str| (name.len() <= 64).then(|| name.to_owned());
+        let name = |name: &str| (name.len() <= MAX_NAME_LENGTH).then(|| name.to_owned());
+        // No valid value has a fourth word, so the rest need not be split.
         match text.splitn(4, ' ').collect::<Vec<_>>()[..] {
             ["child", fan_in, index] => {
                 Some(Self::Child { fan_in: name(fan_in)?, index: index.parse().ok()? })

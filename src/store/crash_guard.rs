@@ -1,5 +1,6 @@
 //! The marks of the guard against crash loops. A *mark* says that a session has begun to run a message
-//! and has not finished it. A *fingerprint* identifies the message across redeliveries.
+//! and has not finished it. A *fingerprint* identifies the message across redeliveries. A mark that outlasts its
+//! run counts as a crash.
 
 use std::collections::HashMap;
 

@@ -70,12 +70,15 @@ pub(super) fn check_own_duplicates<'a>(
     config: &Config,
 ) -> Result<(), String> {
     let Some(settings) = config.jobs.get(job) else { return Ok(()) };
+    // Only an `id` template is checked, as it can give a follow-up its parent's id by mistake.
     let Some(template) = &settings.id else { return Ok(()) };
     follow_ups.try_for_each(|follow_up| {
+        // A follow-up may use a job's former name. One that is delayed past `remember` finds no record.
         let is_same_job = config.job_by_any_name(&follow_up.job).is_some_and(|(name, _)| name == job);
         if !is_same_job || follow_up.delay() >= settings.remember() {
             return Ok(());
         }
+        // Decode the message that the follow-up would become, to learn its id.
         let new = NewJob::new(job, follow_up.id.as_deref().unwrap_or_default(), follow_up.payload.get());
         match decode(config, job, &new.as_received(&settings.queue)) {
             Ok(decoded) if ids.contains(&&*decoded.id) => Err(format!(

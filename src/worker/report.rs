@@ -1,5 +1,7 @@
 //! The replica's heartbeat. It reports the replica to the fleet, and fetches the operator's controls (pause
 //! and cancel) and questions. This file also decides whether the replica is ready.
+//!
+//! A *question* asks each replica what it holds of one job or of one lock's line, and the dispatcher answers it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,6 +18,8 @@ use super::shared::{Activity, Shared};
 use crate::store::{JobReport, Question, ReplicaAnswer, Report, Store};
 
 const PERIOD: Duration = Duration::from_millis(500);
+/// How often a replica that has never been ready looks whether it is.
+const READINESS_POLL: Duration = Duration::from_millis(20);
 
 pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events: Events) {
     let Some(store) = &shared.store else { return };
@@ -25,7 +29,9 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
         let report = describe(&shared, started);
         let text = serde_json::to_string(&report).unwrap_or_default();
         let heartbeat = store.heartbeat(&text, &controls_version).await;
+        // `is_listed` is set for good once the fleet has been told that this replica is ready.
         shared.is_listed.fetch_or(report.ready && heartbeat.is_ok(), Ordering::Relaxed);
+        // The heartbeat returns the controls only if their version has changed.
         if let Ok(Some(controls)) = heartbeat {
             controls_version.clone_from(&controls.version);
             // The questions reach the dispatcher before the controls, so that an answer describes a job as
@@ -34,6 +40,8 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
             events.send(ReplicaEvent::ControlsChanged(controls));
+            // These tasks clean up after queues that are no longer ordered. A queue's first sequencer changes the
+            // controls' version, so this is the time to look.
             order_cleanup.start_tasks(&shared);
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };
@@ -56,7 +64,7 @@ async fn first_readiness(shared: &Shared, was_ready: bool) {
         return std::future::pending().await;
     }
     while !troubles(shared).is_empty() {
-        sleep(PERIOD / 25).await;
+        sleep(READINESS_POLL).await;
     }
 }
 

@@ -16,20 +16,20 @@ pub(super) const UNREADY_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) struct UnsettledJobs {
     gauge: IntGauge,
-    last_serial: AtomicU64,
+    next_serial: AtomicU64,
     /// Since when each job is held up and why, by a serial that puts the oldest first.
     jobs: Mutex<BTreeMap<u64, (Instant, String)>>,
 }
 
 impl UnsettledJobs {
     pub fn new(gauge: IntGauge) -> Self {
-        Self { gauge, last_serial: AtomicU64::new(0), jobs: Mutex::default() }
+        Self { gauge, next_serial: AtomicU64::new(0), jobs: Mutex::default() }
     }
 
-    /// Counts one more job, and returns its serial.
+    /// Counts one more job in the metric, and returns its serial. It counts for `trouble` once it has a cause.
     pub fn add(&self) -> u64 {
         self.gauge.inc();
-        self.last_serial.fetch_add(1, Ordering::Relaxed)
+        self.next_serial.fetch_add(1, Ordering::Relaxed)
     }
 
     pub fn set_cause(&self, serial: u64, cause: String) {

@@ -1,4 +1,7 @@
 //! A delivery: a message that the broker holds for us until we ack it, reject it or hand it back.
+//!
+//! The *settler* is the task that sends a channel's acks and nacks. A *watcher* is a callback that learns what became
+//! of an ack. An ack is *safe* once the broker has received it, and the queue has had time to store it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -24,13 +27,16 @@ pub(super) struct ChannelContext {
     /// Counts the channel's deliveries that exist. `held_bytes` sums their bodies.
     pub unsettled: TaskTracker,
     pub held_bytes: AtomicUsize,
+    /// The text that the names of the queue's delay queues begin with.
     pub delay_prefix: String,
     /// Whether the queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
+    /// After this many deliveries a message is replaced with a copy, to keep it below the delivery limit.
     pub deliveries_before_copy: u32,
 }
 
-/// What a delivery is for, by the state of its channel when it arrived. See `draining.rs`.
+/// What a delivery is for, by the state of its channel when it arrived. Only a *draining* channel, which waits
+/// for its last jobs and then closes, has deliveries that are not to run. See `draining.rs`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum DeliveryPurpose {
     Run,
@@ -160,6 +166,7 @@ impl Delivery {
 
     /// Whether the message has come out of one of its queue's delay queues.
     pub fn was_delayed(&self) -> bool {
+        // RabbitMQ's `x-death` header lists the queues in which the message has expired or been rejected.
         let deaths = self.incoming.headers().deaths();
         let mut queues =
             deaths.as_array().into_iter().flatten().filter_map(|death| death["queue"].as_str());
@@ -203,8 +210,8 @@ impl Delivery {
         Arc::make_mut(&mut self.incoming.message).own_headers.expires = Some(time);
     }
 
-    /// Makes a *local delivery*: a duplicate with a place, by which the sequencer's own replica
-    /// runs the job without a trip through `Q.ordered`. Settling it settles nothing in the broker.
+    /// Makes a *local delivery*: a twin of this one with a place, by which the sequencer's own replica runs the job
+    /// without a trip through the queue that jobs are forwarded to. Settling it settles nothing in the broker.
     /// The future gives its watchers if it is acked, and `None` if it ends in any other way.
     pub fn local_delivery(
         &self,
@@ -222,7 +229,10 @@ impl Delivery {
             deliveries_before_copy: self.context.deliveries_before_copy,
         };
         let incoming = self.incoming.with_place(place);
-        let local = Self::new(incoming, self.tag, 0, DeliveryPurpose::Run, Arc::new(context));
+        // A local delivery is never handed back to the broker, so its subscription does not matter.
+        let subscription = 0;
+        let local =
+            Self::new(incoming, self.tag, subscription, DeliveryPurpose::Run, Arc::new(context));
         let broker = self.context.settlements.clone();
         let watchers = async move {
             loop {
@@ -247,6 +257,7 @@ impl Delivery {
     pub fn ack(mut self) {
         self.settlement = match self.purpose {
             DeliveryPurpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
+            // An ack now would make room for one more delivery on the draining channel.
             DeliveryPurpose::HandBack | DeliveryPurpose::Redistribute => {
                 |delivery, watchers| Settlement::AckAtClose(delivery.tag, watchers)
             }

@@ -68,6 +68,7 @@ impl DrainingChannels {
     /// Begins to drain a channel. If it has no subscriptions, a nack brings it no further delivery,
     /// so it hands deliveries back at once.
     pub(super) fn add(&mut self, mut channel: ConsumerChannel) {
+        // Each delivery that arrives from now on carries this purpose, which tells its receiver what to do with it.
         channel.purpose = DeliveryPurpose::HandBack;
         let subscriptions = channel.subscriptions();
         let redistribute = CancellationToken::new();
@@ -90,7 +91,8 @@ impl DrainingChannels {
         });
     }
 
-    /// Sets whether deliveries must go back to the queue in their order. See `hand_back_order.rs`.
+    /// Sets whether deliveries must go back to the queue in their order. A close alone shuffles those of
+    /// several subscriptions, so the channel then cancels these and nacks each delivery. See `hand_back_order.rs`.
     pub fn set_keeps_order(&self, keeps_order: bool) {
         self.keeps_order.store(keeps_order, Ordering::Relaxed);
     }
@@ -160,5 +162,6 @@ async fn drain(
         }
     }
     let keeps_order = keeps_order.load(Ordering::Relaxed) && channel.subscriptions() > 0;
+    // The last acks make room for more deliveries, which are passed on although they can no longer be settled.
     channel.close(keeps_order, |delivery| drop(arrivals.send(Ok(delivery)))).await;
 }

@@ -3,6 +3,9 @@
 //! One "multiple" ack settles every earlier tag of its channel, running jobs included. So a single
 //! task, the *settler*, settles all of a channel's deliveries, and uses that form only below the
 //! oldest tag that is still unsettled.
+//!
+//! A *watcher* is a callback that waits for an ack to reach a stage: `Received` by the broker, or `Safe`, when the
+//! queue has also had time to store it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -39,7 +42,8 @@ pub(super) enum Settlement {
     RoundTrip(AckWatcher),
     /// The channel's window is now this large.
     Window(usize),
-    /// From now on, deliveries that are handed back stay with the channel and are not nacked.
+    /// From now on, deliveries that are handed back stay with the channel and are not nacked. A channel that
+    /// drains asks for this, as each nack would bring it another delivery.
     KeepHandedBack,
     /// The deliveries that have stayed with the channel so far are nacked.
     NackHandedBack,
@@ -188,6 +192,7 @@ async fn send_settlements(
         batch.acks.clear();
         on_sent(std::mem::take(&mut batch.watchers));
     }
+    // Deliveries now see that they cannot be acked, and the two reporting futures of `settle_all` can end.
     drop((settlements, on_sent));
     sleep_until(may_close_at).await;
     Ok(batch.handed_back.unwrap_or_default())

@@ -87,12 +87,14 @@ impl Client {
         error: &reqwest::Error,
         sent_at: Instant,
     ) -> Option<String> {
+        // In a refusal the endpoint has turned down our TLS handshake, so it has not read the request.
         if error.is_connect() || tls::is_refusal(error) {
             return Some(self.describe_error(error));
         }
         // An endpoint that refuses a handshake also resets the connection, and a request that is
         // being written may meet the reset first. A connection that only reads is sure to see why.
         let config = self.state.lock().tls.as_ref().map(|(_, config)| Arc::clone(config))?;
+        // A later failure is not that of a handshake, and the extra handshake would not go through a proxy.
         if sent_at.elapsed() > self.connect_timeout || self.may_use_proxy() {
             return None;
         }

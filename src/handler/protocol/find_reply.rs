@@ -2,6 +2,9 @@
 //!
 //! Text that is no valid reply is either ordinary output or a *malformed* reply, which fails the
 //! attempt. The two are told apart by whether the text has a reply's field names.
+//!
+//! A `process` child's reply repeats `seq`, the number of the call that it answers. The field `outcome` says which
+//! kind of reply it is.
 
 use std::fmt;
 use std::ops::Range;
@@ -166,7 +169,8 @@ fn without_bom(text: &[u8]) -> &[u8] {
 /// Returns where the word `outcome` last stands in quotes. Single quotes count, because a printed
 /// Python dict has them.
 fn mention_of_outcome(text: &[u8]) -> Option<usize> {
-    text.windows(9).rposition(|word| word == b"\"outcome\"" || word == b"'outcome'")
+    let quoted_length = "'outcome'".len();
+    text.windows(quoted_length).rposition(|word| word == b"\"outcome\"" || word == b"'outcome'")
 }
 
 /// Which of a reply's fields a JSON object has, up to its end or its first syntax error.
@@ -210,6 +214,8 @@ impl<'de> Visitor<'de> for &mut SeenFields {
                 // A script that prints its statistics may well use these names, so they count only
                 // if their value looks like a reply's.
                 let value = map.next_value::<Value>()?;
+                // `publish` lists objects with an `exchange`, `failed` lists objects with an `index`, and `then` is
+                // an object with a `job`.
                 let telling_field =
                     value[0].get("exchange").or(value[0].get("index")).or(value.get("job"));
                 self.has_done_field |= telling_field.is_some();

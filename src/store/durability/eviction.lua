@@ -1,6 +1,13 @@
 -- Checks whether Redis may have evicted our keys. An `allkeys-*` value of `maxmemory-policy` can evict any of them,
 -- and a `volatile-*` one only state that was given a TTL under another policy. Redis does not say which keys it has
 -- evicted, so while it can evict ours, any eviction counts as a loss.
+--
+-- `context.meta`, `get`, `number` and `set` use the namespace's meta hash. These of its fields matter here:
+--   ttl_until       when the last TTL that was given to state runs out
+--   migration       set while a walk over the keys is under way, which replaces those TTLs with listed expiries
+--   evicted         Redis's count of evicted keys at the last check
+--   can_be_evicted  whether Redis could evict our keys at the last check
+--   commit          the token of the latest commit
 
 local context, expiries = import("context"), import("expiries")
 
@@ -30,6 +37,7 @@ function eviction.check()
   local limit = number("maxmemory")
   context.set("can_be_evicted", is_exposed and limit > 0 and "1")
   if context.meta.can_be_evicted and number("used_memory") - number("mem_not_counted_for_evict") > NEAR_LIMIT * limit then
+    -- This call then grants no new request.
     context.closed = "full"
   end
 end

@@ -3,17 +3,20 @@
 --
 -- A replica that drops off the primary's list may have been promoted, and then this primary's writes
 -- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it.
+-- The *meta hash* has the namespace's own settings and counters, and `context.get` and `context.set` use its fields.
 --
--- ARGV     the format; the caller's session; its longest lease (ms); its epoch; "1" if `replicas` may fall;
---          "1" if the caller waits for replicas at all
--- Returns  in MessagePack: the summary; the replicas that are listed, online and expected; and whether
---          fewer than expected have been online for long
+-- ARGV     the version of the keys' layout; the caller's session; its longest lease (ms); its epoch;
+--          "1" if `replicas` may fall; "1" if the caller waits for replicas at all
+-- Returns  in MessagePack: the summary (this write's position, the last commit, and any loss); the replicas that are
+--          listed, online and expected; and whether fewer than expected have been online for long
 
 -- A missing replica is expected for this long, which is longer than Sentinel takes to announce a failover.
 local MISSING_FOR_MS = 5000
 
 local context = import("context")
 if context.meta.format ~= ARGV[1] or context.meta.epoch ~= ARGV[4] then return redis.error_reply("EPOCH the caller must join again") end
+-- This makes a write that changes nothing, after which even a Redis that is out of memory takes the script's
+-- writes.
 context.allow_writes()
 
 local info = redis.call("INFO", "replication")
@@ -31,6 +34,7 @@ else
   if is_overdue and ARGV[5] == "1" then context.set("replicas", online) end
 end
 
+-- If Redis forgets its locks, it grants nothing until the longest lease has run out.
 import("loss").note_lease(tonumber(ARGV[3]))
 context.set("replication_id", context.info_field(info, "master_replid") or "")
 context.set("token", context.next_token())

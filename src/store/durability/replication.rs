@@ -29,10 +29,14 @@ const CHECK_SPACING: Duration = Duration::from_millis(10);
 /// What `replication.lua` returns.
 #[derive(serde::Deserialize)]
 struct Replicas {
+    /// The position of the check's write, and what Redis knows of its last commit and of any loss.
     summary: Summary,
+    /// How many replicas are connected, online or not.
     listed: u32,
     online: u32,
+    /// How many must confirm a write under `auto`. It includes those that have lately gone missing.
     expected: u32,
+    /// Fewer than `expected` have been online for longer than a failover takes to be announced.
     is_missing_for_long: bool,
 }
 
@@ -48,12 +52,14 @@ impl Session {
     }
 
     /// Waits until the replicas have all that was answered before this call, on the connection `serial`.
+    /// Each connection to the primary has a new serial, and this fails once that connection is given up.
     pub async fn await_replicas(&self, serial: Option<u64>) -> Result<(), StoreError> {
         if self.is_confirmed_at_once() && self.health.borrow().serial() == serial {
             return Ok(());
         }
         let (begun, mut latest) = (*self.checks.begun.lock(), self.checks.latest.subscribe());
-        self.want_check(true);
+        let is_urgent = true;
+        self.want_check(is_urgent);
         let check = async {
             latest.wait_for(|check| check.number > begun).await.map(|check| check.clone())
         };
@@ -67,6 +73,7 @@ impl Session {
     /// Runs a check whenever one is wanted, and at least once in each `POLL_PERIOD`.
     pub async fn keep_checking_replicas(&self, node: &Node) -> Result<Infallible, StoreError> {
         let mut connection = node.another_connection().await?;
+        // A missing replica may have been promoted. So the script stops expecting it only if this allows it.
         let mut may_expect_fewer = false;
         let mut waits = self.config.wait_for_replicas != WaitForReplicas::Count(0);
         loop {
@@ -77,6 +84,7 @@ impl Session {
                 WaitForReplicas::Count(count) => count.into(),
             };
             let confirmed = match wait(&mut connection, wanted).await {
+                // This Redis has no WAIT, so `auto` goes on without waiting for replicas.
                 Err(error) if is_unknown_command(&error) && self.is_auto() => {
                     waits = false;
                     continue;
@@ -145,10 +153,14 @@ impl Session {
     ) -> Result<Replicas, StoreError> {
         let epoch = self.durability.borrow().epoch();
         let mut script = self.script(&REPLICATION);
+        // `FORMAT` is the version of the keys' layout. Redis notes the longest lease, to know for how long it must
+        // grant nothing if it forgets its locks.
         let longest_lease = self.longest_lease.load(Ordering::Relaxed);
         script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer, waits));
         let replicas: Replicas = decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
-        self.note_answer(&replicas.summary, false);
+        // The write is confirmed only by the WAIT that follows.
+        let is_confirmed = false;
+        self.note_answer(&replicas.summary, is_confirmed);
         Ok(replicas)
     }
 

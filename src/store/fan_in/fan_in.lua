@@ -1,7 +1,10 @@
 -- Keeps one fan-in: a parent's children, and the `then` job that runs when all have ended. Each operation is safe
 -- to repeat.
 --
--- KEYS[3]  the sorted set of keys that are to expire
+-- The *parent* is the job whose reply began the fan-in, and a child's *ending* is what is kept of how it ended.
+-- KEYS[1] and KEYS[2] are given to every script, and are not used here.
+--
+-- KEYS[3]  the sorted set of keys that are to expire, each with its time; another script deletes them
 -- KEYS[4]  the fan-in's hash:
 --            count, ended   how many children it has, and how many have ended
 --            <outcome>      how many have ended with that outcome

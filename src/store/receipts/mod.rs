@@ -10,7 +10,7 @@
 //! begin with. A *first* message is one as its producer sent it, and not a copy. A delivery is *taken*
 //! once a redelivery has replaced it, and may then have no effect.
 //!
-//! Receipts are added and removed, in order, by the calls of the worker's lock client.
+//! Receipts are added and removed, in order, by the worker's *lock client*, the task that calls the lock table.
 //!
 //! - `delivery.rs` is the worker's handle on one delivery's receipts, and `name.rs` builds their text.
 //! - `matching.rs` matches a redelivery with its earlier delivery.

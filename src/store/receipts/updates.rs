@@ -1,4 +1,7 @@
 //! A session's open deliveries, and the queue of receipt changes that Redis has yet to get.
+//!
+//! A receipt's *holder* names one delivery, and its *stem* is the text that all receipts of that delivery begin with.
+//! A delivery is *taken* once a redelivery has replaced it. The *lock client* is the task that calls the lock table.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicU64;
@@ -12,13 +15,18 @@ use super::liveness::Liveness;
 /// A change to the receipts in Redis.
 pub(in crate::store) enum ReceiptUpdate {
     Add(String),
-    /// Removes the receipts `held` and `done` of this stem, and looks at no other.
+    /// Removes the receipts `held` (the delivery has arrived) and `done` (its job has committed) of this stem,
+    /// and looks at no other.
     Remove(String),
     /// Ends the receipts of a delivery whose ack is safe, by the rules of `release` in `receipts.lua`.
     Release {
         stem: String,
+        /// A further message of the lineage may come at any time, so the job's commit must stay known.
         keeps: bool,
+        /// The delivery is a redelivery, so its release may also end the receipts of the deliveries that it
+        /// repeats.
         is_redelivery: bool,
+        /// The delivery has sent follow-ups and gives up their receipts, so none may be sent again.
         has_sent: bool,
     },
     /// The sender is answered once Redis has all earlier updates.
@@ -33,24 +41,27 @@ pub(in crate::store) struct SessionReceipts {
     /// ends, or is found to be taken. Lock this before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
+    /// The repair after a failover must not mark these as acked.
     pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.
     pub repaired_epoch: AtomicU64,
     /// This wakes the lock client when `unsent` stops being empty, or when somebody waits for a flush.
     pub changed: Notify,
+    /// This tells whether other replicas may have taken this session's deliveries.
     pub liveness: Mutex<Liveness>,
     /// The serial of the next holder.
     pub next_holder: AtomicU64,
-    /// Each lock serves the content digests with certain first characters. It holds the content whose
-    /// match was last undecided, and the time of that match.
+    /// These locks make equal redeliveries take turns at being *matched* with their earlier deliveries. The first
+    /// character of a message's content digest picks the lock. It holds the digest whose match Redis last left
+    /// undecided, and the time of that match.
     pub matching: [AsyncMutex<Option<(String, Instant)>>; 32],
 }
 
 impl SessionReceipts {
     pub fn push(&self, update: ReceiptUpdate) {
-        let is_awaited = matches!(update, ReceiptUpdate::Flush(_));
+        let is_flush = matches!(update, ReceiptUpdate::Flush(_));
         let mut unsent = self.unsent.lock();
-        if unsent.is_empty() || is_awaited {
+        if unsent.is_empty() || is_flush {
             self.changed.notify_one();
         }
         unsent.push_back(update);

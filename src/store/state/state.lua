@@ -2,7 +2,8 @@
 --
 -- Redis undoes nothing when a script fails. So a commit writes state only with SET and DEL, which no
 -- key's type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
--- Its first write, the proof, may still raise. No later one does.
+-- Its first write may still raise, and no later one does. That write is the *proof*, by which a repeat of the commit
+-- finds that it has been made.
 
 local context = import("context")
 local call, try, meta = redis.call, redis.pcall, context.meta
@@ -25,14 +26,15 @@ end
 -- ms, and a detail. What a write does not have is false. The kinds are those of `WriteKind` in Rust:
 --   STATE    no value deletes the key; the detail is the channel to announce it on
 --   RECORD   the detail is the record's name
---   RECEIPT  the value is the member; the detail is its holder, for a job's own receipt
+--   RECEIPT  the value is a member of the sorted set; for a job's own receipt, the detail names its delivery
 --   OUTPUTS  the detail is the lineage
 --   HISTORY  the detail is how many changes to keep; if it is negative, only where there is a history
 --   PROOF    a key that answers a repeat of the commit, where no receipt does
 local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF = 1, 2, 3, 4, 5, 6
 state.WRITE_LENGTH, state.RECEIPT = 5, RECEIPT
 
--- Only a pattern that covers the whole namespace matches both of these names.
+-- Whether the Redis user's ACL lets it write every key of the namespace. Only a key pattern that covers the whole
+-- namespace matches both the bare prefix and the prefix with a NUL.
 local prefix = context.prefix
 local may_write_all
 local function is_unrestricted()
@@ -59,7 +61,8 @@ end
 
 local is_any_taken
 
--- Whether a redelivery has taken the place of one of the commit's jobs.
+-- Whether a redelivery has taken the place of one of the commit's jobs, which may then have no effect. The
+-- namespace's `meta.taken_until` is set only while some delivery is marked as taken, so most commits check nothing.
 function state.is_taken(writes, first, last)
   if is_any_taken == nil then is_any_taken = meta.taken_until and import("receipts").is_any_taken() end
   for i = first, is_any_taken and last or 0, 5 do
@@ -68,6 +71,8 @@ function state.is_taken(writes, first, last)
   return false
 end
 
+-- `meta.has_listed_state` says that some state expires by the list of expiries.lua, and not by a TTL. A write with
+-- no life must then take its key off that list.
 local function set_expiry(key, life)
   if life or meta.has_listed_state then pcall(import("expiries").set_for_state, key, life and context.now + life) end
 end
@@ -82,6 +87,7 @@ end
 local function write_state(key, value, life, channel)
   if value then call("SET", key, value) else call("DEL", key) end
   set_expiry(key, value and life)
+  -- Only a namespace that has held state makes its jobs wait after a loss of data.
   if value and not meta.has_state then context.set("has_state", "1") end
   -- A watcher reads a value that is too large to announce, and polls for the announcements that it misses.
   try("SPUBLISH", channel, not value and "null" or #value <= 65536 and value or "")
@@ -107,6 +113,7 @@ function state.write(writes, first, last, token)
     end
     if not is_commit_noted and (kind == STATE or kind == RECORD or kind == RECEIPT) then
       is_commit_noted = true
+      -- This notes the call's token, so that a Redis which later lacks it is known to have lost data.
       context.note_commit()
     end
   end

@@ -25,6 +25,7 @@ impl Dispatcher {
         self.shared.metrics.held_bytes.set(held_bytes as i64);
     }
 
+    /// Leaves a summary of the running jobs and of the lines where the task that sends the report reads it.
     pub(super) fn note_activity(&self) {
         let last_start = self.calls.values().map(|call| call.handler.started).max();
         *self.shared.activity.lock() = Activity {
@@ -51,6 +52,7 @@ impl Dispatcher {
         (self.now - time).as_millis() as u64
     }
 
+    /// Describes the jobs with this *label*, which is a job's name and its id.
     fn jobs_labelled(&self, label: &str) -> Vec<HeldJob> {
         let jobs = self.jobs.iter().filter(|(_, job)| job.request.label == label);
         let held = jobs.take(MAX_JOBS_OF_A_LINE).map(|(id, job)| {
@@ -74,6 +76,7 @@ impl Dispatcher {
         let mut calls: Vec<_> =
             self.calls.iter().map(|(&id, call)| (call.handler.started, id)).collect();
         calls.sort_unstable();
+        // A call is kept under the `JobId` of its first job.
         let describe = |(started, id)| {
             let job = self.jobs.get(id).ok()?;
             Some(RunningJob {

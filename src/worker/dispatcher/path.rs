@@ -29,6 +29,8 @@ pub(super) enum Input {
 }
 
 impl Dispatcher {
+    /// Takes the step that follows from `input`. It fails if the input names something that the dispatcher does not
+    /// hold.
     pub(super) fn advance(&mut self, input: Input) -> Result<(), Missing> {
         use Input::{Admission, Redis, Task};
         match input {
@@ -38,6 +40,8 @@ impl Dispatcher {
             Task(JobEvent::Delivered { queue, delivery, bytes, decoded }) => {
                 self.decode(queue, delivery, bytes, decoded)?
             }
+            // A delivery that is slow to decode comes back here. Some jobs are looked up in Redis before they are
+            // admitted, such as a debounced job or a `then` job.
             Task(JobEvent::Decoded(id, job)) => self.look_up_or_admit(id, job)?,
 
             // 2. Admit. The job joins the replica's line for each of its keys, and waits for a slot.
@@ -51,12 +55,14 @@ impl Dispatcher {
             Admission(Action::HandBack { job }) => self.hand_back(job)?,
 
             // 3. Lock. The job asks Redis for its keys, and Redis grants them with their state. The
-            // other jobs of a batch, or of a grouped commit, then join that request.
+            // other jobs of a batch, or of a grouped commit, then join that request. `keeps` says which
+            // locks the replica has just had, and may keep even if other replicas wait for them.
             Admission(Action::RequestLocks { group, job, keeps }) => {
                 self.request_locks(group, job, keeps)?
             }
             // An answer can have been on its way when its request was released.
             Redis(group, _) if !self.groups.contains_key(&group) => {}
+            // `allowed_in` is set if a rate limit is all that holds the request back.
             Redis(group, LockEvent::Waiting { lock, allowed_in }) => {
                 self.admission.told_to_wait(group, &lock, allowed_in)
             }
@@ -75,6 +81,7 @@ impl Dispatcher {
             Redis(group, LockEvent::Refused(error)) => {
                 self.on_refused(group, |job| job.attempts().fail(error, None))?
             }
+            // The request has expired, or Redis is not available. It may be made again.
             Redis(group, LockEvent::Dropped(_)) => self.on_request_dropped(group),
 
             // 4. Run. The handler is called, and is stopped if the lease is about to end. How the call
@@ -89,17 +96,19 @@ impl Dispatcher {
 
             // 5. Commit. In one step Redis writes the state, records the jobs as done and frees their
             // keys. With nothing to commit, the keys are only released. If the handler may still be at
-            // work, they are left to lapse.
+            // work, they are left to lapse. `except` is a job of the group whose keys stay locked.
             Admission(Action::Commit { group, jobs, except }) => {
                 self.commit(group, jobs, except)?
             }
             Redis(group, LockEvent::Committed(answer)) => self.on_committed(group, &answer)?,
+            // The flag says whether the request is abandoned, so that its keys are left to lapse.
             Admission(Action::Release { group }) => self.end_request(group, false)?,
             Admission(Action::Abandon { group }) => self.end_request(group, true)?,
 
             // 6. Send, free its place, and ack. Once Redis's replicas have the commit, `worker::settle`
             // takes these three steps in a task of its own. A job that is not done sends a copy of itself.
             Admission(Action::Settle { job }) => self.settle(job)?,
+            // The job waits for a server. Its delivery is set aside, so that it keeps no other out of the window.
             Task(JobEvent::HeldUp(job)) => self.admission.set_aside(job),
             Task(JobEvent::Settled(job)) => self.admission.settled(job),
         }

@@ -1,5 +1,8 @@
 //! The sequencer's part in `debounce`: having its debounced messages numbered and settled.
 //!
+//! A message's *number* tells which job of a burst is the last. The message is settled by deferring a copy that
+//! has the number.
+//!
 //! Each message has a task of its own, but the messages of one debounce key are numbered in their order
 //! and acked in it. So those that a crash leaves unacked are the latest, and the next sequencer can
 //! number them again without changing the order.
@@ -28,6 +31,7 @@ struct Progress {
 }
 
 pub(super) struct DebouncedMessages {
+    /// The term, and the count of its debounced messages so far. This is not a position in Redis's sense.
     last_position: SequencerPosition,
     /// The progress of the latest message of each job name and debounce key.
     latest: HashMap<(String, String), Progress>,
@@ -38,6 +42,8 @@ pub(super) struct DebouncedMessages {
 }
 
 impl DebouncedMessages {
+    /// `is_first_term` says that this is the queue's first term since the namespace was migrated from format 1, the
+    /// earlier layout of its keys in Redis.
     pub fn new(term: u64, is_first_term: bool) -> Self {
         Self {
             last_position: SequencerPosition { term, is_first_term, serial: 0 },
@@ -62,6 +68,7 @@ impl DebouncedMessages {
         mut delivery: Delivery,
         decoded: DecodedMessage,
     ) {
+        // If it is not acked, the message goes back only when the channel closes. A nack would lose its order.
         delivery.leave_with_channel();
         self.last_position.serial += 1;
         let position = self.last_position;
@@ -75,6 +82,7 @@ impl DebouncedMessages {
         let job = prepare(shared, queue, delivery, decoded);
 
         tokio::spawn(async move {
+            // This gives a redelivered job an outcome if it must not go on, as when it has been crashing replicas.
             let mut job = check_redelivery(job).await;
             if let Some(previous) = &previous {
                 previous.numbered.cancelled().await;
@@ -95,6 +103,7 @@ impl DebouncedMessages {
                 end_term().await;
             }
             drop(numbered);
+            // `settle` returns whether the delivery was acked.
             if !settle(job, outcome).await {
                 end_term().await;
             }

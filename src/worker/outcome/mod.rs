@@ -21,7 +21,8 @@ pub(crate) enum Outcome {
     Done(Success),
     /// An earlier delivery has committed the job, with these outputs.
     Duplicate(Outputs),
-    /// Either this message or an equal one has committed, with these outputs. The job becomes a dead letter.
+    /// Either this message or an equal one has committed, with these outputs. Nothing tells which, so the job
+    /// becomes a dead letter for the operator to decide on.
     MaybeDone(Outputs),
     /// The operator has cancelled the job.
     Cancelled,
@@ -58,6 +59,7 @@ pub(crate) enum Deferral {
     NotDue(Duration),
     /// The job waits to see whether a later job with its `debounce` key comes.
     Debounced {
+        /// The number that the sequencer has given the job, which tells the later jobs of a burst from the earlier.
         number: u64,
         wait: Duration,
         /// The ack waits for this token, which is cancelled once the key's previous message is settled.
@@ -113,6 +115,8 @@ impl Attempts {
         }
     }
 
+    /// The outcome of an ordinary failed attempt. Its reason, `Exhausted`, is that of the dead letter if it was the
+    /// last.
     pub fn fail(self, error: impl ToString, after: Option<RetryAfter>) -> Outcome {
         self.retry_or_dead(DeathCause::new(DeathReason::Exhausted, error), after)
     }
@@ -169,6 +173,7 @@ impl Outcome {
 impl Success {
     /// Gives each key of the reply's state its expiry: the reply's own, or else the one in `settings`.
     pub fn new(done: Done, settings: &JobConfig) -> Self {
+        // `each` has what the reply says of the single jobs of a batch, which is no part of a `Success`.
         let Done { state, state_expiry, result, enqueue, publish, then, each: _ } = done;
         let state = state.into_iter().map(|(key, value)| {
             let by_config = || settings.state_expiry.as_ref()?.for_key(&key);
@@ -201,12 +206,15 @@ pub(super) fn outcome_of_run(
             attempts.fail(format!("timed out after {limit}"), None)
         }
         (Replied(Reply::Retry { error, after }), None) => attempts.fail(error, after),
+        // The connection to the handler ended before its reply did.
         (Disconnected { error }, None) => attempts.fail(error, None),
         (Replied(Reply::Reject { error }), None) => attempts.reject(DeathReason::Rejected, error),
         (Replied(Reply::TooLarge { error }), None) => attempts.reject(DeathReason::TooLarge, error),
         (Replied(Reply::Defer { after }), None) => {
             Outcome::Deferred(Deferral::AskedByHandler(after))
         }
+        // The job is not at fault: the handler is down, or its call was stopped. After `Abandoned`, the job's code
+        // may still be running elsewhere.
         (Replied(Reply::Unavailable { .. }) | Unavailable | Stopped { .. } | Abandoned, None) => {
             Outcome::RunAgain(RerunCause::HandlerUnavailable)
         }

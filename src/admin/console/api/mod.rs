@@ -31,7 +31,7 @@ const STATUS_CACHE_TTL: Duration = Duration::from_secs(1);
 /// A status waits this long for a server. The page must get it before `STALE_MS` in health.js has
 /// passed, or the page reports that its replica does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often to look for delay queues that others have added.
+/// How often to look for delay queues that other processes have added. The broker logs each miss as an error.
 const THOROUGH_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOCKS: usize = 200;
 const MAX_HOLDERS_OR_WAITERS: usize = 20;
@@ -98,6 +98,7 @@ struct CancelRequest {
     undo: bool,
 }
 
+/// Asks to free the first place on a key of an ordered queue, so that the jobs behind it get their turn.
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct SkipRequest {
@@ -132,6 +133,7 @@ async fn locks(State(api): ApiState, filter: QueryInput<LocksRequest>) -> ApiRes
         }
         LocksRequest { prefix, .. } => (api.client.locks(&prefix).await?, MAX_HOLDERS_OR_WAITERS),
     };
+    // `awaited_by` counts all waiters, of which `waiters` may list only the first.
     let shown = locks.iter().take(MAX_LOCKS).map(|lock| {
         let [holders, waiters] =
             [&lock.holders, &lock.waiters].map(|all| &all[..all.len().min(max_shown)]);

@@ -8,6 +8,7 @@ import { age, counted } from "./format.js";
  */
 const STALE_MS = 5000;
 
+// `at` is when `status` came, or the page was loaded. It is null once the user is signed out.
 let current = { status: null, at: performance.now(), error: null };
 
 export const showStatus = (status) => show({ status, at: performance.now(), error: null });
@@ -33,6 +34,7 @@ function show(latest) {
   current = latest;
   const [tone, lines] = summarize(current);
   const more = lines.length > 1 ? `${lines.length} problems: ` : "";
+  // A list with buttons holds back its new rows while the pointer is on it, so that no button moves under a click.
   const held = hasHiddenNewRows() ? " · New rows wait until the pointer leaves the list." : "";
   byId("health").className = tone;
   document.body.classList.toggle("stale", tone === "stale");

@@ -14,18 +14,21 @@ export function render(status) {
 }
 
 function queueState(queue) {
+  // `paused` is null while Redis does not answer, and `consumers` is missing while RabbitMQ does not.
   if (queue.paused) return badge("warn", "paused");
   if (queue.consumers === 0) return badge("bad", "not consumed");
   return queue.paused === null || queue.consumers === undefined ? badge("faint", "unknown") : badge("good", "active");
 }
 
 async function togglePause({ name, paused }) {
+  // `lagging` counts the queue's replicas that have not confirmed the change yet.
   const { replicas, lagging } = await post(paused ? "resume" : "pause", { queue: name });
   if (lagging > 0) throw new Error(`The order stands, but ${counted(lagging, "replica")} did not follow yet.`);
   return `${paused ? "Resumed" : "Paused"} ${name} on ${counted(replicas, "replica")}.`;
 }
 
 function queues({ queues, replicas, uses_redis, redis_error }) {
+  // `view` names both a count of the queue and the console's page that lists those letters.
   const linked = (view) => (queue) => (queue[view] ? link(view, { queue: queue.name }, count(queue[view])) : count(queue[view]));
   // Count replicas by their reports. The broker counts several consumers for a replica whose window has grown.
   const activeReplicas = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
@@ -35,6 +38,7 @@ function queues({ queues, replicas, uses_redis, redis_error }) {
     ["State", queueState],
     ["Ready", (queue) => count(queue.ready), "right"],
     ["Delayed", linked("delayed"), "right"],
+    // While a reader holds dead letters, the count would leave them out.
     ["Dead", (queue) => (queue.dead_being_read ? "being read" : linked("dead")(queue)), "right"],
     ["Replicas", (queue) => (uses_redis && !redis_error ? count(activeReplicas(queue)) : "?"), "right"],
     ["", (queue) => canPause(queue) && button(queue.paused ? "Resume" : "Pause", () => runAction(() => togglePause(queue))), "right"],
@@ -57,6 +61,7 @@ function jobs({ queues, replicas }) {
 }
 
 function replicas({ replicas, lost_replicas, uses_redis, redis_error }) {
+  // A lost replica has stopped reporting without a clean shutdown. Its last report is still listed for a moment.
   const lost = ({ id }) => lost_replicas.some((replica) => replica.id === id);
   if (replicas.length === 0) return empty("No replica has reported in the last five seconds.");
   const total = (replica, field) => sum(Object.values(replica.jobs), (job) => job[field]);

@@ -1,8 +1,9 @@
-//! Builds one call to the main script, as the lists that `call.lua` reads.
+//! Builds one call to the main script, the lock table, as the lists that `call.lua` reads.
 //!
 //! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs
 //! need goes into flat lists that one Redis command can take whole. A *plain* request is one that only
-//! writes a few keys, so that `uncontended.lua` can serve it from those lists.
+//! writes a few keys, so that `uncontended.lua` can serve it from those lists. An *owner* is the name by which
+//! Redis knows one lock request.
 //!
 //! `acquire.rs` adds new requests and followers, and `commit.rs` adds commits.
 
@@ -21,6 +22,7 @@ const MAX_BYTES: usize = 1 << 20;
 /// A request with more locks than this is not plain. A flat list then stays within Lua's limit of 8,000
 /// arguments.
 const MAX_PLAIN_LOCKS: usize = 8;
+const MAX_ARRAY_HEADER_BYTES: usize = 5;
 
 /// A MessagePack array that is being built. Its methods ignore errors, as writing to memory cannot
 /// fail.
@@ -70,10 +72,12 @@ enum Operation<'a> {
 
 /// Whether `uncontended.lua` can serve the request.
 fn is_plain(request: &LockRequest) -> bool {
+    // A request also locks the record and the lineage that it looks up, to keep its job apart from a duplicate.
     let ids = [request.duplicate_record(), request.repeated_lineage()].iter().flatten().count();
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
+    // `of_copy` is a further record, for a copy that may exist twice. Only the general path looks that up.
     only_writes && request.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
@@ -83,7 +87,10 @@ pub(in crate::store) struct ScriptCall<'a> {
     prefix: &'a str,
     jobs: usize,
     locks: usize,
-    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes.
+    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes. For each of
+    // `commits` there are the locks that it must still hold, the name under which its job may have been cancelled,
+    // and its writes. For each of `acquires`, the new requests, there are `probes` (Redis keys that must not exist),
+    // the locks that it wants, and the `keys` whose state it reads.
     commits: List,
     held_locks: List,
     labels: List,
@@ -98,7 +105,7 @@ pub(in crate::store) struct ScriptCall<'a> {
     released_receipts: List,
     /// The locks that plain commits release.
     released: Vec<String>,
-    /// The locks that new requests keep. Their lines need not advance.
+    /// The locks that new requests keep for this replica, ahead of any waiters. Their lines need not advance.
     kept: Vec<String>,
 }
 
@@ -117,8 +124,8 @@ impl<'a> ScriptCall<'a> {
         self.locks += locks;
     }
 
-    /// Adds a renewal. If a grant's state comes in pages, `partial` has the grant's token and the
-    /// number of keys whose state has come.
+    /// Adds a renewal. `waiting` says that the caller has seen no grant yet. If a grant's state comes in pages,
+    /// `partial` has the grant's token and the number of keys whose state has come.
     pub fn renew(&mut self, owner: &str, waiting: bool, partial: Option<(u64, usize)>) {
         self.operations.push(&Operation::Renew { owner, waiting, partial });
         self.jobs += 1;
@@ -127,9 +134,12 @@ impl<'a> ScriptCall<'a> {
     pub fn update_receipts(&mut self, update: &ReceiptUpdate) {
         match update {
             ReceiptUpdate::Add(member) => {
+                // The list is the arguments of a ZADD, so each member follows its score.
                 self.added_receipts.text(&["0"]);
                 self.added_receipts.text(&[member]);
             }
+            // A stem is the text that all receipts of one delivery begin with, and the last word is a receipt's
+            // kind.
             ReceiptUpdate::Remove(stem) => {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
@@ -137,6 +147,7 @@ impl<'a> ScriptCall<'a> {
             ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent } => {
                 self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent));
             }
+            // A flush only waits for the updates before it.
             ReceiptUpdate::Flush(_) => {}
         }
     }
@@ -176,7 +187,8 @@ impl<'a> ScriptCall<'a> {
             self.removed_receipts,
             self.released_receipts,
         ];
-        let mut bytes = Vec::with_capacity(lists.iter().map(|list| list.bytes.len() + 5).sum());
+        let capacity = lists.iter().map(|list| list.bytes.len() + MAX_ARRAY_HEADER_BYTES).sum();
+        let mut bytes = Vec::with_capacity(capacity);
         for list in lists {
             let _ = rmp::encode::write_array_len(&mut bytes, list.count);
             bytes.extend(list.bytes);
