@@ -46,7 +46,8 @@ impl Backoff {
         }
     }
 
-    /// True for the first failure and now and then after it, so that an outage does not flood the log.
+    /// True if no failure has been counted, after the second, and after every twentieth, so that an outage does not
+    /// flood the log.
     pub fn is_worth_a_warning(&self) -> bool {
         self.failures == 2 || self.failures.is_multiple_of(20)
     }
@@ -55,7 +56,8 @@ impl Backoff {
 /// What `retry` tells each try of the tries before it.
 pub(crate) struct Try<'a, E> {
     pub last_error: Option<&'a E>,
-    /// A failure of this try should be logged. See `Backoff::is_worth_a_warning`.
+    /// A failure of this try should be logged. That holds for the first try, the third, and every twentieth after
+    /// the first.
     pub is_worth_a_warning: bool,
 }
 

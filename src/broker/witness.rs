@@ -1,8 +1,8 @@
 //! The exchanges that make up the witness, by which a replica notices that Redis has lost data.
 //!
 //! Each exchange records one *fact* about a queue, merely by existing; the worker chooses the
-//! facts. Nothing is published to them. Exchanges suit this because they are durable, are known on
-//! every node, and no policy or limit on queues touches them.
+//! facts, such as the token of a recent commit. Nothing is published to them. Exchanges suit this because
+//! they are durable, are known on every node, and no policy or limit on queues touches them.
 
 use lapin::ExchangeKind;
 use lapin::options::{ExchangeDeclareOptions, ExchangeDeleteOptions};
@@ -13,7 +13,8 @@ use super::message::values::short_string;
 use super::queues::topology::{Arguments, declare_exchange, has_exchange};
 use super::queues::work_queue::dead_queue_name;
 
-/// Reads and writes the witness on a connection of its own, as an alarm blocks the publisher's.
+/// Reads and writes the witness on a connection of its own, as the broker's memory or disk alarm blocks a
+/// connection that publishes.
 pub(crate) struct WitnessExchanges(pub(super) Connection);
 
 /// The name begins like that of the dead letters, for which the user has permissions already.

@@ -13,6 +13,8 @@ pub(super) struct Arguments {
 
 pub(super) async fn run(arguments: Arguments, paused: bool, client: &Client) -> Result<(), Error> {
     let queue = &arguments.queue;
+    // `replicas` counts those that work on the queue, and `lagging` those of them that have not confirmed the
+    // change.
     let PauseOutcome { changed, replicas, lagging } = client.set_paused(queue, paused).await?;
     let state = match (paused, changed) {
         (true, true) => "is paused",

@@ -10,6 +10,10 @@ use crate::client::Client;
 use crate::config::Period;
 use crate::error::Error;
 
+/// `list` pads its keys to at most this many characters.
+const MAX_KEY_WIDTH: usize = 60;
+const KEYS_PER_READ: usize = 100;
+
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Print each key's value on a line, null where unset; all are read at one moment
@@ -69,6 +73,7 @@ pub(super) enum Command {
 }
 
 pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> {
+    // Every command warns if Redis has lost data, except the two that can end the loss.
     if !matches!(command, Command::Import { .. } | Command::AcceptLoss)
         && let Some(loss) = client.store().await?.loss()
     {
@@ -76,6 +81,7 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
     }
     match command {
         Command::AcceptLoss => {
+            // `None` accepts the data in whichever epoch Redis is. The answer says whether a loss was known.
             output::note(if client.store().await?.accept_loss(None).await? {
                 "The loss is accepted. Jobs go on with the data that Redis has now."
             } else {
@@ -130,8 +136,9 @@ async fn list(client: &Client, prefix: &str, json: bool) -> Result<(), Error> {
 
     let store = client.store().await?;
     let keys = Vec::from_iter(store.list_state_keys(prefix).await?);
-    let width = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default().min(60);
-    for keys in keys.chunks(100) {
+    let longest = keys.iter().map(|key| key.chars().count()).max().unwrap_or_default();
+    let width = longest.min(MAX_KEY_WIDTH);
+    for keys in keys.chunks(KEYS_PER_READ) {
         for (key, value) in keys.iter().zip(store.read_state(keys).await?) {
             if json {
                 output::json(&KeyValue { key, value: &value })?;

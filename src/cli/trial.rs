@@ -1,5 +1,5 @@
 //! `leasehold try` runs one job's handler with no broker and no Redis, and says what a daemon would make
-//! of its reply. It asks the same code as the daemon for that.
+//! of its reply. It asks the same code as the daemon for that. A job that has a database really commits there.
 
 mod database;
 mod report;
@@ -111,10 +111,13 @@ async fn try_job(
     if let Some(claim) = &claim {
         end.claim = Some(claim.revoke(&end, settings).await?);
     }
+    // What the handler has committed in its database outranks its reply, so it is shown instead.
     let has_committed = end.claim.as_ref().is_some_and(ClaimResult::has_committed);
     let says_done = matches!(end.result, HandlerResult::Replied(Reply::Done(_)));
     let has_shown_reply = !has_committed && show_reply(&end.result, report)?;
 
+    // The job counts as on its first delivery, with no place in an ordered queue, and with no record or receipt
+    // from which a redelivery could send its outputs again.
     let attempts = Attempts { spent: 0, unrouted: 0, allowed: settings.retry.attempts };
     let members = jobs.iter().map(|(id, keys)| CalledJob {
         id,
@@ -133,10 +136,12 @@ async fn try_job(
             report.reply(&Reply::Done(Done { result, enqueue, publish, then, ..Done::new() }))?;
             return Ok(true);
         }
+        // The handler has answered `done` without committing in its database.
         Some(Outcome::Dead { cause, .. }) if cause.reason == DeathReason::Uncommitted => {
             let problem = "this job would go to the dead letters as uncommitted";
             return Err(Error::other(format!("{problem}: {}", cause.error)));
         }
+        // The call has failed as a whole, so the error is that of no single job.
         Some(Outcome::RunAgain(RerunCause::BatchFailed(error))) => error,
         Some(Outcome::Retried { cause, .. } | Outcome::Dead { cause, .. }) if jobs.len() == 1 => {
             cause.error
@@ -185,6 +190,7 @@ impl Arguments {
             (Some(file), ..) => sample::read(file, queue)?,
             (None, Some(job), Some(payload)) => {
                 let payload = input::json(payload.as_bytes(), "the payload")?;
+                // This builds the message that a client would publish, as a replica would receive it.
                 client.job(job, &payload)?.as_new_job(None).as_received(queue)
             }
             _ => return Err(Error::invalid("give a job and its payload, or --message")),
@@ -233,7 +239,9 @@ fn prepare(
 ) -> Result<(JobDocument, Vec<String>), Error> {
     let (config, queue) = (client.config(), arguments.queue(client)?);
     let message = arguments.message(client, queue, index)?;
-    let (job, decoded) = route_and_decode(config, queue, &message, 0);
+    // The message was never on the wire, so its headers have no size there.
+    let header_bytes = 0;
+    let (job, decoded) = route_and_decode(config, queue, &message, header_bytes);
     report.job = job.map(str::to_owned);
     if let (Some(job), Some(expected)) = (job, &arguments.job)
         && job != expected
@@ -253,6 +261,7 @@ fn prepare(
         ));
     }
     let children = arguments.children.as_ref().map(|it| input::json(it.as_bytes(), "--children"));
+    // A real fence follows Redis's clock in microseconds, so this one looks like it.
     let fence = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
     let document = JobDocument {
         queue: queue.into(),

@@ -17,6 +17,8 @@ impl Client {
     /// waiters, so each replica is asked for the rest. If one does not answer, its report is used.
     pub(crate) async fn lock_with_all_waiters(&self, key: &str) -> Result<Vec<ListedLock>, Error> {
         let store = self.store().await?;
+        // The question is stored in Redis, and names the lock of `key`. Replicas look for questions when the
+        // version of the controls changes, which is all that the announcement does.
         let question = store.add_question(QuestionSubject::Line(format!("lock:{key}"))).await?;
         store.change_controls(ControlChange::AnnounceQuestion).await?;
         let (mut reports, mut answers) = await_answers(store, &question).await?;

@@ -134,8 +134,8 @@ impl Config {
         self.jobs_of(queue).any(|(_, job)| job.needs_state())
     }
 
-    /// The part of `bounds.held` that the jobs of `queue` may use. If the queue has a sequencer, the
-    /// sequencer gets as much again.
+    /// The part of `bounds.held` that the jobs of `queue` may use. The work queues have equal shares, and a
+    /// sequencer takes half of its queue's.
     pub(crate) fn held_bytes_share(&self, queue: &str) -> usize {
         let share = self.bounds.held.0 / self.work_queues().count();
         if self.queues[queue].is_sequenced() { share / 2 } else { share }
@@ -151,7 +151,7 @@ impl Config {
     }
 
     /// The pairs of queue and name under which a job may be stored: its own, and then its former ones.
-    /// A job that it was split from is left out, as that job has ids of its own.
+    /// A former name that is still another job's is left out, as that job has ids of its own.
     pub(crate) fn stored_names_of<'a>(&'a self, name: &'a str) -> Vec<(&'a str, &'a str)> {
         let Some(job) = self.jobs.get(name) else { return Vec::new() };
         let former = (job.formerly.iter())

@@ -80,6 +80,7 @@ pub(crate) fn parse_expiry(text: &str) -> Result<Expiry, String> {
     })
 }
 
+/// The start of a text, short enough to quote in an error.
 fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(100)]
 }

@@ -35,6 +35,8 @@ impl StoreError {
 
 impl From<redis::RedisError> for StoreError {
     fn from(error: redis::RedisError) -> Self {
+        // Our scripts raise FORMAT, with the stored format as its detail, and EPOCH, if Redis is not at the
+        // position that the caller last saw or a later one in that epoch. TRYAGAIN and ASK come from a Cluster.
         match error.code() {
             Some("FORMAT") if error.detail() == Some("1") => Self::NotMigrated,
             Some("EPOCH") => Self::Unavailable("its data has been emptied or replaced".to_owned()),

@@ -35,7 +35,7 @@ pub(super) struct Job {
     pub span: Span,
     /// The job's line in the log, if the config has `log.jobs`.
     pub log: Option<Box<JobLog>>,
-    /// Tells the dispatcher that the job is held up. It is set while a task owns the job.
+    /// Tells the dispatcher that the job waits for a server. It is set while a task owns the job.
     pub on_held_up: Option<Box<dyn Fn() + Send + Sync>>,
 
     // Decoding sets these.
@@ -47,6 +47,7 @@ pub(super) struct Job {
     pub former_idempotency_keys: Vec<String>,
     /// The attempts that were spent before this delivery's run.
     pub spent_attempts: u32,
+    /// When the job may start, and when it expires.
     pub timing: Timing,
     /// Decoding has found nothing that keeps the job from running. Until then `request` is empty.
     pub is_runnable: bool,
@@ -56,9 +57,11 @@ pub(super) struct Job {
     // Each of these is set only for a job that uses the feature.
     pub receipt: Option<Receipt>,
     pub debounced: Option<Arc<DebouncedJob>>,
+    /// What is known of the crashes during a redelivered job's earlier runs.
     pub crash_history: Option<Arc<CrashHistory>>,
     /// For a `then` job, how the children of its fan-in have ended.
     pub children: Option<Arc<RawValue>>,
+    /// In a batch, the job that sends for them all may have to be acked before the others.
     pub ack_order: Option<AckOrder>,
 
     // The dispatcher sets these as the job locks, runs and commits.
@@ -157,6 +160,8 @@ impl Job {
         self.settings().map_or_else(RetryConfig::default, |settings| settings.retry)
     }
 
+    /// `unrouted` counts the deliveries since the last attempt for which a replica had no job. They spend no
+    /// attempt.
     pub fn attempts(&self) -> Attempts {
         Attempts {
             spent: self.spent_attempts,
@@ -178,7 +183,8 @@ impl Job {
         self.delivery.can_be_acked() && !self.shared.draining.is_cancelled()
     }
 
-    /// Whether the producer gets an answer on the message's `reply_to`.
+    /// Whether the producer gets an answer on the message's `reply_to`. It does if the message says that its sender
+    /// waits for one, or if the queue answers every message.
     pub fn is_to_be_answered(&self) -> bool {
         let message = self.message();
         message.properties.reply_to.is_some()
@@ -187,6 +193,7 @@ impl Job {
 
     /// Whether a job that is done with these outputs has anything to send before its ack.
     pub fn has_to_send(&self, outputs: &Outputs) -> bool {
+        // A job has an origin if a fan-in or a schedule has sent it. The end of a child is reported to its fan-in.
         let has_origin = self.message().own_headers.origin.is_some();
         outputs.has_messages() || self.is_to_be_answered() || has_origin
     }
@@ -207,6 +214,7 @@ impl Job {
         if self.receipt.is_some() && !self.delivery.can_be_acked() {
             return Some(Outcome::Requeued);
         }
+        // A later job with the same debounce key has come.
         if self.debounced.as_ref().is_some_and(|debounced| debounced.is_overtaken()) {
             return Some(Outcome::Superseded);
         }

@@ -44,12 +44,16 @@ pub(crate) struct Letter {
     /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one.
     pub(super) salt: Option<String>,
     pub(super) incoming: IncomingMessage,
+    /// Identifies the unacked delivery in which this letter was read.
     pub(super) handle: MessageHandle,
 }
 
 impl Letter {
     pub(super) fn dead(mut incoming: IncomingMessage, handle: MessageHandle) -> Self {
+        // This is the latest entry of the broker's `x-death` header, or JSON null if there is none.
         let death = incoming.headers().deaths()[0].clone();
+        // Dead-lettering replaces the routing key. Unless a header of ours has the original, the broker's entry
+        // does.
         if incoming.headers().get(header::ROUTING_KEY).is_none()
             && let Some(first_key) = death["routing-keys"][0].as_str()
             && let Some(message) = Arc::get_mut(&mut incoming.message)
@@ -93,10 +97,13 @@ impl Letter {
         handle: MessageHandle,
         has_place: bool,
     ) -> Self {
+        // Any other job has yet to pass the sequencer, so a place in its headers does not count.
         if !has_place && let Some(message) = Arc::get_mut(&mut incoming.message) {
             message.own_headers.place = None;
         }
         let (message, own_headers) = (&incoming.message, &incoming.message.own_headers);
+        // `deferrals` counts this attempt's waits in a delay queue, `unrouted_count` how often no job took the
+        // message, and `defer_replies` how often the handler answered `defer`.
         let reason = if own_headers.deferrals > 0 {
             "waiting"
         } else if own_headers.attempts + own_headers.unrouted_count > 0 {
@@ -134,12 +141,13 @@ impl Letter {
         &self.incoming.message
     }
 
-    /// Whether the letter holds a job. The second half of a dead letter with oversized headers does not.
+    /// Whether the letter holds a job. A message whose headers are too large dies as two letters, and the second
+    /// has only those headers.
     pub fn is_job(&self) -> bool {
         self.reason != DeathReason::Headers.as_str()
     }
 
-    /// Whether a replica has written the job's name and id on the letter.
+    /// Whether a replica has written the job's name and id on the letter, or the letter has no job to name.
     pub fn is_identified(&self) -> bool {
         !self.is_job() || self.incoming.headers().get(header::DEAD_JOB).is_some()
     }

@@ -3,6 +3,9 @@
 //!
 //! Each such part is replaced with a readable *placeholder*. The original bytes are kept, so that a
 //! dead letter can have them back.
+//!
+//! `lapin` would end its connection over such a message. So the *relay*, which sits between `lapin` and its socket,
+//! withholds those bytes and gives `lapin` a *filler* that it can parse, such as empty properties.
 
 use std::collections::HashMap;
 
@@ -28,14 +31,14 @@ enum Layout {
 const PROPERTIES: [Layout; 14] = [
     Layout::Text("content_type"),
     Layout::Text("content_encoding"),
-    Layout::Table,
-    Layout::Bytes(1),
-    Layout::Bytes(1),
+    Layout::Table,    // headers
+    Layout::Bytes(1), // delivery_mode
+    Layout::Bytes(1), // priority
     Layout::Text("correlation_id"),
     Layout::Text("reply_to"),
     Layout::Text("expiration"),
     Layout::Text("message_id"),
-    Layout::Bytes(8),
+    Layout::Bytes(8), // timestamp
     Layout::Text("type"),
     Layout::Text("user_id"),
     Layout::Text("app_id"),
@@ -107,6 +110,7 @@ impl OriginalParts {
                     let placeholder = placeholder.as_str();
                     headers.push(format!("the header {placeholder:?}"));
                     self.headers.insert(placeholder.into(), entry.to_vec());
+                    // An entry is a length byte, the name, and a typed value. `x` is the type of a byte array.
                     let value = with_long_length(&entry[1 + name.len()..]);
                     [with_short_length(placeholder.as_bytes()), b"x".to_vec(), value].concat()
                 })
@@ -153,6 +157,7 @@ fn take_long<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
 fn take_entry<'a>(table: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
     let whole = *table;
     let name = take_short(table)?;
+    // The letter is the value's AMQP type, which decides its length.
     match table.split_off_first()? {
         b'S' | b'x' | b'A' | b'F' => take_long(table),
         b'V' => table.split_off(..0),

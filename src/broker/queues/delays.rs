@@ -142,8 +142,10 @@ impl DelayQueues {
             let steps = steps(due.saturating_duration_since(Instant::now()));
             let declared = self.declared.load(Ordering::Relaxed);
             match levels(steps) {
+                // The message is due, so the default exchange takes it straight to the work queue.
                 0 => return Ok((String::new(), self.queue.clone())),
                 needed if needed < declared => return Ok(through(steps)),
+                // The broker allows no more queues, so the message waits no longer than the highest level does.
                 _ if self.is_at_queue_limit() => {
                     let highest = declared.checked_sub(1).ok_or(BrokerError::NoRoomForDelays)?;
                     return Ok(through(steps.min(1 << highest)));
@@ -193,6 +195,7 @@ impl DelayQueues {
     async fn declare_level(&self, connection: &Connection, level: u32) -> Result<(), BrokerError> {
         let name = level_name(&self.queue, level);
         let below = level.checked_sub(1).map(|below| level_name(&self.queue, below));
+        // These make a quorum queue that keeps an expired message until the next queue has confirmed it.
         let mut settings = at_least_once_arguments();
         settings.extend(arguments([
             ("x-message-ttl", json!(STEP_MS << level)),

@@ -17,6 +17,8 @@ use crate::worker::{CallEnd, ClaimResult, add_claim};
 /// Locked rows are waited for this long, which outlasts a transaction left idle after `leasehold.commit`.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(8);
 const PAUSE: Duration = Duration::from_millis(200);
+/// Each call to the database gets a statement of its own, where a daemon's jobs would share one.
+const SEPARATELY: bool = true;
 
 pub(super) struct IssuedClaim<'a> {
     name: &'a str,
@@ -33,10 +35,12 @@ impl<'a> IssuedClaim<'a> {
         config: &Config,
     ) -> Result<Self, Error> {
         database.check().await.map_err(|error| Error::of_database(name, &error))?;
+        // The record is named by the id without the body, and the claim has no delivery.
         let own = record_name(&document.queue, &document.job, &document.id, None);
         let claim = add_claim(document, &[vec![own], former].concat(), None, config);
         let issued = Self { name, database, claim };
-        if issued.call(|| database.issue_claim(&issued.claim, true)).await?.is_some() {
+        // A job that is done gets no claim, and its commit is returned instead.
+        if issued.call(|| database.issue_claim(&issued.claim, SEPARATELY)).await?.is_some() {
             return Err(Error::other(format!(
                 "{} {:?} has committed in the database {name:?} before, so it would not run; try another id",
                 document.job, document.id
@@ -48,13 +52,15 @@ impl<'a> IssuedClaim<'a> {
 
     /// Revokes the claim after the handler's run, and returns what has become of it.
     pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<ClaimResult, Error> {
-        let revoked = self.call(|| self.database.revoke_claim(&self.claim, true)).await?;
+        let revoked = self.call(|| self.database.revoke_claim(&self.claim, SEPARATELY)).await?;
         let result = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
         if let ClaimResult::Void = result {
             return Err(Error::other("a later job overtook this one; try again"));
         }
         if let ClaimResult::Committed(commit) = &result {
-            self.call(|| self.database.confirm(self.claim.rows(), job.remember(), true)).await?;
+            // This notes that no outputs are left to send, so the job's rows need only last for `remember`.
+            self.call(|| self.database.confirm(self.claim.rows(), job.remember(), SEPARATELY))
+                .await?;
             if commit.is_autocommit {
                 return Err(Error::other(
                     "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \

@@ -89,6 +89,7 @@ impl Selection {
         let now = SystemTime::now();
         let time = |name, text: &Option<String>| {
             let Some(text) = text else { return Ok(None) };
+            // An expiry is written as these filters are: as a time, or as a span.
             match parse_expiry(text).map_err(|why| Error::invalid(format!("{name}: {why}")))? {
                 Expiry::At(time) => Ok::<_, Error>(Some(time)),
                 Expiry::After(span) if kind == LetterKind::Delayed => Ok(Some(now + *span)),

@@ -17,6 +17,8 @@ pub(super) struct ProcessContext {
     /// After how many answered calls a child is replaced.
     pub max_jobs: u64,
     pub reply_bound: Size,
+    /// The handler's children, among which its calls are shared out.
     pub pool: Pool,
+    /// This is cancelled when the handler shuts down, and no child is started after that.
     pub shutdown: CancellationToken,
 }

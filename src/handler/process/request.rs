@@ -7,11 +7,11 @@ use tokio::time::Instant;
 
 use crate::handler::result::HandlerResult;
 
-/// The `seq` of a handler's first call.
+/// A handler's calls are numbered by their `seq`, which starts at this.
 pub(super) const FIRST_SEQ: u64 = 1;
 
-/// The channel to a child's task. It needs no bound, as it carries at most `in_flight` calls and
-/// the requests to stop them.
+/// The channel to a child's task. It needs no bound, as it carries at most as many calls as the config's
+/// `in_flight` allows a child, and the requests to stop them.
 pub(super) type RequestSender = mpsc::UnboundedSender<Request>;
 
 pub(super) enum Request {
@@ -24,6 +24,6 @@ pub(super) enum Request {
         line: Vec<u8>,
         caller: oneshot::Sender<HandlerResult>,
     },
-    /// Stops the call `seq`, by stopping the whole child.
+    /// Stops the call `seq`, by stopping the whole child. A child that still runs at `force_at` is killed.
     Stop { seq: u64, force_at: Instant },
 }

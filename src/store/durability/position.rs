@@ -3,6 +3,9 @@
 //!
 //! An *epoch* is a stretch of the namespace's history on one primary, as `join.lua` explains. Tokens
 //! rise with every call, so an epoch and a token make a [`Position`] in that history.
+//!
+//! A session *joins* on each new connection: it learns the current epoch, and the last token that Redis has kept of
+//! each epoch that the session knew. A write is *confirmed* once Redis's replicas have it.
 
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +38,7 @@ pub(in crate::store) struct Summary {
     pub position: Position,
     /// The fleet's latest commit.
     pub commit: Position,
+    /// A commit has set state in this namespace.
     pub has_state: bool,
     /// The reason why Redis counts as having lost data, or empty if it does not.
     pub loss: String,
@@ -97,6 +101,7 @@ impl Durability {
             .iter()
             .any(|&(epoch, last)| epoch == position.epoch && position.token <= last)
         {
+            // The write has survived into the current epoch, so any confirmation in that epoch covers it.
             self.confirmed > 0
         } else {
             return Replication::Undone;

@@ -1,7 +1,10 @@
 //! Redis's side of the witness, and the ending of a loss. `witness.lua` carries out the operations.
 //!
 //! The witness is an exchange in RabbitMQ whose name has the position of a recent commit. A Redis that does
-//! not know that position has lost data.
+//! not know that position has lost data. In this file a commit's *position* is only its token, with no epoch.
+//!
+//! A loss ends when the operator accepts it, or imports an *export* that has every lost commit. An export is what
+//! `leasehold state export` prints, and it ends with the positions of `witnessed_positions`.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +16,8 @@ use crate::store::handle::Store;
 pub(crate) struct ExpectedWitness {
     /// The positions that replicas have begun to write to the witness.
     pub positions: Vec<u64>,
-    /// The latest commit. Redis may have been restored from just before that was written.
+    /// The latest commit. The witness may name it although `positions` does not, if Redis was restored from just
+    /// before the witness was written.
     pub commit: u64,
     /// The positions that end an export which has been imported whole.
     pub imported: Vec<u64>,
@@ -42,7 +46,8 @@ impl Store {
     }
 
     /// Returns the position to write to the witness, followed by the positions that it replaces. The
-    /// list is empty while the witness is current or was written lately, unless `is_urgent`.
+    /// list is empty while the witness is current or was written lately, unless `is_urgent`, and always while data
+    /// is lost. The witness follows the commits only if there is state to lose, or the queue `is_ordered`.
     pub async fn begin_witness(
         &self,
         queue: &str,

@@ -21,6 +21,7 @@ pub(crate) const CANCEL_LIFE: Duration = MAX_DELAY.saturating_add(Duration::from
 /// Every replica holds all the cancels in memory.
 pub(crate) const MAX_CANCELS: usize = 10_000;
 
+/// Redis keeps only when a cancel expires, which is `CANCEL_LIFE` after it was made.
 fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
     (now_ms + milliseconds(CANCEL_LIFE)).saturating_sub(expires_ms as u64)
 }
@@ -42,7 +43,8 @@ pub(crate) enum ControlChange<'a> {
         job: &'a str,
         id: &'a str,
     },
-    /// This changes only the version of the controls, which makes the replicas look for questions.
+    /// This changes only the version of the controls, which makes the replicas look for *questions*: an operator's
+    /// requests, stored in Redis, for what each replica holds of a job or a lock.
     AnnounceQuestion,
 }
 
@@ -83,6 +85,7 @@ impl Store {
         };
         let mut script = self.script(&SCRIPT);
         script.key(&[self.key("paused"), self.key("cancelled")]);
+        // The random id is the controls' new version, by which the replicas notice the change.
         script.arg(verb).arg(subject).arg(random_id());
         script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
         let answer: i64 = script.invoke_async(&mut self.connection()?).await?;
@@ -115,7 +118,8 @@ impl Store {
         })
     }
 
-    /// For each label, returns how many milliseconds ago its job was cancelled, if it is cancelled.
+    /// For each label, which is a job's name and id, returns how many milliseconds ago that job was cancelled, if
+    /// it is cancelled.
     pub async fn cancel_ages(&self, labels: &[String]) -> Result<Vec<Option<u64>>, StoreError> {
         let now = self.now_ms().await?;
         let (expiries,): (Vec<Option<f64>>,) =

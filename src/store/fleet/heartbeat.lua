@@ -4,6 +4,9 @@
 -- ARGV     session, report, its life (ms), the version of the controls that the replica has;
 --          its member of `heard`, and for how long (ms) a silent one stays there
 -- Returns  nil, or { version, paused queues, cancelled jobs }
+--
+-- The second key makes a Cluster refuse the call while the namespace's slot moves. `replicas` and `cancelled` are
+-- sorted by when each member expires, and `heard` by the time of each replica's last report.
 
 local clock = redis.call("TIME")
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -20,6 +23,7 @@ redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
 redis.pcall("ZADD", heard, now, ARGV[5])
 redis.pcall("PEXPIRE", heard, ARGV[6])
 
+-- The meta hash's field `orders` is the version of the controls. A cancel that expires changes them too.
 local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[6], "-inf", now) > 0
 if lapsed then redis.call("HSET", KEYS[1], "orders", now) end
 local version = redis.call("HGET", KEYS[1], "orders") or "none"

@@ -18,7 +18,7 @@ pub(crate) struct Commit {
     pub jobs: Vec<DoneJob>,
     /// The additions to the keys' histories, oldest first.
     pub history: Vec<HistoryWrite>,
-    /// A job of the group that still runs, with its token. That job keeps its locks.
+    /// The request and the fence of a job of the group that still runs. That job keeps its locks.
     pub still_running: Option<(Arc<LockRequest>, u64)>,
 }
 
@@ -28,7 +28,8 @@ pub(crate) struct DoneJob {
     pub request: Arc<LockRequest>,
     /// The job's outputs, as [`Outputs::to_json`](crate::store::Outputs::to_json) gives them.
     pub outputs: String,
-    /// The stems of the job's receipts for the follow-ups that it is about to send.
+    /// The job's receipts for the follow-ups that it is about to send, by which one that is sent twice is applied
+    /// once. Each is given as its *stem*: a receipt's text without the last word, which is its kind.
     pub follow_ups: Vec<String>,
     pub place: Option<PlaceChange>,
 }

@@ -1,5 +1,10 @@
 -- The operator's verbs on an ordered queue, which show why keys stand still and free them. A *halt* is a dead
 -- letter that keeps its place, and so holds up the jobs behind it.
+--
+-- Each verb gets the `queue`, whose `call` runs a command on one of that queue's Redis keys. `writers:<key>` and
+-- `readers:<key>` are the sorted sets of a key's places. `turns` and `halted` have places by when they got their
+-- turn or their job died. `queue:source_of(place)` is nil once the sequencer has forwarded the place's message. A
+-- *label* is a job's name and id.
 
 local context = import("context")
 
@@ -19,6 +24,7 @@ local function describe(queue, place, job, key)
   local halted, turn = queue:call("ZSCORE", "halted", place), queue:call("ZSCORE", "turns", place)
   local behind = queue:call("ZCOUNT", "writers:" .. key, "(" .. place, "+inf")
   if queue:call("ZSCORE", "writers:" .. key, place) then behind = behind + queue:call("ZCOUNT", "readers:" .. key, "(" .. place, "+inf") end
+  -- `blocked` is set while the broker does not take the jobs that the sequencer forwards.
   local is_blocked = turn and queue:call("HEXISTS", "meta", "blocked") == 1 and queue:source_of(place)
   return {
     key = key,
@@ -60,6 +66,8 @@ function verbs.explain(queue, operation)
   local place = first_of(queue, operation.key)
   if not place then return { first_places = {} } end
   local job = queue:load(place)
+  -- `blockers` iterates over the lines that keep a place from its turn, and gives the first place, the line and its
+  -- key.
   local _, _, next_key = queue:blockers(place, job)()
   return { first_places = { describe(queue, place, job, operation.key) }, next = next_key }
 end
@@ -103,9 +111,11 @@ function verbs.skip(queue, operation)
     queue:leave_lines(place, left)
     queue:advance(left, context.now)
   else
+    -- The place's message will have no place. A new `unread` makes the sequencer read all waiting messages again.
     if queue:source_of(place) then queue:call("HSET", "meta", "unread", context.integer(context.next_token())) end
     queue:give_up(place, job)
   end
+  -- This tells the sequencer to look again at which places wait behind a halt.
   queue:note_halts()
   return { skipped }
 end

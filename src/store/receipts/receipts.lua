@@ -1,19 +1,23 @@
 -- The rules of receipts, which expose a redelivery, or a second copy, of a message whose job has committed. A
 -- delivery has receipts from its arrival until its ack is known to be safe, so only the receipts of a delivery that
--- ended badly stay. mod.rs in this folder says why they are needed, and defines the terms.
+-- ended badly stay.
 --
 -- A receipt is a member of the sorted set `receipts`, which is ordered by its text:
 --   <content> <id> <time> <holder> <first|copy> <kind>
 -- The content and the id are the message's lineage. The holder names one delivery, as its session,
--- its channel and a serial. `first` marks a message as its producer sent it. The kinds:
+-- its channel and a serial. `first` marks a message as its producer sent it. The *stem* is all of a
+-- receipt but its kind. The kinds:
 --   held      the delivery has arrived
 --   done      its job has committed; the hash `outputs` has what that sends, by lineage
 --   copied    a copy of it may have been published
---   doubted   it is to be a `maybe_done` letter
+--   doubted   it or an equal message has had an effect, so it is to be a dead letter with the reason `maybe_done`
 --   acked     the broker has received its ack; only a first message with no id gets this
 --   ended     the delivery has ended with no safe ack
 --   settled   the lineage's job has committed, and that delivery is over
 --   kept      the lineage may have a further message, which can come at any time
+--
+-- A delivery has had an *effect* if it is done, copied or doubted. It is *taken* once a redelivery may have replaced
+-- it, and may then have no further effect.
 --
 -- Receipts can be late, and reach Redis only after their message has come again. That redelivery has found
 -- none, and has begun a second lineage of the message. Such a lineage's id ends in "r", and when it ends, the
@@ -43,6 +47,7 @@ local function parse(member)
   return { member = member, stem = stem, lineage = lineage, time = tonumber(time), holder = holder, origin = origin, kind = kind }
 end
 
+-- Returns the receipts whose first words are `prefix`. "!" is the character after the space.
 local function members_of(prefix) return redis.call("ZRANGEBYLEX", RECEIPTS, "[" .. prefix .. " ", "(" .. prefix .. "!") end
 
 -- Returns the deliveries that have receipts of a content or a lineage. The `has` of each maps a kind to its
@@ -118,7 +123,8 @@ function receipts.is_any_taken() return context.meta.taken_until and receipts.is
 
 function receipts.exists(member) return redis.call("ZSCORE", RECEIPTS, member) ~= false end
 
--- Returns the outputs of a lineage's job in the form of a record, if that job has committed.
+-- Returns the outputs of a lineage's job, if that job has committed. They have the form of a record, with 0 for its
+-- token.
 function receipts.find(lineage)
   for _, member in ipairs(members_of(lineage)) do
     local kind = string.match(member, "%a+$")
@@ -126,7 +132,7 @@ function receipts.find(lineage)
   end
 end
 
--- Adds a field to the JSON of a lineage's outputs, which `Outputs::from_record` heeds.
+-- Adds a field to the JSON of a lineage's outputs, which tells a later duplicate not to send them again.
 local function mark_as_sent(lineage)
   local outputs, mark = redis.call("HGET", OUTPUTS, lineage), '{"is_sent":true,'
   if outputs and string.sub(outputs, 1, #mark) ~= mark then redis.call("HSET", OUTPUTS, lineage, mark .. string.sub(outputs, 2)) end
@@ -136,6 +142,7 @@ end
 -- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats, unless
 -- it has been copied: they may be its copy's, or say that its copy is done.
 -- With `has_sent`, the delivery also gives up the receipts of its follow-ups, so none may be sent again.
+-- With `keeps`, a further message of the lineage may exist, so a `kept` receipt stays.
 local function release(stem, keeps, is_redelivery, has_sent)
   local own = parse(stem .. " held")
   local is_copied = receipts.exists(stem .. " copied")
@@ -187,6 +194,8 @@ end
 
 local function is_session_alive(session)
   -- No replica could report while Redis was stalled, restarting or failing over.
+  -- `reachable_since` is when calls last resumed after a silence, and an epoch is named by its start in
+  -- microseconds.
   local silent_since = math.max(last_report_of(session), context.number("reachable_since"), tonumber(context.meta.epoch) / 1000)
   return context.now - silent_since < DEAD_AFTER_MS
 end
@@ -255,7 +264,10 @@ end
 -- Finds the earlier delivery of a first message that has been redelivered, and takes its place. Safe to repeat.
 --   content, id, holder  the redelivery's own
 --   since                when it first asked, or 0
---   and the fields of `MatchRules` in delivery.rs
+--   has_id               the job has an id, so equal messages are one job
+--   is_remembered        the job's record and the lock on its id keep it apart from a delivery that is still live
+--   is_only_consumer     no other session holds deliveries of the queue
+--   needs_state          the job waits while Redis has lost data
 -- Returns the lineage and the time of its receipts. With no lineage, the caller must ask again with that time.
 function receipts.match(request)
   local deliveries = deliveries_of(request.content)
@@ -281,6 +293,7 @@ function receipts.match(request)
   -- The ack of a message that had an effect may have arrived, and this may be an equal message.
   local is_doubted = earlier.has.doubted ~= nil
   if not request.has_id and has_effect(earlier) then
+    -- `receipts_since` is the token at which Redis was last found to have possibly lost receipts.
     local may_lack_receipts = earlier.time < math.floor(context.number("receipts_since") / 1000)
     -- The earlier delivery's replica still took the message for its own after this redelivery had arrived.
     local may_be_another = not earlier.has.ended and last_report_of(earlier.session) > since
@@ -297,6 +310,7 @@ function receipts.match(request)
   return matched(earlier.lineage, earlier.time, is_doubted)
 end
 
+-- Deletes what has expired of `taken`, and of the next page of receipts.
 function receipts.sweep()
   if math.abs(context.now - context.number("receipts_swept_at")) < SWEEP_PERIOD_MS then return end
   context.set("receipts_swept_at", context.now)

@@ -19,10 +19,12 @@ pub(crate) struct Record {
 }
 
 impl Store {
+    /// Reads a record with its times. Redis keeps it under `stored_name`, which is a shortened form of `name`.
     pub async fn read_dated_record(&self, name: &str) -> Result<Option<Record>, StoreError> {
         let mut found: Vec<StoredValue> =
             self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
         let Some(StoredValue { text, expires, .. }) = found.pop() else { return Ok(None) };
+        // A record's text begins with its token, and a space parts that from the outputs.
         let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();
         Ok(Some(Record {
             outputs: Outputs::from_record(&text)?,
@@ -53,6 +55,7 @@ impl Store {
         {
             return Ok(Some(outputs));
         }
+        // A request names no such record if its job does not look for duplicates.
         let Some(record) = request.duplicate_record() else { return Ok(None) };
         self.read_record(record).await
     }

@@ -1,5 +1,6 @@
 -- What every file needs of the call that it runs in: key names, the clock, the meta hash, tokens and the reply. The
--- meta hash holds the namespace's own settings and counters.
+-- meta hash, KEYS[1], holds the namespace's own settings and counters. An operation's *owner* is the name under
+-- which its caller gets the answer.
 
 local clock = redis.call("TIME")
 
@@ -21,7 +22,10 @@ local context = {
 context.now = math.floor(context.now_us / 1000)
 context.session_key = context.prefix .. "session:" .. context.session
 
--- The fields of the meta hash that most calls need. docs/format.md describes them.
+-- The fields of the meta hash that most calls need are read at once, and a missing one is false. This file uses
+-- `token`, the last one given out; `epoch`; `commit` and `commit_epoch`, the position of the latest commit;
+-- `has_state`, which says that state was ever set; and `loss`, which says why Redis counts as having lost data.
+-- docs/format.md describes the rest.
 local format, token, epoch, commit, commit_epoch, has_state, loss, paused_until, migration, upkept_at, policy,
   can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written = unpack(redis.call(
   "HMGET", KEYS[1], "format", "token", "epoch", "commit", "commit_epoch", "has_state", "loss", "paused_until",
@@ -88,14 +92,15 @@ end
 -- cannot. This makes such a write, which changes nothing.
 function context.allow_writes() redis.call("HDEL", KEYS[1], "") end
 
--- Returns the next token, for a ticket, a fencing token or a position. Tokens follow the clock, which keeps them
--- rising when Redis loses its data.
+-- Returns the next token: a fence, a waiting request's rank in its line, or the token of a position. Tokens follow
+-- the clock, which keeps them rising when Redis loses its data.
 function context.next_token()
   context.last_token = math.max(context.last_token + 1, context.now_us)
   return context.last_token
 end
 
 -- Counts this call as a commit, so that a Redis which later lacks it is known to have lost data.
+-- `context.position` is the token of this call's position, which the caller has set.
 function context.note_commit()
   context.set("commit", context.position)
   context.set("commit_epoch", meta.epoch)
@@ -107,7 +112,8 @@ function context.lease_end(lease)
   return context.now + lease
 end
 
--- Returns what a session must know of the namespace's data. Rust reads it as a `Summary`.
+-- Returns what a session must know of the namespace's data, for a call whose token is `position`. Rust reads it as
+-- a `Summary`.
 function context.summary(position)
   local last_commit = { tonumber(meta.commit_epoch) or 0, tonumber(meta.commit) or 0 }
   return { { tonumber(meta.epoch), position }, last_commit, meta.has_state ~= false, meta.loss or "" }

@@ -1,6 +1,10 @@
 -- Walks over the namespace's keys, and brings them into the current format. The walk runs once for a namespace of
 -- format 1, and again if state has TTLs when Redis's policy becomes `volatile-*`. The meta hash's `migration` is
 -- its cursor, and nothing is granted until it ends.
+--
+-- Format 1 is the earlier layout of the keys, which relied on TTLs. A `volatile-*` policy may evict any key that
+-- has one, so the walk moves each TTL to the sorted set of `expiries`. State and history get theirs back if the
+-- policy is another.
 
 local context, expiries = import("context"), import("expiries")
 
@@ -33,11 +37,13 @@ local convert = {
   schedule = list_expiry, rate = list_expiry, cancelled = remove_ttl, history = set_state_expiry,
 }
 
+-- `has_state` notes that the namespace has held state, which makes a later loss of data stop the jobs that need it.
 function convert.state(key)
   context.set("has_state", "1")
   set_state_expiry(key)
 end
 
+-- Format 1 kept each record in a key of its own, as "<token> <outputs>".
 function convert.done(key, name)
   local token, outputs = string.match(redis.call("GET", key) or "", "^(%d+) ?(.*)$")
   if token then
@@ -58,6 +64,7 @@ function migration.step()
     if convert[kind] then pcall(convert[kind], key, name) end
   end
   context.set("migration", page[1] ~= "0" and page[1])
+  -- `ttl_until` is when the last TTL on state ends. Under a `volatile-*` policy the walk has left none.
   if page[1] == "0" and expiries.is_ttl_unsafe() then context.set("ttl_until", false) end
 end
 

@@ -23,6 +23,10 @@ use crate::store::error::StoreError;
 pub(in crate::store) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 /// There are several sentinels, so a silent one is given up on sooner.
 const SENTINEL_TIMEOUT: Duration = Duration::from_secs(1);
+const REDIS_PORT: u16 = 6379;
+const SENTINEL_PORT: u16 = 26379;
+/// The search for the primary follows redirects through at most this many nodes.
+const MAX_NODES_ASKED: usize = 3;
 
 type Address = (String, u16);
 
@@ -75,6 +79,7 @@ impl Node {
         }
         let info = |address: ConnectionAddr| {
             // A call that we have given up on, and have repeated, must not reach Redis later still.
+            // With no linger time, closing the socket discards what it has not sent.
             let tcp = TcpSettings::default().set_nodelay(true).set_linger_time(Duration::ZERO);
             address
                 .into_connection_info()
@@ -131,7 +136,7 @@ impl Node {
         mut address: Address,
         key: &str,
     ) -> Result<(Self, MultiplexedConnection), StoreError> {
-        for _redirect in 0..3 {
+        for _ in 0..MAX_NODES_ASKED {
             let (node, mut connection) = Self::open(config, url, address).await?;
             // The probe is a write, so that a Cluster redirects it and a replica of Redis refuses it.
             // It changes nothing.
@@ -139,6 +144,7 @@ impl Node {
             else {
                 return Ok((node, connection));
             };
+            // ASK means that the slot is moving, and no node can serve the namespace until it has moved.
             if error.code() == Some("ASK") {
                 return Err(error.into());
             }
@@ -184,7 +190,7 @@ impl Node {
             .connect(AsyncConnectionConfig::new().set_push_sender(sender), RESPONSE_TIMEOUT)
             .await?;
         match redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await {
-            // Messages are only hints: whoever waits for one also polls.
+            // A user without the permission can do without messages, as whoever waits for one also polls.
             Err(error) if error.code() != Some("NOPERM") => Err(error.into()),
             _ => Ok(Subscription { connection, messages: Messages(pushes) }),
         }
@@ -212,7 +218,7 @@ impl PrimaryFinder {
         }
 
         let mut candidates: Vec<_> =
-            config.url.iter().map(|url| (url, address_of(url, 6379))).collect();
+            config.url.iter().map(|url| (url, address_of(url, REDIS_PORT))).collect();
         for address in &self.cluster {
             if candidates.iter().all(|(_, known)| known != address) {
                 candidates.push((first, address.clone()));
@@ -288,7 +294,7 @@ impl<'a> Sentinels<'a> {
         for url in self.config.url.iter() {
             let node = Node::new(
                 url,
-                address_of(url, 26379),
+                address_of(url, SENTINEL_PORT),
                 url.host(),
                 self.config.read_password()?,
                 self.tls,

@@ -1,5 +1,5 @@
 //! A session, which is one process's link to Redis. It keeps a connection up, makes the calls to the
-//! main script, and routes notices.
+//! main script, which is the lock table, and routes notices.
 //!
 //! A *notice* is a message that the script publishes for a waiting lock request or for a sequencer. An
 //! *idle call* is a call with no operations. It checks the connection, and lets the script do its
@@ -46,6 +46,9 @@ use crate::store::script::reply::{Granting, ScriptAnswer, ScriptReply, decode, m
 pub(super) const POLL_PERIOD: Duration = Duration::from_millis(500);
 /// A reply of more bytes than this takes a millisecond or more to decode, so another thread decodes it.
 const MAX_INLINE_REPLY: usize = 256 << 10;
+/// The `state_bound` of an idle call, which asks for no grant.
+const NO_STATE: usize = 0;
+const SESSION_ID_LENGTH: usize = 12;
 
 /// The kind of process that has the session.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,6 +66,7 @@ pub(super) struct CallResult {
 }
 
 impl CallResult {
+    /// Why Redis grants nothing now, or else why this call's answers do not count.
     pub fn trouble(&self) -> Option<StoreError> {
         self.reply.granting.trouble().or_else(|| self.unreplicated.clone())
     }
@@ -76,12 +80,14 @@ pub(super) struct Session {
     role: SessionRole,
     /// The longest lease of the config and of any request so far, in milliseconds.
     pub longest_lease: AtomicU64,
-    /// The token at which the namespace was migrated from format 1, or 0.
+    /// The token at which the namespace was migrated from format 1, the earlier layout of its keys, or 0.
     pub migrated_at: AtomicU64,
     pub started: Instant,
     pub health: watch::Sender<Health>,
     pub durability: watch::Sender<Durability>,
+    /// The state of the checks that Redis's replicas have its writes.
     pub checks: ReplicationChecks,
+    /// The session's receipts, with the changes to them that Redis has yet to get.
     pub receipts: SessionReceipts,
     pub reconnects: AtomicU64,
     /// The receivers of notices, by listener name. A notice's owner is `<listener name>.<suffix>`.
@@ -96,7 +102,7 @@ impl Session {
     pub fn new(config: &Config, redis: &RedisConfig, role: SessionRole) -> Self {
         let leases = config.jobs.values().map(|job| job.lease());
         Self {
-            id: digest(&[random_id().as_bytes()])[..12].to_owned(),
+            id: digest(&[random_id().as_bytes()])[..SESSION_ID_LENGTH].to_owned(),
             prefix: format!("{{{}}}:", config.namespace),
             config: redis.clone(),
             role,
@@ -176,9 +182,11 @@ impl Session {
         permissions::check(&mut connection, &self.prefix).await?;
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
         self.checks.forget_connection();
+        // The join finds out whether Redis still has all that it had, and creates or migrates the namespace.
         self.join(&mut connection).await?;
         self.repair_receipts(&mut connection).await?;
-        let granting = self.send(&mut connection, self.idle_call(), 0).await?.granting;
+        // `granting` says whether Redis grants keys, or is full, paused or migrating.
+        let granting = self.send(&mut connection, self.idle_call(), NO_STATE).await?.granting;
         self.health.send_replace(Health::Connected {
             connection,
             serial,
@@ -198,6 +206,7 @@ impl Session {
         node: &Node,
         subscription: Subscription,
     ) -> Result<Infallible, StoreError> {
+        // A call that fails sets the health to `Down`. That has no serial, and `connection` returns its error.
         let given_up = async {
             loop {
                 self.until(|health| health.serial().is_none()).await.connection()?;
@@ -228,7 +237,8 @@ impl Session {
                 sleep(POLL_PERIOD).await;
             }
             if is_migrating || self.calls.try_write().is_ok() {
-                self.call(self.idle_call(), 0, false).await?;
+                let awaits_replicas = false;
+                self.call(self.idle_call(), NO_STATE, awaits_replicas).await?;
             }
         }
     }
@@ -279,7 +289,9 @@ impl Session {
         call: Vec<u8>,
         state_bound: usize,
     ) -> Result<ScriptReply, StoreError> {
+        // Each MiB of the call adds as much time again.
         connection.set_response_timeout(RESPONSE_TIMEOUT * (1 + (call.len() >> 20)) as u32);
+        // The script refuses the call if Redis is in another epoch than `seen`, or is behind it.
         let seen = self.durability.borrow().seen;
         let mut script = self.script(&MAIN);
         script.arg((FORMAT, &self.id, state_bound)).arg(call).arg((seen.epoch, seen.token));
@@ -290,6 +302,7 @@ impl Session {
             let decoding = tokio::task::spawn_blocking(move || decode(&packed));
             decoding.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))??
         };
+        // A write is confirmed at once if there are no replicas of Redis to wait for.
         self.note_answer(&reply.summary, self.is_confirmed_at_once());
         Ok(reply)
     }

@@ -1,4 +1,8 @@
 //! One run of a handler, between the issue of its claim and the revocation of that claim.
+//!
+//! The handler can commit only while its claim is issued, and the revocation tells whether it has. The database
+//! calls of several jobs share a statement. `session.retry` sets `alone` for a call that has met locked rows, which
+//! then gets a statement of its own.
 
 use std::time::Duration;
 
@@ -16,6 +20,7 @@ use crate::job::JobDocument;
 /// For this long a job waits in its slot for another transaction to unlock its rows. Then it is deferred.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The database's own receipt of a delivery, which is apart from the one in Redis.
 pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
     Receipt::new(delivery.lineage(), delivery.is_redelivered())
 }
@@ -66,9 +71,12 @@ pub(in crate::worker) async fn run_under_claim(
         session.retry(draining, is_wanted, |alone| session.database.revoke_claim(claim, alone));
     let Ok(revoked) = revoking.await else { return (result, ClaimResult::Unknown) };
     match &revoked {
+        // Under autocommit the handler's writes are not in one transaction with its commit. So the later jobs of
+        // this name are made to wait.
         RevokeAnswer::Committed(commit) if commit.is_autocommit => {
             session.note_autocommit(claim.job_name());
         }
+        // A later claim has replaced this one, or the database has lost it.
         RevokeAnswer::Void => session.metrics.void_claims.inc(),
         _ => {}
     }
@@ -82,7 +90,8 @@ async fn issue(
     claim: &Claim,
     draining: &CancellationToken,
 ) -> Result<(), ClaimResult> {
-    // The dispatcher learns of this only at its next check, and may have started more jobs by then.
+    // No job starts whose handler has committed under autocommit. The dispatcher learns of that only at its next
+    // check, and may have started more jobs by then.
     if session.is_autocommitting(claim.job_name()) {
         return Err(ClaimResult::NotIssued);
     }

@@ -1,4 +1,4 @@
-//! Step 3 of a job's path: asking Redis for its locks, and taking in the answers.
+//! The lock step of a job's path: asking Redis for its locks, and taking in the answers.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::worker::outcome::Outcome;
 use crate::worker::receipts::effects::duplicate_outcome;
 
 impl Dispatcher {
-    /// Begins a group with the request of its `first` job. `Action::RequestLocks` explains `keeps`.
+    /// Begins a group with the request of its `first` job. `keeps` has the indexes of the locks that the replica
+    /// has just had and may keep, even if other replicas wait for them.
     pub(super) fn request_locks(
         &mut self,
         id: GroupId,
@@ -85,6 +86,7 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// Ends a group's first job, which Redis has found done before with these `outputs`.
     pub(super) fn on_duplicate(&mut self, id: GroupId, outputs: Outputs) -> Result<(), Missing> {
         let first = self.groups.get(id)?.first;
         let outcome = duplicate_outcome(self.note_redis_answer(first)?, outputs);
@@ -103,6 +105,8 @@ impl Dispatcher {
 
     /// The request has lapsed or Redis is down, so the group's jobs go back to their lines.
     pub(super) fn on_request_dropped(&mut self, id: GroupId) {
+        // Admission first learns whether Redis is up and which job types can start, so that it does not ask in
+        // vain.
         self.check_redis();
         self.check_job_types();
         self.admission.request_ended(id);

@@ -1,5 +1,5 @@
 //! The dispatcher's loop. Each turn takes in what has happened, and then carries out what admission
-//! makes of it. Whatever concerns a single job goes to `path`.
+//! makes of it. Whatever concerns a single job goes to `advance`, in `path.rs`.
 
 use std::future::{pending, poll_fn};
 use std::task::Poll;
@@ -47,7 +47,8 @@ async fn next_confirmation(durability: Option<&mut watch::Receiver<Durability>>)
     }
 }
 
-/// The other jobs go on after such a bug, except in a debug build, where it must fail the tests.
+/// Logs that a job, a group or some other thing that the dispatcher should have is `Missing`. The other jobs go on
+/// after such a bug, except in a debug build, where it must fail the tests.
 fn report_bug(result: Result<(), Missing>) {
     if let Err(missing) = &result {
         error!("a bug in leasehold may have stalled a job: {missing}");
@@ -63,6 +64,7 @@ impl Dispatcher {
         let (mut events, mut ticks) = (Vec::new(), 0_u64);
         while !(self.is_draining && self.admission.is_empty()) {
             let (mut lock_events, mut is_tick) = (Vec::new(), false);
+            // `unreplicated` has the jobs that have ended, and wait for Redis's replicas before they are settled.
             tokio::select! {
                 biased;
                 Some(next) = OptionFuture::from(self.locks.as_mut().map(LockClient::next)) => lock_events = next,
@@ -99,11 +101,16 @@ impl Dispatcher {
         self.locks
     }
 
+    /// Takes in an event that concerns a queue or the whole replica. `check_job_types` tells admission which job
+    /// types have the handler, database and data that they need, and `check_redis` whether Redis is up.
+    /// `update_queues` opens each queue that is connected and neither paused nor draining, and closes the others.
     fn on_replica_event(&mut self, event: ReplicaEvent) -> Result<(), Missing> {
         match event {
             ReplicaEvent::Connected { queue, commands, has_fixed_window } => {
+                // A fixed window cannot be resized, only stopped and started. `commands` go to the queue's intake.
                 self.queues[queue].has_fixed_window = has_fixed_window;
                 self.queues[queue].commands = Some(commands);
+                // Admission need not wait any more for the broker to receive what was handed back earlier.
                 self.admission.handed_back(queue);
                 self.update_queues();
             }
@@ -119,12 +126,15 @@ impl Dispatcher {
                 self.update_queues();
                 self.cancel_jobs()?;
             }
+            // The operator asks what this replica holds of a job or a lock.
             ReplicaEvent::Asked(subject, asker) => drop(asker.send(self.answer(&subject))),
             ReplicaEvent::Reconfigured => {
                 self.admission
                     .set_settings(&admission_settings(&self.shared, &self.shared.config()));
             }
             ReplicaEvent::WitnessChanged => self.check_job_types(),
+            // After an outage, Redis counts as up only once it has our receipts, and we have checked which
+            // deliveries can still be acked. Without `has_receipts`, Redis failed again during that check.
             ReplicaEvent::DeliveriesConfirmed { has_receipts } => self.end_outage(has_receipts),
             ReplicaEvent::Drain => {
                 info!(running = self.calls.len(), "draining");
@@ -137,6 +147,7 @@ impl Dispatcher {
                     "the drain is over; stopping the jobs that still run and handing them back"
                 );
                 for call in self.calls.values_mut() {
+                    // With no deadline of its own, the handler gets the usual grace before it is killed.
                     call.handler.interrupt(Interruption::Drain, self.now, None);
                 }
             }
@@ -150,6 +161,7 @@ impl Dispatcher {
         }
         self.check_job_types();
         self.check_redis();
+        // While Redis is down, the jobs that wait for its replicas must not keep others out of the window.
         self.set_unreplicated_aside();
         self.admission.tick();
         if ticks.is_multiple_of(TICKS_PER_REPORT) {

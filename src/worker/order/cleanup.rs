@@ -1,4 +1,7 @@
 //! Clearing up after a queue that was ordered, so that none of its jobs is stranded.
+//!
+//! An ordered queue has further queues in RabbitMQ, from which no job is taken once the order is switched off.
+//! Their jobs go back to the *producers' queue*, which is the work queue itself.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -42,6 +45,7 @@ async fn clean_up(shared: Arc<Shared>, queue: String) {
     while !matches!(places.exist().await, Ok(false)) {
         match Box::pin(return_jobs(&shared, &queue, &places, empty_checks >= EMPTY_CHECKS)).await {
             Ok(is_empty) => empty_checks = if is_empty { empty_checks + 1 } else { 0 },
+            // The session logs Redis's outages itself.
             Err(SequencerError::Store(_)) => {}
             Err(error) => {
                 warn!(queue, "cannot take back the jobs from when it was ordered: {error}");
@@ -52,22 +56,23 @@ async fn clean_up(shared: Arc<Shared>, queue: String) {
     }
 }
 
-/// Puts the jobs of the sequencer's queues back into the producers' queue. Returns true if none can be
-/// left.
+/// Removes the queue's places, and puts the jobs of the sequencer's queues back into the producers' queue. Returns
+/// true if none can be left. With `is_known_empty`, Redis also drops its last trace of the order.
 async fn return_jobs(
     shared: &Shared,
     queue: &str,
     places: &Places,
-    is_empty: bool,
+    is_known_empty: bool,
 ) -> Result<bool, SequencerError> {
-    // Between two sequencers the lease is free for a moment, while their replicas go on consuming.
+    // Between two sequencers the sequencer's lease is free for a moment, while their replicas go on consuming.
     if places.summary().await?.sequencer.is_some()
         || shared.broker.has_ordered_consumers(queue).await?
     {
         return Ok(false);
     }
+    // Each call removes some of the places, and answers `Clearing` while more are left.
     loop {
-        match places.retire(is_empty).await? {
+        match places.retire(is_known_empty).await? {
             Retirement::Ordered => return Ok(false),
             Retirement::Clearing => {}
             Retirement::Clear => break,

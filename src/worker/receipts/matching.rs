@@ -31,7 +31,7 @@ pub(in crate::worker) fn is_unmatched(job: &Job) -> bool {
 
 /// Asks Redis until it has matched the delivery, and gives the delivery the lineage that it finds.
 /// The result is `Undecided` if the delivery is gone or the replica drains first, or if `keeps_asking`
-/// says no. That is told whether Redis has answered the last try.
+/// says no. `keeps_asking` is told whether Redis has answered the last try.
 pub(in crate::worker) async fn find_match(
     shared: &Shared,
     receipt: &mut Receipt,
@@ -44,6 +44,7 @@ pub(in crate::worker) async fn find_match(
     // The mutex only lets each try borrow the receipt in turn.
     let (receipt, is_answering) = (Mutex::new(receipt), AtomicBool::new(true));
     let ask = || async {
+        // This replica may have had the earlier delivery, so Redis must first have all of its receipts.
         store.flush_receipts().await?;
         // Only the witness can tell a new replica that Redis has lost its receipts.
         if !shared.witness.has_checked(&store.durability().borrow()) {
@@ -72,13 +73,16 @@ pub(in crate::worker) async fn find_match(
     found
 }
 
-/// Matches a job if it is unmatched. Returns its outcome if it may be a message that has committed.
+/// Matches a job if it is unmatched. The error is the job's outcome, if either this message or an equal one has had
+/// an effect, with nothing to tell which.
 async fn match_job(job: &mut Job, keeps_asking: impl Fn(bool) -> bool) -> Result<(), Outcome> {
     let Some(receipt) = job.receipt.as_mut().filter(|_| job.delivery.lineage().is_unmatched) else {
         return Ok(());
     };
     match find_match(&job.shared, receipt, &mut job.delivery, keeps_asking).await {
         RedeliveryMatch::MaybeDone(outputs) => return Err(Outcome::MaybeDone(outputs)),
+        // The match may have changed the lineage, by which the lock request finds a duplicate. A job that is not
+        // runnable has no request.
         RedeliveryMatch::Found if job.is_runnable => {
             Arc::make_mut(&mut job.request).receipt = Some(receipt.name().clone());
         }
@@ -101,6 +105,7 @@ pub(in crate::worker) async fn wait_for_match(job: &mut Job) -> Result<(), Outco
     if !is_unmatched(job) {
         return Ok(());
     }
+    // The job stops counting in its queue's window.
     job.set_aside();
     match_job(job, |_| true).await?;
     if is_unmatched(job) { Err(Outcome::Requeued) } else { Ok(()) }
@@ -111,6 +116,7 @@ pub(in crate::worker) async fn wait_for_match(job: &mut Job) -> Result<(), Outco
 /// Redis could not tell a copy of an unmatched message from its original, if that came again. So a message
 /// that cannot wait, as its queue is about to drop it, is copied only if a record would tell them apart.
 pub(in crate::worker) async fn match_before_settling(job: &mut Job, outcome: Outcome) -> Outcome {
+    // `can_reject` says that the queue moves what it drops to our dead letters, so nothing would be lost.
     let cannot_wait = job.delivery.is_near_delivery_limit() && !job.delivery.can_reject();
     let has_record = job.receipt.as_ref().is_some_and(Receipt::is_remembered);
     let outcome = match outcome {

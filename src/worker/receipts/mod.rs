@@ -4,6 +4,8 @@
 //! which effects the delivery has had: a commit, a copy, or follow-ups. This folder is the job's side
 //! of that, and `crate::store` keeps the receipts. This file opens and releases them; `matching` finds
 //! the earlier delivery that a redelivery repeats; and `effects` says what a delivery may still do.
+//!
+//! A *first* message is one as its producer sent it, and not a copy.
 
 pub(super) mod effects;
 pub(super) mod matching;
@@ -20,7 +22,7 @@ use crate::store::{CopyRecord, MatchRules, Outputs, Receipt, ReceiptRelease, Sto
 const LONG_REMEMBER: Duration = Duration::from_secs(600);
 /// A delay queue that is not sure to have passed a message on does so again some minutes later.
 const DELAYED_TWICE_WITHIN: Duration = Duration::from_secs(3600);
-/// A second dead letter of a job can be replayed at any time. Receipts are kept for as long as this too.
+/// A second dead letter of a job can be replayed at any time. A receipt that is never released lasts this long too.
 const REPLAYED_TWICE_WITHIN: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Whether running a job's message twice could apply it twice, or break what `remember` promises.
@@ -40,9 +42,13 @@ pub(super) fn open(
     }
     // A copy is given a message id if its first message had none, and such an id identifies nothing.
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
-    // The sequencer gives such a message a new number, so it supersedes any copy of an equal message.
+    // The sequencer gives a debounced message that has no number a new one, so it supersedes any copy of an
+    // equal message. Only the sequencer receives such a message.
     let is_unnumbered =
         settings.debounce.is_some() && delivery.message().own_headers.debounce_number.is_none();
+    // These say how Redis matches a redelivery. With `has_id`, equal messages are one job. With `is_remembered` or
+    // `is_only_consumer`, the match does not wait for a live replica that holds an equal message. With
+    // `needs_state`, it waits while Redis has lost data.
     let rules = MatchRules {
         has_id: has_id || is_unnumbered,
         is_remembered: has_id && settings.remember() >= LONG_REMEMBER,
@@ -79,20 +85,22 @@ pub(super) fn open_for_unread_body(job: &Job) -> Option<Receipt> {
 pub(super) fn copy_record(job: &Job, settings: &JobConfig, id: &str) -> Option<CopyRecord> {
     let store = job.store().filter(|_| job.receipt.is_some())?;
     let (queue, lineage) = (settings.queue.as_bytes(), job.delivery.lineage());
+    // The job is a duplicate only of one that started at `since` or later, so 0 stands for any time.
     let record = |name, life, since| Some(CopyRecord { name, life, since, format_1_name: None });
     let name_with =
         |last: &str| digest(&[queue, lineage.content_digest.as_bytes(), last.as_bytes()]);
 
-    // The migration stops a sequencer of format 1 between its copy of a message and its ack of the
-    // original. That sequencer kept no receipts, so only their place shows that the two are one job.
+    // Format 1 is the earlier layout of Redis's keys. The migration from it can stop an old sequencer between its
+    // copy of a message and its ack of the original. That sequencer kept no receipts, so only their place shows
+    // that the two are one job.
     if let Some(place) = job.message().own_headers.place
         && store.is_format_1_place(place)
     {
         return record(digest(&[queue, &place.to_be_bytes()]), REPLAYED_TWICE_WITHIN, 0);
     }
     if lineage.is_replayed {
-        // An equal letter that died after this one was replayed is another job. The time is in
-        // microseconds, and Lua's numbers are exact up to 2^53.
+        // The message was replayed from the dead letters. An equal letter that died after this one was replayed is
+        // another job. `since` is in microseconds, and Lua's numbers are exact up to 2^53.
         let since = lineage.died_at.saturating_mul(1000).min(1 << 53);
         return record(name_with(id), REPLAYED_TWICE_WITHIN, since);
     }
@@ -109,7 +117,8 @@ pub(super) fn lineage_of_follow_up(
     index: usize,
 ) -> Option<Lineage> {
     let (_, settings) = config.job_by_any_name(&outputs.enqueue.get(index)?.job)?;
-    let parent = outputs.lineage.as_ref().filter(|_| has_receipts(settings, true))?;
+    let has_id = true;
+    let parent = outputs.lineage.as_ref().filter(|_| has_receipts(settings, has_id))?;
     Some(Lineage::of_follow_up(parent, index as u64))
 }
 
@@ -126,6 +135,8 @@ pub(super) fn follow_up_receipts(job: &Job, outputs: &Outputs) -> Vec<String> {
 /// Acks a delivery, and releases its receipt once that ack is safe.
 pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: ReceiptRelease) {
     if let Some(receipt) = receipt {
+        // If only its content identifies the message, Redis is also told as soon as the broker has the ack. A
+        // redelivery that finds this noted is more likely an equal message.
         if let Some(callback) = receipt.on_ack_received() {
             delivery.on_ack_received(callback);
         }

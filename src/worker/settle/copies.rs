@@ -1,4 +1,6 @@
 //! Replacing a delivery with a copy: a retry, a deferral or a dead letter.
+//!
+//! `GaveUp` means that the delivery is not to be acked, so the broker gets it back.
 
 use std::time::{Duration, SystemTime};
 
@@ -53,6 +55,8 @@ pub(super) async fn defer(sender: &Sender<'_>, deferral: &Deferral) -> Result<Se
         _ => debug!(delay = ?copy.delay, "deferred"),
     }
     let settlement = republish(sender, copy, OutcomeLabel::Deferred).await?;
+    // A debounced job is acked only after the previous message of its debounce key. That message's token is
+    // cancelled once it is settled.
     if let Deferral::Debounced { ack_after: Some(previous_is_settled), .. } = deferral {
         previous_is_settled.cancelled().await;
     }
@@ -68,6 +72,8 @@ async fn republish(
     headers.traceparent = job.span.traceparent().or(headers.traceparent);
     headers.expires = job.timing.expires.or(headers.expires);
     publish_copy(sender, label, |this_try| {
+        // `delay_to` lengthens a short delay if the queue has been full for a while, so a delay queue takes the
+        // copy.
         job.shared.broker.republish(queue, &job.delivery, &headers, this_try.delay_to(queue, delay))
     })
     .await
@@ -107,19 +113,22 @@ pub(super) async fn dead_letter(
     Ok(settlement)
 }
 
-/// Tries for as long as the delivery can be acked. After that its redelivery is the one to be copied.
+/// Publishes a copy, and tries for as long as the delivery can be acked. After that its redelivery is the one to be
+/// copied. Returns `Reject` if the copy is too large: the broker then dead-letters the original itself.
 async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
     sender: &Sender<'_>,
     label: OutcomeLabel,
     publish: impl Fn(PublishTry) -> F,
 ) -> Result<Settlement, GaveUp> {
     let (job, delivery) = (sender.job, &sender.job.delivery);
+    // Redis must first have a receipt of the copy, so that a redelivery knows that one may exist.
     if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.can_be_acked()) {
         Box::pin(confirm_effect(job, receipt.note_copy())).await?;
     }
     if !delivery.can_be_acked() {
         return Err(GaveUp);
     }
+    // `can_reject` says that the queue moves a rejected message to our dead letters. Any other queue may lose it.
     let if_too_large =
         if delivery.can_reject() { IfTooLarge::Return } else { IfTooLarge::KeepTrying };
     let Some(too_large) = sender.retry(|| delivery.can_be_acked(), if_too_large, publish).await?
@@ -149,7 +158,7 @@ async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), 
     let (queue, bound) = (&job.config.jobs[hook].queue, job.config.bounds.body.0);
     let (hook_id, traceparent) = (random_id(), job.traceparent(&job.span));
     let (reason, error) = (cause.reason.as_str(), &truncate_middle(&cause.error, MAX_HOOK_ERROR));
-    // Reading the body may be what has killed the daemon.
+    // Reading a large or compressed body, which `is_slow` finds, may be what has killed the daemon.
     let may_read = cause.reason != DeathReason::Crashed || !decode::is_slow(job.message());
     let payload = may_read.then(|| job.message().read_payload(bound).ok()).flatten();
     for payload in [payload.as_deref(), None] {

@@ -25,6 +25,7 @@ let frozenSection = null;
 let touchTimer;
 
 function trackPointer({ target, pointerType }) {
+  // A section with the class "live" updates itself.
   const list = target.closest?.(".live .card:has(button)");
   frozenSection = list?.closest("section") ?? null;
   clearTimeout(touchTimer);
@@ -37,6 +38,7 @@ addEventListener("pointerout", ({ relatedTarget, pointerType }) => {
 });
 addEventListener("hashchange", () => (frozenSection = null));
 
+// `fill` gives the class "holds-back" to a frozen list that has new rows to show.
 export const hasHiddenNewRows = () => Boolean(frozenSection?.querySelector(".holds-back"));
 
 // Ignore the second click of a double click, which would land on whatever the first click has put there.
@@ -77,6 +79,7 @@ function update(old, node) {
     if (old.data !== node.data) old.data = node.data;
     return old;
   }
+  // "open" stays, so that a <details> which the operator has unfolded does not close.
   for (const name of old.getAttributeNames()) {
     if (!node.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
@@ -144,6 +147,8 @@ export async function runAction(action) {
   };
   show("Working…", "");
   await action().then((message) => show(message, ""), (error) => show(error.message, "failed"));
+  // An error or a long message stays for longer.
   toastTimer = setTimeout(() => show("", ""), toast.className || toast.textContent.length > 80 ? 3 * TOAST_MS : TOAST_MS);
+  // The page refreshes its data on this event.
   dispatchEvent(new Event("acted"));
 }

@@ -3,6 +3,7 @@
 import { badge, code, h, link } from "./dom.js";
 import { age, count, counted, indented, stringifyExact } from "./format.js";
 
+// An "inflated" body is one that came compressed.
 const BODY_HEADINGS = { json: "Payload", inflated: "Payload, inflated", text: "Body, which is not JSON", binary: "Binary body, in base64" };
 
 function relativeTime({ died_at, due_at }) {
@@ -11,6 +12,8 @@ function relativeTime({ died_at, due_at }) {
   return died_at ? `, ${age(ago)} ago` : `, due in ${age(-ago)}`;
 }
 
+// `view` names the list, and is "dead" for dead letters. `actions` are the buttons. `letter.letter` is the letter's
+// own id, and `letter.id` is its job's.
 export function card(letter, queue, view, actions) {
   const { job, id, body_kind, body_bytes, routing_key, headers, properties } = letter;
   const body = letter.body_base64 ?? letter.body;

@@ -1,5 +1,11 @@
 //! The sequencer's calls to Redis, which are its *steps*: what each tells Redis, and what follows from the
 //! reply.
+//!
+//! The sequencer reads three *sources*: the producers' queue, a queue of jobs that wait long for their turn, and
+//! one of parked jobs. A step asks for the *status* of messages, which says whether their places have their turn.
+//! It reports *moves*, which are messages whose copies the broker has confirmed in another queue, and the *lost*
+//! places, whose messages are not in their source. It may ask for a *survey*, which lists for each source some
+//! places that have their turn and are not forwarded yet.
 
 use std::collections::VecDeque;
 
@@ -17,6 +23,9 @@ use crate::worker::order::held_messages::MessageId;
 
 /// A step takes no further message once it has this many keys.
 const MAX_KEYS: usize = 500;
+const MAX_MOVES: usize = 4 * MAX_MESSAGES_PER_CALL;
+/// The sources that are read in full when Redis says that they may have messages with no place.
+const REREAD_SOURCES: [SequencerSource; 2] = [SequencerSource::Waiting, SequencerSource::Parked];
 
 impl Sequencer<'_> {
     /// Starts a step with the pending updates. Only one is under way at a time, as places must be created
@@ -31,7 +40,7 @@ impl Sequencer<'_> {
         let mut step = self.step.clone();
         self.updates_in_call = PendingUpdates {
             status_requests: VecDeque::new(),
-            moves: moves.drain(..moves.len().min(4 * MAX_MESSAGES_PER_CALL)).collect(),
+            moves: moves.drain(..moves.len().min(MAX_MOVES)).collect(),
             lost: std::mem::take(lost),
             wants_survey: std::mem::take(wants_survey),
         };
@@ -40,6 +49,7 @@ impl Sequencer<'_> {
             && keys < MAX_KEYS
             && let Some(id) = status_requests.pop_front()
         {
+            // This is `None` if the message is leaving or gone, and false if Redis has given its status before.
             let Some(awaits_status) = self.held.awaits_status(id) else { continue };
             let SequencedMessage { source, summary, is_new, .. } = &self.messages[&id];
             keys += summary.keys.len();
@@ -47,6 +57,7 @@ impl Sequencer<'_> {
             step.messages.push(StepMessage {
                 place: id.0,
                 source: *source,
+                // Redis creates a missing place only if this is set.
                 is_new: *is_new && awaits_status,
                 label: summary.label.clone(),
                 fingerprint: summary.fingerprint.clone(),
@@ -56,6 +67,8 @@ impl Sequencer<'_> {
         step.moves = self.updates_in_call.moves.iter().map(|&(_, moved)| moved).collect();
         step.lost = self.updates_in_call.lost.clone();
         step.wants_survey = self.updates_in_call.wants_survey;
+        // `unread` is Redis's request to read `REREAD_SOURCES`, with how many of them are yet to be counted. Each
+        // is then *rotated*: its messages are read and moved to its back. `has_read` says that this is done.
         let is_read = |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.held.is_rotating();
         step.has_read = self.unread.filter(is_read).map(|(unread, _)| unread);
         let context = self.context;
@@ -77,6 +90,7 @@ impl Sequencer<'_> {
         let (updates_in_call, now) = (std::mem::take(&mut self.updates_in_call), self.now());
         self.call = None;
         let reply = match reply {
+            // The term is over, and the step has done nothing.
             Ok(reply) if reply.is_deposed => return Err(SequencerError::Deposed),
             Ok(reply) => reply,
             // Another replica may be able to reach Redis, and cannot take over until this one stops
@@ -96,6 +110,8 @@ impl Sequencer<'_> {
         };
         self.answered_at = Instant::now();
         updates_in_call.moves.into_iter().for_each(|(id, _)| self.ack(id));
+        // `halts` changes whenever a halt begins or ends, so the waiting messages of all places are asked about
+        // again.
         if std::mem::replace(&mut self.halts, reply.halts) != reply.halts {
             let has_answer = |&id: &MessageId| self.held.awaits_status(id) == Some(false);
             self.pending_updates.status_requests.extend(self.held.waiting(None).filter(has_answer));
@@ -116,11 +132,12 @@ impl Sequencer<'_> {
                 self.pending_updates.lost.extend(lost.into_iter().map(|place| (place, source)));
             }
         }
+        // `has_more` says that another step may give more places their turn.
         self.pending_updates.wants_survey |=
             reply.has_more || !self.pending_updates.lost.is_empty();
         if reply.unread != self.unread.map(|(unread, _)| unread) {
-            self.unread = reply.unread.map(|unread| (unread, 2));
-            for source in [SequencerSource::Waiting, SequencerSource::Parked] {
+            self.unread = reply.unread.map(|unread| (unread, REREAD_SOURCES.len()));
+            for source in REREAD_SOURCES {
                 self.count(consumers, source, reply.unread);
             }
         }
