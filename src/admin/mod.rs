@@ -15,7 +15,7 @@ use crate::worker::Worker;
 
 pub(crate) fn router(worker: Arc<Worker>) -> Router {
     Router::new()
-        // This route runs on the jobs' runtime, so it stops answering if that runtime hangs.
+        // This route runs on the runtime that renews leases, so it stops answering if that runtime hangs.
         .route("/livez", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))

@@ -31,9 +31,10 @@ pub(super) struct Pace {
 
 /// A job that is being deferred.
 pub(super) struct DeferredJob {
-    /// The job's position among those that wait for the same thing, from 1.
+    /// The job's rank among those that wait for the same thing, from 1.
     pub position: u32,
     pub age: Duration,
+    /// The job has been deferred before, and has come back.
     pub was_deferred: bool,
     /// How long jobs of its type take.
     pub run_time: Option<Duration>,
@@ -57,11 +58,13 @@ impl Pace {
 
     pub fn note_move(&mut self, now: Time) {
         // One stall must not pass for the pace; a slow line shows itself within a few moves.
+        // `HOLD_UP_FOR`, which is how long a job may hold others up, serves in this file as a pause that is no stall.
         let longest = 4 * self.interval().unwrap_or_default() + HOLD_UP_FOR;
         let time = (now - std::mem::replace(&mut self.moved_at, now)).min(longest);
         self.time += time;
         self.observed += time;
         self.moves = self.moves.saturating_add(1);
+        // Halving makes old moves fade. It keeps the mean only if the count is even.
         if self.time > PACE_MEMORY && self.moves.is_multiple_of(2) {
             (self.time, self.others_time, self.moves) =
                 (self.time / 2, self.others_time / 2, self.moves / 2);
@@ -75,7 +78,10 @@ impl Pace {
 
     /// Whether deferring would clear the line's backlog sooner than the replicas do by running it.
     fn is_slow(&self) -> bool {
+        // Time in which others had the key is left out, as they clear the backlog too. But they may not consume this
+        // queue, so at most `MAX_SHARERS` replicas are taken to share the work.
         let serving = self.time.saturating_sub(self.others_time).max(self.time / MAX_SHARERS);
+        // A line may fall `SLOW_BY` behind one move per `DEFERRAL_COST`, which is about what deferring a job takes.
         // After `PACE_MEMORY`, a slow start's share of `time` has been halved, so its allowance is too.
         let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
         serving > DEFERRAL_COST * self.moves + allowance
@@ -95,12 +101,14 @@ impl Pace {
         let Some(interval) = self.interval().filter(is_moving) else { return guess_delay(job.age) };
         // The line moves faster once the replicas that it shares the key with run out of jobs. Only
         // jobs that have come back are spread evenly over the replicas, so only they count on sharing.
+        // `RETURN_EARLY` is a factor below 1, so that jobs are back before the line runs empty.
         let shared = interval.mul_f64(RETURN_EARLY);
         let alone = job.run_time.map_or(shared, |time| time.mul_f64(RETURN_EARLY).min(shared));
         let (last, step) = match job.was_deferred {
             false => (&mut self.first_returns, alone),
             true => (&mut self.later_returns, shared),
         };
+        // A pace is trusted for only `MAX_EXTRAPOLATION` times as long as it has been observed.
         let furthest = (self.observed * MAX_EXTRAPOLATION).clamp(GUESSED_DEFERRAL.0, MAX_DEFERRAL);
         *last = (*last + step).max(now + alone * job.position).min(now + furthest);
         (*last - now).max(MIN_DEFERRAL)

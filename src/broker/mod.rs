@@ -95,6 +95,8 @@ impl Broker {
     /// Opens a consumer of the queue's jobs, and declares the queue if it is missing.
     pub async fn consumer(&self, queue: &str) -> Result<Consumer, BrokerError> {
         let queue = self.queue(queue)?;
+        // With a sequencer, replicas consume `ordered`, a second queue to which it forwards the jobs. The queue that
+        // producers publish to must then be declared apart.
         let consumer = Consumer::open(&self.connector, queue.consumed()).await?;
         if queue.ordered.is_some() {
             queue.ensure(&consumer.connection).await?;
@@ -124,7 +126,7 @@ impl Broker {
     }
 
     /// Publishes copies of an ordered queue's jobs, each with the given place. They go to the
-    /// sequencer's own queue `to`, or with `None` to the queue from which replicas run them.
+    /// queue `to`, which is one that the sequencer reads, or with `None` to the queue from which replicas run them.
     pub async fn forward_ordered_jobs(
         &self,
         queue: &str,
@@ -175,6 +177,7 @@ impl Broker {
             .iter()
             .map(|message| OutgoingMessage::publication(message, traceparent))
             .collect();
+        // Each publication has a routing key of its own, so the common one is empty.
         match self.publisher.publish(exchange, "", &messages).await {
             Err(error) if error.is_not_found() => Err(BrokerError::NoExchange(exchange.to_owned())),
             sent => sent,
@@ -190,6 +193,7 @@ impl Broker {
         delay: Duration,
     ) -> Result<(), BrokerError> {
         let copy = [OutgoingMessage::copy(&delivery.incoming, own_headers)];
+        // A copy that keeps its place goes to the queue that replicas consume, and does not pass the sequencer again.
         self.queue(queue)?.for_copy(own_headers).send(&self.publisher, &copy, delay).await
     }
 
@@ -206,7 +210,8 @@ impl Broker {
         self.queue(queue)?.send_dead(&self.publisher, &messages).await
     }
 
-    /// Sends an answer to the request's `reply_to` queue, if it names one and that queue still exists.
+    /// Sends an answer to the request's `reply_to` queue, if it names one and that queue still exists. An answer
+    /// that the queue refuses is dropped.
     pub async fn answer(
         &self,
         request: &Properties,
@@ -228,6 +233,7 @@ impl Broker {
         self.publisher.is_blocked()
     }
 
+    /// Declares a queue in which a client receives the answers to its jobs.
     pub async fn answer_queue(&self) -> Result<AnswerQueue, BrokerError> {
         AnswerQueue::declare(&*self.publisher.connection().await?).await
     }

@@ -44,7 +44,7 @@ pub(super) fn lines(
         let mut source = BufReader::new(source);
         for number in 1.. {
             let mut line = Vec::new();
-            // The extra bytes leave room for a byte order mark and a line ending.
+            // Five extra bytes leave room for a byte order mark and CRLF. A sixth shows that the line is too long.
             let line =
                 match source.by_ref().take(max_length as u64 + 6).read_until(b'\n', &mut line) {
                     Ok(0) => return,

@@ -62,6 +62,7 @@ fn describe(location: &JobLocation) -> String {
             let since = age(age_ms.unwrap_or_default());
             ("waiting", format!("on {replica} for {since}, {}", describe_blockers(behind)))
         }
+        // A job that no replica holds waits for its turn in an ordered queue.
         JobLocation::Waiting { behind, .. } => {
             ("waiting", format!("in order, {}", describe_blockers(behind)))
         }
@@ -90,6 +91,7 @@ fn describe_children(
     FanInProgress { children, ended, outcomes, finished }: &FanInProgress,
 ) -> String {
     let outcomes = outcomes.iter().map(|(outcome, count)| format!(", {count} {outcome}"));
+    // `finished` is about the `then` job, and `ended` counts the children.
     let then = match (finished, ended < children) {
         (true, _) => "has ended",
         (false, true) => "waits for the rest",

@@ -162,6 +162,7 @@ async fn run_fleet_command(command: FleetCommand, config: Config) -> Result<Exit
         FleetCommand::State(command) => state::run(command, &client).await.map(success),
         FleetCommand::Lock(command) => lock::run(command, &client).await,
         FleetCommand::Status(arguments) => status::run(arguments, &client).await.map(success),
+        // The flag says whether the queue is to be paused.
         FleetCommand::Pause(arguments) => pause::run(arguments, true, &client).await.map(success),
         FleetCommand::Resume(arguments) => pause::run(arguments, false, &client).await.map(success),
         FleetCommand::Cancel(arguments) => cancel::run(arguments, &client).await.map(success),
@@ -175,5 +176,6 @@ async fn run_fleet_command(command: FleetCommand, config: Config) -> Result<Exit
 }
 
 fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    run::block_on(1, work)
+    let threads = 1;
+    run::block_on(threads, work)
 }

@@ -25,6 +25,7 @@ pub(crate) struct CancelOutcome {
 impl Client {
     /// Cancels a job. Spaces around the id are ignored, unless a job that has them is found.
     pub(crate) async fn cancel(&self, job: &str, id: &str) -> Result<CancelOutcome, Error> {
+        // The search returns the id under which it has found the job. `None` asks for no reports of progress.
         let id =
             if id.trim() == id { id.to_owned() } else { self.find_job(job, id, None).await?.id };
         self.check_id(job, &id)?;
@@ -32,6 +33,7 @@ impl Client {
         let mut stored = Ok(ControlAnswer::AlreadySo);
         let send_cancel =
             async { stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await };
+        // The search stores a question for the replicas, and then runs `send_cancel`, which makes them look for it.
         let search = self.find_after_control(job, &id, send_cancel).await?;
         let changed = match stored? {
             ControlAnswer::TooManyCancels => {
@@ -68,8 +70,10 @@ impl Client {
                     | JobLocation::Done { .. }
             )
         });
+        // `Turns` has the places that have their turn, and `Halted` those that dead letters keep.
         let sets: &[_] =
             if is_held { &[PlaceSet::Halted] } else { &[PlaceSet::Turns, PlaceSet::Halted] };
+        // A place may be stored under the job's name, or under a former one.
         let names = self.config().stored_names_of(&search.job);
         let mut freed = None;
         for &set in sets {
@@ -102,6 +106,7 @@ impl Client {
 
     fn check_id(&self, job: &str, id: &str) -> Result<(), Error> {
         self.job_config(job)?;
+        // An id comes from a template, which has a key's bound, or else from the message's own id.
         let max_length = self.config().bounds.key_length.0.max(MAX_MESSAGE_ID_LENGTH);
         if !(1..=max_length).contains(&id.len()) {
             return Err(Error::invalid(format!("a job's id has from 1 to {max_length} bytes")));
@@ -113,6 +118,7 @@ impl Client {
 /// Returns where the job was, and a sentence on what the cancel did to it. The job's record was
 /// read after the cancel, and the cancel prevents any later commit, so "done" is final.
 fn describe_cancel(search: &JobSearchResult, freed: Option<PlaceSet>) -> (&'static str, String) {
+    // The locations are sorted with `Running` first and `Done` late, so in reverse "done" outranks the others.
     let found = search.found.iter().rev().find_map(|location| match location {
         JobLocation::Done { at, .. } => {
             let at = at.as_ref().map(|at| format!(" at {at}")).unwrap_or_default();

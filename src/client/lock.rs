@@ -129,6 +129,7 @@ impl Lock<'_> {
         let mut request = store.single_lock(lock_request);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
+        // `None` means that the request waits in line. `Paused` means that Redis grants nothing for a short while.
         match request.token().await {
             Ok(Some(token)) => return Ok((request, token)),
             Ok(None) | Err(StoreError::Paused(_)) => {}
@@ -139,6 +140,7 @@ impl Lock<'_> {
                 match request.token().await {
                     Ok(Some(token)) => return Ok((request, token)),
                     Ok(None) => {}
+                    // A refusal would only be repeated. After any other error we ask again once Redis is up.
                     Err(error @ StoreError::Refused(_)) => return Err(error.into()),
                     Err(_) => store.up().await,
                 }

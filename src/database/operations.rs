@@ -1,5 +1,9 @@
 //! [`Database`], which has a method for each thing that leasehold asks of a database, and tracks
-//! whether that database is usable. `mod.rs` defines the terms.
+//! whether that database is usable.
+//!
+//! A claim is *issued* before a run, and lets that run commit unless a later claim on its keys has made it *void*. It
+//! is *revoked* after the run. A job is *confirmed* once its outputs are sent. A [`CallQueue`] combines the requests
+//! of several jobs into one call of the SQL function that it is named after.
 
 use std::time::Duration;
 
@@ -64,7 +68,8 @@ impl Database {
         self.went_down.notified().await;
     }
 
-    /// Sends a request through `queue`, and marks the database as down on any error but `Busy`.
+    /// Sends a request through `queue`, and marks the database as down on any error but `Busy`, which only means
+    /// that a row is locked. `token` picks the request's answer out of those of the combined call.
     async fn call(
         &self,
         queue: &CallQueue,
@@ -87,6 +92,7 @@ impl Database {
     pub async fn check(&self) -> Result<(), DatabaseError> {
         let checking = async {
             schema::check(&self.pool).await?;
+            // A call with no requests shows whether our role may call the function.
             self.claims.probe().await?;
             if !self.is_up() {
                 self.revocations.probe().await?;
@@ -117,7 +123,8 @@ impl Database {
         claim: &Claim,
         separately: bool,
     ) -> Result<RevokeAnswer, DatabaseError> {
-        let request = claim.rows.revoke_request(&claim.token, false);
+        let revokes_any_claim = false;
+        let request = claim.rows.revoke_request(&claim.token, revokes_any_claim);
         Ok(match self.call(&self.revocations, &claim.token, &request, separately).await? {
             Some(answer) => answer.commit.map_or(RevokeAnswer::Unused, RevokeAnswer::Committed),
             None => RevokeAnswer::Void,
@@ -131,8 +138,10 @@ impl Database {
         job: &JobRows,
         separately: bool,
     ) -> Result<Option<CommittedTransaction>, DatabaseError> {
+        // No claim has this token. It only pairs the request with its answer.
         let token = random_id();
-        let request = job.revoke_request(&token, true);
+        let revokes_any_claim = true;
+        let request = job.revoke_request(&token, revokes_any_claim);
         let answer = self.call(&self.revocations, &token, &request, separately).await?;
         Ok(answer.and_then(|answer| answer.commit))
     }
@@ -145,6 +154,7 @@ impl Database {
         remember: Duration,
         separately: bool,
     ) -> Result<(), DatabaseError> {
+        // A confirmation gets no answer, so it needs no token.
         self.call(&self.confirmations, "", &job.confirm_request(remember), separately)
             .await
             .map(drop)

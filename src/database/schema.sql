@@ -6,6 +6,16 @@
 -- waits for it, and the later job reads what it wrote. A row that is missing never matches, so
 -- deleting a claim or a key is always safe.
 --
+-- The tables, which migrations/ creates:
+--   keys      each key's token. Readers that follow each other share one, which their claims have in `read_tokens`.
+--   claims    each job that may commit now. A handler's claim is the text `<job>.<token>`.
+--   done      each job that has committed. Its `expires_at` is null until its outputs have been sent.
+--   receipts  each message that may be delivered again. It gets an `idempotency_key` when its row in `done` expires.
+-- A job's `records` are what stands for it in `done`: `job`, and the same under each of its former names.
+--
+-- receipts.sql defines `find`, which returns a job's commit from `done` or from a delivery's receipt; `expire`, which
+-- moves expired commits from `done` to their receipts; and `add_receipts`, which gives each request's delivery one.
+--
 -- The functions run as their owner, and callers need no right on the tables. Their plans are kept for
 -- as long as a connection lives, so they are held to the indexes: a table may be empty when it is made.
 
@@ -75,7 +85,8 @@ BEGIN
     RETURN set_config('idle_in_transaction_session_timeout', '5s', true) IS NOT NULL;
 END $$;
 
--- Runs as the transaction of a suspect call commits. If the client has sent COMMIT, that is the current
+-- Marks a job that called `commit` outside a transaction, so that its writes were not tied to its claim.
+-- This runs as the transaction of a suspect call commits. If the client has sent COMMIT, that is the current
 -- query; under autocommit it is none, or still the call. One statement or one pipeline that also uses a
 -- table of the application's is a transaction all the same, and its locks show that.
 CREATE OR REPLACE FUNCTION leasehold.check_autocommit() RETURNS trigger

@@ -42,6 +42,7 @@ fn check_settings(subject: &str, server: &ServerInfo) -> Vec<Finding> {
         let what = format!("it is version {version}, which lacks functions that the schema needs");
         findings.push(Finding::new(Problem, subject, what).fix("upgrade to 13 or later"));
     }
+    // The list can have `autovacuum`, `fsync` and `synchronous_commit`.
     for setting in &server.switched_off {
         let (severity, effect) = match setting.as_str() {
             "autovacuum" => (Warning, "the schema's tables grow without end"),

@@ -1,4 +1,8 @@
 //! Checks RabbitMQ: its version and limits, our user's permissions, and each work queue.
+//!
+//! The *side queues* are those that leasehold declares beside a work queue: its dead letters, its delay queues, and the
+//! queues of its sequencer. Where policies cannot be read, a *probe* declares a queue with a name like a side queue's,
+//! and watches what they do to it.
 
 use std::time::Duration;
 
@@ -18,6 +22,7 @@ use crate::config::{Config, JobConfig, Period};
 const SUBJECT: &str = "RabbitMQ";
 /// The first version with quorum queues that expire messages and dead-letter them at least once.
 const MIN_VERSION: (u32, u32) = (3, 10);
+/// A probe declares the queue that it watches, and one that receives that queue's dead letters.
 const QUEUES_PER_PROBE: usize = 2;
 
 /// One run of the checks. Each check adds to `findings`, so that those made before an error are
@@ -29,7 +34,7 @@ struct Checks<'a> {
 }
 
 /// Runs the checks, and fails only if it cannot connect. With `probe_for`, the checks also publish,
-/// and declare and delete queues of their own.
+/// and declare and delete queues of their own. It is how long a probe waits for a policy to act.
 pub(super) async fn check(
     config: &Config,
     probe_for: Option<Duration>,
@@ -53,6 +58,7 @@ pub(super) fn unreachable(error: &BrokerError) -> Finding {
 /// Returns the longest that a job waits in the delay queues by its own config.
 fn longest_delay(job: &JobConfig) -> Duration {
     let retry = job.retry;
+    // The delay doubles with each retry after the first, and there is one retry fewer than attempts.
     let doubled =
         retry.delay.saturating_mul(2_u32.saturating_pow(retry.attempts.saturating_sub(2)));
     doubled.min(*retry.max_delay.max(retry.delay))
@@ -79,6 +85,7 @@ impl Checks<'_> {
         let is_permitted = lacking.is_empty();
         self.findings.extend(lacking);
 
+        // There are no policies to read if the config has no `management_url`.
         let policies = inspector.policies().await.unwrap_or_else(|error| {
             let fix = "check amqp.management_url; its user needs the tag `management`";
             self.findings.push(Finding::new(Problem, SUBJECT, error).fix(fix));
@@ -102,9 +109,11 @@ impl Checks<'_> {
             .collect();
         for setup in &setups {
             self.findings.extend(setup.findings());
+            // A queue has a sequencer if it is ordered, or if one of its jobs is debounced.
             if setup.config.is_sequenced() {
                 let is_old = inspector.version().is_some_and(|version| is_before(version, (4, 0)));
-                self.findings.extend(setup.order_findings(!is_old));
+                let has_default_delivery_limit = !is_old;
+                self.findings.extend(setup.order_findings(has_default_delivery_limit));
             }
             self.check_ack_timeout(setup.name, setup.work);
             self.check_dead_letter_target(setup).await?;
@@ -120,6 +129,7 @@ impl Checks<'_> {
         Ok(())
     }
 
+    /// Checks that what the work queue dead-letters to exists, if that is not our own dead-letter queue.
     async fn check_dead_letter_target(
         &mut self,
         setup: &WorkQueueSetup<'_>,
@@ -153,6 +163,7 @@ impl Checks<'_> {
         let longest =
             self.config.jobs_of(queue).map(|(_, job)| *job.timeout).max().unwrap_or_default();
         // From 4.3 a consumer lifts the timeout for itself; from 3.12 a queue's argument does.
+        // `is_ours` means that the queue has exactly the arguments that we would give it, and so has that one.
         let lifted_from = if declaration.is_ours { (3, 12) } else { (4, 3) };
         let is_lifted =
             self.inspector.version().is_some_and(|version| !is_before(version, lifted_from));

@@ -105,12 +105,13 @@ pub(crate) struct QueueMetrics {
     pub order: Option<OrderMetrics>,
 }
 
-/// The metrics of an ordered queue. `is_sequencer` is about this replica, and the others are about
-/// the whole fleet.
+/// The metrics of a queue that has a sequencer, as it is ordered or has a debounced job. `is_sequencer` is about this
+/// replica, and the others are about the whole fleet.
 #[derive(Clone)]
 pub(crate) struct OrderMetrics {
     pub is_sequencer: IntGauge,
     pub running: IntGauge,
+    /// The jobs that have their turn, but whose copies the broker does not take from the sequencer.
     pub blocked: IntGauge,
     pub halted: IntGauge,
     pub waiting: IntGauge,
@@ -244,7 +245,7 @@ impl MetricFactory<'_> {
         })
     }
 
-    fn queue(&self, is_ordered: bool) -> Result<QueueMetrics> {
+    fn queue(&self, is_sequenced: bool) -> Result<QueueMetrics> {
         let messages = |state| {
             self.with("state", state)
                 .gauge("queue_messages", "Messages in the broker that no replica holds.")
@@ -264,7 +265,7 @@ impl MetricFactory<'_> {
             ready: messages("ready")?,
             delayed: messages("delayed")?,
             dead: messages("dead")?,
-            order: is_ordered.then(|| self.order()).transpose()?,
+            order: is_sequenced.then(|| self.order()).transpose()?,
         })
     }
 }

@@ -17,11 +17,14 @@ use crate::config::{AmqpConfig, SecretUrl};
 
 /// The heartbeat interval, unless the URL asks for another. A dead peer is noticed after two.
 const HEARTBEAT_SECONDS: u16 = 10;
+/// AMQP's reply code for a close that is no error.
+const REPLY_SUCCESS: u16 = 200;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Transport {
     Direct,
-    /// The connection goes through a [`Relay`].
+    /// The connection goes through a [`Relay`], which stands between `lapin` and the socket. It withholds the parts of
+    /// a message that `lapin` cannot parse, and can limit how much is read ahead.
     Relayed,
 }
 
@@ -51,7 +54,7 @@ impl Connection {
 
     /// Closes the connection, and waits only briefly for the broker to agree.
     pub async fn close(&self) {
-        let closing = self.inner.close(200, "closing".into());
+        let closing = self.inner.close(REPLY_SUCCESS, "closing".into());
         let _ = tokio::time::timeout(Duration::from_secs(1), closing).await;
     }
 }
@@ -141,6 +144,7 @@ async fn open(
     let relay = Arc::new(Relay::default());
     let broker = uri.connect_with_config_async(tls.as_ref(), &runtime).await?;
     let socket = parking_lot::Mutex::new(Some(relay.start(Compat::new(broker))?));
+    // `lapin` asks this closure for its socket. The relay has only one, so a second call fails.
     let give_socket = move |_, _| {
         let socket = socket.lock().take().map(|socket| AsyncTcpStream::Plain(Compat::new(socket)));
         std::future::ready(

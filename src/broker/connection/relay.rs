@@ -153,6 +153,7 @@ impl Relay {
     /// UTF-8. Returns the delivery tag, if the method brings a delivery.
     fn read_method(&self, channel: u16, method: &mut [u8]) -> Option<u64> {
         let tag_start = match *method.first_chunk()? {
+            // The class and number take 4 bytes. `basic.deliver` then has the consumer tag, after its length byte.
             BASIC_DELIVER => 5 + usize::from(*method.get(4)?),
             BASIC_GET_OK => 4,
             CONNECTION_START => {
@@ -178,8 +179,8 @@ impl Relay {
         Some(tag)
     }
 
-    /// Removes properties that `lapin` cannot parse from a header frame, and keeps them under
-    /// `tag`. There is no `tag` for a message of ours that the broker returns.
+    /// Removes properties that `lapin` cannot parse, or that exceed `frame_max`, from a header frame, and keeps
+    /// them under `tag`. There is no `tag` for a message of ours that the broker returns.
     fn withhold_unreadable(&self, channel: u16, tag: Option<u64>, header: &mut Vec<u8>) {
         let fits = FRAME_START + header.len() < self.frame_max.load(Ordering::Relaxed) as usize;
         if header.get(PROPERTIES_START..).is_none_or(|properties| fits && is_readable(properties)) {
@@ -203,6 +204,7 @@ impl Relay {
     }
 }
 
+/// Splits off an AMQP short string, which is a length byte and that many bytes.
 fn split_short(bytes: &mut [u8]) -> Option<(&mut [u8], &mut [u8])> {
     let (length, rest) = bytes.split_first_mut()?;
     rest.split_at_mut_checked((*length).into())
@@ -225,6 +227,7 @@ async fn relay_frames(
     mut edit: impl FnMut(u8, u16, &mut Vec<u8>),
 ) -> io::Result<()> {
     let mut frames = LengthDelimitedCodec::builder()
+        // The length follows the type's one byte and the channel's two. Each frame is yielded whole.
         .length_field_offset(3)
         .length_adjustment(FRAME_START as isize + 1)
         .num_skip(0)
@@ -247,6 +250,7 @@ async fn relay_frames(
                     sink.flush().await?;
                 }
             }
+            // More unread bytes cannot end a pause, so `false` wakes nobody.
             (BODY_FRAME, Some(read_ahead)) => drop(read_ahead.send_if_modified(|ahead| {
                 ahead.bytes = ahead.bytes.saturating_add(payload.len());
                 false

@@ -1,4 +1,6 @@
 //! One channel of a consumer: its subscriptions, and the task that settles its deliveries.
+//!
+//! That task is the *settler*. A delivery sends it a [`Settlement`], such as an ack, when the delivery is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,6 +27,9 @@ use crate::broker::queues::delays::delay_prefix;
 use crate::broker::queues::topology::{ACK_TIMEOUT_MS, CONSUMER_TIMEOUT};
 use crate::broker::queues::work_queue::WorkQueue;
 
+/// AMQP's reply code for a close that is no error.
+const REPLY_SUCCESS: u16 = 200;
+
 pub(super) struct ConsumerChannel {
     connection: Arc<Connection>,
     queue: Arc<WorkQueue>,
@@ -37,7 +42,7 @@ pub(super) struct ConsumerChannel {
     tags: Vec<ShortString>,
     /// The sum of the subscriptions' prefetch counts.
     window: usize,
-    /// What the deliveries that arrive from now on are for.
+    /// Whether the deliveries that arrive from now on are to be run, handed back, or replaced with a copy.
     pub purpose: DeliveryPurpose,
 }
 
@@ -112,7 +117,7 @@ impl ConsumerChannel {
     }
 
     /// Widens the window. A subscription keeps the prefetch count that it began with, so this adds
-    /// a subscription for the difference.
+    /// a subscription for the difference. With `lifts_ack_timeout`, it asks for a timeout on acks that no job reaches.
     pub async fn widen(
         &mut self,
         window: usize,
@@ -136,7 +141,8 @@ impl ConsumerChannel {
         Ok(())
     }
 
-    /// Cancels every subscription. The top of `consumer.rs` says why this is avoided on a quorum queue.
+    /// Cancels every subscription. Callers avoid this on a quorum queue, which does not take back what a cancelled
+    /// subscription holds if the channel's node crashes.
     pub async fn cancel_subscriptions(&mut self) -> Result<(), BrokerError> {
         cancel_subscriptions(&self.channel, &mut self.tags).await
     }
@@ -146,6 +152,7 @@ impl ConsumerChannel {
         loop {
             match self.subscriptions.next().await {
                 Some(delivery) => return Ok(self.wrap(delivery?)),
+                // `None` says that one subscription has ended, which is no error if we have cancelled them all.
                 None if self.tags.is_empty() => {}
                 None => return Err(BrokerError::ConsumerEnded),
             }
@@ -154,11 +161,14 @@ impl ConsumerChannel {
 
     fn wrap(&self, delivery: lapin::message::Delivery) -> Delivery {
         let tag = delivery.delivery_tag;
+        // A relay stands between `lapin` and the socket. It limits the bytes that are read ahead, and keeps the
+        // `unparsed` parts of a message, which `lapin` could not have parsed.
         if let Some(relay) = &self.connection.relay {
             relay.note_read(delivery.data.len());
         }
         let unparsed = self.connection.take_unparsed(&self.channel, tag);
         let mut incoming = IncomingMessage::new(delivery, unparsed);
+        // A place means something only in a queue that a sequencer fills.
         if incoming.message.own_headers.place.is_some()
             && !self.queue.has_places
             && let Some(message) = Arc::get_mut(&mut incoming.message)
@@ -182,13 +192,14 @@ impl ConsumerChannel {
             last.push(delivery.as_handed_back());
             arrived(delivery);
         };
+        // The settler returns the deliveries that were handed back and that it has not nacked.
         if let Some(Ok(Ok(kept))) = self.read_during(settler, note_last).await
             && keeps_order
         {
             let _ = hand_back_in_order(&channel, &mut self.tags, [kept, last].concat()).await;
         }
         // The broker confirms a channel's close only after it has taken the acks before it.
-        let _ = self.read_during(channel.close(200, "closing".into()), arrived).await;
+        let _ = self.read_during(channel.close(REPLY_SUCCESS, "closing".into()), arrived).await;
     }
 
     /// Runs `work`. Meanwhile, once the settler takes nothing more, new deliveries go to `arrived`.

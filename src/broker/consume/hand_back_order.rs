@@ -1,5 +1,8 @@
 //! Handing a channel's last deliveries back in their order.
 //!
+//! A window grows by one more subscription on its channel. We avoid cancelling a subscription to a quorum queue,
+//! because the queue would not take its deliveries back if the channel's node crashed.
+//!
 //! At a close the broker takes deliveries back one subscription after the other, which shuffles
 //! those of a window that has grown. Nacks keep their order, but only once the subscriptions are
 //! cancelled, or each message would come straight back. That is the one case in which we cancel on

@@ -36,6 +36,7 @@ pub(crate) async fn try_publishing(
         let channel = connection.channel().await?;
         with_timeout(async {
             channel.tx_select().await?;
+            // No queue has the empty name.
             publish_zeros(&channel, "", size).await?;
             channel.tx_rollback().await
         })
@@ -48,6 +49,7 @@ pub(crate) async fn try_publishing(
     };
     tokio::select! {
         tried = trying => tried.map_err(|error| match error.size_limit() {
+            // `positions` has the indexes of the refused messages, and there is only one.
             Some(limit) => BrokerError::TooLarge { positions: vec![0], limit },
             None => error,
         }),
@@ -68,6 +70,7 @@ async fn publish_zeros(
 
 /// Returns a name that no delay queue has, but that a policy's pattern for delay queues matches.
 pub(crate) fn delay_queue_probe_name(queue: &str) -> String {
+    // A delay queue's name ends in a number, which never has a leading zero.
     format!("{}0{}", delay_prefix(queue), fastrand::u32(..))
 }
 
@@ -145,6 +148,7 @@ impl<'a> ProbeQueue<'a> {
 
     async fn delivery_limit(&self) -> Result<Option<u32>, BrokerError> {
         self.publish(1).await?;
+        // The queue drops a message that is returned once more than its limit. The last pass removes one that is left.
         for returns in 0..=PROBED_DELIVERIES {
             // A reject counts on every version; a nack does not from 4.3.
             if !self.get_and_reject(returns < PROBED_DELIVERIES).await? {
@@ -157,6 +161,7 @@ impl<'a> ProbeQueue<'a> {
     /// Returns the routing key with which the queue dead-letters a message, unless none arrives.
     async fn dead_letter_routing_key(&self) -> Result<Option<String>, BrokerError> {
         let connection = self.connection;
+        // The queue dead-letters to an exchange of its own name, and the outlet receives what arrives there.
         let outlet = format!("{}0", self.name);
         let temporary =
             ExchangeDeclareOptions { auto_delete: true, durable: true, ..Default::default() };
@@ -168,12 +173,14 @@ impl<'a> ProbeQueue<'a> {
         let mut arrivals = consume_without_acks(&channel, &outlet).await?;
 
         self.publish(1).await?;
-        self.get_and_reject(false).await?;
+        let requeue = false;
+        self.get_and_reject(requeue).await?;
         let arrival = timeout(Duration::from_secs(3), arrivals.next()).await.ok().flatten();
         delete_queue(connection, &outlet).await?;
         Ok(arrival.transpose()?.map(|delivery| delivery.routing_key.to_string()))
     }
 
+    /// Publishes `count` empty messages, and waits for their confirms.
     async fn publish(&self, count: u32) -> Result<(), BrokerError> {
         with_timeout(async {
             let mut confirms = Vec::new();
@@ -193,6 +200,7 @@ impl<'a> ProbeQueue<'a> {
         Ok(true)
     }
 
+    /// Counts the ready messages. Returns `None` if the queue is gone.
     async fn length(&self) -> Result<Option<u32>, BrokerError> {
         Ok(look_up(self.connection, self.name).await?.map(|counts| counts.ready))
     }

@@ -31,8 +31,10 @@ impl Report {
 
     pub fn document(&mut self, document: &JobDocument) -> Result<(), Error> {
         self.show("keys: ", &to_raw_value(&document.keys).map_err(Error::other)?)?;
+        // `seq` pairs a document with its reply, and a trial makes only one call.
+        let seq = 1;
         let written: Box<RawValue> =
-            serde_json::from_slice(&encode_document(document, 1)).map_err(Error::other)?;
+            serde_json::from_slice(&encode_document(document, seq)).map_err(Error::other)?;
         self.show("job:  ", &written)?;
         self.document = Some(written);
         Ok(())
@@ -45,7 +47,7 @@ impl Report {
         Ok(())
     }
 
-    /// `committed` is what the trial came to.
+    /// Prints the object for `--json`. `committed` says whether the daemon would have committed the job.
     pub fn finish(self, committed: &Result<bool, Error>) -> Result<(), Error> {
         if !self.is_json {
             return Ok(());
@@ -104,6 +106,7 @@ fn describe(reply: &Reply) -> Result<Box<RawValue>, Error> {
         Next { job: &next.job, payload: &next.payload, delay: Period(next.delay()) }
     }
 
+    // A wait may be "at least" some time, and so depend on the job's back-off. With none, it shows as it was given.
     let period = |after: RetryAfter| Period(after.given(Duration::ZERO));
     let shown = match reply {
         Reply::Done(done) => Shown::Done {
@@ -117,6 +120,7 @@ fn describe(reply: &Reply) -> Result<Box<RawValue>, Error> {
             enqueue: done.enqueue.iter().map(next).collect(),
             then: done.then.as_ref().map(|then| next(&then.job)),
             publish: &done.publish,
+            // `each` has what a batch's reply says of its single jobs.
             results: done.each.as_ref().and_then(|each| each.results.as_deref()),
             failed: (done.each.iter().flat_map(|each| &each.failed))
                 .map(|(index, reply)| describe_failure(*index, reply))

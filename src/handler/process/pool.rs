@@ -1,5 +1,5 @@
-//! Picks the child that takes the next call. A child is *open* while it takes calls, and has
-//! capacity for `in_flight` of them at once.
+//! Picks the child process of a `process` handler that takes the next call. A child is *open* while it takes calls,
+//! and has capacity for `in_flight` of them at once.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,7 +18,7 @@ struct ChildState {
     /// The channel to the child's task, while the child is open.
     requests: Option<RequestSender>,
     running: usize,
-    /// How many more calls the child may be given before it reaches `max_jobs`.
+    /// How many more calls the child may be given before it reaches the config's `max_jobs`, and is replaced.
     jobs_left: u64,
     /// Whether the children at this index keep ending before they answer.
     failing: bool,

@@ -44,6 +44,8 @@ impl<T: DeserializeOwned> Job<T> {
         document: JobDocument,
         batch: Option<Arc<JobDocument>>,
     ) -> Result<Self, Failure> {
+        // Most bodies parse as they are. `document.payload()` also reads others, such as a compressed one. The last
+        // resort, `approximate_json`, replaces what `serde_json` cannot read, such as a number out of range.
         let payload = serde_json::from_slice(document.message.json_bytes()).or_else(|_| {
             let Some(payload) = document.payload() else {
                 return serde_json::from_str("null")

@@ -1,6 +1,7 @@
 //! Parses and evaluates what stands between a template's `${` and `}`.
 //!
 //! A placeholder is a path, or several with `??` between them. Its last alternative may be a literal.
+//! A path leads to a value in the message's `Fields`, or with a *wildcard* to any number of values.
 
 use std::str::FromStr;
 
@@ -38,6 +39,7 @@ impl FromStr for Placeholder {
         let has_several = alternatives.len() > 1;
         let literal = alternatives.pop_if(|last| has_several && last.starts_with('\''));
         let literal = literal.map(|quoted| {
+            // A character outside the quotes, as in `'a' 'b'`, means that this is not one literal.
             let inside = quoted[1..]
                 .strip_suffix('\'')
                 .filter(|_| chars_outside_quotes(quoted).count() == 0);
@@ -58,7 +60,8 @@ impl FromStr for Placeholder {
     }
 }
 
-/// Fails for a value that the producer left out. A value of the wrong type is for the caller to refuse.
+/// Fails for a value that the producer left out: one that is missing, null or empty text. A value of the wrong type
+/// is for the caller to refuse.
 fn require_present(value: MessageValue<'_>) -> Result<MessageValue<'_>, ValueError> {
     value.text().err().filter(ValueError::is_absence).map_or(Ok(value), Err)
 }

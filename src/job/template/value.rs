@@ -29,6 +29,8 @@ pub(super) enum ValueError {
 impl ValueError {
     pub const MISSING: Self = Self::Absent("is missing");
 
+    /// Whether the producer gave no value. A body that is not meant as JSON has none, while one that is broken or too
+    /// large may have one.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::Absent(_) | Self::NoPayload(NoPayload::NotJson))
     }
@@ -43,7 +45,7 @@ impl ValueError {
 pub(super) enum MessageValue<'a> {
     /// A part of the payload, which is read only as far as a path leads into it.
     Raw(&'a RawValue),
-    /// A header, a property, or a part of the payload that a search has found.
+    /// A header, a property, or a part of the payload that a JSONPath search has found.
     Parsed(&'a Value),
     Headers(&'a Map<String, Value>),
     Text(&'a str),
@@ -171,6 +173,7 @@ fn raw_text(json: &str) -> Result<Cow<'_, str>, ValueError> {
         b"null" => Err(ValueError::Absent("is null")),
         b"true" | b"false" => Ok(json.into()),
         digits if digits.iter().all(u8::is_ascii_digit) => Ok(json.into()),
+        // Any other number is spelled in plain decimal, so that `1.0` and `1e0` both give `1`.
         _ => number::spell(json)
             .map(Cow::Owned)
             .ok_or(ValueError::Unreadable("is a number out of range")),

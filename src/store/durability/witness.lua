@@ -1,4 +1,14 @@
--- Redis's side of the witness, which witness.rs describes. The hash `witnesses` has, for each queue:
+-- Redis's side of the witness. A queue's witness is an exchange in RabbitMQ whose name has the token of a recent
+-- commit, and a Redis that does not know that commit has lost data. In this file a *position* is that token alone,
+-- without its epoch. To *write* the witness is to declare a new exchange and delete the earlier ones.
+--
+-- `context` reads and sets the meta hash, which has the namespace's own fields:
+--   commit       the token of the latest commit
+--   has_state    set once the namespace has held state
+--   loss         set while jobs wait because data is lost; `lost_commit` is the latest commit known to be gone
+--   accepted     the token up to which the operator has accepted that commits may be missing
+--
+-- The hash `witnesses` has, for each queue:
 --   positions   the commits that may have an exchange in RabbitMQ, oldest first
 --   begun_at    when a replica last began to write one (ms)
 --   written     the token at which one last finished
@@ -18,9 +28,11 @@ end
 
 local function save(queue, witness) redis.call("HSET", WITNESSES, queue, cmsgpack.pack(witness)) end
 
+-- Whether a loss has been accepted since the witness was last written, so that the witness proves nothing.
 local function is_excused(witness) return context.number("accepted") > witness.written end
 
--- The commits that an imported export names. The meta hash has them with spaces between.
+-- The commits that an export, which is a backup of the state, named when it was imported. The meta hash has them with
+-- spaces between.
 local function imported_positions()
   local positions = {}
   for position in string.gmatch(context.get("imported_positions") or "", "%d+") do table.insert(positions, tonumber(position)) end
@@ -58,8 +70,10 @@ function verbs.begin_witness(operation)
   local positions, commit = witness.positions, context.number("commit")
   -- Without state or places nothing can be lost but locks, so any position stands for the namespace.
   local is_behind = (context.meta.has_state or operation.is_ordered) and commit > 0 and commit ~= positions[#positions]
+  -- One position is the settled case. With none there is no witness yet, and with more a write is unfinished.
   local is_due = (is_behind or #positions ~= 1 or is_excused(witness)) and math.abs(context.now - witness.begun_at) >= PERIOD_MS
   if context.meta.loss or not (is_due or operation.is_urgent) then return {} end
+  -- Unless this is urgent, an unfinished write is repeated first. Before any commit the epoch's number stands in.
   if #positions == 0 or is_behind and (#positions == 1 or operation.is_urgent) then
     table.insert(positions, commit > 0 and commit or tonumber(context.meta.epoch))
   end
@@ -67,6 +81,7 @@ function verbs.begin_witness(operation)
   save(operation.queue, witness)
 
   local all = { positions[#positions], unpack(positions, 1, #positions - 1) }
+  -- After an import the exchanges that the export names may still exist, so they are replaced too.
   for _, imported in ipairs(context.number("imported_at") > witness.written and imported_positions() or {}) do
     if imported ~= all[1] then table.insert(all, imported) end
   end
@@ -86,7 +101,9 @@ function verbs.end_witness(operation)
   return false
 end
 
--- Notes that the witness has seen data that Redis lacks.
+-- Notes that the witness has seen data that Redis lacks. Grants pause until forgotten leases have run out, and receipts
+-- and places count as incomplete. If state was among the data, `declare` also makes jobs wait for the operator; its 0
+-- says that no particular commit is known to be lost.
 function verbs.note_loss(operation)
   local loss = import("loss")
   if operation.has_state then

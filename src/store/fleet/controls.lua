@@ -4,6 +4,9 @@
 -- ARGV     "pause", "resume", "cancel", "uncancel" or "answer"; the queue or the job's label; the controls' new
 --          version; a cancel's life (ms); the most cancels that may be in force
 -- Returns  1 if the change is new, 0 if it was already in force, -1 if there is no room for another cancel
+--
+-- `meta` is the hash of the namespace's own settings. The missing key makes a Cluster refuse the call while the
+-- namespace's slot moves. A label is a job's name and id, and `cancelled` scores each with the end of its cancel.
 
 local verb, subject, life, most = ARGV[1], ARGV[2], tonumber(ARGV[4]), tonumber(ARGV[5])
 local clock = redis.call("TIME")
@@ -14,6 +17,7 @@ redis.call("ZREMRANGEBYSCORE", KEYS[4], "-inf", now)
 -- The meta hash's field `orders` is the version of the controls.
 redis.call("HSET", KEYS[1], "orders", ARGV[3])
 
+-- "answer" changes only the version. That makes the replicas look for a client's questions, such as where a job is.
 if verb == "answer" then return 1 end
 if verb == "pause" then return redis.call("SADD", KEYS[3], subject) end
 if verb == "resume" then return redis.call("SREM", KEYS[3], subject) end

@@ -28,8 +28,8 @@ pub(in crate::store) fn split_label(label: &str) -> (&str, &str) {
     label.split_once(' ').unwrap_or((label, ""))
 }
 
-/// The operator's controls, as a replica sees them. Whoever changes them sets the meta hash's field
-/// `orders` to a new version.
+/// The operator's controls, as a replica sees them. Whoever changes them writes a new `version` to the field `orders`
+/// of the namespace's meta hash in Redis.
 #[derive(Debug, Default)]
 pub(crate) struct Controls {
     pub version: String,
@@ -69,6 +69,7 @@ impl Store {
         script.arg(self.heard_member()).arg(milliseconds(LOST_FOR));
         let sent = Instant::now();
         let controls: Option<_> = script.invoke_async(&mut self.connection()?).await?;
+        // After a gap in its reports, others may have taken this replica for dead, and taken over its deliveries.
         self.0.session.receipts.liveness.lock().note_report(sent, Instant::now());
         Ok(controls.map(|(version, paused, cancelled)| Controls { version, paused, cancelled }))
     }

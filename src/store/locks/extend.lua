@@ -10,7 +10,9 @@
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")
 
--- Jobs of a group run one at a time, so they need one share of a limit between them.
+-- Whether a follower's limit lets it join: nobody waits for the limit, and its rate allows a start. `running` is set
+-- if the limit caps the jobs that run at once, each of which holds a *share*. Jobs of a group run one at a time, so
+-- they need one share between them.
 local function fits_limit(request, limit)
   if not limit then return true end
   local has_share = request.limit and request.limit.running and request.limit.name == limit.name
@@ -21,9 +23,11 @@ end
 -- Gives a follower its locks, and returns its answer, or nil if it cannot join. `written` and `read` are the sets
 -- of the group's locks.
 local function add_follower(request, follower, written, read)
+  -- A job locks its id too. If the group has that lock, the follower is a second copy of one of its jobs.
   for _, name in ipairs(follower.writes) do
     if written[name] and string.sub(name, 1, #"id:") == "id:" then return nil end
   end
+  -- A job whose keys may have had state must wait while Redis has lost data.
   if requests.lacks_state(follower) then return nil end
   local record = requests.find_record(follower)
   if record then return { record = record } end
@@ -36,9 +40,11 @@ local function add_follower(request, follower, written, read)
   for _, name in ipairs(follower.reads) do
     if not written[name] then table.insert(added.reads, name) end
   end
+  -- The empty set lists the locks whose waiters may be passed.
   if not (locks.are_uncontended(added, {}) and fits_limit(request, follower.limit)) then return nil end
   local keys = requests.state_keys(follower)
   local size = state.size(keys, 1, #keys)
+  -- One call to the lock table hands out only so many bytes of state.
   if size > state.bytes_left then return nil end
   state.bytes_left = state.bytes_left - size
 
@@ -63,6 +69,7 @@ end
 
 return function(operation)
   local request, followers = requests.load(operation.owner), {}
+  -- Only a granted request has a token. `closed` is set while Redis grants nothing new.
   if request and request.token and not context.closed then
     local written, read = set_of(request.writes), set_of(request.reads)
     for i, follower in ipairs(operation.followers) do

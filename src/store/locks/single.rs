@@ -18,6 +18,7 @@ pub(crate) struct SingleLock {
     client: Option<LockClient>,
     request: Arc<LockRequest>,
     id: RequestId,
+    /// Whether the request under `id` has been made, and has not been dropped or refused since.
     is_asked: bool,
     /// Once the lease is ending, this is the time by which the holder must be gone.
     gone_by: Option<Instant>,
@@ -25,7 +26,9 @@ pub(crate) struct SingleLock {
 
 impl Store {
     pub fn single_lock(&self, request: LockRequest) -> SingleLock {
-        let client = Some(self.lock_client(0));
+        // A single lock is granted no state.
+        let max_state_bytes = 0;
+        let client = Some(self.lock_client(max_state_bytes));
         SingleLock { client, request: request.into(), id: 0, is_asked: false, gone_by: None }
     }
 }
@@ -49,7 +52,8 @@ impl SingleLock {
         loop {
             if let Some(client) = self.client.as_mut().filter(|_| !self.is_asked) {
                 (self.id, self.is_asked) = (self.id + 1, true);
-                client.acquire(self.id, self.request.clone(), Vec::new());
+                let locks_taken_ahead_of_waiters = Vec::new();
+                client.acquire(self.id, self.request.clone(), locks_taken_ahead_of_waiters);
             }
             let mut status = None;
             for event in self.next().await {
@@ -57,6 +61,7 @@ impl SingleLock {
                 status = match event {
                     LockEvent::Granted(grant) => Some(Ok(Some(grant.token))),
                     LockEvent::Waiting { .. } => Some(Ok(None)),
+                    // A request that was dropped with no error is made again by the next turn of the loop.
                     LockEvent::Dropped(error) => error.map(Err),
                     LockEvent::Refused(error) => Some(Err(error)),
                     _ => status,
@@ -107,6 +112,7 @@ impl Drop for SingleLock {
         let Some(mut client) = self.client.take() else { return };
         client.release(self.id);
         let store = client.store().clone();
+        // `drop` cannot wait, so a task sends the release.
         store.0.releases.spawn_on(async move { client.flush().await }, &store.0.runtime);
     }
 }

@@ -1,6 +1,17 @@
 -- The operations on an ordered queue, each with `queue` and `verb`. All are safe to repeat.
 -- An answer's `record` is the verb's result in MessagePack; sequencing.rs and places.rs have the types of both.
 --
+-- A *source* is a queue in the broker that the sequencer reads: "queue" is the work queue, and "waiting" and "parked"
+-- hold the jobs with a long wait and those behind a halt. An *epoch* here is the queue's own, not the namespace's: a
+-- new one begins when Redis may have lost places. The namespace's `places_since` changes at each such loss.
+--
+-- `queue:call` runs a command on one of the queue's keys, which places.lua describes in full:
+--   places           each place's job: its label (name and id) and its keys, whose lines are `writers:` and `readers:`
+--   turns, halted    the places that have their turn, and those of halts, each with the time at which that began
+--   in:<source>      the places whose messages are in that source, and are yet to be sent on
+--   due:<source>     those of them that have their turn
+--   unfinished       the keys whose next places are yet to get their turn, as a call was over its budget of work
+--
 -- The fields of the queue's meta hash:
 --   leader, expires  the session that has the lease, and when that ends
 --   others           how many other consumers it waits for
@@ -16,7 +27,8 @@
 local context, Queue = import("context"), import("places")
 local integer = context.integer
 
--- A survey lists at most MAX_DUE places of a source, and the search for a halt follows at most MAX_CHAIN places.
+-- A *survey* shows the sequencer the turns whose notices it has missed, and lists at most MAX_DUE places of a source.
+-- The search for a halt follows at most MAX_CHAIN places.
 local MAX_DUE, MAX_CHAIN = 2048, 64
 
 local verbs = {}
@@ -60,7 +72,8 @@ local function clear(queue, cursor, keeps_halts)
   return true
 end
 
--- Whether Redis is sure to have all that it confirmed in this epoch. join.lua explains `unchecked_replicas`.
+-- Whether Redis is sure to have all that it confirmed in this epoch. After a restart of Redis, `unchecked_replicas`
+-- lists the replicas that ran at the time, and have yet to show that no place is missing.
 local function has_all_places(meta) return meta.server == context.get("places_since") and not context.get("unchecked_replicas") end
 
 -- Takes or renews the lease. A term begins only when no other consumer is left on the broker: one
@@ -73,7 +86,8 @@ function verbs.lead(queue, operation)
     queue:call("HDEL", "meta", "server")
   end
   if not meta.vacant and meta.leader ~= context.session then return { is = "following", summary = summarize(queue, meta) } end
-  -- Replicas that do not order this queue learn of it with the operator's controls; see `retire`.
+  -- The namespace's field `orders` is the version of the operator's controls. A new one makes the replicas that do not
+  -- order this queue learn that it has places, which they `retire` once nobody has the lease.
   if not meta.leader then redis.call("HSET", KEYS[1], "orders", integer(context.next_token())) end
   if meta.leader ~= context.session then queue:call("HDEL", "meta", "term", "listener") end
   meta.leader, meta.vacant, meta.others = context.session, false, operation.others or 0
@@ -90,9 +104,11 @@ function verbs.lead(queue, operation)
     waiting.is = "clearing"
     return waiting
   end
+  -- This tells whether the queue has had no term since the namespace was migrated from the older layout of its keys.
   local is_first_term = (tonumber(meta.last) or 0) < context.number("migrated_at")
   local term, unsent, flat = context.next_token(), {}, queue:call("HGETALL", "in:queue")
   queue:call("HSET", "meta", "term", integer(term), "serial", 0, "listener", operation.listener, "last", integer(last))
+  -- Each place comes with its message's fingerprint, a digest by which a redelivery finds its place again.
   for i = 1, #flat, 2 do unsent[#unsent + 1] = { tonumber(flat[i]), flat[i + 1] } end
   return { is = "leading", summary = summarize(queue, meta), term = term, last = last, unsent = unsent, is_first_term = is_first_term }
 end
@@ -173,12 +189,14 @@ function verbs.step(queue, operation)
     if meta.blocked then queue:call("HSET", "meta", "blocked", 1) else queue:call("HDEL", "meta", "blocked") end
   end
 
+  -- A move tells of a copy that the broker has confirmed: in the source `to`, or else in the queue that replicas read.
   for _, moved in ipairs(operation.moves) do
     if moved.to then move(queue, integer(moved.place), moved.from, moved.to) else queue:leave_sources(integer(moved.place)) end
   end
   local result = { statuses = {}, lost = {}, halts = tonumber(meta.halts) }
   local leads_to_halt = halt_finder(queue)
   for i, message in ipairs(operation.messages) do result.statuses[i] = register_message(queue, message, leads_to_halt) end
+  -- Each of `lost` is a place, and the source that should have its message but does not. Such a place is given up.
   -- If the call's time runs out here, the next survey finds the remaining lost places again.
   for _, lost in ipairs(operation.lost) do
     local place = integer(lost[1])
@@ -190,6 +208,7 @@ function verbs.step(queue, operation)
     if context.is_over_budget() then break end
   end
   result.has_more = queue:advance_unfinished()
+  -- `has_read` is the value of `unread` for which the sequencer has read all waiting messages.
   if operation.has_read and meta.unread == integer(operation.has_read) then
     meta.unread = nil
     queue:call("HDEL", "meta", "unread")
@@ -206,6 +225,7 @@ function verbs.step(queue, operation)
   return result
 end
 
+-- Frees the place of a job that has ended. The sequencer is told for how many milliseconds it had its turn.
 function verbs.free(queue, operation)
   local place = integer(operation.place)
   return queue:free(place, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))

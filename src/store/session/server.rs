@@ -14,23 +14,26 @@ pub(crate) struct ServerSettings {
     pub version: Option<String>,
     /// The setting `maxmemory-policy`.
     pub eviction: Option<String>,
+    /// Redis has a `maxmemory`, and has reached it.
     pub is_full: bool,
     /// The setting `appendonly`.
     pub appends: Option<bool>,
     /// The setting `appendfsync`.
     pub fsync: Option<String>,
+    /// The last write of the append-only file, or the last snapshot, has failed.
     pub cannot_save: bool,
     pub replicas: u64,
 }
 
 impl Store {
-    /// Resolves once Redis answers, though it may grant nothing.
+    /// Resolves once Redis answers, though it may not grant locks yet.
     pub async fn until_answering(&self) {
         self.0.session.until(|health| health.connection().is_ok()).await;
     }
 
-    /// If Redis's user may not publish on our channels, returns a text that says how to fix that.
+    /// If Redis's user may not publish on our pub/sub channels, returns a text that says how to fix that.
     pub async fn check_channels(&self) -> Result<Option<String>, StoreError> {
+        // The key with an empty name is the namespace's prefix.
         permissions::check_channels(&mut self.connection()?, &self.key("")).await
     }
 

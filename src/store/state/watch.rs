@@ -31,6 +31,7 @@ pub(crate) struct Watch {
     subscription: Option<(Subscription, i64)>,
     /// The values that `next` has yet to return, oldest first.
     seen: VecDeque<Vec<u8>>,
+    /// The value that `next` returned last, which is not returned twice in a row.
     last: Option<Vec<u8>>,
 }
 
@@ -69,12 +70,14 @@ impl Watch {
 
     /// Waits for an announcement or for the next poll, and adds the key's values to `seen`.
     async fn observe(&mut self) -> Result<(), StoreError> {
+        // The meta hash exists wherever the namespace does, so its key tells which node and database have it.
         let (session, meta) = (&self.store.0.session, self.store.0.session.meta_key());
         let ((mut subscription, database), time_limit) = match self.subscription.take() {
             Some(subscription) => (subscription, WATCH_POLL),
             None => {
                 let (node, _) = self.finder.find(&session.config, &meta).await?;
                 let channel = self.store.key(format_args!("changed:{}", self.key));
+                // A new subscription waits for no announcement, so that the key is read at once.
                 ((node.subscribe(&channel).await?, node.database), Duration::ZERO)
             }
         };
@@ -85,7 +88,7 @@ impl Watch {
         let mut get = redis::cmd("GET");
         get.arg(self.store.state_key(&self.key));
 
-        // A value that is too large is announced as "".
+        // The key is read if nothing was announced, or if the last value was too large and so was announced as "".
         let mut read = None;
         if announced.last().is_none_or(Vec::is_empty) {
             read = Some(get.query_async(connection).await?);

@@ -47,6 +47,7 @@ impl ClaimResult {
             RevokeAnswer::Void => Self::Void,
         };
         let HandlerResult::Replied(reply) = result else { return without_commit };
+        // `why_unreadable` gives a cause if `reply` only stands in for one that was malformed or too large.
         let answer = match (reply, why_unreadable(reply)) {
             (Reply::Done(_), _) => "the handler answered done".to_owned(),
             (_, Some(why)) => format!("the handler may have answered done ({why})"),
@@ -63,7 +64,8 @@ impl ClaimResult {
     }
 }
 
-/// A `done` reply in `result` must have passed `reply_checks`.
+/// Decides the job's outcome. `interruption` is why the job was told to stop, if it was. A `done` reply in `result`
+/// must have passed `reply_checks`.
 pub(in crate::worker) fn outcome_of_claim(
     claim: ClaimResult,
     result: HandlerResult,
@@ -73,15 +75,17 @@ pub(in crate::worker) fn outcome_of_claim(
 ) -> Outcome {
     // The time that the database took is not the handler's, so it cannot make the job time out.
     let other_than_timeout = interruption.filter(|why| !matches!(why, Interruption::Timeout(_)));
+    // A job that did not run, or could not commit, ends as if its handler were down, and so spends no attempt.
     let without_run =
         || outcome_of_run(HandlerResult::Unavailable, other_than_timeout, attempts, settings);
+    // With `was_done_before` the job commits in Redis, so that Redis knows of it, and is then settled as a duplicate.
     let done = |commit, reply, was_done_before| match success_of(commit, reply, settings, config) {
         Ok(success) => Outcome::Done(Success { was_done_before, ..success }),
-        // Another replica may have the config that the outputs need.
+        // The job is retried after its usual delay, as another replica may have the config that the outputs need.
         Err(error) => attempts.fail(error, None),
     };
     match claim {
-        // A commit in Redis would write a record, and so start the job's `remember` afresh.
+        // The job's `remember` is over. A commit in Redis would write a record, and so start it afresh.
         ClaimResult::DoneBefore(commit) if commit.is_expired => {
             duplicate_of(commit, attempts, settings, config)
         }
@@ -152,6 +156,7 @@ fn success_of(
     reply.then = stored.then.or(reply.then);
     reply.enqueue.splice(..0, stored.enqueue);
     reply.publish.splice(..0, stored.publish);
+    // Each message that has no id gets one made of the job's idempotency key and its index.
     name_messages(&commit.idempotency_key, &mut reply.enqueue, &mut reply.publish);
     Ok(Success::new(reply, settings))
 }

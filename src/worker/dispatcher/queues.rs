@@ -7,12 +7,16 @@ use crate::admission::QueueSettings;
 use crate::config::{Config, Prefetch};
 use crate::worker::event::IntakeCommand;
 
+/// A window is *fixed* if it cannot be resized, only stopped and started. That is so for a queue that has a single
+/// active consumer or is auto-delete. Otherwise `prefetch = "auto"` lets admission size it.
 fn queue_settings(config: &Config, queue: &str, has_fixed_window: bool) -> QueueSettings {
+    // A fixed window that the config gives no size has one job waiting for each that runs.
     let prefetch = match config.queues[queue].prefetch {
         Prefetch::Auto => has_fixed_window.then_some(2 * config.pool.concurrency),
         Prefetch::Fixed(size) => Some(size.into()),
     };
-    // A delivery that a fixed window had no room for would come straight back to us, out of order.
+    // The budget is the most bytes of bodies that may be held. A fixed window has none, as a delivery that it had no
+    // room for would come straight back to us, out of order.
     let budget = if has_fixed_window { usize::MAX } else { config.held_bytes_share(queue) };
     QueueSettings { prefetch, budget, largest_body: config.bounds.body.0 }
 }
@@ -27,7 +31,8 @@ impl QueueState {
 }
 
 impl Dispatcher {
-    /// Opens each queue that is connected and neither paused nor draining, and closes the others.
+    /// Opens each queue that is connected and neither paused nor draining, and closes the others. A closed queue takes
+    /// no deliveries, and hands back its jobs that have not started.
     pub(super) fn update_queues(&mut self) {
         // Whether a queue is paused must be known before its first job starts.
         let Some(controls) = &self.controls else { return };
@@ -54,6 +59,7 @@ impl Dispatcher {
     pub(super) fn on_disconnected(&mut self, queue: usize) {
         self.queues[queue].commands = None;
         self.update_queues();
+        // Only jobs that have started are left. Each takes over its message if that is redelivered to this replica.
         let of_queue = self.jobs.iter().filter(|(_, job)| job.queue == queue);
         self.disconnected.extend(of_queue.map(|(&id, _)| id));
     }

@@ -1,4 +1,5 @@
-//! What the dispatcher holds. Each job is in `jobs` alone, and the other tables name it by its id.
+//! What the dispatcher holds. A job is owned by `jobs`, by `unreplicated` or by a task of its own, and the other tables
+//! name it by its id.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
@@ -28,7 +29,7 @@ pub(in crate::worker) struct Dispatcher {
     pub(super) admission: Admission,
     pub(super) queues: Vec<QueueState>,
 
-    /// Each job from its admission until it is settled.
+    /// Each job from its admission until it has ended.
     pub(super) jobs: Table<Box<Job>>,
     pub(super) last_job_id: JobId,
     pub(super) groups: Table<Group>,
@@ -39,8 +40,9 @@ pub(in crate::worker) struct Dispatcher {
     /// The jobs that had started when their connection to the broker was lost.
     pub(super) disconnected: BTreeSet<JobId>,
 
-    /// These two are `None` if no job needs Redis.
+    /// This and `durability` are `None` if no job needs Redis.
     pub(super) locks: Option<LockClient>,
+    /// Tells how far Redis's replicas have confirmed the commits.
     pub(super) durability: Option<watch::Receiver<Durability>>,
     pub(super) redis_status: RedisStatus,
     /// The operator's pauses and cancels. They are `None` until they have been read from Redis.
@@ -82,7 +84,9 @@ pub(super) struct Call {
 pub(super) struct QueueState {
     /// The way to the queue's intake, while that is connected.
     pub commands: Option<UnboundedSender<IntakeCommand>>,
+    /// The window cannot be resized, only stopped and started.
     pub has_fixed_window: bool,
+    /// The queue is connected, and neither paused nor draining.
     pub is_open: bool,
     /// The deliveries that take time to decode, and those behind them, which must keep their order.
     pub decoding: FuturesOrdered<BoxFuture<'static, JobEvent>>,
@@ -106,6 +110,7 @@ impl Dispatcher {
             events,
             admission: Admission::new(&admission_settings(&shared, &config), shared.queues.len()),
             queues: shared.queues.iter().map(|_| QueueState::default()).collect(),
+            // A table's text completes the error for a missing entry, as in "no such job".
             jobs: Table::new("such job"),
             last_job_id: 0,
             groups: Table::new("such group"),
@@ -147,7 +152,8 @@ impl Dispatcher {
         self.jobs.remove(id)
     }
 
-    /// Gives a job to a task of its own. The event that `task` returns is sent back to the dispatcher.
+    /// Gives a job to a task of its own. The event that `task` returns is sent back to the dispatcher. The job sends
+    /// `HeldUp` if it has to wait for a server, so that it stops counting towards its queue's window.
     pub(super) fn spawn_with<F>(
         &self,
         id: JobId,
@@ -175,6 +181,7 @@ pub(super) fn admission_settings(shared: &Shared, config: &Config) -> Settings {
         needs_redis: job.needs_redis(),
         batch: job.batch.map(|batch| BatchSettings { size: batch.size, wait: *batch.wait }),
     });
+    // A handler's capacity is how many calls it takes at once. Only a `process` handler has one.
     let capacity = |job: &JobConfig| job.handler.as_ref()?.capacity();
     let handlers =
         config.jobs.values().map(|job| capacity(job).map_or(pool, |size| size.min(pool)));

@@ -29,11 +29,12 @@ async fn call_redis<T, F>(job: &Job, call: impl Fn() -> F) -> Result<T, GaveUp>
 where
     F: Future<Output = Result<T, StoreError>>,
 {
-    retry_redis_unless_lost(job, true, call).await
+    let needs_state = true;
+    retry_redis_unless_lost(job, needs_state, call).await
 }
 
 /// Begins the fan-in of a parent that has this many `children`, or finds it begun. Returns the indexes
-/// of the children that have not ended, and so are to be sent.
+/// of the children that have not ended, and so are to be sent. `GaveUp` sends the delivery back to the broker.
 pub(super) async fn begin(
     sender: &Sender<'_>,
     fan_in: &FanIn,
@@ -60,6 +61,7 @@ fn describe(parent: &Job, fan_in: &FanIn, children: usize) -> Option<NewFanIn> {
             payload: then.payload.clone(),
             delay_ms: then.delay_ms,
         },
+        // With no body in this name, the operator can find the fan-in by the parent's id alone.
         parent: record_name(parent.queue_name(), parent.name()?, parent.id.as_ref()?, None),
         keep: parent.settings()?.remember().max(SHOWN_FOR),
     })
@@ -88,6 +90,7 @@ pub(super) async fn report_end(
                 result: outcome.outputs().and_then(|outputs| outputs.result.as_deref()),
                 error: error.as_deref(),
             };
+            // Redis keeps the children's results only while their endings together fit into `bounds.body`.
             let end_child = || store.end_child(fan_in, *index, child, job.config.bounds.body.0);
             let (is_known, due) = call_redis(job, end_child).await?;
             if !is_known {
@@ -118,9 +121,11 @@ async fn send_then_job(
         traceparent: traceparent.as_deref(),
         ..NewJob::new(&then.job, &then.id, then.payload.get())
     }];
+    // The config's `formerly` may have moved the job to another queue since the fan-in began.
     let queue = job.config.current_queue(&then.queue, &then.job);
     let delay = Duration::from_millis(then.delay_ms);
     // Only Redis has the job, so it is tried until the broker takes it, even if it is too large.
+    // `delay_to` makes it pass a delay queue if it goes to this job's own queue, and that has long been full.
     let sending = sender.retry(
         || job.is_worth_waiting(),
         IfTooLarge::KeepTrying,
