@@ -32,6 +32,7 @@ pub(crate) struct Needs {
     pub job_type: usize,
     pub locks: Vec<(String, Mode)>,
     pub needs_redis: bool,
+    /// The job has `commit = "grouped"`.
     pub grouped: bool,
     /// The most jobs that the job's batch may have, or 0 if its type has no batches.
     pub max_batch_size: usize,
@@ -58,8 +59,11 @@ pub(crate) struct Settings {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct TypeSettings {
+    /// The index of the type's queue.
     pub queue: usize,
+    /// The index of the type's handler in [`Settings::handlers`].
     pub handler: usize,
+    /// How many slots the type may use at once.
     pub slots: usize,
     pub needs_redis: bool,
     pub batch: Option<BatchSettings>,
@@ -129,7 +133,8 @@ pub(crate) enum Action {
         /// How long the first job waited for its locks, here and in Redis.
         lock_wait: Duration,
     },
-    /// Commit these jobs in one step, and release all locks but those of `except`.
+    /// Commit these jobs in one step, and release all locks but those of `except`, a job of the
+    /// group that still runs.
     Commit {
         group: GroupId,
         jobs: Vec<JobId>,

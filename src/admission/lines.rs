@@ -28,7 +28,8 @@ pub(super) enum EntryState {
     Queued,
     /// The job has the lock, or has asked Redis for it.
     Using,
-    /// The job holds up no other: it has just joined, has yielded, or is leaving.
+    /// The job holds up no other. It has just joined, is leaving, or lets others pass while it waits for
+    /// something else.
     Inactive,
 }
 
@@ -64,8 +65,10 @@ pub(super) struct Line {
     in_redis: usize,
     /// The line admits no job until all that wait in Redis are through. This is set once enough wait there.
     waits_for_redis: bool,
-    /// When Redis granted the lock to this replica, which may keep it for `KEEP_FOR` from then on.
+    /// When Redis granted the lock to this replica, which may keep it for its own next jobs for
+    /// `KEEP_FOR` from then on, even if other replicas wait.
     pub kept_since: Option<Time>,
+    /// How fast the line's jobs start, which tells when a deferred job should come back.
     pub pace: Pace,
 }
 
@@ -139,6 +142,7 @@ impl Lines {
         });
         let line = &mut self.lines[id];
         if line.members == 0 {
+            // The time for which the line was empty must not count towards its pace.
             line.pace.resume(now);
             line.used_at = now;
         }

@@ -2,6 +2,9 @@
 //!
 //! A job asks for its keys only once a slot is reserved for it, so that a full replica takes no keys that
 //! it cannot use. If Redis tells the job to wait, the slot is free again.
+//!
+//! A *tick* is admission's periodic look at its jobs, every 25 ms. An `Age` names a job, and sorts the
+//! oldest first.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,10 +17,11 @@ use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MAX_AHEAD, MAX_BATCHED, MAX_WA
 #[derive(Default)]
 pub(super) struct TypeState {
     pub settings: TypeSettings,
+    /// The type's handler, its database or its data is not available.
     pub is_down: bool,
     /// Jobs that their lines admit, and that wait for a slot to be reserved.
     pub eligible: BTreeSet<Age>,
-    /// For a type with batches, the jobs that are eligible or blocked, and so may join a batch.
+    /// For a type with batches, the jobs that are eligible or wait in a line, and so may join a batch.
     pub unbatched: BTreeSet<Age>,
     /// Jobs that wait for Redis's first answer.
     pub asking: usize,
@@ -32,6 +36,7 @@ pub(super) struct TypeState {
     pub starts: usize,
     /// The mean duration of the type's recent runs.
     pub run_time: Option<Duration>,
+    /// How fast the type's jobs start, which tells how long one will wait.
     pub pace: Pace,
 }
 
@@ -47,7 +52,7 @@ impl TypeState {
         self.asking + self.granted.len() + self.running
     }
 
-    /// How many slots the type uses or has reserved.
+    /// How many slots the type uses or has reserved. The jobs that take keys `ahead` reserve none.
     fn load(&self) -> usize {
         self.with_keys().saturating_sub(self.ahead).max(self.running)
     }
@@ -137,6 +142,8 @@ impl Slots {
         self.of_queues.get(queue).copied().unwrap_or(0)
     }
 
+    /// Works out `of_queue`: one job for each slot that the queue's types can use, and the further jobs of
+    /// their batches.
     fn count_for(&self, queue: usize) -> usize {
         let (mut wanted, mut batched) = (vec![0; self.handlers.len()], 0);
         for job_type in self.types.iter().filter(|job_type| job_type.settings.queue == queue) {
@@ -158,6 +165,7 @@ impl Slots {
         let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
             let handler = &self.handlers[busy.settings.handler];
             let shares = |other: &&TypeState| other.settings.handler == busy.settings.handler;
+            // Hold `LOOK_AHEAD` of work for each slot, or `FIRST_LOOK_AHEAD` jobs until a run is timed.
             let per_slot = busy
                 .run_time
                 .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);

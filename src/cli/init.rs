@@ -24,6 +24,10 @@ pub(super) struct Arguments {
     python: String,
 }
 
+const OWNER_ONLY_MODE: u32 = 0o600;
+/// The usual mode of a new file, which the umask narrows.
+const DEFAULT_MODE: u32 = 0o666;
+
 const NEXT_FOR_THE_STARTER: &str = r#"Next, from that directory:
   leasehold try greet '{"name": "Ada"}'               # needs no server
   leasehold run                                       # needs RabbitMQ and Redis
@@ -54,15 +58,15 @@ pub(super) fn run(arguments: &Arguments, config: &Path) -> Result<(), Error> {
         create_file(
             &config,
             &generate_with_python(&arguments.python, app_directory, module, app, format)?,
-            0o600,
+            OWNER_ONLY_MODE,
         )?;
         output::note(NEXT_FOR_A_FRAMEWORK);
     } else {
         let handler = directory.join("handler.py");
         refuse_existing(&config)?;
         refuse_existing(&handler)?;
-        create_file(&config, starter.as_bytes(), 0o666)?;
-        create_file(&handler, include_bytes!("starter/handler.py"), 0o666)?;
+        create_file(&config, starter.as_bytes(), DEFAULT_MODE)?;
+        create_file(&handler, include_bytes!("starter/handler.py"), DEFAULT_MODE)?;
         output::note(NEXT_FOR_THE_STARTER);
     }
     Ok(())

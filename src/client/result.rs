@@ -35,13 +35,15 @@ impl Client {
         id: &str,
     ) -> Result<Option<DoneJob>, Error> {
         let settings = self.job_config(job)?;
+        // The job may be stored under its own queue and name, or under those that it had `formerly`.
         let names = self.config().stored_names_of(job).into_iter();
-        let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, None)).collect();
+        let body = None;
+        let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, body)).collect();
         for record in &records {
             if let Some(record) = self.store().await?.read_dated_record(record).await? {
                 // The record has no finish time, so estimate one as its expiry less `remember`.
                 // That setting may have changed since, so keep the estimate within the span of the
-                // run.
+                // run. The record's token is the time of the job's grant, in Unix microseconds.
                 let started = Duration::from_micros(record.token);
                 let done = record.expires.saturating_sub(settings.remember());
                 let at = SystemTime::UNIX_EPOCH + done.clamp(started, started + *settings.timeout);

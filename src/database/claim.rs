@@ -1,6 +1,9 @@
 //! A job and its claim as the database knows them, and the JSON requests that the schema's
-//! functions take. The database is sent only digests of a job's id and keys. `mod.rs` defines the
-//! terms.
+//! functions take. The database is sent only digests of a job's id and keys.
+//!
+//! The daemon *issues* a claim before a run, and *revokes* it afterwards to learn whether it has committed.
+//! It *confirms* the job once its outputs are sent, which starts its `remember`, and *releases* the
+//! delivery's receipt once the ack is safe.
 
 use std::time::Duration;
 
@@ -23,13 +26,16 @@ pub(crate) struct JobRows {
 }
 
 /// What tells one delivery of a job from a producer's new job with the same id. This is the SQL
-/// type `leasehold.delivery`, and `Lineage` explains the fields.
+/// type `leasehold.delivery`.
 #[derive(Clone, Serialize)]
 pub(crate) struct Receipt {
     lineage: String,
+    /// A digest of the message as its producer sent it. Equal messages share it, but not a lineage.
     content: String,
     is_copy: bool,
+    /// The message has been replayed from the dead letters.
     is_replayed: bool,
+    /// This message, or one that it is a copy of, was redelivered.
     was_redelivered: bool,
 }
 
@@ -40,7 +46,8 @@ impl Receipt {
             content: lineage.content_digest.clone(),
             is_copy: lineage.is_copy,
             is_replayed: lineage.is_replayed,
-            // A match in Redis does not count, as an emptied Redis finds no earlier delivery.
+            // `is_unmatched` marks a redelivery whose earlier delivery Redis has yet to find. What Redis
+            // finds does not count here, as an emptied Redis finds no earlier delivery.
             was_redelivered: is_redelivered || lineage.was_redelivered || lineage.is_unmatched,
         }
     }

@@ -45,6 +45,7 @@ pub(super) async fn connect(settings: &DatabaseConfig) -> Result<Connection, Dat
         config.password(password.expose());
     }
 
+    // A host that decodes to a path names a Unix socket, on which PostgreSQL offers no TLS.
     let is_socket = matches!(config.get_hosts(), [Host::Unix(_)]);
     match settings.tls_mode() {
         TlsMode::Verified => {

@@ -37,7 +37,7 @@ async fn find_problem(
         let fix = format!("start the endpoint, or correct jobs.{name}.handler.url");
         return Some((format!("its endpoint {url} takes no connection: {cause}"), Some(fix)));
     }
-    // Only a handler that keeps children has started any.
+    // Only a `process` handler has a capacity, and only that kind has started child processes to watch.
     settings.capacity()?;
     let gone_down = async {
         while handler.is_up() {

@@ -26,9 +26,11 @@ pub(super) fn set_work_queue_policy(
 ) -> String {
     let has_exchange = setup.work.arguments.contains_key("x-dead-letter-exchange")
         || definition.contains_key("dead-letter-exchange");
+    // An operator policy applies on top of the ordinary one, and cannot set a dead-letter exchange.
     if !has_exchange && !overridden.is_operator_policy {
         definition.insert("dead-letter-exchange".to_owned(), json!(""));
         definition.insert("dead-letter-routing-key".to_owned(), json!(dead_queue_name(setup.name)));
+        // Only a quorum queue can dead-letter at least once, and only with this `overflow`.
         if setup.work.kind() != Some("classic") {
             definition.insert("dead-letter-strategy".to_owned(), json!("at-least-once"));
             definition.insert("overflow".to_owned(), json!("reject-publish"));
@@ -40,7 +42,7 @@ pub(super) fn set_work_queue_policy(
 }
 
 /// Returns a command that takes the side queues out of the `overridden` policy, by giving them a
-/// harmless one.
+/// harmless one. The *side queues* are those that leasehold declares beside the work queue.
 pub(super) fn exempt_side_queues(setup: &WorkQueueSetup, overridden: &Policy) -> String {
     let suffixes = [&["dead", "delay"], order_suffixes(setup.config)].concat().join("|");
     let pattern = format!(r"^{}\.({suffixes})(\.|$)", escape(setup.name));

@@ -21,7 +21,7 @@ pub(super) enum QueueRole {
     Dead,
     /// The queue holds jobs that wait for a retry or a delay.
     Delay,
-    /// The queue holds the jobs of an ordered queue that have been given a place in the order.
+    /// The queue holds the jobs that a sequencer has forwarded, or has set aside to wait or to be parked.
     Ordered,
 }
 

@@ -14,7 +14,7 @@ pub(super) fn argument_settings(declaration: &Declaration) -> Settings {
         .collect()
 }
 
-/// Returns the queue's type. A declaration that cannot be read counts as that of a quorum queue.
+/// Returns the queue's type. A queue whose type is not known counts as a quorum queue.
 pub(super) fn kind_of(declaration: &Declaration) -> &str {
     declaration.kind().unwrap_or("quorum")
 }
@@ -58,6 +58,7 @@ impl WorkQueueSetup<'_> {
         }
     }
 
+    /// Returns the queues that leasehold declares beside this one, for dead letters, delays and order.
     pub fn side_queues(&self) -> Vec<SideQueues> {
         SideQueues::of(self.name, self.config)
     }

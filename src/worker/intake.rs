@@ -1,4 +1,8 @@
 //! The intake of one queue keeps a consumer connected, and passes its deliveries to the dispatcher.
+//!
+//! A window that is narrowed or set to 0 leaves a *draining channel*, which keeps the deliveries that were
+//! handed back until its last job is settled. To *redistribute* those is to return them to the queue
+//! sooner.
 
 use std::convert::Infallible;
 use std::iter::successors;
@@ -64,6 +68,7 @@ impl Intake {
         tokio::select! {
             () = self.keep_consuming(&closing) => {}
             () = self.maintain_queue() => {}
+            // This keeps a policy's `expires` from deleting the delay queues and the dead letters.
             _ = self.shared.broker.prevent_expiry(self.name()) => {}
         }
     }
@@ -118,6 +123,7 @@ impl Intake {
     ) -> Result<Infallible, BrokerError> {
         let mut check = interval(CHECK_PERIOD);
         check.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // Until the first count, this replica is taken to be the queue's only consumer.
         self.note_others(false, consumer);
         let mut counting = count_later(consumer).boxed();
         let mut handing_back = Fuse::<BoxFuture<()>>::terminated();
@@ -154,19 +160,22 @@ impl Intake {
     /// Acts on the broker's counts. `own_before` is how many subscriptions this replica had before the
     /// broker counted.
     fn on_counts(&self, counts: QueueCounts, own_before: usize, consumer: &Consumer) {
+        // The broker counts each subscription as a consumer.
         let has_others = counts.consumers as usize > own_before.max(consumer.subscriptions());
         self.note_others(has_others, consumer);
         // The deliveries of draining channels are not redistributed in a pause, as no replica would run
         // them.
         let is_paused = self.metrics.paused.get() == 1;
         if !is_paused && (has_others || consumer.window() > 0) {
+            // They are due sooner if the queue has a backlog.
             consumer.draining_channels().redistribute_when_due(counts.ready > 0);
         }
     }
 
     fn note_others(&self, has_others: bool, consumer: &Consumer) {
         self.events.send(ReplicaEvent::ConsumersCounted { queue: self.queue, has_others });
-        // Several replicas keep no order, and on an ordered queue the places keep it.
+        // Deliveries are handed back in their order only where that helps. Several replicas keep no
+        // order anyway, and on an ordered queue the places keep it.
         let has_places = self.shared.config().queues[self.name()].ordered;
         consumer.draining_channels().set_keeps_order(!has_others && !has_places);
     }
@@ -217,6 +226,7 @@ impl Intake {
                 self.metrics.delayed.set(depth.delayed as i64);
                 self.metrics.dead.set(depth.dead as i64);
             }
+            // A new connection ends the wait early, and has the queues declared again.
             is_declared &= timeout(DEPTH_PERIOD, self.connected.notified()).await.is_err();
         }
     }

@@ -31,6 +31,7 @@ pub(super) struct JobType {
     /// The keys of these jobs may have state, so they wait while Redis has lost data.
     pub needs_state: bool,
     pub metrics: JobMetrics,
+    /// Lets the warning about a job that has no id be logged once for the type.
     pub warned_of_no_id: Once,
 }
 
@@ -58,6 +59,7 @@ impl JobType {
 pub(super) struct Activity {
     pub running: Vec<RunningJob>,
     pub lines: Vec<LocalLine>,
+    /// The age of the running job that started last.
     pub youngest_run_ms: u64,
 }
 
@@ -76,6 +78,7 @@ pub(super) struct Shared {
     pub types: Vec<Arc<JobType>>,
     /// The names of the queues that jobs are taken from, sorted. The next two have an entry for each.
     pub queues: Vec<String>,
+    /// The jobs that are held up because the broker does not take their copies or follow-ups.
     pub unsettled: Vec<UnsettledJobs>,
     pub sequencers: Vec<SequencerStatus>,
     pub activity: Mutex<Activity>,
@@ -148,6 +151,7 @@ impl Shared {
     }
 
     /// Redis's epoch, which changes at each restart or failover, if Redis is known to have all its data.
+    /// It is 0 for a replica that uses no Redis.
     pub fn epoch_unless_lost(&self) -> Result<u64, StoreError> {
         let Some(store) = &self.store else { return Ok(0) };
         if let Some(loss) = store.loss() {

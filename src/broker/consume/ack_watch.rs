@@ -79,6 +79,7 @@ pub(super) async fn report_safe_acks(
         round_trip(channel).await?;
         sleep(TIME_TO_STORE_AT_CLOSE).await;
         closing.run_until_cancelled(sleep(TIME_TO_STORE - TIME_TO_STORE_AT_CLOSE)).await;
+        // A second answer shows that the node has not crashed while the queue stored the acks.
         round_trip(channel).await?;
         batches.drain(..).flatten().for_each(|mut watcher| watcher.report(true));
     }

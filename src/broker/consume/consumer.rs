@@ -178,7 +178,8 @@ impl Consumer {
         delivery.inspect_err(|error| self.note_if_unreadable(error))
     }
 
-    /// After a message that `lapin` cannot parse, the queue's next connection goes through a relay.
+    /// After a message that `lapin` cannot parse, the queue's next connection goes through a relay. That
+    /// sits between `lapin` and its socket, and replaces the properties that would end the connection.
     fn note_if_unreadable(&self, error: &BrokerError) {
         if matches!(error, BrokerError::Unreadable) {
             self.queue.needs_relay.store(true, Ordering::Relaxed);
@@ -191,7 +192,10 @@ impl Consumer {
     }
 
     pub(in crate::broker) async fn close_channels(self) -> Arc<Connection> {
-        let current = OptionFuture::from(self.current.map(|channel| channel.close(false, drop)));
+        // Deliveries that arrive during the close are dropped, and so go back to the queue.
+        let keeps_order = false;
+        let current =
+            OptionFuture::from(self.current.map(|channel| channel.close(keeps_order, drop)));
         let _ =
             timeout(CLOSE_TIMEOUT, async { tokio::join!(self.draining.close(), current) }).await;
         self.connection

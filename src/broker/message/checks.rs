@@ -1,4 +1,6 @@
 //! Checking, before a message is published, that AMQP can carry its headers, id and routing key.
+//!
+//! `short_string` makes a text fit an AMQP short string, so a text that it changes cannot be sent as it is.
 
 use lapin::types::AMQPValue;
 

@@ -51,6 +51,7 @@ pub(crate) struct NewJob<'a> {
     /// The queue on which the sender waits for the answer.
     pub reply_to: Option<&'a str>,
     pub traceparent: Option<&'a str>,
+    /// Why the job is published, if it is a fan-in's child, a `then` job or a scheduled job.
     pub origin: Option<&'a Origin>,
     /// A follow-up is given its lineage, as its parent may send it more than once.
     pub lineage: Option<&'a Lineage>,
@@ -82,7 +83,8 @@ impl<'a> NewJob<'a> {
 pub(crate) struct OutgoingMessage<'a> {
     pub body: Cow<'a, [u8]>,
     pub properties: BasicProperties,
-    /// The bytes to send in place of the placeholders among the properties.
+    /// A received property that `lapin` cannot parse is replaced with a placeholder. These are the
+    /// original bytes, to send in place of the placeholders.
     pub originals: Option<&'a OriginalParts>,
     /// Only a message to one of the user's exchanges has this. No queue need take such a message.
     pub own_routing_key: Option<&'a str>,
@@ -94,6 +96,7 @@ pub(crate) fn truncate_middle(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
+    // The 3 bytes from each half make room for the ellipsis and its spaces.
     let half = limit / 2 - 3;
     format!(
         "{} … {}",
@@ -154,6 +157,7 @@ impl<'a> OutgoingMessage<'a> {
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
         let own_headers = OwnHeaders {
             job: Some(job.job.to_owned()),
+            // The result of an awaited job is kept even if the job is not remembered.
             is_awaited: job.reply_to.is_some(),
             due: Some(due),
             origin: job.origin.cloned().map(Box::new),
@@ -220,6 +224,7 @@ impl<'a> OutgoingMessage<'a> {
         }
 
         type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
+        // A message that came with no id may have been assigned one, which its copies keep.
         let message_id = given.message_id.as_deref().or(incoming.assigned_id.as_deref());
         // Only a consumer of this pseudo-queue may name it.
         let reply_to = given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to");
@@ -256,6 +261,7 @@ impl<'a> OutgoingMessage<'a> {
         attempts: u32,
         death: &DeathCause,
     ) -> Vec<Self> {
+        // A message that could not be decoded may still have yielded its id, which `death` then has.
         let id = id.or(death.id.as_deref());
         let own_headers = OwnHeaders {
             deferrals: 0,
@@ -295,6 +301,8 @@ impl<'a> OutgoingMessage<'a> {
 
     /// Copies a dead letter as it is, but with a delivery count that starts afresh.
     pub fn copy_of_dead_letter(incoming: &'a IncomingMessage) -> Self {
+        // Of the broker's own headers, only `x-death` and its like stay, which say why it was
+        // dead-lettered.
         let is_kept = |name: &str| !is_broker_header(name) || name.contains("-death");
         let kept = incoming.headers().all().filter(|(name, _)| is_kept(name.as_str()));
         let copy =

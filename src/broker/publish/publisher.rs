@@ -3,6 +3,10 @@
 //! `lapin` attaches a message that the broker returns to whichever confirm comes next. So a channel
 //! serves one caller at a time, and any return fails all of that caller's messages. It also means
 //! that a message which makes the broker close its channel harms no other caller.
+//!
+//! A message has `originals` if it must be sent with property bytes that `lapin` cannot write. It goes
+//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in. A *position* in
+//! this file is an index into a list of messages.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -193,6 +197,7 @@ impl Publisher {
                 Err(_) => return Err(BrokerError::TimedOut),
             }
         };
+        // `publish_on` has awaited every confirm only if it gives one of these two results.
         *has_confirms_due = !matches!(result, Ok(_) | Err(BrokerError::Unrouted));
         result
     }
@@ -216,6 +221,7 @@ async fn publish_on(
 ) -> Result<Vec<usize>, BrokerError> {
     let mut confirms = Vec::with_capacity(messages.len());
     for OutgoingMessage { body, properties, own_routing_key, .. } in messages {
+        // Only a publication to a user's exchange has its own routing key, and no queue need take that.
         let mandatory = own_routing_key.is_none();
         let options = BasicPublishOptions { mandatory, ..Default::default() };
         let routing_key = short_string(own_routing_key.unwrap_or(routing_key));

@@ -25,11 +25,12 @@ struct Written {
     routing_key: Option<String>,
 }
 
+/// Reads `null` as a payload, where serde would take it for a missing one.
 fn even_if_null<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Box<RawValue>>, D::Error> {
     Deserialize::deserialize(value).map(Some)
 }
 
-/// `-` is standard input.
+/// Reads the message as a replica would receive it from `queue`. The path `-` is standard input.
 pub(super) fn read(path: &Path, queue: &str) -> Result<Message, Error> {
     let invalid = |problem: String| Error::invalid(format!("{}: {problem}", path.display()));
     let text = match path.to_str() {

@@ -24,6 +24,7 @@ pub(crate) struct LetterSummary<'a> {
     headers: &'a Map<String, Value>,
     properties: &'a Properties,
     routing_key: &'a str,
+    /// A digest of the letter's content. Unlike the id in `letter`, two letters can share it.
     fingerprint: &'a str,
 }
 

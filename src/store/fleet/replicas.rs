@@ -24,6 +24,8 @@ pub(crate) struct LostReplica {
 impl Store {
     pub async fn lost_replicas(&self) -> Result<Vec<LostReplica>, StoreError> {
         let now = self.now_ms().await?;
+        // `heard` scores each replica's id and name by the time of its last report, and forgets a replica
+        // after `LOST_FOR`.
         let [from, to] = [LOST_FOR, LOST_AFTER].map(|span| now - milliseconds(span));
         let (silent,): (Vec<(String, f64)>,) =
             self.query(redis::pipe().zrangebyscore_withscores(self.key("heard"), from, to)).await?;

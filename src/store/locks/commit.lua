@@ -13,6 +13,9 @@
 -- value begins with the token. A commit with no writes only gives locks back.
 -- Answers "committed"; or, with nothing written, "lost", "conflict", "cancelled", "taken" (a redelivery
 -- has taken a job's place) or "refused".
+--
+-- `writes[first..last]` is this commit's part of a flat list with five items for each write: its kind, key, value,
+-- life and a detail. A receipt's text is its value. A "refused" commit has a key that Redis's user may not write.
 
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")
@@ -20,6 +23,7 @@ local locks, requests = import("locks"), import("requests")
 -- A commit that is repeated within this time of the last try is sure to get the same answer.
 local PROOF_MS = 60000
 
+-- Answers a commit whose request is gone, from the proof of an earlier try. With no proof, the lease was lost.
 local function earlier_answer(proof, stamp, writes, first)
   if writes[first] == state.RECEIPT and import("receipts").exists(writes[first + 2]) then return "committed" end
   return string.match(redis.call("GETEX", proof, "PX", PROOF_MS) or "", "^" .. stamp .. "(.+)") or "lost"
@@ -37,6 +41,7 @@ end
 -- against it. The first `request.optimistic` of its keys are the ones that it writes.
 local function has_conflict(request, versions)
   local keys = requests.state_keys(request)
+  -- State that is larger than a job may have cannot be what the job read.
   if state.size(keys, 1, #keys) > state.bound then return true end
   for i, value in ipairs(requests.read_state(keys)) do
     local mode = i <= request.optimistic and locks.WRITE or locks.READ
@@ -76,8 +81,10 @@ return function(operation, writes, first, last)
   end
 
   local forbidden = state.forbidden(writes, first, last)
-  -- A failover may have undone an extension and the state that it read, and kept the first grant.
+  -- A failover may have undone an extension and the state that it read, and kept the first grant. An epoch is
+  -- numbered by when it began, so a lower token is from before the failover.
   local may_lack_locks = operation.is_group and request.token < tonumber(context.meta.epoch)
+  -- `lacks_state` says that Redis has lost data, which may include this request's state.
   local refusal = (may_lack_locks or requests.lacks_state(request)) and "lost"
     or is_cancelled(operation.labels) and "cancelled"
     or state.is_taken(writes, first, last) and "taken"

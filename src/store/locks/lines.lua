@@ -2,6 +2,11 @@
 -- the line of one lock that blocks it, so a stuck key holds up nobody who does not need that key. Its *ticket*
 -- fixes its age among the waiters. After MAX_MOVES changes of line it stands in all of its lines: no later request
 -- can then pass it, and as the oldest waiter waits only for holders, nobody starves or deadlocks.
+--
+-- A request's `owner` is its unique name, and it has a `token` only once it is granted. A line is a sorted set,
+-- whose members are a mode's letter followed by an owner. A limit bounds how many jobs run at once (`running`), or
+-- their rate. `state.bound` is the most state that a job may have, and `state.bytes_left` is how much more this
+-- call may hand out. The answer "ready" tells the owner to ask again for its real answer.
 
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")
@@ -64,6 +69,7 @@ end
 local function queued_until(lock, ticket)
   local line, passed = line_key(lock.name), 0
   local before = ticket and "(" .. integer(ticket) or "+inf"
+  -- A reader must look past the readers ahead of it, so it fetches many members at once.
   local page = lock.mode == READ and 64 or 1
   repeat
     local members = redis.call("ZRANGEBYSCORE", line, "-inf", before, "LIMIT", passed, page)
@@ -121,6 +127,7 @@ end
 function lines.granted(request, skipped)
   local keys = requests.state_keys(request)
   local size = state.size(keys, 1, #keys)
+  -- Another session's request is answered in a notice.
   if requests.session_of(request.owner) ~= context.session then
     if size > MAX_NOTICE or size > state.bytes_left then return { is = "ready" } end
   elseif size > state.bound then
@@ -153,6 +160,8 @@ end
 -- Decides whether a request that holds nothing is a duplicate, is granted or waits, and returns its answer. The
 -- request may pass the waiters of the locks in the set `passed`.
 function lines.grant_or_queue(request, passed)
+  -- `closed` says why Redis grants no new request. If that is only "full", it still serves its lines.
+  -- `lacks_state` says that Redis has lost data, which may include this request's state.
   if context.closed and context.closed ~= "full" or requests.lacks_state(request) then
     lines.drop(request)
     return { is = context.closed and "closed" or "lost" }
@@ -192,6 +201,7 @@ local still_waiting
 -- Offers the lock to its line, oldest first, up to a waiter that holds back all who follow. Returns true if the
 -- call reached its bound on waiters or on locks before that.
 local function advance(name)
+  -- Only a writer conflicts with READ, and while one holds the lock no waiter can have it.
   if locks.held_until(name, READ) then return false end
   local passed = 0
   while true do
@@ -207,6 +217,7 @@ local function advance(name)
     elseif request and not waits_elsewhere then
       locks_left = locks_left - #request.writes - #request.reads
       local line = request.line
+      -- The head of the line has no older waiter there, so that line need not be searched.
       local succeeded, answer = pcall(lines.grant_or_queue, request, { [name] = passed == 0 })
       -- The request's owner meets the same error when it renews, and then gives the request up.
       if not succeeded then answer = { is = "ready" } end

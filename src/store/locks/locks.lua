@@ -4,6 +4,9 @@
 --   line:N     sorted set of mode .. owner -> ticket; see lines.lua
 -- A limit is a lock whose holders are readers, up to a number, and whose rate is kept in rate:N.
 -- No key has a TTL, so none can be evicted. What has expired counts for nothing until upkeep.lua removes it.
+--
+-- An *owner* is the unique name of a lock request. A request's `limit` may have `running`, the most holders at
+-- once, and a rate: `interval` (µs between starts) and `burst`. Expiries and `context.now` are in milliseconds.
 
 local context = import("context")
 local prefix, integer = context.prefix, context.integer

@@ -1,4 +1,10 @@
 //! [`Receipt`], through which the worker adds and releases the receipts of one delivery.
+//!
+//! A receipt's text is its delivery's *stem* followed by a kind, such as `held` for a delivery that has
+//! arrived. The stem has the lineage and the *holder*, which names the delivery. A *first* message is one
+//! as its producer sent it, and carries no lineage. So its redelivery is *unmatched* until Redis has found
+//! the earlier delivery among those of equal messages. After a failover, a *repair* adds the receipts of
+//! the `open` deliveries again, and ends the others.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,8 +20,8 @@ use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::session::Session;
 
-/// At most this many holders are kept in `unacked`. A repair takes any older delivery for one that may
-/// have been acked.
+/// At most this many holders are kept in `unacked`, the deliveries that have ended with no safe ack. A
+/// repair takes any older delivery for one that may have been acked.
 const MAX_UNACKED: usize = 4096;
 
 /// What Redis needs to know of a redelivered message to match it with its earlier delivery.
@@ -48,6 +54,7 @@ pub(crate) struct Receipt {
     pub(super) rules: MatchRules,
     arrived: Instant,
     is_redelivery: bool,
+    /// This is false while the delivery is unmatched and Redis is known to have no receipt of it.
     pub(super) may_have_receipts: bool,
     /// The time at which the delivery's match was first undecided, or 0.
     pub(super) undecided_since: u64,
@@ -69,9 +76,11 @@ impl Store {
         let serial = session.receipts.next_holder.fetch_add(1, Ordering::Relaxed);
         let name = ReceiptName {
             lineage: lineage_in(queue, lineage),
+            // The last token seen is a time on Redis's clock in microseconds. A receipt has milliseconds.
             time: session.durability.borrow().seen.token / 1000,
             holder: format!("{}.{channel:x}.{serial:x}", session.id),
             is_first: !lineage.is_copy || lineage.is_unmatched,
+            // Another message of the lineage may exist, and may have committed.
             may_be_repeat: lineage.is_copy || lineage.is_unmatched,
         };
         let is_redelivery = is_redelivered || lineage.is_unmatched;
@@ -96,6 +105,7 @@ impl Store {
     /// receipts are still queued, and this may be called again.
     pub async fn flush_receipts(&self) -> Result<(), StoreError> {
         let session = &self.0.session;
+        // The serial names the current connection. The flush fails if another replaces it.
         let serial = session.connected_serial()?;
         let (flushed, answer) = oneshot::channel();
         session.receipts.push(ReceiptUpdate::Flush(flushed));
@@ -119,7 +129,7 @@ impl Receipt {
         &self.name
     }
 
-    /// See [`MatchRules::is_remembered`].
+    /// Whether the job's record and the lock on its id keep it apart from a delivery that is still live.
     pub fn is_remembered(&self) -> bool {
         self.rules.is_remembered
     }
@@ -158,7 +168,8 @@ impl Receipt {
     }
 
     /// Whether an equal message may have taken this delivery's place, and been dropped as its duplicate.
-    /// Only handing this one back would then make up for that.
+    /// Only handing this one back would then make up for that. It can happen once this replica's reports
+    /// have been silent for so long that others may have taken it for dead.
     pub fn may_be_taken(&self) -> bool {
         self.is_known_by_content()
             && self.may_have_receipts
@@ -185,7 +196,8 @@ impl Receipt {
         // A delivery that is not matched has no receipt, unless the answer to its match was lost.
         if self.may_have_receipts {
             self.add("ended");
-            // The redelivery may reach another replica within a moment.
+            // The redelivery may reach another replica within a moment. A flush has the receipt sent at
+            // once, and nobody waits for its answer.
             self.session.receipts.push(ReceiptUpdate::Flush(oneshot::channel().0));
         }
     }
@@ -216,6 +228,8 @@ impl Receipt {
         // A repair that came between these two steps would add the receipts again, or end them.
         let mut open = updates.open.lock();
         open.remove(&self.name.holder);
+        // `Remove` only deletes this delivery's own receipts. `Release` also looks at the lineage's other
+        // deliveries, and with `has_sent` marks the outputs so that no follow-up is sent again.
         match release {
             ReceiptRelease::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
                 updates.push(ReceiptUpdate::Remove(stem))

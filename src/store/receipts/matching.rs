@@ -1,5 +1,8 @@
 //! Matches a redelivered first message with its earlier delivery. Such a message does not carry its
 //! lineage, so Redis looks among the receipts of all messages with the same content.
+//!
+//! A *first* message is one as its producer sent it, and not a copy. An *effect* is a commit or a published
+//! copy. A *holder* names one delivery, and a receipt's text is its delivery's *stem* followed by its kind.
 
 use std::time::Duration;
 
@@ -39,6 +42,7 @@ impl Store {
             content: &'a str,
             id: &'a str,
             holder: &'a str,
+            /// When this delivery's match was first undecided, in milliseconds on Redis's clock, or 0.
             since: u64,
             #[serde(flatten)]
             rules: MatchRules,
@@ -46,12 +50,15 @@ impl Store {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Matched {
+            /// `None` means undecided.
             lineage: Option<String>,
+            /// The time for the receipts' stem, or if undecided the `since` to ask with next.
             time: u64,
             is_maybe_done: bool,
             record: ByteBuf,
         }
 
+        // A receipt names its lineage by a digest of the queue and the content, a space, and an id.
         let (content, id) = receipt.name.lineage.split_once(' ').unwrap_or_default();
         // A match reads the receipts of all equal messages, so those are matched one at a time.
         let matching = &self.0.session.receipts.matching;
@@ -63,6 +70,7 @@ impl Store {
         {
             return Ok(RedeliveryMatch::Undecided);
         }
+        // Redis adds a receipt when it matches, and its answer may be lost. So the flag is set first.
         let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
         let (holder, since, rules) = (&receipt.name.holder, receipt.undecided_since, receipt.rules);
         let matched: Matched =
@@ -73,6 +81,7 @@ impl Store {
             return Ok(RedeliveryMatch::Undecided);
         };
         (receipt.name.lineage, receipt.name.time) = (lineage, matched.time);
+        // Redis has added the receipt. It is noted here so that it can be added again after a failover.
         let kind = if matched.is_maybe_done { "doubted" } else { "held" };
         receipt.note_open(vec![format!("{} {kind}", receipt.name.stem())]);
         if !matched.is_maybe_done {

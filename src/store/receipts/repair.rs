@@ -3,6 +3,12 @@
 //! A failover, or data that is put back, can undo any recent update of a receipt. Redis would then lack
 //! deliveries that are still open, or take some for open that have ended, and a redelivery would run
 //! again or wait for ever. Only the session knows which of its deliveries are open.
+//!
+//! A receipt is the text `<content> <id> <time> <holder> <first|copy> <kind>`, and its *stem* is all but
+//! the kind. The *holder* names one delivery, and begins with its session's id and a dot. `first` marks a
+//! message as its producer sent it. The kind `ended` says that the delivery is over with no safe ack, and
+//! `acked` that the broker has received its ack. `settled` and `kept` are left by deliveries that are
+//! already over.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
@@ -24,6 +30,7 @@ impl Session {
     ) -> Result<(), StoreError> {
         let (updates, epoch) = (&self.receipts, self.durability.borrow().epoch());
         let earlier = updates.repaired_epoch.load(Ordering::Relaxed);
+        // An epoch of 0 means that this is the session's first connection.
         if earlier != 0 && earlier != epoch {
             let stored = self.read_own_receipts(connection).await?;
             let open = updates.open.lock();
@@ -75,6 +82,7 @@ fn repairs(
     }));
     let mut repairs: Vec<String> = open.values().flatten().cloned().collect();
     for (stem, kind) in stored.iter().filter_map(|receipt| receipt.rsplit_once(' ')) {
+        // Only a first message is matched with its earlier deliveries, so a copy's need not be ended.
         let holder = stem.strip_suffix(" first").and_then(|rest| rest.rsplit(' ').next());
         if let Some(holder) = holder.filter(|&holder| !open.contains_key(holder))
             && !["settled", "kept"].contains(&kind)

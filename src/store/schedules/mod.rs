@@ -1,5 +1,6 @@
 //! Tracks which times of each schedule the fleet has published a job for. A *tick* is one of those
-//! times. `schedule.lua` has the rules.
+//! times. A replica reserves a tick for a few seconds, publishes its job, and then notes that it has.
+//! `schedule.lua` has the rules.
 
 use std::sync::LazyLock;
 
@@ -19,6 +20,7 @@ pub(crate) enum TickStatus {
     Ours,
     /// Another replica is publishing the job.
     Taken,
+    /// No job is owed: it has been published, or the time is still ahead or older than the schedule.
     Done,
 }
 
@@ -44,10 +46,12 @@ impl Store {
         schedule: &ScheduleConfig,
         due: Timestamp,
     ) -> Result<String, StoreError> {
+        // The script keeps published ticks as ranges, and extends the one that ends at the previous tick.
         let just_before = due.checked_sub(SignedDuration::from_secs(1)).ok();
         let previous = just_before.and_then(|time| schedule.latest_at(time));
         let previous = previous.map_or(0, |time| time.timestamp().as_second());
         let mut script = self.script(&SCRIPT);
+        // `expiries` lists the keys that are to expire, so that a schedule no longer in use is deleted.
         script.key(self.key("expiries")).key(self.schedule_key(name, schedule));
         script.arg((operation, due.as_second(), previous));
         Ok(script.invoke_async(&mut self.connection()?).await?)

@@ -5,8 +5,12 @@
 -- KEYS[1]  the namespace's meta hash. All other keys share its hash tag, and so its Cluster slot.
 -- ARGV     the layout's format; the caller's session; the most state that a job can have; in
 --          MessagePack the lists named below; and the epoch and the token that the caller last saw.
+--          A caller whose format or epoch is not Redis's, or whose token is ahead of Redis's, must join again.
 --          An idle session sends a call with empty lists twice a second.
 -- Returns  in MessagePack, the lists in the last statement.
+--
+-- An *owner* is the unique name of a lock request. uncontended.lua serves the usual commits and new requests in
+-- bulk, and returns the `others`, which are served one by one.
 
 -- However few operations a call has, it serves this many waiters.
 local MIN_WAITERS_SERVED = 32
@@ -18,18 +22,23 @@ if meta.format ~= ARGV[1] or meta.epoch ~= ARGV[5] or context.last_token < tonum
   return redis.error_reply("EPOCH the caller must join again")
 end
 
+-- `held_locks`, `labels` (names for cancels) and `writes` belong to `commits`. `probes` (keys that must not exist),
+-- `wanted_locks` and `keys` (state to read) belong to `acquires`, the new requests. `changed` has the keys of the
+-- lines that may be able to move, and the operations add to it.
 local commits, held_locks, labels, writes, operations, acquires, probes, wanted_locks, keys, changed,
   added_receipts, removed_receipts, released_receipts = cmsgpack.unpack(ARGV[4])
 context.changed = changed
 
 -- This write finds out whether Redis is out of memory. New requests are then turned away, while those
 -- that hold keys can still finish. It also covers the tokens that the call is likely to give out.
+-- `position` is only the token of the call's position. `context.closed` says why no new request is granted.
 local position = math.max(context.last_token + 1, context.now_us) + #acquires
 context.position = position
 local probe = redis.pcall("HSET", KEYS[1], "token", context.integer(position))
 if type(probe) == "table" and probe.err then
   if not string.find(probe.err, "OOM", 1, true) then return probe end
   context.closed = "full"
+  -- Once a script has made a write that cannot grow Redis, Redis refuses none of its later ones.
   context.allow_writes()
   context.set("token", position)
 end
@@ -38,12 +47,14 @@ end
 local is_upkeep_due = meta.migration or math.abs(context.now - context.number("upkept_at")) >= UPKEEP_PERIOD_MS
 if is_upkeep_due or meta.can_be_evicted then import("eviction").check() end
 if is_upkeep_due then import("upkeep")() end
+-- Nothing is granted while an older layout is converted, or while leases that Redis has forgotten may still run.
 if meta.migration then
   context.closed = "migrating"
 elseif meta.paused_until and context.now < tonumber(meta.paused_until) then
   context.closed = "paused"
 end
 
+-- These are the deliveries whose receipts were not added, as a redelivery has replaced them.
 local taken_holders = {}
 if #added_receipts + #removed_receipts + #released_receipts > 0 then
   taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
@@ -65,8 +76,11 @@ if #acquires > 0 then
     context.answer(request.owner, import("operations").acquire, request)
   end
 end
+-- `ended` has the owners of the bulk commits, whose requests are over.
 if #ended > 0 then redis.call("HDEL", context.session_key, unpack(ended)) end
 
+-- `unfinished` gets the lines that are left for the next call. Lua's `unpack` fails near 8,000 values, so a longer
+-- list skips the quick check of whether any of its lines exists.
 local unfinished, count = {}, #commits + #operations + #acquires
 if #changed > 7000 or #changed > 0 and redis.pcall("EXISTS", unpack(changed)) ~= 0 then
   unfinished = import("lines").advance_all(MIN_WAITERS_SERVED + 2 * count)
@@ -78,6 +92,7 @@ end
 context.save_meta()
 
 -- Sessions are listed, so that locks can be listed, and those of a dead session swept, without a scan.
+-- `session_expires` is the latest expiry that this call has given to a request of its session, or 0.
 if context.session_expires > 0 then
   redis.call("ZADD", context.prefix .. "sessions", "GT", context.integer(context.session_expires), context.session)
 end

@@ -7,7 +7,8 @@
 //! - `context.lua` has what every Lua file needs of the call.
 //! - `operations.lua` and `data.lua` dispatch the call's operations. An operation that belongs to no lock
 //!   request names what it does in its *verb*.
-//! - `upkeep.lua` deletes what has expired, and `migration.lua` converts a namespace of format 1.
+//! - `upkeep.lua` deletes what has expired, and `migration.lua` converts a namespace of format 1, the
+//!   earlier layout of the data in Redis.
 
 pub(super) mod call;
 pub(super) mod reply;
@@ -43,6 +44,7 @@ pub(super) const MAIN_SOURCE: &str = lua_files!("call.lua", {
     "durability": ["eviction", "loss", "witness"],
     "order": ["places", "sequencing", "halts"],
 });
+/// The script that a session runs on each new connection, before it calls the main script.
 const JOIN_SOURCE: &str = lua_files!("../session/join.lua", {
     "script": ["context", "migration"], "state": ["expiries"], "durability": ["loss"],
 });
@@ -54,7 +56,7 @@ pub(super) static MAIN: LazyLock<Script> = LazyLock::new(|| Script::new(MAIN_SOU
 pub(super) static JOIN: LazyLock<Script> = LazyLock::new(|| Script::new(JOIN_SOURCE));
 pub(super) static REPLICATION: LazyLock<Script> = LazyLock::new(|| Script::new(REPLICATION_SOURCE));
 
-/// Every script but `permissions.lua`.
+/// Every script but `permissions.lua`, which is the one that checks whether Redis's user may run the others.
 const ALL_SOURCES: [&str; 8] = [
     MAIN_SOURCE,
     JOIN_SOURCE,

@@ -1,12 +1,15 @@
 -- The operations that a call can name in `op`, and `acquire`. They serve any request, while uncontended.lua is a
 -- shortcut for the usual ones.
+--
+-- An *owner* is the unique name of a lock request. A request has a `token` only once it is granted. In a "waiting"
+-- answer, `line` is the lock that blocks the request, and `paced` says that only a limit's rate does.
 
 local context = import("context")
 local lines, locks, requests = import("lines"), import("locks"), import("requests")
 
 local operations = {}
 
--- Enters a request (see requests.lua). Its owner must be new. `keeps` names the write locks that the
+-- Enters a request, whose fields requests.lua lists. Its owner must be new. `keeps` names the write locks that the
 -- caller has just held, and takes again ahead of any waiter.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
 -- retry_ms, paced), "ready" (granted; ask again for the state), "partial" (token, and the state of some keys
@@ -32,6 +35,7 @@ end
 function operations.renew(operation)
   local request = requests.load(operation.owner)
   if not request then return { is = "lost" } end
+  -- A granted request lacks a lock only if Redis has evicted it or somebody has deleted it.
   if request.token and not locks.is_holding(request) then
     lines.drop(request)
     return { is = "lost" }
@@ -42,6 +46,7 @@ function operations.renew(operation)
   request.expires = context.lease_end(request.lease)
   requests.save(request)
   if not request.token then
+    -- Joining again changes nothing, unless a line has lost the request.
     lines.join(request)
     return lines.grant_or_queue(request, {})
   end
@@ -57,10 +62,13 @@ function operations.release(operation)
   return { is = "released" }
 end
 
+-- Adds followers to a granted request.
 function operations.extend(operation) return import("extend")(operation) end
 
+-- Reads or changes stored data outside a commit.
 function operations.data(operation) return import("data")(operation) end
 
+-- Serves the operations on an ordered queue.
 function operations.sequence(operation) return import("sequencing")(operation) end
 
 return operations

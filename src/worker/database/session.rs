@@ -1,5 +1,7 @@
 //! A replica's use of one PostgreSQL database: checking its health, releasing receipts, *sweeping*
 //! (deleting old rows), and retrying the calls that must get through.
+//!
+//! The database keeps *receipts* of deliveries, as Redis does. One is released once its ack is safe.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -89,7 +91,8 @@ impl DatabaseSession {
         self.database.last_error().map(|error| error.describe(&self.name))
     }
 
-    /// A watcher for `Delivery::watch_ack`, which has the delivery's receipt released.
+    /// Returns a watcher for `Delivery::watch_ack`, which calls it with whether the ack became safe. If
+    /// it did, the delivery's receipt is released.
     pub fn release_when_safe(&self, job: JobRows) -> impl FnOnce(bool) + use<> {
         let acked = Arc::clone(&self.acked);
         move |is_safe| acked.lock().extend(is_safe.then_some(job))
@@ -189,7 +192,7 @@ impl DatabaseSession {
 
     /// Repeats a call until it succeeds, or `is_wanted` says no. The calls of several jobs share a
     /// statement, so a call that has met locked rows is given `true`, which tells it to go alone and hold
-    /// up no other.
+    /// up no other. The start of a drain ends a pause early, so that `is_wanted` is asked again.
     pub async fn retry<T, F: Future<Output = Result<T, DatabaseError>>>(
         &self,
         draining: &CancellationToken,

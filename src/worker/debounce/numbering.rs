@@ -1,4 +1,7 @@
 //! Having Redis give a debounced job its number among the jobs of its debounce key.
+//!
+//! A later job gets a higher number, and Redis gives none below `LOWEST_NUMBER_FROM_REDIS`. *Format 1* is
+//! the earlier layout of leasehold's data, in which no sequencer numbered the jobs.
 
 use std::time::Duration;
 
@@ -12,7 +15,8 @@ use crate::worker::outcome::{Deferral, Outcome};
 use crate::worker::receipts::effects::duplicate_outcome;
 use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
 
-/// The number of the jobs whose order is unknown, as `debounce.lua` explains.
+/// The number given to jobs whose order is unknown. Any of them may be the last, so such a job supersedes
+/// none, and only a job that Redis has numbered supersedes it.
 const UNORDERED: u64 = LOWEST_NUMBER_FROM_REDIS - 1;
 
 /// Where a message stands among those that a sequencer has read. Redis refuses an earlier sequencer's.
@@ -22,11 +26,13 @@ pub(in crate::worker) struct SequencerPosition {
     pub term: u64,
     /// This is the queue's first term since the namespace was migrated from format 1.
     pub is_first_term: bool,
+    /// The serial rises from message to message within a term.
     pub serial: u64,
 }
 
 /// Returns the job's outcome, which is a deferral with its number unless the job is a duplicate.
-/// The deferral's ack waits for `ack_after`. An error means that the sequencer's term must end.
+/// The deferral's ack waits for `ack_after`, which fires once the key's previous message is settled.
+/// An error means that the sequencer's term must end.
 pub(in crate::worker) async fn give_number(
     job: &Job,
     position: SequencerPosition,
@@ -38,7 +44,9 @@ pub(in crate::worker) async fn give_number(
     let deferred =
         |number, wait| Outcome::Deferred(Deferral::Debounced { number, wait, ack_after });
 
-    // Such a copy is from before the job had a `debounce`, so every numbered job came after it.
+    // Each count is of a way to be delayed: a failure, a config with no job for the message, a deferral or
+    // a `defer` reply. A copy with such a count and no number is from before the job had a `debounce`,
+    // so every numbered job came after it.
     let headers = &message.own_headers;
     if headers.attempts + headers.unrouted_count + headers.deferrals + headers.defer_replies > 0 {
         return Ok(deferred(OLDEST_DEBOUNCED, Duration::ZERO));
@@ -54,6 +62,7 @@ pub(in crate::worker) async fn give_number(
     let message_id = message.properties.message_id.as_deref();
     // With no message id, an equal message is a later job, and only a redelivery is the same one.
     let sender_id = message_id.unwrap_or(&delivery.lineage().id);
+    // Under this name Redis keeps a remembered job's number, so that the same job gets it again.
     let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);
     let arrival = DebouncedArrival {
         settings,
@@ -63,9 +72,11 @@ pub(in crate::worker) async fn give_number(
         has_message_id: message_id.is_some(),
         remembered: request.duplicate_record().map(|own| (name(own), request.records.remember)),
     };
+    // If the queue's jobs may have state, numbering waits while Redis has lost data.
     let needs_state = job.config.needs_state(job.queue_name());
     let numbering =
         retry_redis_unless_lost(job, needs_state, || store.count_debounced(debounced, &arrival));
+    // Redis gives no number if a later sequencer has begun.
     let (number, wait) = numbering.await?.ok_or(GaveUp)?;
     Ok(deferred(number, wait))
 }

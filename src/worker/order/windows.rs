@@ -1,4 +1,5 @@
-//! How many messages, and how many bytes, the sequencer takes from each source at once.
+//! How many messages, and how many bytes, the sequencer takes from each source at once. Its three *sources*
+//! are the producers' queue (`Queue`), the queue of jobs with a long wait for their turn, and that of parked jobs.
 //!
 //! The window on the producers' queue never changes: after a crash, RabbitMQ keeps the order of what it
 //! takes back only for a consumer with the same prefetch. Once that queue's bodies exceed their bytes, the
@@ -7,7 +8,7 @@
 
 use crate::job::SequencerSource;
 
-/// After this many small bodies in a row, large ones are taken to be half as large.
+/// After this many bodies in a row of at most half of `largest_body`, that size is halved.
 const SMALL_BODIES_TO_FORGET: usize = 1024;
 /// A wider window costs a new connection, so it must be at least this many times as wide.
 const WORTHWHILE_WIDENING: usize = 4;

@@ -1,4 +1,7 @@
 //! How far this replica has come in checking and writing the witness. Jobs and acks wait for that.
+//!
+//! The witness is a set of exchanges in RabbitMQ. Their existence records that the namespace has been used,
+//! that it has held state, and the token of a recent commit.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -14,7 +17,7 @@ pub(in crate::worker) struct WitnessStatus {
     pub(super) checked_epoch: AtomicU64,
     /// The witness says that the namespace has held state.
     pub(super) knows_of_state: AtomicBool,
-    /// RabbitMQ's user may not declare the exchanges.
+    /// RabbitMQ's user may not declare the witness's exchanges.
     pub(super) is_forbidden: AtomicBool,
 }
 
@@ -40,8 +43,8 @@ impl WitnessStatus {
         !self.queues.is_empty() && !self.is_forbidden.load(Ordering::Relaxed)
     }
 
-    /// Whether each new commit position is written. Without state or places, the witness is written only
-    /// once.
+    /// Whether the witness is kept up with the tokens of new commits. Without state or places, it is
+    /// written only once.
     pub(super) fn follows_commits(&self, durability: &Durability) -> bool {
         durability.has_state() || !self.ordered_queues.is_empty()
     }
@@ -53,6 +56,7 @@ impl WitnessStatus {
 
     /// Whether jobs may be acked. No commit of state is acked before the witness could tell of its loss.
     pub fn allows_acks(&self, durability: &Durability) -> bool {
+        // `has_state` says that some commit has set state, and `is_lost` that a loss is already known.
         let is_needed = self.is_kept() && durability.has_state() && !durability.is_lost();
         !is_needed || self.knows_of_state.load(Ordering::Relaxed)
     }

@@ -1,5 +1,8 @@
 //! Keeps the console's latest searches. A *search* is one listing of dead letters or delayed jobs.
 //! It is kept so that its further pages, and actions on it, refer to the same letters.
+//!
+//! A listing sorts the letters that match its filters into *groups*, each with one job, reason and error.
+//! Its `total` counts all letters that were read, whether they matched or not.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-// The view that finds one job by its id, and shows each place where it is.
+// The view that finds one job by its id, and shows everywhere that it is found.
 
 import { getExact } from "./api.js";
 import { badge, button, byId, code, empty, fill, h, hint, link, problem } from "./dom.js";
@@ -16,7 +16,7 @@ export async function open({ queues }, query) {
   for (const name of ["job", "id"]) byId("find-form").elements[name].value = wanted[name];
   fill(byId("job-title"), new Text(`${wanted.job} `), code(wanted.id));
   fill(byId("sightings"), empty("Asking the replicas…"));
-  // Reading the broker can take a while, so what Redis knows is shown first.
+  // Reading the broker can take a while, so a `quick` request, which skips its letters, is shown first.
   for (const quick of [true, false]) {
     const shown = await getExact("job", { ...wanted, quick }).then((result) => locations(result, queue, quick), (error) => problem(error.message));
     if (!isLatest()) return;
@@ -41,6 +41,7 @@ function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
 
 const action = (text, run, job) => h("div", { class: "actions" }, button(text, async () => (await run(job)) && navigate("job", job)));
 
+// `behind` has the jobs that this one waits for. A `halted` one is a dead letter that keeps its place.
 function blockers(behind) {
   const describe = ({ key, job, id, halted }) =>
     h("span", {}, "for ", link("locks", { prefix: key }, code(key)), " behind ", link("job", { job, id }, code(`${job} ${id}`)), halted && ", which is dead");
@@ -50,6 +51,7 @@ function blockers(behind) {
 /** For each state in which a job can be found, a function that renders the details and the buttons. */
 const DETAILS = {
   running: ({ replica, attempt, age_ms }, job) => [`on ${replica} for ${age(age_ms)}, attempt ${attempt}`, action("Cancel", cancel, job)],
+  // A job with no `replica` waits for its turn in an ordered queue.
   waiting: ({ replica, age_ms, behind }, job) =>
     [replica ? `on ${replica} for ${age(age_ms)}, ` : "in order, ", ...blockers(behind), action("Cancel", cancel, job)],
   delayed: ({ at, attempts, reason, letter }, _, queue) =>
@@ -57,6 +59,7 @@ const DETAILS = {
   dead: ({ at, attempts, reason, letter }, _, queue) =>
     [`${at ? `since ${at}, ` : ""}${reason} after ${counted(attempts, "attempt")}`, link("dead", { queue, letter }, "Open")],
   done: ({ at }) => `${at ? `at ${at}, ` : ""}with the result`,
+  // The job's reply has begun a fan-in.
   parent: ({ children, ended, outcomes, finished }) => {
     const counts = Object.entries(outcomes).map(([outcome, number]) => `, ${number} ${outcome}`).join("");
     const then = finished ? "has ended" : ended < children ? "waits for the rest" : "is enqueued, running or dead";

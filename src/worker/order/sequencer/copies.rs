@@ -1,5 +1,6 @@
 //! The sequencer's publishes, which forward jobs to the replicas or move them to the waiting or parked
-//! queue.
+//! queue. The waiting queue has the jobs with a long wait for their turn. A destination `to` of `None` is the
+//! queue that the replicas consume.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -79,6 +80,9 @@ async fn publish(
     effects: Vec<PendingEffect>,
 ) -> FinishedTask {
     if let Some(store) = &context.shared.store {
+        // Redis must have a receipt of each copy first. `Ok(false)` says that a redelivery has replaced one
+        // of the deliveries. `waits_for_data` says that Redis may have lost data, whose restoring would
+        // erase the receipts.
         match store.confirm_effects(&effects).await {
             Ok(true) if !context.waits_for_data() => {}
             Ok(false) => return FinishedTask::ReceiptTakenOver,
@@ -95,6 +99,7 @@ async fn publish(
         return FinishedTask::Published { to, confirmed: ids, failed: Vec::new(), failure: None };
     };
     warn!(queue = context.name(), "the sequencer cannot publish, so jobs wait: {error}");
+    // The failed copies are tried again once this task ends, so it pauses for a second.
     sleep(4 * TICK).await;
     let has_failed = |at: usize| match &error {
         BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. } => {
@@ -118,7 +123,8 @@ async fn publish(
 }
 
 impl Sequencer<'_> {
-    /// Shows in the metrics, in readiness and, by the next step, in Redis whether copies are held up.
+    /// Shows in the metrics, in readiness and in Redis whether copies are held up. Redis learns it from
+    /// `step`, which is what the sequencer's next call will tell it.
     pub(super) fn report_blocked_copies(&mut self) {
         let blocked = self.outboxes.iter().filter(|outbox| outbox.is_blocked());
         let jobs = blocked.clone().map(|outbox| outbox.publishing + outbox.ids.len()).sum();
@@ -144,10 +150,12 @@ impl Sequencer<'_> {
     pub(super) fn start_publishes(&mut self) {
         for to in [None, Some(SequencerSource::Waiting), Some(SequencerSource::Parked)] {
             let outbox = &mut self.outboxes[outbox_of(to)];
-            // Jobs that have no place keep the queue's order only if they are published in it.
+            // A queue that has a sequencer only for `debounce` is not `is_ordered`. Its jobs have no
+            // place, so they keep the queue's order only if they are published in it.
             let most = if to.is_none() && self.is_ordered { MAX_PUBLISHES } else { 1 };
             while !outbox.ids.is_empty() && outbox.publishes < most {
                 let ids = outbox.begin_publish();
+                // An id begins with the job's place, which is 0 if it has none.
                 let copy = |id: &MessageId| {
                     (self.messages[id].delivery.clone(), Some(id.0).filter(|&place| place > 0))
                 };
