@@ -4,7 +4,7 @@
 //! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
 //! a long wait ahead are deferred to the broker, all but the oldest.
 //!
-//! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be set aside
+//! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be reserved
 //! (`Eligible`), Redis to come back (`AwaitingRedis`), a lock in Redis (`InRedis`), or with its keys in hand a slot to
 //! run in (`Granted`). A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle. An
 //! obstacle's *pace* is how fast its jobs have been starting, which tells how long a rank will wait.

@@ -34,12 +34,12 @@ pub(crate) enum BrokerError {
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
     /// Of the messages that were sent together, the broker took all but those whose indexes are in
-    /// `positions`.
+    /// `indexes`.
     #[error("RabbitMQ refused the message; its queue may be full")]
-    Refused { positions: Vec<usize> },
-    /// The messages at `positions` were refused for their size, so trying again does not help.
+    Refused { indexes: Vec<usize> },
+    /// The messages at `indexes` were refused for their size, so trying again does not help.
     #[error("RabbitMQ refused the message, as it is larger than max_message_size, {limit} bytes")]
-    TooLarge { positions: Vec<usize>, limit: usize },
+    TooLarge { indexes: Vec<usize>, limit: usize },
     #[error(
         "{0:?} is a stream, which would skip jobs and never take one back; \
          jobs need a quorum or classic queue"

@@ -99,9 +99,13 @@ pub(super) fn child_key(key: &str, name: &str) -> String {
 /// Whether `key` is in a handler's `env` or `headers`, where the user chooses the names and every
 /// value is text.
 pub(super) fn is_in_text_table(key: &str) -> bool {
-    let mut tables = key.rsplit('.').skip(1);
-    // A job or a queue may itself be named `env`, so the key must also mention a handler.
-    tables.any(|table| TEXT_TABLES.contains(&table)) && key.contains("handler")
+    // A job or a handler may itself be named `env`, so only the part of the key below a handler counts.
+    let below_handler = match key.strip_prefix("handlers.") {
+        Some(from_name) => from_name.split_once('.'),
+        None => key.split_once(".handler."),
+    };
+    below_handler
+        .is_some_and(|(_, rest)| rest.rsplit('.').skip(1).any(|table| TEXT_TABLES.contains(&table)))
 }
 
 fn parse_toml(text: &str) -> ParseResult<FileValue> {
@@ -238,4 +242,19 @@ fn parse_yaml_scalar(text: &str, style: TScalarStyle, tag: Option<Tag>) -> Parse
         },
         _ => text.into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_tables_below_a_handler_are_text() {
+        for key in ["jobs.a.handler.env.N", "defaults.handler.headers.x.y", "handlers.env.env.N"] {
+            assert!(is_in_text_table(key), "{key}");
+        }
+        for key in ["jobs.env.handler.processes", "handlers.env.processes", "jobs.a.handler.env"] {
+            assert!(!is_in_text_table(key), "{key}");
+        }
+    }
 }

@@ -11,14 +11,9 @@ const MAX_NAME_LENGTH: usize = 64;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
     /// The job is one of the follow-ups that this fan-in waits for.
-    Child {
-        fan_in: String,
-        index: usize,
-    },
+    Child { fan_in: String, index: usize },
     /// The job runs when all children of this fan-in have ended.
-    Then {
-        fan_in: String,
-    },
+    Then { fan_in: String },
     /// One of the config's schedules has published the job.
     Schedule,
 }

@@ -87,7 +87,7 @@ impl<'a> Sender<'a> {
         let mut first_refused = None;
         let try_once = |Try { last_error, is_worth_a_warning }: Try<BrokerError>| {
             let refused = match last_error {
-                Some(BrokerError::Refused { positions }) => Some(&positions[..]),
+                Some(BrokerError::Refused { indexes }) => Some(&indexes[..]),
                 _ => None,
             };
             first_refused = first_refused.or(refused.map(|_| Instant::now()));
@@ -163,8 +163,8 @@ impl<'a> Sender<'a> {
         }
         let try_once = |this_try: PublishTry| {
             // Only the refused messages are tried again, or more than the queue holds would never get in.
-            if let Some(positions) = this_try.refused {
-                messages = positions.iter().map(|&position| messages[position]).collect();
+            if let Some(indexes) = this_try.refused {
+                messages = indexes.iter().map(|&index| messages[index]).collect();
             }
             publish(messages.clone(), this_try)
         };

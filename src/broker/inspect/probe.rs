@@ -34,13 +34,28 @@ pub(crate) async fn try_publishing(
 ) -> Result<(), BrokerError> {
     let trying = async {
         let channel = connection.channel().await?;
-        with_timeout(async {
+        let rolled_back = with_timeout(async {
             channel.tx_select().await?;
             // No queue has the empty name.
             publish_zeros(&channel, "", size).await?;
             channel.tx_rollback().await
-        })
-        .await
+        });
+        match rolled_back.await {
+            // The broker closed the channel before the rollback was sent, and `lapin` then drops its
+            // reason. A confirm always has the reason. It is not used first, because a message that
+            // the broker does accept would count in its metric of unroutable messages.
+            Err(BrokerError::Amqp(error))
+                if matches!(error.kind(), lapin::ErrorKind::InvalidChannelState(..)) =>
+            {
+                let channel = connection.channel().await?;
+                with_timeout(async {
+                    channel.confirm_select(ConfirmSelectOptions::default()).await?;
+                    publish_zeros(&channel, "", size).await?.await.map(drop)
+                })
+                .await
+            }
+            other => other,
+        }
     };
     let blocked = async {
         while !connection.status().blocked() {
@@ -49,8 +64,8 @@ pub(crate) async fn try_publishing(
     };
     tokio::select! {
         tried = trying => tried.map_err(|error| match error.size_limit() {
-            // `positions` has the indexes of the refused messages, and there is only one.
-            Some(limit) => BrokerError::TooLarge { positions: vec![0], limit },
+            // The refused message is the only one that was sent.
+            Some(limit) => BrokerError::TooLarge { indexes: vec![0], limit },
             None => error,
         }),
         () = blocked => Err(BrokerError::Blocked),

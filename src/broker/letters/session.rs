@@ -248,8 +248,8 @@ impl<'a> LetterSession<'a> {
 fn refused_indexes(sent: &Result<(), BrokerError>) -> Option<&[usize]> {
     match sent {
         Ok(()) => Some(&[]),
-        Err(BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. }) => {
-            Some(positions)
+        Err(BrokerError::Refused { indexes } | BrokerError::TooLarge { indexes, .. }) => {
+            Some(indexes)
         }
         Err(_) => None,
     }

@@ -95,7 +95,7 @@ async fn return_all(
         let copies: Vec<_> =
             deliveries.iter().map(|delivery| copy_with_place(delivery, None)).collect();
         let refused = match queue.send(publisher, &copies, Duration::ZERO).await {
-            Err(BrokerError::Refused { positions }) => positions,
+            Err(BrokerError::Refused { indexes }) => indexes,
             sent => sent.map(|()| Vec::new())?,
         };
         for (index, delivery) in deliveries.into_iter().enumerate() {

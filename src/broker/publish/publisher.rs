@@ -5,7 +5,7 @@
 //! that a message which makes the broker close its channel harms no other caller.
 //!
 //! A message has `originals` if it must be sent with property bytes that `lapin` cannot write. It goes
-//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in. A *position* in
+//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in. An *index* in
 //! this file is an index into a list of messages.
 
 use std::sync::Arc;
@@ -125,14 +125,14 @@ impl Publisher {
         routing_key: &str,
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
-        // The positions are those of the messages that were refused, for either reason.
-        let mut positions = Vec::new();
+        // The indexes are those of the messages that were refused, for either reason.
+        let mut indexes = Vec::new();
         let mut is_queue_full = false;
         let mut limit = usize::MAX;
         let mut start = 0;
         while let Some(first) = messages.get(start) {
             if first.body.len() > limit {
-                positions.push(start);
+                indexes.push(start);
                 start += 1;
                 continue;
             }
@@ -141,7 +141,7 @@ impl Publisher {
                 Ok(refused) => {
                     self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
                     is_queue_full |= !refused.is_empty();
-                    positions.extend(refused.into_iter().map(|position| start + position));
+                    indexes.extend(refused.into_iter().map(|index| start + index));
                     start += batch.len();
                 }
                 Err(error) => {
@@ -152,10 +152,10 @@ impl Publisher {
                 }
             }
         }
-        match (positions.is_empty(), is_queue_full) {
+        match (indexes.is_empty(), is_queue_full) {
             (true, _) => Ok(()),
-            (false, true) => Err(BrokerError::Refused { positions }),
-            (false, false) => Err(BrokerError::TooLarge { positions, limit }),
+            (false, true) => Err(BrokerError::Refused { indexes }),
+            (false, false) => Err(BrokerError::TooLarge { indexes, limit }),
         }
     }
 
@@ -170,7 +170,7 @@ impl Publisher {
         &messages[..messages.iter().take_while(is_plain).count().max(1)]
     }
 
-    /// Returns the positions of the messages that were refused.
+    /// Returns the indexes of the messages that were refused.
     async fn publish_batch(
         &self,
         exchange: &str,
@@ -236,10 +236,10 @@ async fn publish_on(
     }
     let mut refused = Vec::new();
     let mut is_returned = false;
-    for (position, confirm) in confirms.into_iter().enumerate() {
+    for (index, confirm) in confirms.into_iter().enumerate() {
         match confirm.await? {
             Confirmation::Ack(returned) => is_returned |= returned.is_some(),
-            Confirmation::Nack(_) | Confirmation::NotRequested => refused.push(position),
+            Confirmation::Nack(_) | Confirmation::NotRequested => refused.push(index),
         }
     }
     if is_returned { Err(BrokerError::Unrouted) } else { Ok(refused) }

@@ -230,8 +230,7 @@ impl WorkQueue {
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_times(5);
         let took_none = |error: &BrokerError| match error {
-            // `positions` has the index of each refused message.
-            BrokerError::Refused { positions } => positions.len() == messages.len(),
+            BrokerError::Refused { indexes } => indexes.len() == messages.len(),
             _ => false,
         };
         publish.retry(pauses).when(took_none).await

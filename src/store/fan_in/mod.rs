@@ -140,8 +140,7 @@ impl Store {
 
     pub async fn read_children(&self, name: &str) -> Result<FanInChildren, StoreError> {
         // This gives whether the fan-in is finished, and the number of its children if all have ended.
-        let check =
-            || self.run_fan_in_script::<(bool, Option<usize>)>(name, "check", NO_ARGUMENTS);
+        let check = || self.run_fan_in_script::<(bool, Option<usize>)>(name, "check", NO_ARGUMENTS);
         if let (false, Some(count)) = check().await?
             && let Some(endings) = self.read_endings(name, count).await?
         {

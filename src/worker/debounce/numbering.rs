@@ -21,13 +21,13 @@ const UNORDERED: u64 = LOWEST_NUMBER_FROM_REDIS - 1;
 
 /// Where a message stands among those that a sequencer has read. Redis refuses an earlier sequencer's.
 #[derive(Clone, Copy)]
-pub(in crate::worker) struct SequencerPosition {
+pub(in crate::worker) struct MessageSerial {
     /// A term is the time for which one replica is the queue's sequencer without a break.
     pub term: u64,
     /// This is the queue's first term since the namespace was migrated from format 1.
     pub is_first_term: bool,
     /// The serial rises from message to message within a term.
-    pub serial: u64,
+    pub number: u64,
 }
 
 /// Returns the job's outcome, which is a deferral with its number unless the job is a duplicate.
@@ -35,7 +35,7 @@ pub(in crate::worker) struct SequencerPosition {
 /// An error means that the sequencer's term must end.
 pub(in crate::worker) async fn give_number(
     job: &Job,
-    position: SequencerPosition,
+    serial: MessageSerial,
     ack_after: Option<CancellationToken>,
 ) -> Result<Outcome, GaveUp> {
     let settings = job.settings().and_then(|settings| settings.debounce.as_ref()).ok_or(GaveUp)?;
@@ -56,7 +56,7 @@ pub(in crate::worker) async fn give_number(
         return Ok(duplicate_outcome(job, outputs));
     }
     // Replicas of format 1 have handed such messages back, each by itself and so in any order.
-    if position.is_first_term && delivery.is_redelivered() {
+    if serial.is_first_term && delivery.is_redelivered() {
         return Ok(deferred(UNORDERED, Duration::ZERO));
     }
     let message_id = message.properties.message_id.as_deref();
@@ -66,8 +66,8 @@ pub(in crate::worker) async fn give_number(
     let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);
     let arrival = DebouncedArrival {
         settings,
-        term: position.term,
-        serial: position.serial,
+        term: serial.term,
+        serial: serial.number,
         is_redelivered: delivery.is_redelivered(),
         has_message_id: message_id.is_some(),
         remembered: request.duplicate_record().map(|own| (name(own), request.records.remember)),

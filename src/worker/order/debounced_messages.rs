@@ -13,7 +13,7 @@ use std::sync::Arc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::broker::Delivery;
-use crate::worker::debounce::numbering::{SequencerPosition, give_number};
+use crate::worker::debounce::numbering::{MessageSerial, give_number};
 use crate::worker::outcome::Outcome;
 use crate::worker::prepare::decoding::DecodedMessage;
 use crate::worker::prepare::{check_redelivery, prepare};
@@ -32,7 +32,7 @@ struct Progress {
 
 pub(super) struct DebouncedMessages {
     /// The term, and the count of its debounced messages so far. This is not a position in Redis's sense.
-    last_position: SequencerPosition,
+    last_serial: MessageSerial,
     /// The progress of the latest message of each job name and debounce key.
     latest: HashMap<(String, String), Progress>,
     /// This is cancelled if a message stays unacked. Only the end of the term delivers it again.
@@ -46,7 +46,7 @@ impl DebouncedMessages {
     /// earlier layout of its keys in Redis.
     pub fn new(term: u64, is_first_term: bool) -> Self {
         Self {
-            last_position: SequencerPosition { term, is_first_term, serial: 0 },
+            last_serial: MessageSerial { term, is_first_term, number: 0 },
             latest: HashMap::new(),
             failed: CancellationToken::new(),
             term_ended: CancellationToken::new().drop_guard(),
@@ -70,9 +70,9 @@ impl DebouncedMessages {
     ) {
         // If it is not acked, the message goes back only when the channel closes. A nack would lose its order.
         delivery.leave_with_channel();
-        self.last_position.serial += 1;
-        let position = self.last_position;
-        if position.serial.is_multiple_of(PRUNE_EVERY) {
+        self.last_serial.number += 1;
+        let serial = self.last_serial;
+        if serial.number.is_multiple_of(PRUNE_EVERY) {
             self.latest.retain(|_, progress| !progress.settled.is_cancelled());
         }
         let progress = Progress::default();
@@ -92,7 +92,7 @@ impl DebouncedMessages {
                 // An earlier message of the key may have been handed back with no number.
                 _ if failed.is_cancelled() => Outcome::Requeued,
                 Some(outcome) => outcome,
-                None => give_number(&job, position, ack_after).await.unwrap_or(Outcome::Requeued),
+                None => give_number(&job, serial, ack_after).await.unwrap_or(Outcome::Requeued),
             };
             // No later message of the key may be numbered or acked before one that has not been.
             let end_term = || {

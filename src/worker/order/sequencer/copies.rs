@@ -102,8 +102,8 @@ async fn publish(
     // The failed copies are tried again once this task ends, so it pauses for a second.
     sleep(4 * TICK).await;
     let has_failed = |at: usize| match &error {
-        BrokerError::Refused { positions } | BrokerError::TooLarge { positions, .. } => {
-            positions.contains(&at)
+        BrokerError::Refused { indexes } | BrokerError::TooLarge { indexes, .. } => {
+            indexes.contains(&at)
         }
         _ => true,
     };
