@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Action, CommitResult, GroupId, JobId, Mode, RunResult};
+use super::interface::{Action, CommitResult, GroupId, JobId, Mode, PerJob, RunResult};
 use super::lines::{EntryState, LineId};
 use super::state::{Admission, OpenGroup, RequestGroup, Stage, TrackedJob};
 use super::tuning::{KEEP_FOR, MAX_FOLLOWERS_AHEAD, MAX_GROUP_LOCKS};
@@ -197,7 +197,7 @@ impl Admission {
         self.note_run_time(first);
         results.iter().for_each(|&(job, _)| self.set_stage(job, Stage::Finished));
 
-        let (mut to_repeat, mut to_split, mut to_settle) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut to_repeat, mut to_split, mut to_settle) = (Vec::new(), Vec::new(), PerJob::new());
         let mut group = id.and_then(|id| self.groups.get_mut(&id));
         for &(job, result) in results {
             match (result, group.as_deref_mut()) {

@@ -6,7 +6,7 @@
 //! once the job has the lock or has asked for it, and `Inactive` while it holds up nobody. `enqueue` puts a
 //! job back to wait in its lines, or hands it back if its queue is closed.
 
-use super::interface::{Action, Age, JobId, Needs, QueueSettings, Settings, Time};
+use super::interface::{Action, Age, JobId, Needs, PerJob, QueueSettings, Settings, Time};
 use super::lines::EntryState;
 use super::state::{Admission, Stage, TrackedJob};
 use super::window::Window;
@@ -260,7 +260,7 @@ impl Admission {
         let job = &self.jobs[&id];
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
-        let mut jobs = vec![id];
+        let mut jobs = PerJob::from([id]);
         if let Some(group) = group.filter(|_| job.needs.max_batch_size > 0) {
             jobs.extend(self.start_rest_of_batch(group));
         }

@@ -2,6 +2,12 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
+/// A list with an entry for each job of one call of a handler. Most calls have one job, and then the list
+/// needs no allocation.
+pub(crate) type PerJob<T> = SmallVec<[T; 1]>;
+
 /// A moment, as the time since the Unix epoch. It never goes back.
 pub(crate) type Time = Duration;
 /// Numbers the deliveries in the order of their arrival.
@@ -127,7 +133,7 @@ pub(crate) enum Action {
     },
     /// Run these jobs in one call of their handler. That is one job, unless they have `batch`.
     Start {
-        jobs: Vec<JobId>,
+        jobs: PerJob<JobId>,
         /// The group is `None` for jobs that need nothing of Redis.
         group: Option<GroupId>,
         /// How long the first job waited for its locks, here and in Redis.

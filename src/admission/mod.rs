@@ -33,8 +33,8 @@ mod waiting;
 mod window;
 
 pub(crate) use interface::{
-    Action, BatchSettings, CommitResult, GroupId, JobId, Mode, Needs, QueueSettings, RunResult,
-    Settings, Time, TypeSettings,
+    Action, BatchSettings, CommitResult, GroupId, JobId, Mode, Needs, PerJob, QueueSettings,
+    RunResult, Settings, Time, TypeSettings,
 };
 pub(crate) use state::Admission;
 pub(crate) use tuning::TICK;

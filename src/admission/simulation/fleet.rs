@@ -327,7 +327,7 @@ impl Fleet {
             match action {
                 Action::Start { jobs, .. } => {
                     assert!(jobs.len() <= self.setup.batch.map_or(1, |batch| batch.size));
-                    self.start(replica, &jobs, Event::Ended(replica, jobs.clone()));
+                    self.start(replica, &jobs, Event::Ended(replica, jobs.to_vec()));
                 }
                 Action::Settle { job } => {
                     let work = self.work_of(replica, job);

@@ -5,8 +5,7 @@
 //! that a message which makes the broker close its channel harms no other caller.
 //!
 //! A message has `originals` if it must be sent with property bytes that `lapin` cannot write. It goes
-//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in. An *index* in
-//! this file is an index into a list of messages.
+//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::admission::PerJob;
 use crate::config::{Config, JobConfig};
 use crate::job::{Done, EachJob, Keys, Reply};
 use crate::worker::outcome::Attempts;
@@ -13,7 +14,7 @@ pub(crate) struct CalledJobs<'a> {
     pub name: &'a str,
     pub settings: &'a JobConfig,
     pub config: &'a Config,
-    pub members: Vec<CalledJob<'a>>,
+    pub members: PerJob<CalledJob<'a>>,
 }
 
 /// What must be known of one job to say what a call's result means for it.
@@ -36,7 +37,7 @@ pub(crate) struct CalledJob<'a> {
 pub(in crate::worker) fn split_reply(
     mut done: Done,
     call: &CalledJobs,
-) -> Result<Vec<Reply>, Box<Reply>> {
+) -> Result<PerJob<Reply>, Box<Reply>> {
     let CalledJobs { name, settings, config, members } = call;
     // A follow-up that would be dropped as a duplicate of its own job is refused, and a `refusal` counts as a
     // `retry` reply. A job with a database has committed by now, so `settle` deals with such a follow-up.
@@ -54,7 +55,7 @@ pub(in crate::worker) fn split_reply(
             return Err(refusal(format!("the reply has {given} `results` for a batch of {jobs}")));
         }
         (Some(results), _) => results.into_iter().map(Some).collect(),
-        (None, result) => vec![result; members.len()],
+        (None, result) => PerJob::from_elem(result, members.len()),
     };
 
     let succeeded = (0..members.len()).filter(|&index| failures[index].is_none());
@@ -64,7 +65,7 @@ pub(in crate::worker) fn split_reply(
         check_state(&done, succeeded.map(|index| members[index].keys), settings)
             .map_err(refusal)?;
     }
-    let mut replies = Vec::with_capacity(members.len());
+    let mut replies = PerJob::with_capacity(members.len());
     for (index, (failure, result)) in failures.into_iter().zip(results).enumerate() {
         if let Some(failure) = failure {
             replies.push(failure);
@@ -104,8 +105,8 @@ fn check_state<'a>(
 fn failures_by_index(
     failed: Vec<(usize, Reply)>,
     jobs: usize,
-) -> Result<Vec<Option<Reply>>, String> {
-    let mut failures: Vec<_> = (0..jobs).map(|_| None).collect();
+) -> Result<PerJob<Option<Reply>>, String> {
+    let mut failures: PerJob<_> = (0..jobs).map(|_| None).collect();
     for (index, reply) in failed {
         let problem = match (failures.get_mut(index), &reply) {
             (None, _) => format!("but the batch's indexes are 0 to {}", jobs - 1),

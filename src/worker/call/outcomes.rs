@@ -1,6 +1,7 @@
 //! What the end of a call means for each of its jobs. The daemon and `leasehold try` both decide that
 //! here. There is no I/O, and `outcome/tests.rs` has the table of cases.
 
+use crate::admission::PerJob;
 use crate::handler::HandlerResult;
 use crate::job::Reply;
 use crate::worker::batch::reply::{CalledJob, CalledJobs, split_reply};
@@ -26,9 +27,9 @@ impl CallEnd {
 }
 
 /// Returns an outcome for each of the call's jobs, in their order.
-pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> Vec<Outcome> {
+pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> PerJob<Outcome> {
     let CallEnd { result, interruption, claim } = end;
-    let Some(first) = call.members.first() else { return Vec::new() };
+    let Some(first) = call.members.first() else { return PerJob::new() };
     let result = match result {
         HandlerResult::Replied(Reply::Done(done)) => match split_reply(done, call) {
             Ok(replies) if claim.is_none() && interruption != Some(Interruption::Cancel) => {
@@ -50,7 +51,7 @@ pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> Vec<Outcome> 
         None => outcome_of_run(result, interruption, first.attempts, call.settings),
     };
     match &call.members[..] {
-        [_] => vec![outcome],
+        [_] => PerJob::from([outcome]),
         members => members.iter().map(|member| share_of(&outcome, member)).collect(),
     }
 }

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::state::{Call, Dispatcher, Group};
 use super::table::Missing;
-use crate::admission::{GroupId, JobId, RunResult};
+use crate::admission::{GroupId, JobId, PerJob, RunResult};
 use crate::handler::HandlerResult;
 use crate::job::{JobDocument, Keys};
 use crate::store::Grant;
@@ -52,7 +52,7 @@ impl Group {
 impl Dispatcher {
     pub(super) fn start_call(
         &mut self,
-        jobs: Vec<JobId>,
+        jobs: PerJob<JobId>,
         group: Option<GroupId>,
         lock_wait: Duration,
     ) -> Result<(), Missing> {
@@ -147,8 +147,8 @@ impl Dispatcher {
     }
 
     /// Those of a call's jobs that the handler is given. The others had an outcome before it began.
-    fn called_jobs(&self, jobs: &[JobId]) -> Result<Vec<(JobId, &Job)>, Missing> {
-        let mut called = Vec::with_capacity(jobs.len());
+    fn called_jobs(&self, jobs: &[JobId]) -> Result<PerJob<(JobId, &Job)>, Missing> {
+        let mut called = PerJob::with_capacity(jobs.len());
         for &id in jobs {
             let job = &**self.jobs.get(id)?;
             called.extend(job.outcome.is_none().then_some((id, job)));
@@ -235,7 +235,7 @@ impl Dispatcher {
         jobs: &[JobId],
         first: JobId,
         job_type: &JobType,
-    ) -> Result<Vec<(JobId, Outcome)>, Missing> {
+    ) -> Result<PerJob<(JobId, Outcome)>, Missing> {
         let (first, called) = (self.jobs.get(first)?, self.called_jobs(jobs)?);
         let members = called.iter().map(|(_, job)| CalledJob {
             id: job.id.as_deref().unwrap_or_default(),
@@ -296,7 +296,7 @@ impl Dispatcher {
     /// Tells admission how the run of these jobs has ended. A job that is to run again loses its outcome.
     /// If the handler `may_still_run` elsewhere, as after a broken HTTP connection, the locks are left to lapse.
     fn finish_run(&mut self, jobs: &[JobId], may_still_run: bool) -> Result<(), Missing> {
-        let mut results = Vec::with_capacity(jobs.len());
+        let mut results = PerJob::with_capacity(jobs.len());
         for &id in jobs {
             let outcome = &mut self.jobs.get_mut(id)?.outcome;
             let result = match outcome.as_ref().ok_or(Missing("outcome for a job that has run"))? {

@@ -13,7 +13,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::table::{Missing, Table};
-use crate::admission::{Admission, BatchSettings, GroupId, JobId, Settings, Time, TypeSettings};
+use crate::admission::{
+    Admission, BatchSettings, GroupId, JobId, PerJob, Settings, Time, TypeSettings,
+};
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
 use crate::job::Keys;
@@ -74,7 +76,7 @@ pub(super) struct Group {
 
 pub(super) struct Call {
     /// All jobs that admission has started together. One that has an outcome already is left out of the call.
-    pub jobs: Vec<JobId>,
+    pub jobs: PerJob<JobId>,
     /// The group is `None` for jobs that need nothing of Redis.
     pub group: Option<GroupId>,
     pub handler: RunningCall,
