@@ -1,4 +1,5 @@
-//! Serves the health probes and the metrics over HTTP, with no authentication.
+//! Serves the health probes and the metrics over HTTP, with no authentication. The operator's web page is in
+//! `console`, which is served on an address of its own.
 
 pub(crate) mod console;
 

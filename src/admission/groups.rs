@@ -66,7 +66,7 @@ impl Admission {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let job = &self.jobs[&id];
         if let Stage::InRedis(Some(line)) = job.stage {
-            // The line's measured pace tells the time that others had the lock from this replica's own.
+            // The line's `pace` measures how fast it moves. This wait counts as time in which others had the lock.
             self.lines[line].pace.note_grant_after_wait(job.stage_since, self.now);
         }
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
@@ -123,7 +123,8 @@ impl Admission {
                 let time_left = open_group.until.saturating_sub(self.now);
                 let wanted =
                     (time_left.div_duration_f64(run_time) as usize).min(MAX_FOLLOWERS_AHEAD);
-                // More are requested while half of the followers have yet to run, so the key is never idle.
+                // More are requested once at most half of `wanted` are granted and have yet to run. Those run while
+                // Redis answers, so the key does not stand idle.
                 let granted_followers = group.granted_followers.len();
                 if granted_followers > wanted / 2
                     || granted_followers + group.requested_followers.len() >= wanted
@@ -205,7 +206,8 @@ impl Admission {
                 (RunResult::Repeat, _) => to_repeat.push(job),
                 (RunResult::Split, _) => to_split.push(job),
                 (_, None) => to_settle.push(job),
-                // Redis would refuse the commit of a group in which a cancelled job has run by itself.
+                // Outside a batch, a cancelled job voids its group's commit. The group's finished jobs then run again
+                // one by one.
                 (RunResult::Cancelled, Some(group)) if !is_batch => {
                     group.cannot_commit = true;
                     to_settle.push(job);

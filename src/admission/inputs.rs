@@ -80,7 +80,7 @@ impl Admission {
         let job = TrackedJob {
             queue,
             bytes,
-            // This is the serial of the window in which the delivery counts.
+            // A resize replaces the queue's window. This number says in which of those windows the delivery counts.
             window: self.windows[queue].add(bytes),
             is_set_aside: false,
             delivered_at: self.now,

@@ -157,7 +157,8 @@ pub(crate) enum Action {
     Settle {
         job: JobId,
     },
-    /// Have the job wait in the broker. `since` is its age, to be given back when it returns.
+    /// Have the job wait in the broker. `since` is when it first arrived, and is its `waiting_since` when
+    /// it returns.
     Defer {
         job: JobId,
         delay: Duration,

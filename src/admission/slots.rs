@@ -76,7 +76,7 @@ pub(super) struct Slots {
     /// The types that were served last; the search for the next begins after them.
     last_started: usize,
     last_eligible: usize,
-    /// A job that must run alone. While this is set, no other job starts.
+    /// A job that must run alone, as it was running in repeated crashes. While this is set, no other job starts.
     pub alone: Option<JobId>,
 }
 
@@ -117,7 +117,8 @@ impl Slots {
         for index in 0..self.types.len() {
             self.change(index, |job_type| {
                 let starts = std::mem::take(&mut job_type.starts);
-                // Slow jobs that began together end together, which is no sign of speed.
+                // Even slow jobs can start in all of the type's slots within one tick. Only more starts than slots
+                // show that a job has both started and ended in that time.
                 let is_fast = starts > job_type.settings.slots;
                 job_type.ahead = if is_fast { starts.min(MAX_AHEAD) } else { 0 };
             });

@@ -59,7 +59,7 @@ pub(super) struct TrackedJob {
     /// The job's delivery cannot be settled for now, so it must not keep others out of its window.
     pub is_set_aside: bool,
     pub delivered_at: Time,
-    /// The job's rank in every line, the oldest first. It includes the job's id.
+    /// The job's rank in every line, the oldest first. Its `job` is this job's `JobId`.
     pub age: Age,
     /// `needs.locks` is empty here, as each lock has become one of `entries`.
     pub needs: Needs,
@@ -167,7 +167,7 @@ impl Admission {
         if matches!(stage, Stage::Blocked(_) | Stage::Asking) {
             job.wants_locks_since.get_or_insert(now);
         }
-        // While a job runs `alone`, no other job starts.
+        // `alone` names a job that was running in repeated crashes. No other job starts until it leaves `Running`.
         if self.slots.alone == Some(id) && stage != Stage::Running {
             self.slots.alone = None;
         }

@@ -75,8 +75,9 @@ pub(super) const DEFERRAL_COST: Duration = Duration::from_millis(3);
 /// processor time from the line, so it would keep slow a line that was only slow to start.
 pub(super) const SLOW_BY: Duration = Duration::from_millis(400);
 
-/// The most replicas that are taken to be serving the same backlog while a line waits for its key. The
-/// key's holder may not consume that queue at all, and then its time clears none of the backlog.
+/// The most replicas that are taken to share a line's backlog. The time in which others have the key does not
+/// make a line slow, as they clear the backlog too. But they may not consume that queue, so at least
+/// `1 / MAX_SHARERS` of the line's whole time counts.
 pub(super) const MAX_SHARERS: u32 = 4;
 
 /// The step of the broker's delay queues.
@@ -89,7 +90,7 @@ pub(super) const MAX_DEFERRAL: Duration = Duration::from_secs(300);
 pub(super) const GUESSED_DEFERRAL: (Duration, Duration) =
     (Duration::from_secs(1), Duration::from_secs(60));
 
-/// Deferred jobs come back this much sooner than their line needs them, so that it is never idle.
+/// A deferred job's expected wait is multiplied by this, so that the job is back before its line runs empty.
 pub(super) const RETURN_EARLY: f64 = 0.75;
 
 /// A line's pace is the mean over about this long, which spans many hand-overs between replicas.

@@ -2,7 +2,7 @@
 //!
 //! One rule keeps a queue moving, whatever its jobs wait for. While a slot is idle that a job
 //! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
-//! a long wait ahead are deferred to the broker, all but the oldest.
+//! a long wait ahead are deferred to the broker, unless they are among the oldest quarter of its waiting jobs.
 //!
 //! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be reserved
 //! (`Eligible`), Redis to come back (`AwaitingRedis`), a lock in Redis (`InRedis`), or with its keys in hand a slot to
@@ -123,7 +123,8 @@ impl Admission {
                 EntryState::Using => true,
                 EntryState::Inactive => false,
             };
-            // In a line that has long been idle, it does not take that long again for each job.
+            // If the line's lock has had no user for `HOLD_UP_FOR`, the job yields without waiting that long in its
+            // stage. Otherwise each job that came to the front could keep the lock idle for as long again.
             let is_overdue = is_long(job.stage_since) || line.idle_since().is_some_and(is_long);
             Some(entry.line) != waits_in && !line.blocked.is_empty() && is_in_front && is_overdue
         };

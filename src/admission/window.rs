@@ -214,8 +214,8 @@ impl Window {
         // An automatic window wants a job waiting for each that runs, and at most `MAX_WAITING` beyond the slots.
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
-        // The window grows before it is quite full, as the last of its room would pass jobs only a few at a
-        // time.
+        // With a slot idle, the held jobs cannot use it, so the window grows to reach others. It does so before it is
+        // full, as a nearly full window lets in only a few jobs at a time.
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
@@ -225,7 +225,8 @@ impl Window {
     }
 
     /// Measures the last tick. Returns a narrower size, if the window has long been too wide. `blocked`
-    /// counts the waiting jobs that the window was widened for.
+    /// counts the waiting jobs that justify a wide window: all of them if a slot is idle, and otherwise all but those
+    /// that wait for a slot to be reserved.
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
         let settled = std::mem::take(&mut self.settled);
         // Slow jobs that began together end together, which is no sign of speed.
@@ -252,7 +253,8 @@ impl Window {
         } else if self.is_shared || is_fixed {
             Some(self.replace(usual.min(self.widest_for_bytes())))
         } else {
-            // A lone replica takes work from nobody, so it waits until it has no order to lose.
+            // With no other consumer, a wide window keeps jobs from nobody. It is given up only once it has long been
+            // empty, when there are no deliveries whose order could be lost.
             (now - self.used_at >= SHRINK_AFTER).then(|| self.shrink_to_zero(now))
         }
     }

@@ -31,6 +31,8 @@ pub(crate) enum BrokerError {
         "another command, console or consumer has these messages in hand; try again when it is done"
     )]
     BeingRead,
+    /// The broker returned at least one of the messages that were sent together, and may have taken the others.
+    /// This has nothing to do with an *unrouted* message, which no job of the config takes.
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
     /// Of the messages that were sent together, the broker took all but those whose indexes are in

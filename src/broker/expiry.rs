@@ -29,8 +29,8 @@ use crate::job::MAX_DELAY;
 /// How often the policies are read again.
 const POLICIES_PERIOD: Duration = Duration::from_secs(60);
 const MIN_PERIOD: Duration = Duration::from_millis(300);
-/// The first and the longest pause between blind renewals. The pause doubles, so the queues with
-/// jobs outlive the spare by about half of any `expires`, or by all but the longest pause.
+/// The first and the longest pause between blind renewals. The pause doubles each time. So when the spare
+/// vanishes, the other queues have used up at most about half of their `expires`, and no more than the longest pause.
 const FIRST_BLIND_PAUSE: Duration = Duration::from_secs(4);
 const MAX_BLIND_PAUSE: Duration = Duration::from_secs(300);
 

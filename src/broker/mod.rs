@@ -112,8 +112,9 @@ impl Broker {
         SequencerConsumers::open(&self.connector, self.queue(queue)?).await
     }
 
-    /// Counts an ordered queue's consumers other than `own`. Once none of them is live, no other
-    /// sequencer can begin while `own` is connected.
+    /// Counts an ordered queue's consumers other than `own`. The broker may still count those of sequencers
+    /// whose connections are gone, and all others are *live*. Once none is live, `own` has the sequencer's lock,
+    /// so no other sequencer can begin while `own` is connected.
     pub async fn count_other_consumers(
         &self,
         own: &mut SequencerConsumers,

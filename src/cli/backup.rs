@@ -14,8 +14,8 @@ const MAX_KEYS_NAMED: usize = 10;
 const LINES_READ_AHEAD: usize = 16;
 
 pub(super) async fn export(client: &Client, prefix: &str, records: bool) -> Result<(), Error> {
-    // Escape characters only for a terminal. A file gets each value as it is, so that importing the
-    // file again changes nothing.
+    // Unprintable characters are escaped only for a terminal. A file gets each value as it is stored, except that
+    // line breaks, which in JSON are only whitespace, become spaces.
     let write = |line: &str| match io::stdout().is_terminal() {
         true => output::json_line(line),
         false => output::line(line.replace(['\n', '\r'], " ")),

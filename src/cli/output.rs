@@ -1,5 +1,5 @@
-//! Writes to standard output and standard error. Text from a message is escaped, so that it cannot
-//! control the terminal.
+//! Writes to standard output and standard error. Text from a message must be escaped, so that it cannot
+//! control the terminal. `note`, `json` and `json_line` do that, but a caller of `line` must use `printable` itself.
 
 use std::fmt::Display;
 use std::io::Write;

@@ -22,7 +22,7 @@ pub(super) fn print<const N: usize>(
     output::line(table.trim_fmt())
 }
 
-/// Cuts text to at most `width` characters, and escapes its control characters.
+/// Keeps the first `width` characters of text, escapes the control characters among them, and marks a cut with "…".
 pub(super) fn clipped(text: &str, width: usize) -> String {
     match text.char_indices().nth(width) {
         Some((end, _)) => printable(&text[..end]) + "…",

@@ -33,7 +33,8 @@ impl Client {
         let mut stored = Ok(ControlAnswer::AlreadySo);
         let send_cancel =
             async { stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await };
-        // The search stores a question for the replicas, and then runs `send_cancel`, which makes them look for it.
+        // The search asks the replicas whether they hold the job, by storing that question in Redis. Replicas look
+        // for questions when a control is sent, so the search then runs `send_cancel`.
         let search = self.find_after_control(job, &id, send_cancel).await?;
         let changed = match stored? {
             ControlAnswer::TooManyCancels => {

@@ -37,6 +37,7 @@ impl Client {
         let settings = self.job_config(job)?;
         // The job may be stored under its own queue and name, or under those that it had `formerly`.
         let names = self.config().stored_names_of(job).into_iter();
+        // A result is found by the id alone, so the record's name includes no message body.
         let body = None;
         let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, body)).collect();
         for record in &records {

@@ -134,8 +134,8 @@ impl Config {
         self.jobs_of(queue).any(|(_, job)| job.needs_state())
     }
 
-    /// The part of `bounds.held` that the jobs of `queue` may use. The work queues have equal shares, and a
-    /// sequencer takes half of its queue's.
+    /// The part of `bounds.held` that the jobs of `queue` may use. The work queues have equal shares. Where a
+    /// queue has a sequencer this is half a share, as the sequencer and the intake may each hold that much.
     pub(crate) fn held_bytes_share(&self, queue: &str) -> usize {
         let share = self.bounds.held.0 / self.work_queues().count();
         if self.queues[queue].is_sequenced() { share / 2 } else { share }

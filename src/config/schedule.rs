@@ -62,7 +62,8 @@ impl FromStr for Cron {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // With this rule, "30 2,14 * * *" runs twice on every day, also when the clocks change.
+        // With this rule, a pattern with no `*` or `/` in its time of day, such as "30 2,14 * * *", fires once for
+        // each of its times, even one that daylight saving skips or repeats. By default a list of times would not.
         let parser = CronParser::builder().fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let parsed = parser.parse(text.trim()).map_err(|cause| {
             format!("{text:?} is not a cron pattern such as \"0 3 * * *\": {cause}")

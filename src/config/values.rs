@@ -198,7 +198,7 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for OneOrMany<T> {
     }
 }
 
-/// Parses the text of a scalar. Any other value is refused without being quoted.
+/// Parses the text of a scalar. Any other value is refused, with an error that does not show the value.
 pub(super) fn parse_scalar<T: FromStr<Err: Display>, E: de::Error>(
     value: config::Value,
 ) -> Result<T, E> {

@@ -61,8 +61,8 @@ impl Daemon {
     /// reloads the config. It fails only if it cannot start or finds Redis's data in an unknown format,
     /// and never over a server that is down.
     pub async fn run(self) -> Result<(), Error> {
-        // The handlers are set up first, as PID 1 does not even get a signal that it has no handler
-        // for.
+        // The signal handlers are installed before all else. A process with PID 1, as in a container, never
+        // gets a signal for which it has no handler.
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])
             .map_err(|cause| Error::other(format!("cannot handle signals: {cause}")))?;
         self.run_with_triggers(async |triggers| {

@@ -116,6 +116,7 @@ impl JobRows {
     }
 
     /// Makes the request that revokes the claim `token`, or with `is_final` any claim of the job.
+    /// `is_final` is for a job that is ending without a commit, so that no earlier run of it can commit later.
     pub(super) fn revoke_request(&self, token: &str, is_final: bool) -> String {
         let Self { records, receipt } = self;
         json!({ "token": token, "records": records, "delivery": receipt, "is_final": is_final })

@@ -94,6 +94,7 @@ impl Database {
             schema::check(&self.pool).await?;
             // A call with no requests shows whether our role may call the function.
             self.claims.probe().await?;
+            // The other functions are tried only before a database that counts as down is taken to be up.
             if !self.is_up() {
                 self.revocations.probe().await?;
                 self.confirmations.probe().await?;

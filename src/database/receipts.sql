@@ -1,4 +1,4 @@
--- The functions for receipts, which keep our own duplicates from committing after `remember`.
+-- The functions for receipts, which keep a redelivery or a copy of a message from committing again after `remember`.
 --
 -- A message gets a receipt when it is claimed, and loses it once its ack is safe in the broker. When a
 -- job's row in `done` expires, the receipts that are left are of messages that may still come: one

@@ -9,6 +9,7 @@
 -- The tables, which migrations/ creates:
 --   keys      each key's token. Readers that follow each other share one, which their claims have in `read_tokens`.
 --   claims    each job that may commit now. A handler's claim is the text `<job>.<token>`.
+--             `sweep` may delete it once it is older than `lasts`, which is the job's timeout plus a grace.
 --   done      each job that has committed. Its `expires_at` is null until its outputs have been sent.
 --   receipts  each message that may be delivered again. It gets an `idempotency_key` when its row in `done` expires.
 -- A job's `records` are what stands for it in `done`: `job`, and the same under each of its former names.
@@ -17,7 +18,8 @@
 -- moves expired commits from `done` to their receipts; and `add_receipts`, which gives each request's delivery one.
 --
 -- The functions run as their owner, and callers need no right on the tables. Their plans are kept for
--- as long as a connection lives, so they are held to the indexes: a table may be empty when it is made.
+-- as long as a connection lives, so sequential scans are turned off. Otherwise a plan that was made
+-- while a table was empty would go on scanning that table after it has grown.
 
 -- The last statement of a handler's transaction.
 CREATE OR REPLACE FUNCTION leasehold.commit(claim text, outputs jsonb DEFAULT NULL) RETURNS boolean
@@ -232,7 +234,7 @@ BEGIN
     FROM json_to_recordset(requests) AS r (records text[], remember interval), unnest(r.records) job;
     UPDATE leasehold.done SET expires_at = now() + times[array_position(jobs, job)]
     WHERE job = ANY (jobs) AND expires_at IS NULL;
-    -- A duplicate that Redis has recognised has had no claim.
+    -- A duplicate that Redis has recognised never went through `claim`, so its delivery gets its receipt here.
     PERFORM leasehold.add_receipts(requests, is_claim => false);
 END $$;
 

@@ -129,7 +129,8 @@ impl WorkQueueSetup<'_> {
         if declaration.is_auto_delete {
             add_problem("is auto-delete, so it goes with its last consumer, messages and all");
         }
-        // The search for the queue's arguments ended early, so it may have more than were found.
+        // AMQP cannot read a queue's arguments, so they are found one by one from the broker's refusals of declares.
+        // That search ended early, so the queue may have more than were found.
         if declaration.is_partial {
             let what = format!(
                 "not all arguments of {queue} can be read, as its name is long or we may not configure it"

@@ -75,8 +75,8 @@ impl Checks<'_> {
                 .push(Finding::new(Problem, SUBJECT, what).fix("upgrade to 3.10 or later"));
             return Ok(());
         }
-        // The broker logs a test of "configure" as an error even where it is allowed, so a daemon
-        // that starts leaves that test out.
+        // The broker logs a test of "configure" as an error even where it is allowed, so that test is left
+        // out of the checks at a daemon's start, which have no `probe_for`.
         let tried: &[Permission] = match probe_for {
             Some(_) => &[Permission::Configure, Permission::Write, Permission::Read],
             None => &[Permission::Write, Permission::Read],

@@ -62,7 +62,7 @@ fn check_settings(server: &ServerSettings, config: &RedisConfig) -> Vec<Finding>
         );
         add_finding(Problem, what, config_fix("maxmemory-policy", "noeviction"));
     }
-    // A Redis that evicts other keys works at its limit.
+    // Under an eviction policy it is normal to be at `maxmemory`, as Redis makes room by evicting keys.
     if server.is_full && server.eviction.as_ref().is_none_or(|policy| policy == "noeviction") {
         let what = "it has reached its maxmemory, so jobs that need it wait".to_owned();
         add_finding(Problem, what, "raise maxmemory, or shorten the jobs' `remember`".to_owned());

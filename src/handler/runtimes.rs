@@ -1,5 +1,5 @@
 //! The Tokio runtimes on which handlers are called. On the daemon's own runtime, a function that
-//! blocks, a large document or a child that prints without end would hold up lease renewals and
+//! blocks, a large document or a child process that prints without end would hold up lease renewals and
 //! heartbeats.
 
 use std::io;
@@ -26,7 +26,7 @@ pub(super) struct HandlerRuntimes {
 
 impl HandlerRuntimes {
     /// Returns the runtime for Rust handlers. Those may block, so they share no thread with the
-    /// code that must stop a child in time.
+    /// code that must stop another handler's child process in time.
     pub fn for_rust(&self) -> io::Result<Arc<HandlerRuntime>> {
         let mut rust = self.rust.lock();
         if let Some(started) = &*rust {

@@ -53,7 +53,7 @@ pub(super) fn for_each_member<'a>(object: &'a RawValue, visit: impl FnMut(&[u8],
         }
     }
 
-    // The syntax is checked already, so this fails only on what is no object and has no members.
+    // The syntax is checked already, so this fails only if the value is not an object. Then nothing is visited.
     let _ = object.deserialize_map(Members(visit));
 }
 

@@ -63,9 +63,9 @@ impl Lineage {
         }
     }
 
-    /// The lineage of a job's follow-up at `index`. `parent` is the full name of the job's own lineage.
-    /// The result is the same each time the follow-up is sent, so each sending counts as a copy. The digest is unique
-    /// by itself, and the id is only a placeholder.
+    /// The lineage of a job's follow-up at `index`. `parent` is the job's own lineage, as its receipt names it.
+    /// The result is the same each time the follow-up is sent, so each sending counts as a copy. Here `content_digest`
+    /// is made of `parent` and `index`, so no other message has it, and `id` is only a placeholder.
     pub fn of_follow_up(parent: &str, index: u64) -> Self {
         Self::copied(digest(&[parent.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
     }

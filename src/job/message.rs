@@ -10,7 +10,8 @@ use super::place::Place;
 
 /// The most bytes in a message id, which is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID_LENGTH: usize = 255;
-/// The `debounce_number` of a job that is known only to have come before all others of its debounce key.
+/// The `debounce_number` of a job that was delayed before its job type had a `debounce`, and so was never numbered.
+/// It counts as older than every numbered job of its debounce key.
 pub(crate) const OLDEST_DEBOUNCED: u64 = 1;
 
 /// A message's body, headers and properties. What templates and handlers see of it is the same for
@@ -51,7 +52,7 @@ pub(crate) struct Properties {
 /// leasehold's own headers on a copy. Handlers do not see them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct OwnHeaders {
-    /// The job that the sender named. This name overrides routing by type.
+    /// The job type that the sender named. It takes the message, whatever the `types` of the queue's jobs say.
     pub job: Option<String>,
     /// How many attempts the job has spent so far.
     pub attempts: u32,

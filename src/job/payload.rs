@@ -20,7 +20,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Why a message has no payload.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum NoPayload {
-    /// The producer did not mean the body as JSON, so it has no value that a template could overlook.
+    /// The producer did not mean the body as JSON. A template counts the payload's values as absent, and may use
+    /// its fallback. It may not with the other two, as such a body may have the value.
     #[error("the body cannot be read as JSON")]
     NotJson,
     #[error("the body cannot be read as JSON ({0})")]

@@ -1,4 +1,4 @@
-//! What a handler answers.
+//! What a handler replies.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +32,7 @@ pub(crate) enum Reply {
     Unavailable {
         error: String,
     },
-    /// The answer was past a bound, as that of another attempt most likely would be.
+    /// The reply exceeded one of the config's `bounds`. It is not retried, as the next would most likely do so too.
     TooLarge {
         error: String,
     },

@@ -10,7 +10,8 @@ pub(crate) enum StoreError {
     /// The call may or may not have run.
     #[error("Redis is not available: {0}")]
     Unavailable(String),
-    /// Redis grants nothing for a short while, and then goes on by itself.
+    /// Redis grants no locks until a migration has ended, or the leases that it may have forgotten have run out.
+    /// This is not the operator's pause of a queue.
     #[error("Redis is not available: {0}")]
     Paused(&'static str),
     #[error(

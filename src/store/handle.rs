@@ -179,7 +179,8 @@ impl Store {
         let session = &self.0.session;
         let mut call = ScriptCall::new(&session.prefix);
         call.operation(&Operation { op, owner: "", fields });
-        // The call advances no line and is granted no state.
+        // `state_bound` is the most bytes of state that a grant may carry, and this call asks for no grant. The empty
+        // list says that it has no lines of waiting requests to advance.
         let state_bound = 0;
         let result = session.call(call.finish(&[]), state_bound, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));

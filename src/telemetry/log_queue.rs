@@ -19,8 +19,8 @@ const CAPACITY: usize = 4096;
 const THROTTLE_THRESHOLD: usize = 512;
 /// A write that takes this long means that nobody reads, so nothing is gained by waiting for it.
 const STUCK_WRITE_TIME: Duration = Duration::from_secs(1);
-/// How long `flush` waits. This is what a drain leaves of the 5 s within which the process must
-/// exit.
+/// How long `flush` waits. The process must exit within 5 s of the drain's deadline, and the worker may use
+/// 4.3 s of those to hand back its jobs and close.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
 static SUBMITTED: AtomicUsize = AtomicUsize::new(0);

@@ -69,8 +69,8 @@ impl Tracer {
         Self(Some((provider, tracer)))
     }
 
-    /// Starts the span of one delivery. The span continues the trace of the message's last copy, or
-    /// else that of its producer.
+    /// Starts the span of one delivery. For a copy, its parent is the span of the delivery that
+    /// published the copy, if that was traced. Otherwise it continues the producer's trace.
     pub fn delivery_span(&self, queue: &str, message: &Message, tag: u64) -> Span {
         let Some((_, tracer)) = &self.0 else { return Span(None) };
         let of_last_copy = message.own_headers.traceparent.as_deref();

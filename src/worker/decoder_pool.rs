@@ -24,14 +24,16 @@ impl Default for DecoderPool {
     fn default() -> Self {
         let size = available_parallelism().map_or(1, usize::from);
         let awaited_acks = TaskTracker::new();
+        // A closed tracker still takes tasks. Closing it lets `wait` return whenever it has none.
         awaited_acks.close();
         Self { size: size as u32, permits: Semaphore::new(size), awaited_acks }
     }
 }
 
 impl DecoderPool {
-    /// Pauses all decoding until this delivery is acked. Decoding a body can crash the daemon, and a
-    /// delivery that is near its delivery limit or about to become a dead letter must not meet a crash.
+    /// Pauses all decoding until this delivery is acked. Decoding another body can crash the daemon, and
+    /// this message would then be delivered again. That matters if it is near its delivery limit, or is about to
+    /// become a dead letter.
     pub fn pause_until_ack(&self, delivery: &mut Delivery) {
         let (until_ack, acked) = oneshot::channel::<()>();
         delivery.on_ack_received(move || drop(until_ack));

@@ -72,7 +72,8 @@ pub(super) enum ReplicaEvent {
     Connected {
         queue: usize,
         commands: UnboundedSender<IntakeCommand>,
-        /// The connection's first window cannot be resized, only stopped and started.
+        /// The window keeps the first size that it is given, and can then only be stopped and started. That is so
+        /// for a queue that has a single active consumer or is auto-delete.
         has_fixed_window: bool,
     },
     Disconnected {

@@ -167,7 +167,7 @@ impl Intake {
         // them.
         let is_paused = self.metrics.paused.get() == 1;
         if !is_paused && (has_others || consumer.window() > 0) {
-            // They are due sooner if the queue has a backlog.
+            // They are due later if the queue has a backlog, as no replica is idle then.
             consumer.draining_channels().redistribute_when_due(counts.ready > 0);
         }
     }

@@ -193,7 +193,8 @@ impl Job {
 
     /// Whether a job that is done with these outputs has anything to send before its ack.
     pub fn has_to_send(&self, outputs: &Outputs) -> bool {
-        // A job has an origin if a fan-in or a schedule has sent it. The end of a child is reported to its fan-in.
+        // The end of a child or a `then` job must be reported to its fan-in. A scheduled job has an origin too, and so
+        // counts here, though it has nothing to report.
         let has_origin = self.message().own_headers.origin.is_some();
         outputs.has_messages() || self.is_to_be_answered() || has_origin
     }

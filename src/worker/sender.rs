@@ -149,8 +149,9 @@ impl<'a> Sender<'a> {
         unsettled.set_cause(serial, cause.to_string());
     }
 
-    /// Publishes messages that the job has produced. They are sent even if the broker has taken the delivery
-    /// back, as no duplicate would send them if its queue has been deleted. Only a drain ends that.
+    /// Publishes messages that the job has produced. If the broker has taken the delivery back, its redelivery could
+    /// send them, but none comes if the job's queue has been deleted. So the tries go on even then, unless the
+    /// replica drains.
     pub async fn send_all<T: Copy, F: Future<Output = Result<(), BrokerError>>>(
         &self,
         mut messages: Vec<T>,

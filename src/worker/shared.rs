@@ -57,7 +57,9 @@ impl JobType {
 /// What the dispatcher was doing a moment ago, for the replica's report.
 #[derive(Clone, Default)]
 pub(super) struct Activity {
+    /// The jobs that have been running longest.
     pub running: Vec<RunningJob>,
+    /// The longest of the replica's lines.
     pub lines: Vec<LocalLine>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,
@@ -66,7 +68,7 @@ pub(super) struct Activity {
 pub(super) struct Shared {
     config: RwLock<Arc<Config>>,
     pub broker: Broker,
-    /// The store is `None` if no job needs Redis.
+    /// The store is `None` if the config has no `redis` section and nothing in it needs Redis.
     pub store: Option<Store>,
     pub databases: BTreeMap<String, Arc<DatabaseSession>>,
     pub crash_guard: CrashGuard,

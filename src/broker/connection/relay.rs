@@ -121,8 +121,9 @@ impl Relay {
         TcpStream::from_std(OwnedFd::from(theirs).into())
     }
 
-    /// From now on no further message is read while consumers have this many bytes yet to read.
-    /// The broker's answers wait behind it, and RabbitMQ drops a connection that reads nothing for 30 s.
+    /// From now on no further message is read while consumers have more than this many bytes yet to read.
+    /// Consumers must keep such a pause short: it also holds up the broker's answers to requests, and RabbitMQ
+    /// drops a connection that reads nothing for 30 s.
     pub fn limit_read_ahead(&self, bytes: usize) {
         self.read_ahead.send_modify(|ahead| ahead.limit = Some(bytes));
     }

@@ -33,7 +33,7 @@ pub(crate) struct Consumer {
     /// The channel of the current window, unless that is 0.
     current: Option<ConsumerChannel>,
     draining: DrainingChannels,
-    /// Whether subscriptions ask the broker for a timeout on acks that no job reaches.
+    /// Whether subscriptions ask the broker to wait so long for an ack that no job runs into that timeout.
     lifts_ack_timeout: bool,
     /// Whether a fixed window is stopped, which is done by leaving its deliveries unread.
     is_stopped: bool,

@@ -18,8 +18,8 @@ use tokio::time::sleep;
 
 use crate::broker::error::{BrokerError, with_timeout};
 
-/// Nacks are sent this many at a time, with a pause between. With 32 requests under way, a quorum
-/// queue's channel would sort further ones by subscription.
+/// Nacks are sent this many at a time, with a pause between. Once a quorum queue has 32 of a channel's requests
+/// unanswered, RabbitMQ holds further nacks back and groups them by subscription, which loses their order.
 const NACKS_AT_ONCE: usize = 16;
 const PAUSE_AFTER_NACKS: Duration = Duration::from_millis(5);
 

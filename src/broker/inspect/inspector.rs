@@ -105,7 +105,8 @@ impl Inspector {
                 (declare(&self.connection, name, &invalid).await, "configure")
             }
             Permission::Write => (self.unbind(name, ANY_EXCHANGE).await, "write access"),
-            // The broker checks for write access to the target first, so that must be one of ours.
+            // An unbind needs write access to its target and read access to its source, and write is checked first.
+            // So `name` is the target too, as leasehold needs to write to its own names anyway.
             Permission::Read => (self.unbind(name, name).await, "read access"),
         };
         match tried {

@@ -263,7 +263,8 @@ impl QueueBrowser {
     /// are under way, and forgets them when it closes.
     async fn await_acks(&self) -> Result<(), BrokerError> {
         if !self.gets_one_by_one {
-            // A get passes through the queue's log: one lets the acks go, and the next follows them.
+            // A quorum queue answers a get only after the channel's earlier requests. So after one get the channel
+            // sends the acks that it held back, and after a second the queue has them.
             for name in self.acked.iter().flat_map(|&index| [&self.queues[index]; 2]) {
                 get_message(&self.channel, name).await?;
             }

@@ -106,6 +106,7 @@ impl<'a> LetterSession<'a> {
             None => self.find_delivery_limit().await?,
         };
         self.delivery_limit = Some(limit);
+        // Under so low a limit, one delivery too many could drop a letter, so the browser takes none ahead.
         self.browser.gets_one_by_one = limit < SPARE_DELIVERIES;
         while let Some((incoming, handle)) = self.browser.next().await? {
             if self.kind == LetterKind::Delayed {

@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use super::values::{self, entry_size};
 
-/// The names of our headers. Their names and values are part of the stored format.
+/// The names of our headers. Their names and values are part of the stored format, and `docs/format.md` says what
+/// each one holds.
 pub(crate) mod header {
     pub const JOB: &str = "leasehold-job";
     pub const ATTEMPTS: &str = "leasehold-attempts";
@@ -31,6 +32,7 @@ pub(crate) mod header {
     pub const REASON: &str = "leasehold-reason";
     pub const ERROR: &str = "leasehold-error";
     pub const DIED_AT: &str = "leasehold-died-at";
+    /// A random text that goes into a dead letter's id, so that equal letters have different ids.
     pub const LETTER: &str = "leasehold-letter";
     pub const DEAD_JOB: &str = "leasehold-dead-job";
     pub const DEAD_ID: &str = "leasehold-dead-id";

@@ -140,7 +140,8 @@ impl IncomingMessage {
         })
     }
 
-    /// Returns the message as its copy with this place would arrive.
+    /// Returns the message with this place, for a local delivery that does not pass through the broker. It counts
+    /// as a copy that is not redelivered, and has no `assigned_id` and no `originals`.
     pub fn with_place(&self, place: Place) -> Self {
         let routing_key = short_string(&self.message.routing_key);
         let mut message = read_message(self.message.body.clone(), &self.properties, &routing_key);

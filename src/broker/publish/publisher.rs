@@ -124,7 +124,7 @@ impl Publisher {
         routing_key: &str,
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
-        // The indexes are those of the messages that were refused, for either reason.
+        // The indexes are those of the messages that were refused, as too large or by a full queue.
         let mut indexes = Vec::new();
         let mut is_queue_full = false;
         let mut limit = usize::MAX;

@@ -90,7 +90,7 @@ impl WorkQueue {
     }
 
     /// Describes `Q.waiting` or `Q.parked`. These have no delivery limit, as each new sequencer is
-    /// delivered their first messages again, for however long the jobs wait.
+    /// delivered the messages at their front again, for however long the jobs wait.
     fn for_waiting_jobs(&self, suffix: &str) -> Self {
         let arguments = [("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT))].into();
         self.sequencer_queue(suffix, &QueueConfig { arguments, ..QueueConfig::default() })

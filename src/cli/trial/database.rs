@@ -14,7 +14,8 @@ use crate::job::JobDocument;
 use crate::store::record_name;
 use crate::worker::{CallEnd, ClaimResult, add_claim};
 
-/// Locked rows are waited for this long, which outlasts a transaction left idle after `leasehold.commit`.
+/// Locked rows are waited for this long. That outlasts the 5 s after which PostgreSQL ends a transaction that is left
+/// idle after `leasehold.commit`.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(8);
 const PAUSE: Duration = Duration::from_millis(200);
 /// Each call to the database gets a statement of its own, where a daemon's jobs would share one.
@@ -35,7 +36,8 @@ impl<'a> IssuedClaim<'a> {
         config: &Config,
     ) -> Result<Self, Error> {
         database.check().await.map_err(|error| Error::of_database(name, &error))?;
-        // The record is named by the id without the body, and the claim has no delivery.
+        // The first `None` leaves the message's body out of the record's name. The second says that the claim has no
+        // receipt, as a trial has no delivery.
         let own = record_name(&document.queue, &document.job, &document.id, None);
         let claim = add_claim(document, &[vec![own], former].concat(), None, config);
         let issued = Self { name, database, claim };

@@ -234,7 +234,8 @@ impl ActionRunner<'_> {
     ) -> Result<(), Error> {
         self.send_back(batch).await?;
         let Some(rate) = rate else { return Ok(()) };
-        // A kept letter may have to be replaced with a copy, and that is done before the wait.
+        // A kept letter may have to be replaced with a copy, as when reading has brought it near the queue's
+        // delivery limit. Those copies are published before the wait.
         self.reader.reading.flush().await?;
         sleep_until(self.next_send_at).await;
         // If the broker was slow, do not make up for the lost time with a burst.
@@ -249,6 +250,7 @@ impl ActionRunner<'_> {
         let Some(first) = batch.first() else { return Ok(()) };
         let place = self.places.as_ref().zip(first.message().own_headers.place);
         // End the halt before publishing, because the job may die and halt its keys again at once.
+        // `resume` ends it, and says whether the job still has its place and its turn.
         let keeps_place = match place {
             Some((places, place)) => places.resume(place).await,
             // A delayed job keeps any place that it has, and has no halt to end.

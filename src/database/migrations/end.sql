@@ -5,6 +5,7 @@ CREATE OR REPLACE FUNCTION leasehold.version() RETURNS integer LANGUAGE sql AS '
 DO $$
 DECLARE
     model pg_proc := (SELECT p FROM pg_proc p WHERE p.oid = 'leasehold.version()'::regprocedure);
+    -- begin.sql has listed the functions that existed before this script. On a first install this is NULL.
     old_functions oid[] := nullif(current_setting('leasehold.old_functions', true), '');
     object text;
     grantee text;

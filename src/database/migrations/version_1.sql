@@ -1,4 +1,7 @@
 -- Version 1: keys, claims, and the jobs that are done.
+--
+-- A token here is a random text that names one claim. Issuing a claim writes its token into the row of each key that
+-- its job writes, and the job can commit only while those rows still have it. So a later claim voids an earlier one.
 DO $$ BEGIN
     IF to_regprocedure('leasehold.version()') IS NOT NULL THEN RETURN; END IF;
 
@@ -24,8 +27,11 @@ DO $$ BEGIN
         records text[] COLLATE "C" NOT NULL,
         writes text[] COLLATE "C" NOT NULL,
         reads text[] COLLATE "C" NOT NULL,
+        -- The tokens that the rows of its read keys had when the claim was issued.
         read_tokens text[] COLLATE "C" NOT NULL,
+        -- The largest outputs that the job may commit.
         most_bytes integer NOT NULL,
+        -- After this long a claim that nobody has revoked is deleted.
         lasts interval NOT NULL,
         issued_at timestamptz NOT NULL
     ) WITH (vacuum_truncate = false);
@@ -41,7 +47,7 @@ DO $$ BEGIN
     ) WITH (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0.05);
     CREATE INDEX done_expires_at ON leasehold.done (expires_at) WHERE expires_at IS NOT NULL;
 
-    -- What the daemon is told of the request that has this token. A job that is done has its
+    -- What the daemon is told when it issues or revokes the claim with this token. A job that is done has its
     -- idempotency key here.
     CREATE TYPE leasehold.answer AS (token text, idempotency_key text, outputs text);
 

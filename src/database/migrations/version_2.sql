@@ -2,7 +2,7 @@
 DO $$ BEGIN
     IF leasehold.version() >= 2 THEN RETURN; END IF;
 
-    -- The job called `commit` outside a transaction.
+    -- Whether the job's handler called `leasehold.commit` outside a transaction.
     ALTER TABLE leasehold.done ADD COLUMN is_autocommit boolean NOT NULL DEFAULT false;
 
     -- A row for each message of a job that the broker may deliver again. It outlives the job's row
@@ -15,6 +15,7 @@ DO $$ BEGIN
         content text COLLATE "C",
         -- Another copy of the message may exist, so the row stays after this one is acked.
         is_kept boolean NOT NULL,
+        -- The message has been replayed from the dead letters.
         is_replayed boolean NOT NULL,
         -- These two are set when the job's row in `done` expires. Until then the receipt stops nothing.
         idempotency_key text,

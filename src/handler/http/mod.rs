@@ -59,6 +59,7 @@ impl HttpHandler {
             input: config.input.unwrap_or_default(),
             codes: FailureCodes::new(config, reject_by_default),
             reply_bound,
+            // The argument is the longest that a call takes to find the endpoint unreachable.
             breaker: Breaker::new(connect_timeout + Duration::from_secs(1)),
         })
     }

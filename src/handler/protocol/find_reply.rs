@@ -1,7 +1,8 @@
 //! Finds a handler's reply among whatever else the handler prints. `reply.rs` parses what is found.
 //!
 //! Text that is no valid reply is either ordinary output or a *malformed* reply, which fails the
-//! attempt. The two are told apart by whether the text has a reply's field names.
+//! attempt. Text counts as a malformed reply if it has a reply's field names. So does `exec` or `http` output that
+//! begins like a JSON object and is none, as that may be a reply which was cut off.
 //!
 //! A `process` child's reply repeats `seq`, the number of the call that it answers. The field `outcome` says which
 //! kind of reply it is.

@@ -111,7 +111,8 @@ impl Template {
             Part::Placeholder(_) => None,
         });
         let start: String = constant.collect();
-        // A prefix that is written as a template is a mistake, though a value could spell it.
+        // A placeholder's value could supply the rest of the prefix. That is not assumed if the prefix has `${`,
+        // as its author has then most likely mistaken it for a template.
         let could_go_on = !self.is_constant() && !prefix.contains("${");
         start.starts_with(prefix) || (could_go_on && prefix.starts_with(&start))
     }

@@ -8,7 +8,7 @@
 -- A burst's last job is due `quiet` after it is counted, but no later than `at_most` after the burst began. A
 -- request's serial rises within a term, and so shows a repeat. Format 1 is the namespace's old layout in Redis.
 --
--- KEYS[1] and KEYS[2] are not used here.
+-- KEYS[1] and KEYS[2] are not used here. They make a Cluster refuse the call while the namespace's slot moves.
 -- KEYS[3]  the sorted set of keys that are to expire
 -- KEYS[4]  the debounce key's hash:
 --            latest, started     the highest number that has been counted, and that has started

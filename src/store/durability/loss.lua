@@ -52,8 +52,8 @@ function loss.declare(cause, lost_commit)
   context.set("lost_commit", math.max(context.number("lost_commit"), lost_commit))
 end
 
--- Accepts the data as it is, for the operator. Commits up to the token `accepted` may then be missing. That counts
--- as a commit, so that the witness is written anew. Returns whether jobs were waiting.
+-- Accepts the data as it is, for the operator. A missing commit up to the token `accepted` then counts as no loss.
+-- Accepting is itself noted as a commit, so that the witness is written anew. Returns whether jobs were waiting.
 function loss.accept()
   local was_lost, position = context.meta.loss ~= false, context.next_token()
   context.set("accepted", math.max(position, context.number("lost_commit")))

@@ -73,7 +73,8 @@ impl Session {
     /// Runs a check whenever one is wanted, and at least once in each `POLL_PERIOD`.
     pub async fn keep_checking_replicas(&self, node: &Node) -> Result<Infallible, StoreError> {
         let mut connection = node.another_connection().await?;
-        // A missing replica may have been promoted. So the script stops expecting it only if this allows it.
+        // A missing replica may have been promoted. So the script goes on expecting it until this flag is set,
+        // which says that it has been missing for long and that `node` is still the primary.
         let mut may_expect_fewer = false;
         let mut waits = self.config.wait_for_replicas != WaitForReplicas::Count(0);
         loop {

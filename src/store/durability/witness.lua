@@ -7,6 +7,7 @@
 --   has_state    set once the namespace has held state
 --   loss         set while jobs wait because data is lost; `lost_commit` is the latest commit known to be gone
 --   accepted     the token up to which the operator has accepted that commits may be missing
+--   imported     the latest commit of the last export that was imported; `imported_at` is the token of that import
 --
 -- The hash `witnesses` has, for each queue:
 --   positions   the commits that may have an exchange in RabbitMQ, oldest first

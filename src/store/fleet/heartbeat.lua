@@ -11,13 +11,13 @@
 local clock = redis.call("TIME")
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
--- A first write that cannot grow Redis lets the rest through when it is out of memory.
+-- Out of memory, Redis refuses no write of a script whose first write cannot use more memory. So a removal is first.
 redis.call("ZREMRANGEBYSCORE", KEYS[3], "-inf", now)
 redis.call("ZADD", KEYS[3], now + ARGV[3], ARGV[1])
 redis.call("SET", KEYS[4], ARGV[2], "PX", ARGV[3])
 
--- A replica that stops without signing off stays in `heard` for a while. Redis's user may lack the permission for
--- that key, so errors are ignored.
+-- A replica that stops without signing off stays in `heard` for a while, so that it can be listed as lost. Redis's
+-- user may lack the permission for that key, so errors are ignored.
 local heard = string.sub(KEYS[1], 1, -#"meta" - 1) .. "heard"
 redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
 redis.pcall("ZADD", heard, now, ARGV[5])

@@ -44,8 +44,8 @@ impl Store {
         self.key(format_args!("replica:{session}"))
     }
 
-    /// This replica's member of the sorted set `heard`, which has the time of each replica's last
-    /// report.
+    /// This replica's member of the sorted set `heard`, which has the time of each replica's last report. A
+    /// silent replica stays there for `LOST_FOR`, and in the sorted set `replicas` only for `REPORT_LIFE`.
     fn heard_member(&self) -> String {
         let host = nix::unistd::gethostname().unwrap_or_default();
         format!("{} {}/{}", self.session_id(), host.display(), std::process::id())

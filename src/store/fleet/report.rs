@@ -24,7 +24,8 @@ pub(crate) struct Report {
     pub jobs: BTreeMap<String, JobReport>,
     /// The oldest of the replica's running jobs.
     pub running: Vec<RunningJob>,
-    /// The longest of the replica's own lines. Redis's lines have only the first jobs of these.
+    /// The longest of the replica's own lines. Only the job at the head of such a line asks Redis for the lock,
+    /// so Redis does not know of the jobs behind it.
     pub lines: Vec<LocalLine>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,

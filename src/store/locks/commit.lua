@@ -1,5 +1,5 @@
 -- Carries out any commit. Under a live lease it makes all of its writes and releases its locks, and otherwise it
--- writes nothing. It is safe to repeat. The operation has these fields:
+-- makes none of them. It is safe to repeat. The operation has these fields:
 --
 --   owner, token  the grant
 --   labels        the names under which its jobs may have been cancelled
@@ -9,13 +9,14 @@
 --   except        a job of the group that still runs, as { token, label, writes, reads, limit }. Its
 --                 locks stay, whatever the answer, and the request takes its token.
 --
--- The first write is the commit's proof: a job's receipt, or else a key for that purpose alone, whose
--- value begins with the token. A commit with no writes only gives locks back.
--- Answers "committed"; or, with nothing written, "lost", "conflict", "cancelled", "taken" (a redelivery
--- has taken a job's place) or "refused".
+-- The first write is the commit's proof, from which a repeat learns the earlier answer. It is a job's receipt, or else
+-- a key for that purpose alone, whose value is the token and the answer. A commit with no writes only gives locks back.
+-- Answers "committed"; or, with none of its writes made, "lost", "conflict", "cancelled", "taken" (a redelivery
+-- has replaced a job's delivery) or "refused".
 --
 -- `writes[first..last]` is this commit's part of a flat list with five items for each write: its kind, key, value,
--- life and a detail. A receipt's text is its value. A "refused" commit has a key that Redis's user may not write.
+-- life and a detail. A receipt is a member of a sorted set, so it is looked up by the write's value and not by its key.
+-- A "refused" commit has a key that Redis's user may not write.
 
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")

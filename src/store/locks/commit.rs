@@ -43,6 +43,7 @@ pub(crate) struct PlaceChange {
     /// the broker has all that it sends.
     pub frees: bool,
     /// If the job sends the messages of a whole batch, these are the places of the batch's other jobs.
+    /// They last at least as long as this place, so that no later job on their keys overtakes those messages.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub members: Vec<Place>,
 }

@@ -40,7 +40,7 @@ local function add_follower(request, follower, written, read)
   for _, name in ipairs(follower.reads) do
     if not written[name] then table.insert(added.reads, name) end
   end
-  -- The empty set lists the locks whose waiters may be passed.
+  -- The second argument names the locks whose waiters may be passed. It is empty, as a follower passes nobody.
   if not (locks.are_uncontended(added, {}) and fits_limit(request, follower.limit)) then return nil end
   local keys = requests.state_keys(follower)
   local size = state.size(keys, 1, #keys)

@@ -230,7 +230,8 @@ local function advance(name)
       if mode ~= READ or request.line == name then return false end
       passed = passed + 1
     else
-      -- Redis cannot end a script that writes, so this loop must be sure that the member is gone.
+      -- The member may be gone already. If it stayed, this loop would never end, and Redis cannot kill a script
+      -- that has written.
       redis.call("ZREM", line_key(name), member)
       waiters_left = waiters_left - 1
     end

@@ -15,7 +15,8 @@ use crate::store::fleet::report::{LocalLine, Report, WaitingJob};
 use crate::store::handle::Store;
 use crate::store::script::reply::decode;
 
-/// After this many changes of line a waiter stands in all of its lines, as in `lines.lua`.
+/// In Redis a waiter stands only in the line of one lock that blocks it. After this many changes of line it stands
+/// in the lines of all of its locks, so that it cannot starve. The number must match that in `lines.lua`.
 const MAX_MOVES: u32 = 3;
 
 /// A lock that is held or waited for.
@@ -81,6 +82,7 @@ struct StoredRequest {
 #[derive(Deserialize)]
 struct StoredLimit {
     name: String,
+    /// How many jobs may run at once. This is `None` for a limit that is only a rate.
     running: Option<u32>,
 }
 

@@ -3,7 +3,7 @@
 --   readers:N  sorted set of owner -> expiry
 --   line:N     sorted set of mode .. owner -> ticket; see lines.lua
 -- A limit is a lock whose holders are readers, up to a number, and whose rate is kept in rate:N.
--- No key has a TTL, so none can be evicted. What has expired counts for nothing until upkeep.lua removes it.
+-- No key has a TTL, so a `volatile-*` policy evicts none. What has expired counts for nothing until upkeep.lua removes it.
 --
 -- An *owner* is the unique name of a lock request. A request's `limit` may have `running`, the most holders at
 -- once, and a rate: `interval` (µs between starts) and `burst`. Expiries and `context.now` are in milliseconds.
@@ -53,7 +53,7 @@ local function own_writer_keys(request)
   return own
 end
 
--- A live, granted request holds its locks unless Redis evicted one or somebody deleted it.
+-- A live, granted request holds its locks unless an `allkeys-*` policy evicted one or somebody deleted it.
 function locks.is_holding(request)
   for _, name in ipairs(request.reads) do
     if not redis.call("ZSCORE", readers_key(name), request.owner) then return false end

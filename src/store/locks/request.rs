@@ -59,13 +59,15 @@ pub(crate) struct Records {
     pub of_copy: Option<CopyRecord>,
 }
 
-/// A further record, for a copy that may exist twice although every ack was safe.
+/// A further record, for a message that can come a second time after its receipt is gone. A delay queue can pass a
+/// copy on twice, two dead letters of one job can both be replayed, and a crash can have a `then` job published twice.
 #[derive(Clone, Debug)]
 pub(crate) struct CopyRecord {
     pub name: String,
     /// How long the record lasts.
     pub life: Duration,
-    /// The job is a duplicate only of one that started after this time, in Unix microseconds.
+    /// The job is a duplicate only of one that started at this time or later, in Unix microseconds. It is 0 except
+    /// for a replayed dead letter, where it is the time of its death.
     pub since: u64,
     /// The record that format 1, the namespace's old layout in Redis, wrote instead of this one. It counts only if
     /// it is older than the migration from that format.

@@ -3,13 +3,14 @@
 --
 --   from the caller  owner, lease (ms), label, writes and reads (names of locks), limit, state (keys to
 --                    read), optimistic, ignores_loss; and what makes the job a duplicate: lineage (if
---                    that has committed), record and former (if one exists), copy_record (its name, and
---                    the earliest token that counts)
+--                    that has committed), record and former (if one exists), copy_record (its name, the
+--                    earliest token that counts, and its name in format 1)
 --   kept here        expires (ms); while it waits: since, ticket, moves and line; once granted: token
 --
 -- `label` is the job's name and id. `ignores_loss` marks a job that keeps its state in a database. `former` names the
--- job's records from before a rename or a split. `copy_record` is a further record, for a message that can come twice
--- although no ack was lost. A waiter's `ticket` fixes its age, and `moves` counts its changes of `line`.
+-- job's records under the earlier names of its job type, which the config lists in `formerly`. `copy_record` is a
+-- further record, for a message that can come again after its receipt is gone, such as a dead letter that is replayed
+-- twice. A waiter's `ticket` fixes its age, and `moves` counts its changes of `line`.
 
 local context = import("context")
 

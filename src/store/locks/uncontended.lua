@@ -100,8 +100,8 @@ end
 
 -- Grants the new requests that meet no other request.
 -- acquires  for each, { owner, its request, lease, its probes, its locks, its keys, its lineage or false },
---           and then the names of its records. The request is in MessagePack, but for its last two
---           entries: `token` and `expires`.
+--           and then the names of its records. The request is a MessagePack map whose length already
+--           counts two more entries, `token` and `expires`, which this function appends.
 -- probes    keys that must not exist: of readers and of lines
 -- keys      the state to read
 -- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.

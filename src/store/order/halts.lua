@@ -95,8 +95,9 @@ local function without(keys, key)
   return rest
 end
 
--- Frees the first place of a key. If that place waits for another key, it only leaves this key's line. The verb is
--- safe to repeat only with the `label` of that place's job. Returns what it has skipped, in a list.
+-- Frees the first place of a key. If that place waits for another key, it only leaves this key's line. Given a `label`,
+-- the verb skips only a job with that label. Without one, a repeated call would skip the next job too. Returns what it
+-- has skipped, in a list.
 function verbs.skip(queue, operation)
   local key = operation.key
   local place = first_of(queue, key)
@@ -111,7 +112,8 @@ function verbs.skip(queue, operation)
     queue:leave_lines(place, left)
     queue:advance(left, context.now)
   else
-    -- The place's message will have no place. A new `unread` makes the sequencer read all waiting messages again.
+    -- A message that is not yet forwarded stays in the broker, and Redis forgets it along with its place. A new value
+    -- of `unread` makes the sequencer read all waiting and parked messages again, and so find it.
     if queue:source_of(place) then queue:call("HSET", "meta", "unread", context.integer(context.next_token())) end
     queue:give_up(place, job)
   end
@@ -121,7 +123,8 @@ function verbs.skip(queue, operation)
 end
 
 -- Frees a job's places among some ranks of a set. A job that the sequencer has yet to pass on is left to
--- come and end. Returns how many it has freed, and the next rank as it was before that.
+-- come and end. Returns how many it has freed, and the next rank. That rank still counts the freed places, so the
+-- caller subtracts them.
 function verbs.give_up(queue, operation)
   local freed = 0
   local next_rank = visit_ranks(queue, operation, function(place, job)

@@ -10,7 +10,8 @@
 --   writers:<key>    the places that write a key, and
 --   readers:<key>    those that read it
 --   turns, halted    the places that have their turn, with when they got it or their job died
---   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them
+--   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them. Each
+--                    has the fingerprint (a digest) of its message, or an empty text once that has been moved.
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose places are yet to be considered, each with the last reader that was
 --
@@ -49,7 +50,7 @@ function Queue:save(place, job)
   self:call("HSET", "places", place, cmsgpack.pack(job))
 end
 
--- Calls `visit` with each place and its packed job, from a cursor until the call's time is spent.
+-- Calls `visit` with each place and its packed job, from a cursor until the call is over its budget.
 -- Returns the next cursor, which is "0" after the last place.
 function Queue:scan(cursor, visit)
   repeat
@@ -216,7 +217,7 @@ function Queue:free(place, took_ms)
   else
     -- A sequencer of format 1 may have stopped between its copy and its ack. The original then comes again, and
     -- must find its place by its fingerprint, as only the place shows that its job is done. Format 1 is the earlier
-    -- layout of the data, and its places are below `migrated_at`. A fingerprint is a digest of the message.
+    -- layout of the data, and its places are below `migrated_at`.
     local fingerprint = tonumber(place) < context.number("migrated_at") and self:call("HGET", "in:queue", place)
     self:give_up(place, job, took_ms)
     if fingerprint then self:call("HSET", "in:queue", place, fingerprint) end

@@ -12,7 +12,7 @@
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose next places are yet to get their turn, as a call was over its budget of work
 --
--- The fields of the queue's meta hash:
+-- The fields of the queue's own hash `meta`, which is not the namespace's meta hash (that is KEYS[1]):
 --   leader, expires  the session that has the lease, and when that ends
 --   others           how many other consumers it waits for
 --   term, serial     its term, once it consumes, and the latest step of that

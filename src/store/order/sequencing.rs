@@ -94,7 +94,8 @@ pub(crate) struct StepReply {
     pub lost: Vec<String>,
     /// This value changes whenever a halt begins or ends.
     pub halts: Option<u64>,
-    /// This is set while there may be waiting messages that have no place.
+    /// This is set while there may be waiting or parked messages whose places Redis lacks. Each new value
+    /// asks the sequencer to read those messages again, and [`Step::has_read`] clears it.
     pub unread: Option<u64>,
     /// Another step may give more places their turn.
     pub has_more: bool,

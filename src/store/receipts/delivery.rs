@@ -56,7 +56,7 @@ pub(crate) struct Receipt {
     is_redelivery: bool,
     /// This is false while the delivery is unmatched and Redis is known to have no receipt of it.
     pub(super) may_have_receipts: bool,
-    /// The time at which the delivery's match was first undecided, or 0.
+    /// When Redis first answered that it cannot match this delivery yet, in milliseconds on its clock, or 0.
     pub(super) undecided_since: u64,
     is_released: bool,
 }

@@ -3,6 +3,8 @@
 //!
 //! A *first* message is one as its producer sent it, and not a copy. An *effect* is a commit or a published
 //! copy. A *holder* names one delivery, and a receipt's text is its delivery's *stem* followed by its kind.
+//! The stem has the lineage, a time, the holder, and whether the message is a first one. `receipts.lua` lists the
+//! kinds.
 
 use std::time::Duration;
 

@@ -13,7 +13,7 @@ pub(crate) struct ReceiptName {
     pub(super) time: u64,
     /// The name of this one delivery, made of its session, its channel and a serial number.
     pub(in crate::store) holder: String,
-    /// The message is as its producer sent it, or stands in for such a message.
+    /// The message is as its producer sent it, or is a copy whose lineage is still unmatched.
     pub(super) is_first: bool,
     /// Another message of the lineage may exist, and may have committed.
     pub(in crate::store) may_be_repeat: bool,

@@ -76,7 +76,8 @@ local function is_begun_by_redelivery(receipt)
   return receipt.origin == "first" and string.sub(receipt.lineage, -1) == BEGUN_BY_REDELIVERY
 end
 
--- Contents that begin alike share a field of `redeliveries`, which bounds it at 4,096 fields.
+-- A content is a digest in base64. Its first two characters name its field of `redeliveries`, which bounds that hash
+-- at 4,096 fields.
 local function field_of(content) return string.sub(content, 1, 2) end
 
 local function last_begun_by_redelivery(content) return tonumber(redis.call("HGET", REDELIVERIES, field_of(content))) or 0 end

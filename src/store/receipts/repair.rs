@@ -6,9 +6,10 @@
 //!
 //! A receipt is the text `<content> <id> <time> <holder> <first|copy> <kind>`, and its *stem* is all but
 //! the kind. The *holder* names one delivery, and begins with its session's id and a dot. `first` marks a
-//! message as its producer sent it. The kind `ended` says that the delivery is over with no safe ack, and
-//! `acked` that the broker has received its ack. `settled` and `kept` are left by deliveries that are
-//! already over.
+//! message as its producer sent it. The kind `held` says that the delivery has arrived, `done` that its job has
+//! committed, `ended` that it is over with no safe ack, and `acked` that the broker has received its ack, which may
+//! not be safe yet. A delivery that is already over leaves `settled` if its job has committed, and `kept` if its
+//! lineage may have a further message.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;

@@ -12,8 +12,8 @@ pub(crate) fn record_name(queue: &str, job: &str, id: &str, body: Option<&[u8]>)
     digest(if body.is_some() { &parts } else { &parts[..3] })
 }
 
-/// The name for a job with the default id: a duplicate has the same id and body, and its result is
-/// found by the id alone.
+/// The name for a job that has no `id` in the config. It joins two names, as a duplicate must have the same id
+/// and body, while the job's result is found by the id alone.
 pub(crate) fn record_name_with_result(queue: &str, job: &str, id: &str, body: &[u8]) -> String {
     record_name(queue, job, id, Some(body)) + &record_name(queue, job, id, None)
 }
@@ -49,7 +49,7 @@ pub(crate) struct Outputs {
     #[serde(skip_serializing)]
     pub is_sent: bool,
     /// If the outputs come from one of the request's `former` records, this is that record's index. Those
-    /// are the job's records from before a rename or a split.
+    /// are the job's records under the earlier names that its `formerly` lists in the config.
     #[serde(skip)]
     pub former: Option<usize>,
 }

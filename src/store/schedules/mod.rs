@@ -80,6 +80,7 @@ impl Store {
         self.run_schedule_script("published", name, schedule, due).await.map(drop)
     }
 
+    /// The tick that was published most recently. If the clock has gone back, that may not be the highest one.
     pub async fn last_tick(
         &self,
         name: &str,

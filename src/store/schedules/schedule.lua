@@ -49,7 +49,8 @@ local function note_fired()
   ranges[#ranges + 1] = { from = due, to = due }
   table.sort(ranges, function(one, other) return one.from < other.from end)
   if #ranges > MAX_RANGES then
-    -- Joining two ranges gives up the times between them, so these are far from the present.
+    -- The times between two joined ranges count as fired. So the lowest two are joined if they end by `due`, and
+    -- otherwise the highest two, which lie furthest ahead.
     local at = ranges[2].to <= due and 1 or #ranges - 1
     ranges[at].to = table.remove(ranges, at + 1).to
   end

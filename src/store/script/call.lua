@@ -30,8 +30,9 @@ local commits, held_locks, labels, writes, operations, acquires, probes, wanted_
 context.changed = changed
 
 -- This write finds out whether Redis is out of memory. New requests are then turned away, while those
--- that hold keys can still finish. It also covers the tokens that the call is likely to give out.
--- `position` is only the token of the call's position. `context.closed` says why no new request is granted.
+-- that hold keys can still finish. `context.closed` says why no new request is granted.
+-- The write stores `position` as the namespace's last token. That leaves room for one token for each new request,
+-- and is raised below if the call gives out a higher one.
 local position = math.max(context.last_token + 1, context.now_us) + #acquires
 context.position = position
 local probe = redis.pcall("HSET", KEYS[1], "token", context.integer(position))
@@ -60,6 +61,7 @@ if #added_receipts + #removed_receipts + #released_receipts > 0 then
   taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
 end
 
+-- `granted` has the indexes in `acquires` of the bulk grants, `tokens` their fences, and `values` their state.
 local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
 if #commits > 0 then
   committed, ended, others = uncontended.commit(commits, held_locks, labels, writes)

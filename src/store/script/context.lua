@@ -8,8 +8,8 @@ local context = {
   prefix = string.sub(KEYS[1], 1, -#"meta" - 1),
   session = ARGV[2],
   now_us = clock[1] * 1000000 + clock[2],
-  -- While no new request is granted, this says why: "full", "paused" or "migrating". Only a full Redis still serves
-  -- the requests that stand in line.
+  -- While no new request is granted, this says why: "full" (out of memory), "paused" or "migrating". Requests that
+  -- already stand in line can still be granted if it is "full", but not otherwise.
   closed = false,
   -- The latest expiry that this call has given to a request of its session.
   session_expires = 0,

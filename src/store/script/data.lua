@@ -34,8 +34,8 @@ end
 function verbs.scan_records(operation)
   local found = {}
   local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
-    -- A job with the default id has its record under the name for its id, and tagged with the name for its id
-    -- and body. The two together are the record's full name. Other records have an empty tag.
+    -- The record of a job with the default id has a name in two halves: one for its id and body, and one for its id
+    -- alone. It is stored under the second half, with the first as its `tag`. Other records have an empty tag.
     if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
   end)
   return { cursor or "", found }

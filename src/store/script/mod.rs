@@ -48,6 +48,7 @@ pub(super) const MAIN_SOURCE: &str = lua_files!("call.lua", {
 const JOIN_SOURCE: &str = lua_files!("../session/join.lua", {
     "script": ["context", "migration"], "state": ["expiries"], "durability": ["loss"],
 });
+/// The script that makes a write before a WAIT, and says how many of Redis's replicas must confirm it.
 const REPLICATION_SOURCE: &str = lua_files!("../durability/replication.lua", {
     "script": ["context"], "durability": ["loss"],
 });

@@ -27,7 +27,7 @@ function operations.acquire(request)
   return lines.grant_or_queue(request, kept)
 end
 
--- Extends a live request, whether it holds or waits; safe to repeat.
+-- Renews the lease of a live request, whether it holds or waits; safe to repeat.
 --   owner, waiting (the caller has not seen a grant), partial (the token of its "partial" answers, and
 --   how many keys' state they had)
 -- Answers "held", or "lost". A caller that is waiting gets any answer of `acquire` instead of "held":

@@ -67,8 +67,8 @@ pub(in crate::store) struct ScriptAnswer {
     pub record: ByteBuf,
     /// The lock in whose line the request waits.
     pub line: String,
-    /// When a waiting request should ask again. An ordered queue's notice has the length of the previous turn
-    /// here.
+    /// When a waiting request should ask again. A notice that a place of an ordered queue has its turn reuses two
+    /// fields: `token` is the place, and this is how long the place before it had its turn.
     pub retry_ms: u64,
     /// A limit's rate is all that holds the request back.
     pub paced: bool,

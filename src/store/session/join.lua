@@ -92,7 +92,8 @@ local function continue_on_other_primary(has_gone_back)
   if meta.migration then import("migration").begin() end
 end
 
--- A new primary may have missed the time in which a longer lease was renewed, so none is forgotten here.
+-- `loss.pause` waits for the stored `longest_lease`, which a join may raise but never lowers. It can look out of date
+-- on a new primary that has only missed the latest reports of it.
 if caller.longest_lease > context.number("longest_lease") then loss.note_lease(caller.longest_lease) end
 local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
 if not meta.epoch then

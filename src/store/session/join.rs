@@ -24,6 +24,7 @@ impl Session {
             seen: Position,
             /// The latest commit that is confirmed. Redis has lost data if it lacks this.
             commit: Position,
+            /// A confirmed commit has set state in the namespace, so a loss of data may have taken state.
             has_state: bool,
             /// The epochs whose last tokens the script returns, which tell what writes have survived.
             epochs: Vec<u64>,

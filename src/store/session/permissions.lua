@@ -27,7 +27,8 @@ for _, word in ipairs(ARGV) do
 end
 -- The check of a key uses SET and GET, so a forbidden command could make every key look forbidden.
 if #commands == 0 then
-  -- A user may be held to some keys of state; a job that needs others fails alone.
+  -- The keys that hold state are not checked. A user may be allowed only some of them, and then only the jobs that
+  -- need the others fail.
   local kinds = { "session:", "sessions", "records:", "receipts", "outputs", "taken", "proof:", "id:", "cancelled", "expiries", "epochs", "witnesses" }
   for _, kind in ipairs(kinds) do
     local name = prefix .. kind

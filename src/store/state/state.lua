@@ -3,7 +3,7 @@
 -- Redis undoes nothing when a script fails. So a commit writes state only with SET and DEL, which no
 -- key's type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
 -- Its first write may still raise, and no later one does. That write is the *proof*, by which a repeat of the commit
--- finds that it has been made.
+-- finds that it has been made. It is a RECEIPT if the commit has one, and otherwise a PROOF.
 
 local context = import("context")
 local call, try, meta = redis.call, redis.pcall, context.meta
@@ -61,7 +61,7 @@ end
 
 local is_any_taken
 
--- Whether a redelivery has taken the place of one of the commit's jobs, which may then have no effect. The
+-- Whether a redelivery has taken over from one of the commit's jobs, which must then have no effect. The
 -- namespace's `meta.taken_until` is set only while some delivery is marked as taken, so most commits check nothing.
 function state.is_taken(writes, first, last)
   if is_any_taken == nil then is_any_taken = meta.taken_until and import("receipts").is_any_taken() end

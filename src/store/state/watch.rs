@@ -92,7 +92,8 @@ impl Watch {
         let mut read = None;
         if announced.last().is_none_or(Vec::is_empty) {
             read = Some(get.query_async(connection).await?);
-            // Announcements that came before the answer are older than it, and later ones are newer.
+            // An announcement that has arrived meanwhile may be older or newer than the value that was read.
+            // That value is then dropped, so that no values are returned out of order.
             if drain_messages(messages, &mut announced)? > 0 {
                 read = None;
             }

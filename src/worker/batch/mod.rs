@@ -2,7 +2,8 @@
 //! passes through here. Admission decides which jobs share a call.
 //!
 //! `reply` splits the one reply into a reply for each job. One of the jobs carries all that the batch
-//! sends, and `ack_order` has that job acked first where a crash could otherwise lose those messages.
+//! sends. Where no record keeps those messages, a crash before they are sent must have all the jobs run again,
+//! so `ack_order` has that job acked first.
 
 pub(super) mod ack_order;
 pub(super) mod reply;

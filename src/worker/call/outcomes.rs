@@ -59,7 +59,8 @@ pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> PerJob<Outcom
 /// What it means for one job of a batch that the call as a whole has not succeeded.
 fn share_of(outcome: &Outcome, member: &CalledJob) -> Outcome {
     match outcome {
-        // Nothing tells which job is to blame, so none spends an attempt.
+        // Nothing tells which job is to blame, so none spends an attempt. The batch's halves run by themselves,
+        // and are halved again until a job fails alone.
         Outcome::Retried { cause, .. } | Outcome::Dead { cause, .. } => {
             Outcome::RunAgain(RerunCause::BatchFailed(cause.error.clone()))
         }

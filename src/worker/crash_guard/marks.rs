@@ -16,7 +16,7 @@ use crate::store::Store;
 
 /// The pause between two looks at whether another replica's run of a job has crashed too.
 pub(in crate::worker) const VERDICT_WAIT: Duration = Duration::from_millis(500);
-/// A job that has caused this many crashes becomes a dead letter.
+/// A job that was running alone in this many crashes becomes a dead letter.
 pub(in crate::worker) const MAX_CRASHES: u32 = 3;
 /// A job that was running in this many crashes runs alone.
 const CRASHES_TO_RUN_ALONE: usize = 2;
@@ -88,7 +88,8 @@ impl CrashGuard {
         store.map_or_else(|| Self::Files(std::env::temp_dir().join(folder)), Self::Redis)
     }
 
-    /// Each crash spends an attempt, so a job with few `attempts_left` is dead before `MAX_CRASHES`.
+    /// Each crash in which the job ran alone spends an attempt, so a job with few `attempts_left` is dead before
+    /// `MAX_CRASHES`.
     pub async fn read_history(&self, fingerprint: String, attempts_left: u32) -> CrashHistory {
         let (mut crashes, mut crashes_alone, mut may_still_run) = (0, 0, false);
         let mut count = |ran_alone: bool| {

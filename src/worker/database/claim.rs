@@ -25,7 +25,8 @@ pub(super) fn receipt_of(delivery: &Delivery) -> Receipt {
     Receipt::new(delivery.lineage(), delivery.is_redelivered())
 }
 
-/// Makes a claim, and puts its text into the document. `records` names the job's records, its own first.
+/// Makes a claim, and puts its text into the document. `records` has the name of the job's record, and then those
+/// of its records under the former names that `formerly` lists.
 pub(crate) fn add_claim(
     document: &mut JobDocument,
     records: &[String],
@@ -72,7 +73,7 @@ pub(in crate::worker) async fn run_under_claim(
     let Ok(revoked) = revoking.await else { return (result, ClaimResult::Unknown) };
     match &revoked {
         // Under autocommit the handler's writes are not in one transaction with its commit. So the later jobs of
-        // this name are made to wait.
+        // this name wait until the replica is restarted.
         RevokeAnswer::Committed(commit) if commit.is_autocommit => {
             session.note_autocommit(claim.job_name());
         }

@@ -25,7 +25,8 @@ pub(in crate::worker) async fn end_unless_done(
         // again could fail, and hand the job back to be run.
         Outcome::Dead { cause, .. } => cause.reason != DeathReason::Uncommitted,
         Outcome::Cancelled => true,
-        // An overtaken job was the last of its burst, so it may have run before a later job started.
+        // A debounced job is *overtaken* if it was the last of its burst, but a later job with its debounce key has
+        // started since. An earlier run of it may therefore still have a claim.
         Outcome::Superseded => job.debounced.as_ref().is_some_and(|it| it.is_overtaken()),
         _ => false,
     };

@@ -60,7 +60,8 @@ pub(in crate::worker) async fn give_number(
         return Ok(deferred(UNORDERED, Duration::ZERO));
     }
     let message_id = message.properties.message_id.as_deref();
-    // With no message id, an equal message is a later job, and only a redelivery is the same one.
+    // With no message id, an equal message is a later job. The lineage's id then stands in, as it differs even
+    // between equal messages.
     let sender_id = message_id.unwrap_or(&delivery.lineage().id);
     // Under this name Redis keeps a remembered job's number, so that the same job gets it again.
     let name = |record: &str| digest(&[record.as_bytes(), sender_id.as_bytes(), &message.body]);

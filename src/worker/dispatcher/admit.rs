@@ -39,7 +39,8 @@ impl Dispatcher {
         self.last_job_id += 1;
         let (id, shared) = (self.last_job_id, &self.shared);
         self.admission.delivered(id, queue, bytes);
-        // A delivery with any other purpose is acked only when its channel closes, which may take long.
+        // Decoding another body could crash the daemon, which would cost this message one of its last deliveries.
+        // Decoding pauses only for `Run`, as other deliveries are acked when their channel closes, which may take long.
         if delivery.is_near_delivery_limit() && delivery.purpose() == DeliveryPurpose::Run {
             shared.decoders.pause_until_ack(&mut delivery);
         }
@@ -167,8 +168,8 @@ fn needs_of(job: &Job, job_type: &JobType) -> Needs {
         runs_alone: alone,
         waiting_since: waiting_since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
         max_wait: settings.max_wait(),
-        // A job that starts after this long can still run to its timeout before the broker's ack timeout.
-        // A job that has waited longer is replaced with a copy.
+        // A job that has waited this long is replaced with a copy. It may wait for half of what its own timeout leaves
+        // of the broker's ack timeout, but for a tenth of the ack timeout at least.
         max_hold: (ack_timeout.saturating_sub(*settings.timeout) / 2).max(ack_timeout / 10),
     }
 }

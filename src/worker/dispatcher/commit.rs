@@ -60,10 +60,11 @@ impl Dispatcher {
     ) -> Result<(), Missing> {
         let group = self.groups.get_mut(group_id)?;
         let (jobs, job_type) = (std::mem::take(&mut group.committing), group.job_type.clone());
-        // Such a job is done whatever Redis says: it has committed in its database, and only this
+        // A job with a database is done whatever Redis says: it has committed there, and only this
         // replica has its reply.
         let is_done_anyway = job_type.database().is_some();
-        // It also commits while Redis has lost data, and its place comes back if that data is restored.
+        // Such a job also commits while Redis has lost data. Restoring that data would bring its place back, so the
+        // place does not count as freed then, and is freed again when the job is settled.
         let is_data_lost = self.durability.as_ref().is_some_and(|latest| latest.borrow().is_lost());
         let mut falls_back_to_lease = None;
         for id in jobs {

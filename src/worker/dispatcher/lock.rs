@@ -12,8 +12,8 @@ use crate::worker::outcome::Outcome;
 use crate::worker::receipts::effects::duplicate_outcome;
 
 impl Dispatcher {
-    /// Begins a group with the request of its `first` job. `keeps` has the indexes of the locks that the replica
-    /// has just had and may keep, even if other replicas wait for them.
+    /// Begins a group with the request of its `first` job. `keeps` has the indexes, among the request's write
+    /// locks, of those that the replica has just had and may keep, even if other replicas wait for them.
     pub(super) fn request_locks(
         &mut self,
         id: GroupId,

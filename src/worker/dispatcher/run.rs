@@ -211,7 +211,8 @@ impl Dispatcher {
                 log.note_run(job.spent_attempts + 1, handler.started, self.now);
             }
             if let Outcome::Done(success) = &mut outcome {
-                // The ids are committed, as a redelivery with no id or another name would derive others.
+                // The outputs get their ids before the commit stores them. A redelivery may have to send them again,
+                // and could derive other ids if its message has no id or its job type has been renamed.
                 give_ids(job, &mut success.outputs);
                 if let (Some(group), CommitTarget::RedisGrouped) = (group, &job_type.commit_target)
                 {

@@ -71,7 +71,8 @@ impl Dispatcher {
         let durability = self.durability.as_mut()?.borrow_and_update();
         let replication = durability.replication(job.redis_position?);
         if replication == Replication::Pending {
-            // While most of the held jobs have yet to run, the replica has work enough for a short wait.
+            // An urgent confirmation is asked for at once, and any other within some milliseconds. That delay is
+            // affordable while more jobs have yet to end (`jobs`) than wait here.
             let is_urgent = self.unreplicated.len() >= self.jobs.len();
             job.store()?.want_confirmation(is_urgent);
         }

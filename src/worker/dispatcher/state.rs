@@ -86,7 +86,8 @@ pub(super) struct Call {
 pub(super) struct QueueState {
     /// The way to the queue's intake, while that is connected.
     pub commands: Option<UnboundedSender<IntakeCommand>>,
-    /// The window cannot be resized, only stopped and started.
+    /// The window cannot be resized, only stopped and started. That is so for a queue that has a single active
+    /// consumer or is auto-delete.
     pub has_fixed_window: bool,
     /// The queue is connected, and neither paused nor draining.
     pub is_open: bool,

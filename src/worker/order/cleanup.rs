@@ -25,8 +25,8 @@ const EMPTY_CHECKS: u32 = 3;
 pub(in crate::worker) struct OrderCleanup(HashMap<String, AbortOnDropHandle<()>>);
 
 impl OrderCleanup {
-    /// Starts the tasks that are not running. This must be called whenever the controls change, as a
-    /// queue's first sequencer changes their version.
+    /// Starts the tasks that are not running. This must be called whenever the controls' version changes. A queue's
+    /// first sequencer changes it, so that replicas which do not order the queue learn that it has places.
     pub fn start_tasks(&mut self, shared: &Arc<Shared>) {
         self.0.retain(|_, task| !task.is_finished());
         for (name, _) in shared.config().work_queues().filter(|(_, queue)| !queue.is_sequenced()) {

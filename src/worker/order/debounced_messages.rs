@@ -87,6 +87,7 @@ impl DebouncedMessages {
             if let Some(previous) = &previous {
                 previous.numbered.cancelled().await;
             }
+            // The deferral that `give_number` returns is acked only once the key's previous message is settled.
             let ack_after = previous.as_ref().map(|previous| previous.settled.clone());
             let outcome = match job.outcome.take() {
                 // An earlier message of the key may have been handed back with no number.

@@ -57,7 +57,8 @@ pub(in crate::worker) async fn keep_sequencing(shared: Arc<Shared>, queue: usize
     while shared.draining.run_until_cancelled(await_lease(&context)).await.is_some() {
         let began = Instant::now();
         let mut ended = run_term(&context, &mut turns).await;
-        // The bodies' sizes call for other windows, which take a new term under the same lease.
+        // The windows on the waiting and parked jobs follow the size of the message bodies. To change one takes a
+        // new connection, and so a new term, but the lease is kept.
         while let Err(SequencerError::WindowChanged) = ended {
             ended = run_term(&context, &mut turns).await;
         }
@@ -137,8 +138,8 @@ async fn run_term(
     turns: &mut TurnNotices,
 ) -> Result<(), SequencerError> {
     let opening = async {
-        // Each term counts against the delivery limit of the messages that it holds, so no term begins
-        // while the broker would block its publishes.
+        // During an alarm a sequencer could forward nothing. The messages that it took would go back to the queue
+        // when its term ended, each one delivery nearer to its delivery limit. So no term begins then.
         while context.shared.broker.is_blocked() {
             context.status().note_failure(BrokerError::Blocked.to_string());
             sleep(TICK).await;

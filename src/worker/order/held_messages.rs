@@ -63,7 +63,8 @@ const BEHIND_HALT: Stage = Stage::Waiting { ahead: u64::MAX };
 struct HeldMessage {
     source: SequencerSource,
     stage: Stage,
-    /// When the message must be out of the producers' queue, whose limits leasehold does not set.
+    /// When a message of the producers' queue that still waits is moved to the waiting queue, so that it reaches
+    /// neither the broker's ack timeout nor its delivery limit. It is `Time::MAX` for the other sources.
     leaves_at: Time,
 }
 
@@ -309,7 +310,8 @@ impl HeldMessages {
         }
     }
 
-    /// Moves out all waiting jobs of the producers' queue, as its bodies have used up their bytes.
+    /// Moves out all waiting jobs of the producers' queue. This is called when the bodies held from that
+    /// queue exceed its budget of bytes.
     pub fn make_room_for_bodies(&mut self) {
         if self.sources[SequencerSource::Queue as usize].waiting > 0 {
             self.make_room(SequencerSource::Queue, 0);

@@ -79,9 +79,9 @@ pub(super) async fn match_redelivery(
     receipt: &mut Receipt,
     delivery: &mut Delivery,
 ) -> Result<(), StoreError> {
-    // This waits for as long as Redis answers. To end the term instead would use up the deliveries of all
-    // its messages while Redis lacks data. A lineage `is_unmatched` until Redis has said which earlier delivery
-    // a producer's redelivered message repeats.
+    // Redis answers that it cannot decide yet while it lacks data, which may last until the operator acts. We keep asking
+    // then, and give up only when a call fails. Giving up ends the term, and each new term has all held messages
+    // delivered again, which would soon take them past their delivery limit.
     if delivery.lineage().is_unmatched
         && let RedeliveryMatch::Undecided =
             find_match(shared, receipt, delivery, |is_answering| is_answering).await

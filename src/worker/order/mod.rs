@@ -14,7 +14,8 @@
 //!
 //! - `election`: becoming the sequencer. `context` has what outlasts a term.
 //! - `sequencer`: the loop of one term, with its calls to Redis and its publishes.
-//! - `held_messages`: deciding where each message goes. `rotation` reaches a job in the middle of a queue.
+//! - `held_messages`: deciding where each message goes. `rotation` reaches a job in the middle of a queue,
+//!   by moving the jobs before it to the back.
 //! - `message_summary`: what the sequencer reads from a message.
 //! - `debounced_messages`: numbering debounced jobs.
 //! - `windows`: the size of each source's window.

@@ -23,7 +23,8 @@ impl QueueRotation {
         Self { sought: places.into_iter().collect(), ..Self::whole(2 * messages) }
     }
 
-    /// A rotation that seeks no place, and ends after it has read this many messages.
+    /// A rotation that seeks no place, and ends after it has read this many messages. The sequencer makes one when
+    /// Redis asks it to read all waiting and parked jobs.
     pub fn whole(messages: usize) -> Self {
         Self { sought: FxHashSet::default(), oldest_passed: None, reads_left: messages }
     }

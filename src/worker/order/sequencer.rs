@@ -77,8 +77,8 @@ struct SequencedMessage {
     summary: MessageSummary,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
-    /// Redis is to create the place if it is missing, as the place is from this term or is not above
-    /// `Sequencer::epoch`.
+    /// Redis is to create the place if it is missing. Either this term has given the place out, or it is not above
+    /// `Sequencer::epoch`, so that Redis has dropped it while its message was waiting or parked.
     is_new: bool,
     /// The callbacks that wait for the ack of the job's local delivery, if it had one. They move to the real ack.
     watchers: Vec<AckWatcher>,
@@ -236,6 +236,7 @@ impl<'a> Sequencer<'a> {
                 Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
                 // A notice of the place 0 says that a step would give more places their turn. A notice is not final
                 // if Redis has replicas, as they may lack the commit that it tells of. A step then asks again.
+                // `after` is how long the job before this place held its keys.
                 Some((place, after)) = turns.next() => {
                     if place == 0 {
                         self.pending_updates.wants_survey = true;
@@ -516,8 +517,8 @@ impl<'a> Sequencer<'a> {
         Ok(())
     }
 
-    /// Has Redis told of a message's move, after which the message is acked. One with no place is acked at
-    /// once.
+    /// Queues a message's move for a step to tell Redis, after which the message is acked. One with no place is
+    /// acked at once.
     fn note_sent(&mut self, id: MessageId, to: Option<SequencerSource>) {
         match self.messages.get(&id) {
             Some(message) if id.0 > 0 => self

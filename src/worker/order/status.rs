@@ -11,7 +11,8 @@ use crate::worker::unsettled::UNREADY_AFTER;
 pub(in crate::worker) struct SequencerStatus {
     /// The size of the messages that the sequencer holds.
     held_bytes: AtomicUsize,
-    /// Since when the replica has had the sequencer's lease and been unable to forward jobs, and why.
+    /// Since when the replica has been unable to forward jobs, and why. It is set only while the replica has the
+    /// sequencer's *lease*, by which Redis picks the replica that is to be the sequencer.
     failure: Mutex<Option<(Instant, String)>>,
 }
 

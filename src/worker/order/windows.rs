@@ -2,9 +2,9 @@
 //! are the producers' queue (`Queue`), the queue of jobs with a long wait for their turn, and that of parked jobs.
 //!
 //! The window on the producers' queue never changes: after a crash, RabbitMQ keeps the order of what it
-//! takes back only for a consumer with the same prefetch. Once that queue's bodies exceed their bytes, the
-//! sequencer stops reading, and moves waiting jobs out. They go to the other two sources, whose windows
-//! therefore follow the size of the bodies.
+//! takes back only for a consumer with the same prefetch. Once the bodies held from that queue exceed its
+//! share of the byte budget, the sequencer stops reading, and moves waiting jobs out. They go to the other two
+//! sources, whose windows therefore follow the size of the bodies.
 
 use crate::job::SequencerSource;
 

@@ -62,7 +62,8 @@ pub(crate) enum Deferral {
         /// The number that the sequencer has given the job, which tells the later jobs of a burst from the earlier.
         number: u64,
         wait: Duration,
-        /// The ack waits for this token, which is cancelled once the key's previous message is settled.
+        /// The ack waits for this signal, which fires once the previous message with the same `debounce` key is
+        /// settled. So the messages of a key are acked in order.
         ack_after: Option<CancellationToken>,
     },
     /// The handler has answered `defer`.

@@ -24,7 +24,8 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRe
     LockRequest {
         label: job_label(name, &decoded.id),
         lease: settings.lease(),
-        // A job that was deferred may have fallen back to a lease already, and must not start over.
+        // An optimistic job whose keys keep changing falls back to locking them. A deferred job may have got that
+        // far already, so it locks at once.
         optimistic: settings.locking == Locking::Optimistic
             && job.message().own_headers.deferrals == 0,
         with_state: true,
@@ -66,7 +67,7 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
 
     let (mut names, mut former) = (Vec::new(), Vec::new());
     // With no `id` in the config, a duplicate must have the same body too, but the result is found by the id alone.
-    // The `None` below leaves the body out of the name.
+    // So `record_name_with_result` joins two names, one with the body and one without. `None` leaves the body out.
     if is_remembered && settings.id.is_none() {
         names.push(record_name_with_result(queue, name, id, &message.body));
     } else if is_remembered || keeps_result {

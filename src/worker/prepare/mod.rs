@@ -147,7 +147,8 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
         return Some(Outcome::Deferred(Deferral::NotDue(wait)));
     }
     // A delivery must be copied if it is near its delivery limit, or was taken only to be passed on to others.
-    // A debounced job that has no number yet is about to be copied anyway, and must not pass for new.
+    // A debounced job that has no number yet is exempt, as the sequencer copies it when it numbers it. From the back
+    // of the queue it would get a higher number than the jobs that were sent after it, and supersede them.
     let debounce_key = decoded.debounce_key.take();
     let is_unnumbered =
         debounce_key.is_some() && job.message().own_headers.debounce_number.is_none();

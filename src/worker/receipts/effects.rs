@@ -16,7 +16,8 @@ use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
 use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
 
-/// A redelivery cannot be run, acked and forgotten in less time than this.
+/// If storing an effect takes this long, the broker is asked whether the delivery is still ours. In less time, a
+/// redelivery cannot have run, been acked and had its receipts removed.
 const LATE_RECEIPT: Duration = Duration::from_millis(500);
 /// How often a job that is being settled checks whether the broker has taken its delivery back.
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
@@ -79,7 +80,7 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
 pub(in crate::worker) async fn confirm_duplicate(job: &Job) -> Result<(), GaveUp> {
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = job.database().is_some() || job.request.duplicate_record().is_some();
-    // A job that is not runnable has no lock request, which would say whether it has a record.
+    // A job is runnable once it has passed decoding. Until then its lock request is empty, so `has_record` is unsure.
     let receipt = job.receipt.as_ref().filter(|_| job.is_runnable && !has_record);
     // There is an effect to confirm only for a redelivery that may have been matched with an equal message.
     match receipt.and_then(Receipt::note_duplicate) {
@@ -108,8 +109,8 @@ pub(in crate::worker) async fn unsent_outputs(
     // A job whose keys may have state waits while Redis has lost data.
     let needs_state = job.job_type.as_ref().is_some_and(|job_type| job_type.needs_state);
     let mut is_unsent = retry_redis_unless_lost(job, needs_state, may_be_unsent).await?;
-    // The delivery that committed may be about to release the receipts of these follow-ups. If it has
-    // not done so by the time that ours are in Redis, the follow-ups stay known.
+    // A follow-up that is sent twice is applied once only while it has a receipt, and the delivery that committed may
+    // be about to release those. So we add our own, and then check that the outputs still count as unsent.
     if let Some(receipt) = job.receipt.as_ref().filter(|_| is_unsent && !outputs.enqueue.is_empty())
     {
         confirm_effect(job, receipt.keep_follow_ups(follow_up_receipts(job, &outputs))).await?;

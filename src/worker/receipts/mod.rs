@@ -18,7 +18,8 @@ use crate::config::{Config, JobConfig};
 use crate::job::{Lineage, digest};
 use crate::store::{CopyRecord, MatchRules, Outputs, Receipt, ReceiptRelease, Store};
 
-/// A record that lasts this long outlasts a delivery whose replica has not noticed that it is gone.
+/// A replica may still run a delivery that the broker has taken back and redelivered. A `remember` of at least this
+/// is trusted to outlast that, so the job's record makes a duplicate of whichever of the two comes second.
 const LONG_REMEMBER: Duration = Duration::from_secs(600);
 /// A delay queue that is not sure to have passed a message on does so again some minutes later.
 const DELAYED_TWICE_WITHIN: Duration = Duration::from_secs(3600);
@@ -42,8 +43,8 @@ pub(super) fn open(
     }
     // A copy is given a message id if its first message had none, and such an id identifies nothing.
     let has_id = has_id && (settings.id.is_some() || !delivery.lineage().is_copy);
-    // The sequencer gives a debounced message that has no number a new one, so it supersedes any copy of an
-    // equal message. Only the sequencer receives such a message.
+    // Only the sequencer receives a debounced message that has no number yet, and it gives that the next number.
+    // A higher number supersedes a lower one, so equal messages may count as one job even without an id.
     let is_unnumbered =
         settings.debounce.is_some() && delivery.message().own_headers.debounce_number.is_none();
     // These say how Redis matches a redelivery. With `has_id`, equal messages are one job. With `is_remembered` or

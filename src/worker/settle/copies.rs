@@ -72,8 +72,8 @@ async fn republish(
     headers.traceparent = job.span.traceparent().or(headers.traceparent);
     headers.expires = job.timing.expires.or(headers.expires);
     publish_copy(sender, label, |this_try| {
-        // `delay_to` lengthens a short delay if the queue has been full for a while, so a delay queue takes the
-        // copy.
+        // A copy with no delay goes straight to the work queue, which may be full. Once it has been refused for a
+        // while, `delay_to` gives it a short delay, so that it waits for room in a delay queue.
         job.shared.broker.republish(queue, &job.delivery, &headers, this_try.delay_to(queue, delay))
     })
     .await

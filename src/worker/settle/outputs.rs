@@ -37,8 +37,9 @@ pub(super) async fn send_outputs(
     }
 }
 
-/// Finds a follow-up that has its parent's own name and id, and so will be dropped as a duplicate. That
-/// fails the attempt of any other job, but a job with a database has committed before its outputs are seen.
+/// Finds a follow-up that has its parent's own name and id, and so will be dropped as a duplicate. A job with
+/// no database fails its attempt for that, before it commits. A job with a database has committed before its outputs
+/// are seen, so it becomes a dead letter instead.
 fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<DeathCause> {
     // Only a job with a database is checked.
     job.database()?;

@@ -42,7 +42,8 @@ pub(super) async fn end_place(
         return Ok(());
     };
     let queue = job.queue_name();
-    // With `needs_state`, the calls below also wait while Redis has lost data, as a restore would undo them.
+    // If any job of the queue may have state, the calls below also wait while Redis has lost data. What they
+    // wrote meanwhile would be gone once the operator puts the data back.
     let (places, needs_state) = (store.places(queue), job.config.needs_state(queue));
     let reason = outcome.failure().map(|cause| cause.reason);
     match place_end(label, reason, job.config.queues[queue].after_dead) {

@@ -37,6 +37,7 @@ pub(super) struct StatusCache {
     /// The latest status, and when it was read.
     pub status: Option<(Instant, Arc<FleetStatus>)>,
     /// When a status last included the search for delay queues that other processes have declared.
+    /// Most leave it out, as the broker logs an error for each such queue that does not exist.
     pub thorough_at: Option<Instant>,
 }
 

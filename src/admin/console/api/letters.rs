@@ -118,7 +118,8 @@ async fn search(
 ) -> ApiResult<Page> {
     let Query(mut selection) = selection?;
     let size = page_size(selection.limit.take());
-    // The task runs to its end even if the caller disconnects, as it may be copying letters.
+    // The task runs to its end even if the caller disconnects. Reading a letter counts towards its delivery limit,
+    // so a search may replace letters with copies, and stopping halfway would leave them out of order.
     let task = tokio::spawn(async move {
         let queue = selection.queue.clone();
         let mut bytes_kept = 0;

@@ -31,7 +31,8 @@ const STATUS_CACHE_TTL: Duration = Duration::from_secs(1);
 /// A status waits this long for a server. The page must get it before `STALE_MS` in health.js has
 /// passed, or the page reports that its replica does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often to look for delay queues that other processes have added. The broker logs each miss as an error.
+/// How often a status is *thorough*, which means that it looks for delay queues that other processes have added.
+/// That is done seldom, as the broker logs an error whenever it is asked for one that does not exist.
 const THOROUGH_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOCKS: usize = 200;
 const MAX_HOLDERS_OR_WAITERS: usize = 20;
@@ -148,7 +149,8 @@ async fn locks(State(api): ApiState, filter: QueryInput<LocksRequest>) -> ApiRes
 
 async fn job(State(api): ApiState, request: QueryInput<JobRequest>) -> ApiResult<JobSearchResult> {
     let Query(JobRequest { job, id, quick }) = request?;
-    // The task runs to its end even if the caller disconnects, as it may be copying letters.
+    // Reading dead letters replaces them with copies if they are near their delivery limit. The search has a task of
+    // its own, so that a caller who disconnects cannot stop it between making a copy and removing the original.
     let task = tokio::spawn(async move {
         let on_progress =
             letters::progress_recorder(&api, LetterKind::Dead, &api.client.job_config(&job)?.queue);

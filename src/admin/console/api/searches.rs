@@ -18,6 +18,7 @@ use crate::client::{Listing, ReadProgress};
 use crate::error::Error;
 
 const MAX_KEPT: usize = 4;
+/// The route that keeps a search calls `Searches::forget` for it after this long.
 pub(super) const SEARCH_TTL: Duration = Duration::from_secs(30 * 60);
 const MAX_GROUPS: usize = 50;
 

@@ -53,7 +53,7 @@ function list({ locks, total }, replicas) {
   const name = ({ kind, key }) => (kind === "key" ? link("state", { key }, code(key)) : [code(key), " ", badge("faint", kind)]);
   const rows = table(locks, (lock) => `${lock.kind} ${lock.key}`, [
     ["Key", name],
-    // A lock with no holder is listed because somebody waits for it.
+    // A lock with no holder is listed because somebody waits for it. If it is a limit, its rate holds them back.
     ["Held by", (lock) => requestList(lock, lock.holders, lock.held_by, lock.kind === "limit" ? "its rate" : "kept for the first in line")],
     ["Waiting, in order", (lock) => requestList(lock, lock.waiters, lock.awaited_by, "nobody")],
   ]);

@@ -38,7 +38,7 @@ function queues({ queues, replicas, uses_redis, redis_error }) {
     ["State", queueState],
     ["Ready", (queue) => count(queue.ready), "right"],
     ["Delayed", linked("delayed"), "right"],
-    // While a reader holds dead letters, the count would leave them out.
+    // Whoever reads dead letters holds them unacked meanwhile, and the broker's count leaves those out.
     ["Dead", (queue) => (queue.dead_being_read ? "being read" : linked("dead")(queue)), "right"],
     ["Replicas", (queue) => (uses_redis && !redis_error ? count(activeReplicas(queue)) : "?"), "right"],
     ["", (queue) => canPause(queue) && button(queue.paused ? "Resume" : "Pause", () => runAction(() => togglePause(queue))), "right"],

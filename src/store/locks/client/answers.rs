@@ -173,8 +173,8 @@ impl LockClient {
         self.events.push((id, LockEvent::Committed(committed)));
     }
 
-    /// Handles a notice. `is_in_reply` says that it came with the answers to a call, and counts as they
-    /// do.
+    /// Handles a notice. `is_in_reply` says that it came in the reply to a call that lacks no confirmation from
+    /// Redis's replicas, so it can be trusted like an answer.
     pub(super) fn on_notice(&mut self, mut notice: ScriptAnswer, is_in_reply: bool) {
         let Some(id) = self.id_of(&notice.owner) else {
             // The request belongs to another lock client of this session.

@@ -81,7 +81,7 @@ pub(crate) struct LockClient {
     /// The time at which the unsent receipt updates get a call of their own.
     receipts_due: Option<Instant>,
     sent_receipts: Vec<ReceiptUpdate>,
-    /// Every write that the events so far depend on was made by this position.
+    /// Every write that the events so far depend on was made at or before this position.
     position: Position,
     call: Option<BoxFuture<'static, Result<CallResult, StoreError>>>,
     /// The operations of the call that is under way.

@@ -35,8 +35,9 @@ struct PackedRequest<'a> {
     record: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
-    /// The record of a copy that may exist twice: its name, the time in Unix microseconds after which a run
-    /// must have started to count, and its name in the older layout of our Redis keys.
+    /// A further record that makes the job a duplicate. It is for a message that can come again after its receipt
+    /// is gone, such as a dead letter that is replayed twice. The tuple has the record's name; a time in Unix
+    /// microseconds, before which a run's record is ignored; and the name that the record had in format 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     copy_record: Option<(String, u64, Option<String>)>,
     /// The job keeps its state in a database, so it runs even while Redis has lost data.
@@ -119,7 +120,7 @@ impl ScriptCall<'_> {
         if is_plain(request) {
             for lock in &packed.writes {
                 self.wanted_locks.text(&[prefix, lock]);
-                // Nobody holds an id for reading.
+                // A job also locks its id, so that two messages of it never run together. Such a lock has no readers.
                 if !lock.starts_with(ID_LOCK) {
                     self.probes.text(&[prefix, "readers:", lock]);
                 }
@@ -130,8 +131,8 @@ impl ScriptCall<'_> {
             packed.state.iter().for_each(|key| self.keys.text(&[prefix, "state:", key]));
         }
         let mut bytes = rmp_serde::to_vec_named(&packed).unwrap_or_default();
-        // The first byte of a map of up to 15 entries holds its length. A request has at most 13, and
-        // the script appends two: `token` and `expires`.
+        // The first byte of a map of up to 15 entries holds its length. A request has at most 13 of its 14
+        // fields, as a job with a database is never optimistic. The script appends two: `token` and `expires`.
         if let Some(length) = bytes.first_mut() {
             *length += 2;
         }

@@ -109,9 +109,9 @@ impl ScriptCall<'_> {
     /// Adds the commit's writes, and returns their number.
     fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
         let before = self.writes.count;
-        // The first write is the commit's proof: a receipt, or else a key for that purpose alone. A commit
-        // that only gives keys back, and keeps its token, must leave no proof: that would pass for the proof
-        // of the commit that is still to come.
+        // The first write is the commit's proof: a receipt, or else a key for that purpose alone. If the job that
+        // still runs has the holder's token, this commit only gives other keys back. It must then leave no proof,
+        // as that would pass for the proof of that job's own commit, which will have the same token.
         let is_followed =
             commit.still_running.as_ref().is_some_and(|(_, token)| *token == holder.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
@@ -121,7 +121,8 @@ impl ScriptCall<'_> {
             self.writes.push(&false);
         }
         for DoneJob { request, outputs, .. } in &commit.jobs {
-            // `of_copy` is a further record, for a message that can come twice although no ack was lost.
+            // `of_copy` is a further record, for a message that can come again after its receipt is gone, as when a
+            // delay queue passes a copy on twice.
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
             for (name, life) in
                 records.chain(request.records.of_copy.iter().map(|copy| (&copy.name, copy.life)))

@@ -105,7 +105,8 @@ pub(in crate::store) struct ScriptCall<'a> {
     released_receipts: List,
     /// The locks that plain commits release.
     released: Vec<String>,
-    /// The locks that new requests keep for this replica, ahead of any waiters. Their lines need not advance.
+    /// The locks that new requests keep for this replica, ahead of any waiters. A lock's *line* here is the list of
+    /// its waiters in Redis. The line of a released lock must advance, unless the lock is kept.
     kept: Vec<String>,
 }
 

@@ -98,6 +98,7 @@ impl Sequencer<'_> {
             Err(error) if self.answered_at.elapsed() >= self.context.lease() => {
                 return Err(error.into());
             }
+            // The status requests and moves are sent again. Lost places are not, as a later survey finds them anew.
             Err(_) => {
                 updates_in_call
                     .status_requests
