@@ -6,15 +6,7 @@
 //! Every call runs on threads apart from the daemon's, so that nothing which a handler does, sends
 //! or prints can delay the renewal of a lease.
 //!
-//! To add a kind of reply, add its variant to `Reply` in `src/job/reply.rs`, and then change:
-//!
-//! - `protocol/reply.rs`, which parses the `outcome` that a program writes;
-//! - `rust/failure.rs`, where a Rust function gives the reply;
-//! - `codes.rs`, if an exit code or an HTTP status can stand for the reply;
-//! - [`Handler::start_call`], if the reply means that the handler is down.
-//!
-//! The worker decides what the reply does to the job. The compiler points at its `match`es on
-//! `Reply`. The Python package and docs/handlers.md also list the replies.
+//! docs/architecture.md lists the files to change for a new kind of reply.
 
 mod breaker;
 mod child;
@@ -53,7 +45,8 @@ use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
 pub(crate) use stop::StopSignal;
 
-/// The longest that a call is expected to take to find that a service which it needs is down.
+/// The longest that a call is expected to take to find that a service which it needs is down. If no
+/// call has replied `unavailable` this long after the breaker's pause, the outage counts as over.
 const TIME_TO_FAIL: Duration = Duration::from_secs(1);
 
 /// The running handler of one job type.

@@ -74,7 +74,8 @@ function verbs.begin_witness(operation)
   -- One position is the settled case. With none there is no witness yet, and with more a write is unfinished.
   local is_due = (is_behind or #positions ~= 1 or is_excused(witness)) and math.abs(context.now - witness.begun_at) >= PERIOD_MS
   if context.meta.loss or not (is_due or operation.is_urgent) then return {} end
-  -- Unless this is urgent, an unfinished write is repeated first. Before any commit the epoch's number stands in.
+  -- Unless this is urgent, an unfinished write is repeated first. Before the first commit the witness names the token
+  -- at which the epoch began. That does as well, since the check only asks whether Redis lists the witness's position.
   if #positions == 0 or is_behind and (#positions == 1 or operation.is_urgent) then
     table.insert(positions, commit > 0 and commit or tonumber(context.meta.epoch))
   end

@@ -22,7 +22,8 @@ pub(crate) struct OrderSummary {
     pub sequencer: Option<String>,
     /// The number of other consumers. The sequencer does not begin before they have left the queue.
     pub other_consumers: u64,
-    /// The last place from before the queue's places were last given out anew. It is not the namespace's epoch.
+    /// The queue's own epoch, which is named by the highest place that was given before it began. Redis may not
+    /// know the places up to that one.
     #[serde(skip_serializing)]
     pub epoch: Option<u64>,
     /// The number of jobs that have their turn: they run, or wait for a slot or a retry.

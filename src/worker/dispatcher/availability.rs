@@ -27,8 +27,8 @@ impl Dispatcher {
             // A handler that is down gets a call now and then, as only a call can show that it is back.
             let has_handler =
                 job_type.handler.is_up() || job_type.handler.ready().now_or_never().is_some();
-            // No job starts while its database is down. Nor does this replica start a job again whose handler has
-            // called `leasehold.commit` outside a transaction, as that handler's writes are apart from its commit.
+            // No job starts while its database is down. This replica also stops a whole job type once its handler has
+            // called the SQL function `leasehold.commit` outside a transaction, as a retry would repeat its writes.
             let has_database =
                 job_type.database().is_none_or(|session| session.allows_start(&job_type.name));
             // `needs_state` says that the type's keys may have state in Redis.

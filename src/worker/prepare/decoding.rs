@@ -113,6 +113,7 @@ async fn decode_on_a_thread(
         let (shared, message) = (shared.clone(), message.clone());
         move || decode(&shared, queue, &message, header_bytes)
     });
+    // Only a bug makes decoding panic. The dead letter then gets the usual reason for a message that cannot be decoded.
     decoding.await.unwrap_or_else(|panic| {
         fail_unread(shared, queue, message, DeathCause::new(DeathReason::Template, panic))
     })
