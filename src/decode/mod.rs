@@ -31,9 +31,10 @@ pub(crate) struct DecodedJob {
 
 /// What a message was to a job that took it under an earlier config.
 pub(crate) struct FormerIdentity {
-    /// The name of the record by which the former job knows a duplicate.
+    /// The name of the record that the job writes when it commits, so that the former job knows a duplicate.
     pub record: String,
-    /// The name under which the record is looked up in Redis. It also finds a record that has a result.
+    /// The name by which Redis is asked for that record. A job with no `id` template is known by its id and body
+    /// together, but its result is stored by its id alone. So for such a job this joins both names, and finds either.
     pub lookup_record: String,
     pub idempotency_key: String,
 }

@@ -37,8 +37,9 @@ impl Breaker {
         Self { outage: Mutex::new(None), time_to_fail }
     }
 
-    /// Whether there is no outage. An outage is over once a call gets through, or no call has
-    /// failed within `time_to_fail` of the end of the last pause.
+    /// Whether the handler counts as up. It does once a call gets through, which ends the outage. It also does if no
+    /// call has failed within `time_to_fail` of the last pause's end. That proves less, so the outage is remembered,
+    /// and a later failure goes on with its longer pauses.
     pub fn is_up(&self) -> bool {
         self.outage
             .lock()
