@@ -40,8 +40,8 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
             events.send(ReplicaEvent::ControlsChanged(controls));
-            // These tasks clean up after queues that are no longer ordered. A queue's first sequencer changes the
-            // controls' version, so this is the time to look.
+            // This starts a clean-up for each queue that our config does not order, in case another config has. A replica
+            // that begins to order a queue changes the controls' version, so we notice that even during a deploy.
             order_cleanup.start_tasks(&shared);
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };
@@ -145,6 +145,7 @@ pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
         running,
         lines,
         youngest_run_ms,
+        // This counts the Redis servers that have the latest writes, the primary included.
         redis_copies: shared.store.as_ref().map_or(0, Store::copies),
     }
 }

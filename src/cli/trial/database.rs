@@ -63,6 +63,7 @@ impl<'a> IssuedClaim<'a> {
             // This notes that no outputs are left to send, so the job's rows need only last for `remember`.
             self.call(|| self.database.confirm(self.claim.rows(), job.remember(), SEPARATELY))
                 .await?;
+            // A retry would repeat such a handler's writes, so a daemon runs no more of its jobs until it is restarted.
             if commit.is_autocommit {
                 return Err(Error::other(
                     "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \

@@ -97,7 +97,8 @@ fn require_cert_with_key(section: &str, tls: &TlsConfig) -> ValidationResult {
 
 impl Config {
     pub(super) fn validate(&self) -> ValidationResult {
-        // A blank value is refused where the key's default would be unsafe, as with `id` or `write`.
+        // A YAML key with nothing after its colon takes its default. That is refused where the default would be unsafe,
+        // as with `id` or `write`.
         self.validate_blank_keys()?;
         require_plain_name("namespace", &self.namespace)?;
         self.validate_servers()?;
@@ -114,6 +115,7 @@ impl Config {
         ] {
             require_range(format!("bounds.{name}"), size, BYTE_BOUND)?;
         }
+        // `held` bounds the bytes of all bodies in memory. Its upper limit only keeps sums of sizes from overflowing.
         require_range("bounds.held", bounds.held, Size(1024)..=Size(usize::MAX / 2 + 1))?;
         // A Redis command names up to three Redis keys for each of a job's keys, and Lua passes at most
         // 8,000 arguments.
