@@ -217,6 +217,7 @@ impl Window {
         // With a slot idle, the held jobs cannot use it, so the window grows to reach others. It does so before it is
         // full, as a nearly full window lets in only a few jobs at a time.
         let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
+        // Deliveries of a replaced window count in `held` too. If they already fill the widest window, this one stays small.
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
         // Each step costs a subscription, so it must double the size or reach a bound.

@@ -70,8 +70,8 @@ use queues::work_queue::WorkQueue;
 pub(crate) use queues::work_queue::{QueueDepth, dead_queue_name};
 pub(crate) use witness::WitnessExchanges;
 
-/// The handle to RabbitMQ, which connects when it is first used. A method that publishes returns
-/// `Ok` only for messages that the broker has both routed and confirmed.
+/// The handle to RabbitMQ, which connects when it is first used. A method that publishes a job or a copy
+/// returns `Ok` only once the broker has both routed and confirmed it. Publications and answers need no queue to take them.
 pub(crate) struct Broker {
     connector: Arc<Connector>,
     publisher: Publisher,

@@ -206,6 +206,8 @@ impl YamlReader<'_> {
             let name = match self.next_value(key)? {
                 None => return Ok(FileValue::Table(table)),
                 Some(FileValue::Scalar { parsed, spelling }) if parsed != ValueKind::Nil => {
+                    // A name such as `007` has always been read as `7`, and one such as `3.10` as it is spelled. So
+                    // only the first would change unasked if its spelling were kept, and is refused.
                     if !matches!(parsed, ValueKind::Float(_)) && parsed.to_string() != spelling {
                         let key = child_key(key, &parsed.to_string());
                         let fix =

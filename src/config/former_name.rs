@@ -1,4 +1,5 @@
-//! A job's `formerly`: the names under which its messages were done before a rename, a move or a split.
+//! A job's `formerly`: the names that it had before it was renamed, moved to another queue, or split off from another
+//! job. Records are also looked for under those names, so a duplicate is still known after such a change.
 
 use std::fmt;
 use std::str::FromStr;

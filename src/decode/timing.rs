@@ -73,6 +73,7 @@ fn render_and_parse<T>(
 fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
     let now = SystemTime::now();
     let stamp = message.properties.timestamp.map(Duration::from_secs);
+    // leasehold sets `due` on the jobs that it enqueues itself, and that includes their delay.
     let sent = message.own_headers.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
     // The message has arrived, so it was sent by now, whatever its producer's clock or unit says.
     run_at.max(sent.map(|sent| sent.min(now))).unwrap_or(now)

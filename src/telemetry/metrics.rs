@@ -213,10 +213,12 @@ impl MetricFactory<'_> {
             up: self.gauge("database_up", "1 while the database issues claims.")?,
             claim_wait: self
                 .histogram("database_claim_seconds", "Time that a job waits for its claim.")?,
+            // A claim is void once a later job has claimed one of its keys, or PostgreSQL has lost its row in a failover.
             void_claims: self.counter(
                 "database_void_claims_total",
                 "Runs repeated because their claim was overtaken or lost.",
             )?,
+            // These are the daemon's own statements to PostgreSQL, which can meet rows that a handler has locked.
             busy_calls: self.counter(
                 "database_busy_total",
                 "Calls that had to wait for a handler's open transaction.",

@@ -35,7 +35,7 @@ where
 
 /// As `retry_redis`, but with `needs_state` it also waits while Redis has lost data. An answer may be
 /// wrong then, and what the call writes is gone once the data is put back. `call` must be safe to repeat.
-pub(super) async fn retry_redis_unless_lost<T, F>(
+pub(super) async fn retry_redis_waiting_out_data_loss<T, F>(
     job: &Job,
     needs_state: bool,
     call: impl Fn() -> F,

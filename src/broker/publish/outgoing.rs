@@ -84,7 +84,7 @@ pub(crate) struct OutgoingMessage<'a> {
     pub body: Cow<'a, [u8]>,
     pub properties: BasicProperties,
     /// A received property that `lapin` cannot parse is replaced with a placeholder. These are the
-    /// original bytes, to send in place of the placeholders.
+    /// original bytes, to send in place of the placeholders. Such a message never runs, so only its dead letter has them.
     pub originals: Option<&'a OriginalParts>,
     /// Only a message to one of the user's exchanges has this. No queue need take such a message.
     pub own_routing_key: Option<&'a str>,
@@ -124,6 +124,7 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
         (header::EXPIRES, millis(own.expires)),
         (header::PLACE, own.place.map(integer)),
         (header::LAST_ERROR, last_error.as_deref().map(long_string)),
+        // An operator has ended the job's delay, so its `run_at` and its debounce no longer hold it back.
         (header::RUN_NOW, flag(own.run_now)),
         (header::AWAITED, flag(own.is_awaited)),
         (header::ORIGIN, own.origin.as_ref().map(|origin| long_string(&origin.to_string()))),

@@ -25,8 +25,9 @@ local UNENDED_LIFE_MS = 31 * 24 * 3600 * 1000
 -- After all of its jobs have ended, the key still answers for a second copy that the broker has made of one.
 local ENDED_LIFE_MS = 3600 * 1000
 
--- A lower number belongs to a job that no sequencer has counted: format 1 did, or another consumer handed it
--- back. Any such job may be the last, so it overtakes none, and only a counted one overtakes it. To overtake a job
+-- A lower number belongs to a job that no sequencer has counted: a replica of format 1 numbered it, or handed it back
+-- in no known order, so that the first sequencer after the migration gave it a fixed low number.
+-- Any such job may be the last, so it overtakes none, and only a counted one overtakes it. To overtake a job
 -- is to start before it with a higher number. A counted number is a time in microseconds, and so lies above this.
 local LOWEST_COUNTED = 2 ^ 47
 

@@ -2,7 +2,8 @@
 -- says how many of Redis's replicas must confirm the write.
 --
 -- A replica that drops off the primary's list may have been promoted, and then this primary's writes
--- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it.
+-- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it. A caller whose
+-- config waits for no replicas sets it to 0 at once, as its commits are acked with no replica's confirmation.
 -- The *meta hash* has the namespace's own settings and counters, and `context.get` and `context.set` use its fields.
 --
 -- ARGV     the version of the keys' layout; the caller's session; its longest lease (ms); its epoch;

@@ -21,8 +21,8 @@ pub(crate) enum LockEvent {
     },
     /// The job is done already. This event ends the request.
     Duplicate(Outputs),
-    /// The request's keys have this many bytes of state, which is past the bound. This event ends the
-    /// request.
+    /// The request's keys together have this many bytes of state, which is more than the config's `bounds` allow
+    /// one job. This event ends the request.
     Oversized(usize),
     /// The request has ended with an error that a new request would probably meet too.
     Refused(StoreError),

@@ -79,6 +79,7 @@ impl Store {
             // The last token seen is a time on Redis's clock in microseconds. A receipt has milliseconds.
             time: session.durability.borrow().seen.token / 1000,
             holder: format!("{}.{channel:x}.{serial:x}", session.id),
+            // A copy that was made of an unmatched message is unmatched too, and must be matched as that one would be.
             is_first: !lineage.is_copy || lineage.is_unmatched,
             // Another message of the lineage may exist, and may have committed.
             may_be_repeat: lineage.is_copy || lineage.is_unmatched,
@@ -176,14 +177,15 @@ impl Receipt {
             && self.session.receipts.liveness.lock().has_been_silent(self.arrived, Instant::now())
     }
 
-    /// Adds the receipt that must be stored before a delivery that `may_be_taken` is acked.
+    /// Asks whether a delivery that `may_be_taken` has in fact been, by adding its `held` receipt again. Redis refuses
+    /// that for a taken delivery, which is then handed back. Any other is acked.
     pub fn note_still_held(&self) -> PendingEffect {
         self.add("held");
         self.effect()
     }
 
-    /// Adds the receipts that must be stored before follow-ups are sent again. `stems` has the stem of
-    /// each follow-up.
+    /// Keeps the commits of follow-ups known, before those are sent a second time. Each of `stems` has a follow-up's
+    /// lineage and this delivery as its holder. Redis knows a lineage's commit while that has any receipt.
     pub fn keep_follow_ups(&self, stems: Vec<String>) -> PendingEffect {
         for stem in stems {
             self.session.receipts.push(ReceiptUpdate::Add(format!("{stem} kept")));
@@ -228,20 +230,20 @@ impl Receipt {
         // A repair that came between these two steps would add the receipts again, or end them.
         let mut open = updates.open.lock();
         open.remove(&self.name.holder);
-        // `Remove` only deletes this delivery's own receipts. `Release` also looks at the lineage's other
-        // deliveries, and with `has_sent` marks the outputs so that no follow-up is sent again.
+        // `Remove` only deletes this delivery's own receipts. `Release` also ends those of the earlier
+        // deliveries that a redelivery repeats, and with `has_sent_follow_ups` marks the outputs as sent.
         match release {
             ReceiptRelease::Done if !self.name.may_be_repeat && !self.is_known_by_content() => {
                 updates.push(ReceiptUpdate::Remove(stem))
             }
             _ => {
                 let keeps = matches!(release, ReceiptRelease::Keep);
-                let has_sent = matches!(&release, ReceiptRelease::Sent { follow_ups } if !follow_ups.is_empty());
+                let has_sent_follow_ups = matches!(&release, ReceiptRelease::Sent { follow_ups } if !follow_ups.is_empty());
                 updates.push(ReceiptUpdate::Release {
                     stem,
                     keeps,
                     is_redelivery: self.is_redelivery,
-                    has_sent,
+                    has_sent_follow_ups,
                 });
             }
         }
@@ -251,7 +253,7 @@ impl Receipt {
                     stem,
                     keeps: false,
                     is_redelivery: false,
-                    has_sent: false,
+                    has_sent_follow_ups: false,
                 });
             }
         }
@@ -262,8 +264,8 @@ impl Receipt {
 pub(crate) enum ReceiptRelease {
     /// The delivery's job has committed, and has no outputs.
     Done,
-    /// The delivery has sent each of its messages once. `follow_ups` has the stems of its receipts for
-    /// follow-ups.
+    /// The delivery has published its outputs or its copy, and none of them twice. `follow_ups` has the stems
+    /// of the receipts that it holds for its follow-ups.
     Sent { follow_ups: Vec<String> },
     /// A further message of the lineage may come at any time, so the job's commit stays known.
     Keep,

@@ -26,8 +26,9 @@ pub(in crate::store) enum ReceiptUpdate {
         /// The delivery is a redelivery, so its release may also end the receipts of the deliveries that it
         /// repeats.
         is_redelivery: bool,
-        /// The delivery has sent follow-ups and gives up their receipts, so none may be sent again.
-        has_sent: bool,
+        /// The delivery has sent follow-ups. Its receipts for them go now, so a follow-up that was sent again would
+        /// pass for new. Redis therefore marks the commit's outputs as sent, and no duplicate sends them.
+        has_sent_follow_ups: bool,
     },
     /// The sender is answered once Redis has all earlier updates.
     Flush(oneshot::Sender<()>),
@@ -41,7 +42,8 @@ pub(in crate::store) struct SessionReceipts {
     /// ends, or is found to be taken. Lock this before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
-    /// The repair after a failover must not mark these as acked.
+    /// Only such a delivery gets the receipt `acked`, which keeps an equal message from being matched with it. The
+    /// repair after a failover adds that receipt to deliveries that are over, and must pass over these.
     pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.
     pub repaired_epoch: AtomicU64,
@@ -52,8 +54,9 @@ pub(in crate::store) struct SessionReceipts {
     /// The serial of the next holder.
     pub next_holder: AtomicU64,
     /// These locks make equal redeliveries take turns at being *matched* with their earlier deliveries. The first
-    /// character of a message's content digest picks the lock. It holds the digest whose match Redis last left
-    /// undecided, and the time of that match.
+    /// character of a message's content digest picks the lock. Redis leaves a match undecided while the earlier
+    /// delivery's replica may be alive. The lock holds the digest and the time of the last such answer, so that
+    /// equal messages do not all ask again at once.
     pub matching: [AsyncMutex<Option<(String, Instant)>>; 32],
 }
 

@@ -2,10 +2,10 @@
 -- `records:<first character of its name>`. Its value is the commit's token, its expiry (ms), a tag, and
 -- the job's outputs. A record has no Redis key of its own, as that would take three times the memory.
 --
--- If a job's config has no `id`, a duplicate must have the same body as well as the same id. Such a job has a name
--- of double length: a name for its id and body, and then one for its id alone. Its record stands under the second,
--- where the result is looked for, and is tagged with the first. When a job with the same id and another body takes
--- that field, the record moves to its first name.
+-- A record's name is a digest of its job's queue, type and id. If the job's config has no `id`, the id is the message's
+-- `message_id`, and a duplicate must have the same body too. Such a record has a name of double length: a digest that
+-- includes the body, and then the usual one. The record stands under the second, where the result is looked for, and is
+-- tagged with the first. When a job with the same id and another body takes that field, the record moves to its first name.
 
 local context = import("context")
 

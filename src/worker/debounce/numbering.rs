@@ -13,7 +13,7 @@ use crate::store::{DebouncedArrival, LockRequest, Outputs, Store, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::{Deferral, Outcome};
 use crate::worker::receipts::effects::duplicate_outcome;
-use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
+use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_waiting_out_data_loss};
 
 /// The number given to jobs whose order is unknown. Any of them may be the last, so such a job supersedes
 /// none, and only a job that Redis has numbered supersedes it.
@@ -75,8 +75,9 @@ pub(in crate::worker) async fn give_number(
     };
     // If the queue's jobs may have state, numbering waits while Redis has lost data.
     let needs_state = job.config.needs_state(job.queue_name());
-    let numbering =
-        retry_redis_unless_lost(job, needs_state, || store.count_debounced(debounced, &arrival));
+    let numbering = retry_redis_waiting_out_data_loss(job, needs_state, || {
+        store.count_debounced(debounced, &arrival)
+    });
     // Redis gives no number if a later sequencer has begun.
     let (number, wait) = numbering.await?.ok_or(GaveUp)?;
     Ok(deferred(number, wait))

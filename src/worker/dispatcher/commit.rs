@@ -135,7 +135,8 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
     // Redis keeps outputs in a record or a receipt, from which a redelivery can send them again.
     let keeps_outputs = !request.records.names.is_empty() || request.receipt.is_some();
     let place_change = |place| {
-        // What a batch sends is in order with each of its jobs, so their places last as long as this one.
+        // One job sends for its whole batch, and no later job on any of the batch's keys may send first. So Redis
+        // keeps the places of the other `members` until this one is freed, even after their jobs have ended.
         let is_batch = job.settings().is_some_and(|settings| settings.batch.is_some());
         let others = places.iter().copied().filter(|&other| other != place);
         PlaceChange {

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::job::Job;
 use super::outcome::Outcome;
-use super::redis_calls::{GaveUp, retry_redis_unless_lost};
+use super::redis_calls::{GaveUp, retry_redis_waiting_out_data_loss};
 use super::sender::{IfTooLarge, Sender};
 use crate::broker::{NewJob, truncate_middle};
 use crate::job::{DeathCause, DeathReason, FanIn, Origin};
@@ -30,7 +30,7 @@ where
     F: Future<Output = Result<T, StoreError>>,
 {
     let needs_state = true;
-    retry_redis_unless_lost(job, needs_state, call).await
+    retry_redis_waiting_out_data_loss(job, needs_state, call).await
 }
 
 /// Begins the fan-in of a parent that has this many `children`, or finds it begun. Returns the indexes

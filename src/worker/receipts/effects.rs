@@ -14,7 +14,7 @@ use super::follow_up_receipts;
 use crate::store::{Outputs, PendingEffect, Receipt, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
-use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_unless_lost};
+use crate::worker::redis_calls::{GaveUp, retry_redis, retry_redis_waiting_out_data_loss};
 
 /// If storing an effect takes this long, the broker is asked whether the delivery is still ours. In less time, a
 /// redelivery cannot have run, been acked and had its receipts removed.
@@ -31,7 +31,7 @@ pub(in crate::worker) async fn confirm_effect(
     let Some(store) = job.store() else { return Ok(()) };
     let began = Instant::now();
     let confirm = || store.confirm_effects(slice::from_ref(&effect));
-    let is_stored = retry_redis_unless_lost(job, effect.needs_state, confirm).await?;
+    let is_stored = retry_redis_waiting_out_data_loss(job, effect.needs_state, confirm).await?;
     // While Redis did not know of the delivery, its message may have come again and been forgotten.
     if is_stored && (began.elapsed() < LATE_RECEIPT || job.delivery.confirm_can_be_acked().await) {
         Ok(())
@@ -76,7 +76,8 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
     Ok(retry_redis(job, read_outputs).await?.map_or(Outcome::Cancelled, Outcome::Duplicate))
 }
 
-/// Notes that the job is acked as a duplicate, so that an equal message is not taken for it later.
+/// Stores that the job ends as a duplicate. With no id, a redelivery may have been matched with the commit of an equal
+/// message. Its own `done` receipt then says that this commit is accounted for, should the redelivery come yet again.
 pub(in crate::worker) async fn confirm_duplicate(job: &Job) -> Result<(), GaveUp> {
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = job.database().is_some() || job.request.duplicate_record().is_some();
@@ -108,13 +109,13 @@ pub(in crate::worker) async fn unsent_outputs(
     };
     // A job whose keys may have state waits while Redis has lost data.
     let needs_state = job.job_type.as_ref().is_some_and(|job_type| job_type.needs_state);
-    let mut is_unsent = retry_redis_unless_lost(job, needs_state, may_be_unsent).await?;
+    let mut is_unsent = retry_redis_waiting_out_data_loss(job, needs_state, may_be_unsent).await?;
     // A follow-up that is sent twice is applied once only while it has a receipt, and the delivery that committed may
     // be about to release those. So we add our own, and then check that the outputs still count as unsent.
     if let Some(receipt) = job.receipt.as_ref().filter(|_| is_unsent && !outputs.enqueue.is_empty())
     {
         confirm_effect(job, receipt.keep_follow_ups(follow_up_receipts(job, &outputs))).await?;
-        is_unsent = retry_redis_unless_lost(job, needs_state, may_be_unsent).await?;
+        is_unsent = retry_redis_waiting_out_data_loss(job, needs_state, may_be_unsent).await?;
     }
     Ok(if is_unsent { outputs } else { outputs.without_messages() })
 }

@@ -7,7 +7,7 @@ use crate::job::DeathReason;
 use crate::telemetry::OutcomeLabel;
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
-use crate::worker::redis_calls::{GaveUp, retry_redis_unless_lost};
+use crate::worker::redis_calls::{GaveUp, retry_redis_waiting_out_data_loss};
 
 #[derive(Debug, PartialEq)]
 enum PlaceEnd {
@@ -50,11 +50,14 @@ pub(super) async fn end_place(
         PlaceEnd::Keep => {}
         PlaceEnd::Free if job.has_freed_place => {}
         PlaceEnd::Free => {
-            Box::pin(retry_redis_unless_lost(job, needs_state, || places.free(place))).await?;
+            Box::pin(retry_redis_waiting_out_data_loss(job, needs_state, || places.free(place)))
+                .await?;
         }
         PlaceEnd::Halt => {
             // The call returns whether the place is now a halt.
-            if Box::pin(retry_redis_unless_lost(job, needs_state, || places.halt(place))).await? {
+            if Box::pin(retry_redis_waiting_out_data_loss(job, needs_state, || places.halt(place)))
+                .await?
+            {
                 warn!("later jobs on its keys wait until it is replayed or purged");
             }
         }

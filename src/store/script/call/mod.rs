@@ -145,8 +145,8 @@ impl<'a> ScriptCall<'a> {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
-            ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent } => {
-                self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent));
+            ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent_follow_ups } => {
+                self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent_follow_ups));
             }
             // A flush only waits for the updates before it.
             ReceiptUpdate::Flush(_) => {}
