@@ -132,6 +132,7 @@ impl Admission {
         let is_unstarted =
             |job: &TrackedJob| job.stage.is_waiting() || job.stage == Stage::Delivered;
         if self.jobs.get(&id).is_some_and(is_unstarted) {
+            // This ends the job's group, and puts the job back into its lines, or hands it back if its queue is closed.
             self.leave_group(id);
         }
         let is_withdrawn = self.jobs.get(&id).is_some_and(is_unstarted);

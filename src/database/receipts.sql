@@ -8,7 +8,9 @@
 -- has committed; its `is_autocommit` says that the job did so outside a transaction. `content` is a digest of the
 -- message. A producer's message gets another lineage when it is redelivered, so it is then known only by its content.
 -- A receipt stops nothing until it has an `idempotency_key`, which it takes over from `done`. One that `is_kept`
--- stays after the ack. `is_replayed` says that the message has been replayed from the dead letters.
+-- stays after the ack. `is_replayed` says that the message has been replayed from the dead letters. A second letter of the
+-- same job may be replayed at any time, under another lineage. So such a receipt keeps its content for good, and stops
+-- by that content only another replay, never a new message.
 --
 -- The functions with no SET clauses run under the settings of their callers.
 
@@ -30,7 +32,8 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Gives a receipt to each request's delivery that has none. A receipt is to be kept if a second copy
--- of its message may exist: after a replay, or when a copy that has had a claim is redelivered for another.
+-- of its message may exist: after a replay, or when a copy is redelivered and is claimed again, as its earlier
+-- delivery may have published a further copy. `is_claim` is true as a claim is issued, and false as a job ends.
 CREATE OR REPLACE FUNCTION leasehold.add_receipts(requests json, is_claim boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -90,7 +93,9 @@ BEGIN
             UPDATE leasehold.receipts SET content = NULL
             WHERE job = request.job AND lineage = request.lineage AND NOT is_replayed;
         END IF;
-        -- An earlier delivery of the same message may have left a receipt under another lineage.
+        -- An earlier delivery of the same message may have left a receipt under another lineage. That receipt
+        -- loses only its content, as a copy of that delivery may still come. Equal messages cannot be told
+        -- apart, so each safe ack accounts for any one such receipt.
         IF request.was_redelivered THEN
             UPDATE leasehold.receipts SET content = NULL WHERE job = request.job AND lineage = (
                 SELECT lineage FROM leasehold.receipts

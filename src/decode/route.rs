@@ -27,6 +27,7 @@ pub(super) fn route<'a>(
     };
     let unrouted = |why| DeathCause::new(DeathReason::Unrouted, why);
     if let Some(named) = &message.own_headers.job {
+        // The header may have a name that the job had before a rename.
         let called = config.job_by_any_name(named).map(|(name, _)| name.as_str());
         return find(&|name, _| Some(name) == called)
             .ok_or_else(|| unrouted(format!("this queue has no job named {named:?}")));
@@ -72,7 +73,8 @@ pub(super) fn route<'a>(
 }
 
 /// The names in a list of .NET types, such as `Shop.Charge, Shop, Version=1.0;Shop.ICharge, Shop`. Each
-/// class is given by itself, and with more and more of its assembly's name. Other text gives no names.
+/// class is given by itself, and with more and more of its assembly's name. Text counts as such a list if it has
+/// an assembly after a comma, or if all of its parts are names with a namespace. Other text gives no names.
 fn dotnet_classes(kind: &str) -> impl Iterator<Item = &str> {
     let is_class = |name: &str| name.contains('.') && !name.contains(['=', '/']);
     let is_list = kind.contains(", ") || kind.split(';').all(is_class);

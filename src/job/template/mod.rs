@@ -153,7 +153,7 @@ impl Template {
         })
     }
 
-    /// Renders a queue's `type` template, whose texts are compared with each job's `type` to route the message. An
+    /// Renders a queue's `type_from`, whose texts are compared with each job's `type` to route the message. An
     /// array gives a text for each element, two arrays are read side by side,
     /// and a value that has no text is skipped. An error stands for a value that is there, but cannot
     /// be read.

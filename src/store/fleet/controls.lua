@@ -17,7 +17,8 @@ redis.call("ZREMRANGEBYSCORE", KEYS[4], "-inf", now)
 -- The meta hash's field `orders` is the version of the controls.
 redis.call("HSET", KEYS[1], "orders", ARGV[3])
 
--- "answer" changes only the version. That makes the replicas look for a client's questions, such as where a job is.
+-- "answer" changes only the version. A command that has stored a question for all replicas, such as where a job is,
+-- sends it, as replicas look for questions whenever the version changes.
 if verb == "answer" then return 1 end
 if verb == "pause" then return redis.call("SADD", KEYS[3], subject) end
 if verb == "resume" then return redis.call("SREM", KEYS[3], subject) end

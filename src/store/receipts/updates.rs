@@ -42,7 +42,7 @@ pub(in crate::store) struct SessionReceipts {
     /// ends, or is found to be taken. Lock this before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
-    /// Only such a delivery gets the receipt `acked`, which keeps an equal message from being matched with it. The
+    /// Only such a delivery gets the receipt `acked`, which keeps an equal message from passing for its duplicate. The
     /// repair after a failover adds that receipt to deliveries that are over, and must pass over these.
     pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.

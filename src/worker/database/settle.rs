@@ -1,6 +1,7 @@
 //! What a job's database must say, or be told, before the job's delivery is acked.
 //!
-//! Only a job that `is_runnable` has a lock request, whose record names find its rows. `session.retry` repeats a call
+//! A job `is_runnable` if decoding found nothing that keeps it from running now. Only such a job has a lock request,
+//! whose record names find its rows. `session.retry` repeats a call
 //! while the delivery can be acked and the replica does not drain. It sets `alone` after the call has met a locked
 //! row, so that the call shares no statement with other jobs.
 

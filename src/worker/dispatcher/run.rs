@@ -60,7 +60,7 @@ impl Dispatcher {
         if let Some(group) = group {
             self.take_grants(&jobs, group, lock_wait)?;
         }
-        // Only now is each job known to be no duplicate, so only now may it end for any other reason.
+        // Redis has said that these jobs are no duplicates, so only now may one end as expired or superseded.
         let now = SystemTime::now();
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);

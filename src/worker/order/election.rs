@@ -166,6 +166,8 @@ async fn run_term(
         sequencer.run(&mut consumers, turns).await
     };
     let ended = ended.await;
+    // The connection closes first, which returns all held messages in their order. Dropping the sequencer before
+    // that would hand them back one by one, in no order.
     consumers.close().await;
     drop(sequencer);
     ended

@@ -10,7 +10,8 @@ use crate::job::SequencerSource;
 
 /// After this many bodies in a row of at most half of `largest_body`, that size is halved.
 const SMALL_BODIES_TO_FORGET: usize = 1024;
-/// A wider window costs a new connection, so it must be at least this many times as wide.
+/// The sequencer, unlike other consumers, reconnects to change a window. A wider window
+/// thus costs a new connection, so it must be at least this many times as wide.
 const WORTHWHILE_WIDENING: usize = 4;
 
 pub(super) struct SequencerWindows {

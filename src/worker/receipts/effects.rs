@@ -76,8 +76,8 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
     Ok(retry_redis(job, read_outputs).await?.map_or(Outcome::Cancelled, Outcome::Duplicate))
 }
 
-/// Stores that the job ends as a duplicate. With no id, a redelivery may have been matched with the commit of an equal
-/// message. Its own `done` receipt then says that this commit is accounted for, should the redelivery come yet again.
+/// With no record, a redelivery is known for a duplicate only by its content. To drop it is then an effect like any
+/// other, so Redis must first store that, and confirm that no later redelivery has replaced this one.
 pub(in crate::worker) async fn confirm_duplicate(job: &Job) -> Result<(), GaveUp> {
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = job.database().is_some() || job.request.duplicate_record().is_some();
