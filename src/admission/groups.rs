@@ -1,9 +1,9 @@
 //! The life of a group, from its lock request to its commit or release.
 //!
-//! A *group* is the jobs that run under one lock request. Its *followers* are the jobs that join after the
-//! first. With `commit = "grouped"`, the first job to run *opens* its group to the jobs behind it in its
-//! busiest line. These followers get their other locks ahead of time, run one after another, and commit
-//! together.
+//! A *group* is the jobs that run under one lock request. A batch whose jobs need nothing of Redis is a group too, with
+//! `has_request` false. A group's *followers* are the jobs that join after the first. With `commit = "grouped"`, the
+//! first job to run *opens* its group to the jobs behind it in its busiest line. These followers get their other locks
+//! ahead of time, run one after another, and commit together.
 //!
 //! A job has an *entry* in the line of each of its locks. An entry is `Using` once the job has the lock or has
 //! asked for it, and holds up nobody while it is `Inactive`. A group's `current` job is the one that asks, is
@@ -55,6 +55,8 @@ impl Admission {
         // The lock on the job's id has no line here, so for that lock this is `None`.
         let line = lines.clone().find(|&line| *self.lines[line].name == *lock);
         lines.by_ref().for_each(|line| self.lines[line].kept_since = None);
+        // Redis can move a request to another line. If the job has let others pass there meanwhile, that entry is
+        // `Inactive`, and must be `Using` again. Its other entries stay as they are.
         self.set_entry_states_where(id, EntryState::Using, |entry| Some(entry.line) == line);
         self.set_stage(id, Stage::InRedis(line));
         if is_batch {

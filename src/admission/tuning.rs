@@ -44,8 +44,9 @@ pub(super) const MAX_BATCHED: usize = 2500;
 /// An automatic window holds this much work, which hides the round trip to the broker.
 pub(super) const WINDOW_DEPTH: Duration = Duration::from_millis(100);
 
-/// How much of one type's backlog is held in order to find the other types of its handler behind it.
-/// A replica that starts meanwhile gets none of that, which is why it is not more.
+/// Job types of one queue can share a handler, and take turns at its slots. When one type's backlog fills them, this
+/// much of it is held, to reach the other types' jobs further back in the queue. A replica that starts meanwhile gets
+/// none of that, which is why it is not more.
 pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 
 /// How many jobs of a backlog are held for each slot, until a run has shown how long they take. Without
@@ -53,7 +54,8 @@ pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 /// gives for runs of 10 s.
 pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 
-/// The most that a window holds beyond the jobs that run. It bounds memory, and what a crash redelivers.
+/// The most that an automatic window holds beyond the jobs that run, unless more than this can run at once, as in
+/// batches: it then holds one more for each of those. It bounds memory, and what a crash redelivers.
 pub(super) const MAX_WAITING: usize = 1024;
 
 /// The most deliveries that are held aside from a window, because they cannot be settled for now, as

@@ -28,7 +28,8 @@ use crate::job::{Done, JobDocument, Reply};
 const BAD_INPUT: u16 = 65;
 /// How many lines at the end of a stopped job's stdout are sure to be logged.
 const LINES_LOGGED_AFTER_STOP: usize = 128;
-/// The longest that a call takes to find that the command cannot be started.
+/// After one of the breaker's pauses, the handler counts as up if no call fails to start the command within this time.
+/// It is not a timeout.
 const TIME_TO_FAIL: Duration = Duration::from_secs(1);
 /// A job document's `seq` pairs it with its reply. Each run of the command gets only one document.
 const ONLY_SEQ: u64 = 1;

@@ -62,7 +62,7 @@ impl Store {
     }
 
     /// Watches what is known of Redis's writes. The watch wakes when Redis's replicas confirm writes,
-    /// and when the epoch, the loss or `has_state` changes.
+    /// and when the epoch, the loss or `has_state` (whether any confirmed commit has set state) changes.
     pub fn durability(&self) -> watch::Receiver<Durability> {
         self.0.session.durability.subscribe()
     }

@@ -43,7 +43,8 @@ pub(super) struct Job {
     pub job_type: Option<Arc<JobType>>,
     /// The id is `None` if decoding failed before it found one.
     pub id: Option<Arc<str>>,
-    /// The idempotency key that the job had under each of its `formerly` names.
+    /// The idempotency key that the job had under each earlier name that `formerly` lists in its config. Outputs that
+    /// are sent again from such a name's record derive their ids from that key, as they did the first time.
     pub former_idempotency_keys: Vec<String>,
     /// The attempts that were spent before this delivery's run.
     pub spent_attempts: u32,

@@ -20,8 +20,9 @@ const MAX_LETTERS_WITHOUT_PROBE: u32 = 1000;
 
 /// After how many deliveries a job is replaced with a copy, whose count starts afresh.
 ///
-/// That is half of the queue's limit, as a replica can die before it has made the copy. It is at least
-/// two, since the crash-loop guard marks a job only when it runs on a redelivery.
+/// That is half of the queue's limit, as a replica can die before it has made the copy. A limit above `DEFAULT_LIMIT`
+/// counts as that, so the result is at most ten. It is at least two, since the crash-loop guard marks a job only when
+/// it runs on a redelivery.
 pub(crate) fn deliveries_before_copy(declaration: &Declaration) -> u32 {
     let limit = declaration.arguments.get("x-delivery-limit").and_then(|limit| limit.as_u64());
     (limit.unwrap_or(DEFAULT_LIMIT).min(DEFAULT_LIMIT) as u32 / 2).max(2)

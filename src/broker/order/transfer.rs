@@ -52,7 +52,7 @@ pub(crate) async fn return_jobs(
     let connection = publisher.connection().await?;
     let ordered = Arc::new(queue.ordered_queue());
     // The queues are counted in the order in which a job passes them, so that a job that moves on
-    // meanwhile is still seen.
+    // meanwhile is still seen. The count first looks for delay queues that only other processes have declared.
     let finds_new_delay_queues = true;
     let mut may_have_more = ordered.delays.count(&connection, finds_new_delay_queues).await? > 0;
     let mut moved = 0;

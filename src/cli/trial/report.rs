@@ -106,7 +106,8 @@ fn describe(reply: &Reply) -> Result<Box<RawValue>, Error> {
         Next { job: &next.job, payload: &next.payload, delay: Period(next.delay()) }
     }
 
-    // A wait may be "at least" some time, and so depend on the job's back-off. With none, it shows as it was given.
+    // A wait from HTTP's `Retry-After` can only lengthen the job's back-off. A back-off of zero is passed here, so the
+    // report shows the wait that the handler asked for.
     let period = |after: RetryAfter| Period(after.given(Duration::ZERO));
     let shown = match reply {
         Reply::Done(done) => Shown::Done {

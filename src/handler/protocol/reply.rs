@@ -1,8 +1,8 @@
 //! Parses the JSON of a handler's reply into a [`Reply`].
 //!
 //! A new `outcome` needs a variant of `ReplyKind` and an arm in `ReplyKind::into_reply`. A new
-//! field goes in `ReplyJson`. If that field shows that output is meant as a reply, also name it in
-//! `SeenFields` in `find_reply.rs`.
+//! field goes in `ReplyJson`. A handler's stdout can mix its reply with other JSON, such as logs. If the new field
+//! shows that an object is meant as the reply, also name it in `SeenFields` in `find_reply.rs`.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -24,7 +24,7 @@ pub(crate) struct DebouncedJob {
     /// counted.
     pub number: Option<u64>,
     /// The name under which format 1, the earlier layout of the data in Redis, noted whether the job was
-    /// superseded. It is set if no sequencer has numbered the job.
+    /// superseded. It is set if `number` is too low to be one that Redis gives now, and so may come from format 1.
     pub format_1_name: Option<String>,
     /// Redis has answered that a later job of the key has started, so this one must not.
     pub is_overtaken: AtomicBool,

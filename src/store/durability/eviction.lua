@@ -4,7 +4,8 @@
 --
 -- `context.meta`, `get`, `number` and `set` use the namespace's meta hash. These of its fields matter here:
 --   ttl_until       when the last TTL that was given to state runs out
---   migration       set while a walk over the keys is under way, which replaces those TTLs with listed expiries
+--   migration       set during the walk of migration.lua, which upgrades format 1 and is also used here: it
+--                   replaces those TTLs with entries in the sorted set `expiries`, so `volatile-*` evicts no state
 --   evicted         Redis's count of evicted keys at the last check
 --   can_be_evicted  whether Redis could evict our keys at the last check
 --   commit          the token of the latest commit

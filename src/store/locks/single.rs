@@ -52,6 +52,8 @@ impl SingleLock {
         loop {
             if let Some(client) = self.client.as_mut().filter(|_| !self.is_asked) {
                 (self.id, self.is_asked) = (self.id + 1, true);
+                // A worker lists here the indexes of write locks that it was granted a moment ago, and may take again
+                // ahead of their waiters. A single lock always waits its turn.
                 let locks_taken_ahead_of_waiters = Vec::new();
                 client.acquire(self.id, self.request.clone(), locks_taken_ahead_of_waiters);
             }

@@ -215,9 +215,10 @@ function Queue:free(place, took_ms)
     job.has_ended = true
     self:save(place, job)
   else
-    -- A sequencer of format 1 may have stopped between its copy and its ack. The original then comes again, and
-    -- must find its place by its fingerprint, as only the place shows that its job is done. Format 1 is the earlier
-    -- layout of the data, and its places are below `migrated_at`.
+    -- A sequencer of format 1 may have stopped between forwarding a message and acking the original, which then comes
+    -- again. The fingerprint outlives the place so that the original gets the same number: the job's record is named by
+    -- that number, and shows that it is done. Format 1 is the earlier layout of the data, and its places are below
+    -- `migrated_at`.
     local fingerprint = tonumber(place) < context.number("migrated_at") and self:call("HGET", "in:queue", place)
     self:give_up(place, job, took_ms)
     if fingerprint then self:call("HSET", "in:queue", place, fingerprint) end

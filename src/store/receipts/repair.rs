@@ -8,8 +8,9 @@
 //! the kind. The *holder* names one delivery, and begins with its session's id and a dot. `first` marks a
 //! message as its producer sent it. The kind `held` says that the delivery has arrived, `done` that its job has
 //! committed, `ended` that it is over with no safe ack, and `acked` that the broker has received its ack, which may
-//! not be safe yet. A delivery that is already over leaves `settled` if its job has committed, and `kept` if its
-//! lineage may have a further message.
+//! not be safe yet. When a delivery is released after its safe ack, or a redelivery takes its place, those receipts are
+//! removed. It may then leave `settled` to say that its job has committed, and `kept` to say that its lineage may have
+//! a further message. Neither makes a delivery count as open, so neither needs a repair.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
@@ -90,7 +91,8 @@ fn repairs(
             && ended.insert(stem)
         {
             repairs.push(format!("{stem} ended"));
-            // The update that was lost may have been a release.
+            // The update that was lost may have been a release, which follows a safe ack. As that is not certain, the
+            // receipts stay, and `acked` makes a redelivery with no id `maybe_done` instead of a duplicate.
             repairs.extend((!unacked.contains(holder)).then(|| format!("{stem} acked")));
         }
     }

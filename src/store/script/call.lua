@@ -22,9 +22,11 @@ if meta.format ~= ARGV[1] or meta.epoch ~= ARGV[5] or context.last_token < tonum
   return redis.error_reply("EPOCH the caller must join again")
 end
 
--- `held_locks`, `labels` (names for cancels) and `writes` belong to `commits`. `probes` (keys that must not exist),
--- `wanted_locks` and `keys` (state to read) belong to `acquires`, the new requests. `changed` has the keys of the
--- lines that may be able to move, and the operations add to it.
+-- `held_locks`, `labels` (names for cancels) and `writes` belong to `commits`. `probes`, `wanted_locks` and `keys`
+-- (state to read) belong to `acquires`, the new requests. A *line* here is Redis's own list of the requests that wait
+-- for a lock. `probes` are the Redis keys of the wanted locks' readers and lines: if one exists, its request is not
+-- granted in bulk. `changed` has the Redis keys of the lines that may be able to move. The caller lists the last call's
+-- `unfinished` and the lines of the locks that it releases, and the operations add more.
 local commits, held_locks, labels, writes, operations, acquires, probes, wanted_locks, keys, changed,
   added_receipts, removed_receipts, released_receipts = cmsgpack.unpack(ARGV[4])
 context.changed = changed

@@ -34,8 +34,9 @@ end
 function verbs.scan_records(operation)
   local found = {}
   local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
-    -- The record of a job with the default id has a name in two halves: one for its id and body, and one for its id
-    -- alone. It is stored under the second half, with the first as its `tag`. Other records have an empty tag.
+    -- If a job's config has no `id`, a message with the same `message_id` and another body is a new job, while the
+    -- result is looked up by the id alone. So its record's name has two halves: one for the id and body, and one for
+    -- the id alone. It is stored under the second, with the first as its `tag`. Other records have an empty tag.
     if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
   end)
   return { cursor or "", found }

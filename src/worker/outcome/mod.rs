@@ -214,8 +214,9 @@ pub(super) fn outcome_of_run(
         (Replied(Reply::Defer { after }), None) => {
             Outcome::Deferred(Deferral::AskedByHandler(after))
         }
-        // The job is not at fault: the handler is down, or its call was stopped. After `Abandoned`, the job's code
-        // may still be running elsewhere.
+        // The handler is down, so the job is not at fault. `Stopped` and `Abandoned` only complete the match: a call
+        // that is told to stop has an interruption, which an arm above handles. `Abandoned` is an HTTP request that
+        // was dropped on such a stop, so the endpoint may still be running the job.
         (Replied(Reply::Unavailable { .. }) | Unavailable | Stopped { .. } | Abandoned, None) => {
             Outcome::RunAgain(RerunCause::HandlerUnavailable)
         }

@@ -113,8 +113,9 @@ pub(in crate::worker) async fn wait_for_match(job: &mut Job) -> Result<(), Outco
 
 /// Matches an unmatched job that is not to run now. Returns its outcome, which the match can change.
 ///
-/// Redis could not tell a copy of an unmatched message from its original, if that came again. So a message
-/// that cannot wait, as its queue is about to drop it, is copied only if a record would tell them apart.
+/// If an unmatched message were copied and its original came again, receipts would not show that the two are one job.
+/// So a message that cannot wait, as its queue is about to drop it, is copied to run later only if its job leaves a
+/// record, which makes the second of the two a duplicate.
 pub(in crate::worker) async fn match_before_settling(job: &mut Job, outcome: Outcome) -> Outcome {
     // `can_reject` says that the queue moves what it drops to our dead letters, so nothing would be lost.
     let cannot_wait = job.delivery.is_near_delivery_limit() && !job.delivery.can_reject();
@@ -130,7 +131,8 @@ pub(in crate::worker) async fn match_before_settling(job: &mut Job, outcome: Out
              applied; replay it only if it has not been",
         )),
     };
-    // Redis may have made a match whose answer was lost. That is left for the message's next delivery.
+    // Redis may have made a match whose answer was lost. Dropping the receipt only marks this delivery as ended and
+    // releases nothing, so what that match stored stays for the message's next delivery.
     if is_unmatched(job) {
         job.receipt = None;
     }

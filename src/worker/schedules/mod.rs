@@ -82,6 +82,8 @@ async fn fire_if_due(
 ) -> Result<Duration, FiringError> {
     let (schedule, now) = (&config.schedules[name], store.now().await?);
     let checked_at = tokio::time::Instant::now();
+    // With no due time yet, 1970 stands in. Redis answers `Done` for it, and still notes when it first saw the
+    // schedule, as only later times are owed.
     let due = schedule.latest_at(now).map_or(Timestamp::UNIX_EPOCH, |due| due.timestamp());
     // A tick is one due time. It is `Taken` while another replica publishes its job, and `Done` if nothing is left
     // to publish.

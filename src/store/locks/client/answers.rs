@@ -76,8 +76,8 @@ impl LockClient {
             // A missing answer counts as `Ready`, which means that a renewal is to fetch the answer.
             let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
             let refusal = match answer.is {
-                // A renewal (`Held`) must be confirmed too: a promoted replica of Redis would count the
-                // lease from the last renewal that it saw.
+                // `Partial` grants all the locks, with only a part of their state. A renewal (`Held`) must be confirmed
+                // too: a promoted replica of Redis would count the lease from the last renewal that it saw.
                 AnswerKind::Granted
                 | AnswerKind::Partial
                 | AnswerKind::Duplicate
@@ -92,7 +92,8 @@ impl LockClient {
                 None => self.on_answer(id, operation, answer),
             }
         }
-        // The script has left these lines for the next call to advance.
+        // Redis has lines of its own, of the requests that wait for each lock. One call serves only so many waiters,
+        // and the script has left these lines for the next.
         self.unfinished_lines = reply.unfinished;
         for notice in reply.notices {
             self.on_notice(notice, unreplicated.is_none());
