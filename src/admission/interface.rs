@@ -58,7 +58,7 @@ pub(crate) struct Needs {
 pub(crate) struct Settings {
     /// How many jobs may run at once.
     pub pool: usize,
-    /// How many jobs each handler can have at once.
+    /// How many calls each handler can take at once. A batch is one call.
     pub handlers: Vec<usize>,
     pub types: Vec<TypeSettings>,
 }

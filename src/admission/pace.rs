@@ -100,8 +100,9 @@ impl Pace {
         let is_moving = |interval: &Duration| now - self.moved_at <= *interval * 10 + HOLD_UP_FOR;
         let Some(interval) = self.interval().filter(is_moving) else { return guess_delay(job.age) };
         // Returns are spaced by `shared`, the line's present pace, or by `alone`, its pace once the other replicas
-        // that use the key run out of jobs. Only jobs that have come back are spread evenly over the replicas, so
-        // only they can expect the key to stay shared.
+        // that use the key run out of jobs. A job's first deferral assumes that they soon will, as this replica may
+        // have taken most of the backlog. Jobs that have come back are taken to be spread evenly over the replicas, so
+        // a further deferral assumes that the key stays shared.
         // `RETURN_EARLY` is a factor below 1, so that jobs are back before the line runs empty.
         let shared = interval.mul_f64(RETURN_EARLY);
         let alone = job.run_time.map_or(shared, |time| time.mul_f64(RETURN_EARLY).min(shared));

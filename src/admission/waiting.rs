@@ -163,8 +163,8 @@ impl Admission {
         let to_defer_all =
             (DEFERRAL_COST * window.held().min(MAX_WAITING) as u32).max(MIN_DEFERRAL);
         let long_wait = window.take_crowded().then_some(to_defer_all);
-        // The oldest quarter is spared. A window of size 0 takes no deliveries until its held jobs make room, so
-        // there the quarter is rounded down and can be none.
+        // The oldest quarter is spared. A window is set to 0 when a body does not fit in the queue's bytes, and may not
+        // widen until held jobs leave. So at size 0 the quarter is rounded down, and even the last job can be deferred.
         let spared = if window.is_zero() { count / 4 } else { count.div_ceil(4) };
         DeferralPolicy { spared, long_wait, has_idle_slot }
     }

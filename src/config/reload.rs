@@ -43,7 +43,8 @@ impl Config {
                 ["jobs", name, key @ ..] => {
                     live_keys::is_among(key, live_keys::JOB_KEYS) && tunable(name).is_some()
                 }
-                // An empty section that comes or goes changes nothing.
+                // This is a top-level value, or an empty section that comes or goes. The latter counts as applied if
+                // the section can have live keys, and all else here needs a restart.
                 [section] => live_keys::DAEMON_KEYS.iter().any(|key| key.starts_with(&[section])),
                 key => live_keys::is_among(key, live_keys::DAEMON_KEYS),
             };

@@ -78,9 +78,10 @@ impl CallQueue {
         Self { function, requests, separate_permits: Arc::new(Semaphore::new(MAX_SEPARATE_CALLS)) }
     }
 
-    /// Sends the request `json`, and returns the answer that has its `token`, if there is one. A
-    /// combined statement that meets a locked row fails whole, so each of its requests is then sent
-    /// separately. With `separately`, the request is sent so from the start.
+    /// Sends the request `json`, and returns the answer that has its `token`, if there is one. Any statement, combined
+    /// or not, waits for a locked row until the SQL function's `lock_timeout`, and then fails whole with `Busy`. Each
+    /// request of a combined one is then sent separately, so that only those with a locked row fail. With `separately`,
+    /// the request is sent so from the start.
     pub async fn call(&self, token: &str, json: &str, separately: bool) -> CallResult {
         if !separately {
             let (reply, receiver) = oneshot::channel();

@@ -130,7 +130,9 @@ impl WorkQueueSetup<'_> {
             add_problem("is auto-delete, so it goes with its last consumer, messages and all");
         }
         // AMQP cannot read a queue's arguments, so they are found one by one from the broker's refusals of declares.
-        // That search ended early, so the queue may have more than were found.
+        // That search ended early, as when a long name pushes the value out of a refusal's 255 bytes, so the queue may
+        // have more than were found. The fix names the one argument that is then taken from the config, as a queue with
+        // a single active consumer must be consumed with a fixed window.
         if declaration.is_partial {
             let what = format!(
                 "not all arguments of {queue} can be read, as its name is long or we may not configure it"

@@ -52,7 +52,8 @@ pub(crate) struct Properties {
 /// leasehold's own headers on a copy. Handlers do not see them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct OwnHeaders {
-    /// The job type that the sender named. It takes the message, whatever the `types` of the queue's jobs say.
+    /// The job type that the sender named. It takes the message, even if the `type` keys of the queue's jobs in the
+    /// config would route the message to another.
     pub job: Option<String>,
     /// How many attempts the job has spent so far.
     pub attempts: u32,

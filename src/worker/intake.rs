@@ -1,8 +1,8 @@
 //! The intake of one queue keeps a consumer connected, and passes its deliveries to the dispatcher.
 //!
-//! A window that is narrowed or set to 0 leaves a *draining channel*, which keeps the deliveries that were
-//! handed back until its last job is settled. To *redistribute* those is to return them to the queue
-//! sooner.
+//! A window that is narrowed or set to 0 leaves a *draining channel*. Deliveries that the replica hands back reach the
+//! queue only when that channel closes, after its last job is settled. To *redistribute* those is to return them
+//! sooner. `ReplicaEvent::HandedBack` says that the queue has them all again.
 
 use std::convert::Infallible;
 use std::iter::successors;
@@ -102,6 +102,8 @@ impl Intake {
         closing: &CancellationToken,
     ) -> Result<(), BrokerError> {
         let (commands, mut inbox) = mpsc::unbounded_channel();
+        // A queue that is auto-delete or has a single active consumer keeps its first window, whatever its `prefetch`.
+        // A later resize only stops or starts the reading of its deliveries.
         let has_fixed_window = consumer.has_fixed_window();
         self.events.send(ReplicaEvent::Connected { queue: self.queue, commands, has_fixed_window });
         let ended = closing.run_until_cancelled(self.consume(&mut consumer, &mut inbox)).await;

@@ -192,7 +192,8 @@ impl Consumer {
     }
 
     pub(in crate::broker) async fn close_channels(self) -> Arc<Connection> {
-        // Deliveries that arrive during the close are dropped, and so go back to the queue.
+        // Only a draining channel takes care to hand its deliveries back in their order (see `hand_back_order.rs`).
+        // This one leaves them to the broker, with those that arrive during the close and are passed to `drop`.
         let keeps_order = false;
         let current =
             OptionFuture::from(self.current.map(|channel| channel.close(keeps_order, drop)));

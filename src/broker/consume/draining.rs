@@ -162,6 +162,7 @@ async fn drain(
         }
     }
     let keeps_order = keeps_order.load(Ordering::Relaxed) && channel.subscriptions() > 0;
-    // The last acks make room for more deliveries, which are passed on although they can no longer be settled.
+    // The last acks make room for more deliveries, which can no longer be settled. They are passed on so that the
+    // receiver can leave a receipt for each, by which its redelivery is recognised.
     channel.close(keeps_order, |delivery| drop(arrivals.send(Ok(delivery)))).await;
 }

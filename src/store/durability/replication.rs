@@ -76,6 +76,7 @@ impl Session {
         // A missing replica may have been promoted. So the script goes on expecting it until this flag is set,
         // which says that it has been missing for long and that `node` is still the primary.
         let mut may_expect_fewer = false;
+        // Whether this session waits for replicas at all. If not, the script sets `expected` to 0, so no WAIT is sent.
         let mut waits = self.config.wait_for_replicas != WaitForReplicas::Count(0);
         loop {
             let (began, number) = (Instant::now(), self.begin_check());

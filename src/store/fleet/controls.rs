@@ -81,6 +81,7 @@ impl Store {
             ControlChange::Resume { queue } => ("resume", queue.to_owned()),
             ControlChange::Cancel { job, id } => ("cancel", job_label(job, id)),
             ControlChange::Uncancel { job, id } => ("uncancel", job_label(job, id)),
+            // "answer" asks the replicas to answer. It changes only the version, which makes them look for questions.
             ControlChange::AnnounceQuestion => ("answer", String::new()),
         };
         let mut script = self.script(&SCRIPT);

@@ -15,7 +15,8 @@
 -- has replaced a job's delivery) or "refused".
 --
 -- `writes[first..last]` is this commit's part of a flat list with five items for each write: its kind, key, value,
--- life and a detail. A receipt is a member of a sorted set, so it is looked up by the write's value and not by its key.
+-- time to live and a detail that depends on the kind, such as a record's name (state.lua lists them). A receipt is a
+-- member of a sorted set, so it is looked up by the write's value and not by its key.
 -- A "refused" commit has a key that Redis's user may not write.
 
 local context, state = import("context"), import("state")

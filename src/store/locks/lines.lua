@@ -160,7 +160,8 @@ end
 -- Decides whether a request that holds nothing is a duplicate, is granted or waits, and returns its answer. The
 -- request may pass the waiters of the locks in the set `passed`.
 function lines.grant_or_queue(request, passed)
-  -- `closed` says why Redis grants no new request. If that is only "full", it still serves its lines.
+  -- `closed` says why Redis grants no new request, and `acquire` in operations.lua has turned those away. If it is only
+  -- "full" (out of memory), the requests that already stand in line are still served.
   -- `lacks_state` says that Redis has lost data, which may include this request's state.
   if context.closed and context.closed ~= "full" or requests.lacks_state(request) then
     lines.drop(request)

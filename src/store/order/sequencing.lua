@@ -231,7 +231,8 @@ function verbs.free(queue, operation)
   return queue:free(place, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))
 end
 
--- Moves a place between `turns` and `halted`. Returns whether it is in `to` now.
+-- Moves a place between `turns` and `halted`. Returns whether it is in `to` now. The move counts as a commit, though no
+-- job commits, so that a Redis which later lacks it is known to have lost data.
 local function move_between_sets(queue, place, from, to)
   if queue:call("ZREM", from, place) == 1 then
     queue:call("ZADD", to, integer(context.now), place)

@@ -63,7 +63,8 @@ pub(crate) struct Step {
     pub has_read: Option<u64>,
     /// The reply is to include a [`Survey`].
     pub wants_survey: bool,
-    /// The broker does not take the copies of jobs that have their turn.
+    /// Forwarding is held up at present, as by a full queue or an alarm in the broker. Redis only reports this to the
+    /// operator, and gives out turns as before.
     pub is_blocked: bool,
 }
 

@@ -13,7 +13,8 @@ pub(crate) struct ReceiptName {
     pub(super) time: u64,
     /// The name of this one delivery, made of its session, its channel and a serial number.
     pub(in crate::store) holder: String,
-    /// The message is as its producer sent it, or is a copy whose lineage is still unmatched.
+    /// The message is as its producer sent it. A copy of such a message also counts as first if it was made of a
+    /// redelivery that was not yet matched with its earlier delivery, as it must be matched in that one's stead.
     pub(super) is_first: bool,
     /// Another message of the lineage may exist, and may have committed.
     pub(in crate::store) may_be_repeat: bool,

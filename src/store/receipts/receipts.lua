@@ -82,6 +82,7 @@ local function field_of(content) return string.sub(content, 1, 2) end
 
 local function last_begun_by_redelivery(content) return tonumber(redis.call("HGET", REDELIVERIES, field_of(content))) or 0 end
 
+-- Removes all of a delivery's receipts but `settled` and `kept`, which speak for the whole lineage.
 local function remove_open_receipts(delivery)
   for kind, member in pairs(delivery.has) do
     if kind ~= "settled" and kind ~= "kept" then redis.call("ZREM", RECEIPTS, member) end
@@ -140,8 +141,9 @@ local function mark_as_sent(lineage)
 end
 
 -- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
--- another delivery has a receipt. A redelivery also ends those of the deliveries that it repeats, unless
--- it has been copied: they may be its copy's, or say that its copy is done.
+-- another delivery has a receipt. A redelivery also ends those of the lineage's other deliveries of its own origin
+-- (first or copy), as it is taken to repeat them. It does not if it has been copied: a copy of a copy has the same
+-- origin, so they may be that copy's, and an earlier `done` must stay for the copy to find.
 -- With `has_sent`, the delivery also gives up the receipts of its follow-ups, so none may be sent again.
 -- With `keeps`, a further message of the lineage may exist, so a `kept` receipt stays.
 local function release(stem, keeps, is_redelivery, has_sent)
@@ -155,6 +157,7 @@ local function release(stem, keeps, is_redelivery, has_sent)
     redis.call("HSET", REDELIVERIES, field_of(own.lineage), context.integer(own.time))
   end
   for _, delivery in ipairs(deliveries_of(own.lineage)) do
+    -- A delivery that is neither held nor has had an effect only has stray `ended` or `acked` receipts to lose.
     local is_open = delivery.has.held or has_effect(delivery)
     if delivery.holder == own.holder or not is_open then
       remove_open_receipts(delivery)

@@ -307,8 +307,8 @@ impl Session {
         Ok(reply)
     }
 
-    /// Updates the durability from a reply's summary. Watchers wake only if the loss or `has_state` has
-    /// changed, and not for a mere new position.
+    /// Updates the durability from a reply's summary. Watchers, such as the witness, wake only if there is a change in
+    /// whether data is lost or in whether a confirmed commit has ever set a key's state, and not for a new position.
     pub fn note_answer(&self, summary: &Summary, is_confirmed: bool) {
         self.durability.send_if_modified(|durability| {
             let before = (durability.is_lost(), durability.has_state());

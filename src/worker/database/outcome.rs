@@ -108,7 +108,9 @@ pub(in crate::worker) fn outcome_of_claim(
     }
 }
 
-/// The outcome of a delivery whose job has committed in an earlier run.
+/// The outcome of a delivery whose job has committed in an earlier run, and either was about to end without a commit
+/// (see `end_unless_done`) or is past its `remember`. Neither is retried, so stored outputs that cannot be used make a
+/// dead letter at once, with the reason `Exhausted` even if attempts are left.
 pub(super) fn duplicate_of(
     commit: CommittedTransaction,
     attempts: Attempts,

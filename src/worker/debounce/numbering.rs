@@ -83,7 +83,8 @@ pub(in crate::worker) async fn give_number(
     Ok(deferred(number, wait))
 }
 
-/// The job's outputs, if it is remembered as done under its own name or a former one.
+/// The job's outputs, if it is remembered as done under its job type's name, or under an earlier name from the config's
+/// `formerly`. In the latter case their `former` is that record's index in `request.records.former`.
 async fn find_record(store: &Store, request: &LockRequest) -> Result<Option<Outputs>, StoreError> {
     let own = request.duplicate_record().map(|name| (None, name));
     let former = request.records.former.iter().enumerate();

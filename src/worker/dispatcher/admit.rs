@@ -40,7 +40,8 @@ impl Dispatcher {
         let (id, shared) = (self.last_job_id, &self.shared);
         self.admission.delivered(id, queue, bytes);
         // Decoding another body could crash the daemon, which would cost this message one of its last deliveries.
-        // Decoding pauses only for `Run`, as other deliveries are acked when their channel closes, which may take long.
+        // Decoding does not pause for a draining channel's delivery, whose purpose is not `Run`. That channel holds its
+        // ack back until just before it closes, which may take long.
         if delivery.is_near_delivery_limit() && delivery.purpose() == DeliveryPurpose::Run {
             shared.decoders.pause_until_ack(&mut delivery);
         }

@@ -125,7 +125,8 @@ async fn send_then_job(
     let queue = job.config.current_queue(&then.queue, &then.job);
     let delay = Duration::from_millis(then.delay_ms);
     // Only Redis has the job, so it is tried until the broker takes it, even if it is too large.
-    // `delay_to` makes it pass a delay queue if it goes to this job's own queue, and that has long been full.
+    // If it goes to the sending job's own queue, and that queue has long refused it as full, `delay_to` sends it
+    // through a delay queue. The full queue may get room only from our acks, which wait for this publish.
     let sending = sender.retry(
         || job.is_worth_waiting(),
         IfTooLarge::KeepTrying,

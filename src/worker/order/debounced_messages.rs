@@ -31,7 +31,8 @@ struct Progress {
 }
 
 pub(super) struct DebouncedMessages {
-    /// The term, and the count of its debounced messages so far. This is not a position in Redis's sense.
+    /// The term, and the count of its debounced messages so far. The count is not a message's number, which Redis
+    /// gives. By the term and the count, Redis recognises a request for a number that is repeated or out of date.
     last_serial: MessageSerial,
     /// The progress of the latest message of each job name and debounce key.
     latest: HashMap<(String, String), Progress>,

@@ -125,7 +125,8 @@ pub(super) struct Sequencer<'a> {
     is_ordered: bool,
     debounce: DebouncedMessages,
     messages: FxHashMap<MessageId, SequencedMessage>,
-    /// What carries over from step to step, such as the term, the serial and the last place.
+    /// What carries over from step to step, such as the term, the last place and the serial, which numbers the steps so
+    /// that a late one cannot run after its successor.
     step: Step,
     /// The last place from before Redis began the queue's places anew, and dropped all up to this one.
     epoch: Place,

@@ -146,7 +146,8 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
     if let Some(wait) = job.timing.time_until_start(SystemTime::now()) {
         return Some(Outcome::Deferred(Deferral::NotDue(wait)));
     }
-    // A delivery must be copied if it is near its delivery limit, or was taken only to be passed on to others.
+    // A delivery must be copied if it is near its delivery limit, or came to a draining channel that is redistributing
+    // its deliveries. Handed back, it could come straight to that channel again.
     // A debounced job that has no number yet is exempt, as the sequencer copies it when it numbers it. From the back
     // of the queue it would get a higher number than the jobs that were sent after it, and supersede them.
     let debounce_key = decoded.debounce_key.take();

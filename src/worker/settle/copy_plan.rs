@@ -1,9 +1,9 @@
 //! For how long the copy of a retried or deferred job waits, and which headers it has. There is no I/O here.
 //!
 //! A copy carries four counts. `attempts` are the spent ones. `unrouted_count` is how often, since the last attempt, a
-//! replica had no job type for the message, which spends no attempt. `deferrals` is how often this attempt has gone to
-//! wait in a delay queue, and `defer_replies` how often the handler has replied `defer`. A job's *age* counts from
-//! `waiting_since`, when it first came to a replica.
+//! replica had no job type for the message, which spends no attempt. `deferrals` is how often the job has gone on
+//! waiting in a delay queue since it was last due, and `defer_replies` how often the handler has replied `defer`. A
+//! job's *age* counts from `waiting_since`, when it first came to a replica.
 
 use std::time::{Duration, SystemTime};
 
@@ -50,6 +50,7 @@ impl Original<'_> {
                 headers.deferrals += u32::from(!delay.is_zero());
                 PlannedCopy { headers, delay }
             }
+            // The job cannot start yet, as its `run_at` has not come or its rows in the database are locked.
             Deferral::NotDue(delay) => self.due_after(delay),
             Deferral::Debounced { number, wait, .. } => {
                 let mut copy = self.due_after(wait);

@@ -110,7 +110,8 @@ pub(super) fn needs_only_an_ack(job: &Job, outcome: &Outcome) -> bool {
 }
 
 pub(super) fn ack_at_once(job: Box<Job>, outcome: &Outcome) {
-    // `Done` is for a job with no outputs at all, and `Sent` for one that has sent each of its messages once.
+    // `Sent` is the general release, which also deletes the lineage's stored outputs once no receipt needs them, and a
+    // result is among those. `Done` allows a shortcut that deletes only the delivery's own receipts.
     let has_result = outcome.outputs().is_some_and(|outputs| outputs.result.is_some());
     let release = if has_result {
         ReceiptRelease::Sent { follow_ups: Vec::new() }
