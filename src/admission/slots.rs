@@ -17,7 +17,8 @@ use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MAX_AHEAD, MAX_BATCHED, MAX_WA
 #[derive(Default)]
 pub(super) struct TypeState {
     pub settings: TypeSettings,
-    /// The type's handler, its database or its data is not available.
+    /// The type's handler or its database is not available, or its jobs must wait because Redis has lost data or has
+    /// yet to be checked against the witness.
     pub is_down: bool,
     /// Jobs that their lines admit, and that wait for a slot to be reserved.
     pub eligible: BTreeSet<Age>,

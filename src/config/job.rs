@@ -24,6 +24,8 @@ pub(crate) struct JobConfig {
     #[serde(default, rename = "type")]
     pub types: OneOrMany<String>,
     /// What makes two messages one job. By default, the message id and the body.
+    // Without this, the job's id is the `message_id` alone, but a duplicate must have the same body too. So two
+    // messages with one `message_id` and different bodies are two jobs.
     pub id: Option<Template>,
     /// The jobs that took its messages before a rename or a split. What they have done is a duplicate.
     #[serde(default)]

@@ -16,6 +16,7 @@ pub(crate) struct QueueConfig {
     /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
     pub prefetch: Prefetch,
     /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
+    // A message's type is a text that picks its job: it goes to the job of this queue whose `type` setting lists it.
     pub type_from: OneOrMany<Template>,
     /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
     pub answer: bool,

@@ -46,8 +46,9 @@ impl Receipt {
             content: lineage.content_digest.clone(),
             is_copy: lineage.is_copy,
             is_replayed: lineage.is_replayed,
-            // `is_unmatched` marks a redelivery whose earlier delivery Redis has yet to find. What Redis
-            // finds does not count here, as an emptied Redis finds no earlier delivery.
+            // `is_unmatched` adds a replayed letter that RabbitMQ itself dead-lettered, as its earlier delivery had
+            // another lineage too. A redelivery counts even if Redis has found no earlier delivery, as an emptied Redis
+            // never finds one.
             was_redelivered: is_redelivered || lineage.was_redelivered || lineage.is_unmatched,
         }
     }

@@ -6,7 +6,7 @@ DO $$ BEGIN
         IF leasehold.version() > 2 THEN
             RAISE 'leasehold: the schema is of a later version than this script';
         END IF;
-        -- The end of the script gives their rights to the functions that are not in this list.
+        -- List the existing functions, so that end.sql can give each new one the grants of `leasehold.version`.
         PERFORM set_config('leasehold.old_functions', array_agg(oid)::text, true)
         FROM pg_proc WHERE pronamespace = to_regnamespace('leasehold');
     END IF;

@@ -31,6 +31,7 @@ DO $$ BEGIN
         lineage text, content text, is_copy boolean, is_replayed boolean, was_redelivered boolean
     );
 
+    -- An `answer` is the row that tells the daemon whether a job has committed, as when it issues or revokes a claim.
     -- `is_expired` means that only a receipt still knows of the commit.
     ALTER TYPE leasehold.answer ADD ATTRIBUTE is_autocommit boolean, ADD ATTRIBUTE is_expired boolean;
     DROP FUNCTION IF EXISTS leasehold.find(text[]);

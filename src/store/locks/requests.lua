@@ -10,7 +10,8 @@
 -- `label` is the job's name and id. `ignores_loss` marks a job that keeps its state in a database. `former` names the
 -- job's records under the earlier names of its job type, which the config lists in `formerly`. `copy_record` is a
 -- further record, for a message that can come again after its receipt is gone, such as a dead letter that is replayed
--- twice. A waiter's `ticket` fixes its age, and `moves` counts its changes of `line`.
+-- twice. A waiter's `ticket` fixes its age. Its `line` names the lock that blocks it, in whose list of waiters in Redis
+-- it stands (see lines.lua), and `moves` counts how often that lock has changed.
 
 local context = import("context")
 

@@ -9,7 +9,7 @@
 local context, expiries = import("context"), import("expiries")
 
 local KEYS_PER_STEP = 1000
--- Format 1 gave each record a TTL. A record that has lost its TTL is kept as long as `remember` allows.
+-- Format 1 gave each record a TTL. One that has lost it is kept for ten years, the most that `remember` can be.
 local TEN_YEARS_MS = 10 * 366 * 24 * 3600 * 1000
 
 local migration = {}
@@ -31,7 +31,8 @@ local function set_state_expiry(key)
   if time then expiries.set_for_state(key, time) end
 end
 
--- The function that converts a key, by the first word of the key's name.
+-- The function that converts a key, by the first word of the key's name. `cancelled` needs no expiry of its own, as
+-- each of its members is scored with the time at which it ends, and heartbeats remove those that have ended.
 local convert = {
   children = list_expiry, parent = list_expiry, debounce = list_expiry, debounced = list_expiry,
   schedule = list_expiry, rate = list_expiry, cancelled = remove_ttl, history = set_state_expiry,

@@ -74,7 +74,9 @@ local function continue_on_other_primary(has_gone_back)
   -- A Cluster has moved the namespace's hash slot to another node. Valkey calls the field `server_mode`.
   local has_moved = field("redis_mode") .. field("server_mode") == "cluster" and not is_restarted and not is_promoted
   local has_all_writes = has_moved or is_restarted and caller.is_durable and not is_promoted
-  -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on.
+  -- Sequencers wait for Redis's replicas, so a failover loses no place that they have relied on. Without `has_places`,
+  -- receipts may be lost too, and `note_lost_writes` notes both losses. After a restart only the loss of receipts is
+  -- noted at once, and the places are left for `unchecked_replicas` to check.
   local has_places = has_all_writes or is_promoted and not is_restarted and context.number("replicas") > 0
   if has_gone_back or not has_all_writes then loss.pause() end
   if has_gone_back or not has_places and not is_restarted then
@@ -92,15 +94,16 @@ local function continue_on_other_primary(has_gone_back)
   if meta.migration then import("migration").begin() end
 end
 
--- `loss.pause` waits for the stored `longest_lease`, which a join may raise but never lowers. It can look out of date
--- on a new primary that has only missed the latest reports of it.
+-- `loss.pause` waits for the stored `longest_lease`. Sessions keep confirming that value, and `loss.note_lease` lowers
+-- it once they have stopped. A new primary may merely have missed the latest confirmations, so a join only raises it.
 if caller.longest_lease > context.number("longest_lease") then loss.note_lease(caller.longest_lease) end
 local seen_epoch, seen_token = caller.seen[1], caller.seen[2]
 if not meta.epoch then
   context.set("format", ARGV[1])
-  -- `receipts_since` and `places_since` say since when Redis is sure to have all receipts, and all places.
+  -- `receipts_since` is the token from which on Redis is sure to have all receipts.
   context.set("receipts_since", not is_migrated and context.next_token())
-  -- Sequencers of format 1 have stored this id with the places.
+  -- `places_since` is a marker that changes whenever places may be lost, and is only compared with the copy that each
+  -- sequencer stores. Sequencers of format 1 stored the server's `run_id` there, so a migration starts with that.
   context.set("places_since", is_migrated and server or context.next_token())
   begin_epoch()
   if is_migrated then

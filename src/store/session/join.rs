@@ -46,7 +46,8 @@ impl Session {
             is_durable: is_durable(connection).await?,
         };
         let mut script = self.script(&JOIN);
-        // `FORMAT` is the version of the layout of our Redis keys. A join is granted no state.
+        // `FORMAT` is the version of the layout of our Redis keys. `join.lua` takes the same first three arguments as
+        // the main script, where `state_bound` caps the state in a grant. A join asks for no grant, so 0 is a filler.
         let state_bound = 0;
         script
             .arg((FORMAT, &self.id, state_bound))

@@ -136,8 +136,9 @@ pub(super) fn follow_up_receipts(job: &Job, outputs: &Outputs) -> Vec<String> {
 /// Acks a delivery, and releases its receipt once that ack is safe.
 pub(super) fn ack(mut delivery: Delivery, receipt: Option<Receipt>, release: ReceiptRelease) {
     if let Some(receipt) = receipt {
-        // If only its content identifies the message, Redis is also told as soon as the broker has the ack. A
-        // redelivery that finds this noted is more likely an equal message.
+        // If only its content identifies the message, Redis is also told as soon as the broker has the ack. A later
+        // redelivery with that content is then probably of another, equal message. So Redis prefers to match it with a
+        // delivery that was not acked, and if it does match this one's effect, it is *maybe done*.
         if let Some(callback) = receipt.on_ack_received() {
             delivery.on_ack_received(callback);
         }

@@ -109,9 +109,10 @@ impl ScriptCall<'_> {
     /// Adds the commit's writes, and returns their number.
     fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
         let before = self.writes.count;
-        // The first write is the commit's proof: a receipt, or else a key for that purpose alone. If the job that
-        // still runs has the holder's token, this commit only gives other keys back. It must then leave no proof,
-        // as that would pass for the proof of that job's own commit, which will have the same token.
+        // The first write is the commit's proof: a receipt, or else a key for that purpose alone. Each follower has a
+        // token of its own, so a running job with the holder's token is the group's first job. This commit then only
+        // gives back the keys that its followers added. It must leave no proof, as that would pass for the proof of the
+        // first job's own commit. `is_followed` says that such a commit, with the same token, is still to come.
         let is_followed =
             commit.still_running.as_ref().is_some_and(|(_, token)| *token == holder.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));

@@ -77,7 +77,9 @@ fn is_plain(request: &LockRequest) -> bool {
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
-    // `of_copy` is a further record, for a copy that may exist twice. Only the general path looks that up.
+    // A lineage is found only while it has receipts. `of_copy` is a further record, for a message that can come again
+    // after those are gone, such as a dead letter that is replayed twice. `copy_record` in `worker/receipts` names most
+    // of these records. Only the general path looks them up.
     only_writes && request.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
@@ -145,6 +147,8 @@ impl<'a> ScriptCall<'a> {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
+            // Unlike `Remove`, this may also end the receipts of the earlier deliveries that a redelivery repeats. The
+            // flag `keeps` leaves a `kept` receipt, so that the commit stays known to a further copy of the message.
             ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent_follow_ups } => {
                 self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent_follow_ups));
             }
