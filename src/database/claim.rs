@@ -46,9 +46,10 @@ impl Receipt {
             content: lineage.content_digest.clone(),
             is_copy: lineage.is_copy,
             is_replayed: lineage.is_replayed,
-            // `is_unmatched` adds a replayed letter that RabbitMQ itself dead-lettered, as its earlier delivery had
-            // another lineage too. A redelivery counts even if Redis has found no earlier delivery, as an emptied Redis
-            // never finds one.
+            // A first message gets a new lineage id at each delivery, and `is_unmatched` says that its earlier id is
+            // not known. Besides a redelivery, that holds for a replayed letter that RabbitMQ itself dead-lettered, as
+            // at its delivery limit, since no replica wrote a lineage on it. A redelivery counts even if Redis has
+            // found no earlier delivery, as an emptied Redis never finds one.
             was_redelivered: is_redelivered || lineage.was_redelivered || lineage.is_unmatched,
         }
     }

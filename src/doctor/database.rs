@@ -27,6 +27,8 @@ async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
         let what = format!(
             "{count} job(s) committed more than an hour ago, and their follow-ups are not known to be sent"
         );
+        // The rows are those of the jobs. A job that has committed can still become a dead letter, as when a follow-up
+        // is too large to send. Its replay sends the stored outputs and does not run the handler.
         let fix =
             "replay their dead letters; they are the rows of leasehold.done with no expires_at";
         findings.push(Finding::new(Warning, &subject, what).fix(fix));

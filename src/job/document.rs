@@ -122,8 +122,8 @@ impl JobDocument {
         Identity { queue: &self.queue, job: &self.job, id: &self.id, body }.idempotency_key()
     }
 
-    /// The payload, or `None` if the body is not JSON. It is borrowed only if the body is valid JSON as
-    /// it stands.
+    /// The payload, or `None` if the body is not JSON. It is borrowed from the body, unless that had to be decompressed
+    /// or had a `NaN` or `Infinity`, which becomes null.
     pub fn payload(&self) -> Option<Cow<'_, RawValue>> {
         // No bound is needed, as decoding has already checked the body's size.
         self.message.read_payload(usize::MAX).ok()

@@ -50,6 +50,7 @@ impl Config {
                 "the jobs of a batch commit together already; write commit = \"each\"",
             ),
             (
+                // `is_given_payload` is true if the handler gets the job document, and false if it gets the raw body.
                 !job.is_given_payload(),
                 "a batch is one document of many jobs, and has no body; give the handler input = \"job\"",
             ),

@@ -40,7 +40,8 @@ pub(super) struct Wildcard {
 
 #[derive(Clone, Debug)]
 pub(super) enum Selector {
-    /// The selector is `[*]` or `.*`, which needs no parsed tree.
+    /// The selector is `[*]` or `.*`. Unlike a `Search`, it is evaluated without parsing the payload into a tree of
+    /// `serde_json::Value`s.
     All,
     Search(Search),
 }

@@ -86,8 +86,9 @@ local function queued_until(lock, ticket)
   until #members < page
 end
 
--- Returns when the lock may come free by itself, and whether a rate is all that blocks it. The time is nil or false
--- if the lock can be granted now.
+-- Returns when the lock may come free by itself, and whether a rate is all that blocks it. The time is nil or false if
+-- the lock can be granted now. A limit's running jobs are stored as the readers of a lock with its name, so it is full
+-- once it has `running` readers.
 local function blocked_until(request, lock, passed)
   if lock.mode ~= LIMIT then
     return locks.held_until(lock.name, lock.mode) or not passed[lock.name] and queued_until(lock, request.ticket)

@@ -158,9 +158,10 @@ impl Receipt {
         self.effect()
     }
 
-    /// Adds the receipt that must be stored before the delivery is acked as a duplicate that no record
-    /// has shown. Only a redelivered first message needs one, as it may have been matched with an equal
-    /// message.
+    /// Adds the receipt that must be stored before the delivery is acked as a duplicate that no record has shown. Only
+    /// a redelivered first message needs one, as it may have been matched with an equal message. `done` marks the drop
+    /// as an effect. Without it `receipts.match` in receipts.lua could take this delivery for one that was never acked,
+    /// and let an equal message stand in for it and be dropped too.
     pub fn note_duplicate(&self) -> Option<PendingEffect> {
         (self.name.is_first && self.name.may_be_repeat).then(|| {
             self.add("done");

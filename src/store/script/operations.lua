@@ -1,5 +1,6 @@
--- The operations that a call can name in `op`, and `acquire`. They serve any request, while uncontended.lua is a
--- shortcut for the usual ones.
+-- The operations that a call can name in `op`, and `acquire`, which call.lua runs for each new request in the call's
+-- `acquires` that uncontended.lua has not granted. They serve any request, while uncontended.lua is a shortcut for the
+-- usual ones.
 --
 -- An *owner* is the unique name of a lock request. A request has a `token` only once it is granted. In a "waiting"
 -- answer, `line` is the lock that blocks the request, and `paced` says that only a limit's rate does.
@@ -13,8 +14,9 @@ local operations = {}
 -- caller has just held, and takes again ahead of any waiter.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
 -- retry_ms, paced), "ready" (granted; ask again for the state), "partial" (token, and the state of some keys
--- after the first `skipped`; ask again for more), "oversized" (size; the request has
--- ended), "closed" while Redis grants nothing, or "lost" while it lacks the state that is asked for.
+-- after the first `skipped`; ask again for more), "oversized" (size, the bytes of state in all its keys, which is more
+-- than one job may have; the request has ended), "closed" while Redis grants nothing, or "lost" while it lacks the
+-- state that is asked for.
 function operations.acquire(request)
   local kept = {}
   for _, name in ipairs(request.keeps or {}) do

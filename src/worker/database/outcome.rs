@@ -108,9 +108,10 @@ pub(in crate::worker) fn outcome_of_claim(
     }
 }
 
-/// The outcome of a delivery whose job has committed in an earlier run, and either was about to end without a commit
-/// (see `end_unless_done`) or is past its `remember`. Neither is retried, so stored outputs that cannot be used make a
-/// dead letter at once, with the reason `Exhausted` even if attempts are left.
+/// The outcome of a delivery whose job has committed in an earlier run. Either the job is past its `remember`, or this
+/// delivery was about to end as dead, cancelled or superseded when `end_unless_done` in settle.rs found that commit.
+/// Both are settled as they are, with no retry, so stored outputs that cannot be used make a dead letter at once, with
+/// the reason `Exhausted` even if attempts are left.
 pub(super) fn duplicate_of(
     commit: CommittedTransaction,
     attempts: Attempts,

@@ -79,9 +79,10 @@ pub(super) async fn match_redelivery(
     receipt: &mut Receipt,
     delivery: &mut Delivery,
 ) -> Result<(), StoreError> {
-    // Redis answers that it cannot decide yet while it lacks data, which may last until the operator acts. We keep asking
-    // then, and give up only when a call fails. Giving up ends the term, and each new term has all held messages
-    // delivered again, which would soon take them past their delivery limit.
+    // `find_match` asks again for as long as the closure returns true, which here is while Redis answers, even if only
+    // that it cannot decide yet. That may last until the operator acts, if Redis lacks data. So `Undecided` means that
+    // a call has failed, the delivery is gone or the replica drains. We give up no sooner because that ends the term,
+    // and each new term has all held messages delivered again, which would soon take them past their delivery limit.
     if delivery.lineage().is_unmatched
         && let RedeliveryMatch::Undecided =
             find_match(shared, receipt, delivery, |is_answering| is_answering).await

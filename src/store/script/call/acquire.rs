@@ -35,9 +35,11 @@ struct PackedRequest<'a> {
     record: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
-    /// A further record that makes the job a duplicate. It is for a message that can come again after its receipt
-    /// is gone, such as a dead letter that is replayed twice. The tuple has the record's name; a time in Unix
-    /// microseconds, before which a run's record is ignored; and the name that the record had in format 1.
+    /// A further record that makes the job a duplicate. It is for a message that can come again after its receipt is
+    /// gone, such as a dead letter that is replayed twice. The tuple has the record's name; a time in Unix
+    /// microseconds; and the name that the record had in format 1. This record counts only if the run that wrote it
+    /// started at that time or later. The time is when a replayed letter died, so that the replay of an earlier, equal
+    /// letter does not make this one a duplicate.
     #[serde(skip_serializing_if = "Option::is_none")]
     copy_record: Option<(String, u64, Option<String>)>,
     /// The job keeps its state in a database, so it runs even while Redis has lost data.

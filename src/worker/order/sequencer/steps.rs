@@ -67,9 +67,9 @@ impl Sequencer<'_> {
         step.moves = self.updates_in_call.moves.iter().map(|&(_, moved)| moved).collect();
         step.lost = self.updates_in_call.lost.clone();
         step.wants_survey = self.updates_in_call.wants_survey;
-        // `unread` is Redis's request to read `REREAD_SOURCES`, with how many of those queues' lengths the broker has
-        // yet to tell. Each is then *rotated* for that length: its messages are read and moved to its back. `has_read`
-        // says that this is done.
+        // `unread` has the id of Redis's request to read `REREAD_SOURCES`, and how many of those queues' lengths the
+        // broker has yet to tell. Each is then *rotated* for that length: its messages are read and moved to its back.
+        // Once that is done, `has_read` sends the id back, so that Redis clears this request and not a newer one.
         let is_read = |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.held.is_rotating();
         step.has_read = self.unread.filter(is_read).map(|(unread, _)| unread);
         let context = self.context;
