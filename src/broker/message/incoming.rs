@@ -140,8 +140,9 @@ impl IncomingMessage {
         })
     }
 
-    /// Returns the message with this place, for a local delivery that does not pass through the broker. It counts
-    /// as a copy that is not redelivered, and has no `assigned_id` and no `originals`.
+    /// Returns the message with this place, for a *local delivery*, by which the sequencer runs a job in its own
+    /// replica instead of forwarding a copy through the broker. It stands for that copy, so it counts as one that is
+    /// not redelivered. It needs no `assigned_id`, as only a remembered job runs locally, and has no `originals`.
     pub fn with_place(&self, place: Place) -> Self {
         let routing_key = short_string(&self.message.routing_key);
         let mut message = read_message(self.message.body.clone(), &self.properties, &routing_key);

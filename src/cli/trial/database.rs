@@ -56,6 +56,7 @@ impl<'a> IssuedClaim<'a> {
     pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<ClaimResult, Error> {
         let revoked = self.call(|| self.database.revoke_claim(&self.claim, SEPARATELY)).await?;
         let result = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
+        // A claim is void if a later one, for the same job or a conflicting key, replaced it, or the database lost it.
         if let ClaimResult::Void = result {
             return Err(Error::other("a later job overtook this one; try again"));
         }

@@ -17,13 +17,14 @@ DO $$ BEGIN
         stamped_at timestamptz NOT NULL DEFAULT now()
     ) WITH (fillfactor = 70, vacuum_truncate = false);
 
-    -- A row for each job that may commit now.
+    -- A row for each job that may commit now. Here and in `done`, `job` is a digest of the namespace and the name of
+    -- the job's record, and `name` is the job's name in the config.
     CREATE TABLE leasehold.claims (
         job text COLLATE "C" PRIMARY KEY,
         token text COLLATE "C" NOT NULL,
         name text NOT NULL,
         idempotency_key text NOT NULL,
-        -- What stands for the job in `done`: `job`, and the same under each of its former names.
+        -- What stands for the job in `done`: `job`, and the same under each earlier name in its config's `formerly`.
         records text[] COLLATE "C" NOT NULL,
         writes text[] COLLATE "C" NOT NULL,
         reads text[] COLLATE "C" NOT NULL,

@@ -109,8 +109,8 @@ end
 -- Returns whether a job whose wait is over may go on. A job that has gone on before may have committed, so only
 -- `start` turns such a job down, after the lock table has looked for its record.
 --
--- KEYS[5] is given for a job that no sequencer has numbered. Format 1 noted there whether the job was superseded.
--- Such a job's number is the time at which it was due (ms), which is lower than any number that `count` gives.
+-- KEYS[5] is given for every job whose number is below LOWEST_COUNTED. Format 1 noted there whether the job was
+-- superseded. The number is the time at which the job was due (ms) if format 1 gave it, and else LOWEST_COUNTED - 1.
 function operations.check(number)
   local state, latest, first = redis.call("HGET", key, integer(number)), read_numbers(key, "latest", "first")
   if state == "superseded" then return false end

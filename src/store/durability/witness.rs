@@ -63,8 +63,9 @@ impl Store {
         self.change_data::<bool>(Verb::EndWitness { queue, position }).await.map(drop)
     }
 
-    /// Notes that the witness has seen data that Redis lacks in `epoch`. A further exchange of the witness says
-    /// whether the namespace ever `has_state`. Only then do jobs wait for the operator.
+    /// Notes that the witness has seen data that Redis lacks in `epoch`. `has_state` says that the namespace has
+    /// ever held state, which the caller learns from whether a separate RabbitMQ exchange exists. Only then do jobs
+    /// wait for the operator.
     pub async fn note_loss(&self, epoch: u64, has_state: bool) -> Result<(), StoreError> {
         self.change_data::<bool>(Verb::NoteLoss { epoch, has_state }).await.map(drop)
     }

@@ -1,6 +1,7 @@
 -- Serves the usual case for a whole call at once: requests that only write, that meet no other request, and whose
--- values are small. Any other request, and any that makes Redis raise an error, is left to operations.lua and
--- commit.lua.
+-- values are small. Any other request, and any whose checks or locking make Redis raise an error, is left to
+-- operations.lua and commit.lua. Once a commit has made its writes it stands, so an error in changing its places is
+-- ignored, as in commit.lua, and the caller is not told of it.
 --
 -- The caller builds all key names, and sends them in flat lists that one command can take whole.
 -- Each operation says how many items of each list are its own. An operation with no locks in the lists is never
@@ -30,7 +31,8 @@ end
 -- commits   for each, { owner, token, its locks, its writes, details }. The details are optional. They are the
 --           operation that commit.lua takes, and their `places` say what becomes of places in ordered queues.
 -- locks     the keys that their owners must still hold
--- labels    for each commit, the name under which its job may have been cancelled
+-- labels    for each commit, the name under which its first job may have been cancelled. A group's commit lists no
+--           locks, and so goes to commit.lua, with the labels of its jobs in its details.
 -- Returns the indexes of those that are committed and their owners, and the others with their writes.
 function uncontended.commit(commits, locks, labels, writes)
   local holders = #locks > 0 and try("MGET", unpack(locks))
@@ -44,7 +46,7 @@ function uncontended.commit(commits, locks, labels, writes)
       and are_held(holders, first_lock, last_lock, owner)
 
     -- `forbidden` finds a key that Redis's ACL does not let us write. `is_taken` says that a redelivery has
-    -- replaced the delivery of one of the commit's jobs.
+    -- replaced the delivery of the commit's job.
     if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
       state.write(writes, first_write, last_write, commit[2])
       if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end

@@ -61,7 +61,8 @@ fn describe(parent: &Job, fan_in: &FanIn, children: usize) -> Option<NewFanIn> {
             payload: then.payload.clone(),
             delay_ms: then.delay_ms,
         },
-        // With no body in this name, the operator can find the fan-in by the parent's id alone.
+        // A record's name can also cover the message's body, for a job with no `id` in its config. `None` leaves the
+        // body out, so that the operator can find the fan-in by the parent's id alone, as with the parent's result.
         parent: record_name(parent.queue_name(), parent.name()?, parent.id.as_ref()?, None),
         keep: parent.settings()?.remember().max(SHOWN_FOR),
     })

@@ -55,13 +55,14 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
                 life: THEN_REMEMBER,
                 // A record of any age makes the job a duplicate.
                 since: 0,
-                // Format 1, the earlier layout of Redis, wrote this record instead.
+                // Format 1, the earlier layout of Redis, had only the record under the job's id for this purpose.
                 format_1_name: Some(record_name(queue, name, id, None)),
             });
         }
         _ => {}
     }
-    // `is_awaited` says that the producer waits for the result, which it reads from the record.
+    // `is_awaited` says that the producer waits for the result, which it reads from the record under the job's id.
+    // A `then` job always gets that record too, as if it were awaited, so that its result can be read by its id.
     let keeps_result = message.own_headers.is_awaited && has_redis || then_record.is_some();
     let is_remembered = !remember.is_zero() && !decoded.has_generated_id;
 

@@ -72,6 +72,7 @@ async fn send_messages(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarg
 
 async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarge, GaveUp> {
     let (config, count) = (&sender.job.config, outputs.enqueue.len());
+    // A fan-in may have begun at an earlier delivery, so `begin` returns only the children that have not ended.
     let indexes = match &outputs.then {
         Some(then) => Box::pin(fan_in::begin(sender, then, count)).await?,
         None => (0..count).collect(),

@@ -151,7 +151,8 @@ impl LockClient {
     /// Makes a lock request. `keeps` has the indexes of the write locks that the caller has just held,
     /// and takes again ahead of any waiter.
     pub fn acquire(&mut self, id: RequestId, request: Arc<LockRequest>, keeps: Vec<usize>) {
-        // A replica's leases can be tuned while it runs, and a client chooses its own.
+        // If Redis forgets its locks, it grants none until the longest lease has run out. That may exceed the config's,
+        // as a replica's leases can be tuned while it runs, and a program that uses `crate::client` chooses its own.
         self.session().longest_lease.fetch_max(milliseconds(request.lease), Ordering::Relaxed);
         let keys = if request.with_state { request.keys.len() } else { 0 };
         self.requests.insert(id, TrackedRequest::new(self.owner(id), request, self.sent_at));
