@@ -92,6 +92,7 @@ impl Admission {
             group: None,
             times_yielded: 0,
             wants_locks_since: None,
+            // Redis may later say when the job's rate limit allows it to start.
             allowed_at: None,
         };
         self.jobs.insert(id, job);

@@ -8,6 +8,8 @@ use crate::store::FirstPlace;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
+    // Given a key, this lists its first job, then the first job of another key on which that one waits, and so on.
+    // The root is the end of that chain, a job that waits for no other.
     /// Show the keys on which jobs wait, or with a key the jobs that it waits for, down to the root
     List {
         queue: String,

@@ -61,6 +61,7 @@ pub(crate) struct HandlerConfig {
     pub dir: Option<PathBuf>,
     /// process: how many children to keep. By default, 1.
     pub processes: Option<usize>,
+    // `in_flight` and `max_jobs` count calls, so a whole batch counts as one job.
     /// process: how many jobs one child has at a time. By default, 1.
     pub in_flight: Option<usize>,
     /// process: a child is replaced after this many jobs. By default, never.
@@ -110,7 +111,7 @@ impl HandlerConfig {
         self.in_flight.unwrap_or(1)
     }
 
-    /// How many jobs the handler can have at once, if that is limited.
+    /// How many calls the handler can have at once, if that is limited.
     pub fn capacity(&self) -> Option<usize> {
         (self.kind == HandlerKind::Process)
             .then(|| self.processes().saturating_mul(self.in_flight()))

@@ -20,6 +20,7 @@ pub(crate) use document::{JobDocument, Keys};
 pub(crate) use identity::Identity;
 pub(crate) use json::approximate_json;
 pub(crate) use lineage::Lineage;
+// `OLDEST_DEBOUNCED` is the debounce number of a job that was delayed before its job type had a `debounce`.
 pub(crate) use message::{
     MAX_MESSAGE_ID_LENGTH, Message, OLDEST_DEBOUNCED, OwnHeaders, Properties,
 };

@@ -29,12 +29,12 @@ pub(super) fn give_ids(job: &Job, outputs: &mut Outputs) {
     name_messages(&parent_key, &mut outputs.enqueue, &mut outputs.publish);
 
     let Some(then) = &mut outputs.then else { return };
-    // A fan-in that is stored in a database gets a random name each time that it is read. So it is named
-    // after the lineage instead, which stays the same.
+    // `then.name` names the fan-in, and is drawn at random when a reply is parsed. A database stores the outputs
+    // without it, so each reading of one commit would draw another. There it comes from the lineage instead.
     if let Some(lineage) = outputs.lineage.as_ref().filter(|_| job.database().is_some()) {
         then.name = digest(&[lineage.as_bytes()]);
     }
-    // A parent that runs twice has two fan-ins, and each has a `then` job of its own.
+    // A parent that commits twice, in a database under two lineages, has two fan-ins. Each needs its own `then` job.
     let fan_in = digest(&[then.name.as_bytes()]);
     then.job.id.get_or_insert_with(|| format!("{parent_key}-then-{}", &fan_in[..8]));
 }

@@ -144,6 +144,8 @@ mod tests {
 
     use super::*;
 
+    // A listing shows each letter's `fingerprint`, a digest of its content, but two letters can share one and it is no
+    // filter. The error lists the filters, among them `letter`, which is the one to use.
     #[test]
     fn a_filter_by_fingerprint_is_refused_and_not_ignored() {
         let body = json!({ "queue": "bank", "fingerprint": "abc" });

@@ -122,9 +122,9 @@ function verbs.skip(queue, operation)
   return { skipped }
 end
 
--- Frees a job's places among some ranks of a set. A job that the sequencer has yet to pass on is left to
--- come and end. Returns how many it has freed, and the next rank. That rank still counts the freed places, so the
--- caller subtracts them.
+-- Frees a cancelled job's places among some ranks of a set. A place in `turns` stays if its message is not forwarded
+-- yet, as the replica that gets the message will end the job as cancelled and free the place. Returns how many it has
+-- freed, and the next rank. That rank still counts the freed places, so the caller subtracts them.
 function verbs.give_up(queue, operation)
   local freed = 0
   local next_rank = visit_ranks(queue, operation, function(place, job)

@@ -5,7 +5,10 @@
 //! again or wait for ever. Only the session knows which of its deliveries are open.
 //!
 //! A receipt is the text `<content> <id> <time> <holder> <first|copy> <kind>`, and its *stem* is all but
-//! the kind. The *holder* names one delivery, and begins with its session's id and a dot. `first` marks a
+//! the kind. `<content>` is a digest of the queue and the message's content, and `<id>` is the lineage's id, not the
+//! job's. `<time>` is when the message first arrived, or earlier, in milliseconds on Redis's clock.
+//!
+//! The *holder* names one delivery, and begins with its session's id and a dot. `first` marks a
 //! message as its producer sent it. The kind `held` says that the delivery has arrived, `done` that its job has
 //! committed, `ended` that it is over with no safe ack, and `acked` that the broker has received its ack, which may
 //! not be safe yet. When a delivery is released after its safe ack, or a redelivery takes its place, those receipts are

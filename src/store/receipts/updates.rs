@@ -42,8 +42,8 @@ pub(in crate::store) struct SessionReceipts {
     /// ends, or is found to be taken. Lock this before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
-    /// Only such a delivery gets the receipt `acked`, which keeps an equal message from passing for its duplicate. The
-    /// repair after a failover adds that receipt to deliveries that are over, and must pass over these.
+    /// The repair after a failover gives the receipt `acked` to deliveries that are over and may have had a safe ack,
+    /// so that an equal message with no id does not pass for a duplicate. It leaves these out, as they had none.
     pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.
     pub repaired_epoch: AtomicU64,

@@ -4,9 +4,10 @@
 -- An epoch is a stretch of the namespace's history on one primary. It is named by its first token. When
 -- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
 --
--- The witness names the last commit of a fleet that has drained, but lags behind one that runs. So if
--- replicas ran when Redis restarted, only they can show that no places are missing. The meta hash lists
--- them in `unchecked_replicas` until each has joined again, or the pause has ended.
+-- A change to a place counts as a commit, so a Redis that has all commits has all places. The witness names the last
+-- commit of a fleet that has drained, but lags behind one that runs. So if replicas ran when Redis restarted, only they
+-- can show that no places are missing. The meta hash lists them in `unchecked_replicas` until each has joined again.
+-- If one is still listed when the pause ends, the places count as lost.
 --
 -- The meta hash holds the namespace's own settings and counters. `context.set` changes a field of it, and deletes
 -- the field if given false. `loss.pause` grants no key until each lease that Redis may have forgotten has ended. A

@@ -130,6 +130,7 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
         Ok(decoded) => decoded,
         Err(cause) => return Some(job.attempts().undecodable(cause)),
     };
+    // A decoded message always has a job type, as an unrouted one fails to decode and a reload keeps the same jobs.
     let Some(job_type) = job.job_type.clone() else { return Some(Outcome::Requeued) };
     if decoded.has_generated_id {
         job.delivery.assign_id(decoded.id.clone());
@@ -146,8 +147,9 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
     if let Some(wait) = job.timing.time_until_start(SystemTime::now()) {
         return Some(Outcome::Deferred(Deferral::NotDue(wait)));
     }
-    // A delivery must be copied if it is near its delivery limit, or came to a draining channel that is redistributing
-    // its deliveries. Handed back, it could come straight to that channel again.
+    // A delivery must be copied if it is near its delivery limit, or came to a channel that has been draining for too
+    // long. There a nack would make room for it to come straight back. The ack of a copied delivery waits for the
+    // channel's close, so that channel fills up and the copies go to others.
     // A debounced job that has no number yet is exempt, as the sequencer copies it when it numbers it. From the back
     // of the queue it would get a higher number than the jobs that were sent after it, and supersede them.
     let debounce_key = decoded.debounce_key.take();

@@ -80,9 +80,9 @@ async fn publish(
     effects: Vec<PendingEffect>,
 ) -> FinishedTask {
     if let Some(store) = &context.shared.store {
-        // Redis must have a receipt of each copy first. `Ok(false)` says that a redelivery has replaced one
-        // of the deliveries. `waits_for_data` says that Redis may have lost data, whose restoring would
-        // erase the receipts.
+        // An effect is the publishing of one copy, which must wait until Redis has the receipt `copied` of the original
+        // delivery, if that keeps receipts. `Ok(false)` says that a redelivery has replaced one of the deliveries.
+        // `waits_for_data` says that Redis may have lost data, whose restoring would erase the receipts.
         match store.confirm_effects(&effects).await {
             Ok(true) if !context.waits_for_data() => {}
             Ok(false) => return FinishedTask::ReceiptTakenOver,
