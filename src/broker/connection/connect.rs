@@ -18,7 +18,7 @@ use crate::config::{AmqpConfig, SecretUrl};
 /// The heartbeat interval, unless the URL asks for another. A dead peer is noticed after two.
 const HEARTBEAT_SECONDS: u16 = 10;
 /// AMQP's reply code for a close that is no error.
-const REPLY_SUCCESS: u16 = 200;
+pub(in crate::broker) const REPLY_SUCCESS: u16 = 200;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Transport {

@@ -17,7 +17,7 @@ use super::delivery::{ChannelContext, Delivery, DeliveryPurpose};
 use super::hand_back_order::{HandedBack, cancel_subscriptions, hand_back_in_order};
 use super::settler::{Settlement, settle_all};
 use super::subscriptions::Subscriptions;
-use crate::broker::connection::connect::Connection;
+use crate::broker::connection::connect::{Connection, REPLY_SUCCESS};
 use crate::broker::error::{BrokerError, with_timeout};
 use crate::broker::inspect::delivery_limit::deliveries_before_copy;
 use crate::broker::message::incoming::IncomingMessage;
@@ -26,9 +26,6 @@ use crate::broker::queues::declaration::Declaration;
 use crate::broker::queues::delays::delay_prefix;
 use crate::broker::queues::topology::{ACK_TIMEOUT_MS, CONSUMER_TIMEOUT};
 use crate::broker::queues::work_queue::WorkQueue;
-
-/// AMQP's reply code for a close that is no error.
-const REPLY_SUCCESS: u16 = 200;
 
 pub(super) struct ConsumerChannel {
     connection: Arc<Connection>,

@@ -22,7 +22,7 @@ use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions, Queu
 use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::broker::connection::connect::Connection;
+use crate::broker::connection::connect::{Connection, REPLY_SUCCESS};
 use crate::broker::consume::hand_back_order::{HandedBack, hand_back_in_order};
 use crate::broker::consume::subscriptions::Subscriptions;
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
@@ -40,8 +40,6 @@ const MAX_WINDOW: usize = 1000;
 const MAX_WINDOW_BYTES: usize = 8 << 20;
 /// After this long without a message, the browser checks whether the rest have expired.
 const IDLE_TIME: Duration = Duration::from_millis(200);
-/// AMQP's reply code for a normal close.
-const REPLY_SUCCESS: u16 = 200;
 
 /// Identifies a message that a browser holds.
 #[derive(Clone, Copy)]
