@@ -56,7 +56,7 @@ pub(crate) use locks::single::SingleLock;
 pub(crate) use order::places::{FirstPlace, OrderSummary, PlaceSet, Places, Retirement};
 pub(crate) use order::sequencing::{
     LeaseReply, MessageMove, PlaceStatus, SequencerClient, SequencerRole, Step, StepMessage,
-    StepReply, TurnNotices,
+    StepReply, TurnNotice, TurnNotices, UnsentPlace,
 };
 pub(crate) use receipts::delivery::{MatchRules, PendingEffect, Receipt, ReceiptRelease};
 pub(crate) use receipts::matching::RedeliveryMatch;

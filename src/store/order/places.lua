@@ -11,7 +11,7 @@
 --   readers:<key>    those that read it
 --   turns, halted    the places that have their turn, with when they got it or their job died
 --   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them. Each
---                    has the fingerprint (a digest) of its message, or an empty text once that has been moved.
+--                    has its message's fingerprint (a digest) and lineage id, or an empty text once that has been moved.
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose places are yet to be considered, each with the last reader that was
 --

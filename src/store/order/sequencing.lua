@@ -108,8 +108,10 @@ function verbs.lead(queue, operation)
   local is_first_term = (tonumber(meta.last) or 0) < context.number("migrated_at")
   local term, unsent, flat = context.next_token(), {}, queue:call("HGETALL", "in:queue")
   queue:call("HSET", "meta", "term", integer(term), "serial", 0, "listener", operation.listener, "last", integer(last))
-  -- Each place comes with its message's fingerprint, a digest by which a redelivery finds its place again.
-  for i = 1, #flat, 2 do unsent[#unsent + 1] = { tonumber(flat[i]), flat[i + 1] } end
+  for i = 1, #flat, 2 do
+    local fingerprint, lineage_id = string.match(flat[i + 1], "^(%S*) ?(%S*)$")
+    table.insert(unsent, { place = tonumber(flat[i]), fingerprint = fingerprint, lineage_id = lineage_id ~= "" and lineage_id or nil })
+  end
   return { is = "leading", summary = summarize(queue, meta), term = term, last = last, unsent = unsent, is_first_term = is_first_term }
 end
 
@@ -147,6 +149,8 @@ end
 -- Returns the status of the place of a message that the sequencer holds, after creating the place if need be.
 local function register_message(queue, message, leads_to_halt)
   local place, source = integer(message.place), message.source
+  -- By the fingerprint, a digest, a redelivery finds its place again. By the lineage's id it is then told from an equal message.
+  local identity = message.fingerprint .. " " .. message.lineage_id
   local job = queue:load(place)
   if job then
     source = queue:source_of(place)
@@ -154,13 +158,16 @@ local function register_message(queue, message, leads_to_halt)
     if message.source ~= "queue" and message.source ~= source then
       move(queue, place, source, message.source)
       source = message.source
+    elseif source == "queue" then
+      -- A redelivery may have been given another lineage than the place had.
+      queue:call("HSET", "in:queue", place, identity)
     end
   elseif message.is_new then
     job = { label = message.label, writes = message.writes, reads = message.reads }
     queue:save(place, job)
     for _, key in ipairs(job.writes) do queue:call("ZADD", "writers:" .. key, place, place) end
     for _, key in ipairs(job.reads) do queue:call("ZADD", "readers:" .. key, place, place) end
-    queue:call("HSET", "in:" .. source, place, message.fingerprint)
+    queue:call("HSET", "in:" .. source, place, identity)
   else
     -- The place was freed. If its job is done, the job's record stops this copy.
     return { is = "turn" }

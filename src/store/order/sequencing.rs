@@ -29,6 +29,8 @@ pub(crate) struct StepMessage {
     pub label: String,
     /// The message's fingerprint, which finds the place again if the message is redelivered.
     pub fingerprint: String,
+    /// The id of the message's lineage, which the redelivery that gets this place continues.
+    pub lineage_id: String,
     #[serde(flatten, serialize_with = "writes_and_reads")]
     pub keys: Arc<Keys>,
 }
@@ -125,6 +127,15 @@ pub(crate) enum SequencerRole {
     Leading,
 }
 
+/// A place whose message an earlier sequencer has left on the producers' queue.
+#[derive(Deserialize)]
+pub(crate) struct UnsentPlace {
+    pub place: Place,
+    pub fingerprint: String,
+    /// Format 1 stored no lineage with a place.
+    pub lineage_id: Option<String>,
+}
+
 /// Redis's reply to an attempt to take or renew the sequencer's lease.
 #[derive(Deserialize)]
 pub(crate) struct LeaseReply {
@@ -134,9 +145,8 @@ pub(crate) struct LeaseReply {
     pub term: u64,
     #[serde(default)]
     pub last: Place,
-    /// The places of the messages that earlier sequencers left on the queue, with their fingerprints.
     #[serde(default)]
-    pub unsent: Vec<(Place, String)>,
+    pub unsent: Vec<UnsentPlace>,
     /// This term is the queue's first since the namespace was migrated from format 1, the older layout
     /// of our Redis keys.
     #[serde(default)]
@@ -172,18 +182,27 @@ pub(crate) struct TurnNotices {
     store: Store,
 }
 
-impl TurnNotices {
-    /// Returns false if a notice may tell of a commit that Redis's replicas have yet to confirm.
-    pub fn are_final(&self) -> bool {
-        !self.store.0.session.checks.latest.borrow().has_replicas
-    }
+pub(crate) enum TurnNotice {
+    /// The place has got its turn.
+    Turn { place: Place, previous_job_took: Duration },
+    /// The place has got its turn by a commit that Redis's replicas may lack, so a step must ask about it.
+    UnconfirmedTurn(Place),
+    /// A step would give more places their turn.
+    StepWanted,
+}
 
-    /// Waits for a place that has got its turn, and also returns for how long the place before it had
-    /// its turn. The place 0 says that a step would give more places their turn. This is cancel safe.
-    pub async fn next(&mut self) -> Option<(Place, Duration)> {
-        let notice = self.notices.recv().await?;
+impl TurnNotices {
+    /// This is cancel safe.
+    pub async fn next(&mut self) -> Option<TurnNotice> {
         // A turn's notice reuses two fields of a lock's: `token` for the place, `retry_ms` for the time.
-        Some((notice.token, Duration::from_millis(notice.retry_ms)))
+        let ScriptAnswer { token: place, retry_ms, .. } = self.notices.recv().await?;
+        Some(if place == 0 {
+            TurnNotice::StepWanted
+        } else if self.store.0.session.checks.latest.borrow().has_replicas {
+            TurnNotice::UnconfirmedTurn(place)
+        } else {
+            TurnNotice::Turn { place, previous_job_took: Duration::from_millis(retry_ms) }
+        })
     }
 }
 

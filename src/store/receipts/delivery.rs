@@ -58,6 +58,8 @@ pub(crate) struct Receipt {
     pub(super) may_have_receipts: bool,
     /// When Redis first answered that it cannot match this delivery yet, in milliseconds on its clock, or 0.
     pub(super) undecided_since: u64,
+    /// The id of the lineage that a redelivery is to continue, if its place in an ordered queue tells that.
+    pub known_lineage_id: Option<String>,
     is_released: bool,
 }
 
@@ -93,6 +95,7 @@ impl Store {
             is_redelivery,
             may_have_receipts: !lineage.is_unmatched,
             undecided_since: 0,
+            known_lineage_id: None,
             is_released: false,
         };
         receipt.note_open(Vec::new());

@@ -46,6 +46,8 @@ impl Store {
             holder: &'a str,
             /// When this delivery's match was first undecided, in milliseconds on Redis's clock, or 0.
             since: u64,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            known_id: Option<&'a str>,
             #[serde(flatten)]
             rules: MatchRules,
         }
@@ -75,8 +77,9 @@ impl Store {
         // Redis adds a receipt when it matches, and its answer may be lost. So the flag is set first.
         let had_receipts = std::mem::replace(&mut receipt.may_have_receipts, true);
         let (holder, since, rules) = (&receipt.name.holder, receipt.undecided_since, receipt.rules);
+        let known_id = receipt.known_lineage_id.as_deref();
         let matched: Matched =
-            self.change_data(MatchRequest { content, id, holder, since, rules }).await?;
+            self.change_data(MatchRequest { content, id, holder, since, known_id, rules }).await?;
         let Some(lineage) = matched.lineage else {
             *undecided = Some((content.to_owned(), Instant::now()));
             (receipt.undecided_since, receipt.may_have_receipts) = (matched.time, had_receipts);

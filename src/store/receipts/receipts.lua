@@ -220,6 +220,12 @@ local function classify_deliveries(deliveries, request)
   return effects, unstarted, live
 end
 
+local function find_of_lineage(deliveries, lineage)
+  for _, delivery in ipairs(deliveries) do
+    if delivery.lineage == lineage then return delivery end
+  end
+end
+
 -- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
 -- can stand in for it. That does not hold if the message may have gone on under a second lineage.
 local function find_sure_to_return(unstarted, deliveries, content)
@@ -268,6 +274,7 @@ end
 -- Finds the earlier delivery of a first message that has been redelivered, and takes its place. Safe to repeat.
 --   content, id, holder  the redelivery's own
 --   since                when it first asked, or 0
+--   known_id             the id of the lineage that has the message's place in an ordered queue, if any
 --   has_id               the job has an id, so equal messages are one job
 --   is_remembered        the job's record and the lock on its id keep it apart from a delivery that is still live
 --   is_only_consumer     no other session holds deliveries of the queue
@@ -283,7 +290,11 @@ function receipts.match(request)
   local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
   if request.needs_state and context.meta.loss then return { time = since } end
   local effects, unstarted, live = classify_deliveries(deliveries, request)
-  local previous = find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
+  -- A sequencer acks a message only after its place has been noted as sent on. So the delivery that has an unsent place
+  -- is sure to come again, even if it has been copied, and whichever equal message gets that place stands in for it.
+  local known_lineage = request.known_id and request.content .. " " .. request.known_id
+  local known = find_of_lineage(unstarted, known_lineage) or find_of_lineage(effects, known_lineage)
+  local previous = known or find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
   if not previous then
     local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)
     if must_wait then return { time = since } end
@@ -299,12 +310,13 @@ function receipts.match(request)
   if not request.has_id and has_effect(earlier) then
     -- `receipts_since` is the token at which Redis was last found to have possibly lost receipts.
     local may_lack_receipts = earlier.time < math.floor(context.number("receipts_since") / 1000)
-    -- The earlier delivery's replica still took the message for its own after this redelivery had arrived.
-    local may_be_another = not earlier.has.ended and last_report_of(earlier.session) > since
-    is_doubted = is_doubted or earlier.has.acked ~= nil or may_lack_receipts or may_be_another
+    -- This may be another message if the earlier delivery was acked, if its replica still took the message for its own
+    -- after this redelivery had arrived, or if equal messages have receipts.
+    local may_be_another = earlier.has.acked ~= nil or not earlier.has.ended and last_report_of(earlier.session) > since
     for _, others in ipairs({ effects, unstarted, live }) do
-      for _, other in ipairs(others) do is_doubted = is_doubted or other.lineage ~= earlier.lineage end
+      for _, other in ipairs(others) do may_be_another = may_be_another or other.lineage ~= earlier.lineage end
     end
+    is_doubted = is_doubted or may_lack_receipts or may_be_another and not known
   end
   local stem = earlier.lineage .. " " .. context.integer(earlier.time) .. " " .. request.holder .. " first "
   add(stem .. (is_doubted and "doubted" or previous and previous.has.done and "done" or "held"))

@@ -164,7 +164,16 @@ impl OrderedQueue {
             let stage = Stage::In(source);
             self.jobs
                 .insert(place, TestJob { keys: keys.clone(), stage, is_told: false, sender: None });
-            entries.push(StepMessage { place, source, is_new: true, label, fingerprint, keys });
+            let lineage_id = String::new();
+            entries.push(StepMessage {
+                place,
+                source,
+                is_new: true,
+                label,
+                fingerprint,
+                lineage_id,
+                keys,
+            });
         }
         // A step whose answer is lost is sent again.
         for _ in 0..self.rng.usize(1..3) {

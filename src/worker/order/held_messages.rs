@@ -10,6 +10,7 @@
 //! is the part of its answer that lists places which have their turn and are not forwarded yet.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::rotation::QueueRotation;
@@ -33,14 +34,26 @@ const LATE_REDELIVERY: Duration = Duration::from_secs(15);
 
 /// A moment, as the time since the term began.
 pub(super) type Time = Duration;
-/// Identifies a held message by its place, and by a number that tells copies with the same place apart.
-pub(super) type MessageId = (Place, u64);
+
+/// What stands for the place of a job that needs none, as it has no keys or its queue is not ordered.
+pub(super) const NO_PLACE: Place = 0;
+
+/// Identifies a held message. The serial tells copies with the same place apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct MessageId {
+    pub place: Place,
+    pub serial: u64,
+}
+
+/// All ids whose places are from `first` to `last`.
+fn ids_between(first: Place, last: Place) -> RangeInclusive<MessageId> {
+    MessageId { place: first, serial: 0 }..=MessageId { place: last, serial: u64::MAX }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Action {
-    /// Forward the job, which has its turn. `after` is how long the job before it held its keys, if that is
-    /// known.
-    Forward { after: Option<Duration> },
+    /// Forward the job, which has its turn. How long the job before it held its keys is not always known.
+    Forward { previous_job_took: Option<Duration> },
     /// Move the message to the back of this queue.
     Move(SequencerSource),
     /// Only ack the message, as another copy of it has been forwarded.
@@ -156,7 +169,7 @@ impl HeldMessages {
 
     /// The messages that are not leaving, of one place or of all.
     pub fn waiting(&self, place: Option<Place>) -> impl Iterator<Item = MessageId> {
-        let range = (place.unwrap_or(0), 0)..=(place.unwrap_or(Place::MAX), u64::MAX);
+        let range = ids_between(place.unwrap_or(0), place.unwrap_or(Place::MAX));
         let held = self.held.range(range).filter(|(_, held)| held.stage != Stage::Leaving);
         held.map(|(&id, _)| id)
     }
@@ -175,7 +188,7 @@ impl HeldMessages {
             && held.source == to
         {
             // A rotation keeps its queue's order by ending only when the oldest job is in front again.
-            rotation.note_passed(id.0);
+            rotation.note_passed(id.place);
         }
         self.set_stage(id, Stage::Leaving);
         self.actions.push((id, action));
@@ -187,15 +200,15 @@ impl HeldMessages {
         let rotation = &mut self.sources[source as usize].rotation;
         // A message's first status counts as its being read by a rotation, which may end with it.
         let is_read = matches!(stage, Stage::AwaitingStatus { .. });
-        rotation.take_if(|rotation| is_read && rotation.ends_with(id.0));
+        rotation.take_if(|rotation| is_read && rotation.ends_with(id.place));
         let is_in_rotation = is_read && rotation.is_some();
         match (stage, status) {
             (Stage::Leaving, _) => {}
             // Another copy of the message has been forwarded.
             (_, PlaceStatus::Sent) => self.set_action(id, Action::Drop),
             (Stage::AwaitingStatus { has_turn: true }, _) | (_, PlaceStatus::Turn) => {
-                self.set_action(id, Action::Forward { after: None });
-                self.give_turn(id.0, None, now);
+                self.set_action(id, Action::Forward { previous_job_took: None });
+                self.give_turn(id.place, None, now);
             }
             // If the job were kept, a nearer job would later displace it, and it would be out of order in
             // its queue.
@@ -218,8 +231,13 @@ impl HeldMessages {
     }
 
     /// Gives a place its turn, and returns whether a message with that place is held.
-    pub fn give_turn(&mut self, place: Place, after: Option<Duration>, now: Time) -> bool {
-        let copies = self.held.range((place, 0)..=(place, u64::MAX));
+    pub fn give_turn(
+        &mut self,
+        place: Place,
+        previous_job_took: Option<Duration>,
+        now: Time,
+    ) -> bool {
+        let copies = self.held.range(ids_between(place, place));
         let copies: Vec<_> = copies.map(|(&id, held)| (id, held.source, held.stage)).collect();
         for &(id, source, stage) in &copies {
             match stage {
@@ -229,7 +247,7 @@ impl HeldMessages {
                 Stage::Waiting { .. } => {
                     let state = &mut self.sources[source as usize];
                     (state.turns, state.last_turn_at) = (state.turns + 1, now);
-                    self.set_action(id, Action::Forward { after });
+                    self.set_action(id, Action::Forward { previous_job_took });
                 }
                 Stage::Leaving => {}
             }

@@ -59,17 +59,20 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
     })
 }
 
-/// Opens the receipt of a message that the sequencer holds, if its job needs one.
+/// Opens the receipt of a message that the sequencer holds, if its job needs one. `lineage_id` is that which
+/// Redis has stored with the message's place, if an earlier sequencer held the message.
 pub(super) fn open_receipt(
     shared: &Shared,
     decoded: &DecodedMessage,
     delivery: &Delivery,
+    lineage_id: Option<String>,
 ) -> Option<Receipt> {
     let settings = &decoded.config.jobs[&*decoded.job_type.as_ref()?.name];
     let has_id = !decoded.decoded.as_ref().ok()?.has_generated_id;
     let mut receipt = receipts::open(shared.store.as_ref()?, settings, delivery, has_id)?;
     // The sequencer is the queue's only consumer, so no other replica can hold an earlier delivery.
     receipt.assume_only_consumer();
+    receipt.known_lineage_id = lineage_id;
     Some(receipt)
 }
 

@@ -4,17 +4,17 @@
 //! has noted the move. So if Redis says that a place's message is in a queue, it is there, and a crash at
 //! worst makes a second copy.
 //!
-//! A *source* is a queue that the sequencer reads: the producers' queue, the waiting queue or the parked queue. A
-//! *rotation* reaches jobs in the middle of a source by moving those before them to its back. A *step* is one call to
-//! Redis, and a *survey* asks it which places have their turn, as notices can be lost. An *outbox* has the messages
-//! whose copies are to go to one queue. A `MessageId` is a place and a message's number, and the place 0 means none.
+//! A *survey* asks Redis which places have their turn, as its notices of that can be lost. An *outbox* has the messages
+//! whose copies are to go to one queue.
 //!
-//! `steps` has `start_call` and `on_step_answer`, and `copies` has the methods that publish and report on the outboxes.
+//! `receiving` finds a delivery's place, `steps` calls Redis, `forwarding` sends a message on, and `copies` publishes.
 
 mod copies;
+mod forwarding;
+mod receiving;
 mod steps;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,31 +26,19 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use super::context::SequencerContext;
 use super::debounced_messages::DebouncedMessages;
-use super::held_messages::{Action, HeldMessages, MessageId, TICK, Time};
-use super::message_summary::{self, MessageSummary};
+use super::held_messages::{HeldMessages, MessageId, TICK, Time};
+use super::message_summary::MessageSummary;
 use crate::broker::{AckWatcher, BrokerError, Delivery, QueueCounts, SequencerConsumers};
-use crate::decode::MAX_QUICK_BODY;
 use crate::job::{Place, SequencerSource};
 use crate::store::{
-    LeaseReply, MessageMove, Receipt, ReceiptRelease, Step, StepReply, StoreError, TurnNotices,
+    LeaseReply, MessageMove, Receipt, Step, StepReply, StoreError, TurnNotice, TurnNotices,
 };
-use crate::worker::event::JobEvent;
-use crate::worker::prepare::decoding::{DecodedMessage, decode_any_body};
-use crate::worker::receipts;
-use copies::{Outbox, PublishFailure};
+use crate::worker::prepare::decoding::DecodedMessage;
+use copies::{EndedPublish, Outbox};
+use receiving::AwaitedPlaces;
 
 /// The most messages of one step or one publish.
 const MAX_MESSAGES_PER_CALL: usize = 256;
-/// The job after one that was this quick gets a local delivery: it runs in this replica, as forwarding it
-/// through the broker would take longer than the job.
-const QUICK_JOB: Duration = Duration::from_millis(25);
-/// The most local deliveries at once. They are so few that the other replicas still get their share.
-const MAX_LOCAL_DELIVERIES: usize = 16;
-/// How long a waiting job of the producers' queue is held unacked, before it is moved to the waiting queue.
-const MAX_HOLD: Duration = Duration::from_secs(30);
-/// A waiting job that has been delivered this often is moved at the next tick, as its delivery limit is
-/// near.
-const MAX_DELIVERIES_TO_HOLD: u32 = 3;
 /// The task yields after this many deliveries. Buffered deliveries never make it wait, and reading a whole
 /// window of them would hold up renewals and heartbeats.
 const YIELD_AFTER: u64 = 16;
@@ -89,21 +77,29 @@ struct SequencedMessage {
 
 /// The result of something that the sequencer has been waiting for, other than a step.
 enum FinishedTask {
-    /// A publish from one outbox has ended. There is a `failure` if any of its copies has failed.
-    Published {
-        to: Option<SequencerSource>,
-        confirmed: Vec<MessageId>,
-        failed: Vec<MessageId>,
-        failure: Option<PublishFailure>,
-    },
+    Published(EndedPublish),
     /// Nothing was published, as a redelivery has taken over the receipt of one of the deliveries.
     ReceiptTakenOver,
     /// The dispatcher has acked a local delivery that had these watchers, or with `None` has handed it
     /// back.
-    LocalDeliveryEnded { id: MessageId, watchers: Option<Vec<AckWatcher>> },
-    /// The broker has counted a source's messages. The last field is the `StepReply::unread` that the count
-    /// was made for, if any.
-    Counted(SequencerSource, Result<QueueCounts, BrokerError>, Option<u64>),
+    LocalDeliveryEnded {
+        id: MessageId,
+        watchers: Option<Vec<AckWatcher>>,
+    },
+    /// The broker has counted a source's messages, perhaps for the `Reread` with this `request`.
+    Counted {
+        source: SequencerSource,
+        counts: Result<QueueCounts, BrokerError>,
+        for_reread: Option<u64>,
+    },
+}
+
+/// Redis may lack the places of waiting and parked messages, and has asked for them all to be read again. Each of
+/// those two queues is counted, and then that many of its messages are read and moved to its back.
+struct Reread {
+    /// Redis's name for the request. It is sent back at the end, so that Redis clears this request and no newer one.
+    request: u64,
+    uncounted_sources: usize,
 }
 
 /// What the sequencer has yet to tell Redis, or is telling it in the current step.
@@ -130,19 +126,15 @@ pub(super) struct Sequencer<'a> {
     step: Step,
     /// The last place from before Redis began the queue's places anew, and dropped all up to this one.
     epoch: Place,
-    last_message_number: u64,
-    /// The places of the messages that earlier sequencers left unacked, the latest first. They are found by
-    /// fingerprint, a digest that is the same for each delivery of a message.
-    awaited_places: HashMap<String, Vec<Place>>,
+    last_message_serial: u64,
+    awaited_places: AwaitedPlaces,
     pending_updates: PendingUpdates,
     updates_in_call: PendingUpdates,
     call: Option<BoxFuture<'a, Result<StepReply, StoreError>>>,
     answered_at: Instant,
-    /// The latest `StepReply::halts`, which changes whenever a halt begins or ends.
-    halts: Option<u64>,
-    /// The latest `StepReply::unread`, which asks for all waiting and parked messages to be read, and how
-    /// many of those two sources have yet to be counted for that.
-    unread: Option<(u64, usize)>,
+    /// Redis changes this value whenever a halt begins or ends.
+    halts_version: Option<u64>,
+    reread: Option<Reread>,
     /// The outbox of forwarded jobs, and then one for each source. `outbox_of` gives the index.
     outboxes: [Outbox; 4],
     tasks: FuturesUnordered<BoxFuture<'a, FinishedTask>>,
@@ -163,17 +155,12 @@ impl<'a> Sequencer<'a> {
     /// earlier sequencer is down.
     pub fn new(
         context: &'a SequencerContext,
-        mut lease_reply: LeaseReply,
+        lease_reply: LeaseReply,
         windows: [usize; 3],
         follows_dead_node: bool,
     ) -> Self {
-        let (mut held, mut awaited_places) =
-            (HeldMessages::new(windows), HashMap::<_, Vec<_>>::new());
-        lease_reply.unsent.sort_unstable();
-        for (place, fingerprint) in lease_reply.unsent.into_iter().rev() {
-            awaited_places.entry(fingerprint).or_default().push(place);
-        }
-        if awaited_places.is_empty() {
+        let mut held = HeldMessages::new(windows);
+        if lease_reply.unsent.is_empty() {
             held.end_redeliveries(Time::ZERO);
         }
         if follows_dead_node {
@@ -188,14 +175,14 @@ impl<'a> Sequencer<'a> {
             messages: FxHashMap::default(),
             step: Step { term: lease_reply.term, last: lease_reply.last, ..Step::default() },
             epoch: lease_reply.summary.epoch.unwrap_or(0),
-            last_message_number: 0,
-            awaited_places,
+            last_message_serial: 0,
+            awaited_places: AwaitedPlaces::new(lease_reply.unsent),
             pending_updates: PendingUpdates::default(),
             updates_in_call: PendingUpdates::default(),
             call: None,
             answered_at: Instant::now(),
-            halts: None,
-            unread: None,
+            halts_version: None,
+            reread: None,
             outboxes: Default::default(),
             tasks: FuturesUnordered::new(),
             blocked_jobs: 0,
@@ -226,7 +213,9 @@ impl<'a> Sequencer<'a> {
             if !has_room {
                 self.held.make_room_for_bodies();
             }
-            self.held.decide().into_iter().for_each(|(id, action)| self.carry_out(id, action));
+            for (id, action) in self.held.decide() {
+                self.carry_out(id, action);
+            }
             self.start_publishes();
             self.start_call();
             tokio::select! {
@@ -235,18 +224,15 @@ impl<'a> Sequencer<'a> {
                 () = self.debounce.failure() => return Err(SequencerError::Deposed),
                 _ = ticker.tick() => self.tick(consumers)?,
                 Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
-                // A notice of the place 0 says that a step would give more places their turn. A notice is not final
-                // if Redis has replicas, as they may lack the commit that it tells of. A step then asks again.
-                // `after` is how long the job before this place held its keys.
-                Some((place, after)) = turns.next() => {
-                    if place == 0 {
-                        self.pending_updates.wants_survey = true;
-                    } else if turns.are_final() {
-                        self.held.give_turn(place, Some(after), self.now());
-                    } else {
+                Some(notice) = turns.next() => match notice {
+                    TurnNotice::Turn { place, previous_job_took } => {
+                        self.held.give_turn(place, Some(previous_job_took), self.now());
+                    }
+                    TurnNotice::UnconfirmedTurn(place) => {
                         self.pending_updates.status_requests.extend(self.held.waiting(Some(place)));
                     }
-                }
+                    TurnNotice::StepWanted => self.pending_updates.wants_survey = true,
+                },
                 Some(finished) = self.tasks.next() => self.on_task_finished(finished)?,
                 delivered = consumers.next(), if has_room => {
                     let (source, delivery) = delivered?;
@@ -272,7 +258,7 @@ impl<'a> Sequencer<'a> {
     }
 
     fn is_rotating(&self) -> bool {
-        self.unread.is_some() || self.held.is_rotating()
+        self.reread.is_some() || self.held.is_rotating()
     }
 
     /// The sources share a connection, so none is read while the producers' queue has used up its bytes.
@@ -310,12 +296,11 @@ impl<'a> Sequencer<'a> {
         self.pending_updates.wants_survey = true;
         // The answer to a count would wait behind the bodies that are not being read.
         if self.counts_under_way == 0 && self.has_room_for_bodies(consumers) {
-            let wanted =
-                SequencerSource::ALL.into_iter().filter(|&source| self.held.wants_count(source));
-            wanted
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|source| self.count(consumers, source, None));
+            for source in SequencerSource::ALL {
+                if self.held.wants_count(source) {
+                    self.count(consumers, source, None);
+                }
+            }
         }
         Ok(())
     }
@@ -324,191 +309,26 @@ impl<'a> Sequencer<'a> {
         &mut self,
         consumers: &SequencerConsumers,
         source: SequencerSource,
-        unread: Option<u64>,
+        for_reread: Option<u64>,
     ) {
         self.counts_under_way += 1;
-        let counting = consumers.count(source);
-        self.tasks.push(
-            counting.map(move |counts| FinishedTask::Counted(source, counts, unread)).boxed(),
-        );
-    }
-
-    async fn receive(
-        &mut self,
-        source: SequencerSource,
-        mut delivery: Delivery,
-    ) -> Result<(), SequencerError> {
-        let SequencerContext { shared, queue, .. } = self.context;
-        self.context.windows.lock().note_body(delivery.message().body.len());
-        let decoded = decode_any_body(shared, *queue, &mut delivery).await;
-        let summary = message_summary::read(&delivery, &decoded);
-        let mut leaves_at = Time::MAX;
-        let (place, is_new) = match (source, &summary) {
-            // A message has no summary if it is no job, or is not due yet.
-            (SequencerSource::Queue, None) => {
-                tokio::spawn(message_summary::settle_without_place(
-                    shared.clone(),
-                    *queue,
-                    delivery,
-                    decoded,
-                ));
-                return Ok(());
-            }
-            // A debounced job is numbered first. With a place, it would hold back the later jobs that are
-            // to supersede it.
-            (SequencerSource::Queue, Some(MessageSummary { key_to_number: Some(key), .. })) => {
-                self.debounce.spawn(shared, *queue, key.clone(), delivery, decoded);
-                return Ok(());
-            }
-            (SequencerSource::Queue, Some(summary)) => {
-                self.context.warn_of_priority(&delivery);
-                if let Some(time) = summary.expires {
-                    delivery.set_expiry(time);
-                }
-                let is_near_delivery_limit =
-                    delivery.earlier_deliveries() >= MAX_DELIVERIES_TO_HOLD;
-                // The hold ends well before the broker's timeout for an ack.
-                let hold = MAX_HOLD.min(*shared.config().amqp.ack_timeout / 4);
-                leaves_at = self.now() + if is_near_delivery_limit { Duration::ZERO } else { hold };
-                self.place_of(summary, delivery.is_redelivered())
-            }
-            _ => {
-                let place = delivery.message().own_headers.place.unwrap_or(0);
-                (place, place <= self.epoch)
-            }
-        };
-        self.last_message_number += 1;
-        let id = (place, self.last_message_number);
-        let mut receipt = summary
-            .as_ref()
-            .and_then(|_| message_summary::open_receipt(shared, &decoded, &delivery));
-        // The message is kept even after an error. If it were dropped before the connection closes, later
-        // messages would pass it.
-        let matched = match &mut receipt {
-            Some(receipt) => {
-                message_summary::match_redelivery(shared, receipt, &mut delivery).await
-            }
-            None => Ok(()),
-        };
-        let message = SequencedMessage {
-            delivery: delivery.into(),
-            source,
-            summary: summary.unwrap_or_default(),
-            decoded: Some(decoded.into()),
-            is_new,
-            watchers: Vec::new(),
-            receipt: receipt.filter(|_| matched.is_ok()),
-            may_be_sent_twice: false,
-        };
-        self.messages.insert(id, message);
-        if place == 0 {
-            self.outboxes[outbox_of(None)].ids.push_back(id);
-        } else {
-            self.held.insert(id, source, leaves_at);
-            self.pending_updates.status_requests.push_back(id);
-        }
-        matched.map_err(SequencerError::from)
-    }
-
-    /// Returns the place of a message from the producers' queue, and whether that place is new. A
-    /// redelivery gets the place that it had, and a job that needs no place gets 0.
-    fn place_of(&mut self, summary: &MessageSummary, is_redelivered: bool) -> (Place, bool) {
-        if summary.keys.is_empty() || !self.is_ordered {
-            return (0, false);
-        }
-        if self.held.expects_redeliveries() {
-            if let Some(place) =
-                self.awaited_places.get_mut(&summary.fingerprint).and_then(Vec::pop)
-            {
-                return (place, false);
-            }
-            if !is_redelivered {
-                self.held.end_redeliveries(self.now());
-            }
-        }
-        self.step.last += 1;
-        (self.step.last, true)
-    }
-
-    fn carry_out(&mut self, id: MessageId, action: Action) {
-        let Some(message) = self.messages.get_mut(&id) else { return };
-        // A local delivery runs again if this replica stops before the ack, so its job must be remembered.
-        // A redelivered message gets none, as it may be what crashed the last sequencer.
-        let may_run_locally = message.summary.is_remembered
-            && !message.delivery.is_redelivered()
-            && message.summary.inflated_bytes <= MAX_QUICK_BODY;
-        match action {
-            Action::Forward { after: Some(after) }
-                if after < QUICK_JOB
-                    && may_run_locally
-                    && self.local_deliveries < MAX_LOCAL_DELIVERIES =>
-            {
-                let (delivery, settling) = message.delivery.local_delivery(id.0);
-                let (queue, bytes) = (self.context.queue, message.summary.inflated_bytes);
-                self.context.events.send(JobEvent::Delivered {
-                    queue,
-                    delivery,
-                    bytes,
-                    decoded: message.decoded.take(),
-                });
-                self.local_deliveries += 1;
-                let finished = move |watchers| FinishedTask::LocalDeliveryEnded { id, watchers };
-                self.tasks.push(settling.map(finished).boxed());
-            }
-            Action::Forward { .. } => self.outboxes[outbox_of(None)].ids.push_back(id),
-            Action::Move(to) => self.outboxes[outbox_of(Some(to))].ids.push_back(id),
-            Action::Drop => self.ack(id),
-        }
-    }
-
-    fn ack(&mut self, id: MessageId) {
-        self.held.release(id);
-        if let Some(message) = self.messages.remove(&id)
-            && let Some(mut delivery) = Arc::into_inner(message.delivery)
-        {
-            delivery.add_watchers(message.watchers);
-            // While a second copy may still come, the job's commit must stay known.
-            let release = if message.may_be_sent_twice {
-                ReceiptRelease::Keep
-            } else {
-                ReceiptRelease::Sent { follow_ups: Vec::new() }
-            };
-            receipts::ack(delivery, message.receipt, release);
-        }
+        let counted = move |counts| FinishedTask::Counted { source, counts, for_reread };
+        self.tasks.push(consumers.count(source).map(counted).boxed());
     }
 
     fn on_task_finished(&mut self, finished: FinishedTask) -> Result<(), SequencerError> {
         match finished {
-            FinishedTask::Published { to, confirmed, failed, failure } => {
-                if failure.as_ref().is_some_and(|failure| failure.may_have_published) {
-                    for id in &failed {
-                        self.messages
-                            .entry(*id)
-                            .and_modify(|message| message.may_be_sent_twice = true);
-                    }
-                }
-                self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
-                if let Some(source) = to {
-                    self.held.note_arrival(source);
-                }
-                confirmed.into_iter().for_each(|id| self.note_sent(id, to));
-            }
+            FinishedTask::Published(publish) => self.on_publish_ended(publish),
             // Only the end of the connection hands a delivery back in its order.
             FinishedTask::ReceiptTakenOver => return Err(SequencerError::Deposed),
             FinishedTask::LocalDeliveryEnded { id, watchers } => {
-                self.local_deliveries -= 1;
-                if let Some(watchers) = watchers {
-                    self.messages.entry(id).and_modify(|message| message.watchers = watchers);
-                    self.note_sent(id, None);
-                } else {
-                    self.outboxes[outbox_of(None)].ids.push_back(id);
-                }
+                self.on_local_delivery_ended(id, watchers)
             }
-            FinishedTask::Counted(source, counts, unread) => {
+            FinishedTask::Counted { source, counts, for_reread } => {
                 self.counts_under_way -= 1;
-                match self.unread.as_mut().filter(|(current, _)| Some(*current) == unread) {
-                    Some((_, uncounted)) => {
-                        *uncounted -= 1;
+                match self.reread.as_mut().filter(|reread| Some(reread.request) == for_reread) {
+                    Some(reread) => {
+                        reread.uncounted_sources -= 1;
                         self.held.rotate_whole(source, counts?.ready);
                     }
                     None => self.held.on_counts(source, counts?, self.now()),
@@ -516,18 +336,6 @@ impl<'a> Sequencer<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Queues a message's move for a step to tell Redis, after which the message is acked. One with no place is
-    /// acked at once.
-    fn note_sent(&mut self, id: MessageId, to: Option<SequencerSource>) {
-        match self.messages.get(&id) {
-            Some(message) if id.0 > 0 => self
-                .pending_updates
-                .moves
-                .push((id, MessageMove { place: id.0, from: message.source, to })),
-            _ => self.ack(id),
-        }
     }
 }
 

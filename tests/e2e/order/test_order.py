@@ -574,3 +574,31 @@ def test_a_sequencer_that_has_stopped_reading_keeps_its_connection(rig):
     wait_for("a copy to be refused", lambda: daemon.metric("jobs_unsettled"))
     holds_for("its term lasts", lambda: len(daemon.logs("this replica is the sequencer")) == 1, 5)
     assert not daemon.logs("cannot be its sequencer")
+
+
+def test_equal_messages_keep_their_places_when_the_sequencer_dies_as_it_forwards_one(rig):
+    broker, forwarded = rig.proxy(rig.amqp.url), f"{rig.queue}.ordered"
+    dying = rig.start(ordered(rig, sections={"amqp": {"url": broker.url}}, id=None))
+    config = ordered(rig, id=None)
+    rig.cli("pause", rig.queue)
+    dying.wait_metric("queue_paused", 1)
+    equal = job("equal", "a")
+    rig.amqp.publish_all(rig.queue, [job("in the way", "a"), equal, job("between", "a"), equal])
+    rig.amqp.take(forwarded)
+    wait_order(rig, running=1, waiting=3)
+    unsent = f"{{{rig.namespace}}}:order:{len(rig.queue)}:{rig.queue}:in:queue"
+    wait_for("the first job's copy to be confirmed", lambda: rig.redis.hlen(unsent) == 3)
+    # The broker gets the next copy, and the sequencer never hears of that.
+    broker.silence(requests=False)
+    rig.cli("order", "skip", rig.queue, "a")
+    wait_for("the copy", lambda: rig.amqp.depth(forwarded) == 1)
+    dying.kill()
+    broker.cut()
+
+    daemon = rig.start(config)
+    wait_for("the second copy", lambda: rig.amqp.depth(forwarded) == 2)
+    rig.cli("resume", rig.queue)
+
+    daemon.wait_metric("jobs_total", 4)
+    assert started(rig) == ["equal", "between", "equal"]
+    assert (daemon.settled("duplicate"), rig.amqp.depth(rig.dead_queue)) == (1, 0)

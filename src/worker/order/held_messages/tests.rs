@@ -8,12 +8,16 @@ const WINDOW: usize = 64;
 const BUSY: QueueCounts = QueueCounts { ready: 100_000, consumers: 1 };
 const EMPTY: QueueCounts = QueueCounts { ready: 0, consumers: 1 };
 
+fn id_of(place: Place) -> MessageId {
+    MessageId { place, serial: 0 }
+}
+
 /// A full window of one key's jobs, from the place 1.
 fn full(source: SequencerSource) -> HeldMessages {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
-        held_messages.insert((place, 0), source, Time::MAX);
-        held_messages.on_status((place, 0), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
+        held_messages.insert(id_of(place), source, Time::MAX);
+        held_messages.on_status(id_of(place), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
     }
     held_messages
 }
@@ -23,7 +27,7 @@ fn moved(held_messages: &mut HeldMessages) -> Vec<Place> {
         .decide()
         .into_iter()
         .filter(|(_, action)| *action == Action::Move(SequencerSource::Waiting));
-    moves.map(|((place, _), _)| place).collect()
+    moves.map(|(id, _)| id.place).collect()
 }
 
 #[test]
@@ -51,11 +55,11 @@ fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
 #[test]
 fn a_job_leaves_only_after_redis_has_answered_for_it() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
-    held_messages.insert((7, 0), SequencerSource::Queue, Time::MAX);
+    held_messages.insert(id_of(7), SequencerSource::Queue, Time::MAX);
     held_messages.give_turn(7, None, Time::ZERO);
     assert!(held_messages.decide().is_empty());
-    held_messages.on_status((7, 0), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
-    assert_eq!(held_messages.decide(), [((7, 0), Action::Forward { after: None })]);
+    held_messages.on_status(id_of(7), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
+    assert_eq!(held_messages.decide(), [(id_of(7), Action::Forward { previous_job_took: None })]);
 }
 
 #[test]
@@ -135,7 +139,7 @@ impl Backlog {
     fn free(&mut self, key: u64) {
         self.halted.remove(&key);
         for id in self.held_messages.waiting(None).collect::<Vec<_>>() {
-            self.held_messages.on_status(id, self.status(id.0), self.now());
+            self.held_messages.on_status(id, self.status(id.place), self.now());
         }
     }
 
@@ -145,8 +149,9 @@ impl Backlog {
             && let Some(place) = self.queues[index].pop_front()
         {
             self.held[index] += 1;
-            self.held_messages.insert((place, self.steps), source, Time::MAX);
-            self.held_messages.on_status((place, self.steps), self.status(place), now);
+            let id = MessageId { place, serial: self.steps };
+            self.held_messages.insert(id, source, Time::MAX);
+            self.held_messages.on_status(id, self.status(place), now);
         }
         if self.steps.is_multiple_of(TICK.as_millis() as u64) {
             let heads = self.lines.iter().filter_map(|line| line.first().copied());
@@ -160,13 +165,13 @@ impl Backlog {
         }
         for (id, action) in self.held_messages.decide() {
             self.held_messages.release(id);
-            self.held[self.sources.remove(&id.0).unwrap() as usize] -= 1;
+            self.held[self.sources.remove(&id.place).unwrap() as usize] -= 1;
             let Action::Move(to) = action else {
-                self.running.push(id.0);
+                self.running.push(id.place);
                 continue;
             };
-            self.queues[to as usize].push_back(id.0);
-            self.sources.insert(id.0, to);
+            self.queues[to as usize].push_back(id.place);
+            self.sources.insert(id.place, to);
             self.moves += 1;
         }
     }

@@ -14,7 +14,7 @@ use crate::broker::{BrokerError, Delivery};
 use crate::job::{Place, SequencerSource};
 use crate::store::{PendingEffect, Receipt};
 use crate::worker::order::context::SequencerContext;
-use crate::worker::order::held_messages::{MessageId, TICK};
+use crate::worker::order::held_messages::{MessageId, NO_PLACE, TICK};
 use crate::worker::unsettled::HELD_UP_AFTER;
 
 /// How many publishes of forwarded jobs may be under way at once. The other outboxes have one at a time, so
@@ -22,10 +22,18 @@ use crate::worker::unsettled::HELD_UP_AFTER;
 const MAX_PUBLISHES: usize = 4;
 
 /// Why copies were not published.
-pub(super) struct PublishFailure {
+struct PublishFailure {
     cause: String,
     /// The broker may have the copies all the same.
-    pub may_have_published: bool,
+    may_have_published: bool,
+}
+
+/// How a publish from one outbox has ended. There is a `failure` if any of its copies has `failed`.
+pub(super) struct EndedPublish {
+    to: Option<SequencerSource>,
+    confirmed: Vec<MessageId>,
+    failed: Vec<MessageId>,
+    failure: Option<PublishFailure>,
 }
 
 /// The messages whose copies go to one queue.
@@ -52,7 +60,7 @@ impl Outbox {
     }
 
     /// Notes the end of a publish. Its `failed` messages are the first to be tried again.
-    pub fn note_end(
+    fn note_end(
         &mut self,
         confirmed: usize,
         failed: Vec<MessageId>,
@@ -90,13 +98,23 @@ async fn publish(
                 sleep(RETRY_PAUSE).await;
                 let cause = "Redis cannot store their receipts".to_owned();
                 let failure = Some(PublishFailure { cause, may_have_published: false });
-                return FinishedTask::Published { to, confirmed: Vec::new(), failed: ids, failure };
+                return FinishedTask::Published(EndedPublish {
+                    to,
+                    confirmed: Vec::new(),
+                    failed: ids,
+                    failure,
+                });
             }
         }
     }
     let Err(error) = context.shared.broker.forward_ordered_jobs(context.name(), to, &copies).await
     else {
-        return FinishedTask::Published { to, confirmed: ids, failed: Vec::new(), failure: None };
+        return FinishedTask::Published(EndedPublish {
+            to,
+            confirmed: ids,
+            failed: Vec::new(),
+            failure: None,
+        });
     };
     warn!(queue = context.name(), "the sequencer cannot publish, so jobs wait: {error}");
     // The failed copies are tried again once this task ends, so it pauses for a second.
@@ -111,18 +129,31 @@ async fn publish(
         let chosen = ids.iter().enumerate().filter(|&(at, _)| has_failed(at) == failed);
         chosen.map(|(_, &id)| id).collect()
     };
-    FinishedTask::Published {
-        to,
-        confirmed: part(false),
-        failed: part(true),
-        failure: Some(PublishFailure {
-            cause: error.to_string(),
-            may_have_published: error.may_have_published(),
-        }),
-    }
+    let failure = Some(PublishFailure {
+        cause: error.to_string(),
+        may_have_published: error.may_have_published(),
+    });
+    let (confirmed, failed) = (part(false), part(true));
+    FinishedTask::Published(EndedPublish { to, confirmed, failed, failure })
 }
 
 impl Sequencer<'_> {
+    pub(super) fn on_publish_ended(&mut self, publish: EndedPublish) {
+        let EndedPublish { to, confirmed, failed, failure } = publish;
+        if failure.as_ref().is_some_and(|failure| failure.may_have_published) {
+            for &id in &failed {
+                self.messages.entry(id).and_modify(|message| message.may_be_sent_twice = true);
+            }
+        }
+        self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
+        if let Some(source) = to {
+            self.held.note_arrival(source);
+        }
+        for id in confirmed {
+            self.note_move(id, to);
+        }
+    }
+
     /// Shows in the metrics, in readiness and in Redis whether copies are held up. Redis learns it from
     /// `step`, which is what the sequencer's next call will tell it.
     pub(super) fn report_blocked_copies(&mut self) {
@@ -155,9 +186,9 @@ impl Sequencer<'_> {
             let most = if to.is_none() && self.is_ordered { MAX_PUBLISHES } else { 1 };
             while !outbox.ids.is_empty() && outbox.publishes < most {
                 let ids = outbox.begin_publish();
-                // An id begins with the job's place, which is 0 if it has none.
                 let copy = |id: &MessageId| {
-                    (self.messages[id].delivery.clone(), Some(id.0).filter(|&place| place > 0))
+                    let place = (id.place != NO_PLACE).then_some(id.place);
+                    (self.messages[id].delivery.clone(), place)
                 };
                 let copies = ids.iter().map(copy).collect();
                 let receipts = ids.iter().filter_map(|id| self.messages[id].receipt.as_ref());

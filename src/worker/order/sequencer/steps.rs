@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{
-    MAX_MESSAGES_PER_CALL, PendingUpdates, RETRY_PAUSE, SequencedMessage, Sequencer, SequencerError,
+    MAX_MESSAGES_PER_CALL, PendingUpdates, RETRY_PAUSE, Reread, SequencedMessage, Sequencer,
+    SequencerError,
 };
 use crate::broker::SequencerConsumers;
 use crate::job::SequencerSource;
@@ -51,27 +52,25 @@ impl Sequencer<'_> {
         {
             // This is `None` if the message is leaving or gone, and false if Redis has given its status before.
             let Some(awaits_status) = self.held.awaits_status(id) else { continue };
-            let SequencedMessage { source, summary, is_new, .. } = &self.messages[&id];
+            let SequencedMessage { delivery, source, summary, is_new, .. } = &self.messages[&id];
             keys += summary.keys.len();
             self.updates_in_call.status_requests.push_back(id);
             step.messages.push(StepMessage {
-                place: id.0,
+                place: id.place,
                 source: *source,
                 // Redis creates a missing place only if this is set.
                 is_new: *is_new && awaits_status,
                 label: summary.label.clone(),
                 fingerprint: summary.fingerprint.clone(),
+                lineage_id: delivery.lineage().id.clone(),
                 keys: summary.keys.clone(),
             });
         }
         step.moves = self.updates_in_call.moves.iter().map(|&(_, moved)| moved).collect();
         step.lost = self.updates_in_call.lost.clone();
         step.wants_survey = self.updates_in_call.wants_survey;
-        // `unread` has the id of Redis's request to read `REREAD_SOURCES`, and how many of those queues' lengths the
-        // broker has yet to tell. Each is then *rotated* for that length: its messages are read and moved to its back.
-        // Once that is done, `has_read` sends the id back, so that Redis clears this request and not a newer one.
-        let is_read = |&(_, uncounted): &(u64, usize)| uncounted == 0 && !self.held.is_rotating();
-        step.has_read = self.unread.filter(is_read).map(|(unread, _)| unread);
+        let is_over = |reread: &&Reread| reread.uncounted_sources == 0 && !self.held.is_rotating();
+        step.has_read = self.reread.as_ref().filter(is_over).map(|reread| reread.request);
         let context = self.context;
         let call = async move {
             let reply = context.sequencing.step(context.lease(), &step).await;
@@ -112,9 +111,8 @@ impl Sequencer<'_> {
         };
         self.answered_at = Instant::now();
         updates_in_call.moves.into_iter().for_each(|(id, _)| self.ack(id));
-        // `halts` changes whenever a halt begins or ends, so the waiting messages of all places are asked about
-        // again.
-        if std::mem::replace(&mut self.halts, reply.halts) != reply.halts {
+        // After a halt has begun or ended, Redis is asked again about all waiting messages.
+        if std::mem::replace(&mut self.halts_version, reply.halts) != reply.halts {
             let has_answer = |&id: &MessageId| self.held.awaits_status(id) == Some(false);
             self.pending_updates.status_requests.extend(self.held.waiting(None).filter(has_answer));
         }
@@ -137,8 +135,9 @@ impl Sequencer<'_> {
         // `has_more` says that another step may give more places their turn.
         self.pending_updates.wants_survey |=
             reply.has_more || !self.pending_updates.lost.is_empty();
-        if reply.unread != self.unread.map(|(unread, _)| unread) {
-            self.unread = reply.unread.map(|unread| (unread, REREAD_SOURCES.len()));
+        if reply.unread != self.reread.as_ref().map(|reread| reread.request) {
+            let uncounted_sources = REREAD_SOURCES.len();
+            self.reread = reply.unread.map(|request| Reread { request, uncounted_sources });
             for source in REREAD_SOURCES {
                 self.count(consumers, source, reply.unread);
             }
