@@ -4,24 +4,21 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::values::Period;
 use crate::job::Template;
 
 /// Gives the handler several jobs in one call.
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct BatchConfig {
     /// The most jobs in one call.
+    #[default(100)]
     pub size: usize,
     /// How long a job waits for others to fill its batch.
+    #[default(Period(Duration::from_millis(50)))]
     pub wait: Period,
-}
-
-impl Default for BatchConfig {
-    fn default() -> Self {
-        Self { size: 100, wait: Period(Duration::from_millis(50)) }
-    }
 }
 
 /// Of the jobs that share a key and follow each other closely, only the last runs.

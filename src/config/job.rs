@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::batch_and_debounce::{BatchConfig, DebounceConfig};
 use super::former_name::FormerName;
@@ -192,19 +193,16 @@ pub(crate) struct LimitConfig {
     pub rate: Option<Rate>,
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RetryConfig {
     /// Runs before the job goes to the dead letters, the first included.
+    #[default(15)]
     pub attempts: u32,
     /// The wait after the first failure. It doubles each time, with jitter down to half.
+    #[default(Period::seconds(1))]
     pub delay: Period,
     /// Where the doubling stops.
+    #[default(Period::seconds(600))]
     pub max_delay: Period,
-}
-
-impl Default for RetryConfig {
-    fn default() -> Self {
-        Self { attempts: 15, delay: Period::seconds(1), max_delay: Period::seconds(600) }
-    }
 }

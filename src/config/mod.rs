@@ -31,6 +31,7 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 pub(crate) use batch_and_debounce::DebounceConfig;
 pub(crate) use database::{DatabaseConfig, TlsMode};
@@ -48,10 +49,11 @@ pub(crate) use values::{Period, Rate, Size};
 
 /// Everything that a daemon or a client is told: one TOML or YAML file, overridden by
 /// `LEASEHOLD__SECTION__KEY` variables.
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// Replicas that share it share locks, state and records.
+    #[default("leasehold")]
     pub(crate) namespace: String,
     pub(crate) amqp: AmqpConfig,
     /// Without it, Redis is used (at its default address) only if a job needs it.
@@ -89,32 +91,6 @@ pub struct Config {
     /// The keys that YAML left without a value.
     #[serde(skip)]
     blank_keys: Vec<String>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            namespace: "leasehold".to_owned(),
-            amqp: AmqpConfig::default(),
-            redis: None,
-            databases: BTreeMap::new(),
-            admin: AdminConfig::default(),
-            console: ConsoleConfig::default(),
-            log: LogConfig::default(),
-            pool: PoolConfig::default(),
-            locks: LocksConfig::default(),
-            shutdown: ShutdownConfig::default(),
-            bounds: Bounds::default(),
-            queues: BTreeMap::new(),
-            handlers: BTreeMap::new(),
-            defaults: None,
-            jobs: BTreeMap::new(),
-            schedules: BTreeMap::new(),
-            path: None,
-            given: serde_json::Value::Null,
-            blank_keys: Vec::new(),
-        }
-    }
 }
 
 impl std::fmt::Debug for Config {
@@ -223,18 +199,13 @@ impl Config {
 }
 
 /// The read-only listener for /metrics, /livez and /readyz.
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AdminConfig {
     /// An IP address and a port.
     #[schemars(with = "String")]
+    #[default((Ipv4Addr::UNSPECIFIED, 9464).into())]
     pub listen: SocketAddr,
-}
-
-impl Default for AdminConfig {
-    fn default() -> Self {
-        Self { listen: (Ipv4Addr::UNSPECIFIED, 9464).into() }
-    }
 }
 
 /// The operator's page and its API.
@@ -256,20 +227,16 @@ impl ConsoleConfig {
     }
 }
 
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct LogConfig {
     /// The least severe lines to write: error, warn, info or debug.
+    #[default(LogLevel::Info)]
     pub level: LogLevel,
+    #[default(LogFormat::Auto)]
     pub format: LogFormat,
     /// Write a line for each delivery that is settled, with its id, keys, outcome and times.
     pub jobs: bool,
-}
-
-impl Default for LogConfig {
-    fn default() -> Self {
-        Self { level: LogLevel::Info, format: LogFormat::Auto, jobs: false }
-    }
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
@@ -294,62 +261,56 @@ pub(crate) enum LogFormat {
     Text,
 }
 
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct PoolConfig {
     /// Jobs running at once in this replica.
+    #[default(64)]
     pub concurrency: usize,
 }
 
-impl Default for PoolConfig {
-    fn default() -> Self {
-        Self { concurrency: 64 }
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct LocksConfig {
     /// How long a lock outlives its last renewal.
+    #[default(Period::seconds(10))]
     pub lease: Period,
     /// How long a job waits for its keys in the daemon; a longer wait goes on in a delay queue.
+    #[default(Period::seconds(300))]
     pub max_wait: Period,
 }
 
-impl Default for LocksConfig {
-    fn default() -> Self {
-        Self { lease: Period::seconds(10), max_wait: Period::seconds(300) }
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ShutdownConfig {
     /// How long running jobs may take to finish after SIGTERM.
+    #[default(Period::seconds(25))]
     pub drain: Period,
 }
 
-impl Default for ShutdownConfig {
-    fn default() -> Self {
-        Self { drain: Period::seconds(25) }
-    }
-}
+const MIB: usize = 1 << 20;
 
 /// The largest things that the daemon accepts.
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Bounds {
     /// One message's body.
+    #[default(Size(16 * MIB))]
     pub body: Size,
     /// The bodies of all the deliveries that a replica holds.
+    #[default(Size(256 * MIB))]
     pub held: Size,
     /// One reply of a handler.
+    #[default(Size(16 * MIB))]
     pub reply: Size,
     /// One key's state.
+    #[default(Size(4 * MIB))]
     pub state: Size,
     /// Keys of one job.
+    #[default(1000)]
     pub keys: usize,
     /// One key, or one job id.
+    #[default(Size(1024))]
     pub key_length: Size,
 }
 
@@ -357,21 +318,7 @@ impl Bounds {
     /// The most state that all the keys of one job may have. There is a limit because Redis serves
     /// nobody else while it reads the state.
     pub fn max_job_state(&self) -> Size {
-        self.state.max(Size(64 << 20))
-    }
-}
-
-impl Default for Bounds {
-    fn default() -> Self {
-        const MIB: usize = 1 << 20;
-        Self {
-            body: Size(16 * MIB),
-            held: Size(256 * MIB),
-            reply: Size(16 * MIB),
-            state: Size(4 * MIB),
-            keys: 1000,
-            key_length: Size(1024),
-        }
+        self.state.max(Size(64 * MIB))
     }
 }
 

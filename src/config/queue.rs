@@ -6,25 +6,29 @@ use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::values::{OneOrMany, impl_config_value};
 use crate::job::Template;
 
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct QueueConfig {
     /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
     pub prefetch: Prefetch,
     /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
     // A message's type is a text that picks its job: it goes to the job of this queue whose `type` setting lists it.
+    #[default(OneOrMany::of_default("${properties.type}"))]
     pub type_from: OneOrMany<Template>,
     /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
+    #[default(true)]
     pub answer: bool,
     /// Whether jobs that conflict on a key run and commit in the order of the queue, on all replicas.
     pub ordered: bool,
     /// In an ordered queue: whether the jobs behind a dead letter wait for it.
     pub after_dead: AfterDead,
     /// Whether to declare it if it is missing. If not, its jobs wait until something else does.
+    #[default(true)]
     pub declare: bool,
     /// The kind to declare, if the queue is missing.
     pub kind: QueueKind,
@@ -49,23 +53,6 @@ impl QueueConfig {
 /// A queue `Q` with a sequencer adds a queue `Q.SUFFIX` for each suffix. `Q.ordered` holds the jobs
 /// whose turn has come, `Q.waiting` those with a long wait for it, and `Q.parked` those behind a halt.
 pub(crate) const SEQUENCER_QUEUE_SUFFIXES: [&str; 3] = ["ordered", "waiting", "parked"];
-
-impl Default for QueueConfig {
-    fn default() -> Self {
-        Self {
-            prefetch: Prefetch::default(),
-            type_from: OneOrMany("${properties.type}".parse().into_iter().collect()),
-            answer: true,
-            ordered: false,
-            after_dead: AfterDead::default(),
-            declare: true,
-            kind: QueueKind::default(),
-            bindings: Vec::new(),
-            arguments: BTreeMap::new(),
-            has_debounce: false,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -8,6 +8,7 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::values::impl_config_value;
 
@@ -78,16 +79,10 @@ impl Display for Cron {
     }
 }
 
-#[derive(Clone)]
-pub(crate) struct Zone(TimeZone);
+#[derive(Clone, SmartDefault)]
+pub(crate) struct Zone(#[default(TimeZone::UTC)] TimeZone);
 
 impl_config_value!(Zone, "string");
-
-impl Default for Zone {
-    fn default() -> Self {
-        Self(TimeZone::UTC)
-    }
-}
 
 impl FromStr for Zone {
     type Err = String;

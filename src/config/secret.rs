@@ -7,7 +7,7 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::values::{OneOrMany, impl_config_value};
+use super::values::impl_config_value;
 
 const MASK: &str = "***";
 /// The parameters that the AMQP client reads from a URL. None of them is a secret.
@@ -91,11 +91,6 @@ impl SecretUrl {
     /// The path, without its first slash.
     pub fn path(&self) -> String {
         decode(self.0.path().strip_prefix('/').unwrap_or_default())
-    }
-
-    /// Makes the default value of a `url` key. A test shows that each default is a valid URL.
-    pub(super) fn list_of(url: &'static str) -> OneOrMany<Self> {
-        OneOrMany(url.parse().into_iter().collect())
     }
 }
 

@@ -6,15 +6,17 @@ use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::secret::read_file;
 use super::values::{OneOrMany, impl_config_value};
 use super::{Period, Secret, SecretUrl, UnreadableFile};
 
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AmqpConfig {
     /// An amqp:// or amqps:// URL, or a list of a cluster's nodes.
+    #[default(OneOrMany::of_default("amqp://guest:guest@127.0.0.1:5672/%2f"))]
     pub url: OneOrMany<SecretUrl>,
     /// Replaces the URL's password; any character may stand in it as it is.
     pub password: Option<Secret>,
@@ -22,29 +24,18 @@ pub(crate) struct AmqpConfig {
     pub password_file: Option<PathBuf>,
     pub tls: TlsConfig,
     /// The broker's `consumer_timeout`: how long it lets a delivery go without an ack.
+    #[default(Period::seconds(30 * 60))]
     pub ack_timeout: Period,
     /// The broker's management API, as http(s)://host:15672, which shows its policies. Unless this
     /// URL has a login, that of `url` is used.
     pub management_url: Option<SecretUrl>,
 }
 
-impl Default for AmqpConfig {
-    fn default() -> Self {
-        Self {
-            url: SecretUrl::list_of("amqp://guest:guest@127.0.0.1:5672/%2f"),
-            password: None,
-            password_file: None,
-            tls: TlsConfig::default(),
-            ack_timeout: Period::seconds(30 * 60),
-            management_url: None,
-        }
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RedisConfig {
     /// A redis:// or rediss:// URL, or a list of a Cluster's nodes.
+    #[default(OneOrMany::of_default("redis://127.0.0.1:6379"))]
     pub url: OneOrMany<SecretUrl>,
     /// Replaces the URL's password; any character may stand in it as it is.
     pub password: Option<Secret>,
@@ -55,6 +46,7 @@ pub(crate) struct RedisConfig {
     pub sentinel: Option<SentinelConfig>,
     /// With "auto", a job is acked once every Redis replica that is online has its commit. With a
     /// number, that many must have a grant or a commit before it counts.
+    #[default(WaitForReplicas::Auto)]
     pub wait_for_replicas: WaitForReplicas,
 }
 
@@ -86,19 +78,6 @@ impl fmt::Display for WaitForReplicas {
         match self {
             Self::Auto => formatter.write_str("auto"),
             Self::Count(count) => count.fmt(formatter),
-        }
-    }
-}
-
-impl Default for RedisConfig {
-    fn default() -> Self {
-        Self {
-            url: SecretUrl::list_of("redis://127.0.0.1:6379"),
-            password: None,
-            password_file: None,
-            tls: TlsConfig::default(),
-            sentinel: None,
-            wait_for_replicas: WaitForReplicas::Auto,
         }
     }
 }

@@ -7,7 +7,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use smart_default::SmartDefault;
 
 use crate::job::Template;
 
@@ -173,12 +174,14 @@ impl Display for Rate {
 }
 
 /// A list, whose brackets may be left off when it has one element.
-#[derive(Clone, Debug)]
-pub(crate) struct OneOrMany<T>(pub Vec<T>);
+#[derive(Clone, Debug, SmartDefault, Serialize)]
+#[serde(transparent)]
+pub(crate) struct OneOrMany<T>(Vec<T>);
 
-impl<T> Default for OneOrMany<T> {
-    fn default() -> Self {
-        Self(Vec::new())
+impl<T: FromStr> OneOrMany<T> {
+    /// Parses a key's default. A test shows that each default is valid.
+    pub(super) fn of_default(text: &'static str) -> Self {
+        Self(text.parse().into_iter().collect())
     }
 }
 
@@ -203,12 +206,6 @@ pub(super) fn parse_scalar<T: FromStr<Err: Display>, E: de::Error>(
     value: config::Value,
 ) -> Result<T, E> {
     value.into_string().map_err(|_| E::custom("must be a string"))?.parse().map_err(E::custom)
-}
-
-impl<T: Serialize> Serialize for OneOrMany<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.serialize(serializer)
-    }
 }
 
 impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
