@@ -11,7 +11,6 @@ use serde_json::Value as Schema;
 use super::ConfigError;
 use super::handler::HANDLER_CHOICES;
 
-/// Explains the `error` that came from deserializing `given`.
 pub(super) fn explain(error: Cause, given: &ValueKind, root: &Schema) -> ConfigError {
     let (key, cause) = match &error {
         NotFound(key) => return explain_missing(key, given, root),

@@ -67,7 +67,7 @@ pub(crate) struct HandlerConfig {
     /// process: a child is replaced after this many jobs. By default, never.
     pub max_jobs: Option<u64>,
     /// exec, http: what the handler is sent. By default, "body".
-    pub input: Option<Input>,
+    pub input: Option<HandlerInput>,
     /// exec, http: the exit codes (by default, 65) or statuses (none) that mean "do not retry".
     pub reject_on: Option<Vec<u16>>,
     /// exec, http: the exit codes or statuses that mean "run me later", at no attempt.
@@ -95,7 +95,8 @@ pub(crate) enum HandlerKind {
 /// body in base64 as the command's last argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Input {
+#[schemars(rename = "Input")]
+pub(crate) enum HandlerInput {
     #[default]
     Body,
     Job,

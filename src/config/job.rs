@@ -7,12 +7,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-use super::batch_and_debounce::{BatchConfig, DebounceConfig};
 use super::former_name::FormerName;
 use super::handler::HandlerChoice;
 use super::state_expiry::StateExpiry;
 use super::values::OneOrMany;
-use super::{HandlerConfig, HandlerKind, Input, LocksConfig, Period, Rate};
+use super::{HandlerConfig, HandlerInput, HandlerKind, LocksConfig, Period, Rate};
 use crate::job::Template;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -143,7 +142,7 @@ impl JobConfig {
     /// Whether the job's handler is given the payload, and not only the body's bytes.
     pub fn is_given_payload(&self) -> bool {
         self.handler.as_ref().is_none_or(|handler| {
-            handler.kind == HandlerKind::Process || handler.input == Some(Input::Job)
+            handler.kind == HandlerKind::Process || handler.input == Some(HandlerInput::Job)
         })
     }
 
@@ -156,7 +155,6 @@ impl JobConfig {
 
     /// How many of these jobs can run at once in a pool of this size.
     pub fn slots(&self, pool: usize) -> usize {
-        // Only a `process` handler has a capacity: its processes times the jobs that each takes at once.
         let capacity = self.handler.as_ref().and_then(HandlerConfig::capacity);
         [self.concurrency, capacity].into_iter().flatten().fold(pool, usize::min)
     }
@@ -205,4 +203,28 @@ pub(crate) struct RetryConfig {
     /// Where the doubling stops.
     #[default(Period::seconds(600))]
     pub max_delay: Period,
+}
+
+/// Gives the handler several jobs in one call.
+#[derive(Clone, Copy, SmartDefault, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct BatchConfig {
+    /// The most jobs in one call.
+    #[default(100)]
+    pub size: usize,
+    /// How long a job waits for others to fill its batch.
+    #[default(Period(Duration::from_millis(50)))]
+    pub wait: Period,
+}
+
+/// Of the jobs that share a key and follow each other closely, only the last runs.
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DebounceConfig {
+    /// By default, all jobs of this name share one key.
+    pub key: Option<Template>,
+    /// The last job runs once none has come for this long.
+    pub quiet: Period,
+    /// If jobs keep coming, the latest runs this long after the first. By default, it waits for quiet.
+    pub at_most: Option<Period>,
 }

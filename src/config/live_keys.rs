@@ -1,6 +1,4 @@
-//! Lists the *live keys*, whose changes a running daemon applies without a restart.
-//!
-//! The reload and the schema are made from this list, and the Helm chart from the schema.
+//! Lists the live keys. The reload and the schema are made from this list, and the Helm chart from the schema.
 
 use super::{Config, JobConfig};
 

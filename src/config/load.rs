@@ -58,12 +58,12 @@ impl Config {
         // The defaults are checked by themselves, so that a mistake in them is not blamed on a job.
         let DefaultsSection { defaults } = deserialize(&given)?;
         defaults::apply(&mut given);
-        // The field `given` keeps the same values as plain JSON, for a reload to compare.
-        let mut config = Self { given: deserialize(&given)?, blank_keys, ..deserialize(&given)? };
+        let mut config = Self { given: deserialize(&given)?, ..deserialize(&given)? };
         if let Some(defaults) = defaults {
             config.validate_defaults(defaults)?;
         }
         config.fill_dependent_defaults();
+        config.validate_blank_keys(&blank_keys)?;
         config.validate()?;
         Ok(config)
     }
@@ -92,32 +92,29 @@ fn check_scalars(
         "wait_for_replicas",
     ];
     let name = key.rsplit('.').next().unwrap_or_default();
+    let is_count = COUNTS.contains(&name);
     match &mut value.kind {
         ValueKind::Table(table) => {
             for (name, value) in table.iter_mut() {
                 check_scalars(value, &child_key(key, name), blank_keys)?;
             }
             table.retain(|_, value| value.kind != ValueKind::Nil);
-            Ok(())
         }
-        ValueKind::Nil => {
-            blank_keys.push(key.to_owned());
-            Ok(())
-        }
+        ValueKind::Nil => blank_keys.push(key.to_owned()),
+        ValueKind::String(_) => {}
         // In a handler's `env` or `headers` the user chooses the names, so the rules below do not apply.
-        _ if is_in_text_table(key) => Ok(()),
-        ValueKind::Float(number) if COUNTS.contains(&name) && number.fract() != 0.0 => {
-            Err(ConfigError::at(key, "must be a whole number"))
-        }
-        ValueKind::Boolean(_) if COUNTS.contains(&name) => {
-            Err(ConfigError::at(key, "must be a whole number"))
+        _ if is_in_text_table(key) => {}
+        ValueKind::Float(number) if number.fract() == 0.0 && is_count => {}
+        ValueKind::Float(_) | ValueKind::Boolean(_) if is_count => {
+            return Err(ConfigError::at(key, "must be a whole number"));
         }
         // An unquoted 007 would become the password "7".
-        kind if matches!(name, "password" | "token") && !matches!(kind, ValueKind::String(_)) => {
-            Err(ConfigError::at(key, "must be text; put it in quotes"))
+        _ if matches!(name, "password" | "token") => {
+            return Err(ConfigError::at(key, "must be text; put it in quotes"));
         }
-        _ => Ok(()),
+        _ => {}
     }
+    Ok(())
 }
 
 /// Adds the likely cause to a syntax error, where the parser's own message would not lead to it.

@@ -1,9 +1,8 @@
 //! The config: its keys, how it is loaded, and what makes it valid.
 //!
-//! This file has [`Config`] and its small sections, and each larger section has a file of its own.
 //! The doc comments of types that derive `JsonSchema` are the descriptions in the published schema.
 
-mod batch_and_debounce;
+mod daemon;
 mod database;
 mod defaults;
 mod error;
@@ -23,21 +22,22 @@ mod state_expiry;
 mod time;
 mod validate;
 mod values;
-mod warnings;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-pub(crate) use batch_and_debounce::DebounceConfig;
+pub(crate) use daemon::{
+    AdminConfig, Bounds, ConsoleConfig, LocksConfig, LogConfig, LogFormat, LogLevel, PoolConfig,
+    ShutdownConfig,
+};
 pub(crate) use database::{DatabaseConfig, TlsMode};
 pub use error::ConfigError;
-pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
-pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};
+pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind};
+pub(crate) use job::{CommitMode, DebounceConfig, JobConfig, Locking, RetryConfig};
 pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
@@ -88,9 +88,6 @@ pub struct Config {
     /// The keys and values as they were given, secrets included. A reload compares them.
     #[serde(skip)]
     given: serde_json::Value,
-    /// The keys that YAML left without a value.
-    #[serde(skip)]
-    blank_keys: Vec<String>,
 }
 
 impl std::fmt::Debug for Config {
@@ -100,7 +97,6 @@ impl std::fmt::Debug for Config {
 }
 
 impl Config {
-    /// The jobs that are taken from `queue`.
     pub(crate) fn jobs_of(&self, queue: &str) -> impl Iterator<Item = (&String, &JobConfig)> {
         self.jobs.iter().filter(move |(_, job)| job.queue == queue)
     }
@@ -183,7 +179,6 @@ impl Config {
         schema.to_value()
     }
 
-    /// Fills in the defaults that depend on other keys.
     fn fill_dependent_defaults(&mut self) {
         for job in self.jobs.values_mut() {
             job.fill_dependent_defaults(&self.locks, &self.handlers);
@@ -195,130 +190,6 @@ impl Config {
         {
             self.redis.get_or_insert_default();
         }
-    }
-}
-
-/// The read-only listener for /metrics, /livez and /readyz.
-#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct AdminConfig {
-    /// An IP address and a port.
-    #[schemars(with = "String")]
-    #[default((Ipv4Addr::UNSPECIFIED, 9464).into())]
-    pub listen: SocketAddr,
-}
-
-/// The operator's page and its API.
-#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ConsoleConfig {
-    /// An IP address and a port. The console is off without it.
-    #[schemars(with = "Option<String>")]
-    pub listen: Option<SocketAddr>,
-    /// The bearer token that the API asks for; required beyond loopback.
-    pub token: Option<Secret>,
-    /// A file that holds the token.
-    pub token_file: Option<PathBuf>,
-}
-
-impl ConsoleConfig {
-    pub fn read_token(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::read(&self.token, &self.token_file)
-    }
-}
-
-#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct LogConfig {
-    /// The least severe lines to write: error, warn, info or debug.
-    #[default(LogLevel::Info)]
-    pub level: LogLevel,
-    #[default(LogFormat::Auto)]
-    pub format: LogFormat,
-    /// Write a line for each delivery that is settled, with its id, keys, outcome and times.
-    pub jobs: bool,
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum LogLevel {
-    #[serde(alias = "ERROR")]
-    Error,
-    #[serde(alias = "WARN", alias = "warning", alias = "WARNING")]
-    Warn,
-    #[serde(alias = "INFO")]
-    Info,
-    #[serde(alias = "DEBUG")]
-    Debug,
-}
-
-/// `auto` is text on a terminal and JSON elsewhere.
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum LogFormat {
-    Auto,
-    Json,
-    Text,
-}
-
-#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct PoolConfig {
-    /// Jobs running at once in this replica.
-    #[default(64)]
-    pub concurrency: usize,
-}
-
-#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct LocksConfig {
-    /// How long a lock outlives its last renewal.
-    #[default(Period::seconds(10))]
-    pub lease: Period,
-    /// How long a job waits for its keys in the daemon; a longer wait goes on in a delay queue.
-    #[default(Period::seconds(300))]
-    pub max_wait: Period,
-}
-
-#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ShutdownConfig {
-    /// How long running jobs may take to finish after SIGTERM.
-    #[default(Period::seconds(25))]
-    pub drain: Period,
-}
-
-const MIB: usize = 1 << 20;
-
-/// The largest things that the daemon accepts.
-#[derive(Clone, Copy, SmartDefault, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Bounds {
-    /// One message's body.
-    #[default(Size(16 * MIB))]
-    pub body: Size,
-    /// The bodies of all the deliveries that a replica holds.
-    #[default(Size(256 * MIB))]
-    pub held: Size,
-    /// One reply of a handler.
-    #[default(Size(16 * MIB))]
-    pub reply: Size,
-    /// One key's state.
-    #[default(Size(4 * MIB))]
-    pub state: Size,
-    /// Keys of one job.
-    #[default(1000)]
-    pub keys: usize,
-    /// One key, or one job id.
-    #[default(Size(1024))]
-    pub key_length: Size,
-}
-
-impl Bounds {
-    /// The most state that all the keys of one job may have. There is a limit because Redis serves
-    /// nobody else while it reads the state.
-    pub fn max_job_state(&self) -> Size {
-        self.state.max(Size(64 * MIB))
     }
 }
 

@@ -17,7 +17,6 @@ pub(crate) struct QueueConfig {
     /// Deliveries that a replica holds at once: a number, or "auto" to follow the work.
     pub prefetch: Prefetch,
     /// Where a message says its type; by default, "${properties.type}". With several, any match will do.
-    // A message's type is a text that picks its job: it goes to the job of this queue whose `type` setting lists it.
     #[default(OneOrMany::of_default("${properties.type}"))]
     pub type_from: OneOrMany<Template>,
     /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
@@ -42,9 +41,8 @@ pub(crate) struct QueueConfig {
 }
 
 impl QueueConfig {
-    /// Whether the queue's messages pass through a sequencer, the one replica that consumes the queue.
-    /// Only a sole consumer sees the order of a queue, which `debounce` needs as much as `ordered`
-    /// does.
+    /// Whether the queue has a sequencer. Only a sole consumer sees the order of a queue, which
+    /// `debounce` needs as much as `ordered` does.
     pub fn is_sequenced(&self) -> bool {
         self.ordered || self.has_debounce
     }

@@ -14,7 +14,6 @@ const MASK: &str = "***";
 pub(super) const AMQP_PARAMETERS: [&str; 5] =
     ["heartbeat", "connection_timeout", "frame_max", "channel_max", "auth_mechanism"];
 
-// The second argument has the JSON types that the config's schema allows for the value.
 impl_config_value!(Secret, ["string", "number", "boolean"]);
 impl_config_value!(SecretUrl, "string");
 

@@ -21,7 +21,7 @@ use super::codes::FailureCodes;
 use super::protocol;
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
-use crate::config::{HandlerConfig, Input, Size};
+use crate::config::{HandlerConfig, HandlerInput, Size};
 use crate::job::{Done, JobDocument, Reply};
 
 /// The exit code that rejects a job by default: `EX_DATAERR` of sysexits.h.
@@ -36,7 +36,7 @@ const ONLY_SEQ: u64 = 1;
 
 pub(crate) struct ExecHandler {
     program: Program,
-    input: Input,
+    input: HandlerInput,
     /// The exit codes that reject or defer a job, or say that the handler is unavailable. Any other failure
     /// is retried.
     codes: FailureCodes,
@@ -62,7 +62,7 @@ impl ExecHandler {
             return HandlerResult::Unavailable;
         }
         // Only a command that is given the job document may reply on stdout.
-        let reply_bound = (self.input == Input::Job).then_some(self.reply_bound.0);
+        let reply_bound = (self.input == HandlerInput::Job).then_some(self.reply_bound.0);
         let (mut group, output) =
             match ProcessGroup::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE))
             {
@@ -103,7 +103,7 @@ impl ExecHandler {
                 None => command.env_remove(name),
             };
         }
-        if self.input == Input::Argument {
+        if self.input == HandlerInput::Argument {
             command.arg(BASE64_STANDARD.encode(&document.message.body));
         }
         command.stdin(Stdio::piped());
@@ -112,13 +112,13 @@ impl ExecHandler {
 
     fn stdin<'a>(&self, document: &'a JobDocument) -> Cow<'a, [u8]> {
         match self.input {
-            Input::Body => Cow::Borrowed(&document.message.body),
-            Input::Job => {
+            HandlerInput::Body => Cow::Borrowed(&document.message.body),
+            HandlerInput::Job => {
                 let mut line = protocol::encode_document(document, ONLY_SEQ);
                 line.push(b'\n');
                 Cow::Owned(line)
             }
-            Input::Argument => Cow::Borrowed(&[]),
+            HandlerInput::Argument => Cow::Borrowed(&[]),
         }
     }
 

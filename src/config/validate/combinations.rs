@@ -1,11 +1,11 @@
-//! Validates batches, debounce, `on_dead` and schedules, and the keys that they cannot be combined with.
+//! Validates the keys that refer to other keys: `database`, `batch`, `debounce`, `on_dead` and schedules.
 
 use std::iter::successors;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{ValidationResult, require, require_plain_name, require_range};
+use super::require::{ValidationResult, require, require_plain_name, require_range};
 use crate::config::{
     CommitMode, Config, Expiry, JobConfig, Locking, Period, Prefetch, ScheduleConfig, parse_expiry,
 };
@@ -26,6 +26,48 @@ impl Config {
         self.schedules
             .iter()
             .try_for_each(|(name, schedule)| self.validate_schedule(name, schedule))
+    }
+
+    pub(super) fn validate_use_of_database(&self, name: &str, job: &JobConfig) -> ValidationResult {
+        let Some(database) = &job.database else { return Ok(()) };
+        // No message quotes the value of `database`, as it may be a URL with a password in it.
+        let rules = [
+            (
+                self.databases.contains_key(database),
+                "database",
+                "must be the NAME of a [databases.NAME] section, and no section has this name",
+            ),
+            (
+                job.id.is_some(),
+                "id",
+                "is missing, and a job with a database commits once for each id; take it from the message, as in \"${payload.id}\" or \"${properties.message_id}\"",
+            ),
+            (
+                // Celery counts a task's tries in the header `retries`.
+                job.id.as_ref().is_none_or(|id| !id.to_string().contains(".retries")),
+                "id",
+                "counts a task's retries, so each try of one task could commit in the database; use the task's id alone",
+            ),
+            (
+                !job.remember().is_zero(),
+                "remember",
+                "must be more than 0s, as a producer's duplicate of a job with a database would commit again",
+            ),
+            (
+                job.locking == Locking::Lease,
+                "locking",
+                "optimistic jobs run side by side, so in a database each would void the other's claim; remove `locking`",
+            ),
+            (
+                job.commit == CommitMode::Each,
+                "commit",
+                "a job with a database commits in a transaction of its own, so it cannot be grouped; remove `commit`",
+            ),
+        ];
+        for (holds, field, problem) in rules {
+            require(holds, format_args!("jobs.{name}.{field}"), problem)?;
+        }
+        Ok(())
     }
 
     fn validate_batch(&self, name: &str, job: &JobConfig) -> ValidationResult {
@@ -50,7 +92,6 @@ impl Config {
                 "the jobs of a batch commit together already; write commit = \"each\"",
             ),
             (
-                // `is_given_payload` is true if the handler gets the job document, and false if it gets the raw body.
                 !job.is_given_payload(),
                 "a batch is one document of many jobs, and has no body; give the handler input = \"job\"",
             ),
@@ -101,14 +142,12 @@ impl Config {
     }
 }
 
-/// A debounced job waits for `quiet` with no later job, but a burst waits no longer than `at_most`.
 fn validate_debounce(name: &str, job: &JobConfig) -> ValidationResult {
     let Some(debounce) = &job.debounce else { return Ok(()) };
     let key = |field: &str| format!("jobs.{name}.debounce.{field}");
     require_range(key("quiet"), debounce.quiet, MIN_QUIET..=Period(MAX_DELAY))?;
     require_range(key("at_most"), debounce.at_most, debounce.quiet..=Period(MAX_DELAY))?;
-    // A template with a wildcard gives a key for each element of an array.
-    let is_single = debounce.key.as_ref().is_none_or(|key| key.wildcards() == 0);
+    let is_single = debounce.key.as_ref().is_none_or(|key| !key.has_wildcard());
     require(is_single, key("key"), "cannot have a wildcard")?;
     let id = job.id.as_ref().map(ToString::to_string);
     require(

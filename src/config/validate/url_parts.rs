@@ -3,7 +3,7 @@
 //! To start obeying such a part would be unsafe: a fleet that has run with `?db=3` has its locks, state
 //! and records in database 0. No message repeats a value of the URL, as any of them may be a secret.
 
-use super::{ValidationResult, require};
+use super::require::{ValidationResult, require};
 use crate::config::secret::AMQP_PARAMETERS;
 use crate::config::{Config, ConfigError, RedisConfig, SecretUrl};
 
@@ -11,10 +11,10 @@ impl Config {
     pub(super) fn validate_url_parts(&self) -> ValidationResult {
         let amqp = &self.amqp;
         check_parts("amqp", &amqp.url, &AMQP_PARAMETERS)?;
+        let vhost =
+            |url: &SecretUrl| Some(url.path()).filter(|path| !path.is_empty() && path != "/");
         require(
-            all_equal(&amqp.url, |url| {
-                Some(url.path()).filter(|path| !path.is_empty() && path != "/")
-            }),
+            all_equal(&amqp.url, vhost),
             "amqp.url",
             "the URLs are nodes of one cluster, so give each the same vhost",
         )?;
@@ -49,11 +49,8 @@ impl Config {
 
 fn check_redis(redis: &RedisConfig) -> ValidationResult {
     check_parts("redis", &redis.url, &[])?;
-    check_redis_user(
-        "redis",
-        &redis.url,
-        redis.password.is_some() || redis.password_file.is_some(),
-    )?;
+    let has_password = redis.password.is_some() || redis.password_file.is_some();
+    check_redis_user("redis", &redis.url, has_password)?;
     require(
         all_equal(&redis.url, database_number),
         "redis.url",

@@ -16,7 +16,7 @@ use super::codes::FailureCodes;
 use super::protocol;
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
-use crate::config::{HandlerConfig, Input, Size};
+use crate::config::{HandlerConfig, HandlerInput, Size};
 use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
 use client::Client;
 
@@ -32,9 +32,9 @@ const ENCODED_IN_JOB_ID: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 pub(crate) struct HttpHandler {
     client: Client,
     headers: HeaderMap,
-    /// With `Input::Job`, the request has the job document and the response has a reply. Otherwise the
+    /// With `HandlerInput::Job`, the request has the job document and the response has a reply. Otherwise the
     /// request has the message's body, and any 2xx status means done.
-    input: Input,
+    input: HandlerInput,
     /// The reply that each status of failure stands for. A status that the config does not list is retried.
     codes: FailureCodes,
     reply_bound: Size,
@@ -103,8 +103,10 @@ impl HttpHandler {
     fn request(&self, document: &JobDocument) -> RequestBuilder {
         let message = &document.message;
         let (body, content_type, encoding) = match self.input {
-            Input::Job => (protocol::encode_document(document, SEQ), "application/json", None),
-            Input::Body | Input::Argument => {
+            HandlerInput::Job => {
+                (protocol::encode_document(document, SEQ), "application/json", None)
+            }
+            HandlerInput::Body | HandlerInput::Argument => {
                 (message.body.clone(), content_type(message), compression(message))
             }
         };
@@ -133,7 +135,7 @@ impl HttpHandler {
     async fn read_success(&self, mut response: Response) -> HandlerResult {
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
-        let wants_reply = self.input == Input::Job;
+        let wants_reply = self.input == HandlerInput::Job;
         let reply = loop {
             match response.chunk().await {
                 Ok(Some(chunk)) if length + chunk.len() > self.reply_bound.0 => {

@@ -72,7 +72,7 @@ fn a_template_gives_whole_keys_or_an_error() {
             let offered: Vec<_> = template.render_any(&fields).flatten().collect();
             let Ok(keys) = keys(&template, &fields) else { return false };
             assert!(keys.iter().all(|key| !key.is_empty()) && keys == offered);
-            assert!(template.wildcards() == 1 || keys.len() == 1);
+            assert!(template.has_wildcard() || keys.len() == 1);
             true
         },
     );

@@ -75,7 +75,7 @@ impl FromStr for Template {
         if template.parts.is_empty() {
             return Err("a template cannot be empty; write one like \"account:${payload.id}\", or remove the key".into());
         }
-        if template.wildcards() > 1 {
+        if template.placeholders().filter(|placeholder| placeholder.has_wildcard()).count() > 1 {
             return Err("a template may have only one wildcard".into());
         }
         Ok(template)
@@ -96,8 +96,8 @@ impl Template {
         })
     }
 
-    pub fn wildcards(&self) -> usize {
-        self.placeholders().filter(|placeholder| placeholder.has_wildcard()).count()
+    pub fn has_wildcard(&self) -> bool {
+        self.placeholders().any(Placeholder::has_wildcard)
     }
 
     pub fn is_constant(&self) -> bool {
