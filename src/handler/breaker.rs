@@ -11,6 +11,8 @@ use crate::backoff::doubled;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
+/// The longest that a call is expected to take to find the handler down, apart from connecting.
+const TIME_TO_FAIL: Duration = Duration::from_secs(1);
 
 /// Returns how long to pause after this many failures in a row. Jitter takes off up to half.
 pub(super) fn pause_after_failures(failures: u32) -> Duration {
@@ -20,10 +22,11 @@ pub(super) fn pause_after_failures(failures: u32) -> Duration {
 /// A circuit breaker with no half-open state. After a pause every call goes ahead, and the first to
 /// fail starts a longer pause. A single trial call would hold the others back for as long as its
 /// job runs.
+#[derive(Default)]
 pub(super) struct Breaker {
     outage: Mutex<Option<Outage>>,
-    /// The longest that a call takes to find the handler unreachable.
-    time_to_fail: Duration,
+    /// How long a call may try to connect, if it makes a connection.
+    connect_timeout: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -33,17 +36,16 @@ struct Outage {
 }
 
 impl Breaker {
-    pub fn new(time_to_fail: Duration) -> Self {
-        Self { outage: Mutex::new(None), time_to_fail }
+    pub fn with_connect_timeout(connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..Self::default() }
     }
 
     /// Whether the handler counts as up. It does once a call gets through, which ends the outage. It also does if no
     /// call has failed within `time_to_fail` of the last pause's end. That proves less, so the outage is remembered,
     /// and a later failure goes on with its longer pauses.
     pub fn is_up(&self) -> bool {
-        self.outage
-            .lock()
-            .is_none_or(|outage| outage.paused_until + self.time_to_fail < Instant::now())
+        let time_to_fail = self.connect_timeout + TIME_TO_FAIL;
+        self.outage.lock().is_none_or(|outage| outage.paused_until + time_to_fail < Instant::now())
     }
 
     pub fn is_paused(&self) -> bool {
@@ -60,7 +62,6 @@ impl Breaker {
         }
     }
 
-    /// Records that a call could not reach the handler, and starts a pause.
     pub fn trip(&self, error: &str) {
         let now = Instant::now();
         let mut outage = self.outage.lock();
@@ -79,7 +80,6 @@ impl Breaker {
         );
     }
 
-    /// Records that a call reached the handler, which ends the outage.
     pub fn reset(&self) {
         if self.outage.lock().take().is_some() {
             info!("the handler is up again");
@@ -93,7 +93,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn pauses_double_up_to_a_ceiling_and_calls_that_fail_together_count_once() {
-        let breaker = Breaker::new(Duration::from_secs(1));
+        let breaker = Breaker::default();
         for full in [100, 200, 400, 800, 1600, 3200, 5000, 5000] {
             let start = Instant::now();
             breaker.trip("refused");
@@ -106,7 +106,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_outage_ends_with_a_success_or_when_nothing_fails_any_more() {
-        let breaker = Breaker::new(Duration::from_secs(1));
+        let breaker = Breaker::default();
         breaker.trip("refused");
         breaker.reset();
         assert!(breaker.is_up() && !breaker.is_paused());

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::io;
 use std::pin::pin;
 use std::process::Stdio;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::FutureExt;
@@ -14,11 +13,11 @@ use tracing::info;
 
 use super::breaker::Breaker;
 use super::child::{
-    ChildOutput, Exit, Line, LogThrottle, MAX_LOG_LINE, OutputTail, ProcessGroup, Program, Stream,
-    printable,
+    ChildOutput, LogThrottle, MAX_LOG_LINE, OutputLine, OutputTail, ProcessExit, ProcessGroup,
+    Program, Stream, printable,
 };
 use super::codes::FailureCodes;
-use super::protocol;
+use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, HandlerInput, Size};
@@ -28,17 +27,10 @@ use crate::job::{Done, JobDocument, Reply};
 const BAD_INPUT: u16 = 65;
 /// How many lines at the end of a stopped job's stdout are sure to be logged.
 const LINES_LOGGED_AFTER_STOP: usize = 128;
-/// After one of the breaker's pauses, the handler counts as up if no call fails to start the command within this time.
-/// It is not a timeout.
-const TIME_TO_FAIL: Duration = Duration::from_secs(1);
-/// A job document's `seq` pairs it with its reply. Each run of the command gets only one document.
-const ONLY_SEQ: u64 = 1;
 
 pub(crate) struct ExecHandler {
     program: Program,
     input: HandlerInput,
-    /// The exit codes that reject or defer a job, or say that the handler is unavailable. Any other failure
-    /// is retried.
     codes: FailureCodes,
     reply_bound: Size,
     /// This breaker pauses calls while the command cannot be started, as when the machine is out of
@@ -53,7 +45,7 @@ impl ExecHandler {
             input: config.input.unwrap_or_default(),
             codes: FailureCodes::new(config, &[BAD_INPUT]),
             reply_bound,
-            breaker: Breaker::new(TIME_TO_FAIL),
+            breaker: Breaker::default(),
         })
     }
 
@@ -63,12 +55,11 @@ impl ExecHandler {
         }
         // Only a command that is given the job document may reply on stdout.
         let reply_bound = (self.input == HandlerInput::Job).then_some(self.reply_bound.0);
-        let (mut group, output) =
-            match ProcessGroup::spawn(self.command(&document), reply_bound.unwrap_or(MAX_LOG_LINE))
-            {
-                Ok(started) => started,
-                Err(cause) => return self.not_started(&cause),
-            };
+        let longest_line = reply_bound.unwrap_or(MAX_LOG_LINE);
+        let (mut group, output) = match ProcessGroup::spawn(self.command(&document), longest_line) {
+            Ok(started) => started,
+            Err(cause) => return self.not_started(&cause),
+        };
         self.breaker.reset();
 
         let mut captured = CapturedOutput { reply_bound, ..CapturedOutput::default() };
@@ -114,7 +105,7 @@ impl ExecHandler {
         match self.input {
             HandlerInput::Body => Cow::Borrowed(&document.message.body),
             HandlerInput::Job => {
-                let mut line = protocol::encode_document(document, ONLY_SEQ);
+                let mut line = protocol::encode_document(document, FIRST_SEQ);
                 line.push(b'\n');
                 Cow::Owned(line)
             }
@@ -132,7 +123,7 @@ impl ExecHandler {
         HandlerResult::Unavailable
     }
 
-    fn result_of_exit(&self, exit: Exit, reply: Reply, tail: &OutputTail) -> HandlerResult {
+    fn result_of_exit(&self, exit: ProcessExit, reply: Reply, tail: &OutputTail) -> HandlerResult {
         match exit.code() {
             // The daemon has stopped the command, so its exit code says nothing of the job.
             _ if exit.stopped => HandlerResult::Stopped { hint: tail.clause() },
@@ -154,7 +145,6 @@ struct CapturedOutput {
     /// is then kept until the command ends.
     reply_bound: Option<usize>,
     stdout: Vec<u8>,
-    /// The end of what was logged, for error messages.
     tail: OutputTail,
 }
 
@@ -170,7 +160,7 @@ impl CapturedOutput {
         mut output: ChildOutput,
         input: &[u8],
         stop: StopSignal,
-    ) -> Result<Exit, TooLarge> {
+    ) -> Result<ProcessExit, TooLarge> {
         let mut writing = pin!(write_stdin(group.take_stdin(), input).fuse());
         let mut exiting = pin!(group.wait(stop));
         let exit = loop {
@@ -187,7 +177,7 @@ impl CapturedOutput {
         Ok(exit)
     }
 
-    fn record(&mut self, line: &Line, throttle: &mut LogThrottle) -> Result<(), TooLarge> {
+    fn record(&mut self, line: &OutputLine, throttle: &mut LogThrottle) -> Result<(), TooLarge> {
         match self.reply_bound.filter(|_| line.stream == Stream::Stdout) {
             Some(bound) if self.stdout.len() + line.bytes.len() > bound => return Err(TooLarge),
             Some(_) => self.stdout.extend(line.bytes.iter().chain(b"\n")),

@@ -1,12 +1,8 @@
-//! Calls a job's code. Each kind of handler has a module: `process` (long-lived children), `exec`
-//! (a command for each job), `http` (an endpoint) and `rust` (a function in this program). `child`
-//! has what the first two share, and `protocol` has the JSON of the first three. A *call* is one
-//! run of a handler, for one job or one batch, and ends as a [`HandlerResult`].
+//! Calls a job's code. Each kind of handler has a module: `process`, `exec`, `http` and `rust`. `child` has
+//! what the first two share, and `protocol` has the JSON of the first three.
 //!
 //! Every call runs on threads apart from the daemon's, so that nothing which a handler does, sends
 //! or prints can delay the renewal of a lease.
-//!
-//! docs/architecture.md lists the files to change for a new kind of reply.
 
 mod breaker;
 mod child;
@@ -23,13 +19,12 @@ mod stop;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
-use crate::config::{Config, ConfigError, HandlerKind, JobConfig};
+use crate::config::{Config, ConfigError, HandlerKind, JobConfig, Size};
 use crate::job::{JobDocument, Reply};
 
 use breaker::Breaker;
@@ -45,20 +40,17 @@ use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
 pub(crate) use stop::StopSignal;
 
-/// The longest that a call is expected to take to find that a service which it needs is down. If no
-/// call has replied `unavailable` this long after the breaker's pause, the outage counts as over.
-const TIME_TO_FAIL: Duration = Duration::from_secs(1);
-
 /// The running handler of one job type.
 pub(crate) struct Handler {
-    kind: Arc<Kind>,
+    callee: Arc<Callee>,
     runtime: Arc<HandlerRuntime>,
     /// This breaker pauses calls while the job's code replies `unavailable`. Each job type has its own,
     /// as other types that share the handler may not need the service that is down.
     dependency_breaker: Arc<Breaker>,
 }
 
-enum Kind {
+/// The code that a call goes to.
+enum Callee {
     Process(Arc<ProcessHandler>),
     Exec(Box<ExecHandler>),
     Http(Box<HttpHandler>),
@@ -73,81 +65,32 @@ impl Handler {
             .jobs
             .get(name)
             .ok_or_else(|| ConfigError::at("jobs", format!("no job is named {name:?}")))?;
-        // A Rust function must take batches if the job has `batch`, and only then.
         handlers.check_batches(name, job)?;
-        Self::start_job(name, job, config, handlers)
-            .map_err(|problem| ConfigError::at(job.handler_section(name), problem))
-    }
-
-    fn start_job(
-        name: &str,
-        job: &JobConfig,
-        config: &Config,
-        handlers: &Handlers,
-    ) -> Result<Self, String> {
-        let runtime_error = |cause| format!("cannot start the handlers' threads: {cause}");
-        let (kind, runtime) = match (&job.handler, handlers.function(name)) {
-            (Some(handler), None) => {
-                let runtime = handlers.runtimes.for_io().map_err(runtime_error)?;
-                // Pipes and tasks belong to the runtime in which they are made.
-                let entered = runtime.enter();
-                let bound = config.bounds.reply;
-                let kind = match handler.kind {
-                    HandlerKind::Process => {
-                        let start =
-                            || ProcessHandler::start(name, job.handler_name(), handler, bound);
-                        // Job types that name the same entry of `handlers` share its children.
-                        Kind::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
-                    }
-                    HandlerKind::Exec => Kind::Exec(ExecHandler::new(handler, bound)?.into()),
-                    HandlerKind::Http => {
-                        Kind::Http(HttpHandler::new(handler, *job.timeout, bound)?.into())
-                    }
-                };
-                drop(entered);
-                (kind, runtime)
-            }
-            (None, Some(function)) => {
-                (Kind::Rust(function), handlers.runtimes.for_rust().map_err(runtime_error)?)
-            }
-            (Some(_), Some(_)) => {
-                return Err(format!(
-                    "this program also has a Rust handler for the job {name}; remove one of the two"
-                ));
-            }
-            (None, None) => {
-                return Err("is missing, and this program has no Rust handler for the job; \
-                            give one, as in { kind = \"exec\", command = [\"./job.sh\"] }"
-                    .into());
-            }
-        };
-        Ok(Self {
-            kind: Arc::new(kind),
-            runtime,
-            dependency_breaker: Arc::new(Breaker::new(TIME_TO_FAIL)),
-        })
+        let (callee, runtime) = start_callee(name, job, config.bounds.reply, handlers)
+            .map_err(|problem| ConfigError::at(job.handler_section(name), problem))?;
+        Ok(Self { callee: Arc::new(callee), runtime, dependency_breaker: Arc::default() })
     }
 
     /// Returns false while calls are bound to fail: a breaker has tripped, or no child can start.
     /// The answer can stay false after `ready` resolves, until a call has shown otherwise.
     pub fn is_up(&self) -> bool {
         self.dependency_breaker.is_up()
-            && match &*self.kind {
-                Kind::Process(process) => process.is_up(),
-                Kind::Exec(exec) => exec.breaker.is_up(),
-                Kind::Http(http) => http.breaker.is_up(),
-                Kind::Rust(_) => true,
+            && match &*self.callee {
+                Callee::Process(process) => process.is_up(),
+                Callee::Exec(exec) => exec.breaker.is_up(),
+                Callee::Http(http) => http.breaker.is_up(),
+                Callee::Rust(_) => true,
             }
     }
 
     /// Resolves when a call is worth making. This method is cancel safe.
     pub async fn ready(&self) {
         self.dependency_breaker.ready().await;
-        match &*self.kind {
-            Kind::Process(process) => process.ready().await,
-            Kind::Exec(exec) => exec.breaker.ready().await,
-            Kind::Http(http) => http.breaker.ready().await,
-            Kind::Rust(_) => {}
+        match &*self.callee {
+            Callee::Process(process) => process.ready().await,
+            Callee::Exec(exec) => exec.breaker.ready().await,
+            Callee::Http(http) => http.breaker.ready().await,
+            Callee::Rust(_) => {}
         }
     }
 
@@ -160,22 +103,22 @@ impl Handler {
         log_span: Span,
         on_result: impl FnOnce(HandlerResult) + Send + 'static,
     ) {
-        let kind = Arc::clone(&self.kind);
+        let callee = Arc::clone(&self.callee);
         let breaker = Arc::clone(&self.dependency_breaker);
         let call = async move {
-            // `stop` holds a time once the call has been told to stop.
-            if stop.borrow().is_some() {
+            let is_told_to_stop = stop.borrow().is_some();
+            if is_told_to_stop {
                 return HandlerResult::Stopped { hint: None };
             }
             if breaker.is_paused() {
                 return HandlerResult::Unavailable;
             }
             // The two large futures are boxed, or every call of any kind would carry their size.
-            let result = match &*kind {
-                Kind::Process(process) => process.call(document, stop).await,
-                Kind::Exec(exec) => Box::pin(exec.call(document, stop)).await,
-                Kind::Http(http) => Box::pin(http.call(document, stop)).await,
-                Kind::Rust(rust) => rust.call(document, stop).await,
+            let result = match &*callee {
+                Callee::Process(process) => process.call(document, stop).await,
+                Callee::Exec(exec) => Box::pin(exec.call(document, stop)).await,
+                Callee::Http(http) => Box::pin(http.call(document, stop)).await,
+                Callee::Rust(rust) => rust.call(document, stop).await,
             };
             match &result {
                 HandlerResult::Replied(Reply::Unavailable { error }) => breaker.trip(error),
@@ -189,7 +132,6 @@ impl Handler {
             .spawn(call.map(|result| on_result(result.unwrap_or(HandlerResult::Unavailable))));
     }
 
-    /// Starts a call and waits for its result.
     pub async fn call(&self, document: JobDocument, stop: StopSignal) -> HandlerResult {
         let (sender, receiver) = oneshot::channel();
         self.start_call(document, stop, Span::current(), |result| drop(sender.send(result)));
@@ -198,10 +140,51 @@ impl Handler {
 
     /// Ends and reaps any children, within about a second. No call may still be running.
     pub async fn shut_down(&self) {
-        if let Kind::Process(process) = &*self.kind {
+        if let Callee::Process(process) = &*self.callee {
             process.shut_down().await;
         }
     }
+}
+
+fn start_callee(
+    name: &str,
+    job: &JobConfig,
+    reply_bound: Size,
+    handlers: &Handlers,
+) -> Result<(Callee, Arc<HandlerRuntime>), String> {
+    let runtime_error = |cause| format!("cannot start the handlers' threads: {cause}");
+    let config = match (&job.handler, handlers.functions.get(name)) {
+        (Some(config), None) => config,
+        (None, Some(function)) => {
+            let runtime = handlers.runtimes.for_rust().map_err(runtime_error)?;
+            return Ok((Callee::Rust(function.clone()), runtime));
+        }
+        (Some(_), Some(_)) => {
+            return Err(format!(
+                "this program also has a Rust handler for the job {name}; remove one of the two"
+            ));
+        }
+        (None, None) => {
+            return Err("is missing, and this program has no Rust handler for the job; \
+                        give one, as in { kind = \"exec\", command = [\"./job.sh\"] }"
+                .into());
+        }
+    };
+    let runtime = handlers.runtimes.for_io().map_err(runtime_error)?;
+    // Pipes and tasks belong to the runtime in which they are made.
+    let entered = runtime.enter();
+    let callee = match config.kind {
+        HandlerKind::Process => {
+            let start = || ProcessHandler::start(name, job.handler_name(), config, reply_bound);
+            Callee::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
+        }
+        HandlerKind::Exec => Callee::Exec(ExecHandler::new(config, reply_bound)?.into()),
+        HandlerKind::Http => {
+            Callee::Http(HttpHandler::new(config, *job.timeout, reply_bound)?.into())
+        }
+    };
+    drop(entered);
+    Ok((callee, runtime))
 }
 
 #[cfg(test)]

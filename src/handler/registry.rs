@@ -30,7 +30,7 @@ use crate::job::Done;
 /// ```
 #[derive(Default)]
 pub struct Handlers {
-    functions: BTreeMap<String, RustHandler>,
+    pub(super) functions: BTreeMap<String, RustHandler>,
     pub(super) runtimes: HandlerRuntimes,
     pub(super) processes: NamedProcesses,
 }
@@ -88,10 +88,6 @@ impl Handlers {
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.functions.keys().map(String::as_str)
-    }
-
-    pub(super) fn function(&self, name: &str) -> Option<RustHandler> {
-        self.functions.get(name).cloned()
     }
 }
 

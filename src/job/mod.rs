@@ -25,7 +25,7 @@ pub(crate) use message::{
     MAX_MESSAGE_ID_LENGTH, Message, OLDEST_DEBOUNCED, OwnHeaders, Properties,
 };
 pub(crate) use origin::Origin;
-pub(crate) use payload::NoPayload;
+pub(crate) use payload::{NoPayload, without_byte_order_mark};
 pub(crate) use place::{Place, SequencerSource};
 pub(crate) use publication::Publication;
 pub use reply::Done;

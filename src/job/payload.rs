@@ -15,8 +15,6 @@ const INFLATABLE: [&str; 4] = ["gzip", "x-gzip", "deflate", "zlib"];
 /// `utf-8` or `binary`, names no compression.
 const OTHER_COMPRESSIONS: [&str; 4] = ["br", "zstd", "zip", "bzip2"];
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
 /// Why a message has no payload.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum NoPayload {
@@ -34,8 +32,8 @@ fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
-fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes)
+pub(crate) fn without_byte_order_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 impl Message {

@@ -8,6 +8,6 @@ mod process_group;
 mod program;
 
 pub(super) use logging::{LogThrottle, MAX_LOG_LINE, OutputTail, printable};
-pub(super) use output::{ChildOutput, Line, Stream};
-pub(crate) use process_group::{Exit, ProcessGroup};
+pub(super) use output::{ChildOutput, OutputLine, Stream};
+pub(crate) use process_group::{ProcessExit, ProcessGroup};
 pub(super) use program::Program;

@@ -1,5 +1,4 @@
-//! Reads a child's stdout and stderr line by line, in bounded memory. The *child* is a handler's process,
-//! and its *process group* also has the processes that it starts.
+//! Reads a child's stdout and stderr line by line, in bounded memory.
 
 use std::mem;
 use std::time::Duration;
@@ -38,7 +37,7 @@ impl Stream {
     }
 }
 
-pub(in crate::handler) struct Line {
+pub(in crate::handler) struct OutputLine {
     pub stream: Stream,
     /// The line's bytes, without the newline.
     pub bytes: Vec<u8>,
@@ -46,12 +45,10 @@ pub(in crate::handler) struct Line {
     pub is_truncated: bool,
 }
 
-/// A child's two streams, line by line.
 pub(in crate::handler) struct ChildOutput {
     stdout: LineReader<ChildStdout>,
     stderr: LineReader<ChildStderr>,
     stderr_streak: u32,
-    /// The throttle pauses reading while the daemon's log is behind with the child's lines.
     pub throttle: LogThrottle,
     final_read: Option<FinalRead>,
 }
@@ -77,14 +74,14 @@ impl ChildOutput {
     /// Returns the next line, or `None` once both streams have ended. This method is cancel safe.
     ///
     /// stderr goes first, so that what a job logs is seen before the reply that ends the job.
-    pub async fn next(&mut self) -> Option<Line> {
+    pub async fn next(&mut self) -> Option<OutputLine> {
         self.throttle.pause_if_due().await;
         // Lines that are already in the buffer would otherwise never let another task run.
         consume_budget().await;
         self.read().await
     }
 
-    async fn read(&mut self) -> Option<Line> {
+    async fn read(&mut self) -> Option<OutputLine> {
         if self.stderr_streak >= MAX_STDERR_STREAK {
             self.stderr_streak = 0;
             if let Some(Some(line)) = self.stdout.next().now_or_never() {
@@ -103,7 +100,7 @@ impl ChildOutput {
 
     /// Returns the next line that is left in the pipes after the process group has exited. Unlike
     /// `next`, this gives up on pipes that stay open.
-    pub async fn next_after_exit(&mut self) -> Option<Line> {
+    pub async fn next_after_exit(&mut self) -> Option<OutputLine> {
         let last =
             self.final_read.get_or_insert_with(|| FinalRead { began: Instant::now(), bytes: 0 });
         let FinalRead { began, bytes } = *last;
@@ -148,7 +145,7 @@ impl<R: AsyncRead + Unpin> LineReader<R> {
 
     /// Returns the next line. One that is too long is returned as soon as it passes the limit. This
     /// method is cancel safe.
-    async fn next(&mut self) -> Option<Line> {
+    async fn next(&mut self) -> Option<OutputLine> {
         loop {
             let room = (self.limit + 1).saturating_sub(self.partial.len());
             let read =
@@ -160,17 +157,17 @@ impl<R: AsyncRead + Unpin> LineReader<R> {
             }
             let bytes = mem::take(&mut self.partial);
             if !mem::replace(&mut self.skipping, is_truncated) {
-                return Some(Line { stream: self.stream, bytes, is_truncated });
+                return Some(OutputLine { stream: self.stream, bytes, is_truncated });
             }
         }
     }
 
     /// Stops reading, and returns the unfinished line, if there is one.
-    fn close(&mut self) -> Option<Line> {
+    fn close(&mut self) -> Option<OutputLine> {
         self.reader = None;
         let bytes = mem::take(&mut self.partial);
         let has_line = !bytes.is_empty() && !self.skipping;
-        has_line.then_some(Line { stream: self.stream, bytes, is_truncated: false })
+        has_line.then_some(OutputLine { stream: self.stream, bytes, is_truncated: false })
     }
 }
 

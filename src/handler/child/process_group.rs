@@ -36,7 +36,7 @@ pub(crate) struct ProcessGroup {
 
 /// How a process group's leader ended.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Exit {
+pub(crate) struct ProcessExit {
     status: Option<ExitStatus>,
     /// Whether the leader was told to stop before it ended.
     pub stopped: bool,
@@ -77,7 +77,7 @@ impl ProcessGroup {
 
     /// Waits until the leader ends or is stopped, and then until the whole process group has
     /// exited. A stop sends SIGTERM, and gives a time at which SIGKILL follows.
-    pub async fn wait(&mut self, mut stop: StopSignal) -> Exit {
+    pub async fn wait(&mut self, mut stop: StopSignal) -> ProcessExit {
         let stopped = tokio::select! {
             biased;
             _ = self.leader.wait() => false,
@@ -95,7 +95,7 @@ impl ProcessGroup {
         if !all_exited {
             self.kill().await;
         }
-        Exit { status: self.leader.wait().await.ok(), stopped }
+        ProcessExit { status: self.leader.wait().await.ok(), stopped }
     }
 
     pub async fn kill(&mut self) {
@@ -123,7 +123,7 @@ impl ProcessGroup {
     }
 }
 
-impl Exit {
+impl ProcessExit {
     /// Returns the exit status as a shell reports it.
     pub fn shell_code(self) -> u8 {
         self.code().or_else(|| Some(128 + self.status?.signal()?)).unwrap_or(1) as u8
@@ -134,7 +134,7 @@ impl Exit {
     }
 }
 
-impl fmt::Display for Exit {
+impl fmt::Display for ProcessExit {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let signal = self.status.and_then(|status| Signal::try_from(status.signal()?).ok());
         match (self.code(), signal) {

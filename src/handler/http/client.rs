@@ -25,7 +25,7 @@ const REREAD_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(1);
 const PROXY_VARIABLES: [&str; 4] = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"];
 
-pub(super) struct Client {
+pub(super) struct EndpointClient {
     url: SecretUrl,
     connect_timeout: Duration,
     /// The paths of the PEM files, if the URL is https.
@@ -42,7 +42,7 @@ struct ClientState {
     problem: Option<String>,
 }
 
-impl Client {
+impl EndpointClient {
     pub fn new(
         url: SecretUrl,
         files: TlsConfig,
@@ -87,7 +87,6 @@ impl Client {
         error: &reqwest::Error,
         sent_at: Instant,
     ) -> Option<String> {
-        // In a refusal the endpoint has turned down our TLS handshake, so it has not read the request.
         if error.is_connect() || tls::is_refusal(error) {
             return Some(self.describe_error(error));
         }

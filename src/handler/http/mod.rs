@@ -13,15 +13,13 @@ use tokio::time::Instant;
 use super::breaker::Breaker;
 use super::child::printable;
 use super::codes::FailureCodes;
-use super::protocol;
+use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, HandlerInput, Size};
 use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
-use client::Client;
+use client::EndpointClient;
 
-/// A document's `seq` pairs it with its reply. Each request has only one document.
-const SEQ: u64 = 1;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// How many bytes of a failed response's body go into the error.
@@ -30,12 +28,11 @@ const ERROR_BODY_BYTES: usize = 1000;
 const ENCODED_IN_JOB_ID: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 pub(crate) struct HttpHandler {
-    client: Client,
+    client: EndpointClient,
     headers: HeaderMap,
     /// With `HandlerInput::Job`, the request has the job document and the response has a reply. Otherwise the
     /// request has the message's body, and any 2xx status means done.
     input: HandlerInput,
-    /// The reply that each status of failure stands for. A status that the config does not list is retried.
     codes: FailureCodes,
     reply_bound: Size,
     /// This breaker pauses calls while no connection can be made. Only then is it certain that a
@@ -54,18 +51,19 @@ impl HttpHandler {
         let connect_timeout = CONNECT_TIMEOUT.min(job_timeout / 2);
         let reject_by_default = &[];
         Ok(Self {
-            client: Client::new(url, config.tls.clone().unwrap_or_default(), connect_timeout)?,
+            client: EndpointClient::new(
+                url,
+                config.tls.clone().unwrap_or_default(),
+                connect_timeout,
+            )?,
             headers: extra_headers(config)?,
             input: config.input.unwrap_or_default(),
             codes: FailureCodes::new(config, reject_by_default),
             reply_bound,
-            // The argument is the longest that a call takes to find the endpoint unreachable.
-            breaker: Breaker::new(connect_timeout + Duration::from_secs(1)),
+            breaker: Breaker::with_connect_timeout(connect_timeout),
         })
     }
 
-    /// Posts the job. `Unavailable` means that it did not run, and spends no attempt. After `Abandoned` or
-    /// `Disconnected`, the endpoint may still be running it.
     pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         if self.breaker.is_paused() {
             return HandlerResult::Unavailable;
@@ -104,7 +102,7 @@ impl HttpHandler {
         let message = &document.message;
         let (body, content_type, encoding) = match self.input {
             HandlerInput::Job => {
-                (protocol::encode_document(document, SEQ), "application/json", None)
+                (protocol::encode_document(document, FIRST_SEQ), "application/json", None)
             }
             HandlerInput::Body | HandlerInput::Argument => {
                 (message.body.clone(), content_type(message), compression(message))
@@ -133,27 +131,25 @@ impl HttpHandler {
     }
 
     async fn read_success(&self, mut response: Response) -> HandlerResult {
+        let wants_reply = self.input == HandlerInput::Job;
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
-        let wants_reply = self.input == HandlerInput::Job;
         let reply = loop {
             match response.chunk().await {
-                Ok(Some(chunk)) if length + chunk.len() > self.reply_bound.0 => {
-                    break protocol::too_large(self.reply_bound);
-                }
-                Ok(Some(chunk)) => {
+                Ok(Some(chunk)) if length + chunk.len() <= self.reply_bound.0 => {
                     length += chunk.len();
                     body.extend_from_slice(if wants_reply { &chunk } else { &[] });
                 }
+                _ if !wants_reply => break Reply::Done(Done::new()),
+                Ok(Some(_)) => break protocol::too_large(self.reply_bound),
                 Ok(None) => break protocol::find_reply_in_output(&body).0,
-                Err(_) if !wants_reply => break Reply::Done(Done::new()),
                 Err(cause) => {
                     let error = self.client.describe_error(&cause.without_url());
                     return HandlerResult::Disconnected { error };
                 }
             }
         };
-        HandlerResult::Replied(if wants_reply { reply } else { Reply::Done(Done::new()) })
+        HandlerResult::Replied(reply)
     }
 
     async fn read_failure(&self, mut response: Response) -> HandlerResult {

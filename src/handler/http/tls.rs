@@ -36,7 +36,6 @@ pub(super) fn is_refusal(error: &(dyn Error + 'static)) -> bool {
 }
 
 /// Makes a handshake, sends nothing, and waits for the endpoint to send something or to close.
-/// A request may meet a reset before it reads a refusal, but a connection that only reads is sure to see it.
 pub(super) async fn handshake(config: Arc<ClientConfig>, host: &str, port: u16) -> io::Result<()> {
     let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
     let socket = TcpStream::connect((host, port)).await?;

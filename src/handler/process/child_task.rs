@@ -1,8 +1,5 @@
 //! The task that talks to one child of a `process` handler. The task writes job documents to the
 //! child, matches its replies with the calls, logs its other output, and ends it.
-//!
-//! Each call has a number, its `seq`, which the child repeats in its reply. The *pool* shares out calls among the
-//! handler's children. A child may have `in_flight` calls at once, and is replaced after `max_jobs` replies.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -16,10 +13,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
 use super::context::ProcessContext;
-use super::request::{FIRST_SEQ, Request, RequestSender};
+use super::request::{ChildRequest, RequestSender};
 use super::stdin::Stdin;
-use crate::handler::child::{ChildOutput, Exit, Line, OutputTail, ProcessGroup, Stream, printable};
-use crate::handler::protocol::{self, ParsedLine};
+use crate::handler::child::{
+    ChildOutput, OutputLine, OutputTail, ProcessExit, ProcessGroup, Stream, printable,
+};
+use crate::handler::protocol::{self, FIRST_SEQ, ParsedLine};
 use crate::handler::result::HandlerResult;
 use crate::job::Reply;
 
@@ -31,7 +30,6 @@ const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 /// flushed would otherwise show only at the job's timeout, minutes later.
 const FIRST_REPLY_WARNING: Duration = Duration::from_secs(10);
 
-/// Why a child has ended.
 pub(super) enum ChildEnd {
     /// We ended the child: it was stopped, had done `max_jobs`, or is no longer needed.
     Retired,
@@ -41,7 +39,7 @@ pub(super) enum ChildEnd {
 
 /// A call that was sent to the child and has no result yet.
 struct PendingCall {
-    name: Arc<str>,
+    job: Arc<str>,
     id: Arc<str>,
     caller: oneshot::Sender<HandlerResult>,
     /// Where the call's job document starts in the child's stdin.
@@ -61,11 +59,11 @@ pub(super) struct ChildTask {
     context: Arc<ProcessContext>,
     child_index: usize,
     sender: RequestSender,
-    requests: mpsc::UnboundedReceiver<Request>,
+    requests: mpsc::UnboundedReceiver<ChildRequest>,
     stdin: Stdin,
     output: ChildOutput,
     /// This task finishes once the child's whole process group has exited.
-    exit: JoinHandle<Exit>,
+    exit: JoinHandle<ProcessExit>,
     /// Setting this sends TERM to the process group, and gives the time at which it is killed.
     stop: watch::Sender<Option<Instant>>,
     /// The pending calls, by `seq`.
@@ -73,7 +71,6 @@ pub(super) struct ChildTask {
     answered: u64,
     /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
-    /// The end of the child's output, for error messages.
     tail: OutputTail,
     /// What was wrong with the last line that seemed meant as a reply.
     malformed: Option<String>,
@@ -108,13 +105,11 @@ impl ChildTask {
         })
     }
 
-    /// Lets the pool give calls to this child.
     pub fn open(&self) {
         self.context.pool.open(self.child_index, self.sender.clone(), self.context.max_jobs);
     }
 
-    /// Serves calls until the child has ended. The child is opened for calls after `open_after`;
-    /// `None` means that it is open already.
+    /// Serves calls until the child has ended. A child that is not open yet is opened after `open_after`.
     pub async fn run(mut self, open_after: Option<Duration>) -> ChildEnd {
         let mut opening = pin!(sleep(open_after.unwrap_or_default()).fuse());
         let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
@@ -140,7 +135,7 @@ impl ChildTask {
         self.end_pending_calls(exit)
     }
 
-    async fn take_requests(&mut self, first: Request) {
+    async fn take_requests(&mut self, first: ChildRequest) {
         self.handle_request(first);
         if self.context.in_flight > 1 {
             // Yielding lets the other calls that are about to be made join this write.
@@ -151,22 +146,21 @@ impl ChildTask {
         }
     }
 
-    fn handle_request(&mut self, request: Request) {
+    fn handle_request(&mut self, request: ChildRequest) {
         match request {
             // This drops `caller`, which makes the call end as `Unavailable`.
-            Request::Run { .. } if self.is_stopping() => {}
-            Request::Run { seq, job, id, line, caller } => {
+            ChildRequest::Run { .. } if self.is_stopping() => {}
+            ChildRequest::Run { seq, job, id, line, caller } => {
                 if seq == FIRST_SEQ {
                     self.first_reply_due = Some(Instant::now() + FIRST_REPLY_WARNING);
                 }
                 let offset = self.stdin.push(&line);
-                self.running
-                    .insert(seq, PendingCall { name: job, id, caller, offset, stop_cause: None });
+                self.running.insert(seq, PendingCall { job, id, caller, offset, stop_cause: None });
             }
-            Request::Stop { seq, force_at } => {
+            ChildRequest::Stop { seq, force_at } => {
                 let no_reply_hint = self.explain_missing_reply();
-                if let Some(job) = self.running.get_mut(&seq) {
-                    job.stop_cause.get_or_insert(StopCause::Requested { no_reply_hint });
+                if let Some(call) = self.running.get_mut(&seq) {
+                    call.stop_cause.get_or_insert(StopCause::Requested { no_reply_hint });
                     self.stop_child(force_at);
                 }
             }
@@ -210,7 +204,7 @@ impl ChildTask {
     }
 
     /// Ends a child that has no job.
-    async fn retire(&mut self) -> Exit {
+    async fn retire(&mut self) -> ProcessExit {
         self.context.pool.close(self.child_index);
         self.stdin.close();
         let own_exit = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
@@ -221,7 +215,7 @@ impl ChildTask {
         }
     }
 
-    async fn read_until_exit(&mut self) -> Exit {
+    async fn read_until_exit(&mut self) -> ProcessExit {
         loop {
             tokio::select! {
                 biased;
@@ -231,7 +225,7 @@ impl ChildTask {
         }
     }
 
-    fn handle_line(&mut self, line: &Line) {
+    fn handle_line(&mut self, line: &OutputLine) {
         if line.stream == Stream::Stderr {
             return self.log(line);
         }
@@ -242,7 +236,7 @@ impl ChildTask {
             ParsedLine::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
                 // The child printed other text before the reply, on the same line.
                 if start > 0 {
-                    self.log(&Line { bytes: line.bytes[..start].to_vec(), ..*line });
+                    self.log(&OutputLine { bytes: line.bytes[..start].to_vec(), ..*line });
                 }
                 self.answer(seq, reply)
             }
@@ -259,11 +253,11 @@ impl ChildTask {
     fn answer(&mut self, seq: u64, reply: Reply) {
         // A stopped job keeps its keys until the process group has exited. The failure of any other
         // job may have been caused by our TERM, so it must not spend an attempt.
-        let is_stopped = self.running.get(&seq).is_some_and(|job| job.stop_cause.is_some());
+        let is_stopped = self.running.get(&seq).is_some_and(|call| call.stop_cause.is_some());
         if is_stopped || !matches!(reply, Reply::Done(_)) && self.is_stopping() {
             return;
         }
-        let Some(job) = self.running.remove(&seq) else { return };
+        let Some(call) = self.running.remove(&seq) else { return };
         self.answered += 1;
         self.output.throttle.reset_if_log_has_room();
         self.first_reply_due = None;
@@ -273,17 +267,17 @@ impl ChildTask {
         }
         // The capacity is released first, so that the call which follows this one finds it.
         self.context.pool.release_capacity(self.child_index);
-        let _ = job.caller.send(HandlerResult::Replied(reply));
+        let _ = call.caller.send(HandlerResult::Replied(reply));
     }
 
     /// Handles a line on stdout that is past `bounds.reply`.
-    fn handle_too_large(&mut self, line: &Line) {
+    fn handle_too_large(&mut self, line: &OutputLine) {
         if let Some(seq) = protocol::seq_of_partial_reply(&line.bytes) {
             self.answer(seq, protocol::too_large(self.context.reply_bound));
         } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
             // The line may be the reply to any of the jobs, and the others may still be running.
-            for job in self.running.values_mut() {
-                job.stop_cause.get_or_insert(StopCause::TooLarge);
+            for call in self.running.values_mut() {
+                call.stop_cause.get_or_insert(StopCause::TooLarge);
             }
             self.stop_child(Instant::now() + TIME_TO_EXIT);
         } else {
@@ -292,20 +286,19 @@ impl ChildTask {
     }
 
     /// Returns the call that the child's output belongs to, if the child has just one.
-    fn only_job(&self) -> Option<&PendingCall> {
+    fn only_call(&self) -> Option<&PendingCall> {
         self.running.values().next().filter(|_| self.running.len() == 1)
     }
 
     fn only_job_id(&self) -> Option<&str> {
-        self.only_job().map(|job| &*job.id)
+        self.only_call().map(|call| &*call.id)
     }
 
     fn job_name(&self) -> Option<&str> {
-        self.context.job_name.as_deref().or_else(|| self.only_job().map(|job| &*job.name))
+        self.context.job_name.as_deref().or_else(|| self.only_call().map(|call| &*call.job))
     }
 
-    fn log(&mut self, line: &Line) {
-        // The throttle pauses the reading of a child that prints too much.
+    fn log(&mut self, line: &OutputLine) {
         self.output.throttle.count_line();
         let text = printable(&line.bytes);
         if !text.is_empty() {
@@ -320,7 +313,7 @@ impl ChildTask {
         }
     }
 
-    fn warn_of_malformed(&mut self, line: &Line, cause: String) {
+    fn warn_of_malformed(&mut self, line: &OutputLine, cause: String) {
         self.log(line);
         let error = printable(cause.as_bytes());
         warn!(
@@ -334,14 +327,14 @@ impl ChildTask {
     }
 
     /// Gives each call that is still pending its result, now that the child has ended.
-    fn end_pending_calls(self, exit: Exit) -> ChildEnd {
+    fn end_pending_calls(self, exit: ProcessExit) -> ChildEnd {
         let retired = self.is_stopping();
         let bytes_read = self.stdin.into_bytes_read();
-        let jobs_read = self.running.values().filter(|job| job.offset < bytes_read).count();
+        let jobs_read = self.running.values().filter(|call| call.offset < bytes_read).count();
         let bound = self.context.reply_bound;
-        for job in self.running.into_values() {
-            let was_read = job.offset < bytes_read;
-            let result = match job.stop_cause {
+        for call in self.running.into_values() {
+            let was_read = call.offset < bytes_read;
+            let result = match call.stop_cause {
                 Some(StopCause::Requested { mut no_reply_hint }) => {
                     if !was_read {
                         no_reply_hint = "the child never read the job from its stdin".to_owned();
@@ -364,7 +357,7 @@ impl ChildTask {
                 // The child never read the job, or was stopped for another. The job runs again at no attempt.
                 _ => HandlerResult::Unavailable,
             };
-            let _ = job.caller.send(result);
+            let _ = call.caller.send(result);
         }
         if retired {
             return ChildEnd::Retired;

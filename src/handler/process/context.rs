@@ -2,7 +2,7 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::pool::Pool;
+use super::pool::ChildPool;
 use crate::config::Size;
 use crate::handler::child::Program;
 
@@ -17,8 +17,7 @@ pub(super) struct ProcessContext {
     /// After how many answered calls a child is replaced.
     pub max_jobs: u64,
     pub reply_bound: Size,
-    /// The handler's children, among which its calls are shared out.
-    pub pool: Pool,
+    pub pool: ChildPool,
     /// This is cancelled when the handler shuts down, and no child is started after that.
     pub shutdown: CancellationToken,
 }

@@ -1,9 +1,7 @@
 //! The `process` handler: long-lived children that take a line for each job and answer with one.
 //!
-//! The handler keeps `processes` children, each known by its index. For each index one task talks
-//! to the child (`child_task.rs`) and replaces it when it ends (`supervisor.rs`). A call picks a
-//! child (`pool.rs`), sends its task a request (`request.rs`) and waits for the result. Each call
-//! has a number, `seq`, which the child's reply repeats.
+//! The handler keeps `processes` children, each known by its index. For each index one task talks to the
+//! child, and replaces it when it ends. A call picks a child from the pool, and sends its task a request.
 
 mod child_task;
 mod context;
@@ -24,15 +22,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::child::Program;
-use super::protocol;
+use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, Size};
 use crate::job::JobDocument;
 use child_task::ChildTask;
 use context::ProcessContext;
-use pool::Pool;
-use request::{FIRST_SEQ, Request};
+use pool::ChildPool;
+use request::ChildRequest;
 
 /// How long a call, which holds its job's keys, waits for a child that is being replaced.
 const CAPACITY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -70,8 +68,7 @@ impl NamedProcesses {
 }
 
 impl ProcessHandler {
-    /// Starts the children for the job type `job`. `name` is the handler's own name, if jobs share it, and
-    /// `reply_bound` is the largest reply that a child may give.
+    /// Starts the children for the job type `job`. `name` is the handler's own name, if jobs share it.
     pub(super) fn start(
         job: &str,
         name: Option<&str>,
@@ -85,14 +82,13 @@ impl ProcessHandler {
             in_flight: config.in_flight(),
             max_jobs: config.max_jobs.unwrap_or(u64::MAX),
             reply_bound,
-            pool: Pool::new(config.processes(), config.in_flight()),
+            pool: ChildPool::new(config.processes(), config.in_flight()),
             shutdown: CancellationToken::new(),
         });
         let process =
             Self { context, supervisors: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
         for child_index in 0..config.processes() {
             let first = ChildTask::start(&process.context, child_index)?;
-            // The pool gives calls only to a child that is open.
             first.open();
             let context = Arc::clone(&process.context);
             process.supervisors.spawn(supervisor::supervise(context, child_index, first));
@@ -123,15 +119,15 @@ impl ProcessHandler {
         let line = protocol::encode_document(&document, seq);
         let (caller, mut receiver) = oneshot::channel();
         // If the child has just ended, the request is dropped, and `caller` with it.
-        let _ = child.send(Request::Run { seq, job: document.job, id: document.id, line, caller });
-        // The loop must also see a stop that was asked for before now. A stop gives the time at which the call
-        // is ended by force, and comes again if that time moves.
+        let _ =
+            child.send(ChildRequest::Run { seq, job: document.job, id: document.id, line, caller });
+        // The loop must also see a stop that was asked for before now.
         stop.mark_changed();
         loop {
             tokio::select! {
                 biased;
                 result = &mut receiver => return result.unwrap_or(HandlerResult::Unavailable),
-                force_at = stop::next_force_time(&mut stop) => drop(child.send(Request::Stop { seq, force_at })),
+                force_at = stop::next_force_time(&mut stop) => drop(child.send(ChildRequest::Stop { seq, force_at })),
             }
         }
     }

@@ -6,13 +6,13 @@ use tokio::sync::Notify;
 
 use super::request::RequestSender;
 
-pub(super) struct Pool {
+pub(super) struct ChildPool {
     children: Mutex<Vec<ChildState>>,
     in_flight: usize,
     changed: Notify,
 }
 
-/// The state of the child at one index. A child that replaces another takes over its index.
+/// A child that replaces another takes over its index.
 #[derive(Default)]
 struct ChildState {
     /// The channel to the child's task, while the child is open.
@@ -24,7 +24,7 @@ struct ChildState {
     failing: bool,
 }
 
-impl Pool {
+impl ChildPool {
     pub fn new(count: usize, in_flight: usize) -> Self {
         let children = std::iter::repeat_with(ChildState::default).take(count).collect();
         Self { children: Mutex::new(children), in_flight, changed: Notify::new() }

@@ -7,14 +7,11 @@ use tokio::time::Instant;
 
 use crate::handler::result::HandlerResult;
 
-/// A handler's calls are numbered by their `seq`, which starts at this.
-pub(super) const FIRST_SEQ: u64 = 1;
-
 /// The channel to a child's task. It needs no bound, as it carries at most as many calls as the config's
 /// `in_flight` allows a child, and the requests to stop them.
-pub(super) type RequestSender = mpsc::UnboundedSender<Request>;
+pub(super) type RequestSender = mpsc::UnboundedSender<ChildRequest>;
 
-pub(super) enum Request {
+pub(super) enum ChildRequest {
     /// Sends the job document `line` to the child. Dropping `caller` tells the caller that the job
     /// did not run to its end, through no fault of its own.
     Run {

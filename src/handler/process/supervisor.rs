@@ -18,8 +18,8 @@ const MIN_UPTIME: Duration = Duration::from_secs(1);
 const MAX_EARLY_DEATHS: u32 = 3;
 
 pub(super) async fn supervise(context: Arc<ProcessContext>, child_index: usize, first: ChildTask) {
-    // `run` takes the time after which the child is given calls. `None` says that it gets them already.
-    let mut child_end = first.run(None).await;
+    let already_open = None;
+    let mut child_end = first.run(already_open).await;
     // This counts the children in a row that died with no job answered.
     let mut deaths = 0_u32;
     while !context.shutdown.is_cancelled() {
@@ -42,7 +42,6 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, child_index: usize, 
             );
         }
         if failing {
-            // The handler counts as down while all of its children have this mark.
             context.pool.mark_failing(child_index);
         }
         if !pause.is_zero() && context.shutdown.run_until_cancelled(sleep(pause)).await.is_none() {

@@ -1,5 +1,4 @@
-//! Writes the *job document*: the JSON that tells a handler of its job, or of its batch of jobs.
-//! docs/handlers.md describes each field.
+//! Writes the job document of a job or a batch. docs/handlers.md describes each field.
 
 use std::borrow::Cow;
 use std::num::NonZeroU32;
@@ -11,6 +10,10 @@ use serde_json::{Map, Value};
 
 use crate::job::{JobDocument, Keys, Properties};
 
+/// A document's `seq` pairs it with its reply. A `process` handler numbers its calls from this, and the
+/// other kinds, whose replies cannot be mixed up, give it to every call.
+pub(in crate::handler) const FIRST_SEQ: u64 = 1;
+
 #[derive(Serialize)]
 struct DocumentJson<'a> {
     /// The number that the reply must repeat. A job in a batch has no `seq` and no `state`.
@@ -20,10 +23,8 @@ struct DocumentJson<'a> {
     id: &'a str,
     idempotency_key: String,
     attempt: u32,
-    /// How often the job's handler has replied `defer`.
     #[serde(skip_serializing_if = "Option::is_none")]
     deferred: Option<NonZeroU32>,
-    /// Whether the job has a place in an ordered queue.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ordered: bool,
     fence: Option<u64>,
@@ -68,7 +69,6 @@ impl Serialize for StateJson<'_> {
 pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     let mut line = Vec::with_capacity(document.message.body.len() + 512);
     // Serializing cannot fail: every map has text keys, and a Vec takes every write.
-    // Only a batch's document has `jobs`.
     let _ = if document.jobs.is_empty() {
         serde_json::to_writer(&mut line, &document_json(document, Some(seq)))
     } else {

@@ -1,11 +1,8 @@
-//! Finds a handler's reply among whatever else the handler prints. `reply.rs` parses what is found.
+//! Finds a handler's reply among whatever else the handler prints.
 //!
 //! Text that is no valid reply is either ordinary output or a *malformed* reply, which fails the
 //! attempt. Text counts as a malformed reply if it has a reply's field names. So does `exec` or `http` output that
 //! begins like a JSON object and is none, as that may be a reply which was cut off.
-//!
-//! A `process` child's reply repeats `seq`, the number of the call that it answers. The field `outcome` says which
-//! kind of reply it is.
 
 use std::fmt;
 use std::ops::Range;
@@ -15,7 +12,7 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::reply::{ReplyJson, malformed};
-use crate::job::{Done, Reply};
+use crate::job::{Done, Reply, without_byte_order_mark};
 
 /// What a line on a `process` child's stdout turns out to be.
 #[derive(Debug)]
@@ -46,7 +43,7 @@ pub(in crate::handler) fn find_reply_in_line(line: &[u8]) -> ParsedLine {
 }
 
 fn parse_whole_line(line: &[u8]) -> ParsedLine {
-    let line = without_bom(line).trim_ascii();
+    let line = without_byte_order_mark(line).trim_ascii();
     let cause = match serde_json::from_slice::<ReplyJson>(line) {
         Ok(json @ ReplyJson { seq: Some(seq), .. }) if line.starts_with(b"{") => {
             return ParsedLine::Reply { seq, reply: json.into_reply(), start: 0 };
@@ -121,7 +118,7 @@ pub(in crate::handler) fn find_reply_in_output(output: &[u8]) -> (Reply, Range<u
 /// Returns the start of the outer object that begins a line and contains the offset `at`. In JSON
 /// that has line breaks but no indent, inner objects begin lines too.
 fn start_of_object_around(output: &[u8], at: usize) -> Option<usize> {
-    let mut start = output.len() - without_bom(output).trim_ascii_start().len();
+    let mut start = output.len() - without_byte_order_mark(output).trim_ascii_start().len();
     while start < at {
         let text = &output[start..];
         let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
@@ -147,7 +144,7 @@ fn is_within_an_object(text: &[u8]) -> bool {
 /// Parses the reply at `start`. Text that is no reply is malformed if it seems meant as one, and
 /// otherwise means `done`.
 fn parse_reply_at(output: &[u8], start: usize, mentions_outcome: bool) -> (Reply, Range<usize>) {
-    let text = without_bom(&output[start..]).trim_ascii_start();
+    let text = without_byte_order_mark(&output[start..]).trim_ascii_start();
     let start = output.len() - text.len();
     if !text.starts_with(b"{") {
         let cause = "it must be a JSON object that starts a line or ends the output";
@@ -161,10 +158,6 @@ fn parse_reply_at(output: &[u8], start: usize, mentions_outcome: bool) -> (Reply
         }
         _ => (Reply::Done(Done::new()), 0..0),
     }
-}
-
-fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
 /// Returns where the word `outcome` last stands in quotes. Single quotes count, because a printed

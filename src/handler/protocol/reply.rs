@@ -1,8 +1,7 @@
 //! Parses the JSON of a handler's reply into a [`Reply`].
 //!
-//! A new `outcome` needs a variant of `ReplyKind` and an arm in `ReplyKind::into_reply`. A new
-//! field goes in `ReplyJson`. A handler's stdout can mix its reply with other JSON, such as logs. If the new field
-//! shows that an object is meant as the reply, also name it in `SeenFields` in `find_reply.rs`.
+//! A handler's stdout can mix its reply with other JSON, such as logs. If a new field shows that an object is
+//! meant as the reply, also name it in `SeenFields` in `find_reply.rs`.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -15,7 +14,6 @@ use serde_json::value::RawValue;
 use crate::config::{Period, Size};
 use crate::job::{Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter};
 
-/// A reply as the handler writes it.
 #[derive(Deserialize)]
 #[serde(expecting = "a JSON object")]
 pub(super) struct ReplyJson {
@@ -69,14 +67,12 @@ struct FollowUpJson {
 }
 
 // Serde's error for a wrong type does not name the field, so these two functions add the name.
-fn parse_failed<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Vec<FailureJson>>, D::Error> {
-    Option::deserialize(json).map_err(|cause| de::Error::custom(format!("in `failed`, {cause}")))
+fn parse_failed<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Result<T, D::Error> {
+    T::deserialize(json).map_err(|cause| de::Error::custom(format!("in `failed`, {cause}")))
 }
 
-fn parse_results<'de, D: Deserializer<'de>>(
-    json: D,
-) -> Result<Option<Vec<Box<RawValue>>>, D::Error> {
-    Option::deserialize(json).map_err(|cause| de::Error::custom(format!("in `results`, {cause}")))
+fn parse_results<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Result<T, D::Error> {
+    T::deserialize(json).map_err(|cause| de::Error::custom(format!("in `results`, {cause}")))
 }
 
 impl ReplyJson {
@@ -94,15 +90,12 @@ impl ReplyJson {
             ..Done::new()
         };
         if self.failed.is_some() || self.results.is_some() {
-            done.each = Some(Box::new(EachJob {
-                failed: self
-                    .failed
-                    .into_iter()
-                    .flatten()
-                    .map(FailureJson::into_indexed_reply)
-                    .collect(),
-                results: self.results.map(|results| results.into_iter().map(one_line).collect()),
-            }));
+            let failed = self.failed.into_iter().flatten().map(|job| {
+                let outcome = job.outcome.unwrap_or(ReplyKind::Retry);
+                (job.index, outcome.into_reply(job.error, job.after))
+            });
+            let results = self.results.map(|results| results.into_iter().map(one_line).collect());
+            done.each = Some(Box::new(EachJob { failed: failed.collect(), results }));
         }
         for (key, expiry) in self.state_expiry.unwrap_or_default().0 {
             if !done.state.contains_key(&key) {
@@ -113,12 +106,6 @@ impl ReplyJson {
             done = done.with_expiry(key, expiry);
         }
         Reply::Done(done)
-    }
-}
-
-impl FailureJson {
-    fn into_indexed_reply(self) -> (usize, Reply) {
-        (self.index, self.outcome.unwrap_or(ReplyKind::Retry).into_reply(self.error, self.after))
     }
 }
 
@@ -163,8 +150,7 @@ pub(crate) fn parse_committed_outputs(json: &str) -> Result<Done, String> {
     })
 }
 
-/// Makes the stand-in for a reply that is larger than `bound`. The job is not retried, as the next
-/// reply would most likely be as large.
+/// Makes the stand-in for a reply that is larger than `bound`.
 pub(in crate::handler) fn too_large(bound: Size) -> Reply {
     let error =
         format!("the reply is larger than bounds.reply ({bound}); send less, or raise the bound");

@@ -22,8 +22,11 @@ impl<T: DeserializeOwned> Batch<T> {
     pub(super) fn read(mut document: JobDocument) -> Result<Self, Failure> {
         let jobs = std::mem::take(&mut document.jobs);
         let document = Arc::new(document);
-        let jobs = jobs.into_iter().map(|job| Job::read(job, Some(document.clone())));
-        Ok(Self { jobs: jobs.collect::<Result<_, _>>()?, document })
+        let mut jobs: Vec<Job<T>> = jobs.into_iter().map(Job::read).collect::<Result<_, _>>()?;
+        for job in &mut jobs {
+            job.batch = Some(Arc::clone(&document));
+        }
+        Ok(Self { jobs, document })
     }
 }
 

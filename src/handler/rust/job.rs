@@ -20,7 +20,7 @@ pub struct Job<T = Value> {
     pub payload: T,
     document: JobDocument,
     /// The document of the job's batch, if it is in one. That document has the job's state.
-    batch: Option<Arc<JobDocument>>,
+    pub(super) batch: Option<Arc<JobDocument>>,
 }
 
 /// How one child of a fan-in has ended.
@@ -40,10 +40,7 @@ pub struct Child<R = Value> {
 }
 
 impl<T: DeserializeOwned> Job<T> {
-    pub(super) fn read(
-        document: JobDocument,
-        batch: Option<Arc<JobDocument>>,
-    ) -> Result<Self, Failure> {
+    pub(super) fn read(document: JobDocument) -> Result<Self, Failure> {
         // Most bodies parse as they are. `document.payload()` also reads others, such as a compressed one. The last
         // resort, `approximate_json`, replaces what `serde_json` cannot read, such as a number out of range.
         let payload = serde_json::from_slice(document.message.json_bytes()).or_else(|_| {
@@ -57,7 +54,7 @@ impl<T: DeserializeOwned> Job<T> {
                     Failure::reject(format!("the payload does not fit the handler: {cause}"))
                 })
         })?;
-        Ok(Self { payload, document, batch })
+        Ok(Self { payload, document, batch: None })
     }
 }
 

@@ -35,8 +35,7 @@ impl RustHandler {
         F: Fn(Job<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        // The `None` says that the job is not part of a batch.
-        let function = move |document| boxed_call(Job::read(document, None).map(&handler));
+        let function = move |document| boxed_call(Job::read(document).map(&handler));
         Self { function: Arc::new(function), takes_batches: false }
     }
 
