@@ -15,7 +15,7 @@ use rustls_platform_verifier::BuilderVerifierExt;
 use crate::config::TlsConfig;
 
 /// Chooses the cryptography for the process, as rustls panics without one. A choice that the program
-/// has already made stands. rustls marks its `ring` provider as deprecated.
+/// has already made stands.
 #[allow(
     deprecated,
     reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"

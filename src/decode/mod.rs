@@ -24,7 +24,6 @@ pub(crate) struct DecodedJob {
     pub keys: Arc<Keys>,
     pub limit: Option<Limit>,
     pub timing: Timing,
-    /// The key of the job's `debounce`.
     pub debounce_key: Option<String>,
     pub former_identities: Vec<FormerIdentity>,
 }
@@ -156,49 +155,26 @@ fn decode_fields(
             format!("the body inflates to more than bounds.body, which is {}", bounds.body);
         return Err(too_large(problem));
     }
-    let check_length = |template: &Template, text: String| {
-        let (size, bound) = (text.len(), bounds.key_length);
-        if size > bound.0 {
-            let problem =
-                format!("\"{template}\" makes {size} bytes, and bounds.key_length is {bound}");
-            return Err(too_large(problem));
-        }
-        Ok(text)
-    };
-    let render = |template: &Template| check_length(template, template.render(fields)?);
-    let render_all = |templates: &[Template]| {
-        let mut keys = Vec::new();
-        for template in templates {
-            template.render_each(fields, |key| {
-                keys.push(check_length(template, key)?);
-                // Equal keys count once, but there is no need to make a million to find too many.
-                if keys.len() > 2 * bounds.keys {
-                    keys.sort_unstable();
-                    keys.dedup();
-                    check_key_count(keys.len(), bounds)?;
-                }
-                Ok::<_, DeathCause>(())
-            })?;
-        }
-        Ok::<_, DeathCause>(keys)
-    };
-
+    let render = |template: &Template| check_length(template, template.render(fields)?, bounds);
     let id = match (&job.id, id_of(job, message, fields)?) {
-        (Some(template), Some(id)) => Some(check_length(template, id)?),
+        (Some(template), Some(id)) => Some(check_length(template, id, bounds)?),
         (_, id) => id,
     };
-    let keys = Keys::new(render_all(&job.write)?, render_all(&job.read)?);
+    let keys = Keys::new(
+        render_keys(&job.write, fields, bounds)?,
+        render_keys(&job.read, fields, bounds)?,
+    );
     check_key_count(keys.len(), bounds)?;
     let limit = job.limit.as_ref().map(|limit| {
         let key = limit.key.as_ref().map_or_else(|| Ok(name.to_owned()), render)?;
         Ok::<_, DeathCause>(Limit { key, running: limit.running, rate: limit.rate })
     });
-    let debounce = job
-        .debounce
-        .as_ref()
-        .map(|debounce| debounce.key.as_ref().map_or(Ok(String::new()), render));
+    let debounce_key = match &job.debounce {
+        Some(debounce) => Some(debounce.key.as_ref().map_or(Ok(String::new()), render)?),
+        None => None,
+    };
     Ok(DecodedJob {
-        debounce_key: debounce.transpose()?,
+        debounce_key,
         has_generated_id: id.is_none(),
         id: id.unwrap_or_else(random_id).into(),
         keys: keys.into(),
@@ -206,6 +182,37 @@ fn decode_fields(
         timing: Timing::of(job, message, fields)?,
         former_identities: former_identities(config, job, message, fields),
     })
+}
+
+fn render_keys(
+    templates: &[Template],
+    fields: &Fields,
+    bounds: &Bounds,
+) -> Result<Vec<String>, DeathCause> {
+    let mut keys = Vec::new();
+    for template in templates {
+        template.render_each(fields, |key| {
+            keys.push(check_length(template, key, bounds)?);
+            // Equal keys count once, but there is no need to make a million to find too many.
+            if keys.len() > 2 * bounds.keys {
+                keys.sort_unstable();
+                keys.dedup();
+                check_key_count(keys.len(), bounds)?;
+            }
+            Ok::<_, DeathCause>(())
+        })?;
+    }
+    Ok(keys)
+}
+
+fn check_length(template: &Template, text: String, bounds: &Bounds) -> Result<String, DeathCause> {
+    let (size, bound) = (text.len(), bounds.key_length);
+    if size > bound.0 {
+        let problem =
+            format!("\"{template}\" makes {size} bytes, and bounds.key_length is {bound}");
+        return Err(too_large(problem));
+    }
+    Ok(text)
 }
 
 fn check_key_count(keys: usize, bounds: &Bounds) -> Result<(), DeathCause> {

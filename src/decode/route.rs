@@ -32,8 +32,6 @@ pub(super) fn route<'a>(
         return find(&|name, _| Some(name) == called)
             .ok_or_else(|| unrouted(format!("this queue has no job named {named:?}")));
     }
-    // A job's `types` are the message types that it takes. The queue's `type_from` has the templates that find a
-    // message's type, and each can give several.
     let is_typed = config.jobs_of(queue).any(|(_, job)| !job.types.is_empty());
     let type_from = config.queues[queue].type_from.iter().filter(|_| is_typed);
     let job_for_type = |kind: &str| find(&|_, job| job.types.iter().any(|taken| taken == kind));
@@ -50,7 +48,7 @@ pub(super) fn route<'a>(
         // A match by .NET class counts only if no later type matches exactly.
         job_by_class = job_by_class.or_else(|| dotnet_classes(&kind).find_map(job_for_type));
         type_bytes += kind.len();
-        // This bounds the work for one message. `MAX_HEADERS` is the most bytes that a producer's headers may have.
+        // This bounds the work for one message.
         if type_bytes > config.bounds.body.0.max(MAX_HEADERS) {
             let problem = "the types that the message offers have more bytes than bounds.body";
             return Err(DeathCause::new(DeathReason::TooLarge, problem));

@@ -17,7 +17,6 @@ impl Timing {
         message: &Message,
         fields: &Fields,
     ) -> Result<Self, DeathCause> {
-        // `run_now` says that an operator has ended the job's delay.
         let run_at = render_and_parse(&job.run_at, fields, parse_time)?
             .filter(|_| !message.own_headers.run_now);
         let expires =

@@ -1,4 +1,4 @@
-//! The *job document*, which is all that a handler is told about one run, and the job's keys.
+//! The job document, and the job's keys.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -8,8 +8,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::Message;
-use super::digest::digest;
-use super::identity::Identity;
+use super::ids::{Identity, digest};
 
 /// A job's keys. Each list is sorted, and no key stands twice in the two.
 #[derive(Debug, Default, Serialize)]
@@ -79,8 +78,7 @@ pub(crate) struct JobDocument {
     /// When the job's timeout ends.
     pub deadline: SystemTime,
     pub traceparent: Option<String>,
-    /// A JSON array that tells how each child has ended, if this is the `then` job of a fan-in, which
-    /// runs after a set of follow-ups.
+    /// A JSON array that tells how each child has ended, if this is the `then` job of a fan-in.
     pub children: Option<Arc<RawValue>>,
     /// The jobs of a batch. Their `state` is empty, as the batch's document has the keys and state of
     /// all.

@@ -4,17 +4,16 @@ use std::fmt::{self, Display};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::digest::{digest, random_id};
+use super::ids::{digest, random_id};
 use super::message::Message;
 
 /// The longest part of a `leasehold-lineage` header that is read, as any producer can set one.
 const MAX_PART_LENGTH: usize = 32;
 
-/// A message as its producer sent it, together with all the copies that leasehold has made of it.
-/// Copies carry it in the `leasehold-lineage` header.
-#[derive(Clone, Debug, PartialEq)]
+/// Copies carry their lineage in the `leasehold-lineage` header.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Lineage {
-    /// A digest of the *first* message, the one that the producer sent. Equal messages have the same digest.
+    /// A digest of the first message. Equal messages have the same digest.
     pub content_digest: String,
     /// The id that all copies share. No other message has it, not even an equal one.
     pub id: String,
@@ -43,23 +42,11 @@ impl Lineage {
         let envelope =
             serde_json::to_vec(&(headers, properties, routing_key, &own_headers.job, origin));
         Self {
+            content_digest: digest(&[&envelope.unwrap_or_default(), body]),
+            id: new_id(),
             is_unmatched: is_redelivered,
             was_redelivered: is_redelivered,
-            is_copy: false,
-            ..Self::copied(digest(&[&envelope.unwrap_or_default(), body]), new_id())
-        }
-    }
-
-    fn copied(content: String, id: String) -> Self {
-        Self {
-            content_digest: content,
-            id,
-            is_copy: true,
-            is_unmatched: false,
-            was_redelivered: false,
-            is_replayed: false,
-            died_at: 0,
-            is_maybe_done: false,
+            ..Self::default()
         }
     }
 
@@ -67,7 +54,8 @@ impl Lineage {
     /// The result is the same each time the follow-up is sent, so each sending counts as a copy. Here `content_digest`
     /// is made of `parent` and `index`, so no other message has it, and `id` is only a placeholder.
     pub fn of_follow_up(parent: &str, index: u64) -> Self {
-        Self::copied(digest(&[parent.as_bytes(), &index.to_be_bytes()]), "0".to_owned())
+        let content_digest = digest(&[parent.as_bytes(), &index.to_be_bytes()]);
+        Self { content_digest, id: "0".to_owned(), is_copy: true, ..Self::default() }
     }
 
     /// What a dead letter's lineage becomes when the letter is replayed.
@@ -96,16 +84,18 @@ impl Lineage {
             };
             words.next().filter(is_name).map(str::to_owned)
         };
-        let lineage = Self::copied(part()?, part()?);
+        let (content_digest, id) = (part()?, part()?);
         let has = |flag| words.clone().any(|word| word == flag);
         let died_at = words.clone().find_map(|word| word.strip_prefix("replayed=")?.parse().ok());
         Some(Self {
+            content_digest,
+            id,
+            is_copy: true,
             is_unmatched: has("unmatched"),
             was_redelivered: has("redelivered"),
             is_replayed: died_at.is_some(),
             died_at: died_at.unwrap_or(0),
             is_maybe_done: has("maybe_done"),
-            ..lineage
         })
     }
 }
@@ -116,15 +106,16 @@ impl Display for Lineage {
         if self.is_replayed {
             write!(formatter, " replayed={}", self.died_at)?;
         }
-        let flags = [
-            (self.is_unmatched, " unmatched"),
-            (self.was_redelivered, " redelivered"),
-            (self.is_maybe_done, " maybe_done"),
-        ];
-        flags
-            .iter()
-            .filter(|(is_set, _)| *is_set)
-            .try_for_each(|(_, flag)| formatter.write_str(flag))
+        if self.is_unmatched {
+            formatter.write_str(" unmatched")?;
+        }
+        if self.was_redelivered {
+            formatter.write_str(" redelivered")?;
+        }
+        if self.is_maybe_done {
+            formatter.write_str(" maybe_done")?;
+        }
+        Ok(())
     }
 }
 

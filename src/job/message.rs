@@ -49,7 +49,6 @@ pub(crate) struct Properties {
     pub timestamp: Option<u64>,
 }
 
-/// leasehold's own headers on a copy. Handlers do not see them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct OwnHeaders {
     /// The job type that the sender named. It takes the message, even if the `type` keys of the queue's jobs in the
@@ -74,11 +73,9 @@ pub(crate) struct OwnHeaders {
     pub expires: Option<SystemTime>,
     /// The job's place in an ordered queue, once the sequencer has passed it on.
     pub place: Option<Place>,
-    /// Why leasehold published the job, if it is a fan-in's child, a `then` job or a scheduled job.
     pub origin: Option<Box<Origin>>,
     /// The job's number among the jobs of its `debounce` key, once the sequencer has numbered it.
     pub debounce_number: Option<u64>,
-    /// Why the job's last attempt failed.
     pub last_error: Option<String>,
     /// Whether an operator has ended the job's delay, so that its `run_at` and its debounce no longer
     /// hold it back.

@@ -1,9 +1,8 @@
 //! The data that a job is made of: its message, its keys, its templates and its reply. Nothing here does I/O.
 
 mod death;
-mod digest;
 mod document;
-mod identity;
+mod ids;
 mod json;
 mod lineage;
 mod message;
@@ -15,12 +14,10 @@ mod reply;
 mod template;
 
 pub(crate) use death::{DeathCause, DeathReason};
-pub(crate) use digest::{digest, random_id};
 pub(crate) use document::{JobDocument, Keys};
-pub(crate) use identity::Identity;
+pub(crate) use ids::{Identity, digest, random_id};
 pub(crate) use json::approximate_json;
 pub(crate) use lineage::Lineage;
-// `OLDEST_DEBOUNCED` is the debounce number of a job that was delayed before its job type had a `debounce`.
 pub(crate) use message::{
     MAX_MESSAGE_ID_LENGTH, Message, OLDEST_DEBOUNCED, OwnHeaders, Properties,
 };

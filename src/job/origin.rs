@@ -1,6 +1,4 @@
 //! Says why leasehold has published a job, where that changes how the job is run or settled.
-//!
-//! A *fan-in* is a set of follow-ups, its *children*, and a `then` job that runs when all have ended.
 
 use std::fmt::{self, Display};
 
@@ -10,11 +8,8 @@ const MAX_NAME_LENGTH: usize = 64;
 /// The value of the `leasehold-origin` header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
-    /// The job is one of the follow-ups that this fan-in waits for.
     Child { fan_in: String, index: usize },
-    /// The job runs when all children of this fan-in have ended.
     Then { fan_in: String },
-    /// One of the config's schedules has published the job.
     Schedule,
 }
 

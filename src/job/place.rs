@@ -1,6 +1,4 @@
 //! Says where a job of an ordered queue stands, and in which queue its message waits.
-//!
-//! The *sequencer* is the one replica that reads such a queue and lets each job go in its turn.
 
 use serde::Serialize;
 

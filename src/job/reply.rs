@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::digest::random_id;
+use super::ids::random_id;
 use super::publication::Publication;
 
 /// The longest that a job can be delayed.
@@ -24,11 +24,11 @@ pub(crate) enum Reply {
     Reject {
         error: String,
     },
-    /// It wants to run later, and spends no attempt.
+    /// The job is to run later, and spends no attempt.
     Defer {
         after: Option<RetryAfter>,
     },
-    /// What it depends on is down. It spends no attempt, and the jobs of its name back off.
+    /// What the handler depends on is down. The job spends no attempt, and the jobs of its name back off.
     Unavailable {
         error: String,
     },

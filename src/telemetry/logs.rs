@@ -93,16 +93,16 @@ struct JsonLines<W>(W);
 
 /// The fields of a span or a log line. A later value replaces an earlier one of the same name.
 #[derive(Default)]
-struct Fields(Vec<(&'static str, Value)>);
+struct LogFields(Vec<(&'static str, Value)>);
 
-impl Fields {
+impl LogFields {
     fn set(&mut self, name: &'static str, value: impl Into<Value>) {
         self.0.retain(|(other, _)| *other != name);
         self.0.push((name, value.into()));
     }
 }
 
-impl Visit for Fields {
+impl Visit for LogFields {
     fn record_debug(&mut self, field: &Field, value: &dyn std::fmt::Debug) {
         self.set(field.name(), format!("{value:?}"));
     }
@@ -130,7 +130,7 @@ where
     W: for<'a> MakeWriter<'a> + 'static,
 {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let mut fields = Fields::default();
+        let mut fields = LogFields::default();
         attributes.record(&mut fields);
         if let Some(span) = context.span(id) {
             span.extensions_mut().insert(fields);
@@ -138,13 +138,12 @@ where
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        let mut line = Fields::default();
+        let mut line = LogFields::default();
         line.set("timestamp", humantime::format_rfc3339_micros(SystemTime::now()).to_string());
         line.set("level", event.metadata().level().as_str());
         for span in context.event_scope(event).into_iter().flat_map(|scope| scope.from_root()) {
-            for (name, value) in
-                span.extensions().get::<Fields>().iter().flat_map(|fields| &fields.0)
-            {
+            let extensions = span.extensions();
+            for (name, value) in extensions.get::<LogFields>().iter().flat_map(|fields| &fields.0) {
                 line.set(name, value.clone());
             }
         }

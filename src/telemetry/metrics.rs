@@ -105,8 +105,7 @@ pub(crate) struct QueueMetrics {
     pub order: Option<OrderMetrics>,
 }
 
-/// The metrics of a queue that has a sequencer, as it is ordered or has a debounced job. `is_sequencer` is about this
-/// replica, and the others are about the whole fleet.
+/// The metrics of a queue that has a sequencer. All but `is_sequencer` are about the whole fleet.
 #[derive(Clone)]
 pub(crate) struct OrderMetrics {
     pub is_sequencer: IntGauge,
@@ -213,12 +212,10 @@ impl MetricFactory<'_> {
             up: self.gauge("database_up", "1 while the database issues claims.")?,
             claim_wait: self
                 .histogram("database_claim_seconds", "Time that a job waits for its claim.")?,
-            // A claim is void once a later job has claimed one of its keys, or PostgreSQL has lost its row in a failover.
             void_claims: self.counter(
                 "database_void_claims_total",
                 "Runs repeated because their claim was overtaken or lost.",
             )?,
-            // These are the daemon's own statements to PostgreSQL, which can meet rows that a handler has locked.
             busy_calls: self.counter(
                 "database_busy_total",
                 "Calls that had to wait for a handler's open transaction.",

@@ -71,18 +71,12 @@ impl<'a> Fields<'a> {
             })?,
         };
         let found: Vec<_> = match &wildcard.selector {
-            // `wildcard.then` is the rest of the path, after the wildcard.
-            Selector::All => children.iter().map(|child| child.follow(&wildcard.then)).collect(),
+            Selector::All => children.iter().map(|child| child.follow(&wildcard.rest)).collect(),
             Selector::Search(search) => {
                 let matches = self.search(path, start, search)?.into_iter();
-                matches
-                    .map(|found| {
-                        self.as_written(
-                            path.root,
-                            MessageValue::Parsed(found).follow(&wildcard.then),
-                        )
-                    })
-                    .collect()
+                let values =
+                    matches.map(|found| MessageValue::Parsed(found).follow(&wildcard.rest));
+                values.map(|value| self.as_written(path.root, value)).collect()
             }
         };
         // Only an empty array may leave a job without the keys of a template.
@@ -148,14 +142,14 @@ fn may_be_altered(value: &Value) -> bool {
 fn collect_offsets(tree: &Value, offset_tree: &Value, offsets: &mut HashMap<*const Value, usize>) {
     match (tree, offset_tree) {
         (Value::Array(tree), Value::Array(offset_tree)) => {
-            tree.iter()
-                .zip(offset_tree)
-                .for_each(|(tree, offset_tree)| collect_offsets(tree, offset_tree, offsets));
+            for (tree, offset_tree) in tree.iter().zip(offset_tree) {
+                collect_offsets(tree, offset_tree, offsets);
+            }
         }
         (Value::Object(tree), Value::Object(offset_tree)) => {
-            tree.values()
-                .zip(offset_tree.values())
-                .for_each(|(tree, offset_tree)| collect_offsets(tree, offset_tree, offsets));
+            for (tree, offset_tree) in tree.values().zip(offset_tree.values()) {
+                collect_offsets(tree, offset_tree, offsets);
+            }
         }
         _ if may_be_altered(tree) => {
             offsets.extend(offset_tree.as_u64().map(|at| (std::ptr::from_ref(tree), at as usize)));

@@ -19,12 +19,12 @@ pub(super) enum Root {
 pub(super) struct Path {
     pub root: Root,
     /// The steps from the root to the value, or to the list that the wildcard ranges over.
-    pub steps: Vec<Step>,
+    pub steps: Vec<PathStep>,
     pub wildcard: Option<Wildcard>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Step {
+pub(super) enum PathStep {
     Name(String),
     /// A negative index counts from the end.
     Index(i64),
@@ -35,7 +35,7 @@ pub(super) struct Wildcard {
     pub selector: Selector,
     /// The steps from each match to its value. They are followed for each match by itself, so that a
     /// match which lacks the value is noticed.
-    pub then: Vec<Step>,
+    pub rest: Vec<PathStep>,
 }
 
 #[derive(Clone, Debug)]
@@ -131,7 +131,7 @@ impl FromStr for Path {
                 "[*]" | ".*" => Selector::All,
                 other => Selector::Search(Search { query, descends: other.contains("..") }),
             };
-            Ok(Wildcard { selector, then: steps(after)? })
+            Ok(Wildcard { selector, rest: steps(after)? })
         });
         Ok(Self { root, wildcard: wildcard.transpose()?, steps: steps(before)? })
     }
@@ -143,23 +143,23 @@ fn parse(segments: &[&str]) -> Result<JsonPath, String> {
     })
 }
 
-fn steps(segments: &[&str]) -> Result<Vec<Step>, String> {
+fn steps(segments: &[&str]) -> Result<Vec<PathStep>, String> {
     parse(segments)?;
     let read = |segment: &&str| step(segment.trim_end()).ok_or(format!("{segment} is not a name"));
     segments.iter().map(read).collect()
 }
 
 /// Parses a valid segment that is no wildcard.
-fn step(segment: &str) -> Option<Step> {
+fn step(segment: &str) -> Option<PathStep> {
     if let Some(name) = segment.strip_prefix('.') {
-        return Some(Step::Name(name.to_owned()));
+        return Some(PathStep::Name(name.to_owned()));
     }
     let selector = segment.strip_prefix('[')?.strip_suffix(']')?.trim();
     let Some(name) = selector.strip_prefix('\'').and_then(|name| name.strip_suffix('\'')) else {
-        let name = serde_json::from_str(selector).map(Step::Name);
-        return name.ok().or_else(|| selector.parse().map(Step::Index).ok());
+        let name = serde_json::from_str(selector).map(PathStep::Name);
+        return name.ok().or_else(|| selector.parse().map(PathStep::Index).ok());
     };
-    unescape(name).map(Step::Name)
+    unescape(name).map(PathStep::Name)
 }
 
 /// Resolves the escapes of a text that stood between single quotes. They are JSON's escapes, apart from

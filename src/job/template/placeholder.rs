@@ -1,7 +1,6 @@
 //! Parses and evaluates what stands between a template's `${` and `}`.
 //!
 //! A placeholder is a path, or several with `??` between them. Its last alternative may be a literal.
-//! A path leads to a value in the message's `Fields`, or with a *wildcard* to any number of values.
 
 use std::str::FromStr;
 

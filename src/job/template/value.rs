@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::number;
-use super::path::Step;
+use super::path::PathStep;
 use crate::job::{NoPayload, json};
 
 /// Why a path gives no text.
@@ -53,11 +53,11 @@ pub(super) enum MessageValue<'a> {
 }
 
 impl<'a> MessageValue<'a> {
-    pub fn follow(self, steps: &[Step]) -> Self {
+    pub fn follow(self, steps: &[PathStep]) -> Self {
         steps.iter().fold(self, |value, step| {
             let next = match step {
-                Step::Name(name) => value.member(name),
-                Step::Index(index) => value.elements().and_then(|elements| {
+                PathStep::Name(name) => value.member(name),
+                PathStep::Index(index) => value.elements().and_then(|elements| {
                     let from_start =
                         if *index < 0 { elements.len() as i64 + index } else { *index };
                     elements.get(usize::try_from(from_start).ok()?).copied()
@@ -173,7 +173,6 @@ fn raw_text(json: &str) -> Result<Cow<'_, str>, ValueError> {
         b"null" => Err(ValueError::Absent("is null")),
         b"true" | b"false" => Ok(json.into()),
         digits if digits.iter().all(u8::is_ascii_digit) => Ok(json.into()),
-        // Any other number is spelled in plain decimal, so that `1.0` and `1e0` both give `1`.
         _ => number::spell(json)
             .map(Cow::Owned)
             .ok_or(ValueError::Unreadable("is a number out of range")),

@@ -1,4 +1,4 @@
-//! Makes short names: digests of data of any length, and random ids.
+//! Makes short names: digests of data of any length, random ids and idempotency keys.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -18,4 +18,21 @@ pub(crate) fn digest(parts: &[&[u8]]) -> String {
 /// Makes up an id for a message that has none.
 pub(crate) fn random_id() -> String {
     uuid::Uuid::new_v4().to_string()
+}
+
+/// The values that make two messages the same job.
+pub(crate) struct Identity<'a> {
+    pub queue: &'a str,
+    pub job: &'a str,
+    pub id: &'a str,
+    /// The body as it was sent, or `None` if the id comes from the job's `id` template. Without a template, two
+    /// messages with one id and different bodies are two jobs.
+    pub body: Option<&'a [u8]>,
+}
+
+impl Identity<'_> {
+    pub fn idempotency_key(&self) -> String {
+        let [queue, job, id] = [self.queue, self.job, self.id].map(str::as_bytes);
+        digest(&[queue, job, id, self.body.unwrap_or_default()])
+    }
 }
