@@ -1,9 +1,8 @@
 //! The config: its keys, how it is loaded, and what makes it valid.
 //!
-//! This file has [`Config`] and its small sections, and each larger section has a file of its own.
 //! The doc comments of types that derive `JsonSchema` are the descriptions in the published schema.
 
-mod batch_and_debounce;
+mod daemon;
 mod database;
 mod defaults;
 mod error;
@@ -23,20 +22,22 @@ mod state_expiry;
 mod time;
 mod validate;
 mod values;
-mod warnings;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
-pub(crate) use batch_and_debounce::DebounceConfig;
+pub(crate) use daemon::{
+    AdminConfig, Bounds, ConsoleConfig, LocksConfig, LogConfig, LogFormat, LogLevel, PoolConfig,
+    ShutdownConfig,
+};
 pub(crate) use database::{DatabaseConfig, TlsMode};
 pub use error::ConfigError;
-pub(crate) use handler::{HandlerConfig, HandlerKind, Input};
-pub(crate) use job::{CommitMode, JobConfig, Locking, RetryConfig};
+pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind};
+pub(crate) use job::{CommitMode, DebounceConfig, JobConfig, Locking, RetryConfig};
 pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
@@ -48,10 +49,11 @@ pub(crate) use values::{Period, Rate, Size};
 
 /// Everything that a daemon or a client is told: one TOML or YAML file, overridden by
 /// `LEASEHOLD__SECTION__KEY` variables.
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// Replicas that share it share locks, state and records.
+    #[default("leasehold")]
     pub(crate) namespace: String,
     pub(crate) amqp: AmqpConfig,
     /// Without it, Redis is used (at its default address) only if a job needs it.
@@ -86,35 +88,6 @@ pub struct Config {
     /// The keys and values as they were given, secrets included. A reload compares them.
     #[serde(skip)]
     given: serde_json::Value,
-    /// The keys that YAML left without a value.
-    #[serde(skip)]
-    blank_keys: Vec<String>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            namespace: "leasehold".to_owned(),
-            amqp: AmqpConfig::default(),
-            redis: None,
-            databases: BTreeMap::new(),
-            admin: AdminConfig::default(),
-            console: ConsoleConfig::default(),
-            log: LogConfig::default(),
-            pool: PoolConfig::default(),
-            locks: LocksConfig::default(),
-            shutdown: ShutdownConfig::default(),
-            bounds: Bounds::default(),
-            queues: BTreeMap::new(),
-            handlers: BTreeMap::new(),
-            defaults: None,
-            jobs: BTreeMap::new(),
-            schedules: BTreeMap::new(),
-            path: None,
-            given: serde_json::Value::Null,
-            blank_keys: Vec::new(),
-        }
-    }
 }
 
 impl std::fmt::Debug for Config {
@@ -124,7 +97,6 @@ impl std::fmt::Debug for Config {
 }
 
 impl Config {
-    /// The jobs that are taken from `queue`.
     pub(crate) fn jobs_of(&self, queue: &str) -> impl Iterator<Item = (&String, &JobConfig)> {
         self.jobs.iter().filter(move |(_, job)| job.queue == queue)
     }
@@ -207,7 +179,6 @@ impl Config {
         schema.to_value()
     }
 
-    /// Fills in the defaults that depend on other keys.
     fn fill_dependent_defaults(&mut self) {
         for job in self.jobs.values_mut() {
             job.fill_dependent_defaults(&self.locks, &self.handlers);
@@ -218,159 +189,6 @@ impl Config {
         if has_order || !self.schedules.is_empty() || self.jobs.values().any(JobConfig::needs_redis)
         {
             self.redis.get_or_insert_default();
-        }
-    }
-}
-
-/// The read-only listener for /metrics, /livez and /readyz.
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct AdminConfig {
-    /// An IP address and a port.
-    #[schemars(with = "String")]
-    pub listen: SocketAddr,
-}
-
-impl Default for AdminConfig {
-    fn default() -> Self {
-        Self { listen: (Ipv4Addr::UNSPECIFIED, 9464).into() }
-    }
-}
-
-/// The operator's page and its API.
-#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ConsoleConfig {
-    /// An IP address and a port. The console is off without it.
-    #[schemars(with = "Option<String>")]
-    pub listen: Option<SocketAddr>,
-    /// The bearer token that the API asks for; required beyond loopback.
-    pub token: Option<Secret>,
-    /// A file that holds the token.
-    pub token_file: Option<PathBuf>,
-}
-
-impl ConsoleConfig {
-    pub fn read_token(&self) -> Result<Option<Secret>, UnreadableFile> {
-        Secret::read(&self.token, &self.token_file)
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct LogConfig {
-    /// The least severe lines to write: error, warn, info or debug.
-    pub level: LogLevel,
-    pub format: LogFormat,
-    /// Write a line for each delivery that is settled, with its id, keys, outcome and times.
-    pub jobs: bool,
-}
-
-impl Default for LogConfig {
-    fn default() -> Self {
-        Self { level: LogLevel::Info, format: LogFormat::Auto, jobs: false }
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum LogLevel {
-    #[serde(alias = "ERROR")]
-    Error,
-    #[serde(alias = "WARN", alias = "warning", alias = "WARNING")]
-    Warn,
-    #[serde(alias = "INFO")]
-    Info,
-    #[serde(alias = "DEBUG")]
-    Debug,
-}
-
-/// `auto` is text on a terminal and JSON elsewhere.
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum LogFormat {
-    Auto,
-    Json,
-    Text,
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct PoolConfig {
-    /// Jobs running at once in this replica.
-    pub concurrency: usize,
-}
-
-impl Default for PoolConfig {
-    fn default() -> Self {
-        Self { concurrency: 64 }
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct LocksConfig {
-    /// How long a lock outlives its last renewal.
-    pub lease: Period,
-    /// How long a job waits for its keys in the daemon; a longer wait goes on in a delay queue.
-    pub max_wait: Period,
-}
-
-impl Default for LocksConfig {
-    fn default() -> Self {
-        Self { lease: Period::seconds(10), max_wait: Period::seconds(300) }
-    }
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ShutdownConfig {
-    /// How long running jobs may take to finish after SIGTERM.
-    pub drain: Period,
-}
-
-impl Default for ShutdownConfig {
-    fn default() -> Self {
-        Self { drain: Period::seconds(25) }
-    }
-}
-
-/// The largest things that the daemon accepts.
-#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Bounds {
-    /// One message's body.
-    pub body: Size,
-    /// The bodies of all the deliveries that a replica holds.
-    pub held: Size,
-    /// One reply of a handler.
-    pub reply: Size,
-    /// One key's state.
-    pub state: Size,
-    /// Keys of one job.
-    pub keys: usize,
-    /// One key, or one job id.
-    pub key_length: Size,
-}
-
-impl Bounds {
-    /// The most state that all the keys of one job may have. There is a limit because Redis serves
-    /// nobody else while it reads the state.
-    pub fn max_job_state(&self) -> Size {
-        self.state.max(Size(64 << 20))
-    }
-}
-
-impl Default for Bounds {
-    fn default() -> Self {
-        const MIB: usize = 1 << 20;
-        Self {
-            body: Size(16 * MIB),
-            held: Size(256 * MIB),
-            reply: Size(16 * MIB),
-            state: Size(4 * MIB),
-            keys: 1000,
-            key_length: Size(1024),
         }
     }
 }

@@ -7,14 +7,13 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::values::{OneOrMany, impl_config_value};
+use super::values::impl_config_value;
 
 const MASK: &str = "***";
 /// The parameters that the AMQP client reads from a URL. None of them is a secret.
 pub(super) const AMQP_PARAMETERS: [&str; 5] =
     ["heartbeat", "connection_timeout", "frame_max", "channel_max", "auth_mechanism"];
 
-// The second argument has the JSON types that the config's schema allows for the value.
 impl_config_value!(Secret, ["string", "number", "boolean"]);
 impl_config_value!(SecretUrl, "string");
 
@@ -91,11 +90,6 @@ impl SecretUrl {
     /// The path, without its first slash.
     pub fn path(&self) -> String {
         decode(self.0.path().strip_prefix('/').unwrap_or_default())
-    }
-
-    /// Makes the default value of a `url` key. A test shows that each default is a valid URL.
-    pub(super) fn list_of(url: &'static str) -> OneOrMany<Self> {
-        OneOrMany(url.parse().into_iter().collect())
     }
 }
 
