@@ -47,7 +47,24 @@ pub(super) fn check_done(
     if let Some(error) = find_oversize(done, &config.bounds) {
         return Err(Box::new(Reply::TooLarge { error }));
     }
-    check_messages(done.into(), Some(settings), config).map_err(refusal)
+    check_messages(done.into(), Some(settings), config).map_err(refusal)?;
+    check_no_nul_in_ids(done).map_err(refusal)
+}
+
+/// A message id with a NUL would be sent with U+FFFD in its place. This is no part of `check_messages`, as outputs
+/// that an earlier release has committed with such an id must still be sent.
+fn check_no_nul_in_ids(done: &Done) -> Result<(), String> {
+    let has_nul = |id: &Option<String>| id.as_ref().is_some_and(|id| id.contains('\0'));
+    let mut follow_ups = done.enqueue.iter().chain(done.then.iter().map(|then| &then.job));
+    if let Some(FollowUp { job, .. }) = follow_ups.find(|follow_up| has_nul(&follow_up.id)) {
+        return Err(format!("the reply enqueues {job:?}, with an id that has a NUL"));
+    }
+    if let Some(Publication { exchange, .. }) =
+        done.publish.iter().find(|message| has_nul(&message.id))
+    {
+        return Err(format!("the reply publishes to {exchange:?}, but an id must have no NUL"));
+    }
+    Ok(())
 }
 
 /// `settings` are those of the job that sends the messages, if the config has that job.
@@ -191,5 +208,49 @@ mod tests {
         assert!(check("known", "id", 31).unwrap_err().contains("more than 30 days"));
         assert!(check("known", "", 0).unwrap_err().contains("1 to 255 bytes"));
         assert!(check("other", "id", 0).unwrap_err().contains("not a job in the config"));
+    }
+
+    #[test]
+    fn a_nul_in_any_text_that_amqp_would_change_is_refused() {
+        let text = "namespace = 'n'\namqp.url = 'amqp://localhost'\nredis.url = 'redis://localhost'\n\
+                    jobs.known = { queue = 'q', publish_to = 'events' }";
+        let config = Config::from_toml(text).unwrap();
+        let replies = |text: &str| {
+            let publishing = |field: &str, value| {
+                let message = serde_json::json!({ "exchange": "events", field: value });
+                Done {
+                    publish: vec![serde_json::from_str(&message.to_string()).unwrap()],
+                    ..Done::new()
+                }
+            };
+            let follow_up = || FollowUp {
+                job: "known".to_owned(),
+                payload: RawValue::NULL.to_owned(),
+                id: Some(text.to_owned()),
+                delay_ms: 0,
+            };
+            [
+                publishing("routing_key", serde_json::json!(text)),
+                publishing("headers", serde_json::json!({ text: 1 })),
+                publishing("id", serde_json::json!(text)),
+                Done { enqueue: vec![follow_up()], ..Done::new() },
+                Done { then: Some(FanIn::new(follow_up())), ..Done::new() },
+            ]
+        };
+        let is_refused = |done: Done| match check_done(&done, &config.jobs["known"], &config) {
+            Ok(()) => false,
+            Err(reply) => {
+                assert!(matches!(*reply, Reply::Retry { error, .. } if error.contains("NUL")));
+                true
+            }
+        };
+
+        assert_eq!(replies("a\0b").map(is_refused), [true; 5]);
+        assert_eq!(replies("a\u{fffd}b").map(is_refused), [false; 5]);
+        // Outputs that are committed already must still be sent.
+        let [_, _, with_ids @ ..] = replies("a\0b");
+        for done in &with_ids {
+            assert_eq!(check_messages(done.into(), Some(&config.jobs["known"]), &config), Ok(()));
+        }
     }
 }

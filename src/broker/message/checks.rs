@@ -13,7 +13,7 @@ pub(crate) fn check_headers(headers: &[(String, String)]) -> Result<(), String> 
     check_entries(headers.iter().map(|(name, value)| (name, long_string(value))))
 }
 
-/// Refuses a message that would not be sent as it is given.
+/// Refuses a routing key or headers that would not be sent as they are given, and an id of the wrong length.
 pub(crate) fn check_publication(message: &Publication) -> Result<(), String> {
     if short_string(message.routing_key()).as_str() != message.routing_key() {
         return Err("a routing key must be at most 255 bytes long, with no NUL".to_owned());
