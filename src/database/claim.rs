@@ -1,16 +1,13 @@
 //! A job and its claim as the database knows them, and the JSON requests that the schema's
 //! functions take. The database is sent only digests of a job's id and keys.
-//!
-//! The daemon *issues* a claim before a run, and *revokes* it afterwards to learn whether it has committed.
-//! It *confirms* the job once its outputs are sent, which starts its `remember`, and *releases* the
-//! delivery's receipt once the ack is safe.
 
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
 
-use crate::job::{Keys, Lineage, digest, random_id};
+use crate::config::Config;
+use crate::job::{JobDocument, Lineage, digest, random_id};
 
 /// A claim whose replica has died is deleted this long after its job's timeout.
 const SWEEP_GRACE: Duration = Duration::from_secs(600);
@@ -136,45 +133,31 @@ impl JobRows {
     }
 }
 
-/// The facts about a run from which its claim is made.
-pub(crate) struct ClaimParams<'a> {
-    pub namespace: &'a str,
-    pub job_name: &'a str,
-    pub idempotency_key: &'a str,
-    pub records: &'a [String],
-    /// The delivery's receipt. `leasehold try` has no delivery, and so no receipt.
-    pub receipt: Option<Receipt>,
-    pub keys: &'a Keys,
-    pub timeout: Duration,
-    /// The largest size that the job's outputs may have.
-    pub max_output_bytes: usize,
-}
-
 impl Claim {
-    /// Makes a claim with a new token. The claim is void until the database has issued it.
-    pub fn new(params: &ClaimParams) -> Self {
-        let subject =
-            JobRows::new(params.namespace, params.records).with_receipt(params.receipt.clone());
+    /// Makes a claim with a new token. The claim is void until the database has issued it. `leasehold try` has no
+    /// delivery, and so no `receipt`.
+    pub fn new(
+        document: &JobDocument,
+        records: &[String],
+        receipt: Option<Receipt>,
+        config: &Config,
+    ) -> Self {
+        let rows = JobRows::new(&config.namespace, records).with_receipt(receipt);
         let token = random_id();
-        let keys = |keys| namespaced_digests(params.namespace, keys).collect::<Vec<_>>();
+        let keys = |keys| namespaced_digests(&config.namespace, keys).collect::<Vec<_>>();
         let request = json!({
-            "job": subject.own_record(),
+            "job": rows.own_record(),
             "token": token,
-            "name": params.job_name,
-            "idempotency_key": params.idempotency_key,
-            "records": subject.records,
-            "delivery": subject.receipt,
-            "writes": keys(params.keys.write()),
-            "reads": keys(params.keys.read()),
-            "most_bytes": params.max_output_bytes,
-            "lasts": interval(params.timeout + SWEEP_GRACE),
+            "name": &*document.job,
+            "idempotency_key": document.idempotency_key(),
+            "records": rows.records,
+            "delivery": rows.receipt,
+            "writes": keys(document.keys.write()),
+            "reads": keys(document.keys.read()),
+            "most_bytes": config.bounds.reply.0,
+            "lasts": interval(*config.jobs[&*document.job].timeout + SWEEP_GRACE),
         });
-        Self {
-            request: request.to_string(),
-            rows: subject,
-            job_name: params.job_name.to_owned(),
-            token,
-        }
+        Self { request: request.to_string(), rows, job_name: document.job.to_string(), token }
     }
 
     pub fn job_name(&self) -> &str {

@@ -1,5 +1,4 @@
-//! Opens a connection to PostgreSQL, with or without TLS, and limits how long we wait for the
-//! server.
+//! Opens a connection to PostgreSQL, with or without TLS, and limits how long we wait for the server.
 
 use std::time::Duration;
 

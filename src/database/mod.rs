@@ -2,12 +2,10 @@
 //! only code that knows the client library. The rules are SQL functions, in `schema.sql` and
 //! `receipts.sql`. A job takes these steps, each a method of [`Database`]:
 //!
-//! 1. Before a run, the daemon *issues* a *claim*: a random token that lets this run commit. The
-//!    handler passes the claim to `leasehold.commit` in its own transaction. A claim that a later
+//! 1. Before a run, the daemon *issues* a claim, with a random token that lets this run commit. A claim that a later
 //!    one on the same keys has replaced is *void*, and cannot commit.
 //! 2. After the run, the daemon *revokes* the claim, and so learns for certain whether it committed.
-//! 3. Once the job's *outputs* (its result and the messages to publish) are sent, the daemon
-//!    *confirms* the job, which starts its `remember`.
+//! 3. Once the job's outputs are sent, the daemon *confirms* the job, which starts its `remember`.
 //! 4. Once the message's ack is safe, the daemon *releases* the delivery's receipt.
 
 mod call_queue;
@@ -17,10 +15,8 @@ mod error;
 mod operations;
 mod pool;
 mod schema;
-mod server_info;
 
-pub(crate) use claim::{Claim, ClaimParams, CommittedTransaction, JobRows, Receipt, RevokeAnswer};
+pub(crate) use claim::{Claim, CommittedTransaction, JobRows, Receipt, RevokeAnswer};
 pub(crate) use error::DatabaseError;
-pub(crate) use operations::Database;
+pub(crate) use operations::{Database, ServerInfo};
 pub(crate) use schema::{SCHEMA, SCHEMA_VERSION};
-pub(crate) use server_info::ServerInfo;

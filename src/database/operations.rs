@@ -1,10 +1,7 @@
 //! [`Database`], which has a method for each thing that leasehold asks of a database, and tracks
 //! whether that database is usable.
-//!
-//! A claim is *issued* before a run, and lets that run commit unless a later claim on its keys has made it *void*. It
-//! is *revoked* after the run. A job is *confirmed* once its outputs are sent. A [`CallQueue`] combines the requests
-//! of several jobs into one call of the SQL function that it is named after.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,13 +14,18 @@ use super::connect::with_response_timeout;
 use super::error::DatabaseError;
 use super::pool::ConnectionPool;
 use super::schema;
-use super::server_info::{ServerInfo, read_server_info};
 use crate::config::DatabaseConfig;
 use crate::job::random_id;
 
 /// How long a confirmation waits for others to share its write to the disk. The wait blocks no job,
 /// as no key is held while a job is confirmed.
 const CONFIRM_LINGER: Duration = Duration::from_millis(10);
+
+pub(crate) struct ServerInfo {
+    pub version: String,
+    /// Which of the settings `fsync`, `synchronous_commit` and `autovacuum` are off for our role.
+    pub switched_off: Vec<String>,
+}
 
 /// One database of the config.
 ///
@@ -68,8 +70,7 @@ impl Database {
         self.went_down.notified().await;
     }
 
-    /// Sends a request through `queue`, and marks the database as down on any error but `Busy`, which only means
-    /// that a row is locked. `token` picks the request's answer out of those of the combined call.
+    /// Sends a request through `queue`, and marks the database as down on any error but `Busy`.
     async fn call(
         &self,
         queue: &CallQueue,
@@ -87,12 +88,10 @@ impl Database {
         result
     }
 
-    /// Checks that the database has our schema, takes writes, and lets our role do all that a job
-    /// needs.
+    /// Checks that the database has our schema, takes writes, and lets our role do all that a job needs.
     pub async fn check(&self) -> Result<(), DatabaseError> {
         let checking = async {
             schema::check(&self.pool).await?;
-            // A call with no requests shows whether our role may call the function.
             self.claims.probe().await?;
             // The other functions are tried only before a database that counts as down is taken to be up.
             if !self.is_up() {
@@ -132,8 +131,7 @@ impl Database {
         })
     }
 
-    /// Revokes whatever claim the job has, from any replica, and returns the job's commit if it is
-    /// done.
+    /// Revokes whatever claim the job has, from any replica, and returns the job's commit if it is done.
     pub async fn revoke_any_claim(
         &self,
         job: &JobRows,
@@ -147,22 +145,19 @@ impl Database {
         Ok(answer.and_then(|answer| answer.commit))
     }
 
-    /// Records that the job's outputs have been sent, so that the job need only be kept for
-    /// `remember`.
+    /// Records that the job's outputs have been sent, so that the job need only be kept for `remember`.
     pub async fn confirm(
         &self,
         job: &JobRows,
         remember: Duration,
         separately: bool,
     ) -> Result<(), DatabaseError> {
+        let request = job.confirm_request(remember);
         // A confirmation gets no answer, so it needs no token.
-        self.call(&self.confirmations, "", &job.confirm_request(remember), separately)
-            .await
-            .map(drop)
+        self.call(&self.confirmations, "", &request, separately).await.map(drop)
     }
 
-    /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are
-    /// safe.
+    /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are safe.
     pub async fn release_receipts(&self, jobs: &[JobRows]) -> Result<(), DatabaseError> {
         let list =
             jobs.iter().map(JobRows::release_request).collect::<serde_json::Value>().to_string();
@@ -199,7 +194,15 @@ impl Database {
     }
 
     pub async fn server_info(&self) -> Result<ServerInfo, DatabaseError> {
-        read_server_info(&self.pool).await
+        let statement = "SELECT name, setting FROM pg_settings \
+                         WHERE name IN ('server_version', 'fsync', 'synchronous_commit', 'autovacuum')";
+        let rows = self.pool.query(statement, &[]).await?;
+        let settings = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
+        let mut settings: BTreeMap<String, String> =
+            settings.collect::<Result<_, DatabaseError>>()?;
+        let version = settings.remove("server_version").unwrap_or_default();
+        let off = settings.into_iter().filter(|(_, value)| value == "off");
+        Ok(ServerInfo { version, switched_off: off.map(|(name, _)| name).collect() })
     }
 
     /// Counts the jobs that committed more than an hour ago and have not been confirmed.

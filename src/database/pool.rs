@@ -10,9 +10,8 @@ use super::connect::{Connection, connect, with_response_timeout};
 use super::error::DatabaseError;
 use crate::config::DatabaseConfig;
 
-/// The pool has a connection for each of the three `CallQueue`s, which gather the requests for one SQL
-/// function each, one for checks and sweeps, and two for requests that have met a row that another transaction
-/// has locked. Such a request is sent again by itself, and may keep its connection while it waits for the lock.
+/// The pool has a connection for each of the three `CallQueue`s, one for checks and sweeps, and two for requests
+/// that are sent separately, which may keep their connections while they wait for a row lock.
 const MAX_CONNECTIONS: usize = 6;
 /// The start of each transaction. It names the isolation level, as a role's default may be another.
 /// The timeout keeps a replica that freezes in mid-call from holding on to its row locks.

@@ -13,7 +13,7 @@ use super::outcome::ClaimResult;
 use super::session::DatabaseSession;
 use crate::broker::Delivery;
 use crate::config::Config;
-use crate::database::{Claim, ClaimParams, DatabaseError, Receipt, RevokeAnswer};
+use crate::database::{Claim, DatabaseError, Receipt, RevokeAnswer};
 use crate::handler::{HandlerResult, StopSignal};
 use crate::job::JobDocument;
 
@@ -33,16 +33,7 @@ pub(crate) fn add_claim(
     delivery: Option<&Delivery>,
     config: &Config,
 ) -> Claim {
-    let claim = Claim::new(&ClaimParams {
-        namespace: &config.namespace,
-        job_name: &document.job,
-        idempotency_key: &document.idempotency_key(),
-        records,
-        receipt: delivery.map(receipt_of),
-        keys: &document.keys,
-        timeout: *config.jobs[&*document.job].timeout,
-        max_output_bytes: config.bounds.reply.0,
-    });
+    let claim = Claim::new(document, records, delivery.map(receipt_of), config);
     document.claim = Some(claim.text());
     claim
 }
