@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use lapin::protocol::{AMQPError, AMQPErrorKind, AMQPHardError, AMQPSoftError};
 
-use crate::config::UnreadableFile;
-
 /// How long the broker may take over any one request before it counts as not answering.
 pub(super) const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -35,8 +33,7 @@ pub(crate) enum BrokerError {
     /// This has nothing to do with an *unrouted* message, which no job of the config takes.
     #[error("RabbitMQ has no queue for the message")]
     Unrouted,
-    /// Of the messages that were sent together, the broker took all but those whose indexes are in
-    /// `indexes`.
+    /// Of the messages that were sent together, the broker took all but those at `indexes`.
     #[error("RabbitMQ refused the message; its queue may be full")]
     Refused { indexes: Vec<usize> },
     /// The messages at `indexes` were refused for their size, so trying again does not help.
@@ -55,8 +52,6 @@ pub(crate) enum BrokerError {
     NoExchange(String),
     #[error("no job in the config has the queue {0:?}")]
     UnknownQueue(String),
-    #[error("{0}")]
-    File(#[from] UnreadableFile),
 }
 
 impl From<lapin::Error> for BrokerError {
@@ -122,7 +117,13 @@ impl BrokerError {
     }
 }
 
-/// Waits for a request to the broker, for at most [`RESPONSE_TIMEOUT`].
+pub(super) fn unless_missing<T>(found: Result<T, BrokerError>) -> Result<Option<T>, BrokerError> {
+    match found {
+        Err(error) if error.is_not_found() => Ok(None),
+        found => found.map(Some),
+    }
+}
+
 pub(super) async fn with_timeout<T, E: Into<BrokerError>>(
     call: impl Future<Output = Result<T, E>>,
 ) -> Result<T, BrokerError> {

@@ -17,10 +17,9 @@ use lapin::options::BasicNackOptions;
 use tokio::time::{Instant, timeout};
 
 use super::connection::connect::{Connection, Connector, Transport};
-use super::error::{BrokerError, with_timeout};
+use super::error::{BrokerError, unless_missing, with_timeout};
 use super::inspect::delivery_limit::dead_letter_delivery_limit;
 use super::inspect::policies::Policies;
-
 use super::queues::delays::delay_queue_names;
 use super::queues::topology::{NO_DELIVERY_LIMIT, get_message};
 use super::queues::work_queue::WorkQueue;
@@ -63,11 +62,11 @@ impl BlindRenewals {
 
 /// Renews the queue's delay queues and dead letters as often as they need it, for ever.
 pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infallible {
-    // This is an estimate of how long a delay queue lasts. It is set once one has vanished.
-    let mut observed = queue.delays.lifetime.subscribe();
+    let mut observed_lifetime = queue.delays.lifetime.subscribe();
     let mut policies = None;
     let mut read_at: Option<Instant> = None;
-    let mut renewer = Renewer { connector, queue, connection: None };
+    // This connection never publishes and is relayed, so neither an alarm nor an unreadable message can stop it.
+    let mut connection = None;
     let mut blind_renewals = BlindRenewals::new(0); // No delay queues have been counted yet.
     loop {
         if read_at.is_none_or(|at| at.elapsed() >= POLICIES_PERIOD) {
@@ -78,7 +77,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
             |name: &String| policies.as_ref()?.lowest(name, "expires").map(Duration::from_millis);
         let names = delay_queue_names(&queue.name, MAX_DELAY);
         let delay_lifetime =
-            names.iter().filter_map(expiry_of).chain(*observed.borrow_and_update()).min();
+            names.iter().filter_map(expiry_of).chain(*observed_lifetime.borrow_and_update()).min();
         let dead_lifetime = expiry_of(&queue.dead_queue_name);
 
         let lifetime = delay_lifetime.into_iter().chain(dead_lifetime).min();
@@ -90,79 +89,64 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
         } else if delay_lifetime.is_none() {
             to_renew.clear();
         }
-        let has_work = !to_renew.is_empty() || dead_lifetime.is_some();
         let dead_policies = dead_lifetime.and(policies.as_ref());
-        let has_renewed = has_work && renewer.renew(&to_renew, dead_policies).await.is_ok();
-        if !has_renewed || is_unknown {
-            renewer.close().await;
+        let has_work = !to_renew.is_empty() || dead_lifetime.is_some();
+        if has_work && connection.is_none() {
+            connection = connector.connect("renewing queues", Transport::Relayed).await.ok();
+        }
+        let has_renewed = match &connection {
+            Some(open) if has_work => {
+                renew_all(open, queue, &to_renew, dead_policies).await.is_ok()
+            }
+            _ => false,
+        };
+        if let Some(connection) = connection.take_if(|_| !has_renewed || is_unknown) {
+            connection.close().await;
         }
         let period = match lifetime {
             Some(lifetime) => lifetime / 3,
             None if is_unknown => FIRST_BLIND_PAUSE / 4,
             None => POLICIES_PERIOD,
         };
-        let _ = timeout(period.clamp(MIN_PERIOD, POLICIES_PERIOD), observed.changed()).await;
+        let period = period.clamp(MIN_PERIOD, POLICIES_PERIOD);
+        let _ = timeout(period, observed_lifetime.changed()).await;
     }
 }
 
-/// Renews queues on a connection of its own, which neither an alarm nor an unreadable message can stop.
-/// An alarm blocks only connections that publish. A *relay* between `lapin` and the socket withholds the parts
-/// of a message that `lapin` cannot parse, over which it would end the connection.
-struct Renewer<'a> {
-    connector: &'a Connector,
-    queue: &'a WorkQueue,
-    connection: Option<Connection>,
-}
-
-impl Renewer<'_> {
-    /// Renews the queues in `delays`. The dead letters are renewed too if `dead_policies` is given,
-    /// which is when the policies make them expire.
-    async fn renew(
-        &mut self,
-        delays: &[String],
-        dead_policies: Option<&Policies>,
-    ) -> Result<(), BrokerError> {
-        let connection = match &mut self.connection {
-            Some(connection) => connection,
-            none => {
-                none.insert(self.connector.connect("renewing queues", Transport::Relayed).await?)
-            }
-        };
-        // RabbitMQ 3 would requeue the message behind younger ones, where it expires late. So there
-        // the message leaves the delay queue early, and its consumer delays it again.
-        let requeue = !connection.broker_version().is_some_and(|version| version.starts_with("3."));
-        for name in delays {
-            renew(connection, name, requeue).await?;
-        }
-        if dead_policies.is_some() {
-            self.queue.ensure_dead_queue(connection).await?;
-            // Under a delivery limit, renewing would itself drop the letters.
-            // The number of letters matters only where the policies are unknown.
-            let letters = 0;
-            let limit =
-                dead_letter_delivery_limit(connection, self.queue, dead_policies, letters).await?;
-            if limit >= NO_DELIVERY_LIMIT.into() {
-                let requeue = true;
-                renew(connection, &self.queue.dead_queue_name, requeue).await?;
-            }
-        }
-        Ok(())
+/// Renews the queues in `delays`. The dead letters are renewed too if `dead_policies` is given,
+/// which is when the policies make them expire.
+async fn renew_all(
+    connection: &Connection,
+    queue: &WorkQueue,
+    delays: &[String],
+    dead_policies: Option<&Policies>,
+) -> Result<(), BrokerError> {
+    // RabbitMQ 3 would requeue the message behind younger ones, where it expires late. So there
+    // the message leaves the delay queue early, and its consumer delays it again.
+    let requeue = !connection.broker_version().is_some_and(|version| version.starts_with("3."));
+    for name in delays {
+        renew(connection, name, requeue).await?;
     }
-
-    async fn close(&mut self) {
-        if let Some(connection) = self.connection.take() {
-            connection.close().await;
+    if dead_policies.is_some() {
+        queue.ensure_dead_queue(connection).await?;
+        // Under a delivery limit, renewing would itself drop the letters.
+        // The number of letters matters only where the policies are unknown.
+        let letters = 0;
+        let limit = dead_letter_delivery_limit(connection, queue, dead_policies, letters).await?;
+        if limit >= NO_DELIVERY_LIMIT.into() {
+            let requeue = true;
+            renew(connection, &queue.dead_queue_name, requeue).await?;
         }
     }
+    Ok(())
 }
 
 async fn renew(connection: &Connection, name: &str, requeue: bool) -> Result<(), BrokerError> {
     let channel = connection.channel().await?;
-    let tag = match get_message(&channel, name).await {
-        Ok(Some(message)) => message.delivery_tag,
-        Err(error) if !error.is_not_found() => return Err(error),
-        Ok(None) | Err(_) => return Ok(()),
+    let Some(message) = unless_missing(get_message(&channel, name).await)?.flatten() else {
+        return Ok(());
     };
+    let tag = message.delivery_tag;
     // The relay keeps what it has withheld of the message until that is taken.
     drop(connection.take_unparsed(&channel, tag));
     with_timeout(channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue })).await

@@ -59,7 +59,6 @@ pub(crate) use message::headers::MAX_HEADERS;
 pub(crate) use message::incoming::as_received;
 pub(crate) use order::sequencer_consumers::{OtherConsumers, SequencerConsumers};
 pub(crate) use order::sequencer_lock::sequencer_lock_name;
-use order::transfer;
 use publish::outgoing::OutgoingMessage;
 pub(crate) use publish::outgoing::{AnswerKind, NewJob, truncate_middle};
 use publish::publisher::Publisher;
@@ -70,11 +69,11 @@ use queues::work_queue::WorkQueue;
 pub(crate) use queues::work_queue::{QueueDepth, dead_queue_name};
 pub(crate) use witness::WitnessExchanges;
 
-/// The handle to RabbitMQ, which connects when it is first used. A method that publishes a job or a copy
-/// returns `Ok` only once the broker has both routed and confirmed it. Publications and answers need no queue to take them.
+/// The handle to RabbitMQ, which connects when it is first used. A method that publishes a job or a copy returns `Ok`
+/// only once the broker has both routed and confirmed it. Publications and answers need no queue to take them.
 pub(crate) struct Broker {
     connector: Arc<Connector>,
-    publisher: Publisher,
+    publisher: Arc<Publisher>,
     queues: HashMap<String, Arc<WorkQueue>>,
 }
 
@@ -85,7 +84,7 @@ impl Broker {
         for (name, queue_config) in &config.queues {
             queues.insert(name.clone(), Arc::new(WorkQueue::new(name, queue_config)));
         }
-        Self { publisher: Publisher::new(&connector), connector, queues }
+        Self { publisher: Publisher::new(&connector).into(), connector, queues }
     }
 
     fn queue(&self, name: &str) -> Result<&Arc<WorkQueue>, BrokerError> {
@@ -95,31 +94,19 @@ impl Broker {
     /// Opens a consumer of the queue's jobs, and declares the queue if it is missing.
     pub async fn consumer(&self, queue: &str) -> Result<Consumer, BrokerError> {
         let queue = self.queue(queue)?;
-        // With a sequencer, replicas consume `ordered`, a second queue to which it forwards the jobs. The queue that
-        // producers publish to must then be declared apart.
         let consumer = Consumer::open(&self.connector, queue.consumed()).await?;
+        // With a sequencer, the queue that producers publish to is not the consumed one, and must be declared apart.
         if queue.ordered.is_some() {
             queue.ensure(&consumer.connection).await?;
         }
         Ok(consumer)
     }
 
-    /// Opens the consumers that the sequencer of an ordered queue needs.
     pub async fn sequencer_consumers(
         &self,
         queue: &str,
     ) -> Result<SequencerConsumers, BrokerError> {
-        SequencerConsumers::open(&self.connector, self.queue(queue)?).await
-    }
-
-    /// Counts an ordered queue's consumers other than `own`. The broker may still count those of sequencers
-    /// whose connections are gone, and all others are *live*. Once none is live, `own` has the sequencer's lock,
-    /// so no other sequencer can begin while `own` is connected.
-    pub async fn count_other_consumers(
-        &self,
-        own: &mut SequencerConsumers,
-    ) -> Result<OtherConsumers, BrokerError> {
-        own.count_others(&self.publisher).await
+        SequencerConsumers::open(&self.connector, &self.publisher, self.queue(queue)?).await
     }
 
     pub async fn witness_exchanges(&self) -> Result<WitnessExchanges, BrokerError> {
@@ -134,7 +121,13 @@ impl Broker {
         to: Option<SequencerSource>,
         jobs: &[(Arc<Delivery>, Option<Place>)],
     ) -> Result<(), BrokerError> {
-        transfer::forward(&self.publisher, self.queue(queue)?, to, jobs).await
+        let queue = self.queue(queue)?;
+        let target = to.map_or_else(|| queue.consumed().clone(), |source| queue.for_source(source));
+        let copies: Vec<_> = jobs
+            .iter()
+            .map(|(delivery, place)| OutgoingMessage::copy_with_place(&delivery.incoming, *place))
+            .collect();
+        target.send(&self.publisher, &copies, Duration::ZERO).await
     }
 
     /// Whether any replica takes the queue's jobs from a sequencer.
@@ -147,7 +140,7 @@ impl Broker {
     /// Moves the jobs that have a place back to a queue that is no longer ordered. Returns how many it
     /// has moved, and whether more may come: from a delay, or from a replica that still holds them.
     pub async fn return_ordered_jobs(&self, queue: &str) -> Result<(usize, bool), BrokerError> {
-        transfer::return_jobs(&self.connector, &self.publisher, self.queue(queue)?).await
+        order::return_jobs::return_jobs(&self.connector, &self.publisher, self.queue(queue)?).await
     }
 
     /// Publishes new jobs, in order.
@@ -194,7 +187,6 @@ impl Broker {
         delay: Duration,
     ) -> Result<(), BrokerError> {
         let copy = [OutgoingMessage::copy(&delivery.incoming, own_headers)];
-        // A copy that keeps its place goes to the queue that replicas consume, and does not pass the sequencer again.
         self.queue(queue)?.for_copy(own_headers).send(&self.publisher, &copy, delay).await
     }
 
@@ -234,7 +226,6 @@ impl Broker {
         self.publisher.is_blocked()
     }
 
-    /// Declares a queue in which a client receives the answers to its jobs.
     pub async fn answer_queue(&self) -> Result<AnswerQueue, BrokerError> {
         AnswerQueue::declare(&*self.publisher.connection().await?).await
     }

@@ -1,4 +1,4 @@
-//! The exchanges that make up the witness, by which a replica notices that Redis has lost data.
+//! The exchanges that make up the witness.
 //!
 //! Each exchange records one *fact* about a queue, merely by existing; the worker chooses the
 //! facts, such as the token of a recent commit. Nothing is published to them. Exchanges suit this because
@@ -13,8 +13,7 @@ use super::message::values::short_string;
 use super::queues::topology::{Arguments, declare_exchange, has_exchange};
 use super::queues::work_queue::dead_queue_name;
 
-/// Reads and writes the witness on a connection of its own, as the broker's memory or disk alarm blocks a
-/// connection that publishes.
+/// The witness has a connection of its own, as an alarm blocks a connection that publishes.
 pub(crate) struct WitnessExchanges(pub(super) Connection);
 
 /// The name begins like that of the dead letters, for which the user has permissions already.

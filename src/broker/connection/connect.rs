@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use async_compat::Compat;
+use lapin::options::ConfirmSelectOptions;
+use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Channel, Connect, ConnectionProperties};
@@ -17,14 +19,11 @@ use crate::config::{AmqpConfig, SecretUrl};
 
 /// The heartbeat interval, unless the URL asks for another. A dead peer is noticed after two.
 const HEARTBEAT_SECONDS: u16 = 10;
-/// AMQP's reply code for a close that is no error.
-pub(in crate::broker) const REPLY_SUCCESS: u16 = 200;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Transport {
     Direct,
-    /// The connection goes through a [`Relay`], which stands between `lapin` and the socket. It withholds the parts of
-    /// a message that `lapin` cannot parse, and can limit how much is read ahead.
+    /// The connection goes through a [`Relay`].
     Relayed,
 }
 
@@ -40,6 +39,13 @@ impl Connection {
 
     pub async fn channel(&self) -> Result<Channel, BrokerError> {
         with_timeout(self.inner.create_channel()).await
+    }
+
+    /// Opens a channel on which the broker confirms each message.
+    pub async fn confirming_channel(&self) -> Result<Channel, BrokerError> {
+        let channel = self.channel().await?;
+        with_timeout(channel.confirm_select(ConfirmSelectOptions::default())).await?;
+        Ok(channel)
     }
 
     /// The broker's version, which only a relayed connection knows.

@@ -17,6 +17,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use lapin::protocol::basic::parse_properties;
+use lapin::protocol::constants::{
+    FRAME_BODY, FRAME_END, FRAME_HEADER, FRAME_HEARTBEAT, FRAME_METHOD,
+};
 use lapin::protocol::{AMQPClass, connection, parse_class};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter, split};
@@ -26,17 +30,13 @@ use tokio::time::timeout;
 use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::sync::CancellationToken;
 
-use crate::broker::message::unreadable::{OriginalParts, UnparsedParts, is_readable};
+use crate::broker::message::unreadable::{OriginalParts, UnparsedParts};
 use crate::broker::message::values;
 
-const METHOD_FRAME: u8 = 1;
-const HEADER_FRAME: u8 = 2;
-const BODY_FRAME: u8 = 3;
-const FRAME_END: u8 = 0xce;
-const HEARTBEAT: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, FRAME_END];
+const HEARTBEAT: [u8; 8] = [FRAME_HEARTBEAT, 0, 0, 0, 0, 0, 0, FRAME_END];
 const HEARTBEAT_PERIOD: Duration = Duration::from_millis(400);
 /// A frame's type, channel and length come before its payload, and `FRAME_END` after it.
-const FRAME_START: usize = 7;
+const PAYLOAD_START: usize = 7;
 /// The class, a weight and the body's size come before the properties.
 const PROPERTIES_START: usize = 12;
 const NO_PROPERTIES: [u8; 2] = [0, 0];
@@ -90,12 +90,12 @@ impl Relay {
             // For each channel, this has the tag of the delivery whose properties come next.
             let mut tags = HashMap::new();
             let edit_inward = |kind, channel, payload: &mut Vec<u8>| match kind {
-                METHOD_FRAME => {
+                FRAME_METHOD => {
                     if let Some(tag) = relay.read_method(channel, payload) {
                         tags.insert(channel, tag);
                     }
                 }
-                HEADER_FRAME => relay.withhold_unreadable(channel, tags.remove(&channel), payload),
+                FRAME_HEADER => relay.withhold_unreadable(channel, tags.remove(&channel), payload),
                 _ => {}
             };
             let inward = relay_frames(from_broker, to_client, Some(&relay.read_ahead), edit_inward);
@@ -105,7 +105,7 @@ impl Relay {
                 to_broker.write_all(&protocol_header).await?;
                 to_broker.flush().await?;
                 relay_frames(from_client, to_broker, None, |kind, channel, payload| {
-                    if kind == HEADER_FRAME {
+                    if kind == FRAME_HEADER {
                         relay.restore(channel, payload);
                     }
                 })
@@ -183,8 +183,11 @@ impl Relay {
     /// Removes properties that `lapin` cannot parse, or that exceed `frame_max`, from a header frame, and keeps
     /// them under `tag`. There is no `tag` for a message of ours that the broker returns.
     fn withhold_unreadable(&self, channel: u16, tag: Option<u64>, header: &mut Vec<u8>) {
-        let fits = FRAME_START + header.len() < self.frame_max.load(Ordering::Relaxed) as usize;
-        if header.get(PROPERTIES_START..).is_none_or(|properties| fits && is_readable(properties)) {
+        let fits = PAYLOAD_START + header.len() < self.frame_max.load(Ordering::Relaxed) as usize;
+        if header
+            .get(PROPERTIES_START..)
+            .is_none_or(|properties| fits && parse_properties(properties).is_ok())
+        {
             return;
         }
         let properties = header.split_off(PROPERTIES_START);
@@ -230,16 +233,16 @@ async fn relay_frames(
     let mut frames = LengthDelimitedCodec::builder()
         // The length follows the type's one byte and the channel's two. Each frame is yielded whole.
         .length_field_offset(3)
-        .length_adjustment(FRAME_START as isize + 1)
+        .length_adjustment(PAYLOAD_START as isize + 1)
         .num_skip(0)
         .new_read(source);
     let mut sink = BufWriter::new(sink);
     while let Some(frame) = frames.next().await.transpose()? {
-        let mut payload = frame[FRAME_START..frame.len() - 1].to_vec();
+        let mut payload = frame[PAYLOAD_START..frame.len() - 1].to_vec();
         match (frame[0], read_ahead) {
             // Pause only before a method, which begins a message, so that every counted body is
             // whole and can be read.
-            (METHOD_FRAME, Some(read_ahead)) if read_ahead.borrow().is_full() => {
+            (FRAME_METHOD, Some(read_ahead)) if read_ahead.borrow().is_full() => {
                 sink.flush().await?;
                 let mut changes = read_ahead.subscribe();
                 // The broker's heartbeats wait behind this frame, and `lapin` would give up without any.
@@ -252,7 +255,7 @@ async fn relay_frames(
                 }
             }
             // More unread bytes cannot end a pause, so `false` wakes nobody.
-            (BODY_FRAME, Some(read_ahead)) => drop(read_ahead.send_if_modified(|ahead| {
+            (FRAME_BODY, Some(read_ahead)) => drop(read_ahead.send_if_modified(|ahead| {
                 ahead.bytes = ahead.bytes.saturating_add(payload.len());
                 false
             })),

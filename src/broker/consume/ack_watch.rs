@@ -1,4 +1,4 @@
-//! Learning that an ack is safe, which means that the broker will not deliver its message again.
+//! Learning that an ack is safe.
 //!
 //! AMQP confirms no ack. But the broker handles a channel's frames in order, so an answer to a later
 //! request shows that the ack has arrived. The queue then needs a moment to store it.
@@ -54,33 +54,23 @@ async fn round_trip(channel: &Channel) -> lapin::Result<()> {
     channel.channel_flow(ChannelFlowOptions { active: true }).await.map(drop)
 }
 
-/// Does the same as [`report_safe_acks`], for the watchers that only wait for an ack to be received.
-pub(super) async fn report_received_acks(
-    channel: &Channel,
-    mut sent: mpsc::UnboundedReceiver<Vec<AckWatcher>>,
-) -> lapin::Result<()> {
-    let mut batches = Vec::new();
-    while sent.recv_many(&mut batches, usize::MAX).await > 0 {
-        round_trip(channel).await?;
-        batches.drain(..).flatten().for_each(|mut watcher| watcher.report(true));
-    }
-    Ok(())
-}
-
-/// Takes the watchers of acks that have been sent, and tells each when its ack is safe. The
+/// Takes the watchers of acks that have been sent, and tells each when its ack has reached `stage`. The
 /// function ends when `sent` is closed and all have been told, or when the channel fails.
-pub(super) async fn report_safe_acks(
+pub(super) async fn report_acks(
     channel: &Channel,
+    stage: AckStage,
     mut sent: mpsc::UnboundedReceiver<Vec<AckWatcher>>,
     closing: &CancellationToken,
 ) -> lapin::Result<()> {
     let mut batches = Vec::new();
     while sent.recv_many(&mut batches, usize::MAX).await > 0 {
         round_trip(channel).await?;
-        sleep(TIME_TO_STORE_AT_CLOSE).await;
-        closing.run_until_cancelled(sleep(TIME_TO_STORE - TIME_TO_STORE_AT_CLOSE)).await;
-        // A second answer shows that the node has not crashed while the queue stored the acks.
-        round_trip(channel).await?;
+        if stage == AckStage::Safe {
+            sleep(TIME_TO_STORE_AT_CLOSE).await;
+            closing.run_until_cancelled(sleep(TIME_TO_STORE - TIME_TO_STORE_AT_CLOSE)).await;
+            // A second answer shows that the node has not crashed while the queue stored the acks.
+            round_trip(channel).await?;
+        }
         batches.drain(..).flatten().for_each(|mut watcher| watcher.report(true));
     }
     Ok(())

@@ -1,6 +1,4 @@
 //! One channel of a consumer: its subscriptions, and the task that settles its deliveries.
-//!
-//! That task is the *settler*. A delivery sends it a [`Settlement`], such as an ack, when the delivery is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_util::future::OptionFuture;
 use lapin::Channel;
 use lapin::options::{BasicConsumeOptions, BasicQosOptions};
+use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::types::ShortString;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -15,9 +14,9 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::delivery::{ChannelContext, Delivery, DeliveryPurpose};
 use super::hand_back_order::{HandedBack, cancel_subscriptions, hand_back_in_order};
-use super::settler::{Settlement, settle_all};
+use super::settler::{SettlerRequest, settle_all};
 use super::subscriptions::Subscriptions;
-use crate::broker::connection::connect::{Connection, REPLY_SUCCESS};
+use crate::broker::connection::connect::Connection;
 use crate::broker::error::{BrokerError, with_timeout};
 use crate::broker::inspect::delivery_limit::deliveries_before_copy;
 use crate::broker::message::incoming::IncomingMessage;
@@ -31,15 +30,15 @@ pub(super) struct ConsumerChannel {
     connection: Arc<Connection>,
     queue: Arc<WorkQueue>,
     channel: Channel,
-    context: Arc<ChannelContext>,
-    /// The task that sends the channel's acks and nacks. `close` takes it.
+    pub context: Arc<ChannelContext>,
+    /// `close` takes the settler.
     settler: Option<AbortOnDropHandle<lapin::Result<Vec<HandedBack>>>>,
     subscriptions: Subscriptions,
     /// The tags of the subscriptions that are not cancelled.
     tags: Vec<ShortString>,
     /// The sum of the subscriptions' prefetch counts.
-    window: usize,
-    /// Whether the deliveries that arrive from now on are to be run, handed back, or replaced with a copy.
+    pub window: usize,
+    /// The purpose of the deliveries that arrive from now on.
     pub purpose: DeliveryPurpose,
 }
 
@@ -60,12 +59,12 @@ impl ConsumerChannel {
         closing: CancellationToken,
     ) -> Result<Self, BrokerError> {
         let channel = connection.channel().await?;
-        let (settlements, unsent) = mpsc::unbounded_channel();
+        let (to_settler, unsent) = mpsc::unbounded_channel();
         static LAST_SERIAL: AtomicU64 = AtomicU64::new(0);
         let context = ChannelContext {
             serial: LAST_SERIAL.fetch_add(1, Ordering::Relaxed),
             status: channel.status().clone(),
-            settlements,
+            to_settler,
             unsettled: TaskTracker::new(),
             held_bytes: 0.into(),
             delay_prefix: delay_prefix(&queue.name),
@@ -88,29 +87,12 @@ impl ConsumerChannel {
         })
     }
 
-    pub fn window(&self) -> usize {
-        self.window
-    }
-
     pub fn subscriptions(&self) -> usize {
         self.tags.len()
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.context.held_bytes.load(Ordering::Relaxed)
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.channel.status().connected()
-    }
-
-    /// Returns a tracker of the deliveries that have been read and are not yet settled.
-    pub fn unsettled(&self) -> TaskTracker {
-        self.context.unsettled.clone()
-    }
-
-    pub fn send_to_settler(&self, settlement: Settlement) {
-        let _ = self.context.settlements.send(settlement);
+    pub fn send_to_settler(&self, request: SettlerRequest) {
+        let _ = self.context.to_settler.send(request);
     }
 
     /// Widens the window. A subscription keeps the prefetch count that it began with, so this adds
@@ -134,7 +116,7 @@ impl ConsumerChannel {
         self.subscriptions.add(with_timeout(subscribing).await?);
         self.tags.push(tag);
         self.window = window;
-        self.send_to_settler(Settlement::Window(window));
+        self.send_to_settler(SettlerRequest::Window(window));
         Ok(())
     }
 
@@ -158,19 +140,13 @@ impl ConsumerChannel {
 
     fn wrap(&self, delivery: lapin::message::Delivery) -> Delivery {
         let tag = delivery.delivery_tag;
-        // A relay stands between `lapin` and the socket. It limits the bytes that are read ahead, and keeps the
-        // `unparsed` parts of a message, which `lapin` could not have parsed.
         if let Some(relay) = &self.connection.relay {
             relay.note_read(delivery.data.len());
         }
         let unparsed = self.connection.take_unparsed(&self.channel, tag);
         let mut incoming = IncomingMessage::new(delivery, unparsed);
-        // A place means something only in a queue that a sequencer fills.
-        if incoming.message.own_headers.place.is_some()
-            && !self.queue.has_places
-            && let Some(message) = Arc::get_mut(&mut incoming.message)
-        {
-            message.own_headers.place = None;
+        if !self.queue.has_places {
+            incoming.forget_place();
         }
         let subscription = self.subscriptions.last_subscription();
         Delivery::new(incoming, tag, subscription, self.purpose, self.context.clone())
@@ -180,7 +156,7 @@ impl ConsumerChannel {
     /// which are given to `arrived` and can no longer be settled. With `keeps_order`, the queue
     /// gets the deliveries that were handed back in the order in which they came.
     pub async fn close(mut self, keeps_order: bool, arrived: impl Fn(Delivery)) {
-        self.send_to_settler(Settlement::Close);
+        self.send_to_settler(SettlerRequest::Close);
         self.purpose = DeliveryPurpose::HandBack;
         let channel = self.channel.clone();
         let settler = OptionFuture::from(self.settler.take());
@@ -206,7 +182,7 @@ impl ConsumerChannel {
         mut arrived: impl FnMut(Delivery),
     ) -> T {
         let reading = async {
-            self.context.settlements.closed().await;
+            self.context.to_settler.closed().await;
             while let Ok(delivery) = self.next().await {
                 arrived(delivery);
             }

@@ -27,7 +27,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Consumes one queue. A consumer takes nothing until it is given a window.
 pub(crate) struct Consumer {
-    queue: Arc<WorkQueue>,
+    pub(in crate::broker) queue: Arc<WorkQueue>,
     declaration: Declaration,
     pub(in crate::broker) connection: Arc<Connection>,
     /// The channel of the current window, unless that is 0.
@@ -83,7 +83,7 @@ impl Consumer {
 
     /// How many unsettled deliveries the current channel may have.
     pub fn window(&self) -> usize {
-        self.current.as_ref().map_or(0, ConsumerChannel::window)
+        self.current.as_ref().map_or(0, |channel| channel.window)
     }
 
     /// Sets the window. A narrower one begins empty, and the deliveries of the wider one can still
@@ -127,7 +127,7 @@ impl Consumer {
         let channel = match &mut self.current {
             Some(channel) => channel,
             none => {
-                let (connection, closing) = (&self.connection, self.draining.closing());
+                let (connection, closing) = (&self.connection, self.draining.closing.clone());
                 let opening =
                     ConsumerChannel::open(connection, &self.queue, &self.declaration, closing);
                 none.insert(opening.await?)
@@ -146,10 +146,6 @@ impl Consumer {
             + self.draining.subscriptions()
     }
 
-    pub(in crate::broker) fn queue_name(&self) -> &str {
-        &self.queue.name
-    }
-
     pub fn count(&self) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
         let (connection, queue) = (self.connection.clone(), self.queue.clone());
         async move { count(&connection, &queue.name).await }.boxed()
@@ -157,13 +153,14 @@ impl Consumer {
 
     /// The bytes in the bodies of the current channel's unsettled deliveries.
     pub(in crate::broker) fn held_bytes(&self) -> usize {
-        self.current.as_ref().map_or(0, ConsumerChannel::held_bytes)
+        let Some(channel) = &self.current else { return 0 };
+        channel.context.held_bytes.load(Ordering::Relaxed)
     }
 
     /// Fails if the connection or the current channel has closed.
     pub fn check_open(&self) -> Result<(), BrokerError> {
         let is_open = self.connection.status().connected()
-            && self.current.as_ref().is_none_or(ConsumerChannel::is_open);
+            && self.current.as_ref().is_none_or(|channel| channel.context.status.connected());
         if is_open { Ok(()) } else { Err(BrokerError::ConsumerEnded) }
     }
 
@@ -178,8 +175,7 @@ impl Consumer {
         delivery.inspect_err(|error| self.note_if_unreadable(error))
     }
 
-    /// After a message that `lapin` cannot parse, the queue's next connection goes through a relay. That
-    /// sits between `lapin` and its socket, and replaces the properties that would end the connection.
+    /// After a message that `lapin` cannot parse, the queue's next connection goes through a relay.
     fn note_if_unreadable(&self, error: &BrokerError) {
         if matches!(error, BrokerError::Unreadable) {
             self.queue.needs_relay.store(true, Ordering::Relaxed);

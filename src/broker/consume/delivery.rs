@@ -1,7 +1,4 @@
 //! A delivery: a message that the broker holds for us until we ack it, reject it or hand it back.
-//!
-//! The *settler* is the task that sends a channel's acks and nacks. A *watcher* is a callback that learns what became
-//! of an ack. An ack is *safe* once the broker has received it, and the queue has had time to store it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,7 +11,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::ack_watch::{AckStage, AckWatcher};
 use super::hand_back_order::HandedBack;
-use super::settler::Settlement;
+use super::settler::SettlerRequest;
 use crate::broker::message::incoming::IncomingMessage;
 use crate::job::{Lineage, Message, Place};
 
@@ -23,11 +20,10 @@ pub(super) struct ChannelContext {
     /// A number that no other channel of this process has.
     pub serial: u64,
     pub status: ChannelStatus,
-    pub settlements: mpsc::UnboundedSender<Settlement>,
+    pub to_settler: mpsc::UnboundedSender<SettlerRequest>,
     /// Counts the channel's deliveries that exist. `held_bytes` sums their bodies.
     pub unsettled: TaskTracker,
     pub held_bytes: AtomicUsize,
-    /// The text that the names of the queue's delay queues begin with.
     pub delay_prefix: String,
     /// Whether the queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
@@ -35,8 +31,8 @@ pub(super) struct ChannelContext {
     pub deliveries_before_copy: u32,
 }
 
-/// What a delivery is for, by the state of its channel when it arrived. Only a *draining* channel, which waits
-/// for its last jobs and then closes, has deliveries that are not to run. See `draining.rs`.
+/// What a delivery is for, by the state of its channel when it arrived. Only a draining channel has
+/// deliveries that are not to run.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum DeliveryPurpose {
     Run,
@@ -49,7 +45,7 @@ pub(crate) enum DeliveryPurpose {
 pub(crate) struct Delivery {
     pub(in crate::broker) incoming: IncomingMessage,
     /// Builds the request that the channel's settler gets when the delivery is dropped.
-    settlement: fn(&Self, Vec<AckWatcher>) -> Settlement,
+    on_drop: fn(&Self, Vec<AckWatcher>) -> SettlerRequest,
     watchers: Vec<AckWatcher>,
     tag: u64,
     /// The number of the subscription that the delivery came to.
@@ -70,7 +66,7 @@ impl Delivery {
         context.held_bytes.fetch_add(incoming.message.body.len(), Ordering::Relaxed);
         Self {
             incoming,
-            settlement: |delivery, _| Settlement::HandBack(delivery.as_handed_back()),
+            on_drop: |delivery, _| SettlerRequest::HandBack(delivery.as_handed_back()),
             watchers: Vec::new(),
             tag,
             subscription,
@@ -166,7 +162,6 @@ impl Delivery {
 
     /// Whether the message has come out of one of its queue's delay queues.
     pub fn was_delayed(&self) -> bool {
-        // RabbitMQ's `x-death` header lists the queues in which the message has expired or been rejected.
         let deaths = self.incoming.headers().deaths();
         let mut queues =
             deaths.as_array().into_iter().flatten().filter_map(|death| death["queue"].as_str());
@@ -175,19 +170,19 @@ impl Delivery {
 
     /// Whether the delivery can still be acked. Once its channel has closed, it will be delivered again.
     pub fn can_be_acked(&self) -> bool {
-        !self.context.settlements.is_closed() && self.context.status.connected()
+        !self.context.to_settler.is_closed() && self.context.status.connected()
     }
 
     /// Asks the broker, when first polled, whether the delivery can still be acked. Without asking,
     /// a connection can be dead for two heartbeats before we notice.
     pub fn confirm_can_be_acked(&self) -> impl Future<Output = bool> + use<> {
-        let settlements = self.context.settlements.clone();
+        let to_settler = self.context.to_settler.clone();
         async move {
             let (answered, answer) = oneshot::channel();
             let watcher = AckWatcher::new(AckStage::Received, move |is_open| {
                 let _ = answered.send(is_open);
             });
-            let _ = settlements.send(Settlement::RoundTrip(watcher));
+            let _ = to_settler.send(SettlerRequest::RoundTrip(watcher));
             answer.await == Ok(true)
         }
     }
@@ -217,11 +212,11 @@ impl Delivery {
         &self,
         place: Place,
     ) -> (Self, impl Future<Output = Option<Vec<AckWatcher>>> + use<>) {
-        let (settlements, mut settled) = mpsc::unbounded_channel();
+        let (to_settler, mut settled) = mpsc::unbounded_channel();
         let context = ChannelContext {
             serial: self.context.serial,
             status: self.context.status.clone(),
-            settlements,
+            to_settler,
             unsettled: TaskTracker::new(),
             held_bytes: 0.into(),
             delay_prefix: self.context.delay_prefix.clone(),
@@ -233,13 +228,13 @@ impl Delivery {
         let subscription = 0;
         let local =
             Self::new(incoming, self.tag, subscription, DeliveryPurpose::Run, Arc::new(context));
-        let broker = self.context.settlements.clone();
+        let broker = self.context.to_settler.clone();
         let watchers = async move {
             loop {
                 match settled.recv().await? {
-                    Settlement::Ack(_, watchers) => return Some(watchers),
-                    Settlement::RoundTrip(watcher) => {
-                        drop(broker.send(Settlement::RoundTrip(watcher)))
+                    SettlerRequest::Ack(_, watchers) => return Some(watchers),
+                    SettlerRequest::RoundTrip(watcher) => {
+                        drop(broker.send(SettlerRequest::RoundTrip(watcher)))
                     }
                     _ => return None,
                 }
@@ -251,15 +246,17 @@ impl Delivery {
     /// Makes the delivery stay with its channel when it is dropped, in place of being nacked. The
     /// broker keeps the order only of what it takes back from a channel that closes.
     pub fn leave_with_channel(&mut self) {
-        self.settlement = |_, _| Settlement::Leave;
+        self.on_drop = |_, _| SettlerRequest::Leave;
     }
 
     pub fn ack(mut self) {
-        self.settlement = match self.purpose {
-            DeliveryPurpose::Run => |delivery, watchers| Settlement::Ack(delivery.tag, watchers),
+        self.on_drop = match self.purpose {
+            DeliveryPurpose::Run => {
+                |delivery, watchers| SettlerRequest::Ack(delivery.tag, watchers)
+            }
             // An ack now would make room for one more delivery on the draining channel.
             DeliveryPurpose::HandBack | DeliveryPurpose::Redistribute => {
-                |delivery, watchers| Settlement::AckAtClose(delivery.tag, watchers)
+                |delivery, watchers| SettlerRequest::AckAtClose(delivery.tag, watchers)
             }
         };
     }
@@ -272,7 +269,7 @@ impl Delivery {
     /// Has the broker itself move the message to the dead letters, which needs no copy.
     pub fn reject(mut self) {
         if self.can_reject() {
-            self.settlement = |delivery, _| Settlement::Reject(delivery.tag);
+            self.on_drop = |delivery, _| SettlerRequest::Reject(delivery.tag);
         }
     }
 }
@@ -281,6 +278,6 @@ impl Drop for Delivery {
     fn drop(&mut self) {
         self.context.held_bytes.fetch_sub(self.incoming.message.body.len(), Ordering::Relaxed);
         let watchers = std::mem::take(&mut self.watchers);
-        let _ = self.context.settlements.send((self.settlement)(self, watchers));
+        let _ = self.context.to_settler.send((self.on_drop)(self, watchers));
     }
 }

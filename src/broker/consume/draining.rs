@@ -19,7 +19,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::channel::ConsumerChannel;
 use super::delivery::{Delivery, DeliveryPurpose};
-use super::settler::Settlement;
+use super::settler::SettlerRequest;
 use crate::broker::error::BrokerError;
 
 /// How long a channel has to close by itself before its deliveries are redistributed.
@@ -44,7 +44,8 @@ pub(crate) struct DrainingChannels {
     keeping: TaskTracker,
     arrivals: Arrivals,
     arrived: mpsc::UnboundedReceiver<Result<Delivery, BrokerError>>,
-    closing: CancellationToken,
+    /// This token is cancelled when the consumer closes.
+    pub(super) closing: CancellationToken,
     keeps_order: Arc<AtomicBool>,
 }
 
@@ -60,39 +61,29 @@ impl Default for DrainingChannels {
 }
 
 impl DrainingChannels {
-    /// Returns a token that is cancelled when the consumer closes.
-    pub(super) fn closing(&self) -> CancellationToken {
-        self.closing.clone()
-    }
-
     /// Begins to drain a channel. If it has no subscriptions, a nack brings it no further delivery,
     /// so it hands deliveries back at once.
     pub(super) fn add(&mut self, mut channel: ConsumerChannel) {
-        // Each delivery that arrives from now on carries this purpose, which tells its receiver what to do with it.
         channel.purpose = DeliveryPurpose::HandBack;
         let subscriptions = channel.subscriptions();
         let redistribute = CancellationToken::new();
         let keeping = (subscriptions > 0).then(|| self.keeping.token());
         if keeping.is_some() {
-            channel.send_to_settler(Settlement::KeepHandedBack);
+            channel.send_to_settler(SettlerRequest::KeepHandedBack);
         }
         let (arrivals, keeps_order) = (self.arrivals.clone(), self.keeps_order.clone());
-        let draining = drain(channel, arrivals, redistribute.clone(), self.closing(), keeps_order);
+        let draining =
+            drain(channel, arrivals, redistribute.clone(), self.closing.clone(), keeps_order);
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
             draining.await;
             drop(keeping);
         }));
         self.channels.retain(|channel| !channel.task.is_finished());
-        self.channels.push(DrainingChannel {
-            since: Instant::now(),
-            subscriptions,
-            redistribute,
-            task,
-        });
+        let since = Instant::now();
+        self.channels.push(DrainingChannel { since, subscriptions, redistribute, task });
     }
 
-    /// Sets whether deliveries must go back to the queue in their order. A close alone shuffles those of
-    /// several subscriptions, so the channel then cancels these and nacks each delivery. See `hand_back_order.rs`.
+    /// Sets whether deliveries must go back to the queue in their order, as `hand_back_order.rs` does it.
     pub fn set_keeps_order(&self, keeps_order: bool) {
         self.keeps_order.store(keeps_order, Ordering::Relaxed);
     }
@@ -141,7 +132,7 @@ async fn drain(
     closing: CancellationToken,
     keeps_order: Arc<AtomicBool>,
 ) {
-    let unsettled = channel.unsettled();
+    let unsettled = channel.context.unsettled.clone();
     loop {
         let keeps_deliveries =
             channel.purpose == DeliveryPurpose::HandBack && channel.subscriptions() > 0;
@@ -151,7 +142,7 @@ async fn drain(
             () = unsettled.wait() => break,
             () = redistribute.cancelled(), if keeps_deliveries => {
                 channel.purpose = DeliveryPurpose::Redistribute;
-                channel.send_to_settler(Settlement::NackHandedBack);
+                channel.send_to_settler(SettlerRequest::NackHandedBack);
             }
             delivery = channel.next() => {
                 let has_failed = delivery.is_err();

@@ -1,7 +1,6 @@
 //! Taking deliveries, and settling them.
 //!
-//! A *subscription* is what AMQP calls a consumer: one `basic.consume` on a channel. Our `Consumer`
-//! may have several. To *hand back* a delivery is to return it to its queue unacked.
+//! A *subscription* is what AMQP calls a consumer: one `basic.consume` on a channel. Our `Consumer` may have several.
 //!
 //! - `consumer`: consuming one queue, with a window that can change.
 //! - `channel`: one channel of a consumer.

@@ -3,9 +3,6 @@
 //! One "multiple" ack settles every earlier tag of its channel, running jobs included. So a single
 //! task, the *settler*, settles all of a channel's deliveries, and uses that form only below the
 //! oldest tag that is still unsettled.
-//!
-//! A *watcher* is a callback that waits for an ack to reach a stage: `Received` by the broker, or `Safe`, when the
-//! queue has also had time to store it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -17,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::ack_watch::{AckStage, AckWatcher, report_received_acks, report_safe_acks};
+use super::ack_watch::{AckStage, AckWatcher, report_acks};
 use super::hand_back_order::HandedBack;
 
 /// An ack costs the broker more than a delivery does. So an ack waits this long for others to join it,
@@ -28,8 +25,8 @@ const LINGER: Duration = Duration::from_millis(2);
 /// while many are under way, and forgets them when it closes.
 const TIME_TO_FLUSH_ACKS: Duration = Duration::from_millis(100);
 
-/// A request to the settler. Each `u64` is a delivery tag.
-pub(super) enum Settlement {
+/// Each `u64` is a delivery tag.
+pub(super) enum SettlerRequest {
     Ack(u64, Vec<AckWatcher>),
     /// The ack is sent only as the channel closes, so it makes no room for another delivery before.
     AckAtClose(u64, Vec<AckWatcher>),
@@ -93,47 +90,47 @@ struct AckBatch {
 }
 
 impl AckBatch {
-    fn add(&mut self, settlement: Settlement) {
-        match settlement {
-            Settlement::Ack(tag, watchers) => {
+    fn add(&mut self, request: SettlerRequest) {
+        match request {
+            SettlerRequest::Ack(tag, watchers) => {
                 self.acks.push(tag);
                 self.watchers.extend(watchers);
             }
-            Settlement::AckAtClose(tag, watchers) => self.acks_at_close.push((tag, watchers)),
-            Settlement::HandBack(delivery) => match &mut self.handed_back {
+            SettlerRequest::AckAtClose(tag, watchers) => self.acks_at_close.push((tag, watchers)),
+            SettlerRequest::HandBack(delivery) => match &mut self.handed_back {
                 Some(kept) => kept.push(delivery),
                 None => self.nacks.push((delivery.tag, true)),
             },
-            Settlement::Reject(tag) => self.nacks.push((tag, false)),
-            Settlement::Leave => {}
-            Settlement::RoundTrip(watcher) => self.watchers.push(watcher),
-            Settlement::Window(window) => self.window = window,
-            Settlement::KeepHandedBack => self.handed_back = Some(Vec::new()),
-            Settlement::NackHandedBack => {
+            SettlerRequest::Reject(tag) => self.nacks.push((tag, false)),
+            SettlerRequest::Leave => {}
+            SettlerRequest::RoundTrip(watcher) => self.watchers.push(watcher),
+            SettlerRequest::Window(window) => self.window = window,
+            SettlerRequest::KeepHandedBack => self.handed_back = Some(Vec::new()),
+            SettlerRequest::NackHandedBack => {
                 if let Some(kept) = &mut self.handed_back {
                     self.nacks.extend(kept.drain(..).map(|delivery| (delivery.tag, true)));
                 }
             }
-            Settlement::Close => {
+            SettlerRequest::Close => {
                 self.closing = true;
                 for (tag, watchers) in std::mem::take(&mut self.acks_at_close) {
-                    self.add(Settlement::Ack(tag, watchers));
+                    self.add(SettlerRequest::Ack(tag, watchers));
                 }
             }
         }
     }
 
     /// Waits for one request, and then for at most [`LINGER`] for more.
-    async fn gather(&mut self, settlements: &mut mpsc::UnboundedReceiver<Settlement>) {
-        self.add(settlements.recv().await.unwrap_or(Settlement::Close));
+    async fn gather(&mut self, requests: &mut mpsc::UnboundedReceiver<SettlerRequest>) {
+        self.add(requests.recv().await.unwrap_or(SettlerRequest::Close));
         let filling = async {
             while !self.closing && self.acks.len() < self.window / 4 {
-                self.add(settlements.recv().await.unwrap_or(Settlement::Close));
+                self.add(requests.recv().await.unwrap_or(SettlerRequest::Close));
             }
         };
         let _ = timeout(LINGER, filling).await;
-        while let Ok(settlement) = settlements.try_recv() {
-            self.add(settlement);
+        while let Ok(request) = requests.try_recv() {
+            self.add(request);
         }
     }
 }
@@ -143,7 +140,7 @@ impl AckBatch {
 /// that have stayed with the channel.
 pub(super) async fn settle_all(
     channel: Channel,
-    settlements: mpsc::UnboundedReceiver<Settlement>,
+    requests: mpsc::UnboundedReceiver<SettlerRequest>,
     closing: CancellationToken,
 ) -> lapin::Result<Vec<HandedBack>> {
     let (to_received, until_received) = mpsc::unbounded_channel();
@@ -158,23 +155,23 @@ pub(super) async fn settle_all(
         }
     };
     tokio::try_join!(
-        send_settlements(&channel, settlements, on_sent),
-        report_received_acks(&channel, until_received),
-        report_safe_acks(&channel, until_safe, &closing)
+        send_batches(&channel, requests, on_sent),
+        report_acks(&channel, AckStage::Received, until_received, &closing),
+        report_acks(&channel, AckStage::Safe, until_safe, &closing)
     )
     .map(|(handed_back, ..)| handed_back)
 }
 
 /// Sends batch after batch, and gives the watchers of each to `on_sent` once it is sent.
-async fn send_settlements(
+async fn send_batches(
     channel: &Channel,
-    mut settlements: mpsc::UnboundedReceiver<Settlement>,
+    mut requests: mpsc::UnboundedReceiver<SettlerRequest>,
     on_sent: impl Fn(Vec<AckWatcher>),
 ) -> lapin::Result<Vec<HandedBack>> {
     let mut batch = AckBatch::default();
     let mut may_close_at = Instant::now();
     while !batch.closing {
-        batch.gather(&mut settlements).await;
+        batch.gather(&mut requests).await;
         // Nacks go first, or a multiple ack would take them with it.
         batch.nacks.sort_unstable();
         for (tag, requeue) in batch.nacks.drain(..) {
@@ -193,7 +190,7 @@ async fn send_settlements(
         on_sent(std::mem::take(&mut batch.watchers));
     }
     // Deliveries now see that they cannot be acked, and the two reporting futures of `settle_all` can end.
-    drop((settlements, on_sent));
+    drop((requests, on_sent));
     sleep_until(may_close_at).await;
     Ok(batch.handed_back.unwrap_or_default())
 }

@@ -8,7 +8,7 @@ use lapin::types::FieldTable;
 use serde_json::{Map, Value, json};
 
 use super::policies::Policies;
-use super::probe;
+use super::probe::{self, ProbeQueue};
 use crate::broker::connection::connect::{Connection, Connector, Transport};
 use crate::broker::error::{BrokerError, with_timeout};
 use crate::broker::message::values::short_string;
@@ -40,8 +40,7 @@ pub(crate) struct Inspector {
 impl Inspector {
     pub async fn connect(config: &Config) -> Result<Self, BrokerError> {
         let connector = Connector::new(config.amqp.clone());
-        // `checks` names the connection. A relayed one passes through our own filter of frames, which keeps from
-        // `lapin` what it cannot parse.
+        // Only a relayed connection knows the broker's version.
         Ok(Self { connection: connector.connect("checks", Transport::Relayed).await?, connector })
     }
 
@@ -111,8 +110,7 @@ impl Inspector {
         };
         match tried {
             Err(error) if error.is_access_refused() => {
-                // An unbind needs two permissions, so its refusal counts only if it names the one that is asked
-                // about.
+                // An unbind needs two permissions, so its refusal counts only if it names the one in question.
                 Ok(permission != Permission::Configure && !error.to_string().contains(refusal))
             }
             Err(error) if error.precondition_failure().is_none() && !error.is_not_found() => {
@@ -167,13 +165,16 @@ impl Inspector {
     }
 
     /// Finds out what policies do, within `wait`, to a queue of this name, which must not exist yet.
-    /// It declares that queue and deletes it again. The result has the policy keys that took effect.
+    /// It declares that queue and deletes it again. The result has the policy keys that took effect,
+    /// with `null` for a value that cannot be measured.
     pub async fn probe_policies(
         &self,
         name: &str,
         wait: Duration,
     ) -> Result<Map<String, Value>, BrokerError> {
-        probe::effects(&self.connection, name, wait).await
+        let probe = ProbeQueue::declare(&self.connection, name, wait).await?;
+        let effects = probe.effects(wait).await;
+        delete_queue(&self.connection, name).await.and(effects)
     }
 
     pub async fn close(self) {

@@ -1,5 +1,8 @@
 //! Reading the vhost's policies from the management API, and working out which apply to a queue.
 
+use std::error::Error;
+use std::iter::successors;
+
 use fancy_regex::Regex;
 use reqwest::{Certificate, Client, Identity, redirect};
 use serde::Deserialize;
@@ -8,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::config::{AmqpConfig, SecretUrl};
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+type Cause = Box<dyn Error + Send + Sync>;
 
 // RabbitMQ ignores a whole policy if it has one key that the queue's type does not support.
 const ONLY_FOR_STREAMS: &[&str] =
@@ -76,9 +79,7 @@ impl Policies {
     pub(in crate::broker) async fn read(config: &AmqpConfig) -> Result<Option<Self>, BrokerError> {
         let Some(url) = &config.management_url else { return Ok(None) };
         let policies = fetch(config, url).await.map_err(|cause| {
-            let causes = std::iter::successors(Some(&*cause as &dyn std::error::Error), |cause| {
-                cause.source()
-            });
+            let causes = successors(Some(&*cause as &dyn Error), |&cause| cause.source());
             let innermost = causes.last().map(ToString::to_string).unwrap_or_default();
             BrokerError::Management(format!("{url}: {innermost}"))
         })?;
@@ -131,7 +132,7 @@ async fn fetch(config: &AmqpConfig, base: &SecretUrl) -> Result<Vec<Policy>, Cau
 
     let client = client(config, base)?;
     let mut all = Vec::new();
-    for (list, is_operators) in [("policies", false), ("operator-policies", true)] {
+    for (list, is_operator_policy) in [("policies", false), ("operator-policies", true)] {
         let mut url = base.expose().clone();
         let _ = (url.set_username(""), url.set_password(None));
         let path = ["api", list, vhost.as_deref().unwrap_or("/")];
@@ -143,11 +144,7 @@ async fn fetch(config: &AmqpConfig, base: &SecretUrl) -> Result<Vec<Policy>, Cau
         }
         let body = response.bytes().await.map_err(reqwest::Error::without_url)?;
         let policies: Vec<Policy> = serde_json::from_slice(&body)?;
-        all.extend(
-            policies
-                .into_iter()
-                .map(|policy| Policy { is_operator_policy: is_operators, ..policy }),
-        );
+        all.extend(policies.into_iter().map(|policy| Policy { is_operator_policy, ..policy }));
     }
     Ok(all)
 }

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::options::{
-    BasicPublishOptions, BasicRejectOptions, ConfirmSelectOptions, ExchangeDeclareOptions,
-};
+use lapin::options::{BasicPublishOptions, BasicRejectOptions, ExchangeDeclareOptions};
 use lapin::{BasicProperties, Channel, ExchangeKind};
 use serde_json::{Map, Value, json};
 use tokio::time::{sleep, timeout};
@@ -47,12 +45,9 @@ pub(crate) async fn try_publishing(
             Err(BrokerError::Amqp(error))
                 if matches!(error.kind(), lapin::ErrorKind::InvalidChannelState(..)) =>
             {
-                let channel = connection.channel().await?;
-                with_timeout(async {
-                    channel.confirm_select(ConfirmSelectOptions::default()).await?;
-                    publish_zeros(&channel, "", size).await?.await.map(drop)
-                })
-                .await
+                let channel = connection.confirming_channel().await?;
+                with_timeout(async { publish_zeros(&channel, "", size).await?.await.map(drop) })
+                    .await
             }
             other => other,
         }
@@ -95,7 +90,7 @@ pub(crate) fn side_queue_probe_name(queue: &str, suffix: &str) -> String {
 }
 
 /// A quorum queue of our own, named so that the policies which we cannot read apply to it.
-struct ProbeQueue<'a> {
+pub(super) struct ProbeQueue<'a> {
     connection: &'a Connection,
     name: &'a str,
     channel: Channel,
@@ -111,20 +106,8 @@ pub(crate) async fn delivery_limit(
     delete_queue(connection, name).await.and(limit)
 }
 
-/// Measures what policies do to a quorum queue of this name within `wait`. The result has the
-/// policy keys that took effect, with `null` for a value that cannot be measured.
-pub(super) async fn effects(
-    connection: &Connection,
-    name: &str,
-    wait: Duration,
-) -> Result<Map<String, Value>, BrokerError> {
-    let probe = ProbeQueue::declare(connection, name, wait).await?;
-    let effects = probe.effects(wait).await;
-    delete_queue(connection, name).await.and(effects)
-}
-
 impl<'a> ProbeQueue<'a> {
-    async fn declare(
+    pub async fn declare(
         connection: &'a Connection,
         name: &'a str,
         used_for: Duration,
@@ -135,12 +118,10 @@ impl<'a> ProbeQueue<'a> {
             ("x-dead-letter-exchange", json!(name)),
         ]));
         declare(connection, name, &settings).await?;
-        let channel = connection.channel().await?;
-        with_timeout(channel.confirm_select(ConfirmSelectOptions::default())).await?;
-        Ok(Self { connection, name, channel })
+        Ok(Self { connection, name, channel: connection.confirming_channel().await? })
     }
 
-    async fn effects(&self, wait: Duration) -> Result<Map<String, Value>, BrokerError> {
+    pub async fn effects(&self, wait: Duration) -> Result<Map<String, Value>, BrokerError> {
         let mut effects = Map::new();
         let mut found = |key: &str, value| effects.insert(key.to_owned(), value);
         if let Some(limit) = self.delivery_limit().await? {

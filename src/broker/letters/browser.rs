@@ -19,16 +19,19 @@ use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions, QueuePurgeOptions};
+use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::broker::connection::connect::{Connection, REPLY_SUCCESS};
+use crate::broker::connection::connect::Connection;
 use crate::broker::consume::hand_back_order::{HandedBack, hand_back_in_order};
 use crate::broker::consume::subscriptions::Subscriptions;
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
 use crate::broker::message::incoming::IncomingMessage;
 use crate::broker::message::values::short_string;
-use crate::broker::queues::topology::{self, ExclusiveQueueOwner, declare_exclusive, get_message};
+use crate::broker::queues::topology::{
+    QueueCounts, count, declare_temporary, delete_queue, get_message,
+};
 
 /// How long a browser waits for another to finish, and how often it checks.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -108,12 +111,22 @@ impl QueueBrowser {
     ) -> Result<Self, BrokerError> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
         let (has_lock, total) = loop {
-            let exclusive = declare_exclusive(&connection, &lock_queue).await?;
+            let locking = declare_temporary(&connection, &lock_queue).await;
+            let has_lock = locking.is_ok();
+            let may_read = match locking {
+                Ok(()) => true,
+                // A queue whose node has just gone down is not found, and cannot be declared either.
+                Err(error) if error.is_locked() || error.is_not_found() => false,
+                // The broker allows us no such queue, so we read without the lock.
+                Err(error) if error.is_access_refused() || error.is_queue_limit() => true,
+                Err(error) => return Err(error),
+            };
             // A reader that was killed, or that takes no lock, counts as a consumer while it has messages.
-            if exclusive != ExclusiveQueueOwner::Another
-                && let (total, 0) = sum_counts(&connection, &queues).await?
+            if may_read
+                && let QueueCounts { ready, consumers: 0 } =
+                    sum_counts(&connection, &queues).await?
             {
-                break (exclusive == ExclusiveQueueOwner::Us, total);
+                break (has_lock, ready.into());
             }
             if Instant::now() >= deadline {
                 connection.close().await;
@@ -153,7 +166,7 @@ impl QueueBrowser {
                 Some(QueueProgress { unread: 1.., .. }) => self.subscribe(index).await?,
                 _ => {
                     let Some(name) = self.queues.get(self.progress.len()) else { break };
-                    let unread = topology::count(&self.connection, name).await?.ready as usize;
+                    let unread = count(&self.connection, name).await?.ready as usize;
                     self.progress.push(QueueProgress {
                         unread,
                         first_subscription: self.subscriptions,
@@ -194,9 +207,7 @@ impl QueueBrowser {
             match timeout(IDLE_TIME, progress.subscriptions.next()).await {
                 Ok(delivery) => break Some(delivery.ok_or(BrokerError::ConsumerEnded)??),
                 Err(_) if Instant::now() >= deadline => return Err(BrokerError::TimedOut),
-                Err(_)
-                    if sum_counts(&self.connection, &self.queues[index..=index]).await?.0 == 0 =>
-                {
+                Err(_) if count(&self.connection, &self.queues[index]).await?.ready == 0 => {
                     // Messages leave the count before they arrive.
                     let last = timeout(10 * IDLE_TIME, progress.subscriptions.next()).await;
                     break last.ok().flatten().transpose()?;
@@ -229,7 +240,6 @@ impl QueueBrowser {
 
     fn hold(&mut self, delivery: Delivery, queue_index: usize, subscription: usize) {
         let delivery_tag = delivery.delivery_tag;
-        // If `lapin` could not have parsed a part of the message, the connection has kept those bytes aside.
         let unparsed = self.connection.take_unparsed(&self.channel, delivery_tag);
         let bodies_that_fit = MAX_WINDOW_BYTES / delivery.data.len().max(1);
         self.next_window = self.next_window.min(bodies_that_fit.max(1));
@@ -268,8 +278,7 @@ impl QueueBrowser {
             }
             return Ok(());
         }
-        // With unacked messages the channel stays a consumer, so the wait can only run out, and is kept
-        // short.
+        // With unacked messages the channel stays a consumer, so the wait can only run out, and is kept short.
         let max_wait = if self.unacked.is_empty() { RESPONSE_TIMEOUT } else { 5 * IDLE_TIME };
         self.await_release(max_wait).await
     }
@@ -278,7 +287,9 @@ impl QueueBrowser {
     /// one until the queue has settled them, or taken them back.
     async fn await_release(&self, max_wait: Duration) -> Result<(), BrokerError> {
         let deadline = Instant::now() + max_wait;
-        while sum_counts(&self.connection, &self.queues).await?.1 > 0 && Instant::now() < deadline {
+        while sum_counts(&self.connection, &self.queues).await?.consumers > 0
+            && Instant::now() < deadline
+        {
             sleep(IDLE_TIME / 20).await;
         }
         Ok(())
@@ -308,16 +319,20 @@ impl QueueBrowser {
         with_timeout(self.channel.close(REPLY_SUCCESS, "closing".into())).await?;
         self.await_release(RESPONSE_TIMEOUT).await?;
         if let Some(lock_queue) = &self.lock_queue {
-            topology::delete_queue(&self.connection, lock_queue).await?;
+            delete_queue(&self.connection, lock_queue).await?;
         }
         self.connection.close().await;
         Ok(())
     }
 }
 
-/// Returns the sums of the queues' ready messages and of their consumers.
-async fn sum_counts(connection: &Connection, queues: &[String]) -> Result<(u64, u32), BrokerError> {
-    let counts = try_join_all(queues.iter().map(|name| topology::count(connection, name))).await?;
-    let messages = counts.iter().map(|queue| u64::from(queue.ready));
-    Ok((messages.sum(), counts.iter().map(|queue| queue.consumers).sum()))
+async fn sum_counts(
+    connection: &Connection,
+    queues: &[String],
+) -> Result<QueueCounts, BrokerError> {
+    let counts = try_join_all(queues.iter().map(|name| count(connection, name))).await?;
+    Ok(QueueCounts {
+        ready: counts.iter().map(|queue| queue.ready).fold(0, u32::saturating_add),
+        consumers: counts.iter().map(|queue| queue.consumers).sum(),
+    })
 }

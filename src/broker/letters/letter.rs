@@ -1,4 +1,4 @@
-//! A letter: a dead letter or a delayed job, with the details that an operator is shown.
+//! A letter, with the details that an operator is shown.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,7 +10,6 @@ use crate::broker::message::values::long_string;
 use crate::broker::publish::outgoing::OutgoingMessage;
 use crate::job::{DeathReason, Message, digest, random_id};
 
-/// The two kinds of letter, which are kept in different queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum LetterKind {
     Dead,
@@ -32,7 +31,6 @@ pub(crate) struct Letter {
     /// A digest of the letter's content. Two letters can have the same fingerprint.
     pub fingerprint: String,
     pub job: Option<String>,
-    /// The job's id.
     pub job_id: Option<String>,
     /// Why the job died or waits: a reason of ours, or the broker's own, such as `delivery_limit`.
     pub reason: String,
@@ -44,25 +42,23 @@ pub(crate) struct Letter {
     /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one.
     pub(super) salt: Option<String>,
     pub(super) incoming: IncomingMessage,
-    /// Identifies the unacked delivery in which this letter was read.
     pub(super) handle: MessageHandle,
 }
 
 impl Letter {
     pub(super) fn dead(mut incoming: IncomingMessage, handle: MessageHandle) -> Self {
-        // This is the latest entry of the broker's `x-death` header, or JSON null if there is none.
-        let death = incoming.headers().deaths()[0].clone();
-        // Dead-lettering replaces the routing key. Unless a header of ours has the original, the broker's entry
-        // does.
+        let last_death = incoming.headers().deaths()[0].clone();
+        // Dead-lettering replaces the routing key. Unless a header of ours has the original, the broker's entry does.
         if incoming.headers().get(header::ROUTING_KEY).is_none()
-            && let Some(first_key) = death["routing-keys"][0].as_str()
+            && let Some(first_key) = last_death["routing-keys"][0].as_str()
             && let Some(message) = Arc::get_mut(&mut incoming.message)
         {
             first_key.clone_into(&mut message.routing_key);
         }
         let (headers, message) = (incoming.headers(), &incoming.message);
         let time = headers.text(header::DIED_AT).or_else(|| {
-            let since = Duration::from_secs(u32::try_from(death["time"].as_u64()?).ok()?.into());
+            let seconds = u32::try_from(last_death["time"].as_u64()?).ok()?;
+            let since = Duration::from_secs(seconds.into());
             Some(humantime::format_rfc3339(SystemTime::UNIX_EPOCH + since).to_string())
         });
         let job = headers.text(header::DEAD_JOB).or_else(|| message.own_headers.job.clone());
@@ -77,7 +73,7 @@ impl Letter {
             letter_id: letter_id(&fingerprint, &salt),
             reason: headers
                 .text(header::REASON)
-                .unwrap_or_else(|| death["reason"].as_str().unwrap_or("unknown").to_owned()),
+                .unwrap_or_else(|| last_death["reason"].as_str().unwrap_or("unknown").to_owned()),
             attempts: headers.count(header::ATTEMPTS),
             kind: LetterKind::Dead,
             fingerprint,
@@ -91,19 +87,8 @@ impl Letter {
         }
     }
 
-    /// `has_place` says that the job is delayed after the sequencer gave it a place.
-    pub(super) fn delayed(
-        mut incoming: IncomingMessage,
-        handle: MessageHandle,
-        has_place: bool,
-    ) -> Self {
-        // Any other job has yet to pass the sequencer, so a place in its headers does not count.
-        if !has_place && let Some(message) = Arc::get_mut(&mut incoming.message) {
-            message.own_headers.place = None;
-        }
+    pub(super) fn delayed(incoming: IncomingMessage, handle: MessageHandle) -> Self {
         let (message, own_headers) = (&incoming.message, &incoming.message.own_headers);
-        // `deferrals` counts this attempt's waits in a delay queue, `unrouted_count` how often no job took the
-        // message, and `defer_replies` how often the handler answered `defer`.
         let reason = if own_headers.deferrals > 0 {
             "waiting"
         } else if own_headers.attempts + own_headers.unrouted_count > 0 {

@@ -1,4 +1,4 @@
-//! Reading *letters* for an operator. A letter is a dead letter or a delayed job.
+//! Reading letters for an operator.
 //!
 //! - `letter`: one letter, and its id.
 //! - `session`: one pass over the letters, which keeps, sends back or removes each.

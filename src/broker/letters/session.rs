@@ -1,5 +1,4 @@
-//! One pass over a queue's letters (its dead letters or its delayed jobs), in which each is kept,
-//! sent back to the queue, or removed.
+//! One pass over a queue's letters, in which each is kept, sent back to the queue, or removed.
 //!
 //! Handing a message back counts towards its queue's delivery limit. So where a dead letter may be
 //! near that limit, a copy goes to the back of the queue in its place. The session then copies all
@@ -64,7 +63,6 @@ impl<'a> LetterSession<'a> {
         kind: LetterKind,
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
-        // A relayed connection survives a message whose properties `lapin` cannot parse.
         let connection = connector.connect(kind.noun(), Transport::Relayed).await?;
         let (lock_queue, mut queues) = match kind {
             LetterKind::Dead => {
@@ -108,22 +106,22 @@ impl<'a> LetterSession<'a> {
         self.delivery_limit = Some(limit);
         // Under so low a limit, one delivery too many could drop a letter, so the browser takes none ahead.
         self.browser.gets_one_by_one = limit < SPARE_DELIVERIES;
-        while let Some((incoming, handle)) = self.browser.next().await? {
+        while let Some((mut incoming, handle)) = self.browser.next().await? {
             if self.kind == LetterKind::Delayed {
-                let has_place = handle.queue_index >= self.first_ordered_index;
-                return Ok(Some(Letter::delayed(incoming, handle, has_place)));
+                if handle.queue_index < self.first_ordered_index {
+                    incoming.forget_place();
+                }
+                return Ok(Some(Letter::delayed(incoming, handle)));
             }
             if u64::from(incoming.headers().delivery_count()) + SPARE_DELIVERIES > limit {
                 self.is_copying = true;
-                // Each message that the browser takes spends a delivery, so it takes only a few batches
-                // ahead.
+                // Each message that the browser takes spends a delivery, so it takes only a few batches ahead.
                 self.browser.max_window = 4 * MAX_BATCH;
             }
             let mut letter = Letter::dead(incoming, handle);
             if self.seen_ids.insert(letter.letter_id.clone()) {
                 return Ok(Some(letter));
             }
-            // An id comes from a letter's content and its salt, a random text in the letters that we wrote.
             if letter.salt.is_some() {
                 // This letter is there twice: a reader was killed between copying and removing it.
                 self.remove(&letter).await?;
@@ -142,8 +140,7 @@ impl<'a> LetterSession<'a> {
     /// broker would not take the copies.
     async fn find_delivery_limit(&self) -> Result<u64, BrokerError> {
         let policies = Policies::read(&self.connector.config).await.unwrap_or(None);
-        // The probe publishes an empty message and rolls it back. Without the policies, copies cannot be
-        // ruled out.
+        // Without the policies, copies cannot be ruled out.
         let can_publish =
             async || probe::try_publishing(&*self.publisher.connection().await?, 0).await;
         if policies.is_none() {
@@ -203,7 +200,7 @@ impl<'a> LetterSession<'a> {
         for (letter, own_headers) in letters.iter().zip(&headers) {
             jobs.push(OutgoingMessage::copy(&letter.incoming, own_headers));
         }
-        // A job that keeps its place bypasses the sequencer. The first job picks the queue for all.
+        // The first job picks the queue for all.
         let sending = self.queue.for_copy(first).send(self.publisher, &jobs, Duration::ZERO);
         let sent =
             timeout(4 * RESPONSE_TIMEOUT, sending).await.unwrap_or(Err(BrokerError::Blocked));
@@ -222,8 +219,7 @@ impl<'a> LetterSession<'a> {
         self.browser.ack(letter.handle).await
     }
 
-    /// Removes all dead letters, unread, and returns their number. A purge works even while a memory or
-    /// disk alarm of the broker blocks publishers.
+    /// Removes all dead letters, unread, and returns their number. A purge works even during an alarm.
     pub async fn purge(&mut self) -> Result<u32, BrokerError> {
         self.browser.purge().await
     }
@@ -267,14 +263,12 @@ fn headers_for_sending_back(letter: &Letter, keeps_place: bool) -> OwnHeaders {
     match letter.kind {
         LetterKind::Dead => OwnHeaders {
             attempts: 0,
-            // This counts the deliveries to replicas that had no job for the message.
             unrouted_count: 0,
             deferrals: 0,
             defer_replies: 0,
             expires: None,
             ..now
         },
-        // With `run_now`, neither the job's `run_at` nor its debounce delays it again.
         LetterKind::Delayed => OwnHeaders { run_now: true, ..now },
     }
 }

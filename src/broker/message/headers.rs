@@ -55,7 +55,6 @@ pub(super) fn is_producer_header(name: &str) -> bool {
     !name.starts_with("leasehold-") && !is_broker_header(name)
 }
 
-/// Reads the headers among a message's properties.
 #[derive(Clone, Copy)]
 pub(crate) struct Headers<'a>(pub &'a BasicProperties);
 

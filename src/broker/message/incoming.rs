@@ -12,7 +12,6 @@ use super::unreadable::{OriginalParts, UnparsedParts};
 use super::values::{self, short_string};
 use crate::job::{Lineage, Message, Origin, OwnHeaders, Place, Properties};
 
-/// Converts AMQP's form of a message to the form that the rest of leasehold uses.
 pub(crate) fn read_message(
     body: Vec<u8>,
     properties: &BasicProperties,
@@ -49,26 +48,22 @@ pub(crate) fn read_message(
         own_headers: OwnHeaders {
             job: headers.text(header::JOB),
             attempts: count(header::ATTEMPTS),
-            // This counts how often a replica had no job type for the message.
             unrouted_count: count(header::UNROUTED),
             deferrals: count(header::DEFERRALS),
             waiting_since: headers
                 .number(header::WAITING_SINCE)
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
             defer_replies: count(header::DEFER_REPLIES),
-            // The sender waits for the result.
             is_awaited: headers.get(header::AWAITED).is_some(),
             due: headers.time(header::DUE),
             expires: headers.time(header::EXPIRES).filter(|_| !was_dead),
             place: headers.number(header::PLACE),
-            // The origin is set for a job that a schedule or a fan-in has sent.
             origin: headers
                 .text(header::ORIGIN)
                 .and_then(|text| Origin::parse(&text))
                 .map(Box::new),
             debounce_number: headers.debounce_number(),
             last_error: headers.text(header::LAST_ERROR),
-            // An operator has ended the job's delay.
             run_now: headers.get(header::RUN_NOW).is_some(),
             traceparent: headers.text(header::TRACEPARENT),
         },
@@ -101,18 +96,14 @@ pub(crate) struct IncomingMessage {
 }
 
 impl IncomingMessage {
-    /// `unparsed` has the bytes that were kept from `lapin`, as it would have ended its connection over them. What
-    /// can be read of them is put back into the delivery.
+    /// What can be read of the `unparsed` parts is put back into the delivery.
     pub fn new(mut delivery: lapin::message::Delivery, unparsed: Option<UnparsedParts>) -> Self {
         let originals = unparsed
             .map(|parts| parts.read_into(&mut delivery.properties, &mut delivery.routing_key))
             .filter(|originals| !originals.parts.is_empty());
+        let message = read_message(delivery.data, &delivery.properties, &delivery.routing_key);
         Self {
-            message: Arc::new(read_message(
-                delivery.data,
-                &delivery.properties,
-                &delivery.routing_key,
-            )),
+            message: Arc::new(message),
             properties: Box::new(delivery.properties),
             assigned_id: None,
             originals: originals.map(Box::new),
@@ -140,9 +131,8 @@ impl IncomingMessage {
         })
     }
 
-    /// Returns the message with this place, for a *local delivery*, by which the sequencer runs a job in its own
-    /// replica instead of forwarding a copy through the broker. It stands for that copy, so it counts as one that is
-    /// not redelivered. It needs no `assigned_id`, as only a remembered job runs locally, and has no `originals`.
+    /// Returns the message for a local delivery. It stands for a forwarded copy, so it counts as one that is not
+    /// redelivered. It needs no `assigned_id`, as only a remembered job runs locally, and has no `originals`.
     pub fn with_place(&self, place: Place) -> Self {
         let routing_key = short_string(&self.message.routing_key);
         let mut message = read_message(self.message.body.clone(), &self.properties, &routing_key);
@@ -154,6 +144,13 @@ impl IncomingMessage {
             originals: None,
             lineage: Box::new(Lineage { is_copy: true, ..self.lineage().clone() }).into(),
             is_redelivered: false,
+        }
+    }
+
+    /// Drops the place in the headers, which means something only in a queue that a sequencer fills.
+    pub fn forget_place(&mut self) {
+        if self.message.own_headers.place.is_some() {
+            Arc::make_mut(&mut self.message).own_headers.place = None;
         }
     }
 

@@ -3,9 +3,6 @@
 //!
 //! Each such part is replaced with a readable *placeholder*. The original bytes are kept, so that a
 //! dead letter can have them back.
-//!
-//! `lapin` would end its connection over such a message. So the *relay*, which sits between `lapin` and its socket,
-//! withholds those bytes and gives `lapin` a *filler* that it can parse, such as empty properties.
 
 use std::collections::HashMap;
 
@@ -63,12 +60,8 @@ pub(crate) struct OriginalParts {
     headers: HashMap<Vec<u8>, Vec<u8>>,
 }
 
-pub(crate) fn is_readable(properties: &[u8]) -> bool {
-    parse_properties(properties).is_ok()
-}
-
 impl UnparsedParts {
-    /// Writes the readable form of each part over the filler that `lapin` was given in its place.
+    /// Writes the readable form of each part over the filler that the relay gave `lapin` in its place.
     pub fn read_into(
         self,
         properties: &mut BasicProperties,

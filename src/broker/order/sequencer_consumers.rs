@@ -1,9 +1,6 @@
-//! The connection of an ordered queue's sequencer, with a consumer of each of its *sources*: the
-//! queue `Q` itself, `Q.waiting` and `Q.parked`. The latter two have the jobs that wait long for their turn, or
-//! behind a halt.
+//! The connection of an ordered queue's sequencer, with a consumer of each of its sources.
 //!
-//! The connection goes through a *relay* between `lapin` and the socket. `lapin` reads all that the broker sends, but
-//! the relay can stop reading.
+//! The connection is relayed, as `lapin` reads all that the broker sends, and the relay can stop reading.
 
 use std::sync::Arc;
 
@@ -46,6 +43,7 @@ impl SequencerConsumers {
     /// Connects, and joins the line for the sequencer's lock. No message is taken until `subscribe`.
     pub(in crate::broker) async fn open(
         connector: &Connector,
+        publisher: &Arc<Publisher>,
         queue: &Arc<WorkQueue>,
     ) -> Result<Self, BrokerError> {
         let connection = Arc::new(connector.connect(&queue.name, Transport::Relayed).await?);
@@ -57,15 +55,14 @@ impl SequencerConsumers {
             consumer(SequencerSource::Waiting).await?,
             consumer(SequencerSource::Parked).await?,
         ];
-        let lock = SequencerLock::wait_in_line(&connection, &queue.name).await?;
+        let lock = SequencerLock::wait_in_line(&connection, publisher, &queue.name).await?;
         Ok(Self { connection, consumers, lock, dead_consumers: 0 })
     }
 
-    pub(in crate::broker) async fn count_others(
-        &mut self,
-        publisher: &Publisher,
-    ) -> Result<OtherConsumers, BrokerError> {
-        let is_only_sequencer = self.lock.try_acquire(publisher).await?;
+    /// Once no other consumer is live, we have the sequencer's lock, so no other sequencer can begin while we
+    /// are connected.
+    pub async fn count_others(&mut self) -> Result<OtherConsumers, BrokerError> {
+        let is_only_sequencer = self.lock.try_acquire().await?;
         let [queue, waiting, _] = &self.consumers;
         let all = queue.count().await?.consumers;
         // Another sequencer may be live, so at least one consumer is reported, which keeps this one from beginning.
@@ -96,7 +93,7 @@ impl SequencerConsumers {
     ) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
         let connection = self.connection.clone();
         let dead = self.dead_consumers;
-        let queue = self.consumers[source as usize].queue_name().to_owned();
+        let queue = self.consumers[source as usize].queue.name.clone();
         async move {
             // The answer comes behind the bodies that have yet to be read, however long those take.
             // Heartbeats find a broker that is really silent.

@@ -6,6 +6,7 @@
 //! that node's consumers held. Every sequencer consumes such a queue, and holds the lock once that
 //! queue has delivered a message to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -31,25 +32,30 @@ pub(crate) fn sequencer_lock_name(queue: &str) -> String {
 pub(super) struct SequencerLock {
     name: String,
     consumer: lapin::Consumer,
+    /// The lock's own connection never publishes, as an alarm would then block it.
+    publisher: Arc<Publisher>,
     is_held: bool,
 }
 
 impl SequencerLock {
-    pub async fn wait_in_line(connection: &Connection, queue: &str) -> Result<Self, BrokerError> {
+    pub async fn wait_in_line(
+        connection: &Connection,
+        publisher: &Arc<Publisher>,
+        queue: &str,
+    ) -> Result<Self, BrokerError> {
         let name = sequencer_lock_name(queue);
         let single = [("x-queue-type", json!("quorum")), ("x-single-active-consumer", json!(true))];
         declare_if_missing(connection, &name, &arguments(single)).await?;
         let consumer = consume_without_acks(&connection.channel().await?, &name).await?;
-        Ok(Self { consumer, name, is_held: false })
+        Ok(Self { consumer, name, publisher: publisher.clone(), is_held: false })
     }
 
-    /// Sends the lock's queue a message, and returns whether it came to us. The message goes
-    /// through `publisher`, and not the lock's connection, as a memory or disk alarm of the broker blocks
-    /// any connection that has published.
-    pub async fn try_acquire(&mut self, publisher: &Publisher) -> Result<bool, BrokerError> {
+    /// Sends the lock's queue a message, and returns whether it came to us.
+    pub async fn try_acquire(&mut self) -> Result<bool, BrokerError> {
         if !self.is_held {
             let default_exchange = "";
-            publisher.publish(default_exchange, &self.name, &[OutgoingMessage::empty()]).await?;
+            let empty = [OutgoingMessage::default()];
+            self.publisher.publish(default_exchange, &self.name, &empty).await?;
             if let Ok(delivery) = timeout(DELIVERY_WAIT, self.consumer.next()).await {
                 delivery.ok_or(BrokerError::ConsumerEnded)??;
                 self.is_held = true;

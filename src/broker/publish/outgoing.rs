@@ -12,7 +12,7 @@ use crate::broker::message::incoming::{IncomingMessage, read_message};
 use crate::broker::message::unreadable::OriginalParts;
 use crate::broker::message::values::{self, integer, long_string, short_string};
 use crate::job::{
-    DeathCause, DeathReason, Lineage, Message, Origin, OwnHeaders, Properties, Publication,
+    DeathCause, DeathReason, Lineage, Message, Origin, OwnHeaders, Place, Properties, Publication,
     random_id,
 };
 
@@ -42,7 +42,7 @@ impl AnswerKind {
 }
 
 /// A job that leasehold itself publishes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct NewJob<'a> {
     pub job: &'a str,
     pub id: &'a str,
@@ -51,7 +51,6 @@ pub(crate) struct NewJob<'a> {
     /// The queue on which the sender waits for the answer.
     pub reply_to: Option<&'a str>,
     pub traceparent: Option<&'a str>,
-    /// Why the job is published, if it is a fan-in's child, a `then` job or a scheduled job.
     pub origin: Option<&'a Origin>,
     /// A follow-up is given its lineage, as its parent may send it more than once.
     pub lineage: Option<&'a Lineage>,
@@ -59,16 +58,7 @@ pub(crate) struct NewJob<'a> {
 
 impl<'a> NewJob<'a> {
     pub fn new(job: &'a str, id: &'a str, payload: &'a str) -> Self {
-        Self {
-            job,
-            id,
-            payload,
-            headers: &[],
-            reply_to: None,
-            traceparent: None,
-            origin: None,
-            lineage: None,
-        }
+        Self { job, id, payload, ..Self::default() }
     }
 
     /// Returns the message as a replica will see it, once it is published to `queue`.
@@ -79,12 +69,11 @@ impl<'a> NewJob<'a> {
     }
 }
 
-/// A message that is ready to publish.
+#[derive(Default)]
 pub(crate) struct OutgoingMessage<'a> {
     pub body: Cow<'a, [u8]>,
     pub properties: BasicProperties,
-    /// A received property that `lapin` cannot parse is replaced with a placeholder. These are the
-    /// original bytes, to send in place of the placeholders. Such a message never runs, so only its dead letter has them.
+    /// A message with placeholders never runs, so only its dead letter has the bytes to send in their place.
     pub originals: Option<&'a OriginalParts>,
     /// Only a message to one of the user's exchanges has this. No queue need take such a message.
     pub own_routing_key: Option<&'a str>,
@@ -124,7 +113,6 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
         (header::EXPIRES, millis(own.expires)),
         (header::PLACE, own.place.map(integer)),
         (header::LAST_ERROR, last_error.as_deref().map(long_string)),
-        // An operator has ended the job's delay, so its `run_at` and its debounce no longer hold it back.
         (header::RUN_NOW, flag(own.run_now)),
         (header::AWAITED, flag(own.is_awaited)),
         (header::ORIGIN, own.origin.as_ref().map(|origin| long_string(&origin.to_string()))),
@@ -151,14 +139,9 @@ impl<'a> OutgoingMessage<'a> {
         Self { body: body.into(), properties, originals: None, own_routing_key: None }
     }
 
-    pub fn empty() -> Self {
-        Self::new(Vec::new(), BasicProperties::default())
-    }
-
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
         let own_headers = OwnHeaders {
             job: Some(job.job.to_owned()),
-            // The result of an awaited job is kept even if the job is not remembered.
             is_awaited: job.reply_to.is_some(),
             due: Some(due),
             origin: job.origin.cloned().map(Box::new),
@@ -205,6 +188,10 @@ impl<'a> OutgoingMessage<'a> {
     pub fn copy(incoming: &'a IncomingMessage, own_headers: &OwnHeaders) -> Self {
         let headers = values::sendable_table(incoming.headers().producer_headers());
         Self::copy_with(incoming, own_headers, headers)
+    }
+
+    pub fn copy_with_place(incoming: &'a IncomingMessage, place: Option<Place>) -> Self {
+        Self::copy(incoming, &OwnHeaders { place, ..incoming.message.own_headers.clone() })
     }
 
     /// Copies a message, and adds our own headers to `headers`. The copy has no `expiration`, which

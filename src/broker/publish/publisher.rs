@@ -3,9 +3,6 @@
 //! `lapin` attaches a message that the broker returns to whichever confirm comes next. So a channel
 //! serves one caller at a time, and any return fails all of that caller's messages. It also means
 //! that a message which makes the broker close its channel harms no other caller.
-//!
-//! A message has `originals` if it must be sent with property bytes that `lapin` cannot write. It goes
-//! through a *relay*, which sits between `lapin` and its socket and puts those bytes in.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,14 +11,14 @@ use std::time::Duration;
 use deadpool::managed::{
     Manager, Metrics, Pool, PoolError, QueueMode, RecycleError, RecycleResult,
 };
-use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
+use lapin::options::BasicPublishOptions;
 use lapin::{Channel, Confirmation};
 use tokio::time::timeout;
 use tracing::warn;
 
 use super::outgoing::OutgoingMessage;
 use crate::broker::connection::connect::{Connection, Connector, Transport};
-use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
+use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::broker::message::values::short_string;
 
 const MAX_CHANNELS: usize = 64;
@@ -59,13 +56,7 @@ impl Manager for ChannelOpener {
 
     async fn create(&self) -> Result<ConfirmingChannel, BrokerError> {
         let connection = self.connection().await?;
-        let opening = async {
-            let channel = connection.channel().await?;
-            with_timeout(channel.confirm_select(ConfirmSelectOptions::default()))
-                .await
-                .map(|()| channel)
-        };
-        match opening.await {
+        match connection.confirming_channel().await {
             Ok(channel) => Ok(ConfirmingChannel { connection, channel, has_confirms_due: false }),
             Err(_) if connection.status().blocked() => Err(BrokerError::Blocked),
             Err(error) => Err(error),
@@ -92,7 +83,7 @@ fn pool(connector: &Arc<Connector>, transport: Transport) -> Pool<ChannelOpener>
 
 pub(crate) struct Publisher {
     direct: Pool<ChannelOpener>,
-    /// These channels are for messages whose properties `lapin` cannot write.
+    /// These channels are for messages with `originals`, which `lapin` cannot write and the relay puts in.
     relayed: Pool<ChannelOpener>,
     /// The largest body that is known to be within the broker's `max_message_size`.
     largest_accepted: AtomicUsize,
@@ -124,37 +115,35 @@ impl Publisher {
         routing_key: &str,
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
-        // The indexes are those of the messages that were refused, as too large or by a full queue.
-        let mut indexes = Vec::new();
+        let mut refused = Vec::new();
         let mut is_queue_full = false;
         let mut limit = usize::MAX;
         let mut start = 0;
         while let Some(first) = messages.get(start) {
             if first.body.len() > limit {
-                indexes.push(start);
+                refused.push(start);
                 start += 1;
                 continue;
             }
             let batch = self.next_batch(&messages[start..]);
             match self.publish_batch(exchange, routing_key, batch).await {
-                Ok(refused) => {
+                Ok(nacked) => {
                     self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
-                    is_queue_full |= !refused.is_empty();
-                    indexes.extend(refused.into_iter().map(|index| start + index));
+                    is_queue_full |= !nacked.is_empty();
+                    refused.extend(nacked.into_iter().map(|index| start + index));
                     start += batch.len();
                 }
                 Err(error) => {
-                    // If the broker has named a lower size limit, go on with that. Any other error
-                    // is final.
+                    // If the broker has named a lower size limit, go on with that. Any other error is final.
                     limit = error.size_limit().filter(|&named| named < limit).ok_or(error)?;
                     self.largest_accepted.fetch_min(limit, Ordering::Relaxed);
                 }
             }
         }
-        match (indexes.is_empty(), is_queue_full) {
+        match (refused.is_empty(), is_queue_full) {
             (true, _) => Ok(()),
-            (false, true) => Err(BrokerError::Refused { indexes }),
-            (false, false) => Err(BrokerError::TooLarge { indexes, limit }),
+            (false, true) => Err(BrokerError::Refused { indexes: refused }),
+            (false, false) => Err(BrokerError::TooLarge { indexes: refused, limit }),
         }
     }
 
@@ -223,14 +212,10 @@ async fn publish_on(
         // Only a publication to a user's exchange has its own routing key, and no queue need take that.
         let mandatory = own_routing_key.is_none();
         let options = BasicPublishOptions { mandatory, ..Default::default() };
+        let exchange = short_string(exchange);
         let routing_key = short_string(own_routing_key.unwrap_or(routing_key));
-        let sending = channel.basic_publish(
-            short_string(exchange),
-            routing_key,
-            options,
-            body,
-            properties.clone(),
-        );
+        let sending =
+            channel.basic_publish(exchange, routing_key, options, body, properties.clone());
         confirms.push(sending.await?);
     }
     let mut refused = Vec::new();

@@ -39,7 +39,6 @@ const PRECISION: u32 = 6;
 /// How long we make do with the levels that there are, once the broker has refused another.
 const QUEUE_LIMIT_PAUSE: Duration = Duration::from_secs(3);
 
-/// The delay queues of one work queue.
 pub(crate) struct DelayQueues {
     queue: String,
     /// How many levels this process has declared.
@@ -195,7 +194,6 @@ impl DelayQueues {
     async fn declare_level(&self, connection: &Connection, level: u32) -> Result<(), BrokerError> {
         let name = level_name(&self.queue, level);
         let below = level.checked_sub(1).map(|below| level_name(&self.queue, below));
-        // These make a quorum queue that keeps an expired message until the next queue has confirmed it.
         let mut settings = at_least_once_arguments();
         settings.extend(arguments([
             ("x-message-ttl", json!(STEP_MS << level)),

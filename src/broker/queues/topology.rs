@@ -11,7 +11,7 @@ use lapin::{Channel, ExchangeKind};
 use serde_json::{Map, Value, json};
 
 use crate::broker::connection::connect::Connection;
-use crate::broker::error::{BrokerError, with_timeout};
+use crate::broker::error::{BrokerError, unless_missing, with_timeout};
 use crate::broker::message::values::{short_string, table_from_json};
 
 /// The arguments of a queue or an exchange, by their full names.
@@ -74,16 +74,6 @@ pub(crate) async fn declare_if_missing(
     declare(connection, name, arguments).await
 }
 
-/// Who has an exclusive queue that we have asked for.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum ExclusiveQueueOwner {
-    Us,
-    /// Another connection has it.
-    Another,
-    /// The broker allows us no such queue, by our permissions or its limit on queues.
-    Nobody,
-}
-
 /// Declares an exclusive queue: only this connection can use it, and it goes with the connection.
 pub(crate) async fn declare_temporary(
     connection: &Connection,
@@ -91,22 +81,6 @@ pub(crate) async fn declare_temporary(
 ) -> Result<(), BrokerError> {
     let classic = arguments([("x-queue-type", json!("classic"))]);
     declare_with(connection, name, QueueDeclareOptions::exclusive(), &classic).await.map(drop)
-}
-
-/// Tries to declare an exclusive queue that serves as a lock, and returns who has it.
-pub(crate) async fn declare_exclusive(
-    connection: &Connection,
-    name: &str,
-) -> Result<ExclusiveQueueOwner, BrokerError> {
-    match declare_temporary(connection, name).await {
-        Ok(()) => Ok(ExclusiveQueueOwner::Us),
-        // A queue whose node has just gone down is not found, and cannot be declared either.
-        Err(error) if error.is_locked() || error.is_not_found() => Ok(ExclusiveQueueOwner::Another),
-        Err(error) if error.is_access_refused() || error.is_queue_limit() => {
-            Ok(ExclusiveQueueOwner::Nobody)
-        }
-        Err(error) => Err(error),
-    }
 }
 
 pub(crate) async fn delete_queue(connection: &Connection, name: &str) -> Result<(), BrokerError> {
@@ -121,15 +95,10 @@ pub(crate) async fn consume_without_acks(
     channel: &Channel,
     queue: &str,
 ) -> Result<lapin::Consumer, BrokerError> {
-    // The empty consumer tag lets the broker choose one.
     let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
-    with_timeout(channel.basic_consume(
-        short_string(queue),
-        short_string(""),
-        options,
-        FieldTable::default(),
-    ))
-    .await
+    // The empty consumer tag lets the broker choose one.
+    let (queue, tag) = (short_string(queue), short_string(""));
+    with_timeout(channel.basic_consume(queue, tag, options, FieldTable::default())).await
 }
 
 /// Takes the queue's first message, if it has one, without subscribing.
@@ -139,13 +108,6 @@ pub(crate) async fn get_message(
 ) -> Result<Option<Delivery>, BrokerError> {
     let getting = channel.basic_get(short_string(queue), BasicGetOptions::default());
     Ok(with_timeout(getting).await?.map(|message| message.delivery))
-}
-
-fn unless_missing<T>(found: Result<T, BrokerError>) -> Result<Option<T>, BrokerError> {
-    match found {
-        Err(error) if error.is_not_found() => Ok(None),
-        found => found.map(Some),
-    }
 }
 
 /// Returns the queue's counts, if it exists.
@@ -182,13 +144,8 @@ pub(crate) async fn declare_exchange(
     arguments: &Arguments,
 ) -> Result<(), BrokerError> {
     let channel = connection.channel().await?;
-    with_timeout(channel.exchange_declare(
-        short_string(name),
-        kind,
-        options,
-        table_from_json(arguments),
-    ))
-    .await
+    let arguments = table_from_json(arguments);
+    with_timeout(channel.exchange_declare(short_string(name), kind, options, arguments)).await
 }
 
 pub(crate) async fn has_exchange(connection: &Connection, name: &str) -> Result<bool, BrokerError> {
@@ -199,7 +156,6 @@ pub(crate) async fn has_exchange(connection: &Connection, name: &str) -> Result<
     unless_missing(found).map(|found| found.is_some())
 }
 
-/// Where a binding leads.
 #[derive(Clone, Copy)]
 pub(crate) enum BindingTarget<'a> {
     Queue(&'a str),

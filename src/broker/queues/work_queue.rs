@@ -1,8 +1,6 @@
 //! A work queue, with its dead letters and its delay queues: declaring them, and publishing to them.
 //!
-//! A work queue is one that holds jobs: a queue `Q` of the config, or one of the queues
-//! `Q.ordered`, `Q.waiting` and `Q.parked` behind an ordered queue. The sequencer forwards jobs to the first,
-//! and moves those that wait long for their turn, or behind a halt, to the other two.
+//! `Q.ordered`, `Q.waiting` and `Q.parked`, behind an ordered queue `Q`, are work queues too.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -51,8 +49,7 @@ pub(crate) struct WorkQueue {
     pub name: String,
     pub dead_queue_name: String,
     pub delays: DelayQueues,
-    /// Whether the queue has delivered a message that `lapin` cannot parse. Its consumers then connect through
-    /// a relay, which withholds such parts from `lapin`.
+    /// Whether the queue has delivered a message that `lapin` cannot parse.
     pub needs_relay: AtomicBool,
     /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
     pub ordered: Option<Arc<WorkQueue>>,
@@ -83,26 +80,20 @@ impl WorkQueue {
 
     /// Describes `Q.ordered`, whether or not the config gives this queue a sequencer.
     pub fn ordered_queue(&self) -> Self {
-        self.sequencer_queue(
-            "ordered",
-            &QueueConfig { kind: self.config.kind, ..QueueConfig::default() },
-        )
+        let config = QueueConfig { kind: self.config.kind, ..QueueConfig::default() };
+        self.sequencer_queue("ordered", &config)
     }
 
-    /// Describes `Q.waiting` or `Q.parked`. These have no delivery limit, as each new sequencer is
-    /// delivered the messages at their front again, for however long the jobs wait.
-    fn for_waiting_jobs(&self, suffix: &str) -> Self {
-        let arguments = [("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT))].into();
-        self.sequencer_queue(suffix, &QueueConfig { arguments, ..QueueConfig::default() })
-    }
-
-    /// The queue that a sequencer's source stands for.
     pub fn for_source(self: &Arc<Self>, source: SequencerSource) -> Arc<Self> {
-        match source {
-            SequencerSource::Queue => self.clone(),
-            SequencerSource::Waiting => self.for_waiting_jobs("waiting").into(),
-            SequencerSource::Parked => self.for_waiting_jobs("parked").into(),
-        }
+        let suffix = match source {
+            SequencerSource::Queue => return self.clone(),
+            SequencerSource::Waiting => "waiting",
+            SequencerSource::Parked => "parked",
+        };
+        // These two have no delivery limit, as each new sequencer is delivered the messages at their
+        // front again, for however long the jobs wait.
+        let arguments = [("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT))].into();
+        self.sequencer_queue(suffix, &QueueConfig { arguments, ..QueueConfig::default() }).into()
     }
 
     /// The queue from which replicas take this queue's jobs.
@@ -124,7 +115,6 @@ impl WorkQueue {
             (CONSUMER_TIMEOUT, json!(ACK_TIMEOUT_MS)),
         ]);
         if self.config.kind == QueueKind::Quorum {
-            // These make it a quorum queue, and one that loses no message on the way to its dead letters.
             all.extend(at_least_once_arguments());
             all.insert("x-delivery-limit".to_owned(), json!(WORK_DELIVERY_LIMIT));
         }

@@ -180,9 +180,7 @@ async fn await_others(
     consumers: &mut SequencerConsumers,
 ) -> Result<Option<(LeaseReply, OtherConsumers)>, SequencerError> {
     let (mut warn_at, mut alone_since) = (Some(Instant::now() + LONG_WAIT), None);
-    while let Some(counted) =
-        with_lease(context, context.shared.broker.count_other_consumers(consumers)).await?
-    {
+    while let Some(counted) = with_lease(context, consumers.count_others()).await? {
         context.status().clear_failure();
         alone_since = (counted.live == 0).then(|| alone_since.unwrap_or_else(Instant::now));
         let are_dead = alone_since.is_some_and(|since| since.elapsed() >= DEAD_CONSUMER_WAIT);

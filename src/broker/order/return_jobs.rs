@@ -1,8 +1,4 @@
-//! Moving jobs between the queues behind an ordered queue, and back once it is no longer ordered.
-//!
-//! Replicas take the jobs of an ordered queue `Q` from `Q.ordered`. The sequencer reads three queues, its
-//! *sources*: `Q` itself, `Q.waiting` for jobs with a long wait for their turn, and `Q.parked` for those
-//! behind a halt.
+//! Moving jobs back from the sequencer's queues, once their queue is no longer ordered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,36 +7,17 @@ use tokio::time::timeout;
 
 use crate::broker::connection::connect::Connector;
 use crate::broker::consume::consumer::Consumer;
-use crate::broker::consume::delivery::Delivery;
 use crate::broker::error::BrokerError;
 use crate::broker::publish::outgoing::OutgoingMessage;
 use crate::broker::publish::publisher::Publisher;
 use crate::broker::queues::topology::{QueueCounts, count};
 use crate::broker::queues::work_queue::WorkQueue;
-use crate::job::{OwnHeaders, Place, SequencerSource};
+use crate::job::SequencerSource;
 
 /// How many messages go back to a queue that is no longer ordered in one step.
 const RETURN_BATCH: usize = 256;
 /// A queue that sends nothing for this long is taken to be empty.
 const IDLE_TIME: Duration = Duration::from_millis(200);
-
-fn copy_with_place(delivery: &Delivery, place: Option<Place>) -> OutgoingMessage<'_> {
-    let own_headers = OwnHeaders { place, ..delivery.message().own_headers.clone() };
-    OutgoingMessage::copy(&delivery.incoming, &own_headers)
-}
-
-/// Publishes copies of `jobs` to the sequencer's queue `to`, or with `None` to `Q.ordered`.
-pub(crate) async fn forward(
-    publisher: &Publisher,
-    queue: &Arc<WorkQueue>,
-    to: Option<SequencerSource>,
-    jobs: &[(Arc<Delivery>, Option<Place>)],
-) -> Result<(), BrokerError> {
-    let target = to.map_or_else(|| queue.consumed().clone(), |source| queue.for_source(source));
-    let copies: Vec<_> =
-        jobs.iter().map(|(delivery, place)| copy_with_place(delivery, *place)).collect();
-    target.send(publisher, &copies, Duration::ZERO).await
-}
 
 /// Moves the jobs in the sequencer's queues back to `queue`, without their places. Returns how many
 /// it has moved, and whether more may come.
@@ -52,7 +29,7 @@ pub(crate) async fn return_jobs(
     let connection = publisher.connection().await?;
     let ordered = Arc::new(queue.ordered_queue());
     // The queues are counted in the order in which a job passes them, so that a job that moves on
-    // meanwhile is still seen. The count first looks for delay queues that only other processes have declared.
+    // meanwhile is still seen.
     let finds_new_delay_queues = true;
     let mut may_have_more = ordered.delays.count(&connection, finds_new_delay_queues).await? > 0;
     let mut moved = 0;
@@ -92,8 +69,10 @@ async fn return_all(
         if deliveries.is_empty() {
             return Ok(moved);
         }
-        let copies: Vec<_> =
-            deliveries.iter().map(|delivery| copy_with_place(delivery, None)).collect();
+        let copies: Vec<_> = deliveries
+            .iter()
+            .map(|delivery| OutgoingMessage::copy_with_place(&delivery.incoming, None))
+            .collect();
         let refused = match queue.send(publisher, &copies, Duration::ZERO).await {
             Err(BrokerError::Refused { indexes }) => indexes,
             sent => sent.map(|()| Vec::new())?,
