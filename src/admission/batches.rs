@@ -7,9 +7,9 @@
 use std::collections::VecDeque;
 
 use super::interface::{Action, GroupId, JobId};
-use super::lines::{EntryState, LineId};
-use super::state::{Admission, OpenGroup, RequestGroup, Stage, TrackedJob};
-use super::tuning::{MAX_BATCH_BYTES, MAX_GROUP_LOCKS};
+use super::lines::LineId;
+use super::state::{Admission, OpenGroup, Stage, TrackedJob};
+use super::tuning::MAX_BATCH_BYTES;
 
 /// Jobs share a batch only if this value is the same for all of them. It includes the line of the job's
 /// limit, because a batch counts once against a limit.
@@ -23,11 +23,10 @@ impl Admission {
     /// Adds waiting jobs to the batch of `first` as followers, oldest first, until the batch is full.
     pub(super) fn gather(&mut self, first: JobId) {
         let leader = &self.jobs[&first];
-        let Some((id, group)) = leader.group.and_then(|id| self.groups.get_key_value(&id)) else {
-            return;
-        };
-        let (id, kind, mut requested_followers) =
-            (*id, batch_kind(leader), group.requested_followers.clone());
+        let Some(id) = leader.group else { return };
+        let Some(group) = self.groups.get(&id) else { return };
+        let (kind, mut requested_followers) =
+            (batch_kind(leader), group.requested_followers.clone());
         // `open_group` counts the batch's locks and its own users of each line, which are no conflict for a
         // job that joins.
         let (mut open_group, mut bytes) = (OpenGroup::default(), 0);
@@ -39,7 +38,7 @@ impl Admission {
         while requested_followers.len() + 1 < size {
             let joins = |job: &&TrackedJob| {
                 let is_free = job.entries.iter().all(|entry| {
-                    let own_users = open_group.users.get(&entry.line).copied().unwrap_or_default();
+                    let own_users = open_group.users_of(entry.line);
                     self.lines[entry.line].is_free_beside(job.age, entry.mode, own_users)
                 });
                 is_free && batch_kind(job) == kind
@@ -49,25 +48,20 @@ impl Admission {
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
             let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
             bytes += job.bytes;
-            if bytes > MAX_BATCH_BYTES || open_group.locks + job.entries.len() >= MAX_GROUP_LOCKS {
+            if bytes > MAX_BATCH_BYTES || !open_group.has_room_for(job) {
                 break;
             }
             open_group.add(job);
             let follower = last.insert(job.age).job;
             requested_followers.push(follower);
-            self.jobs.entry(follower).and_modify(|job| job.group = Some(id));
-            self.set_entry_states(follower, EntryState::Using);
-            self.set_stage(follower, Stage::Following);
+            self.make_follower(follower, id);
         }
         self.groups.entry(id).and_modify(|group| group.requested_followers = requested_followers);
     }
 
     /// Forms a batch of jobs that need nothing of Redis, as a group that makes no lock request.
     pub(super) fn gather_without_redis(&mut self, first: JobId) {
-        self.last_group += 1;
-        let id = self.last_group;
-        self.groups.insert(id, RequestGroup { current: Some(first), ..RequestGroup::default() });
-        self.jobs.entry(first).and_modify(|job| job.group = Some(id));
+        let id = self.begin_group(first);
         self.gather(first);
         self.groups.entry(id).and_modify(|group| {
             group.granted_followers.extend(group.requested_followers.drain(..))

@@ -11,17 +11,15 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
 use super::interface::{Action, CommitResult, GroupId, JobId, Mode, PerJob, RunResult};
 use super::lines::{EntryState, LineId};
 use super::state::{Admission, OpenGroup, RequestGroup, Stage, TrackedJob};
-use super::tuning::{KEEP_FOR, MAX_FOLLOWERS_AHEAD, MAX_GROUP_LOCKS};
+use super::tuning::{KEEP_FOR, MAX_FOLLOWERS_AHEAD};
 
 impl Admission {
     /// Asks Redis for the locks of a job that its lines have admitted, which begins a new group.
     pub(super) fn ask(&mut self, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let Some(job) = self.jobs.get(&id) else { return };
         // For `KEEP_FOR` after a write lock's grant, the replica may take that lock again ahead of other
         // replicas that wait. `keeps` has the indexes of such locks.
         let mut keeps = Vec::new();
@@ -31,13 +29,8 @@ impl Admission {
                 .take_if(|since| entry.mode != Mode::Exclusive || self.now >= *since + KEEP_FOR);
             keeps.extend(kept_since.map(|_| index));
         }
-        self.last_group += 1;
-        let is_batch = job.needs.max_batch_size > 0;
-        let group = *job.group.insert(self.last_group);
-        self.groups.insert(
-            group,
-            RequestGroup { current: Some(id), has_request: true, ..RequestGroup::default() },
-        );
+        let is_batch = job.runs_in_batch();
+        let group = self.begin_group(id);
         self.set_stage(id, Stage::Asking);
         self.actions.push(Action::RequestLocks { group, job: id, keeps });
         if is_batch {
@@ -45,16 +38,32 @@ impl Admission {
         }
     }
 
+    pub(super) fn begin_group(&mut self, first: JobId) -> GroupId {
+        self.last_group += 1;
+        let id = self.last_group;
+        let has_request = self.jobs[&first].needs.needs_redis;
+        let group = RequestGroup { current: Some(first), has_request, ..RequestGroup::default() };
+        self.groups.insert(id, group);
+        self.jobs.entry(first).and_modify(|job| job.group = Some(id));
+        id
+    }
+
+    pub(super) fn make_follower(&mut self, follower: JobId, group: GroupId) {
+        self.jobs.entry(follower).and_modify(|job| job.group = Some(group));
+        self.set_entry_states(follower, EntryState::Using);
+        self.set_stage(follower, Stage::Following);
+    }
+
     /// Redis has put the request in the line of `lock`. `allowed_in` is set if a rate is the cause.
     pub fn told_to_wait(&mut self, group: GroupId, lock: &str, allowed_in: Option<Duration>) {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.allowed_at = allowed_in.map(|wait| self.now + wait);
-        let is_batch = job.needs.max_batch_size > 0;
-        let mut lines = job.entries.iter().map(|entry| entry.line);
+        let is_batch = job.runs_in_batch();
+        let lines = job.entries.iter().map(|entry| entry.line);
         // The lock on the job's id has no line here, so for that lock this is `None`.
         let line = lines.clone().find(|&line| *self.lines[line].name == *lock);
-        lines.by_ref().for_each(|line| self.lines[line].kept_since = None);
+        lines.for_each(|line| self.lines[line].kept_since = None);
         // Redis can move a request to another line. If the job has let others pass there meanwhile, that entry is
         // `Inactive`, and must be `Using` again. Its other entries stay as they are.
         self.set_entry_states_where(id, EntryState::Using, |entry| Some(entry.line) == line);
@@ -74,7 +83,7 @@ impl Admission {
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
             self.lines[entry.line].kept_since.get_or_insert(self.now);
         }
-        let is_batch = job.needs.max_batch_size > 0;
+        let is_batch = job.runs_in_batch();
         self.set_entry_states(id, EntryState::Using);
         if is_batch { self.fill_batch(group, id) } else { self.set_stage(id, Stage::Granted) }
     }
@@ -104,8 +113,7 @@ impl Admission {
             return;
         }
         let until = self.lines[entry.line].kept_since.unwrap_or(self.now) + KEEP_FOR;
-        let open_group =
-            OpenGroup { line: Some(entry.line), until, users: FxHashMap::default(), locks: 0 };
+        let open_group = OpenGroup { line: Some(entry.line), until, ..OpenGroup::default() };
         group.open.insert(open_group).add(job);
         self.advance_group(id);
     }
@@ -134,11 +142,8 @@ impl Admission {
                     break;
                 }
                 open_group.add(job);
-                let follower = job.age.job;
-                group.requested_followers.push(follower);
-                self.jobs.entry(follower).and_modify(|job| job.group = Some(id));
-                self.set_entry_states(follower, EntryState::Using);
-                self.set_stage(follower, Stage::Following);
+                group.requested_followers.push(job.age.job);
+                self.make_follower(job.age.job, id);
             }
             if !group.requested_followers.is_empty() {
                 group.has_followers = true;
@@ -153,13 +158,13 @@ impl Admission {
     fn next_follower(&self, line: LineId, open_group: &OpenGroup) -> Option<&TrackedJob> {
         let job = &self.jobs[&self.lines.get(line)?.first()?.job];
         let is_admitted = job.entries.iter().all(|entry| {
-            let group = open_group.users.get(&entry.line).copied().unwrap_or_default();
-            self.lines[entry.line].admits_beside(job.age, entry.mode, group)
+            let own_users = open_group.users_of(entry.line);
+            self.lines[entry.line].admits_beside(job.age, entry.mode, own_users)
         });
-        let fits = open_group.locks + job.entries.len() < MAX_GROUP_LOCKS;
         // A type is down while its handler, its database or its data is not available.
         let is_down = self.slots.types()[job.needs.job_type].is_down;
-        (job.needs.grouped && is_admitted && fits && !is_down).then_some(job)
+        (job.needs.grouped && is_admitted && open_group.has_room_for(job) && !is_down)
+            .then_some(job)
     }
 
     /// Takes Redis's answer to [`Action::Extend`], which says for each job before the first refused one
@@ -182,7 +187,7 @@ impl Admission {
                 open_group.users.entry(entry.line).and_modify(|users| *users.of(entry.mode) -= 1);
             }
         }
-        if let Some(first) = group.current.filter(|job| self.jobs[job].needs.max_batch_size > 0) {
+        if let Some(first) = group.current.filter(|job| self.jobs[job].runs_in_batch()) {
             self.set_stage(first, Stage::Granted);
         }
         dropped.iter().for_each(|&job| self.dismiss(job, Action::Settle { job }));
@@ -196,7 +201,7 @@ impl Admission {
     pub fn finished(&mut self, results: &[(JobId, RunResult)], may_still_run: bool) {
         let Some(&(first, _)) = results.first() else { return };
         let Some(job) = self.jobs.get(&first) else { return };
-        let (id, is_batch) = (job.group, job.needs.max_batch_size > 0);
+        let (id, is_batch) = (job.group, job.runs_in_batch());
         self.note_run_time(first);
         results.iter().for_each(|&(job, _)| self.set_stage(job, Stage::Finished));
 

@@ -40,18 +40,12 @@ impl Admission {
         }
         self.windows[queue].close(self.now);
         self.actions.push(Action::Resize { queue, window: 0 });
-        for id in self.waiting_jobs_with(|job| job.queue == queue) {
+        for id in self.waiting_jobs(|job| job.queue == queue) {
             self.leave_group(id);
             if self.jobs[&id].stage != Stage::Settling {
                 self.enqueue(id);
             }
         }
-    }
-
-    fn waiting_jobs_with(&self, is_wanted: impl Fn(&TrackedJob) -> bool) -> Vec<JobId> {
-        let mut waiting = self.waiting_jobs();
-        waiting.retain(|id| is_wanted(&self.jobs[id]));
-        waiting
     }
 
     /// Whether a delivery of this size can be taken. If it cannot, the caller must hand it back.
@@ -80,20 +74,11 @@ impl Admission {
         let job = TrackedJob {
             queue,
             bytes,
-            // A resize replaces the queue's window. This number says in which of those windows the delivery counts.
             window: self.windows[queue].add(bytes),
-            is_set_aside: false,
             delivered_at: self.now,
             age: Age { since: self.now, job: id },
-            needs: Needs::default(),
-            entries: Vec::new(),
-            stage: Stage::Delivered,
             stage_since: self.now,
-            group: None,
-            times_yielded: 0,
-            wants_locks_since: None,
-            // Redis may later say when the job's rate limit allows it to start.
-            allowed_at: None,
+            ..TrackedJob::default()
         };
         self.jobs.insert(id, job);
     }
@@ -166,7 +151,7 @@ impl Admission {
             .slots
             .change(job_type, |type_state| std::mem::replace(&mut type_state.is_down, !is_up));
         if !is_up && !was_down {
-            for id in self.waiting_jobs_with(|job| job.needs.job_type == job_type) {
+            for id in self.waiting_jobs(|job| job.needs.job_type == job_type) {
                 self.leave_group(id);
                 if self.jobs[&id].stage == Stage::Granted {
                     self.enqueue(id);
@@ -177,7 +162,7 @@ impl Admission {
 
     pub fn set_redis_up(&mut self, is_up: bool) {
         if std::mem::replace(&mut self.redis_is_down, !is_up) && is_up {
-            let waiting = self.waiting_jobs_with(|job| job.stage == Stage::AwaitingRedis);
+            let waiting = self.waiting_jobs(|job| job.stage == Stage::AwaitingRedis);
             waiting.into_iter().for_each(|id| self.enqueue(id));
         }
     }
@@ -221,7 +206,7 @@ impl Admission {
         // only a few times, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
-        let (asks_redis, is_batch) = (job.needs.needs_redis, job.needs.max_batch_size > 0);
+        let (asks_redis, is_batch) = (job.needs.needs_redis, job.runs_in_batch());
         self.set_entry_states(id, EntryState::Queued);
         match self.blocker(id) {
             Some(line) => self.set_stage(id, Stage::Blocked(line)),
@@ -263,7 +248,7 @@ impl Admission {
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
         let mut jobs = PerJob::from([id]);
-        if let Some(group) = group.filter(|_| job.needs.max_batch_size > 0) {
+        if let Some(group) = group.filter(|_| job.runs_in_batch()) {
             jobs.extend(self.start_rest_of_batch(group));
         }
         self.set_stage(id, Stage::Running);

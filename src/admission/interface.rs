@@ -17,7 +17,7 @@ pub(crate) type JobId = u64;
 pub(crate) type GroupId = u64;
 
 /// Orders jobs by age, the oldest first. A deferred job keeps its age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Age {
     pub since: Time,
     pub job: JobId,

@@ -5,18 +5,19 @@
 //! how fast a line or a job type moves, from which waits are estimated.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::interface::{Action, Age, GroupId, JobId, Needs, Time};
 use super::lines::{EntryState, LineEntry, LineId, Lines, Users};
 use super::slots::Slots;
+use super::tuning::MAX_GROUP_LOCKS;
 use super::window::Window;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Stage {
     /// The job's needs are not known yet.
+    #[default]
     Delivered,
     /// The job waits in this line.
     Blocked(LineId),
@@ -50,7 +51,7 @@ impl Stage {
     }
 }
 
-/// What admission knows of one job.
+#[derive(Default)]
 pub(super) struct TrackedJob {
     pub queue: usize,
     pub bytes: usize,
@@ -73,6 +74,12 @@ pub(super) struct TrackedJob {
     pub wants_locks_since: Option<Time>,
     /// When the job's rate limit allows it to start, if Redis has said so.
     pub allowed_at: Option<Time>,
+}
+
+impl TrackedJob {
+    pub fn runs_in_batch(&self) -> bool {
+        self.needs.max_batch_size > 0
+    }
 }
 
 /// The jobs that run under one request to Redis, in the order in which they move through it.
@@ -110,20 +117,24 @@ pub(super) struct OpenGroup {
     pub until: Time,
     /// The group's own part of each line's users.
     pub users: FxHashMap<LineId, Users>,
-    /// How many locks the group has, including one for each job's id.
-    pub locks: usize,
+    pub jobs: usize,
 }
 
 impl OpenGroup {
     pub fn add(&mut self, job: &TrackedJob) {
-        self.locks += 1;
+        self.jobs += 1;
         for entry in &job.entries {
-            let users = self.users.entry(entry.line).or_insert_with(|| {
-                self.locks += 1;
-                Default::default()
-            });
-            *users.of(entry.mode) += 1;
+            *self.users.entry(entry.line).or_default().of(entry.mode) += 1;
         }
+    }
+
+    pub fn users_of(&self, line: LineId) -> Users {
+        self.users.get(&line).copied().unwrap_or_default()
+    }
+
+    /// Whether the group stays within its bound on locks if `job` joins. Each job also locks its id.
+    pub fn has_room_for(&self, job: &TrackedJob) -> bool {
+        self.jobs + self.users.len() + job.entries.len() < MAX_GROUP_LOCKS
     }
 }
 
@@ -270,15 +281,11 @@ impl Admission {
         job.entries.drain(..).for_each(|entry| self.lines.leave(entry, self.now));
     }
 
-    /// Ends a job's part in lines and slots. It counts in its window until it is settled.
-    pub(super) fn retire(&mut self, id: JobId) {
+    /// Ends a job's part in lines and slots, and gives the dispatcher the action that disposes of its delivery. The
+    /// job counts in its window until it is settled.
+    pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
         self.set_stage(id, Stage::Settling);
         self.leave_lines(id);
-    }
-
-    /// Retires a job, and gives the dispatcher the action that disposes of its delivery.
-    pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
-        self.retire(id);
         self.actions.push(action);
     }
 
@@ -290,20 +297,16 @@ impl Admission {
             job_type.pace.note_move(now);
             // `starts` decides how many jobs may take their keys before a slot is free.
             // Batches do not count, as those that were gathered ahead of their slots would be small.
-            job_type.starts += usize::from(job.group.is_some() && job.needs.max_batch_size == 0);
+            job_type.starts += usize::from(job.group.is_some() && !job.runs_in_batch());
         });
     }
 
     /// Counts a run that has just ended towards the moving mean of its type's run time, with a weight of 1/8.
     pub(super) fn note_run_time(&mut self, id: JobId) {
         let job = &self.jobs[&id];
-        let time = self.time_in_stage(job);
+        let time = self.now - job.stage_since;
         self.slots.change(job.needs.job_type, |job_type| {
             job_type.run_time = Some(job_type.run_time.map_or(time, |mean| (mean * 7 + time) / 8));
         });
-    }
-
-    pub(super) fn time_in_stage(&self, job: &TrackedJob) -> Duration {
-        self.now - job.stage_since
     }
 }

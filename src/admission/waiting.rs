@@ -55,9 +55,9 @@ impl Admission {
         Demand { slots: self.slots.of_queue(queue), has_idle_slot }
     }
 
-    /// The jobs that have not started, oldest first.
-    pub(super) fn waiting_jobs(&self) -> Vec<JobId> {
-        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting());
+    /// The wanted ones among the jobs that have not started, oldest first.
+    pub(super) fn waiting_jobs(&self, is_wanted: impl Fn(&TrackedJob) -> bool) -> Vec<JobId> {
+        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting() && is_wanted(job));
         let mut ages: Vec<Age> = waiting.map(|job| job.age).collect();
         ages.sort_unstable();
         ages.into_iter().map(|age| age.job).collect()
@@ -65,7 +65,7 @@ impl Admission {
 
     /// Runs at each tick. It lets jobs yield, narrows windows, and defers the jobs that should wait in the broker.
     pub(super) fn review_waiting_jobs(&mut self) {
-        let waiting = self.waiting_jobs();
+        let waiting = self.waiting_jobs(|_| true);
         for &job in &waiting {
             self.yield_if_holding_up(job);
             self.advance_lines();
@@ -112,7 +112,7 @@ impl Admission {
             Stage::Blocked(line) => Some(line),
             Stage::InRedis(line) => line,
             // The job's type or handler is at its own bound or down, or the job waits for a batch.
-            Stage::Eligible if self.slots.is_full(job_type) || job.needs.max_batch_size > 0 => None,
+            Stage::Eligible if self.slots.is_full(job_type) || job.runs_in_batch() => None,
             _ => return,
         };
         let holds_up = |entry: &&LineEntry| {
@@ -184,7 +184,7 @@ impl Admission {
         let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
             (Some(time), _) => time.saturating_sub(self.now),
             (None, Some(pace)) => pace.expected_wait(rank, self.now),
-            (None, None) => self.time_in_stage(job),
+            (None, None) => self.now - job.stage_since,
         };
         is_in_the_way && self.now - job.delivered_at >= job.needs.max_wait
             || !is_spared && policy.long_wait.is_some_and(|long| expected() >= long)

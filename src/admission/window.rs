@@ -236,9 +236,7 @@ impl Window {
         self.size_for_speed = if settled > slots { per_depth } else { 0 };
         // The largest size fades while jobs flow, so that one large body does not keep the window narrow.
         if settled > 0 && self.size > 0 {
-            self.largest_recent_body = self
-                .largest_recent_body
-                .map(|largest_recent_body| largest_recent_body - largest_recent_body / 32);
+            self.largest_recent_body = self.largest_recent_body.map(|size| size - size / 32);
         }
         if settled + self.held > 0 {
             self.used_at = now;

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::Client;
 use super::lock::this_process;
 use crate::error::{Error, ErrorKind};
-use crate::store::{Author, Commit, CommitAnswer, HistoryWrite, SingleLock, StateChange};
+use crate::store::{ChangeAuthor, Commit, CommitAnswer, HistoryWrite, SingleLock, StateChange};
 
 /// Redis keeps proof of a commit for longer than this, so an answer of "lease lost" that arrives in
 /// time means that nothing was written.
@@ -96,7 +96,7 @@ impl Client {
         // A job's `history` is how many changes of each key it keeps. A client cannot know which job a key belongs
         // to, so it takes the largest, and `if_kept` adds only to a history that exists already.
         if let Some(keep @ 1..) = self.config().jobs.values().map(|job| job.history).max() {
-            let author = Author { job: "(client)", id: this_process(), fence };
+            let author = ChangeAuthor { job: "(client)", id: this_process(), fence };
             let write = |(key, change): (&String, &StateChange)| {
                 HistoryWrite::new(key, &change.value, change.expiry, author, keep)
             };

@@ -17,18 +17,14 @@ impl Store {
     /// Reads a message's marks: for each session, whether it ran the message with no other job beside
     /// it.
     pub async fn read_marks(&self, fingerprint: &str) -> Result<HashMap<String, bool>, StoreError> {
-        self.query(redis::pipe().hgetall(self.marks_key(fingerprint))).await.map(|(marks,)| marks)
+        self.query_one(redis::pipe().hgetall(self.marks_key(fingerprint))).await
     }
 
     pub async fn mark(&self, fingerprint: &str, alone: bool) -> Result<(), StoreError> {
         let key = self.marks_key(fingerprint);
-        self.query(
-            redis::pipe()
-                .atomic()
-                .hset(&key, self.session_id(), alone)
-                .expire(&key, MARK_LIFE_SECONDS),
-        )
-        .await
+        let mut write = redis::pipe();
+        write.atomic().hset(&key, self.session_id(), alone);
+        self.query(write.expire(&key, MARK_LIFE_SECONDS)).await
     }
 
     pub async fn clear_marks(&self, fingerprint: &str) -> Result<(), StoreError> {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use jiff::Timestamp;
 use redis::aio::MultiplexedConnection;
 use redis::{FromRedisValue, Script, ScriptInvocation};
 use serde::Serialize;
@@ -16,7 +17,7 @@ use super::error::StoreError;
 use super::script::call::ScriptCall;
 use super::script::reply::{AnswerKind, decode};
 use super::session::health::Health;
-use super::session::{Session, SessionRole};
+use super::session::{NO_STATE, Session, SessionRole};
 use crate::config::{Config, RedisConfig};
 use crate::job::Place;
 
@@ -75,7 +76,8 @@ impl Store {
     /// Asks Redis's replicas to confirm all writes so far: at once if `is_urgent`, and otherwise within
     /// some milliseconds.
     pub fn want_confirmation(&self, is_urgent: bool) {
-        self.0.session.want_check(is_urgent);
+        let checks = &self.0.session.checks;
+        if is_urgent { &checks.wanted_now } else { &checks.wanted_soon }.notify_one();
     }
 
     /// Waits until Redis's replicas have every write that Redis has answered so far.
@@ -179,10 +181,7 @@ impl Store {
         let session = &self.0.session;
         let mut call = ScriptCall::new(&session.prefix);
         call.operation(&Operation { op, owner: "", fields });
-        // `state_bound` is the most bytes of state that a grant may carry, and this call asks for no grant. The empty
-        // list says that it has no lines of waiting requests to advance.
-        let state_bound = 0;
-        let result = session.call(call.finish(&[]), state_bound, awaits_replicas).await?;
+        let result = session.call(call.finish(&[]), NO_STATE, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
         let answer = result.reply.answers.into_iter().next().unwrap_or_default();
         // `unreplicated` is set if Redis's replicas did not confirm the call. `record` has the result.
@@ -201,14 +200,27 @@ impl Store {
         Ok(commands.query_async(&mut self.connection()?).await?)
     }
 
-    /// Reads all members of one of the namespace's sorted sets.
-    pub(super) async fn members(&self, set: &str) -> Result<Vec<String>, StoreError> {
-        self.query(redis::pipe().zrange(self.key(set), 0, -1)).await.map(|(members,)| members)
+    /// Runs a pipeline that has one command.
+    pub(super) async fn query_one<T: FromRedisValue>(
+        &self,
+        command: &redis::Pipeline,
+    ) -> Result<T, StoreError> {
+        self.query(command).await.map(|(answer,)| answer)
     }
 
-    /// Reads Redis's clock, which all expiry follows, in Unix milliseconds.
+    /// Reads all members of one of the namespace's sorted sets.
+    pub(super) async fn members(&self, set: &str) -> Result<Vec<String>, StoreError> {
+        self.query_one(redis::pipe().zrange(self.key(set), 0, -1)).await
+    }
+
+    /// Reads Redis's clock, which all replicas and all expiry go by.
+    pub async fn now(&self) -> Result<Timestamp, StoreError> {
+        let (seconds, micros): (i64, i32) = self.query_one(redis::pipe().cmd("TIME")).await?;
+        Timestamp::new(seconds, micros.saturating_mul(1000))
+            .map_err(|cause| StoreError::Malformed(cause.to_string()))
+    }
+
     pub(super) async fn now_ms(&self) -> Result<u64, StoreError> {
-        let ((seconds, micros),): ((u64, u64),) = self.query(redis::pipe().cmd("TIME")).await?;
-        Ok(seconds * 1000 + micros / 1000)
+        Ok(self.now().await?.as_millisecond() as u64)
     }
 }

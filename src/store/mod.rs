@@ -65,4 +65,4 @@ pub(crate) use records::record::{Outputs, record_name, record_name_with_result};
 pub(crate) use schedules::TickStatus;
 pub(crate) use session::SessionRole;
 pub(crate) use session::server::ServerSettings;
-pub(crate) use state::history::{Author, HistoryWrite, PastChange};
+pub(crate) use state::history::{ChangeAuthor, HistoryWrite, PastChange};

@@ -10,7 +10,7 @@ use crate::store::error::StoreError;
 #[derive(Clone, Default)]
 pub(in crate::store) struct ReplicationCheck {
     /// Checks are numbered in the order in which they begin.
-    pub(super) number: u64,
+    pub number: u64,
     /// The number of servers that have the check's write, the primary included.
     pub copies: u32,
     /// The check waited for at least one replica.
@@ -24,18 +24,11 @@ pub(in crate::store) struct ReplicationCheck {
 pub(in crate::store) struct ReplicationChecks {
     pub latest: watch::Sender<ReplicationCheck>,
     /// The number of checks that have begun.
-    pub(super) begun: Mutex<u64>,
+    pub begun: Mutex<u64>,
     /// Until this time the primary has no replica to wait for.
-    pub(super) alone_until: Mutex<Option<Instant>>,
+    pub alone_until: Mutex<Option<Instant>>,
     /// This asks for a check at once.
-    pub(super) wanted_now: Notify,
+    pub wanted_now: Notify,
     /// This asks for a check within some milliseconds, so that several writes can share it.
-    pub(super) wanted_soon: Notify,
-}
-
-impl ReplicationChecks {
-    /// A new connection may lead to another primary, which has replicas.
-    pub fn forget_connection(&self) {
-        *self.alone_until.lock() = None;
-    }
+    pub wanted_soon: Notify,
 }

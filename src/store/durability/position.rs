@@ -7,34 +7,21 @@
 //! A session *joins* on each new connection: it learns the current epoch, and the last token that Redis has kept of
 //! each epoch that the session knew. A write is *confirmed* once Redis's replicas have it.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 /// A session asks about at most this many ended epochs. A job waits through far fewer.
 const MAX_ENDED_EPOCHS: usize = 16;
 
 /// A point in a namespace's history. Each call to Redis has a later position than all calls before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(from = "(u64, u64)", into = "(u64, u64)")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub(crate) struct Position {
     pub(in crate::store) epoch: u64,
     pub(in crate::store) token: u64,
 }
 
-impl From<(u64, u64)> for Position {
-    fn from((epoch, token): (u64, u64)) -> Self {
-        Self { epoch, token }
-    }
-}
-
-impl From<Position> for (u64, u64) {
-    fn from(position: Position) -> Self {
-        (position.epoch, position.token)
-    }
-}
-
 /// What the answer to every call says of the namespace.
 #[derive(Clone, Debug, Default, Deserialize)]
-pub(in crate::store) struct Summary {
+pub(in crate::store) struct NamespaceSummary {
     pub position: Position,
     /// The fleet's latest commit.
     pub commit: Position,
@@ -116,7 +103,11 @@ impl Durability {
     }
 
     /// Takes in the answer to a join, which has a last token for each of `known_epochs`.
-    pub(in crate::store) fn note_join(&mut self, summary: &Summary, last_tokens: Vec<u64>) {
+    pub(in crate::store) fn note_join(
+        &mut self,
+        summary: &NamespaceSummary,
+        last_tokens: Vec<u64>,
+    ) {
         let epoch = summary.position.epoch;
         let known = self.known_epochs().into_iter().zip(last_tokens);
         self.ended_epochs = known.filter(|&(known, _)| known != epoch).collect();
@@ -128,7 +119,7 @@ impl Durability {
 
     /// Takes in the summary of a reply. A reply from an earlier epoch can come late, and says nothing
     /// of the current one.
-    pub(in crate::store) fn note_answer(&mut self, summary: &Summary) {
+    pub(in crate::store) fn note_answer(&mut self, summary: &NamespaceSummary) {
         if summary.position.epoch == self.seen.epoch && summary.position.token >= self.seen.token {
             self.seen = summary.position;
             self.loss = Some(summary.loss.clone()).filter(|cause| !cause.is_empty());
@@ -136,7 +127,7 @@ impl Durability {
     }
 
     /// Notes that Redis's replicas have all writes up to an answer.
-    pub(in crate::store) fn note_confirmation(&mut self, summary: &Summary) {
+    pub(in crate::store) fn note_confirmation(&mut self, summary: &NamespaceSummary) {
         if summary.position.epoch != self.seen.epoch || summary.position.token <= self.confirmed {
             return;
         }
@@ -153,9 +144,9 @@ mod tests {
     use super::Replication::{Confirmed, Pending, Undone};
     use super::*;
 
-    fn answer(epoch: u64, token: u64) -> Summary {
+    fn answer(epoch: u64, token: u64) -> NamespaceSummary {
         let position = Position { epoch, token };
-        Summary { position, commit: position, has_state: true, loss: String::new() }
+        NamespaceSummary { position, commit: position, has_state: true, loss: String::new() }
     }
 
     fn of(durability: &Durability, epoch: u64, tokens: [u64; 3]) -> [Replication; 3] {
@@ -183,7 +174,7 @@ mod tests {
         durability.note_join(&answer(10, 11), vec![0]);
         durability.note_confirmation(&answer(10, 20));
 
-        let emptied = Summary { loss: "it is empty".to_owned(), ..answer(50, 51) };
+        let emptied = NamespaceSummary { loss: "it is empty".to_owned(), ..answer(50, 51) };
         durability.note_join(&emptied, vec![0, 0]);
         durability.note_confirmation(&emptied);
 

@@ -12,7 +12,7 @@ use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::checks::ReplicationCheck;
-use super::position::Summary;
+use super::position::NamespaceSummary;
 use crate::config::WaitForReplicas;
 use crate::store::error::{FORMAT, StoreError};
 use crate::store::script::REPLICATION;
@@ -28,9 +28,9 @@ const CHECK_SPACING: Duration = Duration::from_millis(10);
 
 /// What `replication.lua` returns.
 #[derive(serde::Deserialize)]
-struct Replicas {
+struct ReplicaCounts {
     /// The position of the check's write, and what Redis knows of its last commit and of any loss.
-    summary: Summary,
+    summary: NamespaceSummary,
     /// How many replicas are connected, online or not.
     listed: u32,
     online: u32,
@@ -47,10 +47,6 @@ impl Session {
             || self.checks.alone_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
-    pub fn want_check(&self, is_urgent: bool) {
-        if is_urgent { &self.checks.wanted_now } else { &self.checks.wanted_soon }.notify_one();
-    }
-
     /// Waits until the replicas have all that was answered before this call, on the connection `serial`.
     /// Each connection to the primary has a new serial, and this fails once that connection is given up.
     pub async fn await_replicas(&self, serial: Option<u64>) -> Result<(), StoreError> {
@@ -58,8 +54,7 @@ impl Session {
             return Ok(());
         }
         let (begun, mut latest) = (*self.checks.begun.lock(), self.checks.latest.subscribe());
-        let is_urgent = true;
-        self.want_check(is_urgent);
+        self.checks.wanted_now.notify_one();
         let check = async {
             latest.wait_for(|check| check.number > begun).await.map(|check| check.clone())
         };
@@ -105,16 +100,13 @@ impl Session {
             }
             let is_alone = wanted == 0 && (replicas.listed == 0 || !waits);
             *self.checks.alone_until.lock() = is_alone.then(|| began + ALONE_FOR);
-            let is_short = shortfall.is_some();
-            self.end_check(ReplicationCheck {
-                number,
-                copies: 1 + confirmed,
-                has_replicas: wanted > 0,
-                shortfall,
-            });
+            self.note_shortfall(shortfall.clone());
+            let (copies, has_replicas) = (1 + confirmed, wanted > 0);
+            let check = ReplicationCheck { number, copies, has_replicas, shortfall };
+            self.checks.latest.send_replace(check);
 
             may_expect_fewer = replicas.is_missing_for_long && self.is_still_primary(node).await;
-            if !is_short {
+            if confirmed >= wanted {
                 self.until_check_is_due(began).await;
             }
         }
@@ -142,31 +134,26 @@ impl Session {
         *begun
     }
 
-    fn end_check(&self, check: ReplicationCheck) {
-        self.note_shortfall(check.shortfall.clone());
-        self.checks.latest.send_replace(check);
-    }
-
     async fn write_for_check(
         &self,
         connection: &mut MultiplexedConnection,
         may_expect_fewer: bool,
         waits: bool,
-    ) -> Result<Replicas, StoreError> {
+    ) -> Result<ReplicaCounts, StoreError> {
         let epoch = self.durability.borrow().epoch();
         let mut script = self.script(&REPLICATION);
         // `FORMAT` is the version of the keys' layout. Redis notes the longest lease, to know for how long it must
         // grant nothing if it forgets its locks.
         let longest_lease = self.longest_lease.load(Ordering::Relaxed);
         script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer, waits));
-        let replicas: Replicas = decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
+        let replicas: ReplicaCounts = decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
         // The write is confirmed only by the WAIT that follows.
         let is_confirmed = false;
         self.note_answer(&replicas.summary, is_confirmed);
         Ok(replicas)
     }
 
-    fn shortfall(&self, replicas: &Replicas, confirmed: u32, wanted: u32) -> StoreError {
+    fn shortfall(&self, replicas: &ReplicaCounts, confirmed: u32, wanted: u32) -> StoreError {
         StoreError::Unavailable(if !self.is_auto() {
             format!(
                 "only {confirmed} of redis.wait_for_replicas = {wanted} replicas confirm its writes"

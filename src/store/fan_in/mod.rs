@@ -89,8 +89,7 @@ impl Store {
         let mut script = self.script(&SCRIPT);
         script.key(self.key("expiries")).key(self.key(format_args!("children:{name}")));
         script.arg(operation).arg(milliseconds(LIFE)).arg(arguments);
-        let mut connection = self.connection()?;
-        let answer = script.invoke_async(&mut connection).await?;
+        let answer = script.invoke_async(&mut self.connection()?).await?;
         // A child is acked once it is counted, so the count must outlast a failover as its commit does.
         self.await_replicas().await.map(|()| answer)
     }
@@ -162,8 +161,8 @@ impl Store {
         let key = self.key(format_args!("children:{name}"));
         let mut endings: Vec<Option<String>> = Vec::with_capacity(count);
         for page in Vec::from_iter(0..count).chunks(ENDINGS_PER_READ) {
-            let (read,): (Vec<_>,) =
-                self.query(redis::pipe().cmd("HMGET").arg(&key).arg(page)).await?;
+            let read: Vec<_> =
+                self.query_one(redis::pipe().cmd("HMGET").arg(&key).arg(page)).await?;
             endings.extend(read);
         }
         Ok(endings.into_iter().collect())
@@ -173,9 +172,8 @@ impl Store {
     pub async fn fan_in_progress(&self, parent: &str) -> Result<Option<FanInProgress>, StoreError> {
         const OUTCOMES: [&str; 4] = ["done", "dead", "cancelled", "superseded"];
         let parent = self.key(format_args!("parent:{parent}"));
-        let (Some(key),): (Option<String>,) = self.query(redis::pipe().get(parent)).await? else {
-            return Ok(None);
-        };
+        let key: Option<String> = self.query_one(redis::pipe().get(parent)).await?;
+        let Some(key) = key else { return Ok(None) };
         let mut read = redis::pipe();
         read.hmget(&key, &["count", "ended", "finished"]).hmget(&key, &OUTCOMES);
         let ([children, ended, finished], counts): ([Option<u64>; 3], Vec<Option<u64>>) =

@@ -43,8 +43,7 @@ pub(crate) enum ControlChange<'a> {
         job: &'a str,
         id: &'a str,
     },
-    /// This changes only the version of the controls, which makes the replicas look for *questions*: an operator's
-    /// requests, stored in Redis, for what each replica holds of a job or a lock.
+    /// This changes only the version of the controls, which makes the replicas look for questions.
     AnnounceQuestion,
 }
 
@@ -112,19 +111,16 @@ impl Store {
             let (job, id) = split_label(&label);
             Cancel { job: job.to_owned(), id: id.to_owned(), age_ms: cancel_age(now, expires) }
         };
-        Ok(ActiveControls {
-            paused,
-            cancels,
-            latest_cancels: latest.into_iter().map(cancel).collect(),
-        })
+        let latest_cancels = latest.into_iter().map(cancel).collect();
+        Ok(ActiveControls { paused, cancels, latest_cancels })
     }
 
     /// For each label, which is a job's name and id, returns how many milliseconds ago that job was cancelled, if
     /// it is cancelled.
     pub async fn cancel_ages(&self, labels: &[String]) -> Result<Vec<Option<u64>>, StoreError> {
-        let now = self.now_ms().await?;
-        let (expiries,): (Vec<Option<f64>>,) =
-            self.query(redis::pipe().cmd("ZMSCORE").arg(self.key("cancelled")).arg(labels)).await?;
+        let (now, cancelled) = (self.now_ms().await?, self.key("cancelled"));
+        let expiries: Vec<Option<f64>> =
+            self.query_one(redis::pipe().cmd("ZMSCORE").arg(cancelled).arg(labels)).await?;
         let age = |expires: f64| (expires as u64 > now).then(|| cancel_age(now, expires));
         Ok(expiries.into_iter().map(|expires| age(expires?)).collect())
     }

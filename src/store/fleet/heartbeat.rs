@@ -58,14 +58,10 @@ impl Store {
         known: &str,
     ) -> Result<Option<Controls>, StoreError> {
         let session = self.session_id();
-        let keys = [
-            self.key("replicas"),
-            self.report_key(session),
-            self.key("paused"),
-            self.key("cancelled"),
-        ];
         let mut script = self.script(&HEARTBEAT);
-        script.key(&keys).arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
+        script.key(self.key("replicas")).key(self.report_key(session));
+        script.key(self.key("paused")).key(self.key("cancelled"));
+        script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
         script.arg(self.heard_member()).arg(milliseconds(LOST_FOR));
         let sent = Instant::now();
         let controls: Option<_> = script.invoke_async(&mut self.connection()?).await?;
@@ -83,6 +79,6 @@ impl Store {
     }
 
     pub async fn is_reporting(&self, session: &str) -> Result<bool, StoreError> {
-        self.query(redis::pipe().exists(self.report_key(session))).await.map(|(exists,)| exists)
+        self.query_one(redis::pipe().exists(self.report_key(session))).await
     }
 }

@@ -91,7 +91,7 @@ impl Store {
         question: &Question,
     ) -> Result<HashMap<String, ReplicaAnswer>, StoreError> {
         let key = self.key(format_args!("answers:{}", question.id));
-        let (texts,): (HashMap<String, String>,) = self.query(redis::pipe().hgetall(key)).await?;
+        let texts: HashMap<String, String> = self.query_one(redis::pipe().hgetall(key)).await?;
         let read =
             |(session, text): (_, String)| Some((session, serde_json::from_str(&text).ok()?));
         Ok(texts.into_iter().filter_map(read).collect())

@@ -23,12 +23,12 @@ pub(crate) struct LostReplica {
 
 impl Store {
     pub async fn lost_replicas(&self) -> Result<Vec<LostReplica>, StoreError> {
-        let now = self.now_ms().await?;
+        let (now, heard) = (self.now_ms().await?, self.key("heard"));
         // `heard` scores each replica's id and name by the time of its last report, and forgets a replica
         // after `LOST_FOR`.
         let [from, to] = [LOST_FOR, LOST_AFTER].map(|span| now - milliseconds(span));
-        let (silent,): (Vec<(String, f64)>,) =
-            self.query(redis::pipe().zrangebyscore_withscores(self.key("heard"), from, to)).await?;
+        let silent: Vec<(String, f64)> =
+            self.query_one(redis::pipe().zrangebyscore_withscores(heard, from, to)).await?;
         let lost = |(member, heard): &(String, f64)| {
             let (id, name) = split_label(member);
             LostReplica { id: id.to_owned(), name: name.to_owned(), silent_ms: now - *heard as u64 }
@@ -43,8 +43,8 @@ impl Store {
             return Ok(Vec::new());
         }
         let keys: Vec<_> = sessions.iter().map(|session| self.report_key(session)).collect();
-        let (texts,): (Vec<Option<Vec<u8>>>,) =
-            self.query(redis::pipe().cmd("MGET").arg(keys)).await?;
+        let texts: Vec<Option<Vec<u8>>> =
+            self.query_one(redis::pipe().cmd("MGET").arg(keys)).await?;
         let reports = texts.iter().flatten().map(|text| serde_json::from_slice(text));
         let mut reports: Vec<Report> = reports
             .collect::<Result<_, _>>()

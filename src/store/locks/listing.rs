@@ -141,14 +141,8 @@ impl ListedLock {
             }
             let shared = if self.kind == LockKind::Limit { "limit" } else { "read" };
             let mode = if writes { "write" } else { shared };
-            self.waiters.push(ListedRequest {
-                job,
-                id,
-                mode,
-                age_ms,
-                fence: None,
-                session: session.to_owned(),
-            });
+            let session = session.to_owned();
+            self.waiters.push(ListedRequest { job, id, mode, age_ms, fence: None, session });
         }
     }
 }

@@ -10,6 +10,7 @@ use super::event::{CommitAnswer, LockEvent};
 use super::request::LockRequest;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
+use crate::store::session::NO_STATE;
 
 /// A lock request that waits for its grant, and then holds the lease. Dropping this releases the
 /// request.
@@ -26,9 +27,7 @@ pub(crate) struct SingleLock {
 
 impl Store {
     pub fn single_lock(&self, request: LockRequest) -> SingleLock {
-        // A single lock is granted no state.
-        let max_state_bytes = 0;
-        let client = Some(self.lock_client(max_state_bytes));
+        let client = Some(self.lock_client(NO_STATE));
         SingleLock { client, request: request.into(), id: 0, is_asked: false, gone_by: None }
     }
 }
@@ -52,10 +51,8 @@ impl SingleLock {
         loop {
             if let Some(client) = self.client.as_mut().filter(|_| !self.is_asked) {
                 (self.id, self.is_asked) = (self.id + 1, true);
-                // A worker lists here the indexes of write locks that it was granted a moment ago, and may take again
-                // ahead of their waiters. A single lock always waits its turn.
-                let locks_taken_ahead_of_waiters = Vec::new();
-                client.acquire(self.id, self.request.clone(), locks_taken_ahead_of_waiters);
+                let kept_locks = Vec::new();
+                client.acquire(self.id, self.request.clone(), kept_locks);
             }
             let mut status = None;
             for event in self.next().await {

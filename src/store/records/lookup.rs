@@ -11,7 +11,7 @@ use crate::store::handle::Store;
 use crate::store::locks::request::LockRequest;
 
 /// A record with its times, which both count from the Unix epoch.
-pub(crate) struct Record {
+pub(crate) struct DatedRecord {
     pub outputs: Outputs,
     /// The job's fencing token, which is the time of its grant in microseconds.
     pub token: u64,
@@ -20,18 +20,17 @@ pub(crate) struct Record {
 
 impl Store {
     /// Reads a record with its times. Redis keeps it under `stored_name`, which is a shortened form of `name`.
-    pub async fn read_dated_record(&self, name: &str) -> Result<Option<Record>, StoreError> {
+    pub async fn read_dated_record(&self, name: &str) -> Result<Option<DatedRecord>, StoreError> {
         let mut found: Vec<StoredValue> =
             self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
         let Some(StoredValue { text, expires, .. }) = found.pop() else { return Ok(None) };
         // A record's text begins with its token, and a space parts that from the outputs.
         let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();
-        Ok(Some(Record {
+        let expires = expires.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Ok(Some(DatedRecord {
             outputs: Outputs::from_record(&text)?,
             token: String::from_utf8_lossy(stamp).parse().unwrap_or_default(),
-            expires: expires
-                .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
-                .unwrap_or_default(),
+            expires: expires.unwrap_or_default(),
         }))
     }
 

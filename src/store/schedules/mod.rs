@@ -32,13 +32,6 @@ impl Store {
         self.key(format_args!("schedule:{name}:{}", digest(&[cron.as_bytes(), zone.as_bytes()])))
     }
 
-    /// Reads Redis's clock, which is the one clock that all replicas go by.
-    pub async fn now(&self) -> Result<Timestamp, StoreError> {
-        let ((seconds, micros),): ((i64, i32),) = self.query(redis::pipe().cmd("TIME")).await?;
-        Timestamp::new(seconds, micros.saturating_mul(1000))
-            .map_err(|cause| StoreError::Malformed(cause.to_string()))
-    }
-
     async fn run_schedule_script(
         &self,
         operation: &str,
@@ -87,7 +80,7 @@ impl Store {
         schedule: &ScheduleConfig,
     ) -> Result<Option<Timestamp>, StoreError> {
         let key = self.schedule_key(name, schedule);
-        let (last,): (Option<i64>,) = self.query(redis::pipe().hget(key, "last")).await?;
+        let last: Option<i64> = self.query_one(redis::pipe().hget(key, "last")).await?;
         Ok(last.and_then(|last| Timestamp::from_second(last).ok()))
     }
 }

@@ -113,7 +113,7 @@ function context.lease_end(lease)
 end
 
 -- Returns what a session must know of the namespace's data, for a call whose token is `position`. Rust reads it as
--- a `Summary`.
+-- a `NamespaceSummary`.
 function context.summary(position)
   local last_commit = { tonumber(meta.commit_epoch) or 0, tonumber(meta.commit) or 0 }
   return { { tonumber(meta.epoch), position }, last_commit, meta.has_state ~= false, meta.loss or "" }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 use serde_bytes::ByteBuf;
 use serde_json::value::RawValue;
 
-use crate::store::durability::position::Summary;
+use crate::store::durability::position::NamespaceSummary;
 use crate::store::error::StoreError;
 
 /// Converts a duration to the milliseconds that scripts take, rounding up.
@@ -32,7 +32,7 @@ pub(in crate::store) enum AnswerKind {
     Partial,
     /// The keys' state has `size` bytes, which is more than the caller allows. The request has ended.
     Oversized,
-    /// Redis grants nothing now; the reply's `granting` says why.
+    /// Redis grants nothing now; the reply's `table_status` says why.
     Closed,
     /// A renewal has found that the request still holds its locks.
     Held,
@@ -78,6 +78,17 @@ pub(in crate::store) struct ScriptAnswer {
     pub followers: Vec<ScriptAnswer>,
 }
 
+/// The answers that the lists of uncontended commits and grants stand for.
+impl ScriptAnswer {
+    pub fn committed() -> Self {
+        Self { is: AnswerKind::Committed, ..Self::default() }
+    }
+
+    pub fn granted(token: u64, state: Vec<StoredState>) -> Self {
+        Self { is: AnswerKind::Granted, token, state, ..Self::default() }
+    }
+}
+
 /// What `call.lua` returns.
 #[derive(Debug, Deserialize)]
 pub(in crate::store) struct ScriptReply {
@@ -96,22 +107,22 @@ pub(in crate::store) struct ScriptReply {
     pub unfinished: Vec<String>,
     /// The deliveries that got no receipt, as a redelivery has taken over from them.
     pub taken_holders: Vec<String>,
-    pub granting: Granting,
+    pub table_status: LockTableStatus,
     /// The namespace's position after the call, the fleet's latest commit, and any loss of data.
-    pub summary: Summary,
+    pub summary: NamespaceSummary,
 }
 
 /// Whether the lock table grants new requests, or why not.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(in crate::store) enum Granting {
+pub(in crate::store) enum LockTableStatus {
     Open,
     Full,
     Paused,
     Migrating,
 }
 
-impl Granting {
+impl LockTableStatus {
     pub fn trouble(self) -> Option<StoreError> {
         match self {
             Self::Open => None,

@@ -95,10 +95,8 @@ impl Node {
                     client_key: key.into(),
                 }),
             };
-            Client::build_with_tls(
-                info(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })?,
-                certificates,
-            )?
+            let address = ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None };
+            Client::build_with_tls(info(address)?, certificates)?
         } else {
             Client::open(info(ConnectionAddr::Tcp(host, port))?)?
         };
@@ -261,9 +259,7 @@ impl Messages {
     pub async fn next(&mut self) -> Result<Vec<u8>, StoreError> {
         while let Some(PushInfo { kind, mut data }) = self.0.recv().await {
             match (kind, data.pop()) {
-                (PushKind::SMessage, Some(Value::BulkString(message))) => {
-                    return Ok(message);
-                }
+                (PushKind::SMessage, Some(Value::BulkString(message))) => return Ok(message),
                 (PushKind::Disconnection | PushKind::SUnsubscribe, _) => break,
                 _ => {}
             }
@@ -292,13 +288,9 @@ impl<'a> Sentinels<'a> {
         }
         let mut failure = unavailable("redis.sentinel.url is empty");
         for url in self.config.url.iter() {
-            let node = Node::new(
-                url,
-                address_of(url, SENTINEL_PORT),
-                url.host(),
-                self.config.read_password()?,
-                self.tls,
-            )?;
+            let (address, password) =
+                (address_of(url, SENTINEL_PORT), self.config.read_password()?);
+            let node = Node::new(url, address, url.host(), password, self.tls)?;
             let asked = async {
                 self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_TIMEOUT).await?).await
             };
@@ -321,11 +313,9 @@ impl<'a> Sentinels<'a> {
 
     async fn ask(&mut self, mut connection: MultiplexedConnection) -> Result<Address, StoreError> {
         let name = &self.config.name;
-        let address: Option<Address> = redis::cmd("SENTINEL")
-            .arg("GET-MASTER-ADDR-BY-NAME")
-            .arg(name)
-            .query_async(&mut connection)
-            .await?;
+        let mut command = redis::cmd("SENTINEL");
+        command.arg("GET-MASTER-ADDR-BY-NAME").arg(name);
+        let address: Option<Address> = command.query_async(&mut connection).await?;
         self.connection = Some(connection);
         address.ok_or_else(|| {
             unavailable(format_args!(

@@ -3,7 +3,7 @@
 use redis::aio::MultiplexedConnection;
 
 use crate::store::error::StoreError;
-use crate::store::script::reply::Granting;
+use crate::store::script::reply::LockTableStatus;
 
 #[derive(Clone)]
 pub(in crate::store) enum Health {
@@ -15,7 +15,7 @@ pub(in crate::store) enum Health {
         serial: u64,
         /// Whether the lock table grants new requests. It does not while Redis is full, may have forgotten locks,
         /// or is being migrated.
-        granting: Granting,
+        table_status: LockTableStatus,
         /// This is set while too few of Redis's replicas confirm its writes.
         shortfall: Option<StoreError>,
     },
@@ -23,7 +23,7 @@ pub(in crate::store) enum Health {
 
 impl Health {
     pub fn is_up(&self) -> bool {
-        matches!(self, Self::Connected { granting: Granting::Open, shortfall: None, .. })
+        matches!(self, Self::Connected { table_status: LockTableStatus::Open, shortfall: None, .. })
     }
 
     pub fn has_shortfall(&self) -> bool {
@@ -33,7 +33,9 @@ impl Health {
     /// Returns why Redis grants nothing, or why its grants would be of no use.
     pub fn trouble(&self) -> Option<StoreError> {
         match self {
-            Self::Connected { granting, shortfall, .. } => granting.trouble().or(shortfall.clone()),
+            Self::Connected { table_status, shortfall, .. } => {
+                table_status.trouble().or(shortfall.clone())
+            }
             _ => self.connection().err(),
         }
     }

@@ -6,39 +6,32 @@ use std::sync::atomic::Ordering;
 
 use redis::aio::MultiplexedConnection;
 
-use super::{Session, SessionRole};
-use crate::store::durability::position::Position;
+use super::{NO_STATE, Session, SessionRole};
 use crate::store::error::{FORMAT, StoreError};
 use crate::store::script::JOIN;
 use crate::store::script::reply::decode;
 
+/// What a session tells `join.lua`, which describes each field.
+#[derive(serde::Serialize)]
+struct JoiningSession {
+    seen: (u64, u64),
+    commit: (u64, u64),
+    has_state: bool,
+    epochs: Vec<u64>,
+    longest_lease: u64,
+    is_replica: bool,
+    is_durable: bool,
+}
+
 impl Session {
-    /// Runs `join.lua`, which finds out whether Redis still has all that this session has seen.
     pub(super) async fn join(
         &self,
         connection: &mut MultiplexedConnection,
     ) -> Result<(), StoreError> {
-        #[derive(serde::Serialize)]
-        struct Caller {
-            /// The latest position that this session has seen.
-            seen: Position,
-            /// The latest commit that is confirmed. Redis has lost data if it lacks this.
-            commit: Position,
-            /// A confirmed commit has set state in the namespace, so a loss of data may have taken state.
-            has_state: bool,
-            /// The epochs whose last tokens the script returns, which tell what writes have survived.
-            epochs: Vec<u64>,
-            /// If Redis may have forgotten locks, it grants none until a lease of this many ms has ended.
-            longest_lease: u64,
-            /// The caller is a replica of the fleet, and not a client such as a command.
-            is_replica: bool,
-            is_durable: bool,
-        }
-
         let known = self.durability.borrow().clone();
-        let caller = Caller {
-            seen: known.seen,
-            commit: known.commit,
+        let caller = JoiningSession {
+            seen: (known.seen.epoch, known.seen.token),
+            commit: (known.commit.epoch, known.commit.token),
             has_state: known.has_state(),
             epochs: known.known_epochs(),
             longest_lease: self.longest_lease.load(Ordering::Relaxed),
@@ -46,13 +39,8 @@ impl Session {
             is_durable: is_durable(connection).await?,
         };
         let mut script = self.script(&JOIN);
-        // `FORMAT` is the version of the layout of our Redis keys. `join.lua` takes the same first three arguments as
-        // the main script, where `state_bound` caps the state in a grant. A join asks for no grant, so 0 is a filler.
-        let state_bound = 0;
-        script
-            .arg((FORMAT, &self.id, state_bound))
-            .arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
-        // `migrated_at` is the token at which the namespace was migrated from the older layout, or 0.
+        script.arg((FORMAT, &self.id, NO_STATE));
+        script.arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
         let (summary, last_tokens, migrated_at) =
             decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
         self.migrated_at.store(migrated_at, Ordering::Relaxed);

@@ -35,19 +35,21 @@ use crate::backoff::Backoff;
 use crate::config::{Config, RedisConfig};
 use crate::job::{digest, random_id};
 use crate::store::durability::checks::ReplicationChecks;
-use crate::store::durability::position::{Durability, Summary};
+use crate::store::durability::position::{Durability, NamespaceSummary};
 use crate::store::error::{FORMAT, StoreError};
 use crate::store::receipts::updates::SessionReceipts;
 use crate::store::script::MAIN;
 use crate::store::script::call::ScriptCall;
-use crate::store::script::reply::{Granting, ScriptAnswer, ScriptReply, decode, milliseconds};
+use crate::store::script::reply::{
+    LockTableStatus, ScriptAnswer, ScriptReply, decode, milliseconds,
+};
 
 /// An idle connection, and Sentinel, are checked this often.
 pub(super) const POLL_PERIOD: Duration = Duration::from_millis(500);
 /// A reply of more bytes than this takes a millisecond or more to decode, so another thread decodes it.
 const MAX_INLINE_REPLY: usize = 256 << 10;
-/// The `state_bound` of an idle call, which asks for no grant.
-const NO_STATE: usize = 0;
+/// The `state_bound` of a call that asks for no state.
+pub(super) const NO_STATE: usize = 0;
 const SESSION_ID_LENGTH: usize = 12;
 
 /// The kind of process that has the session.
@@ -63,13 +65,6 @@ pub(super) struct CallResult {
     pub reply: ScriptReply,
     /// This is set if too few of Redis's replicas have confirmed the call, so its answers do not count.
     pub unreplicated: Option<StoreError>,
-}
-
-impl CallResult {
-    /// Why Redis grants nothing now, or else why this call's answers do not count.
-    pub fn trouble(&self) -> Option<StoreError> {
-        self.reply.granting.trouble().or_else(|| self.unreplicated.clone())
-    }
 }
 
 pub(super) struct Session {
@@ -181,20 +176,22 @@ impl Session {
         let (node, mut connection) = finder.find(&self.config, &self.meta_key()).await?;
         permissions::check(&mut connection, &self.prefix).await?;
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
-        self.checks.forget_connection();
+        // The new connection may lead to another primary, which has replicas.
+        *self.checks.alone_until.lock() = None;
         // The join finds out whether Redis still has all that it had, and creates or migrates the namespace.
         self.join(&mut connection).await?;
         self.repair_receipts(&mut connection).await?;
-        // `granting` says whether Redis grants keys, or is full, paused or migrating.
-        let granting = self.send(&mut connection, self.idle_call(), NO_STATE).await?.granting;
+        // `table_status` says whether Redis grants keys, or is full, paused or migrating.
+        let table_status =
+            self.send(&mut connection, self.idle_call(), NO_STATE).await?.table_status;
         self.health.send_replace(Health::Connected {
             connection,
             serial,
-            granting,
+            table_status,
             shortfall: None,
         });
         info!(host = node.address.0, port = node.address.1, "connected to Redis");
-        if let Some(trouble) = granting.trouble() {
+        if let Some(trouble) = table_status.trouble() {
             warn_of(&trouble);
         }
         Ok((node, subscription))
@@ -231,7 +228,7 @@ impl Session {
             // Each call takes a migration one step further.
             let is_migrating = matches!(
                 *self.health.borrow(),
-                Health::Connected { granting: Granting::Migrating, .. }
+                Health::Connected { table_status: LockTableStatus::Migrating, .. }
             );
             if !is_migrating {
                 sleep(POLL_PERIOD).await;
@@ -264,9 +261,10 @@ impl Session {
         drop(calling);
         self.health.send_if_modified(|health| match (&sent, health) {
             (_, health) if health.serial() != serial => false,
-            (Ok(reply), Health::Connected { granting, .. }) => {
-                let is_changed = std::mem::replace(granting, reply.granting) != reply.granting;
-                if is_changed && let Some(trouble) = reply.granting.trouble() {
+            (Ok(reply), Health::Connected { table_status, .. }) => {
+                let is_changed =
+                    std::mem::replace(table_status, reply.table_status) != reply.table_status;
+                if is_changed && let Some(trouble) = reply.table_status.trouble() {
                     warn_of(&trouble);
                 }
                 is_changed
@@ -309,7 +307,7 @@ impl Session {
 
     /// Updates the durability from a reply's summary. Watchers, such as the witness, wake only if there is a change in
     /// whether data is lost or in whether a confirmed commit has ever set a key's state, and not for a new position.
-    pub fn note_answer(&self, summary: &Summary, is_confirmed: bool) {
+    pub fn note_answer(&self, summary: &NamespaceSummary, is_confirmed: bool) {
         self.durability.send_if_modified(|durability| {
             let before = (durability.is_lost(), durability.has_state());
             durability.note_answer(summary);
@@ -371,9 +369,8 @@ impl Session {
             if let Ok((host, port)) = sentinels.primary().await
                 && (&host, port) != (&node.address.0, node.address.1)
             {
-                return Err(StoreError::Unavailable(format!(
-                    "Sentinel has made {host}:{port} the primary"
-                )));
+                let change = format!("Sentinel has made {host}:{port} the primary");
+                return Err(StoreError::Unavailable(change));
             }
         }
     }

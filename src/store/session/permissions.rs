@@ -12,7 +12,7 @@ static PERMISSIONS: LazyLock<Script> =
     LazyLock::new(|| Script::new(include_str!("permissions.lua")));
 
 /// Lists the commands, the kinds of key and the channels that the user may not use.
-async fn forbidden(
+pub(super) async fn forbidden(
     connection: &mut MultiplexedConnection,
     prefix: &str,
 ) -> Result<(Vec<String>, Vec<String>, Vec<String>), StoreError> {
@@ -22,24 +22,8 @@ async fn forbidden(
     Ok(script.arg(command_words()).invoke_async(connection).await?)
 }
 
-/// If the user may not publish on our channels, returns the problem and the command that fixes it. The
-/// problem only makes things slower.
-pub(in crate::store) async fn check_channels(
-    connection: &mut MultiplexedConnection,
-    prefix: &str,
-) -> Result<Option<String>, StoreError> {
-    let (.., channels) = forbidden(connection, prefix).await?;
-    Ok((!channels.is_empty()).then(|| {
-        format!(
-            "its user may not publish on the channels {}…, so waiting jobs and `state watch` must poll; \
-             run: redis-cli ACL SETUSER <user> +spublish +ssubscribe '&{prefix}*'",
-            channels.join("… and ")
-        )
-    }))
-}
-
 /// Fails if commands or keys are forbidden.
-pub(in crate::store) async fn check(
+pub(super) async fn check(
     connection: &mut MultiplexedConnection,
     prefix: &str,
 ) -> Result<(), StoreError> {

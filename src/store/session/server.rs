@@ -31,17 +31,25 @@ impl Store {
         self.0.session.until(|health| health.connection().is_ok()).await;
     }
 
-    /// If Redis's user may not publish on our pub/sub channels, returns a text that says how to fix that.
+    /// If Redis's user may not publish on our channels, returns the problem and the command that fixes it. The
+    /// problem only makes things slower.
     pub async fn check_channels(&self) -> Result<Option<String>, StoreError> {
-        // The key with an empty name is the namespace's prefix.
-        permissions::check_channels(&mut self.connection()?, &self.key("")).await
+        let prefix = &self.0.session.prefix;
+        let (.., channels) = permissions::forbidden(&mut self.connection()?, prefix).await?;
+        Ok((!channels.is_empty()).then(|| {
+            format!(
+                "its user may not publish on the channels {}…, so waiting jobs and `state watch` must poll; \
+                 run: redis-cli ACL SETUSER <user> +spublish +ssubscribe '&{prefix}*'",
+                channels.join("… and ")
+            )
+        }))
     }
 
     /// Reads INFO where it can, as hosted services often forbid CONFIG.
     pub async fn server_settings(&self) -> Result<ServerSettings, StoreError> {
-        let (info,): (InfoDict,) = self.query(redis::pipe().cmd("INFO")).await?;
-        let config: Result<(HashMap<String, String>,), _> =
-            self.query(redis::pipe().cmd("CONFIG").arg("GET").arg("appendfsync")).await;
+        let info: InfoDict = self.query_one(redis::pipe().cmd("INFO")).await?;
+        let config: Result<HashMap<String, String>, _> =
+            self.query_one(redis::pipe().cmd("CONFIG").arg("GET").arg("appendfsync")).await;
         let number = |key| info.get::<u64>(key).unwrap_or(0);
         let has_failed = |key| info.get::<String>(key).is_some_and(|status| status == "err");
         Ok(ServerSettings {
@@ -49,7 +57,7 @@ impl Store {
             eviction: info.get("maxmemory_policy"),
             is_full: (1..=number("used_memory")).contains(&number("maxmemory")),
             appends: info.get::<u8>("aof_enabled").map(|enabled| enabled == 1),
-            fsync: config.ok().and_then(|(mut config,)| config.remove("appendfsync")),
+            fsync: config.ok().and_then(|mut config| config.remove("appendfsync")),
             cannot_save: has_failed("aof_last_write_status")
                 || has_failed("rdb_last_bgsave_status"),
             replicas: number("connected_slaves"),

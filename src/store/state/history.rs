@@ -22,7 +22,7 @@ pub(crate) struct HistoryWrite {
 
 /// The job that makes a change.
 #[derive(Clone, Copy)]
-pub(crate) struct Author<'a> {
+pub(crate) struct ChangeAuthor<'a> {
     pub job: &'a str,
     pub id: &'a str,
     pub fence: u64,
@@ -44,7 +44,7 @@ impl HistoryWrite {
         key: &str,
         value: &RawValue,
         expiry: Option<Duration>,
-        author: Author,
+        author: ChangeAuthor,
         keep: u32,
     ) -> Self {
         let (job, id) = (author.job.to_owned(), author.id.to_owned());

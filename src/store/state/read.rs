@@ -41,13 +41,12 @@ impl Store {
         let start = self.state_key("");
         let pattern: String =
             start.chars().chain(prefix.chars()).flat_map(escape).chain(['*']).collect();
-        let common = start.len();
         let (mut keys, mut cursor) = (BTreeSet::new(), 0);
         loop {
             let mut scan = redis::pipe();
             scan.cmd("SCAN").arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
-            let ((next, page),): ((u64, Vec<String>),) = self.query(&scan).await?;
-            keys.extend(page.iter().filter_map(|key| key.get(common..)).map(str::to_owned));
+            let (next, page): (u64, Vec<String>) = self.query_one(&scan).await?;
+            keys.extend(page.iter().filter_map(|key| key.get(start.len()..)).map(str::to_owned));
             if next == 0 {
                 return Ok(keys);
             }
@@ -59,8 +58,8 @@ impl Store {
     pub async fn history(&self, key: &str, most: u32) -> Result<Vec<PastChange>, StoreError> {
         let Some(last) = most.checked_sub(1) else { return Ok(Vec::new()) };
         let list = self.key(format_args!("history:{key}"));
-        let (texts,): (Vec<String>,) =
-            self.query(redis::pipe().lrange(list, 0, last as isize)).await?;
+        let texts: Vec<String> =
+            self.query_one(redis::pipe().lrange(list, 0, last as isize)).await?;
         let read = |text: &String| {
             let (milliseconds, json) = text.split_once(' ')?;
             let milliseconds = milliseconds.parse().ok().filter(|&time| time < TIME_LIMIT_MS)?;

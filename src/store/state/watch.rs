@@ -23,7 +23,7 @@ use crate::store::session::connect::{Messages, PrimaryFinder, Subscription};
 const WATCH_POLL: Duration = Duration::from_secs(1);
 
 /// A watch on one key, which gives the key's state and then each new value.
-pub(crate) struct Watch {
+pub(crate) struct StateWatch {
     store: Store,
     key: String,
     finder: PrimaryFinder,
@@ -36,8 +36,8 @@ pub(crate) struct Watch {
 }
 
 impl Store {
-    pub fn watch_state(&self, key: &str) -> Watch {
-        Watch {
+    pub fn watch_state(&self, key: &str) -> StateWatch {
+        StateWatch {
             store: self.clone(),
             key: key.to_owned(),
             finder: PrimaryFinder::default(),
@@ -48,7 +48,7 @@ impl Store {
     }
 }
 
-impl Watch {
+impl StateWatch {
     /// Waits for the next value. The wait outlasts an outage, but then gives only the latest of the
     /// changes made meanwhile.
     pub async fn next(&mut self) -> Result<Box<RawValue>, StoreError> {

@@ -11,7 +11,7 @@ use crate::job::Keys;
 use crate::store::locks::commit::{Commit, DoneJob, StateChange};
 use crate::store::locks::request::{LockRequest, Records};
 use crate::store::script::call::ScriptCall;
-use crate::store::script::call::commit::Holder;
+use crate::store::script::call::commit::GrantedRequest;
 use crate::store::script::reply::ScriptAnswer;
 use crate::store::{self};
 
@@ -174,7 +174,13 @@ impl TestOperation {
                 };
                 let (token, versions) = (grant.token, &grant.versions);
                 script_call.commit(
-                    &Holder { owner, request: &lock_request, token, versions, is_group: *is_group },
+                    &GrantedRequest {
+                        owner,
+                        request: &lock_request,
+                        token,
+                        versions,
+                        is_group: *is_group,
+                    },
                     &commit,
                 );
             }

@@ -19,7 +19,7 @@ use crate::store::order::sequencing::{
     LeaseReply, MessageMove, PlaceStatus, Step, StepMessage, StepReply,
 };
 use crate::store::script::call::ScriptCall;
-use crate::store::script::call::commit::Holder;
+use crate::store::script::call::commit::GrantedRequest;
 use crate::store::script::reply::{AnswerKind, ScriptReply, decode};
 
 const QUEUE: &str = "shop";
@@ -229,8 +229,13 @@ impl OrderedQueue {
             place: Some(place),
         };
         let commit = Commit { jobs: changes.into_iter().map(done).collect(), ..Commit::default() };
-        let holder =
-            Holder { owner: &owner, request: &lock_request, token, versions: &[], is_group };
+        let holder = GrantedRequest {
+            owner: &owner,
+            request: &lock_request,
+            token,
+            versions: &[],
+            is_group,
+        };
         for _ in 0..self.rng.usize(1..3) {
             let reply = self.send(|script_call| script_call.commit(&holder, &commit))?;
             let has_committed =

@@ -156,13 +156,13 @@ fn in_order(calls: &[TestOperation], reply: ScriptReply) -> Vec<(TestOperation, 
     };
     let committed = reply.committed.iter().map(|&number| {
         let call = nth(number, |action| matches!(action, Action::Commit { .. }));
-        (call, ScriptAnswer { is: AnswerKind::Committed, ..ScriptAnswer::default() })
+        (call, ScriptAnswer::committed())
     });
     let mut state = reply.state.into_iter();
     let granted = reply.granted.iter().zip(reply.tokens).map(|(&number, token)| {
         let call = nth(number, |action| matches!(action, Action::Acquire));
         let state = state.by_ref().take(call.spec.keys.len()).collect();
-        (call, ScriptAnswer { is: AnswerKind::Granted, token, state, ..ScriptAnswer::default() })
+        (call, ScriptAnswer::granted(token, state))
     });
     let (acquires, others): (Vec<_>, Vec<_>) = (reply.answers.into_iter())
         .map(|answer| {

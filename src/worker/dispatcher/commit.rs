@@ -7,7 +7,7 @@ use super::state::Dispatcher;
 use super::table::Missing;
 use crate::admission::{CommitResult, GroupId, JobId};
 use crate::job::Place;
-use crate::store::{Author, Commit, CommitAnswer, DoneJob, HistoryWrite, PlaceChange};
+use crate::store::{ChangeAuthor, Commit, CommitAnswer, DoneJob, HistoryWrite, PlaceChange};
 use crate::worker::job::Job;
 use crate::worker::outcome::{Outcome, Success};
 use crate::worker::receipts::follow_up_receipts;
@@ -173,7 +173,7 @@ fn history_writes(job: &Job, success: &Success) -> Vec<HistoryWrite> {
     let Some(keep @ 1..) = job.settings().map(|settings| settings.history) else {
         return Vec::new();
     };
-    let author = Author {
+    let author = ChangeAuthor {
         job: job.name().unwrap_or_default(),
         id: job.id.as_deref().unwrap_or_default(),
         fence: job.fence.unwrap_or_default(),

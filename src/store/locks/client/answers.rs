@@ -37,10 +37,8 @@ impl LockClient {
     }
 
     fn on_reply(&mut self, sent: Vec<(RequestId, Operation)>, result: CallResult) {
-        // `trouble` says why Redis grants nothing, which it answers with `Closed`. `unreplicated` is an error if
-        // too few of Redis's replicas have confirmed the call.
-        let trouble = result.trouble();
         let CallResult { reply, unreplicated } = result;
+        let why_closed = reply.table_status.trouble().or_else(|| unreplicated.clone());
         self.position = reply.summary.position;
         let by_id = |answer: ScriptAnswer| Some((self.id_of(&answer.owner)?, answer));
         let mut answers: FxHashMap<_, _> = reply.answers.into_iter().filter_map(by_id).collect();
@@ -54,21 +52,12 @@ impl LockClient {
             let uncontended = match &operation {
                 Operation::Commit(_) => {
                     commits += 1;
-                    committed.next_if_eq(&commits).map(|_| ScriptAnswer {
-                        is: AnswerKind::Committed,
-                        ..ScriptAnswer::default()
-                    })
+                    committed.next_if_eq(&commits).map(|_| ScriptAnswer::committed())
                 }
                 Operation::Acquire { keys, .. } => {
                     acquires += 1;
                     granted.next_if(|(number, _)| *number == acquires).map(|(_, token)| {
-                        let state = state.by_ref().take(*keys).collect();
-                        ScriptAnswer {
-                            is: AnswerKind::Granted,
-                            token,
-                            state,
-                            ..ScriptAnswer::default()
-                        }
+                        ScriptAnswer::granted(token, state.by_ref().take(*keys).collect())
                     })
                 }
                 _ => None,
@@ -84,7 +73,7 @@ impl LockClient {
                 | AnswerKind::Held
                 | AnswerKind::Extended
                 | AnswerKind::Committed => &unreplicated,
-                AnswerKind::Closed => &trouble,
+                AnswerKind::Closed => &why_closed,
                 _ => &None,
             };
             match refusal {

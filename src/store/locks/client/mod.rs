@@ -36,7 +36,7 @@ use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::receipts::updates::ReceiptUpdate;
 use crate::store::script::call::ScriptCall;
-use crate::store::script::call::commit::Holder;
+use crate::store::script::call::commit::GrantedRequest;
 use crate::store::script::reply::{ScriptAnswer, milliseconds};
 use crate::store::session::health::Health;
 use crate::store::session::{CallResult, Session};
@@ -98,7 +98,7 @@ pub(crate) struct LockClient {
 
 impl Store {
     /// Makes a lock client. `state_bound` is the most bytes of state that one request may be granted.
-    pub fn lock_client(&self, state_bound: usize) -> LockClient {
+    pub(super) fn lock_client(&self, state_bound: usize) -> LockClient {
         let session = &self.0.session;
         let (name, notices) = session.add_listener();
         LockClient {
@@ -320,8 +320,7 @@ impl LockClient {
         }
         let connected = self.health.borrow_and_update().connection().map(drop);
         if let Err(error) = connected {
-            let unsent = std::mem::take(&mut self.unsent);
-            for (id, operation) in unsent {
+            for (id, operation) in std::mem::take(&mut self.unsent) {
                 self.on_failure(id, operation, &error);
             }
             return;
@@ -355,37 +354,27 @@ impl LockClient {
     }
 
     fn add(&mut self, call: &mut ScriptCall, id: RequestId, operation: Operation) {
-        match (&operation, self.requests.get_mut(&id)) {
-            (Operation::Release { locks }, _) => {
-                call.count_locks(*locks);
-                call.release(&self.owner(id));
-            }
-            (_, None) => return,
-            (operation, Some(tracked)) => {
-                tracked.is_in_call = true;
-                call.count_locks(tracked.locks);
-                let TrackedRequest { owner, request, token, versions, is_group, .. } = &*tracked;
-                match operation {
-                    Operation::Acquire { keeps, .. } => call.acquire(owner, request, keeps),
-                    Operation::Extend(followers) => call.extend(owner, request, followers),
-                    Operation::Commit(commit) => {
-                        call.commit(
-                            &Holder {
-                                owner,
-                                request,
-                                token: *token,
-                                versions,
-                                is_group: *is_group,
-                            },
-                            commit,
-                        );
-                    }
-                    _ => {
-                        // A large state comes in pages, and each renewal fetches the next.
-                        let received = tracked.partial_state.len();
-                        let partial = (received > 0).then_some((*token, received));
-                        call.renew(owner, tracked.phase == Phase::Waiting, partial);
-                    }
+        if let Operation::Release { locks } = operation {
+            call.count_locks(locks);
+            call.release(&self.owner(id));
+        } else {
+            let Some(tracked) = self.requests.get_mut(&id) else { return };
+            tracked.is_in_call = true;
+            call.count_locks(tracked.locks);
+            let TrackedRequest { owner, request, token, versions, is_group, .. } = &*tracked;
+            match &operation {
+                Operation::Acquire { keeps, .. } => call.acquire(owner, request, keeps),
+                Operation::Extend(followers) => call.extend(owner, request, followers),
+                Operation::Commit(commit) => {
+                    let (token, is_group) = (*token, *is_group);
+                    let granted = GrantedRequest { owner, request, token, versions, is_group };
+                    call.commit(&granted, commit);
+                }
+                _ => {
+                    // A large state comes in pages, and each renewal fetches the next.
+                    let received = tracked.partial_state.len();
+                    let partial = (received > 0).then_some((*token, received));
+                    call.renew(owner, tracked.phase == Phase::Waiting, partial);
                 }
             }
         }

@@ -43,19 +43,16 @@ impl LockClient {
     /// Finishes the updates of a call. If the call got no reply, they are sent again before any newer
     /// ones.
     pub(super) fn end_receipts(&mut self, reply: Option<&ScriptReply>) {
-        let has_run = reply.is_some();
         // A holder names one delivery. If a redelivery has taken over from it, it has no receipts to track.
         for holder in reply.iter().flat_map(|reply| &reply.taken_holders) {
             self.session().receipts.open.lock().remove(holder);
         }
         for update in std::mem::take(&mut self.sent_receipts).into_iter().rev() {
-            match update {
-                ReceiptUpdate::Flush(flushed) if has_run => drop(flushed.send(())),
-                _ if has_run => {}
-                update => {
-                    self.store.0.session.receipts.unsent.lock().push_front(update);
-                    self.receipts_due = Some(Instant::now());
-                }
+            if reply.is_none() {
+                self.session().receipts.unsent.lock().push_front(update);
+                self.receipts_due = Some(Instant::now());
+            } else if let ReceiptUpdate::Flush(flushed) = update {
+                let _ = flushed.send(());
             }
         }
     }

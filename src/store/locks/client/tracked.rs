@@ -116,20 +116,15 @@ impl TrackedRequest {
                 // A notice may be old, so it can only bring the next poll forward.
                 let wait = Duration::from_millis(answer.retry_ms);
                 self.renew_by(now + wait.min(self.request.lease));
-                Some(LockEvent::Waiting {
-                    lock: answer.line,
-                    // `paced` says that only a limit's rate holds the request back.
-                    allowed_in: answer.paced.then_some(wait),
-                })
+                let allowed_in = answer.paced.then_some(wait);
+                Some(LockEvent::Waiting { lock: answer.line, allowed_in })
             }
             AnswerKind::Granted if now < self.confirmed_at + self.request.lease / 2 => {
                 (self.phase, self.token) = (Phase::Holding, answer.token);
                 (self.versions, self.partial_state) =
                     (std::mem::take(&mut answer.versions), Vec::new());
-                Some(
-                    Grant::read(answer, self.request.keys.iter())
-                        .map_or_else(LockEvent::Refused, LockEvent::Granted),
-                )
+                let grant = Grant::read(answer, self.request.keys.iter());
+                Some(grant.map_or_else(LockEvent::Refused, LockEvent::Granted))
             }
             // Too little of the lease is left to start on, or the answer was too large to carry. A
             // renewal fetches the grant.

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{List, ScriptCall, is_plain};
+use super::{ScriptCall, is_plain};
 use crate::store::locks::request::{ID_LOCK, LockRequest};
 use crate::store::records::record::stored_name;
 use crate::store::script::reply::milliseconds;
 
 /// A lock request as `requests.lua` stores it. A follower needs no owner, lease or label.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct PackedRequest<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     owner: Option<&'a str>,
@@ -71,9 +71,6 @@ impl<'a> PackedRequest<'a> {
                 burst: limit.rate.map(|rate| rate.burst()),
             });
         Self {
-            owner: None,
-            lease: None,
-            label: None,
             writes: request.exclusive_locks().collect(),
             reads: request.read_locks().collect(),
             state: request.keys.iter().filter(|_| request.with_state).map(String::as_str).collect(),
@@ -84,14 +81,11 @@ impl<'a> PackedRequest<'a> {
             record: request.duplicate_record().map(stored_name),
             former: request.records.former.iter().map(|name| stored_name(name)).collect(),
             copy_record: request.records.of_copy.as_ref().map(|copy| {
-                (
-                    stored_name(&copy.name),
-                    copy.since,
-                    copy.format_1_name.as_deref().map(stored_name),
-                )
+                let format_1_name = copy.format_1_name.as_deref().map(stored_name);
+                (stored_name(&copy.name), copy.since, format_1_name)
             }),
             ignores_loss: request.ignores_loss,
-            keeps: Vec::new(),
+            ..Self::default()
         }
     }
 }
@@ -139,28 +133,20 @@ impl ScriptCall<'_> {
             *length += 2;
         }
 
-        // The request's item of the list is an array, which `uncontended.acquire` reads. It has 7 fixed
-        // entries: the owner, the packed request, the lease, the counts of its probes, locks and state keys,
-        // and the lineage or false. The names of its records follow.
-        self.acquires.count += 1;
+        // `uncontended.acquire` names the 7 fixed entries of the request's array. The names of its records follow.
         let records = packed.record.iter().chain(&packed.former);
-        let _ = rmp::encode::write_array_len(
-            &mut self.acquires.bytes,
-            7 + records.clone().count() as u32,
-        );
-        let _ = rmp::encode::write_str(&mut self.acquires.bytes, owner);
-        // Redis's MessagePack knows strings of any bytes, and no binary type.
-        let _ = rmp::encode::write_str_len(&mut self.acquires.bytes, bytes.len() as u32);
-        self.acquires.bytes.extend(bytes);
         let after = [self.probes.count, self.wanted_locks.count, self.keys.count];
-        let counts = after.iter().zip(before).map(|(after, before)| u64::from(after - before));
-        for number in [lease].into_iter().chain(counts) {
-            let _ = rmp::encode::write_uint(&mut self.acquires.bytes, number);
+        let list = &mut self.acquires;
+        list.begin_array(7 + records.clone().count());
+        list.write_text(&[owner]);
+        list.write_text(&[bytes]);
+        list.write(&lease);
+        after.iter().zip(before).for_each(|(after, before)| list.write(&(after - before)));
+        match packed.lineage {
+            Some(lineage) => list.write_text(&[lineage]),
+            None => list.write(&false),
         }
-        let mut names = List::default();
-        names.text_or_false(packed.lineage.as_ref().map(std::slice::from_ref));
-        records.for_each(|record| names.text(&[record]));
-        self.acquires.bytes.extend(names.bytes);
+        records.for_each(|record| list.write_text(&[record]));
         self.kept.append(&mut packed.keeps);
         self.jobs += 1;
     }

@@ -53,7 +53,7 @@ struct StillRunning<'a> {
 }
 
 /// A lock request that has been granted.
-pub(in crate::store) struct Holder<'a> {
+pub(in crate::store) struct GrantedRequest<'a> {
     pub owner: &'a str,
     pub request: &'a LockRequest,
     pub token: u64,
@@ -64,24 +64,24 @@ pub(in crate::store) struct Holder<'a> {
 }
 
 impl ScriptCall<'_> {
-    pub fn commit(&mut self, holder: &Holder, commit: &Commit) {
+    pub fn commit(&mut self, granted: &GrantedRequest, commit: &Commit) {
         let prefix = self.prefix;
-        let writes = self.add_writes(holder, commit);
-        self.labels.text(&[&holder.request.label]);
+        let writes = self.add_writes(granted, commit);
+        self.labels.text(&[&granted.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
-        if is_plain(holder.request) && !holder.is_group {
+        if is_plain(granted.request) && !granted.is_group {
             // `released` lists the locks that this call gives back.
             let released_before = self.released.len();
-            self.released.extend(holder.request.exclusive_locks());
+            self.released.extend(granted.request.exclusive_locks());
             let locks = &self.released[released_before..];
             locks.iter().for_each(|lock| self.held_locks.text(&[prefix, lock]));
             if places.is_empty() {
-                self.commits.push(&(holder.owner, holder.token, locks.len(), writes));
+                self.commits.push(&(granted.owner, granted.token, locks.len(), writes));
             } else {
-                let labels = vec![holder.request.label.as_str()];
+                let labels = vec![granted.request.label.as_str()];
                 let details =
                     CommitDetails { labels, is_group: false, versions: &[], except: None, places };
-                self.commits.push(&(holder.owner, holder.token, locks.len(), writes, details));
+                self.commits.push(&(granted.owner, granted.token, locks.len(), writes, details));
             }
         } else {
             let except = commit.still_running.as_ref().map(|(request, token)| StillRunning {
@@ -92,42 +92,36 @@ impl ScriptCall<'_> {
                 limit: request.limit.is_some(),
             });
             let labels = commit.jobs.iter().map(|job| job.request.label.as_str()).collect();
-            let details = CommitDetails {
-                labels,
-                is_group: holder.is_group,
-                versions: holder.versions,
-                except,
-                places,
-            };
+            let (is_group, versions) = (granted.is_group, granted.versions);
+            let details = CommitDetails { labels, is_group, versions, except, places };
             // A commit that lists no locks is never served by the fast path.
             let locks = 0;
-            self.commits.push(&(holder.owner, holder.token, locks, writes, details));
+            self.commits.push(&(granted.owner, granted.token, locks, writes, details));
         }
         self.jobs += commit.jobs.len().max(1);
     }
 
     /// Adds the commit's writes, and returns their number.
-    fn add_writes(&mut self, holder: &Holder, commit: &Commit) -> u32 {
+    fn add_writes(&mut self, granted: &GrantedRequest, commit: &Commit) -> u32 {
         let before = self.writes.count;
         // The first write is the commit's proof: a receipt, or else a key for that purpose alone. Each follower has a
         // token of its own, so a running job with the holder's token is the group's first job. This commit then only
         // gives back the keys that its followers added. It must leave no proof, as that would pass for the proof of the
         // first job's own commit. `is_followed` says that such a commit, with the same token, is still to come.
         let is_followed =
-            commit.still_running.as_ref().is_some_and(|(_, token)| *token == holder.token);
+            commit.still_running.as_ref().is_some_and(|(_, token)| *token == granted.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
         if self.writes.count == before && !is_followed {
-            let proof = [&holder.token.to_string(), " committed"];
-            self.write(WriteKind::Proof, ["proof:", holder.owner], Some(&proof), Some(PROOF_LIFE));
+            let proof = [&granted.token.to_string(), " committed"];
+            self.write(WriteKind::Proof, ["proof:", granted.owner], Some(&proof), Some(PROOF_LIFE));
             self.writes.push(&false);
         }
         for DoneJob { request, outputs, .. } in &commit.jobs {
             // `of_copy` is a further record, for a message that can come again after its receipt is gone, as when a
             // delay queue passes a copy on twice.
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
-            for (name, life) in
-                records.chain(request.records.of_copy.iter().map(|copy| (&copy.name, copy.life)))
-            {
+            let of_copy = request.records.of_copy.iter().map(|copy| (&copy.name, copy.life));
+            for (name, life) in records.chain(of_copy) {
                 self.write(WriteKind::Record, ["records:", ""], Some(&[outputs]), Some(life));
                 self.writes.text(&[&stored_name(name)]);
             }
@@ -140,12 +134,8 @@ impl ScriptCall<'_> {
             self.writes.text(&[self.prefix, "changed:", key]);
         }
         for change in &commit.history {
-            self.write(
-                WriteKind::History,
-                ["history:", &change.key],
-                Some(&[&change.json]),
-                change.life,
-            );
+            let key = ["history:", &change.key];
+            self.write(WriteKind::History, key, Some(&[&change.json]), change.life);
             // This is how many changes to keep. If it is negative, only a history that exists is added to.
             self.writes.push(&change.keep);
         }

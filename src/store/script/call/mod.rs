@@ -27,25 +27,38 @@ const MAX_ARRAY_HEADER_BYTES: usize = 5;
 /// A MessagePack array that is being built. Its methods ignore errors, as writing to memory cannot
 /// fail.
 #[derive(Default)]
-struct List {
+struct PackedList {
     count: u32,
     bytes: Vec<u8>,
 }
 
-impl List {
+impl PackedList {
     fn push(&mut self, value: &impl Serialize) {
         self.count += 1;
-        let _ = rmp_serde::encode::write_named(&mut self.bytes, value);
+        self.write(value);
     }
 
     /// Adds one string, which is the concatenation of `parts`.
     fn text(&mut self, parts: &[&str]) {
         self.count += 1;
-        let length: usize = parts.iter().map(|part| part.len()).sum();
+        self.write_text(parts);
+    }
+
+    /// Adds an array, whose entries the caller then gives to `write` and `write_text`.
+    fn begin_array(&mut self, entries: usize) {
+        self.count += 1;
+        let _ = rmp::encode::write_array_len(&mut self.bytes, entries as u32);
+    }
+
+    fn write(&mut self, value: &impl Serialize) {
+        let _ = rmp_serde::encode::write_named(&mut self.bytes, value);
+    }
+
+    /// Redis's MessagePack knows strings of any bytes, and no binary type.
+    fn write_text(&mut self, parts: &[impl AsRef<[u8]>]) {
+        let length: usize = parts.iter().map(|part| part.as_ref().len()).sum();
         let _ = rmp::encode::write_str_len(&mut self.bytes, length as u32);
-        for part in parts {
-            self.bytes.extend_from_slice(part.as_bytes());
-        }
+        parts.iter().for_each(|part| self.bytes.extend_from_slice(part.as_ref()));
     }
 
     fn text_or_false(&mut self, parts: Option<&[&str]>) {
@@ -93,18 +106,18 @@ pub(in crate::store) struct ScriptCall<'a> {
     // `commits` there are the locks that it must still hold, the name under which its job may have been cancelled,
     // and its writes. For each of `acquires`, the new requests, there are `probes` (Redis keys that must not exist),
     // the locks that it wants, and the `keys` whose state it reads.
-    commits: List,
-    held_locks: List,
-    labels: List,
-    writes: List,
-    operations: List,
-    acquires: List,
-    probes: List,
-    wanted_locks: List,
-    keys: List,
-    added_receipts: List,
-    removed_receipts: List,
-    released_receipts: List,
+    commits: PackedList,
+    held_locks: PackedList,
+    labels: PackedList,
+    writes: PackedList,
+    operations: PackedList,
+    acquires: PackedList,
+    probes: PackedList,
+    wanted_locks: PackedList,
+    keys: PackedList,
+    added_receipts: PackedList,
+    removed_receipts: PackedList,
+    released_receipts: PackedList,
     /// The locks that plain commits release.
     released: Vec<String>,
     /// The locks that new requests keep for this replica, ahead of any waiters. A lock's *line* here is the list of
@@ -170,7 +183,7 @@ impl<'a> ScriptCall<'a> {
     /// Packs the call. `unfinished` has the Redis keys of the lines that the last call did not finish
     /// advancing.
     pub fn finish(self, unfinished: &[String]) -> Vec<u8> {
-        let mut changed = List::default();
+        let mut changed = PackedList::default();
         for line in unfinished {
             changed.text(&[line]);
         }
