@@ -2,6 +2,7 @@
 //! never overlap and that no bound of the pool is passed. All times are simulated.
 
 mod batches;
+mod broker;
 mod fleet;
 mod redis;
 mod scenario;

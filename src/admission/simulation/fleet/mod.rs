@@ -1,15 +1,18 @@
 //! A simulated fleet: each replica's admission, between a model of the broker and one of Redis, on a
 //! simulated clock.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+mod redis_calls;
+
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::broker::{Broker, as_the_broker_delays};
 use super::redis::{Answer, Owner, Redis};
 use super::scenario::{Setup, Work};
 use crate::admission::{
-    Action, Admission, CommitResult, GroupId, JobId, Mode, Needs, RunResult, Settings, TICK, Time,
+    Action, Admission, CommitResult, JobId, Mode, Needs, RunResult, Settings, TICK, Time,
     TypeSettings,
 };
 
@@ -28,7 +31,7 @@ enum Event {
     Tick,
     /// A job comes back from a delay queue.
     Due(usize),
-    /// An ack has reached the broker, and makes room in the window that its delivery came in.
+    /// An ack has reached the broker.
     Credit {
         replica: usize,
         window: u64,
@@ -54,9 +57,6 @@ struct Replica {
     admission: Admission,
     /// Each delivery's job, and the window that it came in.
     held: HashMap<JobId, (usize, u64)>,
-    window: u64,
-    size: usize,
-    credit: usize,
 }
 
 pub struct Fleet {
@@ -67,7 +67,7 @@ pub struct Fleet {
     serial: u64,
     replicas: Vec<Replica>,
     pub redis: Redis,
-    queue: VecDeque<usize>,
+    broker: Broker,
     work: Vec<Work>,
     pub history: Vec<History>,
     /// Each call: its replica and its jobs.
@@ -98,7 +98,7 @@ impl Fleet {
             let mut admission = Admission::new(&settings, 1);
             admission.open_queue(0, setup.queue);
             admission.set_has_other_consumers(0, setup.replicas > 1);
-            Replica { admission, held: HashMap::new(), window: 0, size: 0, credit: 0 }
+            Replica { admission, held: HashMap::new() }
         };
         Self {
             rng: Rng::with_seed(setup.seed),
@@ -107,7 +107,7 @@ impl Fleet {
             serial: 0,
             replicas: (0..setup.replicas).map(replica).collect(),
             redis: Redis::default(),
-            queue: VecDeque::new(),
+            broker: Broker::new(setup.replicas),
             work: Vec::new(),
             history: Vec::new(),
             running: Vec::new(),
@@ -126,7 +126,7 @@ impl Fleet {
         let first = self.work.len();
         self.work.extend(work);
         self.history.resize(self.work.len(), History::default());
-        self.queue.extend(first..self.work.len());
+        self.broker.queue.extend(first..self.work.len());
         self.unsettled += self.work.len() - first;
         first..self.work.len()
     }
@@ -207,22 +207,11 @@ impl Fleet {
         if let Some(replica) = self.handle(event) {
             self.decide(replica);
         }
-        while let Some(replica) = self.next_consumer() {
-            let work = self.queue.pop_front().unwrap();
-            self.replicas[replica].credit -= 1;
+        while let Some((replica, work, window)) = self.broker.deliver(self.serial as usize) {
             self.bytes[replica] += self.work[work].bytes;
             self.most_bytes = self.most_bytes.max(self.bytes[replica]);
-            self.after(
-                TO_BROKER,
-                Event::Delivered { replica, work, window: self.replicas[replica].window },
-            );
+            self.after(TO_BROKER, Event::Delivered { replica, work, window });
         }
-    }
-
-    fn next_consumer(&self) -> Option<usize> {
-        let count = self.replicas.len();
-        let mut replicas = (0..count).map(|offset| (self.serial as usize + offset) % count);
-        replicas.find(|&replica| !self.queue.is_empty() && self.replicas[replica].credit > 0)
     }
 
     /// Returns the replica that has been told something.
@@ -236,11 +225,8 @@ impl Fleet {
                     self.decide(replica);
                 }
             }
-            Event::Due(work) => self.queue.push_back(work),
-            Event::Credit { replica, window } => {
-                self.replicas[replica].credit +=
-                    usize::from(self.replicas[replica].window == window);
-            }
+            Event::Due(work) => self.broker.queue.push_back(work),
+            Event::Credit { replica, window } => self.broker.ack(replica, window),
             Event::HandedBack(replica) => {
                 self.admission(replica).handed_back(0);
                 return Some(replica);
@@ -349,36 +335,18 @@ impl Fleet {
                     self.after(TO_BROKER, Event::Due(self.work_of(replica, job)));
                     self.after(Duration::ZERO, Event::Settled { replica, job });
                 }
-                Action::Resize { window, .. } => self.resize(replica, window),
+                Action::Resize { window, .. } => {
+                    self.broker.resize(replica, window);
+                    if window == 0 {
+                        self.after(2 * TO_BROKER, Event::HandedBack(replica));
+                    }
+                }
                 to_redis => call.push(self.with_work_indexes(replica, to_redis)),
             }
         }
         if !call.is_empty() {
             self.after(self.setup.round_trip / 2, Event::Call(replica, call));
         }
-    }
-
-    fn resize(&mut self, at: usize, size: usize) {
-        let replica = &mut self.replicas[at];
-        if size < replica.size {
-            (replica.window, replica.size, replica.credit) = (replica.window + 1, 0, 0);
-        }
-        replica.credit += size - std::mem::replace(&mut replica.size, size);
-        if size == 0 {
-            self.after(2 * TO_BROKER, Event::HandedBack(at));
-        }
-    }
-
-    /// Puts jobs' indexes in place of their ids, as a delivery may be gone when its call arrives.
-    fn with_work_indexes(&self, replica: usize, mut action: Action) -> Action {
-        let jobs: Vec<&mut JobId> = match &mut action {
-            Action::RequestLocks { job, .. } => vec![job],
-            Action::Extend { jobs, .. } => jobs.iter_mut().collect(),
-            Action::Commit { jobs, except, .. } => jobs.iter_mut().chain(except).collect(),
-            _ => Vec::new(),
-        };
-        jobs.into_iter().for_each(|job| *job = self.work_of(replica, *job) as JobId);
-        action
     }
 
     /// Starts a call, and checks that it breaks neither exclusion nor the pool's bounds.
@@ -405,80 +373,4 @@ impl Fleet {
         self.running.push((replica, all));
         self.after(takes.max(Duration::from_micros(50)), ended);
     }
-
-    fn call_redis(&mut self, replica: usize, actions: Vec<Action>) {
-        let back = self.setup.round_trip / 2;
-        let locks = |fleet: &Self, work: JobId| fleet.work[work as usize].locks.clone();
-        for action in actions {
-            match action {
-                Action::RequestLocks { group, job, keeps } => {
-                    let answer =
-                        self.redis.ask((replica, group), locks(self, job), &keeps, self.now);
-                    self.after(back, Event::Answer((replica, group), answer));
-                }
-                Action::Extend { group, jobs } => {
-                    let mut joins = |job: &&JobId| {
-                        let Work { mut locks, job_type, .. } = self.work[**job as usize].clone();
-                        let is_batched = job_type == 0 && self.setup.batch.is_some();
-                        locks.retain(|(name, _)| !(is_batched && name.starts_with("rate")));
-                        self.redis.extend((replica, group), locks, self.now)
-                    };
-                    let count = jobs.iter().take_while(|job| joins(job)).count();
-                    self.after(back, Event::Extended((replica, group), count));
-                }
-                Action::Commit { group, jobs, except } => {
-                    let result = self.commit(
-                        (replica, group),
-                        &jobs,
-                        &except.map(|job| locks(self, job)).unwrap_or_default(),
-                    );
-                    self.after(back, Event::Committed((replica, group), result));
-                }
-                Action::Release { group } | Action::Abandon { group } => {
-                    self.redis.release((replica, group), &[]);
-                }
-                _ => {}
-            }
-        }
-        if std::mem::take(&mut self.redis.may_advance) {
-            self.advance_redis();
-        }
-    }
-
-    fn commit(
-        &mut self,
-        owner: (usize, GroupId),
-        jobs: &[JobId],
-        except: &[(String, Mode)],
-    ) -> CommitResult {
-        assert!(self.redis.release(owner, except), "a commit with no grant");
-        if self.goes_wrong() {
-            return if jobs.len() > 1 && self.rng.bool() {
-                CommitResult::Refused
-            } else {
-                CommitResult::Repeat
-            };
-        }
-        self.commits += 1;
-        for &work in jobs {
-            self.history[work as usize].commits += u32::from(!self.work[work as usize].fails);
-        }
-        CommitResult::Committed
-    }
-
-    fn advance_redis(&mut self) {
-        let replicas = self.replicas.len();
-        for (owner, answer) in
-            self.redis.advance(self.now).into_iter().filter(|(owner, _)| owner.0 < replicas)
-        {
-            self.after(self.setup.round_trip / 2, Event::Answer(owner, answer));
-        }
-    }
-}
-
-/// Delay queues have steps of 100 ms, and round up to six significant bits.
-fn as_the_broker_delays(delay: Duration) -> Duration {
-    let steps = delay.as_millis().div_ceil(100) as u64;
-    let coarse = 1 << (u64::BITS - steps.leading_zeros()).saturating_sub(6);
-    Duration::from_millis(100 * steps.next_multiple_of(coarse))
 }
