@@ -14,7 +14,6 @@ use super::tuning::MAX_BATCH_BYTES;
 /// Jobs share a batch only if this value is the same for all of them. It includes the line of the job's
 /// limit, because a batch counts once against a limit.
 fn batch_kind(job: &TrackedJob) -> (usize, bool, Option<LineId>) {
-    // A job has an entry in the line of each of its locks, and a limit's entry is the last.
     let limit = job.entries.last().filter(|_| job.needs.has_limit).map(|entry| entry.line);
     (job.needs.max_batch_size, job.needs.needs_redis, limit)
 }
@@ -43,7 +42,6 @@ impl Admission {
                 });
                 is_free && batch_kind(job) == kind
             };
-            // `unbatched` has the type's jobs that wait in their lines or for a slot, oldest first.
             let unbatched = &self.slots.types()[job_type].unbatched;
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
             let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
@@ -97,7 +95,6 @@ impl Admission {
         let jobs =
             group.map(|group| std::mem::take(&mut group.granted_followers)).unwrap_or_default();
         for &job in &jobs {
-            // The start counts towards the measured pace of the job's lines and type.
             self.note_move(job);
             self.set_stage(job, Stage::Batched);
         }

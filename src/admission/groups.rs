@@ -1,13 +1,8 @@
 //! The life of a group, from its lock request to its commit or release.
 //!
-//! A *group* is the jobs that run under one lock request. A batch whose jobs need nothing of Redis is a group too, with
-//! `has_request` false. A group's *followers* are the jobs that join after the first. With `commit = "grouped"`, the
-//! first job to run *opens* its group to the jobs behind it in its busiest line. These followers get their other locks
-//! ahead of time, run one after another, and commit together.
-//!
-//! A job has an *entry* in the line of each of its locks. An entry is `Using` once the job has the lock or has
-//! asked for it, and holds up nobody while it is `Inactive`. A group's `current` job is the one that asks, is
-//! granted or runs. A `max_batch_size` of 0 means that the job's type has no batches.
+//! A batch whose jobs need nothing of Redis is a group too, with no request. With `commit = "grouped"`, the first job
+//! to run *opens* its group to the jobs behind it in its busiest line. These followers get their other locks ahead of
+//! time, run one after another, and commit together.
 
 use std::time::Duration;
 
@@ -20,8 +15,8 @@ impl Admission {
     /// Asks Redis for the locks of a job that its lines have admitted, which begins a new group.
     pub(super) fn ask(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id) else { return };
-        // For `KEEP_FOR` after a write lock's grant, the replica may take that lock again ahead of other
-        // replicas that wait. `keeps` has the indexes of such locks.
+        // For `KEEP_FOR` after a write lock's grant, the replica may take that lock again ahead of other replicas that
+        // wait.
         let mut keeps = Vec::new();
         for (index, entry) in job.entries.iter().enumerate() {
             let kept_since = &mut self.lines[entry.line].kept_since;
@@ -77,7 +72,7 @@ impl Admission {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let job = &self.jobs[&id];
         if let Stage::InRedis(Some(line)) = job.stage {
-            // The line's `pace` measures how fast it moves. This wait counts as time in which others had the lock.
+            // This wait counts as time in which others had the lock.
             self.lines[line].pace.note_grant_after_wait(job.stage_since, self.now);
         }
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
@@ -161,7 +156,6 @@ impl Admission {
             let own_users = open_group.users_of(entry.line);
             self.lines[entry.line].admits_beside(job.age, entry.mode, own_users)
         });
-        // A type is down while its handler, its database or its data is not available.
         let is_down = self.slots.types()[job.needs.job_type].is_down;
         (job.needs.grouped && is_admitted && open_group.has_room_for(job) && !is_down)
             .then_some(job)
@@ -209,7 +203,6 @@ impl Admission {
         let mut group = id.and_then(|id| self.groups.get_mut(&id));
         for &(job, result) in results {
             match (result, group.as_deref_mut()) {
-                // Both of these run again: `Split` in a smaller batch, as its batch has failed as a whole.
                 (RunResult::Repeat, _) => to_repeat.push(job),
                 (RunResult::Split, _) => to_split.push(job),
                 (_, None) => to_settle.push(job),
@@ -290,9 +283,7 @@ impl Admission {
         unstarted.collect::<Vec<_>>().into_iter().for_each(|job| self.enqueue(job));
     }
 
-    /// Does whatever is next for a group: start a follower, commit, or end. A group `has_followers` while it
-    /// holds locks of jobs other than the current one, and `cannot_commit` once its jobs have seen state that
-    /// will never be committed.
+    /// Does whatever is next for a group: start a follower, commit, or end.
     pub(super) fn advance_group(&mut self, id: GroupId) {
         match self.groups.get(&id).and_then(|group| group.open.as_ref()) {
             Some(open_group) if self.now >= open_group.until => self.close(id),
@@ -341,7 +332,6 @@ impl Admission {
         let Some(group) = self.groups.remove(&id) else { return };
         match group.abandoned {
             _ if !group.has_request => {}
-            // A handler may still be at work, so the locks are left to lapse.
             Some(_) => self.actions.push(Action::Abandon { group: id }),
             None => self.actions.push(Action::Release { group: id }),
         }

@@ -1,10 +1,6 @@
 //! The methods by which the dispatcher tells admission of deliveries, queues and outages, and `decide`,
 //! which returns what to do about them. The methods for Redis's answers and the ends of runs are in
 //! `groups`.
-//!
-//! A job has an *entry* in the line of each of its locks. An entry is `Queued` while the job waits, `Using`
-//! once the job has the lock or has asked for it, and `Inactive` while it holds up nobody. `enqueue` puts a
-//! job back to wait in its lines, or hands it back if its queue is closed.
 
 use super::interface::{Action, Age, JobId, Needs, PerJob, QueueSettings, Settings, Time};
 use super::lines::EntryState;
@@ -64,9 +60,8 @@ impl Admission {
         self.windows[queue].note_handed_back();
     }
 
-    /// Says whether the queue has consumers other than this replica.
-    pub fn set_has_other_consumers(&mut self, queue: usize, is_shared: bool) {
-        self.windows[queue].is_shared = is_shared;
+    pub fn set_has_other_consumers(&mut self, queue: usize, has_others: bool) {
+        self.windows[queue].has_other_consumers = has_others;
     }
 
     /// Notes a new delivery, which counts in its window from now until `settled` is called.
@@ -202,8 +197,7 @@ impl Admission {
     /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        // A job *yields* when it has held others up for too long: it lets them pass in its lines. It does so
-        // only a few times, so that it cannot starve.
+        // A job yields only a few times, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
         let (asks_redis, is_batch) = (job.needs.needs_redis, job.runs_in_batch());
@@ -227,7 +221,6 @@ impl Admission {
     /// Starts the granted jobs that have a slot, and returns whether there were any.
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
-        // `alone` is a job that must run with no other beside it. While it is set, no other job starts.
         while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
             if self.jobs[&id].needs.runs_alone {
                 self.slots.alone = Some(id);
@@ -242,7 +235,6 @@ impl Admission {
     }
 
     fn start(&mut self, id: JobId) {
-        // The start counts towards the measured pace of the job's lines and type.
         self.note_move(id);
         let job = &self.jobs[&id];
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);

@@ -12,8 +12,7 @@ pub(crate) type PerJob<T> = SmallVec<[T; 1]>;
 pub(crate) type Time = Duration;
 /// Numbers the deliveries in the order of their arrival.
 pub(crate) type JobId = u64;
-/// Numbers the requests to Redis. The jobs that run under one request are its group: just one,
-/// unless they have `commit = "grouped"` or `batch`.
+/// Numbers the lock requests, and so the groups.
 pub(crate) type GroupId = u64;
 
 /// Orders jobs by age, the oldest first. A deferred job keeps its age.
@@ -92,7 +91,6 @@ pub(crate) struct QueueSettings {
     pub largest_body: usize,
 }
 
-/// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RunResult {
     /// The job has something to commit.
@@ -106,7 +104,6 @@ pub(crate) enum RunResult {
     Split,
 }
 
-/// What came of an [`Action::Commit`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CommitResult {
     Committed,

@@ -68,7 +68,6 @@ pub(super) struct Line {
     /// When Redis granted the lock to this replica, which may keep it for its own next jobs for
     /// `KEEP_FOR` from then on, even if other replicas wait.
     pub kept_since: Option<Time>,
-    /// How fast the line's jobs start, which tells when a deferred job should come back.
     pub pace: Pace,
 }
 

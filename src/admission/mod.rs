@@ -2,11 +2,10 @@
 //! deliveries are taken from each queue. It does no I/O and has no clock. The dispatcher tells it what
 //! happens, calls `decide`, and carries out the [`Action`]s that it gets back.
 //!
-//! A job first waits in the replica's own *line* for each of its locks. Once no job ahead of it conflicts
-//! with it, it is *eligible*, and waits for a slot to be reserved. Only then does it ask Redis for its
-//! locks, so a busy key takes no slot and a full replica takes no key. The jobs that run under one lock
-//! request are a *group*. Waiting jobs must not stall their queue: they *yield* their position in the lines of
-//! keys that they do not wait for, the window grows, and as a last resort they are deferred.
+//! A job first waits in the replica's own *line* for each of its locks. Once no job ahead of it conflicts with it, it
+//! is *eligible*, and waits for a slot to be reserved. Only then does it ask Redis for its locks, so a busy key takes
+//! no slot and a full replica takes no key. Waiting jobs must not stall their queue: they *yield* their position in the
+//! lines of keys that they do not wait for, the window grows, and as a last resort they are deferred.
 //!
 //! - `interface`: the types that the dispatcher passes in and gets back.
 //! - `inputs`: the methods that the dispatcher calls, and `decide`.

@@ -29,12 +29,11 @@ pub(super) struct Pace {
     later_returns: Time,
 }
 
-/// A job that is being deferred.
 pub(super) struct DeferredJob {
     /// The job's rank among those that wait for the same thing, from 1.
-    pub position: u32,
+    pub rank: u32,
     pub age: Duration,
-    /// The job has been deferred before, and has come back.
+    /// The job has been deferred before.
     pub was_deferred: bool,
     /// How long jobs of its type take.
     pub run_time: Option<Duration>,
@@ -78,41 +77,37 @@ impl Pace {
 
     /// Whether deferring would clear the line's backlog sooner than the replicas do by running it.
     fn is_slow(&self) -> bool {
-        // Time in which others had the key is left out, as they clear the backlog too. But they may not consume this
-        // queue, so at most `MAX_SHARERS` replicas are taken to share the work.
+        // Time in which others had the key is left out, as far as `MAX_SHARERS` allows.
         let serving = self.time.saturating_sub(self.others_time).max(self.time / MAX_SHARERS);
-        // A line may fall `SLOW_BY` behind one move per `DEFERRAL_COST`, which is about what deferring a job takes.
         // After `PACE_MEMORY`, a slow start's share of `time` has been halved, so its allowance is too.
         let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
         serving > DEFERRAL_COST * self.moves + allowance
     }
 
-    /// Estimates the wait of the job at this position. A line that stands still may do so for as long
+    /// Estimates the wait of the job at this rank. A line that stands still may do so for as long
     /// again. Moving up in a line that is not slow counts as no wait.
-    pub fn expected_wait(&self, position: u32, now: Time) -> Duration {
+    pub fn expected_wait(&self, rank: u32, now: Time) -> Duration {
         let interval = self.interval().filter(|_| self.is_slow());
         now - self.moved_at
-            + (interval.unwrap_or_default() * position).min(self.observed * MAX_EXTRAPOLATION)
+            + (interval.unwrap_or_default() * rank).min(self.observed * MAX_EXTRAPOLATION)
     }
 
     /// Chooses and records a job's delay, so that it returns after the jobs that were deferred before it.
     pub fn schedule_return(&mut self, job: &DeferredJob, now: Time) -> Duration {
         let is_moving = |interval: &Duration| now - self.moved_at <= *interval * 10 + HOLD_UP_FOR;
         let Some(interval) = self.interval().filter(is_moving) else { return guess_delay(job.age) };
-        // Returns are spaced by `shared`, the line's present pace, or by `alone`, its pace once the other replicas
-        // that use the key run out of jobs. A job's first deferral assumes that they soon will, as this replica may
-        // have taken most of the backlog. Jobs that have come back are taken to be spread evenly over the replicas, so
-        // a further deferral assumes that the key stays shared.
-        // `RETURN_EARLY` is a factor below 1, so that jobs are back before the line runs empty.
+        // Returns are spaced by `shared`, the line's present pace, or by `alone`, its pace once the other replicas that
+        // use the key run out of jobs. A job's first deferral assumes that they soon will, as this replica may have
+        // taken most of the backlog. Jobs that have come back are taken to be spread evenly over the replicas, so a
+        // further deferral assumes that the key stays shared.
         let shared = interval.mul_f64(RETURN_EARLY);
         let alone = job.run_time.map_or(shared, |time| time.mul_f64(RETURN_EARLY).min(shared));
         let (last, step) = match job.was_deferred {
             false => (&mut self.first_returns, alone),
             true => (&mut self.later_returns, shared),
         };
-        // A pace is trusted for only `MAX_EXTRAPOLATION` times as long as it has been observed.
         let furthest = (self.observed * MAX_EXTRAPOLATION).clamp(GUESSED_DEFERRAL.0, MAX_DEFERRAL);
-        *last = (*last + step).max(now + alone * job.position).min(now + furthest);
+        *last = (*last + step).max(now + alone * job.rank).min(now + furthest);
         (*last - now).max(MIN_DEFERRAL)
     }
 

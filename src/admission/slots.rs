@@ -2,9 +2,6 @@
 //!
 //! A job asks for its keys only once a slot is reserved for it, so that a full replica takes no keys that
 //! it cannot use. If Redis tells the job to wait, the slot is free again.
-//!
-//! A *tick* is admission's periodic look at its jobs, every 25 ms. An `Age` names a job, and sorts the
-//! oldest first.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -167,7 +164,6 @@ impl Slots {
         let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
             let handler = &self.handlers[busy.settings.handler];
             let shares = |other: &&TypeState| other.settings.handler == busy.settings.handler;
-            // Hold `LOOK_AHEAD` of work for each slot, or `FIRST_LOOK_AHEAD` jobs until a run is timed.
             let per_slot = busy
                 .run_time
                 .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);

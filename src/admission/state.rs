@@ -1,8 +1,4 @@
 //! Admission's state, and the changes of a job's stage, which keep the lines and the slots consistent.
-//!
-//! A line *admits* a job if no older job that is queued in it, and no *user* of its lock, conflicts with the job. A
-//! user has the lock or has asked Redis for it. A job that *yields* lets the jobs behind it pass. A *pace* measures
-//! how fast a line or a job type moves, from which waits are estimated.
 
 use std::collections::VecDeque;
 
@@ -68,7 +64,6 @@ pub(super) struct TrackedJob {
     pub stage: Stage,
     pub stage_since: Time,
     pub group: Option<GroupId>,
-    /// How often the job has yielded to others.
     pub times_yielded: u32,
     /// When the job first waited in a line or asked Redis.
     pub wants_locks_since: Option<Time>,
@@ -138,7 +133,6 @@ impl OpenGroup {
     }
 }
 
-/// Decides what to start, what to ask Redis for, what to defer, and how wide each window is.
 #[derive(Default)]
 pub(crate) struct Admission {
     pub(super) now: Time,
@@ -178,7 +172,6 @@ impl Admission {
         if matches!(stage, Stage::Blocked(_) | Stage::Asking) {
             job.wants_locks_since.get_or_insert(now);
         }
-        // `alone` names a job that was running in repeated crashes. No other job starts until it leaves `Running`.
         if self.slots.alone == Some(id) && stage != Stage::Running {
             self.slots.alone = None;
         }
@@ -192,7 +185,6 @@ impl Admission {
             }
             job_type.waiting += usize::from(stage.is_waiting());
             job_type.waiting -= usize::from(old.is_waiting());
-            // `unbatched` has the jobs that may still join a batch.
             if job_type.settings.batch.is_some() {
                 match stage {
                     Stage::Eligible | Stage::Blocked(_) => job_type.unbatched.insert(age),
@@ -216,7 +208,6 @@ impl Admission {
         });
     }
 
-    /// Sets the state of those of the job's line entries that are `chosen`.
     pub(super) fn set_entry_states_where(
         &mut self,
         id: JobId,

@@ -4,10 +4,7 @@
 //! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
 //! a long wait ahead are deferred to the broker, unless they are among the oldest quarter of its waiting jobs.
 //!
-//! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be reserved
-//! (`Eligible`), Redis to come back (`AwaitingRedis`), a lock in Redis (`InRedis`), or with its keys in hand a slot to
-//! run in (`Granted`). A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle. An
-//! obstacle's *pace* is how fast its jobs have been starting, which tells how long a rank will wait.
+//! A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle.
 
 use std::time::Duration;
 
@@ -22,7 +19,6 @@ use super::tuning::{
 };
 use super::window::Demand;
 
-/// What a job waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Obstacle {
     Line(LineId),
@@ -43,8 +39,6 @@ struct DeferralPolicy {
 }
 
 impl Admission {
-    /// Returns how many of a queue's jobs can run at once, and whether one of its job types has a free slot and no
-    /// job for it.
     pub(super) fn demand(&self, queue: usize) -> Demand {
         let has_idle_slot = self.slots.types().iter().any(|job_type| {
             job_type.settings.queue == queue
@@ -77,7 +71,6 @@ impl Admission {
             let job = &self.jobs[&id];
             let Some(obstacle) = obstacle_of(job) else { continue };
             let rank = ranks.entry(obstacle).or_insert(1);
-            // After `max_hold` the broker's ack timeout is near, so a copy must replace the delivery.
             if self.now - job.delivered_at >= job.needs.max_hold {
                 self.defer(id, Duration::ZERO);
             } else if self.must_defer(job, obstacle, *rank, &mut policy[job.queue]) {
@@ -119,7 +112,6 @@ impl Admission {
             let line = &self.lines[entry.line];
             let is_in_front = match entry.state {
                 EntryState::Queued => line.admits(job.age, entry.mode),
-                // The job has the lock, or has asked Redis for it.
                 EntryState::Using => true,
                 EntryState::Inactive => false,
             };
@@ -141,8 +133,7 @@ impl Admission {
         let Demand { slots, has_idle_slot } = self.demand(queue);
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
-        // These are the waiting jobs that the window was widened for. `look_ahead` is how many deliveries it must
-        // hold to find other job types behind the backlog of one.
+        // These are the waiting jobs that the window was widened for.
         let blocked =
             jobs.clone().filter(|job| has_idle_slot || job.stage != Stage::Eligible).count();
         self.windows[queue].look_ahead = self.slots.look_ahead(queue);
@@ -180,7 +171,6 @@ impl Admission {
         let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || policy.has_idle_slot;
         let is_spared = policy.spared > 0;
         policy.spared -= usize::from(is_spared);
-        // `allowed_at` is when the job's rate limit lets it start, if Redis has said so.
         let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
             (Some(time), _) => time.saturating_sub(self.now),
             (None, Some(pace)) => pace.expected_wait(rank, self.now),
@@ -204,7 +194,7 @@ impl Admission {
         let (age, was_deferred) = (now - job.age.since, job.needs.waiting_since.is_some());
         let run_time = self.slots.types()[job.needs.job_type].run_time;
         let schedule = |pace: &mut Pace| {
-            pace.schedule_return(&DeferredJob { position: rank, age, was_deferred, run_time }, now)
+            pace.schedule_return(&DeferredJob { rank, age, was_deferred, run_time }, now)
         };
         match (job.allowed_at, obstacle) {
             (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),

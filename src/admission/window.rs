@@ -4,9 +4,8 @@
 //! the deliveries that are held, and only its own deliveries make room in it. What the old one still
 //! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
 //!
-//! A window is *fixed* if `settings.prefetch` gives its size, and otherwise *automatic*. `settings.budget` is how many
-//! bytes of bodies may be held. A delivery is *set aside* while it waits for a server in order to be settled, and the
-//! window grows to make up for it. A *tick* is the time from one call of `measure` to the next.
+//! A window is *fixed* if `settings.prefetch` gives its size, and otherwise *automatic*. The window grows to make up
+//! for the deliveries that are set aside. A *tick* is the time from one call of `measure` to the next.
 
 use super::interface::{QueueSettings, Time};
 use super::tuning::{MAX_SET_ASIDE, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
@@ -31,7 +30,7 @@ pub(super) struct Window {
     /// How many deliveries are held, of all windows.
     held: usize,
     held_bytes: usize,
-    /// How many deliveries of the current window are set aside, as they cannot be settled for now.
+    /// How many deliveries of the current window are set aside.
     aside_in_current: usize,
     /// How many deliveries are set aside, of all windows.
     aside: usize,
@@ -43,15 +42,13 @@ pub(super) struct Window {
     settled: usize,
     /// The size that the speed of the last tick calls for.
     size_for_speed: usize,
-    /// How many deliveries to hold while one job type's backlog fills a shared handler, so that jobs of its other
-    /// types are found behind it. It comes from [`Slots::look_ahead`](super::slots::Slots::look_ahead).
+    /// See [`Slots::look_ahead`](super::slots::Slots::look_ahead).
     pub look_ahead: usize,
     /// When the window's size was last about right.
     needed_at: Time,
     /// When the window last held a delivery.
     used_at: Time,
-    /// The queue has other consumers.
-    pub is_shared: bool,
+    pub has_other_consumers: bool,
     /// When the size was set to 0. This is cleared once the queue has all that was handed back since.
     zeroed_at: Option<Time>,
     /// Since the last tick, the window has been full and unable to grow while a slot was idle.
@@ -124,7 +121,6 @@ impl Window {
         self.aside += 1;
     }
 
-    /// Undoes `set_aside`.
     pub fn undo_set_aside(&mut self, serial: u64) {
         self.aside_in_current -= usize::from(serial == self.serial);
         self.aside -= 1;
@@ -231,9 +227,9 @@ impl Window {
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
         let settled = std::mem::take(&mut self.settled);
         // Slow jobs that began together end together, which is no sign of speed.
-        // This many deliveries are settled in `WINDOW_DEPTH`, which is how much work an automatic window holds.
-        let per_depth = (settled as f64 * WINDOW_DEPTH.div_duration_f64(TICK)) as usize;
-        self.size_for_speed = if settled > slots { per_depth } else { 0 };
+        let settled_in_window_depth =
+            (settled as f64 * WINDOW_DEPTH.div_duration_f64(TICK)) as usize;
+        self.size_for_speed = if settled > slots { settled_in_window_depth } else { 0 };
         // The largest size fades while jobs flow, so that one large body does not keep the window narrow.
         if settled > 0 && self.size > 0 {
             self.largest_recent_body = self.largest_recent_body.map(|size| size - size / 32);
@@ -249,7 +245,7 @@ impl Window {
         }
         if now - self.needed_at < SHRINK_AFTER {
             None
-        } else if self.is_shared || is_fixed {
+        } else if self.has_other_consumers || is_fixed {
             Some(self.replace(usual.min(self.widest_for_bytes())))
         } else {
             // With no other consumer, a wide window keeps jobs from nobody. It is given up only once it has long been
@@ -258,7 +254,6 @@ impl Window {
         }
     }
 
-    /// Returns and clears `is_crowded`. Admission defers waiting jobs sooner if the window was crowded.
     pub fn take_crowded(&mut self) -> bool {
         std::mem::take(&mut self.is_crowded)
     }
@@ -320,16 +315,16 @@ mod tests {
 
     #[test]
     fn a_wide_window_narrows_under_its_jobs_only_if_other_replicas_can_take_them() {
-        for is_shared in [true, false] {
+        for has_other_consumers in [true, false] {
             let mut window = open(None, 1 << 30);
-            window.is_shared = is_shared;
+            window.has_other_consumers = has_other_consumers;
             let serials: Vec<_> = (0..40).map(|_| window.add(1)).collect();
             assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(120));
-            assert_eq!(window.measure(4, 0, SHRINK_AFTER), is_shared.then_some(8));
+            assert_eq!(window.measure(4, 0, SHRINK_AFTER), has_other_consumers.then_some(8));
 
             serials.into_iter().for_each(|serial| window.remove(serial, 1));
             assert_eq!(window.measure(40, 0, SHRINK_AFTER), None);
-            assert_eq!(window.measure(4, 0, 2 * SHRINK_AFTER), (!is_shared).then_some(0));
+            assert_eq!(window.measure(4, 0, 2 * SHRINK_AFTER), (!has_other_consumers).then_some(0));
         }
     }
 }

@@ -11,7 +11,6 @@ pub(crate) enum StoreError {
     #[error("Redis is not available: {0}")]
     Unavailable(String),
     /// Redis grants no locks until a migration has ended, or the leases that it may have forgotten have run out.
-    /// This is not the operator's pause of a queue.
     #[error("Redis is not available: {0}")]
     Paused(&'static str),
     #[error(

@@ -1,5 +1,4 @@
-//! [`Store`], the handle on a session with Redis. Each feature of this module adds its own methods to
-//! it.
+//! [`Store`], the handle on a session with Redis.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -57,13 +56,11 @@ impl Store {
         self.0.session.health.borrow().is_up()
     }
 
-    /// Returns why Redis is not up, or `None` if it is up.
     pub fn trouble(&self) -> Option<StoreError> {
         self.0.session.health.borrow().trouble()
     }
 
-    /// Watches what is known of Redis's writes. The watch wakes when Redis's replicas confirm writes,
-    /// and when the epoch, the loss or `has_state` (whether any confirmed commit has set state) changes.
+    /// Wakes when Redis's replicas confirm writes, and when the epoch, the loss or `has_state` changes.
     pub fn durability(&self) -> watch::Receiver<Durability> {
         self.0.session.durability.subscribe()
     }
@@ -96,8 +93,8 @@ impl Store {
         }
     }
 
-    /// Whether a sequencer of format 1 gave out this place. A place can be compared with the token of
-    /// the migration, as both come from Redis's clock. Format 1 is the older layout of our Redis keys.
+    /// Whether a sequencer of format 1 gave out this place. A place can be compared with the token of the migration, as
+    /// both come from Redis's clock.
     pub fn is_format_1_place(&self, place: Place) -> bool {
         place < self.0.session.migrated_at.load(Ordering::Relaxed)
     }
@@ -133,8 +130,6 @@ impl Store {
         format!("{}{name}", self.0.session.prefix)
     }
 
-    /// Prepares a call of `script` with the two keys that come first: the namespace's meta hash, and a key
-    /// that never exists. [`Session::script`] says how the second guards against a moving Cluster slot.
     pub(super) fn script<'a>(&self, script: &'a Script) -> ScriptInvocation<'a> {
         self.0.session.script(script)
     }
@@ -143,8 +138,7 @@ impl Store {
         self.0.session.health.borrow().connection().cloned()
     }
 
-    /// Runs a verb of `data.lua` that changes nothing. A *verb* is one of that file's functions, with its
-    /// arguments.
+    /// Runs a verb of `data.lua` that changes nothing.
     pub(super) async fn read_data<T: DeserializeOwned>(
         &self,
         verb: impl Serialize,
@@ -184,7 +178,6 @@ impl Store {
         let result = session.call(call.finish(&[]), NO_STATE, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
         let answer = result.reply.answers.into_iter().next().unwrap_or_default();
-        // `unreplicated` is set if Redis's replicas did not confirm the call. `record` has the result.
         match result.unreplicated {
             Some(error) => Err(error),
             None if answer.is == AnswerKind::Refused => Err(StoreError::Refused(answer.error)),

@@ -5,8 +5,8 @@
 -- superseded if a later one is counted in its burst, or if a later one has started. A job that Redis has
 -- lost is entered again under its number, so the last job is never dropped.
 --
--- A burst's last job is due `quiet` after it is counted, but no later than `at_most` after the burst began. A
--- request's serial rises within a term, and so shows a repeat. Format 1 is the namespace's old layout in Redis.
+-- A burst's last job is due `quiet` after it is counted, but no later than `at_most` after the burst began. A request's
+-- serial rises within a term, and so shows a repeat.
 --
 -- KEYS[1] and KEYS[2] are not used here. They make a Cluster refuse the call while the namespace's slot moves.
 -- KEYS[3]  the sorted set of keys that are to expire

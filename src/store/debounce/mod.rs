@@ -1,6 +1,4 @@
-//! Decides which of the jobs that share a debounce key run. A *burst* is a series of such jobs in which
-//! each arrives before the wait of the previous one is over, and only its last job runs. `debounce.lua`
-//! has the rules.
+//! Decides which of the jobs that share a debounce key run. `debounce.lua` has the rules.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -23,8 +21,8 @@ pub(crate) struct DebouncedJob {
     /// The job's number, which is higher for later jobs of the key. It is `None` until the job has been
     /// counted.
     pub number: Option<u64>,
-    /// The name under which format 1, the earlier layout of the data in Redis, noted whether the job was
-    /// superseded. It is set if `number` is too low to be one that Redis gives now, and so may come from format 1.
+    /// The name under which format 1 noted whether the job was superseded. It is set if `number` is too low to be one
+    /// that Redis gives now, and so may come from format 1.
     pub format_1_name: Option<String>,
     /// Redis has answered that a later job of the key has started, so this one must not.
     pub is_overtaken: AtomicBool,
@@ -54,7 +52,6 @@ impl Store {
         self.key(format_args!("burst:{}", job.key))
     }
 
-    /// Begins a call of `debounce.lua`. `expiries` is the sorted set of the keys that are to expire.
     fn debounce_script(&self, operation: &str) -> ScriptInvocation<'static> {
         let mut script = self.script(&SCRIPT);
         script.key(self.key("expiries")).arg(operation);

@@ -6,7 +6,6 @@ use tokio::time::Instant;
 
 use crate::store::error::StoreError;
 
-/// The result of one check.
 #[derive(Clone, Default)]
 pub(in crate::store) struct ReplicationCheck {
     /// Checks are numbered in the order in which they begin.
@@ -19,7 +18,6 @@ pub(in crate::store) struct ReplicationCheck {
     pub shortfall: Option<StoreError>,
 }
 
-/// The state of a session's checks.
 #[derive(Default)]
 pub(in crate::store) struct ReplicationChecks {
     pub latest: watch::Sender<ReplicationCheck>,

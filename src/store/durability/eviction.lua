@@ -2,13 +2,12 @@
 -- and a `volatile-*` one only state that was given a TTL under another policy. Redis does not say which keys it has
 -- evicted, so while it can evict ours, any eviction counts as a loss.
 --
--- `context.meta`, `get`, `number` and `set` use the namespace's meta hash. These of its fields matter here:
+-- These fields of the meta hash matter here:
 --   ttl_until       when the last TTL that was given to state runs out
 --   migration       set during the walk of migration.lua, which upgrades format 1 and is also used here: it
 --                   replaces those TTLs with entries in the sorted set `expiries`, so `volatile-*` evicts no state
 --   evicted         Redis's count of evicted keys at the last check
 --   can_be_evicted  whether Redis could evict our keys at the last check
---   commit          the token of the latest commit
 
 local context, expiries = import("context"), import("expiries")
 

@@ -1,8 +1,6 @@
 -- Records in the meta hash that Redis may have lost locks or data, which pauses grants or makes jobs wait.
 --
--- The meta hash holds the namespace's own settings and counters. `context.set` changes a field of it, and deletes
--- the field if given false. `context.now` is in milliseconds. The field `loss` has the cause while jobs wait, and
--- `commit` and `commit_epoch` are the position of the namespace's last commit.
+-- The field `loss` has the cause while jobs wait.
 
 local context = import("context")
 

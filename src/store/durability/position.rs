@@ -1,18 +1,14 @@
 //! What a session knows of how safe Redis's writes are: which of them Redis's replicas have, which
 //! have survived a failover, and whether data has been lost. It does no I/O.
 //!
-//! An *epoch* is a stretch of the namespace's history on one primary, as `join.lua` explains. Tokens
-//! rise with every call, so an epoch and a token make a [`Position`] in that history.
-//!
-//! A session *joins* on each new connection: it learns the current epoch, and the last token that Redis has kept of
-//! each epoch that the session knew. A write is *confirmed* once Redis's replicas have it.
+//! A write is *confirmed* once Redis's replicas have it.
 
 use serde::Deserialize;
 
 /// A session asks about at most this many ended epochs. A job waits through far fewer.
 const MAX_ENDED_EPOCHS: usize = 16;
 
-/// A point in a namespace's history. Each call to Redis has a later position than all calls before it.
+/// Each call to Redis has a later position than all calls before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub(crate) struct Position {
     pub(in crate::store) epoch: u64,

@@ -4,7 +4,6 @@
 -- A replica that drops off the primary's list may have been promoted, and then this primary's writes
 -- are lost. So the meta hash's `replicas` falls only after a while, and when the caller allows it. A caller whose
 -- config waits for no replicas sets it to 0 at once, as its commits are acked with no replica's confirmation.
--- The *meta hash* has the namespace's own settings and counters, and `context.get` and `context.set` use its fields.
 --
 -- ARGV     the version of the keys' layout; the caller's session; its longest lease (ms); its epoch;
 --          "1" if `replicas` may fall; "1" if the caller waits for replicas at all
@@ -16,8 +15,6 @@ local MISSING_FOR_MS = 5000
 
 local context = import("context")
 if context.meta.format ~= ARGV[1] or context.meta.epoch ~= ARGV[4] then return redis.error_reply("EPOCH the caller must join again") end
--- This makes a write that changes nothing, after which even a Redis that is out of memory takes the script's
--- writes.
 context.allow_writes()
 
 local info = redis.call("INFO", "replication")

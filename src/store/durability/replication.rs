@@ -29,7 +29,6 @@ const CHECK_SPACING: Duration = Duration::from_millis(10);
 /// What `replication.lua` returns.
 #[derive(serde::Deserialize)]
 struct ReplicaCounts {
-    /// The position of the check's write, and what Redis knows of its last commit and of any loss.
     summary: NamespaceSummary,
     /// How many replicas are connected, online or not.
     listed: u32,
@@ -47,8 +46,8 @@ impl Session {
             || self.checks.alone_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
-    /// Waits until the replicas have all that was answered before this call, on the connection `serial`.
-    /// Each connection to the primary has a new serial, and this fails once that connection is given up.
+    /// Waits until the replicas have all that was answered before this call, on the connection `serial`. This fails
+    /// once that connection is given up.
     pub async fn await_replicas(&self, serial: Option<u64>) -> Result<(), StoreError> {
         if self.is_confirmed_at_once() && self.health.borrow().serial() == serial {
             return Ok(());
@@ -142,8 +141,6 @@ impl Session {
     ) -> Result<ReplicaCounts, StoreError> {
         let epoch = self.durability.borrow().epoch();
         let mut script = self.script(&REPLICATION);
-        // `FORMAT` is the version of the keys' layout. Redis notes the longest lease, to know for how long it must
-        // grant nothing if it forgets its locks.
         let longest_lease = self.longest_lease.load(Ordering::Relaxed);
         script.arg((FORMAT, &self.id, longest_lease, epoch, may_expect_fewer, waits));
         let replicas: ReplicaCounts = decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;

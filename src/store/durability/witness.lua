@@ -2,7 +2,7 @@
 -- commit, and a Redis that does not know that commit has lost data. In this file a *position* is that token alone,
 -- without its epoch. To *write* the witness is to declare a new exchange and delete the earlier ones.
 --
--- `context` reads and sets the meta hash, which has the namespace's own fields:
+-- These fields of the meta hash matter here:
 --   commit       the token of the latest commit
 --   has_state    set once the namespace has held state
 --   loss         set while jobs wait because data is lost; `lost_commit` is the latest commit known to be gone

@@ -75,8 +75,7 @@ impl Store {
         self.change_data::<bool>(Verb::NoteImport { positions }).await.map(drop)
     }
 
-    /// Accepts Redis's data as it is. With an `epoch`, this fails unless Redis is still in it. Returns
-    /// whether Redis was known to have lost data.
+    /// Accepts Redis's data as it is, and returns whether Redis was known to have lost data.
     pub async fn accept_loss(&self, epoch: Option<u64>) -> Result<bool, StoreError> {
         self.change_data(Verb::AcceptLoss { epoch }).await
     }

@@ -1,6 +1,5 @@
-//! Counts a fan-in's children as they end. A *fan-in* is a parent job's follow-ups (its *children*)
-//! together with a `then` job, which runs once they have all ended. `fan_in.lua` has each operation's
-//! contract. A child's *ending* is its `EndedChild` in JSON, and `name` is always the fan-in's name.
+//! Counts a fan-in's children as they end. `fan_in.lua` has each operation's contract. A child's *ending* is its
+//! `EndedChild` in JSON, and `name` is always the fan-in's name.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -60,7 +59,6 @@ pub(crate) enum FanInChildren {
     Unknown,
 }
 
-/// How far a fan-in has come.
 #[derive(Serialize)]
 pub(crate) struct FanInProgress {
     pub children: u64,

@@ -5,8 +5,7 @@
 --          version; a cancel's life (ms); the most cancels that may be in force
 -- Returns  1 if the change is new, 0 if it was already in force, -1 if there is no room for another cancel
 --
--- `meta` is the hash of the namespace's own settings. The missing key makes a Cluster refuse the call while the
--- namespace's slot moves. A label is a job's name and id, and `cancelled` scores each with the end of its cancel.
+-- `cancelled` scores each label with the end of its cancel.
 
 local verb, subject, life, most = ARGV[1], ARGV[2], tonumber(ARGV[4]), tonumber(ARGV[5])
 local clock = redis.call("TIME")

@@ -26,24 +26,13 @@ fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
     (now_ms + milliseconds(CANCEL_LIFE)).saturating_sub(expires_ms as u64)
 }
 
-/// A change to the controls.
+/// Every change gives the controls a new version, which also makes the replicas look for questions.
 #[derive(Clone, Copy)]
 pub(crate) enum ControlChange<'a> {
-    Pause {
-        queue: &'a str,
-    },
-    Resume {
-        queue: &'a str,
-    },
-    Cancel {
-        job: &'a str,
-        id: &'a str,
-    },
-    Uncancel {
-        job: &'a str,
-        id: &'a str,
-    },
-    /// This changes only the version of the controls, which makes the replicas look for questions.
+    Pause { queue: &'a str },
+    Resume { queue: &'a str },
+    Cancel { job: &'a str, id: &'a str },
+    Uncancel { job: &'a str, id: &'a str },
     AnnounceQuestion,
 }
 
@@ -54,7 +43,6 @@ pub(crate) enum ControlAnswer {
     TooManyCancels,
 }
 
-/// The controls that are in force.
 #[derive(Default)]
 pub(crate) struct ActiveControls {
     pub paused: BTreeSet<String>,
@@ -80,7 +68,6 @@ impl Store {
             ControlChange::Resume { queue } => ("resume", queue.to_owned()),
             ControlChange::Cancel { job, id } => ("cancel", job_label(job, id)),
             ControlChange::Uncancel { job, id } => ("uncancel", job_label(job, id)),
-            // "answer" asks the replicas to answer. It changes only the version, which makes them look for questions.
             ControlChange::AnnounceQuestion => ("answer", String::new()),
         };
         let mut script = self.script(&SCRIPT);
@@ -115,8 +102,7 @@ impl Store {
         Ok(ActiveControls { paused, cancels, latest_cancels })
     }
 
-    /// For each label, which is a job's name and id, returns how many milliseconds ago that job was cancelled, if
-    /// it is cancelled.
+    /// For each label, returns how many milliseconds ago its job was cancelled, if it is.
     pub async fn cancel_ages(&self, labels: &[String]) -> Result<Vec<Option<u64>>, StoreError> {
         let (now, cancelled) = (self.now_ms().await?, self.key("cancelled"));
         let expiries: Vec<Option<f64>> =

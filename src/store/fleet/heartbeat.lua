@@ -5,8 +5,8 @@
 --          its member of `heard`, and for how long (ms) a silent one stays there
 -- Returns  nil, or { version, paused queues, cancelled jobs }
 --
--- The second key makes a Cluster refuse the call while the namespace's slot moves. `replicas` and `cancelled` are
--- sorted by when each member expires, and `heard` by the time of each replica's last report.
+-- `replicas` and `cancelled` are sorted by when each member expires, and `heard` by the time of each replica's last
+-- report.
 
 local clock = redis.call("TIME")
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)

@@ -18,8 +18,7 @@ const REPORT_LIFE: Duration = Duration::from_secs(5);
 /// A replica that stopped without signing off is remembered for this long.
 pub(in crate::store) const LOST_FOR: Duration = Duration::from_secs(120);
 
-/// A job's label, which names it in the lock table and among the cancelled jobs. A job's name holds no
-/// space.
+/// A job's name holds no space, so the label can be split again.
 pub(crate) fn job_label(job: &str, id: &str) -> String {
     [job, " ", id].concat()
 }
@@ -28,8 +27,7 @@ pub(in crate::store) fn split_label(label: &str) -> (&str, &str) {
     label.split_once(' ').unwrap_or((label, ""))
 }
 
-/// The operator's controls, as a replica sees them. Whoever changes them writes a new `version` to the field `orders`
-/// of the namespace's meta hash in Redis.
+/// The operator's controls, as a replica sees them.
 #[derive(Debug, Default)]
 pub(crate) struct Controls {
     pub version: String,

@@ -1,5 +1,4 @@
-//! What replicas and the operator tell each other through Redis. Replicas publish *reports* about
-//! themselves. The operator sets *controls*, which pause queues and cancel jobs.
+//! What replicas and the operator tell each other through Redis.
 //!
 //! - `heartbeat.rs` and `heartbeat.lua` publish a report (`report.rs`) and fetch the controls.
 //! - `replicas.rs` reads the reports.

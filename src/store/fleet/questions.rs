@@ -22,7 +22,7 @@ const LIFE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QuestionSubject {
-    /// The question is about the job with this label, which is the job's name and its id.
+    /// The question is about the job with this label.
     Job(String),
     /// The question is about the line of the lock with this name.
     Line(String),

@@ -24,8 +24,6 @@ pub(crate) struct LostReplica {
 impl Store {
     pub async fn lost_replicas(&self) -> Result<Vec<LostReplica>, StoreError> {
         let (now, heard) = (self.now_ms().await?, self.key("heard"));
-        // `heard` scores each replica's id and name by the time of its last report, and forgets a replica
-        // after `LOST_FOR`.
         let [from, to] = [LOST_FOR, LOST_AFTER].map(|span| now - milliseconds(span));
         let silent: Vec<(String, f64)> =
             self.query_one(redis::pipe().zrangebyscore_withscores(heard, from, to)).await?;

@@ -20,12 +20,10 @@ pub(crate) struct Report {
     pub slots: usize,
     /// For each of the replica's queues, this says whether the replica has paused it.
     pub paused: BTreeMap<String, bool>,
-    /// The figures of each job, by job name.
     pub jobs: BTreeMap<String, JobReport>,
     /// The oldest of the replica's running jobs.
     pub running: Vec<RunningJob>,
-    /// The longest of the replica's own lines. Only the job at the head of such a line asks Redis for the lock,
-    /// so Redis does not know of the jobs behind it.
+    /// The longest of the replica's own lines, of which Redis knows only the head.
     pub lines: Vec<LocalLine>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,
@@ -39,7 +37,6 @@ impl Report {
         format!("{}/{}", self.host, self.pid)
     }
 
-    /// Sums one figure over the replica's jobs.
     pub fn total(&self, of: impl Fn(&JobReport) -> u64) -> u64 {
         self.jobs.values().map(of).sum()
     }

@@ -42,7 +42,6 @@ pub(crate) struct Grant {
     pub state: Vec<Box<RawValue>>,
 }
 
-/// The answer for a follower, which is a job that joins a grant that another job has obtained.
 #[derive(Debug)]
 pub(crate) enum Follower {
     /// The follower may run. Its state lacks the keys of the group's first job, which the caller has
@@ -70,7 +69,6 @@ impl Grant {
         answer: ScriptAnswer,
         keys: impl Iterator<Item = &'a String>,
     ) -> Result<Self, StoreError> {
-        // A value is `None` if what Redis has under its key is not JSON.
         let state = keys
             .zip(answer.state)
             .map(|(key, value)| value.0.ok_or_else(|| StoreError::state_is_not_json(key)));

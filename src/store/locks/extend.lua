@@ -1,5 +1,5 @@
--- Adds followers to a granted request, which makes it a group. A *follower* is a job that runs after the first one,
--- under the same lease. This operation must not be repeated. It has these fields:
+-- Adds followers to a granted request, which makes it a group. This operation must not be repeated. It has these
+-- fields:
 --
 --   owner, followers (each with the fields of a request that name locks, state and records)
 --
@@ -27,7 +27,6 @@ local function add_follower(request, follower, written, read)
   for _, name in ipairs(follower.writes) do
     if written[name] and string.sub(name, 1, #"id:") == "id:" then return nil end
   end
-  -- A job whose keys may have had state must wait while Redis has lost data.
   if requests.lacks_state(follower) then return nil end
   local record = requests.find_record(follower)
   if record then return { record = record } end
@@ -40,11 +39,10 @@ local function add_follower(request, follower, written, read)
   for _, name in ipairs(follower.reads) do
     if not written[name] then table.insert(added.reads, name) end
   end
-  -- The second argument names the locks whose waiters may be passed. It is empty, as a follower passes nobody.
+  -- A follower passes no lock's waiters.
   if not (locks.are_uncontended(added, {}) and fits_limit(request, follower.limit)) then return nil end
   local keys = requests.state_keys(follower)
   local size = state.size(keys, 1, #keys)
-  -- One call to the lock table hands out only so many bytes of state.
   if size > state.bytes_left then return nil end
   state.bytes_left = state.bytes_left - size
 
@@ -69,7 +67,6 @@ end
 
 return function(operation)
   local request, followers = requests.load(operation.owner), {}
-  -- Only a granted request has a token. `closed` is set while Redis grants nothing new.
   if request and request.token and not context.closed then
     local written, read = set_of(request.writes), set_of(request.reads)
     for i, follower in ipairs(operation.followers) do

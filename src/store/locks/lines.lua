@@ -3,10 +3,8 @@
 -- fixes its age among the waiters. After MAX_MOVES changes of line it stands in all of its lines: no later request
 -- can then pass it, and as the oldest waiter waits only for holders, nobody starves or deadlocks.
 --
--- A request's `owner` is its unique name, and it has a `token` only once it is granted. A line is a sorted set,
--- whose members are a mode's letter followed by an owner. A limit bounds how many jobs run at once (`running`), or
--- their rate. `state.bound` is the most state that a job may have, and `state.bytes_left` is how much more this
--- call may hand out. The answer "ready" tells the owner to ask again for its real answer.
+-- A request has a `token` only once it is granted. A line is a sorted set, whose members are a mode's letter followed
+-- by an owner. The answer "ready" tells the owner to ask again for its real answer.
 
 local context, state = import("context"), import("state")
 local locks, requests = import("locks"), import("requests")
@@ -161,9 +159,7 @@ end
 -- Decides whether a request that holds nothing is a duplicate, is granted or waits, and returns its answer. The
 -- request may pass the waiters of the locks in the set `passed`.
 function lines.grant_or_queue(request, passed)
-  -- `closed` says why Redis grants no new request, and `acquire` in operations.lua has turned those away. If it is only
-  -- "full" (out of memory), the requests that already stand in line are still served.
-  -- `lacks_state` says that Redis has lost data, which may include this request's state.
+  -- If Redis is only full, the requests that already stand in line are still served.
   if context.closed and context.closed ~= "full" or requests.lacks_state(request) then
     lines.drop(request)
     return { is = context.closed and "closed" or "lost" }

@@ -19,7 +19,6 @@ use crate::store::script::reply::decode;
 /// in the lines of all of its locks, so that it cannot starve. The number must match that in `lines.lua`.
 const MAX_MOVES: u32 = 3;
 
-/// A lock that is held or waited for.
 #[derive(Debug, Serialize)]
 pub(crate) struct ListedLock {
     pub kind: LockKind,
@@ -42,7 +41,6 @@ pub(crate) enum LockKind {
     Id,
 }
 
-/// A request that holds a lock or waits for it.
 #[derive(Debug, Serialize)]
 pub(crate) struct ListedRequest {
     pub job: String,
@@ -63,16 +61,13 @@ pub(crate) struct ListedRequest {
 struct StoredRequest {
     /// The request's unique name, as `<session>.<rest>`.
     owner: String,
-    /// The job's name and id.
     label: String,
     writes: Vec<String>,
     reads: Vec<String>,
     limit: Option<StoredLimit>,
     since: u64,
     expires: u64,
-    /// A waiter with a lower ticket is older.
     ticket: u64,
-    /// How often the waiter has changed its `line`, which is that of one lock that blocks it.
     moves: u32,
     line: Option<String>,
     /// This is set once the request is granted.

@@ -5,8 +5,8 @@
 -- A limit is a lock whose holders are readers, up to a number, and whose rate is kept in rate:N.
 -- No key has a TTL, so a `volatile-*` policy evicts none. What has expired counts for nothing until upkeep.lua removes it.
 --
--- An *owner* is the unique name of a lock request. A request's `limit` may have `running`, the most holders at
--- once, and a rate: `interval` (µs between starts) and `burst`. Expiries and `context.now` are in milliseconds.
+-- A request's `limit` may have `running`, the most holders at once, and a rate: `interval` (µs between starts) and
+-- `burst`. Expiries and `context.now` are in milliseconds.
 
 local context = import("context")
 local prefix, integer = context.prefix, context.integer

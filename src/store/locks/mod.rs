@@ -1,8 +1,5 @@
 //! The lock table, which grants jobs their keys and takes their commits.
 //!
-//! Each lock request has an *owner*, which is a unique name for it. A *follower* is a job that joins the
-//! grant of an earlier job and runs after it or in its batch, and such jobs form a *group*.
-//!
 //! - `request.rs` and `commit.rs` are what a caller sends, and `event.rs` is what it gets back.
 //! - `client/` sends them, and renews the leases. `single.rs` wraps a client for just one request.
 //! - `listing.rs` lists the locks for the operator.

@@ -16,8 +16,6 @@ pub(in crate::store) const LIMIT_LOCK: &str = "limit:";
 /// The keys, the limit and the records of one job.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LockRequest {
-    /// The name under which the list of locks shows the request, and under which its job can be
-    /// cancelled.
     pub label: String,
     pub lease: Duration,
     pub keys: Arc<Keys>,
@@ -66,11 +64,11 @@ pub(crate) struct CopyRecord {
     pub name: String,
     /// How long the record lasts.
     pub life: Duration,
-    /// The job is a duplicate only of one that started at this time or later, in Unix microseconds. It is 0 except
-    /// for a replayed dead letter, where it is the time of its death.
+    /// The job is a duplicate only of one that started at this time or later, in Unix microseconds. It is 0 except for
+    /// a replayed dead letter, where it is the time of its death, so that the replay of an earlier, equal letter does
+    /// not make it a duplicate.
     pub since: u64,
-    /// The record that format 1, the namespace's old layout in Redis, wrote instead of this one. It counts only if
-    /// it is older than the migration from that format.
+    /// The record that format 1 wrote instead of this one. It counts only if it is older than the migration.
     pub format_1_name: Option<String>,
 }
 
@@ -101,7 +99,6 @@ impl LockRequest {
             .map(|key| [KEY_LOCK, key].concat())
     }
 
-    /// The names of the locks of the request's write keys.
     pub fn write_locks(&self) -> impl Iterator<Item = String> {
         self.locks_of(self.keys.write())
     }

@@ -1,17 +1,8 @@
--- Stores lock requests. Each is a map in its session's hash, under its *owner*, a unique name of the form
--- "<session>.<rest>". An owner asks once, so it is granted at most once. A request has these fields:
+-- Stores lock requests. Each is a map in its session's hash, under its owner, which has the form "<session>.<rest>".
+-- An owner asks once, so it is granted at most once. A request has these fields:
 --
---   from the caller  owner, lease (ms), label, writes and reads (names of locks), limit, state (keys to
---                    read), optimistic, ignores_loss; and what makes the job a duplicate: lineage (if
---                    that has committed), record and former (if one exists), copy_record (its name, the
---                    earliest token that counts, and its name in format 1)
---   kept here        expires (ms); while it waits: since, ticket, moves and line; once granted: token
---
--- `label` is the job's name and id. `ignores_loss` marks a job that keeps its state in a database. `former` names the
--- job's records under the earlier names of its job type, which the config lists in `formerly`. `copy_record` is a
--- further record, for a message that can come again after its receipt is gone, such as a dead letter that is replayed
--- twice. A waiter's `ticket` fixes its age. Its `line` names the lock that blocks it, in whose list of waiters in Redis
--- it stands (see lines.lua), and `moves` counts how often that lock has changed.
+--   from the caller  those of `PackedRequest` in Rust
+--   kept here        expires (ms); while it waits: since, ticket, moves and line (see lines.lua); once granted: token
 
 local context = import("context")
 
@@ -54,8 +45,7 @@ function requests.find_record(request)
   local name, since, format_1_name = unpack(request.copy_record)
   record = records.find(name)
   if record and record.token >= since then return records.text(record) end
-  -- Format 1, the earlier layout of the data, wrote that record under another name. Such a record counts only if it
-  -- is older than the migration, whose token is `migrated_at`.
+  -- A record of format 1 counts only if it is older than the migration.
   record = format_1_name and records.find(format_1_name)
   return record and record.token < context.number("migrated_at") and records.text(record)
 end
@@ -64,7 +54,6 @@ end
 function requests.state_keys(request)
   local keys = {}
   for i, key in ipairs(request.state) do keys[i] = context.prefix .. "state:" .. key end
-  -- The flag says that some state has had its expiry listed in the sorted set `expiries`, in place of a TTL.
   if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   return keys
 end

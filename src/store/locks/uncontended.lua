@@ -6,10 +6,6 @@
 -- The caller builds all key names, and sends them in flat lists that one command can take whole.
 -- Each operation says how many items of each list are its own. An operation with no locks in the lists is never
 -- served here.
---
--- An *owner* is the unique name of a lock request, and a held lock's value is "<owner> <expiry in ms>".
--- `context.meta.loss` is set while Redis counts as having lost data, and `context.closed` while it grants no new
--- request, as it is full, paused or migrating.
 
 local context, state = import("context"), import("state")
 
@@ -45,8 +41,6 @@ function uncontended.commit(commits, locks, labels, writes)
     local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
       and are_held(holders, first_lock, last_lock, owner)
 
-    -- `forbidden` finds a key that Redis's ACL does not let us write. `is_taken` says that a redelivery has
-    -- replaced the delivery of the commit's job.
     if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
       state.write(writes, first_write, last_write, commit[2])
       if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end
@@ -109,7 +103,6 @@ end
 -- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.
 function uncontended.acquire(acquires, probes, locks, keys)
   local all_free = #probes == 0 or try("EXISTS", unpack(probes)) == 0
-  -- The flag says that some state has had its expiry listed in the sorted set `expiries`, in place of a TTL.
   if context.meta.has_listed_state then import("expiries").delete_due(keys) end
   local granted, tokens, requests, values, others = {}, {}, {}, {}, {}
   local last_probe, last_lock, last_key = 0, 0, 0

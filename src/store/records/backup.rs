@@ -33,7 +33,7 @@ const MAX_EXPIRY_MS: u128 = 1 << 47;
 /// A record as `add_records` takes it: its name, its token, its expiry (Unix ms) and its outputs.
 type NewRecord<'a> = (String, u64, u64, &'a str);
 
-/// An operation that reads or changes stored data for `read_data` or `change_data`. A script carries it out.
+/// The verbs of `data.lua`.
 #[derive(Serialize)]
 #[serde(tag = "verb", rename_all = "snake_case")]
 pub(in crate::store) enum DataVerb<'a> {
@@ -49,8 +49,8 @@ impl StoredValue {
         self.as_record().is_some()
     }
 
-    /// Returns `None` unless this is a valid record. A record's name is a digest, which `stored_name` shortens to
-    /// the form that Redis keeps. Its text is a token, and then a space and the outputs if there are any.
+    /// Returns `None` unless this is a valid record. A record's text is a token, and then a space and the outputs if
+    /// there are any.
     fn as_record(&self) -> Option<NewRecord<'_>> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         if self.name.len() < NAME_LENGTH || !self.name.bytes().all(is_plain) {

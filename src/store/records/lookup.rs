@@ -19,7 +19,6 @@ pub(crate) struct DatedRecord {
 }
 
 impl Store {
-    /// Reads a record with its times. Redis keeps it under `stored_name`, which is a shortened form of `name`.
     pub async fn read_dated_record(&self, name: &str) -> Result<Option<DatedRecord>, StoreError> {
         let mut found: Vec<StoredValue> =
             self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
@@ -54,7 +53,6 @@ impl Store {
         {
             return Ok(Some(outputs));
         }
-        // A request names no such record if its job does not look for duplicates.
         let Some(record) = request.duplicate_record() else { return Ok(None) };
         self.read_record(record).await
     }

@@ -48,8 +48,7 @@ pub(crate) struct Outputs {
     /// The delivery that committed has sent its messages and been acked. Only Redis sets this.
     #[serde(skip_serializing)]
     pub is_sent: bool,
-    /// If the outputs come from one of the request's `former` records, this is that record's index. Those
-    /// are the job's records under the earlier names that its `formerly` lists in the config.
+    /// If the outputs come from one of the request's `former` records, this is that record's index.
     #[serde(skip)]
     pub former: Option<usize>,
 }

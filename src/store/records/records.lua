@@ -47,8 +47,7 @@ end
 -- A record as callers read it: its token, a space, and its outputs.
 function records.text(record) return context.integer(record.token) .. " " .. record.outputs end
 
--- Keeps the earliest expiry in `records_due`. `context.meta`, `get`, `number` and `set` reach the fields of the
--- namespace's meta hash, and setting one to false deletes it.
+-- `records_due` is the earliest expiry.
 local function note_expiry(expires)
   local due = tonumber(context.meta.records_due)
   if not due or expires < due then context.set("records_due", expires) end

@@ -28,8 +28,7 @@ local after, last, claimed, claimed_until = tonumber(fields[1]), tonumber(fields
 
 local ranges = {}
 for from, to in string.gmatch(fields[5] or "", "(%d+)-(%d+)") do ranges[#ranges + 1] = { from = tonumber(from), to = tonumber(to) } end
--- Format 1, the earlier layout of the data, kept only the last time. If that time lies ahead, it has fired early, and
--- the times before it have not.
+-- Format 1 kept only the last time. If that time lies ahead, it has fired early, and the times before it have not.
 if last and #ranges == 0 then ranges[1] = { from = last > now and last or 0, to = last } end
 
 local function has_fired(time)

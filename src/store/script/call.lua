@@ -9,8 +9,8 @@
 --          An idle session sends a call with empty lists twice a second.
 -- Returns  in MessagePack, the lists in the last statement.
 --
--- An *owner* is the unique name of a lock request. uncontended.lua serves the usual commits and new requests in
--- bulk, and returns the `others`, which are served one by one.
+-- uncontended.lua serves the usual commits and new requests in bulk, and returns the `others`, which are served one by
+-- one.
 
 -- However few operations a call has, it serves this many waiters.
 local MIN_WAITERS_SERVED = 32
@@ -22,19 +22,16 @@ if meta.format ~= ARGV[1] or meta.epoch ~= ARGV[5] or context.last_token < tonum
   return redis.error_reply("EPOCH the caller must join again")
 end
 
--- `held_locks`, `labels` (names for cancels) and `writes` belong to `commits`. `probes`, `wanted_locks` and `keys`
--- (state to read) belong to `acquires`, the new requests. A *line* here is Redis's own list of the requests that wait
--- for a lock. `probes` are the Redis keys of the wanted locks' readers and lines: if one exists, its request is not
--- granted in bulk. `changed` has the Redis keys of the lines that may be able to move. The caller lists the last call's
--- `unfinished` and the lines of the locks that it releases, and the operations add more.
+-- uncontended.lua describes the lists from `commits` to `keys`. `changed` has the Redis keys of the lines that may be
+-- able to move. The caller lists the last call's `unfinished` and the lines of the locks that it releases, and the
+-- operations add more.
 local commits, held_locks, labels, writes, operations, acquires, probes, wanted_locks, keys, changed,
   added_receipts, removed_receipts, released_receipts = cmsgpack.unpack(ARGV[4])
 context.changed = changed
 
--- This write finds out whether Redis is out of memory. New requests are then turned away, while those
--- that hold keys can still finish. `context.closed` says why no new request is granted.
--- The write stores `position` as the namespace's last token. That leaves room for one token for each new request,
--- and is raised below if the call gives out a higher one.
+-- This write finds out whether Redis is out of memory. New requests are then turned away, while those that hold keys
+-- can still finish. The write stores `position` as the namespace's last token. That leaves room for one token for each
+-- new request, and is raised below if the call gives out a higher one.
 local position = math.max(context.last_token + 1, context.now_us) + #acquires
 context.position = position
 local probe = redis.pcall("HSET", KEYS[1], "token", context.integer(position))
@@ -63,7 +60,6 @@ if #added_receipts + #removed_receipts + #released_receipts > 0 then
   taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
 end
 
--- `granted` has the indexes in `acquires` of the bulk grants, `tokens` their fences, and `values` their state.
 local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
 if #commits > 0 then
   committed, ended, others = uncontended.commit(commits, held_locks, labels, writes)
@@ -96,7 +92,6 @@ end
 context.save_meta()
 
 -- Sessions are listed, so that locks can be listed, and those of a dead session swept, without a scan.
--- `session_expires` is the latest expiry that this call has given to a request of its session, or 0.
 if context.session_expires > 0 then
   redis.call("ZADD", context.prefix .. "sessions", "GT", context.integer(context.session_expires), context.session)
 end

@@ -1,6 +1,5 @@
--- What every file needs of the call that it runs in: key names, the clock, the meta hash, tokens and the reply. The
--- meta hash, KEYS[1], holds the namespace's own settings and counters. An operation's *owner* is the name under
--- which its caller gets the answer.
+-- What every file needs of the call that it runs in: key names, the clock, the meta hash, tokens and the reply. KEYS[1]
+-- is the meta hash.
 
 local clock = redis.call("TIME")
 
@@ -22,10 +21,8 @@ local context = {
 context.now = math.floor(context.now_us / 1000)
 context.session_key = context.prefix .. "session:" .. context.session
 
--- The fields of the meta hash that most calls need are read at once, and a missing one is false. This file uses
--- `token`, the last one given out; `epoch`; `commit` and `commit_epoch`, the position of the latest commit;
--- `has_state`, which says that state was ever set; and `loss`, which says why Redis counts as having lost data.
--- docs/format.md describes the rest.
+-- The fields of the meta hash that most calls need are read at once, and a missing one is false. docs/format.md
+-- describes them.
 local format, token, epoch, commit, commit_epoch, has_state, loss, paused_until, migration, upkept_at, policy,
   can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written = unpack(redis.call(
   "HMGET", KEYS[1], "format", "token", "epoch", "commit", "commit_epoch", "has_state", "loss", "paused_until",

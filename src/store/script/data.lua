@@ -34,9 +34,7 @@ end
 function verbs.scan_records(operation)
   local found = {}
   local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
-    -- If a job's config has no `id`, a message with the same `message_id` and another body is a new job, while the
-    -- result is looked up by the id alone. So its record's name has two halves: one for the id and body, and one for
-    -- the id alone. It is stored under the second, with the first as its `tag`. Other records have an empty tag.
+    -- records.lua says how a name of double length is split into a tag and a name.
     if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
   end)
   return { cursor or "", found }
@@ -58,10 +56,8 @@ end
 -- Gives a list that has the outputs of a lineage's job, if that has committed.
 function verbs.read_receipt(operation) return { (import("receipts").find(operation.lineage)) } end
 
--- Finds the earlier delivery that a redelivery repeats, by their receipts.
 function verbs.match_redelivery(operation) return import("receipts").match(operation) end
 
--- Accepts Redis's data as it is after a loss, so that jobs go on.
 function verbs.accept_loss() return import("loss").accept() end
 
 return function(operation)

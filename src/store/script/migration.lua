@@ -2,9 +2,8 @@
 -- format 1, and again if state has TTLs when Redis's policy becomes `volatile-*`. The meta hash's `migration` is
 -- its cursor, and nothing is granted until it ends.
 --
--- Format 1 is the earlier layout of the keys, which relied on TTLs. A `volatile-*` policy may evict any key that
--- has one, so the walk moves each TTL to the sorted set of `expiries`. State and history get theirs back if the
--- policy is another.
+-- Format 1 relied on TTLs. A `volatile-*` policy may evict any key that has one, so the walk moves each TTL to the
+-- sorted set of `expiries`. State and history get theirs back if the policy is another.
 
 local context, expiries = import("context"), import("expiries")
 

@@ -1,14 +1,13 @@
 //! Assembles the scripts that consist of several Lua files, and lists the Redis commands that we use.
 //!
-//! The *main script* keeps the lock table, and all that must change in one step with it: state, records,
-//! receipts and places. Its Lua files lie in the folders of their features. This folder has the common part:
+//! The lock table is the main script. Its Lua files lie in the folders of their features. This folder has the common
+//! part:
 //!
 //! - `call/` builds a call, `call.lua` runs it, and `reply.rs` decodes the reply.
 //! - `context.lua` has what every Lua file needs of the call.
 //! - `operations.lua` and `data.lua` dispatch the call's operations. An operation that belongs to no lock
 //!   request names what it does in its *verb*.
-//! - `upkeep.lua` deletes what has expired, and `migration.lua` converts a namespace of format 1, the
-//!   earlier layout of the data in Redis.
+//! - `upkeep.lua` deletes what has expired, and `migration.lua` converts a namespace of format 1.
 
 pub(super) mod call;
 pub(super) mod reply;

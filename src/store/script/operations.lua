@@ -2,8 +2,8 @@
 -- `acquires` that uncontended.lua has not granted. They serve any request, while uncontended.lua is a shortcut for the
 -- usual ones.
 --
--- An *owner* is the unique name of a lock request. A request has a `token` only once it is granted. In a "waiting"
--- answer, `line` is the lock that blocks the request, and `paced` says that only a limit's rate does.
+-- A request has a `token` only once it is granted. In a "waiting" answer, `line` is the lock that blocks the request,
+-- and `paced` says that only a limit's rate does.
 
 local context = import("context")
 local lines, locks, requests = import("lines"), import("locks"), import("requests")
@@ -64,13 +64,10 @@ function operations.release(operation)
   return { is = "released" }
 end
 
--- Adds followers to a granted request.
 function operations.extend(operation) return import("extend")(operation) end
 
--- Reads or changes stored data outside a commit.
 function operations.data(operation) return import("data")(operation) end
 
--- Serves the operations on an ordered queue.
 function operations.sequence(operation) return import("sequencing")(operation) end
 
 return operations

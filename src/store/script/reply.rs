@@ -55,7 +55,6 @@ pub(in crate::store) enum AnswerKind {
 #[serde(default)]
 pub(in crate::store) struct ScriptAnswer {
     pub is: AnswerKind,
-    /// The name of the request that the answer is for.
     pub owner: String,
     pub token: u64,
     pub state: Vec<StoredState>,
@@ -108,7 +107,6 @@ pub(in crate::store) struct ScriptReply {
     /// The deliveries that got no receipt, as a redelivery has taken over from them.
     pub taken_holders: Vec<String>,
     pub table_status: LockTableStatus,
-    /// The namespace's position after the call, the fleet's latest commit, and any loss of data.
     pub summary: NamespaceSummary,
 }
 

@@ -1,7 +1,5 @@
 -- Deletes what has expired. Ten times a second, one of the fleet's calls does this upkeep. No key that matters has
 -- a TTL, since the `volatile-*` policies evict such keys. Each step does a bounded amount of work.
---
--- `context.meta`, `get`, `number` and `set` are for the fields of the namespace's meta hash. Setting false deletes one.
 
 local context = import("context")
 local NOW = context.integer(context.now)
@@ -12,13 +10,11 @@ local MAX_QUIET_MS = 1000
 
 -- Ends the expired ones among some of a session's lock requests. Returns whether it has none left.
 local function sweep_requests(session, most)
-  -- This hash has each of the session's requests, under the request's name, which is called its owner.
   local key = context.prefix .. "session:" .. session
   for _, owner in ipairs(redis.call("HRANDFIELD", key, most)) do
     if context.is_over_budget() then break end
     local request = context.unpack_keys(redis.call("HGET", key, owner))
     if request.expires <= context.now then
-      -- The cost is an estimate of the commands that are run, and a call has a budget of those.
       context.add_cost(4 * (#request.writes + #request.reads))
       import("lines").drop(request)
     end
@@ -48,7 +44,6 @@ return function()
     -- The sequencers must then give out the places of their ordered queues anew.
     if context.get("unchecked_replicas") then import("loss").note_lost_places() end
   end
-  -- `migration` is the cursor of an unfinished walk that brings the namespace's keys into the current format.
   if context.meta.migration then import("migration").step() end
   -- A key of the wrong type must not stop every job.
   for _, sweep in ipairs({ sweep_sessions, import("expiries").sweep, import("records").sweep, import("receipts").sweep }) do

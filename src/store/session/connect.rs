@@ -34,7 +34,7 @@ type Address = (String, u16);
 pub(in crate::store) struct Node {
     client: Client,
     pub address: Address,
-    pub database: i64,
+    database: i64,
 }
 
 /// Sends a connection to one IP address, whatever name its certificate is checked for.
@@ -190,7 +190,11 @@ impl Node {
         match redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await {
             // A user without the permission can do without messages, as whoever waits for one also polls.
             Err(error) if error.code() != Some("NOPERM") => Err(error.into()),
-            _ => Ok(Subscription { connection, messages: Messages(pushes) }),
+            _ => Ok(Subscription {
+                connection,
+                messages: ChannelMessages(pushes),
+                database: self.database,
+            }),
         }
     }
 }
@@ -249,12 +253,13 @@ async fn cluster_nodes(connection: &mut MultiplexedConnection) -> RedisResult<Ve
 
 pub(in crate::store) struct Subscription {
     pub connection: MultiplexedConnection,
-    pub messages: Messages,
+    pub messages: ChannelMessages,
+    pub database: i64,
 }
 
-pub(in crate::store) struct Messages(mpsc::UnboundedReceiver<PushInfo>);
+pub(in crate::store) struct ChannelMessages(mpsc::UnboundedReceiver<PushInfo>);
 
-impl Messages {
+impl ChannelMessages {
     /// Waits for the next message. This is cancel safe.
     pub async fn next(&mut self) -> Result<Vec<u8>, StoreError> {
         while let Some(PushInfo { kind, mut data }) = self.0.recv().await {

@@ -13,8 +13,6 @@ pub(in crate::store) enum Health {
     Connected {
         connection: MultiplexedConnection,
         serial: u64,
-        /// Whether the lock table grants new requests. It does not while Redis is full, may have forgotten locks,
-        /// or is being migrated.
         table_status: LockTableStatus,
         /// This is set while too few of Redis's replicas confirm its writes.
         shortfall: Option<StoreError>,

@@ -1,17 +1,13 @@
 -- A session runs this script before its first call on a connection. It finds out whether Redis still has all that
 -- it had, and creates or migrates the namespace.
 --
--- An epoch is a stretch of the namespace's history on one primary. It is named by its first token. When
--- one ends, the hash `epochs` keeps its last token, so a session can tell which of its writes have survived.
+-- An epoch is named by its first token. When one ends, the hash `epochs` keeps its last token, so a session can tell
+-- which of its writes have survived.
 --
 -- A change to a place counts as a commit, so a Redis that has all commits has all places. The witness names the last
 -- commit of a fleet that has drained, but lags behind one that runs. So if replicas ran when Redis restarted, only they
 -- can show that no places are missing. The meta hash lists them in `unchecked_replicas` until each has joined again.
 -- If one is still listed when the pause ends, the places count as lost.
---
--- The meta hash holds the namespace's own settings and counters. `context.set` changes a field of it, and deletes
--- the field if given false. `loss.pause` grants no key until each lease that Redis may have forgotten has ended. A
--- format is a version of the namespace's layout in Redis, and format 1 is the old one.
 --
 -- ARGV[1]  the caller's format
 -- ARGV[4]  in MessagePack:
@@ -32,7 +28,6 @@ local EPOCHS = context.prefix .. "epochs"
 
 local is_migrated = meta.format == "1" and caller.is_replica
 if meta.format and meta.format ~= ARGV[1] and not is_migrated then return redis.error_reply("FORMAT " .. meta.format) end
--- This lets the script write even if Redis is out of memory.
 context.allow_writes()
 
 local info = redis.call("INFO", "server", "replication")

@@ -1,5 +1,4 @@
-//! Joins the namespace on a new connection: `join.lua` compares what Redis has with what this session has
-//! seen.
+//! Joins the namespace on a new connection: `join.lua` compares what Redis has with what this session has seen.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering;

@@ -1,9 +1,6 @@
-//! A session, which is one process's link to Redis. It keeps a connection up, makes the calls to the
-//! main script, which is the lock table, and routes notices.
+//! A session keeps a connection up, makes the calls to the lock table, and routes notices.
 //!
-//! A *notice* is a message that the script publishes for a waiting lock request or for a sequencer. An
-//! *idle call* is a call with no operations. It checks the connection, and lets the script do its
-//! upkeep.
+//! An *idle call* is a call with no operations. It checks the connection, and lets the script do its upkeep.
 //!
 //! - `connect.rs` finds the primary, and connects to it.
 //! - `permissions.rs` and `join.rs`, each with its script, run on every new connection.
@@ -29,7 +26,9 @@ use tokio::sync::{RwLock, mpsc, watch};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use self::connect::{Messages, Node, PrimaryFinder, RESPONSE_TIMEOUT, Sentinels, Subscription};
+use self::connect::{
+    ChannelMessages, Node, PrimaryFinder, RESPONSE_TIMEOUT, Sentinels, Subscription,
+};
 use self::health::Health;
 use crate::backoff::Backoff;
 use crate::config::{Config, RedisConfig};
@@ -52,7 +51,6 @@ const MAX_INLINE_REPLY: usize = 256 << 10;
 pub(super) const NO_STATE: usize = 0;
 const SESSION_ID_LENGTH: usize = 12;
 
-/// The kind of process that has the session.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SessionRole {
     Replica,
@@ -60,7 +58,6 @@ pub(crate) enum SessionRole {
     Client,
 }
 
-/// The script's reply to a call, and whether Redis's replicas have confirmed the call.
 pub(super) struct CallResult {
     pub reply: ScriptReply,
     /// This is set if too few of Redis's replicas have confirmed the call, so its answers do not count.
@@ -75,14 +72,12 @@ pub(super) struct Session {
     role: SessionRole,
     /// The longest lease of the config and of any request so far, in milliseconds.
     pub longest_lease: AtomicU64,
-    /// The token at which the namespace was migrated from format 1, the earlier layout of its keys, or 0.
+    /// The token at which the namespace was migrated from format 1, or 0.
     pub migrated_at: AtomicU64,
     pub started: Instant,
     pub health: watch::Sender<Health>,
     pub durability: watch::Sender<Durability>,
-    /// The state of the checks that Redis's replicas have its writes.
     pub checks: ReplicationChecks,
-    /// The session's receipts, with the changes to them that Redis has yet to get.
     pub receipts: SessionReceipts,
     pub reconnects: AtomicU64,
     /// The receivers of notices, by listener name. A notice's owner is `<listener name>.<suffix>`.
@@ -178,10 +173,8 @@ impl Session {
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
         // The new connection may lead to another primary, which has replicas.
         *self.checks.alone_until.lock() = None;
-        // The join finds out whether Redis still has all that it had, and creates or migrates the namespace.
         self.join(&mut connection).await?;
         self.repair_receipts(&mut connection).await?;
-        // `table_status` says whether Redis grants keys, or is full, paused or migrating.
         let table_status =
             self.send(&mut connection, self.idle_call(), NO_STATE).await?.table_status;
         self.health.send_replace(Health::Connected {
@@ -300,13 +293,11 @@ impl Session {
             let decoding = tokio::task::spawn_blocking(move || decode(&packed));
             decoding.await.map_err(|cause| StoreError::Unavailable(cause.to_string()))??
         };
-        // A write is confirmed at once if there are no replicas of Redis to wait for.
         self.note_answer(&reply.summary, self.is_confirmed_at_once());
         Ok(reply)
     }
 
-    /// Updates the durability from a reply's summary. Watchers, such as the witness, wake only if there is a change in
-    /// whether data is lost or in whether a confirmed commit has ever set a key's state, and not for a new position.
+    /// Watchers of the durability, such as the witness, do not wake for a mere new position.
     pub fn note_answer(&self, summary: &NamespaceSummary, is_confirmed: bool) {
         self.durability.send_if_modified(|durability| {
             let before = (durability.is_lost(), durability.has_state());
@@ -333,7 +324,7 @@ impl Session {
         });
     }
 
-    async fn route_notices(&self, mut messages: Messages) -> Result<Infallible, StoreError> {
+    async fn route_notices(&self, mut messages: ChannelMessages) -> Result<Infallible, StoreError> {
         loop {
             let notices: Vec<ScriptAnswer> = decode(&messages.next().await?)?;
             notices.into_iter().for_each(|notice| self.route_notice(notice));

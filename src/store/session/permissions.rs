@@ -16,8 +16,6 @@ pub(super) async fn forbidden(
     connection: &mut MultiplexedConnection,
     prefix: &str,
 ) -> Result<(Vec<String>, Vec<String>, Vec<String>), StoreError> {
-    // `prefix` starts all of the namespace's keys and channels. `command_words` includes the name of every
-    // command that we use.
     let mut script = PERMISSIONS.key(format!("{prefix}meta"));
     Ok(script.arg(command_words()).invoke_async(connection).await?)
 }

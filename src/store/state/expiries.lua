@@ -1,7 +1,7 @@
 -- Expires keys without a TTL, since Redis's `volatile-*` policies may evict a key that has one. The sorted set
 -- `expiries` lists each such key by its full name, with its time.
 --
--- `context.meta`, `context.set` and `context.number` use the namespace's meta hash. These of its fields matter here:
+-- These fields of the meta hash matter here:
 --   policy            Redis's `maxmemory-policy`, as last seen
 --   has_listed_state  set once any state or history has been listed in `expiries`
 --   ttl_until         when the last of the TTLs that were given here runs out

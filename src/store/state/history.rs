@@ -20,7 +20,6 @@ pub(crate) struct HistoryWrite {
     pub(in crate::store) keep: i64,
 }
 
-/// The job that makes a change.
 #[derive(Clone, Copy)]
 pub(crate) struct ChangeAuthor<'a> {
     pub job: &'a str,

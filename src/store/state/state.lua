@@ -113,7 +113,6 @@ function state.write(writes, first, last, token)
     end
     if not is_commit_noted and (kind == STATE or kind == RECORD or kind == RECEIPT) then
       is_commit_noted = true
-      -- This notes the call's token, so that a Redis which later lacks it is known to have lost data.
       context.note_commit()
     end
   end

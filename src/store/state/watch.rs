@@ -16,7 +16,7 @@ use super::read::parse;
 use crate::backoff::Backoff;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
-use crate::store::session::connect::{Messages, PrimaryFinder, Subscription};
+use crate::store::session::connect::{ChannelMessages, PrimaryFinder, Subscription};
 
 /// A watch reads its key this often, to see the changes that it gets no announcement of: an expiry, or
 /// a lost message.
@@ -27,8 +27,7 @@ pub(crate) struct StateWatch {
     store: Store,
     key: String,
     finder: PrimaryFinder,
-    /// The subscription to the key's channel, with the number of our Redis database.
-    subscription: Option<(Subscription, i64)>,
+    subscription: Option<Subscription>,
     /// The values that `next` has yet to return, oldest first.
     seen: VecDeque<Vec<u8>>,
     /// The value that `next` returned last, which is not returned twice in a row.
@@ -72,16 +71,16 @@ impl StateWatch {
     async fn observe(&mut self) -> Result<(), StoreError> {
         // The meta hash exists wherever the namespace does, so its key tells which node and database have it.
         let (session, meta) = (&self.store.0.session, self.store.0.session.meta_key());
-        let ((mut subscription, database), time_limit) = match self.subscription.take() {
+        let (mut subscription, time_limit) = match self.subscription.take() {
             Some(subscription) => (subscription, WATCH_POLL),
             None => {
                 let (node, _) = self.finder.find(&session.config, &meta).await?;
                 let channel = self.store.key(format_args!("changed:{}", self.key));
                 // A new subscription waits for no announcement, so that the key is read at once.
-                ((node.subscribe(&channel).await?, node.database), Duration::ZERO)
+                (node.subscribe(&channel).await?, Duration::ZERO)
             }
         };
-        let Subscription { connection, messages } = &mut subscription;
+        let Subscription { connection, messages, database } = &mut subscription;
         let first = timeout(time_limit, messages.next()).await.ok().transpose()?;
         let mut announced = Vec::from_iter(first);
         drain_messages(messages, &mut announced)?;
@@ -99,20 +98,23 @@ impl StateWatch {
             }
         }
         if !announced.is_empty()
-            && !is_only_database(connection, database, &meta).await.unwrap_or(false)
+            && !is_only_database(connection, *database, &meta).await.unwrap_or(false)
         {
             announced.clear();
             read = Some(get.query_async(connection).await?);
         }
         self.seen.extend(announced.into_iter().filter(|value| !value.is_empty()));
         self.seen.extend(read.map(|value: Option<_>| value.unwrap_or_else(|| b"null".to_vec())));
-        self.subscription = Some((subscription, database));
+        self.subscription = Some(subscription);
         Ok(())
     }
 }
 
 /// Moves the messages that have already arrived to `into`, and returns their number.
-fn drain_messages(messages: &mut Messages, into: &mut Vec<Vec<u8>>) -> Result<usize, StoreError> {
+fn drain_messages(
+    messages: &mut ChannelMessages,
+    into: &mut Vec<Vec<u8>>,
+) -> Result<usize, StoreError> {
     let before = into.len();
     while let Some(message) = unconstrained(messages.next()).now_or_never() {
         into.push(message?);

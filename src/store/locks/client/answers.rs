@@ -1,7 +1,4 @@
 //! Turns the script's answers and notices into the events of each lock request.
-//!
-//! The script is the lock table, and an answer's `owner` names its request. `release` ends a request in Redis too,
-//! while `abandon` only forgets it here. A request is `Expiring` once its holder has been told to stop.
 
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
@@ -29,7 +26,6 @@ impl LockClient {
         }
         // Operations that are repeated go before those that were queued during the call.
         self.unsent.extend(later);
-        // These notices came while their request had an operation in the call, and have waited for its answer.
         for notice in std::mem::take(&mut self.early_notices) {
             let is_in_reply = false;
             self.on_notice(notice, is_in_reply);
@@ -65,8 +61,8 @@ impl LockClient {
             // A missing answer counts as `Ready`, which means that a renewal is to fetch the answer.
             let answer = uncontended.or_else(|| answers.remove(&id)).unwrap_or_default();
             let refusal = match answer.is {
-                // `Partial` grants all the locks, with only a part of their state. A renewal (`Held`) must be confirmed
-                // too: a promoted replica of Redis would count the lease from the last renewal that it saw.
+                // A renewal (`Held`) must be confirmed too: a promoted replica of Redis would count the lease from the
+                // last renewal that it saw.
                 AnswerKind::Granted
                 | AnswerKind::Partial
                 | AnswerKind::Duplicate
@@ -81,8 +77,6 @@ impl LockClient {
                 None => self.on_answer(id, operation, answer),
             }
         }
-        // Redis has lines of its own, of the requests that wait for each lock. One call serves only so many waiters,
-        // and the script has left these lines for the next.
         self.unfinished_lines = reply.unfinished;
         for notice in reply.notices {
             self.on_notice(notice, unreplicated.is_none());
@@ -110,8 +104,6 @@ impl LockClient {
     }
 
     fn on_answer(&mut self, id: RequestId, operation: Operation, answer: ScriptAnswer) {
-        // `confirm` counts the lease from when the call was sent. It aligns renewals to `origin`, so that those of
-        // all requests share a call.
         let (now, origin) = (Instant::now(), self.session().started);
         let Some(tracked) = self.requests.get_mut(&id) else { return };
         tracked.is_in_call = false;
@@ -150,7 +142,6 @@ impl LockClient {
             AnswerKind::Refused => CommitAnswer::Refused(StoreError::Refused(answer.error)),
             _ => CommitAnswer::LeaseLost,
         };
-        // `still_running` is a job of the group that keeps its locks past this commit, with its token.
         match (&commit.still_running, &committed, self.requests.get_mut(&id)) {
             (Some(_), CommitAnswer::LeaseLost, Some(tracked)) => {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);

@@ -67,8 +67,7 @@ enum Operation {
 /// A client of the lock table. It makes progress only while `next` is being polled.
 pub(crate) struct LockClient {
     store: Store,
-    /// The name under which the session routes notices to this client. Redis knows each of its requests by
-    /// an *owner*, which is `<name>.<request id>`.
+    /// The session routes notices by this name. The owner of each request is `<name>.<request id>`.
     name: String,
     state_bound: usize,
     requests: FxHashMap<RequestId, TrackedRequest>,
@@ -97,7 +96,7 @@ pub(crate) struct LockClient {
 }
 
 impl Store {
-    /// Makes a lock client. `state_bound` is the most bytes of state that one request may be granted.
+    /// `state_bound` is the most bytes of state that one request may be granted.
     pub(super) fn lock_client(&self, state_bound: usize) -> LockClient {
         let session = &self.0.session;
         let (name, notices) = session.add_listener();
@@ -148,8 +147,7 @@ impl LockClient {
         self.position
     }
 
-    /// Makes a lock request. `keeps` has the indexes of the write locks that the caller has just held,
-    /// and takes again ahead of any waiter.
+    /// `keeps` has the indexes of the write locks that the caller has just held, and takes again ahead of any waiter.
     pub fn acquire(&mut self, id: RequestId, request: Arc<LockRequest>, keeps: Vec<usize>) {
         // If Redis forgets its locks, it grants none until the longest lease has run out. That may exceed the config's,
         // as a replica's leases can be tuned while it runs, and a program that uses `crate::client` chooses its own.
@@ -290,7 +288,7 @@ impl LockClient {
     /// its grants are of no use.
     fn waits_for_grants(&self) -> bool {
         match self.session().config.wait_for_replicas {
-            // Only the client for jobs sends receipts. In a shortfall, too few of Redis's replicas confirm.
+            // Only the client for jobs sends receipts.
             WaitForReplicas::Auto => !self.sends_receipts || self.health.borrow().has_shortfall(),
             WaitForReplicas::Count(count) => count > 0,
         }
@@ -300,8 +298,6 @@ impl LockClient {
     fn check_leases(&mut self, now: Instant) {
         let mut next = now + IDLE_TIMER;
         for (&id, tracked) in &mut self.requests {
-            // With no renewal by `stop_at`, the holder is told to stop, and must be gone by `gone_by`. Both
-            // come before the lease ends.
             if tracked.stop_at().is_some_and(|time| time <= now) {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
                 self.events.push((id, LockEvent::Expiring(tracked.gone_by())));

@@ -43,7 +43,7 @@ impl LockClient {
     /// Finishes the updates of a call. If the call got no reply, they are sent again before any newer
     /// ones.
     pub(super) fn end_receipts(&mut self, reply: Option<&ScriptReply>) {
-        // A holder names one delivery. If a redelivery has taken over from it, it has no receipts to track.
+        // A delivery that is taken has no receipts to track.
         for holder in reply.iter().flat_map(|reply| &reply.taken_holders) {
             self.session().receipts.open.lock().remove(holder);
         }

@@ -28,7 +28,6 @@ pub(super) enum Phase {
 }
 
 pub(super) struct TrackedRequest {
-    /// The name of the request in Redis.
     pub owner: String,
     pub request: Arc<LockRequest>,
     pub phase: Phase,
@@ -42,7 +41,7 @@ pub(super) struct TrackedRequest {
     pub is_in_call: bool,
     /// The token of the grant, or 0 before any part of one has come.
     pub token: u64,
-    /// For an optimistic request, this has a hash of each key's state, which the commit checks.
+    /// The hashes that an optimistic request's commit checks.
     pub versions: Vec<String>,
     /// The state that has come so far under `token`, if the grant's state takes several answers.
     pub partial_state: Vec<StoredState>,
@@ -100,7 +99,6 @@ impl TrackedRequest {
     /// caller.
     pub fn on_answer(&mut self, mut answer: ScriptAnswer, now: Instant) -> Option<LockEvent> {
         self.phase = Phase::Waiting;
-        // A large state comes in pages, and `skipped` is the number of keys whose state came in earlier ones.
         if matches!(answer.is, AnswerKind::Partial | AnswerKind::Granted) && answer.skipped > 0 {
             self.partial_state.truncate(answer.skipped);
             self.partial_state.append(&mut answer.state);

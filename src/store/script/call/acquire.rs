@@ -27,7 +27,6 @@ struct PackedRequest<'a> {
     /// For an optimistic request, this counts the `state` keys that it writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     optimistic: Option<usize>,
-    /// The lineage to look up before a grant, if another of its messages may have committed.
     #[serde(skip_serializing_if = "Option::is_none")]
     lineage: Option<&'a str>,
     /// The record that makes the job a duplicate. `former` has further ones, of the job's former names.
@@ -35,17 +34,11 @@ struct PackedRequest<'a> {
     record: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
-    /// A further record that makes the job a duplicate. It is for a message that can come again after its receipt is
-    /// gone, such as a dead letter that is replayed twice. The tuple has the record's name; a time in Unix
-    /// microseconds; and the name that the record had in format 1. This record counts only if the run that wrote it
-    /// started at that time or later. The time is when a replayed letter died, so that the replay of an earlier, equal
-    /// letter does not make this one a duplicate.
+    /// The name, `since` and `format_1_name` of the request's `CopyRecord`.
     #[serde(skip_serializing_if = "Option::is_none")]
     copy_record: Option<(String, u64, Option<String>)>,
-    /// The job keeps its state in a database, so it runs even while Redis has lost data.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ignores_loss: bool,
-    /// The write locks that the caller has just held, and takes again ahead of any waiter.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     keeps: Vec<String>,
 }
@@ -110,13 +103,12 @@ impl ScriptCall<'_> {
             keeps.iter().filter_map(|&index| packed.writes.get(index).cloned()).collect();
 
         let before = [self.probes.count, self.wanted_locks.count, self.keys.count];
-        // A plain request only writes, and has few locks and no limit. The script grants it by a shortcut if
-        // its locks are free and none of its *probes* exists: the Redis keys of those locks' readers and
-        // lines.
+        // The script grants a plain request by a shortcut if its locks are free and none of its *probes* exists: the
+        // Redis keys of those locks' readers and lines.
         if is_plain(request) {
             for lock in &packed.writes {
                 self.wanted_locks.text(&[prefix, lock]);
-                // A job also locks its id, so that two messages of it never run together. Such a lock has no readers.
+                // The lock on an id has no readers.
                 if !lock.starts_with(ID_LOCK) {
                     self.probes.text(&[prefix, "readers:", lock]);
                 }

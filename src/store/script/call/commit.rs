@@ -1,7 +1,4 @@
 //! Adds commits to a call. All writes of all commits go into one flat list, which `state.lua` carries out.
-//!
-//! A request is *plain* if the script's fast path, `uncontended.lua`, can serve it: above all, it only writes, has
-//! no limit and is not optimistic. A *label* is a job's name and id, under which it may have been cancelled.
 
 use std::time::Duration;
 
@@ -52,7 +49,6 @@ struct StillRunning<'a> {
     limit: bool,
 }
 
-/// A lock request that has been granted.
 pub(in crate::store) struct GrantedRequest<'a> {
     pub owner: &'a str,
     pub request: &'a LockRequest,
@@ -70,7 +66,6 @@ impl ScriptCall<'_> {
         self.labels.text(&[&granted.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
         if is_plain(granted.request) && !granted.is_group {
-            // `released` lists the locks that this call gives back.
             let released_before = self.released.len();
             self.released.extend(granted.request.exclusive_locks());
             let locks = &self.released[released_before..];
@@ -117,8 +112,6 @@ impl ScriptCall<'_> {
             self.writes.push(&false);
         }
         for DoneJob { request, outputs, .. } in &commit.jobs {
-            // `of_copy` is a further record, for a message that can come again after its receipt is gone, as when a
-            // delay queue passes a copy on twice.
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
             let of_copy = request.records.of_copy.iter().map(|copy| (&copy.name, copy.life));
             for (name, life) in records.chain(of_copy) {
@@ -136,14 +129,12 @@ impl ScriptCall<'_> {
         for change in &commit.history {
             let key = ["history:", &change.key];
             self.write(WriteKind::History, key, Some(&[&change.json]), change.life);
-            // This is how many changes to keep. If it is negative, only a history that exists is added to.
             self.writes.push(&change.keep);
         }
         (self.writes.count - before) / WRITE_LENGTH
     }
 
-    /// Adds the receipts that say that the job is done, and that each follow-up may have been published. A
-    /// receipt's *stem* is the text before its kind, and its *holder* names the delivery.
+    /// Adds the receipts that say that the job is done, and that each follow-up may have been published.
     fn add_receipts(&mut self, DoneJob { request, outputs, follow_ups, .. }: &DoneJob) {
         let Some(receipt) = &request.receipt else { return };
         self.write(WriteKind::Receipt, ["receipts", ""], Some(&[&receipt.stem(), " done"]), None);

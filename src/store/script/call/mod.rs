@@ -1,9 +1,8 @@
 //! Builds one call to the main script, the lock table, as the lists that `call.lua` reads.
 //!
-//! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs
-//! need goes into flat lists that one Redis command can take whole. A *plain* request is one that only
-//! writes a few keys, so that `uncontended.lua` can serve it from those lists. An *owner* is the name by which
-//! Redis knows one lock request.
+//! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs need goes into
+//! flat lists that one Redis command can take whole. A *plain* request is one that only writes a few keys, so that
+//! `uncontended.lua` can serve it from those lists.
 //!
 //! `acquire.rs` adds new requests and followers, and `commit.rs` adds commits.
 
@@ -85,14 +84,12 @@ enum Operation<'a> {
 
 /// Whether `uncontended.lua` can serve the request.
 fn is_plain(request: &LockRequest) -> bool {
-    // A request also locks the record and the lineage that it looks up, to keep its job apart from a duplicate.
+    // A request also locks the record and the lineage that it looks up.
     let ids = [request.duplicate_record(), request.repeated_lineage()].iter().flatten().count();
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
-    // A lineage is found only while it has receipts. `of_copy` is a further record, for a message that can come again
-    // after those are gone, such as a dead letter that is replayed twice. `copy_record` in `worker/receipts` names most
-    // of these records. Only the general path looks them up.
+    // Only the general path looks up a copy's record.
     only_writes && request.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
@@ -102,10 +99,7 @@ pub(in crate::store) struct ScriptCall<'a> {
     prefix: &'a str,
     jobs: usize,
     locks: usize,
-    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes. For each of
-    // `commits` there are the locks that it must still hold, the name under which its job may have been cancelled,
-    // and its writes. For each of `acquires`, the new requests, there are `probes` (Redis keys that must not exist),
-    // the locks that it wants, and the `keys` whose state it reads.
+    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes.
     commits: PackedList,
     held_locks: PackedList,
     labels: PackedList,
@@ -120,8 +114,8 @@ pub(in crate::store) struct ScriptCall<'a> {
     released_receipts: PackedList,
     /// The locks that plain commits release.
     released: Vec<String>,
-    /// The locks that new requests keep for this replica, ahead of any waiters. A lock's *line* here is the list of
-    /// its waiters in Redis. The line of a released lock must advance, unless the lock is kept.
+    /// The locks that new requests keep for this replica, ahead of any waiters. The line of a released lock must
+    /// advance, unless the lock is kept.
     kept: Vec<String>,
 }
 
@@ -154,14 +148,10 @@ impl<'a> ScriptCall<'a> {
                 self.added_receipts.text(&["0"]);
                 self.added_receipts.text(&[member]);
             }
-            // A stem is the text that all receipts of one delivery begin with, and the last word is a receipt's
-            // kind.
             ReceiptUpdate::Remove(stem) => {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
-            // Unlike `Remove`, this may also end the receipts of the earlier deliveries that a redelivery repeats. The
-            // flag `keeps` leaves a `kept` receipt, so that the commit stays known to a further copy of the message.
             ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent_follow_ups } => {
                 self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent_follow_ups));
             }
