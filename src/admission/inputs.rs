@@ -1,10 +1,6 @@
 //! The methods by which the dispatcher tells admission of deliveries, queues and outages, and `decide`,
 //! which returns what to do about them. The methods for Redis's answers and the ends of runs are in
 //! `groups`.
-//!
-//! A job has an *entry* in the line of each of its locks. An entry is `Queued` while the job waits, `Using`
-//! once the job has the lock or has asked for it, and `Inactive` while it holds up nobody. `enqueue` puts a
-//! job back to wait in its lines, or hands it back if its queue is closed.
 
 use super::interface::{Action, Age, JobId, Needs, PerJob, QueueSettings, Settings, Time};
 use super::lines::EntryState;
@@ -40,18 +36,12 @@ impl Admission {
         }
         self.windows[queue].close(self.now);
         self.actions.push(Action::Resize { queue, window: 0 });
-        for id in self.waiting_jobs_with(|job| job.queue == queue) {
+        for id in self.waiting_jobs(|job| job.queue == queue) {
             self.leave_group(id);
             if self.jobs[&id].stage != Stage::Settling {
                 self.enqueue(id);
             }
         }
-    }
-
-    fn waiting_jobs_with(&self, is_wanted: impl Fn(&TrackedJob) -> bool) -> Vec<JobId> {
-        let mut waiting = self.waiting_jobs();
-        waiting.retain(|id| is_wanted(&self.jobs[id]));
-        waiting
     }
 
     /// Whether a delivery of this size can be taken. If it cannot, the caller must hand it back.
@@ -70,9 +60,8 @@ impl Admission {
         self.windows[queue].note_handed_back();
     }
 
-    /// Says whether the queue has consumers other than this replica.
-    pub fn set_has_other_consumers(&mut self, queue: usize, is_shared: bool) {
-        self.windows[queue].is_shared = is_shared;
+    pub fn set_has_other_consumers(&mut self, queue: usize, has_others: bool) {
+        self.windows[queue].has_other_consumers = has_others;
     }
 
     /// Notes a new delivery, which counts in its window from now until `settled` is called.
@@ -80,20 +69,11 @@ impl Admission {
         let job = TrackedJob {
             queue,
             bytes,
-            // A resize replaces the queue's window. This number says in which of those windows the delivery counts.
             window: self.windows[queue].add(bytes),
-            is_set_aside: false,
             delivered_at: self.now,
             age: Age { since: self.now, job: id },
-            needs: Needs::default(),
-            entries: Vec::new(),
-            stage: Stage::Delivered,
             stage_since: self.now,
-            group: None,
-            times_yielded: 0,
-            wants_locks_since: None,
-            // Redis may later say when the job's rate limit allows it to start.
-            allowed_at: None,
+            ..TrackedJob::default()
         };
         self.jobs.insert(id, job);
     }
@@ -166,7 +146,7 @@ impl Admission {
             .slots
             .change(job_type, |type_state| std::mem::replace(&mut type_state.is_down, !is_up));
         if !is_up && !was_down {
-            for id in self.waiting_jobs_with(|job| job.needs.job_type == job_type) {
+            for id in self.waiting_jobs(|job| job.needs.job_type == job_type) {
                 self.leave_group(id);
                 if self.jobs[&id].stage == Stage::Granted {
                     self.enqueue(id);
@@ -177,7 +157,7 @@ impl Admission {
 
     pub fn set_redis_up(&mut self, is_up: bool) {
         if std::mem::replace(&mut self.redis_is_down, !is_up) && is_up {
-            let waiting = self.waiting_jobs_with(|job| job.stage == Stage::AwaitingRedis);
+            let waiting = self.waiting_jobs(|job| job.stage == Stage::AwaitingRedis);
             waiting.into_iter().for_each(|id| self.enqueue(id));
         }
     }
@@ -217,11 +197,10 @@ impl Admission {
     /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        // A job *yields* when it has held others up for too long: it lets them pass in its lines. It does so
-        // only a few times, so that it cannot starve.
+        // A job yields only a few times, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
-        let (asks_redis, is_batch) = (job.needs.needs_redis, job.needs.max_batch_size > 0);
+        let (asks_redis, is_batch) = (job.needs.needs_redis, job.runs_in_batch());
         self.set_entry_states(id, EntryState::Queued);
         match self.blocker(id) {
             Some(line) => self.set_stage(id, Stage::Blocked(line)),
@@ -242,7 +221,6 @@ impl Admission {
     /// Starts the granted jobs that have a slot, and returns whether there were any.
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
-        // `alone` is a job that must run with no other beside it. While it is set, no other job starts.
         while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
             if self.jobs[&id].needs.runs_alone {
                 self.slots.alone = Some(id);
@@ -257,13 +235,12 @@ impl Admission {
     }
 
     fn start(&mut self, id: JobId) {
-        // The start counts towards the measured pace of the job's lines and type.
         self.note_move(id);
         let job = &self.jobs[&id];
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);
         let mut jobs = PerJob::from([id]);
-        if let Some(group) = group.filter(|_| job.needs.max_batch_size > 0) {
+        if let Some(group) = group.filter(|_| job.runs_in_batch()) {
             jobs.extend(self.start_rest_of_batch(group));
         }
         self.set_stage(id, Stage::Running);

@@ -4,10 +4,7 @@
 //! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
 //! a long wait ahead are deferred to the broker, unless they are among the oldest quarter of its waiting jobs.
 //!
-//! A waiting job's `Stage` says what it waits for: its line to admit it (`Blocked`), a slot to be reserved
-//! (`Eligible`), Redis to come back (`AwaitingRedis`), a lock in Redis (`InRedis`), or with its keys in hand a slot to
-//! run in (`Granted`). A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle. An
-//! obstacle's *pace* is how fast its jobs have been starting, which tells how long a rank will wait.
+//! A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle.
 
 use std::time::Duration;
 
@@ -22,7 +19,6 @@ use super::tuning::{
 };
 use super::window::Demand;
 
-/// What a job waits for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Obstacle {
     Line(LineId),
@@ -43,8 +39,6 @@ struct DeferralPolicy {
 }
 
 impl Admission {
-    /// Returns how many of a queue's jobs can run at once, and whether one of its job types has a free slot and no
-    /// job for it.
     pub(super) fn demand(&self, queue: usize) -> Demand {
         let has_idle_slot = self.slots.types().iter().any(|job_type| {
             job_type.settings.queue == queue
@@ -55,9 +49,9 @@ impl Admission {
         Demand { slots: self.slots.of_queue(queue), has_idle_slot }
     }
 
-    /// The jobs that have not started, oldest first.
-    pub(super) fn waiting_jobs(&self) -> Vec<JobId> {
-        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting());
+    /// The wanted ones among the jobs that have not started, oldest first.
+    pub(super) fn waiting_jobs(&self, is_wanted: impl Fn(&TrackedJob) -> bool) -> Vec<JobId> {
+        let waiting = self.jobs.values().filter(|job| job.stage.is_waiting() && is_wanted(job));
         let mut ages: Vec<Age> = waiting.map(|job| job.age).collect();
         ages.sort_unstable();
         ages.into_iter().map(|age| age.job).collect()
@@ -65,7 +59,7 @@ impl Admission {
 
     /// Runs at each tick. It lets jobs yield, narrows windows, and defers the jobs that should wait in the broker.
     pub(super) fn review_waiting_jobs(&mut self) {
-        let waiting = self.waiting_jobs();
+        let waiting = self.waiting_jobs(|_| true);
         for &job in &waiting {
             self.yield_if_holding_up(job);
             self.advance_lines();
@@ -77,7 +71,6 @@ impl Admission {
             let job = &self.jobs[&id];
             let Some(obstacle) = obstacle_of(job) else { continue };
             let rank = ranks.entry(obstacle).or_insert(1);
-            // After `max_hold` the broker's ack timeout is near, so a copy must replace the delivery.
             if self.now - job.delivered_at >= job.needs.max_hold {
                 self.defer(id, Duration::ZERO);
             } else if self.must_defer(job, obstacle, *rank, &mut policy[job.queue]) {
@@ -112,14 +105,13 @@ impl Admission {
             Stage::Blocked(line) => Some(line),
             Stage::InRedis(line) => line,
             // The job's type or handler is at its own bound or down, or the job waits for a batch.
-            Stage::Eligible if self.slots.is_full(job_type) || job.needs.max_batch_size > 0 => None,
+            Stage::Eligible if self.slots.is_full(job_type) || job.runs_in_batch() => None,
             _ => return,
         };
         let holds_up = |entry: &&LineEntry| {
             let line = &self.lines[entry.line];
             let is_in_front = match entry.state {
                 EntryState::Queued => line.admits(job.age, entry.mode),
-                // The job has the lock, or has asked Redis for it.
                 EntryState::Using => true,
                 EntryState::Inactive => false,
             };
@@ -141,8 +133,7 @@ impl Admission {
         let Demand { slots, has_idle_slot } = self.demand(queue);
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
-        // These are the waiting jobs that the window was widened for. `look_ahead` is how many deliveries it must
-        // hold to find other job types behind the backlog of one.
+        // These are the waiting jobs that the window was widened for.
         let blocked =
             jobs.clone().filter(|job| has_idle_slot || job.stage != Stage::Eligible).count();
         self.windows[queue].look_ahead = self.slots.look_ahead(queue);
@@ -180,11 +171,10 @@ impl Admission {
         let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || policy.has_idle_slot;
         let is_spared = policy.spared > 0;
         policy.spared -= usize::from(is_spared);
-        // `allowed_at` is when the job's rate limit lets it start, if Redis has said so.
         let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
             (Some(time), _) => time.saturating_sub(self.now),
             (None, Some(pace)) => pace.expected_wait(rank, self.now),
-            (None, None) => self.time_in_stage(job),
+            (None, None) => self.now - job.stage_since,
         };
         is_in_the_way && self.now - job.delivered_at >= job.needs.max_wait
             || !is_spared && policy.long_wait.is_some_and(|long| expected() >= long)
@@ -204,7 +194,7 @@ impl Admission {
         let (age, was_deferred) = (now - job.age.since, job.needs.waiting_since.is_some());
         let run_time = self.slots.types()[job.needs.job_type].run_time;
         let schedule = |pace: &mut Pace| {
-            pace.schedule_return(&DeferredJob { position: rank, age, was_deferred, run_time }, now)
+            pace.schedule_return(&DeferredJob { rank, age, was_deferred, run_time }, now)
         };
         match (job.allowed_at, obstacle) {
             (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),

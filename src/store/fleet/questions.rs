@@ -22,7 +22,7 @@ const LIFE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum QuestionSubject {
-    /// The question is about the job with this label, which is the job's name and its id.
+    /// The question is about the job with this label.
     Job(String),
     /// The question is about the line of the lock with this name.
     Line(String),
@@ -91,7 +91,7 @@ impl Store {
         question: &Question,
     ) -> Result<HashMap<String, ReplicaAnswer>, StoreError> {
         let key = self.key(format_args!("answers:{}", question.id));
-        let (texts,): (HashMap<String, String>,) = self.query(redis::pipe().hgetall(key)).await?;
+        let texts: HashMap<String, String> = self.query_one(redis::pipe().hgetall(key)).await?;
         let read =
             |(session, text): (_, String)| Some((session, serde_json::from_str(&text).ok()?));
         Ok(texts.into_iter().filter_map(read).collect())

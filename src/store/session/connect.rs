@@ -34,7 +34,7 @@ type Address = (String, u16);
 pub(in crate::store) struct Node {
     client: Client,
     pub address: Address,
-    pub database: i64,
+    database: i64,
 }
 
 /// Sends a connection to one IP address, whatever name its certificate is checked for.
@@ -95,10 +95,8 @@ impl Node {
                     client_key: key.into(),
                 }),
             };
-            Client::build_with_tls(
-                info(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })?,
-                certificates,
-            )?
+            let address = ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None };
+            Client::build_with_tls(info(address)?, certificates)?
         } else {
             Client::open(info(ConnectionAddr::Tcp(host, port))?)?
         };
@@ -192,7 +190,11 @@ impl Node {
         match redis::cmd("SSUBSCRIBE").arg(channel).exec_async(&mut connection).await {
             // A user without the permission can do without messages, as whoever waits for one also polls.
             Err(error) if error.code() != Some("NOPERM") => Err(error.into()),
-            _ => Ok(Subscription { connection, messages: Messages(pushes) }),
+            _ => Ok(Subscription {
+                connection,
+                messages: ChannelMessages(pushes),
+                database: self.database,
+            }),
         }
     }
 }
@@ -251,19 +253,18 @@ async fn cluster_nodes(connection: &mut MultiplexedConnection) -> RedisResult<Ve
 
 pub(in crate::store) struct Subscription {
     pub connection: MultiplexedConnection,
-    pub messages: Messages,
+    pub messages: ChannelMessages,
+    pub database: i64,
 }
 
-pub(in crate::store) struct Messages(mpsc::UnboundedReceiver<PushInfo>);
+pub(in crate::store) struct ChannelMessages(mpsc::UnboundedReceiver<PushInfo>);
 
-impl Messages {
+impl ChannelMessages {
     /// Waits for the next message. This is cancel safe.
     pub async fn next(&mut self) -> Result<Vec<u8>, StoreError> {
         while let Some(PushInfo { kind, mut data }) = self.0.recv().await {
             match (kind, data.pop()) {
-                (PushKind::SMessage, Some(Value::BulkString(message))) => {
-                    return Ok(message);
-                }
+                (PushKind::SMessage, Some(Value::BulkString(message))) => return Ok(message),
                 (PushKind::Disconnection | PushKind::SUnsubscribe, _) => break,
                 _ => {}
             }
@@ -292,13 +293,9 @@ impl<'a> Sentinels<'a> {
         }
         let mut failure = unavailable("redis.sentinel.url is empty");
         for url in self.config.url.iter() {
-            let node = Node::new(
-                url,
-                address_of(url, SENTINEL_PORT),
-                url.host(),
-                self.config.read_password()?,
-                self.tls,
-            )?;
+            let (address, password) =
+                (address_of(url, SENTINEL_PORT), self.config.read_password()?);
+            let node = Node::new(url, address, url.host(), password, self.tls)?;
             let asked = async {
                 self.ask(node.connect(AsyncConnectionConfig::new(), SENTINEL_TIMEOUT).await?).await
             };
@@ -321,11 +318,9 @@ impl<'a> Sentinels<'a> {
 
     async fn ask(&mut self, mut connection: MultiplexedConnection) -> Result<Address, StoreError> {
         let name = &self.config.name;
-        let address: Option<Address> = redis::cmd("SENTINEL")
-            .arg("GET-MASTER-ADDR-BY-NAME")
-            .arg(name)
-            .query_async(&mut connection)
-            .await?;
+        let mut command = redis::cmd("SENTINEL");
+        command.arg("GET-MASTER-ADDR-BY-NAME").arg(name);
+        let address: Option<Address> = command.query_async(&mut connection).await?;
         self.connection = Some(connection);
         address.ok_or_else(|| {
             unavailable(format_args!(

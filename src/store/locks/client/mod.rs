@@ -36,7 +36,7 @@ use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::receipts::updates::ReceiptUpdate;
 use crate::store::script::call::ScriptCall;
-use crate::store::script::call::commit::Holder;
+use crate::store::script::call::commit::GrantedRequest;
 use crate::store::script::reply::{ScriptAnswer, milliseconds};
 use crate::store::session::health::Health;
 use crate::store::session::{CallResult, Session};
@@ -67,8 +67,7 @@ enum Operation {
 /// A client of the lock table. It makes progress only while `next` is being polled.
 pub(crate) struct LockClient {
     store: Store,
-    /// The name under which the session routes notices to this client. Redis knows each of its requests by
-    /// an *owner*, which is `<name>.<request id>`.
+    /// The session routes notices by this name. The owner of each request is `<name>.<request id>`.
     name: String,
     state_bound: usize,
     requests: FxHashMap<RequestId, TrackedRequest>,
@@ -97,8 +96,8 @@ pub(crate) struct LockClient {
 }
 
 impl Store {
-    /// Makes a lock client. `state_bound` is the most bytes of state that one request may be granted.
-    pub fn lock_client(&self, state_bound: usize) -> LockClient {
+    /// `state_bound` is the most bytes of state that one request may be granted.
+    pub(super) fn lock_client(&self, state_bound: usize) -> LockClient {
         let session = &self.0.session;
         let (name, notices) = session.add_listener();
         LockClient {
@@ -148,8 +147,7 @@ impl LockClient {
         self.position
     }
 
-    /// Makes a lock request. `keeps` has the indexes of the write locks that the caller has just held,
-    /// and takes again ahead of any waiter.
+    /// `keeps` has the indexes of the write locks that the caller has just held, and takes again ahead of any waiter.
     pub fn acquire(&mut self, id: RequestId, request: Arc<LockRequest>, keeps: Vec<usize>) {
         // If Redis forgets its locks, it grants none until the longest lease has run out. That may exceed the config's,
         // as a replica's leases can be tuned while it runs, and a program that uses `crate::client` chooses its own.
@@ -290,7 +288,7 @@ impl LockClient {
     /// its grants are of no use.
     fn waits_for_grants(&self) -> bool {
         match self.session().config.wait_for_replicas {
-            // Only the client for jobs sends receipts. In a shortfall, too few of Redis's replicas confirm.
+            // Only the client for jobs sends receipts.
             WaitForReplicas::Auto => !self.sends_receipts || self.health.borrow().has_shortfall(),
             WaitForReplicas::Count(count) => count > 0,
         }
@@ -300,8 +298,6 @@ impl LockClient {
     fn check_leases(&mut self, now: Instant) {
         let mut next = now + IDLE_TIMER;
         for (&id, tracked) in &mut self.requests {
-            // With no renewal by `stop_at`, the holder is told to stop, and must be gone by `gone_by`. Both
-            // come before the lease ends.
             if tracked.stop_at().is_some_and(|time| time <= now) {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
                 self.events.push((id, LockEvent::Expiring(tracked.gone_by())));
@@ -320,8 +316,7 @@ impl LockClient {
         }
         let connected = self.health.borrow_and_update().connection().map(drop);
         if let Err(error) = connected {
-            let unsent = std::mem::take(&mut self.unsent);
-            for (id, operation) in unsent {
+            for (id, operation) in std::mem::take(&mut self.unsent) {
                 self.on_failure(id, operation, &error);
             }
             return;
@@ -355,37 +350,27 @@ impl LockClient {
     }
 
     fn add(&mut self, call: &mut ScriptCall, id: RequestId, operation: Operation) {
-        match (&operation, self.requests.get_mut(&id)) {
-            (Operation::Release { locks }, _) => {
-                call.count_locks(*locks);
-                call.release(&self.owner(id));
-            }
-            (_, None) => return,
-            (operation, Some(tracked)) => {
-                tracked.is_in_call = true;
-                call.count_locks(tracked.locks);
-                let TrackedRequest { owner, request, token, versions, is_group, .. } = &*tracked;
-                match operation {
-                    Operation::Acquire { keeps, .. } => call.acquire(owner, request, keeps),
-                    Operation::Extend(followers) => call.extend(owner, request, followers),
-                    Operation::Commit(commit) => {
-                        call.commit(
-                            &Holder {
-                                owner,
-                                request,
-                                token: *token,
-                                versions,
-                                is_group: *is_group,
-                            },
-                            commit,
-                        );
-                    }
-                    _ => {
-                        // A large state comes in pages, and each renewal fetches the next.
-                        let received = tracked.partial_state.len();
-                        let partial = (received > 0).then_some((*token, received));
-                        call.renew(owner, tracked.phase == Phase::Waiting, partial);
-                    }
+        if let Operation::Release { locks } = operation {
+            call.count_locks(locks);
+            call.release(&self.owner(id));
+        } else {
+            let Some(tracked) = self.requests.get_mut(&id) else { return };
+            tracked.is_in_call = true;
+            call.count_locks(tracked.locks);
+            let TrackedRequest { owner, request, token, versions, is_group, .. } = &*tracked;
+            match &operation {
+                Operation::Acquire { keeps, .. } => call.acquire(owner, request, keeps),
+                Operation::Extend(followers) => call.extend(owner, request, followers),
+                Operation::Commit(commit) => {
+                    let (token, is_group) = (*token, *is_group);
+                    let granted = GrantedRequest { owner, request, token, versions, is_group };
+                    call.commit(&granted, commit);
+                }
+                _ => {
+                    // A large state comes in pages, and each renewal fetches the next.
+                    let received = tracked.partial_state.len();
+                    let partial = (received > 0).then_some((*token, received));
+                    call.renew(owner, tracked.phase == Phase::Waiting, partial);
                 }
             }
         }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{List, ScriptCall, is_plain};
+use super::{ScriptCall, is_plain};
 use crate::store::locks::request::{ID_LOCK, LockRequest};
 use crate::store::records::record::stored_name;
 use crate::store::script::reply::milliseconds;
 
 /// A lock request as `requests.lua` stores it. A follower needs no owner, lease or label.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct PackedRequest<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     owner: Option<&'a str>,
@@ -27,7 +27,6 @@ struct PackedRequest<'a> {
     /// For an optimistic request, this counts the `state` keys that it writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     optimistic: Option<usize>,
-    /// The lineage to look up before a grant, if another of its messages may have committed.
     #[serde(skip_serializing_if = "Option::is_none")]
     lineage: Option<&'a str>,
     /// The record that makes the job a duplicate. `former` has further ones, of the job's former names.
@@ -35,17 +34,11 @@ struct PackedRequest<'a> {
     record: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     former: Vec<String>,
-    /// A further record that makes the job a duplicate. It is for a message that can come again after its receipt is
-    /// gone, such as a dead letter that is replayed twice. The tuple has the record's name; a time in Unix
-    /// microseconds; and the name that the record had in format 1. This record counts only if the run that wrote it
-    /// started at that time or later. The time is when a replayed letter died, so that the replay of an earlier, equal
-    /// letter does not make this one a duplicate.
+    /// The name, `since` and `format_1_name` of the request's `CopyRecord`.
     #[serde(skip_serializing_if = "Option::is_none")]
     copy_record: Option<(String, u64, Option<String>)>,
-    /// The job keeps its state in a database, so it runs even while Redis has lost data.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     ignores_loss: bool,
-    /// The write locks that the caller has just held, and takes again ahead of any waiter.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     keeps: Vec<String>,
 }
@@ -71,9 +64,6 @@ impl<'a> PackedRequest<'a> {
                 burst: limit.rate.map(|rate| rate.burst()),
             });
         Self {
-            owner: None,
-            lease: None,
-            label: None,
             writes: request.exclusive_locks().collect(),
             reads: request.read_locks().collect(),
             state: request.keys.iter().filter(|_| request.with_state).map(String::as_str).collect(),
@@ -84,14 +74,11 @@ impl<'a> PackedRequest<'a> {
             record: request.duplicate_record().map(stored_name),
             former: request.records.former.iter().map(|name| stored_name(name)).collect(),
             copy_record: request.records.of_copy.as_ref().map(|copy| {
-                (
-                    stored_name(&copy.name),
-                    copy.since,
-                    copy.format_1_name.as_deref().map(stored_name),
-                )
+                let format_1_name = copy.format_1_name.as_deref().map(stored_name);
+                (stored_name(&copy.name), copy.since, format_1_name)
             }),
             ignores_loss: request.ignores_loss,
-            keeps: Vec::new(),
+            ..Self::default()
         }
     }
 }
@@ -116,13 +103,12 @@ impl ScriptCall<'_> {
             keeps.iter().filter_map(|&index| packed.writes.get(index).cloned()).collect();
 
         let before = [self.probes.count, self.wanted_locks.count, self.keys.count];
-        // A plain request only writes, and has few locks and no limit. The script grants it by a shortcut if
-        // its locks are free and none of its *probes* exists: the Redis keys of those locks' readers and
-        // lines.
+        // The script grants a plain request by a shortcut if its locks are free and none of its *probes* exists: the
+        // Redis keys of those locks' readers and lines.
         if is_plain(request) {
             for lock in &packed.writes {
                 self.wanted_locks.text(&[prefix, lock]);
-                // A job also locks its id, so that two messages of it never run together. Such a lock has no readers.
+                // The lock on an id has no readers.
                 if !lock.starts_with(ID_LOCK) {
                     self.probes.text(&[prefix, "readers:", lock]);
                 }
@@ -139,28 +125,20 @@ impl ScriptCall<'_> {
             *length += 2;
         }
 
-        // The request's item of the list is an array, which `uncontended.acquire` reads. It has 7 fixed
-        // entries: the owner, the packed request, the lease, the counts of its probes, locks and state keys,
-        // and the lineage or false. The names of its records follow.
-        self.acquires.count += 1;
+        // `uncontended.acquire` names the 7 fixed entries of the request's array. The names of its records follow.
         let records = packed.record.iter().chain(&packed.former);
-        let _ = rmp::encode::write_array_len(
-            &mut self.acquires.bytes,
-            7 + records.clone().count() as u32,
-        );
-        let _ = rmp::encode::write_str(&mut self.acquires.bytes, owner);
-        // Redis's MessagePack knows strings of any bytes, and no binary type.
-        let _ = rmp::encode::write_str_len(&mut self.acquires.bytes, bytes.len() as u32);
-        self.acquires.bytes.extend(bytes);
         let after = [self.probes.count, self.wanted_locks.count, self.keys.count];
-        let counts = after.iter().zip(before).map(|(after, before)| u64::from(after - before));
-        for number in [lease].into_iter().chain(counts) {
-            let _ = rmp::encode::write_uint(&mut self.acquires.bytes, number);
+        let list = &mut self.acquires;
+        list.begin_array(7 + records.clone().count());
+        list.write_text(&[owner]);
+        list.write_text(&[bytes]);
+        list.write(&lease);
+        after.iter().zip(before).for_each(|(after, before)| list.write(&(after - before)));
+        match packed.lineage {
+            Some(lineage) => list.write_text(&[lineage]),
+            None => list.write(&false),
         }
-        let mut names = List::default();
-        names.text_or_false(packed.lineage.as_ref().map(std::slice::from_ref));
-        records.for_each(|record| names.text(&[record]));
-        self.acquires.bytes.extend(names.bytes);
+        records.for_each(|record| list.write_text(&[record]));
         self.kept.append(&mut packed.keeps);
         self.jobs += 1;
     }

@@ -1,9 +1,8 @@
 //! Builds one call to the main script, the lock table, as the lists that `call.lua` reads.
 //!
-//! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs
-//! need goes into flat lists that one Redis command can take whole. A *plain* request is one that only
-//! writes a few keys, so that `uncontended.lua` can serve it from those lists. An *owner* is the name by which
-//! Redis knows one lock request.
+//! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs need goes into
+//! flat lists that one Redis command can take whole. A *plain* request is one that only writes a few keys, so that
+//! `uncontended.lua` can serve it from those lists.
 //!
 //! `acquire.rs` adds new requests and followers, and `commit.rs` adds commits.
 
@@ -27,25 +26,38 @@ const MAX_ARRAY_HEADER_BYTES: usize = 5;
 /// A MessagePack array that is being built. Its methods ignore errors, as writing to memory cannot
 /// fail.
 #[derive(Default)]
-struct List {
+struct PackedList {
     count: u32,
     bytes: Vec<u8>,
 }
 
-impl List {
+impl PackedList {
     fn push(&mut self, value: &impl Serialize) {
         self.count += 1;
-        let _ = rmp_serde::encode::write_named(&mut self.bytes, value);
+        self.write(value);
     }
 
     /// Adds one string, which is the concatenation of `parts`.
     fn text(&mut self, parts: &[&str]) {
         self.count += 1;
-        let length: usize = parts.iter().map(|part| part.len()).sum();
+        self.write_text(parts);
+    }
+
+    /// Adds an array, whose entries the caller then gives to `write` and `write_text`.
+    fn begin_array(&mut self, entries: usize) {
+        self.count += 1;
+        let _ = rmp::encode::write_array_len(&mut self.bytes, entries as u32);
+    }
+
+    fn write(&mut self, value: &impl Serialize) {
+        let _ = rmp_serde::encode::write_named(&mut self.bytes, value);
+    }
+
+    /// Redis's MessagePack knows strings of any bytes, and no binary type.
+    fn write_text(&mut self, parts: &[impl AsRef<[u8]>]) {
+        let length: usize = parts.iter().map(|part| part.as_ref().len()).sum();
         let _ = rmp::encode::write_str_len(&mut self.bytes, length as u32);
-        for part in parts {
-            self.bytes.extend_from_slice(part.as_bytes());
-        }
+        parts.iter().for_each(|part| self.bytes.extend_from_slice(part.as_ref()));
     }
 
     fn text_or_false(&mut self, parts: Option<&[&str]>) {
@@ -72,14 +84,12 @@ enum Operation<'a> {
 
 /// Whether `uncontended.lua` can serve the request.
 fn is_plain(request: &LockRequest) -> bool {
-    // A request also locks the record and the lineage that it looks up, to keep its job apart from a duplicate.
+    // A request also locks the record and the lineage that it looks up.
     let ids = [request.duplicate_record(), request.repeated_lineage()].iter().flatten().count();
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
-    // A lineage is found only while it has receipts. `of_copy` is a further record, for a message that can come again
-    // after those are gone, such as a dead letter that is replayed twice. `copy_record` in `worker/receipts` names most
-    // of these records. Only the general path looks them up.
+    // Only the general path looks up a copy's record.
     only_writes && request.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
@@ -89,26 +99,23 @@ pub(in crate::store) struct ScriptCall<'a> {
     prefix: &'a str,
     jobs: usize,
     locks: usize,
-    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes. For each of
-    // `commits` there are the locks that it must still hold, the name under which its job may have been cancelled,
-    // and its writes. For each of `acquires`, the new requests, there are `probes` (Redis keys that must not exist),
-    // the locks that it wants, and the `keys` whose state it reads.
-    commits: List,
-    held_locks: List,
-    labels: List,
-    writes: List,
-    operations: List,
-    acquires: List,
-    probes: List,
-    wanted_locks: List,
-    keys: List,
-    added_receipts: List,
-    removed_receipts: List,
-    released_receipts: List,
+    // `uncontended.lua` describes the lists of commits and of new requests, and `state.lua` the writes.
+    commits: PackedList,
+    held_locks: PackedList,
+    labels: PackedList,
+    writes: PackedList,
+    operations: PackedList,
+    acquires: PackedList,
+    probes: PackedList,
+    wanted_locks: PackedList,
+    keys: PackedList,
+    added_receipts: PackedList,
+    removed_receipts: PackedList,
+    released_receipts: PackedList,
     /// The locks that plain commits release.
     released: Vec<String>,
-    /// The locks that new requests keep for this replica, ahead of any waiters. A lock's *line* here is the list of
-    /// its waiters in Redis. The line of a released lock must advance, unless the lock is kept.
+    /// The locks that new requests keep for this replica, ahead of any waiters. The line of a released lock must
+    /// advance, unless the lock is kept.
     kept: Vec<String>,
 }
 
@@ -141,14 +148,10 @@ impl<'a> ScriptCall<'a> {
                 self.added_receipts.text(&["0"]);
                 self.added_receipts.text(&[member]);
             }
-            // A stem is the text that all receipts of one delivery begin with, and the last word is a receipt's
-            // kind.
             ReceiptUpdate::Remove(stem) => {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
-            // Unlike `Remove`, this may also end the receipts of the earlier deliveries that a redelivery repeats. The
-            // flag `keeps` leaves a `kept` receipt, so that the commit stays known to a further copy of the message.
             ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent_follow_ups } => {
                 self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent_follow_ups));
             }
@@ -170,7 +173,7 @@ impl<'a> ScriptCall<'a> {
     /// Packs the call. `unfinished` has the Redis keys of the lines that the last call did not finish
     /// advancing.
     pub fn finish(self, unfinished: &[String]) -> Vec<u8> {
-        let mut changed = List::default();
+        let mut changed = PackedList::default();
         for line in unfinished {
             changed.text(&[line]);
         }
