@@ -27,8 +27,8 @@ async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
         let what = format!(
             "{count} job(s) committed more than an hour ago, and their follow-ups are not known to be sent"
         );
-        // The rows are those of the jobs. A job that has committed can still become a dead letter, as when a follow-up
-        // is too large to send. Its replay sends the stored outputs and does not run the handler.
+        // A job that has committed can still become a dead letter, as when a follow-up is too large
+        // to send. Its replay sends the stored outputs and does not run the handler.
         let fix =
             "replay their dead letters; they are the rows of leasehold.done with no expires_at";
         findings.push(Finding::new(Warning, &subject, what).fix(fix));
@@ -44,7 +44,6 @@ fn check_settings(subject: &str, server: &ServerInfo) -> Vec<Finding> {
         let what = format!("it is version {version}, which lacks functions that the schema needs");
         findings.push(Finding::new(Problem, subject, what).fix("upgrade to 13 or later"));
     }
-    // The list can have `autovacuum`, `fsync` and `synchronous_commit`.
     for setting in &server.switched_off {
         let (severity, effect) = match setting.as_str() {
             "autovacuum" => (Warning, "the schema's tables grow without end"),

@@ -18,7 +18,6 @@ pub(crate) struct Finding {
     pub severity: Severity,
     /// The server, the work queue or the job that the finding is about.
     pub subject: String,
-    /// The description of what was found.
     pub what: String,
     /// What the operator should do. If there is a command for that, it stands at the end, after
     /// "run: ".
@@ -30,20 +29,13 @@ pub(crate) struct Finding {
 
 impl Finding {
     pub(super) fn new(severity: Severity, subject: &str, what: impl ToString) -> Self {
-        Self {
-            severity,
-            subject: subject.to_owned(),
-            what: what.to_string(),
-            fix: None,
-            queue: None,
-        }
+        let (subject, what) = (subject.to_owned(), what.to_string());
+        Self { severity, subject, what, fix: None, queue: None }
     }
 
     pub(super) fn of_queue(severity: Severity, queue: &str, what: impl ToString) -> Self {
-        Self {
-            queue: Some(queue.to_owned()),
-            ..Self::new(severity, &format!("queue {queue}"), what)
-        }
+        let finding = Self::new(severity, &format!("queue {queue}"), what);
+        Self { queue: Some(queue.to_owned()), ..finding }
     }
 
     pub(super) fn fix(self, fix: impl ToString) -> Self {

@@ -14,28 +14,21 @@ use crate::handler::{Handler, Handlers};
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn check(config: &Config, handlers: &Handlers) -> Vec<Finding> {
-    let checks = config.jobs.keys().map(|name| async move {
-        let (what, fix) = find_problem(name, config, handlers).await?;
-        Some(Finding { fix, ..Finding::new(Severity::Problem, &format!("job {name}"), what) })
-    });
+    let checks = config.jobs.keys().map(|name| find_problem(name, config, handlers));
     join_all(checks).await.into_iter().flatten().collect()
 }
 
-/// Returns what is wrong with the job's handler, if anything, and the fix if one is known.
-async fn find_problem(
-    name: &str,
-    config: &Config,
-    handlers: &Handlers,
-) -> Option<(String, Option<String>)> {
+async fn find_problem(name: &str, config: &Config, handlers: &Handlers) -> Option<Finding> {
+    let problem = |what: &str| Finding::new(Severity::Problem, &format!("job {name}"), what);
     let handler = match Handler::start(name, config, handlers) {
         Ok(handler) => handler,
-        Err(error) => return Some((error.to_string(), None)),
+        Err(error) => return Some(problem(&error.to_string())),
     };
     let settings = config.jobs.get(name)?.handler.as_ref()?;
     if let Some(url) = &settings.url {
         let cause = connect(url).await.err()?;
         let fix = format!("start the endpoint, or correct jobs.{name}.handler.url");
-        return Some((format!("its endpoint {url} takes no connection: {cause}"), Some(fix)));
+        return Some(problem(&format!("its endpoint {url} takes no connection: {cause}")).fix(fix));
     }
     // Only a `process` handler has a capacity, and only that kind has started child processes to watch.
     settings.capacity()?;
@@ -47,7 +40,7 @@ async fn find_problem(
     let has_ended = timeout(RESPONSE_TIMEOUT, gone_down).await.is_ok();
     handler.shut_down().await;
     let fix = format!("to see why, run: leasehold try {name} '{{}}'");
-    has_ended.then(|| ("its handler ends before it has read a job".to_owned(), Some(fix)))
+    has_ended.then(|| problem("its handler ends before it has read a job").fix(fix))
 }
 
 async fn connect(url: &SecretUrl) -> std::io::Result<TcpStream> {

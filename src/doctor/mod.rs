@@ -60,9 +60,9 @@ pub(crate) async fn run_all_checks(
 pub(crate) async fn log_findings(config: &Config, store: Option<&Store>) {
     let of_rabbitmq = async {
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+        let probe_for = None;
         loop {
-            // With no time for probes, none is run.
-            match rabbitmq::check(config, None).await {
+            match rabbitmq::check(config, probe_for).await {
                 Ok(findings) => return findings.iter().for_each(log),
                 Err(_) => sleep(backoff.next()).await,
             }

@@ -87,15 +87,6 @@ fn grant_all(inspector: &Inspector, config: &Config) -> String {
     let written: BTreeSet<_> = published.chain([DEFAULT_EXCHANGE]).collect();
     let write = pattern(written.into_iter().map(|name| escape(name).into_owned()).collect());
     let (vhost, user) = (inspector.vhost(), inspector.user());
-    let command = command_fix(&[
-        "rabbitmqctl",
-        "set_permissions",
-        "-p",
-        &vhost,
-        &user,
-        &configure,
-        &write,
-        &read,
-    ]);
-    format!("add whatever else this user needs to the three patterns, and {command}")
+    let words = ["rabbitmqctl", "set_permissions", "-p", &vhost, &user, &configure, &write, &read];
+    format!("add whatever else this user needs to the three patterns, and {}", command_fix(&words))
 }

@@ -4,7 +4,7 @@ use fancy_regex::escape;
 use serde_json::json;
 
 use super::finding::command_fix;
-use super::queue_settings::Settings;
+use super::queue_settings::QueueSettings;
 use super::side_queues::order_suffixes;
 use super::work_queue::WorkQueueSetup;
 use crate::broker::{NO_DELIVERY_LIMIT, Policy, dead_queue_name};
@@ -22,7 +22,7 @@ pub(super) fn recreate_queue(setup: &WorkQueueSetup, queue: &str) -> String {
 pub(super) fn set_work_queue_policy(
     setup: &WorkQueueSetup,
     overridden: &Policy,
-    mut definition: Settings,
+    mut definition: QueueSettings,
 ) -> String {
     let has_exchange = setup.work.arguments.contains_key("x-dead-letter-exchange")
         || definition.contains_key("dead-letter-exchange");
@@ -42,12 +42,12 @@ pub(super) fn set_work_queue_policy(
 }
 
 /// Returns a command that takes the side queues out of the `overridden` policy, by giving them a
-/// harmless one. The *side queues* are those that leasehold declares beside the work queue.
+/// harmless one.
 pub(super) fn exempt_side_queues(setup: &WorkQueueSetup, overridden: &Policy) -> String {
     let suffixes = [&["dead", "delay"], order_suffixes(setup.config)].concat().join("|");
     let pattern = format!(r"^{}\.({suffixes})(\.|$)", escape(setup.name));
     let name = format!("leasehold-{}-side-queues", setup.name);
-    set_policy(setup, overridden, &name, &pattern, Settings::new())
+    set_policy(setup, overridden, &name, &pattern, QueueSettings::new())
 }
 
 /// Returns a command that sets a policy with a higher priority than the `overridden` one.
@@ -56,7 +56,7 @@ fn set_policy(
     overridden: &Policy,
     name: &str,
     pattern: &str,
-    mut definition: Settings,
+    mut definition: QueueSettings,
 ) -> String {
     // A policy cannot be empty, so an empty one gets a setting that our queues have anyway.
     let (command, key, value) = match overridden.is_operator_policy {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use crate::broker::NO_DELIVERY_LIMIT;
 
 /// A queue's settings by key, as in a policy's definition.
-pub(super) type Settings = Map<String, Value>;
+pub(super) type QueueSettings = Map<String, Value>;
 
 /// The lowest safe `delivery-limit` for a work queue. A daemon replaces a message that has been
 /// delivered this often with a copy, whose count starts again.
@@ -15,11 +15,10 @@ const MIN_DELIVERY_LIMIT: u64 = 10;
 /// What leasehold uses a queue for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum QueueRole {
-    /// The queue is one that the config takes jobs from.
-    Work { has_dead_letter_exchange: bool },
-    /// The queue holds dead letters.
+    Work {
+        has_dead_letter_exchange: bool,
+    },
     Dead,
-    /// The queue holds jobs that wait for a retry or a delay.
     Delay,
     /// The queue holds the jobs that a sequencer has forwarded, or has set aside to wait or to be parked.
     Ordered,
@@ -28,8 +27,13 @@ pub(super) enum QueueRole {
 /// Returns the settings that a queue of this kind runs with. An argument overrides a policy, except
 /// for a quorum queue's `overflow`. The result is exact only for text values, as RabbitMQ combines
 /// numeric limits by other rules.
-pub(super) fn in_effect(kind: &str, arguments: &Settings, policies: &Settings) -> Settings {
-    let mut settings: Settings = policies.clone().into_iter().chain(arguments.clone()).collect();
+pub(super) fn in_effect(
+    kind: &str,
+    arguments: &QueueSettings,
+    policies: &QueueSettings,
+) -> QueueSettings {
+    let mut settings: QueueSettings =
+        policies.clone().into_iter().chain(arguments.clone()).collect();
     if kind == "quorum"
         && let Some(overflow) = policies.get("overflow").or(arguments.get("overflow"))
     {
@@ -46,7 +50,7 @@ pub(super) fn risk_to_jobs(
     role: QueueRole,
     key: &str,
     value: &Value,
-    settings: &Settings,
+    settings: &QueueSettings,
 ) -> Option<&'static str> {
     let rejects_when_full =
         settings.get("overflow").and_then(Value::as_str).is_some_and(|how| how != "drop-head");

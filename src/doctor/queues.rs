@@ -1,19 +1,14 @@
-//! Checks the arguments and policies of a work queue and of its *side queues*: its dead-letter queue, its delay
-//! queues, and the queues that hold the jobs of an ordered queue.
-//!
-//! In a `WorkQueueSetup`, `work` and `dead` say how the work queue and its dead-letter queue were declared, and
-//! `policies` is `None` if the vhost's policies cannot be read. `Settings` are arguments or a policy's definition,
-//! under the names that policies use. `risk_to_jobs` describes the harm of one setting, or gives `None` if it is safe.
+//! Checks the arguments and policies of a work queue and of its side queues.
 
 use serde_json::Value;
 
 use super::finding::Finding;
 use super::finding::Severity::{Note, Problem, Warning};
 use super::queue_fixes::{exempt_side_queues, recreate_queue, set_work_queue_policy};
-use super::queue_settings::{QueueRole, Settings, in_effect, risk_to_jobs};
+use super::queue_settings::{QueueRole, QueueSettings, in_effect, risk_to_jobs};
 use super::side_queues::SideQueues;
-use super::work_queue::{WorkQueueSetup, argument_settings, kind_of, settings_in_effect};
-use crate::broker::{Declaration, Policy, dead_queue_name};
+use super::work_queue::{CheckedQueue, WorkQueueSetup};
+use crate::broker::{Declaration, Policy};
 
 /// The priority for a policy of ours that has to override one whose priority we cannot see.
 const HIGH_PRIORITY: i64 = 1000;
@@ -23,47 +18,20 @@ fn format_setting(key: &str, value: &Value) -> String {
 }
 
 impl WorkQueueSetup<'_> {
-    /// Checks the work queue, its dead-letter queue and its other side queues.
     pub fn findings(&self) -> Vec<Finding> {
-        let name = self.name;
-        let dead = dead_queue_name(name);
-        let mut findings = self.check_declaration(name, self.work);
-        if self.work.kind() == Some("stream") {
+        let (work, dead) = (self.work_queue(), self.dead_queue());
+        let mut findings = self.check_declaration(&work.name, &self.work);
+        if work.kind == "stream" {
             return findings;
         }
-        findings.extend(self.check_declaration(&dead, self.dead));
-
-        let policies = self.policies_of(name, self.work);
-        let has_dead_letter_exchange =
-            settings_in_effect(self.work, &policies).contains_key("dead-letter-exchange");
-        let role = QueueRole::Work { has_dead_letter_exchange };
-        let arguments = argument_settings(self.work);
-        findings.extend(self.check_arguments(role, name, self.work, &policies));
-        findings.extend(self.check_policies(role, name, kind_of(self.work), &arguments, &policies));
-        if !has_dead_letter_exchange {
-            findings.extend(self.no_dead_letter_exchange(&policies));
-        }
-
-        let none = Settings::new();
-        let policies = self.policies_of(&dead, self.dead);
-        findings.extend(self.check_arguments(QueueRole::Dead, &dead, self.dead, &policies));
-        findings.extend(self.check_policies(
-            QueueRole::Dead,
-            &dead,
-            kind_of(self.dead),
-            &none,
-            &policies,
-        ));
-
-        for side in self.side_queues().iter().filter(|side| side.role != QueueRole::Dead) {
-            let policies = self.policies_of_side_queues(side);
-            findings.extend(self.check_policies(
-                side.role,
-                &side.label,
-                side.kind,
-                &none,
-                &policies,
-            ));
+        findings.extend(self.check_declaration(&dead.name, &self.dead));
+        findings.extend(self.check_arguments(&work));
+        findings.extend(self.check_policies(&work));
+        findings.extend(self.check_dead_letter_exchange(&work));
+        findings.extend(self.check_arguments(&dead));
+        findings.extend(self.check_policies(&dead));
+        for side in self.side_queues().into_iter().filter(|side| side.role != QueueRole::Dead) {
+            findings.extend(self.check_policies(&self.side_queue(side)));
         }
         findings
     }
@@ -71,8 +39,7 @@ impl WorkQueueSetup<'_> {
     /// Checks that an ordered queue can keep its order. `has_default_limit` says whether quorum
     /// queues have a delivery limit by default, as they do from RabbitMQ 4.0.
     pub fn order_findings(&self, has_default_limit: bool) -> Vec<Finding> {
-        let arguments = argument_settings(self.work);
-        let policies = self.policies_of(self.name, self.work);
+        let CheckedQueue { arguments, policies, .. } = self.work_queue();
         let all = policies.iter().map(|policy| &policy.definition).chain([&arguments]);
         let limits: Vec<_> =
             all.filter_map(|settings| settings.get("delivery-limit")?.as_i64()).collect();
@@ -96,19 +63,15 @@ impl WorkQueueSetup<'_> {
         findings
     }
 
-    /// Checks `effects`, the settings that a probe found on a queue named like the `side` queues. A *probe*
-    /// measures the effects of policies by trying them on a queue of its own.
-    pub fn probe_findings(&self, side: &SideQueues, effects: &Settings) -> Vec<Finding> {
+    /// Checks `effects`, the settings that a probe found on a queue named like the `side` queues.
+    pub fn probe_findings(&self, side: &SideQueues, effects: &QueueSettings) -> Vec<Finding> {
         // A fix sets a policy whose priority is one above that of the policy that it overrides.
         let unseen = Policy { priority: HIGH_PRIORITY - 1, ..Policy::default() };
         let fix = format!("if it is not an operator policy, {}", exempt_side_queues(self, &unseen));
         let finding_for = |(key, value): (&String, &Value)| {
             let risk = risk_to_jobs(side.role, key, value, effects)?;
-            let what = format!(
-                "a policy gives {} {}, which {risk}",
-                side.label,
-                format_setting(key, value)
-            );
+            let setting = format_setting(key, value);
+            let what = format!("a policy gives {} {setting}, which {risk}", side.label);
             Some(Finding::of_queue(Problem, self.name, what).fix(&fix))
         };
         effects.iter().filter_map(finding_for).collect()
@@ -129,10 +92,8 @@ impl WorkQueueSetup<'_> {
         if declaration.is_auto_delete {
             add_problem("is auto-delete, so it goes with its last consumer, messages and all");
         }
-        // AMQP cannot read a queue's arguments, so they are found one by one from the broker's refusals of declares.
-        // That search ended early, as when a long name pushes the value out of a refusal's 255 bytes, so the queue may
-        // have more than were found. The fix names the one argument that is then taken from the config, as a queue with
-        // a single active consumer must be consumed with a fixed window.
+        // The fix names the one argument that is then taken from the config, as a queue with a single
+        // active consumer must be consumed with a fixed window.
         if declaration.is_partial {
             let what = format!(
                 "not all arguments of {queue} can be read, as its name is long or we may not configure it"
@@ -149,19 +110,13 @@ impl WorkQueueSetup<'_> {
         findings
     }
 
-    fn check_arguments(
-        &self,
-        role: QueueRole,
-        queue: &str,
-        declaration: &Declaration,
-        policies: &[&Policy],
-    ) -> Vec<Finding> {
-        let arguments = argument_settings(declaration);
-        let all = settings_in_effect(declaration, policies);
+    fn check_arguments(&self, queue: &CheckedQueue) -> Vec<Finding> {
+        let &CheckedQueue { role, kind, ref name, ref arguments, ref policies } = queue;
+        let all = queue.settings_in_effect();
         // An `overflow` that a policy replaces is that policy's fault.
         let is_replaced = |key: &str| {
             let sets_it = |policy: &&Policy| policy.definition.contains_key(key);
-            key == "overflow" && kind_of(declaration) == "quorum" && policies.iter().any(sets_it)
+            key == "overflow" && kind == "quorum" && policies.iter().any(sets_it)
         };
         // A policy that we cannot see may give the queue the dead-letter exchange or the `overflow`
         // that it lacks.
@@ -174,21 +129,15 @@ impl WorkQueueSetup<'_> {
         let finding_for = |(key, value): (&String, &Value)| {
             let risk = risk_to_jobs(role, key, value, &all)?;
             let argument = format_setting(&format!("x-{key}"), value);
-            let what = format!("{queue} has the argument {argument}, which {risk}");
+            let what = format!("{name} has the argument {argument}, which {risk}");
             let severity = if is_certain(key) { Problem } else { Warning };
-            Some(Finding::of_queue(severity, self.name, what).fix(recreate_queue(self, queue)))
+            Some(Finding::of_queue(severity, self.name, what).fix(recreate_queue(self, name)))
         };
         arguments.iter().filter(|(key, _)| !is_replaced(key)).filter_map(finding_for).collect()
     }
 
-    fn check_policies(
-        &self,
-        role: QueueRole,
-        queue: &str,
-        kind: &str,
-        arguments: &Settings,
-        policies: &[&Policy],
-    ) -> Vec<Finding> {
+    fn check_policies(&self, queue: &CheckedQueue) -> Vec<Finding> {
+        let &CheckedQueue { role, kind, ref name, ref arguments, ref policies } = queue;
         let mut findings = Vec::new();
         for policy in policies {
             let all = in_effect(kind, arguments, &policy.definition);
@@ -207,7 +156,7 @@ impl WorkQueueSetup<'_> {
             for (key, value) in &policy.definition {
                 let Some(risk) = risk_to_jobs(role, key, value, &all) else { continue };
                 let what = format!(
-                    "the {policy_kind} {:?} gives {queue} {}, which {risk}",
+                    "the {policy_kind} {:?} gives {name} {}, which {risk}",
                     policy.name,
                     format_setting(key, value)
                 );
@@ -217,28 +166,22 @@ impl WorkQueueSetup<'_> {
         findings
     }
 
-    /// Returns the finding for a work queue with no dead-letter exchange. A classic queue needs
-    /// none, as it has no delivery limit.
-    fn no_dead_letter_exchange(&self, policies: &[&Policy]) -> Option<Finding> {
-        if self.work.kind() == Some("classic") {
+    fn check_dead_letter_exchange(&self, work: &CheckedQueue) -> Option<Finding> {
+        // A classic queue needs none, as it has no delivery limit.
+        if work.kind == "classic"
+            || work.role == (QueueRole::Work { has_dead_letter_exchange: true })
+        {
             return None;
         }
-        let (severity, what) = match self.policies {
-            Some(_) => (
-                Problem,
-                "it has no dead-letter exchange, so RabbitMQ drops a job at its delivery limit",
-            ),
-            None => (
-                Warning,
-                "unless a policy gives it a dead-letter exchange, RabbitMQ drops a job at its delivery limit",
-            ),
+        let (severity, when) = match self.policies {
+            Some(_) => (Problem, "it has no dead-letter exchange, so"),
+            None => (Warning, "unless a policy gives it a dead-letter exchange,"),
         };
+        let what = format!("{when} RabbitMQ drops a job at its delivery limit");
         // With no policy to override, the fix gets the priority 0, which is one above this.
         let none = Policy { priority: -1, ..Policy::default() };
-        let current = policies
-            .iter()
-            .find(|policy| !policy.is_operator_policy)
-            .map_or(&none, |policy| policy);
+        let current = work.policies.iter().copied().find(|policy| !policy.is_operator_policy);
+        let current = current.unwrap_or(&none);
         let fix = set_work_queue_policy(self, current, current.definition.clone());
         Some(Finding::of_queue(severity, self.name, what).fix(fix))
     }

@@ -1,8 +1,4 @@
 //! Checks RabbitMQ: its version and limits, our user's permissions, and each work queue.
-//!
-//! The *side queues* are those that leasehold declares beside a work queue: its dead letters, its delay queues, and the
-//! queues of its sequencer. Where policies cannot be read, a *probe* declares a queue with a name like a side queue's,
-//! and watches what they do to it.
 
 use std::time::Duration;
 
@@ -12,9 +8,9 @@ use super::finding::Severity::{Note, Problem, Warning};
 use super::finding::{Finding, command_fix, is_before};
 use super::permissions;
 use super::side_queues::{SideQueues, non_delay_queue_names, retry_queue};
-use super::work_queue::{DeadLetterTarget, WorkQueueSetup};
+use super::work_queue::WorkQueueSetup;
 use crate::broker::{
-    BrokerError, Declaration, Inspector, PROBED_DELIVERIES, PROBED_LENGTH, Permission,
+    BrokerError, Inspector, PROBED_DELIVERIES, PROBED_LENGTH, Permission, dead_queue_name,
     delay_queue_names,
 };
 use crate::config::{Config, JobConfig, Period};
@@ -27,7 +23,7 @@ const QUEUES_PER_PROBE: usize = 2;
 
 /// One run of the checks. Each check adds to `findings`, so that those made before an error are
 /// kept.
-struct Checks<'a> {
+struct RabbitMqChecks<'a> {
     inspector: &'a Inspector,
     config: &'a Config,
     findings: Vec<Finding>,
@@ -40,7 +36,7 @@ pub(super) async fn check(
     probe_for: Option<Duration>,
 ) -> Result<Vec<Finding>, BrokerError> {
     let inspector = Inspector::connect(config).await?;
-    let mut checks = Checks { inspector: &inspector, config, findings: Vec::new() };
+    let mut checks = RabbitMqChecks { inspector: &inspector, config, findings: Vec::new() };
     let checked = checks.run(probe_for).await;
     let mut findings = checks.findings;
     if let Err(error) = checked {
@@ -64,7 +60,7 @@ fn longest_delay(job: &JobConfig) -> Duration {
     doubled.min(*retry.max_delay.max(retry.delay))
 }
 
-impl Checks<'_> {
+impl RabbitMqChecks<'_> {
     async fn run(&mut self, probe_for: Option<Duration>) -> Result<(), BrokerError> {
         let (inspector, config) = (self.inspector, self.config);
         if let Some(version) = inspector.version().filter(|version| is_before(version, MIN_VERSION))
@@ -85,37 +81,25 @@ impl Checks<'_> {
         let is_permitted = lacking.is_empty();
         self.findings.extend(lacking);
 
-        // There are no policies to read if the config has no `management_url`.
         let policies = inspector.policies().await.unwrap_or_else(|error| {
             let fix = "check amqp.management_url; its user needs the tag `management`";
             self.findings.push(Finding::new(Problem, SUBJECT, error).fix(fix));
             None
         });
-        let vhost = inspector.vhost();
-        let mut declarations = Vec::new();
-        for (name, queue) in config.work_queues() {
-            declarations.push((name, queue, inspector.declarations(name, queue).await?));
+        let (vhost, policies) = (&inspector.vhost(), policies.as_ref());
+        let mut setups = Vec::new();
+        for (name, config) in config.work_queues() {
+            let [work, dead] = inspector.declarations(name, config).await?;
+            setups.push(WorkQueueSetup { vhost, name, config, work, dead, policies });
         }
-        let policies = policies.as_ref();
-        let setups: Vec<_> = (declarations.iter())
-            .map(|(name, config, [work, dead])| WorkQueueSetup {
-                vhost: &vhost,
-                name,
-                config,
-                work,
-                dead,
-                policies,
-            })
-            .collect();
         for setup in &setups {
             self.findings.extend(setup.findings());
-            // A queue has a sequencer if it is ordered, or if one of its jobs is debounced.
             if setup.config.is_sequenced() {
                 let is_old = inspector.version().is_some_and(|version| is_before(version, (4, 0)));
                 let has_default_delivery_limit = !is_old;
                 self.findings.extend(setup.order_findings(has_default_delivery_limit));
             }
-            self.check_ack_timeout(setup.name, setup.work);
+            self.check_ack_timeout(setup);
             self.check_dead_letter_target(setup).await?;
         }
 
@@ -134,15 +118,17 @@ impl Checks<'_> {
         &mut self,
         setup: &WorkQueueSetup<'_>,
     ) -> Result<(), BrokerError> {
-        let (kind, name, found) = match &setup.foreign_dead_letter_target() {
-            None => return Ok(()),
-            Some(DeadLetterTarget::Exchange(name)) => {
-                ("exchange", name.clone(), self.inspector.has_exchange(name).await)
-            }
-            Some(DeadLetterTarget::Queue(name)) => {
-                ("queue", name.clone(), self.inspector.has_queue(name).await)
-            }
-        };
+        let settings = setup.work_queue().settings_in_effect();
+        let text = |key| settings.get(key)?.as_str();
+        // The exchange with no name routes a message to the queue that its routing key names.
+        let (kind, name, found) =
+            match (text("dead-letter-exchange"), text("dead-letter-routing-key")) {
+                (Some(""), Some(queue)) if queue != dead_queue_name(setup.name) => {
+                    ("queue", queue, self.inspector.has_queue(queue).await)
+                }
+                (Some("") | None, _) => return Ok(()),
+                (Some(name), _) => ("exchange", name, self.inspector.has_exchange(name).await),
+            };
         match found {
             Ok(false) => {
                 let what = format!(
@@ -159,12 +145,11 @@ impl Checks<'_> {
     }
 
     /// Checks that the broker will not take a message back while its job may still be running.
-    fn check_ack_timeout(&mut self, queue: &str, declaration: &Declaration) {
+    fn check_ack_timeout(&mut self, WorkQueueSetup { name, work, .. }: &WorkQueueSetup) {
         let longest =
-            self.config.jobs_of(queue).map(|(_, job)| *job.timeout).max().unwrap_or_default();
-        // From 4.3 a consumer lifts the timeout for itself; from 3.12 a queue's argument does.
-        // `is_ours` means that the queue has exactly the arguments that we would give it, and so has that one.
-        let lifted_from = if declaration.is_ours { (3, 12) } else { (4, 3) };
+            self.config.jobs_of(name).map(|(_, job)| *job.timeout).max().unwrap_or_default();
+        // From 4.3 a consumer lifts the timeout for itself; from 3.12 an argument of our queues does.
+        let lifted_from = if work.is_ours { (3, 12) } else { (4, 3) };
         let is_lifted =
             self.inspector.version().is_some_and(|version| !is_before(version, lifted_from));
         if longest > self.config.amqp.ack_timeout.mul_f64(0.8) && !is_lifted {
@@ -177,7 +162,7 @@ impl Checks<'_> {
                  until the next restart, {}",
                 command_fix(&["rabbitmqctl", "eval", &set_now])
             );
-            self.findings.push(Finding::of_queue(Problem, queue, what).fix(fix));
+            self.findings.push(Finding::of_queue(Problem, name, what).fix(fix));
         }
     }
 
@@ -208,8 +193,7 @@ impl Checks<'_> {
         Ok(())
     }
 
-    /// Checks that a message of `bounds.body` can be published. Returns whether small messages can
-    /// be.
+    /// Checks that a message of `bounds.body` can be published. Returns whether small messages can be.
     async fn check_publishing(&mut self) -> Result<bool, BrokerError> {
         let body = self.config.bounds.body;
         let (finding, can_publish) = match self.inspector.try_publishing(body.0).await {
@@ -228,10 +212,7 @@ impl Checks<'_> {
             Err(BrokerError::Blocked) => {
                 let what =
                     "an alarm blocks publishers, so no job can be retried or send a follow-up";
-                let fix = format!(
-                    "free memory or disk; to see which, {}",
-                    command_fix(&["rabbitmq-diagnostics", "alarms"])
-                );
+                let fix = "free memory or disk; to see which, run: rabbitmq-diagnostics alarms";
                 (Finding::new(Problem, SUBJECT, what).fix(fix), false)
             }
             Err(error) if error.is_access_refused() => {
@@ -275,8 +256,7 @@ impl Checks<'_> {
         Ok(room)
     }
 
-    /// Probes the policies on each work queue's side queues, if there is `room` for the probes'
-    /// queues.
+    /// Probes the policies on each work queue's side queues, if there is `room` for the probes' queues.
     async fn probe_policies(
         &mut self,
         setups: &[WorkQueueSetup<'_>],

@@ -1,7 +1,7 @@
 //! Checks Redis: its version, eviction, persistence and replicas, and whether it has lost data.
 
 use super::finding::Severity::{Note, Problem, Warning};
-use super::finding::{Finding, Severity, command_fix, is_before};
+use super::finding::{Finding, Severity, is_before};
 use crate::config::{RedisConfig, WaitForReplicas};
 use crate::store::{ServerSettings, Store};
 
@@ -39,10 +39,7 @@ fn finding_from_error(severity: Severity, text: &str) -> Finding {
 }
 
 fn config_fix(key: &str, value: &str) -> String {
-    format!(
-        "put `{key} {value}` in redis.conf, and {}",
-        command_fix(&["redis-cli", "CONFIG", "SET", key, value])
-    )
+    format!("put `{key} {value}` in redis.conf, and run: redis-cli CONFIG SET {key} {value}")
 }
 
 fn check_settings(server: &ServerSettings, config: &RedisConfig) -> Vec<Finding> {

@@ -1,9 +1,5 @@
-//! Names the *side queues*, which leasehold declares beside a work queue: its dead-letter queue,
-//! its delay queues, and the queues that hold the jobs of an ordered queue.
-//!
-//! A queue is *sequenced* if it has a sequencer, because it is ordered or one of its jobs has `debounce`.
-//! It then has the side queues `.ordered` (`turns`), for the jobs whose turn has come, `.waiting` and
-//! `.parked`.
+//! Names a work queue's side queues. A queue with a sequencer has three more of them: `.ordered`,
+//! for the jobs that have their turn, `.waiting` and `.parked`.
 
 use super::queue_settings::QueueRole;
 use crate::broker::{
@@ -21,8 +17,7 @@ pub(super) struct SideQueues {
     pub names: Vec<String>,
     /// The queue type that these queues are declared with.
     pub kind: &'static str,
-    /// A name for a probe's queue, on which `doctor` tries out what the broker does. No queue has it,
-    /// but a policy's pattern for these queues matches it.
+    /// A name for a probe's queue. No queue has it, but a policy's pattern for these queues matches it.
     pub probe_name: String,
 }
 
