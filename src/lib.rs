@@ -22,46 +22,28 @@
 // The futures of the commands nest more deeply than the compiler lays out by default.
 #![recursion_limit = "256"]
 
-// Each module imports only from those below it.
-
-mod cli; // A file for each command.
-
-mod daemon; // Wires the parts together, and handles signals and reloads.
-
-mod admin; // HTTP: probes, metrics and the console.
-
-mod doctor; // Checks of the servers and the handlers.
-
-mod client; // What commands, the console and programs do to a fleet from outside.
-
-mod error; // The public error.
-
-mod worker; // A job's path, the pool and the drain.
-
-mod admission; // Deciding which job starts, waits or is deferred; no I/O.
-
-mod decode; // From a message to its job, id and keys.
-
-mod handler; // Calling a job's code.
-
-mod broker; // RabbitMQ.
-
-mod store; // Redis.
-
-mod database; // PostgreSQL.
-
-mod telemetry; // Metrics, traces and logs.
-
-mod tls; // What TLS clients share.
-
-mod config; // Schema, loading and validation.
-
-mod job; // Plain data: messages, replies and templates.
-
+// Each module imports only from those below it in the table of docs/architecture.md.
+mod admin;
+mod admission;
 mod backoff;
+mod broker;
+mod cli;
+mod client;
+mod config;
+mod daemon;
+mod database;
+mod decode;
+mod doctor;
+mod error;
 mod error_text;
 #[cfg(test)]
 mod fuzz;
+mod handler;
+mod job;
+mod store;
+mod telemetry;
+mod tls;
+mod worker;
 
 pub use cli::main;
 pub use client::{Client, Lock, LockGuard, Submission};

@@ -41,7 +41,6 @@ function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
 
 const action = (text, run, job) => h("div", { class: "actions" }, button(text, async () => (await run(job)) && navigate("job", job)));
 
-// `behind` has the jobs that this one waits for. A `halted` one is a dead letter that keeps its place.
 function blockers(behind) {
   const describe = ({ key, job, id, halted }) =>
     h("span", {}, "for ", link("locks", { prefix: key }, code(key)), " behind ", link("job", { job, id }, code(`${job} ${id}`)), halted && ", which is dead");

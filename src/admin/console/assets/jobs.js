@@ -35,7 +35,6 @@ function running({ replicas }) {
     .slice(0, MAX_ROWS);
   const waiting = total("waiting") > 0 && hint(`${count(total("waiting"))} waiting for keys, a limit or a slot.`);
   if (runs.length === 0) return [empty("No job was running when the replicas last reported."), waiting];
-  // `table` takes the items, a row's unique key, and each column as `[heading, cell, class]`.
   const list = table(runs, (run) => `${run.replica} ${run.job} ${run.id}`, [
     ["Job", (run) => code(run.job)],
     ["Id", jobLink],

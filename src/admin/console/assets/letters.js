@@ -35,7 +35,6 @@ const KINDS = {
 };
 
 const form = byId("letters-form");
-// `beginRequest()` returns `isLatest`, which is true until another request begins or the address changes.
 const beginRequest = requestTracker();
 /** The search that is shown: its view and selection, the group and offset of its page, and that page. */
 let shown = null;
@@ -61,7 +60,6 @@ export async function open({ queues }, query, view) {
   shown = null;
   byId("groups").hidden = byId("letters").hidden = true;
   try {
-    // `getExact` keeps every digit of the numbers in a payload.
     const page = await withProgress(view, selection.queue, getExact(view, { ...selection, limit: PAGE }));
     if (isLatest()) show({ view, selection, filters, group: null, offset: 0, page, readAt: Date.now() - page.age_ms });
   } catch (error) {
@@ -134,7 +132,6 @@ function actions(search, { scope, number, filters, label = "", confirms = true }
       await runAction(async () => {
         const send = (more) => withProgress(view, selection.queue, post(`${view}/${route}`, { search: page.search, ...scope, ...more }));
         let answer = await send();
-        // `needs_force` counts the letters that were not replayed, as their jobs may have taken effect.
         if (answer.needs_force && (await askToConfirm(forceQuestion(answer.needs_force), "Replay anyway"))) {
           const forced = await send({ force: true });
           answer = { ...forced, replayed: answer.replayed + forced.replayed };
@@ -143,7 +140,6 @@ function actions(search, { scope, number, filters, label = "", confirms = true }
       });
       if (shown?.page.search === page.search) await loadPage(shown, {});
     };
-    // A button's third argument says whether it is enabled.
     return button(`${verb}${label}`, run, number > 0);
   };
   return h("div", { class: "actions" }, actions.map(actionButton));

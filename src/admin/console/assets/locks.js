@@ -12,7 +12,6 @@ const beginRequest = requestTracker();
 /** The address for which a request is under way, so that a poll does not start a second one. */
 let pendingAddress = null;
 
-/** Called when the operator comes to this view. `render` is then called at each poll. */
 export function open(_, query) {
   prefix.value = query.get("prefix") ?? "";
   pendingAddress = null;
@@ -25,8 +24,7 @@ export async function render({ replicas }) {
   };
   if (pendingAddress === location.hash) return;
   pendingAddress = location.hash;
-  // `isLatest` is true until another request begins or the address changes. With `all`, the prefix is one whole key,
-  // and every job that waits for it is listed.
+  // With `all`, the prefix is one whole key, and every job that waits for it is listed.
   const [isLatest, query] = [beginRequest(), { prefix: prefix.value, all: currentAddress().query.has("all") }];
   const content = await get("locks", query).then((answer) => list(answer, replicas), (error) => problem(error.message));
   if (!isLatest()) return;

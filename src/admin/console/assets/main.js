@@ -10,7 +10,7 @@ import * as letters from "./letters.js";
 import * as locks from "./locks.js";
 import * as overview from "./overview.js";
 import { currentAddress, navigate } from "./address.js";
-import { record } from "./plots.js";
+import { addPlotPoint } from "./plots.js";
 import * as state from "./state.js";
 
 const POLL_MS = 1000;
@@ -64,8 +64,7 @@ async function refresh() {
   for (const list of document.querySelectorAll(".job-names")) {
     fill(list, status.queues.flatMap((queue) => queue.jobs).map((name) => h("option", {}, name)));
   }
-  // This adds a point to the plots.
-  record(status.replicas);
+  addPlotPoint(status.replicas);
   showStatus(status);
   if (isFirst) enterView();
   else VIEWS.get(currentView())[1].render?.(status);

@@ -24,7 +24,6 @@ function sequencer({ sequencer, other_consumers, blocked }, replicas) {
   return `Its sequencer is ${replica ? replicaName(replica) : sequencer}${wait}.${block}`;
 }
 
-// `table` takes the rows, a function that gives each row's identity, and columns of a title, a cell and a class.
 function keys(queue, { keys }) {
   const state = (head) => (head.state === "halted" ? link("dead", { queue, job: head.job, id: head.id }, badge("bad", "halted")) : badge(head.state === "blocked" ? "bad" : "calm", head.state));
   return table(keys.slice(0, MAX_KEYS), (head) => `${head.key} ${head.id}`, [

@@ -21,7 +21,6 @@ function queueState(queue) {
 }
 
 async function togglePause({ name, paused }) {
-  // `lagging` counts the queue's replicas that have not confirmed the change yet.
   const { replicas, lagging } = await post(paused ? "resume" : "pause", { queue: name });
   if (lagging > 0) throw new Error(`The order stands, but ${counted(lagging, "replica")} did not follow yet.`);
   return `${paused ? "Resumed" : "Paused"} ${name} on ${counted(replicas, "replica")}.`;

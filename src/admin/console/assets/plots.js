@@ -20,8 +20,7 @@ const PLOTS = [
 let points = [];
 let previous = new Map();
 
-/** Adds a point from the replicas' latest reports. */
-export function record(replicas) {
+export function addPlotPoint(replicas) {
   // A replica counts from its second report, so one that joins or leaves makes no spike.
   const pairs = replicas
     .map((now) => ({ now, then: previous.get(now.id) }))

@@ -9,7 +9,7 @@ const beginRequest = requestTracker();
 
 onSubmit(byId("state-form"), (fields) => navigate("state", fields));
 
-// Shows the key that the address names. `isLatest()` holds until another request begins or the address changes.
+// Shows the key that the address names.
 export function open(_, query) {
   const [key, isLatest] = [query.get("key"), beginRequest()];
   byId("state-form").elements.key.value = key ?? "";
@@ -26,7 +26,6 @@ export function open(_, query) {
 const value = (key, json) =>
   json === "null" ? empty(`"${key}" is unset: no job has written it, or it was deleted or expired.`) : h("pre", { tabindex: 0 }, indented(json));
 
-// Renders a history. `getExact` and `stringifyExact` keep every digit of a number; an indent of 0 gives one line.
 function changes(all) {
   if (all.length === 0) return empty("This key has no history. A job keeps one with history = 100.");
   // A change that no job made has "(client)" for its job, so there is no job to link to.
