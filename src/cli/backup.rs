@@ -35,13 +35,12 @@ pub(super) async fn import(
     // up to 6 bytes, and 1024 bytes are for the rest of the line.
     let bounds = &client.config().bounds;
     let max_length = bounds.state.0.max(2 * bounds.reply.0) + 6 * bounds.key_length.0 + 1024;
-    let source: Box<dyn io::Read + Send> =
-        match file.filter(|path| *path != "-") {
-            Some(path) => Box::new(File::open(path).map_err(|cause| {
-                Error::invalid(format!("cannot read {}: {cause}", path.display()))
-            })?),
-            None => Box::new(io::stdin()),
-        };
+    let cannot_read =
+        |path: &Path, cause| Error::invalid(format!("cannot read {}: {cause}", path.display()));
+    let source: Box<dyn io::Read + Send> = match file.filter(|path| *path != "-") {
+        Some(path) => Box::new(File::open(path).map_err(|cause| cannot_read(path, cause))?),
+        None => Box::new(io::stdin()),
+    };
     let mut lines = input::lines(source, max_length, "any value or record", LINES_READ_AHEAD);
     let mut importer = client.import(overwrite);
     let mut result = Ok(());
@@ -63,8 +62,7 @@ pub(super) async fn import(
     ));
     result?;
     if client.store().await?.loss().is_some() {
-        // `is_complete` says that the file was a whole export, and Redis now has all of it. A replica then
-        // ends the loss by itself, unless it knows of later commits.
+        // After a complete import a replica ends the loss by itself, unless it knows of later commits.
         let subject =
             if is_complete { "If commits were made after this export, jobs" } else { "Jobs" };
         output::note(format_args!(

@@ -29,8 +29,7 @@ pub(super) fn run(arguments: &Arguments, path: &Path, handlers: &Handlers) -> Re
         return output::line(Config::schema());
     }
     let config = Config::load(path)?;
-    // This checks that the config's jobs and the program's Rust handlers fit each other.
-    daemon::check(&config, handlers)?;
+    daemon::check_jobs(&config, handlers)?;
     for warning in config.warnings() {
         output::note(format_args!("warning: {warning}"));
     }

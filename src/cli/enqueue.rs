@@ -78,8 +78,7 @@ impl Arguments {
     }
 
     async fn wait_for(&self, submission: Submission<'_>) -> Result<(), Error> {
-        // `check` validates the job without publishing it, and returns its id.
-        let id = submission.check()?;
+        let id = submission.checked_id()?;
         let message =
             format!("timed out waiting; later, run: leasehold result {} {id:?}", self.job);
         let timed_out = |_| Error::new(ErrorKind::TimedOut, message);
@@ -108,7 +107,7 @@ async fn enqueue_stdin(arguments: &Arguments, client: &Client) -> Result<(), Err
             let at_line = |error: Error| Error::invalid(format!("line {number}: {error}"));
             let payload = input::json(&line.map_err(at_line)?, format_args!("line {number}"))?;
             let submission = arguments.submission(client, &payload)?;
-            ids.push(submission.check().map_err(at_line)?);
+            ids.push(submission.checked_id().map_err(at_line)?);
             submissions.push(submission);
             Ok(())
         });
@@ -116,8 +115,7 @@ async fn enqueue_stdin(arguments: &Arguments, client: &Client) -> Result<(), Err
         if let Some(submission) = submissions.pop_if(|_| arguments.wait) {
             arguments.wait_for(submission).await?;
         } else if !submissions.is_empty() {
-            let reply_to = None;
-            client.publish(&submissions, reply_to).await.map_err(|error| {
+            client.publish(&submissions).await.map_err(|error| {
                 let message = format!(
                     "{error}\nThe lines before line {first} are enqueued; up to {BATCH_LINES} more may be."
                 );

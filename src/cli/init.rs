@@ -45,54 +45,46 @@ pub(super) fn run(arguments: &Arguments, config: &Path) -> Result<(), Error> {
         Some("yaml" | "yml") => ("yaml", include_str!("starter/leasehold.yaml")),
         _ => return Err(Error::invalid("the config's name must end in .toml, .yaml or .yml")),
     };
-    let directory = config.parent().unwrap_or(Path::new(""));
-    let framework = match (&arguments.celery, arguments.dramatiq.as_slice()) {
-        (Some(app), _) => Some(("leasehold.celery", std::slice::from_ref(app))),
-        (None, []) => None,
-        (None, modules) => Some(("leasehold.dramatiq", modules)),
+    refuse_existing(&config)?;
+    let (module, app) = match (&arguments.celery, arguments.dramatiq.as_slice()) {
+        (Some(app), _) => ("leasehold.celery", std::slice::from_ref(app)),
+        (None, []) => return write_starter(&config, starter),
+        (None, modules) => ("leasehold.dramatiq", modules),
     };
-    if let Some((module, app)) = framework {
-        refuse_existing(&config)?;
-        // Python imports the app from the directory in which the daemon will run it.
-        let app_directory = arguments.directory.as_deref().unwrap_or(Path::new("."));
-        create_file(
-            &config,
-            &generate_with_python(&arguments.python, app_directory, module, app, format)?,
-            OWNER_ONLY_MODE,
-        )?;
-        output::note(NEXT_FOR_A_FRAMEWORK);
-    } else {
-        let handler = directory.join("handler.py");
-        refuse_existing(&config)?;
-        refuse_existing(&handler)?;
-        create_file(&config, starter.as_bytes(), DEFAULT_MODE)?;
-        create_file(&handler, include_bytes!("starter/handler.py"), DEFAULT_MODE)?;
-        output::note(NEXT_FOR_THE_STARTER);
-    }
+    create_file(&config, &generate_config(arguments, module, app, format)?, OWNER_ONLY_MODE)?;
+    output::note(NEXT_FOR_A_FRAMEWORK);
     Ok(())
 }
 
-/// Returns the config that leasehold's Python package generates. Only that package knows the
-/// frameworks.
-fn generate_with_python(
-    python: &str,
-    directory: &Path,
+fn write_starter(config: &Path, starter: &str) -> Result<(), Error> {
+    let handler = config.with_file_name("handler.py");
+    refuse_existing(&handler)?;
+    create_file(config, starter.as_bytes(), DEFAULT_MODE)?;
+    create_file(&handler, include_bytes!("starter/handler.py"), DEFAULT_MODE)?;
+    output::note(NEXT_FOR_THE_STARTER);
+    Ok(())
+}
+
+/// Has leasehold's Python package generate the config, as only that package knows the frameworks.
+fn generate_config(
+    Arguments { python, directory, .. }: &Arguments,
     module: &str,
     app: &[String],
     format: &str,
 ) -> Result<Vec<u8>, Error> {
+    // Python imports the app from the directory in which the daemon will run it.
+    let directory = directory.as_deref().unwrap_or(Path::new("."));
+    let cannot_run = |cause| {
+        let advice = "name another with --python";
+        Error::invalid(format!("cannot run {python} in {}: {cause}; {advice}", directory.display()))
+    };
     let generated = Command::new(python)
         .args(["-m", module, "--print-config", format, "--python", python, "--"])
         .args(app)
         .current_dir(directory)
         .stderr(Stdio::inherit())
         .output()
-        .map_err(|cause| {
-            Error::invalid(format!(
-                "cannot run {python} in {}: {cause}; name another with --python",
-                directory.display()
-            ))
-        })?;
+        .map_err(cannot_run)?;
     if !generated.status.success() {
         return Err(Error::invalid(format!(
             "{python} could not read the app; the reason is above. It needs the app's own packages and \

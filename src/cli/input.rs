@@ -18,8 +18,7 @@ pub(super) fn json(text: &[u8], subject: impl std::fmt::Display) -> Result<Box<R
         } else {
             r#"It must be UTF-8, with text in double quotes, as in {"name": "Ada"}"#
         };
-        // The parser counts lines within this text, which would contradict a line number in
-        // `subject`.
+        // The parser counts lines within this text, which would contradict a line number in `subject`.
         let cause = cause.to_string().replace(" at line 1 column", " at column");
         Error::invalid(format!("{subject} is not JSON: {cause}. {advice}"))
     })
@@ -45,22 +44,19 @@ pub(super) fn lines(
         for number in 1.. {
             let mut line = Vec::new();
             // Five extra bytes leave room for a byte order mark and CRLF. A sixth shows that the line is too long.
-            let line =
-                match source.by_ref().take(max_length as u64 + 6).read_until(b'\n', &mut line) {
-                    Ok(0) => return,
-                    Ok(size) if size > max_length + 5 => {
-                        Err(Error::invalid(format!("it is longer than {limit_name}")))
-                    }
-                    // If files were concatenated, any line can start with a byte order mark.
-                    Ok(_) => {
-                        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
-                        Ok(text.trim_ascii().to_vec())
-                    }
-                    Err(cause) => Err(Error::other(cause)),
-                };
-            if !line.as_ref().is_ok_and(Vec::is_empty)
-                && sender.blocking_send((number, line)).is_err()
-            {
+            let read = source.by_ref().take(max_length as u64 + 6).read_until(b'\n', &mut line);
+            // If files were concatenated, any line can start with a byte order mark.
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            let line = match read {
+                Ok(0) => return,
+                Ok(size) if size > max_length + 5 => {
+                    Err(Error::invalid(format!("it is longer than {limit_name}")))
+                }
+                Ok(_) if text.is_empty() => continue,
+                Ok(_) => Ok(text.to_vec()),
+                Err(cause) => Err(Error::other(cause)),
+            };
+            if sender.blocking_send((number, line)).is_err() {
                 return;
             }
         }

@@ -62,8 +62,7 @@ fn describe(location: &JobLocation) -> String {
             let since = age(age_ms.unwrap_or_default());
             ("waiting", format!("on {replica} for {since}, {}", describe_blockers(behind)))
         }
-        // A job that no replica holds waits for its turn in an ordered queue.
-        JobLocation::Waiting { behind, .. } => {
+        JobLocation::Waiting { replica: None, behind, .. } => {
             ("waiting", format!("in order, {}", describe_blockers(behind)))
         }
         JobLocation::Delayed(job) => {
@@ -88,11 +87,10 @@ fn describe(location: &JobLocation) -> String {
 }
 
 fn describe_children(
-    FanInProgress { children, ended, outcomes, finished }: &FanInProgress,
+    FanInProgress { children, ended, outcomes, finished: then_has_ended }: &FanInProgress,
 ) -> String {
     let outcomes = outcomes.iter().map(|(outcome, count)| format!(", {count} {outcome}"));
-    // `finished` is about the `then` job, and `ended` counts the children.
-    let then = match (finished, ended < children) {
+    let then = match (then_has_ended, ended < children) {
         (true, _) => "has ended",
         (false, true) => "waits for the rest",
         (false, false) => "is enqueued, running or dead",

@@ -1,5 +1,4 @@
 //! `leasehold dead` and `leasehold delayed` count, list and act on dead letters and delayed jobs.
-//! The code calls both kinds *letters*.
 
 use std::io::{self, IsTerminal};
 use std::sync::Once;
@@ -13,8 +12,7 @@ use super::output;
 use super::table::{self, clipped, counted};
 use crate::broker::{Letter, LetterKind};
 use crate::client::{
-    ActionOutcome, Client, LetterAction, LetterBody, LetterSummary, Listing, ReadProgress,
-    Selection,
+    Client, LetterAction, LetterBody, LetterListing, LetterSummary, ReadProgress, Selection,
 };
 use crate::config::Rate;
 use crate::error::Error;
@@ -92,7 +90,7 @@ pub(super) async fn delayed(command: DelayedCommand, client: &Client) -> Result<
         DelayedCommand::Summary(arguments) => summary(client, LetterKind::Delayed, arguments).await,
         DelayedCommand::List(arguments) => list(client, LetterKind::Delayed, arguments).await,
         DelayedCommand::Run(SendArguments { selection, rate }) => {
-            send(client, LetterAction::Run(rate), &selection).await
+            send(client, LetterAction::Run { rate }, &selection).await
         }
     }
 }
@@ -112,27 +110,17 @@ pub(super) fn progress_bar() -> impl Fn(ReadProgress) + Sync {
     }
 }
 
-async fn list_without_text(
-    client: &Client,
-    kind: LetterKind,
-    selection: &Selection,
-) -> Result<Listing, Error> {
-    client.list_letters(kind, selection, &mut |_| String::new(), &progress_bar()).await
-}
-
 async fn summary(client: &Client, kind: LetterKind, arguments: ListArguments) -> Result<(), Error> {
-    let listing = list_without_text(client, kind, &arguments.selection).await?;
+    let listing = client.list_without_text(kind, &arguments.selection, &progress_bar()).await?;
     if arguments.json {
         return listing.groups.iter().try_for_each(output::json);
     }
     print_groups(&listing)?;
-    note_count("Counted", listing.entries.len(), &listing, kind);
+    note_count("Counted", listing.entries.len(), &listing);
     Ok(())
 }
 
-/// Prints a row for each group of letters that share a job, a reason and an error, the largest first. FIRST and
-/// LAST are the times of its first and last letter.
-fn print_groups(listing: &Listing) -> Result<(), Error> {
+fn print_groups(listing: &LetterListing) -> Result<(), Error> {
     if listing.groups.is_empty() {
         return Ok(());
     }
@@ -156,7 +144,7 @@ async fn list(client: &Client, kind: LetterKind, arguments: ListArguments) -> Re
         output::line(listing.text(index)?)?;
     }
     if !arguments.json {
-        note_count("Listed", listing.entries.len(), &listing, kind);
+        note_count("Listed", listing.entries.len(), &listing);
     }
     Ok(())
 }
@@ -192,7 +180,6 @@ fn as_text(letter: &Letter, body: &LetterBody) -> String {
     let start = &body.bytes()[..body.bytes().len().min(4 * MAX_CHARS + 4)];
     let text = String::from_utf8_lossy(start);
     let (kind, shown) = match body {
-        // `Inflated` is the JSON in a compressed body.
         LetterBody::Json(_) | LetterBody::Inflated(_) => {
             ("payload", text.replace(['\n', '\r', '\t'], " "))
         }
@@ -207,20 +194,19 @@ fn as_text(letter: &Letter, body: &LetterBody) -> String {
 }
 
 async fn send(client: &Client, action: LetterAction, selection: &Selection) -> Result<(), Error> {
-    let listing = list_without_text(client, action.kind(), selection).await?;
-    apply_and_report(client, action, &selection.queue, &listing).await
+    let listing = client.list_without_text(action.kind(), selection, &progress_bar()).await?;
+    apply_and_report(client, action, &listing).await
 }
 
 async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), Error> {
     if !yes && !io::stdin().is_terminal() {
         return Err(Error::invalid("there is no terminal to ask on; add --yes to delete them"));
     }
-    // `purge_unread` deletes all dead letters without reading them, or gives `None` if they must be read.
-    if yes && let Some(deleted) = client.purge_unread(selection, &progress_bar()).await? {
+    if yes && let Some(deleted) = client.try_purge_unread(selection, &progress_bar()).await? {
         output::note(format_args!("Deleted {deleted} of {}.", counted(deleted, "dead letter")));
         return Ok(());
     }
-    let listing = list_without_text(client, LetterKind::Dead, selection).await?;
+    let listing = client.list_without_text(LetterKind::Dead, selection, &progress_bar()).await?;
     if !yes && !listing.entries.is_empty() {
         print_groups(&listing)?;
         let letters = counted(listing.entries.len() as u64, "dead letter");
@@ -231,7 +217,7 @@ async fn purge(client: &Client, selection: &Selection, yes: bool) -> Result<(), 
             return Err(Error::other("nothing was deleted"));
         }
     }
-    apply_and_report(client, LetterAction::Purge, &selection.queue, &listing).await
+    apply_and_report(client, LetterAction::Purge, &listing).await
 }
 
 async fn confirm(question: String) -> Result<bool, Error> {
@@ -244,21 +230,15 @@ async fn confirm(question: String) -> Result<bool, Error> {
 async fn apply_and_report(
     client: &Client,
     action: LetterAction,
-    queue: &str,
-    listing: &Listing,
+    listing: &LetterListing,
 ) -> Result<(), Error> {
-    let mut outcome = ActionOutcome::default();
-    client
-        .apply_action(action, queue, listing.letter_ids(None), &progress_bar(), &mut outcome)
-        .await?;
-    // The participle is a word such as "replayed", which gets a capital here.
-    let (first, rest) = action.participle().split_at(1);
-    note_count(&(first.to_uppercase() + rest), outcome.done.len(), listing, action.kind());
+    let outcome = client.apply_to_listing(action, listing, &progress_bar()).await?;
+    let (initial, rest) = action.participle().split_at(1);
+    note_count(&(initial.to_uppercase() + rest), outcome.done.len(), listing);
     outcome.remarks().iter().for_each(output::note);
     Ok(())
 }
 
-/// `listing.total` counts all letters that were read, whether they were selected or not.
-fn note_count(verb: &str, count: usize, listing: &Listing, kind: LetterKind) {
-    output::note(format_args!("{verb} {count} of {}.", counted(listing.total, kind.noun())));
+fn note_count(verb: &str, count: usize, LetterListing { examined, kind, .. }: &LetterListing) {
+    output::note(format_args!("{verb} {count} of {}.", counted(*examined, kind.noun())));
 }

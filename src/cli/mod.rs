@@ -1,10 +1,10 @@
-//! Parses the command line, and runs the command that it names. Each command has a file here.
+//! Parses the command line, and runs the command that it names. Each kind of command has a file here.
 //! Commands write data to standard output, and everything else to standard error.
 
 mod backup;
-mod cancel;
 mod check;
 mod completions;
+mod controls;
 mod database;
 mod doctor;
 mod enqueue;
@@ -17,9 +17,9 @@ mod letters;
 mod lock;
 mod order;
 mod output;
-mod pause;
 mod result;
 mod run;
+mod runtime;
 mod state;
 mod status;
 mod table;
@@ -30,11 +30,12 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::client::Client;
+use crate::client::{CancelRequest, Client};
 use crate::config::{Config, LogLevel};
 use crate::error::{Error, ErrorKind};
 use crate::handler::Handlers;
 use crate::telemetry::logs;
+use runtime::block_on;
 
 const EXIT_BAD_USAGE: u8 = 2;
 
@@ -97,11 +98,11 @@ enum FleetCommand {
     /// Show the queues, the replicas and the running jobs
     Status(status::Arguments),
     /// Stop every replica from starting a queue's jobs, until `resume`; running jobs finish
-    Pause(pause::Arguments),
+    Pause(controls::PauseArguments),
     /// Start a paused queue's jobs again
-    Resume(pause::Arguments),
+    Resume(controls::PauseArguments),
     /// Stop a job if it runs, or drop it when it arrives; it commits nothing
-    Cancel(cancel::Arguments),
+    Cancel(CancelRequest),
     /// Count, list, replay and purge dead letters
     #[command(subcommand)]
     Dead(letters::DeadCommand),
@@ -146,36 +147,33 @@ fn dispatch(command: Command, path: &Path, handlers: Handlers) -> Result<ExitCod
             return block_on(trial::run(arguments, Config::load(path)?, &handlers));
         }
         Command::FleetCommand(command) => {
-            return block_on(run_fleet_command(command, Config::load(path)?));
+            let config = Config::load(path)?;
+            logs::start(LogLevel::Error, config.log.format);
+            return block_on(async {
+                let client = Client::new(config);
+                let result = run_fleet_command(command, &client).await;
+                client.close().await;
+                result
+            });
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn run_fleet_command(command: FleetCommand, config: Config) -> Result<ExitCode, Error> {
-    logs::start(LogLevel::Error, config.log.format);
-    let client = Client::new(config);
-    let success = |()| ExitCode::SUCCESS;
-    let result = match command {
-        FleetCommand::Enqueue(arguments) => enqueue::run(arguments, &client).await.map(success),
-        FleetCommand::Result(arguments) => result::run(arguments, &client).await.map(success),
-        FleetCommand::State(command) => state::run(command, &client).await.map(success),
-        FleetCommand::Lock(command) => lock::run(command, &client).await,
-        FleetCommand::Status(arguments) => status::run(arguments, &client).await.map(success),
-        // The flag says whether the queue is to be paused.
-        FleetCommand::Pause(arguments) => pause::run(arguments, true, &client).await.map(success),
-        FleetCommand::Resume(arguments) => pause::run(arguments, false, &client).await.map(success),
-        FleetCommand::Cancel(arguments) => cancel::run(arguments, &client).await.map(success),
-        FleetCommand::Dead(command) => letters::dead(command, &client).await.map(success),
-        FleetCommand::Delayed(command) => letters::delayed(command, &client).await.map(success),
-        FleetCommand::Job(arguments) => job::run(arguments, &client).await.map(success),
-        FleetCommand::Order(command) => order::run(command, &client).await.map(success),
-    };
-    client.close().await;
-    result
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let threads = 1;
-    run::block_on(threads, work)
+async fn run_fleet_command(command: FleetCommand, client: &Client) -> Result<ExitCode, Error> {
+    match command {
+        FleetCommand::Enqueue(arguments) => enqueue::run(arguments, client).await?,
+        FleetCommand::Result(arguments) => result::run(arguments, client).await?,
+        FleetCommand::Job(arguments) => job::run(arguments, client).await?,
+        FleetCommand::State(command) => state::run(command, client).await?,
+        FleetCommand::Lock(command) => return lock::run(command, client).await,
+        FleetCommand::Status(arguments) => status::run(arguments, client).await?,
+        FleetCommand::Pause(arguments) => controls::set_paused(arguments, true, client).await?,
+        FleetCommand::Resume(arguments) => controls::set_paused(arguments, false, client).await?,
+        FleetCommand::Cancel(request) => controls::cancel(request, client).await?,
+        FleetCommand::Dead(command) => letters::dead(command, client).await?,
+        FleetCommand::Delayed(command) => letters::delayed(command, client).await?,
+        FleetCommand::Order(command) => order::run(command, client).await?,
+    }
+    Ok(ExitCode::SUCCESS)
 }

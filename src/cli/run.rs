@@ -1,8 +1,9 @@
-//! `leasehold run` runs the daemon. This file also builds the Tokio runtime for every command.
+//! `leasehold run` runs the daemon.
 
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
 
+use super::runtime::block_on_threads;
 use crate::config::Config;
 use crate::daemon::Daemon;
 use crate::error::Error;
@@ -19,28 +20,11 @@ pub(super) fn run(config: Config, handlers: Handlers) -> Result<(), Error> {
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     // The other CPUs are left for the handlers, which never run on these threads.
     let threads = (cpus / 2).clamp(1, MAX_THREADS);
-    // Raise the limit on open files: each child process takes several, and the usual soft limit is
-    // 1,024.
+    // Each child process takes several open files, and the usual soft limit is 1,024.
     let _ = getrlimit(RLIMIT_NOFILE).and_then(|(soft, hard)| {
         setrlimit(RLIMIT_NOFILE, soft.max(hard.min(WANTED_OPEN_FILES)), hard)
     });
-    let result = block_on(threads, Daemon::new(config).handlers(handlers).run());
+    let result = block_on_threads(threads, Daemon::new(config).handlers(handlers).run());
     log_queue::flush();
-    result
-}
-
-pub(super) fn block_on<T>(
-    threads: usize,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .enable_all()
-        .build()
-        .map_err(Error::other)?;
-    let result = runtime.block_on(work);
-    // Leak the runtime, as the process is about to exit. Dropping it would wait for whatever blocks
-    // a thread, and cancelling its tasks makes the AMQP client panic if it is connecting.
-    std::mem::forget(runtime);
     result
 }

@@ -81,8 +81,9 @@ pub(super) async fn run(command: Command, client: &Client) -> Result<(), Error> 
     }
     match command {
         Command::AcceptLoss => {
-            // `None` accepts the data in whichever epoch Redis is. The answer says whether a loss was known.
-            output::note(if client.store().await?.accept_loss(None).await? {
+            let in_any_epoch = None;
+            let was_known = client.store().await?.accept_loss(in_any_epoch).await?;
+            output::note(if was_known {
                 "The loss is accepted. Jobs go on with the data that Redis has now."
             } else {
                 "No replica has found a loss. Replicas will take the data that Redis has now for right."

@@ -10,8 +10,7 @@ use crate::client::{Client, FleetStatus};
 use crate::error::{Error, ErrorKind};
 use crate::store::{JobReport, Report};
 
-/// Without `--json`, the tables of running jobs, halted keys and cancels have at most this many
-/// rows.
+/// Without `--json`, the tables of running jobs, halted keys and cancels have at most this many rows.
 const MAX_ROWS: usize = 20;
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -24,16 +23,14 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    // A thorough status also looks for delay queues that other processes have added. This process is no replica, so
-    // it has no report of its own.
-    let (thorough, own_report) = (true, None);
-    let status = client.status(thorough, RESPONSE_TIMEOUT, own_report).await;
+    let (find_delay_queues, own_report) = (true, None);
+    let status = client.status(find_delay_queues, RESPONSE_TIMEOUT, own_report).await;
     if arguments.json {
         output::json(&status)?;
     } else {
         print(&status)?;
     }
-    let errors: Vec<_> = [status.amqp_error, status.redis_error].into_iter().flatten().collect();
+    let errors: Vec<_> = status.server_errors().cloned().collect();
     if errors.is_empty() {
         return Ok(());
     }
@@ -42,8 +39,7 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
 
 fn print(status: &FleetStatus) -> Result<(), Error> {
     // The problems begin with the servers' errors. Skip those, as `run` returns them as its error.
-    let errors = status.amqp_error.iter().chain(&status.redis_error).count();
-    status.problems[errors..].iter().for_each(output::note);
+    status.problems.iter().skip(status.server_errors().count()).for_each(output::note);
     print_queues(status)?;
     print_ordered_queues(status)?;
     print_schedules(status)?;
@@ -75,7 +71,7 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
             queue.depth.map_or("?".into(), |depth| field(depth).to_string())
         };
         // Count replicas by their reports. The broker counts several consumers for a replica whose
-        // window has grown. A report's `paused` has an entry for each queue that its replica works on.
+        // window has grown.
         let takes_jobs =
             |report: &&Report| !report.draining && report.paused.get(&queue.name) == Some(&false);
         let is_known = status.uses_redis && status.redis_error.is_none();
@@ -105,15 +101,10 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
 fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
     let ordered =
         status.queues.iter().filter_map(|queue| Some((&queue.name, queue.order.as_ref()?)));
-    if ordered.clone().next().is_none() {
-        return Ok(());
-    }
     let rows = ordered.clone().map(|(name, order)| {
         let summary = &order.summary;
         let is_sequencer = |replica: &&Report| Some(&replica.id) == summary.sequencer.as_ref();
         let replica = status.replicas.iter().find(is_sequencer);
-        // A sequencer does not begin until the queue's other consumers have left. `blocked` counts the jobs that
-        // have their turn, but that RabbitMQ does not take from the sequencer.
         let sequencer = match (replica.map(Report::name), summary.other_consumers) {
             (None, _) => "none".to_owned(),
             (Some(name), 0) if summary.blocked > 0 => format!("{name}, blocked by RabbitMQ"),
@@ -125,30 +116,20 @@ fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
                 .map(|count| count.to_string());
         [name.clone(), running, waiting, halted, parked, sequencer]
     });
-    output::line("")?;
-    table::print(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
-    // A key's head is the job with the first place on that key.
-    let heads =
-        ordered.flat_map(|(name, order)| order.keys.iter().map(move |head| (name.as_str(), head)));
-    let halted: Vec<_> = heads.filter(|(_, head)| head.is_halted()).take(MAX_ROWS).collect();
-    if halted.is_empty() {
-        return Ok(());
-    }
-    output::line("")?;
-    order::print_heads(halted.into_iter())
+    table::print_section(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
+    let places = ordered
+        .flat_map(|(name, order)| order.keys.iter().map(move |first| (name.as_str(), first)));
+    let halted = places.filter(|(_, first)| first.is_halted()).take(MAX_ROWS);
+    table::print_section(order::HEADER, halted.map(|(queue, first)| order::row(queue, first)))
 }
 
 fn print_schedules(status: &FleetStatus) -> Result<(), Error> {
-    if status.schedules.is_empty() {
-        return Ok(());
-    }
     let rows = status.schedules.iter().map(|schedule| {
         let [last, next] =
             [&schedule.last, &schedule.next].map(|time| time.clone().unwrap_or("-".to_owned()));
         [schedule.name.clone(), schedule.job.clone(), schedule.cron.clone(), last, next]
     });
-    output::line("")?;
-    table::print(["SCHEDULE", "JOB", "CRON", "LAST", "NEXT"], rows)
+    table::print_section(["SCHEDULE", "JOB", "CRON", "LAST", "NEXT"], rows)
 }
 
 fn print_replicas(replicas: &[Report]) -> Result<(), Error> {
@@ -163,8 +144,7 @@ fn print_replicas(replicas: &[Report]) -> Result<(), Error> {
             state,
         ]
     });
-    output::line("")?;
-    table::print(["REPLICA", "VERSION", "UP", "POOL", "WAITING", "STATE"], rows)
+    table::print_section(["REPLICA", "VERSION", "UP", "POOL", "WAITING", "STATE"], rows)
 }
 
 fn print_jobs(status: &FleetStatus) -> Result<(), Error> {
@@ -193,8 +173,7 @@ fn print_running(replicas: &[Report]) -> Result<(), Error> {
     let rows = running.iter().take(MAX_ROWS).map(|(job, replica)| {
         [job.job.clone(), job.id.clone(), job.attempt.to_string(), age(job.age_ms), replica.name()]
     });
-    output::line("")?;
-    table::print(["RUNNING", "ID", "ATTEMPT", "AGE", "REPLICA"], rows)?;
+    table::print_section(["RUNNING", "ID", "ATTEMPT", "AGE", "REPLICA"], rows)?;
     let total = replicas.iter().map(|replica| replica.total(|job| job.running)).sum();
     table::print_omitted(total, MAX_ROWS, "younger job")
 }
@@ -205,7 +184,6 @@ fn print_cancels(status: &FleetStatus) -> Result<(), Error> {
     }
     let latest = status.latest_cancels.iter().take(MAX_ROWS);
     let rows = latest.map(|cancel| [cancel.job.clone(), cancel.id.clone(), age(cancel.age_ms)]);
-    output::line("")?;
-    table::print(["CANCELLED", "ID", "AGO"], rows)?;
+    table::print_section(["CANCELLED", "ID", "AGO"], rows)?;
     table::print_omitted(status.cancels, MAX_ROWS, "older cancel")
 }

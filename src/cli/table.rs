@@ -22,6 +22,19 @@ pub(super) fn print<const N: usize>(
     output::line(table.trim_fmt())
 }
 
+/// Prints a blank line and a table, or nothing if there are no rows.
+pub(super) fn print_section<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Result<(), Error> {
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
+        return Ok(());
+    }
+    output::line("")?;
+    print(header, rows)
+}
+
 /// Keeps the first `width` characters of text, escapes the control characters among them, and marks a cut with "…".
 pub(super) fn clipped(text: &str, width: usize) -> String {
     match text.char_indices().nth(width) {

@@ -191,7 +191,7 @@ impl Arguments {
             (None, Some(job), Some(payload)) => {
                 let payload = input::json(payload.as_bytes(), "the payload")?;
                 // This builds the message that a client would publish, as a replica would receive it.
-                client.job(job, &payload)?.as_new_job(None).as_received(queue)
+                client.job(job, &payload)?.as_new_job().as_received(queue)
             }
             _ => return Err(Error::invalid("give a job and its payload, or --message")),
         };

@@ -30,11 +30,8 @@ type PendingState = BTreeMap<String, (Box<RawValue>, Option<SystemTime>)>;
 struct ExportLine {
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
-    #[serde(
-        default,
-        deserialize_with = "deserialize_keeping_null",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(default, deserialize_with = "deserialize_keeping_null")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     value: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     record: Option<String>,
@@ -100,16 +97,11 @@ impl Client {
         let positions = store.witnessed_positions().await?;
         for names in Vec::from_iter(store.list_state_keys(prefix).await?).chunks(MAX_BATCH_LINES) {
             for StoredValue { name, text, expires } in store.read_saved_state(names).await? {
-                let value = serde_json::from_slice(&text).map_err(|_| {
-                    Error::other(format!(
-                        "the state of {name:?} is not JSON; replace it with `state set`"
-                    ))
-                })?;
-                write(ExportLine {
-                    key: Some(name),
-                    value: Some(value),
-                    ..ExportLine::expiring(expires)
-                })?;
+                let not_json =
+                    |_| format!("the state of {name:?} is not JSON; replace it with `state set`");
+                let value =
+                    Some(serde_json::from_slice(&text).map_err(not_json).map_err(Error::other)?);
+                write(ExportLine { key: Some(name), value, ..ExportLine::expiring(expires) })?;
             }
         }
         // A scan of the records begins and ends with an empty cursor.
@@ -227,8 +219,7 @@ impl Importer<'_> {
                 }
             }
             let written = changes.len();
-            // The commit returns false, with nothing written, if the lease was lost. The batch is then tried again.
-            if self.client.commit_state(lease, changes).await? {
+            if self.client.commit_unless_lease_lost(lease, changes).await? {
                 self.outcome.written += written as u64;
                 self.outcome.unchanged += (keys.len() - written - refused.len()) as u64;
                 self.outcome.refused.append(&mut refused);

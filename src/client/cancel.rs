@@ -1,12 +1,26 @@
 //! Cancels a job or undoes a cancel, and describes the effect to the operator.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Client;
 use super::job_search::{JobLocation, JobSearchResult};
 use crate::error::Error;
 use crate::job::MAX_MESSAGE_ID_LENGTH;
 use crate::store::{CANCEL_LIFE, ControlAnswer, ControlChange, MAX_CANCELS, PlaceSet, job_label};
+
+#[derive(Deserialize, Serialize, clap::Args)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct CancelRequest {
+    /// The job's name in the config
+    job: String,
+    /// Its id, as `enqueue` and `status` print it
+    #[arg(allow_hyphen_values = true)]
+    id: String,
+    /// Let jobs with this id run again; one that was already dropped does not come back
+    #[arg(long)]
+    #[serde(default)]
+    undo: bool,
+}
 
 /// The outcome of a cancel, or of undoing one.
 #[derive(Serialize)]
@@ -23,19 +37,27 @@ pub(crate) struct CancelOutcome {
 }
 
 impl Client {
+    pub(crate) async fn cancel_or_undo(
+        &self,
+        request: &CancelRequest,
+    ) -> Result<CancelOutcome, Error> {
+        let CancelRequest { job, id, undo } = request;
+        if *undo { self.undo_cancel(job, id).await } else { self.cancel(job, id).await }
+    }
+
     /// Cancels a job. Spaces around the id are ignored, unless a job that has them is found.
-    pub(crate) async fn cancel(&self, job: &str, id: &str) -> Result<CancelOutcome, Error> {
-        // The search returns the id under which it has found the job. `None` asks for no reports of progress.
-        let id =
-            if id.trim() == id { id.to_owned() } else { self.find_job(job, id, None).await?.id };
+    async fn cancel(&self, job: &str, id: &str) -> Result<CancelOutcome, Error> {
+        let mut id = id.to_owned();
+        if id.trim() != id {
+            let on_progress = None;
+            id = self.find_job(job, &id, on_progress).await?.id;
+        }
         self.check_id(job, &id)?;
         let store = self.store().await?;
-        let mut stored = Ok(ControlAnswer::AlreadySo);
-        let send_cancel =
-            async { stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await };
-        // The search asks the replicas whether they hold the job, by storing that question in Redis. Replicas look
-        // for questions when a control is sent, so the search then runs `send_cancel`.
-        let search = self.find_after_control(job, &id, send_cancel).await?;
+        // The cancel announces the question, as any change of the controls does.
+        let question = self.add_job_question(job, &id).await;
+        let stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await;
+        let search = self.search_with_question(job, &id, question).await?;
         let changed = match stored? {
             ControlAnswer::TooManyCancels => {
                 return Err(Error::other(format!(
@@ -71,10 +93,8 @@ impl Client {
                     | JobLocation::Done { .. }
             )
         });
-        // `Turns` has the places that have their turn, and `Halted` those that dead letters keep.
         let sets: &[_] =
             if is_held { &[PlaceSet::Halted] } else { &[PlaceSet::Turns, PlaceSet::Halted] };
-        // A place may be stored under the job's name, or under a former one.
         let names = self.config().stored_names_of(&search.job);
         let mut freed = None;
         for &set in sets {
@@ -87,16 +107,11 @@ impl Client {
         Ok(freed)
     }
 
-    pub(crate) async fn undo_cancel(
-        &self,
-        job: &str,
-        given_id: &str,
-    ) -> Result<CancelOutcome, Error> {
+    async fn undo_cancel(&self, job: &str, given_id: &str) -> Result<CancelOutcome, Error> {
         self.check_id(job, given_id)?;
         for id in [given_id, given_id.trim()] {
-            if self.store().await?.change_controls(ControlChange::Uncancel { job, id }).await?
-                == ControlAnswer::Changed
-            {
+            let undo = ControlChange::Uncancel { job, id };
+            if self.store().await?.change_controls(undo).await? == ControlAnswer::Changed {
                 let message = format!("{job} {id:?} may run again.");
                 return Ok(CancelOutcome { changed: true, id: id.to_owned(), was: None, message });
             }
@@ -119,7 +134,7 @@ impl Client {
 /// Returns where the job was, and a sentence on what the cancel did to it. The job's record was
 /// read after the cancel, and the cancel prevents any later commit, so "done" is final.
 fn describe_cancel(search: &JobSearchResult, freed: Option<PlaceSet>) -> (&'static str, String) {
-    // The locations are sorted with `Running` first and `Done` late, so in reverse "done" outranks the others.
+    // A search finds `Done` after `Running` and `Waiting`, so in reverse "done" outranks them.
     let found = search.found.iter().rev().find_map(|location| match location {
         JobLocation::Done { at, .. } => {
             let at = at.as_ref().map(|at| format!(" at {at}")).unwrap_or_default();
@@ -134,13 +149,12 @@ fn describe_cancel(search: &JobSearchResult, freed: Option<PlaceSet>) -> (&'stat
         _ => None,
     });
     let halted = "had halted its keys, which are free now; its dead letter stays.";
+    let queued = "was queued or delayed, and will not run; its keys are free now.";
     let unseen = "was not stopped: no replica has it, and it is not remembered as done. It may be \
                   queued, delayed or dead, or the id may be wrong.";
     let (was, sentence) = match freed {
         Some(PlaceSet::Halted) => ("halted", halted),
-        Some(PlaceSet::Turns) => {
-            ("waiting", "was queued or delayed, and will not run; its keys are free now.")
-        }
+        Some(PlaceSet::Turns) => ("waiting", queued),
         None => ("not seen", unseen),
     };
     found.unwrap_or((was, sentence.to_owned()))

@@ -26,6 +26,7 @@ pub struct Submission<'a> {
     headers: Vec<(String, String)>,
     delay: Duration,
     traceparent: Option<String>,
+    reply_to: Option<String>,
 }
 
 impl Client {
@@ -46,19 +47,15 @@ impl Client {
             headers: Vec::new(),
             delay: Duration::ZERO,
             traceparent: None,
+            reply_to: None,
         })
     }
 
     /// Publishes submissions in order, with their confirms pipelined. They must have passed
-    /// [`Submission::check`], and must all have the same job name and delay.
-    pub(crate) async fn publish(
-        &self,
-        submissions: &[Submission<'_>],
-        reply_to: Option<&str>,
-    ) -> Result<(), Error> {
+    /// [`Submission::checked_id`], and must all have the same job name and delay.
+    pub(crate) async fn publish(&self, submissions: &[Submission<'_>]) -> Result<(), Error> {
         let Some(first) = submissions.first() else { return Ok(()) };
-        let jobs: Vec<_> =
-            submissions.iter().map(|submission| submission.as_new_job(reply_to)).collect();
+        let jobs: Vec<_> = submissions.iter().map(Submission::as_new_job).collect();
         let publishing =
             self.broker().enqueue(&self.job_config(first.job)?.queue, &jobs, first.delay);
         let unconfirmed = "RabbitMQ has not confirmed the job, and may yet take it; run `rabbitmq-diagnostics alarms`";
@@ -95,20 +92,19 @@ impl Submission<'_> {
         Self { traceparent: Some(traceparent.into()), ..self }
     }
 
-    pub(crate) fn as_new_job<'a>(&'a self, reply_to: Option<&'a str>) -> NewJob<'a> {
+    pub(crate) fn as_new_job(&self) -> NewJob<'_> {
         NewJob {
             headers: &self.headers,
-            reply_to,
+            reply_to: self.reply_to.as_deref(),
             traceparent: self.traceparent.as_deref(),
             ..NewJob::new(self.job, &self.message_id, &self.payload)
         }
     }
 
     /// Returns the job's id, or an error if a daemon would make a dead letter of the job at once.
-    pub(crate) fn check(&self) -> Result<String, Error> {
-        if !(1..=MAX_MESSAGE_ID_LENGTH).contains(&self.message_id.len())
-            || self.message_id.contains('\0')
-        {
+    pub(crate) fn checked_id(&self) -> Result<String, Error> {
+        let id = &self.message_id;
+        if !(1..=MAX_MESSAGE_ID_LENGTH).contains(&id.len()) || id.contains('\0') {
             return Err(Error::invalid(format!(
                 "an id must be 1 to {MAX_MESSAGE_ID_LENGTH} bytes long, with no NUL"
             )));
@@ -117,24 +113,24 @@ impl Submission<'_> {
             return Err(Error::invalid("a delay can be at most 30 days"));
         }
         check_headers(&self.headers).map_err(Error::invalid)?;
-        let message = self.as_new_job(None).as_received(&self.client.job_config(self.job)?.queue);
+        let message = self.as_new_job().as_received(&self.client.job_config(self.job)?.queue);
         let decoded = decode(self.client.config(), self.job, &message);
         decoded.map(|decoded| decoded.id.to_string()).map_err(|death| Error::invalid(death.error))
     }
 
     /// Sends the job, and returns its id once the broker has confirmed it.
     pub async fn enqueue(self) -> Result<String, Error> {
-        let id = self.check()?;
-        self.client.publish(&[self], None).await.map(|()| id)
+        let id = self.checked_id()?;
+        self.client.publish(&[self]).await.map(|()| id)
     }
 
     /// Sends the job, and waits through any retries for its result. Dropping the future ends the
     /// wait, not the job.
     pub async fn wait<T: DeserializeOwned>(self) -> Result<T, Error> {
-        let id = self.check()?;
+        let id = self.checked_id()?;
         let Self { client, job, .. } = self;
         let answers = client.broker().answer_queue().await?;
-        client.publish(&[self], Some(answers.name())).await?;
+        client.publish(&[Self { reply_to: Some(answers.name().to_owned()), ..self }]).await?;
         let answer = answers.receive().await.map_err(|cause| {
             let advice = format!("the job was sent, so ask for the result of {job} {id:?} later");
             Error::new(ErrorKind::Unavailable, format!("{cause}; {advice}"))

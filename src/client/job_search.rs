@@ -1,28 +1,19 @@
 //! Finds a job by its id, in the replicas, in Redis, and among the delayed jobs and dead letters.
-//!
-//! Only a replica knows all the jobs that it holds. So a search stores a *question* in Redis, and
-//! each replica stores its *answer* there. A job's *label* is its name and its id in one text.
-
-use std::collections::HashMap;
-use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, sleep};
 
 use super::Client;
 use super::letters::{ProgressCallback, Selection};
+use super::questions::await_answers;
 use super::result::DoneJob;
 use crate::broker::{Letter, LetterKind};
 use crate::error::Error;
 use crate::store::{
-    ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question, QuestionSubject,
-    ReplicaAnswer, Report, Store, job_label, record_name,
+    ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question, QuestionSubject, Report,
+    job_label, record_name,
 };
 
-/// How long to wait for the replicas' answers. A replica looks for questions twice a second.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A search lists at most this many letters of a kind, or holders of a lock. Producers can send one
 /// id any number of times.
 const MAX_MATCHES: u64 = 20;
@@ -114,15 +105,14 @@ impl Client {
         id: &str,
         on_progress: Option<ProgressCallback<'_>>,
     ) -> Result<JobSearchResult, Error> {
-        let notify_replicas = async {
-            if let Ok(store) = self.store().await {
-                // If this fails, the replicas are reported as not having answered.
-                let _ = store.change_controls(ControlChange::AnnounceQuestion).await;
-            }
-        };
-        let mut search = self.find_after_control(job, id, notify_replicas).await?;
-        let Some(on_progress) = on_progress else { return Ok(search) };
         let queue = self.job_config(job)?.queue.clone();
+        let question = self.add_job_question(job, id).await;
+        if let Ok(store) = self.store().await {
+            // If this fails, the replicas are reported as not having answered.
+            let _ = store.change_controls(ControlChange::AnnounceQuestion).await;
+        }
+        let mut search = self.search_with_question(job, id, question).await?;
+        let Some(on_progress) = on_progress else { return Ok(search) };
         let selection = Selection {
             queue,
             job: Some(job.to_owned()),
@@ -167,13 +157,17 @@ impl Client {
         Ok(found)
     }
 
-    /// Asks Redis and the replicas about a job. `send_control` runs after the question is stored.
-    /// It must send a control, such as a cancel, as that is what makes replicas look for questions.
-    pub(super) async fn find_after_control(
+    /// Asks the replicas whether they hold a job. They see the question once the controls change.
+    pub(super) async fn add_job_question(&self, job: &str, id: &str) -> Result<Question, Error> {
+        Ok(self.store().await?.add_question(QuestionSubject::Job(job_label(job, id))).await?)
+    }
+
+    /// Searches Redis and the replicas' answers. An error in `question` is listed as unsearched.
+    pub(super) async fn search_with_question(
         &self,
         job: &str,
         id: &str,
-        send_control: impl Future<Output = ()>,
+        question: Result<Question, Error>,
     ) -> Result<JobSearchResult, Error> {
         let mut search = JobSearchResult {
             job: job.to_owned(),
@@ -182,13 +176,7 @@ impl Client {
             unsearched: Vec::new(),
             remember_ms: self.job_config(job)?.remember().as_millis() as u64,
         };
-        let subject = QuestionSubject::Job(job_label(job, id));
-        let question =
-            async { Ok::<_, Error>(self.store().await?.add_question(subject).await?) }.await;
-        send_control.await;
-        if let Err(error) =
-            async { self.search_replicas_and_redis(&question?, &mut search).await }.await
-        {
+        if let Err(error) = self.search_replicas_and_redis(question, &mut search).await {
             search.unsearched.push(format!("running, waiting, done and cancelled jobs: {error}"));
         }
         Ok(search)
@@ -196,33 +184,31 @@ impl Client {
 
     async fn search_replicas_and_redis(
         &self,
-        question: &Question,
+        question: Result<Question, Error>,
         search: &mut JobSearchResult,
     ) -> Result<(), Error> {
         let JobSearchResult { job, id, found, unsearched, .. } = search;
+        let question = question?;
         let store = self.store().await?;
         let settings = self.job_config(job)?;
         let label = job_label(job, id);
-        let (reports, mut answers) = await_answers(store, question).await?;
+        let answers = await_answers(store, &question).await?;
         let locks = store.list_locks().await?;
-        for report in reports {
-            let held = answers.remove(&report.id).map(|answer| answer.jobs).unwrap_or_else(|| {
+        for (report, answer) in answers {
+            let held = answer.map(|answer| answer.jobs).unwrap_or_else(|| {
                 let why = "it did not answer, so only its latest report was read";
                 unsearched.push(format!("the replica {}: {why}", report.name()));
                 find_in_report(&report, job, id)
             });
             found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks, &label)));
         }
-        // These are the job's queue and name, and then those that it had before a rename or a move.
         let names = self.config().stored_names_of(job);
         let mut behind = Vec::new();
         for (queue, name) in names.iter().filter(|(queue, _)| *queue == settings.queue) {
             let Some(places) = self.places(queue).await? else { break };
-            // A head is the first job on a key on which this job waits for its turn.
-            let heads = places.blockers(&job_label(name, id)).await?;
-            for head in heads {
-                let halted = head.is_halted();
-                behind.push(BlockingJob { key: head.key, job: head.job, id: head.id, halted });
+            for first in places.blockers(&job_label(name, id)).await? {
+                let halted = first.is_halted();
+                behind.push(BlockingJob { key: first.key, job: first.job, id: first.id, halted });
             }
         }
         if !behind.is_empty() {
@@ -255,24 +241,6 @@ impl JobLocation {
             Self::Parent(_) => 5,
             Self::Cancelled { .. } => 6,
         }
-    }
-}
-
-/// Returns the live replicas' reports, and the answers that came in time, by the replica's session
-/// id.
-pub(super) async fn await_answers(
-    store: &Store,
-    question: &Question,
-) -> Result<(Vec<Report>, HashMap<String, ReplicaAnswer>), Error> {
-    let reports = store.reports().await?;
-    let deadline = Instant::now() + ANSWER_TIMEOUT;
-    loop {
-        let answers = store.answers(question).await?;
-        let all_answered = reports.iter().all(|report| answers.contains_key(&report.id));
-        if all_answered || Instant::now() >= deadline {
-            return Ok((reports, answers));
-        }
-        sleep(POLL_INTERVAL).await;
     }
 }
 

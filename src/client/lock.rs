@@ -94,8 +94,7 @@ impl Lock<'_> {
                 _ = &mut released => {}
                 deadline = lease.keep_renewing() => {
                     lost_sender.send_replace(Some(deadline));
-                    // The holder is still stopping its work, so do not release the rest of the
-                    // lease yet.
+                    // The holder is still stopping its work, so do not release the rest of the lease yet.
                     let _ = released.await;
                 }
             }
@@ -109,27 +108,21 @@ impl Lock<'_> {
         let keys = Keys::new(self.write, self.read);
         let bounds = &self.client.config().bounds;
         if !(1..=bounds.keys).contains(&keys.len()) {
-            let max = bounds.keys;
-            return Err(Error::invalid(format!(
-                "a lock needs from 1 key to bounds.keys, which is {max}"
-            )));
+            let rule = format!("a lock needs from 1 key to bounds.keys, which is {}", bounds.keys);
+            return Err(Error::invalid(rule));
         }
         keys.iter().try_for_each(|key| self.client.check_key(key))?;
         if !LEASE_RANGE.contains(&Period(self.lease)) {
             let (min, max) = (LEASE_RANGE.start(), LEASE_RANGE.end());
             return Err(Error::invalid(format!("a lease must be from {min} to {max}")));
         }
-        let lock_request = LockRequest {
-            label: self.label,
-            lease: self.lease,
-            keys: keys.into(),
-            ..LockRequest::default()
-        };
+        let Self { label, lease, .. } = self;
+        let lock_request = LockRequest { label, lease, keys: keys.into(), ..Default::default() };
         let store = self.client.store().await?;
         let mut request = store.single_lock(lock_request);
         // The first answer is always awaited, so that a timeout of zero means "if it is free".
         let started = Instant::now();
-        // `None` means that the request waits in line. `Paused` means that Redis grants nothing for a short while.
+        // With no token the request waits in line.
         match request.token().await {
             Ok(Some(token)) => return Ok((request, token)),
             Ok(None) | Err(StoreError::Paused(_)) => {}

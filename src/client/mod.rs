@@ -11,8 +11,8 @@ mod lock_list;
 mod order;
 mod pause;
 mod problems;
+mod questions;
 mod result;
-mod schedules;
 mod state;
 mod status;
 
@@ -20,10 +20,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use backup::ImportOutcome;
+pub(crate) use cancel::CancelRequest;
 pub use enqueue::Submission;
 pub(crate) use job_search::{BlockingJob, FoundLetter, JobLocation, JobSearchResult};
 pub(crate) use letters::{
-    ActionOutcome, LetterAction, LetterBody, LetterSummary, Listing, ReadProgress, Selection,
+    ActionOutcome, LetterAction, LetterBody, LetterListing, LetterSummary, ReadProgress, Selection,
 };
 pub(crate) use lock::this_process;
 pub use lock::{Lock, LockGuard};
@@ -47,9 +48,9 @@ use crate::store::{SessionRole, Store};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Client(Arc<Inner>);
+pub struct Client(Arc<ClientInner>);
 
-struct Inner {
+struct ClientInner {
     config: Config,
     broker: Broker,
     store: OnceLock<Store>,
@@ -60,11 +61,12 @@ impl Client {
     /// Creates a client. Give it the same config as the daemons.
     pub fn new(config: Config) -> Self {
         crate::tls::install_provider();
-        Self(Arc::new(Inner {
-            broker: Broker::new(&config),
+        let broker = Broker::new(&config);
+        Self(Arc::new(ClientInner {
+            config,
+            broker,
             store: OnceLock::new(),
             databases: OnceLock::new(),
-            config,
         }))
     }
 

@@ -4,14 +4,17 @@
 use super::status::{FleetStatus, QueueStatus};
 use crate::store::Report;
 
-/// Pools that are full and start nothing for this long are stuck, or too small.
+/// Replicas whose slots are all taken, and that start nothing for this long, are stuck, or too small.
 const STUCK_MS: u64 = 10_000;
 
 impl FleetStatus {
+    pub fn server_errors(&self) -> impl Iterator<Item = &String> {
+        self.amqp_error.iter().chain(&self.redis_error)
+    }
+
     /// Returns a sentence for each problem, the most serious first.
     pub(super) fn problems(&self) -> Vec<String> {
-        let mut problems: Vec<_> =
-            self.amqp_error.iter().chain(&self.redis_error).cloned().collect();
+        let mut problems: Vec<_> = self.server_errors().cloned().collect();
         problems.extend(self.state_lost.iter().map(|loss| format!("{loss}.")));
         if self.uses_redis && self.redis_error.is_none() && self.replicas.is_empty() {
             problems.push("No replica is running.".to_owned());
@@ -45,10 +48,8 @@ impl FleetStatus {
     }
 }
 
-/// A *pool* is the slots of one replica.
 fn stuck_pools(replicas: &[&Report]) -> Option<String> {
     let is_full = |replica: &&Report| replica.total(|job| job.running) >= replica.slots as u64;
-    // `youngest_run_ms` is the age of the running job that a replica started last.
     let since_last_start_ms = replicas.iter().map(|replica| replica.youngest_run_ms).min()?;
     (replicas.iter().all(is_full) && since_last_start_ms >= STUCK_MS).then(|| {
         format!(

@@ -35,7 +35,6 @@ impl Client {
         id: &str,
     ) -> Result<Option<DoneJob>, Error> {
         let settings = self.job_config(job)?;
-        // The job may be stored under its own queue and name, or under those that it had `formerly`.
         let names = self.config().stored_names_of(job).into_iter();
         // A result is found by the id alone, so the record's name includes no message body.
         let body = None;

@@ -61,7 +61,8 @@ impl Client {
             let changes = state.clone().into_iter();
             let changes =
                 changes.map(|(key, value)| (key, StateChange { value, expiry: state_expiry }));
-            if self.commit_state(self.lock_for_writing(&keys).await?, changes.collect()).await? {
+            let lease = self.lock_for_writing(&keys).await?;
+            if self.commit_unless_lease_lost(lease, changes.collect()).await? {
                 return Ok(());
             }
         }
@@ -87,14 +88,14 @@ impl Client {
 
     /// Commits the changes and releases the keys. Returns false, with nothing written, if the lease
     /// was lost.
-    pub(super) async fn commit_state(
+    pub(super) async fn commit_unless_lease_lost(
         &self,
         (lease, fence): (SingleLock, u64),
         state: BTreeMap<String, StateChange>,
     ) -> Result<bool, Error> {
         let mut commit = Commit { state, ..Commit::default() };
-        // A job's `history` is how many changes of each key it keeps. A client cannot know which job a key belongs
-        // to, so it takes the largest, and `if_kept` adds only to a history that exists already.
+        // A client cannot know which job a key belongs to, so it takes the largest `history` of all
+        // jobs, and adds only to a history that exists already.
         if let Some(keep @ 1..) = self.config().jobs.values().map(|job| job.history).max() {
             let author = Author { job: "(client)", id: this_process(), fence };
             let write = |(key, change): (&String, &StateChange)| {

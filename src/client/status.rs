@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::Client;
 use super::order::OrderStatus;
-use super::schedules::ScheduleStatus;
 use crate::broker::{BrokerError, QueueDepth};
+use crate::config::ScheduleConfig;
 use crate::error::{Error, ErrorKind};
 use crate::store::{ActiveControls, Cancel, LostReplica, Report};
 
@@ -54,47 +55,57 @@ pub(crate) struct QueueStatus {
     pub order: Option<OrderStatus>,
 }
 
+/// A schedule's status. Its times are in RFC 3339, in the schedule's time zone.
+#[derive(Serialize)]
+pub(crate) struct ScheduleStatus {
+    pub name: String,
+    pub job: String,
+    pub cron: String,
+    /// When the schedule last fired, or `None` if it never has or Redis is down.
+    pub last: Option<String>,
+    pub next: Option<String>,
+}
+
 impl Client {
     /// Reads the status. A server that does not answer within `time_limit` is reported as an error
-    /// in it. `own_report` replaces the replicas' reports if Redis cannot give them. Only with
-    /// `thorough` does it look for delay queues that other processes have added, as the broker logs each miss as an
-    /// error.
+    /// in it. `own_report` replaces the replicas' reports if Redis cannot give them.
+    /// `find_delay_queues` also looks for those that other processes have added.
     pub(crate) async fn status(
         &self,
-        thorough: bool,
+        find_delay_queues: bool,
         time_limit: Duration,
         own_report: Option<Report>,
     ) -> FleetStatus {
         let config = self.config();
         let names: Vec<_> = config.work_queues().map(|(name, _)| name).collect();
         let depths = async {
-            let depths = try_join_all(names.iter().map(|name| self.broker().depth(name, thorough)));
+            let depths =
+                try_join_all(names.iter().map(|name| self.broker().depth(name, find_delay_queues)));
             timeout(time_limit, depths).await.unwrap_or(Err(BrokerError::TimedOut))
         };
         let order = join_all(names.iter().map(|name| timeout(time_limit, self.order_status(name))));
+        let schedules =
+            config.schedules.iter().map(|(name, each)| self.schedule_status(name, each));
         let (depths, from_redis, order, schedules) = tokio::join!(
             depths,
             timeout(time_limit, self.read_redis_status()),
             order,
-            timeout(time_limit, self.schedules())
+            timeout(time_limit, join_all(schedules))
         );
         let timed_out = |_| Err(Error::new(ErrorKind::Unavailable, "Redis did not answer in time"));
         let from_redis = from_redis.unwrap_or_else(timed_out);
+        let redis_error = from_redis.as_ref().err().map(Error::to_string);
+        let (mut replicas, lost_replicas, controls) = from_redis.unwrap_or_default();
         let mut queues = Vec::new();
         for (index, (name, order)) in names.into_iter().zip(order).enumerate() {
             queues.push(QueueStatus {
                 name: name.clone(),
                 jobs: config.jobs_of(name).map(|(job, _)| job.clone()).collect(),
-                paused: from_redis
-                    .as_ref()
-                    .ok()
-                    .map(|(.., controls)| controls.paused.contains(name)),
+                paused: redis_error.is_none().then(|| controls.paused.contains(name)),
                 depth: depths.as_ref().ok().map(|depths| depths[index]),
                 order: order.ok().and_then(Result::ok),
             });
         }
-        let redis_error = from_redis.as_ref().err().map(Error::to_string);
-        let (mut replicas, lost_replicas, controls) = from_redis.unwrap_or_default();
         replicas.extend(own_report.filter(|_| config.redis.is_none() || redis_error.is_some()));
         let copies = replicas.iter().map(|replica| replica.redis_copies);
         let status = FleetStatus {
@@ -114,6 +125,18 @@ impl Client {
             problems: Vec::new(),
         };
         FleetStatus { problems: status.problems(), ..status }
+    }
+
+    async fn schedule_status(&self, name: &str, schedule: &ScheduleConfig) -> ScheduleStatus {
+        let last = async { self.store().await.ok()?.last_tick(name, schedule).await.ok()? };
+        let next = schedule.next_after(Timestamp::now());
+        ScheduleStatus {
+            name: name.to_owned(),
+            job: schedule.job.clone(),
+            cron: schedule.cron.to_string(),
+            last: last.await.map(|last| schedule.format_time(last)),
+            next: next.map(|next| schedule.format_time(next.timestamp())),
+        }
     }
 
     /// Reads the live replicas' reports, the lost replicas, and the pauses and cancels in force.

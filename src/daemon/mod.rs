@@ -40,7 +40,7 @@ pub struct Daemon {
 
 /// What a signal, or the program around the daemon, can make the daemon do.
 #[derive(Default)]
-struct Triggers {
+struct DrainAndReloadRequests {
     drain: CancellationToken,
     cut_drain_short: CancellationToken,
     reload: Notify,
@@ -65,12 +65,12 @@ impl Daemon {
         // gets a signal for which it has no handler.
         let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])
             .map_err(|cause| Error::other(format!("cannot handle signals: {cause}")))?;
-        self.run_with_triggers(async |triggers| {
+        self.run_with_requests(async |requests| {
             while let Some(signal) = signals.next().await {
                 match signal {
-                    SIGHUP => triggers.reload.notify_one(),
-                    _ if triggers.drain.is_cancelled() => triggers.cut_drain_short.cancel(),
-                    _ => triggers.drain.cancel(),
+                    SIGHUP => requests.reload.notify_one(),
+                    _ if requests.drain.is_cancelled() => requests.cut_drain_short.cancel(),
+                    _ => requests.drain.cancel(),
                 }
             }
         })
@@ -79,21 +79,21 @@ impl Daemon {
 
     /// As [`run`](Self::run), but it drains when `shutdown` resolves, and handles no signals.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        self.run_with_triggers(async |triggers| {
+        self.run_with_requests(async |requests| {
             shutdown.await;
-            triggers.drain.cancel();
+            requests.drain.cancel();
         })
         .await
     }
 
-    /// Starts the daemon, and runs `set_triggers` beside it until the worker has drained.
-    async fn run_with_triggers(
+    /// Starts the daemon, and runs `make_requests` beside it until the worker has drained.
+    async fn run_with_requests(
         self,
-        set_triggers: impl AsyncFnOnce(&Triggers),
+        make_requests: impl AsyncFnOnce(&DrainAndReloadRequests),
     ) -> Result<(), Error> {
         tls::install_provider();
         let Self { config, handlers } = self;
-        check(&config, &handlers)?;
+        check_jobs(&config, &handlers)?;
         for warning in config.warnings() {
             warn!("{warning}");
         }
@@ -108,51 +108,42 @@ impl Daemon {
             None => None,
         };
         let _probes = serve(probes, admin::router(worker.clone()), "metrics and probes");
-        info!(
-            version = env!("CARGO_PKG_VERSION"),
-            namespace = worker.config().namespace,
-            "started"
-        );
+        let version = env!("CARGO_PKG_VERSION");
+        info!(version, namespace = worker.config().namespace, "started");
 
-        let triggers = Triggers::default();
+        let requests = DrainAndReloadRequests::default();
         let mut format_check = Ok(());
         let background = async {
             let drain_on_incompatible_format = async {
-                // `incompatible` resolves only if Redis's data turns out to be in a format that this version
-                // does not know. The daemon then drains, and returns that error.
                 let Some(store) = worker.store() else { return };
                 format_check = store.incompatible().await;
-                triggers.drain.cancel();
+                requests.drain.cancel();
             };
             let log_findings =
                 async { Box::pin(doctor::log_findings(&worker.config(), worker.store())).await };
             tokio::join!(
-                set_triggers(&triggers),
+                make_requests(&requests),
                 log_findings,
                 drain_on_incompatible_format,
-                reload::watch(&worker, &triggers.reload)
+                reload::watch(&worker, &requests.reload)
             );
             std::future::pending().await
         };
         tokio::select! {
-            () = worker.run(&triggers.drain, &triggers.cut_drain_short) => {}
+            () = worker.run(&requests.drain, &requests.cut_drain_short) => {}
             () = background => {}
         }
         Ok(format_check?)
     }
 }
 
-/// Checks that the config's jobs and the program's Rust handlers fit each other.
-pub(crate) fn check(config: &Config, handlers: &Handlers) -> Result<(), ConfigError> {
+/// Checks that the config's jobs fit its schedules and the program's Rust handlers.
+pub(crate) fn check_jobs(config: &Config, handlers: &Handlers) -> Result<(), ConfigError> {
     config.require_jobs()?;
     if let Some(name) = handlers.names().find(|name| !config.jobs.contains_key(*name)) {
-        return Err(ConfigError::at(
-            format!("jobs.{name}"),
-            "is missing, but the program has a handler for it",
-        ));
+        let why = "is missing, but the program has a handler for it";
+        return Err(ConfigError::at(format!("jobs.{name}"), why));
     }
-    // A schedule's payload must suit its job, and a Rust handler must take batches exactly if its job has
-    // `batch`.
     crate::worker::check_schedules(config)?;
     config.jobs.iter().try_for_each(|(name, job)| handlers.check_batches(name, job))?;
     for (name, job) in &config.jobs {

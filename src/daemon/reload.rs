@@ -11,8 +11,7 @@ use crate::config::Config;
 use crate::telemetry::logs;
 use crate::worker::Worker;
 
-/// The file is polled and not watched for events, as Kubernetes replaces it by swapping a link above
-/// it.
+/// The file is polled and not watched for events, as Kubernetes replaces it by swapping a link above it.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Reloads the config when its file changes, and when `requested` is notified, as on SIGHUP.

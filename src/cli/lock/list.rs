@@ -5,8 +5,7 @@ use crate::client::Client;
 use crate::error::Error;
 use crate::store::{ListedRequest, LockKind, Report};
 
-/// The table shows at most this many holders of a lock, and this many waiters, unless `--all` is
-/// given.
+/// The table shows at most this many holders of a lock, and this many waiters, unless `--all` is given.
 const MAX_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
@@ -30,11 +29,10 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
     if arguments.json {
         return locks.iter().try_for_each(output::json);
     }
-    // A halt stops a key's jobs with no lock, so halted keys are shown too. A key's head is the job with its first
-    // place.
+    // A halt stops a key's jobs with no lock, so halted keys are shown too.
     let halted = client.halted_keys(&arguments.prefix).await?;
     if !halted.is_empty() {
-        order::print_heads(halted.iter().map(|(queue, head)| (*queue, head)))?;
+        table::print(order::HEADER, halted.iter().map(|(queue, first)| order::row(queue, first)))?;
         output::line("")?;
     }
     if locks.is_empty() {
@@ -47,11 +45,9 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
         let key = match lock.kind {
             LockKind::Key => lock.key.clone(),
             LockKind::Limit => format!("(limit) {}", lock.key),
-            // Such a lock keeps a job apart from its duplicates, or from jobs with its debounce key.
             LockKind::Id => format!("(id) {}", lock.key),
         };
         let holders = ("holds", &lock.holders, lock.holders.len());
-        // `awaited_by` counts all waiters, of which `waiters` may list only the first.
         let waiters = ("waits", &lock.waiters, lock.awaited_by);
         for (state, requests, total) in [holders, waiters] {
             let shown = &requests[..requests.len().min(max_shown)];

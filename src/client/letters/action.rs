@@ -1,15 +1,14 @@
 //! Replays, deletes or runs letters, given their ids.
 //!
-//! A job of an ordered queue has a *place* in Redis, and its dead letter *halts* the jobs behind
-//! that place. So a replay also ends the halt, and a deletion frees the place.
-//!
-//! Each letter that is read is then kept in its queue, sent back as a job, or removed.
+//! On an ordered queue, a replay also ends the halt of the job's place, and a deletion frees the place.
 
 use std::collections::HashMap;
+use std::mem::take;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::listing::LetterListing;
 use super::reader::{LetterReader, ProgressCallback};
 use super::selection::Selection;
 use crate::broker::{Letter, LetterKind, is_full_batch};
@@ -32,14 +31,14 @@ pub(crate) enum LetterAction {
     Replay { rate: Option<Rate>, force: bool },
     /// Deletes dead letters.
     Purge,
-    /// Runs delayed jobs now, at no more than the given rate.
-    Run(Option<Rate>),
+    /// Runs delayed jobs now.
+    Run { rate: Option<Rate> },
 }
 
 impl LetterAction {
     /// The kind of letter that the action applies to.
     pub fn kind(self) -> LetterKind {
-        if let Self::Run(_) = self { LetterKind::Delayed } else { LetterKind::Dead }
+        if let Self::Run { .. } = self { LetterKind::Delayed } else { LetterKind::Dead }
     }
 
     /// The word that reports the action, in messages and as a field of the API's response.
@@ -47,7 +46,7 @@ impl LetterAction {
         match self {
             Self::Replay { .. } => "replayed",
             Self::Purge => "deleted",
-            Self::Run(_) => "started",
+            Self::Run { .. } => "started",
         }
     }
 }
@@ -57,15 +56,13 @@ impl LetterAction {
 pub(crate) struct ActionOutcome {
     /// The ids of the letters that the action has changed.
     pub done: Vec<String>,
-    /// The name and id of each job that was not replayed because it is cancelled. A replica would
-    /// have dropped such a job.
+    /// The name and id of each job that was not replayed because it is cancelled.
     pub cancelled: Vec<(String, String)>,
     /// Whether Redis failed to say which jobs are cancelled.
     pub cancels_unknown: bool,
     /// The ids of the letters that were not replayed because their jobs may have taken effect.
     pub needs_force: Vec<String>,
-    /// The number of letters that were not replayed because they only hold another letter's
-    /// headers.
+    /// The number of letters that were not replayed because they only hold another letter's headers.
     pub not_jobs: u64,
     /// The ids of the letters that were no longer in the queue.
     pub missing: Vec<String>,
@@ -95,8 +92,6 @@ impl ActionOutcome {
     }
 }
 
-/// An uncommitted job replied `done` without committing in its database. A job is maybe done if its message has no
-/// id, and either it or an equal message has committed.
 fn may_have_taken_effect(letter: &Letter) -> bool {
     [DeathReason::Uncommitted, DeathReason::MaybeDone]
         .iter()
@@ -114,6 +109,17 @@ struct ActionRunner<'a> {
 }
 
 impl Client {
+    pub(crate) async fn apply_to_listing(
+        &self,
+        action: LetterAction,
+        listing: &LetterListing,
+        on_progress: ProgressCallback<'_>,
+    ) -> Result<ActionOutcome, Error> {
+        let (letter_ids, mut outcome) = (listing.letter_ids(None), ActionOutcome::default());
+        self.apply_action(action, &listing.queue, letter_ids, on_progress, &mut outcome).await?;
+        Ok(outcome)
+    }
+
     /// Applies an action to the letters with these ids, and records what it does in `outcome`. No
     /// letter is lost if this fails part of the way, or if the future is dropped.
     pub(crate) async fn apply_action(
@@ -145,7 +151,7 @@ impl Client {
     /// Deletes all dead letters without reading them, which also works during a broker alarm, and
     /// returns their number. Does nothing and returns `None` if the selection has a filter or a
     /// limit, or if the letters have places that must be freed.
-    pub(crate) async fn purge_unread(
+    pub(crate) async fn try_purge_unread(
         &self,
         selection: &Selection,
         on_progress: ProgressCallback<'_>,
@@ -154,9 +160,8 @@ impl Client {
         if !is_all || self.places(&selection.queue).await?.is_some() {
             return Ok(None);
         }
-        let mut reading = LetterReader::open(self, LetterKind::Dead, &selection.queue, on_progress)
-            .await?
-            .reading;
+        let LetterReader { mut reading, .. } =
+            LetterReader::open(self, LetterKind::Dead, &selection.queue, on_progress).await?;
         let deleted = reading.purge().await?;
         reading.close().await?;
         Ok(Some(deleted.into()))
@@ -192,13 +197,12 @@ impl ActionRunner<'_> {
                     self.reader.reading.keep(letter).await?;
                     continue;
                 }
-                LetterAction::Replay { rate, .. } | LetterAction::Run(rate) => rate,
+                LetterAction::Replay { rate, .. } | LetterAction::Run { rate } => rate,
             };
             // Send a letter alone if it has a place, which decides where it goes, or if a rate
             // decides when it goes.
             if rate.is_some() || letter.message().own_headers.place.is_some() {
-                if let Err(error) = self.send_batch_and_wait(std::mem::take(&mut batch), rate).await
-                {
+                if let Err(error) = self.send_batch_and_wait(take(&mut batch), rate).await {
                     self.reader.reading.keep(letter).await?;
                     return Err(error);
                 }
@@ -207,7 +211,7 @@ impl ActionRunner<'_> {
             }
             batch.push(letter);
             if is_full_batch(&batch) {
-                self.send_back(std::mem::take(&mut batch)).await?;
+                self.send_back(take(&mut batch)).await?;
             }
         }
         self.outcome.missing = wanted.into_keys().collect();
@@ -284,7 +288,6 @@ impl ActionRunner<'_> {
         let cancels = if is_dead { self.cancel_ages(labels).await } else { Vec::new() };
         let mut runnable = Vec::new();
         for (index, letter) in batch.into_iter().enumerate() {
-            // Such a letter only holds the headers for which another letter had no room.
             if !letter.is_job() {
                 self.outcome.not_jobs += 1;
             } else if cancels.get(index).is_some_and(Option::is_some) {

@@ -45,10 +45,9 @@ impl<'a> From<&'a Letter> for LetterSummary<'a> {
             reason: &letter.reason,
             error: &letter.error,
             attempts: letter.attempts,
-            time: if letter.kind == LetterKind::Dead {
-                LetterTime::DiedAt(time)
-            } else {
-                LetterTime::DueAt(time)
+            time: match letter.kind {
+                LetterKind::Dead => LetterTime::DiedAt(time),
+                LetterKind::Delayed => LetterTime::DueAt(time),
             },
             headers: &message.headers,
             properties: &message.properties,

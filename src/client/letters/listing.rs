@@ -12,7 +12,7 @@ use serde::Serialize;
 use tempfile::SpooledTempFile;
 
 use super::reader::{LetterReader, ProgressCallback};
-use super::selection::{Filter, Selection};
+use super::selection::{LetterFilter, Selection};
 use crate::broker::{Letter, LetterKind, truncate_middle};
 use crate::client::Client;
 use crate::config::parse_time;
@@ -43,8 +43,7 @@ pub(crate) struct ErrorGroup {
 }
 
 pub(crate) struct ListedLetter {
-    /// The letter's id.
-    pub letter: String,
+    pub letter_id: String,
     /// The number of the letter's [`ErrorGroup`].
     pub group: usize,
     /// When the job died, or when it is due.
@@ -52,20 +51,22 @@ pub(crate) struct ListedLetter {
     /// Whether the job's id equals the `id` filter, surrounding spaces included. If any letter's does, the
     /// letters that match only without those spaces are dropped.
     pub has_exact_id: bool,
-    /// The offset and the length of the letter's text in [`Listing::texts`].
+    /// The offset and the length of the letter's text in [`LetterListing::texts`].
     text_range: (u64, usize),
 }
 
 impl ListedLetter {
     /// Letters with no time all have the same key, so they stay in the queue's order.
     fn sort_key(&self) -> Option<(SystemTime, &str)> {
-        Some((self.time?, &self.letter))
+        Some((self.time?, &self.letter_id))
     }
 }
 
-pub(crate) struct Listing {
+pub(crate) struct LetterListing {
+    pub kind: LetterKind,
+    pub queue: String,
     /// The number of letters that were read, whether they matched or not.
-    pub total: u64,
+    pub examined: u64,
     /// The matching letters, oldest first.
     pub entries: Vec<ListedLetter>,
     /// The groups of the matching letters, largest first.
@@ -73,7 +74,7 @@ pub(crate) struct Listing {
     texts: SpooledTempFile,
 }
 
-impl Listing {
+impl LetterListing {
     /// Returns the text that was rendered for the letter at this index of `entries`.
     pub fn text(&mut self, index: usize) -> Result<String, Error> {
         let (start, length) = self.entries[index].text_range;
@@ -86,7 +87,7 @@ impl Listing {
     /// Returns the ids of all listed letters, or of those in one group.
     pub fn letter_ids(&self, group: Option<usize>) -> Vec<String> {
         let is_in_group = |entry: &&ListedLetter| group.is_none_or(|number| number == entry.group);
-        self.entries.iter().filter(is_in_group).map(|entry| entry.letter.clone()).collect()
+        self.entries.iter().filter(is_in_group).map(|entry| entry.letter_id.clone()).collect()
     }
 
     /// Reads every letter, and adds those that match. Once the listing has `keep_oldest` letters,
@@ -94,7 +95,7 @@ impl Listing {
     async fn read_matches(
         &mut self,
         reader: &mut LetterReader<'_>,
-        filter: &Filter<'_>,
+        filter: &LetterFilter<'_>,
         keep_oldest: usize,
         render: RenderLetter<'_>,
     ) -> Result<(), Error> {
@@ -109,13 +110,13 @@ impl Listing {
                 self.texts.write_all(text.as_bytes()).map_err(file_error)?;
                 let parts =
                     [letter.job.as_deref().unwrap_or_default(), &letter.reason, &letter.error];
-                let group =
-                    *group_numbers.entry(digest(&parts.map(str::as_bytes))).or_insert_with(|| {
-                        self.groups.push(ErrorGroup::of(&letter, self.groups.len()));
-                        self.groups.len() - 1
-                    });
+                let key = digest(&parts.map(str::as_bytes));
+                let group = *group_numbers.entry(key).or_insert(self.groups.len());
+                if group == self.groups.len() {
+                    self.groups.push(ErrorGroup::of(&letter, group));
+                }
                 self.entries.push(ListedLetter {
-                    letter: letter.letter_id.clone(),
+                    letter_id: letter.letter_id.clone(),
                     group,
                     time,
                     has_exact_id: filter.has_exact_id(&letter),
@@ -124,7 +125,6 @@ impl Listing {
                 text_offset += text.len() as u64;
                 latest = latest.max(time);
             }
-            // This leaves the letter in its queue, if need be as a copy.
             reader.reading.keep(letter).await?;
         }
         Ok(())
@@ -178,19 +178,34 @@ impl Client {
         selection: &Selection,
         render: RenderLetter<'_>,
         on_progress: ProgressCallback<'_>,
-    ) -> Result<Listing, Error> {
+    ) -> Result<LetterListing, Error> {
         let filter = selection.to_filter(kind)?;
         let limit = selection.limit.map_or(usize::MAX, |limit| limit as usize);
         // With an `id` filter no match may be skipped, because only the end of the reading shows
         // whether any letter has the exact id.
         let keep_oldest = if selection.id.is_some() { usize::MAX } else { limit };
         let mut reader = LetterReader::open(self, kind, &selection.queue, on_progress).await?;
-        let texts = SpooledTempFile::new(MAX_TEXT_IN_MEMORY);
-        let mut listing = Listing { total: 0, entries: Vec::new(), groups: Vec::new(), texts };
+        let mut listing = LetterListing {
+            kind,
+            queue: selection.queue.clone(),
+            examined: 0,
+            entries: Vec::new(),
+            groups: Vec::new(),
+            texts: SpooledTempFile::new(MAX_TEXT_IN_MEMORY),
+        };
         let filled = listing.read_matches(&mut reader, &filter, keep_oldest, render).await;
-        listing.total = reader.progress.examined;
+        listing.examined = reader.progress.examined;
         filled.and(reader.reading.close().await.map_err(Error::from))?;
         listing.sort_and_count(limit);
         Ok(listing)
+    }
+
+    pub(crate) async fn list_without_text(
+        &self,
+        kind: LetterKind,
+        selection: &Selection,
+        on_progress: ProgressCallback<'_>,
+    ) -> Result<LetterListing, Error> {
+        self.list_letters(kind, selection, &mut |_| String::new(), on_progress).await
     }
 }

@@ -17,10 +17,8 @@ pub(crate) struct ReadProgress {
     pub examined: u64,
 }
 
-/// A function that is called at each step of a reading.
 pub(crate) type ProgressCallback<'a> = &'a (dyn Fn(ReadProgress) + Sync);
 
-/// Wraps a [`LetterSession`], and fills in each letter's job id and its job's current name.
 pub(super) struct LetterReader<'a> {
     pub client: &'a Client,
     queue: &'a str,

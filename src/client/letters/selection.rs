@@ -61,8 +61,7 @@ fn deserialize_ids<'de, D: Deserializer<'de>>(
 }
 
 impl Selection {
-    /// Describes the filters, as in `job "pay" and error "timeout"`. The text is empty if there are
-    /// none.
+    /// Describes the filters, as in `job "pay" and error "timeout"`. The text is empty if there are none.
     pub fn describe_filters(&self) -> String {
         let letters = self.letter.as_ref().map(|ids| ids.join(" "));
         let all = [
@@ -81,7 +80,7 @@ impl Selection {
 
     /// Validates the filters. A span such as `2h` lies in the future for delayed jobs, and in the
     /// past for dead letters.
-    pub(super) fn to_filter(&self, kind: LetterKind) -> Result<Filter<'_>, Error> {
+    pub(super) fn to_filter(&self, kind: LetterKind) -> Result<LetterFilter<'_>, Error> {
         // An unset variable in a script must not select every letter.
         if self.error.as_ref().is_some_and(|text| text.trim().is_empty()) {
             return Err(Error::invalid("error: the text is empty, which would match every letter"));
@@ -96,7 +95,7 @@ impl Selection {
                 Expiry::After(span) => Ok(Some(now.checked_sub(*span).unwrap_or(UNIX_EPOCH))),
             }
         };
-        Ok(Filter {
+        Ok(LetterFilter {
             selection: self,
             since: time("since", &self.since)?,
             until: time("until", &self.until)?,
@@ -106,14 +105,14 @@ impl Selection {
 }
 
 /// A [`Selection`] whose times and letter ids are parsed.
-pub(super) struct Filter<'a> {
+pub(super) struct LetterFilter<'a> {
     selection: &'a Selection,
     since: Option<SystemTime>,
     until: Option<SystemTime>,
     letters: Option<HashSet<&'a str>>,
 }
 
-impl Filter<'_> {
+impl LetterFilter<'_> {
     /// Whether a letter matches. `time` is when it died or is due. Spaces around a filter's text
     /// are ignored, because they often come with pasting.
     pub fn matches(&self, letter: &Letter, time: Option<SystemTime>) -> bool {
@@ -130,8 +129,6 @@ impl Filter<'_> {
             && self.letters.as_ref().is_none_or(|ids| ids.contains(letter.letter_id.as_str()))
     }
 
-    /// Whether the letter's job id equals the `id` filter, spaces included. If any letter's does,
-    /// the listing drops the letters that match only without the spaces.
     pub fn has_exact_id(&self, letter: &Letter) -> bool {
         self.selection.id.is_some() && self.selection.id == letter.job_id
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{ConnectInfo, State};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::error::ApiResult;
-use super::searches::Searches;
+use super::searches::LetterSearches;
 use crate::broker::truncate_middle;
 use crate::client::{Client, FleetStatus};
 use crate::error::Error;
@@ -29,16 +29,14 @@ pub(super) struct Api {
     /// The client has its own connections, so that no job waits behind an operator's request.
     pub client: Client,
     pub status_cache: Mutex<StatusCache>,
-    pub searches: Searches,
+    pub searches: Arc<LetterSearches>,
 }
 
 #[derive(Default)]
 pub(super) struct StatusCache {
     /// The latest status, and when it was read.
     pub status: Option<(Instant, Arc<FleetStatus>)>,
-    /// When a status last included the search for delay queues that other processes have declared.
-    /// Most leave it out, as the broker logs an error for each such queue that does not exist.
-    pub thorough_at: Option<Instant>,
+    pub delay_queues_sought_at: Option<Instant>,
 }
 
 /// A request that names only a queue.
@@ -49,26 +47,29 @@ pub(super) struct QueueRequest {
 }
 
 /// Runs an action to its end even if the caller disconnects, logs it, and clears the cached status.
-pub(super) async fn run_action<
-    R: Serialize,
-    W: Future<Output = Result<Value, Error>> + Send + 'static,
->(
+pub(super) async fn run_action(
     State(api): ApiState,
     ConnectInfo(peer): Peer,
     action: &'static str,
-    request: R,
-    work: impl FnOnce(Arc<Api>, R) -> W,
+    request: Value,
+    work: impl Future<Output = Result<Value, Error>> + Send + 'static,
 ) -> ApiResult {
-    let logged = truncate_middle(&json!(request).to_string(), MAX_REQUEST_LOGGED);
-    let work = work(api.clone(), request);
-    let task = tokio::spawn(async move {
+    let request = truncate_middle(&request.to_string(), MAX_REQUEST_LOGGED);
+    run_to_end(async move {
         let outcome = work.await;
         match &outcome {
-            Ok(answer) => info!(action, request = logged, %answer, %peer, "console action"),
-            Err(error) => warn!(action, request = logged, %error, %peer, "console action failed"),
+            Ok(answer) => info!(action, request, %answer, %peer, "console action"),
+            Err(error) => warn!(action, request, %error, %peer, "console action failed"),
         }
         api.status_cache.lock().await.status = None;
         outcome
-    });
-    Ok(Json(task.await.map_err(Error::other)??))
+    })
+    .await
+}
+
+/// Runs `work` in a task of its own, so that a caller who disconnects cannot stop it halfway.
+pub(super) async fn run_to_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> ApiResult<T> {
+    Ok(Json(tokio::spawn(work).await.map_err(Error::other)??))
 }

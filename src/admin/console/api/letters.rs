@@ -1,8 +1,4 @@
-//! The routes that search, page through and act on dead letters and delayed jobs. The code calls
-//! both kinds *letters*.
-//!
-//! A *search* reads a queue's letters once, and this replica keeps its listing for later pages and actions. A *group*
-//! here is the letters of a listing that share a job, a reason and an error, and is known by its number.
+//! The routes that search, page through and act on dead letters and delayed jobs.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -17,9 +13,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::context::{Api, ApiState, Peer, QueueRequest, run_action};
+use super::context::{Api, ApiState, Peer, QueueRequest, run_action, run_to_end};
 use super::error::{ApiError, ApiResult, JsonInput, QueryInput};
-use super::searches::{Page, SEARCH_TTL, Search};
+use super::searches::{LetterPage, LetterSearch};
 use crate::broker::{Letter, LetterKind};
 use crate::client::{
     ActionOutcome, LetterAction, LetterBody, LetterSummary, ReadProgress, Selection,
@@ -31,8 +27,7 @@ use crate::job::random_id;
 const DEFAULT_PAGE_SIZE: u64 = 100;
 const MAX_PAGE_SIZE: u64 = 500;
 const MAX_BODY_SHOWN: usize = 32 * 1024;
-/// Once a search has kept this many bytes, further letters keep only `SHORT_BODY_SHOWN` of their
-/// body.
+/// Once a search has kept this many bytes, further letters keep only `SHORT_BODY_SHOWN` of their body.
 const SEARCH_TEXT_BUDGET: usize = 32 << 20;
 const SHORT_BODY_SHOWN: usize = 200;
 
@@ -43,13 +38,12 @@ pub(super) fn router() -> Router<Arc<Api>> {
             .route("/page", get(page))
             .route("/progress", get(move |api, queue| progress(api, queue, kind)))
     };
-    let action_route =
-        |name, action| post(move |api, peer, body| handle_action(api, peer, body, name, action));
+    let action_route = |action| post(move |api, peer, body| handle_action(api, peer, body, action));
     let dead = read_routes(LetterKind::Dead)
-        .route("/replay", action_route("replay", LetterAction::Replay { rate: None, force: false }))
-        .route("/purge", action_route("purge", LetterAction::Purge));
+        .route("/replay", action_route(LetterAction::Replay { rate: None, force: false }))
+        .route("/purge", action_route(LetterAction::Purge));
     let delayed = read_routes(LetterKind::Delayed)
-        .route("/run", action_route("run", LetterAction::Run(None))); // `None` sets no rate.
+        .route("/run", action_route(LetterAction::Run { rate: None }));
     Router::new().nest("/dead", dead).nest("/delayed", delayed)
 }
 
@@ -63,8 +57,7 @@ struct PageRequest {
     limit: Option<u64>,
 }
 
-/// Selects letters of an earlier search for an action: all of them, one group, or some by their
-/// ids.
+/// Selects letters of an earlier search for an action: all of them, one group, or some by their ids.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SearchActionRequest {
@@ -77,51 +70,21 @@ fn page_size(limit: Option<u64>) -> usize {
     limit.unwrap_or(DEFAULT_PAGE_SIZE).min(MAX_PAGE_SIZE) as usize
 }
 
-fn find_search(api: &Api, id: &str) -> Result<Arc<Mutex<Search>>, ApiError> {
+fn find_search(api: &Api, id: &str) -> Result<Arc<Mutex<LetterSearch>>, ApiError> {
     let gone = "this replica no longer has that search; search again";
     api.searches.get(id).ok_or_else(|| ApiError::new(StatusCode::GONE, gone))
-}
-
-/// Returns a callback that records a reading's progress for the `progress` route. Dropping the
-/// callback removes the record.
-pub(super) fn progress_recorder<'a>(
-    api: &'a Api,
-    kind: LetterKind,
-    queue: &'a str,
-) -> impl Fn(ReadProgress) + Sync {
-    let recorder = ProgressRecorder { api, kind, queue };
-    move |progress| recorder.record(Some(progress))
-}
-
-struct ProgressRecorder<'a> {
-    api: &'a Api,
-    kind: LetterKind,
-    queue: &'a str,
-}
-
-impl ProgressRecorder<'_> {
-    fn record(&self, progress: Option<ReadProgress>) {
-        self.api.searches.set_progress(self.kind, self.queue, progress);
-    }
-}
-
-impl Drop for ProgressRecorder<'_> {
-    fn drop(&mut self) {
-        self.record(None);
-    }
 }
 
 async fn search(
     State(api): ApiState,
     selection: QueryInput<Selection>,
     kind: LetterKind,
-) -> ApiResult<Page> {
+) -> ApiResult<LetterPage> {
     let Query(mut selection) = selection?;
     let size = page_size(selection.limit.take());
-    // The task runs to its end even if the caller disconnects. Reading a letter counts towards its delivery limit,
-    // so a search may replace letters with copies, and stopping halfway would leave them out of order.
-    let task = tokio::spawn(async move {
-        let queue = selection.queue.clone();
+    // Reading replaces letters near their delivery limit with copies, and stopping halfway
+    // would leave them out of order.
+    run_to_end(async move {
         let mut bytes_kept = 0;
         let mut render = |letter: &Letter| {
             let max_body =
@@ -131,24 +94,17 @@ async fn search(
             text
         };
         let read_at = SystemTime::now();
-        let listing = api
-            .client
-            .list_letters(kind, &selection, &mut render, &progress_recorder(&api, kind, &queue))
-            .await?;
-        let id = random_id();
+        let on_progress = api.searches.progress_recorder(kind, &selection.queue);
+        let listing = api.client.list_letters(kind, &selection, &mut render, &on_progress).await?;
         let filters = selection.describe_filters();
-        let gone = HashSet::new();
-        let mut search = Search { id: id.clone(), kind, queue, filters, read_at, listing, gone };
+        let mut search =
+            LetterSearch { id: random_id(), filters, read_at, listing, gone: HashSet::new() };
         let (group, offset) = (None, 0);
         let page = search.page(group, offset, size);
-        api.searches.keep(search);
-        tokio::spawn(async move {
-            tokio::time::sleep(SEARCH_TTL).await;
-            api.searches.forget(&id);
-        });
+        api.searches.clone().keep(search);
         page
-    });
-    Ok(Json(task.await.map_err(Error::other)??))
+    })
+    .await
 }
 
 /// Renders a letter as JSON for the page. The body is sent as a string, because a body that is cut
@@ -180,7 +136,7 @@ fn preview(letter: &Letter, config: &Config, max_body: usize) -> String {
     serde_json::to_string(&preview).unwrap_or_default()
 }
 
-async fn page(State(api): ApiState, wanted: QueryInput<PageRequest>) -> ApiResult<Page> {
+async fn page(State(api): ApiState, wanted: QueryInput<PageRequest>) -> ApiResult<LetterPage> {
     let Query(PageRequest { search, group, offset, limit }) = wanted?;
     Ok(Json(find_search(&api, &search)?.lock().page(group, offset, page_size(limit))?))
 }
@@ -198,13 +154,11 @@ fn parse<T: serde::de::DeserializeOwned>(request: Value) -> Result<T, ApiError> 
         .map_err(|why| ApiError::new(StatusCode::UNPROCESSABLE_ENTITY, why))
 }
 
-/// Applies an action to the letters of an earlier `search`, or else to a selection that is read
-/// now.
+/// Applies an action to the letters of an earlier `search`, or else to a selection that is read now.
 async fn handle_action(
     api: ApiState,
     peer: Peer,
     body: JsonInput<Value>,
-    name: &'static str,
     mut action: LetterAction,
 ) -> ApiResult {
     let Json(mut request) = body?;
@@ -214,36 +168,37 @@ async fn handle_action(
         *force = parse(given)?;
     }
     // The log must show that a replay was forced.
-    let name =
-        if let LetterAction::Replay { force: true, .. } = action { "force-replay" } else { name };
+    let name = match action {
+        LetterAction::Replay { force: true, .. } => "force-replay",
+        LetterAction::Replay { force: false, .. } => "replay",
+        LetterAction::Purge => "purge",
+        LetterAction::Run { .. } => "run",
+    };
     if request.get("search").is_none() {
         let selection: Selection = parse(request)?;
-        let work = move |api: Arc<Api>, selection| async move {
-            apply_to_selection(&api, action, selection).await
-        };
-        return run_action(api, peer, name, selection, work).await;
+        let logged = json!(selection);
+        let work = apply_to_selection(api.0.clone(), action, selection);
+        return run_action(api, peer, name, logged, work).await;
     }
     let SearchActionRequest { search, group, letter } = parse(request.clone())?;
     let search = find_search(&api, &search)?;
     let (queue, letters) = {
-        let search = search.lock();
-        if search.kind != action.kind() {
-            return Err(
-                Error::invalid(format!("that search was for {}s", search.kind.noun())).into()
-            );
+        let LetterSearch { listing, filters, gone, .. } = &*search.lock();
+        if listing.kind != action.kind() {
+            let why = format!("that search was for {}s", listing.kind.noun());
+            return Err(Error::invalid(why).into());
         }
-        let mut letters = search.listing.letter_ids(group);
+        let mut letters = listing.letter_ids(group);
         letters.retain(|id| letter.as_ref().is_none_or(|wanted| wanted.contains(id)));
-        // `gone` has the letters that earlier actions have changed, or found missing.
-        letters.retain(|id| !search.gone.contains(id));
+        letters.retain(|id| !gone.contains(id));
         // These two fields are added only for the log.
-        request["queue"] = json!(search.queue);
-        request["filters"] = json!(search.filters);
-        (search.queue.clone(), letters)
+        request["queue"] = json!(listing.queue);
+        request["filters"] = json!(filters);
+        (listing.queue.clone(), letters)
     };
-    run_action(api, peer, name, request, move |api, _| async move {
+    run_action(api.clone(), peer, name, request, async move {
         let mut outcome = ActionOutcome::default();
-        let on_progress = progress_recorder(&api, action.kind(), &queue);
+        let on_progress = api.searches.progress_recorder(action.kind(), &queue);
         let result =
             api.client.apply_action(action, &queue, letters, &on_progress, &mut outcome).await;
         search.lock().gone.extend(outcome.done.iter().chain(&outcome.missing).cloned());
@@ -253,36 +208,23 @@ async fn handle_action(
 }
 
 async fn apply_to_selection(
-    api: &Api,
+    api: Arc<Api>,
     action: LetterAction,
     selection: Selection,
 ) -> Result<Value, Error> {
     let client = &api.client;
-    let on_progress = progress_recorder(api, action.kind(), &selection.queue);
-    // `purge_unread` deletes all dead letters without reading them, or gives `None` if they must be read.
+    let on_progress = api.searches.progress_recorder(action.kind(), &selection.queue);
     if let LetterAction::Purge = action
-        && let Some(deleted) = client.purge_unread(&selection, &on_progress).await?
+        && let Some(deleted) = client.try_purge_unread(&selection, &on_progress).await?
     {
         return Ok(json!({ "deleted": deleted }));
     }
-    let mut render = |_: &Letter| String::new();
-    let listing = client.list_letters(action.kind(), &selection, &mut render, &on_progress).await?;
-    let mut outcome = ActionOutcome::default();
-    client
-        .apply_action(
-            action,
-            &selection.queue,
-            listing.letter_ids(None),
-            &on_progress,
-            &mut outcome,
-        )
-        .await?;
-    Ok(action_response(action, &outcome))
+    let listing = client.list_without_text(action.kind(), &selection, &on_progress).await?;
+    Ok(action_response(action, &client.apply_to_listing(action, &listing, &on_progress).await?))
 }
 
 fn action_response(action: LetterAction, outcome: &ActionOutcome) -> Value {
     let mut response = json!({ action.participle(): outcome.done.len() });
-    // These letters were not replayed, as their jobs may have taken effect.
     if !outcome.needs_force.is_empty() {
         response["needs_force"] = json!(outcome.needs_force.len());
     }

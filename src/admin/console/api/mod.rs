@@ -18,11 +18,11 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use crate::broker::LetterKind;
-use crate::client::{Client, FleetStatus, JobSearchResult};
+use crate::client::{CancelRequest, Client, FleetStatus, JobSearchResult};
 use crate::error::Error;
 use crate::store::{PastChange, job_label};
 use crate::worker::Worker;
-use context::{Api, ApiState, Peer, QueueRequest, run_action};
+use context::{Api, ApiState, Peer, QueueRequest, run_action, run_to_end};
 pub(super) use error::ApiError;
 use error::{ApiResult, JsonInput, QueryInput};
 
@@ -31,9 +31,8 @@ const STATUS_CACHE_TTL: Duration = Duration::from_secs(1);
 /// A status waits this long for a server. The page must get it before `STALE_MS` in health.js has
 /// passed, or the page reports that its replica does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
-/// How often a status is *thorough*, which means that it looks for delay queues that other processes have added.
-/// That is done seldom, as the broker logs an error whenever it is asked for one that does not exist.
-const THOROUGH_PERIOD: Duration = Duration::from_secs(30);
+/// A status seldom looks for delay queues that other processes have added, as the broker logs each miss as an error.
+const FIND_DELAY_QUEUES_PERIOD: Duration = Duration::from_secs(30);
 const MAX_LOCKS: usize = 200;
 const MAX_HOLDERS_OR_WAITERS: usize = 20;
 const MAX_CHANGES: u32 = 100;
@@ -92,16 +91,6 @@ struct JobRequest {
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct CancelRequest {
-    job: String,
-    id: String,
-    #[serde(default)]
-    undo: bool,
-}
-
-/// Asks to free the first place on a key of an ordered queue, so that the jobs behind it get their turn.
-#[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 struct SkipRequest {
     queue: String,
     key: String,
@@ -112,15 +101,17 @@ struct SkipRequest {
 
 async fn status(State(api): ApiState) -> Json<Arc<FleetStatus>> {
     let mut cache = api.status_cache.lock().await;
-    if let Some((_, status)) =
-        cache.status.as_ref().filter(|(at, _)| at.elapsed() < STATUS_CACHE_TTL)
+    if let Some((read_at, status)) = &cache.status
+        && read_at.elapsed() < STATUS_CACHE_TTL
     {
         return Json(status.clone());
     }
-    let thorough = cache.thorough_at.is_none_or(|at| at.elapsed() > THOROUGH_PERIOD);
-    let status = api.client.status(thorough, STATUS_TIMEOUT, Some(api.worker.describe())).await;
-    if thorough {
-        cache.thorough_at = Some(Instant::now());
+    let find_delay_queues =
+        cache.delay_queues_sought_at.is_none_or(|at| at.elapsed() > FIND_DELAY_QUEUES_PERIOD);
+    let own_report = Some(api.worker.describe());
+    let status = api.client.status(find_delay_queues, STATUS_TIMEOUT, own_report).await;
+    if find_delay_queues {
+        cache.delay_queues_sought_at = Some(Instant::now());
     }
     let status = Arc::new(status);
     cache.status = Some((Instant::now(), status.clone()));
@@ -128,13 +119,11 @@ async fn status(State(api): ApiState) -> Json<Arc<FleetStatus>> {
 }
 
 async fn locks(State(api): ApiState, filter: QueryInput<LocksRequest>) -> ApiResult {
-    let (locks, max_shown) = match filter?.0 {
-        LocksRequest { prefix, all: true } => {
-            (api.client.lock_with_all_waiters(&prefix).await?, usize::MAX)
-        }
-        LocksRequest { prefix, .. } => (api.client.locks(&prefix).await?, MAX_HOLDERS_OR_WAITERS),
+    let Query(LocksRequest { prefix, all }) = filter?;
+    let (locks, max_shown) = match all {
+        true => (api.client.lock_with_all_waiters(&prefix).await?, usize::MAX),
+        false => (api.client.locks(&prefix).await?, MAX_HOLDERS_OR_WAITERS),
     };
-    // `awaited_by` counts all waiters, of which `waiters` may list only the first.
     let shown = locks.iter().take(MAX_LOCKS).map(|lock| {
         let [holders, waiters] =
             [&lock.holders, &lock.waiters].map(|all| &all[..all.len().min(max_shown)]);
@@ -149,14 +138,13 @@ async fn locks(State(api): ApiState, filter: QueryInput<LocksRequest>) -> ApiRes
 
 async fn job(State(api): ApiState, request: QueryInput<JobRequest>) -> ApiResult<JobSearchResult> {
     let Query(JobRequest { job, id, quick }) = request?;
-    // Reading dead letters replaces them with copies if they are near their delivery limit. The search has a task of
-    // its own, so that a caller who disconnects cannot stop it between making a copy and removing the original.
-    let task = tokio::spawn(async move {
-        let on_progress =
-            letters::progress_recorder(&api, LetterKind::Dead, &api.client.job_config(&job)?.queue);
+    // Reading may replace a letter with a copy, and must not stop before it has removed the original.
+    run_to_end(async move {
+        let queue = &api.client.job_config(&job)?.queue;
+        let on_progress = api.searches.progress_recorder(LetterKind::Dead, queue);
         api.client.find_job(&job, &id, if quick { None } else { Some(&on_progress) }).await
-    });
-    Ok(Json(task.await.map_err(Error::other)??))
+    })
+    .await
 }
 
 async fn history(State(api): ApiState, key: QueryInput<KeyRequest>) -> ApiResult<Vec<PastChange>> {
@@ -184,32 +172,29 @@ async fn set_paused(
     body: JsonInput<QueueRequest>,
     paused: bool,
 ) -> ApiResult {
+    let (Json(request), client) = (body?, api.client.clone());
     let action = if paused { "pause" } else { "resume" };
-    run_action(api, peer, action, body?.0, move |api, QueueRequest { queue }| async move {
-        Ok(json!(api.client.set_paused(&queue, paused).await?))
-    })
-    .await
+    let logged = json!(request);
+    let work = async move { Ok(json!(client.set_paused(&request.queue, paused).await?)) };
+    run_action(api, peer, action, logged, work).await
 }
 
 async fn cancel(api: ApiState, peer: Peer, body: JsonInput<CancelRequest>) -> ApiResult {
-    run_action(api, peer, "cancel", body?.0, |api, CancelRequest { job, id, undo }| async move {
-        let outcome = if undo {
-            api.client.undo_cancel(&job, &id).await
-        } else {
-            api.client.cancel(&job, &id).await
-        };
-        Ok(json!(outcome?))
-    })
-    .await
+    let (Json(request), client) = (body?, api.client.clone());
+    let logged = json!(request);
+    let work = async move { Ok(json!(client.cancel_or_undo(&request).await?)) };
+    run_action(api, peer, "cancel", logged, work).await
 }
 
 async fn skip(api: ApiState, peer: Peer, body: JsonInput<SkipRequest>) -> ApiResult {
-    run_action(api, peer, "skip", body?.0, |api, SkipRequest { queue, key, job, id }| async move {
+    let (Json(request), client) = (body?, api.client.clone());
+    run_action(api, peer, "skip", json!(request), async move {
+        let SkipRequest { queue, key, job, id } = request;
         if job.is_none() && id.is_some() {
             return Err(Error::invalid("give `job` with `id`"));
         }
         let label = job.map(|job| job_label(&job, &id.unwrap_or_default()));
-        Ok(json!(api.client.skip(&queue, &key, label.as_deref()).await?))
+        Ok(json!(client.skip(&queue, &key, label.as_deref()).await?))
     })
     .await
 }
