@@ -54,7 +54,7 @@ impl Backoff {
 }
 
 /// What `retry` tells each try of the tries before it.
-pub(crate) struct Try<'a, E> {
+pub(crate) struct EarlierTries<'a, E> {
     pub last_error: Option<&'a E>,
     /// A failure of this try should be logged. That holds for the first try, the third, and every twentieth after
     /// the first.
@@ -67,12 +67,12 @@ pub(crate) async fn retry<T, E, F: Future<Output = Result<T, E>>>(
     mut backoff: Backoff,
     draining: &CancellationToken,
     is_wanted: impl Fn() -> bool,
-    mut call: impl FnMut(Try<E>) -> F,
+    mut call: impl FnMut(EarlierTries<E>) -> F,
 ) -> Result<T, E> {
     let mut last_error = None;
     loop {
         let is_worth_a_warning = backoff.is_worth_a_warning();
-        let trying = call(Try { last_error: last_error.as_ref(), is_worth_a_warning });
+        let trying = call(EarlierTries { last_error: last_error.as_ref(), is_worth_a_warning });
         let error = match trying.await {
             Ok(answer) => return Ok(answer),
             Err(error) if !is_wanted() => return Err(error),
@@ -107,7 +107,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_call_is_told_its_last_error_and_is_repeated_until_it_succeeds() {
-        let call = |this: Try<u32>| {
+        let call = |this: EarlierTries<u32>| {
             let failures = this.last_error.copied().unwrap_or(0);
             async move { if failures < 3 { Err(failures + 1) } else { Ok(failures) } }
         };
@@ -120,7 +120,7 @@ mod tests {
     async fn a_drain_ends_the_pause_and_no_further_call_is_made() {
         let (draining, hour) = (CancellationToken::new(), Duration::from_secs(3600));
         let (began, mut calls) = (tokio::time::Instant::now(), 0);
-        let call = |_: Try<()>| {
+        let call = |_: EarlierTries<()>| {
             calls += 1;
             async { Err::<(), ()>(()) }
         };

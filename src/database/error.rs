@@ -68,3 +68,14 @@ impl From<tokio_postgres::Error> for DatabaseError {
         }
     }
 }
+
+/// Prepares a call's answer for a retry loop that is to wait only for locked rows. Any other answer ends the loop, and
+/// is its inner result.
+pub(crate) fn retry_only_if_busy<T>(
+    answer: Result<T, DatabaseError>,
+) -> Result<Result<T, DatabaseError>, DatabaseError> {
+    match answer {
+        Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
+        answer => Ok(answer),
+    }
+}

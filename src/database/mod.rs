@@ -17,6 +17,6 @@ mod pool;
 mod schema;
 
 pub(crate) use claim::{Claim, CommittedTransaction, JobRows, Receipt, RevokeAnswer};
-pub(crate) use error::DatabaseError;
+pub(crate) use error::{DatabaseError, retry_only_if_busy};
 pub(crate) use operations::{Database, ServerInfo};
 pub(crate) use schema::{SCHEMA, SCHEMA_VERSION};

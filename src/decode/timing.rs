@@ -1,6 +1,6 @@
 //! Works out from `run_at` and `expires` when a job may start, and when it no longer may.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use crate::config::{Expiry, JobConfig, parse_expiry, parse_time};
 use crate::job::{DeathCause, DeathReason, Fields, MAX_DELAY, Message, Template};
@@ -71,11 +71,8 @@ fn render_and_parse<T>(
 /// tells neither is due now.
 fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
     let now = SystemTime::now();
-    let stamp = message.properties.timestamp.map(Duration::from_secs);
-    // leasehold sets `due` on the jobs that it enqueues itself, and that includes their delay.
-    let sent = message.own_headers.due.or(stamp.and_then(|since| UNIX_EPOCH.checked_add(since)));
     // The message has arrived, so it was sent by now, whatever its producer's clock or unit says.
-    run_at.max(sent.map(|sent| sent.min(now))).unwrap_or(now)
+    run_at.max(message.ready_at().map(|sent| sent.min(now))).unwrap_or(now)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! A message as its producer sent it, and leasehold's own headers on a copy of it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -85,6 +85,18 @@ pub(crate) struct OwnHeaders {
 }
 
 impl Message {
+    /// When the message became ready in its queue, if it tells. leasehold sets `due` on what it sends itself, and that
+    /// includes any delay. A producer may set a timestamp.
+    pub fn ready_at(&self) -> Option<SystemTime> {
+        let sent = || UNIX_EPOCH.checked_add(Duration::from_secs(self.properties.timestamp?));
+        self.own_headers.due.or_else(sent)
+    }
+
+    /// How long the message has been ready in its queue, or zero if it does not tell.
+    pub fn time_in_queue(&self, now: SystemTime) -> Duration {
+        self.ready_at().and_then(|ready| now.duration_since(ready).ok()).unwrap_or_default()
+    }
+
     pub fn text_header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.as_str()
     }

@@ -53,7 +53,7 @@ pub(crate) use locks::event::{CommitAnswer, Follower, Grant, LockEvent};
 pub(crate) use locks::listing::{ListedLock, ListedRequest, LockKind};
 pub(crate) use locks::request::{CopyRecord, Limit, LockRequest, Records};
 pub(crate) use locks::single::SingleLock;
-pub(crate) use order::places::{FirstPlace, OrderSummary, PlaceSet, Places, Retirement};
+pub(crate) use order::places::{FirstPlace, OrderSummary, PlaceRemoval, PlaceSet, Places};
 pub(crate) use order::sequencing::{
     LeaseReply, MessageMove, PlaceStatus, SequencerClient, SequencerRole, Step, StepMessage,
     StepReply, TurnNotice, TurnNotices, UnsentPlace,

@@ -232,7 +232,7 @@ impl Job {
     /// Counts, logs and traces how the job has ended. Dropping the returned delivery hands it back.
     pub fn finish(self: Box<Self>, label: OutcomeLabel) -> (Delivery, Option<Receipt>) {
         if let Some(log) = &self.log {
-            log.write(self.name(), self.shown_id(), label);
+            log.write(self.name(), self.shown_id(), self.arrived, label);
         }
         match &self.job_type {
             Some(job_type) => job_type.metrics.outcomes.count(label),

@@ -4,7 +4,7 @@ use tracing::warn;
 
 use super::job::Job;
 use super::outcome::Outcome;
-use crate::backoff::{Backoff, Try, retry};
+use crate::backoff::{Backoff, EarlierTries, retry};
 use crate::store::StoreError;
 
 /// A job has stopped waiting for a server. Its delivery must not be acked, and goes back to the broker.
@@ -18,7 +18,7 @@ where
     F: Future<Output = Result<T, StoreError>>,
 {
     let call = &call;
-    let try_once = |Try { is_worth_a_warning, .. }: Try<StoreError>| async move {
+    let try_once = |EarlierTries { is_worth_a_warning, .. }: EarlierTries<StoreError>| async move {
         Box::pin(call()).await.inspect_err(|error| {
             // While the job waits, it does not count towards its queue's window.
             job.set_aside();

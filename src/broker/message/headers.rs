@@ -29,6 +29,9 @@ pub(crate) mod header {
     pub const TRACEPARENT: &str = "leasehold-traceparent";
     pub const ROUTING_KEY: &str = "leasehold-routing-key";
     pub const USER_ID: &str = "leasehold-user-id";
+    /// `lapin` reads a NUL in a text property, but cannot write one. So a copy has such properties in this table too,
+    /// or its job's id and keys could differ from those of the first message.
+    pub const WITH_NUL: &str = "leasehold-with-nul";
     pub const REASON: &str = "leasehold-reason";
     pub const ERROR: &str = "leasehold-error";
     pub const DIED_AT: &str = "leasehold-died-at";

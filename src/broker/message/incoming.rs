@@ -18,7 +18,10 @@ pub(crate) fn read_message(
     routing_key: &ShortString,
 ) -> Message {
     let headers = Headers(properties);
-    let text = |value: &Option<ShortString>| value.as_ref().map(|value| value.as_str().to_owned());
+    let with_nul = headers.get(header::WITH_NUL).unwrap_or_default();
+    let text = |name: &str, value: &Option<ShortString>| {
+        Some(with_nul[name].as_str().unwrap_or(value.as_ref()?.as_str()).to_owned())
+    };
     // A dead letter that another tool has moved back to its queue starts afresh, as a replayed one does.
     // Only a dead letter has the header `REASON`.
     let was_dead = headers.get(header::REASON).is_some();
@@ -34,14 +37,15 @@ pub(crate) fn read_message(
             .text(header::ROUTING_KEY)
             .unwrap_or_else(|| routing_key.as_str().to_owned()),
         properties: Properties {
-            message_id: text(properties.message_id()).filter(|id| !id.is_empty()),
-            correlation_id: text(properties.correlation_id()),
-            reply_to: text(properties.reply_to()),
-            kind: text(properties.kind()),
-            content_type: text(properties.content_type()),
-            content_encoding: text(properties.content_encoding()),
-            app_id: text(properties.app_id()),
-            user_id: text(properties.user_id()).or_else(|| headers.text(header::USER_ID)),
+            message_id: text("message_id", properties.message_id()).filter(|id| !id.is_empty()),
+            correlation_id: text("correlation_id", properties.correlation_id()),
+            reply_to: text("reply_to", properties.reply_to()),
+            kind: text("type", properties.kind()),
+            content_type: text("content_type", properties.content_type()),
+            content_encoding: text("content_encoding", properties.content_encoding()),
+            app_id: text("app_id", properties.app_id()),
+            user_id: text("user_id", properties.user_id())
+                .or_else(|| headers.text(header::USER_ID)),
             priority: *properties.priority(),
             timestamp: *properties.timestamp(),
         },

@@ -125,7 +125,7 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
 
 /// A header value of at most 255 bytes.
 fn truncated(text: &str) -> AMQPValue {
-    long_string(short_string(text).as_str())
+    long_string(&text[..text.floor_char_boundary(255)])
 }
 
 fn json_properties() -> BasicProperties {
@@ -204,34 +204,48 @@ impl<'a> OutgoingMessage<'a> {
     ) -> Self {
         let message = &*incoming.message;
         let given = &message.properties;
-        let user_id = given.user_id.as_deref().map(|user| (header::USER_ID, truncated(user)));
-        let lineage = (header::LINEAGE, long_string(&incoming.lineage().to_string()));
-        let ours = encode_own_headers(own_headers, &message.routing_key).into_iter().chain(user_id);
-        for (name, value) in ours.chain([lineage]) {
-            headers.insert(short_string(name), value);
-        }
-
         type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
         // A message that came with no id may have been assigned one, which its copies keep.
         let message_id = given.message_id.as_deref().or(incoming.assigned_id.as_deref());
         // Only a consumer of this pseudo-queue may name it.
         let reply_to = given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to");
-        let texts: [(Option<&str>, Setter); 7] = [
-            (message_id, BasicProperties::with_message_id),
-            (given.correlation_id.as_deref(), BasicProperties::with_correlation_id),
-            (reply_to, BasicProperties::with_reply_to),
-            (given.kind.as_deref(), BasicProperties::with_type),
-            (given.content_type.as_deref(), BasicProperties::with_content_type),
-            (given.content_encoding.as_deref(), BasicProperties::with_content_encoding),
-            (given.app_id.as_deref(), BasicProperties::with_app_id),
+        let texts: [(&str, Option<&str>, Setter); 7] = [
+            ("message_id", message_id, BasicProperties::with_message_id),
+            (
+                "correlation_id",
+                given.correlation_id.as_deref(),
+                BasicProperties::with_correlation_id,
+            ),
+            ("reply_to", reply_to, BasicProperties::with_reply_to),
+            ("type", given.kind.as_deref(), BasicProperties::with_type),
+            ("content_type", given.content_type.as_deref(), BasicProperties::with_content_type),
+            (
+                "content_encoding",
+                given.content_encoding.as_deref(),
+                BasicProperties::with_content_encoding,
+            ),
+            ("app_id", given.app_id.as_deref(), BasicProperties::with_app_id),
         ];
-        let mut properties =
-            BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(headers);
-        for (text, set) in texts {
-            if let Some(text) = text {
-                properties = set(properties, short_string(text));
+        let mut properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        let mut with_nul = Vec::new();
+        for (name, text, set) in texts {
+            let Some(text) = text else { continue };
+            properties = set(properties, short_string(text));
+            if text.contains('\0') {
+                with_nul.push((name, long_string(text)));
             }
         }
+
+        let mut ours = encode_own_headers(own_headers, &message.routing_key);
+        ours.push((header::LINEAGE, long_string(&incoming.lineage().to_string())));
+        ours.extend(given.user_id.as_deref().map(|user| (header::USER_ID, truncated(user))));
+        if !with_nul.is_empty() {
+            ours.push((header::WITH_NUL, AMQPValue::FieldTable(values::table(with_nul))));
+        }
+        for (name, value) in ours {
+            headers.insert(short_string(name), value);
+        }
+        properties = properties.with_headers(headers);
         if let Some(priority) = given.priority {
             properties = properties.with_priority(priority);
         }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use crate::backoff::{Backoff, retry};
 use crate::cli::output;
 use crate::config::{Config, JobConfig};
-use crate::database::{Claim, Database, DatabaseError};
+use crate::database::{Claim, Database, DatabaseError, retry_only_if_busy};
 use crate::error::Error;
 use crate::job::JobDocument;
 use crate::store::record_name;
@@ -83,10 +83,7 @@ impl<'a> IssuedClaim<'a> {
         let (began, never_drains) = (Instant::now(), CancellationToken::new());
         let is_wanted = || began.elapsed() < BUSY_TIMEOUT;
         let calling = retry(Backoff::new(PAUSE, PAUSE), &never_drains, is_wanted, |_| async {
-            match call().await {
-                Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
-                answer => Ok(answer),
-            }
+            retry_only_if_busy(call().await)
         });
         calling.await.flatten().map_err(|error| Error::of_database(self.name, &error))
     }

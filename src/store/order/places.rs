@@ -91,7 +91,7 @@ pub(crate) enum PlaceSet {
 /// How far the removal of a queue's places has come, once the queue is no longer ordered.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Retirement {
+pub(crate) enum PlaceRemoval {
     /// A replica still orders the queue.
     Ordered,
     /// Some places are left, so another call is needed.
@@ -212,7 +212,7 @@ impl Places {
 
     /// Removes some places of a queue that is no longer ordered. `is_empty` says that the broker has no
     /// message with a place left.
-    pub async fn retire(&self, is_empty: bool) -> Result<Retirement, StoreError> {
+    pub async fn retire(&self, is_empty: bool) -> Result<PlaceRemoval, StoreError> {
         self.call(Verb::Retire { is_empty }).await
     }
 

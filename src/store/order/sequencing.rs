@@ -63,7 +63,7 @@ pub(crate) struct Step {
     pub messages: Vec<StepMessage>,
     /// The value of [`StepReply::unread`] for which the sequencer has read all waiting messages.
     pub has_read: Option<u64>,
-    /// The reply is to include a [`Survey`].
+    /// The reply is to include a [`TurnSurvey`].
     pub wants_survey: bool,
     /// Forwarding is held up at present, as by a full queue or an alarm in the broker. Redis only reports this to the
     /// operator, and gives out turns as before.
@@ -102,12 +102,12 @@ pub(crate) struct StepReply {
     pub unread: Option<u64>,
     /// Another step may give more places their turn.
     pub has_more: bool,
-    pub survey: Option<Survey>,
+    pub survey: Option<TurnSurvey>,
 }
 
 /// An overview of the queue, from which the sequencer learns of the turns whose notices it has missed.
 #[derive(Deserialize)]
-pub(crate) struct Survey {
+pub(crate) struct TurnSurvey {
     pub summary: OrderSummary,
     /// For each source, this has some of the places that have their turn and whose messages are not
     /// sent on yet. The sources are in the order of `SequencerSource`'s variants.

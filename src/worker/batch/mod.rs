@@ -1,8 +1,8 @@
 //! Batches: one call of a handler for several jobs. A single job is a batch of one, so every call
 //! passes through here. Admission decides which jobs share a call.
 //!
-//! `reply` splits the one reply into a reply for each job. One of the jobs carries all that the batch
-//! sends. Where no record keeps those messages, a crash before they are sent must have all the jobs run again,
+//! `reply` splits the one reply into a reply for each job. One of the jobs sends all of the batch's
+//! messages. Where no record keeps those messages, a crash before they are sent must have all the jobs run again,
 //! so `ack_order` has that job acked first.
 
 pub(super) mod ack_order;

@@ -31,7 +31,7 @@ pub(crate) struct CalledJob<'a> {
 
 /// Returns a reply for each job. An error is the reply that the whole call counts as instead.
 ///
-/// One job that is done, the *carrier*, gets the state and all that is to be sent. The best carrier is
+/// One job that is done, the *sender*, gets the state and all that is to be sent. The best sender is
 /// one that can send that again after a crash. The next best has a place, which holds later jobs back
 /// until all is sent.
 pub(in crate::worker) fn split_reply(
@@ -59,9 +59,9 @@ pub(in crate::worker) fn split_reply(
     };
 
     let succeeded = (0..members.len()).filter(|&index| failures[index].is_none());
-    let carrier = (succeeded.clone())
+    let sender = (succeeded.clone())
         .min_by_key(|&index| (!members[index].can_send_again, !members[index].has_place));
-    if carrier.is_some() {
+    if sender.is_some() {
         check_state(&done, succeeded.map(|index| members[index].keys), settings)
             .map_err(refusal)?;
     }
@@ -71,8 +71,7 @@ pub(in crate::worker) fn split_reply(
             replies.push(failure);
             continue;
         }
-        let mut share =
-            if Some(index) == carrier { std::mem::take(&mut done) } else { Done::new() };
+        let mut share = if Some(index) == sender { std::mem::take(&mut done) } else { Done::new() };
         share.result = result.filter(|result| result.get() != "null");
         check_done(&share, settings, config)?;
         replies.push(Reply::Done(share));

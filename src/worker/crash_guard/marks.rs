@@ -69,13 +69,13 @@ impl CrashHistory {
 }
 
 /// The mark of a run that is going on. It stays behind unless it is cleared.
-pub(in crate::worker) struct Mark<'a> {
+pub(in crate::worker) struct CrashMark<'a> {
     guard: &'a CrashGuard,
     fingerprint: &'a str,
     _locked_file: Option<File>,
 }
 
-impl Mark<'_> {
+impl CrashMark<'_> {
     /// Clears all marks of the message, as the daemon has survived it.
     pub async fn clear(self) {
         self.guard.clear(self.fingerprint).await;
@@ -131,7 +131,7 @@ impl CrashGuard {
         });
     }
 
-    pub async fn mark_run<'a>(&'a self, history: &'a CrashHistory) -> Mark<'a> {
+    pub async fn mark_run<'a>(&'a self, history: &'a CrashHistory) -> CrashMark<'a> {
         if history.must_run_alone() {
             warn!(
                 crashes = history.crashes,
@@ -142,12 +142,12 @@ impl CrashGuard {
     }
 
     /// Marks the decoding of a body. The caller sees to it that no other body is decoded meanwhile.
-    pub async fn mark_decoding<'a>(&'a self, history: &'a CrashHistory) -> Mark<'a> {
+    pub async fn mark_decoding<'a>(&'a self, history: &'a CrashHistory) -> CrashMark<'a> {
         let is_alone = true;
         self.set_mark(&history.fingerprint, is_alone).await
     }
 
-    async fn set_mark<'a>(&'a self, fingerprint: &'a str, is_alone: bool) -> Mark<'a> {
+    async fn set_mark<'a>(&'a self, fingerprint: &'a str, is_alone: bool) -> CrashMark<'a> {
         let mut locked_file = None;
         match self {
             Self::Redis(store) => drop(store.mark(fingerprint, is_alone).await),
@@ -159,7 +159,7 @@ impl CrashGuard {
                 ),
             },
         }
-        Mark { guard: self, fingerprint, _locked_file: locked_file }
+        CrashMark { guard: self, fingerprint, _locked_file: locked_file }
     }
 
     async fn clear(&self, fingerprint: &str) {

@@ -18,7 +18,7 @@ use super::job::Job;
 use super::outcome::Outcome;
 use super::shared::Shared;
 use crate::job::digest;
-use marks::{CrashHistory, CrashVerdict, Mark, VERDICT_WAIT};
+use marks::{CrashHistory, CrashMark, CrashVerdict, VERDICT_WAIT};
 
 /// Reads the crash history of a redelivered job. Returns its outcome if it has caused too many crashes.
 pub(super) async fn check(job: &mut Job) -> Result<(), Outcome> {
@@ -69,6 +69,6 @@ pub(super) async fn run_marked<T>(
     let marks =
         join_all(histories.iter().map(|history| shared.crash_guard.mark_run(history))).await;
     let result = run.await;
-    join_all(marks.into_iter().map(Mark::clear)).await;
+    join_all(marks.into_iter().map(CrashMark::clear)).await;
     result
 }

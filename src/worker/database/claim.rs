@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -13,7 +14,7 @@ use super::outcome::ClaimResult;
 use super::session::DatabaseSession;
 use crate::broker::Delivery;
 use crate::config::Config;
-use crate::database::{Claim, DatabaseError, Receipt, RevokeAnswer};
+use crate::database::{Claim, Receipt, RevokeAnswer, retry_only_if_busy};
 use crate::handler::{HandlerResult, StopSignal};
 use crate::job::JobDocument;
 
@@ -88,13 +89,8 @@ async fn issue(
         return Err(ClaimResult::NotIssued);
     }
     let began = Instant::now();
-    // Only locked rows are waited for. Any other error is returned at once, as the inner result.
-    let issue_unless_busy = |alone| async move {
-        match session.database.issue_claim(claim, alone).await {
-            Err(DatabaseError::Busy) => Err(DatabaseError::Busy),
-            answer => Ok(answer),
-        }
-    };
+    let issue_unless_busy =
+        |alone| session.database.issue_claim(claim, alone).map(retry_only_if_busy);
     let issued =
         session.retry(draining, || began.elapsed() < BUSY_TIMEOUT, issue_unless_busy).await;
     session.metrics.claim_wait.observe(began.elapsed().as_secs_f64());

@@ -82,7 +82,7 @@ pub(in crate::worker) fn outcome_of_claim(
     let done = |commit, reply, was_done_before| match success_of(commit, reply, settings, config) {
         Ok(success) => Outcome::Done(Success { was_done_before, ..success }),
         // The job is retried after its usual delay, as another replica may have the config that the outputs need.
-        Err(error) => attempts.fail(error, None),
+        Err(error) => attempts.fail(error),
     };
     match claim {
         // The job's `remember` is over. A commit in Redis would write a record, and so start it afresh.

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, warn};
 
-use crate::backoff::{Backoff, Try, retry};
+use crate::backoff::{Backoff, EarlierTries, retry};
 use crate::config::DatabaseConfig;
 use crate::database::{Database, DatabaseError, JobRows, SCHEMA_VERSION};
 use crate::telemetry::DatabaseMetrics;
@@ -199,7 +199,7 @@ impl DatabaseSession {
         is_wanted: impl Fn() -> bool,
         call: impl Fn(bool) -> F,
     ) -> Result<T, DatabaseError> {
-        let try_once = |this_try: Try<DatabaseError>| {
+        let try_once = |this_try: EarlierTries<DatabaseError>| {
             let goes_alone = matches!(this_try.last_error, Some(DatabaseError::Busy));
             call(goes_alone).inspect_err(move |error| {
                 if matches!(error, DatabaseError::Busy) && !goes_alone {

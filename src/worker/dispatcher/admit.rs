@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 use futures_util::FutureExt;
 
 use super::state::Dispatcher;
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::{JobId, Mode, Needs};
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::decode;
@@ -27,7 +27,7 @@ impl Dispatcher {
         mut delivery: Delivery,
         bytes: usize,
         decoded: Option<Box<DecodedMessage>>,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         if let Some(id) = self.disconnected_job_of(queue, &delivery) {
             return self.reconnect_job(id, delivery);
         }
@@ -92,7 +92,7 @@ impl Dispatcher {
 
     /// Makes a redelivery the delivery of a job that has gone on without its connection. So a job that
     /// is longer than its connections, or than the broker's ack timeout, still ends and is acked.
-    fn reconnect_job(&mut self, id: JobId, redelivery: Delivery) -> Result<(), Missing> {
+    fn reconnect_job(&mut self, id: JobId, redelivery: Delivery) -> Result<(), MissingEntry> {
         self.disconnected.remove(&id);
         self.admission.redelivered(id);
         let job = self.jobs.get_mut(id)?;
@@ -106,7 +106,11 @@ impl Dispatcher {
 
     /// Admits a job, unless Redis must first be asked about it. That happens in a task of its own, for a
     /// redelivery's receipts or crashes, for a debounced job, and for a fan-in's `then` job.
-    pub(super) fn look_up_or_admit(&mut self, id: JobId, job: Box<Job>) -> Result<(), Missing> {
+    pub(super) fn look_up_or_admit(
+        &mut self,
+        id: JobId,
+        job: Box<Job>,
+    ) -> Result<(), MissingEntry> {
         if job.outcome.is_some() || self.is_cancelled(&job) || !prepare::needs_look_up(&job) {
             return self.admit(id, job);
         }
@@ -118,7 +122,7 @@ impl Dispatcher {
     }
 
     /// Puts a job into the table. One that has an outcome already is withdrawn at once, and so settled.
-    pub(super) fn admit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), Missing> {
+    pub(super) fn admit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), MissingEntry> {
         let outcome = job.outcome.take().or(self.is_cancelled(&job).then_some(Outcome::Cancelled));
         self.jobs.insert(id, job);
         match outcome {
@@ -127,13 +131,13 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn tell_admission_of_needs(&mut self, id: JobId) -> Result<(), Missing> {
+    pub(super) fn tell_admission_of_needs(&mut self, id: JobId) -> Result<(), MissingEntry> {
         self.admission.admit(id, needs_of(self.jobs.get(id)?, &*self.type_of(id)?));
         Ok(())
     }
 
     /// Ends a job that has not started with this outcome. A job that has started goes on.
-    pub(super) fn withdraw(&mut self, id: JobId, outcome: Outcome) -> Result<(), Missing> {
+    pub(super) fn withdraw(&mut self, id: JobId, outcome: Outcome) -> Result<(), MissingEntry> {
         if self.admission.withdraw(id) {
             self.jobs.get_mut(id)?.outcome = Some(outcome);
         }
@@ -141,7 +145,7 @@ impl Dispatcher {
     }
 
     /// Gives a job that has not started back to the broker.
-    pub(super) fn hand_back(&mut self, id: JobId) -> Result<(), Missing> {
+    pub(super) fn hand_back(&mut self, id: JobId) -> Result<(), MissingEntry> {
         let job = self.remove_job(id)?;
         let queue = job.queue;
         let (delivery, _receipt) = job.finish(OutcomeLabel::Requeued);

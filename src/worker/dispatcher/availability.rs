@@ -14,7 +14,7 @@ use crate::store::Store;
 use crate::worker::event::ReplicaEvent;
 
 impl Dispatcher {
-    pub(super) fn check_job_types(&mut self) {
+    pub(super) fn update_startable_job_types(&mut self) {
         let (mut awaits_witness, mut is_data_lost) = (false, false);
         // `durability` is what is known of Redis's data. In each epoch, Redis must be compared with the
         // witness before jobs use it.
@@ -39,7 +39,7 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn check_redis(&mut self) {
+    pub(super) fn update_redis_status(&mut self) {
         let Some(store) = &self.shared.store else { return };
         self.redis_status = match self.redis_status {
             _ if !store.is_up() => RedisStatus::Down,
@@ -75,7 +75,7 @@ impl Dispatcher {
     pub(super) fn end_outage(&mut self, has_receipts: bool) {
         if self.redis_status == RedisStatus::Returning {
             self.redis_status = if has_receipts { RedisStatus::Up } else { RedisStatus::Down };
-            self.check_redis();
+            self.update_redis_status();
         }
     }
 }

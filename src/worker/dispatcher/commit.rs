@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use super::run::note_lost_lease;
 use super::state::Dispatcher;
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::{CommitResult, GroupId, JobId};
 use crate::job::Place;
-use crate::store::{ChangeAuthor, Commit, CommitAnswer, DoneJob, HistoryWrite, PlaceChange};
+use crate::store::{
+    ChangeAuthor, Commit, CommitAnswer, DoneJob, HistoryWrite, LockClient, PlaceChange,
+};
 use crate::worker::job::Job;
 use crate::worker::outcome::{Outcome, Success};
 use crate::worker::receipts::follow_up_receipts;
@@ -23,7 +25,7 @@ impl Dispatcher {
         group_id: GroupId,
         jobs: Vec<JobId>,
         running: Option<JobId>,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let mut places = Vec::new();
         for &id in &jobs {
             let job = self.jobs.get(id)?;
@@ -57,7 +59,7 @@ impl Dispatcher {
         &mut self,
         group_id: GroupId,
         answer: &CommitAnswer,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let group = self.groups.get_mut(group_id)?;
         let (jobs, job_type) = (std::mem::take(&mut group.committing), group.job_type.clone());
         // A job with a database is done whatever Redis says: it has committed there, and only this
@@ -68,7 +70,6 @@ impl Dispatcher {
         let is_data_lost = self.durability.as_ref().is_some_and(|latest| latest.borrow().is_lost());
         let mut falls_back_to_lease = None;
         for id in jobs {
-            // From here on, the job is settled only once Redis's replicas have what Redis has just said.
             let job = self.note_redis_answer(id)?;
             // If Redis refuses several jobs, each runs again alone. So only a lone job is settled with
             // an outcome that is set here.
@@ -81,10 +82,7 @@ impl Dispatcher {
                 // A redelivery has replaced the delivery of one of the jobs.
                 CommitAnswer::Taken => job.outcome = Some(Outcome::Requeued),
                 CommitAnswer::Cancelled => job.outcome = Some(Outcome::Cancelled),
-                CommitAnswer::Refused(error) => {
-                    let retry_after = None;
-                    job.outcome = Some(job.attempts().fail(error, retry_after))
-                }
+                CommitAnswer::Refused(error) => job.outcome = Some(job.attempts().fail(error)),
                 CommitAnswer::Conflict => {
                     job_type.metrics.conflicts.inc();
                     job.conflicts += 1;
@@ -107,14 +105,14 @@ impl Dispatcher {
         falls_back_to_lease.map_or(Ok(()), |job| self.tell_admission_of_needs(job))
     }
 
-    /// Ends a group. Its locks are released, or if it `is_abandoned`, they are left until their lease ends.
-    pub(super) fn end_request(&mut self, id: GroupId, is_abandoned: bool) -> Result<(), Missing> {
+    /// Ends a group, and has `end_locks` release its locks or leave them until their lease ends.
+    pub(super) fn end_request(
+        &mut self,
+        id: GroupId,
+        end_locks: fn(&mut LockClient, GroupId),
+    ) -> Result<(), MissingEntry> {
         let group = self.groups.remove(id)?;
-        if is_abandoned {
-            self.locks()?.abandon(id);
-        } else {
-            self.locks()?.release(id);
-        }
+        end_locks(self.locks()?, id);
         if let Some(granted_at) = group.granted_at {
             group.job_type.metrics.lock_hold.observe((self.now - granted_at).as_secs_f64());
         }

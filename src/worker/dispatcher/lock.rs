@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::state::{Dispatcher, Group};
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::{GroupId, JobId};
-use crate::store::{Follower, Grant, LockClient, LockRequest, Outputs};
+use crate::job::{DeathCause, DeathReason};
+use crate::store::{Follower, Grant, LockClient, LockRequest, Outputs, StoreError};
 use crate::worker::job::Job;
-use crate::worker::outcome::Outcome;
 use crate::worker::receipts::effects::duplicate_outcome;
 
 impl Dispatcher {
@@ -19,7 +19,7 @@ impl Dispatcher {
         id: GroupId,
         first: JobId,
         keeps: Vec<usize>,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let request = self.jobs.get(first)?.request.clone();
         let group = Group {
             first,
@@ -36,7 +36,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(super) fn on_granted(&mut self, id: GroupId, grant: Grant) -> Result<(), Missing> {
+    pub(super) fn on_granted(&mut self, id: GroupId, grant: Grant) -> Result<(), MissingEntry> {
         let group = self.groups.get_mut(id)?;
         group.granted_at = Some(self.now);
         let first = group.first;
@@ -46,7 +46,11 @@ impl Dispatcher {
     }
 
     /// Asks Redis to add the locks of further jobs to a group's request.
-    pub(super) fn extend_request(&mut self, id: GroupId, jobs: Vec<JobId>) -> Result<(), Missing> {
+    pub(super) fn extend_request(
+        &mut self,
+        id: GroupId,
+        jobs: Vec<JobId>,
+    ) -> Result<(), MissingEntry> {
         let mut requests = Vec::with_capacity(jobs.len());
         for &job in &jobs {
             let job = self.jobs.get(job)?;
@@ -68,7 +72,7 @@ impl Dispatcher {
         &mut self,
         id: GroupId,
         answers: Vec<Follower>,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let requested_followers = std::mem::take(&mut self.groups.get_mut(id)?.requested_followers);
         let are_duplicates: Vec<_> =
             answers.iter().map(|answer| matches!(answer, Follower::Duplicate(_))).collect();
@@ -87,33 +91,51 @@ impl Dispatcher {
     }
 
     /// Ends a group's first job, which Redis has found done before with these `outputs`.
-    pub(super) fn on_duplicate(&mut self, id: GroupId, outputs: Outputs) -> Result<(), Missing> {
+    pub(super) fn on_duplicate(
+        &mut self,
+        id: GroupId,
+        outputs: Outputs,
+    ) -> Result<(), MissingEntry> {
         let first = self.groups.get(id)?.first;
         let outcome = duplicate_outcome(self.note_redis_answer(first)?, outputs);
         self.withdraw(first, outcome)
     }
 
-    /// Ends the job whose request Redis has refused, with the outcome that `outcome_of` gives it.
+    /// Makes a dead letter of a group's first job, whose keys have `size` bytes of state, which is too much.
+    pub(super) fn on_oversized(&mut self, id: GroupId, size: usize) -> Result<(), MissingEntry> {
+        let first = self.groups.get(id)?.first;
+        let job = self.jobs.get(first)?;
+        let bound = job.config.bounds.max_job_state();
+        let error = format!(
+            "the job's keys have {size} bytes of state, and the most for one job is {bound}"
+        );
+        self.withdraw(
+            first,
+            job.attempts().dead_without_run(DeathCause::new(DeathReason::TooLarge, error)),
+        )
+    }
+
+    /// Fails an attempt of a group's first job, whose request Redis has refused.
     pub(super) fn on_refused(
         &mut self,
         id: GroupId,
-        outcome_of: impl FnOnce(&Job) -> Outcome,
-    ) -> Result<(), Missing> {
+        error: &StoreError,
+    ) -> Result<(), MissingEntry> {
         let first = self.groups.get(id)?.first;
-        self.withdraw(first, outcome_of(self.jobs.get(first)?))
+        self.withdraw(first, self.jobs.get(first)?.attempts().fail(error))
     }
 
     /// The request has lapsed or Redis is down, so the group's jobs go back to their lines.
     pub(super) fn on_request_dropped(&mut self, id: GroupId) {
         // Admission first learns whether Redis is up and which job types can start, so that it does not ask in
         // vain.
-        self.check_redis();
-        self.check_job_types();
+        self.update_redis_status();
+        self.update_startable_job_types();
         self.admission.request_ended(id);
     }
 
     /// Returns the job, which from now on is settled only once Redis's replicas have what Redis has just said.
-    pub(super) fn note_redis_answer(&mut self, id: JobId) -> Result<&mut Job, Missing> {
+    pub(super) fn note_redis_answer(&mut self, id: JobId) -> Result<&mut Job, MissingEntry> {
         let job = self.jobs.get_mut(id)?;
         job.redis_position = self.locks.as_ref().map(LockClient::position);
         Ok(job)

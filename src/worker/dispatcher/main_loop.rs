@@ -11,9 +11,9 @@ use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::{error, info, warn};
 
-use super::path::Input;
+use super::path::PathEvent;
 use super::state::{Dispatcher, QueueState, admission_settings};
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::TICK;
 use crate::store::{Durability, LockClient};
 use crate::worker::event::{Event, JobEvent, ReplicaEvent};
@@ -47,9 +47,9 @@ async fn next_confirmation(durability: Option<&mut watch::Receiver<Durability>>)
     }
 }
 
-/// Logs that a job, a group or some other thing that the dispatcher should have is `Missing`. The other jobs go on
+/// Logs that a job, a group or some other thing that the dispatcher should have is missing. The other jobs go on
 /// after such a bug, except in a debug build, where it must fail the tests.
-fn report_bug(result: Result<(), Missing>) {
+fn report_bug(result: Result<(), MissingEntry>) {
     if let Err(missing) = &result {
         error!("a bug in leasehold may have stalled a job: {missing}");
     }
@@ -84,11 +84,11 @@ impl Dispatcher {
                 lock_events.extend(locks.take_events(self.now));
             }
             for (group, event) in lock_events {
-                report_bug(self.advance(Input::Redis(group, event)));
+                report_bug(self.advance(PathEvent::Redis(group, event)));
             }
             for event in events.drain(..) {
                 report_bug(match event {
-                    Event::Job(event) => self.advance(Input::Task(event)),
+                    Event::Job(event) => self.advance(PathEvent::Task(event)),
                     Event::Replica(event) => self.on_replica_event(event),
                 });
             }
@@ -101,13 +101,9 @@ impl Dispatcher {
         self.locks
     }
 
-    /// Takes in an event that concerns a queue or the whole replica. `check_job_types` tells admission which job
-    /// types have the handler, database and data that they need, and `check_redis` whether Redis is up.
-    /// `update_queues` opens each queue that is connected and neither paused nor draining, and closes the others.
-    fn on_replica_event(&mut self, event: ReplicaEvent) -> Result<(), Missing> {
+    fn on_replica_event(&mut self, event: ReplicaEvent) -> Result<(), MissingEntry> {
         match event {
             ReplicaEvent::Connected { queue, commands, has_fixed_window } => {
-                // A fixed window cannot be resized, only stopped and started. `commands` go to the queue's intake.
                 self.queues[queue].has_fixed_window = has_fixed_window;
                 self.queues[queue].commands = Some(commands);
                 // Admission need not wait any more for the broker to receive what was handed back earlier.
@@ -121,8 +117,8 @@ impl Dispatcher {
             }
             ReplicaEvent::ControlsChanged(controls) => {
                 self.controls = Some(controls);
-                self.check_job_types();
-                self.check_redis();
+                self.update_startable_job_types();
+                self.update_redis_status();
                 self.update_queues();
                 self.cancel_jobs()?;
             }
@@ -132,7 +128,7 @@ impl Dispatcher {
                 self.admission
                     .set_settings(&admission_settings(&self.shared, &self.shared.config()));
             }
-            ReplicaEvent::WitnessChanged => self.check_job_types(),
+            ReplicaEvent::WitnessChanged => self.update_startable_job_types(),
             // After an outage, Redis counts as up only once it has our receipts, and we have checked which
             // deliveries can still be acked. Without `has_receipts`, Redis failed again during that check.
             ReplicaEvent::DeliveriesConfirmed { has_receipts } => self.end_outage(has_receipts),
@@ -159,9 +155,8 @@ impl Dispatcher {
         for call in self.calls.values_mut() {
             call.handler.enforce_timeout(self.now);
         }
-        self.check_job_types();
-        self.check_redis();
-        // While Redis is down, the jobs that wait for its replicas must not keep others out of the window.
+        self.update_startable_job_types();
+        self.update_redis_status();
         self.set_unreplicated_aside();
         self.admission.tick();
         if ticks.is_multiple_of(TICKS_PER_REPORT) {
@@ -178,7 +173,7 @@ impl Dispatcher {
                 break;
             }
             for action in actions {
-                report_bug(self.advance(Input::Admission(action)));
+                report_bug(self.advance(PathEvent::Admission(action)));
             }
         }
         self.send_hand_backs();

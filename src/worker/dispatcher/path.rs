@@ -11,15 +11,14 @@
 use std::time::UNIX_EPOCH;
 
 use super::state::Dispatcher;
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::{Action, GroupId};
-use crate::job::{DeathCause, DeathReason};
-use crate::store::LockEvent;
+use crate::store::{LockClient, LockEvent};
 use crate::worker::event::JobEvent;
 use crate::worker::outcome::{Deferral, Outcome};
 
 /// What lets a job go on.
-pub(super) enum Input {
+pub(super) enum PathEvent {
     /// Another task of this replica has received or finished something.
     Task(JobEvent),
     /// Admission has decided what happens next.
@@ -29,11 +28,11 @@ pub(super) enum Input {
 }
 
 impl Dispatcher {
-    /// Takes the step that follows from `input`. It fails if the input names something that the dispatcher does not
+    /// Takes the step that follows from `event`. It fails if the input names something that the dispatcher does not
     /// hold.
-    pub(super) fn advance(&mut self, input: Input) -> Result<(), Missing> {
-        use Input::{Admission, Redis, Task};
-        match input {
+    pub(super) fn advance(&mut self, event: PathEvent) -> Result<(), MissingEntry> {
+        use PathEvent::{Admission, Redis, Task};
+        match event {
             // 1. Decode. RabbitMQ delivers as many messages as the queue's window allows, and each
             // becomes a job with an id and keys.
             Admission(Action::Resize { queue, window }) => self.resize_window(queue, window),
@@ -71,16 +70,8 @@ impl Dispatcher {
             Redis(group, LockEvent::Extended(answers)) => self.on_extended(group, answers)?,
             // Redis can also say that the job is done already, or that it cannot have its keys.
             Redis(group, LockEvent::Duplicate(outputs)) => self.on_duplicate(group, outputs)?,
-            Redis(group, LockEvent::Oversized(size)) => self.on_refused(group, |job| {
-                let bound = job.config.bounds.max_job_state();
-                let error = format!(
-                    "the job's keys have {size} bytes of state, and the most for one job is {bound}"
-                );
-                job.attempts().dead_without_run(DeathCause::new(DeathReason::TooLarge, error))
-            })?,
-            Redis(group, LockEvent::Refused(error)) => {
-                self.on_refused(group, |job| job.attempts().fail(error, None))?
-            }
+            Redis(group, LockEvent::Oversized(size)) => self.on_oversized(group, size)?,
+            Redis(group, LockEvent::Refused(error)) => self.on_refused(group, &error)?,
             // The request has expired, or Redis is not available. It may be made again.
             Redis(group, LockEvent::Dropped(_)) => self.on_request_dropped(group),
 
@@ -101,9 +92,8 @@ impl Dispatcher {
                 self.commit(group, jobs, except)?
             }
             Redis(group, LockEvent::Committed(answer)) => self.on_committed(group, &answer)?,
-            // The flag says whether the request is abandoned, so that its keys are left to lapse.
-            Admission(Action::Release { group }) => self.end_request(group, false)?,
-            Admission(Action::Abandon { group }) => self.end_request(group, true)?,
+            Admission(Action::Release { group }) => self.end_request(group, LockClient::release)?,
+            Admission(Action::Abandon { group }) => self.end_request(group, LockClient::abandon)?,
 
             // 6. Send, free its place, and ack. Once Redis's replicas have the commit, `worker::settle`
             // takes these three steps in a task of its own. A job that is not done sends a copy of itself.

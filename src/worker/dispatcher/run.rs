@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::state::{Call, Dispatcher, Group};
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::{GroupId, JobId, PerJob, RunResult};
 use crate::handler::HandlerResult;
 use crate::job::{JobDocument, Keys};
@@ -23,7 +23,6 @@ use crate::worker::database::claim::add_claim;
 use crate::worker::database::outcome::ClaimResult;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
-use crate::worker::job_log::time_in_queue;
 use crate::worker::outcome::{Interruption, Outcome, RerunCause};
 use crate::worker::output_ids::give_ids;
 use crate::worker::shared::{CommitTarget, JobType};
@@ -55,8 +54,8 @@ impl Dispatcher {
         jobs: PerJob<JobId>,
         group: Option<GroupId>,
         lock_wait: Duration,
-    ) -> Result<(), Missing> {
-        let first = *jobs.first().ok_or(Missing("job for a call"))?;
+    ) -> Result<(), MissingEntry> {
+        let first = *jobs.first().ok_or(MissingEntry("job for a call"))?;
         if let Some(group) = group {
             self.take_grants(&jobs, group, lock_wait)?;
         }
@@ -90,11 +89,11 @@ impl Dispatcher {
         jobs: &[JobId],
         group: GroupId,
         lock_wait: Duration,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let group = self.groups.get_mut(group)?;
         for (index, &id) in jobs.iter().enumerate() {
             let job = self.jobs.get_mut(id)?;
-            let grant = job.grant.take().ok_or(Missing("grant for a job that starts"))?;
+            let grant = job.grant.take().ok_or(MissingEntry("grant for a job that starts"))?;
             if let (0, Some(job_type)) = (index, &job.job_type) {
                 job_type.metrics.lock_wait.observe(lock_wait.as_secs_f64());
                 job.span.record_child("lock wait", lock_wait);
@@ -112,7 +111,7 @@ impl Dispatcher {
         jobs: &[JobId],
         first: JobId,
         now: SystemTime,
-    ) -> Result<Option<NewCall>, Missing> {
+    ) -> Result<Option<NewCall>, MissingEntry> {
         let (job_type, first) = (self.type_of(first)?, self.jobs.get(first)?);
         let called = self.called_jobs(jobs)?;
         if called.is_empty() {
@@ -147,7 +146,7 @@ impl Dispatcher {
     }
 
     /// Those of a call's jobs that the handler is given. The others had an outcome before it began.
-    fn called_jobs(&self, jobs: &[JobId]) -> Result<PerJob<(JobId, &Job)>, Missing> {
+    fn called_jobs(&self, jobs: &[JobId]) -> Result<PerJob<(JobId, &Job)>, MissingEntry> {
         let mut called = PerJob::with_capacity(jobs.len());
         for &id in jobs {
             let job = &**self.jobs.get(id)?;
@@ -161,7 +160,7 @@ impl Dispatcher {
         &mut self,
         group: GroupId,
         gone_by: Instant,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         // The group may be between two calls, or waiting for its commit.
         if let Some((first, ..)) = self.groups.get(group)?.last_started
             && let Ok(call) = self.calls.get_mut(first)
@@ -173,7 +172,7 @@ impl Dispatcher {
     }
 
     /// Stops each call that has a job which the operator has cancelled, and withdraws such jobs that wait.
-    pub(super) fn cancel_jobs(&mut self) -> Result<(), Missing> {
+    pub(super) fn cancel_jobs(&mut self) -> Result<(), MissingEntry> {
         let mut stopped = Vec::new();
         for (&first, call) in self.calls.iter() {
             if self.called_jobs(&call.jobs)?.iter().any(|(_, job)| self.is_cancelled(job)) {
@@ -193,7 +192,7 @@ impl Dispatcher {
         first: JobId,
         result: HandlerResult,
         claim: Option<ClaimResult>,
-    ) -> Result<(), Missing> {
+    ) -> Result<(), MissingEntry> {
         let Call { jobs, group, handler } = self.calls.remove(first)?;
         let job_type = self.type_of(first)?;
         job_type.metrics.duration.observe((self.now - handler.started).as_secs_f64());
@@ -236,7 +235,7 @@ impl Dispatcher {
         jobs: &[JobId],
         first: JobId,
         job_type: &JobType,
-    ) -> Result<PerJob<(JobId, Outcome)>, Missing> {
+    ) -> Result<PerJob<(JobId, Outcome)>, MissingEntry> {
         let (first, called) = (self.jobs.get(first)?, self.called_jobs(jobs)?);
         let members = called.iter().map(|(_, job)| CalledJob {
             id: job.id.as_deref().unwrap_or_default(),
@@ -255,11 +254,16 @@ impl Dispatcher {
     }
 
     /// Takes note, once for a call of so many `jobs`, of why they run again.
-    fn note_rerun(&mut self, first: JobId, cause: &RerunCause, jobs: usize) -> Result<(), Missing> {
+    fn note_rerun(
+        &mut self,
+        first: JobId,
+        cause: &RerunCause,
+        jobs: usize,
+    ) -> Result<(), MissingEntry> {
         match cause {
             RerunCause::LeaseLost => note_lost_lease(self.jobs.get(first)?),
             // This tells admission which job types can start now.
-            RerunCause::HandlerUnavailable => self.check_job_types(),
+            RerunCause::HandlerUnavailable => self.update_startable_job_types(),
             RerunCause::BatchFailed(error) => {
                 let _logs = self.jobs.get(first)?.log_span().entered();
                 warn!(jobs, error, "the batch failed, so its halves run by themselves");
@@ -271,7 +275,7 @@ impl Dispatcher {
 
     /// Has the job that sends a batch's messages acked before the others, if no record keeps those messages.
     /// A crash before the sending then has all of the jobs run again. `find_duplicates` says that there is a record.
-    fn set_ack_order(&mut self, jobs: &[JobId]) -> Result<(), Missing> {
+    fn set_ack_order(&mut self, jobs: &[JobId]) -> Result<(), MissingEntry> {
         let (mut sender, mut others) = (None, Vec::new());
         for &id in jobs {
             let job = self.jobs.get(id)?;
@@ -296,17 +300,18 @@ impl Dispatcher {
 
     /// Tells admission how the run of these jobs has ended. A job that is to run again loses its outcome.
     /// If the handler `may_still_run` elsewhere, as after a broken HTTP connection, the locks are left to lapse.
-    fn finish_run(&mut self, jobs: &[JobId], may_still_run: bool) -> Result<(), Missing> {
+    fn finish_run(&mut self, jobs: &[JobId], may_still_run: bool) -> Result<(), MissingEntry> {
         let mut results = PerJob::with_capacity(jobs.len());
         for &id in jobs {
             let outcome = &mut self.jobs.get_mut(id)?.outcome;
-            let result = match outcome.as_ref().ok_or(Missing("outcome for a job that has run"))? {
-                Outcome::Done(_) => RunResult::Succeeded,
-                Outcome::Cancelled => RunResult::Cancelled,
-                Outcome::RunAgain(RerunCause::BatchFailed(_)) => RunResult::Split,
-                Outcome::RunAgain(_) => RunResult::Repeat,
-                _ => RunResult::Failed,
-            };
+            let result =
+                match outcome.as_ref().ok_or(MissingEntry("job's outcome after its run"))? {
+                    Outcome::Done(_) => RunResult::Succeeded,
+                    Outcome::Cancelled => RunResult::Cancelled,
+                    Outcome::RunAgain(RerunCause::BatchFailed(_)) => RunResult::Split,
+                    Outcome::RunAgain(_) => RunResult::Repeat,
+                    _ => RunResult::Failed,
+                };
             outcome.take_if(|outcome| matches!(outcome, Outcome::RunAgain(_)));
             results.push((id, result));
         }
@@ -324,7 +329,7 @@ fn document_of(
     now: SystemTime,
 ) -> JobDocument {
     let settings = &job.config.jobs[&*job_type.name];
-    let queued = time_in_queue(job.message(), now).max(instant - job.arrived);
+    let queued = job.message().time_in_queue(now).max(instant - job.arrived);
     job_type.metrics.queue_time.observe(queued.as_secs_f64());
     JobDocument {
         queue: job_type.queue.clone(),

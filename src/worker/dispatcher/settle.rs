@@ -2,7 +2,7 @@
 //! rests on, as a failover could otherwise undo a commit that was acked. Then `worker::settle` takes over.
 
 use super::state::Dispatcher;
-use super::table::Missing;
+use super::table::MissingEntry;
 use crate::admission::JobId;
 use crate::store::Replication;
 use crate::worker::event::JobEvent;
@@ -12,7 +12,7 @@ use crate::worker::settle::{ack_at_once, needs_only_an_ack, settle};
 
 impl Dispatcher {
     /// Takes a job with which admission is done out of the table, and has its outcome carried out.
-    pub(super) fn settle(&mut self, id: JobId) -> Result<(), Missing> {
+    pub(super) fn settle(&mut self, id: JobId) -> Result<(), MissingEntry> {
         let job = self.remove_job(id)?;
         // A job that only goes on waiting in the broker relies on nothing that Redis has said.
         let goes_on_waiting = matches!(

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::table::{Missing, Table};
+use super::table::{MissingEntry, Table};
 use crate::admission::{
     Admission, BatchSettings, GroupId, JobId, PerJob, Settings, Time, TypeSettings,
 };
@@ -113,11 +113,10 @@ impl Dispatcher {
             events,
             admission: Admission::new(&admission_settings(&shared, &config), shared.queues.len()),
             queues: shared.queues.iter().map(|_| QueueState::default()).collect(),
-            // A table's text completes the error for a missing entry, as in "no such job".
-            jobs: Table::new("such job"),
+            jobs: Table::new("job"),
             last_job_id: 0,
-            groups: Table::new("such group"),
-            calls: Table::new("such call"),
+            groups: Table::new("group"),
+            calls: Table::new("call"),
             unreplicated: VecDeque::new(),
             disconnected: BTreeSet::new(),
             locks: store.map(|store| store.lock_client_for_jobs(config.bounds.max_job_state().0)),
@@ -137,20 +136,20 @@ impl Dispatcher {
         self.admission.set_time(unix_time_at_origin + (self.now - origin));
     }
 
-    pub(super) fn locks(&mut self) -> Result<&mut LockClient, Missing> {
-        self.locks.as_mut().ok_or(Missing("connection to Redis"))
+    pub(super) fn locks(&mut self) -> Result<&mut LockClient, MissingEntry> {
+        self.locks.as_mut().ok_or(MissingEntry("connection to Redis"))
     }
 
     /// The type of a job that has been admitted.
-    pub(super) fn type_of(&self, id: JobId) -> Result<Arc<JobType>, Missing> {
-        self.jobs.get(id)?.job_type.clone().ok_or(Missing("type for an admitted job"))
+    pub(super) fn type_of(&self, id: JobId) -> Result<Arc<JobType>, MissingEntry> {
+        self.jobs.get(id)?.job_type.clone().ok_or(MissingEntry("type for an admitted job"))
     }
 
     pub(super) fn is_cancelled(&self, job: &Job) -> bool {
         self.controls.as_ref().is_some_and(|all| all.cancelled.contains(&job.request.label))
     }
 
-    pub(super) fn remove_job(&mut self, id: JobId) -> Result<Box<Job>, Missing> {
+    pub(super) fn remove_job(&mut self, id: JobId) -> Result<Box<Job>, MissingEntry> {
         self.disconnected.remove(&id);
         self.jobs.remove(id)
     }

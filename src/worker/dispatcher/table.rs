@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 
 /// Admission and the dispatcher disagree about what exists. Only a bug in leasehold can cause that.
 #[derive(Debug, thiserror::Error)]
-#[error("the dispatcher has no {0}")]
-pub(super) struct Missing(pub &'static str);
+#[error("the dispatcher lacks a {0}")]
+pub(super) struct MissingEntry(pub &'static str);
 
 pub(super) struct Table<T> {
     /// What one entry is called in an error.
@@ -20,16 +20,16 @@ impl<T> Table<T> {
         Self { noun, entries: FxHashMap::default() }
     }
 
-    pub fn get(&self, id: u64) -> Result<&T, Missing> {
-        self.entries.get(&id).ok_or(Missing(self.noun))
+    pub fn get(&self, id: u64) -> Result<&T, MissingEntry> {
+        self.entries.get(&id).ok_or(MissingEntry(self.noun))
     }
 
-    pub fn get_mut(&mut self, id: u64) -> Result<&mut T, Missing> {
-        self.entries.get_mut(&id).ok_or(Missing(self.noun))
+    pub fn get_mut(&mut self, id: u64) -> Result<&mut T, MissingEntry> {
+        self.entries.get_mut(&id).ok_or(MissingEntry(self.noun))
     }
 
-    pub fn remove(&mut self, id: u64) -> Result<T, Missing> {
-        self.entries.remove(&id).ok_or(Missing(self.noun))
+    pub fn remove(&mut self, id: u64) -> Result<T, MissingEntry> {
+        self.entries.remove(&id).ok_or(MissingEntry(self.noun))
     }
 }
 

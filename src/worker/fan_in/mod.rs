@@ -9,9 +9,9 @@ use std::time::Duration;
 use tracing::warn;
 
 use super::job::Job;
+use super::job_publisher::{IfTooLarge, JobPublisher};
 use super::outcome::Outcome;
 use super::redis_calls::{GaveUp, retry_redis_waiting_out_data_loss};
-use super::sender::{IfTooLarge, Sender};
 use crate::broker::{NewJob, truncate_middle};
 use crate::job::{DeathCause, DeathReason, FanIn, Origin};
 use crate::store::{
@@ -36,14 +36,14 @@ where
 /// Begins the fan-in of a parent that has this many `children`, or finds it begun. Returns the indexes
 /// of the children that have not ended, and so are to be sent. `GaveUp` sends the delivery back to the broker.
 pub(super) async fn begin(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     fan_in: &FanIn,
     children: usize,
 ) -> Result<Vec<usize>, GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     let (store, new) = job.store().zip(describe(job, fan_in, children)).ok_or(GaveUp)?;
     let (mut open, due) = call_redis(job, || store.begin_fan_in(&fan_in.name, &new)).await?;
-    send_then_job(sender, &fan_in.name, due).await?;
+    send_then_job(publisher, &fan_in.name, due).await?;
     open.retain(|&index| index < children);
     Ok(open)
 }
@@ -70,11 +70,11 @@ fn describe(parent: &Job, fan_in: &FanIn, children: usize) -> Option<NewFanIn> {
 
 /// Counts a child that has ended for good, or closes the fan-in of a `then` job that has.
 pub(super) async fn report_end(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     outcome: &Outcome,
     label: OutcomeLabel,
 ) -> Result<(), GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     let label = match label {
         OutcomeLabel::Done | OutcomeLabel::Duplicate => OutcomeLabel::Done,
         OutcomeLabel::Dead | OutcomeLabel::Cancelled | OutcomeLabel::Superseded => label,
@@ -97,7 +97,7 @@ pub(super) async fn report_end(
             if !is_known {
                 warn!("Redis does not know this job's fan-in, so no `then` job will follow");
             }
-            send_then_job(sender, fan_in, due).await
+            send_then_job(publisher, fan_in, due).await
         }
         // A dead `then` job keeps its fan-in, as its replay needs the children's results.
         (Some(Origin::Then { fan_in }), Some(store)) if label != OutcomeLabel::Dead => {
@@ -109,11 +109,11 @@ pub(super) async fn report_end(
 
 /// Publishes the `then` job, if Redis has said that it is `due`.
 async fn send_then_job(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     fan_in: &str,
     due: Option<ThenJob>,
 ) -> Result<(), GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     let (Some(then), Some(store)) = (due, job.store()) else { return Ok(()) };
     let origin = Origin::Then { fan_in: fan_in.to_owned() };
     let traceparent = job.traceparent(&job.span);
@@ -128,7 +128,7 @@ async fn send_then_job(
     // Only Redis has the job, so it is tried until the broker takes it, even if it is too large.
     // If it goes to the sending job's own queue, and that queue has long refused it as full, `delay_to` sends it
     // through a delay queue. The full queue may get room only from our acks, which wait for this publish.
-    let sending = sender.retry(
+    let sending = publisher.retry(
         || job.is_worth_waiting(),
         IfTooLarge::KeepTrying,
         |this_try| job.shared.broker.enqueue(queue, &new_jobs, this_try.delay_to(queue, delay)),

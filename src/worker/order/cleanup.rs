@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use super::sequencer::SequencerError;
-use crate::store::{Places, Retirement};
+use crate::store::{PlaceRemoval, Places};
 use crate::worker::shared::Shared;
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -73,9 +73,9 @@ async fn return_jobs(
     // Each call removes some of the places, and answers `Clearing` while more are left.
     loop {
         match places.retire(is_known_empty).await? {
-            Retirement::Ordered => return Ok(false),
-            Retirement::Clearing => {}
-            Retirement::Clear => break,
+            PlaceRemoval::Ordered => return Ok(false),
+            PlaceRemoval::Clearing => {}
+            PlaceRemoval::Clear => break,
         }
     }
     let (moved, may_have_more) = shared.broker.return_ordered_jobs(queue).await?;

@@ -13,7 +13,6 @@ use crate::config::{JobConfig, Period};
 use crate::handler::HandlerResult;
 use crate::job::{DeathCause, DeathReason, Done, Reply, RetryAfter};
 use crate::store::{Outputs, StateChange};
-use crate::telemetry::OutcomeLabel;
 
 #[derive(Debug)]
 pub(crate) enum Outcome {
@@ -116,9 +115,13 @@ impl Attempts {
         }
     }
 
-    /// The outcome of an ordinary failed attempt. Its reason, `Exhausted`, is that of the dead letter if it was the
-    /// last.
-    pub fn fail(self, error: impl ToString, after: Option<RetryAfter>) -> Outcome {
+    /// The outcome of an ordinary failed attempt, which is retried after the usual back-off unless it was the last.
+    pub fn fail(self, error: impl ToString) -> Outcome {
+        self.fail_with_delay(error, None)
+    }
+
+    /// The reason `Exhausted` is that of the dead letter, if this attempt was the last.
+    fn fail_with_delay(self, error: impl ToString, after: Option<RetryAfter>) -> Outcome {
         self.retry_or_dead(DeathCause::new(DeathReason::Exhausted, error), after)
     }
 
@@ -142,19 +145,6 @@ impl Attempts {
 }
 
 impl Outcome {
-    pub fn label(&self) -> OutcomeLabel {
-        match self {
-            Self::Done(_) => OutcomeLabel::Done,
-            Self::Duplicate(_) => OutcomeLabel::Duplicate,
-            Self::Cancelled => OutcomeLabel::Cancelled,
-            Self::Superseded => OutcomeLabel::Superseded,
-            Self::Retried { .. } => OutcomeLabel::Retried,
-            Self::Dead { .. } | Self::MaybeDone(_) => OutcomeLabel::Dead,
-            Self::Deferred(_) => OutcomeLabel::Deferred,
-            Self::Requeued | Self::RunAgain(_) => OutcomeLabel::Requeued,
-        }
-    }
-
     /// The outputs of a job that is known to have committed.
     pub fn outputs(&self) -> Option<&Outputs> {
         match self {
@@ -201,14 +191,14 @@ pub(super) fn outcome_of_run(
         (_, Some(Interruption::LeaseLost)) => Outcome::RunAgain(RerunCause::LeaseLost),
         (_, Some(Interruption::Drain)) => Outcome::Requeued,
         (Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {
-            attempts.fail(format!("timed out after {limit}; {hint}"), None)
+            attempts.fail(format!("timed out after {limit}; {hint}"))
         }
         (_, Some(Interruption::Timeout(limit))) => {
-            attempts.fail(format!("timed out after {limit}"), None)
+            attempts.fail(format!("timed out after {limit}"))
         }
-        (Replied(Reply::Retry { error, after }), None) => attempts.fail(error, after),
+        (Replied(Reply::Retry { error, after }), None) => attempts.fail_with_delay(error, after),
         // The connection to the handler ended before its reply did.
-        (Disconnected { error }, None) => attempts.fail(error, None),
+        (Disconnected { error }, None) => attempts.fail(error),
         (Replied(Reply::Reject { error }), None) => attempts.reject(DeathReason::Rejected, error),
         (Replied(Reply::TooLarge { error }), None) => attempts.reject(DeathReason::TooLarge, error),
         (Replied(Reply::Defer { after }), None) => {

@@ -65,7 +65,10 @@ fn describe(outcome: &Outcome) -> String {
         Outcome::Dead { cause, attempts } => format!("{} after {attempts}", cause.reason.as_str()),
         Outcome::RunAgain(RerunCause::BatchFailed(_)) => "split".to_owned(),
         Outcome::RunAgain(cause) => format!("again: {cause:?}"),
-        other => other.label().as_str().to_owned(),
+        Outcome::Duplicate(_) => "duplicate".to_owned(),
+        Outcome::Retried { .. } => "retried".to_owned(),
+        Outcome::Deferred(_) => "deferred".to_owned(),
+        other => format!("{other:?}").to_lowercase(),
     }
 }
 

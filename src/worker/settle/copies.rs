@@ -9,22 +9,22 @@ use serde_json::value::RawValue;
 use tracing::{debug, error, warn};
 
 use super::Settlement;
-use super::copy_plan::{Original, PlannedCopy};
+use super::copy_plan::{CopyPlanner, PlannedCopy};
 use crate::broker::{AnswerKind, BrokerError, NewJob, truncate_middle};
 use crate::decode;
 use crate::job::{DeathCause, DeathReason, RetryAfter, random_id};
 use crate::telemetry::OutcomeLabel;
 use crate::worker::job::Job;
+use crate::worker::job_publisher::{IfTooLarge, JobPublisher, PublishTry};
 use crate::worker::outcome::Deferral;
 use crate::worker::receipts::effects::confirm_effect;
 use crate::worker::redis_calls::GaveUp;
-use crate::worker::sender::{IfTooLarge, PublishTry, Sender};
 
 /// The error in the payload of an `on_dead` job is cut to this length.
 const MAX_HOOK_ERROR: usize = 8 * 1024;
 
-fn original(job: &Job) -> Original<'_> {
-    Original {
+fn planner(job: &Job) -> CopyPlanner<'_> {
+    CopyPlanner {
         headers: &job.message().own_headers,
         attempts: job.attempts(),
         retry: job.retry_settings(),
@@ -34,27 +34,30 @@ fn original(job: &Job) -> Original<'_> {
 }
 
 pub(super) async fn retry(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     cause: &DeathCause,
     after: Option<RetryAfter>,
 ) -> Result<Settlement, GaveUp> {
-    let copy = original(sender.job).plan_retry(cause, after);
+    let copy = planner(publisher.job).plan_retry(cause, after);
     warn!(
-        attempt = sender.job.attempts().earlier_failures(cause) + 1,
+        attempt = publisher.job.attempts().earlier_failures(cause) + 1,
         retry_in_ms = copy.delay.as_millis() as u64,
         error = cause.error,
         "the attempt failed"
     );
-    republish(sender, copy, OutcomeLabel::Retried).await
+    republish(publisher, copy, OutcomeLabel::Retried).await
 }
 
-pub(super) async fn defer(sender: &Sender<'_>, deferral: &Deferral) -> Result<Settlement, GaveUp> {
-    let copy = original(sender.job).plan_deferral(deferral);
+pub(super) async fn defer(
+    publisher: &JobPublisher<'_>,
+    deferral: &Deferral,
+) -> Result<Settlement, GaveUp> {
+    let copy = planner(publisher.job).plan_deferral(deferral);
     match deferral {
         Deferral::CameEarly(rest) => debug!(?rest, "came out of its delay early"),
         _ => debug!(delay = ?copy.delay, "deferred"),
     }
-    let settlement = republish(sender, copy, OutcomeLabel::Deferred).await?;
+    let settlement = republish(publisher, copy, OutcomeLabel::Deferred).await?;
     // A debounced job is acked only after the previous message of its debounce key. That message's token is
     // cancelled once it is settled.
     if let Deferral::Debounced { ack_after: Some(previous_is_settled), .. } = deferral {
@@ -64,14 +67,14 @@ pub(super) async fn defer(sender: &Sender<'_>, deferral: &Deferral) -> Result<Se
 }
 
 async fn republish(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     PlannedCopy { mut headers, delay }: PlannedCopy,
     label: OutcomeLabel,
 ) -> Result<Settlement, GaveUp> {
-    let (job, queue) = (sender.job, sender.job.queue_name());
+    let (job, queue) = (publisher.job, publisher.job.queue_name());
     headers.traceparent = job.span.traceparent().or(headers.traceparent);
     headers.expires = job.timing.expires.or(headers.expires);
-    publish_copy(sender, label, |this_try| {
+    publish_copy(publisher, label, |this_try| {
         // A copy with no delay goes straight to the work queue, which may be full. Once it has been refused for a
         // while, `delay_to` gives it a short delay, so that it waits for room in a delay queue.
         job.shared.broker.republish(queue, &job.delivery, &headers, this_try.delay_to(queue, delay))
@@ -81,31 +84,31 @@ async fn republish(
 
 /// As `dead_letter`, and then tells a producer that waits for an answer.
 pub(super) async fn dead_letter_and_answer(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     cause: &DeathCause,
     attempts: u32,
 ) -> Result<Settlement, GaveUp> {
-    let settlement = dead_letter(sender, cause, attempts).await?;
+    let settlement = dead_letter(publisher, cause, attempts).await?;
     // The producer of a message that is rejected has been answered already.
     if let Settlement::Ack(_) = settlement {
-        sender.answer_error(AnswerKind::Dead, &cause.error).await;
+        publisher.answer_error(AnswerKind::Dead, &cause.error).await;
     }
     Ok(settlement)
 }
 
 /// Publishes a job's dead letter, and enqueues its `on_dead` job if it has one.
 pub(super) async fn dead_letter(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     cause: &DeathCause,
     attempts: u32,
 ) -> Result<Settlement, GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     let (broker, name_and_id) = (&job.shared.broker, (job.name(), job.id.as_deref()));
-    let publishing = publish_copy(sender, OutcomeLabel::Dead, |_| {
+    let publishing = publish_copy(publisher, OutcomeLabel::Dead, |_| {
         broker.dead_letter(job.queue_name(), &job.delivery, name_and_id, attempts, cause)
     });
     let settlement = publishing.await?;
-    enqueue_on_dead(sender, cause).await?;
+    enqueue_on_dead(publisher, cause).await?;
     if let Settlement::Ack(_) = settlement {
         let (reason, error) = (cause.reason.as_str(), &cause.error);
         error!(attempts, reason, error, "the job went to the dead letters");
@@ -116,11 +119,11 @@ pub(super) async fn dead_letter(
 /// Publishes a copy, and tries for as long as the delivery can be acked. After that its redelivery is the one to be
 /// copied. Returns `Reject` if the copy is too large: the broker then dead-letters the original itself.
 async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     label: OutcomeLabel,
     publish: impl Fn(PublishTry) -> F,
 ) -> Result<Settlement, GaveUp> {
-    let (job, delivery) = (sender.job, &sender.job.delivery);
+    let (job, delivery) = (publisher.job, &publisher.job.delivery);
     // Redis must first have a receipt of the copy, so that a redelivery knows that one may exist.
     if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.can_be_acked()) {
         Box::pin(confirm_effect(job, receipt.note_copy())).await?;
@@ -131,17 +134,18 @@ async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
     // `can_reject` says that the queue moves a rejected message to our dead letters. Any other queue may lose it.
     let if_too_large =
         if delivery.can_reject() { IfTooLarge::Return } else { IfTooLarge::KeepTrying };
-    let Some(too_large) = sender.retry(|| delivery.can_be_acked(), if_too_large, publish).await?
+    let Some(too_large) =
+        publisher.retry(|| delivery.can_be_acked(), if_too_large, publish).await?
     else {
         return Ok(Settlement::Ack(label));
     };
     error!("the job goes to the dead letters, as it cannot be copied: {too_large}");
-    sender.answer_error(AnswerKind::Dead, &too_large.to_string()).await;
+    publisher.answer_error(AnswerKind::Dead, &too_large.to_string()).await;
     Ok(Settlement::Reject)
 }
 
 /// Enqueues the job's `on_dead` job. The dead job's payload is left out if it would make that too large.
-async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), GaveUp> {
+async fn enqueue_on_dead(publisher: &JobPublisher<'_>, cause: &DeathCause) -> Result<(), GaveUp> {
     #[derive(Serialize)]
     struct OnDeadPayload<'a> {
         job: Option<&'a str>,
@@ -151,7 +155,7 @@ async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), 
         payload: Option<&'a RawValue>,
     }
 
-    let job = sender.job;
+    let job = publisher.job;
     let Some(hook) = job.settings().and_then(|settings| settings.on_dead.as_ref()) else {
         return Ok(());
     };
@@ -169,7 +173,7 @@ async fn enqueue_on_dead(sender: &Sender<'_>, cause: &DeathCause) -> Result<(), 
         }
         let traceparent = traceparent.as_deref();
         let new_job = NewJob { traceparent, ..NewJob::new(hook, &hook_id, &body) };
-        let too_large = sender.enqueue(queue, vec![new_job], Duration::ZERO).await?;
+        let too_large = publisher.enqueue(queue, vec![new_job], Duration::ZERO).await?;
         if too_large.is_none() {
             break;
         }

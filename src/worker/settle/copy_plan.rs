@@ -20,8 +20,8 @@ pub(super) struct PlannedCopy {
     pub delay: Duration,
 }
 
-/// What a copy is planned from.
-pub(super) struct Original<'a> {
+/// Plans a copy from what is known of the original.
+pub(super) struct CopyPlanner<'a> {
     pub headers: &'a OwnHeaders,
     pub attempts: Attempts,
     pub retry: RetryConfig,
@@ -29,7 +29,7 @@ pub(super) struct Original<'a> {
     pub now: SystemTime,
 }
 
-impl Original<'_> {
+impl CopyPlanner<'_> {
     pub fn plan_retry(&self, cause: &DeathCause, after: Option<RetryAfter>) -> PlannedCopy {
         // This is the count of unrouted deliveries if `cause` is another of those, and otherwise of spent attempts.
         let earlier = self.attempts.earlier_failures(cause);
@@ -100,7 +100,7 @@ mod tests {
     /// The copy's delay in milliseconds, its four counts, and whether it keeps its age.
     fn plan(
         expires: Option<SystemTime>,
-        plan: impl Fn(&Original) -> PlannedCopy,
+        plan: impl Fn(&CopyPlanner) -> PlannedCopy,
     ) -> (u128, [u32; 4], bool) {
         let headers = &OwnHeaders {
             attempts: 1,
@@ -111,9 +111,9 @@ mod tests {
             ..OwnHeaders::default()
         };
         let attempts = Attempts { spent: 1, unrouted: 2, allowed: 9 };
-        let original =
-            Original { headers, attempts, retry: RetryConfig::default(), expires, now: NOW };
-        let PlannedCopy { headers, delay } = plan(&original);
+        let planner =
+            CopyPlanner { headers, attempts, retry: RetryConfig::default(), expires, now: NOW };
+        let PlannedCopy { headers, delay } = plan(&planner);
         let counts =
             [headers.attempts, headers.unrouted_count, headers.deferrals, headers.defer_replies];
         (delay.as_millis(), counts, headers.waiting_since.is_some())
@@ -129,7 +129,7 @@ mod tests {
         ];
         for (reason, expires, expected) in cases {
             let cause = DeathCause::new(reason, "no");
-            assert_eq!(plan(expires, |original| original.plan_retry(&cause, after)), expected);
+            assert_eq!(plan(expires, |planner| planner.plan_retry(&cause, after)), expected);
         }
     }
 
@@ -148,7 +148,7 @@ mod tests {
             (asked(seconds(0)), (100, [1, 2, 0, 5], false)),
         ];
         for (deferral, expected) in cases {
-            let planned = plan(None, |original| original.plan_deferral(&deferral));
+            let planned = plan(None, |planner| planner.plan_deferral(&deferral));
             assert_eq!(planned, expected, "{deferral:?}");
         }
     }

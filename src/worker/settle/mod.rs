@@ -15,12 +15,12 @@ use tokio::sync::oneshot;
 use tracing::{Instrument, Level, debug, enabled, info};
 
 use super::job::Job;
+use super::job_publisher::JobPublisher;
 use super::outcome::{Outcome, Success};
 use super::output_ids::give_ids;
 use super::receipts::{self, effects, follow_up_receipts, matching};
 use super::redis_calls::GaveUp;
 use super::reply_checks::check_messages;
-use super::sender::Sender;
 use super::{batch, database, fan_in};
 use crate::broker::AnswerKind;
 use crate::job::random_id;
@@ -62,20 +62,20 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
         job.delivery.assign_id(random_id().into());
     }
 
-    let sender = Sender::new(&job);
+    let publisher = JobPublisher::new(&job);
     let steps = async {
-        let settlement = send(&sender, &outcome).await?;
+        let settlement = send(&publisher, &outcome).await?;
         // A job has an origin if a schedule or a fan-in has sent it.
         if job.message().own_headers.origin.is_some() {
-            Box::pin(fan_in::report_end(&sender, &outcome, settlement.label())).await?;
+            Box::pin(fan_in::report_end(&publisher, &outcome, settlement.label())).await?;
         }
         place::end_place(&job, &outcome, settlement.label()).await?;
         Ok(settlement)
     };
     // If the broker takes the delivery back meanwhile, its receipt tells the redelivery not to wait for this one.
     let settlement = effects::while_settling(&job, steps.instrument(job.log_span())).await;
-    let may_have_sent_twice = sender.may_have_sent_twice();
-    drop(sender);
+    let may_have_sent_twice = publisher.may_have_sent_twice();
+    drop(publisher);
 
     let settlement = match settlement {
         Ok(Settlement::Ack(label)) => prepare_ack(&mut job, label).await.and(settlement),
@@ -158,37 +158,38 @@ fn fail_unless_sendable(job: &Job, outcome: Outcome) -> Outcome {
     let Outcome::Duplicate(outputs) = &outcome else { return outcome };
     match check_messages(outputs.into(), job.settings(), &job.config) {
         Ok(()) => outcome,
-        // `None` leaves the delay to the usual back-off.
-        Err(error) => job.attempts().fail(error, None),
+        Err(error) => job.attempts().fail(error),
     }
 }
 
 /// Publishes all that an outcome calls for.
-async fn send(sender: &Sender<'_>, outcome: &Outcome) -> Result<Settlement, GaveUp> {
+async fn send(publisher: &JobPublisher<'_>, outcome: &Outcome) -> Result<Settlement, GaveUp> {
     match outcome {
         Outcome::Done(Success { outputs, .. }) => {
             debug!("done");
-            outputs::send_outputs(sender, outputs, OutcomeLabel::Done).await
+            outputs::send_outputs(publisher, outputs, OutcomeLabel::Done).await
         }
         Outcome::Duplicate(outputs) => {
-            outputs::send_outputs(sender, outputs, OutcomeLabel::Duplicate).await
+            outputs::send_outputs(publisher, outputs, OutcomeLabel::Duplicate).await
         }
-        Outcome::MaybeDone(outputs) => Box::pin(outputs::end_as_maybe_done(sender, outputs)).await,
+        Outcome::MaybeDone(outputs) => {
+            Box::pin(outputs::end_as_maybe_done(publisher, outputs)).await
+        }
         Outcome::Cancelled => {
             info!("cancelled");
-            sender.answer_error(AnswerKind::Cancelled, "the job was cancelled").await;
-            Ok(Settlement::Ack(outcome.label()))
+            publisher.answer_error(AnswerKind::Cancelled, "the job was cancelled").await;
+            Ok(Settlement::Ack(OutcomeLabel::Cancelled))
         }
         Outcome::Superseded => {
             debug!("superseded");
             let error = "the job was superseded by a later one";
-            sender.answer_error(AnswerKind::Cancelled, error).await;
-            Ok(Settlement::Ack(outcome.label()))
+            publisher.answer_error(AnswerKind::Cancelled, error).await;
+            Ok(Settlement::Ack(OutcomeLabel::Superseded))
         }
-        Outcome::Retried { cause, after } => copies::retry(sender, cause, *after).await,
-        Outcome::Deferred(deferral) => copies::defer(sender, deferral).await,
+        Outcome::Retried { cause, after } => copies::retry(publisher, cause, *after).await,
+        Outcome::Deferred(deferral) => copies::defer(publisher, deferral).await,
         Outcome::Dead { cause, attempts } => {
-            Box::pin(copies::dead_letter_and_answer(sender, cause, *attempts)).await
+            Box::pin(copies::dead_letter_and_answer(publisher, cause, *attempts)).await
         }
         Outcome::Requeued | Outcome::RunAgain(_) => Err(GaveUp),
     }

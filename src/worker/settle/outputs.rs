@@ -13,26 +13,28 @@ use crate::store::Outputs;
 use crate::telemetry::OutcomeLabel;
 use crate::worker::fan_in;
 use crate::worker::job::Job;
+use crate::worker::job_publisher::{JobPublisher, TooLarge};
 use crate::worker::receipts::lineage_of_follow_up;
 use crate::worker::redis_calls::GaveUp;
 use crate::worker::reply_checks::{check_messages, check_own_duplicates};
-use crate::worker::sender::{Sender, TooLarge};
 
 /// A job with a follow-up that is too large is kept as a dead letter, whose replay sends that follow-up.
 pub(super) async fn send_outputs(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     outputs: &Outputs,
     label: OutcomeLabel,
 ) -> Result<Settlement, GaveUp> {
-    let too_large = send_messages(sender, outputs).await?;
-    sender.answer(AnswerKind::Done, outputs.result().get()).await;
+    let too_large = send_messages(publisher, outputs).await?;
+    publisher.answer(AnswerKind::Done, outputs.result().get()).await;
     let too_large = too_large.map(|error| {
         let fix = "raise that, and replay the job";
         let error = format!("the job is done, but a follow-up is not sent: {error}; {fix}");
         DeathCause::new(DeathReason::TooLarge, error)
     });
-    match too_large.or_else(|| find_own_duplicate(sender.job, outputs)) {
-        Some(cause) => Box::pin(dead_letter(sender, &cause, sender.job.spent_attempts + 1)).await,
+    match too_large.or_else(|| find_own_duplicate(publisher.job, outputs)) {
+        Some(cause) => {
+            Box::pin(dead_letter(publisher, &cause, publisher.job.spent_attempts + 1)).await
+        }
         None => Ok(Settlement::Ack(label)),
     }
 }
@@ -51,30 +53,36 @@ fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<DeathCause> {
 /// One of two equal messages has committed with `outputs`, which may not have been sent. This sends
 /// them, and leaves it to the operator whether the other message is to run.
 pub(super) async fn end_as_maybe_done(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     outputs: &Outputs,
 ) -> Result<Settlement, GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     // The outputs may have been committed under another config, and are left out if this one does not allow them.
     if check_messages(outputs.into(), job.settings(), &job.config).is_ok() {
-        send_messages(sender, outputs).await?;
+        send_messages(publisher, outputs).await?;
     }
     let error = "this message has no id, and a failure came just as it or an equal one was being \
                  applied; replay it only if it has not been, and give the job an `id`";
     let cause = DeathCause::new(DeathReason::MaybeDone, error);
-    dead_letter_and_answer(sender, &cause, job.spent_attempts).await
+    dead_letter_and_answer(publisher, &cause, job.spent_attempts).await
 }
 
-async fn send_messages(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarge, GaveUp> {
-    let too_large = send_follow_ups(sender, outputs).await?;
-    Ok(send_publications(sender, &outputs.publish).await?.or(too_large))
+async fn send_messages(
+    publisher: &JobPublisher<'_>,
+    outputs: &Outputs,
+) -> Result<TooLarge, GaveUp> {
+    let too_large = send_follow_ups(publisher, outputs).await?;
+    Ok(send_publications(publisher, &outputs.publish).await?.or(too_large))
 }
 
-async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLarge, GaveUp> {
-    let (config, count) = (&sender.job.config, outputs.enqueue.len());
+async fn send_follow_ups(
+    publisher: &JobPublisher<'_>,
+    outputs: &Outputs,
+) -> Result<TooLarge, GaveUp> {
+    let (config, count) = (&publisher.job.config, outputs.enqueue.len());
     // A fan-in may have begun at an earlier delivery, so `begin` returns only the children that have not ended.
     let indexes = match &outputs.then {
-        Some(then) => Box::pin(fan_in::begin(sender, then, count)).await?,
+        Some(then) => Box::pin(fan_in::begin(publisher, then, count)).await?,
         None => (0..count).collect(),
     };
     let mut unsent = Vec::new();
@@ -88,7 +96,7 @@ async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLa
         ));
     }
 
-    let traceparent = sender.job.traceparent(&sender.job.span);
+    let traceparent = publisher.job.traceparent(&publisher.job.span);
     let mut by_delay_and_queue = BTreeMap::<_, Vec<NewJob>>::new();
     for (follow_up, origin, lineage) in &unsent {
         // `check_messages` has found the follow-up's job, and `give_ids` has given it an id.
@@ -103,24 +111,25 @@ async fn send_follow_ups(sender: &Sender<'_>, outputs: &Outputs) -> Result<TooLa
     }
     let mut too_large = None;
     for ((delay, queue), jobs) in by_delay_and_queue {
-        too_large = sender.enqueue(queue, jobs, delay).await?.or(too_large);
+        too_large = publisher.enqueue(queue, jobs, delay).await?.or(too_large);
     }
     Ok(too_large)
 }
 
 /// A missing exchange holds the job until somebody declares it.
 async fn send_publications(
-    sender: &Sender<'_>,
+    publisher: &JobPublisher<'_>,
     publications: &[Publication],
 ) -> Result<TooLarge, GaveUp> {
-    let job = sender.job;
+    let job = publisher.job;
     let traceparent = job.traceparent(&job.span);
     let mut too_large = None;
     for same_exchange in publications.chunk_by(|one, next| one.exchange == next.exchange) {
         let (exchange, traceparent) = (&same_exchange[0].exchange, traceparent.as_deref());
-        let sending = sender.send_all(same_exchange.iter().collect(), |messages, _| async move {
-            job.shared.broker.publish(exchange, &messages, traceparent).await
-        });
+        let sending =
+            publisher.send_all(same_exchange.iter().collect(), |messages, _| async move {
+                job.shared.broker.publish(exchange, &messages, traceparent).await
+            });
         too_large = sending.await?.or(too_large);
     }
     Ok(too_large)

@@ -42,6 +42,20 @@ def test_every_attempt_sees_the_same_message(rig: Rig, daemon):
         assert first.job["properties"].items() <= run.job["properties"].items()
 
 
+def test_a_nul_in_a_property_survives_a_retry_and_a_replay(rig: Rig, daemon):
+    """A producer in C easily sends the NUL that ends its text."""
+    sent = {"message_id": "order-7\0", "correlation_id": "a\0b", "type": "paid\0"}
+    rig.publish({"fail": 9}, **sent)
+    daemon.wait_settled("dead")
+
+    rig.cli("dead", "replay", rig.queue)
+
+    daemon.wait_settled("dead", 2)
+    runs = rig.handler.started()
+    assert [run.job["id"] for run in runs] == [sent["message_id"]] * 6
+    assert all(sent.items() <= run.job["properties"].items() for run in runs)
+
+
 def test_a_copy_is_persistent_though_its_original_was_not(rig: Rig, daemon):
     rig.publish({"reply": REJECT}, delivery_mode=1)
 

@@ -14,7 +14,7 @@ use tracing::warn;
 use super::job::Job;
 use super::redis_calls::GaveUp;
 use super::unsettled::HELD_UP_AFTER;
-use crate::backoff::{Backoff, Try, retry};
+use crate::backoff::{Backoff, EarlierTries, retry};
 use crate::broker::{AnswerKind, BrokerError, NewJob};
 
 /// Only our own acks make room in a job's own queue, so the job cannot wait for room there without end.
@@ -51,14 +51,14 @@ impl PublishTry<'_> {
     }
 }
 
-pub(super) struct Sender<'a> {
+pub(super) struct JobPublisher<'a> {
     pub job: &'a Job,
     /// The job's serial among the queue's unsettled jobs, from when it is first held up.
     unsettled_serial: OnceLock<u64>,
     may_have_sent_twice: AtomicBool,
 }
 
-impl Drop for Sender<'_> {
+impl Drop for JobPublisher<'_> {
     fn drop(&mut self) {
         if let Some(&serial) = self.unsettled_serial.get() {
             self.job.shared.unsettled[self.job.queue].remove(serial);
@@ -66,7 +66,7 @@ impl Drop for Sender<'_> {
     }
 }
 
-impl<'a> Sender<'a> {
+impl<'a> JobPublisher<'a> {
     pub fn new(job: &'a Job) -> Self {
         Self { job, unsettled_serial: OnceLock::new(), may_have_sent_twice: false.into() }
     }
@@ -85,7 +85,9 @@ impl<'a> Sender<'a> {
     ) -> Result<TooLarge, GaveUp> {
         let draining = &self.job.shared.draining;
         let mut first_refused = None;
-        let try_once = |Try { last_error, is_worth_a_warning }: Try<BrokerError>| {
+        let try_once = |EarlierTries { last_error, is_worth_a_warning }: EarlierTries<
+            BrokerError,
+        >| {
             let refused = match last_error {
                 Some(BrokerError::Refused { indexes }) => Some(&indexes[..]),
                 _ => None,
