@@ -95,7 +95,7 @@ impl Admission {
         let jobs =
             group.map(|group| std::mem::take(&mut group.granted_followers)).unwrap_or_default();
         for &job in &jobs {
-            self.note_move(job);
+            self.note_start(job);
             self.set_stage(job, Stage::Batched);
         }
         jobs

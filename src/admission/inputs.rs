@@ -69,7 +69,7 @@ impl Admission {
         let job = TrackedJob {
             queue,
             bytes,
-            window: self.windows[queue].add(bytes),
+            window_serial: self.windows[queue].add(bytes),
             delivered_at: self.now,
             age: Age { since: self.now, job: id },
             stage_since: self.now,
@@ -78,15 +78,16 @@ impl Admission {
         self.jobs.insert(id, job);
     }
 
-    /// Moves a job that has started to the current window, as it was delivered again on a new connection.
+    /// Has a job that has started count in its queue's window anew, as it was delivered again on a new connection.
+    /// A window gets a new serial with each resize, and each job has the serial under which it was delivered.
     pub fn redelivered(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let window = &mut self.windows[job.queue];
-        window.remove(job.window, job.bytes);
-        let old = std::mem::replace(&mut job.window, window.add(job.bytes));
+        window.remove(job.window_serial, job.bytes);
+        let old = std::mem::replace(&mut job.window_serial, window.add(job.bytes));
         if job.is_set_aside {
             window.undo_set_aside(old);
-            window.set_aside(job.window);
+            window.set_aside(job.window_serial);
         }
     }
 
@@ -127,16 +128,16 @@ impl Admission {
     pub fn settled(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
         if job.is_set_aside {
-            self.windows[job.queue].undo_set_aside(job.window);
+            self.windows[job.queue].undo_set_aside(job.window_serial);
         }
-        self.windows[job.queue].remove(job.window, job.bytes);
+        self.windows[job.queue].remove(job.window_serial, job.bytes);
     }
 
     /// Notes that a delivery cannot be settled for now, so that it does not keep others out of its window.
     pub fn set_aside(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_set_aside) {
             job.is_set_aside = true;
-            self.windows[job.queue].set_aside(job.window);
+            self.windows[job.queue].set_aside(job.window_serial);
         }
     }
 
@@ -197,7 +198,8 @@ impl Admission {
     /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        // A job yields only a few times, so that it cannot starve.
+        // A job's entries in its lines are inactive if it has yielded. That is counted, as a job that has yielded
+        // often keeps its position from then on, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
         job.times_yielded += u32::from(has_yielded);
         let (asks_redis, is_batch) = (job.needs.needs_redis, job.runs_in_batch());
@@ -235,7 +237,7 @@ impl Admission {
     }
 
     fn start(&mut self, id: JobId) {
-        self.note_move(id);
+        self.note_start(id);
         let job = &self.jobs[&id];
         let (group, grouped, asks_redis) = (job.group, job.needs.grouped, job.needs.needs_redis);
         let lock_wait = job.stage_since - job.wants_locks_since.unwrap_or(job.stage_since);

@@ -55,7 +55,7 @@ impl Pace {
         self.others_time += (now - since.max(self.moved_at)).min(HOLD_UP_FOR);
     }
 
-    pub fn note_move(&mut self, now: Time) {
+    pub fn note_start(&mut self, now: Time) {
         // One stall must not pass for the pace; a slow line shows itself within a few moves.
         // `HOLD_UP_FOR`, which is how long a job may hold others up, serves in this file as a pause that is no stall.
         let longest = 4 * self.interval().unwrap_or_default() + HOLD_UP_FOR;

@@ -52,7 +52,7 @@ pub(super) struct TrackedJob {
     pub queue: usize,
     pub bytes: usize,
     /// The serial of the window in which the job was delivered. A queue's window gets a new one when it is resized.
-    pub window: u64,
+    pub window_serial: u64,
     /// The job's delivery cannot be settled for now, so it must not keep others out of its window.
     pub is_set_aside: bool,
     pub delivered_at: Time,
@@ -281,11 +281,11 @@ impl Admission {
     }
 
     /// Counts a job's start towards the pace of its lines and of its type.
-    pub(super) fn note_move(&mut self, id: JobId) {
+    pub(super) fn note_start(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.now);
-        job.entries.iter().for_each(|entry| self.lines[entry.line].pace.note_move(now));
+        job.entries.iter().for_each(|entry| self.lines[entry.line].pace.note_start(now));
         self.slots.change(job.needs.job_type, |job_type| {
-            job_type.pace.note_move(now);
+            job_type.pace.note_start(now);
             // `starts` decides how many jobs may take their keys before a slot is free.
             // Batches do not count, as those that were gathered ahead of their slots would be small.
             job_type.starts += usize::from(job.group.is_some() && !job.runs_in_batch());

@@ -25,7 +25,7 @@ pub(crate) struct JobSearchResult {
     pub job: String,
     /// The given id, without the spaces around it unless a job really has them.
     pub id: String,
-    /// Where the job was found, in the order of the enum's variants. Empty if it was not found.
+    /// Where the job was found. The list is empty if it was not found.
     pub found: Vec<JobLocation>,
     /// A description of each place that could not be searched, with the reason.
     pub unsearched: Vec<String>,

@@ -77,6 +77,8 @@ fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
 
 #[cfg(test)]
 mod tests {
+    use std::time::UNIX_EPOCH;
+
     use serde_json::{Value, json};
 
     use super::*;

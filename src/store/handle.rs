@@ -16,7 +16,7 @@ use super::error::StoreError;
 use super::script::call::ScriptCall;
 use super::script::reply::{AnswerKind, decode};
 use super::session::health::Health;
-use super::session::{NO_STATE, Session, SessionRole};
+use super::session::{READS_NO_STATE, Session, SessionRole};
 use crate::config::{Config, RedisConfig};
 use crate::job::Place;
 
@@ -60,7 +60,8 @@ impl Store {
         self.0.session.health.borrow().trouble()
     }
 
-    /// Wakes when Redis's replicas confirm writes, and when the epoch, the loss or `has_state` changes.
+    /// Wakes when Redis's replicas confirm writes, when the epoch changes, when a loss of data begins or ends, and
+    /// when the namespace first holds state.
     pub fn durability(&self) -> watch::Receiver<Durability> {
         self.0.session.durability.subscribe()
     }
@@ -175,13 +176,13 @@ impl Store {
         let session = &self.0.session;
         let mut call = ScriptCall::new(&session.prefix);
         call.operation(&Operation { op, owner: "", fields });
-        let result = session.call(call.finish(&[]), NO_STATE, awaits_replicas).await?;
+        let result = session.call(call.finish(&[]), READS_NO_STATE, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
         let answer = result.reply.answers.into_iter().next().unwrap_or_default();
         match result.unreplicated {
             Some(error) => Err(error),
             None if answer.is == AnswerKind::Refused => Err(StoreError::Refused(answer.error)),
-            None => decode(&answer.record),
+            None => decode(&answer.result),
         }
     }
 

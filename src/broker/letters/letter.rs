@@ -89,6 +89,7 @@ impl Letter {
 
     pub(super) fn delayed(incoming: IncomingMessage, handle: MessageHandle) -> Self {
         let (message, own_headers) = (&incoming.message, &incoming.message.own_headers);
+        // The operator sees "waiting" for a job that a replica has deferred, and "deferred" only if its handler asked.
         let reason = if own_headers.deferrals > 0 {
             "waiting"
         } else if own_headers.attempts + own_headers.unrouted_count > 0 {

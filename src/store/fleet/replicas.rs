@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::heartbeat::{LOST_FOR, split_label};
+use super::heartbeat::LOST_FOR;
 use super::report::Report;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
@@ -28,7 +28,8 @@ impl Store {
         let silent: Vec<(String, f64)> =
             self.query_one(redis::pipe().zrangebyscore_withscores(heard, from, to)).await?;
         let lost = |(member, heard): &(String, f64)| {
-            let (id, name) = split_label(member);
+            // A member is the replica's session id, a space and its name.
+            let (id, name) = member.split_once(' ').unwrap_or((member, ""));
             LostReplica { id: id.to_owned(), name: name.to_owned(), silent_ms: now - *heard as u64 }
         };
         Ok(silent.iter().map(lost).collect())

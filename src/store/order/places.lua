@@ -10,8 +10,9 @@
 --   writers:<key>    the places that write a key, and
 --   readers:<key>    those that read it
 --   turns, halted    the places that have their turn, with when they got it or their job died
---   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them. Each
---                    has its message's fingerprint (a digest) and lineage id, or an empty text once that has been moved.
+--   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them. In the
+--                    work queue each has its message's fingerprint (a digest) and lineage id, by which a redelivery
+--                    finds it. A waiting or parked message names its place itself.
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose places are yet to be considered, each with the last reader that was
 --

@@ -1,5 +1,5 @@
 -- The operations on an ordered queue, each with `queue` and `verb`. All are safe to repeat.
--- An answer's `record` is the verb's result in MessagePack; sequencing.rs and places.rs have the types of both.
+-- An answer's `result` is what the verb returns, in MessagePack; sequencing.rs and places.rs have the types of both.
 --
 -- A *source* is a queue in the broker that the sequencer reads: "queue" is the work queue, and "waiting" and "parked"
 -- hold the jobs with a long wait and those behind a halt. An *epoch* here is the queue's own, not the namespace's: a
@@ -269,5 +269,5 @@ function verbs.summary(queue) return summarize(queue, read_meta(queue)) end
 
 return function(operation)
   local verb = verbs[operation.verb] or import("halts")[operation.verb]
-  return { record = cmsgpack.pack(verb(Queue.open(operation.queue), operation)) }
+  return { result = cmsgpack.pack(verb(Queue.open(operation.queue), operation)) }
 end

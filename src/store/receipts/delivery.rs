@@ -29,7 +29,8 @@ const MAX_UNACKED: usize = 4096;
 pub(crate) struct MatchRules {
     /// The job has an id, so equal messages are one job.
     pub has_id: bool,
-    /// The job's record and the lock on its id keep it apart from a delivery that is still live.
+    /// The job has a record and an id lock, which let only one of two deliveries commit. So the match need not wait
+    /// for the end of an earlier delivery that is still live.
     pub is_remembered: bool,
     /// No other session holds deliveries of the queue.
     pub is_only_consumer: bool,
@@ -133,7 +134,6 @@ impl Receipt {
         &self.name
     }
 
-    /// Whether the job's record and the lock on its id keep it apart from a delivery that is still live.
     pub fn is_remembered(&self) -> bool {
         self.rules.is_remembered
     }

@@ -1,5 +1,5 @@
 -- The operations on what the namespace has stored, apart from commits. Each has a `verb`, and an answer's
--- `record` is the verb's result in MessagePack. All are safe to repeat.
+-- `result` is what the verb returns, in MessagePack. All are safe to repeat.
 
 local context = import("context")
 
@@ -64,5 +64,5 @@ return function(operation)
   -- An operation names an epoch if it rests on what was read then, as other data may have been put in place since.
   if operation.epoch and operation.epoch ~= tonumber(context.meta.epoch) then error("Redis has begun a new epoch", 0) end
   local verb = verbs[operation.verb] or import("witness")[operation.verb]
-  return { record = cmsgpack.pack(verb(operation)) }
+  return { result = cmsgpack.pack(verb(operation)) }
 end

@@ -62,8 +62,10 @@ pub(in crate::store) struct ScriptAnswer {
     pub skipped: usize,
     /// For an optimistic request, this has a hash of each key's state, which the commit checks.
     pub versions: Vec<String>,
-    /// The record of a duplicate, or the MessagePack result of an operation on stored data or places.
+    /// The record of a duplicate.
     pub record: ByteBuf,
+    /// The result of an operation on stored data or on places, in MessagePack.
+    pub result: ByteBuf,
     /// The lock in whose line the request waits.
     pub line: String,
     /// When a waiting request should ask again. A notice that a place of an ordered queue has its turn reuses two

@@ -90,7 +90,8 @@ impl Sequencer<'_> {
             && let Some(mut delivery) = Arc::into_inner(message.delivery)
         {
             delivery.add_watchers(message.watchers);
-            // While a second copy may still come, the job's commit must stay known.
+            // A publish that failed and was repeated may have left two copies. Redis remembers a lineage's commit while
+            // that has any receipt, so ours then stays until it expires, and makes a duplicate of the second copy.
             let release = if message.may_be_sent_twice {
                 ReceiptRelease::Keep
             } else {
