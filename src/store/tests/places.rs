@@ -138,7 +138,7 @@ impl OrderedQueue {
             operation[field] = value.into();
         }
         let reply = self.send(|script_call| script_call.operation(&operation))?;
-        Ok(decode(&reply.answers[0].record).unwrap())
+        Ok(decode(&reply.answers[0].result).unwrap())
     }
 
     fn take_step(&mut self, step: Step) -> Verdict<StepReply> {
