@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::interface::Time;
 use super::tuning::{
     DEFERRAL_COST, GUESSED_DEFERRAL, HOLD_UP_FOR, MAX_DEFERRAL, MAX_EXTRAPOLATION, MAX_SHARERS,
-    MIN_DEFERRAL, PACE_MEMORY, RETURN_EARLY, SLOW_BY,
+    MIN_DEFERRAL, PACE_MEMORY, RETURN_EARLY, WARM_UP_ALLOWANCE,
 };
 
 #[derive(Default)]
@@ -79,8 +79,9 @@ impl Pace {
     fn is_slow(&self) -> bool {
         // Time in which others had the key is left out, as far as `MAX_SHARERS` allows.
         let serving = self.time.saturating_sub(self.others_time).max(self.time / MAX_SHARERS);
-        // After `PACE_MEMORY`, a slow start's share of `time` has been halved, so its allowance is too.
-        let allowance = if self.observed > PACE_MEMORY { SLOW_BY / 2 } else { SLOW_BY };
+        // After `PACE_MEMORY`, the time that the first moves took has been halved, so the allowance for them is too.
+        let allowance =
+            if self.observed > PACE_MEMORY { WARM_UP_ALLOWANCE / 2 } else { WARM_UP_ALLOWANCE };
         serving > DEFERRAL_COST * self.moves + allowance
     }
 

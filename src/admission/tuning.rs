@@ -44,14 +44,14 @@ pub(super) const MAX_BATCHED: usize = 2500;
 /// An automatic window holds this much work, which hides the round trip to the broker.
 pub(super) const WINDOW_DEPTH: Duration = Duration::from_millis(100);
 
-/// Job types of one queue can share a handler, and take turns at its slots. When one type's backlog fills them, this
-/// much of it is held, to reach the other types' jobs further back in the queue. A replica that starts meanwhile gets
-/// none of that, which is why it is not more.
+/// Job types of one queue can share a handler's capacity. When one type's backlog fills that, this much of the backlog
+/// is held, to reach the other types' jobs further back in the queue. A replica that starts meanwhile gets none of it,
+/// which is why it is not more.
 pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 
-/// How many jobs of a backlog are held for each slot, until a run has shown how long they take. Without
-/// this, a message of another type could expire in the broker meanwhile. The value is what `LOOK_AHEAD`
-/// gives for runs of 10 s.
+/// How many jobs of such a backlog are held for each call that the handler takes at once, until a run has shown how
+/// long they take. Without this, a message of another type could expire in the broker meanwhile. The value is what
+/// `LOOK_AHEAD` gives for runs of 10 s.
 pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 
 /// The most that an automatic window holds beyond the jobs that run, unless more than this can run at once, as in
@@ -74,8 +74,8 @@ pub(super) const REOPEN_AFTER: Duration = Duration::from_secs(2);
 pub(super) const DEFERRAL_COST: Duration = Duration::from_millis(3);
 
 /// How far a line must fall behind one move per `DEFERRAL_COST` before it counts as slow. Deferring takes
-/// processor time from the line, so it would keep slow a line that was only slow to start.
-pub(super) const SLOW_BY: Duration = Duration::from_millis(400);
+/// processor time from the line, so it would keep slow a line that was slow only in its first moves.
+pub(super) const WARM_UP_ALLOWANCE: Duration = Duration::from_millis(400);
 
 /// The most replicas that are taken to share a line's backlog. The time in which others have the key does not
 /// make a line slow, as they clear the backlog too. But they may not consume that queue, so at least

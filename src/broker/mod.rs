@@ -96,7 +96,7 @@ impl Broker {
         let queue = self.queue(queue)?;
         let consumer = Consumer::open(&self.connector, queue.consumed()).await?;
         // With a sequencer, the queue that producers publish to is not the consumed one, and must be declared apart.
-        if queue.ordered.is_some() {
+        if queue.forwarded.is_some() {
             queue.ensure(&consumer.connection).await?;
         }
         Ok(consumer)
@@ -131,10 +131,10 @@ impl Broker {
     }
 
     /// Whether any replica takes the queue's jobs from a sequencer.
-    pub async fn has_ordered_consumers(&self, queue: &str) -> Result<bool, BrokerError> {
+    pub async fn has_forwarded_queue_consumers(&self, queue: &str) -> Result<bool, BrokerError> {
         let connection = self.publisher.connection().await?;
-        let ordered = self.queue(queue)?.ordered_queue();
-        Ok(queues::topology::count(&connection, &ordered.name).await?.consumers > 0)
+        let forwarded = self.queue(queue)?.forwarded_queue();
+        Ok(queues::topology::count(&connection, &forwarded.name).await?.consumers > 0)
     }
 
     /// Moves the jobs that have a place back to a queue that is no longer ordered. Returns how many it
@@ -242,11 +242,16 @@ impl Broker {
             .await
     }
 
-    /// Counts a queue's messages, and declares again any delay queue that has vanished. Only with
-    /// `thorough` does it look for delay queues that other processes have added, since the broker
-    /// logs each miss as an error.
-    pub async fn depth(&self, queue: &str, thorough: bool) -> Result<QueueDepth, BrokerError> {
-        self.queue(queue)?.depth(&*self.publisher.connection().await?, thorough).await
+    /// Counts a queue's messages, and declares again any delay queue that has vanished. It looks for delay queues that
+    /// other processes have added only if it is asked to, since the broker logs each miss as an error.
+    pub async fn depth(
+        &self,
+        queue: &str,
+        find_unknown_delay_queues: bool,
+    ) -> Result<QueueDepth, BrokerError> {
+        self.queue(queue)?
+            .depth(&*self.publisher.connection().await?, find_unknown_delay_queues)
+            .await
     }
 
     /// Declares the dead-letter queue and the delay queues of a consumed queue. That also restores
@@ -255,8 +260,8 @@ impl Broker {
         let queue = self.queue(queue)?;
         let connection = self.publisher.connection().await?;
         queue.ensure_dead_queue(&connection).await?;
-        if let Some(ordered) = &queue.ordered {
-            ordered.delays.redeclare(&connection).await?;
+        if let Some(forwarded) = &queue.forwarded {
+            forwarded.delays.redeclare(&connection).await?;
         }
         queue.delays.redeclare(&connection).await
     }
@@ -264,7 +269,7 @@ impl Broker {
     /// Keeps a policy's `expires` from deleting a queue's delay queues and dead letters.
     pub async fn prevent_expiry(&self, queue: &str) -> Result<Infallible, BrokerError> {
         let queue = self.queue(queue)?;
-        let all = [Some(queue), queue.ordered.as_ref()].into_iter().flatten();
+        let all = [Some(queue), queue.forwarded.as_ref()].into_iter().flatten();
         Ok(select_all(all.map(|queue| Box::pin(expiry::prevent(&self.connector, queue)))).await.0)
     }
 

@@ -23,8 +23,8 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
-    let (find_delay_queues, own_report) = (true, None);
-    let status = client.status(find_delay_queues, RESPONSE_TIMEOUT, own_report).await;
+    let (find_unknown_delay_queues, own_report) = (true, None);
+    let status = client.status(find_unknown_delay_queues, RESPONSE_TIMEOUT, own_report).await;
     if arguments.json {
         output::json(&status)?;
     } else {

@@ -69,18 +69,19 @@ pub(crate) struct ScheduleStatus {
 impl Client {
     /// Reads the status. A server that does not answer within `time_limit` is reported as an error
     /// in it. `own_report` replaces the replicas' reports if Redis cannot give them.
-    /// `find_delay_queues` also looks for those that other processes have added.
+    /// `find_unknown_delay_queues` also counts those that other processes have added.
     pub(crate) async fn status(
         &self,
-        find_delay_queues: bool,
+        find_unknown_delay_queues: bool,
         time_limit: Duration,
         own_report: Option<Report>,
     ) -> FleetStatus {
         let config = self.config();
         let names: Vec<_> = config.work_queues().map(|(name, _)| name).collect();
         let depths = async {
-            let depths =
-                try_join_all(names.iter().map(|name| self.broker().depth(name, find_delay_queues)));
+            let depths = try_join_all(
+                names.iter().map(|name| self.broker().depth(name, find_unknown_delay_queues)),
+            );
             timeout(time_limit, depths).await.unwrap_or(Err(BrokerError::TimedOut))
         };
         let order = join_all(names.iter().map(|name| timeout(time_limit, self.order_status(name))));

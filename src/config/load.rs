@@ -58,7 +58,8 @@ impl Config {
         // The defaults are checked by themselves, so that a mistake in them is not blamed on a job.
         let DefaultsSection { defaults } = deserialize(&given)?;
         defaults::apply(&mut given);
-        let mut config = Self { given: deserialize(&given)?, ..deserialize(&given)? };
+        // The raw values are kept beside the typed ones, for a reload to compare.
+        let mut config = Self { raw_values: deserialize(&given)?, ..deserialize(&given)? };
         if let Some(defaults) = defaults {
             config.validate_defaults(defaults)?;
         }

@@ -85,9 +85,10 @@ pub struct Config {
     /// The file that the config was loaded from.
     #[serde(skip)]
     pub(crate) path: Option<PathBuf>,
-    /// The keys and values as they were given, secrets included. A reload compares them.
+    /// The keys and values that the user has set, secrets included, with `[defaults]` copied into the jobs.
+    /// A reload compares them.
     #[serde(skip)]
-    given: serde_json::Value,
+    raw_values: serde_json::Value,
 }
 
 impl std::fmt::Debug for Config {

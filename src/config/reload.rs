@@ -36,9 +36,9 @@ impl Config {
         }
 
         let (mut applied, mut need_restart) = (Vec::new(), Vec::new());
-        // `given` has the keys and values as the user gave them. The new config takes over only the applied ones,
-        // so a change that needs a restart is reported again at each reload.
-        for path in differences(&self.given, &new.given) {
+        // The config takes over only the raw values that are applied, so a change that needs a restart is reported
+        // again at each reload.
+        for path in differences(&self.raw_values, &new.raw_values) {
             let is_live = match path.as_slice() {
                 ["jobs", name, key @ ..] => {
                     live_keys::is_among(key, live_keys::JOB_KEYS) && tunable(name).is_some()
@@ -49,8 +49,8 @@ impl Config {
                 key => live_keys::is_among(key, live_keys::DAEMON_KEYS),
             };
             if is_live {
-                let value = path.iter().fold(&new.given, |value, name| &value[name]).clone();
-                *path.iter().fold(&mut config.given, |value, name| &mut value[name]) = value;
+                let value = path.iter().fold(&new.raw_values, |value, name| &value[name]).clone();
+                *path.iter().fold(&mut config.raw_values, |value, name| &mut value[name]) = value;
                 applied.push(path.join("."));
             } else {
                 need_restart.push(path.join("."));

@@ -51,7 +51,7 @@ pub(super) struct Job {
     /// When the job may start, and when it expires.
     pub timing: Timing,
     /// Decoding has found nothing that keeps the job from running. Until then `request` is empty.
-    pub is_runnable: bool,
+    pub has_lock_request: bool,
     /// What the job asks of Redis: its locks, and the records that would make it a duplicate.
     pub request: Arc<LockRequest>,
 
@@ -108,7 +108,7 @@ impl Job {
             former_idempotency_keys: Vec::new(),
             spent_attempts: message.own_headers.attempts,
             timing: Timing::default(),
-            is_runnable: false,
+            has_lock_request: false,
             request: EMPTY_REQUEST.clone(),
             receipt: None,
             debounced: None,

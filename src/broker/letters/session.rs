@@ -45,7 +45,7 @@ pub(crate) struct LetterSession<'a> {
     kind: LetterKind,
     browser: QueueBrowser,
     /// From this index on, the browser's queues delay jobs that have a place in an ordered queue.
-    first_ordered_index: usize,
+    first_forwarded_index: usize,
     /// The queue's delivery limit, which is found before the first letter is read.
     delivery_limit: Option<u64>,
     /// Whether kept letters are replaced with copies, because one was near the delivery limit.
@@ -72,9 +72,9 @@ impl<'a> LetterSession<'a> {
                 (delay_prefix(&queue.name) + "reader", queue.delays.queues(&connection).await?)
             }
         };
-        let first_ordered_index = queues.len();
-        if let (LetterKind::Delayed, Some(ordered)) = (kind, &queue.ordered) {
-            queues.extend(ordered.delays.queues(&connection).await?);
+        let first_forwarded_index = queues.len();
+        if let (LetterKind::Delayed, Some(forwarded)) = (kind, &queue.forwarded) {
+            queues.extend(forwarded.delays.queues(&connection).await?);
         }
         Ok(Self {
             connector,
@@ -82,7 +82,7 @@ impl<'a> LetterSession<'a> {
             queue,
             kind,
             browser: QueueBrowser::open(connection, lock_queue, queues, waiting).await?,
-            first_ordered_index,
+            first_forwarded_index,
             delivery_limit: (kind == LetterKind::Delayed).then_some(u64::MAX),
             is_copying: false,
             to_copy: Vec::new(),
@@ -108,7 +108,7 @@ impl<'a> LetterSession<'a> {
         self.browser.gets_one_by_one = limit < SPARE_DELIVERIES;
         while let Some((mut incoming, handle)) = self.browser.next().await? {
             if self.kind == LetterKind::Delayed {
-                if handle.queue_index < self.first_ordered_index {
+                if handle.queue_index < self.first_forwarded_index {
                     incoming.forget_place();
                 }
                 return Ok(Some(Letter::delayed(incoming, handle)));

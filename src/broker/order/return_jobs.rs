@@ -27,14 +27,15 @@ pub(crate) async fn return_jobs(
     queue: &Arc<WorkQueue>,
 ) -> Result<(usize, bool), BrokerError> {
     let connection = publisher.connection().await?;
-    let ordered = Arc::new(queue.ordered_queue());
-    // The queues are counted in the order in which a job passes them, so that a job that moves on
-    // meanwhile is still seen.
-    let finds_new_delay_queues = true;
-    let mut may_have_more = ordered.delays.count(&connection, finds_new_delay_queues).await? > 0;
+    let forwarded = Arc::new(queue.forwarded_queue());
+    // The delay queues lead to the forwarded queue, and are counted first, so that a job that moves on meanwhile is
+    // still seen. Other replicas may have declared longer ones than this replica knows of.
+    let find_unknown_delay_queues = true;
+    let mut may_have_more =
+        forwarded.delays.count(&connection, find_unknown_delay_queues).await? > 0;
     let mut moved = 0;
     for from in [
-        ordered,
+        forwarded,
         queue.for_source(SequencerSource::Waiting),
         queue.for_source(SequencerSource::Parked),
     ] {

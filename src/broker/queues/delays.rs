@@ -265,10 +265,14 @@ impl DelayQueues {
         Ok(())
     }
 
-    /// Counts the delayed messages, and declares any missing level again. With `thorough` it first
-    /// looks for levels that other processes have declared.
-    pub async fn count(&self, connection: &Connection, thorough: bool) -> Result<u64, BrokerError> {
-        if thorough {
+    /// Counts the delayed messages, and declares any missing level again. A level is unknown if only other processes
+    /// have declared it.
+    pub async fn count(
+        &self,
+        connection: &Connection,
+        find_unknown_delay_queues: bool,
+    ) -> Result<u64, BrokerError> {
+        if find_unknown_delay_queues {
             self.find_levels(connection).await?;
         }
         let mut delayed = 0;

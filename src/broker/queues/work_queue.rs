@@ -52,7 +52,7 @@ pub(crate) struct WorkQueue {
     /// Whether the queue has delivered a message that `lapin` cannot parse.
     pub needs_relay: AtomicBool,
     /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
-    pub ordered: Option<Arc<WorkQueue>>,
+    pub forwarded: Option<Arc<WorkQueue>>,
     /// Whether the queue is one that the sequencer fills. In any other, a message's place means nothing.
     pub has_places: bool,
     config: QueueConfig,
@@ -65,11 +65,11 @@ impl WorkQueue {
             dead_queue_name: dead_queue_name(name),
             delays: DelayQueues::new(name),
             needs_relay: AtomicBool::new(false),
-            ordered: None,
+            forwarded: None,
             has_places: false,
             config: config.clone(),
         };
-        Self { ordered: config.is_sequenced().then(|| queue.ordered_queue().into()), ..queue }
+        Self { forwarded: config.is_sequenced().then(|| queue.forwarded_queue().into()), ..queue }
     }
 
     /// Describes one of the sequencer's queues, which shares this queue's dead letters.
@@ -79,7 +79,7 @@ impl WorkQueue {
     }
 
     /// Describes `Q.ordered`, whether or not the config gives this queue a sequencer.
-    pub fn ordered_queue(&self) -> Self {
+    pub fn forwarded_queue(&self) -> Self {
         let config = QueueConfig { kind: self.config.kind, ..QueueConfig::default() };
         self.sequencer_queue("ordered", &config)
     }
@@ -98,12 +98,12 @@ impl WorkQueue {
 
     /// The queue from which replicas take this queue's jobs.
     pub fn consumed(self: &Arc<Self>) -> &Arc<Self> {
-        self.ordered.as_ref().unwrap_or(self)
+        self.forwarded.as_ref().unwrap_or(self)
     }
 
     /// The queue to which a copy goes. A copy that keeps its place does not pass the sequencer again.
     pub fn for_copy(&self, own_headers: &OwnHeaders) -> &Self {
-        self.ordered.as_deref().filter(|_| own_headers.place.is_some()).unwrap_or(self)
+        self.forwarded.as_deref().filter(|_| own_headers.place.is_some()).unwrap_or(self)
     }
 
     /// The arguments with which we declare the queue, if it is missing.
@@ -163,11 +163,11 @@ impl WorkQueue {
         Declaration::read(connection, &self.dead_queue_name, unlimited_delivery_arguments()).await
     }
 
-    /// With `thorough`, this first looks for delay queues that other processes have declared.
+    /// A delay queue is unknown if only other processes have declared it.
     pub async fn depth(
         &self,
         connection: &Connection,
-        thorough: bool,
+        find_unknown_delay_queues: bool,
     ) -> Result<QueueDepth, BrokerError> {
         let work = count(connection, &self.name).await?;
         let dead = count(connection, &self.dead_queue_name).await?;
@@ -176,13 +176,13 @@ impl WorkQueue {
             consumers: work.consumers.into(),
             dead: dead.ready.into(),
             dead_being_read: dead.consumers > 0,
-            delayed: self.delays.count(connection, thorough).await?,
+            delayed: self.delays.count(connection, find_unknown_delay_queues).await?,
         };
-        if let Some(ordered) = &self.ordered {
-            let counts = count(connection, &ordered.name).await?;
+        if let Some(forwarded) = &self.forwarded {
+            let counts = count(connection, &forwarded.name).await?;
             depth.ready += u64::from(counts.ready);
             depth.consumers = counts.consumers.into();
-            depth.delayed += ordered.delays.count(connection, thorough).await?;
+            depth.delayed += forwarded.delays.count(connection, find_unknown_delay_queues).await?;
         }
         Ok(depth)
     }

@@ -86,8 +86,7 @@ return function(operation, writes, first, last)
   -- A failover may have undone an extension and the state that it read, and kept the first grant. An epoch is
   -- numbered by when it began, so a lower token is from before the failover.
   local may_lack_locks = operation.is_group and request.token < tonumber(context.meta.epoch)
-  -- `lacks_state` says that Redis has lost data, which may include this request's state.
-  local refusal = (may_lack_locks or requests.lacks_state(request)) and "lost"
+  local refusal = (may_lack_locks or requests.may_have_lost_state(request)) and "lost"
     or is_cancelled(operation.labels) and "cancelled"
     or state.is_taken(writes, first, last) and "taken"
     or request.optimistic and has_conflict(request, operation.versions) and "conflict"

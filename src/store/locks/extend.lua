@@ -27,7 +27,7 @@ local function add_follower(request, follower, written, read)
   for _, name in ipairs(follower.writes) do
     if written[name] and string.sub(name, 1, #"id:") == "id:" then return nil end
   end
-  if requests.lacks_state(follower) then return nil end
+  if requests.may_have_lost_state(follower) then return nil end
   local record = requests.find_record(follower)
   if record then return { record = record } end
 

@@ -160,7 +160,7 @@ end
 -- request may pass the waiters of the locks in the set `passed`.
 function lines.grant_or_queue(request, passed)
   -- If Redis is only full, the requests that already stand in line are still served.
-  if context.closed and context.closed ~= "full" or requests.lacks_state(request) then
+  if context.closed and context.closed ~= "full" or requests.may_have_lost_state(request) then
     lines.drop(request)
     return { is = context.closed and "closed" or "lost" }
   end

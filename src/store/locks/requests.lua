@@ -28,7 +28,9 @@ function requests.load(owner)
 end
 
 -- Whether the request's job must wait, as Redis has lost data and its keys may have had state.
-function requests.lacks_state(request) return context.meta.loss and #request.state > 0 and not request.ignores_loss end
+function requests.may_have_lost_state(request)
+  return context.meta.loss and #request.state > 0 and not request.ignores_loss
+end
 
 -- Returns the job's record, if the job is done. A record from `former` begins with its index and a colon.
 function requests.find_record(request)

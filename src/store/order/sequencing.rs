@@ -61,8 +61,9 @@ pub(crate) struct Step {
     /// The places whose messages are not in the queue that should have them.
     pub lost: Vec<(Place, SequencerSource)>,
     pub messages: Vec<StepMessage>,
-    /// The value of [`StepReply::unread`] for which the sequencer has read all waiting messages.
-    pub has_read: Option<u64>,
+    /// The value of [`StepReply::wanted_reread_id`] for which the sequencer has read all waiting messages.
+    #[serde(rename = "has_read")]
+    pub finished_reread_id: Option<u64>,
     /// The reply is to include a [`TurnSurvey`].
     pub wants_survey: bool,
     /// Forwarding is held up at present, as by a full queue or an alarm in the broker. Redis only reports this to the
@@ -98,8 +99,9 @@ pub(crate) struct StepReply {
     /// This value changes whenever a halt begins or ends.
     pub halts: Option<u64>,
     /// This is set while there may be waiting or parked messages whose places Redis lacks. Each new value
-    /// asks the sequencer to read those messages again, and [`Step::has_read`] clears it.
-    pub unread: Option<u64>,
+    /// asks the sequencer to read those messages again, and [`Step::finished_reread_id`] clears it.
+    #[serde(rename = "unread")]
+    pub wanted_reread_id: Option<u64>,
     /// Another step may give more places their turn.
     pub has_more: bool,
     pub survey: Option<TurnSurvey>,

@@ -33,9 +33,10 @@ end
 -- Gives the next cursor, which is "" at the end, and a page of records.
 function verbs.scan_records(operation)
   local found = {}
-  local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(name, record)
-    -- records.lua says how a name of double length is split into a tag and a name.
-    if record.expires > context.now then table.insert(found, saved_record(record.tag .. name, record)) end
+  local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(stored_name, record)
+    -- A record whose duplicates must have the same body can have a `tag`, a digest that includes the body. Its full
+    -- name is then the tag and the name under which it is stored. Any other record's tag is empty.
+    if record.expires > context.now then table.insert(found, saved_record(record.tag .. stored_name, record)) end
   end)
   return { cursor or "", found }
 end

@@ -1,9 +1,8 @@
 //! What a job's database must say, or be told, before the job's delivery is acked.
 //!
-//! A job `is_runnable` if decoding found nothing that keeps it from running now. Only such a job has a lock request,
-//! whose record names find its rows. `session.retry` repeats a call
-//! while the delivery can be acked and the replica does not drain. It sets `alone` after the call has met a locked
-//! row, so that the call shares no statement with other jobs.
+//! A job's rows are found by the record names in its lock request, so a job that has none skips these calls.
+//! `session.retry` repeats a call while the delivery can be acked and the replica does not drain. It sets `alone` after
+//! the call has met a locked row, so that the call shares no statement with other jobs.
 
 use super::claim::receipt_of;
 use super::outcome::duplicate_of;
@@ -31,7 +30,7 @@ pub(in crate::worker) async fn end_unless_done(
         Outcome::Superseded => job.debounced.as_ref().is_some_and(|it| it.is_overtaken()),
         _ => false,
     };
-    let Some(settings) = job.settings().filter(|_| ends_the_job && job.is_runnable) else {
+    let Some(settings) = job.settings().filter(|_| ends_the_job && job.has_lock_request) else {
         return Ok(outcome);
     };
     // A cancelled job leaves no dead letter, so it needs no receipt.
@@ -50,7 +49,7 @@ pub(in crate::worker) async fn end_unless_done(
 /// there released once its ack is safe. Without this the job's row would stay for good, so after a
 /// failure the delivery is not acked, and comes again as a duplicate.
 pub(in crate::worker) async fn confirm(job: &mut Job) -> Result<(), GaveUp> {
-    let Some(session) = job.database().filter(|_| job.is_runnable) else { return Ok(()) };
+    let Some(session) = job.database().filter(|_| job.has_lock_request) else { return Ok(()) };
     let (records, receipt) = (&job.request.records, receipt_of(&job.delivery));
     let rows = JobRows::new(&job.config.namespace, &records.names).with_receipt(Some(receipt));
     let confirm = |alone| session.database.confirm(&rows, records.remember, alone);

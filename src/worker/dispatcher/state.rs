@@ -183,7 +183,7 @@ pub(super) fn admission_settings(shared: &Shared, config: &Config) -> Settings {
         needs_redis: job.needs_redis(),
         batch: job.batch.map(|batch| BatchSettings { size: batch.size, wait: *batch.wait }),
     });
-    // A handler's capacity is how many calls it takes at once. Only a `process` handler has one.
+    // Only a `process` handler has a capacity.
     let capacity = |job: &JobConfig| job.handler.as_ref()?.capacity();
     let handlers =
         config.jobs.values().map(|job| capacity(job).map_or(pool, |size| size.min(pool)));

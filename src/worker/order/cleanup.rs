@@ -66,7 +66,7 @@ async fn return_jobs(
 ) -> Result<bool, SequencerError> {
     // Between two sequencers the sequencer's lease is free for a moment, while their replicas go on consuming.
     if places.summary().await?.sequencer.is_some()
-        || shared.broker.has_ordered_consumers(queue).await?
+        || shared.broker.has_forwarded_queue_consumers(queue).await?
     {
         return Ok(false);
     }

@@ -86,7 +86,7 @@ enum FinishedTask {
         id: MessageId,
         watchers: Option<Vec<AckWatcher>>,
     },
-    /// The broker has counted a source's messages, perhaps for the `Reread` with this `request`.
+    /// The broker has counted a source's messages, perhaps for the `Reread` with this id.
     Counted {
         source: SequencerSource,
         counts: Result<QueueCounts, BrokerError>,
@@ -97,8 +97,8 @@ enum FinishedTask {
 /// Redis may lack the places of waiting and parked messages, and has asked for them all to be read again. Each of
 /// those two queues is counted, and then that many of its messages are read and moved to its back.
 struct Reread {
-    /// Redis's name for the request. It is sent back at the end, so that Redis clears this request and no newer one.
-    request: u64,
+    /// Redis gives the id. It is sent back at the end, so that Redis clears this request and no newer one.
+    id: u64,
     uncounted_sources: usize,
 }
 
@@ -298,14 +298,14 @@ impl<'a> Sequencer<'a> {
         if self.counts_under_way == 0 && self.has_room_for_bodies(consumers) {
             for source in SequencerSource::ALL {
                 if self.held.wants_count(source) {
-                    self.count(consumers, source, None);
+                    self.count_messages(consumers, source, None);
                 }
             }
         }
         Ok(())
     }
 
-    fn count(
+    fn count_messages(
         &mut self,
         consumers: &SequencerConsumers,
         source: SequencerSource,
@@ -326,7 +326,7 @@ impl<'a> Sequencer<'a> {
             }
             FinishedTask::Counted { source, counts, for_reread } => {
                 self.counts_under_way -= 1;
-                match self.reread.as_mut().filter(|reread| Some(reread.request) == for_reread) {
+                match self.reread.as_mut().filter(|reread| Some(reread.id) == for_reread) {
                     Some(reread) => {
                         reread.uncounted_sources -= 1;
                         self.held.rotate_whole(source, counts?.ready);

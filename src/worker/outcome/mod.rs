@@ -20,8 +20,8 @@ pub(crate) enum Outcome {
     Done(Success),
     /// An earlier delivery has committed the job, with these outputs.
     Duplicate(Outputs),
-    /// Either this message or an equal one has committed, with these outputs. Nothing tells which, so the job
-    /// becomes a dead letter for the operator to decide on.
+    /// Either this message or an equal one has committed, with these outputs. Nothing tells which, so any unsent
+    /// outputs are sent, and the job becomes a dead letter for the operator to decide on.
     MaybeDone(Outputs),
     /// The operator has cancelled the job.
     Cancelled,

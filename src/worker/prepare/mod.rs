@@ -53,7 +53,7 @@ pub(super) fn prepare(
         }
         Err(_) => {}
     }
-    job.outcome = make_runnable(&mut job, decoded);
+    job.outcome = give_lock_request(&mut job, decoded);
     job
 }
 
@@ -122,7 +122,7 @@ pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery)
 }
 
 /// Gives a job its lock request, or returns the outcome of a job that is not to run now.
-fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Option<Outcome> {
+fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Option<Outcome> {
     if let Some(outcome) = outcome_of_delivery(job) {
         return Some(outcome);
     }
@@ -163,7 +163,7 @@ fn make_runnable(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Opti
         decoded.former_identities.iter().map(|former| former.idempotency_key.clone()).collect();
     job.debounced = debounce_key.map(|key| debounce::describe(job, &key));
     job.request = Arc::new(lock_request(job, &job_type.name, decoded));
-    job.is_runnable = true;
+    job.has_lock_request = true;
     None
 }
 

@@ -81,9 +81,9 @@ pub(in crate::worker) async fn cancel_unless_done(job: &Job) -> Result<Outcome, 
 pub(in crate::worker) async fn confirm_duplicate(job: &Job) -> Result<(), GaveUp> {
     // With a record, equal messages are one job, so it does not matter which of them this is.
     let has_record = job.database().is_some() || job.request.duplicate_record().is_some();
-    // A job is not runnable if decoding gave it an outcome at once, as for a bad message or one that is not due. Its
-    // lock request is then empty, so it has not been found a duplicate by its content, and there is nothing to confirm.
-    let receipt = job.receipt.as_ref().filter(|_| job.is_runnable && !has_record);
+    // A job has no lock request if decoding gave it an outcome at once, as for a bad message or one that is not due.
+    // It has then not been found a duplicate by its content, and there is nothing to confirm.
+    let receipt = job.receipt.as_ref().filter(|_| job.has_lock_request && !has_record);
     // There is an effect to confirm only for a redelivery that may have been matched with an equal message.
     match receipt.and_then(Receipt::note_duplicate) {
         Some(effect) => confirm_effect(job, effect).await,

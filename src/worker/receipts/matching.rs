@@ -74,16 +74,17 @@ pub(in crate::worker) async fn find_match(
 }
 
 /// Matches a job if it is unmatched. The error is the job's outcome, if either this message or an equal one has had
-/// an effect, with nothing to tell which.
+/// an effect, with nothing to tell which. That commit's unsent outputs are then sent before the dead letter is made.
 async fn match_job(job: &mut Job, keeps_asking: impl Fn(bool) -> bool) -> Result<(), Outcome> {
     let Some(receipt) = job.receipt.as_mut().filter(|_| job.delivery.lineage().is_unmatched) else {
         return Ok(());
     };
     match find_match(&job.shared, receipt, &mut job.delivery, keeps_asking).await {
-        RedeliveryMatch::MaybeDone(outputs) => return Err(Outcome::MaybeDone(outputs)),
-        // The match may have changed the lineage, by which the lock request finds a duplicate. A job that is not
-        // runnable has no request.
-        RedeliveryMatch::Found if job.is_runnable => {
+        RedeliveryMatch::MaybeDone(committed_outputs) => {
+            return Err(Outcome::MaybeDone(committed_outputs));
+        }
+        // The match may have changed the lineage, by which the lock request finds a duplicate.
+        RedeliveryMatch::Found if job.has_lock_request => {
             Arc::make_mut(&mut job.request).receipt = Some(receipt.name().clone());
         }
         RedeliveryMatch::Found | RedeliveryMatch::Undecided => {}

@@ -106,11 +106,11 @@ async fn status(State(api): ApiState) -> Json<Arc<FleetStatus>> {
     {
         return Json(status.clone());
     }
-    let find_delay_queues =
+    let find_unknown_delay_queues =
         cache.delay_queues_sought_at.is_none_or(|at| at.elapsed() > FIND_DELAY_QUEUES_PERIOD);
     let own_report = Some(api.worker.describe());
-    let status = api.client.status(find_delay_queues, STATUS_TIMEOUT, own_report).await;
-    if find_delay_queues {
+    let status = api.client.status(find_unknown_delay_queues, STATUS_TIMEOUT, own_report).await;
+    if find_unknown_delay_queues {
         cache.delay_queues_sought_at = Some(Instant::now());
     }
     let status = Arc::new(status);

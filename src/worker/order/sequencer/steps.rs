@@ -69,8 +69,9 @@ impl Sequencer<'_> {
         step.moves = self.updates_in_call.moves.iter().map(|&(_, moved)| moved).collect();
         step.lost = self.updates_in_call.lost.clone();
         step.wants_survey = self.updates_in_call.wants_survey;
+        // Once a source's messages are counted, a rotation reads that many of them.
         let is_over = |reread: &&Reread| reread.uncounted_sources == 0 && !self.held.is_rotating();
-        step.has_read = self.reread.as_ref().filter(is_over).map(|reread| reread.request);
+        step.finished_reread_id = self.reread.as_ref().filter(is_over).map(|reread| reread.id);
         let context = self.context;
         let call = async move {
             let reply = context.sequencing.step(context.lease(), &step).await;
@@ -135,11 +136,11 @@ impl Sequencer<'_> {
         // `has_more` says that another step may give more places their turn.
         self.pending_updates.wants_survey |=
             reply.has_more || !self.pending_updates.lost.is_empty();
-        if reply.unread != self.reread.as_ref().map(|reread| reread.request) {
+        if reply.wanted_reread_id != self.reread.as_ref().map(|reread| reread.id) {
             let uncounted_sources = REREAD_SOURCES.len();
-            self.reread = reply.unread.map(|request| Reread { request, uncounted_sources });
+            self.reread = reply.wanted_reread_id.map(|id| Reread { id, uncounted_sources });
             for source in REREAD_SOURCES {
-                self.count(consumers, source, reply.unread);
+                self.count_messages(consumers, source, reply.wanted_reread_id);
             }
         }
         Ok(())
