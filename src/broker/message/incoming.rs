@@ -20,7 +20,10 @@ pub(crate) fn read_message(
     let headers = Headers(properties);
     let with_nul = headers.get(header::WITH_NUL).unwrap_or_default();
     let text = |name: &str, value: &Option<ShortString>| {
-        Some(with_nul[name].as_str().unwrap_or(value.as_ref()?.as_str()).to_owned())
+        let value = value.as_ref()?;
+        // Any producer can set the header, and a tool may change a property and keep the headers.
+        let is_of_value = |exact: &&str| exact.len() <= 255 && short_string(exact) == *value;
+        Some(with_nul[name].as_str().filter(is_of_value).unwrap_or(value.as_str()).to_owned())
     };
     // A dead letter that another tool has moved back to its queue starts afresh, as a replayed one does.
     // Only a dead letter has the header `REASON`.
@@ -138,8 +141,9 @@ impl IncomingMessage {
     /// Returns the message for a local delivery. It stands for a forwarded copy, so it counts as one that is not
     /// redelivered. It needs no `assigned_id`, as only a remembered job runs locally, and has no `originals`.
     pub fn with_place(&self, place: Place) -> Self {
-        let routing_key = short_string(&self.message.routing_key);
-        let mut message = read_message(self.message.body.clone(), &self.properties, &routing_key);
+        let mut message =
+            read_message(self.message.body.clone(), &self.properties, &ShortString::default());
+        message.routing_key.clone_from(&self.message.routing_key);
         message.own_headers.place = Some(place);
         Self {
             message: message.into(),

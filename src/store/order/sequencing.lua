@@ -151,6 +151,9 @@ local function register_message(queue, message, leads_to_halt)
   local place, source = integer(message.place), message.source
   -- By the fingerprint, a digest, a redelivery finds its place again. By the lineage's id it is then told from an equal message.
   local identity = message.fingerprint .. " " .. message.lineage_id
+  for _, outdated in ipairs(message.outdated_places or {}) do
+    if queue:source_of(integer(outdated)) == "queue" then queue:call("HSET", "in:queue", integer(outdated), message.fingerprint) end
+  end
   local job = queue:load(place)
   if job then
     source = queue:source_of(place)

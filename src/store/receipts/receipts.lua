@@ -220,9 +220,9 @@ local function classify_deliveries(deliveries, request)
   return effects, unstarted, live
 end
 
-local function find_of_lineage(deliveries, lineage)
+local function find_unacked_of_lineage(deliveries, lineage)
   for _, delivery in ipairs(deliveries) do
-    if delivery.lineage == lineage then return delivery end
+    if delivery.lineage == lineage and not delivery.has.acked then return delivery end
   end
 end
 
@@ -293,7 +293,7 @@ function receipts.match(request)
   -- A sequencer acks a message only after its place has been noted as sent on. So the delivery that has an unsent place
   -- is sure to come again, even if it has been copied, and whichever equal message gets that place stands in for it.
   local known_lineage = request.known_id and request.content .. " " .. request.known_id
-  local known = find_of_lineage(unstarted, known_lineage) or find_of_lineage(effects, known_lineage)
+  local known = find_unacked_of_lineage(unstarted, known_lineage) or find_unacked_of_lineage(effects, known_lineage)
   local previous = known or find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
   if not previous then
     local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)

@@ -164,7 +164,7 @@ impl OrderedQueue {
             let stage = Stage::In(source);
             self.jobs
                 .insert(place, TestJob { keys: keys.clone(), stage, is_told: false, sender: None });
-            let lineage_id = String::new();
+            let (lineage_id, outdated_places) = Default::default();
             entries.push(StepMessage {
                 place,
                 source,
@@ -172,6 +172,7 @@ impl OrderedQueue {
                 label,
                 fingerprint,
                 lineage_id,
+                outdated_places,
                 keys,
             });
         }

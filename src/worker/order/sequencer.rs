@@ -63,6 +63,8 @@ struct SequencedMessage {
     delivery: Arc<Delivery>,
     source: SequencerSource,
     summary: MessageSummary,
+    /// Redis is to forget the lineages of these places, before the message is sent on.
+    outdated_places: Vec<Place>,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
     /// Redis is to create the place if it is missing. Either this term has given the place out, or it is not above

@@ -56,6 +56,13 @@ def test_a_nul_in_a_property_survives_a_retry_and_a_replay(rig: Rig, daemon):
     assert all(sent.items() <= run.job["properties"].items() for run in runs)
 
 
+def test_a_new_id_outranks_the_one_with_a_nul_that_a_copy_has_left_in_its_headers(rig: Rig, daemon):
+    rig.publish({}, message_id="new", headers={"leasehold-with-nul": {"message_id": "old\0"}})
+
+    daemon.wait_settled("done")
+    assert [run.job["id"] for run in rig.handler.started()] == ["new"]
+
+
 def test_a_copy_is_persistent_though_its_original_was_not(rig: Rig, daemon):
     rig.publish({"reply": REJECT}, delivery_mode=1)
 

@@ -602,3 +602,26 @@ def test_equal_messages_keep_their_places_when_the_sequencer_dies_as_it_forwards
     daemon.wait_metric("jobs_total", 4)
     assert started(rig) == ["equal", "between", "equal"]
     assert (daemon.settled("duplicate"), rig.amqp.depth(rig.dead_queue)) == (1, 0)
+
+
+def test_a_place_whose_message_may_have_taken_another_lends_its_lineage_to_no_equal_message(rig):
+    dying = rig.start(ordered(rig, id=None))
+    rig.cli("pause", rig.queue)
+    dying.wait_metric("queue_paused", 1)
+    equal = job("equal", "a")
+    rig.amqp.publish_all(rig.queue, [job("in the way", "a"), equal])
+    unsent = f"{{{rig.namespace}}}:order:{len(rig.queue)}:{rig.queue}:in:queue"
+    wait_order(rig, running=1, waiting=1)
+    wait_for("the first job's copy to be confirmed", lambda: rig.redis.hlen(unsent) == 1)
+    [(place, identity)] = rig.redis.hgetall(unsent).items()
+    fingerprint, _lineage = identity.split()
+    dying.kill()
+    # The message comes back behind a new one, which tells the sequencer that redeliveries are over.
+    wait_for("the redelivery", lambda: rig.amqp.depth(rig.queue))
+    rig.amqp.take(rig.queue, rig.amqp.depth(rig.queue))
+    rig.amqp.publish_all(rig.queue, [job("new", "b"), equal])
+
+    rig.start()
+
+    wait_order(rig, waiting=2)
+    assert rig.redis.hget(unsent, place) == fingerprint

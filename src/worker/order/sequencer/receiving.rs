@@ -37,6 +37,12 @@ impl AwaitedPlaces {
     fn take_earliest(&mut self, fingerprint: &str) -> Option<UnsentPlace> {
         self.by_fingerprint.get_mut(fingerprint)?.pop()
     }
+
+    /// Drops the lineages of the places that have this fingerprint, and returns the places that still had one.
+    fn forget_lineages(&mut self, fingerprint: &str) -> Vec<Place> {
+        let places = self.by_fingerprint.get_mut(fingerprint).into_iter().flatten();
+        places.filter_map(|unsent| unsent.lineage_id.take().map(|_| unsent.place)).collect()
+    }
 }
 
 /// The place that a message is found to have.
@@ -88,15 +94,23 @@ impl Sequencer<'_> {
                 FoundPlace { place, is_new: place <= self.epoch, lineage_id: None }
             }
         };
-        let mut receipt = summary
-            .as_ref()
-            .and_then(|_| message_summary::open_receipt(shared, &decoded, &delivery, lineage_id));
+        let mut receipt = summary.as_ref().and_then(|_| {
+            message_summary::open_receipt(shared, &decoded, &delivery, lineage_id.clone())
+        });
         let matched = match &mut receipt {
             Some(receipt) => {
                 message_summary::match_redelivery(shared, receipt, &mut delivery).await
             }
             None => Ok(()),
         };
+        // A message that does not continue the lineage of its own place may be the message of another awaited place, or
+        // may have taken that one's lineage. An equal message must not continue that lineage later, or only one of the
+        // two would run.
+        let summary = summary.unwrap_or_default();
+        let mut outdated_places = Vec::new();
+        if source == SequencerSource::Queue && lineage_id.as_ref() != Some(&delivery.lineage().id) {
+            outdated_places = self.awaited_places.forget_lineages(&summary.fingerprint);
+        }
 
         // The message is kept even if the match has failed. If it were dropped before the connection closes, later
         // messages would pass it.
@@ -105,7 +119,8 @@ impl Sequencer<'_> {
         let message = SequencedMessage {
             delivery: delivery.into(),
             source,
-            summary: summary.unwrap_or_default(),
+            summary,
+            outdated_places,
             decoded: Some(decoded.into()),
             is_new,
             watchers: Vec::new(),

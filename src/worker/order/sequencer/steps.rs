@@ -52,7 +52,8 @@ impl Sequencer<'_> {
         {
             // This is `None` if the message is leaving or gone, and false if Redis has given its status before.
             let Some(awaits_status) = self.held.awaits_status(id) else { continue };
-            let SequencedMessage { delivery, source, summary, is_new, .. } = &self.messages[&id];
+            let SequencedMessage { delivery, source, summary, is_new, outdated_places, .. } =
+                &self.messages[&id];
             keys += summary.keys.len();
             self.updates_in_call.status_requests.push_back(id);
             step.messages.push(StepMessage {
@@ -63,6 +64,7 @@ impl Sequencer<'_> {
                 label: summary.label.clone(),
                 fingerprint: summary.fingerprint.clone(),
                 lineage_id: delivery.lineage().id.clone(),
+                outdated_places: outdated_places.clone(),
                 keys: summary.keys.clone(),
             });
         }
