@@ -7,8 +7,8 @@
 //! vanished.
 //!
 //! Where the policies cannot be read, we make *blind renewals*: now and then we renew all delay
-//! queues but the highest. That one is a spare with no jobs, so it is the first to vanish, and
-//! warns us.
+//! queues but the one with the longest delay. That one is a *spare* with no jobs, as `queues/delays.rs` declares one
+//! more than any delay has needed. It is the first to vanish, and warns us.
 
 use std::convert::Infallible;
 use std::time::Duration;

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-use super::secret::{Secret, UnreadableFile};
+use super::secret::{Secret, UnreadableCredentialFile};
 use super::values::{Period, Size};
 
 /// The read-only listener for /metrics, /livez and /readyz.
@@ -34,7 +34,7 @@ pub(crate) struct ConsoleConfig {
 }
 
 impl ConsoleConfig {
-    pub fn read_token(&self) -> Result<Option<Secret>, UnreadableFile> {
+    pub fn read_token(&self) -> Result<Option<Secret>, UnreadableCredentialFile> {
         Secret::read(&self.token, &self.token_file)
     }
 }

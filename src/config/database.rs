@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, SecretUrl, TlsConfig, UnreadableFile};
+use super::{Secret, SecretUrl, TlsConfig, UnreadableCredentialFile};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -21,7 +21,7 @@ pub(crate) struct DatabaseConfig {
 }
 
 impl DatabaseConfig {
-    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableCredentialFile> {
         Secret::read(&self.password, &self.password_file)
     }
 

@@ -40,7 +40,7 @@ pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind};
 pub(crate) use job::{CommitMode, DebounceConfig, JobConfig, Locking, RetryConfig};
 pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
-pub(crate) use secret::{Secret, SecretUrl, UnreadableFile};
+pub(crate) use secret::{Secret, SecretUrl, UnreadableCredentialFile};
 pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, WaitForReplicas};
 pub(crate) use state_expiry::KeyExpiry;
 pub(crate) use time::{Expiry, parse_expiry, parse_time};

@@ -19,13 +19,14 @@ impl_config_value!(SecretUrl, "string");
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {}: {cause}", path.display())]
-pub(crate) struct UnreadableFile {
+pub(crate) struct UnreadableCredentialFile {
     path: PathBuf,
     cause: std::io::Error,
 }
 
-pub(super) fn read_file(path: &Path) -> Result<String, UnreadableFile> {
-    std::fs::read_to_string(path).map_err(|cause| UnreadableFile { path: path.to_owned(), cause })
+pub(super) fn read_file(path: &Path) -> Result<String, UnreadableCredentialFile> {
+    std::fs::read_to_string(path)
+        .map_err(|cause| UnreadableCredentialFile { path: path.to_owned(), cause })
 }
 
 /// Text that shows as `***` everywhere but through `expose`.
@@ -42,7 +43,7 @@ impl Secret {
     pub(super) fn read(
         inline: &Option<Self>,
         file: &Option<PathBuf>,
-    ) -> Result<Option<Self>, UnreadableFile> {
+    ) -> Result<Option<Self>, UnreadableCredentialFile> {
         let Some(file) = file else { return Ok(inline.clone()) };
         let text = read_file(file)?;
         Ok(Some(Self(

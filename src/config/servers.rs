@@ -10,7 +10,7 @@ use smart_default::SmartDefault;
 
 use super::secret::read_file;
 use super::values::{OneOrMany, impl_config_value};
-use super::{Period, Secret, SecretUrl, UnreadableFile};
+use super::{Period, Secret, SecretUrl, UnreadableCredentialFile};
 
 #[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -96,19 +96,19 @@ pub(crate) struct SentinelConfig {
 }
 
 impl AmqpConfig {
-    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableCredentialFile> {
         Secret::read(&self.password, &self.password_file)
     }
 }
 
 impl RedisConfig {
-    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableCredentialFile> {
         Secret::read(&self.password, &self.password_file)
     }
 }
 
 impl SentinelConfig {
-    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableFile> {
+    pub fn read_password(&self) -> Result<Option<Secret>, UnreadableCredentialFile> {
         Secret::read(&self.password, &self.password_file)
     }
 }
@@ -126,12 +126,12 @@ pub(crate) struct TlsConfig {
 }
 
 impl TlsConfig {
-    pub fn read_ca(&self) -> Result<Option<String>, UnreadableFile> {
+    pub fn read_ca(&self) -> Result<Option<String>, UnreadableCredentialFile> {
         self.ca_file.as_deref().map(read_file).transpose()
     }
 
     /// Reads the client's certificate chain and its key.
-    pub fn read_identity(&self) -> Result<Option<(String, String)>, UnreadableFile> {
+    pub fn read_identity(&self) -> Result<Option<(String, String)>, UnreadableCredentialFile> {
         let (Some(cert), Some(key)) = (&self.cert_file, &self.key_file) else { return Ok(None) };
         Ok(Some((read_file(cert)?, read_file(key)?)))
     }

@@ -10,8 +10,9 @@ use super::connect::{Connection, connect, with_response_timeout};
 use super::error::DatabaseError;
 use crate::config::DatabaseConfig;
 
-/// The pool has a connection for each of the three `CallQueue`s, one for checks and sweeps, and two for requests
-/// that are sent separately, which may keep their connections while they wait for a row lock.
+/// Claims, revocations and confirmations are each combined into one statement at a time, and so take three connections.
+/// One is for checks and for deleting expired rows. Two are for requests that get a statement to themselves after
+/// meeting a locked row, which may keep their connections while they wait for that row.
 const MAX_CONNECTIONS: usize = 6;
 /// The start of each transaction. It names the isolation level, as a role's default may be another.
 /// The timeout keeps a replica that freezes in mid-call from holding on to its row locks.

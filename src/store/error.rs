@@ -1,6 +1,6 @@
 //! What can go wrong with Redis.
 
-use crate::config::UnreadableFile;
+use crate::config::UnreadableCredentialFile;
 
 /// The version of the layout of Redis keys.
 pub(super) const FORMAT: &str = "2";
@@ -49,8 +49,9 @@ impl From<redis::RedisError> for StoreError {
     }
 }
 
-impl From<UnreadableFile> for StoreError {
-    fn from(error: UnreadableFile) -> Self {
+/// Password and certificate files are read to connect, so the next try may find them readable.
+impl From<UnreadableCredentialFile> for StoreError {
+    fn from(error: UnreadableCredentialFile) -> Self {
         Self::Unavailable(error.to_string())
     }
 }

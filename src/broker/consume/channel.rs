@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::delivery::{ChannelContext, Delivery, DeliveryPurpose};
-use super::hand_back_order::{HandedBack, cancel_subscriptions, hand_back_in_order};
+use super::hand_back_order::{HandedBack, cancel_and_nack_to_keep_order, cancel_subscriptions};
 use super::settler::{SettlerRequest, settle_all};
 use super::subscriptions::Subscriptions;
 use crate::broker::connection::connect::Connection;
@@ -169,7 +169,8 @@ impl ConsumerChannel {
         if let Some(Ok(Ok(kept))) = self.read_during(settler, note_last).await
             && keeps_order
         {
-            let _ = hand_back_in_order(&channel, &mut self.tags, [kept, last].concat()).await;
+            let _ = cancel_and_nack_to_keep_order(&channel, &mut self.tags, [kept, last].concat())
+                .await;
         }
         // The broker confirms a channel's close only after it has taken the acks before it.
         let _ = self.read_during(channel.close(REPLY_SUCCESS, "closing".into()), arrived).await;

@@ -32,7 +32,7 @@ pub(crate) struct HandedBack {
 }
 
 /// Cancels the subscriptions and nacks the deliveries, unless closing the channel keeps their order.
-pub(crate) async fn hand_back_in_order(
+pub(crate) async fn cancel_and_nack_to_keep_order(
     channel: &Channel,
     subscription_tags: &mut Vec<ShortString>,
     deliveries: Vec<HandedBack>,

@@ -24,7 +24,7 @@ use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::broker::connection::connect::Connection;
-use crate::broker::consume::hand_back_order::{HandedBack, hand_back_in_order};
+use crate::broker::consume::hand_back_order::{HandedBack, cancel_and_nack_to_keep_order};
 use crate::broker::consume::subscriptions::Subscriptions;
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
 use crate::broker::message::incoming::IncomingMessage;
@@ -305,9 +305,9 @@ impl QueueBrowser {
         }
         let handed_back = |(&tag, &subscription)| HandedBack { tag, subscription };
         let unacked = self.unacked.iter().map(handed_back).collect();
-        // The tags are reversed so that the oldest subscription is cancelled first.
+        // Subscriptions are cancelled from the end of this list, so the oldest goes first.
         let mut tags = (0..self.subscriptions).rev().map(subscription_tag).collect();
-        hand_back_in_order(&self.channel, &mut tags, unacked).await
+        cancel_and_nack_to_keep_order(&self.channel, &mut tags, unacked).await
     }
 
     /// Hands back every message that was not acked, and releases the lock.

@@ -105,13 +105,17 @@ impl ChildTask {
         })
     }
 
-    pub fn open(&self) {
-        self.context.pool.open(self.child_index, self.sender.clone(), self.context.max_jobs);
+    pub fn start_taking_calls(&self) {
+        self.context.pool.start_giving_calls(
+            self.child_index,
+            self.sender.clone(),
+            self.context.max_jobs,
+        );
     }
 
-    /// Serves calls until the child has ended. A child that is not open yet is opened after `open_after`.
-    pub async fn run(mut self, open_after: Option<Duration>) -> ChildEnd {
-        let mut opening = pin!(sleep(open_after.unwrap_or_default()).fuse());
+    /// Serves calls until the child has ended. A child that takes no calls yet waits for `take_calls_after` first.
+    pub async fn run(mut self, take_calls_after: Option<Duration>) -> ChildEnd {
+        let mut first_call_delay = pin!(sleep(take_calls_after.unwrap_or_default()).fuse());
         let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
         let exit = loop {
             tokio::select! {
@@ -119,7 +123,7 @@ impl ChildTask {
                 Some(request) = self.requests.recv() => self.take_requests(request).await,
                 () = self.stdin.send(), if self.stdin.has_unsent() => {}
                 exit = &mut self.exit => break exit.unwrap_or_default(),
-                () = &mut opening, if open_after.is_some() => self.open(),
+                () = &mut first_call_delay, if take_calls_after.is_some() => self.start_taking_calls(),
                 () = &mut shutdown => break self.retire().await,
                 Some(line) = self.output.next() => self.handle_line(&line),
                 () = sleep_until_if_set(self.first_reply_due) => self.warn_of_missing_reply(),
@@ -128,7 +132,7 @@ impl ChildTask {
                 break self.retire().await;
             }
         };
-        self.context.pool.close(self.child_index);
+        self.context.pool.stop_giving_calls(self.child_index);
         while let Some(line) = self.output.next_after_exit().await {
             self.handle_line(&line);
         }
@@ -196,7 +200,7 @@ impl ChildTask {
     }
 
     fn stop_child(&mut self, force_at: Instant) {
-        self.context.pool.close(self.child_index);
+        self.context.pool.stop_giving_calls(self.child_index);
         // A child that catches TERM to finish its job would otherwise wait for the next one.
         self.stdin.close();
         self.stop
@@ -205,7 +209,7 @@ impl ChildTask {
 
     /// Ends a child that has no job.
     async fn retire(&mut self) -> ProcessExit {
-        self.context.pool.close(self.child_index);
+        self.context.pool.stop_giving_calls(self.child_index);
         self.stdin.close();
         let own_exit = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
         self.stop_child(Instant::now() + TIME_TO_EXIT);

@@ -89,7 +89,7 @@ impl ProcessHandler {
             Self { context, supervisors: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
         for child_index in 0..config.processes() {
             let first = ChildTask::start(&process.context, child_index)?;
-            first.open();
+            first.start_taking_calls();
             let context = Arc::clone(&process.context);
             process.supervisors.spawn(supervisor::supervise(context, child_index, first));
         }
@@ -102,7 +102,7 @@ impl ProcessHandler {
     }
 
     pub(super) async fn ready(&self) {
-        self.context.pool.wait_until_any_open().await;
+        self.context.pool.wait_until_any_takes_calls().await;
     }
 
     pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {

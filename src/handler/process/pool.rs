@@ -1,5 +1,5 @@
-//! Picks the child process of a `process` handler that takes the next call. A child is *open* while it takes calls,
-//! and has capacity for `in_flight` of them at once.
+//! Picks the child process of a `process` handler that takes the next call. Each child has capacity for
+//! `in_flight` calls at once.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -15,7 +15,7 @@ pub(super) struct ChildPool {
 /// A child that replaces another takes over its index.
 #[derive(Default)]
 struct ChildState {
-    /// The channel to the child's task, while the child is open.
+    /// The channel to the child's task, while the child takes calls.
     requests: Option<RequestSender>,
     running: usize,
     /// How many more calls the child may be given before it reaches the config's `max_jobs`, and is replaced.
@@ -34,7 +34,7 @@ impl ChildPool {
         self.children.lock().iter().any(|child| !child.failing)
     }
 
-    pub async fn wait_until_any_open(&self) {
+    pub async fn wait_until_any_takes_calls(&self) {
         self.wait_for(|children| {
             children.iter().any(|child| child.requests.is_some()).then_some(())
         })
@@ -59,7 +59,7 @@ impl ChildPool {
         .await
     }
 
-    pub fn open(&self, child_index: usize, requests: RequestSender, jobs_left: u64) {
+    pub fn start_giving_calls(&self, child_index: usize, requests: RequestSender, jobs_left: u64) {
         self.change(child_index, |child| {
             *child = ChildState { requests: Some(requests), running: 0, jobs_left, failing: false }
         });
@@ -69,7 +69,7 @@ impl ChildPool {
         self.change(child_index, |child| child.running -= 1);
     }
 
-    pub fn close(&self, child_index: usize) {
+    pub fn stop_giving_calls(&self, child_index: usize) {
         self.change(child_index, |child| child.requests = None);
     }
 

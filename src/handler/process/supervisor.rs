@@ -18,8 +18,8 @@ const MIN_UPTIME: Duration = Duration::from_secs(1);
 const MAX_EARLY_DEATHS: u32 = 3;
 
 pub(super) async fn supervise(context: Arc<ProcessContext>, child_index: usize, first: ChildTask) {
-    let already_open = None;
-    let mut child_end = first.run(already_open).await;
+    let already_takes_calls = None;
+    let mut child_end = first.run(already_takes_calls).await;
     // This counts the children in a row that died with no job answered.
     let mut deaths = 0_u32;
     while !context.shutdown.is_cancelled() {

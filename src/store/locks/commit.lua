@@ -82,13 +82,13 @@ return function(operation, writes, first, last)
     return { is = first <= last and earlier_answer(proof, stamp, writes, first) or "lost" }
   end
 
-  local forbidden = state.forbidden(writes, first, last)
+  local forbidden = state.key_forbidden_by_acl(writes, first, last)
   -- A failover may have undone an extension and the state that it read, and kept the first grant. An epoch is
   -- numbered by when it began, so a lower token is from before the failover.
   local may_lack_locks = operation.is_group and request.token < tonumber(context.meta.epoch)
   local refusal = (may_lack_locks or requests.may_have_lost_state(request)) and "lost"
     or is_cancelled(operation.labels) and "cancelled"
-    or state.is_taken(writes, first, last) and "taken"
+    or state.has_taken_delivery(writes, first, last) and "taken"
     or request.optimistic and has_conflict(request, operation.versions) and "conflict"
     or forbidden and "refused"
   if refusal then

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::config::Rate;
 use crate::job::Keys;
 use crate::store::receipts::name::ReceiptName;
-use crate::store::records::record::stored_name;
+use crate::store::records::record::shorten_record_name;
 
 /// A lock's name is one of these prefixes, followed by a key, an id or a limit's key.
 pub(in crate::store) const KEY_LOCK: &str = "lock:";
@@ -121,9 +121,9 @@ impl LockRequest {
     pub(in crate::store) fn exclusive_locks(&self) -> impl Iterator<Item = String> {
         let ids = [
             self.debounce_key.clone(),
-            self.duplicate_record().map(stored_name),
+            self.duplicate_record().map(shorten_record_name),
             self.repeated_lineage().map(str::to_owned),
-            self.records.of_copy.as_ref().map(|record| stored_name(&record.name)),
+            self.records.of_copy.as_ref().map(|record| shorten_record_name(&record.name)),
         ];
         self.write_locks().chain(ids.into_iter().flatten().map(|id| [ID_LOCK, &id].concat()))
     }

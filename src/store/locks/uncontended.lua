@@ -41,7 +41,8 @@ function uncontended.commit(commits, locks, labels, writes)
     local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
       and are_held(holders, first_lock, last_lock, owner)
 
-    if is_usual and not state.forbidden(writes, first_write, last_write) and not state.is_taken(writes, first_write, last_write) then
+    if is_usual and not state.key_forbidden_by_acl(writes, first_write, last_write)
+      and not state.has_taken_delivery(writes, first_write, last_write) then
       state.write(writes, first_write, last_write, commit[2])
       if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end
       for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end

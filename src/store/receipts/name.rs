@@ -8,8 +8,8 @@ use crate::store::records::record::NAME_LENGTH;
 pub(crate) struct ReceiptName {
     /// A digest of the queue and the lineage's content, a space, and the lineage's id.
     pub(in crate::store) lineage: String,
-    /// The time at which the message first arrived, or an earlier one, in milliseconds on Redis's
-    /// clock.
+    /// A lower bound on when the message first arrived, in milliseconds on Redis's clock. Matching a redelivery
+    /// compares these times, and old receipts expire by them.
     pub(super) time: u64,
     /// The name of this one delivery, made of its session, its channel and a serial number.
     pub(in crate::store) holder: String,

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::record::{NAME_LENGTH, Outputs, stored_name};
+use super::record::{NAME_LENGTH, Outputs, shorten_record_name};
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 
@@ -13,6 +13,7 @@ use crate::store::handle::Store;
 #[derive(Deserialize)]
 #[serde(from = "(String, ByteBuf, u64)")]
 pub(crate) struct StoredValue {
+    /// The key, or the digests that name the record. An import shortens those if they are longer than Redis keeps.
     pub name: String,
     pub text: Vec<u8>,
     pub expires: Option<SystemTime>,
@@ -61,7 +62,7 @@ impl StoredValue {
         let (token, outputs) = text.split_once(' ').unwrap_or((text, ""));
         let token = token.parse().ok().filter(|&token| token < TOKEN_LIMIT)?;
         let expires = self.expires?.duration_since(UNIX_EPOCH).ok()?.as_millis().min(MAX_EXPIRY_MS);
-        Some((stored_name(&self.name), token, expires as u64, outputs))
+        Some((shorten_record_name(&self.name), token, expires as u64, outputs))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde_bytes::ByteBuf;
 
 use super::backup::{DataVerb, StoredValue};
-use super::record::{Outputs, stored_name};
+use super::record::{Outputs, shorten_record_name};
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::locks::request::LockRequest;
@@ -21,7 +21,7 @@ pub(crate) struct DatedRecord {
 impl Store {
     pub async fn read_dated_record(&self, name: &str) -> Result<Option<DatedRecord>, StoreError> {
         let mut found: Vec<StoredValue> =
-            self.read_data(DataVerb::ReadRecord { name: stored_name(name) }).await?;
+            self.read_data(DataVerb::ReadRecord { name: shorten_record_name(name) }).await?;
         let Some(StoredValue { text, expires, .. }) = found.pop() else { return Ok(None) };
         // A record's text begins with its token, and a space parts that from the outputs.
         let stamp = text.split(|&byte| byte == b' ').next().unwrap_or_default();

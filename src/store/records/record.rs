@@ -23,7 +23,7 @@ pub(in crate::store) const NAME_LENGTH: usize = 15;
 
 /// Shortens a record's name to the form that `records.lua` takes. A name in that form stays as it is. A name
 /// is one digest, which is shorter than `2 * NAME_LENGTH`, or the two of `record_name_with_result`.
-pub(in crate::store) fn stored_name(name: &str) -> String {
+pub(in crate::store) fn shorten_record_name(name: &str) -> String {
     let part = |start: usize| name.get(start..start + NAME_LENGTH).unwrap_or_default();
     let is_double = name.len() >= 2 * NAME_LENGTH;
     [part(0), if is_double { part(name.len() / 2) } else { "" }].concat()

@@ -43,12 +43,14 @@ function convert.state(key)
   set_state_expiry(key)
 end
 
--- Format 1 kept each record in a key of its own, as "<token> <outputs>".
+-- Format 1 kept each record in a key of its own, as "<token> <outputs>". Its name was a whole digest, of which
+-- format 2 keeps only the first 90 bits. That is still enough to keep records apart.
 function convert.done(key, name)
   local token, outputs = string.match(redis.call("GET", key) or "", "^(%d+) ?(.*)$")
   if token then
     local records = import("records")
-    records.write(string.sub(name, 1, records.NAME_LENGTH), tonumber(token), remove_ttl(key) or context.now + TEN_YEARS_MS, outputs)
+    local short_name = string.sub(name, 1, records.NAME_LENGTH)
+    records.write(short_name, tonumber(token), remove_ttl(key) or context.now + TEN_YEARS_MS, outputs)
   end
   redis.call("DEL", key)
 end

@@ -45,8 +45,8 @@ local function is_unrestricted()
   return may_write_all
 end
 
--- Returns the first key in writes[first..last] that the user may not write.
-function state.forbidden(writes, first, last)
+-- Returns the first key in writes[first..last] that the Redis user may not write.
+function state.key_forbidden_by_acl(writes, first, last)
   if is_unrestricted() then return nil end
   for i = first, last, 5 do
     local is_allowed
@@ -63,7 +63,7 @@ local is_any_taken
 
 -- Whether a redelivery has taken over from one of the commit's jobs, which must then have no effect. The
 -- namespace's `meta.taken_until` is set only while some delivery is marked as taken, so most commits check nothing.
-function state.is_taken(writes, first, last)
+function state.has_taken_delivery(writes, first, last)
   if is_any_taken == nil then is_any_taken = meta.taken_until and import("receipts").is_any_taken() end
   for i = first, is_any_taken and last or 0, 5 do
     if writes[i] == RECEIPT and writes[i + 4] and import("receipts").is_taken(writes[i + 4]) then return true end

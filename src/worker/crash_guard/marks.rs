@@ -1,5 +1,5 @@
 //! The crash guard's marks, and what they say of a message. They are kept in Redis, or without Redis in
-//! the temporary directory. They are best effort: no job waits for them or fails over them.
+//! the temporary directory. They are best effort: if they cannot be read or written, the job runs without them.
 //!
 //! A *mark* is set while a redelivered job runs, and is cleared afterwards. So one that stays tells of a crash.
 

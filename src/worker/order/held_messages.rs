@@ -134,11 +134,11 @@ impl HeldMessages {
     pub fn insert(&mut self, id: MessageId, source: SequencerSource, leaves_at: Time) {
         let stage = Stage::AwaitingStatus { has_turn: false };
         self.held.insert(id, HeldMessage { source, stage, leaves_at });
-        self.note_arrival(source);
+        self.note_source_may_have_messages(source);
     }
 
-    /// A message has come from `source`, or has been published to it.
-    pub fn note_arrival(&mut self, source: SequencerSource) {
+    /// A message has come from `source`, or may have been published to it.
+    pub fn note_source_may_have_messages(&mut self, source: SequencerSource) {
         let state = &mut self.sources[source as usize];
         state.empty_since = None;
         // An exhausted producers' queue stays so, as only earlier sequencers leave places there that this

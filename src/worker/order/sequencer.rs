@@ -118,6 +118,7 @@ struct PendingUpdates {
 pub(super) struct Sequencer<'a> {
     context: &'a SequencerContext,
     began: Instant,
+    /// Decides where each of `messages` goes, from its stage and from what is known of the sources.
     held: HeldMessages,
     /// This is false if the queue has a sequencer only for `debounce`. Its jobs then get no places.
     is_ordered: bool,

@@ -28,7 +28,11 @@ fn place_end(label: OutcomeLabel, reason: Option<DeathReason>, after_dead: After
         {
             PlaceEnd::Halt
         }
-        _ => PlaceEnd::Free,
+        OutcomeLabel::Done
+        | OutcomeLabel::Duplicate
+        | OutcomeLabel::Dead
+        | OutcomeLabel::Cancelled
+        | OutcomeLabel::Superseded => PlaceEnd::Free,
     }
 }
 

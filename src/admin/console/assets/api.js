@@ -1,6 +1,6 @@
 // Calls the console's API. Paths are relative, so that a proxy may serve the console under a prefix.
 
-import { parseExact } from "./format.js";
+import { parseWithAllDigits } from "./format.js";
 
 const TOKEN_KEY = "leasehold-token";
 
@@ -31,7 +31,7 @@ async function call(path, { headers = {}, ...options }) {
 export const getText = (path, query = {}, options = {}) => call(`${path}?${new URLSearchParams(query)}`, options);
 
 /** Gets a response that holds users' numbers, which must keep every digit. */
-export const getExact = (path, query) => getText(path, query).then(parseExact);
+export const getWithAllDigits = (path, query) => getText(path, query).then(parseWithAllDigits);
 
 /** Gets a response that is polled for. The timeout lets a new connection replace one that has stalled. */
 export const get = (path, query) => getText(path, query, { signal: AbortSignal.timeout(10_000) }).then(JSON.parse);

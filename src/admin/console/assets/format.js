@@ -38,15 +38,15 @@ export function indented(json) {
 }
 
 /**
- * `parseExact` wraps a number that JavaScript would change in an object with this key. The NUL keeps it apart
+ * `parseWithAllDigits` wraps a number that JavaScript would change in an object with this key. The NUL keeps it apart
  * from the keys of real data: no header's name holds one, and a payload's keys hardly ever do.
  */
 const DIGITS = "\0digits";
 
-/** Parses JSON so that `stringifyExact` gives each number back with all its digits. */
-export const parseExact = (json) =>
+/** Parses JSON so that `stringifyWithAllDigits` gives each number back with all its digits. */
+export const parseWithAllDigits = (json) =>
   JSON.parse(json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g, (token) =>
     token[0] === '"' || String(Number(token)) === token ? token : JSON.stringify({ [DIGITS]: token })));
 
-export const stringifyExact = (value, indent = 2) =>
+export const stringifyWithAllDigits = (value, indent = 2) =>
   JSON.stringify(value, null, indent).replace(/\{\s*"\\u0000digits":\s*"([\d.eE+-]+)"\s*\}/g, "$1");

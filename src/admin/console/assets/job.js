@@ -1,8 +1,8 @@
 // The view that finds one job by its id, and shows everywhere that it is found.
 
-import { getExact } from "./api.js";
+import { getWithAllDigits } from "./api.js";
 import { badge, button, byId, code, empty, fill, h, hint, link, problem } from "./dom.js";
-import { age, counted, stringifyExact } from "./format.js";
+import { age, counted, stringifyWithAllDigits } from "./format.js";
 import { cancel, undo } from "./jobs.js";
 import { navigate, requestTracker } from "./address.js";
 
@@ -18,7 +18,8 @@ export async function open({ queues }, query) {
   fill(byId("sightings"), empty("Asking the replicas…"));
   // Reading the broker can take a while, so a `quick` request, which skips its letters, is shown first.
   for (const quick of [true, false]) {
-    const shown = await getExact("job", { ...wanted, quick }).then((result) => locations(result, queue, quick), (error) => problem(error.message));
+    const shown = await getWithAllDigits("job", { ...wanted, quick })
+      .then((result) => locations(result, queue, quick), (error) => problem(error.message));
     if (!isLatest()) return;
     fill(byId("sightings"), shown);
   }
@@ -30,7 +31,7 @@ function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
     h("div", { class: "letter", "data-key": jobLocation.state },
       h("div", { class: "bar" }, badge(TONES[jobLocation.state], jobLocation.state), DETAILS[jobLocation.state](jobLocation, { job, id }, queue)),
       jobLocation.error && h("pre", { class: "error" }, jobLocation.error),
-      jobLocation.state === "done" && h("pre", { class: "error" }, stringifyExact(jobLocation.result)));
+      jobLocation.state === "done" && h("pre", { class: "error" }, stringifyWithAllDigits(jobLocation.result)));
   return [
     ...found.map(row),
     !quick && found.length === 0 && empty(`Not seen. It may still be ready in its queue, never have been sent, or ${done}.`),

@@ -1,7 +1,7 @@
 // Renders the card that shows one dead letter or delayed job in a list.
 
 import { badge, code, h, link } from "./dom.js";
-import { age, count, counted, indented, stringifyExact } from "./format.js";
+import { age, count, counted, indented, stringifyWithAllDigits } from "./format.js";
 
 // An "inflated" body is one that came compressed.
 const BODY_HEADINGS = { json: "Payload", inflated: "Payload, inflated", text: "Body, which is not JSON", binary: "Binary body, in base64" };
@@ -31,6 +31,6 @@ export function card(letter, queue, view, actions) {
       h("h3", {}, BODY_HEADINGS[body_kind], letter.body_truncated && `: the start of ${size}`),
       h("pre", {}, indented(body)),
       h("h3", {}, "Message"),
-      h("pre", {}, stringifyExact({ routing_key, headers, properties })),
+      h("pre", {}, stringifyWithAllDigits({ routing_key, headers, properties })),
       h("h3", {}, "Letter ", link(view, { queue, letter: letter.letter }, code(letter.letter)))));
 }

@@ -6,7 +6,7 @@
 // `left` of those. Its `gone` has the ids of its letters that an action has since changed or found missing. A *group*
 // is the letters with one job, reason and error. A group's `group` is its number, and a letter's `letter` is its id.
 
-import { get, getExact, post } from "./api.js";
+import { get, getWithAllDigits, post } from "./api.js";
 import { askToConfirm, badge, button, byId, code, empty, fieldsOf, fill, h, hint, onSubmit, problem, runAction, table } from "./dom.js";
 import { age, count, counted } from "./format.js";
 import { card } from "./letter.js";
@@ -60,7 +60,7 @@ export async function open({ queues }, query, view) {
   shown = null;
   byId("groups").hidden = byId("letters").hidden = true;
   try {
-    const page = await withProgress(view, selection.queue, getExact(view, { ...selection, limit: PAGE }));
+    const page = await withProgress(view, selection.queue, getWithAllDigits(view, { ...selection, limit: PAGE }));
     if (isLatest()) show({ view, selection, filters, group: null, offset: 0, page, readAt: Date.now() - page.age_ms });
   } catch (error) {
     if (!isLatest()) return;
@@ -99,7 +99,8 @@ async function withProgress(view, queue, request) {
 async function loadPage(from, change) {
   const [next, isLatest] = [{ ...from, ...change }, beginRequest()];
   const query = { search: from.page.search, offset: next.offset, limit: PAGE, ...(next.group && { group: next.group.group }) };
-  const page = await getExact(`${from.view}/page`, query).catch((error) => void (isLatest() && fill(byId("letters"), problem(error.message))));
+  const page = await getWithAllDigits(`${from.view}/page`, query)
+    .catch((error) => void (isLatest() && fill(byId("letters"), problem(error.message))));
   if (page && isLatest()) show({ ...next, page });
 }
 

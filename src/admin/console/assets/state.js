@@ -1,8 +1,8 @@
 // The view of one key's state and of its history.
 
-import { getExact, getText } from "./api.js";
+import { getText, getWithAllDigits } from "./api.js";
 import { byId, code, empty, fill, h, link, onSubmit, problem, table } from "./dom.js";
-import { indented, stringifyExact } from "./format.js";
+import { indented, stringifyWithAllDigits } from "./format.js";
 import { navigate, requestTracker } from "./address.js";
 
 const beginRequest = requestTracker();
@@ -20,7 +20,7 @@ export function open(_, query) {
     if (isLatest()) fill(byId(id), shown);
   };
   show("state-value", async () => value(key, await getText("state", { key })));
-  show("history", async () => changes(await getExact("history", { key })));
+  show("history", async () => changes(await getWithAllDigits("history", { key })));
 }
 
 const value = (key, json) =>
@@ -34,6 +34,8 @@ function changes(all) {
     ["At", (change) => change.at],
     ["By", author],
     ["Fence", (change) => code(String(change.fence))],
-    ["Value", (change) => (change.value === null ? h("span", { class: "faint" }, "deleted") : code(stringifyExact(change.value, 0).slice(0, 2000)))],
+    ["Value", (change) => (change.value === null
+      ? h("span", { class: "faint" }, "deleted")
+      : code(stringifyWithAllDigits(change.value, 0).slice(0, 2000)))],
   ]);
 }

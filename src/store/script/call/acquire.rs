@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{ScriptCall, is_plain};
 use crate::store::locks::request::{ID_LOCK, LockRequest};
-use crate::store::records::record::stored_name;
+use crate::store::records::record::shorten_record_name;
 use crate::store::script::reply::milliseconds;
 
 /// A lock request as `requests.lua` stores it. A follower needs no owner, lease or label.
@@ -71,11 +71,11 @@ impl<'a> PackedRequest<'a> {
             optimistic: (request.optimistic && !request.keys.is_empty())
                 .then_some(request.keys.write().len()),
             lineage: request.repeated_lineage(),
-            record: request.duplicate_record().map(stored_name),
-            former: request.records.former.iter().map(|name| stored_name(name)).collect(),
+            record: request.duplicate_record().map(shorten_record_name),
+            former: request.records.former.iter().map(|name| shorten_record_name(name)).collect(),
             copy_record: request.records.of_copy.as_ref().map(|copy| {
-                let format_1_name = copy.format_1_name.as_deref().map(stored_name);
-                (stored_name(&copy.name), copy.since, format_1_name)
+                let format_1_name = copy.format_1_name.as_deref().map(shorten_record_name);
+                (shorten_record_name(&copy.name), copy.since, format_1_name)
             }),
             ignores_loss: request.ignores_loss,
             ..Self::default()

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{ScriptCall, is_plain};
 use crate::store::locks::commit::{Commit, DoneJob, PlaceChange};
 use crate::store::locks::request::LockRequest;
-use crate::store::records::record::stored_name;
+use crate::store::records::record::shorten_record_name;
 use crate::store::script::reply::milliseconds;
 
 /// A commit's proof, which answers a repeat of the commit, lasts this long. `commit.lua` has the same
@@ -116,7 +116,7 @@ impl ScriptCall<'_> {
             let of_copy = request.records.of_copy.iter().map(|copy| (&copy.name, copy.life));
             for (name, life) in records.chain(of_copy) {
                 self.write(WriteKind::Record, ["records:", ""], Some(&[outputs]), Some(life));
-                self.writes.text(&[&stored_name(name)]);
+                self.writes.text(&[&shorten_record_name(name)]);
             }
         }
         for (key, change) in &commit.state {

@@ -66,7 +66,7 @@ fn a_job_leaves_only_after_redis_has_answered_for_it() {
 fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     held_messages.on_counts(SequencerSource::Parked, EMPTY, Time::ZERO);
-    held_messages.note_arrival(SequencerSource::Parked);
+    held_messages.note_source_may_have_messages(SequencerSource::Parked);
     held_messages.on_counts(SequencerSource::Parked, EMPTY, SILENCE);
     assert!(held_messages.on_survey(SequencerSource::Parked, &[7], SILENCE).is_empty());
     held_messages.on_counts(SequencerSource::Parked, EMPTY, 2 * SILENCE);

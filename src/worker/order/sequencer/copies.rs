@@ -147,7 +147,7 @@ impl Sequencer<'_> {
         }
         self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
         if let Some(source) = to {
-            self.held.note_arrival(source);
+            self.held.note_source_may_have_messages(source);
         }
         for id in confirmed {
             self.note_move(id, to);
