@@ -159,7 +159,7 @@ impl Slots {
 
     /// How many deliveries to hold of a queue in which one type's backlog fills a handler, so that
     /// the other types of that handler can be found behind it and given their turns.
-    pub fn look_ahead(&self, queue: usize) -> usize {
+    pub fn size_to_reach_other_types(&self, queue: usize) -> usize {
         let types = || self.types.iter().filter(|job_type| job_type.settings.queue == queue);
         let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
             let handler = &self.handlers[busy.settings.handler];

@@ -136,7 +136,7 @@ impl Admission {
         // These are the waiting jobs that the window was widened for.
         let blocked =
             jobs.clone().filter(|job| has_idle_slot || job.stage != Stage::Eligible).count();
-        self.windows[queue].look_ahead = self.slots.look_ahead(queue);
+        self.windows[queue].size_to_reach_other_types = self.slots.size_to_reach_other_types(queue);
         if let Some(window) = self.windows[queue].measure(slots, blocked, self.now) {
             self.actions.push(Action::Resize { queue, window });
             // Deliveries that were taken while jobs were fast would now wait long here, while other

@@ -42,8 +42,8 @@ pub(super) struct Window {
     settled: usize,
     /// The size that the speed of the last tick calls for.
     size_for_speed: usize,
-    /// See [`Slots::look_ahead`](super::slots::Slots::look_ahead).
-    pub look_ahead: usize,
+    /// The size that reaches past one job type's backlog, to the jobs of other types that share its handler.
+    pub size_to_reach_other_types: usize,
     /// When the window's size was last about right.
     needed_at: Time,
     /// When the window last held a delivery.
@@ -144,7 +144,9 @@ impl Window {
 
     /// The size for jobs that do not wait.
     fn usual_size(&self, slots: usize) -> usize {
-        self.settings.prefetch.unwrap_or((2 * slots).max(self.size_for_speed).max(self.look_ahead))
+        self.settings
+            .prefetch
+            .unwrap_or((2 * slots).max(self.size_for_speed).max(self.size_to_reach_other_types))
     }
 
     /// How many bodies fit in this many bytes. Before the first has come, an automatic window
@@ -206,6 +208,7 @@ impl Window {
             let most = MAX_SET_ASIDE.saturating_sub(self.aside);
             return Some(step.min(most).min(self.widest_for_bytes()));
         }
+        // Once `MAX_SET_ASIDE` are set aside they count as held, so they fill `widest` below and stop the growth.
         let held = if self.aside < MAX_SET_ASIDE { self.held - self.aside } else { self.held };
         // An automatic window wants a job waiting for each that runs, and at most `MAX_WAITING` beyond the slots.
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);

@@ -107,14 +107,18 @@ fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
         let replica = status.replicas.iter().find(is_sequencer);
         let sequencer = match (replica.map(Report::name), summary.other_consumers) {
             (None, _) => "none".to_owned(),
-            (Some(name), 0) if summary.blocked > 0 => format!("{name}, blocked by RabbitMQ"),
+            (Some(name), 0) if summary.in_turn_but_unforwarded > 0 => {
+                format!("{name}, blocked by RabbitMQ")
+            }
             (Some(name), 0) => name,
+            // The sequencer begins only after these other consumers have left the producers' queue.
             (Some(name), others) => format!("{name}, after {}", counted(others, "other consumer")),
         };
-        let [running, waiting, halted, parked] =
-            [summary.running + summary.blocked, summary.waiting, summary.halted, summary.parked]
+        let in_turn = summary.running + summary.in_turn_but_unforwarded;
+        let [in_turn, waiting, halted, parked] =
+            [in_turn, summary.waiting, summary.halted, summary.parked]
                 .map(|count| count.to_string());
-        [name.clone(), running, waiting, halted, parked, sequencer]
+        [name.clone(), in_turn, waiting, halted, parked, sequencer]
     });
     table::print_section(["ORDERED", "IN TURN", "WAITING", "HALTED", "PARKED", "SEQUENCER"], rows)?;
     let places = ordered

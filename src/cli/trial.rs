@@ -279,7 +279,8 @@ fn prepare(
         children: children.transpose()?.map(Into::into),
         jobs: Vec::new(),
     };
-    Ok((document, decoded.former_identities.into_iter().map(|former| former.record).collect()))
+    let former_records = decoded.former_identities.into_iter().map(|former| former.record_to_write);
+    Ok((document, former_records.collect()))
 }
 
 fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {

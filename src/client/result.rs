@@ -36,7 +36,7 @@ impl Client {
     ) -> Result<Option<DoneJob>, Error> {
         let settings = self.job_config(job)?;
         let names = self.config().stored_names_of(job).into_iter();
-        // A result is found by the id alone, so the record's name includes no message body.
+        // The id alone finds a record with a double name too. Of several bodies with one id, it finds the last done.
         let body = None;
         let records: Vec<_> = names.map(|(queue, job)| record_name(queue, job, id, body)).collect();
         for record in &records {

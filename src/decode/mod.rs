@@ -11,7 +11,7 @@ use crate::job::{
     DeathCause, DeathReason, Fields, Identity, Keys, Message, NoPayload, Origin, Template,
     TemplateError, random_id,
 };
-use crate::store::{Limit, record_name, record_name_with_result};
+use crate::store::{Limit, double_record_name, record_name};
 use route::route;
 pub(crate) use route::route_without_body;
 pub(crate) use timing::Timing;
@@ -30,11 +30,12 @@ pub(crate) struct DecodedJob {
 
 /// What a message was to a job that took it under an earlier config.
 pub(crate) struct FormerIdentity {
-    /// The name of the record that the job writes when it commits, so that the former job knows a duplicate.
-    pub record: String,
-    /// The name by which Redis is asked for that record. A job with no `id` template is known by its id and body
-    /// together, but its result is stored by its id alone. So for such a job this joins both names, and finds either.
-    pub lookup_record: String,
+    /// The name of the record that the job writes when it commits, so that the former job knows a duplicate. If the
+    /// former job has no `id` template, this is the half of its double name that includes the body.
+    pub record_to_write: String,
+    /// The same name, or the whole double name if the former job has no `id` template. A look-up tries both halves,
+    /// so it finds `record_to_write` as well as a record that the former job wrote itself.
+    pub record_to_look_up: String,
     pub idempotency_key: String,
 }
 
@@ -131,10 +132,12 @@ fn former_identities(
         // Without an `id` template, a duplicate must have the same body as well as the same message id.
         let body = former_job.id.is_none().then_some(message.body.as_slice());
         let idempotency_key = Identity { queue, job, id: &id, body }.idempotency_key();
-        let record = record_name(queue, job, &id, body);
-        let lookup_record = body
-            .map_or_else(|| record.clone(), |body| record_name_with_result(queue, job, &id, body));
-        Some(FormerIdentity { record, lookup_record, idempotency_key })
+        let record_to_write = record_name(queue, job, &id, body);
+        let record_to_look_up = body.map_or_else(
+            || record_to_write.clone(),
+            |body| double_record_name(queue, job, &id, body),
+        );
+        Some(FormerIdentity { record_to_write, record_to_look_up, idempotency_key })
     });
     known.collect()
 }

@@ -16,7 +16,7 @@ use super::error::StoreError;
 use super::script::call::ScriptCall;
 use super::script::reply::{AnswerKind, decode};
 use super::session::health::Health;
-use super::session::{READS_NO_STATE, Session, SessionRole};
+use super::session::{Session, SessionRole, UNUSED_STATE_BOUND};
 use crate::config::{Config, RedisConfig};
 use crate::job::Place;
 
@@ -176,7 +176,7 @@ impl Store {
         let session = &self.0.session;
         let mut call = ScriptCall::new(&session.prefix);
         call.operation(&Operation { op, owner: "", fields });
-        let result = session.call(call.finish(&[]), READS_NO_STATE, awaits_replicas).await?;
+        let result = session.call(call.finish(&[]), UNUSED_STATE_BOUND, awaits_replicas).await?;
         result.reply.notices.into_iter().for_each(|notice| session.route_notice(notice));
         let answer = result.reply.answers.into_iter().next().unwrap_or_default();
         match result.unreplicated {

@@ -61,7 +61,7 @@ pub(crate) use order::sequencing::{
 pub(crate) use receipts::delivery::{MatchRules, PendingEffect, Receipt, ReceiptRelease};
 pub(crate) use receipts::matching::RedeliveryMatch;
 pub(crate) use records::backup::StoredValue;
-pub(crate) use records::record::{Outputs, record_name, record_name_with_result};
+pub(crate) use records::record::{Outputs, double_record_name, record_name};
 pub(crate) use schedules::TickStatus;
 pub(crate) use session::SessionRole;
 pub(crate) use session::server::ServerSettings;

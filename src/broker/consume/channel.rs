@@ -148,7 +148,7 @@ impl ConsumerChannel {
         if !self.queue.has_places {
             incoming.forget_place();
         }
-        let subscription = self.subscriptions.last_subscription();
+        let subscription = self.subscriptions.subscription_of_last_delivery();
         Delivery::new(incoming, tag, subscription, self.purpose, self.context.clone())
     }
 

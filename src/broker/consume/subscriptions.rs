@@ -22,8 +22,8 @@ impl Subscriptions {
         self.streams.push(deliveries.peekable());
     }
 
-    /// The number of the subscription that had the last delivery, as long as none has ended.
-    pub fn last_subscription(&self) -> usize {
+    /// Returns the subscription's number, which is right as long as no subscription has ended.
+    pub fn subscription_of_last_delivery(&self) -> usize {
         self.last_index
     }
 

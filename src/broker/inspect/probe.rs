@@ -181,7 +181,8 @@ impl<'a> ProbeQueue<'a> {
         with_timeout(async {
             let mut confirms = Vec::new();
             for _ in 0..count {
-                confirms.push(publish_zeros(&self.channel, self.name, 0).await?);
+                let body_size = 0;
+                confirms.push(publish_zeros(&self.channel, self.name, body_size).await?);
             }
             futures_util::future::try_join_all(confirms).await.map(drop)
         })

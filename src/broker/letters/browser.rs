@@ -64,9 +64,9 @@ struct QueueProgress {
 }
 
 impl QueueProgress {
-    /// The number, among all of the channel's, of the subscription that had the last delivery.
-    fn last_subscription(&self) -> usize {
-        self.first_subscription + self.subscriptions.last_subscription()
+    /// Returns the subscription's number among all of the channel's.
+    fn subscription_of_last_delivery(&self) -> usize {
+        self.first_subscription + self.subscriptions.subscription_of_last_delivery()
     }
 }
 
@@ -217,7 +217,7 @@ impl QueueBrowser {
         };
         progress.room -= 1;
         progress.unread = if delivery.is_some() { progress.unread - 1 } else { 0 };
-        let subscription = progress.last_subscription();
+        let subscription = progress.subscription_of_last_delivery();
         if let Some(delivery) = delivery {
             self.hold(delivery, index, subscription);
         }
@@ -300,7 +300,7 @@ impl QueueBrowser {
     async fn hand_back_unacked(&mut self) -> Result<(), BrokerError> {
         for progress in &mut self.progress {
             while let Some(Some(Ok(unread))) = progress.subscriptions.next().now_or_never() {
-                self.unacked.insert(unread.delivery_tag, progress.last_subscription());
+                self.unacked.insert(unread.delivery_tag, progress.subscription_of_last_delivery());
             }
         }
         let handed_back = |(&tag, &subscription)| HandedBack { tag, subscription };

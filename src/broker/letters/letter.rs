@@ -26,7 +26,7 @@ impl LetterKind {
 }
 
 pub(crate) struct Letter {
-    /// The letter's own id, which stays the same however often it is read.
+    /// The letter's own id, a digest of `fingerprint` and `random_id_part`. It is the same however often it is read.
     pub letter_id: String,
     /// A digest of the letter's content. Two letters can have the same fingerprint.
     pub fingerprint: String,
@@ -39,8 +39,9 @@ pub(crate) struct Letter {
     /// When the job died, or is due, in RFC 3339.
     pub time: Option<String>,
     pub kind: LetterKind,
-    /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one.
-    pub(super) salt: Option<String>,
+    /// A random text that tells apart letters of equal content. Only dead letters that we wrote have one, and a copy
+    /// keeps it.
+    pub(super) random_id_part: Option<String>,
     pub(super) incoming: IncomingMessage,
     pub(super) handle: MessageHandle,
 }
@@ -68,9 +69,9 @@ impl Letter {
             .unwrap_or_else(|| "RabbitMQ itself dead-lettered this message".to_owned());
         let [job_part, id_part, time_part] = [&job, &id, &time].map(bytes_of);
         let fingerprint = digest(&[job_part, id_part, time_part, error.as_bytes(), &message.body]);
-        let salt = headers.text(header::LETTER);
+        let random_id_part = headers.text(header::LETTER);
         Self {
-            letter_id: letter_id(&fingerprint, &salt),
+            letter_id: letter_id(&fingerprint, &random_id_part),
             reason: headers
                 .text(header::REASON)
                 .unwrap_or_else(|| last_death["reason"].as_str().unwrap_or("unknown").to_owned()),
@@ -81,7 +82,7 @@ impl Letter {
             job_id: id,
             error,
             time,
-            salt,
+            random_id_part,
             incoming,
             handle,
         }
@@ -114,7 +115,7 @@ impl Letter {
             attempts: own_headers.attempts,
             time: due.map(|due| humantime::format_rfc3339_millis(due).to_string()),
             kind: LetterKind::Delayed,
-            salt: None,
+            random_id_part: None,
             fingerprint,
             job,
             job_id: id,
@@ -145,12 +146,13 @@ impl Letter {
 
     /// Gives the letter a new id, which lasts once a copy has replaced the letter.
     pub(super) fn assign_new_id(&mut self) {
-        self.salt = Some(random_id());
-        self.letter_id = letter_id(&self.fingerprint, &self.salt);
+        self.random_id_part = Some(random_id());
+        self.letter_id = letter_id(&self.fingerprint, &self.random_id_part);
     }
 
     pub(super) fn has_new_id(&self) -> bool {
-        self.kind == LetterKind::Dead && self.salt != self.incoming.headers().text(header::LETTER)
+        self.kind == LetterKind::Dead
+            && self.random_id_part != self.incoming.headers().text(header::LETTER)
     }
 
     /// Builds the copy that replaces a dead letter. The broker's notes on the death go into our
@@ -160,7 +162,7 @@ impl Letter {
             (header::REASON, Some(&self.reason)),
             (header::ERROR, Some(&self.error)),
             (header::DIED_AT, self.time.as_ref()),
-            (header::LETTER, self.salt.as_ref()),
+            (header::LETTER, self.random_id_part.as_ref()),
         ];
         let death_headers =
             death_headers.into_iter().filter_map(|(name, text)| Some((name, long_string(text?))));
@@ -174,6 +176,6 @@ fn bytes_of(text: &Option<String>) -> &[u8] {
 
 /// An id has only ASCII letters and digits, so that it is never taken for a flag, and a double
 /// click selects it.
-fn letter_id(fingerprint: &str, salt: &Option<String>) -> String {
-    digest(&[fingerprint.as_bytes(), bytes_of(salt)]).replace(['-', '_'], "0")
+fn letter_id(fingerprint: &str, random_id_part: &Option<String>) -> String {
+    digest(&[fingerprint.as_bytes(), bytes_of(random_id_part)]).replace(['-', '_'], "0")
 }

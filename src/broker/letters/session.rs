@@ -122,13 +122,14 @@ impl<'a> LetterSession<'a> {
             if self.seen_ids.insert(letter.letter_id.clone()) {
                 return Ok(Some(letter));
             }
-            if letter.salt.is_some() {
-                // This letter is there twice: a reader was killed between copying and removing it.
+            if letter.random_id_part.is_some() {
+                // Only a letter and its copy share a random part, so a reader was killed between copying the letter
+                // and removing it.
                 self.remove(&letter).await?;
                 continue;
             }
             if letter.can_be_copied() {
-                // Two letters are merely equal. This one gets a salt, which lasts once a copy replaces it.
+                // With no random part, the two may be separate letters that are merely equal, so both are kept.
                 letter.assign_new_id();
             }
             return Ok(Some(letter));
@@ -140,9 +141,10 @@ impl<'a> LetterSession<'a> {
     /// broker would not take the copies.
     async fn find_delivery_limit(&self) -> Result<u64, BrokerError> {
         let policies = Policies::read(&self.connector.config).await.unwrap_or(None);
-        // Without the policies, copies cannot be ruled out.
+        let body_size = 0;
         let can_publish =
-            async || probe::try_publishing(&*self.publisher.connection().await?, 0).await;
+            async || probe::try_publishing(&*self.publisher.connection().await?, body_size).await;
+        // Without the policies, copies cannot be ruled out.
         if policies.is_none() {
             can_publish().await?;
         }

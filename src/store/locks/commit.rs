@@ -19,7 +19,7 @@ pub(crate) struct Commit {
     /// The additions to the keys' histories, oldest first.
     pub history: Vec<HistoryWrite>,
     /// The request and the fence of a job of the group that still runs. That job keeps its locks.
-    pub still_running: Option<(Arc<LockRequest>, u64)>,
+    pub job_still_running: Option<(Arc<LockRequest>, u64)>,
 }
 
 /// One of the jobs that a commit completes.

@@ -10,7 +10,7 @@ use super::event::{CommitAnswer, LockEvent};
 use super::request::LockRequest;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
-use crate::store::session::READS_NO_STATE;
+use crate::store::session::UNUSED_STATE_BOUND;
 
 /// A lock request that waits for its grant, and then holds the lease. Dropping this releases the
 /// request.
@@ -27,7 +27,7 @@ pub(crate) struct SingleLock {
 
 impl Store {
     pub fn single_lock(&self, request: LockRequest) -> SingleLock {
-        let client = Some(self.lock_client(READS_NO_STATE));
+        let client = Some(self.lock_client(UNUSED_STATE_BOUND));
         SingleLock { client, request: request.into(), id: 0, is_asked: false, gone_by: None }
     }
 }

@@ -20,7 +20,7 @@ const PAGE: usize = 100;
 pub(crate) struct OrderSummary {
     /// The session of the replica that has the sequencer's lease.
     pub sequencer: Option<String>,
-    /// The number of other consumers. The sequencer does not begin before they have left the queue.
+    /// The number of other consumers of the producers' queue. The sequencer does not begin before they have left.
     pub other_consumers: u64,
     /// The queue's own epoch, which is named by the highest place that was given before it began. Redis may not
     /// know the places up to that one.
@@ -30,7 +30,8 @@ pub(crate) struct OrderSummary {
     pub running: u64,
     /// The number of jobs that have their turn, and whose copies RabbitMQ does not take from the
     /// sequencer.
-    pub blocked: u64,
+    #[serde(rename = "blocked")]
+    pub in_turn_but_unforwarded: u64,
     /// The number of dead letters that keep their place.
     pub halted: u64,
     /// The number of jobs that wait for their turn.

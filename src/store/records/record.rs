@@ -14,7 +14,7 @@ pub(crate) fn record_name(queue: &str, job: &str, id: &str, body: Option<&[u8]>)
 
 /// The name for a job that has no `id` in the config. It joins two names, as a duplicate must have the same id
 /// and body, while the job's result is found by the id alone.
-pub(crate) fn record_name_with_result(queue: &str, job: &str, id: &str, body: &[u8]) -> String {
+pub(crate) fn double_record_name(queue: &str, job: &str, id: &str, body: &[u8]) -> String {
     record_name(queue, job, id, Some(body)) + &record_name(queue, job, id, None)
 }
 
@@ -22,7 +22,7 @@ pub(crate) fn record_name_with_result(queue: &str, job: &str, id: &str, body: &[
 pub(in crate::store) const NAME_LENGTH: usize = 15;
 
 /// Shortens a record's name to the form that `records.lua` takes. A name in that form stays as it is. A name
-/// is one digest, which is shorter than `2 * NAME_LENGTH`, or the two of `record_name_with_result`.
+/// is one digest, which is shorter than `2 * NAME_LENGTH`, or the two of `double_record_name`.
 pub(in crate::store) fn shorten_record_name(name: &str) -> String {
     let part = |start: usize| name.get(start..start + NAME_LENGTH).unwrap_or_default();
     let is_double = name.len() >= 2 * NAME_LENGTH;

@@ -43,7 +43,8 @@ if type(probe) == "table" and probe.err then
   context.set("token", position)
 end
 
--- Where Redis may evict our keys, nothing is read before that has been ruled out.
+-- The check declares a loss of data if Redis may have evicted a key of ours. While Redis can evict them, every call
+-- checks before it reads locks or state. Otherwise only upkeep does, which notices a change of policy.
 local is_upkeep_due = meta.migration or math.abs(context.now - context.number("upkept_at")) >= UPKEEP_PERIOD_MS
 if is_upkeep_due or meta.can_be_evicted then import("eviction").check() end
 if is_upkeep_due then import("upkeep")() end

@@ -13,10 +13,10 @@ local operations = {}
 -- Enters a request, whose fields requests.lua lists. Its owner must be new. `keeps` names the write locks that the
 -- caller has just held, and takes again ahead of any waiter.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
--- retry_ms, paced), "ready" (granted; ask again for the state), "partial" (token, and the state of some keys
--- after the first `skipped`; ask again for more), "oversized" (size, the bytes of state in all its keys, which is more
--- than one job may have; the request has ended), "closed" while Redis grants nothing, or "lost" while it lacks the
--- state that is asked for.
+-- retry_ms, paced), "ready" (granted, but the reply has no room for any state; ask again for the token and the state),
+-- "partial" (token, and the state of some keys after the first `skipped`; ask again for more), "oversized" (size, the
+-- bytes of state in all its keys, which is more than one job may have; the request has ended), "closed" while Redis
+-- grants nothing, or "lost" while Redis has lost data that may include the state that is asked for.
 function operations.acquire(request)
   local kept = {}
   for _, name in ipairs(request.keeps or {}) do
@@ -66,6 +66,8 @@ end
 
 function operations.extend(operation) return import("extend")(operation) end
 
+-- Serves what belongs to no lock request: it reads state, records and receipts, imports records, matches redeliveries,
+-- accepts a loss of data, and has the witness's verbs.
 function operations.data(operation) return import("data")(operation) end
 
 function operations.sequence(operation) return import("sequencing")(operation) end

@@ -36,7 +36,7 @@ pub(in crate::store) enum AnswerKind {
     Closed,
     /// A renewal has found that the request still holds its locks.
     Held,
-    /// Redis no longer has the request, or lacks the state that it asks for.
+    /// Redis no longer has the request, or has lost data that may include the state of the request's keys.
     Lost,
     Extended,
     Committed,
@@ -71,8 +71,8 @@ pub(in crate::store) struct ScriptAnswer {
     /// When a waiting request should ask again. A notice that a place of an ordered queue has its turn reuses two
     /// fields: `token` is the place, and this is how long the place before it had its turn.
     pub retry_ms: u64,
-    /// A limit's rate is all that holds the request back.
-    pub paced: bool,
+    #[serde(rename = "paced")]
+    pub waits_only_for_rate_limit: bool,
     pub size: usize,
     pub error: String,
     /// The answer for each follower, which has either a `record`, or a `token` and `state`.

@@ -9,7 +9,7 @@
 -- can show that no places are missing. The meta hash lists them in `unchecked_replicas` until each has joined again.
 -- If one is still listed when the pause ends, the places count as lost.
 --
--- ARGV[1]  the caller's format
+-- ARGV[1]  the caller's format. ARGV[2] is its session and ARGV[3] is unused, so that they stand as in call.lua.
 -- ARGV[4]  in MessagePack:
 --            seen           the epoch and the token that the caller last saw, or zeros
 --            commit         the epoch and the token of the latest commit that it knows to have been confirmed

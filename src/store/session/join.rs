@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use redis::aio::MultiplexedConnection;
 
-use super::{READS_NO_STATE, Session, SessionRole};
+use super::{Session, SessionRole, UNUSED_STATE_BOUND};
 use crate::store::error::{FORMAT, StoreError};
 use crate::store::script::JOIN;
 use crate::store::script::reply::decode;
@@ -38,7 +38,7 @@ impl Session {
             is_durable: is_durable(connection).await?,
         };
         let mut script = self.script(&JOIN);
-        script.arg((FORMAT, &self.id, READS_NO_STATE));
+        script.arg((FORMAT, &self.id, UNUSED_STATE_BOUND));
         script.arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
         let (summary, last_tokens, migrated_at) =
             decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;

@@ -47,8 +47,8 @@ use crate::store::script::reply::{
 pub(super) const POLL_PERIOD: Duration = Duration::from_millis(500);
 /// A reply of more bytes than this takes a millisecond or more to decode, so another thread decodes it.
 const MAX_INLINE_REPLY: usize = 256 << 10;
-/// The `state_bound` of a call that asks for no state.
-pub(super) const READS_NO_STATE: usize = 0;
+/// The `state_bound` of a call that asks for no state, and so needs no limit on the state's size.
+pub(super) const UNUSED_STATE_BOUND: usize = 0;
 const SESSION_ID_LENGTH: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -176,7 +176,7 @@ impl Session {
         self.join(&mut connection).await?;
         self.repair_receipts(&mut connection).await?;
         let table_status =
-            self.send(&mut connection, self.idle_call(), READS_NO_STATE).await?.table_status;
+            self.send(&mut connection, self.idle_call(), UNUSED_STATE_BOUND).await?.table_status;
         self.health.send_replace(Health::Connected {
             connection,
             serial,
@@ -228,7 +228,7 @@ impl Session {
             }
             if is_migrating || self.calls.try_write().is_ok() {
                 let awaits_replicas = false;
-                self.call(self.idle_call(), READS_NO_STATE, awaits_replicas).await?;
+                self.call(self.idle_call(), UNUSED_STATE_BOUND, awaits_replicas).await?;
             }
         }
     }

@@ -167,7 +167,7 @@ impl TestOperation {
                         follow_ups: Vec::new(),
                         place: None,
                     }],
-                    still_running: except
+                    job_still_running: except
                         .as_ref()
                         .map(|(follower, token)| (follower.lock_request(0), *token)),
                     ..Commit::default()

@@ -49,7 +49,7 @@ impl Dispatcher {
         }
         let group = self.groups.get_mut(group_id)?;
         let last_started = running.and_then(|_| group.last_started.clone());
-        commit.still_running = last_started.map(|(_, request, token)| (request, token));
+        commit.job_still_running = last_started.map(|(_, request, token)| (request, token));
         group.committing = jobs;
         self.locks()?.commit(group_id, commit);
         Ok(())

@@ -93,7 +93,9 @@ impl Dispatcher {
             }
             Redis(group, LockEvent::Committed(answer)) => self.on_committed(group, &answer)?,
             Admission(Action::Release { group }) => self.end_request(group, LockClient::release)?,
-            Admission(Action::Abandon { group }) => self.end_request(group, LockClient::abandon)?,
+            Admission(Action::Abandon { group }) => {
+                self.end_request(group, LockClient::forget_without_release)?
+            }
 
             // 6. Send, free its place, and ack. Once Redis's replicas have the commit, `worker::settle`
             // takes these three steps in a task of its own. A job that is not done sends a copy of itself.

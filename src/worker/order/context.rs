@@ -60,10 +60,9 @@ impl SequencerContext {
 
     pub fn update_metrics(&self, summary: &OrderSummary) {
         let metrics = &self.metrics;
-        // A `running` job has its turn. A `blocked` one has too, but the broker does not take it as it is
-        // forwarded, as in an alarm. The summary's `waiting` includes the parked jobs, and the metric does not.
+        // A `running` job has its turn. The summary's `waiting` includes the parked jobs, and the metric does not.
         metrics.running.set(summary.running as i64);
-        metrics.blocked.set(summary.blocked as i64);
+        metrics.blocked.set(summary.in_turn_but_unforwarded as i64);
         metrics.halted.set(summary.halted as i64);
         metrics.waiting.set(summary.waiting.saturating_sub(summary.parked) as i64);
         metrics.parked.set(summary.parked as i64);

@@ -5,9 +5,7 @@ use std::time::Duration;
 use crate::config::{JobConfig, Locking};
 use crate::decode::DecodedJob;
 use crate::job::{Origin, digest};
-use crate::store::{
-    CopyRecord, LockRequest, Records, job_label, record_name, record_name_with_result,
-};
+use crate::store::{CopyRecord, LockRequest, Records, double_record_name, job_label, record_name};
 use crate::worker::job::Job;
 use crate::worker::receipts;
 
@@ -68,19 +66,16 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
 
     let (mut names, mut former) = (Vec::new(), Vec::new());
     // With no `id` in the config, a duplicate must have the same body too, but the result is found by the id alone.
-    // So `record_name_with_result` joins two names, one with the body and one without. `records.lua` splits them, and
-    // writes one record under the second, tagged with the first. `None` leaves the body out of a name.
+    // A double name serves both. `None` leaves the body out of a name.
     if is_remembered && settings.id.is_none() {
-        names.push(record_name_with_result(queue, name, id, &message.body));
+        names.push(double_record_name(queue, name, id, &message.body));
     } else if is_remembered || keeps_result {
         names.push(record_name(queue, name, id, None));
     }
     for earlier in decoded.former_identities.iter().filter(|_| is_remembered) {
-        // The record under a former name is written too, for replicas that still have the earlier config. The two names
-        // differ only if the former job has no `id`. Then `record` is just the name with the body, and `lookup_record`
-        // is the joined name, which finds both this record and one that the former job wrote itself.
-        names.push(earlier.record.clone());
-        former.push(earlier.lookup_record.clone());
+        // The record under a former name is written too, for replicas that still have the earlier config.
+        names.push(earlier.record_to_write.clone());
+        former.push(earlier.record_to_look_up.clone());
     }
     Records {
         names,

@@ -104,7 +104,7 @@ impl LockClient {
     }
 
     fn on_answer(&mut self, id: RequestId, operation: Operation, answer: ScriptAnswer) {
-        let (now, origin) = (Instant::now(), self.session().started);
+        let (now, session_start) = (Instant::now(), self.session().started);
         let Some(tracked) = self.requests.get_mut(&id) else { return };
         tracked.is_in_call = false;
         let event = match (operation, tracked.phase) {
@@ -118,7 +118,7 @@ impl LockClient {
             }
             (_, Phase::Expiring) => None,
             (_, Phase::Holding) if answer.is == AnswerKind::Held => {
-                tracked.confirm(self.sent_at, origin);
+                tracked.confirm_and_plan_renewal(self.sent_at, session_start);
                 None
             }
             (_, Phase::Holding) => {
@@ -126,7 +126,7 @@ impl LockClient {
                 Some(LockEvent::Expiring(now))
             }
             (_, Phase::Requested | Phase::Waiting) => {
-                tracked.confirm(self.sent_at, origin);
+                tracked.confirm_and_plan_renewal(self.sent_at, session_start);
                 tracked.on_answer(answer, now)
             }
         };
@@ -142,14 +142,16 @@ impl LockClient {
             AnswerKind::Refused => CommitAnswer::Refused(StoreError::Refused(answer.error)),
             _ => CommitAnswer::LeaseLost,
         };
-        match (&commit.still_running, &committed, self.requests.get_mut(&id)) {
+        match (&commit.job_still_running, &committed, self.requests.get_mut(&id)) {
             (Some(_), CommitAnswer::LeaseLost, Some(tracked)) => {
                 (tracked.phase, tracked.renew_at) = (Phase::Expiring, None);
                 self.events.push((id, LockEvent::Expiring(Instant::now())));
             }
-            (Some((_, token)), _, Some(tracked)) => tracked.token = *token,
+            // Whether or not the writes were made, Redis has left the request to the group's job that still runs.
+            (Some((_request, its_token)), _, Some(tracked)) => tracked.token = *its_token,
             (_, CommitAnswer::LeaseLost | CommitAnswer::Refused(_), _) => self.release(id),
-            _ => self.abandon(id),
+            // With any other answer, Redis has ended the request.
+            _ => self.forget_without_release(id),
         }
         self.events.push((id, LockEvent::Committed(committed)));
     }
@@ -189,7 +191,9 @@ impl LockClient {
     /// forward if need be.
     fn emit(&mut self, id: RequestId, event: Option<LockEvent>) {
         match event {
-            Some(LockEvent::Duplicate(_) | LockEvent::Oversized(_)) => self.abandon(id),
+            Some(LockEvent::Duplicate(_) | LockEvent::Oversized(_)) => {
+                self.forget_without_release(id)
+            }
             Some(LockEvent::Refused(_) | LockEvent::Dropped(_)) => self.release(id),
             _ => {}
         }

@@ -182,9 +182,9 @@ impl LockClient {
         }
     }
 
-    /// Forgets a request without releasing it. Its lease then expires, which protects a holder that may
-    /// still be at work.
-    pub fn abandon(&mut self, id: RequestId) {
+    /// Ends a request here and tells Redis nothing. Either Redis has ended it already, or its lease is left to expire,
+    /// which protects a holder that may still be at work.
+    pub fn forget_without_release(&mut self, id: RequestId) {
         self.requests.remove(&id);
     }
 

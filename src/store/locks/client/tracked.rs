@@ -68,11 +68,11 @@ impl TrackedRequest {
         }
     }
 
-    /// Notes an answer that extended the lease. Renewals fall on quarters of a lease since `origin`,
+    /// Notes an answer that extended the lease. Renewals fall on quarters of a lease since `session_start`,
     /// so that those of all requests share a call.
-    pub fn confirm(&mut self, sent: Instant, origin: Instant) {
+    pub fn confirm_and_plan_renewal(&mut self, sent: Instant, session_start: Instant) {
         let quarter = self.request.lease / 4;
-        let past = (sent - origin).as_nanos() % quarter.as_nanos().max(1);
+        let past = (sent - session_start).as_nanos() % quarter.as_nanos().max(1);
         self.confirmed_at = sent;
         self.renew_at = Some(sent + quarter - Duration::from_nanos(past as u64));
     }
@@ -114,7 +114,7 @@ impl TrackedRequest {
                 // A notice may be old, so it can only bring the next poll forward.
                 let wait = Duration::from_millis(answer.retry_ms);
                 self.renew_by(now + wait.min(self.request.lease));
-                let allowed_in = answer.paced.then_some(wait);
+                let allowed_in = answer.waits_only_for_rate_limit.then_some(wait);
                 Some(LockEvent::Waiting { lock: answer.line, allowed_in })
             }
             AnswerKind::Granted if now < self.confirmed_at + self.request.lease / 2 => {

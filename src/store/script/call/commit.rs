@@ -79,7 +79,7 @@ impl ScriptCall<'_> {
                 self.commits.push(&(granted.owner, granted.token, locks.len(), writes, details));
             }
         } else {
-            let except = commit.still_running.as_ref().map(|(request, token)| StillRunning {
+            let except = commit.job_still_running.as_ref().map(|(request, token)| StillRunning {
                 token: *token,
                 label: &request.label,
                 writes: request.exclusive_locks().collect(),
@@ -104,7 +104,7 @@ impl ScriptCall<'_> {
         // gives back the keys that its followers added. It must leave no proof, as that would pass for the proof of the
         // first job's own commit. `is_followed` says that such a commit, with the same token, is still to come.
         let is_followed =
-            commit.still_running.as_ref().is_some_and(|(_, token)| *token == granted.token);
+            commit.job_still_running.as_ref().is_some_and(|(_, token)| *token == granted.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
         if self.writes.count == before && !is_followed {
             let proof = [&granted.token.to_string(), " committed"];
