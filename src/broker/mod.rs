@@ -40,7 +40,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::select_all;
 
 use crate::config::{Config, QueueConfig};
-use crate::job::{DeathCause, OwnHeaders, Place, Properties, Publication, SequencerSource};
+use crate::job::{FailureCause, OwnHeaders, Place, Properties, Publication, SequencerSource};
 use connection::connect::{Connector, Transport};
 pub(crate) use consume::ack_watch::AckWatcher;
 use consume::answer_queue::AnswerQueue;
@@ -55,7 +55,7 @@ pub(crate) use inspect::probe::{
 pub(crate) use letters::letter::{Letter, LetterKind};
 pub(crate) use letters::session::{LetterSession, is_full_batch};
 pub(crate) use message::checks::{check_headers, check_publication};
-pub(crate) use message::headers::MAX_HEADERS;
+pub(crate) use message::headers::MAX_HEADER_BYTES;
 pub(crate) use message::incoming::as_received;
 pub(crate) use order::sequencer_consumers::{OtherConsumers, SequencerConsumers};
 pub(crate) use order::sequencer_lock::sequencer_lock_name;
@@ -197,7 +197,7 @@ impl Broker {
         delivery: &Delivery,
         job: (Option<&str>, Option<&str>),
         attempts: u32,
-        death: &DeathCause,
+        death: &FailureCause,
     ) -> Result<(), BrokerError> {
         let messages = OutgoingMessage::dead(&delivery.incoming, job, attempts, death);
         self.queue(queue)?.send_dead(&self.publisher, &messages).await

@@ -21,7 +21,7 @@ use crate::config::{Config, Period};
 use crate::decode::route_and_decode;
 use crate::error::Error;
 use crate::handler::{Handler, HandlerResult, Handlers};
-use crate::job::{DeathCause, DeathReason, Done, JobDocument, Keys, Message, Reply};
+use crate::job::{DeathReason, Done, FailureCause, JobDocument, Keys, Message, Reply};
 use crate::store::Outputs;
 use crate::telemetry::logs;
 use crate::worker::{
@@ -248,7 +248,7 @@ fn prepare(
     {
         return Err(Error::other(format!("this message goes to the job {job}, not to {expected}")));
     }
-    let dead = |death: DeathCause| {
+    let dead = |death: FailureCause| {
         Error::invalid(format!("this job would go to the dead letters: {}", death.error))
     };
     let (job, decoded, now) = (job.unwrap_or_default(), decoded.map_err(dead)?, SystemTime::now());

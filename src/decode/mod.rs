@@ -5,10 +5,10 @@ mod timing;
 
 use std::sync::Arc;
 
-use crate::broker::MAX_HEADERS;
+use crate::broker::MAX_HEADER_BYTES;
 use crate::config::{Bounds, Config, JobConfig};
 use crate::job::{
-    DeathCause, DeathReason, Fields, Identity, Keys, Message, NoPayload, Origin, Template,
+    DeathReason, FailureCause, Fields, Identity, Keys, Message, NoPayload, Origin, Template,
     TemplateError, random_id,
 };
 use crate::store::{Limit, double_record_name, record_name};
@@ -39,7 +39,7 @@ pub(crate) struct FormerIdentity {
     pub idempotency_key: String,
 }
 
-impl From<TemplateError> for DeathCause {
+impl From<TemplateError> for FailureCause {
     fn from(error: TemplateError) -> Self {
         let reason =
             if error.is_too_large() { DeathReason::TooLarge } else { DeathReason::Template };
@@ -62,13 +62,13 @@ pub(crate) fn route_and_decode<'a>(
     queue: &'a str,
     message: &Message,
     header_bytes: usize,
-) -> (Option<&'a str>, Result<DecodedJob, DeathCause>) {
+) -> (Option<&'a str>, Result<DecodedJob, FailureCause>) {
     let fields = Fields::new(message, config.bounds.body.0);
     let name = route(config, queue, message, &fields);
     let decoded = check_body(message, &config.bounds).and_then(|()| {
-        if header_bytes > MAX_HEADERS {
+        if header_bytes > MAX_HEADER_BYTES {
             return Err(too_large(format!(
-                "the headers have {header_bytes} bytes, and the most is {MAX_HEADERS}"
+                "the headers have {header_bytes} bytes, and the most is {MAX_HEADER_BYTES}"
             )));
         }
         decode_fields(config, name.clone()?, message, &fields)
@@ -76,12 +76,12 @@ pub(crate) fn route_and_decode<'a>(
     let name = name.ok();
     let with_id = |death| {
         let id = name.and_then(|name| id_of(&config.jobs[name], message, &fields).ok()?);
-        DeathCause { id: id.map(Arc::from), ..death }
+        FailureCause { id: id.map(Arc::from), ..death }
     };
     (name, decoded.map_err(with_id))
 }
 
-fn check_body(message: &Message, bounds: &Bounds) -> Result<(), DeathCause> {
+fn check_body(message: &Message, bounds: &Bounds) -> Result<(), FailureCause> {
     let (size, bound) = (message.body.len(), bounds.body);
     if size > bound.0 {
         return Err(too_large(format!("the body has {size} bytes, and bounds.body is {bound}")));
@@ -89,8 +89,8 @@ fn check_body(message: &Message, bounds: &Bounds) -> Result<(), DeathCause> {
     Ok(())
 }
 
-fn too_large(problem: String) -> DeathCause {
-    DeathCause::new(DeathReason::TooLarge, problem)
+fn too_large(problem: String) -> FailureCause {
+    FailureCause::new(DeathReason::TooLarge, problem)
 }
 
 /// Decodes a message for the job `name`, which must be one of the config's.
@@ -98,7 +98,7 @@ pub(crate) fn decode(
     config: &Config,
     name: &str,
     message: &Message,
-) -> Result<DecodedJob, DeathCause> {
+) -> Result<DecodedJob, FailureCause> {
     check_body(message, &config.bounds)?;
     decode_fields(config, name, message, &Fields::new(message, config.bounds.body.0))
 }
@@ -108,7 +108,7 @@ fn id_of(
     job: &JobConfig,
     message: &Message,
     fields: &Fields,
-) -> Result<Option<String>, DeathCause> {
+) -> Result<Option<String>, FailureCause> {
     // A schedule's payload is the same each time, and would give each of its jobs the same id.
     let is_scheduled = message.own_headers.origin.as_deref() == Some(&Origin::Schedule);
     let template = job.id.as_ref().filter(|_| !is_scheduled);
@@ -147,7 +147,7 @@ fn decode_fields(
     name: &str,
     message: &Message,
     fields: &Fields,
-) -> Result<DecodedJob, DeathCause> {
+) -> Result<DecodedJob, FailureCause> {
     let (job, bounds) = (&config.jobs[name], &config.bounds);
     // A handler that gets only the body's bytes can run without the inflated payload.
     if job.is_given_payload()
@@ -170,7 +170,7 @@ fn decode_fields(
     check_key_count(keys.len(), bounds)?;
     let limit = job.limit.as_ref().map(|limit| {
         let key = limit.key.as_ref().map_or_else(|| Ok(name.to_owned()), render)?;
-        Ok::<_, DeathCause>(Limit { key, running: limit.running, rate: limit.rate })
+        Ok::<_, FailureCause>(Limit { key, running: limit.running, rate: limit.rate })
     });
     let debounce_key = match &job.debounce {
         Some(debounce) => Some(debounce.key.as_ref().map_or(Ok(String::new()), render)?),
@@ -191,7 +191,7 @@ fn render_keys(
     templates: &[Template],
     fields: &Fields,
     bounds: &Bounds,
-) -> Result<Vec<String>, DeathCause> {
+) -> Result<Vec<String>, FailureCause> {
     let mut keys = Vec::new();
     for template in templates {
         template.render_each(fields, |key| {
@@ -202,13 +202,17 @@ fn render_keys(
                 keys.dedup();
                 check_key_count(keys.len(), bounds)?;
             }
-            Ok::<_, DeathCause>(())
+            Ok::<_, FailureCause>(())
         })?;
     }
     Ok(keys)
 }
 
-fn check_length(template: &Template, text: String, bounds: &Bounds) -> Result<String, DeathCause> {
+fn check_length(
+    template: &Template,
+    text: String,
+    bounds: &Bounds,
+) -> Result<String, FailureCause> {
     let (size, bound) = (text.len(), bounds.key_length);
     if size > bound.0 {
         let problem =
@@ -218,7 +222,7 @@ fn check_length(template: &Template, text: String, bounds: &Bounds) -> Result<St
     Ok(text)
 }
 
-fn check_key_count(keys: usize, bounds: &Bounds) -> Result<(), DeathCause> {
+fn check_key_count(keys: usize, bounds: &Bounds) -> Result<(), FailureCause> {
     if keys > bounds.keys {
         let problem = format!("the job has more keys than bounds.keys, which is {}", bounds.keys);
         return Err(too_large(problem));

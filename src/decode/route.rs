@@ -1,8 +1,8 @@
 //! Finds the job that takes a message, by the job's name in leasehold's own header or by the message's type.
 
-use crate::broker::MAX_HEADERS;
+use crate::broker::MAX_HEADER_BYTES;
 use crate::config::{Config, JobConfig};
-use crate::job::{DeathCause, DeathReason, Fields, Message};
+use crate::job::{DeathReason, FailureCause, Fields, Message};
 
 /// The job that takes a message, if that can be told without reading its body.
 pub(crate) fn route_without_body<'a>(
@@ -21,11 +21,11 @@ pub(super) fn route<'a>(
     queue: &'a str,
     message: &Message,
     fields: &Fields,
-) -> Result<&'a str, DeathCause> {
+) -> Result<&'a str, FailureCause> {
     let find = |takes: &dyn Fn(&str, &JobConfig) -> bool| {
         config.jobs_of(queue).find(|(name, job)| takes(name, job)).map(|(name, _)| name.as_str())
     };
-    let unrouted = |why| DeathCause::new(DeathReason::Unrouted, why);
+    let unrouted = |why| FailureCause::new(DeathReason::Unrouted, why);
     if let Some(named) = &message.own_headers.job {
         // The header may have a name that the job had before a rename.
         let called = config.job_by_any_name(named).map(|(name, _)| name.as_str());
@@ -48,10 +48,10 @@ pub(super) fn route<'a>(
         // A match by .NET class counts only if no later type matches exactly.
         job_by_class = job_by_class.or_else(|| dotnet_classes(&kind).find_map(job_for_type));
         type_bytes += kind.len();
-        // This bounds the work for one message.
-        if type_bytes > config.bounds.body.0.max(MAX_HEADERS) {
+        // This bounds the work for one message, whose types come from its body or its headers.
+        if type_bytes > config.bounds.body.0.max(MAX_HEADER_BYTES) {
             let problem = "the types that the message offers have more bytes than bounds.body";
-            return Err(DeathCause::new(DeathReason::TooLarge, problem));
+            return Err(FailureCause::new(DeathReason::TooLarge, problem));
         }
         first_type.get_or_insert(kind);
     }

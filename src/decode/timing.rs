@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use crate::config::{Expiry, JobConfig, parse_expiry, parse_time};
-use crate::job::{DeathCause, DeathReason, Fields, MAX_DELAY, Message, Template};
+use crate::job::{DeathReason, FailureCause, Fields, MAX_DELAY, Message, Template};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Timing {
@@ -16,7 +16,7 @@ impl Timing {
         job: &JobConfig,
         message: &Message,
         fields: &Fields,
-    ) -> Result<Self, DeathCause> {
+    ) -> Result<Self, FailureCause> {
         let run_at = render_and_parse(&job.run_at, fields, parse_time)?
             .filter(|_| !message.own_headers.run_now);
         let expires =
@@ -41,11 +41,11 @@ impl Timing {
         (!wait.is_zero()).then_some(wait.min(MAX_DELAY))
     }
 
-    pub fn check_expiry(self, now: SystemTime) -> Result<(), DeathCause> {
+    pub fn check_expiry(self, now: SystemTime) -> Result<(), FailureCause> {
         match self.expires {
             Some(expires) if expires <= now => {
                 let at = humantime::format_rfc3339_millis(expires);
-                Err(DeathCause::new(
+                Err(FailureCause::new(
                     DeathReason::Expired,
                     format!("the job expired at {at}, before it could start"),
                 ))
@@ -59,20 +59,20 @@ fn render_and_parse<T>(
     template: &Option<Template>,
     fields: &Fields,
     parse: fn(&str) -> Result<T, String>,
-) -> Result<Option<T>, DeathCause> {
+) -> Result<Option<T>, FailureCause> {
     let Some(template) = template else { return Ok(None) };
     let invalid = |why| {
-        DeathCause::new(DeathReason::Template, format!("in the template \"{template}\", {why}"))
+        FailureCause::new(DeathReason::Template, format!("in the template \"{template}\", {why}"))
     };
     template.render_optional(fields)?.map(|text| parse(&text).map_err(invalid)).transpose()
 }
 
-/// When the job was first due, which is the later of `run_at` and the time of sending. A message that
-/// tells neither is due now.
+/// When the job was first due, which is the later of `run_at` and when its first message became ready: at its
+/// producer's timestamp or, if leasehold has sent it, at the end of any delay. A message that tells neither is due now.
 fn first_due(message: &Message, run_at: Option<SystemTime>) -> SystemTime {
     let now = SystemTime::now();
-    // The message has arrived, so it was sent by now, whatever its producer's clock or unit says.
-    run_at.max(message.ready_at().map(|sent| sent.min(now))).unwrap_or(now)
+    // The message has arrived, so it was ready by now, whatever its producer's clock or unit says.
+    run_at.max(message.ready_at().map(|ready| ready.min(now))).unwrap_or(now)
 }
 
 #[cfg(test)]
@@ -89,7 +89,7 @@ mod tests {
         UNIX_EPOCH + Duration::from_secs(seconds)
     }
 
-    fn timing(payload: Value, change: impl FnOnce(&mut Message)) -> Result<Timing, DeathCause> {
+    fn timing(payload: Value, change: impl FnOnce(&mut Message)) -> Result<Timing, FailureCause> {
         let keys = "queue = 'q'\nrun_at = '${payload.at}'\nexpires = '${payload.until}'";
         let config = Config::from_toml(&format!("[jobs.work]\n{keys}")).unwrap();
         let mut message = Message { body: payload.to_string().into(), ..Message::default() };

@@ -273,8 +273,9 @@ impl RabbitMqChecks<'_> {
             self.findings.push(Finding::new(Warning, SUBJECT, what).fix(fix));
             return Ok(());
         }
-        let probes =
-            targets.iter().map(|(_, side)| self.inspector.probe_policies(&side.probe_name, wait));
+        let probes = targets
+            .iter()
+            .map(|(_, side)| self.inspector.probe_policies(&side.probe_queue_name, wait));
         for ((setup, side), effects) in targets.iter().zip(try_join_all(probes).await?) {
             self.findings.extend(setup.probe_findings(side, &effects));
         }

@@ -17,8 +17,9 @@ pub(super) struct SideQueues {
     pub names: Vec<String>,
     /// The queue type that these queues are declared with.
     pub kind: &'static str,
-    /// A name for a probe's queue. No queue has it, but a policy's pattern for these queues matches it.
-    pub probe_name: String,
+    /// An unused name that a policy's pattern for these queues matches. The doctor declares a temporary queue under it,
+    /// to see what policies do to that.
+    pub probe_queue_name: String,
 }
 
 impl SideQueues {
@@ -38,9 +39,9 @@ impl SideQueues {
     }
 
     fn single(role: QueueRole, queue: &str, suffix: &str) -> Self {
-        let (name, probe_name) =
+        let (name, probe_queue_name) =
             (format!("{queue}.{suffix}"), side_queue_probe_name(queue, suffix));
-        Self { role, label: name.clone(), names: vec![name], kind: "quorum", probe_name }
+        Self { role, label: name.clone(), names: vec![name], kind: "quorum", probe_queue_name }
     }
 
     fn delays_of(queue: &str) -> Self {
@@ -49,7 +50,7 @@ impl SideQueues {
             label: format!("{queue}.delay.*"),
             names: delay_queue_names(queue, MAX_DELAY),
             kind: "quorum",
-            probe_name: delay_queue_probe_name(queue),
+            probe_queue_name: delay_queue_probe_name(queue),
         }
     }
 }

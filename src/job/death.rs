@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub(crate) enum DeathReason {
     /// The job's handler said that no retry can help.
     Rejected,
-    /// The job's last attempt failed.
+    /// An attempt has failed, and in a dead letter that was the job's last.
     Exhausted,
     /// No job took the message, however often it was offered to a replica.
     Unrouted,
@@ -47,15 +47,16 @@ impl DeathReason {
     }
 }
 
+/// Why a job has failed. The `reason` is what its dead letter says, if the job is not retried instead.
 #[derive(Clone, Debug)]
-pub(crate) struct DeathCause {
+pub(crate) struct FailureCause {
     pub reason: DeathReason,
     pub error: String,
     /// The job's id, if the message could not be decoded but its id could.
     pub id: Option<Arc<str>>,
 }
 
-impl DeathCause {
+impl FailureCause {
     pub fn new(reason: DeathReason, error: impl ToString) -> Self {
         Self { reason, error: error.to_string(), id: None }
     }

@@ -65,8 +65,8 @@ pub(crate) struct OwnHeaders {
     pub waiting_since: Option<SystemTime>,
     /// How often the job's handler has answered `defer`.
     pub defer_replies: u32,
-    /// Whether the sender waits for the result, which is then kept even if the job is not remembered.
-    pub is_awaited: bool,
+    /// Whether the producer waits for the result, which is then kept even if the job is not remembered.
+    pub is_result_awaited: bool,
     /// When the message was meant to become ready.
     pub due: Option<SystemTime>,
     /// When the job expires, if its `expires` is a duration.

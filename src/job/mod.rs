@@ -13,7 +13,7 @@ mod publication;
 mod reply;
 mod template;
 
-pub(crate) use death::{DeathCause, DeathReason};
+pub(crate) use death::{DeathReason, FailureCause};
 pub(crate) use document::{JobDocument, Keys};
 pub(crate) use ids::{Identity, digest, random_id};
 pub(crate) use json::approximate_json;

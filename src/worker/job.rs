@@ -189,7 +189,8 @@ impl Job {
     pub fn is_to_be_answered(&self) -> bool {
         let message = self.message();
         message.properties.reply_to.is_some()
-            && (message.own_headers.is_awaited || self.config.queues[self.queue_name()].answer)
+            && (message.own_headers.is_result_awaited
+                || self.config.queues[self.queue_name()].answer)
     }
 
     /// Whether a job that is done with these outputs has anything to send before its ack.

@@ -40,8 +40,9 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
             events.send(ReplicaEvent::ControlsChanged(controls));
-            // This starts a clean-up for each queue that our config does not order, in case another config has. A replica
-            // that begins to order a queue changes the controls' version, so we notice that even during a deploy.
+            // Another config may have ordered a queue that ours does not. Once no replica orders it, the clean-up
+            // removes its places and puts its sequencer's jobs back into it. A replica that begins to order a queue
+            // changes the controls' version, so we notice that even during a deploy.
             order_cleanup.start_tasks(&shared);
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::browser::MessageHandle;
-use crate::broker::message::headers::{MAX_HEADERS, header};
+use crate::broker::message::headers::{MAX_HEADER_BYTES, header};
 use crate::broker::message::incoming::IncomingMessage;
 use crate::broker::message::values::long_string;
 use crate::broker::publish::outgoing::OutgoingMessage;
@@ -141,7 +141,7 @@ impl Letter {
 
     /// A letter cannot be copied if its headers fill a frame, and so leave no room for ours.
     pub(super) fn can_be_copied(&self) -> bool {
-        self.incoming.headers().size() <= MAX_HEADERS
+        self.incoming.headers().size() <= MAX_HEADER_BYTES
     }
 
     /// Gives the letter a new id, which lasts once a copy has replaced the letter.

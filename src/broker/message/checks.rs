@@ -4,7 +4,7 @@
 
 use lapin::types::AMQPValue;
 
-use super::headers::{MAX_HEADERS, is_producer_header};
+use super::headers::{MAX_HEADER_BYTES, is_producer_header};
 use super::values::{self, entry_size, long_string, short_string};
 use crate::job::{MAX_MESSAGE_ID_LENGTH, Publication};
 
@@ -41,8 +41,8 @@ fn check_entries<'a>(headers: impl Iterator<Item = (&'a String, AMQPValue)>) -> 
         }
         size += entry_size((&sent, &value));
     }
-    if size > MAX_HEADERS {
-        return Err(format!("the headers have {size} bytes, and the most is {MAX_HEADERS}"));
+    if size > MAX_HEADER_BYTES {
+        return Err(format!("the headers have {size} bytes, and the most is {MAX_HEADER_BYTES}"));
     }
     Ok(())
 }

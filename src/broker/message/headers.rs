@@ -44,7 +44,7 @@ pub(crate) mod header {
 
 /// The most bytes of a producer's headers. All properties must fit one frame of 128 KiB, and this
 /// leaves room for our headers and the broker's.
-pub(crate) const MAX_HEADERS: usize = 112 * 1024;
+pub(crate) const MAX_HEADER_BYTES: usize = 112 * 1024;
 
 /// Whether the broker adds or acts on the header. On a copy, such a header would route the message
 /// twice, or have it dropped as a cycle.

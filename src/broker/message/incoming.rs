@@ -61,7 +61,7 @@ pub(crate) fn read_message(
                 .number(header::WAITING_SINCE)
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
             defer_replies: count(header::DEFER_REPLIES),
-            is_awaited: headers.get(header::AWAITED).is_some(),
+            is_result_awaited: headers.get(header::AWAITED).is_some(),
             due: headers.time(header::DUE),
             expires: headers.time(header::EXPIRES).filter(|_| !was_dead),
             place: headers.number(header::PLACE),
@@ -139,7 +139,8 @@ impl IncomingMessage {
     }
 
     /// Returns the message for a local delivery. It stands for a forwarded copy, so it counts as one that is not
-    /// redelivered. It needs no `assigned_id`, as only a remembered job runs locally, and has no `originals`.
+    /// redelivered. It needs no `assigned_id`, as only remembered jobs run locally, and no `originals`, as a message
+    /// that has those never runs.
     pub fn with_place(&self, place: Place) -> Self {
         let mut message =
             read_message(self.message.body.clone(), &self.properties, &ShortString::default());

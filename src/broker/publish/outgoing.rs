@@ -7,13 +7,13 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::Value;
 
-use crate::broker::message::headers::{MAX_HEADERS, header, is_broker_header};
+use crate::broker::message::headers::{MAX_HEADER_BYTES, header, is_broker_header};
 use crate::broker::message::incoming::{IncomingMessage, read_message};
 use crate::broker::message::unreadable::OriginalParts;
 use crate::broker::message::values::{self, integer, long_string, short_string};
 use crate::job::{
-    DeathCause, DeathReason, Lineage, Message, Origin, OwnHeaders, Place, Properties, Publication,
-    random_id,
+    DeathReason, FailureCause, Lineage, Message, Origin, OwnHeaders, Place, Properties,
+    Publication, random_id,
 };
 
 // An error or an id is shortened to these sizes, in bytes, before it goes into a header.
@@ -114,7 +114,7 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
         (header::PLACE, own.place.map(integer)),
         (header::LAST_ERROR, last_error.as_deref().map(long_string)),
         (header::RUN_NOW, flag(own.run_now)),
-        (header::AWAITED, flag(own.is_awaited)),
+        (header::AWAITED, flag(own.is_result_awaited)),
         (header::ORIGIN, own.origin.as_ref().map(|origin| long_string(&origin.to_string()))),
         (header::DEBOUNCED, own.debounce_number.map(integer)),
         (header::DUE, millis(own.due)),
@@ -142,7 +142,7 @@ impl<'a> OutgoingMessage<'a> {
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
         let own_headers = OwnHeaders {
             job: Some(job.job.to_owned()),
-            is_awaited: job.reply_to.is_some(),
+            is_result_awaited: job.reply_to.is_some(),
             due: Some(due),
             origin: job.origin.cloned().map(Box::new),
             ..OwnHeaders::default()
@@ -261,7 +261,7 @@ impl<'a> OutgoingMessage<'a> {
         incoming: &'a IncomingMessage,
         (job, id): (Option<&str>, Option<&str>),
         attempts: u32,
-        death: &DeathCause,
+        death: &FailureCause,
     ) -> Vec<Self> {
         // A message that could not be decoded may still have yielded its id, which `death` then has.
         let id = id.or(death.id.as_deref());
@@ -287,7 +287,7 @@ impl<'a> OutgoingMessage<'a> {
         };
         let job_death_headers = death_headers(death.reason, &death.error);
         let originals = incoming.originals.as_deref();
-        if incoming.headers().size() <= MAX_HEADERS {
+        if incoming.headers().size() <= MAX_HEADER_BYTES {
             let letter = Self { originals, ..Self::copy(incoming, &own_headers) };
             return vec![letter.with_headers(job_death_headers)];
         }

@@ -62,8 +62,9 @@ pub(crate) struct ActionOutcome {
     pub cancels_unknown: bool,
     /// The ids of the letters that were not replayed because their jobs may have taken effect.
     pub needs_force: Vec<String>,
-    /// The number of letters that were not replayed because they only hold another letter's headers.
-    pub not_jobs: u64,
+    /// The number of letters that were not replayed because they are no jobs. A job whose headers do not fit in its
+    /// dead letter gets such a second letter, which holds only them.
+    pub header_letters: u64,
     /// The ids of the letters that were no longer in the queue.
     pub missing: Vec<String>,
 }
@@ -82,7 +83,7 @@ impl ActionOutcome {
         let counts = [
             (self.cancelled.len() as u64, cancelled.as_str()),
             (self.needs_force.len() as u64, NEEDS_FORCE_REMARK),
-            (self.not_jobs, "stayed, as a letter with the reason \"headers\" is no job."),
+            (self.header_letters, "stayed, as a letter with the reason \"headers\" is no job."),
             (self.missing.len() as u64, "had already gone."),
         ];
         let counts = counts.into_iter().filter(|(count, _)| *count > 0);
@@ -289,7 +290,7 @@ impl ActionRunner<'_> {
         let mut runnable = Vec::new();
         for (index, letter) in batch.into_iter().enumerate() {
             if !letter.is_job() {
-                self.outcome.not_jobs += 1;
+                self.outcome.header_letters += 1;
             } else if cancels.get(index).is_some_and(Option::is_some) {
                 self.outcome.cancelled.push(job_and_id(&letter));
             } else {

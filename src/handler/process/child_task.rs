@@ -276,7 +276,7 @@ impl ChildTask {
 
     /// Handles a line on stdout that is past `bounds.reply`.
     fn handle_too_large(&mut self, line: &OutputLine) {
-        if let Some(seq) = protocol::seq_of_partial_reply(&line.bytes) {
+        if let Some(seq) = protocol::seq_of_cut_off_reply(&line.bytes) {
             self.answer(seq, protocol::too_large(self.context.reply_bound));
         } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
             // The line may be the reply to any of the jobs, and the others may still be running.

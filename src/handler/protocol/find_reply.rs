@@ -63,7 +63,7 @@ fn parse_whole_line(line: &[u8]) -> ParsedLine {
 }
 
 /// Returns the `seq` of a reply of which only `prefix` was read, if that is enough to tell.
-pub(in crate::handler) fn seq_of_partial_reply(prefix: &[u8]) -> Option<u64> {
+pub(in crate::handler) fn seq_of_cut_off_reply(prefix: &[u8]) -> Option<u64> {
     let fields = SeenFields::of(&prefix[prefix.iter().position(|&byte| byte == b'{')?..]);
     fields.seq.filter(|_| fields.has_outcome)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_partial_reply};
+use super::{ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply};
 use crate::fuzz::{self, Grammar};
 use crate::job::Reply;
 
@@ -37,7 +37,7 @@ fn a_line_is_done_only_as_it_is_written() {
     fuzz::run(
         |rng| REPLIES.bytes(rng),
         |line| {
-            let guessed = seq_of_partial_reply(line);
+            let guessed = seq_of_cut_off_reply(line);
             let ParsedLine::Reply { seq, reply, start } = find_reply_in_line(line) else {
                 return false;
             };

@@ -54,7 +54,7 @@ pub(crate) struct Records {
     /// The records under the job type's former names, which also make the job a duplicate. They are written only if
     /// they are also among `names`.
     pub former: Vec<String>,
-    pub of_copy: Option<CopyRecord>,
+    pub copy_record: Option<CopyRecord>,
 }
 
 /// A further record, for a message that can come a second time after its receipt is gone. A delay queue can pass a
@@ -123,7 +123,7 @@ impl LockRequest {
             self.debounce_key.clone(),
             self.duplicate_record().map(shorten_record_name),
             self.repeated_lineage().map(str::to_owned),
-            self.records.of_copy.as_ref().map(|record| shorten_record_name(&record.name)),
+            self.records.copy_record.as_ref().map(|record| shorten_record_name(&record.name)),
         ];
         self.write_locks().chain(ids.into_iter().flatten().map(|id| [ID_LOCK, &id].concat()))
     }

@@ -44,6 +44,7 @@ function requests.find_record(request)
     if record then return (i - 1) .. ":" .. records.text(record) end
   end
   if not request.copy_record then return false end
+  -- `since` is when a replayed letter died, and otherwise 0. An older record is that of an earlier, equal letter.
   local name, since, format_1_name = unpack(request.copy_record)
   record = records.find(name)
   if record and record.token >= since then return records.text(record) end

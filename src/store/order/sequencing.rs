@@ -31,7 +31,8 @@ pub(crate) struct StepMessage {
     pub fingerprint: String,
     /// The id of the message's lineage, which the redelivery that gets this place continues.
     pub lineage_id: String,
-    /// Redis is to forget the lineages of these unsent places, as this message may have been theirs.
+    /// The unsent places of equal messages, one of whose lineages this message may have taken. Redis is to forget those
+    /// lineages, as a redelivery that continued the same one would pass for this message's duplicate.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outdated_places: Vec<Place>,
     #[serde(flatten, serialize_with = "writes_and_reads")]

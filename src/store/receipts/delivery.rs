@@ -241,11 +241,11 @@ impl Receipt {
                 updates.push(ReceiptUpdate::Remove(stem))
             }
             _ => {
-                let keeps = matches!(release, ReceiptRelease::Keep);
+                let keeps_commit = matches!(release, ReceiptRelease::Keep);
                 let has_sent_follow_ups = matches!(&release, ReceiptRelease::Sent { follow_ups } if !follow_ups.is_empty());
                 updates.push(ReceiptUpdate::Release {
                     stem,
-                    keeps,
+                    keeps_commit,
                     is_redelivery: self.is_redelivery,
                     has_sent_follow_ups,
                 });
@@ -255,7 +255,7 @@ impl Receipt {
             for stem in follow_ups {
                 updates.push(ReceiptUpdate::Release {
                     stem,
-                    keeps: false,
+                    keeps_commit: false,
                     is_redelivery: false,
                     has_sent_follow_ups: false,
                 });

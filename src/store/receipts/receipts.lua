@@ -14,7 +14,7 @@
 --   acked     the broker has received its ack; only a first message with no id gets this
 --   ended     the delivery has ended with no safe ack
 --   settled   the lineage's job has committed, and that delivery is over
---   kept      the lineage may have a further message, which can come at any time
+--   kept      a further copy of the message can come at any time, so the lineage's commit must stay known
 --
 -- A delivery has had an *effect* if it is done, copied or doubted. It is *taken* once a redelivery may have replaced
 -- it, and may then have no further effect.
@@ -144,15 +144,16 @@ end
 -- another delivery has a receipt. A redelivery also ends those of the lineage's other deliveries of its own origin
 -- (first or copy), as it is taken to repeat them. It does not if it has been copied: a copy of a copy has the same
 -- origin, so they may be that copy's, and an earlier `done` must stay for the copy to find.
--- With `has_sent`, the delivery also gives up the receipts of its follow-ups, so none may be sent again.
--- With `keeps`, a further message of the lineage may exist, so a `kept` receipt stays.
-local function release(stem, keeps, is_redelivery, has_sent)
+-- With `has_sent_follow_ups`, the caller releases the follow-ups' receipts next, after which a follow-up that was sent
+-- again would pass for new. So outputs that stay are marked as sent.
+-- With `keeps_commit`, a further message of the lineage may exist, so a `kept` receipt stays.
+local function release(stem, keeps_commit, is_redelivery, has_sent_follow_ups)
   local own = parse(stem .. " held")
   local is_copied = receipts.exists(stem .. " copied")
   -- A release that is repeated, or whose delivery is taken, no longer knows whether that was copied.
   local ends_others = is_redelivery and not is_copied and (receipts.exists(own.member) or receipts.exists(stem .. " done"))
   -- A redelivery can be deferred before it is found done, and its copy must still be found so.
-  if keeps or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
+  if keeps_commit or is_copied and receipts.exists(stem .. " done") then add(stem .. " kept") end
   if is_begun_by_redelivery(own) and own.time > last_begun_by_redelivery(own.lineage) then
     redis.call("HSET", REDELIVERIES, field_of(own.lineage), context.integer(own.time))
   end
@@ -168,7 +169,7 @@ local function release(stem, keeps, is_redelivery, has_sent)
   end
   local rest = members_of(own.lineage)
   for _, member in ipairs(rest) do
-    if string.sub(member, -#"settled") ~= "settled" then return has_sent and mark_as_sent(own.lineage) end
+    if string.sub(member, -#"settled") ~= "settled" then return has_sent_follow_ups and mark_as_sent(own.lineage) end
   end
   if #rest > 0 then redis.call("ZREM", RECEIPTS, unpack(rest)) end
   redis.call("HDEL", OUTPUTS, own.lineage)
@@ -267,6 +268,7 @@ local function may_be_held(live, holder, latest)
   return false
 end
 
+-- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
 local function matched(lineage, time, is_doubted)
   return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
 end

@@ -12,8 +12,9 @@
 //! message as its producer sent it. The kind `held` says that the delivery has arrived, `done` that its job has
 //! committed, `ended` that it is over with no safe ack, and `acked` that the broker has received its ack, which may
 //! not be safe yet. When a delivery is released after its safe ack, or a redelivery takes its place, those receipts are
-//! removed. It may then leave `settled` to say that its job has committed, and `kept` to say that its lineage may have
-//! a further message. Neither makes a delivery count as open, so neither needs a repair.
+//! removed. It may then leave `settled` to say that its job has committed, and `kept` so that Redis does not forget
+//! that commit while another copy of the message may still come, as after a publish that was repeated. Neither makes a
+//! delivery count as open, so neither needs a repair.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;

@@ -22,7 +22,7 @@ pub(in crate::store) enum ReceiptUpdate {
     Release {
         stem: String,
         /// A further message of the lineage may come at any time, so the job's commit must stay known.
-        keeps: bool,
+        keeps_commit: bool,
         /// The delivery is a redelivery, so its release may also end the receipts of the deliveries that it
         /// repeats.
         is_redelivery: bool,
@@ -42,8 +42,9 @@ pub(in crate::store) struct SessionReceipts {
     /// ends, or is found to be taken. Lock this before `unsent`.
     pub open: Mutex<HashMap<String, Vec<String>>>,
     /// The holders of the latest deliveries with no id that have ended with no safe ack, oldest first.
-    /// The repair after a failover gives the receipt `acked` to deliveries that are over and may have had a safe ack,
-    /// so that an equal message with no id does not pass for a duplicate. It leaves these out, as they had none.
+    /// A failover can undo a release, and so bring back the receipts of a delivery whose ack was safe. The repair marks
+    /// deliveries that are over as `acked`, so that an equal redelivery with no id is maybe done and not a duplicate.
+    /// It leaves these out, as they were never released.
     pub unacked: Mutex<VecDeque<String>>,
     /// The epoch of Redis whose receipts agree with `open`.
     pub repaired_epoch: AtomicU64,

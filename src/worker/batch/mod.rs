@@ -2,8 +2,8 @@
 //! passes through here. Admission decides which jobs share a call.
 //!
 //! `reply` splits the one reply into a reply for each job. One of the jobs sends all of the batch's
-//! messages. Where no record keeps those messages, a crash before they are sent must have all the jobs run again,
-//! so `ack_order` has that job acked first.
+//! messages. If neither a record nor a receipt keeps those, a crash before they are sent must have all the jobs run
+//! again. So `ack_order` has that job acked first whenever it has no record.
 
 pub(super) mod ack_order;
 pub(super) mod reply;

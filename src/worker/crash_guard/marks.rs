@@ -11,7 +11,7 @@ use std::time::Duration;
 use tracing::warn;
 
 use crate::broker::Delivery;
-use crate::job::{DeathCause, DeathReason, random_id};
+use crate::job::{DeathReason, FailureCause, random_id};
 use crate::store::Store;
 
 /// The pause between two looks at whether another replica's run of a job has crashed too.
@@ -45,7 +45,7 @@ pub(in crate::worker) enum CrashVerdict {
     MayRun,
     /// The job has enough marks to be dead, but waits until each of those runs is known to have died.
     Undecided,
-    Dead(DeathCause),
+    Dead(FailureCause),
 }
 
 impl CrashHistory {
@@ -64,7 +64,7 @@ impl CrashHistory {
             "the daemon died {} times while this job ran, the last {} with no other running",
             self.crashes, self.crashes_alone
         );
-        CrashVerdict::Dead(DeathCause::new(DeathReason::Crashed, error))
+        CrashVerdict::Dead(FailureCause::new(DeathReason::Crashed, error))
     }
 }
 

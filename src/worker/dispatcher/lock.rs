@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::state::{Dispatcher, Group};
 use super::table::MissingEntry;
 use crate::admission::{GroupId, JobId};
-use crate::job::{DeathCause, DeathReason};
+use crate::job::{DeathReason, FailureCause};
 use crate::store::{Follower, Grant, LockClient, LockRequest, Outputs, StoreError};
 use crate::worker::job::Job;
 use crate::worker::receipts::effects::duplicate_outcome;
@@ -111,7 +111,7 @@ impl Dispatcher {
         );
         self.withdraw(
             first,
-            job.attempts().dead_without_run(DeathCause::new(DeathReason::TooLarge, error)),
+            job.attempts().dead_without_run(FailureCause::new(DeathReason::TooLarge, error)),
         )
     }
 

@@ -59,12 +59,12 @@ impl Dispatcher {
         if let Some(group) = group {
             self.take_grants(&jobs, group, lock_wait)?;
         }
-        // Redis has said that these jobs are no duplicates, so only now may one end as expired or superseded.
+        // Redis has said that these jobs are no duplicates, so only now may one be superseded, or die of its `expires`.
         let now = SystemTime::now();
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
-            // A job has an `outcome_before_start` if it has expired, is superseded, or is back with the broker.
+            // A job also has an `outcome_before_start` if its delivery is back with the broker.
             job.outcome =
                 if is_cancelled { Some(Outcome::Cancelled) } else { job.outcome_before_start(now) };
             job.ack_order = None;
@@ -273,8 +273,8 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Has the job that sends a batch's messages acked before the others, if no record keeps those messages.
-    /// A crash before the sending then has all of the jobs run again. `find_duplicates` says that there is a record.
+    /// Has the job that sends a batch's messages acked before the others, unless `find_duplicates` says that a record
+    /// keeps those messages. The order is set even if a receipt keeps them, though a redelivery then finds them there.
     fn set_ack_order(&mut self, jobs: &[JobId]) -> Result<(), MissingEntry> {
         let (mut sender, mut others) = (None, Vec::new());
         for &id in jobs {

@@ -93,7 +93,8 @@ pub(super) struct QueueState {
     pub is_open: bool,
     /// The deliveries that take time to decode, and those behind them, which must keep their order.
     pub decoding: FuturesOrdered<BoxFuture<'static, JobEvent>>,
-    /// The deliveries to hand back, once any resize of the window is on its way.
+    /// The deliveries that found no room, or whose jobs are not to start here. They go to the intake after any command
+    /// to narrow the window, so that the broker does not deliver them here again at once.
     pub to_hand_back: Vec<Delivery>,
 }
 

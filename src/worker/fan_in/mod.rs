@@ -13,7 +13,7 @@ use super::job_publisher::{IfTooLarge, JobPublisher};
 use super::outcome::Outcome;
 use super::redis_calls::{GaveUp, retry_redis_waiting_out_data_loss};
 use crate::broker::{NewJob, truncate_middle};
-use crate::job::{DeathCause, DeathReason, FanIn, Origin};
+use crate::job::{DeathReason, FailureCause, FanIn, Origin};
 use crate::store::{
     EndedChild, FanInChildren, NewFanIn, Outputs, StoreError, ThenJob, record_name,
 };
@@ -157,7 +157,7 @@ pub(super) async fn read_children(job: &mut Job) -> Result<(), Outcome> {
         FanInChildren::Finished => return Err(Outcome::Duplicate(Outputs::default())),
         FanInChildren::Unknown => {
             let error = "Redis no longer knows how the children of this `then` job have ended";
-            let cause = DeathCause::new(DeathReason::Expired, error);
+            let cause = FailureCause::new(DeathReason::Expired, error);
             return Err(job.attempts().dead_without_run(cause));
         }
     }

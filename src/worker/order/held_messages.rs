@@ -76,8 +76,9 @@ const BEHIND_HALT: Stage = Stage::Waiting { ahead: u64::MAX };
 struct HeldMessage {
     source: SequencerSource,
     stage: Stage,
-    /// When a message of the producers' queue that still waits is moved to the waiting queue, so that it reaches
-    /// neither the broker's ack timeout nor its delivery limit. It is `Time::MAX` for the other sources.
+    /// When a message of the producers' queue that still waits is moved to the waiting queue, which is well before the
+    /// broker's ack timeout. It is at once for a message near its delivery limit, as each change of sequencer would
+    /// deliver that again. It is `Time::MAX` for the other sources.
     leaves_at: Time,
 }
 

@@ -63,7 +63,7 @@ struct SequencedMessage {
     delivery: Arc<Delivery>,
     source: SequencerSource,
     summary: MessageSummary,
-    /// Redis is to forget the lineages of these places, before the message is sent on.
+    /// The places of equal messages, whose lineages this one may have taken. Redis must forget those before it is sent.
     outdated_places: Vec<Place>,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{JobConfig, Period};
 use crate::handler::HandlerResult;
-use crate::job::{DeathCause, DeathReason, Done, Reply, RetryAfter};
+use crate::job::{DeathReason, Done, FailureCause, Reply, RetryAfter};
 use crate::store::{Outputs, StateChange};
 
 #[derive(Debug)]
@@ -28,9 +28,9 @@ pub(crate) enum Outcome {
     /// A later job with the same `debounce` key runs in this job's place.
     Superseded,
     /// An attempt has failed, and a copy waits in a delay queue for the next one.
-    Retried { cause: DeathCause, after: Option<RetryAfter> },
+    Retried { cause: FailureCause, after: Option<RetryAfter> },
     /// The job becomes a dead letter, which says how many `attempts` it has spent.
-    Dead { cause: DeathCause, attempts: u32 },
+    Dead { cause: FailureCause, attempts: u32 },
     /// A copy waits in the broker, and no attempt is spent.
     Deferred(Deferral),
     /// The delivery goes back to the broker as it is.
@@ -101,12 +101,12 @@ pub(crate) struct Attempts {
 
 impl Attempts {
     /// How many failures like `cause` came before it.
-    pub fn earlier_failures(self, cause: &DeathCause) -> u32 {
+    pub fn earlier_failures(self, cause: &FailureCause) -> u32 {
         if cause.reason == DeathReason::Unrouted { self.unrouted } else { self.spent }
     }
 
     /// The outcome of a failed attempt. Nothing else decides whether an attempt was the job's last.
-    fn retry_or_dead(self, cause: DeathCause, after: Option<RetryAfter>) -> Outcome {
+    fn retry_or_dead(self, cause: FailureCause, after: Option<RetryAfter>) -> Outcome {
         let attempts = self.earlier_failures(&cause) + 1;
         if attempts < self.allowed {
             Outcome::Retried { cause, after }
@@ -122,20 +122,20 @@ impl Attempts {
 
     /// The reason `Exhausted` is that of the dead letter, if this attempt was the last.
     fn fail_with_delay(self, error: impl ToString, after: Option<RetryAfter>) -> Outcome {
-        self.retry_or_dead(DeathCause::new(DeathReason::Exhausted, error), after)
+        self.retry_or_dead(FailureCause::new(DeathReason::Exhausted, error), after)
     }
 
     /// The outcome of a failed attempt after which no other could do better.
     pub fn reject(self, reason: DeathReason, error: impl ToString) -> Outcome {
-        Outcome::Dead { cause: DeathCause::new(reason, error), attempts: self.spent + 1 }
+        Outcome::Dead { cause: FailureCause::new(reason, error), attempts: self.spent + 1 }
     }
 
-    pub fn dead_without_run(self, cause: DeathCause) -> Outcome {
+    pub fn dead_without_run(self, cause: FailureCause) -> Outcome {
         Outcome::Dead { cause, attempts: self.spent }
     }
 
     /// The outcome of a message that cannot be decoded.
-    pub fn undecodable(self, cause: DeathCause) -> Outcome {
+    pub fn undecodable(self, cause: FailureCause) -> Outcome {
         match cause.reason {
             // A replica with a newer config may have a job for the message.
             DeathReason::Unrouted => self.retry_or_dead(cause, None),
@@ -153,7 +153,7 @@ impl Outcome {
         }
     }
 
-    pub fn failure(&self) -> Option<&DeathCause> {
+    pub fn failure(&self) -> Option<&FailureCause> {
         match self {
             Self::Retried { cause, .. } | Self::Dead { cause, .. } => Some(cause),
             _ => None,

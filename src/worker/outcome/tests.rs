@@ -141,7 +141,7 @@ fn only_the_last_attempt_makes_a_dead_letter_and_unrouted_tries_count_apart() {
     ];
     for (reason, unrouted, expected) in cases {
         let attempts = Attempts { spent: 2, unrouted, allowed: 3 };
-        assert_eq!(describe(&attempts.undecodable(DeathCause::new(reason, "no"))), expected);
+        assert_eq!(describe(&attempts.undecodable(FailureCause::new(reason, "no"))), expected);
     }
 }
 

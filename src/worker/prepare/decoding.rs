@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::config::Config;
 use crate::decode::{self, DecodedJob, MAX_QUICK_BODY};
-use crate::job::{DeathCause, DeathReason, Message, digest};
+use crate::job::{DeathReason, FailureCause, Message, digest};
 use crate::worker::crash_guard::marks::{CrashVerdict, MAX_CRASHES, VERDICT_WAIT};
 use crate::worker::shared::{JobType, Shared};
 
@@ -22,7 +22,7 @@ pub(in crate::worker) struct DecodedMessage {
     pub config: Arc<Config>,
     pub job_type: Option<Arc<JobType>>,
     /// The job's id and keys, or why the job cannot run.
-    pub decoded: Result<DecodedJob, DeathCause>,
+    pub decoded: Result<DecodedJob, FailureCause>,
 }
 
 /// What a delivery's body counts for in `bounds.held`, which is its size once it is inflated.
@@ -90,7 +90,7 @@ pub(in crate::worker) async fn decode_any_body(
                     "the daemon died {MAX_CRASHES} times while it read this message's body; \
                      give it more memory, or lower bounds.body"
                 );
-                let cause = DeathCause::new(DeathReason::Crashed, error);
+                let cause = FailureCause::new(DeathReason::Crashed, error);
                 return fail_unread(shared, queue, message, cause);
             }
         }
@@ -115,7 +115,7 @@ async fn decode_on_a_thread(
     });
     // Only a bug makes decoding panic. The dead letter then gets the usual reason for a message that cannot be decoded.
     decoding.await.unwrap_or_else(|panic| {
-        fail_unread(shared, queue, message, DeathCause::new(DeathReason::Template, panic))
+        fail_unread(shared, queue, message, FailureCause::new(DeathReason::Template, panic))
     })
 }
 
@@ -133,7 +133,7 @@ fn fail_unread(
     shared: &Shared,
     queue: usize,
     message: &Message,
-    cause: DeathCause,
+    cause: FailureCause,
 ) -> DecodedMessage {
     let job_type = type_without_body(shared, queue, message);
     DecodedMessage { config: shared.config(), job_type, decoded: Err(cause) }

@@ -38,8 +38,7 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRe
 }
 
 /// The commit writes a record under each of `names`. With `find_duplicates`, the job is a duplicate if the first of
-/// them exists, or one of `former`, which are from the names in its `formerly`. `of_copy` is a further record, for a
-/// job whose message can come twice although no ack was lost.
+/// them exists, or one of `former`, which are from the names in its `formerly`.
 fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) -> Records {
     let (message, queue, id) = (job.message(), &settings.queue, &decoded.id);
     let has_redis = job.store().is_some();
@@ -59,9 +58,9 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
         }
         _ => {}
     }
-    // `is_awaited` says that the producer waits for the result, which it reads from the record under the job's id.
+    // A producer that awaits the result reads it from the record under the job's id.
     // A `then` job always gets that record too, as if it were awaited, so that its result can be read by its id.
-    let keeps_result = message.own_headers.is_awaited && has_redis || then_record.is_some();
+    let keeps_result = message.own_headers.is_result_awaited && has_redis || then_record.is_some();
     let is_remembered = !remember.is_zero() && !decoded.has_generated_id;
 
     let (mut names, mut former) = (Vec::new(), Vec::new());
@@ -82,6 +81,6 @@ fn records(job: &Job, name: &str, settings: &JobConfig, decoded: &DecodedJob) ->
         remember: if is_remembered { remember } else { AWAITED_REMEMBER },
         find_duplicates: is_remembered,
         former,
-        of_copy: then_record.or_else(|| receipts::copy_record(job, settings, id)),
+        copy_record: then_record.or_else(|| receipts::copy_record(job, settings, id)),
     }
 }

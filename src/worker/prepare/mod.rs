@@ -15,7 +15,7 @@ use super::shared::Shared;
 use super::{crash_guard, debounce, fan_in, receipts};
 use crate::broker::Delivery;
 use crate::decode::{self, DecodedJob};
-use crate::job::{DeathCause, DeathReason};
+use crate::job::{DeathReason, FailureCause};
 use crate::store::Outputs;
 use decoding::{DecodedMessage, decode_any_body, decode_now, type_without_body};
 use lock_request::lock_request;
@@ -122,7 +122,7 @@ pub(super) fn note_hand_back(shared: &Shared, queue: usize, delivery: &Delivery)
 }
 
 /// Gives a job its lock request, or returns the outcome of a job that is not to run now.
-fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> Option<Outcome> {
+fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, FailureCause>) -> Option<Outcome> {
     if let Some(outcome) = outcome_of_delivery(job) {
         return Some(outcome);
     }
@@ -171,7 +171,7 @@ fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, DeathCause>) -> 
 fn outcome_of_delivery(job: &Job) -> Option<Outcome> {
     if let Some(parts) = job.delivery.unreadable_parts() {
         let error = format!("these are not UTF-8, or nest too deeply: {parts}");
-        let cause = DeathCause::new(DeathReason::Unreadable, error);
+        let cause = FailureCause::new(DeathReason::Unreadable, error);
         return Some(job.attempts().dead_without_run(cause));
     }
     // A delay queue may have let the message go too soon. It then waits for the rest of its delay.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use crate::backoff::{Backoff, retry};
 use crate::broker::Delivery;
-use crate::job::{DeathCause, DeathReason, Lineage};
+use crate::job::{DeathReason, FailureCause, Lineage};
 use crate::store::{Receipt, RedeliveryMatch, StoreError};
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
@@ -126,7 +126,7 @@ pub(in crate::worker) async fn match_before_settling(job: &mut Job, outcome: Out
         _ if !cannot_wait => wait_for_match(job).await.err().unwrap_or(outcome),
         Outcome::Dead { .. } => outcome,
         _ if has_record => outcome,
-        _ => job.attempts().dead_without_run(DeathCause::new(
+        _ => job.attempts().dead_without_run(FailureCause::new(
             DeathReason::MaybeDone,
             "its queue was about to drop this message, and Redis could not say whether it has been \
              applied; replay it only if it has not been",

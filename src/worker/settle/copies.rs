@@ -12,7 +12,7 @@ use super::Settlement;
 use super::copy_plan::{CopyPlanner, PlannedCopy};
 use crate::broker::{AnswerKind, BrokerError, NewJob, truncate_middle};
 use crate::decode;
-use crate::job::{DeathCause, DeathReason, RetryAfter, random_id};
+use crate::job::{DeathReason, FailureCause, RetryAfter, random_id};
 use crate::telemetry::OutcomeLabel;
 use crate::worker::job::Job;
 use crate::worker::job_publisher::{IfTooLarge, JobPublisher, PublishTry};
@@ -35,7 +35,7 @@ fn planner(job: &Job) -> CopyPlanner<'_> {
 
 pub(super) async fn retry(
     publisher: &JobPublisher<'_>,
-    cause: &DeathCause,
+    cause: &FailureCause,
     after: Option<RetryAfter>,
 ) -> Result<Settlement, GaveUp> {
     let copy = planner(publisher.job).plan_retry(cause, after);
@@ -85,7 +85,7 @@ async fn republish(
 /// As `dead_letter`, and then tells a producer that waits for an answer.
 pub(super) async fn dead_letter_and_answer(
     publisher: &JobPublisher<'_>,
-    cause: &DeathCause,
+    cause: &FailureCause,
     attempts: u32,
 ) -> Result<Settlement, GaveUp> {
     let settlement = dead_letter(publisher, cause, attempts).await?;
@@ -99,7 +99,7 @@ pub(super) async fn dead_letter_and_answer(
 /// Publishes a job's dead letter, and enqueues its `on_dead` job if it has one.
 pub(super) async fn dead_letter(
     publisher: &JobPublisher<'_>,
-    cause: &DeathCause,
+    cause: &FailureCause,
     attempts: u32,
 ) -> Result<Settlement, GaveUp> {
     let job = publisher.job;
@@ -145,7 +145,7 @@ async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
 }
 
 /// Enqueues the job's `on_dead` job. The dead job's payload is left out if it would make that too large.
-async fn enqueue_on_dead(publisher: &JobPublisher<'_>, cause: &DeathCause) -> Result<(), GaveUp> {
+async fn enqueue_on_dead(publisher: &JobPublisher<'_>, cause: &FailureCause) -> Result<(), GaveUp> {
     #[derive(Serialize)]
     struct OnDeadPayload<'a> {
         job: Option<&'a str>,

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::backoff::doubled;
 use crate::config::RetryConfig;
-use crate::job::{DeathCause, DeathReason, MAX_DELAY, OwnHeaders, RetryAfter};
+use crate::job::{DeathReason, FailureCause, MAX_DELAY, OwnHeaders, RetryAfter};
 use crate::worker::outcome::{Attempts, Deferral};
 
 /// A handler that defers a job by nothing would otherwise spin.
@@ -30,7 +30,8 @@ pub(super) struct CopyPlanner<'a> {
 }
 
 impl CopyPlanner<'_> {
-    pub fn plan_retry(&self, cause: &DeathCause, after: Option<RetryAfter>) -> PlannedCopy {
+    /// `cause` is what the job would have died of, had this attempt been its last.
+    pub fn plan_retry(&self, cause: &FailureCause, after: Option<RetryAfter>) -> PlannedCopy {
         // This is the count of unrouted deliveries if `cause` is another of those, and otherwise of spent attempts.
         let earlier = self.attempts.earlier_failures(cause);
         let mut copy = self.due_after(self.backoff(after, earlier));
@@ -128,7 +129,7 @@ mod tests {
             (DeathReason::Exhausted, Some(NOW + seconds(5)), (5000, [2, 0, 0, 4], false)),
         ];
         for (reason, expires, expected) in cases {
-            let cause = DeathCause::new(reason, "no");
+            let cause = FailureCause::new(reason, "no");
             assert_eq!(plan(expires, |planner| planner.plan_retry(&cause, after)), expected);
         }
     }

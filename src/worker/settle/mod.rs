@@ -47,7 +47,7 @@ impl Settlement {
 
 /// Carries out a job's outcome. Returns whether its delivery was acked; if not, the broker has it back.
 pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
-    // One job sends a batch's outputs. If no record keeps them, a crash before that must run all of the jobs again,
+    // One job sends a batch's outputs. If Redis does not keep them, a crash before that must run all of the jobs again,
     // so the others are acked only after that job.
     let ack_order = job.ack_order.take().filter(|_| matches!(outcome, Outcome::Done(_)));
     let confirming = async {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::Settlement;
 use super::copies::{dead_letter, dead_letter_and_answer};
 use crate::broker::{AnswerKind, NewJob};
-use crate::job::{DeathCause, DeathReason, Origin, Publication};
+use crate::job::{DeathReason, FailureCause, Origin, Publication};
 use crate::store::Outputs;
 use crate::telemetry::OutcomeLabel;
 use crate::worker::fan_in;
@@ -29,7 +29,7 @@ pub(super) async fn send_outputs(
     let too_large = too_large.map(|error| {
         let fix = "raise that, and replay the job";
         let error = format!("the job is done, but a follow-up is not sent: {error}; {fix}");
-        DeathCause::new(DeathReason::TooLarge, error)
+        FailureCause::new(DeathReason::TooLarge, error)
     });
     match too_large.or_else(|| find_own_duplicate(publisher.job, outputs)) {
         Some(cause) => {
@@ -42,12 +42,12 @@ pub(super) async fn send_outputs(
 /// Finds a follow-up that has its parent's own name and id, and so will be dropped as a duplicate. A job with
 /// no database fails its attempt for that, before it commits. A job with a database has committed before its outputs
 /// are seen, so it becomes a dead letter instead.
-fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<DeathCause> {
+fn find_own_duplicate(job: &Job, outputs: &Outputs) -> Option<FailureCause> {
     // Only a job with a database is checked.
     job.database()?;
     let (name, id) = (job.name()?, job.id.as_deref()?);
     let error = check_own_duplicates(outputs.enqueue.iter(), name, &[id], &job.config).err()?;
-    Some(DeathCause::new(DeathReason::Rejected, format!("the job is done, but {error}")))
+    Some(FailureCause::new(DeathReason::Rejected, format!("the job is done, but {error}")))
 }
 
 /// One of two equal messages has committed with `outputs`, which may not have been sent. This sends
@@ -63,7 +63,7 @@ pub(super) async fn end_as_maybe_done(
     }
     let error = "this message has no id, and a failure came just as it or an equal one was being \
                  applied; replay it only if it has not been, and give the job an `id`";
-    let cause = DeathCause::new(DeathReason::MaybeDone, error);
+    let cause = FailureCause::new(DeathReason::MaybeDone, error);
     dead_letter_and_answer(publisher, &cause, job.spent_attempts).await
 }
 

@@ -73,7 +73,7 @@ impl<'a> PackedRequest<'a> {
             lineage: request.repeated_lineage(),
             record: request.duplicate_record().map(shorten_record_name),
             former: request.records.former.iter().map(|name| shorten_record_name(name)).collect(),
-            copy_record: request.records.of_copy.as_ref().map(|copy| {
+            copy_record: request.records.copy_record.as_ref().map(|copy| {
                 let format_1_name = copy.format_1_name.as_deref().map(shorten_record_name);
                 (shorten_record_name(&copy.name), copy.since, format_1_name)
             }),
@@ -120,7 +120,8 @@ impl ScriptCall<'_> {
         }
         let mut bytes = rmp_serde::to_vec_named(&packed).unwrap_or_default();
         // The first byte of a map of up to 15 entries holds its length. A request has at most 13 of its 14
-        // fields, as a job with a database is never optimistic. The script appends two: `token` and `expires`.
+        // fields, as only a job with a database has `ignores_loss`, and such a job is never `optimistic`. The script
+        // appends two: `token` and `expires`.
         if let Some(length) = bytes.first_mut() {
             *length += 2;
         }

@@ -113,8 +113,9 @@ impl ScriptCall<'_> {
         }
         for DoneJob { request, outputs, .. } in &commit.jobs {
             let records = request.records.names.iter().map(|name| (name, request.records.remember));
-            let of_copy = request.records.of_copy.iter().map(|copy| (&copy.name, copy.life));
-            for (name, life) in records.chain(of_copy) {
+            let copy_record =
+                request.records.copy_record.iter().map(|copy| (&copy.name, copy.life));
+            for (name, life) in records.chain(copy_record) {
                 self.write(WriteKind::Record, ["records:", ""], Some(&[outputs]), Some(life));
                 self.writes.text(&[&shorten_record_name(name)]);
             }

@@ -89,8 +89,8 @@ fn is_plain(request: &LockRequest) -> bool {
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
-    // Only the general path looks up a copy's record.
-    only_writes && request.records.of_copy.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
+    // Only the general path looks up a copy record.
+    only_writes && request.records.copy_record.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
 }
 
 /// One call to the main script. It may have at most one operation for each owner.
@@ -152,8 +152,13 @@ impl<'a> ScriptCall<'a> {
                 self.removed_receipts.text(&[stem, " held"]);
                 self.removed_receipts.text(&[stem, " done"]);
             }
-            ReceiptUpdate::Release { stem, keeps, is_redelivery, has_sent_follow_ups } => {
-                self.released_receipts.push(&(stem, keeps, is_redelivery, has_sent_follow_ups));
+            ReceiptUpdate::Release { stem, keeps_commit, is_redelivery, has_sent_follow_ups } => {
+                self.released_receipts.push(&(
+                    stem,
+                    keeps_commit,
+                    is_redelivery,
+                    has_sent_follow_ups,
+                ));
             }
             // A flush only waits for the updates before it.
             ReceiptUpdate::Flush(_) => {}
