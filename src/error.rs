@@ -72,7 +72,7 @@ impl From<BrokerError> for Error {
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
         match error {
-            StoreError::Unavailable(_) | StoreError::Paused(_) => {
+            StoreError::Unavailable(_) | StoreError::GrantsSuspended(_) => {
                 Self::new(ErrorKind::Unavailable, error)
             }
             _ => Self::other(error),

@@ -98,13 +98,13 @@ impl Admission {
         }
     }
 
-    /// Opens a group to followers, as its first job starts.
+    /// Opens a group to followers, as its first job starts. A follower's start calls this too, and changes nothing.
     pub(super) fn open_to_followers(&mut self, id: GroupId, first: JobId) {
         let job = &self.jobs[&first];
         let written = job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive);
         let busiest = written.max_by_key(|entry| self.lines[entry.line].blocked.len());
         let (Some(entry), Some(group)) = (busiest, self.groups.get_mut(&id)) else { return };
-        if group.has_followers {
+        if group.extended_since_commit {
             return;
         }
         let until = self.lines[entry.line].kept_since.unwrap_or(self.now) + KEEP_FOR;
@@ -141,7 +141,7 @@ impl Admission {
                 self.make_follower(job.age.job, id);
             }
             if !group.requested_followers.is_empty() {
-                group.has_followers = true;
+                group.extended_since_commit = true;
                 self.actions
                     .push(Action::Extend { group: id, jobs: group.requested_followers.clone() });
             }
@@ -303,7 +303,7 @@ impl Admission {
         group.open = None;
         match group.current {
             // One slow job must not hold up those that have finished, nor the keys of the others.
-            Some(running) if group.has_followers && !group.cannot_commit => {
+            Some(running) if group.extended_since_commit && !group.cannot_commit => {
                 self.commit(id, Some(running))
             }
             Some(_) => {}
@@ -322,7 +322,7 @@ impl Admission {
         let jobs = std::mem::take(&mut group.finished);
         group.committing = Some(jobs.clone());
         group.has_changes = false;
-        group.has_followers = false;
+        group.extended_since_commit = false;
         jobs.iter().for_each(|&job| self.set_entry_states(job, EntryState::Inactive));
         self.actions.push(Action::Commit { group: id, jobs, except });
     }

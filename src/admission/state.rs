@@ -95,8 +95,8 @@ pub(super) struct RequestGroup {
     pub has_changes: bool,
     /// This is set while the group takes followers.
     pub open: Option<OpenGroup>,
-    /// The group holds locks of jobs other than the current one.
-    pub has_followers: bool,
+    /// Followers have been requested since the group's last commit, so it holds the locks of more than one job.
+    pub extended_since_commit: bool,
     /// The group's jobs have seen state that will never be committed.
     pub cannot_commit: bool,
     /// A job whose handler may still be at work. The group's locks are then left to lapse, and not released.

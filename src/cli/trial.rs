@@ -142,7 +142,7 @@ async fn try_job(
             return Err(Error::other(format!("{problem}: {}", cause.error)));
         }
         // The call has failed as a whole, so the error is that of no single job.
-        Some(Outcome::RunAgain(RerunCause::BatchFailed(error))) => error,
+        Some(Outcome::RerunInReplica(RerunCause::BatchFailed(error))) => error,
         Some(Outcome::Retried { cause, .. } | Outcome::Dead { cause, .. }) if jobs.len() == 1 => {
             cause.error
         }

@@ -125,7 +125,7 @@ impl Lock<'_> {
         // With no token the request waits in line.
         match request.token().await {
             Ok(Some(token)) => return Ok((request, token)),
-            Ok(None) | Err(StoreError::Paused(_)) => {}
+            Ok(None) | Err(StoreError::GrantsSuspended(_)) => {}
             Err(error) => return Err(error.into()),
         }
         let granted = async {

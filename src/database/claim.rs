@@ -128,7 +128,7 @@ impl JobRows {
             .to_string()
     }
 
-    pub(super) fn release_request(&self) -> serde_json::Value {
+    pub(super) fn receipt_release_request(&self) -> serde_json::Value {
         json!({ "records": self.records, "delivery": self.receipt })
     }
 }

@@ -159,8 +159,8 @@ impl Database {
 
     /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are safe.
     pub async fn release_receipts(&self, jobs: &[JobRows]) -> Result<(), DatabaseError> {
-        let list =
-            jobs.iter().map(JobRows::release_request).collect::<serde_json::Value>().to_string();
+        let requests = jobs.iter().map(JobRows::receipt_release_request);
+        let list = requests.collect::<serde_json::Value>().to_string();
         let statement = "SELECT leasehold.release($1::json)";
         self.pool.query(statement, &[(&list, Type::TEXT)]).await.map(drop)
     }

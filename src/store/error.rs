@@ -12,7 +12,7 @@ pub(crate) enum StoreError {
     Unavailable(String),
     /// Redis grants no locks until a migration has ended, or the leases that it may have forgotten have run out.
     #[error("Redis is not available: {0}")]
-    Paused(&'static str),
+    GrantsSuspended(&'static str),
     #[error(
         "this namespace is still stored in format 1; start a replica of this version, which migrates it"
     )]

@@ -73,7 +73,8 @@ impl<'a> NewJob<'a> {
 pub(crate) struct OutgoingMessage<'a> {
     pub body: Cow<'a, [u8]>,
     pub properties: BasicProperties,
-    /// A message with placeholders never runs, so only its dead letter has the bytes to send in their place.
+    /// The bytes of the properties that `lapin` could not parse, to be sent in place of their placeholders. Only a
+    /// dead letter has them, as such a message never runs.
     pub originals: Option<&'a OriginalParts>,
     /// Only a message to one of the user's exchanges has this. No queue need take such a message.
     pub own_routing_key: Option<&'a str>,
@@ -227,6 +228,7 @@ impl<'a> OutgoingMessage<'a> {
             ("app_id", given.app_id.as_deref(), BasicProperties::with_app_id),
         ];
         let mut properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        // `lapin` cannot write a NUL in a property, so `short_string` replaces it, and a header keeps the exact text.
         let mut with_nul = Vec::new();
         for (name, text, set) in texts {
             let Some(text) = text else { continue };

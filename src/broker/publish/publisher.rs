@@ -83,7 +83,7 @@ fn pool(connector: &Arc<Connector>, transport: Transport) -> Pool<ChannelOpener>
 
 pub(crate) struct Publisher {
     direct: Pool<ChannelOpener>,
-    /// These channels are for messages with `originals`, which `lapin` cannot write and the relay puts in.
+    /// These channels are for dead letters with properties that `lapin` cannot write. The relay puts their bytes in.
     relayed: Pool<ChannelOpener>,
     /// The largest body that is known to be within the broker's `max_message_size`.
     largest_accepted: AtomicUsize,

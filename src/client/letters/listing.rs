@@ -84,7 +84,7 @@ impl LetterListing {
         String::from_utf8(text).map_err(Error::other)
     }
 
-    /// Returns the ids of all listed letters, or of those in one group.
+    /// Returns the ids of all listed letters, or of those in one error group.
     pub fn letter_ids(&self, group: Option<usize>) -> Vec<String> {
         let is_in_group = |entry: &&ListedLetter| group.is_none_or(|number| number == entry.group);
         self.entries.iter().filter(is_in_group).map(|entry| entry.letter_id.clone()).collect()

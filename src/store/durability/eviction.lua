@@ -6,6 +6,7 @@
 --   ttl_until       when the last TTL that was given to state runs out
 --   migration       set during the walk of migration.lua, which upgrades format 1 and is also used here: it
 --                   replaces those TTLs with entries in the sorted set `expiries`, so `volatile-*` evicts no state
+--   commit          the token of the latest commit, which is reported as lost if keys have been evicted
 --   evicted         Redis's count of evicted keys at the last check
 --   can_be_evicted  whether Redis could evict our keys at the last check
 

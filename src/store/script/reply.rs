@@ -130,10 +130,12 @@ impl LockTableStatus {
                 "it is out of memory, or so near its maxmemory that it may evict our keys"
                     .to_owned(),
             )),
-            Self::Paused => Some(StoreError::Paused(
+            Self::Paused => Some(StoreError::GrantsSuspended(
                 "it may have forgotten locks, so it grants none until their leases have ended",
             )),
-            Self::Migrating => Some(StoreError::Paused("the namespace's keys are being migrated")),
+            Self::Migrating => {
+                Some(StoreError::GrantsSuspended("the namespace's keys are being migrated"))
+            }
         }
     }
 }

@@ -62,12 +62,12 @@ fn share_of(outcome: &Outcome, member: &CalledJob) -> Outcome {
         // Nothing tells which job is to blame, so none spends an attempt. The batch's halves run by themselves,
         // and are halved again until a job fails alone.
         Outcome::Retried { cause, .. } | Outcome::Dead { cause, .. } => {
-            Outcome::RunAgain(RerunCause::BatchFailed(cause.error.clone()))
+            Outcome::RerunInReplica(RerunCause::BatchFailed(cause.error.clone()))
         }
         Outcome::Cancelled if member.is_cancelled => Outcome::Cancelled,
-        Outcome::Cancelled => Outcome::RunAgain(RerunCause::OtherJobCancelled),
+        Outcome::Cancelled => Outcome::RerunInReplica(RerunCause::OtherJobCancelled),
         Outcome::Deferred(deferral) => Outcome::Deferred(deferral.clone()),
-        Outcome::RunAgain(cause) => Outcome::RunAgain(cause.clone()),
+        Outcome::RerunInReplica(cause) => Outcome::RerunInReplica(cause.clone()),
         _ => Outcome::Requeued,
     }
 }

@@ -200,7 +200,7 @@ impl Dispatcher {
         let may_still_run = end.may_still_run();
 
         let outcomes = self.outcomes_of(end, &jobs, first, &job_type)?;
-        if let Some((id, Outcome::RunAgain(cause))) = outcomes.first() {
+        if let Some((id, Outcome::RerunInReplica(cause))) = outcomes.first() {
             self.note_rerun(*id, cause, outcomes.len())?;
         }
         for (id, mut outcome) in outcomes {
@@ -308,11 +308,11 @@ impl Dispatcher {
                 match outcome.as_ref().ok_or(MissingEntry("job's outcome after its run"))? {
                     Outcome::Done(_) => RunResult::Succeeded,
                     Outcome::Cancelled => RunResult::Cancelled,
-                    Outcome::RunAgain(RerunCause::BatchFailed(_)) => RunResult::Split,
-                    Outcome::RunAgain(_) => RunResult::Repeat,
+                    Outcome::RerunInReplica(RerunCause::BatchFailed(_)) => RunResult::Split,
+                    Outcome::RerunInReplica(_) => RunResult::Repeat,
                     _ => RunResult::Failed,
                 };
-            outcome.take_if(|outcome| matches!(outcome, Outcome::RunAgain(_)));
+            outcome.take_if(|outcome| matches!(outcome, Outcome::RerunInReplica(_)));
             results.push((id, result));
         }
         self.admission.finished(&results, may_still_run);

@@ -64,11 +64,11 @@ struct SequencedMessage {
     source: SequencerSource,
     summary: MessageSummary,
     /// The places of equal messages, whose lineages this one may have taken. Redis must forget those before it is sent.
-    outdated_places: Vec<Place>,
+    places_losing_lineage: Vec<Place>,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
     /// Redis is to create the place if it is missing. Either this term has given the place out, or it is not above
-    /// `Sequencer::epoch`, so that Redis has dropped it while its message was waiting or parked.
+    /// `Sequencer::last_dropped_place`, so that Redis has dropped it while its message was waiting or parked.
     is_new: bool,
     /// The callbacks that wait for the ack of the job's local delivery, if it had one. They move to the real ack.
     watchers: Vec<AckWatcher>,
@@ -128,7 +128,7 @@ pub(super) struct Sequencer<'a> {
     /// that a late one cannot run after its successor.
     step: Step,
     /// The last place from before Redis began the queue's places anew, and dropped all up to this one.
-    epoch: Place,
+    last_dropped_place: Place,
     last_message_serial: u64,
     awaited_places: AwaitedPlaces,
     pending_updates: PendingUpdates,
@@ -177,7 +177,7 @@ impl<'a> Sequencer<'a> {
             debounce: DebouncedMessages::new(lease_reply.term, lease_reply.is_first_term),
             messages: FxHashMap::default(),
             step: Step { term: lease_reply.term, last: lease_reply.last, ..Step::default() },
-            epoch: lease_reply.summary.epoch.unwrap_or(0),
+            last_dropped_place: lease_reply.summary.epoch.unwrap_or(0),
             last_message_serial: 0,
             awaited_places: AwaitedPlaces::new(lease_reply.unsent),
             pending_updates: PendingUpdates::default(),

@@ -36,7 +36,7 @@ pub(crate) enum Outcome {
     /// The delivery goes back to the broker as it is.
     Requeued,
     /// The run counts for nothing. The job stays in this replica, and runs again at no attempt.
-    RunAgain(RerunCause),
+    RerunInReplica(RerunCause),
 }
 
 #[derive(Debug, Default)]
@@ -188,7 +188,7 @@ pub(super) fn outcome_of_run(
         (_, Some(Interruption::Cancel)) => Outcome::Cancelled,
         // Work that finished as it was being stopped is kept, if the lease still allows the commit.
         (Replied(Reply::Done(done)), _) => Outcome::Done(Success::new(done, settings)),
-        (_, Some(Interruption::LeaseLost)) => Outcome::RunAgain(RerunCause::LeaseLost),
+        (_, Some(Interruption::LeaseLost)) => Outcome::RerunInReplica(RerunCause::LeaseLost),
         (_, Some(Interruption::Drain)) => Outcome::Requeued,
         (Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {
             attempts.fail(format!("timed out after {limit}; {hint}"))
@@ -208,7 +208,7 @@ pub(super) fn outcome_of_run(
         // that is told to stop has an interruption, which an arm above handles. `Abandoned` is an HTTP request that
         // was dropped on such a stop, so the endpoint may still be running the job.
         (Replied(Reply::Unavailable { .. }) | Unavailable | Stopped { .. } | Abandoned, None) => {
-            Outcome::RunAgain(RerunCause::HandlerUnavailable)
+            Outcome::RerunInReplica(RerunCause::HandlerUnavailable)
         }
     }
 }

@@ -63,8 +63,8 @@ fn describe(outcome: &Outcome) -> String {
             format!("done: {} set, {} sent", state.len(), outputs.enqueue.len())
         }
         Outcome::Dead { cause, attempts } => format!("{} after {attempts}", cause.reason.as_str()),
-        Outcome::RunAgain(RerunCause::BatchFailed(_)) => "split".to_owned(),
-        Outcome::RunAgain(cause) => format!("again: {cause:?}"),
+        Outcome::RerunInReplica(RerunCause::BatchFailed(_)) => "split".to_owned(),
+        Outcome::RerunInReplica(cause) => format!("again: {cause:?}"),
         Outcome::Duplicate(_) => "duplicate".to_owned(),
         Outcome::Retried { .. } => "retried".to_owned(),
         Outcome::Deferred(_) => "deferred".to_owned(),

@@ -58,8 +58,8 @@ pub(super) async fn defer(
         _ => debug!(delay = ?copy.delay, "deferred"),
     }
     let settlement = republish(publisher, copy, OutcomeLabel::Deferred).await?;
-    // A debounced job is acked only after the previous message of its debounce key. That message's token is
-    // cancelled once it is settled.
+    // A debounced job is acked only after the previous message of its debounce key, so that a crash leaves only the
+    // latest to be numbered again. The `CancellationToken` is a mere signal, and cancels nothing.
     if let Deferral::Debounced { ack_after: Some(previous_is_settled), .. } = deferral {
         previous_is_settled.cancelled().await;
     }

@@ -191,7 +191,8 @@ async fn send(publisher: &JobPublisher<'_>, outcome: &Outcome) -> Result<Settlem
         Outcome::Dead { cause, attempts } => {
             Box::pin(copies::dead_letter_and_answer(publisher, cause, *attempts)).await
         }
-        Outcome::Requeued | Outcome::RunAgain(_) => Err(GaveUp),
+        // The dispatcher keeps a job that is to rerun, so none should come here.
+        Outcome::Requeued | Outcome::RerunInReplica(_) => Err(GaveUp),
     }
 }
 

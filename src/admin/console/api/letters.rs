@@ -51,13 +51,14 @@ pub(super) fn router() -> Router<Arc<Api>> {
 #[serde(deny_unknown_fields)]
 struct PageRequest {
     search: String,
+    /// The number of an *error group*: the search's letters that have the same job, reason and error.
     group: Option<usize>,
     #[serde(default)]
     offset: usize,
     limit: Option<u64>,
 }
 
-/// Selects letters of an earlier search for an action: all of them, one group, or some by their ids.
+/// Selects letters of an earlier search for an action: all of them, one error group, or some by their ids.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SearchActionRequest {
@@ -167,7 +168,7 @@ async fn handle_action(
     {
         *force = parse(given)?;
     }
-    // The log must show that a replay was forced.
+    // A forced replay also sends the letters of jobs that may have taken effect, so the log must show it.
     let name = match action {
         LetterAction::Replay { force: true, .. } => "force-replay",
         LetterAction::Replay { force: false, .. } => "replay",

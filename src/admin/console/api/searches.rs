@@ -36,7 +36,7 @@ pub(super) struct LetterPage {
 }
 
 impl LetterSearch {
-    /// Returns a page of all letters, or of one group. Letters that are gone stay in the list, so
+    /// Returns a page of all letters, or of one error group. Letters that are gone stay in the list, so
     /// that no page shifts.
     pub fn page(
         &mut self,

@@ -89,9 +89,10 @@ impl Sequencer<'_> {
                 self.find_place(summary, delivery.is_redelivered())
             }
             // A waiting or parked message names its place. Redis has dropped that if it is of an earlier epoch.
+            // Redis is never asked about `NO_PLACE`, so its `is_new` does not matter.
             _ => {
                 let place = delivery.message().own_headers.place.unwrap_or(NO_PLACE);
-                FoundPlace { place, is_new: place <= self.epoch, lineage_id: None }
+                FoundPlace { place, is_new: place <= self.last_dropped_place, lineage_id: None }
             }
         };
         let mut receipt = summary.as_ref().and_then(|_| {
@@ -104,12 +105,12 @@ impl Sequencer<'_> {
             None => Ok(()),
         };
         // A message that does not continue the lineage of its own place may be the message of another awaited place, or
-        // may have taken that one's lineage. An equal message must not continue that lineage later, or only one of the
-        // two would run.
+        // `match_redelivery` may have given it that one's lineage. An equal message must not continue that lineage
+        // later, or only one of the two would run. So the next step has Redis forget those lineages too.
         let summary = summary.unwrap_or_default();
-        let mut outdated_places = Vec::new();
+        let mut places_losing_lineage = Vec::new();
         if source == SequencerSource::Queue && lineage_id.as_ref() != Some(&delivery.lineage().id) {
-            outdated_places = self.awaited_places.forget_lineages(&summary.fingerprint);
+            places_losing_lineage = self.awaited_places.forget_lineages(&summary.fingerprint);
         }
 
         // The message is kept even if the match has failed. If it were dropped before the connection closes, later
@@ -120,7 +121,7 @@ impl Sequencer<'_> {
             delivery: delivery.into(),
             source,
             summary,
-            outdated_places,
+            places_losing_lineage,
             decoded: Some(decoded.into()),
             is_new,
             watchers: Vec::new(),

@@ -52,7 +52,7 @@ impl Sequencer<'_> {
         {
             // This is `None` if the message is leaving or gone, and false if Redis has given its status before.
             let Some(awaits_status) = self.held.awaits_status(id) else { continue };
-            let SequencedMessage { delivery, source, summary, is_new, outdated_places, .. } =
+            let SequencedMessage { delivery, source, summary, is_new, places_losing_lineage, .. } =
                 &self.messages[&id];
             keys += summary.keys.len();
             self.updates_in_call.status_requests.push_back(id);
@@ -64,7 +64,7 @@ impl Sequencer<'_> {
                 label: summary.label.clone(),
                 fingerprint: summary.fingerprint.clone(),
                 lineage_id: delivery.lineage().id.clone(),
-                outdated_places: outdated_places.clone(),
+                outdated_places: places_losing_lineage.clone(),
                 keys: summary.keys.clone(),
             });
         }
