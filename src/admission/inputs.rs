@@ -223,9 +223,9 @@ impl Admission {
     /// Starts the granted jobs that have a slot, and returns whether there were any.
     fn start_granted_jobs(&mut self) -> bool {
         let mut has_started = false;
-        while let Some(id) = self.slots.alone.or_else(|| self.slots.next_to_start()) {
+        while let Some(id) = self.slots.job_to_run_alone.or_else(|| self.slots.next_to_start()) {
             if self.jobs[&id].needs.runs_alone {
-                self.slots.alone = Some(id);
+                self.slots.job_to_run_alone = Some(id);
                 if !self.slots.are_all_free() {
                     break;
                 }

@@ -154,12 +154,12 @@ pub(crate) enum Action {
     Settle {
         job: JobId,
     },
-    /// Have the job wait in the broker. `since` is when it first arrived, and is its `waiting_since` when
-    /// it returns.
+    /// Have the job wait in the broker. It keeps its age, as it returns with `waiting_since`, the time of its first
+    /// arrival.
     Defer {
         job: JobId,
         delay: Duration,
-        since: Time,
+        waiting_since: Time,
     },
     /// Give the delivery back to the broker, after any resize before this.
     HandBack {

@@ -75,7 +75,7 @@ pub(super) struct Slots {
     last_started: usize,
     last_eligible: usize,
     /// A job that must run alone, as it was running in repeated crashes. While this is set, no other job starts.
-    pub alone: Option<JobId>,
+    pub job_to_run_alone: Option<JobId>,
 }
 
 impl Slots {

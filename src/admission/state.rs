@@ -172,8 +172,8 @@ impl Admission {
         if matches!(stage, Stage::Blocked(_) | Stage::Asking) {
             job.wants_locks_since.get_or_insert(now);
         }
-        if self.slots.alone == Some(id) && stage != Stage::Running {
-            self.slots.alone = None;
+        if self.slots.job_to_run_alone == Some(id) && stage != Stage::Running {
+            self.slots.job_to_run_alone = None;
         }
         if (old, stage) == (Stage::Delivered, Stage::Settling) {
             // Such a job may have no type, so there are no counts to change.

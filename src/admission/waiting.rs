@@ -208,8 +208,8 @@ impl Admission {
 
     fn defer(&mut self, job: JobId, delay: Duration) {
         self.leave_group(job);
-        let since = self.jobs[&job].age.since;
-        self.dismiss(job, Action::Defer { job, delay, since });
+        let waiting_since = self.jobs[&job].age.since;
+        self.dismiss(job, Action::Defer { job, delay, waiting_since });
     }
 }
 

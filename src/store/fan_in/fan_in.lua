@@ -2,7 +2,7 @@
 -- to repeat.
 --
 -- The *parent* is the job whose reply began the fan-in, and a child's *ending* is what is kept of how it ended.
--- KEYS[1] and KEYS[2] are given to every script, and are not used here.
+-- KEYS[1] and KEYS[2] are not used here. They make a Cluster refuse the call while the namespace's slot moves.
 --
 -- KEYS[3]  the sorted set of keys that are to expire, each with its time; another script deletes them
 -- KEYS[4]  the fan-in's hash:

@@ -1,6 +1,7 @@
 -- Changes the operator's controls, which are the paused queues and the cancelled jobs. It is safe to repeat.
 --
 -- KEYS     meta, a key that never exists, paused, cancelled
+--          KEYS[2] is not used here. It makes a Cluster refuse the call while the namespace's slot moves.
 -- ARGV     "pause", "resume", "cancel", "uncancel" or "answer"; the queue or the job's label; the controls' new
 --          version; a cancel's life (ms); the most cancels that may be in force
 -- Returns  1 if the change is new, 0 if it was already in force, -1 if there is no room for another cancel

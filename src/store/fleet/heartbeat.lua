@@ -1,6 +1,7 @@
 -- Publishes a replica's report, and reads the operator's controls if they have changed.
 --
 -- KEYS     meta, a key that never exists, replicas, this replica's report, paused, cancelled
+--          KEYS[2] is not used here. It makes a Cluster refuse the call while the namespace's slot moves.
 -- ARGV     session, report, its life (ms), the version of the controls that the replica has;
 --          its member of `heard`, and for how long (ms) a silent one stays there
 -- Returns  nil, or { version, paused queues, cancelled jobs }

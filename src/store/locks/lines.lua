@@ -159,7 +159,8 @@ end
 -- Decides whether a request that holds nothing is a duplicate, is granted or waits, and returns its answer. The
 -- request may pass the waiters of the locks in the set `passed`.
 function lines.grant_or_queue(request, passed)
-  -- If Redis is only full, the requests that already stand in line are still served.
+  -- If Redis is only full, the requests that already stand in line are still served. A new one does not get here
+  -- then, as `operations.acquire` has turned it away.
   if context.closed and context.closed ~= "full" or requests.may_have_lost_state(request) then
     lines.drop(request)
     return { is = context.closed and "closed" or "lost" }

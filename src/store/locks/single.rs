@@ -45,7 +45,7 @@ impl SingleLock {
     }
 
     /// Makes the request if need be, and waits for its next event. Returns the token of the grant, or
-    /// `None` while the request waits in a line, where it stays only while this is polled. After an
+    /// `None` while the request waits in a line in Redis, where it stays only while this is polled. After an
     /// error this may be called again. It is cancel safe.
     pub async fn token(&mut self) -> Result<Option<u64>, StoreError> {
         loop {

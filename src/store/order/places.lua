@@ -47,7 +47,7 @@ function Queue:load(place)
 end
 
 function Queue:save(place, job)
-  context.note_commit()
+  context.mark_call_as_last_commit()
   self:call("HSET", "places", place, cmsgpack.pack(job))
 end
 
@@ -175,7 +175,7 @@ end
 -- Takes a place out of `source`. Returns whether it was there, and whether it was due.
 function Queue:leave_source(place, source)
   if self:call("HDEL", "in:" .. source, place) == 0 then return false end
-  context.note_commit()
+  context.mark_call_as_last_commit()
   return true, self:call("SREM", "due:" .. source, place) == 1
 end
 
@@ -190,7 +190,7 @@ end
 function Queue:note_halts() self:call("HSET", "meta", "halts", context.integer(context.next_token())) end
 
 function Queue:remove(place, job)
-  context.note_commit()
+  context.mark_call_as_last_commit()
   self:call("HDEL", "places", place)
   self:leave_lines(place, job)
   self:leave_sources(place)

@@ -248,7 +248,7 @@ local function move_between_sets(queue, place, from, to)
     queue:call("ZADD", to, integer(context.now), place)
     queue:leave_sources(place)
     queue:note_halts()
-    context.note_commit()
+    context.mark_call_as_last_commit()
   end
   return queue:call("ZSCORE", to, place) ~= false
 end

@@ -4,7 +4,7 @@
 -- fired says nothing of earlier ones. The times that have fired are kept as ranges instead, and each time fires
 -- unless a range has it.
 --
--- KEYS[1] and KEYS[2] are given to every script, and are not used here.
+-- KEYS[1] and KEYS[2] are not used here. They make a Cluster refuse the call while the namespace's slot moves.
 -- KEYS[3]  the sorted set of keys that are to expire, scored by their expiry (ms)
 -- KEYS[4]  the schedule's hash:
 --            after           nothing is owed up to this time, as the schedule did not exist

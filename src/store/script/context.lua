@@ -98,7 +98,7 @@ end
 
 -- Counts this call as a commit, so that a Redis which later lacks it is known to have lost data.
 -- `context.position` is the token of this call's position, which the caller has set.
-function context.note_commit()
+function context.mark_call_as_last_commit()
   context.set("commit", context.position)
   context.set("commit_epoch", meta.epoch)
 end

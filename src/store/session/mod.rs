@@ -297,7 +297,7 @@ impl Session {
         Ok(reply)
     }
 
-    /// Watchers of the durability, such as the witness, do not wake for a mere new position.
+    /// Subscribers to the durability, such as the witness, do not wake for a mere new position.
     pub fn note_answer(&self, summary: &NamespaceSummary, is_confirmed: bool) {
         self.durability.send_if_modified(|durability| {
             let before = (durability.is_lost(), durability.has_state());

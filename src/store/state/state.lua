@@ -89,11 +89,11 @@ local function write_state(key, value, life, channel)
   set_expiry(key, value and life)
   -- Only a namespace that has held state makes its jobs wait after a loss of data.
   if value and not meta.has_state then context.set("has_state", "1") end
-  -- A watcher reads a value that is too large to announce, and polls for the announcements that it misses.
+  -- A subscriber (watch.rs) reads a value that is too large to announce, and polls for announcements that it misses.
   try("SPUBLISH", channel, not value and "null" or #value <= 65536 and value or "")
 end
 
-local is_commit_noted = false
+local is_call_marked = false
 
 function state.write(writes, first, last, token)
   for i = first, last, 5 do
@@ -111,9 +111,10 @@ function state.write(writes, first, last, token)
     elseif kind == PROOF then
       call("SET", key, value, "PX", life)
     end
-    if not is_commit_noted and (kind == STATE or kind == RECORD or kind == RECEIPT) then
-      is_commit_noted = true
-      context.note_commit()
+    -- The mark shows a later loss of data. A commit that writes only a PROOF has no data to lose.
+    if not is_call_marked and (kind == STATE or kind == RECORD or kind == RECEIPT) then
+      is_call_marked = true
+      context.mark_call_as_last_commit()
     end
   end
 end

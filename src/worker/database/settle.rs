@@ -33,7 +33,8 @@ pub(in crate::worker) async fn end_unless_done(
     let Some(settings) = job.settings().filter(|_| ends_the_job && job.has_lock_request) else {
         return Ok(outcome);
     };
-    // A cancelled job leaves no dead letter, so it needs no receipt.
+    // A dead letter may be replayed after the database has forgotten a commit of its job, and only a receipt stops it
+    // then. A cancelled job leaves no dead letter, so it needs none. A superseded job leaves none either, but gets one.
     let receipt = (!matches!(outcome, Outcome::Cancelled)).then(|| receipt_of(&job.delivery));
     let rows =
         JobRows::new(&job.config.namespace, &job.request.records.names).with_receipt(receipt);

@@ -46,8 +46,9 @@ impl Dispatcher {
             // 2. Admit. The job joins the replica's line for each of its keys, and waits for a slot.
             // If that would take long it is deferred, and in a drain or a pause it is handed back.
             Task(JobEvent::LookedUp(id, job)) => self.admit(id, job)?,
-            Admission(Action::Defer { job, delay, since }) => {
-                let deferral = Deferral::Waiting { delay, since: Some(UNIX_EPOCH + since) };
+            Admission(Action::Defer { job, delay, waiting_since }) => {
+                let waiting_since = Some(UNIX_EPOCH + waiting_since);
+                let deferral = Deferral::Waiting { delay, waiting_since };
                 self.jobs.get_mut(job)?.outcome = Some(Outcome::Deferred(deferral));
                 self.settle(job)?
             }

@@ -148,7 +148,7 @@ impl HeldMessages {
     }
 
     /// The producers' queue has redelivered all that it is going to.
-    pub fn end_redeliveries(&mut self, now: Time) {
+    pub fn stop_expecting_redeliveries(&mut self, now: Time) {
         self.sources[SequencerSource::Queue as usize].is_exhausted |=
             now >= self.redeliveries_until;
     }

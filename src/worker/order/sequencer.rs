@@ -63,7 +63,9 @@ struct SequencedMessage {
     delivery: Arc<Delivery>,
     source: SequencerSource,
     summary: MessageSummary,
-    /// The places of equal messages, whose lineages this one may have taken. Redis must forget those before it is sent.
+    /// Redis keeps a lineage id with each place, for its message's redelivery. This message may have taken the id of
+    /// any of these places, whose messages equal it. Redis must forget their ids before this one is sent, or a
+    /// redelivery that got the same id would pass for its duplicate.
     places_losing_lineage: Vec<Place>,
     /// This is kept in case the job runs in this replica, which then need not decode it again.
     decoded: Option<Box<DecodedMessage>>,
@@ -163,8 +165,9 @@ impl<'a> Sequencer<'a> {
         follows_dead_node: bool,
     ) -> Self {
         let mut held = HeldMessages::new(windows);
+        // `unsent` has the places whose messages earlier sequencers left unacked, and which are to be redelivered.
         if lease_reply.unsent.is_empty() {
-            held.end_redeliveries(Time::ZERO);
+            held.stop_expecting_redeliveries(Time::ZERO);
         }
         if follows_dead_node {
             held.expect_late_redeliveries();
@@ -177,6 +180,7 @@ impl<'a> Sequencer<'a> {
             debounce: DebouncedMessages::new(lease_reply.term, lease_reply.is_first_term),
             messages: FxHashMap::default(),
             step: Step { term: lease_reply.term, last: lease_reply.last, ..Step::default() },
+            // A queue's epoch is named by the last place before it.
             last_dropped_place: lease_reply.summary.epoch.unwrap_or(0),
             last_message_serial: 0,
             awaited_places: AwaitedPlaces::new(lease_reply.unsent),

@@ -51,9 +51,9 @@ pub(crate) struct Success {
 /// Why a job waits in the broker.
 #[derive(Clone, Debug)]
 pub(crate) enum Deferral {
-    /// The job has been waiting in a replica `since` that time, and goes on waiting. With no `delay`
+    /// The job goes on waiting, and `waiting_since` is when it first came to a replica. With no `delay`
     /// its copy goes to the back of its own queue.
-    Waiting { delay: Duration, since: Option<SystemTime> },
+    Waiting { delay: Duration, waiting_since: Option<SystemTime> },
     /// The job cannot start for this long, for example because its `run_at` has not come.
     NotDue(Duration),
     /// The job waits to see whether a later job with its `debounce` key comes.

@@ -180,6 +180,6 @@ fn outcome_of_delivery(job: &Job) -> Option<Outcome> {
 
 /// The outcome that replaces a delivery with a copy at the back of its queue, at no attempt.
 pub(super) fn to_back_of_queue(job: &Job) -> Outcome {
-    let since = job.message().own_headers.waiting_since;
-    Outcome::Deferred(Deferral::Waiting { delay: Duration::ZERO, since })
+    let waiting_since = job.message().own_headers.waiting_since;
+    Outcome::Deferred(Deferral::Waiting { delay: Duration::ZERO, waiting_since })
 }

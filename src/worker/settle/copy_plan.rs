@@ -46,8 +46,8 @@ impl CopyPlanner<'_> {
     pub fn plan_deferral(&self, deferral: &Deferral) -> PlannedCopy {
         match *deferral {
             // With no delay, the copy goes to the back of its own queue.
-            Deferral::Waiting { delay, since } => {
-                let mut headers = OwnHeaders { waiting_since: since, ..self.headers.clone() };
+            Deferral::Waiting { delay, waiting_since } => {
+                let mut headers = OwnHeaders { waiting_since, ..self.headers.clone() };
                 headers.deferrals += u32::from(!delay.is_zero());
                 PlannedCopy { headers, delay }
             }
@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn no_deferral_spends_an_attempt_and_only_one_that_was_waiting_keeps_its_age() {
-        let waiting = |delay| Deferral::Waiting { delay, since: Some(NOW) };
+        let waiting = |delay| Deferral::Waiting { delay, waiting_since: Some(NOW) };
         let asked = |delay| Deferral::AskedByHandler(Some(RetryAfter::Exactly(delay)));
         let debounced = Deferral::Debounced { number: 8, wait: seconds(2), ack_after: None };
         let cases = [

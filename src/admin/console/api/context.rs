@@ -36,7 +36,7 @@ pub(super) struct Api {
 pub(super) struct StatusCache {
     /// The latest status, and when it was read.
     pub status: Option<(Instant, Arc<FleetStatus>)>,
-    pub delay_queues_sought_at: Option<Instant>,
+    pub last_search_for_unknown_delay_queues: Option<Instant>,
 }
 
 /// A request that names only a queue.

@@ -106,12 +106,13 @@ async fn status(State(api): ApiState) -> Json<Arc<FleetStatus>> {
     {
         return Json(status.clone());
     }
-    let find_unknown_delay_queues =
-        cache.delay_queues_sought_at.is_none_or(|at| at.elapsed() > FIND_DELAY_QUEUES_PERIOD);
+    let find_unknown_delay_queues = cache
+        .last_search_for_unknown_delay_queues
+        .is_none_or(|at| at.elapsed() > FIND_DELAY_QUEUES_PERIOD);
     let own_report = Some(api.worker.describe());
     let status = api.client.status(find_unknown_delay_queues, STATUS_TIMEOUT, own_report).await;
     if find_unknown_delay_queues {
-        cache.delay_queues_sought_at = Some(Instant::now());
+        cache.last_search_for_unknown_delay_queues = Some(Instant::now());
     }
     let status = Arc::new(status);
     cache.status = Some((Instant::now(), status.clone()));

@@ -324,10 +324,10 @@ impl Fleet {
                     self.unsettled -= 1;
                     self.after(Duration::ZERO, Event::Settled { replica, job });
                 }
-                Action::Defer { job, delay, since } => {
+                Action::Defer { job, delay, waiting_since } => {
                     let work = self.work_of(replica, job);
                     self.history[work].deferrals += 1;
-                    self.history[work].waiting_since = Some(since);
+                    self.history[work].waiting_since = Some(waiting_since);
                     self.after(as_the_broker_delays(delay), Event::Due(work));
                     self.after(Duration::from_millis(5), Event::Settled { replica, job });
                 }

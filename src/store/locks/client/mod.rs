@@ -73,7 +73,7 @@ pub(crate) struct LockClient {
     requests: FxHashMap<RequestId, TrackedRequest>,
     unsent: VecDeque<(RequestId, Operation)>,
     renewals: VecDeque<RequestId>,
-    /// The lines whose waiters the last call had no time to serve. The next call goes on with them.
+    /// The lines in Redis that had more waiters to serve than one call may. The next call goes on with them.
     unfinished_lines: Vec<String>,
     /// This client sends the session's receipt updates, which only one client may do.
     sends_receipts: bool,
@@ -153,6 +153,7 @@ impl LockClient {
         // as a replica's leases can be tuned while it runs, and a program that uses `crate::client` chooses its own.
         self.session().longest_lease.fetch_max(milliseconds(request.lease), Ordering::Relaxed);
         let keys = if request.with_state { request.keys.len() } else { 0 };
+        // `sent_at` is only a placeholder here. The request's first answer sets the time from which its lease counts.
         self.requests.insert(id, TrackedRequest::new(self.owner(id), request, self.sent_at));
         self.unsent.push_back((id, Operation::Acquire { keeps, keys }));
     }

@@ -52,13 +52,13 @@ pub(super) struct TrackedRequest {
 }
 
 impl TrackedRequest {
-    pub fn new(owner: String, request: Arc<LockRequest>, now: Instant) -> Self {
+    pub fn new(owner: String, request: Arc<LockRequest>, confirmed_at: Instant) -> Self {
         Self {
             owner,
             locks: request.lock_count(),
             request,
             phase: Phase::Requested,
-            confirmed_at: now,
+            confirmed_at,
             renew_at: None,
             is_in_call: false,
             token: 0,

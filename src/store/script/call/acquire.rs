@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::{ScriptCall, is_plain};
+use super::{ScriptCall, fits_fast_path};
 use crate::store::locks::request::{ID_LOCK, LockRequest};
 use crate::store::records::record::shorten_record_name;
 use crate::store::script::reply::milliseconds;
@@ -103,9 +103,9 @@ impl ScriptCall<'_> {
             keeps.iter().filter_map(|&index| packed.writes.get(index).cloned()).collect();
 
         let before = [self.probes.count, self.wanted_locks.count, self.keys.count];
-        // The script grants a plain request by a shortcut if its locks are free and none of its *probes* exists: the
+        // The fast path, `uncontended.lua`, grants a request if its locks are free and none of its *probes* exists: the
         // Redis keys of those locks' readers and lines.
-        if is_plain(request) {
+        if fits_fast_path(request) {
             for lock in &packed.writes {
                 self.wanted_locks.text(&[prefix, lock]);
                 // The lock on an id has no readers.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{ScriptCall, is_plain};
+use super::{ScriptCall, fits_fast_path};
 use crate::store::locks::commit::{Commit, DoneJob, PlaceChange};
 use crate::store::locks::request::LockRequest;
 use crate::store::records::record::shorten_record_name;
@@ -27,8 +27,8 @@ enum WriteKind {
     Proof,
 }
 
-/// What a commit tells the script besides its writes, if it is not plain, is a group's, or changes places in
-/// ordered queues.
+/// What a commit tells the script besides its writes, if it is a group's, changes places in ordered queues, or does not
+/// fit the fast path. That is `uncontended.lua`, which serves only requests that write a few keys.
 #[derive(Serialize)]
 struct CommitDetails<'a> {
     labels: Vec<&'a str>,
@@ -65,7 +65,7 @@ impl ScriptCall<'_> {
         let writes = self.add_writes(granted, commit);
         self.labels.text(&[&granted.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
-        if is_plain(granted.request) && !granted.is_group {
+        if fits_fast_path(granted.request) && !granted.is_group {
             let released_before = self.released.len();
             self.released.extend(granted.request.exclusive_locks());
             let locks = &self.released[released_before..];
@@ -89,7 +89,7 @@ impl ScriptCall<'_> {
             let labels = commit.jobs.iter().map(|job| job.request.label.as_str()).collect();
             let (is_group, versions) = (granted.is_group, granted.versions);
             let details = CommitDetails { labels, is_group, versions, except, places };
-            // A commit that lists no locks is never served by the fast path.
+            // A commit that lists no locks goes to `commit.lua`, which finds them in the stored request.
             let locks = 0;
             self.commits.push(&(granted.owner, granted.token, locks, writes, details));
         }
@@ -100,13 +100,13 @@ impl ScriptCall<'_> {
     fn add_writes(&mut self, granted: &GrantedRequest, commit: &Commit) -> u32 {
         let before = self.writes.count;
         // The first write is the commit's proof: a receipt, or else a key for that purpose alone. Each follower has a
-        // token of its own, so a running job with the holder's token is the group's first job. This commit then only
-        // gives back the keys that its followers added. It must leave no proof, as that would pass for the proof of the
-        // first job's own commit. `is_followed` says that such a commit, with the same token, is still to come.
-        let is_followed =
+        // token of its own, so if the job that still runs has the grant's token, no job before it is left to commit.
+        // This commit then only gives back the keys that its followers added. It must leave no proof, as that would
+        // pass for the proof of the running job's own commit, which is still to come with the same token.
+        let is_token_still_in_use =
             commit.job_still_running.as_ref().is_some_and(|(_, token)| *token == granted.token);
         commit.jobs.iter().for_each(|job| self.add_receipts(job));
-        if self.writes.count == before && !is_followed {
+        if self.writes.count == before && !is_token_still_in_use {
             let proof = [&granted.token.to_string(), " committed"];
             self.write(WriteKind::Proof, ["proof:", granted.owner], Some(&proof), Some(PROOF_LIFE));
             self.writes.push(&false);

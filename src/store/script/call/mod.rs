@@ -1,8 +1,8 @@
 //! Builds one call to the main script, the lock table, as the lists that `call.lua` reads.
 //!
 //! Every Lua string and table costs Redis time. So key names are built here, and what uncontended jobs need goes into
-//! flat lists that one Redis command can take whole. A *plain* request is one that only writes a few keys, so that
-//! `uncontended.lua` can serve it from those lists.
+//! flat lists that one Redis command can take whole. The *fast path*, `uncontended.lua`, serves from those lists the
+//! requests that only write a few keys.
 //!
 //! `acquire.rs` adds new requests and followers, and `commit.rs` adds commits.
 
@@ -18,9 +18,9 @@ use crate::store::receipts::updates::ReceiptUpdate;
 const MAX_JOBS: usize = 256;
 const MAX_LOCKS: usize = 1000;
 const MAX_BYTES: usize = 1 << 20;
-/// A request with more locks than this is not plain. A flat list then stays within Lua's limit of 8,000
+/// A request with more locks than this does not fit the fast path. A flat list then stays within Lua's limit of 8,000
 /// arguments.
-const MAX_PLAIN_LOCKS: usize = 8;
+const MAX_FAST_PATH_LOCKS: usize = 8;
 const MAX_ARRAY_HEADER_BYTES: usize = 5;
 
 /// A MessagePack array that is being built. Its methods ignore errors, as writing to memory cannot
@@ -83,14 +83,16 @@ enum Operation<'a> {
 }
 
 /// Whether `uncontended.lua` can serve the request.
-fn is_plain(request: &LockRequest) -> bool {
+fn fits_fast_path(request: &LockRequest) -> bool {
     // A request also locks the record and the lineage that it looks up.
     let ids = [request.duplicate_record(), request.repeated_lineage()].iter().flatten().count();
     let locks = request.keys.len() + ids;
     let only_writes =
         request.keys.read().is_empty() && request.limit.is_none() && !request.optimistic;
     // Only the general path looks up a copy record.
-    only_writes && request.records.copy_record.is_none() && (1..=MAX_PLAIN_LOCKS).contains(&locks)
+    only_writes
+        && request.records.copy_record.is_none()
+        && (1..=MAX_FAST_PATH_LOCKS).contains(&locks)
 }
 
 /// One call to the main script. It may have at most one operation for each owner.
@@ -112,7 +114,7 @@ pub(in crate::store) struct ScriptCall<'a> {
     added_receipts: PackedList,
     removed_receipts: PackedList,
     released_receipts: PackedList,
-    /// The locks that plain commits release.
+    /// The locks that the commits for the fast path release.
     released: Vec<String>,
     /// The locks that new requests keep for this replica, ahead of any waiters. The line of a released lock must
     /// advance, unless the lock is kept.

@@ -77,14 +77,14 @@ fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
 fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
     let mut held_messages = HeldMessages::new([WINDOW; 3]);
     held_messages.expect_late_redeliveries();
-    held_messages.end_redeliveries(Time::ZERO);
+    held_messages.stop_expecting_redeliveries(Time::ZERO);
     held_messages.on_counts(SequencerSource::Queue, EMPTY, Time::ZERO);
     held_messages.on_counts(SequencerSource::Queue, EMPTY, SILENCE);
     assert!(
         held_messages.expects_redeliveries()
             && held_messages.on_survey(SequencerSource::Queue, &[7], SILENCE).is_empty()
     );
-    held_messages.end_redeliveries(LATE_REDELIVERY);
+    held_messages.stop_expecting_redeliveries(LATE_REDELIVERY);
     assert_eq!(held_messages.on_survey(SequencerSource::Queue, &[7], LATE_REDELIVERY), [7]);
 }
 

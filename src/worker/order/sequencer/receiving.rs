@@ -158,7 +158,7 @@ impl Sequencer<'_> {
                 return FoundPlace { place, is_new: false, lineage_id };
             }
             if !is_redelivered {
-                self.held.end_redeliveries(self.now());
+                self.held.stop_expecting_redeliveries(self.now());
             }
         }
         self.step.last += 1;
