@@ -1,4 +1,5 @@
-//! `leasehold install` copies this program into a folder, for an image that has no `cp`.
+//! `leasehold install` copies this program into a folder. A Kubernetes init container runs it, so that a container of
+//! the user's own image can run leasehold from a shared volume. It needs no shell or `cp` in either image.
 
 use std::fs::{self, Permissions};
 use std::io;

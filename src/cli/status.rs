@@ -23,6 +23,7 @@ pub(super) struct Arguments {
 
 /// Prints all that can be known, and then fails if a server did not answer.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
+    // This process is no replica, so it must look for the delay queues that those have added, and has no report.
     let (find_unknown_delay_queues, own_report) = (true, None);
     let status = client.status(find_unknown_delay_queues, RESPONSE_TIMEOUT, own_report).await;
     if arguments.json {

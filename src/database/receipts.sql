@@ -3,14 +3,15 @@
 -- A message gets a receipt when it is claimed, and loses it once its ack is safe in the broker. When a
 -- job's row in `done` expires, the receipts that are left are of messages that may still come: one
 -- whose replica died, a delayed copy, or a dead letter. They then take over what that row knew.
+-- `sweep`, in schema.sql, deletes a receipt a year after it was added or took that over.
 --
 -- A `job` column has the name of a job's record, and `records` lists such names. `done` has a row for each job that
 -- has committed; its `is_autocommit` says that the job did so outside a transaction. `content` is a digest of the
 -- message. A producer's message gets another lineage when it is redelivered, so it is then known only by its content.
 -- A receipt stops nothing until it has an `idempotency_key`, which it takes over from `done`. One that `is_kept`
 -- stays after the ack. `is_replayed` says that the message has been replayed from the dead letters. A second letter of the
--- same job may be replayed at any time, under another lineage. So such a receipt keeps its content for good, and stops
--- by that content only another replay, never a new message.
+-- same job may be replayed at any time, under another lineage. So such a receipt keeps its content until it is swept,
+-- and stops by that content only another replay, never a new message.
 --
 -- The functions with no SET clauses run under the settings of their callers.
 
@@ -71,7 +72,8 @@ BEGIN
     RETURN deleted;
 END $$;
 
--- The acks of these deliveries are safe, so the broker will not deliver them again.
+-- The acks of these deliveries are safe, so the broker will not deliver them again. Their receipts are deleted, except
+-- those with `is_kept`, which are left to `sweep`.
 CREATE OR REPLACE FUNCTION leasehold.release(requests json) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off

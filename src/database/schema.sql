@@ -87,7 +87,8 @@ BEGIN
     RETURN set_config('idle_in_transaction_session_timeout', '5s', true) IS NOT NULL;
 END $$;
 
--- Marks a job that called `commit` outside a transaction, so that its writes were not tied to its claim.
+-- Sets `is_autocommit` for a job that called `commit` outside a transaction, as its writes were not tied to its claim.
+-- A replica that reads this starts no more jobs of that name.
 -- This runs as the transaction of a suspect call commits. If the client has sent COMMIT, that is the current
 -- query; under autocommit it is none, or still the call. One statement or one pipeline that also uses a
 -- table of the application's is a transaction all the same, and its locks show that.
@@ -110,7 +111,8 @@ EXECUTE FUNCTION leasehold.check_autocommit();
 -- The functions below are the daemon's. Each takes a list of requests, needs READ COMMITTED, and
 -- raises lock_not_available rather than wait for a handler's transaction.
 
--- Issues claims, and answers for the jobs that are done instead.
+-- Issues claims, and answers for the jobs that are done instead. An answer `is_expired` if the job's `remember` is
+-- over, and only a receipt knows of its commit. receipts.sql explains `is_claim`, at `add_receipts`.
 CREATE OR REPLACE FUNCTION leasehold.claim(requests json) RETURNS SETOF leasehold.answer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off

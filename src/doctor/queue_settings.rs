@@ -8,8 +8,8 @@ use crate::broker::NO_DELIVERY_LIMIT;
 /// A queue's settings by key, as in a policy's definition.
 pub(super) type QueueSettings = Map<String, Value>;
 
-/// The lowest safe `delivery-limit` for a work queue. A daemon replaces a message that has been
-/// delivered this often with a copy, whose count starts again.
+/// The lowest safe `delivery-limit` that a policy can give a work queue. A daemon replaces a message with a copy, whose
+/// count starts again, after 2 to 10 deliveries: half of the declared `x-delivery-limit`, whatever a policy says.
 const MIN_DELIVERY_LIMIT: u64 = 10;
 
 /// What leasehold uses a queue for.

@@ -5,7 +5,8 @@ use std::fmt::{self, Display};
 /// The longest name of a fan-in that is read, as any producer can set the header.
 const MAX_NAME_LENGTH: usize = 64;
 
-/// The value of the `leasehold-origin` header.
+/// The value of the `leasehold-origin` header. A `Schedule` job takes its id from its message even if its config has
+/// an `id`, and with Redis it is remembered for at least a day.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Origin {
     Child { fan_in: String, index: usize },

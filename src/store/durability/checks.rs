@@ -23,8 +23,8 @@ pub(in crate::store) struct ReplicationChecks {
     pub latest: watch::Sender<ReplicationCheck>,
     /// The number of checks that have begun.
     pub begun: Mutex<u64>,
-    /// Until this time the primary has no replica to wait for.
-    pub alone_until: Mutex<Option<Instant>>,
+    /// Until this time a write needs no check, as the last one found no replica to wait for.
+    pub needless_until: Mutex<Option<Instant>>,
     /// This asks for a check at once.
     pub wanted_now: Notify,
     /// This asks for a check within some milliseconds, so that several writes can share it.

@@ -19,8 +19,9 @@ context.allow_writes()
 
 local info = redis.call("INFO", "replication")
 local _, online = string.gsub(info, "state=online", "")
+local may_expect_fewer, waits_for_replicas = ARGV[5] == "1", ARGV[6] == "1"
 local is_overdue = false
-if ARGV[6] ~= "1" then
+if not waits_for_replicas then
   context.set("replicas", 0)
 elseif online >= context.number("replicas") then
   context.set("replicas", online)
@@ -29,11 +30,13 @@ elseif not context.get("replica_missing_since") then
   context.set("replica_missing_since", context.now)
 else
   is_overdue = math.abs(context.now - context.number("replica_missing_since")) >= MISSING_FOR_MS
-  if is_overdue and ARGV[5] == "1" then context.set("replicas", online) end
+  -- The caller allows this once it has seen `is_overdue`, and has made sure that this Redis is still the primary.
+  if is_overdue and may_expect_fewer then context.set("replicas", online) end
 end
 
 -- If Redis forgets its locks, it grants nothing until the longest lease has run out.
 import("loss").note_lease(tonumber(ARGV[3]))
+-- By this id, join.lua tells whether a new primary was promoted from among the replicas of this one.
 context.set("replication_id", context.info_field(info, "master_replid") or "")
 context.set("token", context.next_token())
 context.save_meta()

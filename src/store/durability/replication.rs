@@ -43,7 +43,7 @@ impl Session {
     /// Whether a write that has been answered needs no check.
     pub fn is_confirmed_at_once(&self) -> bool {
         self.config.wait_for_replicas == WaitForReplicas::Count(0)
-            || self.checks.alone_until.lock().is_some_and(|until| Instant::now() < until)
+            || self.checks.needless_until.lock().is_some_and(|until| Instant::now() < until)
     }
 
     /// Waits until the replicas have all that was answered before this call, on the connection `serial`. This fails
@@ -98,7 +98,7 @@ impl Session {
                 self.durability.send_modify(|known| known.note_confirmation(&replicas.summary));
             }
             let is_alone = wanted == 0 && (replicas.listed == 0 || !waits);
-            *self.checks.alone_until.lock() = is_alone.then(|| began + ALONE_FOR);
+            *self.checks.needless_until.lock() = is_alone.then(|| began + ALONE_FOR);
             self.note_shortfall(shortfall.clone());
             let (copies, has_replicas) = (1 + confirmed, wanted > 0);
             let check = ReplicationCheck { number, copies, has_replicas, shortfall };

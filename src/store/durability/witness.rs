@@ -46,8 +46,9 @@ impl Store {
     }
 
     /// Returns the position to write to the witness, followed by the positions that it replaces. The
-    /// list is empty while the witness is current or was written lately, unless `is_urgent`, and always while data
-    /// is lost. The witness follows the commits only if there is state to lose, or the queue `is_ordered`.
+    /// list is empty while data is lost. Unless `is_urgent`, it is also empty while the witness is current, or if a
+    /// write began in the last five seconds. A write is urgent in a new epoch, for the first state, and as a replica
+    /// stops. The witness follows the commits only if there is state to lose, or the queue `is_ordered`.
     pub async fn begin_witness(
         &self,
         queue: &str,
@@ -75,7 +76,8 @@ impl Store {
         self.change_data::<bool>(Verb::NoteImport { positions }).await.map(drop)
     }
 
-    /// Accepts Redis's data as it is, and returns whether Redis was known to have lost data.
+    /// Accepts Redis's data as it is, and returns whether Redis was known to have lost data. With an `epoch` this
+    /// fails if Redis has left it. The operator's `accept-loss` gives none, and so accepts whatever Redis has now.
     pub async fn accept_loss(&self, epoch: Option<u64>) -> Result<bool, StoreError> {
         self.change_data(Verb::AcceptLoss { epoch }).await
     }

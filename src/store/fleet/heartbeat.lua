@@ -24,7 +24,8 @@ redis.pcall("ZREMRANGEBYSCORE", heard, "-inf", now - ARGV[6])
 redis.pcall("ZADD", heard, now, ARGV[5])
 redis.pcall("PEXPIRE", heard, ARGV[6])
 
--- The meta hash's field `orders` is the version of the controls. A cancel that expires changes them too.
+-- The meta hash's field `orders` is the version of the controls. It changes with each pause, resume and cancel, and
+-- here when a cancel expires. It also changes when a queue gets its first sequencer, so that all replicas learn of it.
 local lapsed = redis.call("ZREMRANGEBYSCORE", KEYS[6], "-inf", now) > 0
 if lapsed then redis.call("HSET", KEYS[1], "orders", now) end
 local version = redis.call("HGET", KEYS[1], "orders") or "none"

@@ -28,9 +28,10 @@ use crate::store::session::Session;
 const SCAN_STEP: usize = 1000;
 
 impl Session {
-    /// Queues the repairs if the epoch has changed. This must run on a new connection before any other
-    /// call, so that no call sees the unrepaired receipts.
-    pub(in crate::store) async fn repair_receipts(
+    /// If the epoch has changed, queues the repairs ahead of the unsent updates, for the lock client's next calls. This
+    /// must run before a new connection is shared, so that a flush on it waits for the repairs. A call that follows no
+    /// flush may still see the unrepaired receipts.
+    pub(in crate::store) async fn queue_receipt_repairs(
         &self,
         connection: &mut MultiplexedConnection,
     ) -> Result<(), StoreError> {

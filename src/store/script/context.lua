@@ -21,8 +21,8 @@ local context = {
 context.now = math.floor(context.now_us / 1000)
 context.session_key = context.prefix .. "session:" .. context.session
 
--- The fields of the meta hash that most calls need are read at once, and a missing one is false. docs/format.md
--- describes them.
+-- The fields of the meta hash that most calls need are read at once, and a missing one is false. The table under
+-- "The meta hash" in docs/format.md says what each holds.
 local format, token, epoch, commit, commit_epoch, has_state, loss, paused_until, migration, upkept_at, policy,
   can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written = unpack(redis.call(
   "HMGET", KEYS[1], "format", "token", "epoch", "commit", "commit_epoch", "has_state", "loss", "paused_until",

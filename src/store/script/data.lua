@@ -14,7 +14,8 @@ end
 
 local function saved_record(name, record) return { name, records().text(record), record.expires } end
 
--- `read_record` and `read_state` return a list of { name, text, expiry }, with 0 for no expiry.
+-- `read_record` and `read_state` return a list of { name, text, expiry }, with 0 for no expiry. Commands use both,
+-- and a job uses `read_record` to learn whether it is done without a lock request.
 function verbs.read_record(operation)
   local record = records().find(operation.name)
   return { record and saved_record(operation.name, record) or nil }
@@ -24,6 +25,7 @@ function verbs.read_state(operation)
   local found, expiries = {}, import("expiries")
   for _, name in ipairs(operation.names) do
     local key = context.prefix .. "state:" .. name
+    -- As in a grant, MGET takes a key of another type for missing, where GET would fail.
     local value, expires = redis.call("MGET", key)[1], expiries.time_of(key)
     if value and (expires or math.huge) > context.now then table.insert(found, { name, value, expires or 0 }) end
   end

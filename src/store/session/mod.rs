@@ -171,10 +171,10 @@ impl Session {
         let (node, mut connection) = finder.find(&self.config, &self.meta_key()).await?;
         permissions::check(&mut connection, &self.prefix).await?;
         let subscription = node.subscribe(&format!("{}notices:{}", self.prefix, self.id)).await?;
-        // The new connection may lead to another primary, which has replicas.
-        *self.checks.alone_until.lock() = None;
+        // Checks are skipped while the primary has no replicas, but this may be another primary, which has some.
+        *self.checks.needless_until.lock() = None;
         self.join(&mut connection).await?;
-        self.repair_receipts(&mut connection).await?;
+        self.queue_receipt_repairs(&mut connection).await?;
         let table_status =
             self.send(&mut connection, self.idle_call(), UNUSED_STATE_BOUND).await?.table_status;
         self.health.send_replace(Health::Connected {

@@ -132,7 +132,10 @@ fn reply_after_commit(result: HandlerResult) -> Done {
             Reply::Retry { error, .. } | Reply::Reject { error } | Reply::TooLarge { error },
         )
         | HandlerResult::Disconnected { error } => Some(error),
-        _ => None,
+        HandlerResult::Replied(Reply::Defer { .. } | Reply::Unavailable { .. })
+        | HandlerResult::Unavailable
+        | HandlerResult::Stopped { .. }
+        | HandlerResult::Abandoned => None,
     };
     warn!(
         error,

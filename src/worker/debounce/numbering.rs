@@ -24,8 +24,7 @@ const UNORDERED: u64 = LOWEST_NUMBER_FROM_REDIS - 1;
 pub(in crate::worker) struct MessageSerial {
     /// A term is the time for which one replica is the queue's sequencer without a break.
     pub term: u64,
-    /// This is the queue's first term since the namespace was migrated from format 1.
-    pub is_first_term: bool,
+    pub is_first_term_since_migration: bool,
     /// The serial rises from message to message within a term.
     pub number: u64,
 }
@@ -56,7 +55,7 @@ pub(in crate::worker) async fn give_number(
         return Ok(duplicate_outcome(job, outputs));
     }
     // Replicas of format 1 have handed such messages back, each by itself and so in any order.
-    if serial.is_first_term && delivery.is_redelivered() {
+    if serial.is_first_term_since_migration && delivery.is_redelivered() {
         return Ok(deferred(UNORDERED, Duration::ZERO));
     }
     let message_id = message.properties.message_id.as_deref();

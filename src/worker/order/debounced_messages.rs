@@ -36,18 +36,19 @@ pub(super) struct DebouncedMessages {
     last_serial: MessageSerial,
     /// The progress of the latest message of each job name and debounce key.
     latest: HashMap<(String, String), Progress>,
-    /// This is cancelled if a message stays unacked. Only the end of the term delivers it again.
+    /// This is cancelled if a message is not acked, which ends the term. Only that has the message delivered again,
+    /// unless it was rejected to the dead letters because its copy is too large.
     failed: CancellationToken,
     /// This is cancelled when the term has ended, and its channel has closed.
     term_ended: DropGuard,
 }
 
 impl DebouncedMessages {
-    /// `is_first_term` says that this is the queue's first term since the namespace was migrated from format 1, the
-    /// earlier layout of its keys in Redis.
-    pub fn new(term: u64, is_first_term: bool) -> Self {
+    /// In the first term since a migration from format 1, redeliveries come in any order, so `give_number` lets them
+    /// supersede no job.
+    pub fn new(term: u64, is_first_term_since_migration: bool) -> Self {
         Self {
-            last_serial: MessageSerial { term, is_first_term, number: 0 },
+            last_serial: MessageSerial { term, is_first_term_since_migration, number: 0 },
             latest: HashMap::new(),
             failed: CancellationToken::new(),
             term_ended: CancellationToken::new().drop_guard(),
@@ -69,7 +70,8 @@ impl DebouncedMessages {
         mut delivery: Delivery,
         decoded: DecodedMessage,
     ) {
-        // If it is not acked, the message goes back only when the channel closes. A nack would lose its order.
+        // A message that is neither acked nor rejected to the dead letters goes back only when the channel closes.
+        // A nack would lose its order.
         delivery.leave_with_channel();
         self.last_serial.number += 1;
         let serial = self.last_serial;

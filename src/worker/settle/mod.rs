@@ -45,7 +45,8 @@ impl Settlement {
     }
 }
 
-/// Carries out a job's outcome. Returns whether its delivery was acked; if not, the broker has it back.
+/// Carries out a job's outcome. Returns whether its delivery was acked. If not, it goes back to its queue, or is
+/// rejected to the dead letters if its copy is too large.
 pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
     // One job sends a batch's outputs. If Redis does not keep them, a crash before that must run all of the jobs again,
     // so the others are acked only after that job.
