@@ -52,8 +52,9 @@ impl Sequencer<'_> {
         {
             // This is `None` if the message is leaving or gone, and false if Redis has given its status before.
             let Some(awaits_status) = self.held.awaits_status(id) else { continue };
-            let SequencedMessage { delivery, source, summary, is_new, places_losing_lineage, .. } =
-                &self.messages[&id];
+            let SequencedMessage {
+                delivery, source, summary, is_new, places_losing_lineage, ..
+            } = &self.messages[&id];
             keys += summary.keys.len();
             self.updates_in_call.status_requests.push_back(id);
             step.messages.push(StepMessage {
