@@ -22,8 +22,8 @@ pub(crate) struct ReceiptName {
 
 impl ReceiptName {
     pub(in crate::store) fn stem(&self) -> String {
-        let origin = if self.is_first { "first" } else { "copy" };
-        format!("{} {} {} {origin}", self.lineage, self.time, self.holder)
+        let first_or_copy = if self.is_first { "first" } else { "copy" };
+        format!("{} {} {} {first_or_copy}", self.lineage, self.time, self.holder)
     }
 
     pub fn lineage(&self) -> &str {

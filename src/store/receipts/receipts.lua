@@ -43,8 +43,9 @@ local receipts = {}
 local function add(member) redis.call("ZADD", RECEIPTS, 0, member) end
 
 local function parse(member)
-  local stem, lineage, time, holder, origin, kind = string.match(member, "^((%S+ %S+) (%d+) (%S+) (%a+)) (%a+)$")
-  return { member = member, stem = stem, lineage = lineage, time = tonumber(time), holder = holder, origin = origin, kind = kind }
+  local stem, lineage, time, holder, first_or_copy, kind = string.match(member, "^((%S+ %S+) (%d+) (%S+) (%a+)) (%a+)$")
+  local is_first = first_or_copy == "first"
+  return { member = member, stem = stem, lineage = lineage, time = tonumber(time), holder = holder, is_first = is_first, kind = kind }
 end
 
 -- Returns the receipts whose first words are `prefix`. "!" is the character after the space.
@@ -58,7 +59,7 @@ local function deliveries_of(prefix)
     local receipt = parse(member)
     local delivery = by_holder[receipt.holder]
     if not delivery then
-      delivery = { holder = receipt.holder, session = string.match(receipt.holder, "^[^.]*"), origin = receipt.origin, has = {} }
+      delivery = { holder = receipt.holder, session = string.match(receipt.holder, "^[^.]*"), is_first = receipt.is_first, has = {} }
       by_holder[receipt.holder], deliveries[#deliveries + 1] = delivery, delivery
     end
     delivery.has[receipt.kind] = member
@@ -73,7 +74,7 @@ end
 local function has_effect(delivery) return delivery.has.done or delivery.has.copied or delivery.has.doubted end
 
 local function is_begun_by_redelivery(receipt)
-  return receipt.origin == "first" and string.sub(receipt.lineage, -1) == BEGUN_BY_REDELIVERY
+  return receipt.is_first and string.sub(receipt.lineage, -1) == BEGUN_BY_REDELIVERY
 end
 
 -- A content is a digest in base64. Its first two characters name its field of `redeliveries`, which bounds that hash
@@ -141,9 +142,9 @@ local function mark_as_sent(lineage)
 end
 
 -- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
--- another delivery has a receipt. A redelivery also ends those of the lineage's other deliveries of its own origin
--- (first or copy), as it is taken to repeat them. It does not if it has been copied: a copy of a copy has the same
--- origin, so they may be that copy's, and an earlier `done` must stay for the copy to find.
+-- another delivery has a receipt. A redelivery also ends those of the lineage's other deliveries that are, like itself,
+-- first messages or copies, as it is taken to repeat them. It does not if it has been copied: a copy of a copy is a
+-- copy too, so they may be that copy's, and an earlier `done` must stay for the copy to find.
 -- With `has_sent_follow_ups`, the caller releases the follow-ups' receipts next, after which a follow-up that was sent
 -- again would pass for new. So outputs that stay are marked as sent.
 -- With `keeps_commit`, a further message of the lineage may exist, so a `kept` receipt stays.
@@ -163,7 +164,7 @@ local function release(stem, keeps_commit, is_redelivery, has_sent_follow_ups)
     if delivery.holder == own.holder or not is_open then
       remove_open_receipts(delivery)
       if delivery.has.done then add(stem .. " settled") end
-    elseif delivery.origin == own.origin and (delivery.has.held or delivery.has.done) then
+    elseif delivery.is_first == own.is_first and (delivery.has.held or delivery.has.done) then
       if ends_others or delivery.has.ended and not has_effect(delivery) then take_over(delivery) end
     end
   end
@@ -214,7 +215,7 @@ local function classify_deliveries(deliveries, request)
     if is_alive[session] == nil then
       is_alive[session] = session == context.session or not request.is_only_consumer and is_session_alive(session)
     end
-    if delivery.origin == "first" and (delivery.has.held or has_effect(delivery)) then
+    if delivery.is_first and (delivery.has.held or has_effect(delivery)) then
       table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
     end
   end

@@ -604,7 +604,7 @@ def test_equal_messages_keep_their_places_when_the_sequencer_dies_as_it_forwards
     assert (daemon.settled("duplicate"), rig.amqp.depth(rig.dead_queue)) == (1, 0)
 
 
-def test_a_place_whose_message_may_have_taken_another_lends_its_lineage_to_no_equal_message(rig):
+def test_a_place_forgets_its_lineage_once_its_message_may_have_taken_another_place(rig):
     dying = rig.start(ordered(rig, id=None))
     rig.cli("pause", rig.queue)
     dying.wait_metric("queue_paused", 1)
