@@ -108,7 +108,7 @@ def run_setup(arguments: argparse.Namespace, folder: Path, binary: Path, name: s
         print(f"{name}: seed {arguments.seed}, {seconds:.0f} s of faults")
         trial.run(arguments.seed, seconds)
     if broken := checker.check(trial.history):
-        (folder / name / "history.json").write_text(json.dumps(asdict(trial.history)))
+        (folder / name / "history.json").write_text(json.dumps(asdict(trial.history), default=list))
     faults = Counter(fault.kind for fault, _ in trial.tracks.injected)
     return Verdict(name, faults, figures(trial), broken)
 

@@ -29,6 +29,18 @@ pub(crate) struct OtherConsumers {
     pub dead: u32,
 }
 
+/// Closes a connection's socket when it is dropped. `lapin` can keep a dropped connection open, with its subscription
+/// to the sequencer's lock, and no replica could then become the sequencer.
+struct DisconnectOnDrop(Arc<Connection>);
+
+impl Drop for DisconnectOnDrop {
+    fn drop(&mut self) {
+        if let Some(relay) = &self.0.relay {
+            relay.disconnect();
+        }
+    }
+}
+
 /// The consumers share a connection, so the broker drops them together.
 pub(crate) struct SequencerConsumers {
     connection: Arc<Connection>,
@@ -37,6 +49,7 @@ pub(crate) struct SequencerConsumers {
     lock: SequencerLock,
     /// How many dead consumers `count_others` last found.
     dead_consumers: u32,
+    disconnect: DisconnectOnDrop,
 }
 
 impl SequencerConsumers {
@@ -47,6 +60,8 @@ impl SequencerConsumers {
         queue: &Arc<WorkQueue>,
     ) -> Result<Self, BrokerError> {
         let connection = Arc::new(connector.connect(&queue.name, Transport::Relayed).await?);
+        // This future is dropped midway if the replica loses the sequencer's lease.
+        let disconnect = DisconnectOnDrop(connection.clone());
         let consumer = async |source| {
             Consumer::on_connection(connection.clone(), &queue.for_source(source)).await
         };
@@ -56,7 +71,7 @@ impl SequencerConsumers {
             consumer(SequencerSource::Parked).await?,
         ];
         let lock = SequencerLock::wait_in_line(&connection, publisher, &queue.name).await?;
-        Ok(Self { connection, consumers, lock, dead_consumers: 0 })
+        Ok(Self { connection, consumers, lock, dead_consumers: 0, disconnect })
     }
 
     /// Once no other consumer is live, we have the sequencer's lock, so no other sequencer can begin while we
@@ -138,8 +153,6 @@ impl SequencerConsumers {
         tokio::join!(queue.close_channels(), waiting.close_channels(), parked.close_channels());
         self.connection.close().await;
         // The broker may still be sending a window of large bodies, which nobody reads any more.
-        if let Some(relay) = &self.connection.relay {
-            relay.disconnect();
-        }
+        drop(self.disconnect);
     }
 }

@@ -625,3 +625,24 @@ def test_a_place_forgets_its_lineage_once_its_message_may_have_taken_another_pla
 
     wait_order(rig, waiting=2)
     assert rig.redis.hget(unsent, place) == fingerprint
+
+
+def test_a_replica_that_loses_the_lease_as_it_asks_for_the_sequencers_lock_leaves_no_consumer(rig):
+    broker, redis = rig.proxy(rig.amqp.url), rig.proxy(rig.redis_url)
+    servers = {"amqp": {"url": broker.url}, "redis": {"url": redis.url}}
+    daemon, lock = rig.start(ordered(rig, sections=servers)), f"{rig.queue}.dead.sequencer"
+    sequencer([daemon])
+    redis.refuse()
+    wait_for("the term to end", lambda: rig.amqp.consumers(lock) == 0)
+    broker.slow(0.15)
+    redis.restore()
+    wait_for("the request for the lock", lambda: rig.amqp.consumers(lock), 60, every=0.005)
+    broker.silence(requests=False)
+    redis.refuse()
+    holds_for("the lease is lost meanwhile", lambda: not daemon.metric("order_sequencer"), 1)
+
+    broker.restore()
+    redis.restore()
+
+    rig.publish(job("next", "a"))
+    daemon.wait_settled("done")
