@@ -270,6 +270,18 @@ local function may_be_held(live, holder, latest)
 end
 
 -- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
+-- Returns those of `deliveries` whose lineages a redelivery has begun since `earlier` arrived, the latest first.
+local function begun_by_redelivery_since(earlier, deliveries)
+  local found = {}
+  for _, delivery in ipairs(deliveries) do
+    if is_begun_by_redelivery(delivery) and delivery.lineage ~= earlier.lineage and delivery.time >= earlier.time then
+      table.insert(found, delivery)
+    end
+  end
+  table.sort(found, function(one, other) return one.time > other.time end)
+  return found
+end
+
 local function matched(lineage, time, is_doubted)
   return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
 end
@@ -298,6 +310,13 @@ function receipts.match(request)
   local known_lineage = request.known_id and request.content .. " " .. request.known_id
   local known = find_unacked_of_lineage(unstarted, known_lineage) or find_unacked_of_lineage(effects, known_lineage)
   local previous = known or find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
+  -- The receipt of a copy can be late, and that copy is then never sent. Its message may have gone on under a lineage
+  -- that a redelivery began, so that one is continued. A message with no id becomes a dead letter in such doubt instead.
+  local may_be_late = previous and not known and previous.has.copied and not previous.has.done
+  if may_be_late and request.has_id and not request.is_remembered then
+    if may_be_held(begun_by_redelivery_since(previous, live), request.holder, since) then return { time = since } end
+    previous = begun_by_redelivery_since(previous, effects)[1] or begun_by_redelivery_since(previous, unstarted)[1] or previous
+  end
   if not previous then
     local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)
     if must_wait then return { time = since } end

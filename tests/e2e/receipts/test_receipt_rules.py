@@ -267,3 +267,20 @@ def test_no_order_of_faults_makes_more_commits_than_messages(rig: Rig, messages,
         story = "\n".join([f"seed {seed}", *fleet.steps])
         assert fleet.commits <= messages, story
         assert fleet.commits + fleet.letters >= 1, story
+
+
+@pytest.mark.parametrize("kinds", [["held"], ["held", "copied"]], ids=" ".join)
+def test_a_late_receipt_of_a_copy_yields_to_the_lineage_that_a_redelivery_began(rig: Rig, kinds):
+    """The late delivery sends no copy, as it finds that the broker has taken its message back."""
+    prefix, script = f"{{{rig.namespace}}}:", rig.redis.register_script(SCRIPT)
+    late = [f"{CONTENT} a1 1000 late.0.1 first {kind}" for kind in ("held", "copied", "ended")]
+    begun = [f"{CONTENT} b1r 5000 other.0.1 first {kind}" for kind in kinds]
+    rig.redis.zadd(f"{prefix}receipts", dict.fromkeys(late + begun, 0))
+    request = {"content": CONTENT, "id": "c1", "holder": "own.0.1", "since": 0, "has_id": True}
+
+    def match(now):
+        return json.loads(script([prefix], ["own", now, "match", json.dumps([request])]))["answer"]
+
+    rig.redis.zadd(f"{prefix}replicas", {"other": 15_000})
+    assert "lineage" not in match(10_000), "the other replica may still run the message"
+    assert match(20_000)["lineage"] == f"{CONTENT} b1r"
