@@ -270,13 +270,16 @@ local function may_be_held(live, holder, latest)
 end
 
 -- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
--- Returns those of `deliveries` whose lineages a redelivery has begun since `earlier` arrived, the latest first.
-local function begun_by_redelivery_since(earlier, deliveries)
-  local found = {}
+-- Returns those of `candidates` whose lineages a redelivery has begun since `earlier` arrived, and which have been
+-- copied or have committed since. The latest comes first.
+local function gone_on_since(earlier, candidates, deliveries)
+  local has_gone_on, found = {}, {}
   for _, delivery in ipairs(deliveries) do
-    if is_begun_by_redelivery(delivery) and delivery.lineage ~= earlier.lineage and delivery.time >= earlier.time then
-      table.insert(found, delivery)
-    end
+    if has_effect(delivery) or delivery.has.kept or delivery.has.settled then has_gone_on[delivery.lineage] = true end
+  end
+  for _, candidate in ipairs(candidates) do
+    local is_later = candidate.lineage ~= earlier.lineage and candidate.time >= earlier.time
+    if is_later and is_begun_by_redelivery(candidate) and has_gone_on[candidate.lineage] then table.insert(found, candidate) end
   end
   table.sort(found, function(one, other) return one.time > other.time end)
   return found
@@ -314,8 +317,8 @@ function receipts.match(request)
   -- that a redelivery began, so that one is continued. A message with no id becomes a dead letter in such doubt instead.
   local may_be_late = previous and not known and previous.has.copied and not previous.has.done
   if may_be_late and request.has_id and not request.is_remembered then
-    if may_be_held(begun_by_redelivery_since(previous, live), request.holder, since) then return { time = since } end
-    previous = begun_by_redelivery_since(previous, effects)[1] or begun_by_redelivery_since(previous, unstarted)[1] or previous
+    if may_be_held(gone_on_since(previous, live, deliveries), request.holder, since) then return { time = since } end
+    previous = gone_on_since(previous, effects, deliveries)[1] or gone_on_since(previous, unstarted, deliveries)[1] or previous
   end
   if not previous then
     local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)

@@ -269,7 +269,7 @@ def test_no_order_of_faults_makes_more_commits_than_messages(rig: Rig, messages,
         assert fleet.commits + fleet.letters >= 1, story
 
 
-@pytest.mark.parametrize("kinds", [["held"], ["held", "copied"]], ids=" ".join)
+@pytest.mark.parametrize("kinds", [["held", "kept"], ["held", "copied"]], ids=" ".join)
 def test_a_late_receipt_of_a_copy_yields_to_the_lineage_that_a_redelivery_began(rig: Rig, kinds):
     """The late delivery sends no copy, as it finds that the broker has taken its message back."""
     prefix, script = f"{{{rig.namespace}}}:", rig.redis.register_script(SCRIPT)
