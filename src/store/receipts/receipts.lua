@@ -269,7 +269,6 @@ local function may_be_held(live, holder, latest)
   return false
 end
 
--- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
 -- Returns those of `candidates` whose lineages a redelivery has begun since `earlier` arrived, and which have been
 -- copied or have committed since. The latest comes first.
 local function gone_on_since(earlier, candidates, deliveries)
@@ -285,6 +284,7 @@ local function gone_on_since(earlier, candidates, deliveries)
   return found
 end
 
+-- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
 local function matched(lineage, time, is_doubted)
   return { lineage = lineage, time = time, is_maybe_done = is_doubted, record = is_doubted and receipts.find(lineage) or "" }
 end
