@@ -206,9 +206,27 @@ local function is_session_alive(session)
   return context.now - silent_since < DEAD_AFTER_MS
 end
 
+-- Returns the last time at which a redelivery began a lineage of the content. A message that arrived by then may have
+-- gone on under that lineage.
+local function find_last_begun(deliveries, content)
+  local begun_at = last_begun_by_redelivery(content)
+  for _, delivery in ipairs(deliveries) do
+    if is_begun_by_redelivery(delivery) then begun_at = math.max(begun_at, delivery.time) end
+  end
+  return begun_at
+end
+
+-- The receipt of a copy can be late, and that copy is then never sent. If its message has gone on under a second
+-- lineage, the receipt stays behind, and must not draw a redelivery away from that lineage or from an equal message's.
+-- A message with no id becomes a dead letter in such doubt, and a job that is remembered has its record.
+local function may_be_stale_copy(delivery, request, begun_at)
+  local is_only_copied = delivery.has.copied and not delivery.has.done and not delivery.has.doubted
+  return is_only_copied and delivery.time <= begun_at and request.has_id and not request.is_remembered
+end
+
 -- Sorts the deliveries of first messages: those that are over and had an effect, those that are over and
--- had none, and those that a live replica may still ack.
-local function classify_deliveries(deliveries, request)
+-- may have had none, and those that a live replica may still ack.
+local function classify_deliveries(deliveries, request, begun_at)
   local effects, unstarted, live, is_alive = {}, {}, {}, {}
   for _, delivery in ipairs(deliveries) do
     local session = delivery.session
@@ -216,7 +234,8 @@ local function classify_deliveries(deliveries, request)
       is_alive[session] = session == context.session or not request.is_only_consumer and is_session_alive(session)
     end
     if delivery.is_first and (delivery.has.held or has_effect(delivery)) then
-      table.insert(is_alive[session] and not delivery.has.ended and live or has_effect(delivery) and effects or unstarted, delivery)
+      local is_effect = has_effect(delivery) and not may_be_stale_copy(delivery, request, begun_at)
+      table.insert(is_alive[session] and not delivery.has.ended and live or is_effect and effects or unstarted, delivery)
     end
   end
   return effects, unstarted, live
@@ -230,26 +249,25 @@ end
 
 -- A delivery that had no effect was never acked, so its message is sure to come again, and an equal one
 -- can stand in for it. That does not hold if the message may have gone on under a second lineage.
-local function find_sure_to_return(unstarted, deliveries, content)
-  local begun_at = last_begun_by_redelivery(content)
-  for _, delivery in ipairs(deliveries) do
-    if is_begun_by_redelivery(delivery) then begun_at = math.max(begun_at, delivery.time) end
-  end
+local function find_sure_to_return(unstarted, begun_at)
   for _, candidate in ipairs(unstarted) do
     if candidate.time > begun_at + IN_TRANSIT_MS then return candidate end
   end
 end
 
--- Among deliveries that may be of one message, this prefers one whose lineage has had an effect before it.
+-- Among deliveries that may be of one message, this prefers one whose lineage has had an effect. Of several, it
+-- takes the latest, as a message goes on from an earlier lineage to one that a redelivery begins.
 local function find_furthest_along(unstarted, deliveries)
   local has_had_effect = {}
   for _, delivery in ipairs(deliveries) do
-    if delivery.has.kept or delivery.has.settled then has_had_effect[delivery.lineage] = true end
+    if has_effect(delivery) or delivery.has.kept or delivery.has.settled then has_had_effect[delivery.lineage] = true end
   end
+  local latest
   for _, candidate in ipairs(unstarted) do
-    if has_had_effect[candidate.lineage] then return candidate end
+    local is_later = not latest or candidate.time > latest.time or candidate.time == latest.time and is_begun_by_redelivery(candidate)
+    if has_had_effect[candidate.lineage] and is_later then latest = candidate end
   end
-  return unstarted[1]
+  return latest or unstarted[1]
 end
 
 local function find_likeliest_to_return(effects)
@@ -259,29 +277,16 @@ local function find_likeliest_to_return(effects)
   return effects[1]
 end
 
--- Whether one of the live deliveries that arrived by the time `latest` may be the message that `holder` has.
+-- Whether one of the live deliveries may be the message that `holder` has. One that arrived after the time `latest` is
+-- another message, unless a redelivery began its lineage: that time is when its replica asked, which may have stalled.
 local function may_be_held(live, holder, latest)
   -- A channel that is still open cannot be delivered a message that it holds.
   local channel = string.match(holder, "^.*%.")
   for _, delivery in ipairs(live) do
-    if delivery.time <= latest and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
+    local may_be_earlier = delivery.time <= latest or is_begun_by_redelivery(delivery)
+    if may_be_earlier and string.sub(delivery.holder, 1, #channel) ~= channel then return true end
   end
   return false
-end
-
--- Returns those of `candidates` whose lineages a redelivery has begun since `earlier` arrived, and which have been
--- copied or have committed since. The latest comes first.
-local function gone_on_since(earlier, candidates, deliveries)
-  local has_gone_on, found = {}, {}
-  for _, delivery in ipairs(deliveries) do
-    if has_effect(delivery) or delivery.has.kept or delivery.has.settled then has_gone_on[delivery.lineage] = true end
-  end
-  for _, candidate in ipairs(candidates) do
-    local is_later = candidate.lineage ~= earlier.lineage and candidate.time >= earlier.time
-    if is_later and is_begun_by_redelivery(candidate) and has_gone_on[candidate.lineage] then table.insert(found, candidate) end
-  end
-  table.sort(found, function(one, other) return one.time > other.time end)
-  return found
 end
 
 -- A doubted delivery makes no lock request, which would find its lineage's outputs to send. So `record` has them.
@@ -307,19 +312,13 @@ function receipts.match(request)
   -- Receipts take their times from tokens, which stay ahead of a clock that has gone back.
   local since = request.since > 0 and request.since or math.floor(context.next_token() / 1000)
   if request.needs_state and context.meta.loss then return { time = since } end
-  local effects, unstarted, live = classify_deliveries(deliveries, request)
+  local begun_at = find_last_begun(deliveries, request.content)
+  local effects, unstarted, live = classify_deliveries(deliveries, request, begun_at)
   -- A sequencer acks a message only after its place has been noted as sent on. So the delivery that has an unsent place
   -- is sure to come again, even if it has been copied, and whichever equal message gets that place stands in for it.
   local known_lineage = request.known_id and request.content .. " " .. request.known_id
   local known = find_unacked_of_lineage(unstarted, known_lineage) or find_unacked_of_lineage(effects, known_lineage)
-  local previous = known or find_sure_to_return(unstarted, deliveries, request.content) or find_likeliest_to_return(effects)
-  -- The receipt of a copy can be late, and that copy is then never sent. Its message may have gone on under a lineage
-  -- that a redelivery began, so that one is continued. A message with no id becomes a dead letter in such doubt instead.
-  local may_be_late = previous and not known and previous.has.copied and not previous.has.done
-  if may_be_late and request.has_id and not request.is_remembered then
-    if may_be_held(gone_on_since(previous, live, deliveries), request.holder, since) then return { time = since } end
-    previous = gone_on_since(previous, effects, deliveries)[1] or gone_on_since(previous, unstarted, deliveries)[1] or previous
-  end
+  local previous = known or find_sure_to_return(unstarted, begun_at) or find_likeliest_to_return(effects)
   if not previous then
     local must_wait = not request.is_remembered and not request.is_only_consumer and may_be_held(live, request.holder, since)
     if must_wait then return { time = since } end

@@ -284,3 +284,117 @@ def test_a_late_receipt_of_a_copy_yields_to_the_lineage_that_a_redelivery_began(
     rig.redis.zadd(f"{prefix}replicas", {"other": 15_000})
     assert "lineage" not in match(10_000), "the other replica may still run the message"
     assert match(20_000)["lineage"] == f"{CONTENT} b1r"
+
+
+class History:
+    """Scripted deliveries of equal messages of a job that has an id and is not remembered.
+
+    Each delivery has a replica of its own, with the same name, which is dead unless it reports.
+    """
+
+    def __init__(self, rig: Rig) -> None:
+        self._redis, self._script = rig.redis, rig.redis.register_script(SCRIPT)
+        self._prefix = f"{{{rig.namespace}}}:"
+        self._stems: dict[str, str] = {}
+        self._since: dict[str, int] = {}
+
+    def _call(self, name: str, now: int, function: str, *arguments):
+        arguments = [name, now, function, json.dumps(arguments)]
+        return json.loads(self._script([self._prefix], arguments))["answer"]
+
+    def report(self, name: str, now: int) -> None:
+        self._redis.zadd(f"{self._prefix}replicas", {name: now + 5000})
+
+    def receive(self, name: str, now: int) -> None:
+        self._stems[name] = f"{CONTENT} {name} {now} {name}.0.1 first"
+
+    def note(self, name: str, now: int, *kinds: str) -> None:
+        added = [part for kind in kinds for part in ("0", f"{self._stems[name]} {kind}")]
+        assert not self._call(name, now, "update", added, [], []), f"{name} is taken"
+
+    def release(self, name: str, now: int) -> None:
+        self._call(name, now, "update", [], [], [[self._stems[name], False, name in self._since]])
+
+    def match(self, name: str, now: int) -> str | None:
+        """Returns the id of the redelivery's lineage, or None if it must wait."""
+        holder, since = f"{name}.0.1", self._since.get(name, 0)
+        request = {"content": CONTENT, "id": name, "holder": holder, "since": since, "has_id": True}
+        found = self._call(name, now, "match", request)
+        self._since[name] = found["time"]
+        if "lineage" not in found:
+            return None
+        self._stems[name] = f"{found['lineage']} {found['time']} {holder} first"
+        return found["lineage"].split()[1]
+
+
+@pytest.fixture(params=["after crashes", "at once"])
+def stale_copy(rig: Rig, request: pytest.FixtureRequest) -> History:
+    """A message has committed, and has left the receipt of a copy that was never sent."""
+    history = History(rig)
+    history.receive("a", 1000)
+    assert history.match("b", 5000) == "br"
+    if request.param == "at once":
+        history.note("b", 5000, "done")
+        history.release("b", 6000)
+        history.note("a", 15_000, "held", "copied", "ended")
+    else:
+        history.note("b", 5000, "copied")
+        assert history.match("c", 10_000) == "br"
+        history.note("a", 15_000, "held", "copied", "ended")
+        assert history.match("d", 20_000) == "br"
+        history.note("d", 20_000, "done")
+        history.release("d", 21_000)
+    return history
+
+
+@pytest.mark.parametrize("effect", ["done", "copied"])
+def test_a_stale_receipt_of_a_copy_yields_to_the_effect_of_an_equal_message(stale_copy, effect):
+    stale_copy.receive("e", 30_000)
+    stale_copy.note("e", 30_000, "held", effect)
+
+    assert stale_copy.match("f", 40_000) == "e"
+    assert stale_copy.match("g", 50_000) == "e", "a second crash changes nothing"
+
+
+def test_a_stale_receipt_of_a_copy_does_not_end_the_wait_for_a_live_delivery(stale_copy):
+    stale_copy.receive("e", 30_000)
+    stale_copy.note("e", 30_000, "held")
+    stale_copy.report("e", 30_000)
+
+    assert stale_copy.match("f", 31_000) is None
+    stale_copy.note("e", 31_000, "done", "ended")
+    assert stale_copy.match("f", 31_100) == "e"
+
+
+def test_a_late_receipt_of_a_copy_is_continued_if_no_other_lineage_has_had_an_effect(rig: Rig):
+    """The copy may have been sent after all."""
+    history = History(rig)
+    history.receive("z", 1000)
+    assert history.match("b", 5000) == "br"
+    history.note("z", 6000, "held", "copied", "ended")
+
+    assert history.match("c", 10_000) == "z"
+
+
+@pytest.mark.parametrize("is_acked", [False, True], ids=["same message", "equal message"])
+def test_a_redelivery_waits_for_a_lineage_that_was_begun_while_it_waited(rig: Rig, is_acked):
+    """A stalled replica can ask about a message later than the replica that has it now."""
+    history = History(rig)
+    history.receive("e", 1000)
+    history.note("e", 1000, "held")
+    history.report("e", 5000)
+    assert history.match("r", 5000) is None
+    assert history.match("s", 5100) is None
+    history.release("e", 5200)
+    history.report("s", 5300)
+    assert history.match("s", 5300) == "sr"
+
+    assert history.match("r", 5400) is None
+    history.note("s", 5500, "copied")
+    if is_acked:
+        history.release("s", 5600)
+        assert history.match("r", 5700) == "rr"
+    else:
+        assert history.match("r", 10_000) == "sr"
+        history.note("r", 10_000, "copied")
+        assert history.match("t", 20_000) == "sr"
