@@ -8,7 +8,7 @@ from benches.scenarios import SCENARIOS
 
 PANELS = ("locked", "hot", "hot-relay", "transfers", "noop")
 WIDTH, MARGIN, ROW = 720, 16, 24
-BARS_LEFT, BARS_WIDTH = 190, 450
+BARS_LEFT, BARS_WIDTH = 210, 430
 OURS, PEER, BARE, INK = "#0b6bcb", "#8c959f", "#d0d7de", "#1f2328"
 
 

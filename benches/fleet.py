@@ -1,6 +1,7 @@
 """A contender's processes: starting, weighing and stopping them, children included."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -23,11 +24,16 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)  # The id that clock_getcpuclockid(3) gives.
 
 
+def status_bytes(pid: int) -> dict[str, int]:
+    """The sizes in /proc/PID/status."""
+    sizes = re.findall(r"^(\w+):\s+(\d+) kB$", Path(f"/proc/{pid}/status").read_text(), re.M)
+    return {field: 1024 * int(size) for field, size in sizes}
+
+
 def resident_bytes(pid: int, field: str) -> int:
-    """A field of /proc/PID/status, less shared memory, which is the probe."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    status = {name: value for name, _, value in (line.partition(":") for line in lines)}
-    return 1024 * (int(status[field].split()[0]) - int(status["RssShmem"].split()[0]))
+    """One of those sizes, less shared memory, which is the probe."""
+    sizes = status_bytes(pid)
+    return sizes[field] - sizes["RssShmem"]
 
 
 class Fleet:
@@ -60,6 +66,10 @@ class Fleet:
 
     def memory(self) -> int:
         return sum(resident_bytes(pid, "VmRSS") for pid in self._pids())
+
+    def own_memory(self) -> int:
+        """The most that any one process holds now and cannot share, so without its program's code."""
+        return max(status_bytes(pid)["RssAnon"] for pid in self._pids())
 
     def peaks(self) -> list[int]:
         """The most memory that each process has held."""

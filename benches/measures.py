@@ -20,20 +20,22 @@ SHRINK_SECONDS = 1
 
 def drain(run: Run) -> Figures:
     """Jobs a second, and their cost, from the end of the warm-up to the last job's start."""
+    own: list[int] = []
     run.publish()
     with run.workers() as fleet:
         run.await_consumers(fleet)
         run.await_jobs(fleet, int(WARM_UP * run.probe.jobs))
         fleet.find_children()
         began, before = time.time_ns(), cpu_seconds(run, fleet)
-        run.await_end(fleet)
+        run.await_end(fleet, watch=lambda _: own.append(fleet.own_memory()))
+        own.append(fleet.own_memory())
         after, peaks = cpu_seconds(run, fleet), fleet.peaks()
     run.check_totals()
     timed = [start for start in run.probe.times if start > began]
     if not timed:
         raise RunError("every job had started by the end of the warm-up; raise --scale")
     cpu = {name: 1e6 * (after[name] - before[name]) / len(timed) for name in after}
-    sizes = {"peak": sum(peaks) / MIB, "process_peak": max(peaks) / MIB}
+    sizes = {"peak": sum(peaks) / MIB, "process_peak": max(peaks) / MIB, "own": max(own) / MIB}
     return {"rate": len(timed) / ((max(timed) - began) / 1e9), **cpu, **sizes}
 
 
@@ -88,9 +90,10 @@ def start_up(run: Run) -> Figures:
         run.await_end(fleet)
         time.sleep(IDLE_SECONDS)
         fleet.find_children()
-        idle = fleet.memory()
+        idle, own = fleet.memory(), fleet.own_memory()
     run.check_totals()
-    return {"first_job": (min(run.probe.times) - fleet.launched_at) / NS_PER_MS, "idle": idle / MIB}
+    first_job = (min(run.probe.times) - fleet.launched_at) / NS_PER_MS
+    return {"first_job": first_job, "idle": idle / MIB, "own": own / MIB}
 
 
 def memory(run: Run) -> Figures:

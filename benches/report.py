@@ -26,6 +26,7 @@ HEADINGS = {
     "early_peak": "Peak MiB, first tenth",
     "peak": "Peak MiB",
     "process_peak": "Largest process, MiB",
+    "own": "Own memory, MiB",
     "round_trip": "Added round trip, ms",
     "last_cold": "Last cold job, ms",
     "last_job": "Last job, ms",

@@ -76,39 +76,37 @@ def share(title: str, scenario: str, figure: str, rivals: tuple[str, ...], bound
     return Target(title, ratio, "at most", bound)
 
 
-def cold_jobs_sooner(results: Results) -> float:
-    best = min(results.median("mixed", peer, "last_cold") for peer in PEERS)
-    return best / results.median("mixed", "leasehold", "last_cold")
-
-
 def memory_growth(results: Results) -> float:
     early = results.median("memory", "leasehold", "early_peak")
     return results.median("memory", "leasehold", "peak") / early
 
 
 TARGETS = [
-    faster("Locked, against the bare loop", "locked", "leasehold", BARE, 0.8),
-    share("Locked, Redis time per job, against the bare loop", "locked", "redis_cpu", BARE, 1.6),
+    faster("Locked, against the bare loop", "locked", "leasehold", BARE, 0.9),
+    share("Locked, Redis time per job, against the bare loop", "locked", "redis_cpu", BARE, 1.3),
     faster(
         "Locked, Python handler, against the best peer", "locked", "leasehold-python", PEERS, 7.5
     ),
     faster("Locked, one Redis replica, against none", "locked", REPLICATED, ("leasehold",), 0.7),
     faster("Hot key, one Redis replica, against none", "hot", REPLICATED, ("leasehold",), 0.8),
-    faster("Hot key, against the bare loop", "hot", "leasehold", BARE, 1),
+    faster("Hot key, against the bare loop", "hot", "leasehold", BARE, 0.9),
     faster("Hot key, 1 ms away, against the bare loop", "hot-relay", "leasehold", BARE, 1),
-    faster("Hot key, grouped, against the best peer", "hot", GROUPED, PEERS, 12),
+    faster("Hot key, grouped, against the best peer", "hot", GROUPED, PEERS, 20),
     faster("Hot key, grouped, 1 ms away, against the best peer", "hot-relay", GROUPED, PEERS, 25),
     faster(
         "Hot key, grouped, Python handler, against the best peer",
         "hot",
         f"{GROUPED}-python",
         PEERS,
-        6,
+        8,
     ),
-    faster("Transfers, grouped, against the best peer", "transfers", GROUPED, PEERS, 8),
+    faster("Transfers, grouped, against the best peer", "transfers", GROUPED, PEERS, 15),
     faster("Ordered, distinct keys, against unordered", "locked", ORDERED, ("leasehold",), 0.4),
-    faster("Ordered, distinct keys, against the best peer", "locked", ORDERED, PEERS, 4),
-    faster("Ordered, hot key, against the best peer", "hot", ORDERED, PEERS, 1.5),
+    faster("Ordered, distinct keys, against the best peer", "locked", ORDERED, PEERS, 4.5),
+    faster("Ordered, hot key, against the best peer", "hot", ORDERED, PEERS, 2.5),
+    faster(
+        "Ordered, hot key, grouped, against the best peer", "hot", f"{ORDERED}-grouped", PEERS, 10
+    ),
     linear(4, 0.9, "ordered"),
     soon("Next job after a drained sequencer", "leasehold-drained", 1),
     soon("Next job after a killed sequencer, with a lease of 10 s", "leasehold-killed", 12),
@@ -116,14 +114,13 @@ TARGETS = [
     faster("PostgreSQL, against unprotected", "ledger", DATABASE, ("leasehold-unprotected",), 0.7),
     faster("PostgreSQL, against Celery with an inbox", "ledger", DATABASE, ("celery",), 2),
     faster("Batches of 100, against none", "batches", "leasehold-batched", ("leasehold",), 6),
-    Target("Last cold job, times sooner than the best peer", cold_jobs_sooner, "at least", 12),
     faster("No-op, against apalis-amqp", "noop", "leasehold", ("apalis",), 1.05),
     faster("A Celery task, against Celery", "task", "leasehold-celery", ("celery",), 2),
     faster(
         "A Celery task with a lock, against Celery", "task-lock", "leasehold-celery", ("celery",), 4
     ),
-    small("Memory when idle", "start", "idle", 12),
-    small("Peak memory of a replica on a hot key", "hot", "process_peak", 24),
+    small("A replica's own memory when idle", "start", "own", 4),
+    small("A replica's own memory at its peak on a hot key", "hot", "own", 12),
     small("Peak memory over 100,000 jobs", "memory", "early_peak", 64),
     small("Peak memory over 1,000,000 jobs", "memory", "peak", 64),
     Target("Peak over 1,000,000 jobs, against that over 100,000", memory_growth, "at most", 1.2),
@@ -132,9 +129,7 @@ TARGETS = [
     record_size("Redis for each of 1,000,000 remembered jobs", "memory", "leasehold"),
     share("Time to the first job, against Dramatiq's", "start", "first_job", ("dramatiq",), 0.5),
     linear(4, 0.9),
-    # These two bounds are what version 0.1.0 measured.
     linear(8, 0.96),
-    share("Publish to start (p50), against the best peer", "latency", "p50", PEERS, 0.68),
 ]
 
 

@@ -1,0 +1,70 @@
+//! The dispatcher's part of a series: taking in its jobs, and doing what `worker::series::progress` says.
+
+use std::sync::Arc;
+
+use super::state::Dispatcher;
+use super::table::MissingEntry;
+use crate::admission::JobId;
+use crate::telemetry::OutcomeLabel;
+use crate::worker::event::LocalDelivery;
+use crate::worker::job::Job;
+use crate::worker::outcome::Outcome;
+use crate::worker::prepare::decoding::decode_now;
+use crate::worker::prepare::{needs_look_up, prepare_with_receipt};
+use crate::worker::series::progress::SeriesAction;
+use crate::worker::shared::CommitTarget;
+
+impl Dispatcher {
+    /// Makes a job of a local delivery. A delivery that is dropped here goes back to the sequencer.
+    pub(super) fn add_to_series(&mut self, local: LocalDelivery) -> Result<(), MissingEntry> {
+        let LocalDelivery { queue, delivery, bytes, decoded, receipt, series } = local;
+        if series.is_cut() || !self.admission.has_room_for(queue, bytes) {
+            series.cut();
+            return Ok(());
+        }
+        // The config may have been reloaded while the sequencer held the message.
+        let decoded = decoded
+            .filter(|decoded| Arc::ptr_eq(&decoded.config, &self.shared.config()))
+            .map_or_else(|| decode_now(&self.shared, queue, &delivery), |decoded| *decoded);
+        let job = prepare_with_receipt(&self.shared, queue, delivery, decoded, receipt);
+        // A job that cannot simply run is left to the usual way through the broker.
+        if job.outcome.is_some() || needs_look_up(&job) {
+            series.cut();
+            return Ok(());
+        }
+        self.last_job_id += 1;
+        let id = self.last_job_id;
+        self.admission.delivered(id, queue, bytes);
+        self.jobs.insert(id, job);
+        let is_grouped = matches!(self.type_of(id)?.commit_target, CommitTarget::RedisGrouped);
+        self.series.add(id, series, is_grouped);
+        Ok(())
+    }
+
+    pub(super) fn carry_out_for_series(&mut self, action: SeriesAction) -> Result<(), MissingEntry> {
+        match action {
+            // A job may have been withdrawn since, as when it is cancelled.
+            SeriesAction::Admit(id) => match self.jobs.get(id) {
+                Ok(job) if self.is_cancelled(job) => self.withdraw(id, Outcome::Cancelled),
+                Ok(_) => self.tell_admission_of_needs(id),
+                Err(_) => Ok(()),
+            },
+            SeriesAction::Settle(id) => {
+                let job = self.awaiting_turn.remove(id)?;
+                self.settle_in_turn(id, job);
+                Ok(())
+            }
+            SeriesAction::Withdraw(id) => self.withdraw(id, Outcome::Requeued),
+        }
+    }
+
+    /// Gives a job that has been cut off back to the sequencer. The broker has not seen it come and go, so it counts
+    /// only if it has committed. It is then found a duplicate when it has its turn, and sends what it has to.
+    pub(super) fn return_to_sequencer(&mut self, id: JobId, job: Box<Job>) {
+        if matches!(job.outcome, Some(Outcome::Done(_))) {
+            job.finish(OutcomeLabel::Done);
+        }
+        let is_place_freed = false;
+        self.note_settled(id, is_place_freed);
+    }
+}

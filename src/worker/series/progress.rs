@@ -1,0 +1,314 @@
+//! Keeping the jobs of each series in their order, for the dispatcher. This file does no I/O and has no clock.
+//!
+//! A job stays a *member* of its series until its place is freed, so the first member is the one that has its turn.
+//! Only that one may send anything, be copied or halt its keys. Any other waits, and it starts early only if it has
+//! `commit = "grouped"`: right after the job before it in the same group, or once that job has committed.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{SeriesHandle, SeriesId};
+use crate::admission::{GroupId, JobId, Time};
+
+/// A series is cut if none of its jobs has started or ended for this long. So no job waits here behind one that is slow
+/// or stuck, or that the operator has skipped. A group stays open for a quarter of this time.
+const MAX_STANDSTILL: Duration = Duration::from_millis(100);
+
+/// What the dispatcher is to do with a job of a series.
+#[derive(Debug, PartialEq)]
+pub(in crate::worker) enum SeriesAction {
+    /// Give the job to admission, so that it asks for its locks.
+    Admit(JobId),
+    /// The job has ended earlier, and `Turn::Later` is no longer the answer for it.
+    Settle(JobId),
+    /// The job has been cut off. If it has not started, it goes back to the sequencer now.
+    Withdraw(JobId),
+}
+
+/// When a job that has ended with its place may be settled.
+#[derive(Debug, PartialEq)]
+pub(in crate::worker) enum Turn {
+    Now,
+    Later,
+    /// The job has been cut off, and goes back to the sequencer.
+    Never,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// Admission does not know the job's needs yet. These members are always the last of their series.
+    Unadmitted,
+    Admitted,
+    /// The job's run in this group has succeeded, and is not known to be committed.
+    Succeeded(GroupId),
+    /// The job has committed in this epoch of Redis.
+    Committed { epoch: u64 },
+}
+
+struct Member {
+    job: JobId,
+    is_grouped: bool,
+    stage: Stage,
+    /// The job has ended, and is to be settled when it has its turn.
+    awaits_turn: bool,
+}
+
+struct Series {
+    handle: SeriesHandle,
+    /// The members in the order of their places, which is also that of their `JobId`s.
+    members: VecDeque<Member>,
+    moved_at: Time,
+}
+
+impl Series {
+    /// Admits the next members that may ask for their locks, and settles the first if it has ended.
+    fn advance(&mut self, actions: &mut Vec<SeriesAction>) {
+        let admitted = self.members.partition_point(|member| member.stage != Stage::Unadmitted);
+        for (index, member) in (admitted..).zip(self.members.range_mut(admitted..)) {
+            if index > 0 && !member.is_grouped {
+                break;
+            }
+            member.stage = Stage::Admitted;
+            actions.push(SeriesAction::Admit(member.job));
+        }
+        if let Some(first) = self.members.front_mut().filter(|first| first.awaits_turn) {
+            first.awaits_turn = false;
+            actions.push(SeriesAction::Settle(first.job));
+        }
+    }
+
+    fn cut_from(&mut self, index: usize, actions: &mut Vec<SeriesAction>) {
+        self.handle.cut();
+        actions.extend(self.members.drain(index..).map(|Member { job, awaits_turn, .. }| {
+            if awaits_turn { SeriesAction::Settle(job) } else { SeriesAction::Withdraw(job) }
+        }));
+    }
+}
+
+/// Each method does nothing, and allows everything, for a job that is in no series.
+#[derive(Default)]
+pub(in crate::worker) struct SeriesProgress {
+    /// The series that have members.
+    series: FxHashMap<SeriesId, Series>,
+    /// The series of each job, which it keeps when it is cut off.
+    series_of: FxHashMap<JobId, SeriesId>,
+    actions: Vec<SeriesAction>,
+    now: Time,
+}
+
+impl SeriesProgress {
+    /// Sets the time of the events that follow.
+    pub fn set_time(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    /// Returns the actions that have become due since the last call.
+    pub fn take_actions(&mut self) -> Vec<SeriesAction> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn has(&self, job: JobId) -> bool {
+        self.series_of.contains_key(&job)
+    }
+
+    /// Calls `change` with a member's series and its index there. Returns `None` for any other job.
+    fn with_member<T>(
+        &mut self,
+        job: JobId,
+        change: impl FnOnce(&mut Series, usize, &mut Vec<SeriesAction>) -> T,
+    ) -> Option<T> {
+        let id = self.series_of.get(&job)?;
+        let series = self.series.get_mut(id)?;
+        let index = series.members.binary_search_by_key(&job, |member| member.job).ok()?;
+        let changed = change(series, index, &mut self.actions);
+        if series.members.is_empty() {
+            self.series.remove(id);
+        }
+        Some(changed)
+    }
+
+    /// Adds a job at the end of a series that is not cut.
+    pub fn add(&mut self, job: JobId, handle: SeriesHandle, is_grouped: bool) {
+        self.series_of.insert(job, handle.id);
+        let (id, members, moved_at) = (handle.id, VecDeque::new(), self.now);
+        let series = self.series.entry(id).or_insert(Series { handle, members, moved_at });
+        let stage = Stage::Unadmitted;
+        series.members.push_back(Member { job, is_grouped, stage, awaits_turn: false });
+        series.advance(&mut self.actions);
+    }
+
+    /// Whether a job may start, which has got its locks in this `group` and this `epoch` of Redis. If not, it is cut off.
+    pub fn may_start(&mut self, job: JobId, group: Option<GroupId>, epoch: Option<u64>) -> bool {
+        let now = self.now;
+        let may_start = self.with_member(job, |series, index, actions| {
+            let stage_before = index.checked_sub(1).map(|before| series.members[before].stage);
+            let may_start = match stage_before {
+                None => true,
+                Some(_) if !series.members[index].is_grouped => false,
+                // The two jobs commit together, or else this one commits only if the other has.
+                Some(Stage::Succeeded(its_group)) => group == Some(its_group),
+                // A Redis that has this job's grant also has that commit, which came earlier in the same epoch.
+                Some(Stage::Committed { epoch: its_epoch }) => epoch == Some(its_epoch),
+                Some(Stage::Unadmitted | Stage::Admitted) => false,
+            };
+            if may_start {
+                (series.members[index].stage, series.moved_at) = (Stage::Admitted, now);
+            } else {
+                series.cut_from(index, actions);
+            }
+            may_start
+        });
+        may_start.unwrap_or(!self.has(job))
+    }
+
+    pub fn note_succeeded(&mut self, job: JobId, group: GroupId) {
+        self.with_member(job, |series, index, _| series.members[index].stage = Stage::Succeeded(group));
+    }
+
+    pub fn note_committed(&mut self, job: JobId, epoch: u64) {
+        self.with_member(job, |series, index, _| series.members[index].stage = Stage::Committed { epoch });
+    }
+
+    /// Admits the job after this one, whose commit is about to give it its turn. Its lock request then shares that
+    /// commit's call to Redis.
+    pub fn admit_next(&mut self, job: JobId) {
+        self.with_member(job, |series, index, actions| {
+            let next = series.members.get_mut(index + 1);
+            if let Some(next) = next.filter(|next| next.stage == Stage::Unadmitted) {
+                next.stage = Stage::Admitted;
+                actions.push(SeriesAction::Admit(next.job));
+            }
+        });
+    }
+
+    /// Cuts off the jobs after one that is not done.
+    pub fn cut_after(&mut self, job: JobId) {
+        self.with_member(job, |series, index, actions| series.cut_from(index + 1, actions));
+    }
+
+    /// Cuts off a job that cannot wait here any longer, and those after it, unless it has its turn.
+    pub fn cut_unless_in_turn(&mut self, job: JobId) {
+        self.with_member(job, |series, index, actions| series.cut_from(index.max(1), actions));
+    }
+
+    /// Says when a job that has ended may be settled. After `Turn::Later`, a `SeriesAction::Settle` follows.
+    pub fn turn_to_settle(&mut self, job: JobId) -> Turn {
+        let turn = self.with_member(job, |series, index, _| {
+            series.members[index].awaits_turn = index > 0;
+            if index > 0 { Turn::Later } else { Turn::Now }
+        });
+        turn.unwrap_or(if self.has(job) { Turn::Never } else { Turn::Now })
+    }
+
+    /// Forgets a job. If its place stays, the jobs after it will not get their turn here.
+    pub fn remove(&mut self, job: JobId, is_place_freed: bool) {
+        let now = self.now;
+        self.with_member(job, |series, index, actions| {
+            series.members.remove(index);
+            if !is_place_freed {
+                series.cut_from(index, actions);
+            }
+            series.moved_at = now;
+            series.advance(actions);
+        });
+        self.series_of.remove(&job);
+    }
+
+    /// Cuts each series that stands still behind its first job.
+    pub fn tick(&mut self) {
+        for series in self.series.values_mut() {
+            if self.now.saturating_sub(series.moved_at) >= MAX_STANDSTILL {
+                series.cut_from(1, &mut self.actions);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::SeriesAction::{Admit, Settle, Withdraw};
+    use super::*;
+
+    const GROUP: Option<GroupId> = Some(7);
+    const EPOCH: Option<u64> = Some(100);
+
+    /// A series of the jobs 1 to 3.
+    fn three(is_grouped: bool) -> (SeriesProgress, SeriesHandle) {
+        let (mut progress, handle) = (SeriesProgress::default(), SeriesHandle::new());
+        (1..=3).for_each(|job| progress.add(job, handle.clone(), is_grouped));
+        (progress, handle)
+    }
+
+    #[test]
+    fn a_job_that_is_not_grouped_starts_only_once_the_places_before_it_are_freed() {
+        let (mut progress, handle) = three(false);
+        assert_eq!(progress.take_actions(), [Admit(1)]);
+        progress.admit_next(1);
+        progress.remove(1, true);
+        assert!(progress.may_start(2, GROUP, EPOCH));
+        progress.admit_next(2);
+        assert_eq!(progress.take_actions(), [Admit(2), Admit(3)]);
+
+        progress.note_committed(2, 100);
+        assert!(!progress.may_start(3, GROUP, EPOCH) && handle.is_cut());
+        assert_eq!([2, 3].map(|job| progress.turn_to_settle(job)), [Turn::Now, Turn::Never]);
+    }
+
+    #[test]
+    fn a_grouped_job_follows_a_success_in_its_group_or_a_commit_in_its_epoch() {
+        let cases: [(fn(&mut SeriesProgress), bool); 6] = [
+            (|progress| progress.note_succeeded(1, 7), true),
+            (|progress| progress.note_committed(1, 100), true),
+            (|progress| progress.note_succeeded(1, 6), false),
+            (|progress| progress.note_committed(1, 99), false),
+            (|_| {}, false),
+            // The job runs again, so its earlier success no longer counts.
+            (
+                |progress| {
+                    progress.note_succeeded(1, 7);
+                    progress.may_start(1, GROUP, EPOCH);
+                },
+                false,
+            ),
+        ];
+        for (first_job, may_start) in cases {
+            let (mut progress, _) = three(true);
+            assert_eq!(progress.take_actions(), [Admit(1), Admit(2), Admit(3)]);
+            first_job(&mut progress);
+            assert_eq!(progress.may_start(2, GROUP, EPOCH), may_start);
+            assert_eq!(progress.take_actions().contains(&Withdraw(3)), !may_start);
+        }
+    }
+
+    #[test]
+    fn jobs_are_settled_one_after_another_and_none_after_a_place_that_stays() {
+        let (mut progress, _) = three(true);
+        progress.take_actions();
+        let turns = [1, 2, 3].map(|job| progress.turn_to_settle(job));
+        assert_eq!(turns, [Turn::Now, Turn::Later, Turn::Later]);
+        progress.remove(1, true);
+        assert_eq!(progress.take_actions(), [Settle(2)]);
+        assert_eq!(progress.turn_to_settle(2), Turn::Now);
+
+        progress.remove(2, false);
+        assert_eq!(progress.take_actions(), [Settle(3)]);
+        assert_eq!(progress.turn_to_settle(3), Turn::Never);
+        progress.remove(3, false);
+        assert!(progress.series.is_empty() && progress.series_of.is_empty());
+    }
+
+    #[test]
+    fn a_series_that_stands_still_keeps_only_its_first_job() {
+        let (mut progress, handle) = three(false);
+        progress.take_actions();
+        progress.set_time(MAX_STANDSTILL / 2);
+        progress.tick();
+        assert!(!handle.is_cut());
+        progress.set_time(MAX_STANDSTILL);
+        progress.tick();
+        assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3)]);
+        assert!(progress.may_start(1, GROUP, EPOCH) && !progress.may_start(2, GROUP, EPOCH));
+    }
+}

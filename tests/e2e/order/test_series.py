@@ -1,0 +1,151 @@
+"""Quick jobs on a busy key run as a series in the sequencer's replica, and keep their order there."""
+
+from itertools import pairwise
+
+import pytest
+
+from rig import holds_for, wait_for
+from rig.redis_groups import QUICK_SYNC, is_synced_replica, replica_of
+from rig.refused_event import RefusedEvent
+
+BOTH_COMMITS = pytest.mark.parametrize("commit", ["each", "grouped"])
+
+
+def start(rig, commit, publish_to=(), **sections):
+    work = rig.job(
+        id="${payload.n}",
+        write=["${payload.keys[*]}"],
+        commit=commit,
+        publish_to=["amq.direct", *publish_to],
+        retry={"attempts": 3, "delay": "100ms"},
+    )
+    queues = {rig.queue: {"ordered": True}}
+    return rig.start(rig.config(queues=queues, jobs={"work": work}, **sections))
+
+
+def run_backlog(rig, daemon, count, scripts=None, keys_of=lambda _: ["a"]):
+    """All jobs have their places before the first one ends."""
+    scripts = {0: {"gate": "go"}} | (scripts or {})
+    jobs = [{"n": n, "keys": keys_of(n), "add": 1} | scripts.get(n, {}) for n in range(count)]
+    rig.amqp.publish_all(rig.queue, jobs)
+    daemon.wait_metric("order_jobs", count - 1, state="waiting")
+    rig.handler.open("go")
+
+
+def started(rig):
+    return [run.payload["n"] for run in rig.handler.started()]
+
+
+def counts_seen(rig):
+    """By job, the count that its last run found on the key."""
+    return {run.payload["n"]: run.job["state"]["a"] or 0 for run in rig.handler.started()}
+
+
+def wait_nothing_left(rig):
+    prefix = f"{{{rig.namespace}}}:"
+
+    def is_clean():
+        order_keys = rig.redis.keys(f"{prefix}order:*")
+        return len(order_keys) == 1 and not rig.redis.exists(f"{prefix}receipts")
+
+    wait_for("no place and no receipt to be left", is_clean)
+
+
+@pytest.mark.parametrize("has_redis_replica", [False, True])
+def test_grouped_transfers_from_one_account_commit_in_groups_and_in_order(rig, has_redis_replica):
+    if has_redis_replica:
+        replica = rig.run_server(replica_of(rig.private_redis(QUICK_SYNC), rig.folder / "replica"))
+        wait_for("the replica to sync", lambda: is_synced_replica(replica))
+    daemon = start(rig, "grouped")
+
+    run_backlog(rig, daemon, 900, keys_of=lambda n: ["a", f"payee {n % 7}"])
+
+    daemon.wait_settled("done", 900)
+    assert counts_seen(rig) == {n: n for n in range(900)}
+    fences = [run.job["fence"] for run in rig.handler.started()]
+    assert all(earlier < later for earlier, later in pairwise(fences))
+    # The keys are held once for each group.
+    assert daemon.metric("lock_hold_seconds_count") < 800
+    wait_nothing_left(rig)
+
+
+@BOTH_COMMITS
+def test_no_job_starts_while_the_one_before_it_waits_for_its_retry(rig, commit):
+    daemon, flaky = start(rig, commit), range(20, 400, 41)
+
+    run_backlog(rig, daemon, 400, {n: {"fail": 1} for n in flaky})
+
+    daemon.wait_settled("done", 400)
+    assert started(rig) == sorted([*range(400), *flaky])
+    assert counts_seen(rig) == {n: n for n in range(400)}
+    # The jobs that went back to the sequencer have spent nothing, and count as nothing.
+    assert (daemon.settled("retried"), daemon.settled("requeued")) == (len(flaky), 0)
+    wait_nothing_left(rig)
+
+
+@BOTH_COMMITS
+def test_a_dead_letter_halts_the_rest_of_its_series(rig, commit):
+    daemon = start(rig, commit)
+
+    run_backlog(rig, daemon, 300, {150: {"reply": {"outcome": "reject", "error": "as planned"}}})
+
+    wait_for("the rest to be parked", lambda: rig.amqp.depth(f"{rig.queue}.dead") == 1)
+    daemon.wait_metric("order_jobs", 149, state="waiting")
+    assert (started(rig), rig.state("a")) == (list(range(151)), 150)
+    rig.cli("order", "skip", rig.queue, "a")
+    daemon.wait_settled("done", 299)
+    assert started(rig) == list(range(300))
+
+
+@BOTH_COMMITS
+def test_the_jobs_behind_a_slow_one_go_back_to_the_sequencer(rig, commit):
+    daemon = start(rig, commit)
+
+    run_backlog(rig, daemon, 300, {150: {"gate": "on"}})
+
+    daemon.wait_settled("done", 150)
+    rig.handler.wait_started(151)
+    daemon.wait_metric("jobs_waiting", 0)
+    rig.handler.open("on")
+    daemon.wait_settled("done", 300)
+    assert started(rig) == list(range(300))
+    wait_nothing_left(rig)
+
+
+@BOTH_COMMITS
+def test_cancelled_jobs_and_duplicates_in_a_series_change_no_order(rig, commit):
+    daemon = start(rig, commit)
+    rig.cli("cancel", "work", "100")
+
+    run_backlog(rig, daemon, 300, {200: {"n": 199}})
+
+    daemon.wait_settled("done", 298)
+    expected = [n for n in range(300) if n not in (100, 200)]
+    assert counts_seen(rig) == {n: count for count, n in enumerate(expected)}
+    assert (daemon.settled("cancelled"), daemon.settled("duplicate")) == (1, 1)
+
+
+@BOTH_COMMITS
+def test_no_event_passes_one_that_the_broker_refuses_even_through_a_crash(rig, commit):
+    events, refused = rig.new_queue("events"), RefusedEvent(rig)
+    rig.amqp.declare(events, "classic")
+    with rig.amqp.channel() as channel:
+        channel.queue_bind(events, "amq.direct", events)
+    doomed = start(rig, commit, [refused.exchange], locks={"lease": "2s"})
+
+    def sending(n):
+        event = {"exchange": "amq.direct", "routing_key": events, "payload": n}
+        return {"reply": {"publish": [event, *([refused.message] if n == 100 else [])]}}
+
+    run_backlog(rig, doomed, 200, {n: sending(n) for n in range(1, 200)})
+    doomed.wait_metric("jobs_unsettled", 1)
+    holds_for("the later events wait", lambda: rig.amqp.depth(events) <= 100, 0.5)
+    if commit == "each":
+        assert started(rig) == list(range(101))
+    refused.redeliver(doomed)
+    rig.start()
+
+    wait_for("no place to be left", lambda: not rig.redis.keys(f"{{{rig.namespace}}}:order:*places"))
+    sent = [message.payload for message in rig.amqp.take(events, rig.amqp.depth(events))]
+    assert list(dict.fromkeys(sent)) == list(range(1, 200))
+    assert (rig.state("a"), counts_seen(rig)) == (200, {n: n for n in range(200)})
