@@ -5,6 +5,7 @@
 use super::interface::{Action, Age, JobId, Needs, PerJob, QueueSettings, Settings, Time};
 use super::lines::EntryState;
 use super::state::{Admission, Stage, TrackedJob};
+use super::tuning::{MAX_WAITING, WINDOW_DEPTH};
 use super::window::Window;
 
 impl Admission {
@@ -255,6 +256,14 @@ impl Admission {
     /// How many jobs of each type run, and how many wait.
     pub fn counts(&self) -> impl Iterator<Item = (usize, usize)> {
         self.slots.types().iter().map(|job_type| (job_type.running, job_type.waiting))
+    }
+
+    /// Whether this replica, at the speed of the type's latest runs, would get through the widest window within the time
+    /// that a window is meant to hold. More replicas are then of no use to a queue that one replica feeds.
+    pub fn is_fast(&self, job_type: usize) -> bool {
+        let (job_type, slots) = (&self.slots.types()[job_type], self.slots.of_type(job_type));
+        let is_fast = |run_time| run_time * MAX_WAITING as u32 <= WINDOW_DEPTH * slots as u32;
+        job_type.run_time.is_some_and(is_fast)
     }
 
     pub fn held_bytes(&self) -> usize {

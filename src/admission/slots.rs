@@ -136,6 +136,12 @@ impl Slots {
             || is_reached(handler.load, handler.size)
     }
 
+    /// How many calls of a type can run at once, while no other type has a job.
+    pub fn of_type(&self, index: usize) -> usize {
+        let settings = self.types[index].settings;
+        settings.slots.min(self.handlers[settings.handler].size).min(self.pool.size)
+    }
+
     /// How many jobs of a queue can run at once.
     pub fn of_queue(&self, queue: usize) -> usize {
         self.of_queues.get(queue).copied().unwrap_or(0)

@@ -30,7 +30,7 @@ pub(super) const MAX_AHEAD: usize = 256;
 /// The most followers of a group that get their keys ahead of their run. The group's key is idle while
 /// Redis grants the first of them, and the grants of those that have not run when it closes are wasted, so
 /// more would be slower.
-pub(super) const MAX_FOLLOWERS_AHEAD: usize = 64;
+pub(super) const MAX_FOLLOWERS_AHEAD: usize = 128;
 
 /// The most locks of a group, each job's id included. Lua takes 8,000 arguments to a command.
 pub(super) const MAX_GROUP_LOCKS: usize = 2000;

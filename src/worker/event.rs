@@ -6,10 +6,12 @@ use tokio::sync::oneshot;
 use super::database::outcome::ClaimResult;
 use super::job::Job;
 use super::prepare::decoding::DecodedMessage;
+use super::series::SeriesHandle;
 use crate::admission::JobId;
 use crate::broker::Delivery;
 use crate::handler::HandlerResult;
-use crate::store::{Controls, QuestionSubject, ReplicaAnswer};
+use crate::store::{Controls, QuestionSubject, Receipt, ReplicaAnswer};
+use crate::telemetry::OutcomeLabel;
 
 /// The way to the dispatcher.
 #[derive(Clone)]
@@ -47,9 +49,8 @@ pub(super) enum JobEvent {
         delivery: Delivery,
         /// What the body counts for in the config's `bounds.held`, which limits the bytes that a replica holds.
         bytes: usize,
-        /// This is set if the replica's own sequencer has decoded the message already.
-        decoded: Option<Box<DecodedMessage>>,
     },
+    DeliveredLocally(Box<LocalDelivery>),
     /// A delivery that took time to decode has become a job.
     Decoded(JobId, Box<Job>),
     /// Redis has answered what had to be known of the job before its admission.
@@ -63,7 +64,19 @@ pub(super) enum JobEvent {
     },
     /// The job waits for a server that does not answer, or does not take its messages.
     HeldUp(JobId),
-    Settled(JobId),
+    /// The job's task has ended. It has the label with which it acked the delivery, if it did.
+    Settled(JobId, Option<OutcomeLabel>),
+}
+
+/// A job that the replica's own sequencer gives it, as the next of a series.
+pub(super) struct LocalDelivery {
+    pub queue: usize,
+    pub delivery: Delivery,
+    pub bytes: usize,
+    /// What the sequencer has decoded, unless an earlier local delivery has taken that.
+    pub decoded: Option<Box<DecodedMessage>>,
+    pub receipt: Option<Receipt>,
+    pub series: SeriesHandle,
 }
 
 /// Something that concerns a queue or the whole replica.

@@ -152,7 +152,7 @@ impl Intake {
                 delivery = consumer.next() => {
                     let delivery = delivery?;
                     let bytes = held_size(&self.shared, &delivery).await;
-                    self.events.send(JobEvent::Delivered { queue, delivery, bytes, decoded: None });
+                    self.events.send(JobEvent::Delivered { queue, delivery, bytes });
                 }
                 _ = check.tick() => consumer.check_open()?,
             }

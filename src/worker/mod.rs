@@ -5,7 +5,7 @@
 //! `outcome` says how it ends. The steps that do more than decide are `prepare`, `call` and `settle`.
 //!
 //! Each feature has a folder, and meets the path at the steps that its header names: `batch`,
-//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `schedules` and `witness`.
+//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `schedules`, `series` and `witness`.
 //! This file starts the worker's tasks, and ends them in their order.
 
 mod batch;
@@ -30,6 +30,7 @@ mod redis_calls;
 mod reply_checks;
 mod report;
 mod schedules;
+mod series;
 mod settle;
 mod shared;
 mod unsettled;

@@ -33,6 +33,8 @@ pub(super) struct JobType {
     pub metrics: JobMetrics,
     /// Lets the warning about a job that has no id be logged once for the type.
     pub warned_of_no_id: Once,
+    /// This replica runs the type's jobs as fast as its sequencer can give them out. The dispatcher keeps this current.
+    pub is_fast: AtomicBool,
 }
 
 /// Where the jobs of a type commit.
@@ -114,6 +116,7 @@ impl Shared {
                 needs_state: job.needs_state(),
                 metrics: metrics.jobs[name].clone(),
                 warned_of_no_id: Once::new(),
+                is_fast: AtomicBool::new(false),
             }));
         }
         let store =

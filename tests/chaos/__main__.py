@@ -16,6 +16,7 @@ from pathlib import Path
 
 from chaos import checker
 from chaos.commits import Commits
+from chaos.history import History, Run
 from chaos.report import show, show_broken
 from chaos.sabotage import SABOTAGES, copy_binary
 from chaos.setups import LOSE_ORDER, SETUPS
@@ -24,6 +25,13 @@ from chaos.workload import FORGOTTEN, GROUPED, WITHOUT_ID
 from chaos.workspace import workspace
 from rig import Redis
 from rig.servers import REDIS_PROGRAMS
+
+
+def is_follower(run: Run, history: History) -> bool:
+    """Whether the run got its fence, which is a time, before a run whose state it saw had ended."""
+    granted = run.fence / 1e6 - (time.time() - time.monotonic())
+    writers = (history.runs.get(value["run"] or "") for value in run.saw.values())
+    return run.job == GROUPED and any(each and granted < each.ended for each in writers)
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,9 @@ def figures(trial: Trial) -> Counter[str]:
             "handler runs": len(history.runs),
             "commits": len(commits.binding),
             "of grouped jobs": jobs[GROUPED],
+            "of those, behind another in their group": sum(
+                is_follower(run, history) for run in commits.binding
+            ),
             "of jobs that are not remembered": jobs[FORGOTTEN],
             "of messages with no id": jobs[WITHOUT_ID],
             "runs on state that never became final, to no effect": voided,

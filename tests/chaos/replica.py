@@ -41,18 +41,15 @@ class Replica:
         return self.lives[-1]
 
     def faults(self, is_ordered: bool) -> Faults:
-        in_groups: Faults = {
-            "replica: SIGKILL in a group": self._in_a_group(self._crash),
-            "replica: SIGSTOP in a group": self._in_a_group(lambda s: self._freeze(LEASE + s)),
-        }
-        # An ordered queue forms no groups.
         in_order: Faults = {
             "replica: SIGSTOP past a sequencer's lease": lambda s: self._freeze(SEQUENCER_LEASE + s)
         }
         return {
             "replica: SIGKILL": self._crash,
             "replica: SIGSTOP": self._freeze,
-            **(in_order if is_ordered else in_groups),
+            "replica: SIGKILL in a group": self._in_a_group(self._crash),
+            "replica: SIGSTOP in a group": self._in_a_group(lambda s: self._freeze(LEASE + s)),
+            **(in_order if is_ordered else {}),
             "replica: SIGTERM": self._roll,
             "handler child: SIGKILL": self._kill_children,
         }

@@ -12,10 +12,10 @@ from rig import BINARY
 # whatever fails its own checks to these.
 SABOTAGES = {
     "lease": (
-        "local request = requests.load(operation.owner)\n  if not request"
-        " or request.token ~= operation.token or not locks.is_holding(request) then",
+        "local request = requests.load(operation.owner)\n  local own = request"
+        " and request.token == operation.token and locks.is_holding(request)\n  if not own then",
         "local request = requests.load(operation.owner)"
-        ' or {writes={}, reads={}, owner=""}\n  if false then',
+        ' or {writes={}, reads={}, owner=""}\n  local own\n  if false then',
     ),
     "duplicates": (
         "local record = request.record and records.find(request.record)",

@@ -15,6 +15,12 @@ pub(crate) struct Position {
     pub(in crate::store) token: u64,
 }
 
+impl Position {
+    pub fn epoch(self) -> u64 {
+        self.epoch
+    }
+}
+
 /// What the answer to every call says of the namespace.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub(in crate::store) struct NamespaceSummary {

@@ -59,10 +59,11 @@ local function split(names, wanted)
   return kept, rest
 end
 
-local function release(request, except)
+-- `own` has the keys of the request's write locks.
+local function release(request, own, except)
   if not except then
     requests.forget(request.owner)
-    return locks.release_all(request)
+    return locks.release_all(request, own)
   end
   local wanted, freed = {}, { owner = request.owner }
   for _, name in ipairs(except.writes) do wanted[name] = true end
@@ -78,7 +79,8 @@ end
 return function(operation, writes, first, last)
   local stamp, proof = context.integer(operation.token) .. " ", context.prefix .. "proof:" .. operation.owner
   local request = requests.load(operation.owner)
-  if not request or request.token ~= operation.token or not locks.is_holding(request) then
+  local own = request and request.token == operation.token and locks.is_holding(request)
+  if not own then
     return { is = first <= last and earlier_answer(proof, stamp, writes, first) or "lost" }
   end
 
@@ -94,10 +96,10 @@ return function(operation, writes, first, last)
   if refusal then
     redis.pcall("SET", proof, stamp .. refusal, "PX", PROOF_MS)
   else
-    state.write(writes, first, last, operation.token)
-    if operation.places then pcall(import("places").commit, operation.places, operation.token) end
+    state.write(writes, { first, last, operation.token })
+    if operation.places then pcall(import("places").commit, operation.places, context.ms_since(operation.token, #operation.places)) end
   end
   -- The answer is final now. Locks that cannot be released will expire.
-  pcall(release, request, operation.except)
+  pcall(release, request, own, operation.except)
   return { is = refusal or "committed", error = forbidden and "NOPERM the user may not write the key " .. forbidden }
 end

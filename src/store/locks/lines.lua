@@ -13,6 +13,7 @@ local WRITE, READ, LIMIT = locks.WRITE, locks.READ, locks.LIMIT
 
 local MAX_MOVES = 3
 local MAX_LOCKS_CONSIDERED = 1000
+local MAX_KEYS_AT_ONCE = 32
 -- Past this many bytes a notice carries no state or record, as Redis drops a subscriber that lags.
 local MAX_NOTICE = 16384
 
@@ -237,16 +238,29 @@ local function advance(name)
   end
 end
 
+-- Adds those of keys[first..last] that exist to `found`. Few do, so it halves the range, and passes over a part at one look.
+local function find_existing(keys, first, last, found)
+  if last - first < MAX_KEYS_AT_ONCE then
+    local count = redis.pcall("EXISTS", unpack(keys, first, last))
+    if count == 0 then return end
+    if first == last then return count == 1 and table.insert(found, keys[first]) end
+  end
+  local middle = math.floor((first + last) / 2)
+  find_existing(keys, first, middle, found)
+  find_existing(keys, middle + 1, last, found)
+end
+
 -- Advances the lines in `context.changed`, and those that this changes in turn, until it has served
 -- `most` waiters. Returns the keys of the lines that are left for the next call.
 function lines.advance_all(most)
   local unfinished, name_starts = {}, #line_key("") + 1
   waiters_left, locks_left, still_waiting = most, MAX_LOCKS_CONSIDERED, {}
   while #context.changed > 0 do
-    local keys, seen = context.changed, {}
+    local keys, seen = {}, {}
+    find_existing(context.changed, 1, #context.changed, keys)
     context.changed = {}
     for _, key in ipairs(keys) do
-      if not seen[key] and redis.pcall("EXISTS", key) == 1 then
+      if not seen[key] then
         local succeeded, is_cut_short = pcall(advance, string.sub(key, name_starts))
         if succeeded and is_cut_short then table.insert(unfinished, key) end
       end

@@ -19,6 +19,9 @@ local function readers_key(name) return prefix .. "readers:" .. name end
 local function rate_key(name) return prefix .. "rate:" .. name end
 function locks.line_key(name) return prefix .. "line:" .. name end
 
+-- The lock on an id has no readers.
+function locks.is_of_id(name) return string.find(name, "id:", 1, true) == 1 end
+
 -- Notes that the lock's line may be able to move.
 function locks.mark_line_changed(name) table.insert(context.changed, locks.line_key(name)) end
 
@@ -42,28 +45,34 @@ function locks.hold(request)
     redis.call("ZREMRANGEBYSCORE", readers_key(name), "-inf", NOW)
     redis.call("ZADD", readers_key(name), expires, request.owner)
   end
-  for _, name in ipairs(request.writes) do redis.call("SET", writer_key(name), request.owner .. " " .. expires) end
+  local holder, holders = request.owner .. " " .. expires, {}
+  for i, name in ipairs(request.writes) do holders[2 * i - 1], holders[2 * i] = writer_key(name), holder end
+  if #holders > 0 then redis.call("MSET", unpack(holders)) end
 end
 
 local function own_writer_keys(request)
-  local keys, own = writer_keys(request), {}
-  for i, writer in ipairs(#keys > 0 and redis.call("MGET", unpack(keys)) or {}) do
-    if writer and string.match(writer, "^%S*") == request.owner then own[#own + 1] = keys[i] end
+  local keys, own, own_holder = writer_keys(request), {}, nil
+  for i, holder in ipairs(#keys > 0 and redis.call("MGET", unpack(keys)) or {}) do
+    if holder and (holder == own_holder or string.match(holder, "^%S*") == request.owner) then
+      own[#own + 1], own_holder = keys[i], holder
+    end
   end
   return own
 end
 
 -- A live, granted request holds its locks unless an `allkeys-*` policy evicted one or somebody deleted it.
+-- If it holds them all, this returns the keys of its write locks.
 function locks.is_holding(request)
   for _, name in ipairs(request.reads) do
     if not redis.call("ZSCORE", readers_key(name), request.owner) then return false end
   end
-  return #own_writer_keys(request) == #request.writes
+  local own = own_writer_keys(request)
+  return #own == #request.writes and own
 end
 
--- Frees whichever of its locks the request still holds.
-function locks.release_all(request)
-  local own = own_writer_keys(request)
+-- Frees whichever of its locks the request still holds. `own` is what `is_holding` has just returned, if the caller has that.
+function locks.release_all(request, own)
+  own = own or own_writer_keys(request)
   if #own > 0 then redis.call("DEL", unpack(own)) end
   for _, name in ipairs(request.writes) do locks.mark_line_changed(name) end
   for _, name in ipairs(shared_names(request)) do
@@ -76,7 +85,9 @@ end
 -- locks in the set `passed` do not count.
 function locks.are_uncontended(request, passed)
   local keys = {}
-  for _, name in ipairs(request.writes) do keys[#keys + 1] = readers_key(name) end
+  for _, name in ipairs(request.writes) do
+    if not locks.is_of_id(name) then keys[#keys + 1] = readers_key(name) end
+  end
   for _, names in ipairs({ request.writes, request.reads }) do
     for _, name in ipairs(names) do
       keys[#keys + 1] = writer_key(name)

@@ -4,9 +4,9 @@
 --   from the caller  those of `PackedRequest` in Rust
 --   kept here        expires (ms); while it waits: since, ticket, moves and line (see lines.lua); once granted: token
 
-local context = import("context")
+local context, records = import("context"), import("records")
 
-local requests = {}
+local requests, NONE = {}, {}
 
 function requests.session_of(owner) return string.match(owner, "^[^.]*") end
 
@@ -36,10 +36,9 @@ end
 function requests.find_record(request)
   local text = request.lineage and import("receipts").find(request.lineage)
   if text then return text end
-  local records = import("records")
   local record = request.record and records.find(request.record)
   if record then return records.text(record) end
-  for i, name in ipairs(request.former or {}) do
+  for i, name in ipairs(request.former or NONE) do
     record = records.find(name)
     if record then return (i - 1) .. ":" .. records.text(record) end
   end

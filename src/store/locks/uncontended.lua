@@ -13,14 +13,24 @@ local try = redis.pcall
 
 local uncontended = {}
 
--- Whether all of locks[first..last] are the owner's, and have not expired; see locks.lua.
-local function are_held(holders, first, last, owner)
-  local holder, expires = string.match(holders[first] or "", "^(%S+) (%d+)$")
-  if holder ~= owner or tonumber(expires) <= context.now then return false end
+-- Whether all of holders[first..last] name the owner, and have not expired; see locks.lua. `expiries` keeps the times
+-- that have been parsed, as the commits of one call have few between them.
+local function are_held(holders, first, last, owner, expiries)
+  local holder = holders[first]
+  local expiry = holder and string.sub(holder, #owner + 1)
+  if not expiry or string.find(holder, owner, 1, true) ~= 1 then return false end
+  expiries[expiry] = expiries[expiry] or tonumber(string.match(expiry, "^ (%d+)$")) or 0
+  if expiries[expiry] <= context.now then return false end
   for at = first + 1, last do
-    if holders[at] ~= holders[first] then return false end
+    if holders[at] ~= holder then return false end
   end
   return true
+end
+
+-- Adds and removes receipts, while no delivery is taken and none is to be released by the rules of receipts.lua.
+function uncontended.update_receipts(added, removed)
+  if #added > 0 then redis.call("ZADD", context.prefix .. "receipts", unpack(added)) end
+  if #removed > 0 then redis.call("ZREM", context.prefix .. "receipts", unpack(removed)) end
 end
 
 -- Carries out the commits that need no special care.
@@ -33,27 +43,35 @@ end
 function uncontended.commit(commits, locks, labels, writes)
   local holders = #locks > 0 and try("MGET", unpack(locks))
   local cancels = try("ZMSCORE", context.prefix .. "cancelled", unpack(labels))
-  local committed, owners, freed, others = {}, {}, {}, {}
-  local last_lock, last_write = 0, 0
+  local committed, owners, freed, others, to_write, places, expiries = {}, {}, {}, {}, {}, {}, {}
+  local last_lock, last_write, longest_ms = 0, 0, 0
   for i, commit in ipairs(commits) do
-    local owner, first_lock, first_write = commit[1], last_lock + 1, last_write + 1
+    local owner, token, first_lock, first_write = commit[1], commit[2], last_lock + 1, last_write + 1
     last_lock, last_write = last_lock + commit[3], last_write + state.WRITE_LENGTH * commit[4]
     local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
-      and are_held(holders, first_lock, last_lock, owner)
+      and are_held(holders, first_lock, last_lock, owner, expiries)
 
     if is_usual and not state.key_forbidden_by_acl(writes, first_write, last_write)
       and not state.has_taken_delivery(writes, first_write, last_write) then
-      state.write(writes, first_write, last_write, commit[2])
-      if commit[5] then pcall(import("places").commit, commit[5].places, commit[2]) end
+      local count = #committed
+      committed[count + 1], owners[count + 1] = i, owner
+      to_write[3 * count + 1], to_write[3 * count + 2], to_write[3 * count + 3] = first_write, last_write, token
       for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end
-      committed[#committed + 1], owners[#owners + 1] = i, owner
+      if commit[5] then
+        for _, change in ipairs(commit[5].places) do places[#places + 1] = change end
+        longest_ms = math.max(longest_ms, context.ms_since(token, 1))
+      end
     else
       local operation = commit[5] or { labels = { labels[i] } }
-      operation.owner, operation.token = owner, commit[2]
+      operation.owner, operation.token = owner, token
       others[#others + 1] = { operation, writes, first_write, last_write }
     end
   end
-  if #freed > 0 then try("DEL", unpack(freed)) end
+  if #committed > 0 then
+    state.write(writes, to_write)
+    if #places > 0 then pcall(import("places").commit, places, longest_ms) end
+    try("DEL", unpack(freed))
+  end
   return committed, owners, others
 end
 
@@ -69,31 +87,34 @@ local function read_small(keys, first, last, values)
   return state.bytes_left > 0
 end
 
--- Takes locks[first..last], all or none.
-local function take(locks, first, last, holder)
+-- Whether none of locks[first..last] is held, by this call's earlier grants (`taken`) or, unless `are_all_free`, in Redis.
+local function are_free(locks, first, last, taken, are_all_free)
   for at = first, last do
-    local taken = try("SET", locks[at], holder, "NX")
-    if not (taken and taken.ok) then
-      if at > first then try("DEL", unpack(locks, first, at - 1)) end
-      return false
-    end
+    if taken[locks[at]] then return false end
   end
-  return true
+  return are_all_free or try("EXISTS", unpack(locks, first, last)) == 0
 end
 
 -- Whether the job has committed, by its lineage's receipts or by a record. `uncontended.acquire` lists the items.
-local function is_done(acquire)
+local function is_done(acquire, records)
   if acquire[7] and import("receipts").find(acquire[7]) then return true end
   for at = 8, #acquire do
-    if import("records").find(acquire[at]) then return true end
+    if records.find(acquire[at]) then return true end
   end
   return false
 end
 
-local function is_new(acquire)
-  local succeeded, is_duplicate = pcall(is_done, acquire)
+local function is_new(acquire, records)
+  local succeeded, is_duplicate = pcall(is_done, acquire, records)
   return succeeded and not is_duplicate
 end
+
+-- Completes a request's map. Formatting the two entries with `struct` costs half of what `cmsgpack` does.
+local function with_token(request, token, expires)
+  return struct.pack(">c0c0I8c0I8", request, "\165token\207", token, "\167expires\207", expires)
+end
+
+local function without_token(request, expires) return request .. cmsgpack.pack("token", nil, "expires", expires) end
 
 -- Grants the new requests that meet no other request.
 -- acquires  for each, { owner, its request, lease, its probes, its locks, its keys, its lineage or false },
@@ -103,10 +124,13 @@ end
 -- keys      the state to read
 -- Returns the indexes of those that are granted, their tokens, their state in one list, and the others.
 function uncontended.acquire(acquires, probes, locks, keys)
+  -- One command takes all the locks, so none may be forbidden to Redis's user.
+  local may_grant = not context.closed and not context.meta.loss and state.may_write_all()
   local all_free = #probes == 0 or try("EXISTS", unpack(probes)) == 0
+  local are_all_unheld = #locks == 0 or try("EXISTS", unpack(locks)) == 0
   if context.meta.has_listed_state then import("expiries").delete_due(keys) end
-  local granted, tokens, requests, values, others = {}, {}, {}, {}, {}
-  local last_probe, last_lock, last_key = 0, 0, 0
+  local granted, tokens, requests, values, others, taken, holders = {}, {}, {}, {}, {}, {}, {}
+  local last_probe, last_lock, last_key, records = 0, 0, 0, import("records")
   local lease, expires, expires_text
   for i, acquire in ipairs(acquires) do
     local owner, first_probe, first_lock, first_key = acquire[1], last_probe + 1, last_lock + 1, last_key + 1
@@ -116,20 +140,26 @@ function uncontended.acquire(acquires, probes, locks, keys)
       expires_text = " " .. context.integer(expires)
     end
 
-    local is_free = first_lock <= last_lock and not context.closed and not context.meta.loss
-      and (all_free or try("EXISTS", unpack(probes, first_probe, last_probe)) == 0) and is_new(acquire)
+    local is_free = first_lock <= last_lock and may_grant and are_free(locks, first_lock, last_lock, taken, are_all_unheld)
+      and (all_free or try("EXISTS", unpack(probes, first_probe, last_probe)) == 0) and is_new(acquire, records)
     local values_before = #values
-    if is_free and read_small(keys, first_key, last_key, values) and take(locks, first_lock, last_lock, owner .. expires_text) then
-      local token = context.next_token()
-      granted[#granted + 1], tokens[#tokens + 1] = i, token
-      requests[#requests + 1] = owner
-      requests[#requests + 1] = acquire[2] .. cmsgpack.pack("token", token, "expires", expires)
+    if is_free and read_small(keys, first_key, last_key, values) then
+      local token, holder, count = context.next_token(), owner .. expires_text, #granted
+      granted[count + 1], tokens[count + 1] = i, token
+      requests[2 * count + 1], requests[2 * count + 2] = owner, with_token(acquire[2], token, expires)
+      for at = first_lock, last_lock do
+        local length = #holders
+        taken[locks[at]], holders[length + 1], holders[length + 2] = true, locks[at], holder
+      end
     else
       for at = #values, values_before + 1, -1 do values[at] = nil end
-      others[#others + 1] = acquire[2] .. cmsgpack.pack("token", nil, "expires", expires)
+      others[#others + 1] = without_token(acquire[2], expires)
     end
   end
-  if #requests > 0 then redis.call("HSET", context.session_key, unpack(requests)) end
+  if #granted > 0 then
+    redis.call("MSET", unpack(holders))
+    redis.call("HSET", context.session_key, unpack(requests))
+  end
   return granted, tokens, values, others
 end
 

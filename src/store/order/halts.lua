@@ -109,13 +109,13 @@ function verbs.skip(queue, operation)
     local left = { writes = { key }, reads = { key } }
     job.writes, job.reads = without(job.writes, key), without(job.reads, key)
     queue:save(place, job)
-    queue:leave_lines(place, left)
-    queue:advance(left, context.now)
+    queue:leave_lines({ place }, { left })
+    queue:advance({ left }, context.now)
   else
     -- A message that is not yet forwarded stays in the broker, and Redis forgets it along with its place. A new value
     -- of `unread` makes the sequencer read all waiting and parked messages again, and so find it.
     if queue:source_of(place) then queue:call("HSET", "meta", "unread", context.integer(context.next_token())) end
-    queue:give_up(place, job)
+    queue:give_up({ place }, { job })
   end
   -- This tells the sequencer to look again at which places wait behind a halt.
   queue:note_halts()
@@ -129,7 +129,7 @@ function verbs.give_up(queue, operation)
   local freed = 0
   local next_rank = visit_ranks(queue, operation, function(place, job)
     if job.label == operation.label and (operation.set == "halted" or not queue:source_of(place)) then
-      queue:give_up(place, job)
+      queue:give_up({ place }, { job })
       freed = freed + 1
     end
   end)

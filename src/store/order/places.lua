@@ -25,6 +25,7 @@ local context = import("context")
 local READERS_PER_PAGE = 256
 -- A notice of this place asks the sequencer for a step.
 local NO_PLACE = 0
+local NONE = {}
 
 local Queue = { SOURCES = { "queue", "waiting", "parked" } }
 Queue.__index = Queue
@@ -69,15 +70,17 @@ function Queue:first(line) return self:call("ZRANGE", line, 0, 0)[1] end
 
 -- Iterates over the lines in which an earlier place keeps `place` from its turn. It gives the first
 -- place of each, the line and its key. A write key is looked at twice, for its writers and then for its readers, and
--- a read key only for its writers.
-function Queue:blockers(place, job)
+-- a read key only for its writers. A caller that changes no line meanwhile can keep the first places in `firsts`.
+function Queue:blockers(place, job, firsts)
   local number, writes, at = tonumber(place), #job.writes, 0
   return function()
     while at < 2 * writes + #job.reads do
       at = at + 1
       local key = at <= 2 * writes and job.writes[math.ceil(at / 2)] or job.reads[at - 2 * writes]
       local line = (at <= 2 * writes and at % 2 == 0 and "readers:" or "writers:") .. key
-      local first = self:first(line)
+      local first = firsts and firsts[line]
+      if first == nil then first = self:first(line) or false end
+      if firsts then firsts[line] = first end
       if first and tonumber(first) < number then return first, line, key end
     end
   end
@@ -137,19 +140,24 @@ function Queue:advance_key(key, last_reader, pass)
   end
 end
 
--- Considers the places that may have waited for one that has left these keys.
-function Queue:advance(keys, took_ms)
-  local pass = { took_ms = took_ms, considered = {} }
-  for _, key in ipairs(keys.writes) do
-    if context.is_over_budget() then self:postpone(key, "0") else self:advance_key(key, "0", pass) end
-  end
-  -- No reader waits for a reader.
-  for _, key in ipairs(keys.reads) do
-    local writer = self:first("writers:" .. key)
-    if writer and context.is_over_budget() then
-      self:postpone(key, "0")
-    elseif writer then
-      self:consider(writer, pass)
+-- Considers the places that may have waited for these jobs, which have left their keys.
+function Queue:advance(jobs, took_ms)
+  local pass, is_advanced = { took_ms = took_ms, considered = {} }, {}
+  for _, job in ipairs(jobs) do
+    for _, key in ipairs(job.writes) do
+      if not is_advanced[key] then
+        is_advanced[key] = true
+        if context.is_over_budget() then self:postpone(key, "0") else self:advance_key(key, "0", pass) end
+      end
+    end
+    -- No reader waits for a reader.
+    for _, key in ipairs(job.reads) do
+      local writer = self:first("writers:" .. key)
+      if writer and context.is_over_budget() then
+        self:postpone(key, "0")
+      elseif writer then
+        self:consider(writer, pass)
+      end
     end
   end
 end
@@ -167,9 +175,23 @@ function Queue:advance_unfinished()
   return true
 end
 
-function Queue:leave_lines(place, keys)
-  for _, key in ipairs(keys.writes) do self:call("ZREM", "writers:" .. key, place) end
-  for _, key in ipairs(keys.reads) do self:call("ZREM", "readers:" .. key, place) end
+-- Returns the lines of these places' jobs, in the order in which they first come, and the places of each line.
+function Queue.lines_of(places, jobs)
+  local lines, places_of = {}, {}
+  local function add(line, place)
+    local in_line = places_of[line]
+    if in_line then in_line[#in_line + 1] = place else lines[#lines + 1], places_of[line] = line, { place } end
+  end
+  for at, job in ipairs(jobs) do
+    for _, key in ipairs(job.writes) do add("writers:" .. key, places[at]) end
+    for _, key in ipairs(job.reads) do add("readers:" .. key, places[at]) end
+  end
+  return lines, places_of
+end
+
+function Queue:leave_lines(places, jobs)
+  local lines, places_of = Queue.lines_of(places, jobs)
+  for _, line in ipairs(lines) do self:call("ZREM", line, unpack(places_of[line])) end
 end
 
 -- Takes a place out of `source`. Returns whether it was there, and whether it was due.
@@ -179,52 +201,73 @@ function Queue:leave_source(place, source)
   return true, self:call("SREM", "due:" .. source, place) == 1
 end
 
--- Notes that a place's message has been sent on, or needs no sending any more.
-function Queue:leave_sources(place)
+function Queue:move(place, from, to)
+  local was_there, was_due = self:leave_source(place, from)
+  if was_there then self:call("HSET", "in:" .. to, place, "") end
+  if was_due then self:call("SADD", "due:" .. to, place) end
+end
+
+-- Notes that the messages of these places have been sent on, or need no sending any more.
+function Queue:leave_sources(places)
+  local left = #places
   for _, source in ipairs(Queue.SOURCES) do
-    if self:leave_source(place, source) then return end
+    local count = left > 0 and self:call("HDEL", "in:" .. source, unpack(places)) or 0
+    if count > 0 then
+      context.mark_call_as_last_commit()
+      self:call("SREM", "due:" .. source, unpack(places))
+    end
+    left = left - count
   end
 end
 
 -- Tells the sequencer to look again at which places wait behind a halt.
 function Queue:note_halts() self:call("HSET", "meta", "halts", context.integer(context.next_token())) end
 
-function Queue:remove(place, job)
+-- Removes places. Here and below, `jobs` has the job of each of `places`.
+function Queue:remove(places, jobs)
   context.mark_call_as_last_commit()
-  self:call("HDEL", "places", place)
-  self:leave_lines(place, job)
-  self:leave_sources(place)
-  if self:call("ZREM", "turns", place) == 0 and self:call("ZREM", "halted", place) == 1 then self:note_halts() end
+  self:call("HDEL", "places", unpack(places))
+  self:leave_lines(places, jobs)
+  self:leave_sources(places)
+  local had_turn = self:call("ZREM", "turns", unpack(places))
+  if had_turn < #places and self:call("ZREM", "halted", unpack(places)) > 0 then self:note_halts() end
 end
 
--- Ends a place whatever its job is doing, and gives the next their turn.
-function Queue:give_up(place, job, took_ms)
-  self:remove(place, job)
-  self:advance(job, took_ms or context.now)
-  for _, member in ipairs(job.members or {}) do
-    local member_job = self:load(member)
-    if member_job and member_job.has_ended and member_job.sender == place then self:give_up(member, member_job, took_ms) end
+-- Ends places whatever their jobs are doing, and gives the next their turn.
+function Queue:give_up(places, jobs, took_ms)
+  self:remove(places, jobs)
+  self:advance(jobs, took_ms or context.now)
+  for at, job in ipairs(jobs) do
+    for _, member in ipairs(job.members or NONE) do
+      local member_job = self:load(member)
+      if member_job and member_job.has_ended and member_job.sender == places[at] then self:give_up({ member }, { member_job }, took_ms) end
+    end
   end
 end
 
--- Ends the place of a job that has sent all that it has to. What a batch sends is in order with each of its
--- jobs, so a member's place lasts as long as its sender's. Safe to repeat. Returns whether there was such a place.
-function Queue:free(place, took_ms)
-  local job = self:load(place)
-  if not job then return false end
-  if job.sender and self:call("HEXISTS", "places", job.sender) == 1 then
-    job.has_ended = true
-    self:save(place, job)
-  else
-    -- A sequencer of format 1 may have stopped between forwarding a message and acking the original, which then comes
-    -- again. The fingerprint outlives the place so that the original gets the same number: the job's record is named by
-    -- that number, and shows that it is done. Format 1 is the earlier layout of the data, and its places are below
-    -- `migrated_at`.
-    local fingerprint = tonumber(place) < context.number("migrated_at") and self:call("HGET", "in:queue", place)
-    self:give_up(place, job, took_ms)
-    if fingerprint then self:call("HSET", "in:queue", place, fingerprint) end
+-- Ends the places of jobs that have sent all that they have to. What a batch sends is in order with each of its
+-- jobs, so a member's place lasts as long as its sender's. Safe to repeat. Returns whether any of the places existed.
+function Queue:free(places, took_ms)
+  local ended, jobs, fingerprints, has_found = {}, {}, {}, false
+  local migrated_at = context.number("migrated_at")
+  for at, packed in ipairs(self:call("HMGET", "places", unpack(places))) do
+    local place, job = places[at], packed and context.unpack_keys(packed)
+    has_found = has_found or packed ~= false
+    if job and job.sender and self:call("HEXISTS", "places", job.sender) == 1 then
+      job.has_ended = true
+      self:save(place, job)
+    elseif job then
+      ended[#ended + 1], jobs[#jobs + 1] = place, job
+      -- A sequencer of format 1 may have stopped between forwarding a message and acking the original, which then comes
+      -- again. The fingerprint outlives the place so that the original gets the same number: the job's record is named by
+      -- that number, and shows that it is done. Format 1 is the earlier layout of the data, and its places are below
+      -- `migrated_at`.
+      fingerprints[place] = migrated_at > 0 and tonumber(place) < migrated_at and self:call("HGET", "in:queue", place) or nil
+    end
   end
-  return true
+  if #ended > 0 then self:give_up(ended, jobs, took_ms) end
+  for place, fingerprint in pairs(fingerprints) do self:call("HSET", "in:queue", place, fingerprint) end
+  return has_found
 end
 
 function Queue:add_members(sender, members)
@@ -244,16 +287,19 @@ function Queue:add_members(sender, members)
   self:save(sender, sender_job)
 end
 
--- Carries out a commit's `PlaceChange`s. A change has `members` if its job sends for a whole batch, and `frees` if its
--- job has nothing to send. The commit's token is the time of its grant, in microseconds.
-function Queue.commit(changes, token)
-  local took_ms = math.max(math.floor((context.now_us - token) / 1000), 0)
+-- Carries out the `PlaceChange`s of one or more commits. A change has `members` if its job sends for a whole batch, and
+-- `frees` if its job has nothing to send. `took_ms` is how long one of their jobs had its keys.
+function Queue.commit(changes, took_ms)
+  local freed = {}
   for _, change in ipairs(changes) do
-    if change.members then Queue.open(change.queue):add_members(context.integer(change.place), change.members) end
+    local queue, place = Queue.open(change.queue), context.integer(change.place)
+    if change.members then queue:add_members(place, change.members) end
+    if change.frees then
+      freed[queue] = freed[queue] or {}
+      table.insert(freed[queue], place)
+    end
   end
-  for _, change in ipairs(changes) do
-    if change.frees then Queue.open(change.queue):free(context.integer(change.place), took_ms) end
-  end
+  for queue, places in pairs(freed) do queue:free(places, took_ms) end
 end
 
 return Queue

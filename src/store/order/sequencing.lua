@@ -28,8 +28,7 @@ local context, Queue = import("context"), import("places")
 local integer = context.integer
 
 -- A *survey* shows the sequencer the turns whose notices it has missed, and lists at most MAX_DUE places of a source.
--- The search for a halt follows at most MAX_CHAIN places.
-local MAX_DUE, MAX_CHAIN = 2048, 64
+local MAX_DUE = 2048
 
 local verbs = {}
 
@@ -61,7 +60,7 @@ end
 -- Removes some of the places, and returns true once all have been looked at.
 local function clear(queue, cursor, keeps_halts)
   cursor = queue:scan(cursor, function(place, packed)
-    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove(place, context.unpack_keys(packed)) end
+    if not (keeps_halts and queue:call("ZSCORE", "halted", place)) then queue:remove({ place }, { context.unpack_keys(packed) }) end
   end)
   if cursor ~= "0" then
     queue:call("HSET", "meta", "clearing", cursor)
@@ -120,72 +119,6 @@ function verbs.resign(queue)
   return true
 end
 
--- Returns a function that tells whether a place is halted, or waits behind one that is.
--- Where it would take long to find out it says no, and the job merely waits in another queue.
-local function halt_finder(queue)
-  local known, has_halts = {}, queue:call("EXISTS", "halted") == 1
-  local function leads_to_halt(place, depth)
-    if not has_halts or known[place] ~= nil then return known[place] end
-    if queue:call("ZSCORE", "halted", place) then
-      known[place] = true
-    elseif depth < MAX_CHAIN and not context.is_over_budget() then
-      known[place] = false
-      for blocker in queue:blockers(place, queue:load(place)) do
-        known[place] = leads_to_halt(blocker, depth + 1) or false
-        if known[place] or context.is_over_budget() then break end
-      end
-    end
-    return known[place]
-  end
-  return leads_to_halt
-end
-
-local function move(queue, place, from, to)
-  local was_there, was_due = queue:leave_source(place, from)
-  if was_there then queue:call("HSET", "in:" .. to, place, "") end
-  if was_due then queue:call("SADD", "due:" .. to, place) end
-end
-
--- Returns the status of the place of a message that the sequencer holds, after creating the place if need be.
-local function register_message(queue, message, leads_to_halt)
-  local place, source = integer(message.place), message.source
-  -- By the fingerprint, a digest, a redelivery finds its place again. By the lineage's id it is then told from an equal message.
-  local identity = message.fingerprint .. " " .. message.lineage_id
-  for _, outdated in ipairs(message.outdated_places or {}) do
-    if queue:source_of(integer(outdated)) == "queue" then queue:call("HSET", "in:queue", integer(outdated), message.fingerprint) end
-  end
-  local job = queue:load(place)
-  if job then
-    source = queue:source_of(place)
-    if not source then return { is = "sent" } end
-    if message.source ~= "queue" and message.source ~= source then
-      move(queue, place, source, message.source)
-      source = message.source
-    elseif source == "queue" then
-      -- A redelivery may have been given another lineage than the place had.
-      queue:call("HSET", "in:queue", place, identity)
-    end
-  elseif message.is_new then
-    job = { label = message.label, writes = message.writes, reads = message.reads }
-    queue:save(place, job)
-    for _, key in ipairs(job.writes) do queue:call("ZADD", "writers:" .. key, place, place) end
-    for _, key in ipairs(job.reads) do queue:call("ZADD", "readers:" .. key, place, place) end
-    queue:call("HSET", "in:" .. source, place, identity)
-  else
-    -- The place was freed. If its job is done, the job's record stops this copy.
-    return { is = "turn" }
-  end
-
-  local ahead, is_behind_halt = 0, false
-  for blocker, line in queue:blockers(place, job) do
-    ahead = math.max(ahead, queue:call("ZCOUNT", line, "-inf", "(" .. place))
-    is_behind_halt = is_behind_halt or leads_to_halt(blocker, 0)
-  end
-  if ahead > 0 then return { is = is_behind_halt and "halted" or "waiting", ahead = ahead } end
-  queue:give_turn(place, source)
-  return { is = "turn" }
-end
-
 -- Carries out one step of the sequencer, and renews its lease.
 function verbs.step(queue, operation)
   local meta = read_meta(queue)
@@ -200,12 +133,13 @@ function verbs.step(queue, operation)
   end
 
   -- A move tells of a copy that the broker has confirmed: in the source `to`, or else in the queue that replicas read.
+  local sent = {}
   for _, moved in ipairs(operation.moves) do
-    if moved.to then move(queue, integer(moved.place), moved.from, moved.to) else queue:leave_sources(integer(moved.place)) end
+    if moved.to then queue:move(integer(moved.place), moved.from, moved.to) else sent[#sent + 1] = integer(moved.place) end
   end
-  local result = { statuses = {}, lost = {}, halts = tonumber(meta.halts) }
-  local leads_to_halt = halt_finder(queue)
-  for i, message in ipairs(operation.messages) do result.statuses[i] = register_message(queue, message, leads_to_halt) end
+  queue:leave_sources(sent)
+  local result = { lost = {}, halts = tonumber(meta.halts) }
+  if #operation.messages > 0 then result.statuses, result.predecessors = import("statuses")(queue, operation.messages) end
   -- Each of `lost` is a place, and the source that should have its message but does not. Such a place is given up.
   -- If the call's time runs out here, the next survey finds the remaining lost places again.
   for _, lost in ipairs(operation.lost) do
@@ -213,7 +147,7 @@ function verbs.step(queue, operation)
     if queue:source_of(place) == lost[2] then
       local job = queue:load(place)
       table.insert(result.lost, job.label)
-      queue:give_up(place, job)
+      queue:give_up({ place }, { job })
     end
     if context.is_over_budget() then break end
   end
@@ -238,7 +172,7 @@ end
 -- Frees the place of a job that has ended. The sequencer is told for how many milliseconds it had its turn.
 function verbs.free(queue, operation)
   local place = integer(operation.place)
-  return queue:free(place, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))
+  return queue:free({ place }, math.max(context.now - (tonumber(queue:call("ZSCORE", "turns", place)) or 0), 0))
 end
 
 -- Moves a place between `turns` and `halted`. Returns whether it is in `to` now. The move counts as a commit, though no
@@ -246,7 +180,7 @@ end
 local function move_between_sets(queue, place, from, to)
   if queue:call("ZREM", from, place) == 1 then
     queue:call("ZADD", to, integer(context.now), place)
-    queue:leave_sources(place)
+    queue:leave_sources({ place })
     queue:note_halts()
     context.mark_call_as_last_commit()
   end

@@ -98,6 +98,9 @@ pub(crate) struct StepReply {
     pub is_deposed: bool,
     /// The status of the place of each of the step's messages.
     pub statuses: Vec<PlaceStatus>,
+    /// For each of those places, this has the place just before it on each key on which it waits. The list is empty
+    /// unless all of that waiting is of a writer for a writer.
+    pub predecessors: Vec<Vec<Place>>,
     /// The labels of the jobs whose lost places the step has freed.
     pub lost: Vec<String>,
     /// This value changes whenever a halt begins or ends.
@@ -189,10 +192,9 @@ pub(crate) struct TurnNotices {
 }
 
 pub(crate) enum TurnNotice {
-    /// The place has got its turn.
-    Turn { place: Place, previous_job_took: Duration },
-    /// The place has got its turn by a commit that Redis's replicas may lack, so a step must ask about it.
-    UnconfirmedTurn(Place),
+    /// The place has got its turn. Unless that `is_confirmed`, Redis's replicas may lack the commit that gave it, so a
+    /// step must ask about the place.
+    Turn { place: Place, previous_job_took: Duration, is_confirmed: bool },
     /// A step would give more places their turn.
     StepWanted,
 }
@@ -204,10 +206,13 @@ impl TurnNotices {
         let ScriptAnswer { token: place, retry_ms, .. } = self.notices.recv().await?;
         Some(if place == 0 {
             TurnNotice::StepWanted
-        } else if self.store.0.session.checks.latest.borrow().has_replicas {
-            TurnNotice::UnconfirmedTurn(place)
         } else {
-            TurnNotice::Turn { place, previous_job_took: Duration::from_millis(retry_ms) }
+            let is_confirmed = !self.store.0.session.checks.latest.borrow().has_replicas;
+            TurnNotice::Turn {
+                place,
+                previous_job_took: Duration::from_millis(retry_ms),
+                is_confirmed,
+            }
         })
     }
 }

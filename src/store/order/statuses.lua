@@ -79,7 +79,7 @@ end
 local function status_of(queue, place, job, source, firsts, leads_to_halt)
   local ahead, is_behind_halt, predecessors = 0, false, {}
   for blocker, line in queue:blockers(place, job, firsts) do
-    -- A place has a rank only in the lines of writers of the keys that it writes, and in those of readers that it reads.
+    -- The place has a rank in this line only if it is a writer that waits for writers.
     local rank = queue:call("ZRANK", line, place)
     ahead = math.max(ahead, rank or queue:call("ZCOUNT", line, "-inf", "(" .. place))
     is_behind_halt = is_behind_halt or leads_to_halt(blocker, 0)

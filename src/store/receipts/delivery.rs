@@ -7,7 +7,7 @@
 //! the `open` deliveries again, and ends the others.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::Serialize;
 use tokio::sync::oneshot;
@@ -62,6 +62,8 @@ pub(crate) struct Receipt {
     /// The id of the lineage that a redelivery is to continue, if its place in an ordered queue tells that.
     pub known_lineage_id: Option<String>,
     is_released: bool,
+    /// This is shared with the twins that `make_twin` has made, and says whether one of them has been released.
+    twins: Option<Arc<AtomicBool>>,
 }
 
 impl Store {
@@ -98,6 +100,7 @@ impl Store {
             undecided_since: 0,
             known_lineage_id: None,
             is_released: false,
+            twins: None,
         };
         receipt.note_open(Vec::new());
         if !lineage.is_unmatched {
@@ -136,6 +139,20 @@ impl Receipt {
 
     pub fn is_remembered(&self) -> bool {
         self.rules.is_remembered
+    }
+
+    /// Makes a twin for a local delivery, which adds and releases the same receipts. The delivery has ended only when
+    /// the last of the twins is dropped.
+    pub fn make_twin(&mut self) -> Self {
+        let (session, name) = (self.session.clone(), self.name.clone());
+        let twins = Some(self.twins.get_or_insert_default().clone());
+        // The twin may commit, and a later one must then find that out.
+        self.name.may_be_repeat = true;
+        Self { session, name, twins, known_lineage_id: None, ..*self }
+    }
+
+    pub fn has_twin(&self) -> bool {
+        self.twins.as_ref().is_some_and(|twins| Arc::strong_count(twins) > 1)
     }
 
     fn add(&self, kind: &str) {
@@ -230,6 +247,7 @@ impl Receipt {
     /// Removes the delivery's receipts. Call this only once its ack is safe.
     pub fn release(mut self, release: ReceiptRelease) {
         self.is_released = true;
+        self.twins.iter().for_each(|is_released| is_released.store(true, Ordering::Relaxed));
         let (updates, stem) = (&self.session.receipts, self.name.stem());
         // A repair that came between these two steps would add the receipts again, or end them.
         let mut open = updates.open.lock();
@@ -277,7 +295,8 @@ pub(crate) enum ReceiptRelease {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        if !self.is_released {
+        let is_up_to_twins = |twins| Arc::into_inner(twins).is_none_or(AtomicBool::into_inner);
+        if !self.is_released && !self.twins.take().is_some_and(is_up_to_twins) {
             self.note_ended();
             if self.is_known_by_content() {
                 let mut unacked = self.session.receipts.unacked.lock();

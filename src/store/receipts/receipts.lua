@@ -141,6 +141,29 @@ local function mark_as_sent(lineage)
   if outputs and string.sub(outputs, 1, #mark) ~= mark then redis.call("HSET", OUTPUTS, lineage, mark .. string.sub(outputs, 2)) end
 end
 
+local function ends_in(text, ending) return string.sub(text, -#ending) == ending end
+
+-- Does what `release` would, if the lineage has only receipts that need none of its rules, and says whether it has.
+-- Those are the delivery's own, unless it is both copied and done. If it is a first message that is not done, they
+-- are also the `held` and `done` of its copies, which stay.
+local function release_simply(stem, lineage, has_sent_follow_ups)
+  local own, has, others = {}, {}, 0
+  for _, member in ipairs(members_of(lineage)) do
+    if string.find(member, stem, 1, true) == 1 then
+      own[#own + 1], has[string.sub(member, #stem + 2)] = member, true
+    elseif ends_in(member, " copy held") or ends_in(member, " copy done") then
+      others = others + 1
+    else
+      return false
+    end
+  end
+  if #own == 0 or has.kept or has.settled or has.copied and has.done then return false end
+  if others > 0 and (has.done or has_sent_follow_ups or not ends_in(stem, " first")) then return false end
+  redis.call("ZREM", RECEIPTS, unpack(own))
+  if others == 0 then redis.call("HDEL", OUTPUTS, lineage) end
+  return true
+end
+
 -- Ends the receipts of a delivery whose ack is safe. Its lineage's commit stays known for as long as
 -- another delivery has a receipt. A redelivery also ends those of the lineage's other deliveries that are, like itself,
 -- first messages or copies, as it is taken to repeat them. It does not if it has been copied: a copy of a copy is a
@@ -149,6 +172,9 @@ end
 -- again would pass for new. So outputs that stay are marked as sent.
 -- With `keeps_commit`, a further message of the lineage may exist, so a `kept` receipt stays.
 local function release(stem, keeps_commit, is_redelivery, has_sent_follow_ups)
+  local lineage = string.sub(stem, 1, string.find(stem, " ", string.find(stem, " ", 1, true) + 1, true) - 1)
+  local is_usual = not (keeps_commit or is_redelivery or ends_in(lineage, BEGUN_BY_REDELIVERY))
+  if is_usual and release_simply(stem, lineage, has_sent_follow_ups) then return end
   local own = parse(stem .. " held")
   local is_copied = receipts.exists(stem .. " copied")
   -- A release that is repeated, or whose delivery is taken, no longer knows whether that was copied.

@@ -11,91 +11,73 @@ local context = import("context")
 
 -- HEADER packs the token in 7 bytes, the expiry in 6, and the tag after a byte with its length.
 local NAME_LENGTH, HEADER = 15, ">I7I6Bc0"
--- A name is base64url, so each of these characters has a hash.
-local HASHES = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
--- A sweep looks at MIN_SWEPT live records, and two more for each that was written since the last. It stops in any case
--- after about MAX_SWEPT records, expired ones included.
-local MIN_SWEPT, MAX_SWEPT = 256, 4000
 
-local records = { NAME_LENGTH = NAME_LENGTH }
+local records, call = { NAME_LENGTH = NAME_LENGTH }, redis.call
 
-local function hash_key(name) return context.prefix .. "records:" .. string.sub(name, 1, 1) end
+-- The key of each hash that this call has used, by the code of its character.
+local hash_keys = {}
 
-local function decode(value)
+local function hash_key(code)
+  hash_keys[code] = hash_keys[code] or context.prefix .. "records:" .. string.char(code)
+  return hash_keys[code]
+end
+
+-- Returns the hash and the field of the name that begins at `first` in `names`.
+function records.locate(names, first)
+  return hash_key(string.byte(names, first)), string.sub(names, first + 1, first + NAME_LENGTH - 1)
+end
+
+function records.decode(value)
   local token, expires, tag, rest = struct.unpack(HEADER, value)
   return { token = token, expires = expires, tag = tag, outputs = string.sub(value, rest) }
 end
 
-local function get(name)
-  local value = redis.call("HGET", hash_key(name), string.sub(name, 2))
-  local record = value and decode(value)
-  return record and record.expires > context.now and record
-end
+local function encode(token, expires, tag, outputs) return struct.pack(HEADER, token, expires, #tag, tag) .. outputs end
 
-local function put(name, token, expires, tag, outputs)
-  redis.call("HSET", hash_key(name), string.sub(name, 2), struct.pack(HEADER, token, expires, #tag, tag) .. outputs)
+local function get(hash, field)
+  local value = call("HGET", hash, field)
+  local record = value and records.decode(value)
+  return record and record.expires > context.now and record
 end
 
 -- The live record with this name, if there is one.
 function records.find(name)
-  if #name <= NAME_LENGTH then return get(name) end
-  local tag = string.sub(name, 1, NAME_LENGTH)
-  local record = get(string.sub(name, NAME_LENGTH + 1))
-  return record and record.tag == tag and record or get(tag)
+  local tagged = #name > NAME_LENGTH and get(records.locate(name, NAME_LENGTH + 1))
+  return tagged and tagged.tag == string.sub(name, 1, NAME_LENGTH) and tagged or get(records.locate(name, 1))
 end
 
 -- A record as callers read it: its token, a space, and its outputs.
 function records.text(record) return context.integer(record.token) .. " " .. record.outputs end
 
 -- `records_due` is the earliest expiry.
-local function note_expiry(expires)
+function records.note_expiry(expires)
   local due = tonumber(context.meta.records_due)
   if not due or expires < due then context.set("records_due", expires) end
 end
 
+-- Writes a record, of which the caller must then tell `note_written`.
+function records.put(name, token, expires, outputs)
+  local tag = #name > NAME_LENGTH and string.sub(name, 1, NAME_LENGTH) or ""
+  local hash, field = records.locate(name, #tag + 1)
+  local value = encode(token, expires, tag, outputs)
+  if call("HSETNX", hash, field, value) == 1 then return end
+  local old = tag ~= "" and get(hash, field)
+  if old and old.tag ~= "" and old.tag ~= tag then
+    local first_hash, first_field = records.locate(old.tag, 1)
+    call("HSET", first_hash, first_field, encode(old.token, old.expires, "", old.outputs))
+  end
+  call("HSET", hash, field, value)
+end
+
+-- Tells the sweep how many records have been written, and when the first of them expires.
+function records.note_written(count, expires)
+  records.note_expiry(expires)
+  context.set("records_written", context.number("records_written") + count)
+end
+
 function records.write(name, token, expires, outputs)
-  local tag = ""
-  if #name > NAME_LENGTH then
-    tag, name = string.sub(name, 1, NAME_LENGTH), string.sub(name, NAME_LENGTH + 1)
-    local old = get(name)
-    if old and old.tag ~= "" and old.tag ~= tag then put(old.tag, old.token, old.expires, "", old.outputs) end
-  end
-  put(name, token, expires, tag, outputs)
-  note_expiry(expires)
-  context.set("records_written", context.number("records_written") + 1)
-end
-
--- Calls `visit` with the name and the contents of about `count` records, expired ones included.
--- A cursor is "" at first. Returns the next cursor, or nil after the last record.
-function records.scan(cursor, count, visit)
-  local index, within = string.match(cursor, "^(%d+) (%d+)$")
-  index = tonumber(index) or 1
-  local first = string.sub(HASHES, index, index)
-  local page = redis.call("HSCAN", hash_key(first), within or "0", "COUNT", count)
-  for at = 1, #page[2], 2 do visit(first .. page[2][at], decode(page[2][at + 1])) end
-  if page[1] == "0" then index = index + 1 end
-  return index <= #HASHES and index .. " " .. page[1] or nil
-end
-
--- Deletes expired records. A pass over all of them begins when the earliest expiry has come.
-function records.sweep()
-  local cursor, due = context.get("records_cursor"), tonumber(context.meta.records_due)
-  local live_left, left = MIN_SWEPT + 2 * context.number("records_written"), MAX_SWEPT
-  context.set("records_written", false)
-  if not cursor then
-    if not due or due > context.now then return end
-    cursor = ""
-    context.set("records_due", false)
-  end
-  while cursor and live_left > 0 and left > 0 do
-    cursor = records.scan(cursor, MIN_SWEPT, function(name, record)
-      left = left - 1
-      if record.expires <= context.now then return redis.call("HDEL", hash_key(name), string.sub(name, 2)) end
-      live_left = live_left - 1
-      note_expiry(record.expires)
-    end)
-  end
-  context.set("records_cursor", cursor or false)
+  records.put(name, token, expires, outputs)
+  records.note_written(1, expires)
 end
 
 return records

@@ -57,8 +57,10 @@ end
 
 -- These are the deliveries whose receipts were not added, as a redelivery has replaced them.
 local taken_holders = {}
-if #added_receipts + #removed_receipts + #released_receipts > 0 then
+if meta.taken_until or #released_receipts > 0 then
   taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
+else
+  uncontended.update_receipts(added_receipts, removed_receipts)
 end
 
 local committed, ended, granted, tokens, values, others = {}, {}, {}, {}, {}, nil
@@ -80,8 +82,8 @@ end
 -- `ended` has the owners of the bulk commits, whose requests are over.
 if #ended > 0 then redis.call("HDEL", context.session_key, unpack(ended)) end
 
--- `unfinished` gets the lines that are left for the next call. Lua's `unpack` fails near 8,000 values, so a longer
--- list skips the quick check of whether any of its lines exists.
+-- `unfinished` gets the lines that are left for the next call. Most calls find at one look that none of the changed
+-- lines exists, but Lua's `unpack` fails near 8,000 values.
 local unfinished, count = {}, #commits + #operations + #acquires
 if #changed > 7000 or #changed > 0 and redis.pcall("EXISTS", unpack(changed)) ~= 0 then
   unfinished = import("lines").advance_all(MIN_WAITERS_SERVED + 2 * count)

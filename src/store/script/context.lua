@@ -96,6 +96,9 @@ function context.next_token()
   return context.last_token
 end
 
+-- Returns the milliseconds since a token was given out, divided among so many jobs.
+function context.ms_since(token, jobs) return math.max(math.floor((context.now_us - token) / 1000 / jobs), 0) end
+
 -- Counts this call as a commit, so that a Redis which later lacks it is known to have lost data.
 -- `context.position` is the token of this call's position, which the caller has set.
 function context.mark_call_as_last_commit()

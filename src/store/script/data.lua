@@ -7,8 +7,13 @@ local RECORDS_PER_PAGE = 100
 
 local verbs = {}
 
-local function records()
+-- Records are incomplete until a migration has ended.
+local function refuse_during_migration()
   if context.meta.migration then error("the namespace is being migrated", 0) end
+end
+
+local function records()
+  refuse_during_migration()
   return import("records")
 end
 
@@ -34,8 +39,9 @@ end
 
 -- Gives the next cursor, which is "" at the end, and a page of records.
 function verbs.scan_records(operation)
+  refuse_during_migration()
   local found = {}
-  local cursor = records().scan(operation.cursor, RECORDS_PER_PAGE, function(stored_name, record)
+  local cursor = import("scanning").scan(operation.cursor, RECORDS_PER_PAGE, function(stored_name, record)
     -- A record whose duplicates must have the same body can have a `tag`, a digest that includes the body. Its full
     -- name is then the tag and the name under which it is stored. Any other record's tag is empty.
     if record.expires > context.now then table.insert(found, saved_record(record.tag .. stored_name, record)) end

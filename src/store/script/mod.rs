@@ -18,17 +18,18 @@ use std::sync::LazyLock;
 use redis::Script;
 
 /// Joins Lua files into one script. Each file but `$main` becomes a function, so that it has its own
-/// scope and costs nothing until it is imported.
+/// scope. Redis runs the whole script anew for each call, so not even that function is made until it is imported.
 macro_rules! lua_files {
     ($main:literal, { $($folder:literal: [$($name:literal),*],)* }) => {
         concat!(
-            "local files, loaded = {}, {}\n",
-            "local function import(name) loaded[name] = loaded[name] or files[name]() return loaded[name] end\n",
+            "local loaded = {}\n",
+            "local function import(name)\nif loaded[name] then return loaded[name]\n",
             $($(
-                "files.", $name, " = function()\n",
+                "elseif name == '", $name, "' then loaded[name] = (function()\n",
                 include_str!(concat!("../", $folder, "/", $name, ".lua")),
-                "end\n",
+                "end)()\n",
             )*)*
+            "end\nreturn loaded[name]\nend\n",
             include_str!($main),
         )
     };
@@ -38,10 +39,10 @@ pub(super) const MAIN_SOURCE: &str = lua_files!("call.lua", {
     "script": ["context", "operations", "data", "upkeep", "migration"],
     "locks": ["uncontended", "requests", "locks", "lines", "commit", "extend"],
     "state": ["state", "expiries"],
-    "records": ["records"],
+    "records": ["records", "scanning"],
     "receipts": ["receipts"],
     "durability": ["eviction", "loss", "witness"],
-    "order": ["places", "sequencing", "halts"],
+    "order": ["places", "sequencing", "statuses", "halts"],
 });
 /// The script that a session runs on each new connection, before it calls the main script.
 const JOIN_SOURCE: &str = lua_files!("../session/join.lua", {

@@ -46,7 +46,7 @@ return function()
   end
   if context.meta.migration then import("migration").step() end
   -- A key of the wrong type must not stop every job.
-  for _, sweep in ipairs({ sweep_sessions, import("expiries").sweep, import("records").sweep, import("receipts").sweep }) do
+  for _, sweep in ipairs({ sweep_sessions, import("expiries").sweep, import("scanning").sweep, import("receipts").sweep }) do
     pcall(sweep)
   end
 end

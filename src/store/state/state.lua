@@ -1,6 +1,6 @@
 -- Reads state within its bounds, and makes a commit's writes whole or not at all.
 --
--- Redis undoes nothing when a script fails. So a commit writes state only with SET and DEL, which no
+-- Redis undoes nothing when a script fails. So a commit writes state only with MSET and DEL, which no
 -- key's type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
 -- Its first write may still raise, and no later one does. That write is the *proof*, by which a repeat of the commit
 -- finds that it has been made. It is a RECEIPT if the commit has one, and otherwise a PROOF.
@@ -32,26 +32,28 @@ end
 --   PROOF    a key that answers a repeat of the commit, where no receipt does
 local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF = 1, 2, 3, 4, 5, 6
 state.WRITE_LENGTH, state.RECEIPT = 5, RECEIPT
+-- Lua's `unpack` fails near 8,000 values. This number is even, so it splits no pair.
+local MAX_ARGUMENTS = 4000
 
 -- Whether the Redis user's ACL lets it write every key of the namespace. Only a key pattern that covers the whole
 -- namespace matches both the bare prefix and the prefix with a NUL.
 local prefix = context.prefix
 local may_write_all
-local function is_unrestricted()
+function state.may_write_all()
   if may_write_all == nil then
     may_write_all = redis.acl_check_cmd("DEL", prefix, prefix .. "\0")
-      and redis.acl_check_cmd("SET", prefix, "") and redis.acl_check_cmd("SET", prefix .. "\0", "")
+      and redis.acl_check_cmd("MSET", prefix, "", prefix .. "\0", "")
   end
   return may_write_all
 end
 
 -- Returns the first key in writes[first..last] that the Redis user may not write.
 function state.key_forbidden_by_acl(writes, first, last)
-  if is_unrestricted() then return nil end
+  if state.may_write_all() then return nil end
   for i = first, last, 5 do
     local is_allowed
     if writes[i + 2] then
-      is_allowed = redis.acl_check_cmd("SET", writes[i + 1], "")
+      is_allowed = redis.acl_check_cmd("MSET", writes[i + 1], "")
     else
       is_allowed = redis.acl_check_cmd("DEL", writes[i + 1])
     end
@@ -84,39 +86,64 @@ local function add_to_history(key, change, life, keep)
   set_expiry(key, life)
 end
 
-local function write_state(key, value, life, channel)
-  if value then call("SET", key, value) else call("DEL", key) end
-  set_expiry(key, value and life)
-  -- Only a namespace that has held state makes its jobs wait after a loss of data.
-  if value and not meta.has_state then context.set("has_state", "1") end
-  -- A subscriber (watch.rs) reads a value that is too large to announce, and polls for announcements that it misses.
-  try("SPUBLISH", channel, not value and "null" or #value <= 65536 and value or "")
+-- Runs a command with the items of `list` after `key`, if there is a key, in as many parts as Lua needs.
+local function call_with_pairs(command, key, list)
+  for first = 1, #list, MAX_ARGUMENTS do
+    local last = math.min(first + MAX_ARGUMENTS - 1, #list)
+    if key then call(command, key, unpack(list, first, last)) else call(command, unpack(list, first, last)) end
+  end
 end
 
-local is_call_marked = false
-
-function state.write(writes, first, last, token)
-  for i = first, last, 5 do
-    local kind, key, value, life, detail = writes[i], writes[i + 1], writes[i + 2], writes[i + 3], writes[i + 4]
-    if kind == STATE then
-      write_state(key, value, life, detail)
-    elseif kind == RECORD then
-      pcall(import("records").write, detail, token, context.now + life, value)
-    elseif kind == RECEIPT then
-      call("ZADD", key, "0", value)
-    elseif kind == OUTPUTS then
-      try("HSET", key, detail, value)
-    elseif kind == HISTORY then
-      add_to_history(key, value, life, detail)
-    elseif kind == PROOF then
-      call("SET", key, value, "PX", life)
-    end
-    -- The mark shows a later loss of data. A commit that writes only a PROOF has no data to lose.
-    if not is_call_marked and (kind == STATE or kind == RECORD or kind == RECEIPT) then
-      is_call_marked = true
-      context.mark_call_as_last_commit()
+-- Makes the writes that are proofs, and then sets the keys' values, each with one command for all the commits.
+local function write_proofs_and_values(writes, commits)
+  local receipts, receipt_count, values, value_count, proofs = {}, 0, {}, 0, {}
+  for at = 1, #commits, 3 do
+    for i = commits[at], commits[at + 1], 5 do
+      local kind, value = writes[i], writes[i + 2]
+      if kind == RECEIPT then
+        receipts[receipt_count + 1], receipts[receipt_count + 2], receipt_count = "0", value, receipt_count + 2
+      elseif kind == STATE and value then
+        values[value_count + 1], values[value_count + 2], value_count = writes[i + 1], value, value_count + 2
+      elseif kind == PROOF then
+        proofs[#proofs + 1] = i
+      end
     end
   end
+  call_with_pairs("ZADD", prefix .. "receipts", receipts)
+  for _, i in ipairs(proofs) do call("SET", writes[i + 1], writes[i + 2], "PX", writes[i + 3]) end
+  call_with_pairs("MSET", nil, values)
+  -- Only a namespace that has held state makes its jobs wait after a loss of data.
+  if value_count > 0 and not meta.has_state then context.set("has_state", "1") end
+end
+
+-- Makes the writes of one or more commits, which have no key's state in common. `commits` is a flat list with three
+-- items for each: where its writes begin and end in `writes`, and its token.
+function state.write(writes, commits)
+  write_proofs_and_values(writes, commits)
+  local records, record_count, first_expiry, has_data = import("records"), 0, math.huge, false
+  for at = 1, #commits, 3 do
+    for i = commits[at], commits[at + 1], 5 do
+      local kind, key, value, life, detail = writes[i], writes[i + 1], writes[i + 2], writes[i + 3], writes[i + 4]
+      if kind == STATE then
+        if not value then call("DEL", key) end
+        set_expiry(key, value and life)
+        -- A subscriber (watch.rs) reads a value that is too large to announce, and polls for announcements that it misses.
+        try("SPUBLISH", detail, not value and "null" or #value <= 65536 and value or "")
+      elseif kind == RECORD then
+        local expires = context.now + life
+        pcall(records.put, detail, commits[at + 2], expires, value)
+        record_count, first_expiry = record_count + 1, expires < first_expiry and expires or first_expiry
+      elseif kind == OUTPUTS then
+        try("HSET", key, detail, value)
+      elseif kind == HISTORY then
+        add_to_history(key, value, life, detail)
+      end
+      has_data = has_data or kind == STATE or kind == RECORD or kind == RECEIPT
+    end
+  end
+  if record_count > 0 then records.note_written(record_count, first_expiry) end
+  -- The mark shows a later loss of data. A commit that writes only a PROOF has no data to lose.
+  if has_data then context.mark_call_as_last_commit() end
 end
 
 return state

@@ -14,6 +14,7 @@ for _, how in ipairs({ "call", "pcall" }) do
     end
     if command == "INFO" then return real.call(command, key, ...) end
     real.call("SADD", KEYS[1] .. ":named", key)
+    for at = 2, command == "MSET" and select("#", ...) or 0, 2 do real.call("SADD", KEYS[1] .. ":named", (select(at, ...))) end
     return real[how](command, key, ...)
   end
 end

@@ -112,6 +112,19 @@ impl OrderedQueue {
         !self.jobs.range(..place).any(|(_, job)| conflict(&job.keys, &self.jobs[&place].keys))
     }
 
+    /// The last earlier writer of each key that the job writes, or none at all if a reader is part of any wait.
+    fn predecessors(&self, place: Place) -> Vec<Place> {
+        let (keys, earlier) = (&self.jobs[&place].keys, || self.jobs.range(..place));
+        let reads_what =
+            |one: &Keys, other: &Keys| one.read().iter().any(|key| other.write().contains(key));
+        if earlier().any(|(_, job)| reads_what(&job.keys, keys) || reads_what(keys, &job.keys)) {
+            return Vec::new();
+        }
+        let last_writer =
+            |key| Some(*earlier().rfind(|(_, job)| job.keys.write().contains(key))?.0);
+        keys.write().iter().filter_map(last_writer).collect()
+    }
+
     fn choose(&mut self, is_wanted: impl Fn(&TestJob) -> bool) -> Option<Place> {
         let wanted = self.jobs.iter().filter(|(_, job)| is_wanted(job));
         self.rng.choice(Vec::from_iter(wanted.map(|(place, _)| *place)))
@@ -179,7 +192,12 @@ impl OrderedQueue {
         // A step whose answer is lost is sent again.
         for _ in 0..self.rng.usize(1..3) {
             let stepped = self.take_step(Step { messages: entries.clone(), ..Step::default() })?;
-            for (StepMessage { place, .. }, status) in entries.iter().zip(stepped.statuses) {
+            let answers = stepped.statuses.into_iter().zip(stepped.predecessors);
+            for (StepMessage { place, .. }, (status, predecessors)) in entries.iter().zip(answers) {
+                require!(
+                    predecessors == self.predecessors(*place),
+                    "{place} has the wrong predecessors"
+                );
                 let is_told = status == PlaceStatus::Turn;
                 require!(is_told == self.has_turn(*place), "{place} has the wrong turn");
                 self.jobs.entry(*place).and_modify(|job| job.is_told = is_told);

@@ -1,6 +1,5 @@
 //! The first two steps of a job's path: decoding a delivery into a job, and giving that job to admission.
 
-use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use futures_util::FutureExt;
@@ -14,19 +13,17 @@ use crate::telemetry::OutcomeLabel;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
-use crate::worker::prepare::decoding::{DecodedMessage, decode_now};
+use crate::worker::prepare::decoding::decode_now;
 use crate::worker::prepare::{self, prepare, prepare_slowly, prepare_to_copy};
 use crate::worker::shared::{CommitTarget, JobType};
 
 impl Dispatcher {
     /// Makes a job of a delivery: at once, or else behind the queue's other deliveries that take time.
-    /// `decoded` is given if this replica's sequencer has decoded the message already.
     pub(super) fn decode(
         &mut self,
         queue: usize,
         mut delivery: Delivery,
         bytes: usize,
-        decoded: Option<Box<DecodedMessage>>,
     ) -> Result<(), MissingEntry> {
         if let Some(id) = self.disconnected_job_of(queue, &delivery) {
             return self.reconnect_job(id, delivery);
@@ -51,11 +48,7 @@ impl Dispatcher {
             // The copy must not wait for, or risk, the decoding of a body that may kill the daemon.
             prepare_to_copy(shared, queue, delivery)
         } else if decoding.is_empty() && !prepare::is_slow(&delivery) {
-            let decoded = match decoded {
-                // The config may have been reloaded while the sequencer held the message.
-                Some(decoded) if Arc::ptr_eq(&decoded.config, &shared.config()) => *decoded,
-                _ => decode_now(shared, queue, &delivery),
-            };
+            let decoded = decode_now(shared, queue, &delivery);
             prepare(shared, queue, delivery, decoded)
         } else {
             let preparing = prepare_slowly(shared.clone(), queue, delivery);
@@ -150,7 +143,8 @@ impl Dispatcher {
         let queue = job.queue;
         let (delivery, _receipt) = job.finish(OutcomeLabel::Requeued);
         self.queues[queue].to_hand_back.push(delivery);
-        self.admission.settled(id);
+        let is_place_freed = false;
+        self.note_settled(id, is_place_freed);
         Ok(())
     }
 }

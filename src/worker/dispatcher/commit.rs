@@ -47,6 +47,9 @@ impl Dispatcher {
                 }
             }
         }
+        if let Some(&last) = jobs.last() {
+            self.series.admit_next(last);
+        }
         let group = self.groups.get_mut(group_id)?;
         let last_started = running.and_then(|_| group.last_started.clone());
         commit.job_still_running = last_started.map(|(_, request, token)| (request, token));
@@ -75,7 +78,10 @@ impl Dispatcher {
             // an outcome that is set here.
             match answer {
                 CommitAnswer::Committed => {
-                    job.has_freed_place = !is_data_lost && frees_place_in_commit(job)
+                    job.has_freed_place = !is_data_lost && frees_place_in_commit(job);
+                    if let Some(position) = success_of(job).and(job.redis_position) {
+                        self.series.note_committed(id, position.epoch());
+                    }
                 }
                 CommitAnswer::LeaseLost => note_lost_lease(job),
                 _ if is_done_anyway => {}

@@ -159,6 +159,8 @@ impl Dispatcher {
         self.update_redis_status();
         self.set_unreplicated_aside();
         self.admission.tick();
+        self.series.tick();
+        self.note_fast_types();
         if ticks.is_multiple_of(TICKS_PER_REPORT) {
             self.note_activity();
         }
@@ -168,8 +170,13 @@ impl Dispatcher {
     fn carry_out_decisions(&mut self) {
         loop {
             self.settle_replicated();
+            let for_series = self.series.take_actions();
+            let has_series_moved = !for_series.is_empty();
+            for action in for_series {
+                report_bug(self.advance(PathEvent::Series(action)));
+            }
             let actions = self.admission.decide();
-            if actions.is_empty() {
+            if actions.is_empty() && !has_series_moved {
                 break;
             }
             for action in actions {

@@ -1,7 +1,7 @@
 //! The dispatcher: the one task that moves every job of the replica along its path.
 //!
 //! **Start with `path`**, whose one function tells a job's life from top to bottom. Its steps are in
-//! `admit`, `lock`, `run`, `commit` and `settle`.
+//! `admit`, `lock`, `run`, `commit` and `settle`. `series` keeps the order of jobs from the replica's own sequencer.
 //!
 //! The dispatcher decides little itself. It tells `crate::admission` what happens, and carries out what
 //! that decides. It never waits for anything but its next event, so whatever takes time runs in another
@@ -17,6 +17,7 @@ mod main_loop;
 mod path;
 mod queues;
 mod run;
+mod series;
 mod settle;
 mod state;
 mod table;

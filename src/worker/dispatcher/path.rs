@@ -14,8 +14,10 @@ use super::state::Dispatcher;
 use super::table::MissingEntry;
 use crate::admission::{Action, GroupId};
 use crate::store::{LockClient, LockEvent};
+use crate::telemetry::OutcomeLabel;
 use crate::worker::event::JobEvent;
 use crate::worker::outcome::{Deferral, Outcome};
+use crate::worker::series::progress::SeriesAction;
 
 /// What lets a job go on.
 pub(super) enum PathEvent {
@@ -25,6 +27,8 @@ pub(super) enum PathEvent {
     Admission(Action),
     /// Redis has answered the lock request of a group, which is the jobs that run under that request.
     Redis(GroupId, LockEvent),
+    /// The jobs before this one in its series have moved on.
+    Series(SeriesAction),
 }
 
 impl Dispatcher {
@@ -36,9 +40,12 @@ impl Dispatcher {
             // 1. Decode. RabbitMQ delivers as many messages as the queue's window allows, and each
             // becomes a job with an id and keys.
             Admission(Action::Resize { queue, window }) => self.resize_window(queue, window),
-            Task(JobEvent::Delivered { queue, delivery, bytes, decoded }) => {
-                self.decode(queue, delivery, bytes, decoded)?
+            Task(JobEvent::Delivered { queue, delivery, bytes }) => {
+                self.decode(queue, delivery, bytes)?
             }
+            // A job from this replica's own sequencer is in a series, which says when it is admitted and settled.
+            Task(JobEvent::DeliveredLocally(local)) => self.add_to_series(*local)?,
+            PathEvent::Series(action) => self.carry_out_for_series(action)?,
             // A delivery that is slow to decode comes back here. Some jobs are looked up in Redis before they are
             // admitted, such as a debounced job or a `then` job.
             Task(JobEvent::Decoded(id, job)) => self.look_up_or_admit(id, job)?,
@@ -103,7 +110,9 @@ impl Dispatcher {
             Admission(Action::Settle { job }) => self.settle(job)?,
             // The job waits for a server. Its delivery is set aside, so that it keeps no other out of the window.
             Task(JobEvent::HeldUp(job)) => self.admission.set_aside(job),
-            Task(JobEvent::Settled(job)) => self.admission.settled(job),
+            Task(JobEvent::Settled(job, label)) => {
+                self.note_settled(job, label == Some(OutcomeLabel::Done))
+            }
         }
         Ok(())
     }

@@ -8,12 +8,12 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::state::{Call, Dispatcher, Group};
+use super::state::{AwaitedStep, Call, Dispatcher, Group};
 use super::table::MissingEntry;
 use crate::admission::{GroupId, JobId, PerJob, RunResult};
 use crate::handler::HandlerResult;
 use crate::job::{JobDocument, Keys};
-use crate::store::Grant;
+use crate::store::{Grant, Position};
 use crate::telemetry::Span;
 use crate::worker::batch::ack_order::AckOrder;
 use crate::worker::batch::reply::{CalledJob, CalledJobs};
@@ -25,6 +25,7 @@ use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::{Interruption, Outcome, RerunCause};
 use crate::worker::output_ids::give_ids;
+use crate::worker::series::progress::Turn;
 use crate::worker::shared::{CommitTarget, JobType};
 
 impl Group {
@@ -56,6 +57,13 @@ impl Dispatcher {
         lock_wait: Duration,
     ) -> Result<(), MissingEntry> {
         let first = *jobs.first().ok_or(MissingEntry("job for a call"))?;
+        // A job of a series is never in a batch.
+        let epoch = self.jobs.get(first)?.redis_position.map(Position::epoch);
+        let turn = self.series.turn_to_start(first, group, epoch);
+        if turn == Turn::Later {
+            self.awaiting_turn.insert(first, AwaitedStep::Start { group, lock_wait });
+            return Ok(());
+        }
         if let Some(group) = group {
             self.take_grants(&jobs, group, lock_wait)?;
         }
@@ -64,9 +72,14 @@ impl Dispatcher {
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
-            // A job also has an `outcome_before_start` if its delivery is back with the broker.
-            job.outcome =
-                if is_cancelled { Some(Outcome::Cancelled) } else { job.outcome_before_start(now) };
+            job.outcome = if turn == Turn::Never {
+                Some(Outcome::Requeued)
+            } else if is_cancelled {
+                Some(Outcome::Cancelled)
+            } else {
+                // A job also has an `outcome_before_start` if its delivery is back with the broker.
+                job.outcome_before_start(now)
+            };
             job.ack_order = None;
         }
         let Some(mut call) = self.new_call(&jobs, first, now)? else {
@@ -161,6 +174,8 @@ impl Dispatcher {
         group: GroupId,
         gone_by: Instant,
     ) -> Result<(), MissingEntry> {
+        // A job that has its locks and awaits its turn must not start any more.
+        self.series.cut_unless_in_turn(self.groups.get(group)?.first);
         // The group may be between two calls, or waiting for its commit.
         if let Some((first, ..)) = self.groups.get(group)?.last_started
             && let Ok(call) = self.calls.get_mut(first)
@@ -218,6 +233,7 @@ impl Dispatcher {
                     let changes = success.state.iter();
                     let values = changes.map(|(key, change)| (key.clone(), change.value.clone()));
                     self.groups.get_mut(group)?.state.extend(values);
+                    self.series.note_succeeded(id, group);
                 }
             }
             job.outcome = Some(outcome);

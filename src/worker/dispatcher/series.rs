@@ -1,16 +1,20 @@
 //! The dispatcher's part of a series: taking in its jobs, and doing what `worker::series::progress` says.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::state::Dispatcher;
+use rustc_hash::FxHashSet;
+
+use super::state::{AwaitedStep, Dispatcher};
 use super::table::MissingEntry;
-use crate::admission::JobId;
+use crate::admission::{JobId, PerJob};
 use crate::telemetry::OutcomeLabel;
 use crate::worker::event::LocalDelivery;
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
 use crate::worker::prepare::decoding::decode_now;
 use crate::worker::prepare::{needs_look_up, prepare_with_receipt};
+use crate::worker::series::QUICK_JOB;
 use crate::worker::series::progress::SeriesAction;
 use crate::worker::shared::CommitTarget;
 
@@ -27,8 +31,10 @@ impl Dispatcher {
             .filter(|decoded| Arc::ptr_eq(&decoded.config, &self.shared.config()))
             .map_or_else(|| decode_now(&self.shared, queue, &delivery), |decoded| *decoded);
         let job = prepare_with_receipt(&self.shared, queue, delivery, decoded, receipt);
-        // A job that cannot simply run is left to the usual way through the broker.
-        if job.outcome.is_some() || needs_look_up(&job) {
+        // A job that cannot simply run is left to the usual way through the broker. The place of a job in a batch can
+        // outlast its ack, so a series could not tell when the next job has its turn.
+        let is_in_batch = job.settings().is_some_and(|settings| settings.batch.is_some());
+        if job.outcome.is_some() || needs_look_up(&job) || is_in_batch {
             series.cut();
             return Ok(());
         }
@@ -41,7 +47,10 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(super) fn carry_out_for_series(&mut self, action: SeriesAction) -> Result<(), MissingEntry> {
+    pub(super) fn carry_out_for_series(
+        &mut self,
+        action: SeriesAction,
+    ) -> Result<(), MissingEntry> {
         match action {
             // A job may have been withdrawn since, as when it is cancelled.
             SeriesAction::Admit(id) => match self.jobs.get(id) {
@@ -49,12 +58,35 @@ impl Dispatcher {
                 Ok(_) => self.tell_admission_of_needs(id),
                 Err(_) => Ok(()),
             },
-            SeriesAction::Settle(id) => {
-                let job = self.awaiting_turn.remove(id)?;
-                self.settle_in_turn(id, job);
+            SeriesAction::Resume(id) => match self.awaiting_turn.remove(id)? {
+                AwaitedStep::Start { group, lock_wait } => {
+                    self.start_call(PerJob::from([id]), group, lock_wait)
+                }
+                AwaitedStep::Settle(job) => {
+                    self.settle_in_turn(id, job);
+                    Ok(())
+                }
+            },
+            SeriesAction::Withdraw(id) => {
+                if self.admission.withdraw(id) {
+                    self.series.cut_off(id);
+                    self.jobs.get_mut(id)?.outcome = Some(Outcome::Requeued);
+                }
                 Ok(())
             }
-            SeriesAction::Withdraw(id) => self.withdraw(id, Outcome::Requeued),
+        }
+    }
+
+    /// Tells the sequencer which jobs to keep in this replica. A call that lasts long shows that before it has ended.
+    pub(super) fn note_fast_types(&self) {
+        let long_calls =
+            self.calls.iter().filter(|(_, call)| self.now - call.handler.started >= QUICK_JOB);
+        let slow_types: FxHashSet<_> =
+            long_calls.filter_map(|(&id, _)| Some(self.type_of(id).ok()?.index)).collect();
+        for job_type in &self.shared.types {
+            let is_fast =
+                self.admission.is_fast(job_type.index) && !slow_types.contains(&job_type.index);
+            job_type.is_fast.store(is_fast, Ordering::Relaxed);
         }
     }
 

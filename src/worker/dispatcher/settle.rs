@@ -1,13 +1,14 @@
 //! The dispatcher's part of settling. A job that has ended waits until Redis's replicas have what its outcome
 //! rests on, as a failover could otherwise undo a commit that was acked. Then `worker::settle` takes over.
 
-use super::state::Dispatcher;
+use super::state::{AwaitedStep, Dispatcher};
 use super::table::MissingEntry;
 use crate::admission::JobId;
 use crate::store::Replication;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::{Deferral, Outcome};
+use crate::worker::series::progress::Turn;
 use crate::worker::settle::{ack_at_once, needs_only_an_ack, settle};
 
 impl Dispatcher {
@@ -19,13 +20,37 @@ impl Dispatcher {
             job.outcome,
             Some(Outcome::Requeued | Outcome::Deferred(Deferral::Waiting { .. }))
         );
+        if goes_on_waiting {
+            self.series.cut_unless_in_turn(id);
+        } else if !matches!(job.outcome, Some(Outcome::Done(_))) {
+            self.series.cut_after(id);
+        }
         // `redis_position` is the position up to which Redis's replicas must have all writes.
         if job.redis_position.is_none() || goes_on_waiting {
-            self.settle_now(id, job);
+            self.settle_in_turn(id, job);
         } else {
             self.unreplicated.push_back((id, job));
         }
         Ok(())
+    }
+
+    /// Settles a job, unless it is ahead of its turn in a series.
+    pub(super) fn settle_in_turn(&mut self, id: JobId, job: Box<Job>) {
+        if !job.holds_place() {
+            let is_place_freed = true;
+            self.series.remove(id, is_place_freed);
+        }
+        match self.series.turn_to_settle(id) {
+            Turn::Now => self.settle_now(id, job),
+            Turn::Later => drop(self.awaiting_turn.insert(id, AwaitedStep::Settle(job))),
+            Turn::Never => self.return_to_sequencer(id, job),
+        }
+    }
+
+    /// Forgets a job whose delivery has been acked or handed back.
+    pub(super) fn note_settled(&mut self, id: JobId, is_place_freed: bool) {
+        self.admission.settled(id);
+        self.series.remove(id, is_place_freed);
     }
 
     fn settle_now(&mut self, id: JobId, mut job: Box<Job>) {
@@ -40,10 +65,11 @@ impl Dispatcher {
             ack_at_once(job, &outcome);
             return self.admission.settled(id);
         }
-        self.spawn_with(id, job, |job| async move {
-            settle(job, outcome).await;
-            JobEvent::Settled(id)
-        });
+        self.spawn_with(
+            id,
+            job,
+            |job| async move { JobEvent::Settled(id, settle(job, outcome).await) },
+        );
     }
 
     /// Settles the jobs that need wait for Redis's replicas no longer, in the order in which they ended.
@@ -61,7 +87,7 @@ impl Dispatcher {
                     job.outcome = Some(Outcome::Requeued);
                 }
             }
-            self.settle_now(id, job);
+            self.settle_in_turn(id, job);
         }
     }
 

@@ -1,9 +1,9 @@
-//! What the dispatcher holds. A job is owned by `jobs`, by `unreplicated` or by a task of its own, and the other tables
-//! name it by its id.
+//! What the dispatcher holds. A job is owned by `jobs`, `unreplicated`, `awaiting_turn` or a task of its own, and the
+//! other tables name it by its id.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesOrdered;
@@ -23,6 +23,7 @@ use crate::store::{Controls, Durability, LockClient, LockRequest};
 use crate::worker::call::RunningCall;
 use crate::worker::event::{Events, IntakeCommand, JobEvent};
 use crate::worker::job::Job;
+use crate::worker::series::progress::SeriesProgress;
 use crate::worker::shared::{JobType, Shared};
 
 pub(in crate::worker) struct Dispatcher {
@@ -39,6 +40,9 @@ pub(in crate::worker) struct Dispatcher {
     pub(super) calls: Table<Call>,
     /// Jobs that have ended and wait for Redis's replicas, in the order in which they ended.
     pub(super) unreplicated: VecDeque<(JobId, Box<Job>)>,
+    /// The jobs that wait for the jobs before them in their series.
+    pub(super) awaiting_turn: Table<AwaitedStep>,
+    pub(super) series: SeriesProgress,
     /// The jobs that had started when their connection to the broker was lost.
     pub(super) disconnected: BTreeSet<JobId>,
 
@@ -82,6 +86,16 @@ pub(super) struct Call {
     pub handler: RunningCall,
 }
 
+/// What a job of a series does once it has its turn.
+pub(super) enum AwaitedStep {
+    /// The job has its locks and its slot.
+    Start {
+        group: Option<GroupId>,
+        lock_wait: Duration,
+    },
+    Settle(Box<Job>),
+}
+
 #[derive(Default)]
 pub(super) struct QueueState {
     /// The way to the queue's intake, while that is connected.
@@ -119,6 +133,8 @@ impl Dispatcher {
             groups: Table::new("group"),
             calls: Table::new("call"),
             unreplicated: VecDeque::new(),
+            awaiting_turn: Table::new("job that awaits its turn"),
+            series: SeriesProgress::default(),
             disconnected: BTreeSet::new(),
             locks: store.map(|store| store.lock_client_for_jobs(config.bounds.max_job_state().0)),
             durability: store.map(|store| store.durability()),
@@ -134,7 +150,9 @@ impl Dispatcher {
     pub(super) fn read_clock(&mut self) {
         let (origin, unix_time_at_origin) = self.clock_origin;
         self.now = Instant::now();
-        self.admission.set_time(unix_time_at_origin + (self.now - origin));
+        let time = unix_time_at_origin + (self.now - origin);
+        self.admission.set_time(time);
+        self.series.set_time(time);
     }
 
     pub(super) fn locks(&mut self) -> Result<&mut LockClient, MissingEntry> {

@@ -108,7 +108,7 @@ impl DebouncedMessages {
             }
             drop(numbered);
             // `settle` returns whether the delivery was acked.
-            if !settle(job, outcome).await {
+            if settle(job, outcome).await.is_none() {
                 end_term().await;
             }
             if let Some(previous) = &previous {

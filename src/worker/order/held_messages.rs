@@ -80,6 +80,8 @@ struct HeldMessage {
     /// broker's ack timeout. It is at once for a message near its delivery limit, as each change of sequencer would
     /// deliver that again. It is `Time::MAX` for the other sources.
     leaves_at: Time,
+    /// How long the job before it took, if a notice has said so whose turn Redis has yet to confirm.
+    previous_job_took: Option<Duration>,
 }
 
 /// How one source's window moves.
@@ -134,7 +136,7 @@ impl HeldMessages {
 
     pub fn insert(&mut self, id: MessageId, source: SequencerSource, leaves_at: Time) {
         let stage = Stage::AwaitingStatus { has_turn: false };
-        self.held.insert(id, HeldMessage { source, stage, leaves_at });
+        self.held.insert(id, HeldMessage { source, stage, leaves_at, previous_job_took: None });
         self.note_source_may_have_messages(source);
     }
 
@@ -197,7 +199,9 @@ impl HeldMessages {
 
     /// Acts on the status that Redis has given for a message's place.
     pub fn on_status(&mut self, id: MessageId, status: PlaceStatus, now: Time) {
-        let Some(&HeldMessage { source, stage, .. }) = self.held.get(&id) else { return };
+        let Some(&HeldMessage { source, stage, previous_job_took, .. }) = self.held.get(&id) else {
+            return;
+        };
         let rotation = &mut self.sources[source as usize].rotation;
         // A message's first status counts as its being read by a rotation, which may end with it.
         let is_read = matches!(stage, Stage::AwaitingStatus { .. });
@@ -208,7 +212,7 @@ impl HeldMessages {
             // Another copy of the message has been forwarded.
             (_, PlaceStatus::Sent) => self.set_action(id, Action::Drop),
             (Stage::AwaitingStatus { has_turn: true }, _) | (_, PlaceStatus::Turn) => {
-                self.set_action(id, Action::Forward { previous_job_took: None });
+                self.set_action(id, Action::Forward { previous_job_took });
                 self.give_turn(id.place, None, now);
             }
             // If the job were kept, a nearer job would later displace it, and it would be out of order in
@@ -254,6 +258,37 @@ impl HeldMessages {
             }
         }
         !copies.is_empty()
+    }
+
+    /// Notes a turn that counts only once a step has confirmed it. Returns the messages to ask about.
+    pub fn note_unconfirmed_turn(
+        &mut self,
+        place: Place,
+        previous_job_took: Duration,
+    ) -> Vec<MessageId> {
+        for (_, held) in self.held.range_mut(ids_between(place, place)) {
+            held.previous_job_took = Some(previous_job_took);
+        }
+        self.waiting(Some(place)).collect()
+    }
+
+    /// Lets a waiting message leave ahead of its turn, in a series. Returns false if the message does not wait.
+    pub fn take_for_series(&mut self, id: MessageId, now: Time) -> bool {
+        let Some(&HeldMessage { source, stage: Stage::Waiting { .. }, .. }) = self.held.get(&id)
+        else {
+            return false;
+        };
+        let state = &mut self.sources[source as usize];
+        (state.turns, state.last_turn_at) = (state.turns + 1, now);
+        self.set_stage(id, Stage::Leaving);
+        true
+    }
+
+    /// Has a message wait again that has come back from a series. Its turn may have come meanwhile, so Redis must be
+    /// asked for its status.
+    pub fn wait_again(&mut self, id: MessageId) {
+        self.set_stage(id, Stage::Waiting { ahead: 0 });
+        self.held.entry(id).and_modify(|held| held.previous_job_took = None);
     }
 
     /// Takes in the places of a source that have their turn. Returns those whose messages are lost.

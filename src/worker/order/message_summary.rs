@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::broker::Delivery;
+use crate::config::Locking;
 use crate::decode::MAX_QUICK_BODY;
 use crate::job::{Keys, digest};
 use crate::store::{Receipt, RedeliveryMatch, StoreError, job_label};
@@ -11,7 +12,7 @@ use crate::worker::prepare::decoding::DecodedMessage;
 use crate::worker::prepare::{check_redelivery, prepare, to_back_of_queue};
 use crate::worker::receipts::{self, matching::find_match};
 use crate::worker::settle::settle;
-use crate::worker::shared::Shared;
+use crate::worker::shared::{JobType, Shared};
 
 #[derive(Default)]
 pub(super) struct MessageSummary {
@@ -21,8 +22,13 @@ pub(super) struct MessageSummary {
     /// A digest that is the same for each delivery of the message.
     pub fingerprint: String,
     pub keys: Arc<Keys>,
-    /// A second copy of the job would be recognized as a duplicate.
-    pub is_remembered: bool,
+    pub job_type: Option<Arc<JobType>>,
+    /// The job may get a local delivery. That is delivered again if this replica stops before its ack, so the job must
+    /// be remembered. A redelivered message gets none, as it may be what crashed the last sequencer. Neither does a job
+    /// that first waits for its batch, or for Redis's word on its debounce key.
+    pub may_run_locally: bool,
+    /// The job may be delivered ahead of its turn, as the replica's own lines let only one such job run at a time.
+    pub may_follow: bool,
     /// The size of the inflated body. Counting stops just above `MAX_QUICK_BODY`, past which a body is slow
     /// to decode.
     pub inflated_bytes: usize,
@@ -37,7 +43,8 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
     if delivery.unreadable_parts().is_some() || delivery.early_by().is_some() {
         return None;
     }
-    let (message, config) = (delivery.message(), &decoded.config);
+    let (message, config, job_type) =
+        (delivery.message(), &decoded.config, decoded.job_type.clone());
     let (name, decoded) = (&*decoded.job_type.as_ref()?.name, decoded.decoded.as_ref().ok()?);
     if decoded.timing.time_until_start(SystemTime::now()).is_some() {
         return None;
@@ -48,11 +55,21 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
     let parts: Vec<_> = [label.as_bytes(), &message.body].into_iter().chain(keys).collect();
     let debounce_key =
         decoded.debounce_key.clone().filter(|_| message.own_headers.debounce_number.is_none());
+    let (settings, inflated_bytes) =
+        (&config.jobs[name], message.inflated_size(MAX_QUICK_BODY + 1));
+    let is_remembered = !decoded.has_generated_id && !settings.remember().is_zero();
+    let may_run_locally = is_remembered
+        && !delivery.is_redelivered()
+        && inflated_bytes <= MAX_QUICK_BODY
+        && settings.batch.is_none()
+        && settings.debounce.is_none();
     Some(MessageSummary {
         fingerprint: digest(&parts),
         label,
-        is_remembered: !decoded.has_generated_id && !config.jobs[name].remember().is_zero(),
-        inflated_bytes: message.inflated_size(MAX_QUICK_BODY + 1),
+        job_type,
+        may_run_locally,
+        may_follow: may_run_locally && settings.locking != Locking::Optimistic,
+        inflated_bytes,
         expires: decoded.timing.expires,
         keys: decoded.keys.clone(),
         key_to_number: debounce_key.map(|key| (name.to_owned(), key)),

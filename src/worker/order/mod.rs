@@ -5,7 +5,7 @@
 //! place *has its turn*, which is when no earlier place conflicts with it. It then *forwards* the job to
 //! the queue that all replicas consume, or gives it to its own dispatcher as a *local delivery*. So
 //! replicas only receive jobs that have their turn, and admit, retry and defer them like any other. A job's
-//! commit frees its place.
+//! commit frees its place. Only a local delivery can come ahead of its turn, in a `series`.
 //!
 //! The sequencer can hold only a window of messages. It moves jobs with a long wait to a *waiting queue*,
 //! and jobs behind a *halt*, which is a dead letter that keeps its place, to a *parked queue*. These two

@@ -34,6 +34,8 @@ use crate::store::{
     LeaseReply, MessageMove, Receipt, Step, StepReply, StoreError, TurnNotice, TurnNotices,
 };
 use crate::worker::prepare::decoding::DecodedMessage;
+use crate::worker::series::SeriesId;
+use crate::worker::series::forming::SeriesForming;
 use copies::{EndedPublish, Outbox};
 use receiving::AwaitedPlaces;
 
@@ -72,8 +74,11 @@ struct SequencedMessage {
     /// Redis is to create the place if it is missing. Either this term has given the place out, or it is not above
     /// `Sequencer::last_dropped_place`, so that Redis has dropped it while its message was waiting or parked.
     is_new: bool,
-    /// The callbacks that wait for the ack of the job's local delivery, if it had one. They move to the real ack.
-    watchers: Vec<AckWatcher>,
+    /// The callbacks that wait for the ack of the job's local delivery, once that is acked. They move to the real ack.
+    local_watchers: Option<Vec<AckWatcher>>,
+    /// A local delivery of the job has ended with no ack. Whatever caused that, such as a pause, could do so again and
+    /// again, so only a job that ends just before it brings about another.
+    has_come_back: bool,
     receipt: Option<Receipt>,
     /// A publish of the message's copy has failed, and may have reached the broker all the same.
     may_be_sent_twice: bool,
@@ -88,6 +93,7 @@ enum FinishedTask {
     /// back.
     LocalDeliveryEnded {
         id: MessageId,
+        series: SeriesId,
         watchers: Option<Vec<AckWatcher>>,
     },
     /// The broker has counted a source's messages, perhaps for the `Reread` with this id.
@@ -145,7 +151,7 @@ pub(super) struct Sequencer<'a> {
     tasks: FuturesUnordered<BoxFuture<'a, FinishedTask>>,
     /// How many jobs the `unsettled` metric counts because their copies are held up.
     blocked_jobs: usize,
-    local_deliveries: usize,
+    series: SeriesForming<MessageId>,
     counts_under_way: usize,
 }
 
@@ -193,7 +199,7 @@ impl<'a> Sequencer<'a> {
             outboxes: Default::default(),
             tasks: FuturesUnordered::new(),
             blocked_jobs: 0,
-            local_deliveries: 0,
+            series: SeriesForming::new(),
             counts_under_way: 0,
         }
     }
@@ -223,6 +229,7 @@ impl<'a> Sequencer<'a> {
             for (id, action) in self.held.decide() {
                 self.carry_out(id, action);
             }
+            self.extend_series();
             self.start_publishes();
             self.start_call();
             tokio::select! {
@@ -232,11 +239,12 @@ impl<'a> Sequencer<'a> {
                 _ = ticker.tick() => self.tick(consumers)?,
                 Some(reply) = OptionFuture::from(self.call.as_mut()) => self.on_step_answer(reply, consumers)?,
                 Some(notice) = turns.next() => match notice {
-                    TurnNotice::Turn { place, previous_job_took } => {
+                    TurnNotice::Turn { place, previous_job_took, is_confirmed: true } => {
                         self.held.give_turn(place, Some(previous_job_took), self.now());
                     }
-                    TurnNotice::UnconfirmedTurn(place) => {
-                        self.pending_updates.status_requests.extend(self.held.waiting(Some(place)));
+                    TurnNotice::Turn { place, previous_job_took, is_confirmed: false } => {
+                        let ids = self.held.note_unconfirmed_turn(place, previous_job_took);
+                        self.pending_updates.status_requests.extend(ids);
                     }
                     TurnNotice::StepWanted => self.pending_updates.wants_survey = true,
                 },
@@ -328,8 +336,8 @@ impl<'a> Sequencer<'a> {
             FinishedTask::Published(publish) => self.on_publish_ended(publish),
             // Only the end of the connection hands a delivery back in its order.
             FinishedTask::ReceiptTakenOver => return Err(SequencerError::Deposed),
-            FinishedTask::LocalDeliveryEnded { id, watchers } => {
-                self.on_local_delivery_ended(id, watchers)
+            FinishedTask::LocalDeliveryEnded { id, series, watchers } => {
+                self.on_local_delivery_ended(id, series, watchers)
             }
             FinishedTask::Counted { source, counts, for_reread } => {
                 self.counts_under_way -= 1;
@@ -348,6 +356,10 @@ impl<'a> Sequencer<'a> {
 
 impl Drop for Sequencer<'_> {
     fn drop(&mut self) {
+        // A local job that still runs may yet commit, and its redelivery is then a duplicate. That redelivery would
+        // void the commit if it found a delivery that has not ended.
+        let receipts = self.messages.values().filter_map(|message| message.receipt.as_ref());
+        receipts.filter(|receipt| receipt.has_twin()).for_each(Receipt::note_ended);
         self.set_blocked(0);
         self.context.status().set_held_bytes(0);
     }

@@ -16,7 +16,7 @@ use super::{crash_guard, debounce, fan_in, receipts};
 use crate::broker::Delivery;
 use crate::decode::{self, DecodedJob};
 use crate::job::{DeathReason, FailureCause};
-use crate::store::Outputs;
+use crate::store::{Outputs, Receipt};
 use decoding::{DecodedMessage, decode_any_body, decode_now, type_without_body};
 use lock_request::lock_request;
 
@@ -30,7 +30,18 @@ pub(super) fn prepare(
     shared: &Arc<Shared>,
     queue: usize,
     delivery: Delivery,
+    decoded: DecodedMessage,
+) -> Box<Job> {
+    prepare_with_receipt(shared, queue, delivery, decoded, None)
+}
+
+/// As `prepare`, for a delivery whose receipt may be open already.
+pub(super) fn prepare_with_receipt(
+    shared: &Arc<Shared>,
+    queue: usize,
+    delivery: Delivery,
     DecodedMessage { config, job_type, decoded }: DecodedMessage,
+    receipt: Option<Receipt>,
 ) -> Box<Job> {
     let id = match &decoded {
         Ok(decoded) => Some(decoded.id.clone()),
@@ -40,7 +51,7 @@ pub(super) fn prepare(
     match &decoded {
         Ok(decoded) => {
             let has_id = !decoded.has_generated_id;
-            job.receipt = receipts::open_for(&job, has_id);
+            job.receipt = receipt.or_else(|| receipts::open_for(&job, has_id));
             job.timing = decoded.timing;
             if let Some(log) = &mut job.log {
                 log.keys = decoded.keys.clone();

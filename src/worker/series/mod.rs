@@ -13,6 +13,10 @@ pub(super) mod progress;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+/// A job that takes less than this is *quick*. The trip through the broker would be much of its time.
+pub(super) const QUICK_JOB: Duration = Duration::from_millis(25);
 
 pub(super) type SeriesId = u64;
 

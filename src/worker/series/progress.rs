@@ -21,14 +21,14 @@ const MAX_STANDSTILL: Duration = Duration::from_millis(100);
 pub(in crate::worker) enum SeriesAction {
     /// Give the job to admission, so that it asks for its locks.
     Admit(JobId),
-    /// The job has ended earlier, and `Turn::Later` is no longer the answer for it.
-    Settle(JobId),
-    /// The job has been cut off. If it has not started, it goes back to the sequencer now.
+    /// Ask again for a job that has been told `Turn::Later`, as the answer has changed.
+    Resume(JobId),
+    /// If the job has not started, it goes back to the sequencer now.
     Withdraw(JobId),
 }
 
-/// When a job that has ended with its place may be settled.
-#[derive(Debug, PartialEq)]
+/// When a job may start, or may be settled.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::worker) enum Turn {
     Now,
     Later,
@@ -44,14 +44,16 @@ enum Stage {
     /// The job's run in this group has succeeded, and is not known to be committed.
     Succeeded(GroupId),
     /// The job has committed in this epoch of Redis.
-    Committed { epoch: u64 },
+    Committed {
+        epoch: u64,
+    },
 }
 
 struct Member {
     job: JobId,
     is_grouped: bool,
     stage: Stage,
-    /// The job has ended, and is to be settled when it has its turn.
+    /// The job has been told `Turn::Later`.
     awaits_turn: bool,
 }
 
@@ -63,7 +65,7 @@ struct Series {
 }
 
 impl Series {
-    /// Admits the next members that may ask for their locks, and settles the first if it has ended.
+    /// Admits the next members that may ask for their locks, and resumes the first if it awaits its turn.
     fn advance(&mut self, actions: &mut Vec<SeriesAction>) {
         let admitted = self.members.partition_point(|member| member.stage != Stage::Unadmitted);
         for (index, member) in (admitted..).zip(self.members.range_mut(admitted..)) {
@@ -75,14 +77,14 @@ impl Series {
         }
         if let Some(first) = self.members.front_mut().filter(|first| first.awaits_turn) {
             first.awaits_turn = false;
-            actions.push(SeriesAction::Settle(first.job));
+            actions.push(SeriesAction::Resume(first.job));
         }
     }
 
     fn cut_from(&mut self, index: usize, actions: &mut Vec<SeriesAction>) {
         self.handle.cut();
         actions.extend(self.members.drain(index..).map(|Member { job, awaits_turn, .. }| {
-            if awaits_turn { SeriesAction::Settle(job) } else { SeriesAction::Withdraw(job) }
+            if awaits_turn { SeriesAction::Resume(job) } else { SeriesAction::Withdraw(job) }
         }));
     }
 }
@@ -107,10 +109,6 @@ impl SeriesProgress {
     /// Returns the actions that have become due since the last call.
     pub fn take_actions(&mut self) -> Vec<SeriesAction> {
         std::mem::take(&mut self.actions)
-    }
-
-    pub fn has(&self, job: JobId) -> bool {
-        self.series_of.contains_key(&job)
     }
 
     /// Calls `change` with a member's series and its index there. Returns `None` for any other job.
@@ -139,40 +137,64 @@ impl SeriesProgress {
         series.advance(&mut self.actions);
     }
 
-    /// Whether a job may start, which has got its locks in this `group` and this `epoch` of Redis. If not, it is cut off.
-    pub fn may_start(&mut self, job: JobId, group: Option<GroupId>, epoch: Option<u64>) -> bool {
-        let now = self.now;
-        let may_start = self.with_member(job, |series, index, actions| {
-            let stage_before = index.checked_sub(1).map(|before| series.members[before].stage);
-            let may_start = match stage_before {
-                None => true,
-                Some(_) if !series.members[index].is_grouped => false,
-                // The two jobs commit together, or else this one commits only if the other has.
-                Some(Stage::Succeeded(its_group)) => group == Some(its_group),
-                // A Redis that has this job's grant also has that commit, which came earlier in the same epoch.
-                Some(Stage::Committed { epoch: its_epoch }) => epoch == Some(its_epoch),
-                Some(Stage::Unadmitted | Stage::Admitted) => false,
-            };
-            if may_start {
-                (series.members[index].stage, series.moved_at) = (Stage::Admitted, now);
-            } else {
+    /// Gives a member the turn that `decide` finds, from its series and its index there.
+    fn turn_of(&mut self, job: JobId, decide: impl FnOnce(&mut Series, usize) -> Turn) -> Turn {
+        let turn = self.with_member(job, |series, index, actions| {
+            let turn = decide(series, index);
+            series.members[index].awaits_turn = turn == Turn::Later;
+            if turn == Turn::Never {
                 series.cut_from(index, actions);
             }
-            may_start
+            turn
         });
-        may_start.unwrap_or(!self.has(job))
+        turn.unwrap_or(if self.series_of.contains_key(&job) { Turn::Never } else { Turn::Now })
+    }
+
+    /// Says when a job may start, which has got its locks in this `group` and this `epoch` of Redis.
+    pub fn turn_to_start(
+        &mut self,
+        job: JobId,
+        group: Option<GroupId>,
+        epoch: Option<u64>,
+    ) -> Turn {
+        let now = self.now;
+        self.turn_of(job, |series, index| {
+            // An earlier run of the job no longer counts.
+            (series.members[index].stage, series.moved_at) = (Stage::Admitted, now);
+            let is_grouped = series.members[index].is_grouped;
+            match index.checked_sub(1).map(|before| series.members[before].stage) {
+                None => Turn::Now,
+                // The two jobs commit together, or else this one commits only if the other has.
+                Some(Stage::Succeeded(its_group)) if is_grouped && group == Some(its_group) => {
+                    Turn::Now
+                }
+                // A Redis that has this job's grant also has that commit, which came earlier in the same epoch.
+                Some(Stage::Committed { epoch: its_epoch })
+                    if is_grouped && epoch == Some(its_epoch) =>
+                {
+                    Turn::Now
+                }
+                // The jobs before it need no lock and no slot any more, so this one can keep its own meanwhile.
+                Some(Stage::Committed { .. }) if !is_grouped => Turn::Later,
+                Some(_) => Turn::Never,
+            }
+        })
     }
 
     pub fn note_succeeded(&mut self, job: JobId, group: GroupId) {
-        self.with_member(job, |series, index, _| series.members[index].stage = Stage::Succeeded(group));
+        self.with_member(job, |series, index, _| {
+            series.members[index].stage = Stage::Succeeded(group)
+        });
     }
 
     pub fn note_committed(&mut self, job: JobId, epoch: u64) {
-        self.with_member(job, |series, index, _| series.members[index].stage = Stage::Committed { epoch });
+        self.with_member(job, |series, index, _| {
+            series.members[index].stage = Stage::Committed { epoch }
+        });
     }
 
-    /// Admits the job after this one, whose commit is about to give it its turn. Its lock request then shares that
-    /// commit's call to Redis.
+    /// Admits the job after this one, which is about to commit. The commit and that job's lock request then share a
+    /// call to Redis.
     pub fn admit_next(&mut self, job: JobId) {
         self.with_member(job, |series, index, actions| {
             let next = series.members.get_mut(index + 1);
@@ -181,6 +203,10 @@ impl SeriesProgress {
                 actions.push(SeriesAction::Admit(next.job));
             }
         });
+    }
+
+    pub fn cut_off(&mut self, job: JobId) {
+        self.with_member(job, |series, index, actions| series.cut_from(index, actions));
     }
 
     /// Cuts off the jobs after one that is not done.
@@ -193,13 +219,9 @@ impl SeriesProgress {
         self.with_member(job, |series, index, actions| series.cut_from(index.max(1), actions));
     }
 
-    /// Says when a job that has ended may be settled. After `Turn::Later`, a `SeriesAction::Settle` follows.
+    /// Says when a job that has ended, and still has its place, may be settled.
     pub fn turn_to_settle(&mut self, job: JobId) -> Turn {
-        let turn = self.with_member(job, |series, index, _| {
-            series.members[index].awaits_turn = index > 0;
-            if index > 0 { Turn::Later } else { Turn::Now }
-        });
-        turn.unwrap_or(if self.has(job) { Turn::Never } else { Turn::Now })
+        self.turn_of(job, |_, index| if index == 0 { Turn::Now } else { Turn::Later })
     }
 
     /// Forgets a job. If its place stays, the jobs after it will not get their turn here.
@@ -216,11 +238,15 @@ impl SeriesProgress {
         self.series_of.remove(&job);
     }
 
-    /// Cuts each series that stands still behind its first job.
+    /// Cuts each series that stands still behind its first job. That job goes back too if it has not started, as
+    /// another replica may have a slot for it.
     pub fn tick(&mut self) {
         for series in self.series.values_mut() {
             if self.now.saturating_sub(series.moved_at) >= MAX_STANDSTILL {
+                series.moved_at = self.now;
                 series.cut_from(1, &mut self.actions);
+                self.actions
+                    .extend(series.members.front().map(|first| SeriesAction::Withdraw(first.job)));
             }
         }
     }
@@ -228,7 +254,7 @@ impl SeriesProgress {
 
 #[cfg(test)]
 mod tests {
-    use super::SeriesAction::{Admit, Settle, Withdraw};
+    use super::SeriesAction::{Admit, Resume, Withdraw};
     use super::*;
 
     const GROUP: Option<GroupId> = Some(7);
@@ -247,13 +273,15 @@ mod tests {
         assert_eq!(progress.take_actions(), [Admit(1)]);
         progress.admit_next(1);
         progress.remove(1, true);
-        assert!(progress.may_start(2, GROUP, EPOCH));
+        assert_eq!(progress.turn_to_start(2, GROUP, EPOCH), Turn::Now);
         progress.admit_next(2);
         assert_eq!(progress.take_actions(), [Admit(2), Admit(3)]);
 
         progress.note_committed(2, 100);
-        assert!(!progress.may_start(3, GROUP, EPOCH) && handle.is_cut());
-        assert_eq!([2, 3].map(|job| progress.turn_to_settle(job)), [Turn::Now, Turn::Never]);
+        assert_eq!(progress.turn_to_start(3, GROUP, EPOCH), Turn::Later);
+        progress.remove(2, false);
+        assert_eq!(progress.take_actions(), [Resume(3)]);
+        assert!(progress.turn_to_start(3, GROUP, EPOCH) == Turn::Never && handle.is_cut());
     }
 
     #[test]
@@ -268,7 +296,7 @@ mod tests {
             (
                 |progress| {
                     progress.note_succeeded(1, 7);
-                    progress.may_start(1, GROUP, EPOCH);
+                    progress.turn_to_start(1, GROUP, EPOCH);
                 },
                 false,
             ),
@@ -277,7 +305,7 @@ mod tests {
             let (mut progress, _) = three(true);
             assert_eq!(progress.take_actions(), [Admit(1), Admit(2), Admit(3)]);
             first_job(&mut progress);
-            assert_eq!(progress.may_start(2, GROUP, EPOCH), may_start);
+            assert_eq!(progress.turn_to_start(2, GROUP, EPOCH) == Turn::Now, may_start);
             assert_eq!(progress.take_actions().contains(&Withdraw(3)), !may_start);
         }
     }
@@ -289,18 +317,18 @@ mod tests {
         let turns = [1, 2, 3].map(|job| progress.turn_to_settle(job));
         assert_eq!(turns, [Turn::Now, Turn::Later, Turn::Later]);
         progress.remove(1, true);
-        assert_eq!(progress.take_actions(), [Settle(2)]);
+        assert_eq!(progress.take_actions(), [Resume(2)]);
         assert_eq!(progress.turn_to_settle(2), Turn::Now);
 
         progress.remove(2, false);
-        assert_eq!(progress.take_actions(), [Settle(3)]);
+        assert_eq!(progress.take_actions(), [Resume(3)]);
         assert_eq!(progress.turn_to_settle(3), Turn::Never);
         progress.remove(3, false);
         assert!(progress.series.is_empty() && progress.series_of.is_empty());
     }
 
     #[test]
-    fn a_series_that_stands_still_keeps_only_its_first_job() {
+    fn a_series_that_stands_still_keeps_only_its_first_job_if_that_has_started() {
         let (mut progress, handle) = three(false);
         progress.take_actions();
         progress.set_time(MAX_STANDSTILL / 2);
@@ -308,7 +336,10 @@ mod tests {
         assert!(!handle.is_cut());
         progress.set_time(MAX_STANDSTILL);
         progress.tick();
-        assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3)]);
-        assert!(progress.may_start(1, GROUP, EPOCH) && !progress.may_start(2, GROUP, EPOCH));
+        assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3), Withdraw(1)]);
+        assert_eq!(
+            [1, 2].map(|job| progress.turn_to_start(job, GROUP, EPOCH)),
+            [Turn::Now, Turn::Never]
+        );
     }
 }

@@ -45,9 +45,9 @@ impl Settlement {
     }
 }
 
-/// Carries out a job's outcome. Returns whether its delivery was acked. If not, it goes back to its queue, or is
-/// rejected to the dead letters if its copy is too large.
-pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
+/// Carries out a job's outcome. Returns the label with which its delivery was acked. With none, that goes back to its
+/// queue, or is rejected to the dead letters if its copy is too large.
+pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<OutcomeLabel> {
     // One job sends a batch's outputs. If Redis does not keep them, a crash before that must run all of the jobs again,
     // so the others are acked only after that job.
     let ack_order = job.ack_order.take().filter(|_| matches!(outcome, Outcome::Done(_)));
@@ -88,14 +88,14 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> bool {
             let goes_on = !matches!(label, OutcomeLabel::Done | OutcomeLabel::Duplicate);
             ack(job, &outcome, label, may_have_sent_twice || has_committed && goes_on);
             batch::note_first_ack(ack_order);
-            return true;
+            return Some(label);
         }
         // `finish` gives up the job's delivery and its receipt. A delivery that is dropped goes back to the broker.
         Ok(Settlement::Reject) => job.finish(OutcomeLabel::Dead).0.reject(),
         Err(GaveUp) if matches!(outcome, Outcome::Done(_)) => drop(job.finish(OutcomeLabel::Done)),
         Err(GaveUp) => drop(job.finish(OutcomeLabel::Requeued)),
     }
-    false
+    None
 }
 
 /// Whether `ack_at_once` can settle a job. Most jobs need no more, and so need no task.

@@ -89,8 +89,7 @@ def test_a_dead_letter_halts_the_rest_of_its_series(rig, commit):
 
     run_backlog(rig, daemon, 300, {150: {"reply": {"outcome": "reject", "error": "as planned"}}})
 
-    wait_for("the rest to be parked", lambda: rig.amqp.depth(f"{rig.queue}.dead") == 1)
-    daemon.wait_metric("order_jobs", 149, state="waiting")
+    daemon.wait_metric("order_jobs", 149, state="parked")
     assert (started(rig), rig.state("a")) == (list(range(151)), 150)
     rig.cli("order", "skip", rig.queue, "a")
     daemon.wait_settled("done", 299)
@@ -145,7 +144,39 @@ def test_no_event_passes_one_that_the_broker_refuses_even_through_a_crash(rig, c
     refused.redeliver(doomed)
     rig.start()
 
-    wait_for("no place to be left", lambda: not rig.redis.keys(f"{{{rig.namespace}}}:order:*places"))
+    wait_for(
+        "no place to be left", lambda: not rig.redis.keys(f"{{{rig.namespace}}}:order:*places")
+    )
     sent = [message.payload for message in rig.amqp.take(events, rig.amqp.depth(events))]
     assert list(dict.fromkeys(sent)) == list(range(1, 200))
     assert (rig.state("a"), counts_seen(rig)) == (200, {n: n for n in range(200)})
+
+
+def test_a_slow_job_of_a_series_runs_once_when_its_sequencer_drains(rig):
+    draining = start(rig, "each")
+    run_backlog(rig, draining, 100, {50: {"gate": "on"}})
+    rig.handler.wait_started(51)
+    successor = rig.start()
+
+    draining.process.terminate()
+    successor.wait_metric("order_sequencer", 1)
+    unsent = f"{{{rig.namespace}}}:order:{len(rig.queue)}:{rig.queue}:in:queue"
+    wait_for("the job to be sent on", lambda: rig.redis.hlen(unsent) <= 49)
+    rig.handler.open("on")
+
+    assert draining.wait_exit() == 0
+    wait_for("every job", lambda: rig.state("a") == 100)
+    assert started(rig) == list(range(100))
+
+
+def test_slow_jobs_reach_the_other_replicas_after_fast_ones_have_stayed_with_the_sequencer(rig):
+    daemons = [start(rig, "each", pool={"concurrency": 64}) for _ in range(2)]
+    rig.amqp.publish_all(rig.queue, [{"n": n, "keys": [n]} for n in range(1000)])
+    wait_for("the fast jobs", lambda: sum(each.settled("done") for each in daemons) == 1000)
+
+    slow = [{"n": n, "keys": [n], "gate": "go"} for n in range(1000, 1300)]
+    rig.amqp.publish_all(rig.queue, slow)
+
+    wait_for("both to be busy", lambda: all(each.metric("jobs_running") for each in daemons))
+    rig.handler.open("go")
+    wait_for("every job", lambda: sum(each.settled("done") for each in daemons) == 1300)

@@ -124,7 +124,8 @@ impl Sequencer<'_> {
             places_losing_lineage,
             decoded: Some(decoded.into()),
             is_new,
-            watchers: Vec::new(),
+            local_watchers: None,
+            has_come_back: false,
             receipt: receipt.filter(|_| matched.is_ok()),
             may_be_sent_twice: false,
         };

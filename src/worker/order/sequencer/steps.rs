@@ -19,12 +19,13 @@ use super::{
 };
 use crate::broker::SequencerConsumers;
 use crate::job::SequencerSource;
-use crate::store::{StepMessage, StepReply, StoreError};
+use crate::store::{PlaceStatus, StepMessage, StepReply, StoreError};
 use crate::worker::order::held_messages::MessageId;
 
 /// A step takes no further message once it has this many keys.
 const MAX_KEYS: usize = 500;
 const MAX_MOVES: usize = 4 * MAX_MESSAGES_PER_CALL;
+const MOVES_TO_GATHER: usize = 128;
 /// The sources that are read in full when Redis says that they may have messages with no place.
 const REREAD_SOURCES: [SequencerSource; 2] = [SequencerSource::Waiting, SequencerSource::Parked];
 
@@ -34,7 +35,11 @@ impl Sequencer<'_> {
     pub(super) fn start_call(&mut self) {
         let PendingUpdates { status_requests, moves, lost, wants_survey } =
             &mut self.pending_updates;
-        if self.call.is_some() || status_requests.is_empty() && moves.is_empty() && !*wants_survey {
+        // While a series has many jobs to go on with, its moves are gathered, as a step for each would cost Redis more
+        // than the jobs do.
+        let has_enough_moves = moves.len() > self.series.jobs_ahead_of_turn().min(MOVES_TO_GATHER);
+        if self.call.is_some() || status_requests.is_empty() && !has_enough_moves && !*wants_survey
+        {
             return;
         }
         self.step.serial += 1;
@@ -120,7 +125,18 @@ impl Sequencer<'_> {
             let has_answer = |&id: &MessageId| self.held.awaits_status(id) == Some(false);
             self.pending_updates.status_requests.extend(self.held.waiting(None).filter(has_answer));
         }
-        for (id, status) in updates_in_call.status_requests.into_iter().zip(reply.statuses) {
+        let statuses = reply.statuses.into_iter().zip(reply.predecessors);
+        for (id, (status, predecessors)) in
+            updates_in_call.status_requests.into_iter().zip(statuses)
+        {
+            // A message that is leaving is no candidate any more.
+            if let Some(SequencedMessage { summary, .. }) = self.messages.get(&id)
+                && summary.may_follow
+                && matches!(status, PlaceStatus::Waiting { .. })
+                && self.held.awaits_status(id).is_some()
+            {
+                self.series.note_waiting(id.place, id, predecessors, summary.inflated_bytes);
+            }
             self.held.on_status(id, status, now);
         }
         for job in &reply.lost {
