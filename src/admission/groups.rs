@@ -98,6 +98,13 @@ impl Admission {
         }
     }
 
+    /// Has a job that has not started run and commit by itself, although it has `commit = "grouped"`.
+    pub fn ungroup(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.stage.is_waiting()) else { return };
+        job.needs.grouped = false;
+        self.leave_group(id);
+    }
+
     /// Opens a group to followers, as its first job starts. A follower's start calls this too, and changes nothing.
     pub(super) fn open_to_followers(&mut self, id: GroupId, first: JobId) {
         let job = &self.jobs[&first];

@@ -32,7 +32,8 @@ pub(super) const MAX_AHEAD: usize = 256;
 /// more would be slower.
 pub(super) const MAX_FOLLOWERS_AHEAD: usize = 128;
 
-/// The most locks of a group, each job's id included. Lua takes 8,000 arguments to a command.
+/// The most locks of a group, with one for each job's id. A job can have four such locks, and Lua takes 8,000
+/// arguments to a command.
 pub(super) const MAX_GROUP_LOCKS: usize = 2000;
 
 /// A batch takes no more jobs once their bodies have this many bytes, as its document is a copy of all.

@@ -38,7 +38,7 @@ def produce(
 ) -> None:
     """Sends `rate` jobs a second. One that is not confirmed is sent again, if that is safe."""
     sent: dict[str, Job] = {}
-    stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed)
+    stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed, history.is_ordered)
     pending = next(stream)
     to_be_answered: set[str] = set()
 
@@ -48,8 +48,8 @@ def produce(
         due, pause = time.monotonic(), 0.0
         while not stop.wait(max(due - time.monotonic(), 0)):
             awaited = len(to_be_answered) - len(history.answered)
-            pause += (10 if awaited > BACKLOG else 1) / rate
             kind, payload = pending
+            pause += payload.get("load", 1) * (10 if awaited > BACKLOG else 1) / rate
             if not payload.get("burst"):
                 due, pause = time.monotonic() + pause, 0.0
             follow_up = payload["follow_up"]["payload"]["id"] if "follow_up" in payload else None

@@ -6,13 +6,13 @@ A payload has an `id`; `change`, the amount to add to each key; `write` and `rea
 `work`, the seconds to take; and perhaps `failures` (attempts to fail first), `dies` (the reason
 for which it must end in the dead letters), `follow_up` (a job to enqueue) and `event` (where to
 publish the name of its run). One with `burst` is sent with no pause after it, and one that
-`is_unanswered` with no `reply_to`.
+`is_unanswered` with no `reply_to`. `load` is how much of a job it counts for in the producer's rate.
 """
 
 import itertools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,9 @@ MIX = {
 EQUAL_MESSAGES = 0.2
 # The share of sendings that are a burst of grouped jobs on one account.
 BURSTS = 0.05
+# On an ordered queue, the share that are a long burst. Only quick jobs that send nothing form groups
+# there, and only once the sequencer has seen some of them end.
+LONG_BURSTS = 0.06
 # The routing key is also the name of the queue that gets the events.
 EVENT = {"exchange": "amq.direct", "routing_key": "transferred"}
 
@@ -121,6 +124,29 @@ def _burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payload]]:
         yield GROUPED, payload | fate | {"burst": number < size - 1}
 
 
+def _long_burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payload]]:
+    """A row of transfers from one account. Most take no time and send nothing."""
+    # Behind other jobs, these would mostly be redelivered before their turn, and then form no series.
+    source, *others = (f"account:{burst_id}:{number}" for number in range(4))
+    size = rng.randint(40, 120)
+    for number in range(size):
+        name, accounts = f"{burst_id}-{number}", [source, rng.choice(others)]
+        (work,) = rng.choices([0, 0.04, 1.5 * LEASE], [99, 0.9, 0.1])
+        payload = _transfer(rng, name, accounts, work)
+        if rng.random() < 0.93:
+            payload = _payload(name, payload["change"], work=work, is_unanswered=True)
+        fates: list[Payload] = [{}, {"failures": 1}, {"dies": "rejected"}]
+        (fate,) = rng.choices(fates, [98, 1, 1])
+        kind = GROUPED if rng.random() < 0.95 else "transfer"
+        yield kind, payload | fate | {"burst": number < size - 1, "load": 0.1}
+
+
+def _sending(rng: random.Random, name: str, is_ordered: bool) -> Iterable[tuple[str, Payload]]:
+    if is_ordered and rng.random() < LONG_BURSTS:
+        return _long_burst(rng, name)
+    return _burst(rng, name) if rng.random() < BURSTS else [_job(rng, name)]
+
+
 def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
     kind = rng.choices(list(MIX), list(MIX.values()))[0]
     accounts = rng.choice(BANKS)
@@ -142,12 +168,11 @@ def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
             return kind, payload
 
 
-def jobs(seed: int) -> Iterator[tuple[str, Payload]]:
+def jobs(seed: int, is_ordered: bool) -> Iterator[tuple[str, Payload]]:
     """Endless, as (type, payload). One in thirty comes twice, as from a producer in doubt."""
     rng = random.Random(seed)
     for number in itertools.count():
-        name = f"job-{number}"
-        for kind, payload in _burst(rng, name) if rng.random() < BURSTS else [_job(rng, name)]:
+        for kind, payload in _sending(rng, f"job-{number}", is_ordered):
             chance_of_two = 0 if kind in NOT_DEDUPLICATED else 1 / 30
             # The checker could not tell the follow-ups of two equal messages apart.
             if kind == WITHOUT_ID and "follow_up" not in payload:

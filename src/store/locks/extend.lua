@@ -69,14 +69,17 @@ local function add_follower(request, follower, group)
   if size > state.bytes_left then return nil end
   state.bytes_left = state.bytes_left - size
 
-  if #reads > 0 then locks.hold({ owner = request.owner, expires = request.expires, writes = NONE, reads = reads }) end
+  -- Write locks are taken for all followers at once, unless Redis might refuse one of them.
+  if #reads > 0 or not state.may_write_all() then
+    locks.hold({ owner = request.owner, expires = request.expires, writes = writes, reads = reads })
+  else
+    add_unknown(group.added, writes, NONE)
+  end
   for _, name in ipairs(reads) do
     if not read[name] then table.insert(request.reads, name) end
     read[name] = true
   end
-  for _, name in ipairs(writes) do
-    written[name], request.writes[#request.writes + 1], group.added[#group.added + 1] = true, name, name
-  end
+  for _, name in ipairs(writes) do written[name], request.writes[#request.writes + 1] = true, name end
   locks.spend_rate(follower.limit)
   return { token = context.next_token(), state = #keys > 0 and requests.read_state(keys) or nil }
 end

@@ -47,7 +47,7 @@ function locks.hold(request)
   end
   local holder, holders = request.owner .. " " .. expires, {}
   for i, name in ipairs(request.writes) do holders[2 * i - 1], holders[2 * i] = writer_key(name), holder end
-  if #holders > 0 then redis.call("MSET", unpack(holders)) end
+  context.call_with_pairs("MSET", nil, holders)
 end
 
 local function own_writer_keys(request)

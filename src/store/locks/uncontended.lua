@@ -1,5 +1,5 @@
 -- Serves the usual case for a whole call at once: requests that only write, that meet no other request, and whose
--- values are small. Any other request, and any whose checks or locking make Redis raise an error, is left to
+-- values are small. Any other request, and any whose checks make Redis raise an error, is left to
 -- operations.lua and commit.lua. Once a commit has made its writes it stands, so an error in changing its places is
 -- ignored, as in commit.lua, and the caller is not told of it.
 --

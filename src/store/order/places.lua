@@ -226,11 +226,12 @@ function Queue:note_halts() self:call("HSET", "meta", "halts", context.integer(c
 -- Removes places. Here and below, `jobs` has the job of each of `places`.
 function Queue:remove(places, jobs)
   context.mark_call_as_last_commit()
-  self:call("HDEL", "places", unpack(places))
   self:leave_lines(places, jobs)
   self:leave_sources(places)
   local had_turn = self:call("ZREM", "turns", unpack(places))
   if had_turn < #places and self:call("ZREM", "halted", unpack(places)) > 0 then self:note_halts() end
+  -- This comes last, so that the places can be removed again if a command above raises.
+  self:call("HDEL", "places", unpack(places))
 end
 
 -- Ends places whatever their jobs are doing, and gives the next their turn.
@@ -299,7 +300,12 @@ function Queue.commit(changes, took_ms)
       table.insert(freed[queue], place)
     end
   end
-  for queue, places in pairs(freed) do queue:free(places, took_ms) end
+  for queue, places in pairs(freed) do
+    -- A key of the wrong type must keep no place but those that stand in it.
+    if not pcall(queue.free, queue, places, took_ms) then
+      for _, place in ipairs(places) do pcall(queue.free, queue, { place }, took_ms) end
+    end
+  end
 end
 
 return Queue

@@ -52,7 +52,6 @@ local function create_places(queue, messages, places)
   if #new_places == 0 then return job_of end
 
   context.mark_call_as_last_commit()
-  queue:call("HSET", "places", unpack(packed_jobs))
   local lines, places_of = queue.lines_of(new_places, new_jobs)
   for _, line in ipairs(lines) do
     local members = {}
@@ -60,6 +59,8 @@ local function create_places(queue, messages, places)
     queue:call("ZADD", line, unpack(members))
   end
   for source, identities in pairs(in_source) do queue:call("HSET", "in:" .. source, unpack(identities)) end
+  -- This comes last. If a command above raises, a place with no source would pass for one whose message has been sent on.
+  queue:call("HSET", "places", unpack(packed_jobs))
   return job_of
 end
 

@@ -295,8 +295,9 @@ pub(crate) enum ReceiptRelease {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        let is_up_to_twins = |twins| Arc::into_inner(twins).is_none_or(AtomicBool::into_inner);
-        if !self.is_released && !self.twins.take().is_some_and(is_up_to_twins) {
+        // The delivery goes on if another twin is left, and has ended well if one was released.
+        let has_not_ended_badly = |twins| Arc::into_inner(twins).is_none_or(AtomicBool::into_inner);
+        if !self.is_released && !self.twins.take().is_some_and(has_not_ended_badly) {
             self.note_ended();
             if self.is_known_by_content() {
                 let mut unacked = self.session.receipts.unacked.lock();

@@ -55,6 +55,17 @@ end
 -- Formats a whole number. Lua's own conversion keeps only 14 digits.
 function context.integer(number) return string.format("%d", number) end
 
+-- Lua's `unpack` fails near 8,000 values. This number is even, so it splits no pair.
+local MAX_ARGUMENTS = 4000
+
+-- Runs a command with the items of `list` after `key`, if there is a key, in as many parts as Lua needs.
+function context.call_with_pairs(command, key, list)
+  for first = 1, #list, MAX_ARGUMENTS do
+    local last = math.min(first + MAX_ARGUMENTS - 1, #list)
+    if key then redis.call(command, key, unpack(list, first, last)) else redis.call(command, unpack(list, first, last)) end
+  end
+end
+
 local changed_fields = {}
 
 -- Changes a field of the meta hash, which `save_meta` then writes. False deletes it at once.

@@ -2,8 +2,8 @@
 --
 -- Redis undoes nothing when a script fails. So a commit writes state only with MSET and DEL, which no
 -- key's type can fail, once memory is assured (see call.lua) and each write is known to be permitted.
--- Its first write may still raise, and no later one does. That write is the *proof*, by which a repeat of the commit
--- finds that it has been made. It is a RECEIPT if the commit has one, and otherwise a PROOF.
+-- The receipts are written first, as only they may still raise. A commit's *proof*, by which a repeat of it finds that
+-- it has been made, is a RECEIPT if the commit has one, and otherwise a PROOF.
 
 local context = import("context")
 local call, try, meta = redis.call, redis.pcall, context.meta
@@ -32,8 +32,6 @@ end
 --   PROOF    a key that answers a repeat of the commit, where no receipt does
 local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF = 1, 2, 3, 4, 5, 6
 state.WRITE_LENGTH, state.RECEIPT = 5, RECEIPT
--- Lua's `unpack` fails near 8,000 values. This number is even, so it splits no pair.
-local MAX_ARGUMENTS = 4000
 
 -- Whether the Redis user's ACL lets it write every key of the namespace. Only a key pattern that covers the whole
 -- namespace matches both the bare prefix and the prefix with a NUL.
@@ -42,7 +40,7 @@ local may_write_all
 function state.may_write_all()
   if may_write_all == nil then
     may_write_all = redis.acl_check_cmd("DEL", prefix, prefix .. "\0")
-      and redis.acl_check_cmd("MSET", prefix, "", prefix .. "\0", "")
+      and redis.acl_check_cmd("MSET", prefix, "", prefix .. "\0", "") and redis.acl_check_cmd("SET", prefix, "")
   end
   return may_write_all
 end
@@ -53,7 +51,7 @@ function state.key_forbidden_by_acl(writes, first, last)
   for i = first, last, 5 do
     local is_allowed
     if writes[i + 2] then
-      is_allowed = redis.acl_check_cmd("MSET", writes[i + 1], "")
+      is_allowed = redis.acl_check_cmd(writes[i] == PROOF and "SET" or "MSET", writes[i + 1], "")
     else
       is_allowed = redis.acl_check_cmd("DEL", writes[i + 1])
     end
@@ -86,14 +84,6 @@ local function add_to_history(key, change, life, keep)
   set_expiry(key, life)
 end
 
--- Runs a command with the items of `list` after `key`, if there is a key, in as many parts as Lua needs.
-local function call_with_pairs(command, key, list)
-  for first = 1, #list, MAX_ARGUMENTS do
-    local last = math.min(first + MAX_ARGUMENTS - 1, #list)
-    if key then call(command, key, unpack(list, first, last)) else call(command, unpack(list, first, last)) end
-  end
-end
-
 -- Makes the writes that are proofs, and then sets the keys' values, each with one command for all the commits.
 local function write_proofs_and_values(writes, commits)
   local receipts, receipt_count, values, value_count, proofs = {}, 0, {}, 0, {}
@@ -109,9 +99,9 @@ local function write_proofs_and_values(writes, commits)
       end
     end
   end
-  call_with_pairs("ZADD", prefix .. "receipts", receipts)
+  context.call_with_pairs("ZADD", prefix .. "receipts", receipts)
   for _, i in ipairs(proofs) do call("SET", writes[i + 1], writes[i + 2], "PX", writes[i + 3]) end
-  call_with_pairs("MSET", nil, values)
+  context.call_with_pairs("MSET", nil, values)
   -- Only a namespace that has held state makes its jobs wait after a loss of data.
   if value_count > 0 and not meta.has_state then context.set("has_state", "1") end
 end

@@ -125,7 +125,9 @@ impl Dispatcher {
     }
 
     pub(super) fn tell_admission_of_needs(&mut self, id: JobId) -> Result<(), MissingEntry> {
-        self.admission.admit(id, needs_of(self.jobs.get(id)?, &*self.type_of(id)?));
+        let mut needs = needs_of(self.jobs.get(id)?, &*self.type_of(id)?);
+        needs.grouped &= self.series.may_be_grouped(id);
+        self.admission.admit(id, needs);
         Ok(())
     }
 

@@ -25,7 +25,7 @@ use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::{Interruption, Outcome, RerunCause};
 use crate::worker::output_ids::give_ids;
-use crate::worker::series::progress::Turn;
+use crate::worker::series::progress::Permission;
 use crate::worker::shared::{CommitTarget, JobType};
 
 impl Group {
@@ -59,8 +59,8 @@ impl Dispatcher {
         let first = *jobs.first().ok_or(MissingEntry("job for a call"))?;
         // A job of a series is never in a batch.
         let epoch = self.jobs.get(first)?.redis_position.map(Position::epoch);
-        let turn = self.series.turn_to_start(first, group, epoch);
-        if turn == Turn::Later {
+        let permission = self.series.permission_to_start(first, group, epoch);
+        if permission == Permission::Later {
             self.awaiting_turn.insert(first, AwaitedStep::Start { group, lock_wait });
             return Ok(());
         }
@@ -72,7 +72,7 @@ impl Dispatcher {
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
-            job.outcome = if turn == Turn::Never {
+            job.outcome = if permission == Permission::Never {
                 Some(Outcome::Requeued)
             } else if is_cancelled {
                 Some(Outcome::Cancelled)
@@ -228,12 +228,14 @@ impl Dispatcher {
                 // The outputs get their ids before the commit stores them. A redelivery may have to send them again,
                 // and could derive other ids if its message has no id or its job type has been renamed.
                 give_ids(job, &mut success.outputs);
+                if let Some(group) = group {
+                    self.series.note_succeeded(id, group, job.has_to_send(&success.outputs));
+                }
                 if let (Some(group), CommitTarget::RedisGrouped) = (group, &job_type.commit_target)
                 {
                     let changes = success.state.iter();
                     let values = changes.map(|(key, change)| (key.clone(), change.value.clone()));
                     self.groups.get_mut(group)?.state.extend(values);
-                    self.series.note_succeeded(id, group);
                 }
             }
             job.outcome = Some(outcome);

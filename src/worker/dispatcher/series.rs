@@ -58,8 +58,16 @@ impl Dispatcher {
                 Ok(_) => self.tell_admission_of_needs(id),
                 Err(_) => Ok(()),
             },
+            SeriesAction::Ungroup(id) => {
+                self.admission.ungroup(id);
+                Ok(())
+            }
             SeriesAction::Resume(id) => match self.awaiting_turn.remove(id)? {
                 AwaitedStep::Start { group, lock_wait } => {
+                    // Admission counts the job as running, so a pause or a drain has not handed it back.
+                    if !self.queues[self.jobs.get(id)?.queue].is_open {
+                        self.series.cut_off(id);
+                    }
                     self.start_call(PerJob::from([id]), group, lock_wait)
                 }
                 AwaitedStep::Settle(job) => {

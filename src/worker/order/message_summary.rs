@@ -27,8 +27,8 @@ pub(super) struct MessageSummary {
     /// be remembered. A redelivered message gets none, as it may be what crashed the last sequencer. Neither does a job
     /// that first waits for its batch, or for Redis's word on its debounce key.
     pub may_run_locally: bool,
-    /// The job may be delivered ahead of its turn, as the replica's own lines let only one such job run at a time.
-    pub may_follow: bool,
+    /// The job may be delivered ahead of its turn. An optimistic job may not, as it does not wait in the replica's lines.
+    pub may_join_series: bool,
     /// The size of the inflated body. Counting stops just above `MAX_QUICK_BODY`, past which a body is slow
     /// to decode.
     pub inflated_bytes: usize,
@@ -68,7 +68,7 @@ pub(super) fn read(delivery: &Delivery, decoded: &DecodedMessage) -> Option<Mess
         label,
         job_type,
         may_run_locally,
-        may_follow: may_run_locally && settings.locking != Locking::Optimistic,
+        may_join_series: may_run_locally && settings.locking != Locking::Optimistic,
         inflated_bytes,
         expires: decoded.timing.expires,
         keys: decoded.keys.clone(),

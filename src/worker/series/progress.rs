@@ -1,8 +1,8 @@
 //! Keeping the jobs of each series in their order, for the dispatcher. This file does no I/O and has no clock.
 //!
-//! A job stays a *member* of its series until its place is freed, so the first member is the one that has its turn.
-//! Only that one may send anything, be copied or halt its keys. Any other waits, and it starts early only if it has
-//! `commit = "grouped"`: right after the job before it in the same group, or once that job has committed.
+//! A job is a *member* of its series until its place is freed or it is cut off, so the first member has its turn. Only
+//! that one may send anything, be copied or halt its keys. A later one may start only if it has `commit = "grouped"` and
+//! the job before it has succeeded with nothing to send. A job that is cut off after its start may still commit.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -21,7 +21,9 @@ const MAX_STANDSTILL: Duration = Duration::from_millis(100);
 pub(in crate::worker) enum SeriesAction {
     /// Give the job to admission, so that it asks for its locks.
     Admit(JobId),
-    /// Ask again for a job that has been told `Turn::Later`, as the answer has changed.
+    /// Have a job that admission knows run by itself, as the job before it has something to send.
+    Ungroup(JobId),
+    /// Ask again for a job that has been told `Permission::Later`, as the answer has changed.
     Resume(JobId),
     /// If the job has not started, it goes back to the sequencer now.
     Withdraw(JobId),
@@ -29,7 +31,7 @@ pub(in crate::worker) enum SeriesAction {
 
 /// When a job may start, or may be settled.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::worker) enum Turn {
+pub(in crate::worker) enum Permission {
     Now,
     Later,
     /// The job has been cut off, and goes back to the sequencer.
@@ -51,9 +53,12 @@ enum Stage {
 
 struct Member {
     job: JobId,
+    /// The job may start ahead of its turn.
     is_grouped: bool,
+    /// The job has succeeded with something to send. That can still fail, so the next job must wait for it.
+    has_to_send: bool,
     stage: Stage,
-    /// The job has been told `Turn::Later`.
+    /// The job has been told `Permission::Later`.
     awaits_turn: bool,
 }
 
@@ -132,58 +137,85 @@ impl SeriesProgress {
         self.series_of.insert(job, handle.id);
         let (id, members, moved_at) = (handle.id, VecDeque::new(), self.now);
         let series = self.series.entry(id).or_insert(Series { handle, members, moved_at });
+        let is_grouped = is_grouped && !series.members.back().is_some_and(|last| last.has_to_send);
         let stage = Stage::Unadmitted;
-        series.members.push_back(Member { job, is_grouped, stage, awaits_turn: false });
+        series.members.push_back(Member {
+            job,
+            is_grouped,
+            has_to_send: false,
+            stage,
+            awaits_turn: false,
+        });
         series.advance(&mut self.actions);
     }
 
-    /// Gives a member the turn that `decide` finds, from its series and its index there.
-    fn turn_of(&mut self, job: JobId, decide: impl FnOnce(&mut Series, usize) -> Turn) -> Turn {
-        let turn = self.with_member(job, |series, index, actions| {
-            let turn = decide(series, index);
-            series.members[index].awaits_turn = turn == Turn::Later;
-            if turn == Turn::Never {
+    /// Gives a member the permission that `decide` finds, from its series and its index there.
+    fn permission_of(
+        &mut self,
+        job: JobId,
+        decide: impl FnOnce(&mut Series, usize) -> Permission,
+    ) -> Permission {
+        let permission = self.with_member(job, |series, index, actions| {
+            let permission = decide(series, index);
+            series.members[index].awaits_turn = permission == Permission::Later;
+            if permission == Permission::Never {
                 series.cut_from(index, actions);
             }
-            turn
+            permission
         });
-        turn.unwrap_or(if self.series_of.contains_key(&job) { Turn::Never } else { Turn::Now })
+        permission.unwrap_or(if self.series_of.contains_key(&job) {
+            Permission::Never
+        } else {
+            Permission::Now
+        })
     }
 
     /// Says when a job may start, which has got its locks in this `group` and this `epoch` of Redis.
-    pub fn turn_to_start(
+    pub fn permission_to_start(
         &mut self,
         job: JobId,
         group: Option<GroupId>,
         epoch: Option<u64>,
-    ) -> Turn {
+    ) -> Permission {
         let now = self.now;
-        self.turn_of(job, |series, index| {
+        self.permission_of(job, |series, index| {
             // An earlier run of the job no longer counts.
             (series.members[index].stage, series.moved_at) = (Stage::Admitted, now);
             let is_grouped = series.members[index].is_grouped;
             match index.checked_sub(1).map(|before| series.members[before].stage) {
-                None => Turn::Now,
+                None => Permission::Now,
                 // The two jobs commit together, or else this one commits only if the other has.
                 Some(Stage::Succeeded(its_group)) if is_grouped && group == Some(its_group) => {
-                    Turn::Now
+                    Permission::Now
                 }
                 // A Redis that has this job's grant also has that commit, which came earlier in the same epoch.
                 Some(Stage::Committed { epoch: its_epoch })
                     if is_grouped && epoch == Some(its_epoch) =>
                 {
-                    Turn::Now
+                    Permission::Now
                 }
                 // The jobs before it need no lock and no slot any more, so this one can keep its own meanwhile.
-                Some(Stage::Committed { .. }) if !is_grouped => Turn::Later,
-                Some(_) => Turn::Never,
+                Some(Stage::Committed { .. }) if !is_grouped => Permission::Later,
+                Some(_) => Permission::Never,
             }
         })
     }
 
-    pub fn note_succeeded(&mut self, job: JobId, group: GroupId) {
-        self.with_member(job, |series, index, _| {
-            series.members[index].stage = Stage::Succeeded(group)
+    /// Whether the job may run in a group, if its config says so.
+    pub fn may_be_grouped(&mut self, job: JobId) -> bool {
+        self.with_member(job, |series, index, _| series.members[index].is_grouped).unwrap_or(true)
+    }
+
+    pub fn note_succeeded(&mut self, job: JobId, group: GroupId, has_to_send: bool) {
+        self.with_member(job, |series, index, actions| {
+            let member = &mut series.members[index];
+            (member.stage, member.has_to_send) = (Stage::Succeeded(group), has_to_send);
+            if let Some(next) =
+                series.members.get_mut(index + 1).filter(|next| has_to_send && next.is_grouped)
+            {
+                next.is_grouped = false;
+                actions.push(SeriesAction::Ungroup(next.job));
+            }
         });
     }
 
@@ -220,8 +252,11 @@ impl SeriesProgress {
     }
 
     /// Says when a job that has ended, and still has its place, may be settled.
-    pub fn turn_to_settle(&mut self, job: JobId) -> Turn {
-        self.turn_of(job, |_, index| if index == 0 { Turn::Now } else { Turn::Later })
+    pub fn permission_to_settle(&mut self, job: JobId) -> Permission {
+        self.permission_of(
+            job,
+            |_, index| if index == 0 { Permission::Now } else { Permission::Later },
+        )
     }
 
     /// Forgets a job. If its place stays, the jobs after it will not get their turn here.
@@ -238,13 +273,18 @@ impl SeriesProgress {
         self.series_of.remove(&job);
     }
 
-    /// Cuts each series that stands still behind its first job. That job goes back too if it has not started, as
-    /// another replica may have a slot for it.
+    /// Cuts each series that stands still. Even its first job goes back if it has not started, as another replica may
+    /// have a slot for it.
     pub fn tick(&mut self) {
         for series in self.series.values_mut() {
             if self.now.saturating_sub(series.moved_at) >= MAX_STANDSTILL {
                 series.moved_at = self.now;
-                series.cut_from(1, &mut self.actions);
+                // The jobs that have succeeded wait only for Redis, and stay so that the last of them can send.
+                let has_succeeded = |member: &Member| {
+                    matches!(member.stage, Stage::Succeeded(_) | Stage::Committed { .. })
+                };
+                let last_kept = series.members.iter().rposition(has_succeeded).unwrap_or(0);
+                series.cut_from(last_kept + 1, &mut self.actions);
                 self.actions
                     .extend(series.members.front().map(|first| SeriesAction::Withdraw(first.job)));
             }
@@ -254,7 +294,7 @@ impl SeriesProgress {
 
 #[cfg(test)]
 mod tests {
-    use super::SeriesAction::{Admit, Resume, Withdraw};
+    use super::SeriesAction::{Admit, Resume, Ungroup, Withdraw};
     use super::*;
 
     const GROUP: Option<GroupId> = Some(7);
@@ -273,30 +313,33 @@ mod tests {
         assert_eq!(progress.take_actions(), [Admit(1)]);
         progress.admit_next(1);
         progress.remove(1, true);
-        assert_eq!(progress.turn_to_start(2, GROUP, EPOCH), Turn::Now);
+        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), Permission::Now);
         progress.admit_next(2);
         assert_eq!(progress.take_actions(), [Admit(2), Admit(3)]);
 
         progress.note_committed(2, 100);
-        assert_eq!(progress.turn_to_start(3, GROUP, EPOCH), Turn::Later);
+        assert_eq!(progress.permission_to_start(3, GROUP, EPOCH), Permission::Later);
         progress.remove(2, false);
         assert_eq!(progress.take_actions(), [Resume(3)]);
-        assert!(progress.turn_to_start(3, GROUP, EPOCH) == Turn::Never && handle.is_cut());
+        assert!(
+            progress.permission_to_start(3, GROUP, EPOCH) == Permission::Never && handle.is_cut()
+        );
     }
 
     #[test]
     fn a_grouped_job_follows_a_success_in_its_group_or_a_commit_in_its_epoch() {
-        let cases: [(fn(&mut SeriesProgress), bool); 6] = [
-            (|progress| progress.note_succeeded(1, 7), true),
+        type FirstJob = fn(&mut SeriesProgress);
+        let cases: [(FirstJob, bool); 6] = [
+            (|progress| progress.note_succeeded(1, 7, false), true),
             (|progress| progress.note_committed(1, 100), true),
-            (|progress| progress.note_succeeded(1, 6), false),
+            (|progress| progress.note_succeeded(1, 6, false), false),
             (|progress| progress.note_committed(1, 99), false),
             (|_| {}, false),
             // The job runs again, so its earlier success no longer counts.
             (
                 |progress| {
-                    progress.note_succeeded(1, 7);
-                    progress.turn_to_start(1, GROUP, EPOCH);
+                    progress.note_succeeded(1, 7, false);
+                    progress.permission_to_start(1, GROUP, EPOCH);
                 },
                 false,
             ),
@@ -305,24 +348,38 @@ mod tests {
             let (mut progress, _) = three(true);
             assert_eq!(progress.take_actions(), [Admit(1), Admit(2), Admit(3)]);
             first_job(&mut progress);
-            assert_eq!(progress.turn_to_start(2, GROUP, EPOCH) == Turn::Now, may_start);
+            assert_eq!(progress.permission_to_start(2, GROUP, EPOCH) == Permission::Now, may_start);
             assert_eq!(progress.take_actions().contains(&Withdraw(3)), !may_start);
         }
+    }
+
+    #[test]
+    fn the_job_after_one_that_sends_waits_for_its_turn_even_if_it_comes_later() {
+        let (mut progress, handle) = three(true);
+        progress.take_actions();
+        progress.note_succeeded(1, 7, true);
+        assert_eq!(progress.take_actions(), [Ungroup(2)]);
+        progress.note_committed(1, 100);
+        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), Permission::Later);
+
+        progress.note_succeeded(3, 8, true);
+        progress.add(4, handle, true);
+        assert_eq!([2, 3, 4].map(|job| progress.may_be_grouped(job)), [false, true, false]);
     }
 
     #[test]
     fn jobs_are_settled_one_after_another_and_none_after_a_place_that_stays() {
         let (mut progress, _) = three(true);
         progress.take_actions();
-        let turns = [1, 2, 3].map(|job| progress.turn_to_settle(job));
-        assert_eq!(turns, [Turn::Now, Turn::Later, Turn::Later]);
+        let permissions = [1, 2, 3].map(|job| progress.permission_to_settle(job));
+        assert_eq!(permissions, [Permission::Now, Permission::Later, Permission::Later]);
         progress.remove(1, true);
         assert_eq!(progress.take_actions(), [Resume(2)]);
-        assert_eq!(progress.turn_to_settle(2), Turn::Now);
+        assert_eq!(progress.permission_to_settle(2), Permission::Now);
 
         progress.remove(2, false);
         assert_eq!(progress.take_actions(), [Resume(3)]);
-        assert_eq!(progress.turn_to_settle(3), Turn::Never);
+        assert_eq!(progress.permission_to_settle(3), Permission::Never);
         progress.remove(3, false);
         assert!(progress.series.is_empty() && progress.series_of.is_empty());
     }
@@ -338,8 +395,8 @@ mod tests {
         progress.tick();
         assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3), Withdraw(1)]);
         assert_eq!(
-            [1, 2].map(|job| progress.turn_to_start(job, GROUP, EPOCH)),
-            [Turn::Now, Turn::Never]
+            [1, 2].map(|job| progress.permission_to_start(job, GROUP, EPOCH)),
+            [Permission::Now, Permission::Never]
         );
     }
 }

@@ -32,6 +32,18 @@ def run_backlog(rig, daemon, count, scripts=None, keys_of=lambda _: ["a"]):
     rig.handler.open("go")
 
 
+def events_queue(rig):
+    queue = rig.new_queue("events")
+    rig.amqp.declare(queue, "classic")
+    with rig.amqp.channel() as channel:
+        channel.queue_bind(queue, "amq.direct", queue)
+    return queue
+
+
+def event(queue, payload):
+    return {"exchange": "amq.direct", "routing_key": queue, "payload": payload}
+
+
 def started(rig):
     return [run.payload["n"] for run in rig.handler.started()]
 
@@ -124,23 +136,30 @@ def test_cancelled_jobs_and_duplicates_in_a_series_change_no_order(rig, commit):
     assert (daemon.settled("cancelled"), daemon.settled("duplicate")) == (1, 1)
 
 
+def test_jobs_that_send_among_grouped_ones_leave_nothing_behind(rig):
+    events = events_queue(rig)
+    daemon, senders = start(rig, "grouped"), [n for n in range(1, 600) if n % 13 < 2]
+
+    run_backlog(rig, daemon, 600, {n: {"reply": {"publish": [event(events, n)]}} for n in senders})
+
+    daemon.wait_settled("done", 600)
+    assert [message.payload for message in rig.amqp.take(events, len(senders))] == senders
+    assert (started(rig), rig.state("a")) == (list(range(600)), 600)
+    wait_nothing_left(rig)
+
+
 @BOTH_COMMITS
 def test_no_event_passes_one_that_the_broker_refuses_even_through_a_crash(rig, commit):
-    events, refused = rig.new_queue("events"), RefusedEvent(rig)
-    rig.amqp.declare(events, "classic")
-    with rig.amqp.channel() as channel:
-        channel.queue_bind(events, "amq.direct", events)
+    events, refused = events_queue(rig), RefusedEvent(rig)
     doomed = start(rig, commit, [refused.exchange], locks={"lease": "2s"})
 
     def sending(n):
-        event = {"exchange": "amq.direct", "routing_key": events, "payload": n}
-        return {"reply": {"publish": [event, *([refused.message] if n == 100 else [])]}}
+        return {"reply": {"publish": [event(events, n), *([refused.message] if n == 100 else [])]}}
 
     run_backlog(rig, doomed, 200, {n: sending(n) for n in range(1, 200)})
     doomed.wait_metric("jobs_unsettled", 1)
     holds_for("the later events wait", lambda: rig.amqp.depth(events) <= 100, 0.5)
-    if commit == "each":
-        assert started(rig) == list(range(101))
+    assert started(rig) == list(range(101))
     refused.redeliver(doomed)
     rig.start()
 
@@ -180,3 +199,18 @@ def test_slow_jobs_reach_the_other_replicas_after_fast_ones_have_stayed_with_the
     wait_for("both to be busy", lambda: all(each.metric("jobs_running") for each in daemons))
     rig.handler.open("go")
     wait_for("every job", lambda: sum(each.settled("done") for each in daemons) == 1300)
+
+
+def test_a_key_of_the_wrong_type_among_the_places_loses_no_job(rig):
+    line = f"{{{rig.namespace}}}:order:{len(rig.queue)}:{rig.queue}:writers:bad"
+    rig.redis.set(line, "left by another program")
+    keys = ["a"] * 20 + ["bad"] + ["a"] * 20
+    rig.amqp.declare(rig.queue, "quorum", delivery_limit=50)
+    rig.amqp.publish_all(rig.queue, [{"n": n, "keys": [k], "add": 1} for n, k in enumerate(keys)])
+    daemon = start(rig, "each")
+    daemon.wait_metric("order_sequencer", 1)
+    holds_for("the last jobs wait", lambda: (rig.state("a") or 0) <= 20, 1)
+
+    rig.redis.delete(line)
+
+    wait_for("every job", lambda: (rig.state("a"), rig.state("bad")) == (40, 1))

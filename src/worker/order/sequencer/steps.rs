@@ -131,7 +131,7 @@ impl Sequencer<'_> {
         {
             // A message that is leaving is no candidate any more.
             if let Some(SequencedMessage { summary, .. }) = self.messages.get(&id)
-                && summary.may_follow
+                && summary.may_join_series
                 && matches!(status, PlaceStatus::Waiting { .. })
                 && self.held.awaits_status(id).is_some()
             {
