@@ -68,7 +68,7 @@ class Fleet:
         return sum(resident_bytes(pid, "VmRSS") for pid in self._pids())
 
     def own_memory(self) -> int:
-        """The most that any one process holds now and cannot share, so without its program's code."""
+        """The most that any one process holds now and cannot share, which leaves out its code."""
         return max(status_bytes(pid)["RssAnon"] for pid in self._pids())
 
     def peaks(self) -> list[int]:

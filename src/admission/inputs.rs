@@ -259,11 +259,13 @@ impl Admission {
     }
 
     /// Whether this replica, at the speed of the type's latest runs, would get through the widest window within the time
-    /// that a window is meant to hold. More replicas are then of no use to a queue that one replica feeds.
-    pub fn is_fast(&self, job_type: usize) -> bool {
-        let (job_type, slots) = (&self.slots.types()[job_type], self.slots.of_type(job_type));
-        let is_fast = |run_time| run_time * MAX_WAITING as u32 <= WINDOW_DEPTH * slots as u32;
-        job_type.run_time.is_some_and(is_fast)
+    /// that a window is meant to hold. More replicas are then of no use to a queue that one replica feeds. `long_calls`
+    /// counts the slots that will not be free soon.
+    pub fn is_fast(&self, job_type: usize, long_calls: usize) -> bool {
+        let slots = self.slots.of_type(job_type).saturating_sub(long_calls);
+        let is_fast = |run_time| run_time * (MAX_WAITING as u32) < WINDOW_DEPTH * slots as u32;
+        let job_type = &self.slots.types()[job_type];
+        !job_type.is_down && job_type.run_time.is_some_and(is_fast)
     }
 
     pub fn held_bytes(&self) -> usize {

@@ -6,7 +6,8 @@ A payload has an `id`; `change`, the amount to add to each key; `write` and `rea
 `work`, the seconds to take; and perhaps `failures` (attempts to fail first), `dies` (the reason
 for which it must end in the dead letters), `follow_up` (a job to enqueue) and `event` (where to
 publish the name of its run). One with `burst` is sent with no pause after it, and one that
-`is_unanswered` with no `reply_to`. `load` is how much of a job it counts for in the producer's rate.
+`is_unanswered` with no `reply_to`.
+`load` is how much of a job it counts for in the producer's rate.
 """
 
 import itertools
@@ -43,8 +44,8 @@ MIX = {
 EQUAL_MESSAGES = 0.2
 # The share of sendings that are a burst of grouped jobs on one account.
 BURSTS = 0.05
-# On an ordered queue, the share that are a long burst. Only quick jobs that send nothing form groups
-# there, and only once the sequencer has seen some of them end.
+# On an ordered queue, the share that are a long burst. Only quick jobs that send nothing form
+# groups there, and only once the sequencer has seen some of them end.
 LONG_BURSTS = 0.06
 # The routing key is also the name of the queue that gets the events.
 EVENT = {"exchange": "amq.direct", "routing_key": "transferred"}
@@ -126,7 +127,7 @@ def _burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payload]]:
 
 def _long_burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payload]]:
     """A row of transfers from one account. Most take no time and send nothing."""
-    # Behind other jobs, these would mostly be redelivered before their turn, and then form no series.
+    # Behind other jobs, most would be redelivered before their turn, and then form no series.
     source, *others = (f"account:{burst_id}:{number}" for number in range(4))
     size = rng.randint(40, 120)
     for number in range(size):

@@ -159,8 +159,8 @@ impl Dispatcher {
         self.update_redis_status();
         self.set_unreplicated_aside();
         self.admission.tick();
-        self.series.tick();
         self.note_fast_types();
+        self.series.tick();
         if ticks.is_multiple_of(TICKS_PER_REPORT) {
             self.note_activity();
         }

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use rustc_hash::FxHashSet;
-
-use super::state::{AwaitedStep, Dispatcher};
+use super::state::{AwaitedStep, Call, Dispatcher};
 use super::table::MissingEntry;
 use crate::admission::{JobId, PerJob};
 use crate::telemetry::OutcomeLabel;
@@ -75,8 +73,11 @@ impl Dispatcher {
                     Ok(())
                 }
             },
-            SeriesAction::Withdraw(id) => {
-                if self.admission.withdraw(id) {
+            SeriesAction::Withdraw(id) => self.withdraw(id, Outcome::Requeued),
+            // Another replica may have a slot for the job. One of a fast type waits for something else, such as Redis.
+            SeriesAction::Overdue(id) => {
+                let is_slow = self.type_of(id).is_ok_and(|it| !it.is_fast.load(Ordering::Relaxed));
+                if is_slow && self.admission.withdraw(id) {
                     self.series.cut_off(id);
                     self.jobs.get_mut(id)?.outcome = Some(Outcome::Requeued);
                 }
@@ -87,13 +88,16 @@ impl Dispatcher {
 
     /// Tells the sequencer which jobs to keep in this replica. A call that lasts long shows that before it has ended.
     pub(super) fn note_fast_types(&self) {
-        let long_calls =
-            self.calls.iter().filter(|(_, call)| self.now - call.handler.started >= QUICK_JOB);
-        let slow_types: FxHashSet<_> =
-            long_calls.filter_map(|(&id, _)| Some(self.type_of(id).ok()?.index)).collect();
+        let is_long = |(_, call): &(_, &Call)| self.now - call.handler.started >= QUICK_JOB;
+        let long_calls: Vec<_> = self
+            .calls
+            .iter()
+            .filter(is_long)
+            .filter_map(|(&id, _)| self.type_of(id).ok())
+            .collect();
         for job_type in &self.shared.types {
-            let is_fast =
-                self.admission.is_fast(job_type.index) && !slow_types.contains(&job_type.index);
+            let is_fast = self.admission.is_fast(job_type.index, long_calls.len())
+                && !long_calls.iter().any(|its_type| its_type.index == job_type.index);
             job_type.is_fast.store(is_fast, Ordering::Relaxed);
         }
     }

@@ -25,8 +25,10 @@ pub(in crate::worker) enum SeriesAction {
     Ungroup(JobId),
     /// Ask again for a job that has been told `Permission::Later`, as the answer has changed.
     Resume(JobId),
-    /// If the job has not started, it goes back to the sequencer now.
+    /// The job has been cut off. If it has not started, it goes back to the sequencer now.
     Withdraw(JobId),
+    /// The job is the first of a series that stands still. If it has not started, it may go back too.
+    Overdue(JobId),
 }
 
 /// When a job may start, or may be settled.
@@ -273,8 +275,7 @@ impl SeriesProgress {
         self.series_of.remove(&job);
     }
 
-    /// Cuts each series that stands still. Even its first job goes back if it has not started, as another replica may
-    /// have a slot for it.
+    /// Cuts each series that stands still.
     pub fn tick(&mut self) {
         for series in self.series.values_mut() {
             if self.now.saturating_sub(series.moved_at) >= MAX_STANDSTILL {
@@ -286,7 +287,7 @@ impl SeriesProgress {
                 let last_kept = series.members.iter().rposition(has_succeeded).unwrap_or(0);
                 series.cut_from(last_kept + 1, &mut self.actions);
                 self.actions
-                    .extend(series.members.front().map(|first| SeriesAction::Withdraw(first.job)));
+                    .extend(series.members.front().map(|first| SeriesAction::Overdue(first.job)));
             }
         }
     }
@@ -294,7 +295,7 @@ impl SeriesProgress {
 
 #[cfg(test)]
 mod tests {
-    use super::SeriesAction::{Admit, Resume, Ungroup, Withdraw};
+    use super::SeriesAction::{Admit, Overdue, Resume, Ungroup, Withdraw};
     use super::*;
 
     const GROUP: Option<GroupId> = Some(7);
@@ -385,7 +386,7 @@ mod tests {
     }
 
     #[test]
-    fn a_series_that_stands_still_keeps_only_its_first_job_if_that_has_started() {
+    fn a_series_that_stands_still_keeps_only_its_first_job() {
         let (mut progress, handle) = three(false);
         progress.take_actions();
         progress.set_time(MAX_STANDSTILL / 2);
@@ -393,7 +394,7 @@ mod tests {
         assert!(!handle.is_cut());
         progress.set_time(MAX_STANDSTILL);
         progress.tick();
-        assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3), Withdraw(1)]);
+        assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3), Overdue(1)]);
         assert_eq!(
             [1, 2].map(|job| progress.permission_to_start(job, GROUP, EPOCH)),
             [Permission::Now, Permission::Never]

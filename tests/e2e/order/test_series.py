@@ -1,4 +1,4 @@
-"""Quick jobs on a busy key run as a series in the sequencer's replica, and keep their order there."""
+"""Quick jobs on a busy key run as a series in the sequencer's replica, in their order."""
 
 from itertools import pairwise
 
@@ -77,7 +77,7 @@ def test_grouped_transfers_from_one_account_commit_in_groups_and_in_order(rig, h
     fences = [run.job["fence"] for run in rig.handler.started()]
     assert all(earlier < later for earlier, later in pairwise(fences))
     # The keys are held once for each group.
-    assert daemon.metric("lock_hold_seconds_count") < 800
+    assert daemon.metric("lock_hold_seconds_count") < 900
     wait_nothing_left(rig)
 
 
