@@ -27,7 +27,7 @@ local function are_held(holders, first, last, owner, expiries)
   return true
 end
 
--- Adds and removes receipts, while no delivery is taken and none is to be released by the rules of receipts.lua.
+-- Adds and removes receipts, if no added one can be of a taken delivery, and none is to be released by the rules of receipts.lua.
 function uncontended.update_receipts(added, removed)
   if #added > 0 then redis.call("ZADD", context.prefix .. "receipts", unpack(added)) end
   if #removed > 0 then redis.call("ZREM", context.prefix .. "receipts", unpack(removed)) end
@@ -109,12 +109,8 @@ local function is_new(acquire, records)
   return succeeded and not is_duplicate
 end
 
--- Completes a request's map. Formatting the two entries with `struct` costs half of what `cmsgpack` does.
-local function with_token(request, token, expires)
-  return struct.pack(">c0c0I8c0I8", request, "\165token\207", token, "\167expires\207", expires)
-end
-
-local function without_token(request, expires) return request .. cmsgpack.pack("token", nil, "expires", expires) end
+-- Completes a request's map. A request that is not granted has no `token`.
+local function completed(request, token, expires) return request .. cmsgpack.pack("token", token, "expires", expires) end
 
 -- Grants the new requests that meet no other request.
 -- acquires  for each, { owner, its request, lease, its probes, its locks, its keys, its lineage or false },
@@ -146,14 +142,14 @@ function uncontended.acquire(acquires, probes, locks, keys)
     if is_free and read_small(keys, first_key, last_key, values) then
       local token, holder, count = context.next_token(), owner .. expires_text, #granted
       granted[count + 1], tokens[count + 1] = i, token
-      requests[2 * count + 1], requests[2 * count + 2] = owner, with_token(acquire[2], token, expires)
+      requests[2 * count + 1], requests[2 * count + 2] = owner, completed(acquire[2], token, expires)
       for at = first_lock, last_lock do
         local length = #holders
         taken[locks[at]], holders[length + 1], holders[length + 2] = true, locks[at], holder
       end
     else
       for at = #values, values_before + 1, -1 do values[at] = nil end
-      others[#others + 1] = without_token(acquire[2], expires)
+      others[#others + 1] = completed(acquire[2], nil, expires)
     end
   end
   if #granted > 0 then

@@ -196,7 +196,7 @@ local function release(stem, keeps_commit, is_redelivery, has_sent_follow_ups)
   end
   local rest = members_of(own.lineage)
   for _, member in ipairs(rest) do
-    if string.sub(member, -#"settled") ~= "settled" then return has_sent_follow_ups and mark_as_sent(own.lineage) end
+    if not ends_in(member, "settled") then return has_sent_follow_ups and mark_as_sent(own.lineage) end
   end
   if #rest > 0 then redis.call("ZREM", RECEIPTS, unpack(rest)) end
   redis.call("HDEL", OUTPUTS, own.lineage)

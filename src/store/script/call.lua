@@ -57,7 +57,7 @@ end
 
 -- These are the deliveries whose receipts were not added, as a redelivery has replaced them.
 local taken_holders = {}
-if meta.taken_until or #released_receipts > 0 then
+if meta.taken_until and #added_receipts > 0 or #released_receipts > 0 then
   taken_holders = import("receipts").update(added_receipts, removed_receipts, released_receipts)
 else
   uncontended.update_receipts(added_receipts, removed_receipts)

@@ -25,7 +25,7 @@ use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::{Interruption, Outcome, RerunCause};
 use crate::worker::output_ids::give_ids;
-use crate::worker::series::progress::Permission;
+use crate::worker::series::progress::SeriesPermission;
 use crate::worker::shared::{CommitTarget, JobType};
 
 impl Group {
@@ -60,7 +60,7 @@ impl Dispatcher {
         // A job of a series is never in a batch.
         let epoch = self.jobs.get(first)?.redis_position.map(Position::epoch);
         let permission = self.series.permission_to_start(first, group, epoch);
-        if permission == Permission::Later {
+        if permission == SeriesPermission::Later {
             self.awaiting_turn.insert(first, AwaitedStep::Start { group, lock_wait });
             return Ok(());
         }
@@ -72,7 +72,7 @@ impl Dispatcher {
         for &id in &jobs {
             let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
-            job.outcome = if permission == Permission::Never {
+            job.outcome = if permission == SeriesPermission::Never {
                 Some(Outcome::Requeued)
             } else if is_cancelled {
                 Some(Outcome::Cancelled)

@@ -8,7 +8,7 @@ use crate::store::Replication;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
 use crate::worker::outcome::{Deferral, Outcome};
-use crate::worker::series::progress::Permission;
+use crate::worker::series::progress::SeriesPermission;
 use crate::worker::settle::{ack_at_once, needs_only_an_ack, settle};
 
 impl Dispatcher {
@@ -41,9 +41,11 @@ impl Dispatcher {
             self.series.remove(id, is_place_freed);
         }
         match self.series.permission_to_settle(id) {
-            Permission::Now => self.settle_now(id, job),
-            Permission::Later => drop(self.awaiting_turn.insert(id, AwaitedStep::Settle(job))),
-            Permission::Never => self.return_to_sequencer(id, job),
+            SeriesPermission::Now => self.settle_now(id, job),
+            SeriesPermission::Later => {
+                drop(self.awaiting_turn.insert(id, AwaitedStep::Settle(job)))
+            }
+            SeriesPermission::Never => self.return_to_sequencer(id, job),
         }
     }
 

@@ -107,7 +107,7 @@ impl DebouncedMessages {
                 end_term().await;
             }
             drop(numbered);
-            // `settle` returns whether the delivery was acked.
+            // `settle` returns no label if the delivery was not acked.
             if settle(job, outcome).await.is_none() {
                 end_term().await;
             }

@@ -106,6 +106,12 @@ struct SourceState {
     is_exhausted: bool,
 }
 
+impl SourceState {
+    fn count_turn(&mut self, now: Time) {
+        (self.turns, self.last_turn_at) = (self.turns + 1, now);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct HeldMessages {
     /// Until this time, no source counts as exhausted.
@@ -250,8 +256,7 @@ impl HeldMessages {
                     self.set_stage(id, Stage::AwaitingStatus { has_turn: true })
                 }
                 Stage::Waiting { .. } => {
-                    let state = &mut self.sources[source as usize];
-                    (state.turns, state.last_turn_at) = (state.turns + 1, now);
+                    self.sources[source as usize].count_turn(now);
                     self.set_action(id, Action::Forward { previous_job_took });
                 }
                 Stage::Leaving => {}
@@ -278,8 +283,7 @@ impl HeldMessages {
         else {
             return false;
         };
-        let state = &mut self.sources[source as usize];
-        (state.turns, state.last_turn_at) = (state.turns + 1, now);
+        self.sources[source as usize].count_turn(now);
         self.set_stage(id, Stage::Leaving);
         true
     }

@@ -35,7 +35,7 @@ struct FormingSeries {
 }
 
 /// A waiting job that may join a series. `message` is the sequencer's name for it.
-struct Candidate<M> {
+struct SeriesCandidate<M> {
     message: M,
     predecessors: Vec<Place>,
     bytes: usize,
@@ -51,7 +51,7 @@ pub(in crate::worker) struct SeriesForming<M> {
     bytes: usize,
     to_ask_again: Vec<M>,
     /// The candidates, by their latest predecessor and then their own place.
-    candidates: BTreeMap<(Place, Place), Candidate<M>>,
+    candidates: BTreeMap<(Place, Place), SeriesCandidate<M>>,
     /// The latest predecessor of each candidate's place.
     latest_predecessors: FxHashMap<Place, Place>,
 }
@@ -81,7 +81,8 @@ impl<M: Copy> SeriesForming<M> {
         self.forget(place);
         if let Some(&latest) = predecessors.iter().max() {
             self.latest_predecessors.insert(place, latest);
-            self.candidates.insert((latest, place), Candidate { message, predecessors, bytes });
+            self.candidates
+                .insert((latest, place), SeriesCandidate { message, predecessors, bytes });
             self.changed.extend(self.by_last_place.get(&latest));
         }
     }
@@ -169,7 +170,7 @@ impl<M: Copy> SeriesForming<M> {
 
     /// Notes the next candidates in a series' row that have a predecessor which the series has not had. That place may be
     /// gone by now, which only Redis can say.
-    fn note_outdated(&mut self, id: SeriesId) {
+    fn note_to_ask_again(&mut self, id: SeriesId) {
         let Some(series) = self.series.get_mut(&id).filter(|series| !series.handle.is_cut()) else {
             return;
         };
@@ -190,7 +191,7 @@ impl<M: Copy> SeriesForming<M> {
     }
 
     /// Returns the messages for which a new status from Redis may let a series go on.
-    pub fn take_outdated(&mut self) -> Vec<M> {
+    pub fn take_to_ask_again(&mut self) -> Vec<M> {
         std::mem::take(&mut self.to_ask_again)
     }
 
@@ -203,7 +204,7 @@ impl<M: Copy> SeriesForming<M> {
                 self.forget(place);
                 added.extend(self.add(id, place, bytes).map(|series| (message, series)));
             }
-            self.note_outdated(id);
+            self.note_to_ask_again(id);
             if let Entry::Occupied(series) = self.series.entry(id)
                 && series.get().jobs == 0
                 && let Some(last) = series.remove().places.back()
@@ -258,9 +259,9 @@ mod tests {
         forming.note_waiting(15, 15, vec![13, 8], 0);
         forming.note_waiting(16, 16, vec![15], 0);
         assert!(added(&mut forming).is_empty());
-        assert_eq!(forming.take_outdated(), [15]);
+        assert_eq!(forming.take_to_ask_again(), [15]);
         forming.note_waiting(15, 15, vec![13, 8], 0);
-        assert!(added(&mut forming).is_empty() && forming.take_outdated().is_empty());
+        assert!(added(&mut forming).is_empty() && forming.take_to_ask_again().is_empty());
         forming.note_waiting(15, 15, vec![13], 0);
         assert_eq!(added(&mut forming), [15]);
     }

@@ -23,7 +23,7 @@ pub(in crate::worker) enum SeriesAction {
     Admit(JobId),
     /// Have a job that admission knows run by itself, as the job before it has something to send.
     Ungroup(JobId),
-    /// Ask again for a job that has been told `Permission::Later`, as the answer has changed.
+    /// Ask again for a job that has been told `SeriesPermission::Later`, as the answer has changed.
     Resume(JobId),
     /// The job has been cut off. If it has not started, it goes back to the sequencer now.
     Withdraw(JobId),
@@ -33,7 +33,7 @@ pub(in crate::worker) enum SeriesAction {
 
 /// When a job may start, or may be settled.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::worker) enum Permission {
+pub(in crate::worker) enum SeriesPermission {
     Now,
     Later,
     /// The job has been cut off, and goes back to the sequencer.
@@ -41,7 +41,7 @@ pub(in crate::worker) enum Permission {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum MemberStage {
     /// Admission does not know the job's needs yet. These members are always the last of their series.
     Unadmitted,
     Admitted,
@@ -53,33 +53,34 @@ enum Stage {
     },
 }
 
-struct Member {
+struct SeriesMember {
     job: JobId,
     /// The job may start ahead of its turn.
     is_grouped: bool,
     /// The job has succeeded with something to send. That can still fail, so the next job must wait for it.
     has_to_send: bool,
-    stage: Stage,
-    /// The job has been told `Permission::Later`.
+    stage: MemberStage,
+    /// The job has been told `SeriesPermission::Later`.
     awaits_turn: bool,
 }
 
-struct Series {
+struct RunningSeries {
     handle: SeriesHandle,
     /// The members in the order of their places, which is also that of their `JobId`s.
-    members: VecDeque<Member>,
+    members: VecDeque<SeriesMember>,
     moved_at: Time,
 }
 
-impl Series {
+impl RunningSeries {
     /// Admits the next members that may ask for their locks, and resumes the first if it awaits its turn.
     fn advance(&mut self, actions: &mut Vec<SeriesAction>) {
-        let admitted = self.members.partition_point(|member| member.stage != Stage::Unadmitted);
+        let admitted =
+            self.members.partition_point(|member| member.stage != MemberStage::Unadmitted);
         for (index, member) in (admitted..).zip(self.members.range_mut(admitted..)) {
             if index > 0 && !member.is_grouped {
                 break;
             }
-            member.stage = Stage::Admitted;
+            member.stage = MemberStage::Admitted;
             actions.push(SeriesAction::Admit(member.job));
         }
         if let Some(first) = self.members.front_mut().filter(|first| first.awaits_turn) {
@@ -90,9 +91,11 @@ impl Series {
 
     fn cut_from(&mut self, index: usize, actions: &mut Vec<SeriesAction>) {
         self.handle.cut();
-        actions.extend(self.members.drain(index..).map(|Member { job, awaits_turn, .. }| {
-            if awaits_turn { SeriesAction::Resume(job) } else { SeriesAction::Withdraw(job) }
-        }));
+        actions.extend(self.members.drain(index..).map(
+            |SeriesMember { job, awaits_turn, .. }| {
+                if awaits_turn { SeriesAction::Resume(job) } else { SeriesAction::Withdraw(job) }
+            },
+        ));
     }
 }
 
@@ -100,7 +103,7 @@ impl Series {
 #[derive(Default)]
 pub(in crate::worker) struct SeriesProgress {
     /// The series that have members.
-    series: FxHashMap<SeriesId, Series>,
+    series: FxHashMap<SeriesId, RunningSeries>,
     /// The series of each job, which it keeps when it is cut off.
     series_of: FxHashMap<JobId, SeriesId>,
     actions: Vec<SeriesAction>,
@@ -122,7 +125,7 @@ impl SeriesProgress {
     fn with_member<T>(
         &mut self,
         job: JobId,
-        change: impl FnOnce(&mut Series, usize, &mut Vec<SeriesAction>) -> T,
+        change: impl FnOnce(&mut RunningSeries, usize, &mut Vec<SeriesAction>) -> T,
     ) -> Option<T> {
         let id = self.series_of.get(&job)?;
         let series = self.series.get_mut(id)?;
@@ -138,10 +141,10 @@ impl SeriesProgress {
     pub fn add(&mut self, job: JobId, handle: SeriesHandle, is_grouped: bool) {
         self.series_of.insert(job, handle.id);
         let (id, members, moved_at) = (handle.id, VecDeque::new(), self.now);
-        let series = self.series.entry(id).or_insert(Series { handle, members, moved_at });
+        let series = self.series.entry(id).or_insert(RunningSeries { handle, members, moved_at });
         let is_grouped = is_grouped && !series.members.back().is_some_and(|last| last.has_to_send);
-        let stage = Stage::Unadmitted;
-        series.members.push_back(Member {
+        let stage = MemberStage::Unadmitted;
+        series.members.push_back(SeriesMember {
             job,
             is_grouped,
             has_to_send: false,
@@ -155,20 +158,20 @@ impl SeriesProgress {
     fn permission_of(
         &mut self,
         job: JobId,
-        decide: impl FnOnce(&mut Series, usize) -> Permission,
-    ) -> Permission {
+        decide: impl FnOnce(&mut RunningSeries, usize) -> SeriesPermission,
+    ) -> SeriesPermission {
         let permission = self.with_member(job, |series, index, actions| {
             let permission = decide(series, index);
-            series.members[index].awaits_turn = permission == Permission::Later;
-            if permission == Permission::Never {
+            series.members[index].awaits_turn = permission == SeriesPermission::Later;
+            if permission == SeriesPermission::Never {
                 series.cut_from(index, actions);
             }
             permission
         });
         permission.unwrap_or(if self.series_of.contains_key(&job) {
-            Permission::Never
+            SeriesPermission::Never
         } else {
-            Permission::Now
+            SeriesPermission::Now
         })
     }
 
@@ -178,27 +181,29 @@ impl SeriesProgress {
         job: JobId,
         group: Option<GroupId>,
         epoch: Option<u64>,
-    ) -> Permission {
+    ) -> SeriesPermission {
         let now = self.now;
         self.permission_of(job, |series, index| {
             // An earlier run of the job no longer counts.
-            (series.members[index].stage, series.moved_at) = (Stage::Admitted, now);
+            (series.members[index].stage, series.moved_at) = (MemberStage::Admitted, now);
             let is_grouped = series.members[index].is_grouped;
             match index.checked_sub(1).map(|before| series.members[before].stage) {
-                None => Permission::Now,
+                None => SeriesPermission::Now,
                 // The two jobs commit together, or else this one commits only if the other has.
-                Some(Stage::Succeeded(its_group)) if is_grouped && group == Some(its_group) => {
-                    Permission::Now
+                Some(MemberStage::Succeeded(its_group))
+                    if is_grouped && group == Some(its_group) =>
+                {
+                    SeriesPermission::Now
                 }
                 // A Redis that has this job's grant also has that commit, which came earlier in the same epoch.
-                Some(Stage::Committed { epoch: its_epoch })
+                Some(MemberStage::Committed { epoch: its_epoch })
                     if is_grouped && epoch == Some(its_epoch) =>
                 {
-                    Permission::Now
+                    SeriesPermission::Now
                 }
                 // The jobs before it need no lock and no slot any more, so this one can keep its own meanwhile.
-                Some(Stage::Committed { .. }) if !is_grouped => Permission::Later,
-                Some(_) => Permission::Never,
+                Some(MemberStage::Committed { .. }) if !is_grouped => SeriesPermission::Later,
+                Some(_) => SeriesPermission::Never,
             }
         })
     }
@@ -211,7 +216,7 @@ impl SeriesProgress {
     pub fn note_succeeded(&mut self, job: JobId, group: GroupId, has_to_send: bool) {
         self.with_member(job, |series, index, actions| {
             let member = &mut series.members[index];
-            (member.stage, member.has_to_send) = (Stage::Succeeded(group), has_to_send);
+            (member.stage, member.has_to_send) = (MemberStage::Succeeded(group), has_to_send);
             if let Some(next) =
                 series.members.get_mut(index + 1).filter(|next| has_to_send && next.is_grouped)
             {
@@ -223,7 +228,7 @@ impl SeriesProgress {
 
     pub fn note_committed(&mut self, job: JobId, epoch: u64) {
         self.with_member(job, |series, index, _| {
-            series.members[index].stage = Stage::Committed { epoch }
+            series.members[index].stage = MemberStage::Committed { epoch }
         });
     }
 
@@ -232,8 +237,8 @@ impl SeriesProgress {
     pub fn admit_next(&mut self, job: JobId) {
         self.with_member(job, |series, index, actions| {
             let next = series.members.get_mut(index + 1);
-            if let Some(next) = next.filter(|next| next.stage == Stage::Unadmitted) {
-                next.stage = Stage::Admitted;
+            if let Some(next) = next.filter(|next| next.stage == MemberStage::Unadmitted) {
+                next.stage = MemberStage::Admitted;
                 actions.push(SeriesAction::Admit(next.job));
             }
         });
@@ -254,11 +259,10 @@ impl SeriesProgress {
     }
 
     /// Says when a job that has ended, and still has its place, may be settled.
-    pub fn permission_to_settle(&mut self, job: JobId) -> Permission {
-        self.permission_of(
-            job,
-            |_, index| if index == 0 { Permission::Now } else { Permission::Later },
-        )
+    pub fn permission_to_settle(&mut self, job: JobId) -> SeriesPermission {
+        self.permission_of(job, |_, index| {
+            if index == 0 { SeriesPermission::Now } else { SeriesPermission::Later }
+        })
     }
 
     /// Forgets a job. If its place stays, the jobs after it will not get their turn here.
@@ -281,8 +285,11 @@ impl SeriesProgress {
             if self.now.saturating_sub(series.moved_at) >= MAX_STANDSTILL {
                 series.moved_at = self.now;
                 // The jobs that have succeeded wait only for Redis, and stay so that the last of them can send.
-                let has_succeeded = |member: &Member| {
-                    matches!(member.stage, Stage::Succeeded(_) | Stage::Committed { .. })
+                let has_succeeded = |member: &SeriesMember| {
+                    matches!(
+                        member.stage,
+                        MemberStage::Succeeded(_) | MemberStage::Committed { .. }
+                    )
                 };
                 let last_kept = series.members.iter().rposition(has_succeeded).unwrap_or(0);
                 series.cut_from(last_kept + 1, &mut self.actions);
@@ -314,16 +321,17 @@ mod tests {
         assert_eq!(progress.take_actions(), [Admit(1)]);
         progress.admit_next(1);
         progress.remove(1, true);
-        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), Permission::Now);
+        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), SeriesPermission::Now);
         progress.admit_next(2);
         assert_eq!(progress.take_actions(), [Admit(2), Admit(3)]);
 
         progress.note_committed(2, 100);
-        assert_eq!(progress.permission_to_start(3, GROUP, EPOCH), Permission::Later);
+        assert_eq!(progress.permission_to_start(3, GROUP, EPOCH), SeriesPermission::Later);
         progress.remove(2, false);
         assert_eq!(progress.take_actions(), [Resume(3)]);
         assert!(
-            progress.permission_to_start(3, GROUP, EPOCH) == Permission::Never && handle.is_cut()
+            progress.permission_to_start(3, GROUP, EPOCH) == SeriesPermission::Never
+                && handle.is_cut()
         );
     }
 
@@ -349,7 +357,10 @@ mod tests {
             let (mut progress, _) = three(true);
             assert_eq!(progress.take_actions(), [Admit(1), Admit(2), Admit(3)]);
             first_job(&mut progress);
-            assert_eq!(progress.permission_to_start(2, GROUP, EPOCH) == Permission::Now, may_start);
+            assert_eq!(
+                progress.permission_to_start(2, GROUP, EPOCH) == SeriesPermission::Now,
+                may_start
+            );
             assert_eq!(progress.take_actions().contains(&Withdraw(3)), !may_start);
         }
     }
@@ -361,7 +372,7 @@ mod tests {
         progress.note_succeeded(1, 7, true);
         assert_eq!(progress.take_actions(), [Ungroup(2)]);
         progress.note_committed(1, 100);
-        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), Permission::Later);
+        assert_eq!(progress.permission_to_start(2, GROUP, EPOCH), SeriesPermission::Later);
 
         progress.note_succeeded(3, 8, true);
         progress.add(4, handle, true);
@@ -373,14 +384,17 @@ mod tests {
         let (mut progress, _) = three(true);
         progress.take_actions();
         let permissions = [1, 2, 3].map(|job| progress.permission_to_settle(job));
-        assert_eq!(permissions, [Permission::Now, Permission::Later, Permission::Later]);
+        assert_eq!(
+            permissions,
+            [SeriesPermission::Now, SeriesPermission::Later, SeriesPermission::Later]
+        );
         progress.remove(1, true);
         assert_eq!(progress.take_actions(), [Resume(2)]);
-        assert_eq!(progress.permission_to_settle(2), Permission::Now);
+        assert_eq!(progress.permission_to_settle(2), SeriesPermission::Now);
 
         progress.remove(2, false);
         assert_eq!(progress.take_actions(), [Resume(3)]);
-        assert_eq!(progress.permission_to_settle(3), Permission::Never);
+        assert_eq!(progress.permission_to_settle(3), SeriesPermission::Never);
         progress.remove(3, false);
         assert!(progress.series.is_empty() && progress.series_of.is_empty());
     }
@@ -397,7 +411,7 @@ mod tests {
         assert_eq!(progress.take_actions(), [Withdraw(2), Withdraw(3), Overdue(1)]);
         assert_eq!(
             [1, 2].map(|job| progress.permission_to_start(job, GROUP, EPOCH)),
-            [Permission::Now, Permission::Never]
+            [SeriesPermission::Now, SeriesPermission::Never]
         );
     }
 }

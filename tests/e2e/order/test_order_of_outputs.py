@@ -6,21 +6,12 @@ import pytest
 
 from rig import holds_for, wait_for
 from rig.refused_event import RefusedEvent
-from shared import BATCH_HANDLER
+from shared import BATCH_HANDLER, event, events_queue
 
 
 @pytest.fixture
 def events(rig):
-    """A queue that gets all that is published under its name."""
-    queue = rig.new_queue("events")
-    rig.amqp.declare(queue, "classic")
-    with rig.amqp.channel() as channel:
-        channel.queue_bind(queue, "amq.direct", queue)
-    return queue
-
-
-def event(queue, payload):
-    return {"exchange": "amq.direct", "routing_key": queue, "payload": payload}
+    return events_queue(rig)
 
 
 def configure(rig, publish_to=(), **settings):

@@ -7,6 +7,7 @@ import pytest
 from rig import holds_for, wait_for
 from rig.redis_groups import QUICK_SYNC, is_synced_replica, replica_of
 from rig.refused_event import RefusedEvent
+from shared import event, events_queue
 
 BOTH_COMMITS = pytest.mark.parametrize("commit", ["each", "grouped"])
 
@@ -30,18 +31,6 @@ def run_backlog(rig, daemon, count, scripts=None, keys_of=lambda _: ["a"]):
     rig.amqp.publish_all(rig.queue, jobs)
     daemon.wait_metric("order_jobs", count - 1, state="waiting")
     rig.handler.open("go")
-
-
-def events_queue(rig):
-    queue = rig.new_queue("events")
-    rig.amqp.declare(queue, "classic")
-    with rig.amqp.channel() as channel:
-        channel.queue_bind(queue, "amq.direct", queue)
-    return queue
-
-
-def event(queue, payload):
-    return {"exchange": "amq.direct", "routing_key": queue, "payload": payload}
 
 
 def started(rig):

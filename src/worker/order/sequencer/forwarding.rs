@@ -56,7 +56,7 @@ impl Sequencer<'_> {
         for (id, series) in self.series.extend(|id| self.held.take_for_series(id, now)) {
             self.deliver_locally(id, series);
         }
-        self.pending_updates.status_requests.extend(self.series.take_outdated());
+        self.pending_updates.status_requests.extend(self.series.take_to_ask_again());
     }
 
     fn deliver_locally(&mut self, id: MessageId, series: SeriesHandle) {
