@@ -277,6 +277,11 @@ impl Admission {
     pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
         self.set_stage(id, Stage::Settling);
         self.leave_lines(id);
+        // A job that is handed back says nothing of how fast the queue's jobs are worked off.
+        if let Some(job) = self.jobs.get(&id).filter(|_| !matches!(action, Action::HandBack { .. }))
+        {
+            self.windows[job.queue].note_end();
+        }
         self.actions.push(action);
     }
 

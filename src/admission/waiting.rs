@@ -134,8 +134,8 @@ impl Admission {
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
         // These are the waiting jobs that the window was widened for.
-        let blocked =
-            jobs.clone().filter(|job| has_idle_slot || job.stage != Stage::Eligible).count();
+        let is_next = |stage| matches!(stage, Stage::Eligible | Stage::Asking | Stage::Granted);
+        let blocked = jobs.clone().filter(|job| has_idle_slot || !is_next(job.stage)).count();
         self.windows[queue].size_to_reach_other_types = self.slots.size_to_reach_other_types(queue);
         if let Some(window) = self.windows[queue].measure(slots, blocked, self.now) {
             self.actions.push(Action::Resize { queue, window });

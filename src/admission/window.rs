@@ -38,8 +38,10 @@ pub(super) struct Window {
     largest_recent_body: Option<usize>,
     /// A delivery has found no room for its body.
     overflowed: bool,
-    /// How many deliveries have been settled since the last tick.
-    settled: usize,
+    /// How many jobs have ended or been deferred since the last tick.
+    ended: usize,
+    /// When the last tick was.
+    measured_at: Time,
     /// The size that the speed of the last tick calls for.
     size_for_speed: usize,
     /// The size that reaches past one job type's backlog, to the jobs of other types that share its handler.
@@ -113,7 +115,12 @@ impl Window {
         self.held_in_current -= usize::from(serial == self.serial);
         self.held -= 1;
         self.held_bytes -= bytes;
-        self.settled += 1;
+    }
+
+    /// Counts a job towards the queue's speed. Acks are no measure of that, as they can be held up and then come
+    /// all at once.
+    pub fn note_end(&mut self) {
+        self.ended += 1;
     }
 
     pub fn set_aside(&mut self, serial: u64) {
@@ -213,9 +220,12 @@ impl Window {
         // An automatic window wants a job waiting for each that runs, and at most `MAX_WAITING` beyond the slots.
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
-        // With a slot idle, the held jobs cannot use it, so the window grows to reach others. It does so before it is
-        // full, as a nearly full window lets in only a few jobs at a time.
-        let wanted = if demand.has_idle_slot { usual.max(3 * held) } else { usual };
+        // With a slot idle, the held jobs cannot use it, so the window doubles to reach others. It does so before it is
+        // full, as a nearly full window lets in only a few jobs at a time. The deliveries of a replaced window take no
+        // room in this one, so they are no reason to widen it.
+        let is_nearly_full = 3 * (self.held_in_current - self.aside_in_current) >= 2 * usable;
+        let wanted =
+            if demand.has_idle_slot && is_nearly_full { usual.max(2 * usable) } else { usual };
         // Deliveries of a replaced window count in `held` too. If they already fill the widest window, this one stays small.
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
@@ -226,22 +236,24 @@ impl Window {
 
     /// Measures the last tick. Returns a narrower size, if the window has long been too wide. `blocked`
     /// counts the waiting jobs that justify a wide window: all of them if a slot is idle, and otherwise all but those
-    /// that wait for a slot to be reserved.
+    /// that need only a slot or Redis's first answer.
     pub fn measure(&mut self, slots: usize, blocked: usize, now: Time) -> Option<usize> {
-        let settled = std::mem::take(&mut self.settled);
+        let ended = std::mem::take(&mut self.ended);
+        // A tick comes late on a busy machine.
+        let tick = (now - std::mem::replace(&mut self.measured_at, now)).max(TICK);
+        let ended_in_window_depth = (ended as f64 * WINDOW_DEPTH.div_duration_f64(tick)) as usize;
         // Slow jobs that began together end together, which is no sign of speed.
-        let settled_in_window_depth =
-            (settled as f64 * WINDOW_DEPTH.div_duration_f64(TICK)) as usize;
-        self.size_for_speed = if settled > slots { settled_in_window_depth } else { 0 };
+        self.size_for_speed = if ended > slots { ended_in_window_depth } else { 0 };
         // The largest size fades while jobs flow, so that one large body does not keep the window narrow.
-        if settled > 0 && self.size > 0 {
+        if ended > 0 && self.size > 0 {
             self.largest_recent_body = self.largest_recent_body.map(|size| size - size / 32);
         }
-        if settled + self.held > 0 {
+        if ended + self.held > 0 {
             self.used_at = now;
         }
         let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
-        // The factors leave slack, as to narrow a window is to replace it.
+        // The factors leave slack, as to narrow a window is to replace it. A window that has doubled once, as it does
+        // in any short stall, is within that slack.
         let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
         if self.usable_size() <= needed.max(self.aside_in_current) {
             self.needed_at = now;
@@ -288,6 +300,49 @@ mod tests {
         (window.held, steps)
     }
 
+    /// Holds so many deliveries while the window grows as it will, and returns their serials.
+    fn hold_with_an_idle_slot(window: &mut Window, count: usize) -> Vec<u64> {
+        window.adjust(&IDLE, Time::ZERO);
+        let hold = |_| {
+            let serial = window.add(1);
+            window.adjust(&IDLE, Time::ZERO);
+            serial
+        };
+        (0..count).map(hold).collect()
+    }
+
+    #[test]
+    fn a_short_stall_does_not_cost_a_window_its_deliveries() {
+        let mut window = open(None, 1 << 30);
+        window.has_other_consumers = true;
+        hold_with_an_idle_slot(&mut window, 8);
+        assert_eq!((window.size, window.measure(4, 0, SHRINK_AFTER)), (16, None));
+    }
+
+    #[test]
+    fn the_deliveries_of_a_replaced_window_do_not_widen_the_new_one() {
+        let mut window = open(None, 1 << 30);
+        window.has_other_consumers = true;
+        let serials = hold_with_an_idle_slot(&mut window, 100);
+        assert_eq!(window.measure(4, 0, SHRINK_AFTER), Some(8));
+        assert_eq!(window.adjust(&IDLE, SHRINK_AFTER), None);
+
+        serials.into_iter().for_each(|serial| window.remove(serial, 1));
+        window.measure(4, 0, SHRINK_AFTER + TICK);
+        assert_eq!(window.adjust(&IDLE, SHRINK_AFTER + TICK), None);
+    }
+
+    #[test]
+    fn a_window_grows_with_the_jobs_that_end_in_a_given_time_however_late_the_tick() {
+        for (ticks, grown) in [(1, Some(32)), (4, None)] {
+            let mut window = open(None, 1 << 30);
+            assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(8));
+            (0..8).for_each(|_| window.note_end());
+            window.measure(4, 0, TICK * ticks);
+            assert_eq!(window.adjust(&IDLE, TICK * ticks), grown);
+        }
+    }
+
     #[test]
     fn deliveries_that_are_set_aside_make_room_up_to_their_count_and_the_bytes() {
         for prefetch in [None, Some(4)] {
@@ -321,8 +376,8 @@ mod tests {
         for has_other_consumers in [true, false] {
             let mut window = open(None, 1 << 30);
             window.has_other_consumers = has_other_consumers;
-            let serials: Vec<_> = (0..40).map(|_| window.add(1)).collect();
-            assert_eq!(window.adjust(&IDLE, Time::ZERO), Some(120));
+            let serials = hold_with_an_idle_slot(&mut window, 40);
+            assert_eq!(window.size, 64);
             assert_eq!(window.measure(4, 0, SHRINK_AFTER), has_other_consumers.then_some(8));
 
             serials.into_iter().for_each(|serial| window.remove(serial, 1));
