@@ -125,6 +125,11 @@ impl Admission {
         is_withdrawn
     }
 
+    /// Notes that the call of a started job begins only now, so that its wait does not count as its type's run time.
+    pub fn began_late(&mut self, id: JobId) {
+        self.jobs.entry(id).and_modify(|job| job.stage_since = self.now);
+    }
+
     /// Forgets a job whose delivery has been acked or handed back.
     pub fn settled(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };

@@ -255,6 +255,18 @@ fn a_backlog_that_is_in_nobodys_way_stays_in_the_broker() {
     assert_eq!((fleet.most_bytes, deferrals(&fleet, jobs)), (4, 0));
 }
 
+#[test]
+fn a_window_that_was_widened_for_fast_jobs_stays_narrow_once_slow_ones_have_narrowed_it() {
+    let mut fleet = Fleet::new(Setup { pool: 8, ..replicas(2) });
+    let fast = fleet.publish(cold(3000));
+    fleet.publish(vec![Work { takes: ms(50), bytes: 1, ..Work::default() }; 3000]);
+    fleet.finish(fast, seconds(1));
+    fleet.run_for(ms(1500));
+    assert!(std::mem::take(&mut fleet.most_bytes) > 500);
+    fleet.run_for(seconds(3));
+    assert!(fleet.most_bytes <= 32, "{}", fleet.most_bytes);
+}
+
 fn two_types_on_one_handler() -> Fleet {
     Fleet::new(Setup { slots: vec![2, 2], shared_handler: Some(2), ..Setup::default() })
 }

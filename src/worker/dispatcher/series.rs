@@ -66,6 +66,7 @@ impl Dispatcher {
                     if !self.queues[self.jobs.get(id)?.queue].is_open {
                         self.series.cut_off(id);
                     }
+                    self.admission.began_late(id);
                     self.start_call(PerJob::from([id]), group, lock_wait)
                 }
                 AwaitedStep::Settle(job) => {
