@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
@@ -22,6 +22,9 @@ const MAX_STATEMENT_BYTES: usize = 256 << 10;
 /// How many requests may be sent separately at once. Such a request may wait for a row lock, and
 /// waiting requests must not take every connection.
 const MAX_SEPARATE_CALLS: usize = 2;
+/// A pause between statements is no shorter than a timer can keep. Its upper bound is for a statement that has waited
+/// for a lock or for a distant server, which says nothing of the database's load.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(4));
 
 /// A row of the type `leasehold.answer`.
 pub(super) struct AnswerRow {
@@ -125,6 +128,7 @@ impl SqlFunction {
             // A new claim voids the job's earlier ones, so one that nobody waits for would only do harm.
             combined.retain(|request| !request.reply.is_closed());
             let requests: Vec<_> = combined.iter().map(|request| request.json.as_str()).collect();
+            let (began, served) = (Instant::now(), requests.len());
             let mut answers = self.call(&requests).await;
             for Request { token, reply, .. } in combined {
                 let own = match &mut answers {
@@ -135,6 +139,33 @@ impl SqlFunction {
                 };
                 let _ = reply.send(own);
             }
+            if let Some(pause) = pause_after(began.elapsed(), served, waiting.len()) {
+                sleep(pause).await;
+            }
         }
+    }
+}
+
+/// How long to wait after a statement that `took` so long for so many requests.
+///
+/// A statement costs the database much the same for one request as for several. If statements would follow each other
+/// without a gap, a pause of their own length halves their number, and leaves that time to the handlers' transactions.
+/// The jobs of one key come one at a time, so on their own they never meet a pause.
+fn pause_after(took: Duration, served: usize, waiting: usize) -> Option<Duration> {
+    (served > 1 && waiting > 0 && took >= PAUSES.0).then(|| took.min(PAUSES.1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_busy_queue_pauses_and_never_for_long() {
+        let millis = Duration::from_millis;
+        assert_eq!(pause_after(millis(2), 3, 1), Some(millis(2)));
+        assert_eq!(pause_after(millis(900), 3, 1), Some(PAUSES.1));
+        assert_eq!(pause_after(millis(2), 1, 1), None);
+        assert_eq!(pause_after(millis(2), 3, 0), None);
+        assert_eq!(pause_after(millis(1) / 5, 3, 1), None);
     }
 }
