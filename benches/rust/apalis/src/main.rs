@@ -5,9 +5,6 @@ use apalis::prelude::*;
 use apalis_amqp::{AmqpBackend, Config};
 use bench_probe::{Probe, Work};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const PREFETCH: u16 = 1000;
 
 async fn work(job: Option<Work>, probe: Data<Probe>) -> Result<(), BoxDynError> {

@@ -7,9 +7,6 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use lapin::{Connection, ConnectionProperties};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 #[derive(Parser)]
 struct Arguments {
     amqp_url: String,

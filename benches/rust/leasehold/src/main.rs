@@ -8,9 +8,6 @@ use std::{env, io};
 use bench_probe::{Probe, Work};
 use leasehold::{Batch, Done, Failure, Handlers, Job};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Adds one to each key that the config gives the job.
 async fn work(probe: Probe, job: Job<Work>) -> Result<Done, Failure> {
     probe.mark(job.payload.n);
