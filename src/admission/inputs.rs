@@ -110,8 +110,8 @@ impl Admission {
     }
 
     /// Takes out a job that is not to run, and has it settled. Returns false if the job has started, or is
-    /// already being settled.
-    pub fn withdraw(&mut self, id: JobId) -> bool {
+    /// already being settled. A job that `returns_unchanged` to wait elsewhere says nothing of its queue's speed.
+    pub fn withdraw(&mut self, id: JobId, returns_unchanged: bool) -> bool {
         let is_unstarted =
             |job: &TrackedJob| job.stage.is_waiting() || job.stage == Stage::Delivered;
         if self.jobs.get(&id).is_some_and(is_unstarted) {
@@ -119,7 +119,9 @@ impl Admission {
             self.leave_group(id);
         }
         let is_withdrawn = self.jobs.get(&id).is_some_and(is_unstarted);
-        if is_withdrawn {
+        if is_withdrawn && returns_unchanged {
+            self.take_out(id, Action::Settle { job: id });
+        } else if is_withdrawn {
             self.dismiss(id, Action::Settle { job: id });
         }
         is_withdrawn

@@ -244,7 +244,7 @@ impl Admission {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         (job.group, job.allowed_at) = (None, None);
         if !self.windows[job.queue].is_open() {
-            return self.dismiss(id, Action::HandBack { job: id });
+            return self.take_out(id, Action::HandBack { job: id });
         }
         self.set_entry_states(id, EntryState::Queued);
         self.set_stage(id, self.blocker(id).map_or(Stage::Eligible, Stage::Blocked));
@@ -272,16 +272,19 @@ impl Admission {
         job.entries.drain(..).for_each(|entry| self.lines.leave(entry, self.now));
     }
 
-    /// Ends a job's part in lines and slots, and gives the dispatcher the action that disposes of its delivery. The
-    /// job counts in its window until it is settled.
+    /// Takes out a job that has ended or is deferred, and counts it towards its queue's speed.
     pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
-        self.set_stage(id, Stage::Settling);
-        self.leave_lines(id);
-        // A job that is handed back says nothing of how fast the queue's jobs are worked off.
-        if let Some(job) = self.jobs.get(&id).filter(|_| !matches!(action, Action::HandBack { .. }))
-        {
+        if let Some(job) = self.jobs.get(&id) {
             self.windows[job.queue].note_end();
         }
+        self.take_out(id, action);
+    }
+
+    /// Ends a job's part in lines and slots, and gives the dispatcher the action that disposes of its delivery. The
+    /// job counts in its window until it is settled.
+    pub(super) fn take_out(&mut self, id: JobId, action: Action) {
+        self.set_stage(id, Stage::Settling);
+        self.leave_lines(id);
         self.actions.push(action);
     }
 

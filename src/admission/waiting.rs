@@ -133,8 +133,8 @@ impl Admission {
         let Demand { slots, has_idle_slot } = self.demand(queue);
         let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
         let count = jobs.clone().count();
-        // These are the waiting jobs that the window was widened for.
         let is_next = |stage| matches!(stage, Stage::Eligible | Stage::Asking | Stage::Granted);
+        // These are the waiting jobs that the window was widened for.
         let blocked = jobs.clone().filter(|job| has_idle_slot || !is_next(job.stage)).count();
         self.windows[queue].size_to_reach_other_types = self.slots.size_to_reach_other_types(queue);
         if let Some(window) = self.windows[queue].measure(slots, blocked, self.now) {
@@ -146,7 +146,7 @@ impl Admission {
                     job.entries.iter().all(|entry| self.lines[entry.line].blocked.is_empty())
                 });
             for job in surplus.map(|job| job.age.job).collect::<Vec<_>>() {
-                self.dismiss(job, Action::HandBack { job });
+                self.take_out(job, Action::HandBack { job });
             }
         }
         let window = &mut self.windows[queue];

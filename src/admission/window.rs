@@ -252,8 +252,7 @@ impl Window {
             self.used_at = now;
         }
         let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
-        // The factors leave slack, as to narrow a window is to replace it. A window that has doubled once, as it does
-        // in any short stall, is within that slack.
+        // The factors leave slack, as to narrow a window is to replace it. One that has doubled once is within it.
         let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
         if self.usable_size() <= needed.max(self.aside_in_current) {
             self.needed_at = now;

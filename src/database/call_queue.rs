@@ -22,9 +22,11 @@ const MAX_STATEMENT_BYTES: usize = 256 << 10;
 /// How many requests may be sent separately at once. Such a request may wait for a row lock, and
 /// waiting requests must not take every connection.
 const MAX_SEPARATE_CALLS: usize = 2;
-/// A pause between statements is no shorter than a timer can keep. Its upper bound is for a statement that has waited
-/// for a lock or for a distant server, which says nothing of the database's load.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(4));
+/// No pause between statements is made that would be shorter than this, as a timer could not keep it.
+const MIN_PAUSE: Duration = Duration::from_millis(1);
+/// A statement that takes longer than this has probably waited for a lock or for a distant server, which says nothing of
+/// the database's load.
+const MAX_PAUSE: Duration = Duration::from_millis(4);
 
 /// A row of the type `leasehold.answer`.
 pub(super) struct AnswerRow {
@@ -71,8 +73,8 @@ struct SqlFunction {
 }
 
 impl CallQueue {
-    /// Starts the task that sends the requests. A request waits for up to `linger` for others to
-    /// join it.
+    /// Starts the task that sends the requests. Each statement waits for `linger`, so that more requests
+    /// join it. While the queue is busy it also waits as `pause_after` says.
     pub fn start(pool: &ConnectionPool, function: &str, linger: Duration) -> Self {
         let statement = format!("SELECT * FROM leasehold.{function}($1::json)").into();
         let function = SqlFunction { pool: pool.clone(), statement };
@@ -139,7 +141,10 @@ impl SqlFunction {
                 };
                 let _ = reply.send(own);
             }
-            if let Some(pause) = pause_after(began.elapsed(), served, waiting.len()) {
+            // A backlog that fills whole statements has nothing to gain from a pause.
+            if bytes < MAX_STATEMENT_BYTES
+                && let Some(pause) = pause_after(began.elapsed(), served, waiting.len())
+            {
                 sleep(pause).await;
             }
         }
@@ -150,9 +155,9 @@ impl SqlFunction {
 ///
 /// A statement costs the database much the same for one request as for several. If statements would follow each other
 /// without a gap, a pause of their own length halves their number, and leaves that time to the handlers' transactions.
-/// The jobs of one key come one at a time, so on their own they never meet a pause.
+/// The claims of one key come one at a time, and so do their revocations, so these alone never cause a pause.
 fn pause_after(took: Duration, served: usize, waiting: usize) -> Option<Duration> {
-    (served > 1 && waiting > 0 && took >= PAUSES.0).then(|| took.min(PAUSES.1))
+    (served > 1 && waiting > 0 && took >= MIN_PAUSE).then(|| took.min(MAX_PAUSE))
 }
 
 #[cfg(test)]
@@ -163,7 +168,7 @@ mod tests {
     fn only_a_busy_queue_pauses_and_never_for_long() {
         let millis = Duration::from_millis;
         assert_eq!(pause_after(millis(2), 3, 1), Some(millis(2)));
-        assert_eq!(pause_after(millis(900), 3, 1), Some(PAUSES.1));
+        assert_eq!(pause_after(millis(900), 3, 1), Some(MAX_PAUSE));
         assert_eq!(pause_after(millis(2), 1, 1), None);
         assert_eq!(pause_after(millis(2), 3, 0), None);
         assert_eq!(pause_after(millis(1) / 5, 3, 1), None);

@@ -133,7 +133,7 @@ impl Dispatcher {
 
     /// Ends a job that has not started with this outcome. A job that has started goes on.
     pub(super) fn withdraw(&mut self, id: JobId, outcome: Outcome) -> Result<(), MissingEntry> {
-        if self.admission.withdraw(id) {
+        if self.admission.withdraw(id, matches!(outcome, Outcome::Requeued)) {
             self.jobs.get_mut(id)?.outcome = Some(outcome);
         }
         Ok(())

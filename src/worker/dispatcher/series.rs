@@ -78,7 +78,8 @@ impl Dispatcher {
             // Another replica may have a slot for the job. One of a fast type waits for something else, such as Redis.
             SeriesAction::Overdue(id) => {
                 let is_slow = self.type_of(id).is_ok_and(|it| !it.is_fast.load(Ordering::Relaxed));
-                if is_slow && self.admission.withdraw(id) {
+                let returns_unchanged = true;
+                if is_slow && self.admission.withdraw(id, returns_unchanged) {
                     self.series.cut_off(id);
                     self.jobs.get_mut(id)?.outcome = Some(Outcome::Requeued);
                 }
