@@ -18,7 +18,7 @@ from rig import BINARY, Config, Daemon, Proxy, RabbitMQ, Redis, wait_for
 from rig.daemon import environment, write_config
 
 COUNTERS = 200
-# In seconds. Nothing that a job leaves in Redis is needed for longer.
+# In seconds. Nothing that a job leaves in Redis is needed for longer, once its ack is safe.
 REMEMBER = 60
 ROUND_TIMEOUT = 300
 # Fewer leave no room for a warm-up and a trend.
@@ -68,6 +68,7 @@ class Soak:
         self.daemon.wait_ready()
         # When each round ended, and its jobs.
         self._rounds: list[tuple[float, range]] = []
+        self.unsafe_ack_receipts = 0
 
     def counted(self) -> int:
         counters = self._redis.mget(f"{{soak}}:state:counter:{n}" for n in range(COUNTERS))
@@ -97,7 +98,16 @@ class Soak:
         self._wait_counted(jobs.stop)
         wait_for("the daemon to rest", lambda: self.daemon.metric("held_bytes") == 0, ROUND_TIMEOUT)
         self._rounds.append((time.monotonic(), jobs))
+        self._take_out_receipts_of_unsafe_acks()
         return self._sample()
+
+    def _take_out_receipts_of_unsafe_acks(self) -> None:
+        """Counts and deletes what a cut has left for a year, so that any other leftover shows."""
+        receipts = [member.split() for member in self._redis.zrange("{soak}:receipts", 0, -1)]
+        # A receipt's first two words are its lineage, and its last word is its kind.
+        ended = {tuple(words[:2]) for words in receipts if words[-1] == "ended"}
+        if left := [" ".join(words) for words in receipts if tuple(words[:2]) in ended]:
+            self.unsafe_ack_receipts += self._redis.zrem("{soak}:receipts", *left)
 
     def _wait_counted(self, count: int) -> None:
         wait_for(f"{count} jobs to be done", lambda: self.counted() >= count, ROUND_TIMEOUT)
@@ -143,6 +153,7 @@ def main() -> None:
 
         counted, seconds = soak.counted(), time.monotonic() - began
         print(f"{counted:,} jobs and {soak.reconnects()} reconnects in {seconds:.0f} s")
+        print(f"the cuts left {soak.unsafe_ack_receipts:,} receipts of acks that were not yet safe")
         print(f"{'median of quarter':20}", *(f"{n:9}" for n in range(1, 5)))
         for measure in TOLERANCES:
             print(f"{measure:20}", *(f"{value:9,.0f}" for value in quarters(samples, measure)))
