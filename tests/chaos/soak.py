@@ -103,7 +103,7 @@ class Soak:
 
     def _take_out_receipts_of_unsafe_acks(self) -> None:
         """Counts and deletes what a cut has left for a year, so that any other leftover shows."""
-        receipts = [member.split() for member in self._redis.zrange("{soak}:receipts", 0, -1)]
+        receipts = [str(text).split() for text in self._redis.zrange("{soak}:receipts", 0, -1)]
         # A receipt's first two words are its lineage, and its last word is its kind.
         ended = {tuple(words[:2]) for words in receipts if words[-1] == "ended"}
         if left := [" ".join(words) for words in receipts if tuple(words[:2]) in ended]:
