@@ -258,11 +258,15 @@ def test_no_job_is_counted_after_an_earlier_one_that_was_handed_back_uncounted(r
     [counted] = rig.redis.keys(f"{prefix}counted:*")
     # A key of the wrong type holds the count of that message when it is sent again.
     rig.redis.pipeline().delete(counted).rpush(counted, "in the way").execute()
+
+    def held():
+        return {text for text, _ in rig.redis.zscan_iter(f"{prefix}receipts", match="* held")}
+
+    # The first delivery keeps its receipt until its ack is safe.
+    earlier = held()
     for n in (0, 1):
         rig.publish({"name": "doc", "n": n}, message_id=f"m{n}")
-    wait_for(
-        "the receipts", lambda: len(rig.redis.zscan(f"{prefix}receipts", match="* held")[1]) > 1
-    )
+    wait_for("the receipts of both messages", lambda: len(held() - earlier) == 2)
     wait_for("the count to fail", lambda: daemon.logs("the job is held"))
 
     broker.refuse()
