@@ -69,6 +69,16 @@ SCHEDULE = table(
     suspend=SWITCH,
     startingDeadlineSeconds=at_least(10),
 )
+KEDA_PROMETHEUS = table(
+    address={"type": "string", "pattern": "^(https?://.+)?$"},
+    slotsPerReplica=at_least(0),
+    authenticationRef=table(
+        name=TEXT, kind={"enum": ["TriggerAuthentication", "ClusterTriggerAuthentication"]}
+    )
+    | {"dependencies": {"kind": ["name"]}},
+    # The chart writes these three for each trigger.
+    metadata=LABELS | {"propertyNames": {"not": {"enum": ["serverAddress", "query", "threshold"]}}},
+)
 
 VALUES = {
     "secrets": table(
@@ -121,6 +131,8 @@ VALUES = {
         managementUrl=SECRET_KEY,
         queues=TEXTS,
         jobsPerReplica=at_least(1),
+        queueTargets={"type": "object", "additionalProperties": at_least(1)},
+        prometheus=KEDA_PROMETHEUS,
         pollingInterval=at_least(1),
         cooldownPeriod=at_least(0),
         behavior=OBJECT,

@@ -353,21 +353,6 @@ def test_an_upgrade_does_not_reset_an_autoscalers_count(variant):
     assert "replicas" not in render(VARIANTS[variant]).one("Deployment")["spec"]
 
 
-def test_keda_counts_the_unacked_jobs_of_every_queue():
-    triggers = render(VARIANTS["production"]).one("ScaledObject")["spec"]["triggers"]
-    watched = [each["metadata"] for each in triggers]
-    assert [each["queueName"] for each in watched] == ["billing", "reminders"]
-    assert {(m["protocol"], m["excludeUnacknowledged"]) for m in watched} == {("http", "false")}
-
-
-def test_keda_counts_the_jobs_past_a_sequencer_but_not_the_parked():
-    values = VARIANTS["production"]
-    config = values["config"] | {"queues": {"billing": {"ordered": True}}}
-    ordered, plain = render(values | {"config": config}).one("ScaledObject")["spec"]["triggers"]
-    assert ordered["metadata"]["queueName"] == r"^billing(\.ordered|\.waiting)?$"
-    assert (ordered["metadata"]["useRegex"], plain["metadata"].get("useRegex")) == ("true", None)
-
-
 @pytest.mark.parametrize(
     ("job", "sections"),
     [

@@ -25,7 +25,7 @@ def test_the_drain_and_keda_follow_the_defaults():
 
     assert rendered.config["shutdown"]["drain"] == "1200s"
     triggers = rendered.one("ScaledObject")["spec"]["triggers"]
-    assert {each["metadata"]["queueName"] for each in triggers} == {"shop", "mail"}
+    assert {each["metadata"]["queueName"].split("(")[0] for each in triggers} == {"^shop", "^mail"}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-# An HTTP handler as a sidecar, with TLS, autoscaling on the queue, monitoring and a schedule.
+# An HTTP handler as a sidecar, with TLS, autoscaling on usable slots, monitoring and a schedule.
 config:
   amqp:
     url: [amqps://billing@rabbitmq-0.rabbitmq/%2f, amqps://billing@rabbitmq-1.rabbitmq/%2f]
@@ -42,6 +42,7 @@ keda:
   enabled: true
   maxReplicas: 20
   managementUrl: {name: rabbitmq-management}
+  prometheus: {address: "http://prometheus.monitoring:9090"}
 
 console: {enabled: true}
 tracing: {endpoint: "http://collector.monitoring:4318"}

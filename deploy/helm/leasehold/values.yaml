@@ -111,7 +111,8 @@ autoscaling:
   targetCPUUtilizationPercentage: 75
   behavior: {}
 
-# A KEDA ScaledObject on each queue's ready and unacked messages.
+# A KEDA ScaledObject. It scales on each queue's ready and unacked messages, including those that are
+# set aside. With `prometheus.address` it scales on the slots that those jobs could use.
 keda:
   enabled: false
   minReplicas: 1
@@ -119,7 +120,18 @@ keda:
   # The URL of RabbitMQ's management API, as in http://user:password@rabbitmq.NAMESPACE:15672/%2f
   managementUrl: {name: "", key: url}
   queues: [] # With a config file of your own: the queues to watch.
-  jobsPerReplica: 64
+  jobsPerReplica: 64 # This is ignored with `prometheus.address`.
+  # A queue's own target for one pod, as in {reports: 4}. It counts jobs, or slots with `prometheus.address`.
+  queueTargets: {}
+  prometheus:
+    # A Prometheus that scrapes the pods, as in http://prometheus.monitoring:9090
+    address: ""
+    # The target for the sum of the queues that have none of their own. With 0 it is config.pool.concurrency.
+    slotsPerReplica: 0
+    # A TriggerAuthentication of yours, as in {name: prometheus}. Add `kind` for a ClusterTriggerAuthentication.
+    authenticationRef: {}
+    # Further settings of KEDA's prometheus scaler, as in {authModes: bearer}.
+    metadata: {}
   pollingInterval: 15
   cooldownPeriod: 300
   behavior: {}

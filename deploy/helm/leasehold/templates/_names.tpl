@@ -47,3 +47,8 @@ labels:
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* The PromQL matchers of this release's series. The ServiceMonitor gives them the Service's name as `job`. */}}
+{{- define "leasehold.ownSeries" -}}
+namespace="{{ .Release.Namespace }}",job="{{ include "leasehold.fullname" . }}"
+{{- end }}

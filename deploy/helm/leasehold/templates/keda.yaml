@@ -5,6 +5,17 @@
 {{- $debounced := list }}
 {{- range include "leasehold.jobs" .Values.config | fromJson }}{{ if .debounce }}{{ $debounced = append $debounced .queue }}{{ end }}{{ end }}
 {{- if not $queues }}{{ fail "keda: there is no queue to watch; list those of your config file in keda.queues" }}{{ end }}
+{{- $queues = uniq $queues }}
+{{- $targets := .Values.keda.queueTargets | default dict }}
+{{- range $queue, $_ := $targets }}
+  {{- if not (has $queue $queues) }}
+    {{- fail (printf "keda.queueTargets: there is no queue %q; the jobs and keda.queues name %s" $queue (join ", " $queues)) }}
+  {{- end }}
+{{- end }}
+{{- $prometheus := .Values.keda.prometheus | default dict }}
+{{- if and (not $prometheus.address) (or $prometheus.slotsPerReplica $prometheus.authenticationRef $prometheus.metadata) }}
+  {{- fail "keda.prometheus.address: give the URL of Prometheus, or remove the other values of keda.prometheus" }}
+{{- end }}
 {{- with .Values.keda }}
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
@@ -35,25 +46,44 @@ spec:
       behavior: {{- toYaml . | nindent 8 }}
   {{- end }}
   triggers:
-    {{- range uniq $queues }}
+    {{- range $queues }}
     - type: rabbitmq
       metadata:
         # Over AMQP, KEDA sees ready messages only, and would scale busy workers away.
         protocol: http
         excludeUnacknowledged: "false"
         mode: QueueLength
-        {{- /* A queue with a debounced job has a sequencer too, and so may one of the user's own file. */}}
-        {{- if or (include "leasehold.ownFile" $) (has . $debounced) (dig "queues" . "ordered" false $.Values.config) }}
-        # With the jobs that have passed the sequencer, but not those that are parked behind a halt.
+        {{- /* KEDA fails if a pattern matches more than 100 queues. These match at most 69. */}}
         useRegex: "true"
         operation: sum
-        queueName: {{ printf `^%s(\.ordered|\.waiting)?$` (regexQuoteMeta .) | quote }}
+        {{- $overflow := `(\.delay\.overflow\.[0-9]+)?` }}
+        {{- /* A queue with a debounced job has a sequencer too, and so may one of the user's own file. */}}
+        {{- if or (include "leasehold.ownFile" $) (has . $debounced) (dig "queues" . "ordered" false $.Values.config) }}
+        # This includes the jobs that are set aside or have passed the sequencer, but not those that are parked behind a halt.
+        queueName: {{ printf `^%s(\.waiting|(\.ordered)?%s)$` (regexQuoteMeta .) $overflow | quote }}
         {{- else }}
-        queueName: {{ quote . }}
+        # This includes the jobs that are set aside.
+        queueName: {{ printf `^%s%s$` (regexQuoteMeta .) $overflow | quote }}
         {{- end }}
-        value: {{ int $.Values.keda.jobsPerReplica | quote }}
+        {{- if $prometheus.address }}
+        # No backlog reaches this target, so the trigger wakes one pod and asks for no more.
+        value: "1000000000000"
+        {{- else }}
+        value: {{ get $targets . | default $.Values.keda.jobsPerReplica | int | quote }}
+        {{- end }}
       authenticationRef:
         name: {{ $name }}
+    {{- end }}
+    {{- if $prometheus.address }}
+    {{- /* The autoscaler follows the trigger that asks for the most pods, so queues that share the pool share a trigger. */}}
+    {{- $sharing := list }}
+    {{- range $queues }}{{ if not (hasKey $targets .) }}{{ $sharing = append $sharing . }}{{ end }}{{ end }}
+    {{- with $sharing }}
+    {{- include "leasehold.slotsTrigger" (dict "root" $ "queues" . "target" (include "leasehold.slotsPerReplica" $)) | nindent 4 }}
+    {{- end }}
+    {{- range $queue, $target := $targets }}
+    {{- include "leasehold.slotsTrigger" (dict "root" $ "queues" (list $queue) "target" $target) | nindent 4 }}
+    {{- end }}
     {{- end }}
 {{- end }}
 {{- end }}

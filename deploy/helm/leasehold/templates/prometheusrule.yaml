@@ -1,6 +1,5 @@
 {{- if .Values.prometheusRule.enabled }}
-{{- /* The ServiceMonitor gives every series the Service's name as `job`. */}}
-{{- $ours := printf `namespace="%s",job="%s"` .Release.Namespace (include "leasehold.fullname" .) }}
+{{- $ours := include "leasehold.ownSeries" . }}
 {{- $disabled := .Values.prometheusRule.disabledAlerts }}
 {{- if and .Values.keda.enabled (not .Values.keda.minReplicas) }}
   {{- $disabled = append $disabled "LeaseholdAbsent" }}
