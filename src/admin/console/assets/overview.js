@@ -1,4 +1,4 @@
-// The overview, which shows the plots, the queues, the jobs and the replicas.
+// The overview, which shows the plots, the queues and their tenants, the jobs and the replicas.
 
 import { post } from "./api.js";
 import { badge, button, byId, code, empty, fill, h, hint, link, runAction, table } from "./dom.js";
@@ -8,7 +8,7 @@ import { plots } from "./plots.js";
 
 export function render(status) {
   fill(byId("plots"), plots());
-  fill(byId("queues"), queues(status), orderedQueues(status));
+  fill(byId("queues"), queues(status), orderedQueues(status), tenants(status));
   fill(byId("job-totals"), jobs(status));
   fill(byId("replicas"), replicas(status));
 }
@@ -31,17 +31,32 @@ function queues({ queues, replicas, uses_redis, redis_error }) {
   const linked = (view) => (queue) => (queue[view] ? link(view, { queue: queue.name }, count(queue[view])) : count(queue[view]));
   // Count replicas by their reports. The broker counts several consumers for a replica whose window has grown.
   const activeReplicas = ({ name }) => replicas.filter((replica) => !replica.draining && replica.paused[name] === false).length;
+  // The jobs that are set aside are among the ready ones.
+  const ready = (queue) => [count(queue.ready), queue.set_aside > 0 && h("small", {}, ` (${count(queue.set_aside)} set aside)`)];
   const canPause = (queue) => uses_redis && queue.paused !== null;
   return table(queues, (queue) => queue.name, [
     ["Queue", (queue) => code(queue.name)],
     ["State", queueState],
-    ["Ready", (queue) => count(queue.ready), "right"],
+    ["Ready", ready, "right"],
     ["Delayed", linked("delayed"), "right"],
     // Whoever reads dead letters holds them unacked meanwhile, and the broker's count leaves those out.
     ["Dead", (queue) => (queue.dead_being_read ? "being read" : linked("dead")(queue)), "right"],
     ["Replicas", (queue) => (uses_redis && !redis_error ? count(activeReplicas(queue)) : "?"), "right"],
     ["", (queue) => canPause(queue) && button(queue.paused ? "Resume" : "Pause", () => runAction(() => togglePause(queue))), "right"],
   ]);
+}
+
+function tenants({ queues }) {
+  const describe = ({ name, tenants }) =>
+    // An ordered queue has another block in this card, whose key is the queue's name alone.
+    h("div", { class: "rows tenants", "data-key": `tenants of ${name}` },
+      hint(`These tenants of ${name} have the most jobs waiting, including those that are set aside.`),
+      table(tenants, ({ tenant }) => tenant, [
+        ["Tenant", ({ tenant }) => (tenant === "" ? h("span", { class: "faint" }, "no tenant") : code(tenant))],
+        ["Running", ({ running }) => count(running), "right"],
+        ["Waiting", ({ waiting }) => count(waiting), "right"],
+      ]));
+  return queues.filter((queue) => queue.tenants?.length > 0).map(describe);
 }
 
 function jobs({ queues, replicas }) {
