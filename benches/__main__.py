@@ -18,11 +18,13 @@ from benches.contenders import Apalis, Contender, Leasehold, PythonPeer
 from benches.fleet import RunError
 from benches.results import Results
 from benches.run import new_run
-from benches.scenarios import SCENARIOS, Scenario
+from benches.scenarios import FAIR, SCENARIOS, Scenario
 from benches.servers import Servers
 from rig.with_servers import private_servers
 
 REPEATS = 3
+FAIR_REPEATS = 1
+EVERY_SCENARIO = SCENARIOS | FAIR
 RUNNING = ("LEASEHOLD_TEST_AMQP_URL", "LEASEHOLD_TEST_REDIS_URL")
 PEER_SETTINGS = {
     "replicas": int,
@@ -46,13 +48,14 @@ def peer_setting(text: str) -> tuple[str, Any]:
 
 
 def parse() -> argparse.Namespace:
-    contenders = sorted({name for scenario in SCENARIOS.values() for name in scenario.entries})
+    contenders = sorted({name for each in EVERY_SCENARIO.values() for name in each.entries})
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     add = parser.add_argument
     many: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    add("--only", **many, choices=SCENARIOS, metavar="SCENARIO", help="of: %(choices)s")
+    names = [*SCENARIOS, "fair", *FAIR]
+    add("--only", **many, choices=names, metavar="SCENARIO", help="of: %(choices)s")
     add("--contender", **many, choices=contenders, metavar="NAME", help="of: %(choices)s")
-    add("--repeats", type=int, default=REPEATS, metavar="N", help="default: %(default)s")
+    add("--repeats", type=int, metavar="N", help=f"default: {REPEATS}, and {FAIR_REPEATS} for fair")
     add("--scale", type=float, default=1, help="multiplies the number of jobs in each run")
     add("--running", action="store_true", help=f"use the local servers at {' and '.join(RUNNING)}")
     add("--no-build", action="store_true", help="use the programs as they were last built")
@@ -63,17 +66,25 @@ def parse() -> argparse.Namespace:
     add("--wrap", type=shlex.split, default=[], metavar="COMMAND", help="run leasehold under it")
 
     options = parser.parse_args()
+    if "fair" in options.only:
+        options.only += FAIR
+    options.fair_repeats = FAIR_REPEATS if options.repeats is None else options.repeats
+    options.repeats = REPEATS if options.repeats is None else options.repeats
+    chosen = choose(options) if 0 < options.scale < math.inf else {}
+    has_enough_repeats = options.repeats >= REPEATS or chosen.keys() <= FAIR.keys()
     changed = options.contender or options.set or options.peer or options.wrap
     changed = changed or options.running or options.quick
-    options.standard = not changed and options.scale == 1 and options.repeats >= REPEATS
+    options.standard = not changed and options.scale == 1 and has_enough_repeats
     if options.write and not options.standard:
         parser.error(f"--write takes only --only, --no-build, and --repeats of {REPEATS} or more")
     if options.repeats < 1 or not 0 < options.scale < math.inf:
         parser.error("--repeats and --scale must be above 0")
     if options.running and not all(name in os.environ for name in RUNNING):
         parser.error(f"--running needs {' and '.join(RUNNING)}")
-    if not choose(options):
+    if not chosen:
         parser.error("none of those scenarios has one of those contenders")
+    if options.write and chosen.keys() & FAIR and not report.has_section("fair"):
+        parser.error(f"{report.PAGE} needs the lines {' and '.join(report.markers('fair'))}")
     return options
 
 
@@ -88,7 +99,7 @@ def choose(options: argparse.Namespace) -> dict[str, Scenario]:
         return contender, max(round(jobs * options.scale), min(jobs, 20))
 
     chosen = {}
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in EVERY_SCENARIO.items():
         entries = {
             contender: adjust(*entry)
             for contender, entry in scenario.entries.items()
@@ -113,8 +124,10 @@ def connect(running: bool) -> Iterator[Servers]:
 def measure(servers: Servers, name: str, scenario: Scenario, repeats: int, into: Results) -> bool:
     """Whether every run gave figures. Contenders take turns, so that drift touches all alike."""
     sound = True
+    again = [label for label in scenario.entries if label in scenario.thrice]
     for _ in range(1 if scenario.once else repeats):
-        for label, (contender, jobs) in scenario.entries.items():
+        for label in [*scenario.entries, *again, *again]:
+            contender, jobs = scenario.entries[label]
             began = time.monotonic()
             try:
                 with new_run(servers, contender, scenario.load, jobs) as run:
@@ -125,7 +138,8 @@ def measure(servers: Servers, name: str, scenario: Scenario, repeats: int, into:
                 continue
             into.add(name, label, figures)
             brief = "  ".join(f"{key} {report.number(value)}" for key, value in figures.items())
-            say(f"{name:9} {label:24} {brief}  [{jobs:,} jobs, {time.monotonic() - began:.1f} s]")
+            line = f"{name:9} {label:24} {brief}  [{jobs:,} jobs, {time.monotonic() - began:.1f} s]"
+            print(line, file=sys.stdout if name in FAIR else sys.stderr)
     return sound
 
 
@@ -143,11 +157,11 @@ def main() -> int:
     results = Results()
     with connect(options.running) as servers:
         versions = servers.versions()
-        failed = [
-            name
-            for name, scenario in scenarios.items()
-            if not measure(servers, name, scenario, options.repeats, results)
-        ]
+        failed = []
+        for name, scenario in scenarios.items():
+            repeats = options.fair_repeats if name in FAIR else options.repeats
+            if not measure(servers, name, scenario, repeats, results):
+                failed.append(name)
     print(f"\n{report.for_terminal(results)}")
 
     if options.standard:
@@ -157,9 +171,14 @@ def main() -> int:
     if failed:
         sys.exit(f"error: runs failed in: {' '.join(failed)}")
     if options.write:
-        if missing := [name for name in SCENARIOS if name not in saved.runs]:
+        missing = []
+        for part, write in [(SCENARIOS, report.write), (FAIR, report.write_fair)]:
+            if part.keys() <= saved.runs.keys() and part.keys() & scenarios:
+                write(saved, versions)
+            elif part.keys() & scenarios:
+                missing += [name for name in part if name not in saved.runs]
+        if missing:
             sys.exit(f"error: not written; this build also needs --only {' '.join(missing)}")
-        report.write(saved, versions)
     return 0
 
 

@@ -10,10 +10,10 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-from benches import chart, targets
+from benches import chart, fair, targets
 from benches.contenders import ROOT
 from benches.results import Results
-from benches.scenarios import SCENARIOS
+from benches.scenarios import FAIR, SCENARIOS, Scenario
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
@@ -36,6 +36,19 @@ HEADINGS = {
     "first_job": "First job, ms",
     "idle": "Idle MiB",
     "record": "Redis bytes per remembered job",
+    "last_small": "Last small job, s",
+    "later_median": "Later job, median, ms",
+    "later_worst": "Later job, worst, ms",
+    "last_big": "Last big job, s",
+    "set_aside": "All copied, s",
+    "copies": "Copies per message",
+    **{f"share_{ms}": f"{ms} ms, %" for ms in fair.SHARES_MS},
+    "off_equal": "Furthest from equal, % of a share",
+    "own_early": "Own MiB, first quarter",
+    "own_late": "Own MiB, later",
+    "of_allowed": "Of what the keys allow, %",
+    "all_keys": "All keys started, s",
+    "moves": "Moves per message",
 }
 
 
@@ -60,20 +73,28 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(map(line, [rows[0], rule, *rows[1:]]))
 
 
-def scenario_tables(results: Results) -> str:
+def cell(results: Results, scenario: str, contender: str, figure: str) -> str:
+    """A dash stands for a figure that this contender does not have."""
+    try:
+        return with_spread(results.values(scenario, contender, figure))
+    except KeyError:
+        return "-"
+
+
+def scenario_tables(results: Results, scenarios: dict[str, Scenario]) -> str:
     parts = []
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in scenarios.items():
         if runs := results.runs.get(name):
-            figures = list(next(iter(runs.values()))[0])
+            figures = list(dict.fromkeys(key for each in runs.values() for key in each[0]))
             rows = [["Contender", *(HEADINGS[figure] for figure in figures)]]
             for contender in runs:
-                cells = (with_spread(results.values(name, contender, each)) for each in figures)
+                cells = (cell(results, name, contender, each) for each in figures)
                 rows.append([contender, *cells])
             parts.append(f"### {scenario.title} (`{name}`)\n\n{table(rows)}")
     return "\n\n".join(parts)
 
 
-def target_table(results: Results) -> str:
+def target_table(results: Results, aims: list[targets.Target]) -> str:
     rows = [
         [
             target.title,
@@ -81,7 +102,7 @@ def target_table(results: Results) -> str:
             f"{target.side} {target.bound:g} {target.unit}",
             "met" if target.is_met(value) else "**missed**",
         ]
-        for target, value in targets.measured(results)
+        for target, value in targets.measured(results, aims)
     ]
     return table([["Target", "Measured", "Aim", "Result"], *rows]) if rows else ""
 
@@ -102,36 +123,65 @@ def sizing(results: Results) -> str:
     )
 
 
-def conditions(servers: str) -> str:
+def machine(command: str, servers: str) -> str:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu = models[0] if models else platform.machine()
     cores = len(os.sched_getaffinity(0))
-    crates = tomllib.loads((ROOT / "benches/rust/Cargo.lock").read_text())["package"]
-    apalis = next(crate["version"] for crate in crates if crate["name"] == "apalis-amqp")
     return (
-        f"Measured with `scripts/bench --write` on {date.today()}, on {cores} "
+        f"Measured with `scripts/bench {command}` on {date.today()}, on {cores} "
         f"cores ({cpu}) that the workers and both servers share.\n{servers}, "
-        f"Python {platform.python_version()}, Celery {version('celery')}, "
-        f"Dramatiq {version('dramatiq')}, apalis-amqp {apalis}."
+        f"Python {platform.python_version()}, Celery {version('celery')}"
     )
 
 
+def conditions(servers: str) -> str:
+    crates = tomllib.loads((ROOT / "benches/rust/Cargo.lock").read_text())["package"]
+    apalis = next(crate["version"] for crate in crates if crate["name"] == "apalis-amqp")
+    return f"{machine('--write', servers)}, Dramatiq {version('dramatiq')}, apalis-amqp {apalis}."
+
+
 def for_terminal(results: Results) -> str:
-    parts = [scenario_tables(results), sizing(results), target_table(results)]
+    parts = [
+        scenario_tables(results, SCENARIOS | FAIR),
+        sizing(results),
+        target_table(results, targets.TARGETS + targets.FAIR_TARGETS),
+    ]
     return "\n\n".join(filter(None, parts))
 
 
 def write(results: Results, servers: str) -> None:
     picture = f"![Jobs a second for each contender, as in the tables below]({CHART.name})"
+    summary = target_table(results, targets.TARGETS)
     sections = {
-        "summary": f"{conditions(servers)}\n\n{picture}\n\n{target_table(results)}",
-        "results": scenario_tables(results),
+        "summary": f"{conditions(servers)}\n\n{picture}\n\n{summary}",
+        "results": scenario_tables(results, SCENARIOS),
         "sizing": sizing(results),
     }
+    CHART.write_text(chart.draw(results))
+    fill(sections)
+
+
+def write_fair(results: Results, servers: str) -> None:
+    parts = [
+        f"{machine('--only fair --write', servers)}.",
+        target_table(results, targets.FAIR_TARGETS),
+        scenario_tables(results, FAIR),
+    ]
+    fill({"fair": "\n\n".join(parts)})
+
+
+def markers(name: str) -> tuple[str, str]:
+    return f"<!-- generated: {name} -->", f"<!-- end: {name} -->"
+
+
+def has_section(name: str) -> bool:
+    return all(marker in PAGE.read_text() for marker in markers(name))
+
+
+def fill(sections: dict[str, str]) -> None:
     page = PAGE.read_text()
     for name, text in sections.items():
-        opening, closing = f"<!-- generated: {name} -->", f"<!-- end: {name} -->"
+        opening, closing = markers(name)
         start, end = page.index(opening) + len(opening), page.index(closing)
         page = f"{page[:start]}\n\n{text}\n\n{page[end:]}"
-    CHART.write_text(chart.draw(results))
     PAGE.write_text(page)

@@ -13,7 +13,7 @@ from benches.contenders import Contender, Stage, plain_environment
 from benches.fleet import Fleet, RunError
 from benches.probe import BYTES_PER_JOB, Probe
 from benches.relay import farther_away
-from benches.servers import Servers
+from benches.servers import Servers, overflow_queues
 from rig.waiting import wait_for
 
 POLL = 0.02
@@ -60,6 +60,8 @@ class Run:
     contender: Contender
     load: Load
     probe: Probe
+    #: Where jobs also note their end, for a measure that needs it.
+    ends: Probe | None = None
 
     def publish(self, rate: int | None = None) -> Probe:
         """Publishes every job, at once or at a steady rate. With a rate, gives when each left."""
@@ -82,6 +84,8 @@ class Run:
     def launch(self) -> Fleet:
         env = plain_environment() | self.contender.environment(self.stage)
         env["BENCH_PROBE"] = self.probe.path
+        if self.ends:
+            env["BENCH_ENDS"] = self.ends.path
         return Fleet(self.contender.commands(self.stage), env, self.stage.folder / "log")
 
     @contextmanager
@@ -130,10 +134,12 @@ class Run:
         jobs = self.probe.jobs
         keys, total = self.servers.sweep(f"{self.stage.prefix}state:")
         has_state = self.load.locked and self.load.counts
+        queues = {self.stage.name, self.contender.consumed_queue(self.stage)}
+        queues |= {name for queue in queues for name in overflow_queues(queue)}
         totals = {
             "jobs started": (self.probe.started(), jobs),
             "jobs run twice": (self.probe.repeated(), 0),
-            "messages left": (self.servers.messages(self.stage.name), 0),
+            "messages left": (sum(map(self.servers.messages, queues)), 0),
             "keys": (keys, self.load.keys(jobs) if has_state else 0),
             "sum of counts": (total, self.load.writes(jobs) if has_state else 0),
         }

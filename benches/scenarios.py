@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benches import ledger, measures
+from benches import fair, ledger, measures
 from benches.contenders import Apalis, Bare, Celery, Contender, Dramatiq, Leasehold, LeaseholdCelery
 from benches.measures import Figures
 from benches.run import Load, Run
@@ -19,6 +19,8 @@ class Scenario:
     #: By name: who runs, and how many jobs.
     entries: dict[str, tuple[Contender, int]]
     once: bool = False
+    #: Contenders whose runs are so short that each repeat has three of them.
+    thrice: tuple[str, ...] = ()
 
 
 def pool_of_8(replicas: int, *, ordered: bool = False) -> tuple[Contender, int]:
@@ -211,5 +213,64 @@ SCENARIOS = {
         measures.memory,
         {"leasehold": (Leasehold(), 1_000_000)},
         once=True,
+    ),
+}
+
+WITH_FAIR_BY = fair.SharedQueue(is_fair=True)
+WITHOUT = fair.SharedQueue()
+UNLOCKED = Load(locked=False)
+
+# These are a part of their own, which is run and written without the scenarios above.
+FAIR = {
+    "fair:backlog": Scenario(
+        "20,000 jobs of 20 ms of one tenant, and then those of small tenants",
+        UNLOCKED,
+        fair.backlog,
+        {
+            "bare": (fair.BareCopy(), 20_000),
+            "leasehold-fair": (WITH_FAIR_BY, 20_000),
+            "leasehold-limit": (fair.SharedQueue(limit=8), 20_000),
+            "leasehold": (WITHOUT, 20_000),
+            "celery": (fair.CeleryPool(), 20_000),
+        },
+        thrice=("bare",),
+    ),
+    "fair:shares": Scenario(
+        "Shares of handler time for five big tenants, whose jobs take from 5 to 500 ms",
+        UNLOCKED,
+        fair.shares,
+        {
+            "leasehold-fair": (WITH_FAIR_BY, fair.SHARES_JOBS),
+            "leasehold": (WITHOUT, fair.SHARES_JOBS),
+            "celery": (fair.CeleryPool(), fair.SHARES_JOBS),
+        },
+    ),
+    "fair:tenants": Scenario(
+        "100,000 tenants with a no-op job each",
+        UNLOCKED,
+        fair.many_tenants,
+        {
+            "leasehold-fair": (WITH_FAIR_BY, 100_000),
+            "leasehold": (WITHOUT, 100_000),
+            "celery": (Celery(), 8_000),
+        },
+        thrice=("leasehold-fair", "leasehold"),
+    ),
+    "fair:million": Scenario(
+        "A backlog of 1,000,000 jobs of 20 ms of one tenant",
+        UNLOCKED,
+        fair.huge_backlog,
+        {
+            "leasehold-fair": (WITH_FAIR_BY, 1_000_000),
+            # These two never look beyond their window, so they get a backlog that is sent sooner.
+            "leasehold": (WITHOUT, 100_000),
+            "celery": (fair.CeleryPool(), 100_000),
+        },
+    ),
+    "fair:ordered": Scenario(
+        "An ordered queue with 20 keys, and 1,000 jobs of 200 ms for each, sent key by key",
+        Load(),
+        fair.key_by_key,
+        {"leasehold-ordered": (fair.SharedQueue(ordered=True, slots=64), fair.ORDERED_JOBS)},
     ),
 }

@@ -26,6 +26,20 @@ end
 return {tonumber(page[1]), #page[2], sum}
 """
 DELAYS_MS = [100 * 2**step for step in range(16)]
+# leasehold declares an overflow queue when it first needs it, so we look for each of this many.
+OVERFLOW_QUEUES = 64
+
+
+def overflow_queues(queue: str) -> list[str]:
+    return [f"{queue}.delay.overflow.{n}" for n in range(OVERFLOW_QUEUES)]
+
+
+def job_queues(queue: str) -> list[str]:
+    """Every queue in which a job that was sent to `queue` can wait for its run."""
+    names = [f"{queue}.waiting", f"{queue}.parked"]
+    for served in (queue, f"{queue}.ordered"):
+        names += [served, *overflow_queues(served), *(f"{served}.delay.{ms}" for ms in DELAYS_MS)]
+    return names
 
 
 class Servers:
@@ -55,10 +69,10 @@ class Servers:
         finally:
             # A new channel, as Ctrl-C may have cut the other off in the middle of a call.
             channel = self._connection.channel()
-            others = [".dead", ".DQ", ".XQ", ".ordered", ".waiting", ".parked"]
-            for suffix in ["", *others, *(f".delay.{ms}" for ms in DELAYS_MS)]:
-                channel.queue_delete(name + suffix)
-                channel.exchange_delete(name + suffix)
+            others = [name + suffix for suffix in (".dead", ".dead.sequencer", ".DQ", ".XQ")]
+            for each in [*job_queues(name), *others]:
+                channel.queue_delete(each)
+                channel.exchange_delete(each)
             channel.close()
 
     @contextmanager
@@ -88,7 +102,12 @@ class Servers:
             return 0
 
     def messages(self, queue: str) -> int:
-        return self._channel.queue_declare(queue, passive=True).method.message_count or 0
+        """Those that are ready, and 0 for a queue that nobody has declared."""
+        try:
+            return self._channel.queue_declare(queue, passive=True).method.message_count or 0
+        except ChannelClosedByBroker:
+            self._channel = self._connection.channel()
+            return 0
 
     def sweep(self, prefix: str) -> tuple[int, int]:
         """Deletes the keys that begin with `prefix`, and gives their number and their sum."""

@@ -13,6 +13,8 @@ GROUPED = "leasehold-grouped"
 ORDERED = "leasehold-ordered"
 REPLICATED = "leasehold-replicated"
 DATABASE = "leasehold-database"
+WITH_FAIR_BY = "leasehold-fair"
+WITH_LIMIT = "leasehold-limit"
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,62 @@ TARGETS = [
 ]
 
 
-def measured(results: Results) -> Iterator[tuple[Target, float]]:
-    for target in TARGETS:
+def at_most(
+    title: str, scenario: str, figure: str, bound: float, unit: str, ours: str = WITH_FAIR_BY
+) -> Target:
+    def value(results: Results) -> float:
+        return results.median(scenario, ours, figure)
+
+    return Target(title, value, "at most", bound, unit)
+
+
+def within(
+    title: str, scenario: str, ours: tuple[str, str], base: tuple[str, str], bound: float
+) -> Target:
+    """One figure as a multiple of another. Each is named by its contender and its own name."""
+
+    def ratio(results: Results) -> float:
+        return results.median(scenario, *ours) / results.median(scenario, *base)
+
+    return Target(title, ratio, "at most", bound)
+
+
+def little_cost(title: str, scenario: str) -> list[Target]:
+    late, early = (WITH_FAIR_BY, "own_late"), (WITH_FAIR_BY, "own_early")
+    return [
+        faster(f"{title}: rate, against no `fair_by`", scenario, WITH_FAIR_BY, ("leasehold",), 0.9),
+        within(f"{title}: memory later, against the first quarter", scenario, late, early, 1.2),
+        at_most(f"{title}: copies of a message", scenario, "copies", 2, "copies"),
+    ]
+
+
+FAIR_TARGETS = [
+    *(
+        within(
+            f"Small tenants start, with {setting}, against the bare loop's copy",
+            "fair:backlog",
+            (ours, "last_small"),
+            ("bare", "set_aside"),
+            1.5,
+        )
+        for ours, setting in [(WITH_FAIR_BY, "`fair_by`"), (WITH_LIMIT, "a limit")]
+    ),
+    at_most("A later small job starts, median", "fair:backlog", "later_median", 40, "ms"),
+    at_most("A later small job starts, worst", "fair:backlog", "later_worst", 40, "ms"),
+    within(
+        "The big tenant's last job, against no `fair_by`",
+        "fair:backlog",
+        (WITH_FAIR_BY, "last_big"),
+        ("leasehold", "last_big"),
+        1.1,
+    ),
+    at_most("Five big tenants: furthest from an equal share", "fair:shares", "off_equal", 20, "%"),
+    *little_cost("100,000 tenants", "fair:tenants"),
+    *little_cost("Backlog of 1,000,000", "fair:million"),
+]
+
+
+def measured(results: Results, targets: list[Target]) -> Iterator[tuple[Target, float]]:
+    for target in targets:
         with suppress(KeyError):
             yield target, target.value(results)

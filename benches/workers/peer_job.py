@@ -32,6 +32,7 @@ class PerThread(threading.local):
 
 
 probe = Probe(os.environ["BENCH_PROBE"])
+ends = Probe(os.environ["BENCH_ENDS"]) if "BENCH_ENDS" in os.environ else None
 thread = PerThread()
 
 
@@ -51,6 +52,10 @@ def transfer(work: Work) -> None:
 def run(work: Work, requeue: Callable[[Work], object]) -> None:
     if not LOCKED:
         probe.mark(work["n"])
+        if work["ms"]:
+            time.sleep(work["ms"] / 1000)
+        if ends:
+            ends.mark(work["n"])
         return
     if not COUNTS:
         with lock_of(work["key"]):

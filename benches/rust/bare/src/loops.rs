@@ -7,9 +7,13 @@ use anyhow::{Result, bail, ensure};
 use bench_probe::{Probe, Work};
 use clap::Args;
 use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
 use lapin::message::Delivery;
-use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::FieldTable;
+use lapin::options::{
+    BasicAckOptions, BasicConsumeOptions, BasicPublishOptions, BasicQosOptions,
+    ConfirmSelectOptions, QueueDeclareOptions,
+};
+use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
@@ -19,6 +23,7 @@ use tokio::task::JoinSet;
 
 const ACK_EVERY: u64 = 250;
 const ACK_WITHIN: Duration = Duration::from_millis(10);
+const COPY_PREFETCH: u16 = 2000;
 const LOCK_POLL: Duration = Duration::from_millis(1);
 
 static ACQUIRE: LazyLock<Script> = LazyLock::new(|| {
@@ -53,6 +58,50 @@ pub async fn batched_ack(channel: &Channel, queue: &str) -> Result<()> {
                 let Some(delivery) = delivery.transpose()? else { bail!("the queue is gone") };
                 probe.mark(serde_json::from_slice::<Work>(&delivery.data)?.n);
                 done = delivery.delivery_tag;
+                ACK_EVERY
+            }
+            _ = timer.tick() => 1,
+        };
+        if done - acked >= batch {
+            channel.basic_ack(done, BasicAckOptions { multiple: true }).await?;
+            acked = done;
+        }
+    }
+}
+
+/// Marks a message in the probe when its copy is confirmed. It reads no body.
+pub async fn copy(channel: &Channel, queue: &str, output: &Channel, to: &str) -> Result<()> {
+    let probe = Probe::open()?;
+    let mut quorum = FieldTable::default();
+    quorum.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
+    output.queue_declare(to.into(), durable, quorum).await?;
+    output.confirm_select(ConfirmSelectOptions::default()).await?;
+
+    let send = async |Delivery { data, properties, .. }| -> Result<()> {
+        let options = BasicPublishOptions::default();
+        let confirm =
+            output.basic_publish("".into(), to.into(), options, &data, properties).await?;
+        ensure!(confirm.await?.is_ack(), "the broker refused a copy");
+        Ok(())
+    };
+    let mut deliveries = consume(channel, queue, COPY_PREFETCH).await?;
+    let mut copies = FuturesOrdered::new();
+    // The copies end in the order of the deliveries, so their count is also a delivery tag.
+    let (mut done, mut acked) = (0, 0);
+    let mut timer = tokio::time::interval(ACK_WITHIN);
+    loop {
+        let batch = tokio::select! {
+            biased;
+            Some(copied) = copies.next() => {
+                let () = copied?;
+                probe.mark(usize::try_from(done)?);
+                done += 1;
+                ACK_EVERY
+            }
+            delivery = deliveries.next() => {
+                let Some(delivery) = delivery.transpose()? else { bail!("the queue is gone") };
+                copies.push_back(send(delivery));
                 ACK_EVERY
             }
             _ = timer.tick() => 1,

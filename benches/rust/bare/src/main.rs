@@ -23,6 +23,8 @@ enum Command {
     BatchedAck,
     /// Runs locked jobs, with one Lua call to lock and read and one to write and release.
     TwoCall(loops::TwoCall),
+    /// Copies each message to a new quorum queue, and acks it once the copy is confirmed.
+    Copy { to: String },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -34,6 +36,11 @@ async fn main() -> Result<()> {
         Command::Publish(plan) => plan.publish(&channel, &queue).await?,
         Command::BatchedAck => loops::batched_ack(&channel, &queue).await?,
         Command::TwoCall(settings) => settings.run(&channel, &queue).await?,
+        Command::Copy { to } => {
+            // With a connection of their own, the copies' flow control holds up no ack.
+            let other = Connection::connect(&amqp_url, ConnectionProperties::default()).await?;
+            loops::copy(&channel, &queue, &other.create_channel().await?, &to).await?;
+        }
     }
     Ok(connection.close(200, "done".into()).await?)
 }

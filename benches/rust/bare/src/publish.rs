@@ -19,8 +19,17 @@ const PERSISTENT: u8 = 2;
 pub struct Plan {
     #[arg(long)]
     jobs: usize,
+    /// The first job's place in the probe.
+    #[arg(long, default_value_t = 0)]
+    first: usize,
     #[arg(long)]
     envelope: Envelope,
+    /// Gives this key to the jobs that would have a key each.
+    #[arg(long)]
+    key: Option<String>,
+    /// Each job also has a `tenant`, which is the same as its key.
+    #[arg(long)]
+    tenants: bool,
     /// Every Nth job, from the first, has the one hot key. The rest have a key each.
     #[arg(long, value_name = "N")]
     hot_every: Option<usize>,
@@ -55,7 +64,7 @@ impl Plan {
             None => None,
         };
         let mut confirms = VecDeque::new();
-        for n in 0..self.jobs {
+        for n in self.first..self.first + self.jobs {
             let (body, properties) = self.envelope.wrap(n, &self.payload(n)?, queue);
             if let Some((interval, probe)) = &mut pace {
                 interval.tick().await;
@@ -75,12 +84,19 @@ impl Plan {
     fn payload(&self, n: usize) -> Result<String> {
         let (key, ms) = match self.hot_every {
             Some(every) if n.is_multiple_of(every) => ("hot".to_owned(), self.hot_ms),
-            _ => (format!("account:{n}"), self.cold_ms),
+            _ => (self.key.clone().unwrap_or_else(|| format!("account:{n}")), self.cold_ms),
         };
         let to = self.payees.map(|payees| format!("account:{}", n % payees));
         let mut work = Work { n, key, to, ms, pad: String::new() };
-        work.pad = "x".repeat(PAYLOAD_BYTES - serde_json::to_string(&work)?.len());
-        Ok(serde_json::to_string(&work)?)
+        // Only the daemon reads the tenant, so `Work` has no field for it.
+        let tenant = match self.tenants {
+            true => format!(r#""tenant":{},"#, serde_json::to_string(&work.key)?),
+            false => String::new(),
+        };
+        work.pad = "x".repeat(PAYLOAD_BYTES - tenant.len() - serde_json::to_string(&work)?.len());
+        let mut payload = serde_json::to_string(&work)?;
+        payload.insert_str(1, &tenant);
+        Ok(payload)
     }
 }
 

@@ -9,10 +9,13 @@ use bench_probe::{Probe, Work};
 use leasehold::{Batch, Done, Failure, Handlers, Job};
 
 /// Adds one to each key that the config gives the job.
-async fn work(probe: Probe, job: Job<Work>) -> Result<Done, Failure> {
+async fn work(probe: Probe, ends: Option<Probe>, job: Job<Work>) -> Result<Done, Failure> {
     probe.mark(job.payload.n);
     if job.payload.ms > 0 {
         tokio::time::sleep(Duration::from_millis(job.payload.ms)).await;
+    }
+    if let Some(ends) = ends {
+        ends.mark(job.payload.n);
     }
     let mut done = Done::new();
     for key in job.write_keys() {
@@ -34,11 +37,11 @@ fn main() -> io::Result<ExitCode> {
     let mut handlers = Handlers::new();
     // A job cannot have both a Rust handler and one in the config.
     if let Some(takes) = env::var_os("BENCH_RUST_HANDLER") {
-        let probe = Probe::open()?;
+        let (probe, ends) = (Probe::open()?, Probe::for_ends()?);
         handlers = if takes == "batches" {
             handlers.with_batch("work", move |batch| work_on_batch(probe, batch))
         } else {
-            handlers.with("work", move |job| work(probe, job))
+            handlers.with("work", move |job| work(probe, ends, job))
         };
     }
     Ok(leasehold::main(handlers))

@@ -1,5 +1,6 @@
 //! What every Rust contender shares: the job, and the probe that times it.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -36,6 +37,15 @@ impl Probe {
     pub fn open() -> io::Result<Self> {
         let path = env::var_os("BENCH_PROBE")
             .ok_or_else(|| io::Error::other("BENCH_PROBE is not set; run scripts/bench"))?;
+        Self::map(&path)
+    }
+
+    /// The probe in which jobs note their end, if `BENCH_ENDS` names one.
+    pub fn for_ends() -> io::Result<Option<Self>> {
+        env::var_os("BENCH_ENDS").map(|path| Self::map(&path)).transpose()
+    }
+
+    fn map(path: &OsStr) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
         let map = Box::leak(Box::new(MmapRaw::map_raw(&file)?));
         let jobs = map.len() / 9;
