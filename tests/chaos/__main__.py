@@ -17,6 +17,7 @@ from pathlib import Path
 from chaos import checker
 from chaos.commits import Commits
 from chaos.history import History, Run
+from chaos.overflow import has_set_aside
 from chaos.report import show, show_broken
 from chaos.sabotage import SABOTAGES, copy_binary
 from chaos.setups import LOSE_ORDER, SETUPS
@@ -89,6 +90,7 @@ def figures(trial: Trial) -> Counter[str]:
             "of jobs that are not remembered": jobs[FORGOTTEN],
             "of messages with no id": jobs[WITHOUT_ID],
             "runs on state that never became final, to no effect": voided,
+            **trial.overflow.figures(),
             **trial.composed.figures(),
             "events published": len(set(history.events)),
             "dead letters": len({letter.id for letter in history.dead}),
@@ -112,7 +114,9 @@ def run_setup(arguments: argparse.Namespace, folder: Path, binary: Path, name: s
     part = share / sum(SETUPS[chosen][1] for chosen in arguments.setup)
     with ExitStack() as stack:
         setup = start(folder / name, stack)
-        trial = Trial(setup, folder / name, binary, stack, is_ordered=arguments.ordered)
+        trial = Trial(
+            setup, folder / name, binary, stack, is_ordered=arguments.ordered, is_fair=True
+        )
         seconds = 60 * arguments.minutes * part
         if arguments.faults:
             seconds = trial.tracks.seconds_for(math.ceil(arguments.faults * part))
@@ -154,6 +158,8 @@ def main() -> None:
         show(f"in all, after {time.monotonic() - began:.0f} s", totals)
         if failed:
             sys.exit(f"seed {arguments.seed} failed on: {', '.join(failed)}")
+        if not has_set_aside(totals):
+            sys.exit(f"seed {arguments.seed} failed: no job was set aside")
     print("every promise was kept")
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def produce(
 ) -> None:
     """Sends `rate` jobs a second. One that is not confirmed is sent again, if that is safe."""
     sent: dict[str, Job] = {}
-    stream: Iterator[tuple[str, workload.Payload]] = workload.jobs(seed, history.is_ordered)
+    stream = workload.jobs(seed, history.is_ordered, history.is_fair)
     pending = next(stream)
     to_be_answered: set[str] = set()
 

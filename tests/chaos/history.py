@@ -84,6 +84,8 @@ class Loss(Span):
 class History:
     # The queue was ordered. `jobs` are in the order of their sending.
     is_ordered: bool = False
+    # The queue had `fair_by` and a narrow window, and the big tenant sent floods.
+    is_fair: bool = False
     jobs: list[Job] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
     # The runs that a daemon reported as done on reply_to, and when that was first heard.

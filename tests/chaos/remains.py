@@ -73,7 +73,8 @@ def take_events(amqp: Amqp) -> list[str]:
 
 def stray_messages(amqp: Amqp) -> Iterator[str]:
     for work in [*QUEUES, *filter(amqp.exists, [COMPOSED, *ORDER_QUEUES])]:
-        for queue in [*(f"{work}.delay.{delay}" for delay in reversed(DELAYS)), work]:
+        delays = [f"{work}.delay.{delay}" for delay in reversed(DELAYS)]
+        for queue in [*delays, work, *amqp.overflow_queues(work)]:
             if depth := amqp.depth(queue):
                 yield f"{depth} messages in {queue}"
 

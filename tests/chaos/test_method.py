@@ -1,10 +1,12 @@
-"""The schedule, the sabotages and the soak's verdict."""
+"""The schedule, the sabotages, the evidence of setting aside, and the soak's verdict."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from chaos.levels import TOLERANCES, still_growing
+from chaos.overflow import COPIES, MOVES, QUEUES_USED, has_set_aside, read_counters
 from chaos.sabotage import SABOTAGES, sabotaged
 from chaos.schedule import Clock, Track, plan
 from rig import ROOT
@@ -38,6 +40,20 @@ def test_a_sabotage_changes_the_lua_and_keeps_its_length(safeguard):
     assert len(changed) == len(lua)
     with pytest.raises(LookupError):
         sabotaged(changed, safeguard)
+
+
+def test_only_copies_of_the_banks_jobs_and_a_used_overflow_queue_show_setting_aside():
+    counters = read_counters(
+        'leasehold_jobs_total{job_name="transfer",outcome="deferred"} 5\n'
+        'leasehold_jobs_total{outcome="deferred",job_name="grouped"} 2\n'
+        'leasehold_jobs_total{job_name="transfer",outcome="done"} 100\n'
+        'leasehold_jobs_total{job_name="edit",outcome="deferred"} 100\n'
+        'leasehold_order_moves_total{queue="bank"} 3\n'
+        'leasehold_order_moves_total{queue="composed"} 100\n'
+    )
+    used = Counter({QUEUES_USED: 1})
+    assert counters == {COPIES: 7, MOVES: 3}
+    assert [has_set_aside(it) for it in (counters, used, counters + used)] == [False, False, True]
 
 
 def warming_up():

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from chaos import checker, clients, composed, losses, remains, workload
 from chaos.commits import Commits
 from chaos.history import History, read_runs
+from chaos.overflow import OverflowWatch
 from chaos.replica import Faults, Replica, link_faults
 from chaos.setups import Setup
 from chaos.tracks import Tracks
@@ -33,12 +34,21 @@ RECOVERY = 5
 
 class Trial:
     def __init__(
-        self, setup: Setup, folder: Path, binary: Path, stack: ExitStack, *, is_ordered: bool
+        self,
+        setup: Setup,
+        folder: Path,
+        binary: Path,
+        stack: ExitStack,
+        *,
+        is_ordered: bool,
+        is_fair: bool = False,
     ) -> None:
-        self.history = History(is_ordered=is_ordered, failovers=setup.failovers)
+        """`is_fair` is a choice because the upgrade test starts a release with no `fair_by`."""
+        self.history = History(is_ordered=is_ordered, is_fair=is_fair, failovers=setup.failovers)
         self.tracks = Tracks(folder)
         self.replicas: list[Replica] = []
         self.composed = composed.Composed()
+        self.overflow = OverflowWatch()
         self.receipts_left = 0
         self._setup = setup
         self._log = folder / "runs.jsonl"
@@ -63,8 +73,11 @@ class Trial:
         if not self._setup.is_redis_discovered:
             redis["url"] = through_proxies("Redis", [redis["url"]])
         config = workload.config(self._log) | {"amqp": {"url": amqp}, "redis": redis}
+        bank = dict(workload.FAIR) if self.history.is_fair else {}
         if self.history.is_ordered:
-            config["queues"] = {workload.BANK: {"ordered": True, "after_dead": "continue"}}
+            bank |= {"ordered": True, "after_dead": "continue"}
+        if bank:
+            config["queues"] = {workload.BANK: bank}
         composed.add_jobs(config, self._log)
         replica = stack.enter_context(Replica(folder, binary, config))
         self.replicas.append(replica)
@@ -90,12 +103,13 @@ class Trial:
             replica.daemon.wait_ready()
 
         urls, calm, over = self._setup.amqp_urls, threading.Event(), threading.Event()
-        with ThreadPoolExecutor(3) as pool, ExitStack() as stack:
+        with ThreadPoolExecutor(3 + REPLICAS) as pool, ExitStack() as stack:
             stack.callback(calm.set)
             stack.callback(over.set)
             listener = pool.submit(clients.listen, urls, self.history, over)
             producer = pool.submit(clients.produce, urls, seed, jobs_per_second, self.history, calm)
             composer = pool.submit(self.composed.produce, urls, seed, calm)
+            watchers = [pool.submit(self.overflow.follow, each, over) for each in self.replicas]
             yield
             calm.set()
             self._note_disturbances()
@@ -105,7 +119,8 @@ class Trial:
             self._amqp.url = next(url for url in urls if is_listening(urlsplit(url).port or 0))
             self._finish_work()
             over.set()
-            listener.result()
+            for task in (listener, *watchers):
+                task.result()
         self._take_stock(calm_since)
 
     def _note_disturbances(self) -> None:
@@ -158,6 +173,7 @@ class Trial:
             self.history.bad_exits += replica.bad_exits
             self.history.loss_reports += losses.reported_losses(replica)
         self._read_outcomes()
+        self.overflow.count_queues(self._amqp)
         self.receipts_left = len(remains.receipts(self._setup.redis()))
         self.history.leftovers = [
             *remains.stray_messages(self._amqp),

@@ -7,7 +7,7 @@ A payload has an `id`; `change`, the amount to add to each key; `write` and `rea
 for which it must end in the dead letters), `follow_up` (a job to enqueue) and `event` (where to
 publish the name of its run). One with `burst` is sent with no pause after it, and one that
 `is_unanswered` with no `reply_to`.
-`load` is how much of a job it counts for in the producer's rate.
+Most have a `tenant`. `load` is how much of a job it counts for in the producer's rate.
 """
 
 import itertools
@@ -47,6 +47,15 @@ BURSTS = 0.05
 # On an ordered queue, the share that are a long burst. Only quick jobs that send nothing form
 # groups there, and only once the sequencer has seen some of them end.
 LONG_BURSTS = 0.06
+BIG_TENANT = "big"
+# The share of the sendings that each tenant has. None stands for messages that name no tenant.
+TENANTS = {BIG_TENANT: 60, "small-1": 10, "small-2": 10, "small-3": 10, None: 10}
+# The settings of a fair queue. A flood, or what a fault leaves waiting, overfills this window.
+FAIR = {"fair_by": "${payload.tenant}", "prefetch": 16}
+# Floods are not left to chance, so that the shortest run has one. These count sendings.
+FIRST_FLOOD, FLOOD_PERIOD = 10, 80
+FLOOD_SIZE = 100
+FLOOD_JOBS = {"transfer": 60, GROUPED: 10, FORGOTTEN: 15, WITHOUT_ID: 15}
 # The routing key is also the name of the queue that gets the events.
 EVENT = {"exchange": "amq.direct", "routing_key": "transferred"}
 
@@ -142,6 +151,20 @@ def _long_burst(rng: random.Random, burst_id: str) -> Iterator[tuple[str, Payloa
         yield kind, payload | fate | {"burst": number < size - 1, "load": 0.1}
 
 
+def _flood(rng: random.Random, flood_id: str, is_wide: bool) -> Iterator[tuple[str, Payload]]:
+    """A backlog that waits for one account or, if it is wide, only for slots."""
+    source, *others = (f"account:flood:{number}" for number in range(4))
+    for number in range(FLOOD_SIZE):
+        name = f"{flood_id}-{number}"
+        if is_wide:
+            payload = _payload(name, {f"reports:{number}": 1}, work=0.3)
+        else:
+            payload = _transfer(rng, name, [source, rng.choice(others)], 0.01)
+        (kind,) = rng.choices(list(FLOOD_JOBS), list(FLOOD_JOBS.values()))
+        fate = {"failures": 1} if rng.random() < 0.03 else {}
+        yield kind, payload | fate | {"burst": number < FLOOD_SIZE - 1, "load": 0.4}
+
+
 def _sending(rng: random.Random, name: str, is_ordered: bool) -> Iterable[tuple[str, Payload]]:
     if is_ordered and rng.random() < LONG_BURSTS:
         return _long_burst(rng, name)
@@ -169,11 +192,21 @@ def _job(rng: random.Random, job_id: str) -> tuple[str, Payload]:
             return kind, payload
 
 
-def jobs(seed: int, is_ordered: bool) -> Iterator[tuple[str, Payload]]:
+def jobs(seed: int, is_ordered: bool, has_floods: bool) -> Iterator[tuple[str, Payload]]:
     """Endless, as (type, payload). One in thirty comes twice, as from a producer in doubt."""
     rng = random.Random(seed)
     for number in itertools.count():
-        for kind, payload in _sending(rng, f"job-{number}", is_ordered):
+        floods, since_flood = divmod(number - FIRST_FLOOD, FLOOD_PERIOD)
+        sending: Iterable[tuple[str, Payload]]
+        tenant: str | None
+        if has_floods and since_flood == 0:
+            sending, tenant = _flood(rng, f"job-{number}", is_wide=floods % 2 == 1), BIG_TENANT
+        else:
+            sending = _sending(rng, f"job-{number}", is_ordered)
+            (tenant,) = rng.choices(list(TENANTS), list(TENANTS.values()))
+        for kind, payload in sending:
+            if tenant:
+                payload["tenant"] = tenant
             chance_of_two = 0 if kind in NOT_DEDUPLICATED else 1 / 30
             # The checker could not tell the follow-ups of two equal messages apart.
             if kind == WITHOUT_ID and "follow_up" not in payload:

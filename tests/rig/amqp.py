@@ -15,6 +15,8 @@ from rig.waiting import PATIENCE, wait_for
 NOT_FOUND = 404
 # Every delay queue that the daemon may declare, in milliseconds.
 DELAY_LEVELS = [100 * 2**level for level in range(26)]
+# The numbers of its overflow queues: the shared one, 31 for large backlogs, and a spare.
+OVERFLOW_NUMBERS = range(33)
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,20 @@ class Amqp:
         """Messages in the delay queues of a work queue."""
         return sum(self.depth(f"{queue}.delay.{level}") for level in DELAY_LEVELS)
 
+    def overflow_queues(self, queue: str) -> list[str]:
+        """Those of a work queue that exist. They are numbered in a row, but one may be missing."""
+        found: list[str] = []
+        for number in OVERFLOW_NUMBERS:
+            if self.exists(name := f"{queue}.delay.overflow.{number}"):
+                found.append(name)
+            elif number > len(found):
+                break
+        return found
+
+    def set_aside(self, queue: str) -> int:
+        """Ready messages in the overflow queues of a work queue."""
+        return sum(map(self.depth, self.overflow_queues(queue)))
+
     def take(self, queue: str, count: int = 1, timeout: float = PATIENCE) -> list[Message]:
         """Waits for `count` messages, and removes and returns them."""
         wait_for(f"{count} in {queue}", lambda: self.depth(queue) >= count, timeout)
@@ -126,6 +142,8 @@ class Amqp:
             for level in reversed(DELAY_LEVELS):
                 channel.queue_delete(f"{queue}.delay.{level}")
                 channel.exchange_delete(f"{queue}.delay.{level}")
+            for number in OVERFLOW_NUMBERS:
+                channel.queue_delete(f"{queue}.delay.overflow.{number}")
             for name in ("filter", "return"):
                 channel.exchange_delete(f"{queue}.delay.{name}")
             channel.queue_delete(queue)
