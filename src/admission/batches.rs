@@ -19,7 +19,8 @@ fn batch_kind(job: &TrackedJob) -> (usize, bool, Option<LineId>) {
 }
 
 impl Admission {
-    /// Adds waiting jobs to the batch of `first` as followers, oldest first, until the batch is full.
+    /// Adds waiting jobs to the batch of `first` as followers, oldest first, until the batch is full. With `fair_by`, the
+    /// jobs of the same tenant as `first` come before all others, as that tenant is charged for the call.
     pub(super) fn gather(&mut self, first: JobId) {
         let leader = &self.jobs[&first];
         let Some(id) = leader.group else { return };
@@ -34,17 +35,23 @@ impl Admission {
             bytes += job.bytes;
         }
         let (job_type, size, mut last) = (leader.needs.job_type, leader.needs.max_batch_size, None);
+        let mut only_tenant = leader.tenant;
         while requested_followers.len() + 1 < size {
             let joins = |job: &&TrackedJob| {
                 let is_free = job.entries.iter().all(|entry| {
                     let own_users = open_group.users_of(entry.line);
                     self.lines[entry.line].is_free_beside(job.age, entry.mode, own_users)
                 });
-                is_free && batch_kind(job) == kind
+                is_free
+                    && batch_kind(job) == kind
+                    && only_tenant.is_none_or(|it| job.tenant == Some(it))
             };
             let unbatched = &self.slots.types()[job_type].unbatched;
             let later = last.map_or_else(|| unbatched.range(..), |age| unbatched.range(age..));
-            let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else { break };
+            let Some(job) = later.map(|age| &self.jobs[&age.job]).find(joins) else {
+                last = None;
+                if only_tenant.take().is_some() { continue } else { break }
+            };
             bytes += job.bytes;
             if bytes > MAX_BATCH_BYTES || !open_group.has_room_for(job) {
                 break;

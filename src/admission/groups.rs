@@ -4,8 +4,6 @@
 //! to run *opens* its group to the jobs behind it in its busiest line. These followers get their other locks ahead of
 //! time, run one after another, and commit together.
 
-use std::time::Duration;
-
 use super::interface::{Action, CommitResult, GroupId, JobId, Mode, PerJob, RunResult};
 use super::lines::{EntryState, LineId};
 use super::state::{Admission, OpenGroup, RequestGroup, Stage, TrackedJob};
@@ -49,11 +47,10 @@ impl Admission {
         self.set_stage(follower, Stage::Following);
     }
 
-    /// Redis has put the request in the line of `lock`. `allowed_in` is set if a rate is the cause.
-    pub fn told_to_wait(&mut self, group: GroupId, lock: &str, allowed_in: Option<Duration>) {
+    /// Redis has put the request in the line of `lock`.
+    pub fn told_to_wait(&mut self, group: GroupId, lock: &str) {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.allowed_at = allowed_in.map(|wait| self.now + wait);
+        let Some(job) = self.jobs.get(&id) else { return };
         let is_batch = job.runs_in_batch();
         let lines = job.entries.iter().map(|entry| entry.line);
         // The lock on the job's id has no line here, so for that lock this is `None`.
@@ -71,10 +68,6 @@ impl Admission {
     pub fn granted(&mut self, group: GroupId) {
         let Some(id) = self.groups.get(&group).and_then(|group| group.current) else { return };
         let job = &self.jobs[&id];
-        if let Stage::InRedis(Some(line)) = job.stage {
-            // This wait counts as time in which others had the lock.
-            self.lines[line].pace.note_grant_after_wait(job.stage_since, self.now);
-        }
         for entry in job.entries.iter().filter(|entry| entry.mode == Mode::Exclusive) {
             self.lines[entry.line].kept_since.get_or_insert(self.now);
         }

@@ -1,18 +1,20 @@
-//! The methods by which the dispatcher tells admission of deliveries, queues and outages, and `decide`,
-//! which returns what to do about them. The methods for Redis's answers and the ends of runs are in
-//! `groups`.
+//! The methods by which the dispatcher tells admission of deliveries and outages, and `decide`, which returns what to
+//! do about them. The methods for Redis's answers and the ends of runs are in `groups`.
 
-use super::interface::{Action, Age, JobId, Needs, PerJob, QueueSettings, Settings, Time};
+use std::cmp::Reverse;
+
+use super::interface::{Action, Age, JobId, Needs, PerJob, Settings, Source, Time};
 use super::lines::EntryState;
+use super::queue::QueueState;
 use super::state::{Admission, Stage, TrackedJob};
 use super::tuning::{MAX_WAITING, WINDOW_DEPTH};
-use super::window::Window;
+use crate::job::BacklogId;
 
 impl Admission {
     /// Every queue is closed at first.
     pub fn new(settings: &Settings, queues: usize) -> Self {
-        let windows = std::iter::repeat_with(Window::default).take(queues).collect();
-        let mut admission = Self { windows, ..Self::default() };
+        let queues = std::iter::repeat_with(QueueState::default).take(queues).collect();
+        let mut admission = Self { queues, ..Self::default() };
         admission.set_settings(settings);
         admission
     }
@@ -26,69 +28,47 @@ impl Admission {
         self.now = self.now.max(now);
     }
 
-    pub fn open_queue(&mut self, queue: usize, settings: QueueSettings) {
-        self.windows[queue].open(settings);
-    }
-
-    /// Stops a queue's deliveries, and hands back its jobs that have not started.
-    pub fn close_queue(&mut self, queue: usize) {
-        if !self.windows[queue].is_open() {
-            return;
+    /// Notes a new delivery, which counts in its window from now until `settled` is called. A delivery from an
+    /// overflow queue names the `backlog` with which it was set aside.
+    pub fn delivered(
+        &mut self,
+        id: JobId,
+        source: Source,
+        bytes: usize,
+        backlog: Option<BacklogId>,
+    ) {
+        if let Some(number) = source.overflow {
+            let queue = &mut self.queues[source.queue];
+            queue.overflow.note_delivery(number, backlog.unwrap_or(BacklogId::SHARED));
+            queue.overflow_sources[number].delivered_at = self.now;
         }
-        self.windows[queue].close(self.now);
-        self.actions.push(Action::Resize { queue, window: 0 });
-        for id in self.waiting_jobs(|job| job.queue == queue) {
-            self.leave_group(id);
-            if self.jobs[&id].stage != Stage::Settling {
-                self.enqueue(id);
-            }
-        }
-    }
-
-    /// Whether a delivery of this size can be taken. If it cannot, the caller must hand it back.
-    pub fn has_room_for(&mut self, queue: usize, bytes: usize) -> bool {
-        self.windows[queue].has_room_for(bytes)
-    }
-
-    /// Whether a body of this size can be held, even if the queue is closed.
-    pub fn has_bytes_for(&self, queue: usize, bytes: usize) -> bool {
-        self.windows[queue].has_bytes_for(bytes)
-    }
-
-    /// Notes that the broker has received every delivery that was handed back since the window was set to
-    /// 0.
-    pub fn handed_back(&mut self, queue: usize) {
-        self.windows[queue].note_handed_back();
-    }
-
-    pub fn set_has_other_consumers(&mut self, queue: usize, has_others: bool) {
-        self.windows[queue].has_other_consumers = has_others;
-    }
-
-    /// Notes a new delivery, which counts in its window from now until `settled` is called.
-    pub fn delivered(&mut self, id: JobId, queue: usize, bytes: usize) {
         let job = TrackedJob {
-            queue,
+            source,
             bytes,
-            window_serial: self.windows[queue].add(bytes),
+            window_serial: self.window_mut(source).add(bytes),
             delivered_at: self.now,
-            age: Age { since: self.now, job: id },
+            // A copy carries its age in microseconds, and must not come back older than the jobs that came before it.
+            age: Age {
+                since: Time::from_micros(self.now.as_micros() as u64),
+                job: id,
+                ..Age::default()
+            },
             stage_since: self.now,
             ..TrackedJob::default()
         };
         self.jobs.insert(id, job);
     }
 
-    /// Has a job that has started count in its queue's window anew, as it was delivered again on a new connection.
+    /// Has a job that has started count in its window anew, as it was delivered again on a new connection.
     /// A window gets a new serial with each resize, and each job has the serial under which it was delivered.
     pub fn redelivered(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        let window = &mut self.windows[job.queue];
+        let window = self.queues[job.source.queue].window_of_mut(job.source.overflow);
         window.remove(job.window_serial, job.bytes);
         let old = std::mem::replace(&mut job.window_serial, window.add(job.bytes));
-        if job.is_set_aside {
-            window.undo_set_aside(old);
-            window.set_aside(job.window_serial);
+        if job.is_held_up {
+            window.undo_held_up(old);
+            window.note_held_up(job.window_serial);
         }
     }
 
@@ -99,14 +79,21 @@ impl Admission {
         }
         self.set_stage(id, Stage::Delivered);
         self.leave_lines(id);
+        self.leave_tenant(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.age.priority = Reverse(needs.priority);
         // Lines are ordered by age, and a job that was deferred keeps the age of its first arrival.
         job.age.since = job.age.since.min(needs.waiting_since.unwrap_or(Time::MAX));
         let locks = std::mem::take(&mut needs.locks);
         job.entries =
             locks.iter().map(|(name, mode)| self.lines.join(name, *mode, self.now)).collect();
         job.needs = needs;
-        self.enqueue(id);
+        self.join_tenant(id);
+        let job = &self.jobs[&id];
+        match self.overflow_queue_ahead_of(job).filter(|_| self.window(job.source).is_open()) {
+            Some(number) => self.set_stage(id, Stage::BehindBacklog(number)),
+            None => self.enqueue(id),
+        }
     }
 
     /// Takes out a job that is not to run, and has it settled. Returns false if the job has started, or is
@@ -135,17 +122,26 @@ impl Admission {
     /// Forgets a job whose delivery has been acked or handed back.
     pub fn settled(&mut self, id: JobId) {
         let Some(job) = self.jobs.remove(&id) else { return };
-        if job.is_set_aside {
-            self.windows[job.queue].undo_set_aside(job.window_serial);
+        let window = self.window_mut(job.source);
+        if job.is_held_up {
+            window.undo_held_up(job.window_serial);
         }
-        self.windows[job.queue].remove(job.window_serial, job.bytes);
+        window.remove(job.window_serial, job.bytes);
+        let overflow = &mut self.queues[job.source.queue].overflow;
+        if let Some(number) = job.source.overflow {
+            overflow.note_settled(number);
+        }
+        if let Some(number) = job.copied_to {
+            overflow.note_copy_ended(number);
+        }
     }
 
     /// Notes that a delivery cannot be settled for now, so that it does not keep others out of its window.
-    pub fn set_aside(&mut self, id: JobId) {
-        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_set_aside) {
-            job.is_set_aside = true;
-            self.windows[job.queue].set_aside(job.window_serial);
+    pub fn held_up(&mut self, id: JobId) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_held_up) {
+            job.is_held_up = true;
+            let (source, serial) = (job.source, job.window_serial);
+            self.window_mut(source).note_held_up(serial);
         }
     }
 
@@ -179,12 +175,13 @@ impl Admission {
         let mut open: Vec<_> = open.map(|(&id, _)| id).collect();
         open.sort_unstable();
         open.into_iter().for_each(|group| self.advance_group(group));
+        self.charge_long_runs();
         self.review_waiting_jobs();
-        self.lines.forget_unused(self.now);
     }
 
     /// Returns the actions that follow from all that admission has been told since the last call.
     pub fn decide(&mut self) -> Vec<Action> {
+        (0..self.queues.len()).for_each(|queue| self.move_jobs_behind_backlogs(queue));
         // A free slot is first offered to each type in turn. Otherwise a fast type, whose next jobs have
         // their keys already, would take it every time.
         loop {
@@ -195,17 +192,16 @@ impl Admission {
                 None => break,
             }
         }
-        for queue in 0..self.windows.len() {
-            let demand = self.demand(queue);
-            let resized = self.windows[queue].adjust(&demand, self.now);
-            self.actions.extend(resized.map(|window| Action::Resize { queue, window }));
-        }
+        (0..self.queues.len()).for_each(|queue| self.adjust_sources(queue));
         std::mem::take(&mut self.actions)
     }
 
     /// Starts getting the locks of an eligible job, for which a slot has just been reserved.
     fn take_locks(&mut self, id: JobId) {
+        self.note_chosen(id);
         let Some(job) = self.jobs.get_mut(&id) else { return };
+        self.last_turn += 1;
+        job.turn = job.tenant.map_or(0, |_| self.last_turn);
         // A job's entries in its lines are inactive if it has yielded. That is counted, as a job that has yielded
         // often keeps its position from then on, so that it cannot starve.
         let has_yielded = job.entries.iter().any(|entry| entry.state == EntryState::Inactive);
@@ -276,7 +272,7 @@ impl Admission {
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.windows.iter().map(Window::held_bytes).sum()
+        self.queues.iter().map(QueueState::held_bytes).sum()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,8 +1,12 @@
 //! The types in which the dispatcher describes jobs to admission, and gets its decisions.
 
+use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
+
+use crate::job::BacklogId;
 
 /// A list with an entry for each job of one call of a handler. Most calls have one job, and then the list
 /// needs no allocation.
@@ -15,9 +19,25 @@ pub(crate) type JobId = u64;
 /// Numbers the lock requests, and so the groups.
 pub(crate) type GroupId = u64;
 
-/// Orders jobs by age, the oldest first. A deferred job keeps its age.
+/// A queue from which a replica takes deliveries: a work queue, or one of its overflow queues.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Source {
+    /// The index of the work queue.
+    pub queue: usize,
+    /// The number of the overflow queue.
+    pub overflow: Option<usize>,
+}
+
+impl Source {
+    pub fn work_queue(queue: usize) -> Self {
+        Self { queue, overflow: None }
+    }
+}
+
+/// Orders jobs by age, the oldest first. A more urgent job counts as older, and a deferred job keeps its age.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Age {
+    pub priority: Reverse<u8>,
     pub since: Time,
     pub job: JobId,
 }
@@ -43,10 +63,22 @@ pub(crate) struct Needs {
     pub max_batch_size: usize,
     /// The last of `locks` is a limit.
     pub has_limit: bool,
+    /// How many calls the job's limit lets run at once in the whole fleet, if it bounds that.
+    pub limit_running: Option<u32>,
+    /// The job's tenant, if its queue has `fair_by`.
+    pub tenant: Option<Arc<str>>,
+    /// The job's priority, as far as its queue heeds that.
+    pub priority: u8,
+    /// The job has come from this replica's own sequencer, and is never set aside.
+    pub is_local: bool,
     /// No other job may run beside this one.
     pub runs_alone: bool,
     /// When the job first arrived, if it has been deferred since.
     pub waiting_since: Option<Time>,
+    /// How often the job has been deferred since then.
+    pub deferrals: u32,
+    /// When the job was set aside, if that is how it was last deferred.
+    pub set_aside_at: Option<Time>,
     /// After this long in a line, the job is deferred.
     pub max_wait: Duration,
     /// After this long the broker's ack timeout is near, and the delivery is replaced with a copy.
@@ -89,6 +121,32 @@ pub(crate) struct QueueSettings {
     pub budget: usize,
     /// The size of the largest body that can come.
     pub largest_body: usize,
+    /// The queue has `fair_by`.
+    pub is_fair: bool,
+    /// The queue was declared with priorities, so that the broker delivers an urgent job first.
+    pub has_priorities: bool,
+    /// Jobs may be set aside in overflow queues. Without those, they go to the back of the queue itself.
+    pub has_overflow_queues: bool,
+}
+
+/// How many slots the jobs of a queue could use now.
+#[derive(Debug, PartialEq)]
+pub(crate) struct UsableSlots {
+    /// The slots for the jobs that this replica holds.
+    pub held: u64,
+    /// An estimate for the jobs that no replica holds.
+    pub ready: u64,
+}
+
+/// The jobs of one tenant in a queue with `fair_by`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct TenantLoad {
+    pub tenant: Arc<str>,
+    pub running: u64,
+    /// How many of the tenant's jobs wait in this replica.
+    pub held: u64,
+    /// An estimate of how many wait in overflow queues.
+    pub set_aside: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -154,12 +212,29 @@ pub(crate) enum Action {
     Settle {
         job: JobId,
     },
-    /// Have the job wait in the broker. It keeps its age, as it returns with `waiting_since`, the time of its first
-    /// arrival.
+    /// Replace the job with a copy at the back of its queue. It keeps its age, as it returns with `waiting_since`, the
+    /// time of its first arrival.
     Defer {
         job: JobId,
-        delay: Duration,
         waiting_since: Time,
+    },
+    /// Defer the job `to` this overflow queue, or with `None` to the back of its queue. The copies must reach each
+    /// overflow queue in the order of these actions.
+    SetAside {
+        job: JobId,
+        to: Option<usize>,
+        backlog: BacklogId,
+        waiting_since: Time,
+    },
+    /// Declare and consume a queue's overflow queues, until there are this many.
+    OpenOverflowQueues {
+        queue: usize,
+        count: usize,
+    },
+    /// Have the broker count the messages in an overflow queue.
+    Count {
+        queue: usize,
+        overflow: usize,
     },
     /// Give the delivery back to the broker, after any resize before this.
     HandBack {
@@ -167,7 +242,7 @@ pub(crate) enum Action {
     },
     /// Widen the window to this size; or replace it with a narrower one, which begins empty.
     Resize {
-        queue: usize,
+        source: Source,
         window: usize,
     },
 }

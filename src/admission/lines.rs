@@ -9,8 +9,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::interface::{Age, Mode, Time};
-use super::pace::Pace;
-use super::tuning::MAX_IN_REDIS;
+use super::tuning::{MAX_IN_REDIS, MIN_LONG_BACKLOG};
 
 pub(super) type LineId = usize;
 
@@ -68,7 +67,8 @@ pub(super) struct Line {
     /// When Redis granted the lock to this replica, which may keep it for its own next jobs for
     /// `KEEP_FOR` from then on, even if other replicas wait.
     pub kept_since: Option<Time>,
-    pub pace: Pace,
+    /// When one of the line's jobs last started, or else when the first of them joined it.
+    pub moved_at: Time,
 }
 
 impl Line {
@@ -98,6 +98,11 @@ impl Line {
     /// Since when the lock has had no user, or `None` if it has one.
     pub fn idle_since(&self) -> Option<Time> {
         (self.users.exclusive + self.users.shared == 0).then_some(self.used_at)
+    }
+
+    /// Whether only a few jobs wait in the line, and none has or asks for the lock.
+    pub fn is_short_and_idle(&self) -> bool {
+        self.blocked.len() < MIN_LONG_BACKLOG && self.idle_since().is_some()
     }
 
     pub fn enter_redis(&mut self) {
@@ -135,17 +140,16 @@ impl Lines {
     pub fn join(&mut self, name: &str, mode: Mode, now: Time) -> LineEntry {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| {
             let name: Arc<str> = name.into();
-            let id = self.lines.insert(Line { name: name.clone(), ..Line::default() });
+            let id = self.lines.insert(Line {
+                name: name.clone(),
+                used_at: now,
+                moved_at: now,
+                ..Line::default()
+            });
             self.by_name.insert(name, id);
             id
         });
-        let line = &mut self.lines[id];
-        if line.members == 0 {
-            // The time for which the line was empty must not count towards its pace.
-            line.pace.resume(now);
-            line.used_at = now;
-        }
-        line.members += 1;
+        self.lines[id].members += 1;
         LineEntry { line: id, mode, state: EntryState::Inactive }
     }
 
@@ -172,25 +176,13 @@ impl Lines {
         }
     }
 
-    /// Removes an inactive entry. An empty line that expects deferred jobs back is kept, as they need its
-    /// pace.
-    pub fn leave(&mut self, entry: LineEntry, now: Time) {
+    /// Removes an inactive entry.
+    pub fn leave(&mut self, entry: LineEntry) {
         let line = &mut self.lines[entry.line];
         line.members -= 1;
-        if line.members == 0 && !line.pace.expects_returns(now) {
+        if line.members == 0 {
             self.by_name.remove(&self.lines.remove(entry.line).name);
         }
-    }
-
-    pub fn forget_unused(&mut self, now: Time) {
-        self.by_name.retain(|_, id| {
-            let line = &self.lines[*id];
-            let is_unused = line.members == 0 && !line.pace.expects_returns(now);
-            if is_unused {
-                self.lines.remove(*id);
-            }
-            !is_unused
-        });
     }
 
     pub fn get(&self, id: LineId) -> Option<&Line> {

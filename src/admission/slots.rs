@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::interface::{Age, JobId, Settings, Time, TypeSettings};
-use super::pace::Pace;
+use super::tenants::{EligibleJobs, TenantId};
 use super::tuning::{FIRST_LOOK_AHEAD, LOOK_AHEAD, MAX_AHEAD, MAX_BATCHED, MAX_WAITING};
 
 /// The jobs of one type by their stage, and how fast they run.
@@ -18,13 +18,13 @@ pub(super) struct TypeState {
     /// yet to be checked against the witness.
     pub is_down: bool,
     /// Jobs that their lines admit, and that wait for a slot to be reserved.
-    pub eligible: BTreeSet<Age>,
+    pub eligible: EligibleJobs,
     /// For a type with batches, the jobs that are eligible or wait in a line, and so may join a batch.
     pub unbatched: BTreeSet<Age>,
     /// Jobs that wait for Redis's first answer.
     pub asking: usize,
-    /// Jobs that have all that they need, and take the next slot.
-    pub granted: BTreeSet<Age>,
+    /// Jobs that have all that they need, and take the next slot. Each stands with its `TrackedJob::turn`.
+    pub granted: BTreeSet<(u64, Age)>,
     pub running: usize,
     /// How many of the type's jobs have not started.
     pub waiting: usize,
@@ -34,16 +34,24 @@ pub(super) struct TypeState {
     pub starts: usize,
     /// The mean duration of the type's recent runs.
     pub run_time: Option<Duration>,
-    /// How fast the type's jobs start, which tells how long one will wait.
-    pub pace: Pace,
+    /// When one of the type's jobs last started.
+    pub started_at: Time,
 }
 
 impl TypeState {
-    /// Whether the job waits for others to fill its batch.
-    fn is_gathering(&self, job: &Age, now: Time) -> bool {
-        self.settings
-            .batch
-            .is_some_and(|batch| self.unbatched.len() < batch.size && now < job.since + batch.wait)
+    /// Whether the type's eligible jobs wait for others to fill their batch.
+    fn is_gathering(&self, now: Time) -> bool {
+        self.settings.batch.zip(self.eligible.oldest()).is_some_and(|(batch, oldest)| {
+            self.unbatched.len() < batch.size && now < oldest.since + batch.wait
+        })
+    }
+
+    /// How many of the type's jobs to hold for each of its slots, to reach the jobs behind them.
+    fn look_ahead(&self) -> usize {
+        let calls = self
+            .run_time
+            .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);
+        calls.saturating_mul(self.settings.batch.map_or(1, |batch| batch.size))
     }
 
     fn with_keys(&self) -> usize {
@@ -170,50 +178,71 @@ impl Slots {
         let depths = types().filter(|busy| !busy.eligible.is_empty()).filter_map(|busy| {
             let handler = &self.handlers[busy.settings.handler];
             let shares = |other: &&TypeState| other.settings.handler == busy.settings.handler;
-            let per_slot = busy
-                .run_time
-                .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);
             (handler.load >= handler.size && types().filter(shares).count() > 1)
-                .then_some(per_slot.saturating_mul(handler.size))
+                .then_some(busy.look_ahead().saturating_mul(handler.size))
         });
         depths.min().unwrap_or(0).min(MAX_WAITING)
+    }
+
+    /// How many deliveries to hold of a queue with `fair_by`, so that other tenants can be found behind a backlog.
+    pub fn size_to_reach_other_tenants(&self, queue: usize) -> usize {
+        let types = self.types.iter().enumerate();
+        let busy = types.filter(|(_, job_type)| {
+            job_type.settings.queue == queue && !job_type.eligible.is_empty()
+        });
+        let depths =
+            busy.map(|(index, busy)| busy.look_ahead().saturating_mul(self.of_type(index)));
+        depths.min().unwrap_or(0).min(MAX_WAITING)
+    }
+
+    /// Notes what a tenant of a queue has been charged, which orders its eligible jobs among those of other tenants.
+    pub fn set_charged(&mut self, queue: usize, tenant: TenantId, charged: Duration) {
+        for job_type in self.types.iter_mut().filter(|job_type| job_type.settings.queue == queue) {
+            job_type.eligible.set_charged(tenant, charged);
+        }
     }
 
     pub fn are_all_free(&self) -> bool {
         self.pool.running == 0
     }
 
-    /// The oldest granted job of the next type that has a slot.
+    /// The first granted job of the next type that has a slot.
     pub fn next_to_start(&mut self) -> Option<JobId> {
-        let (index, job) = self.next_after(self.last_started, |job_type| {
-            let handler = &self.handlers[job_type.settings.handler];
-            let has_slot = job_type.running < job_type.settings.slots
-                && handler.running < handler.size
-                && self.pool.running < self.pool.size;
-            job_type.granted.first().filter(|_| has_slot)
-        })?;
+        let (index, (_, age)) =
+            self.types_after(self.last_started).find_map(|(index, job_type)| {
+                let handler = &self.handlers[job_type.settings.handler];
+                let has_slot = job_type.running < job_type.settings.slots
+                    && handler.running < handler.size
+                    && self.pool.running < self.pool.size;
+                Some((index, *job_type.granted.first().filter(|_| has_slot)?))
+            })?;
         self.last_started = index;
-        Some(job)
+        Some(age.job)
     }
 
-    /// The oldest eligible job of the next type that may take keys.
+    /// The next eligible job of the next type that may take keys. Another type of the same queue goes first if its job is
+    /// more urgent, or is of a tenant that has had less handler time.
     pub fn next_to_ask(&mut self, now: Time) -> Option<JobId> {
-        let (index, job) = self.next_after(self.last_eligible, |job_type| {
-            let is_ahead = job_type.with_keys() < job_type.running + job_type.ahead;
-            let may_ask = is_ahead && !job_type.is_down || self.has_free_slot(job_type);
-            job_type.eligible.first().filter(|job| may_ask && !job_type.is_gathering(job, now))
-        })?;
-        self.last_eligible = index;
+        let mut candidates =
+            self.types_after(self.last_eligible).filter_map(|(index, job_type)| {
+                let (precedence, age) = job_type.eligible.next()?;
+                let is_ahead = job_type.with_keys() < job_type.running + job_type.ahead;
+                let may_ask = is_ahead && !job_type.is_down || self.has_free_slot(job_type);
+                (may_ask && !job_type.is_gathering(now)).then_some((index, precedence, age.job))
+            });
+        let first = candidates.next()?;
+        let queue = self.types[first.0].settings.queue;
+        let others = candidates.filter(|other| self.types[other.0].settings.queue == queue);
+        let (_, _, job) =
+            others.fold(first, |best, other| if other.1 < best.1 { other } else { best });
+        // The turn was that of the first type, so the types of other queues lose none.
+        self.last_eligible = first.0;
         Some(job)
     }
 
-    /// Goes round the types, beginning after `last`, and returns the first job that `pick` finds.
-    fn next_after<'a>(
-        &'a self,
-        last: usize,
-        pick: impl Fn(&'a TypeState) -> Option<&'a Age>,
-    ) -> Option<(usize, JobId)> {
-        let mut indexes = (last + 1..self.types.len()).chain(0..=last);
-        indexes.find_map(|index| Some((index, pick(self.types.get(index)?)?.job)))
+    /// Goes round the types with their indexes, beginning after `last`.
+    fn types_after(&self, last: usize) -> impl Iterator<Item = (usize, &TypeState)> {
+        let indexes = (last + 1..self.types.len()).chain(0..=last);
+        indexes.filter_map(|index| Some((index, self.types.get(index)?)))
     }
 }

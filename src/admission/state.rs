@@ -1,12 +1,15 @@
 //! Admission's state, and the changes of a job's stage, which keep the lines and the slots consistent.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Action, Age, GroupId, JobId, Needs, Time};
+use super::interface::{Action, Age, GroupId, JobId, Needs, Source, Time};
 use super::lines::{EntryState, LineEntry, LineId, Lines, Users};
+use super::queue::QueueState;
 use super::slots::Slots;
+use super::tenants::TenantId;
 use super::tuning::MAX_GROUP_LOCKS;
 use super::window::Window;
 
@@ -15,6 +18,8 @@ pub(super) enum Stage {
     /// The job's needs are not known yet.
     #[default]
     Delivered,
+    /// Earlier jobs of the job's backlog are in this overflow queue, and the job stays out of its lines until they have come.
+    BehindBacklog(usize),
     /// The job waits in this line.
     Blocked(LineId),
     /// The job's lines admit it, and it waits for a slot to be reserved.
@@ -49,12 +54,12 @@ impl Stage {
 
 #[derive(Default)]
 pub(super) struct TrackedJob {
-    pub queue: usize,
+    pub source: Source,
     pub bytes: usize,
     /// The serial of the window in which the job was delivered. A queue's window gets a new one when it is resized.
     pub window_serial: u64,
     /// The job's delivery cannot be settled for now, so it must not keep others out of its window.
-    pub is_set_aside: bool,
+    pub is_held_up: bool,
     pub delivered_at: Time,
     /// The job's rank in every line, the oldest first. Its `job` is this job's `JobId`.
     pub age: Age,
@@ -67,8 +72,15 @@ pub(super) struct TrackedJob {
     pub times_yielded: u32,
     /// When the job first waited in a line or asked Redis.
     pub wants_locks_since: Option<Time>,
-    /// When the job's rate limit allows it to start, if Redis has said so.
-    pub allowed_at: Option<Time>,
+    /// This is set from the job's admission until it is taken out, if its queue has `fair_by`.
+    pub tenant: Option<TenantId>,
+    /// What the job's tenant has been charged for its current run.
+    pub charge: Duration,
+    /// With `fair_by`, granted jobs start in the order of this number, which is that in which they were chosen. It is 0
+    /// for other jobs, which start by their age.
+    pub turn: u64,
+    /// The overflow queue to which the job's copy is on its way.
+    pub copied_to: Option<usize>,
 }
 
 impl TrackedJob {
@@ -141,7 +153,8 @@ pub(crate) struct Admission {
     pub(super) last_group: GroupId,
     pub(super) lines: Lines,
     pub(super) slots: Slots,
-    pub(super) windows: Vec<Window>,
+    pub(super) queues: Vec<QueueState>,
+    pub(super) last_turn: u64,
     pub(super) redis_is_down: bool,
     /// Lines that may admit a job that is blocked.
     pub(super) moved_lines: Vec<LineId>,
@@ -149,14 +162,24 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
+    pub(super) fn window(&self, source: Source) -> &Window {
+        self.queues[source.queue].window_of(source.overflow)
+    }
+
+    pub(super) fn window_mut(&mut self, source: Source) -> &mut Window {
+        self.queues[source.queue].window_of_mut(source.overflow)
+    }
+
     pub(super) fn set_stage(&mut self, id: JobId, stage: Stage) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let (old, age, now) = (std::mem::replace(&mut job.stage, stage), job.age, self.now);
         if old == stage {
             return;
         }
-        job.stage_since = now;
+        let time_in_old = now - std::mem::replace(&mut job.stage_since, now);
+        let queue = &mut self.queues[job.source.queue];
         match old {
+            Stage::BehindBacklog(number) => _ = queue.overflow_sources[number].behind.remove(&age),
             Stage::Blocked(line) => drop(self.lines[line].blocked.remove(&age)),
             Stage::InRedis(Some(line)) => {
                 self.lines[line].leave_redis();
@@ -165,6 +188,7 @@ impl Admission {
             _ => {}
         }
         match stage {
+            Stage::BehindBacklog(number) => drop(queue.overflow_sources[number].behind.insert(age)),
             Stage::Blocked(line) => drop(self.lines[line].blocked.insert(age)),
             Stage::InRedis(Some(line)) => self.lines[line].enter_redis(),
             _ => {}
@@ -179,10 +203,8 @@ impl Admission {
             // Such a job may have no type, so there are no counts to change.
             return;
         }
+        let tenant = job.tenant.map(|tenant| (tenant, queue.tenants[tenant].charged));
         self.slots.change(job.needs.job_type, |job_type| {
-            if job_type.waiting == 0 {
-                job_type.pace.resume(now);
-            }
             job_type.waiting += usize::from(stage.is_waiting());
             job_type.waiting -= usize::from(old.is_waiting());
             if job_type.settings.batch.is_some() {
@@ -192,20 +214,23 @@ impl Admission {
                 };
             }
             match old {
-                Stage::Eligible => drop(job_type.eligible.remove(&age)),
+                Stage::Eligible => job_type.eligible.remove(age, job.tenant),
                 Stage::Asking => job_type.asking -= 1,
-                Stage::Granted => drop(job_type.granted.remove(&age)),
+                Stage::Granted => drop(job_type.granted.remove(&(job.turn, age))),
                 Stage::Running => job_type.running -= 1,
                 _ => {}
             }
             match stage {
-                Stage::Eligible => drop(job_type.eligible.insert(age)),
+                Stage::Eligible => job_type.eligible.insert(age, tenant),
                 Stage::Asking => job_type.asking += 1,
-                Stage::Granted => drop(job_type.granted.insert(age)),
+                Stage::Granted => drop(job_type.granted.insert((job.turn, age))),
                 Stage::Running => job_type.running += 1,
                 _ => {}
             }
         });
+        if tenant.is_some() {
+            self.charge_for_stage(id, old, time_in_old);
+        }
     }
 
     pub(super) fn set_entry_states_where(
@@ -242,8 +267,8 @@ impl Admission {
     /// been closed, it goes back to the broker instead.
     pub(super) fn enqueue(&mut self, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        (job.group, job.allowed_at) = (None, None);
-        if !self.windows[job.queue].is_open() {
+        job.group = None;
+        if !self.queues[job.source.queue].window.is_open() {
             return self.take_out(id, Action::HandBack { job: id });
         }
         self.set_entry_states(id, EntryState::Queued);
@@ -269,13 +294,21 @@ impl Admission {
     pub(super) fn leave_lines(&mut self, id: JobId) {
         self.set_entry_states(id, EntryState::Inactive);
         let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.entries.drain(..).for_each(|entry| self.lines.leave(entry, self.now));
+        job.entries.drain(..).for_each(|entry| self.lines.leave(entry));
     }
 
-    /// Takes out a job that has ended or is deferred, and counts it towards its queue's speed.
+    /// Takes out a job that has ended, and counts it towards its queue's speed.
     pub(super) fn dismiss(&mut self, id: JobId, action: Action) {
         if let Some(job) = self.jobs.get(&id) {
-            self.windows[job.queue].note_end();
+            self.queues[job.source.queue].ended += 1;
+        }
+        self.take_out_for_copy(id, action);
+    }
+
+    /// Takes out a job that is to be replaced with a copy. It counts towards the speed for which its window is sized.
+    pub(super) fn take_out_for_copy(&mut self, id: JobId, action: Action) {
+        if let Some(job) = self.jobs.get(&id) {
+            self.window_mut(job.source).note_end();
         }
         self.take_out(id, action);
     }
@@ -285,15 +318,16 @@ impl Admission {
     pub(super) fn take_out(&mut self, id: JobId, action: Action) {
         self.set_stage(id, Stage::Settling);
         self.leave_lines(id);
+        self.leave_tenant(id);
         self.actions.push(action);
     }
 
-    /// Counts a job's start towards the pace of its lines and of its type.
+    /// Notes that a job's lines and its type have moved, as the job starts.
     pub(super) fn note_start(&mut self, id: JobId) {
         let (job, now) = (&self.jobs[&id], self.now);
-        job.entries.iter().for_each(|entry| self.lines[entry.line].pace.note_start(now));
+        job.entries.iter().for_each(|entry| self.lines[entry.line].moved_at = now);
         self.slots.change(job.needs.job_type, |job_type| {
-            job_type.pace.note_start(now);
+            job_type.started_at = now;
             // `starts` decides how many jobs may take their keys before a slot is free.
             // Batches do not count, as those that were gathered ahead of their slots would be small.
             job_type.starts += usize::from(job.group.is_some() && !job.runs_in_batch());

@@ -1,7 +1,6 @@
 //! Admission's constants, each with its reason.
 //!
-//! A line *moves* when one of its jobs starts, and its *pace* is how fast it moves. A window is narrowed
-//! by replacing it: its size is set to 0, and a new one opens.
+//! A window is narrowed by replacing it: its size is set to 0, and a new one opens.
 
 use std::time::Duration;
 
@@ -46,8 +45,8 @@ pub(super) const MAX_BATCHED: usize = 2500;
 pub(super) const WINDOW_DEPTH: Duration = Duration::from_millis(100);
 
 /// Job types of one queue can share a handler's capacity. When one type's backlog fills that, this much of the backlog
-/// is held, to reach the other types' jobs further back in the queue. A replica that starts meanwhile gets none of it,
-/// which is why it is not more.
+/// is held, to reach the other types' jobs further back in the queue. With `fair_by` the same holds for other tenants'
+/// jobs. A replica that starts meanwhile gets none of it, which is why it is not more.
 pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 
 /// How many jobs of such a backlog are held for each call that the handler takes at once, until a run has shown how
@@ -59,9 +58,9 @@ pub(super) const FIRST_LOOK_AHEAD: usize = 6;
 /// batches: it then holds one more for each of those. It bounds memory, and what a crash redelivers.
 pub(super) const MAX_WAITING: usize = 1024;
 
-/// The most deliveries that are held aside from a window, because they cannot be settled for now, as
-/// when the broker does not take their copies. Each has a task that keeps trying.
-pub(super) const MAX_SET_ASIDE: usize = 10_000;
+/// The most deliveries that are *held up*: they cannot be settled for now, as when the broker does not take
+/// their copies, and take no room in their window. Each has a task that keeps trying.
+pub(super) const MAX_HELD_UP: usize = 10_000;
 
 /// A narrower window costs a new channel, so a window shrinks only after it has been too wide this long.
 pub(super) const SHRINK_AFTER: Duration = Duration::from_secs(1);
@@ -71,34 +70,40 @@ pub(super) const SHRINK_AFTER: Duration = Duration::from_secs(1);
 /// deliveries.
 pub(super) const REOPEN_AFTER: Duration = Duration::from_secs(2);
 
-/// About what it costs to defer a job. A line that moves faster is soonest cleared by serving it.
-pub(super) const DEFERRAL_COST: Duration = Duration::from_millis(3);
+/// About how long it takes to read past a job by setting it aside. A window that moves faster is soonest cleared by
+/// running its jobs.
+pub(crate) const COPY_TIME: Duration = Duration::from_micros(200);
 
-/// How far a line must fall behind one move per `DEFERRAL_COST` before it counts as slow. Deferring takes
-/// processor time from the line, so it would keep slow a line that was slow only in its first moves.
-pub(super) const WARM_UP_ALLOWANCE: Duration = Duration::from_millis(400);
+/// How far a crowded window must fall behind one job per `COPY_TIME` before jobs are set aside. A shorter stall of a
+/// fast queue then costs no copies.
+pub(super) const SLOW_AFTER: Duration = Duration::from_millis(150);
 
-/// The most replicas that are taken to share a line's backlog. The time in which others have the key does not
-/// make a line slow, as they clear the backlog too. But they may not consume that queue, so at least
-/// `1 / MAX_SHARERS` of the line's whole time counts.
-pub(super) const MAX_SHARERS: u32 = 4;
+/// A backlog is *long*, and gets an overflow queue of its own, if it has one in so many of a window's deliveries. A
+/// window thus has room for about as many long backlogs as there are overflow queues.
+pub(crate) const LONG_BACKLOG_PART: usize = 32;
 
-/// The step of the broker's delay queues.
-pub(super) const MIN_DEFERRAL: Duration = Duration::from_millis(100);
+/// The fewest jobs of a long backlog, however narrow the window.
+pub(crate) const MIN_LONG_BACKLOG: usize = 4;
 
-/// Nothing recalls a deferred job when its line speeds up or replicas are added. This bounds the harm.
-pub(super) const MAX_DEFERRAL: Duration = Duration::from_secs(300);
+/// When a long backlog is set aside, its oldest jobs keep one in so many of the window's deliveries. Those of all long
+/// backlogs then fill at most half of the window.
+pub(crate) const KEPT_PART: usize = 2 * LONG_BACKLOG_PART;
 
-/// The bounds of a deferral whose line stands still, so that nothing tells how long the wait will be.
-pub(super) const GUESSED_DEFERRAL: (Duration, Duration) =
-    (Duration::from_secs(1), Duration::from_secs(60));
+/// How often a job is copied as soon as it is in the way. A job with several busy keys could otherwise go from the
+/// overflow queue of one to that of another for ever.
+pub(super) const MAX_PROMPT_COPIES: u32 = 2;
 
-/// A deferred job's expected wait is multiplied by this, so that the job is back before its line runs empty.
-pub(super) const RETURN_EARLY: f64 = 0.75;
+/// A line stands still once none of its jobs has started for this long, beyond the time that they take.
+pub(super) const STANDSTILL: Duration = Duration::from_secs(1);
 
-/// A line's pace is the mean over about this long, which spans many hand-overs between replicas.
-pub(super) const PACE_MEMORY: Duration = Duration::from_secs(2);
+/// How often the messages in an overflow queue are counted while its window is full.
+pub(super) const COUNT_PERIOD: Duration = Duration::from_millis(500);
 
-/// A job is deferred for at most this many times as long as its line has been seen moving. The first
-/// moves are often slow, and a pace taken from them would leave the key idle.
-pub(super) const MAX_EXTRAPOLATION: u32 = 8;
+/// What a tenant is charged for a job before any run has shown how long its jobs take.
+pub(super) const GUESSED_RUN_TIME: Duration = Duration::from_millis(10);
+
+/// The least time between two copies of a job that goes on waiting, by its age at the first of them. The time grows, so
+/// that jobs which stay stuck cost little.
+pub(super) fn pause_between_copies(age: Duration) -> Duration {
+    (2 * age).clamp(Duration::from_secs(1), Duration::from_secs(60))
+}

@@ -1,52 +1,29 @@
-//! What becomes of jobs that wait, so that they hold up nobody else.
-//!
-//! One rule keeps a queue moving, whatever its jobs wait for. While a slot is idle that a job
-//! further back in the queue could use, a full window grows. When it can grow no more, the jobs with
-//! a long wait ahead are deferred to the broker, unless they are among the oldest quarter of its waiting jobs.
-//!
-//! A job's *rank* is its number, from 1, among the jobs that wait here for the same obstacle.
-
-use std::time::Duration;
+//! What becomes of jobs that wait, so that they hold up nobody else. At each tick they yield in their lines, go back
+//! to the broker if they have been held for too long, or are set aside as `backlogs` describes.
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Action, Age, JobId};
-use super::lines::{EntryState, LineEntry, LineId};
-use super::pace::{DeferredJob, Pace, guess_delay};
+use super::backlogs::Obstacle;
+use super::interface::{Action, Age, JobId, Source};
+use super::lines::{EntryState, LineEntry};
 use super::state::{Admission, Stage, TrackedJob};
-use super::tuning::{
-    DEFERRAL_COST, HOLD_UP_FOR, MAX_DEFERRAL, MAX_WAITING, MAX_YIELDS, MIN_DEFERRAL,
-};
+use super::tuning::{HOLD_UP_FOR, MAX_YIELDS, pause_between_copies};
 use super::window::Demand;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Obstacle {
-    Line(LineId),
-    /// The job waits for its type's slots or handler, or for Redis.
-    Type(usize),
-    /// The job waits for another job with the same id.
-    SameId,
-}
-
-/// Which of a queue's waiting jobs are deferred at this tick.
-struct DeferralPolicy {
-    /// How many more of the oldest jobs are spared from deferral, so that every job runs in the end.
-    spared: usize,
-    /// The other jobs are deferred if their expected wait is at least this. It is `None` unless the window
-    /// has been full and unable to grow while a slot was idle.
-    long_wait: Option<Duration>,
-    has_idle_slot: bool,
-}
-
 impl Admission {
-    pub(super) fn demand(&self, queue: usize) -> Demand {
-        let has_idle_slot = self.slots.types().iter().any(|job_type| {
-            job_type.settings.queue == queue
-                && job_type.eligible.is_empty()
-                && self.slots.has_free_slot(job_type)
+    pub(super) fn demand(&self, source: Source) -> Demand {
+        let state = &self.queues[source.queue];
+        let mut startable = self.slots.types().iter().filter(|job_type| {
+            job_type.settings.queue == source.queue
+                && !job_type.is_down
                 && !(job_type.settings.needs_redis && self.redis_is_down)
         });
-        Demand { slots: self.slots.of_queue(queue), has_idle_slot }
+        let may_have_other_tenants = state.settings.is_fair && startable.clone().next().is_some();
+        let has_idle_slot = startable
+            .any(|job_type| job_type.eligible.is_empty() && self.slots.has_free_slot(job_type));
+        let is_in_the_way = has_idle_slot || may_have_other_tenants;
+        let slots = self.slots.of_queue(source.queue);
+        state.demand_on(source.overflow, Demand { slots, has_idle_slot, is_in_the_way })
     }
 
     /// The wanted ones among the jobs that have not started, oldest first.
@@ -57,28 +34,39 @@ impl Admission {
         ages.into_iter().map(|age| age.job).collect()
     }
 
-    /// Runs at each tick. It lets jobs yield, narrows windows, and defers the jobs that should wait in the broker.
+    /// Runs at each tick.
     pub(super) fn review_waiting_jobs(&mut self) {
-        let waiting = self.waiting_jobs(|_| true);
-        for &job in &waiting {
-            self.yield_if_holding_up(job);
+        let mut by_source = FxHashMap::<_, Vec<_>>::default();
+        for id in self.waiting_jobs(|_| true) {
+            self.yield_if_holding_up(id);
             self.advance_lines();
+            by_source.entry(self.jobs[&id].source).or_default().push(id);
         }
-        let mut policy: Vec<_> =
-            (0..self.windows.len()).map(|queue| self.review_window(queue, &waiting)).collect();
-        let mut ranks = FxHashMap::default();
-        for id in waiting {
-            let job = &self.jobs[&id];
-            let Some(obstacle) = obstacle_of(job) else { continue };
-            let rank = ranks.entry(obstacle).or_insert(1);
-            if self.now - job.delivered_at >= job.needs.max_hold {
-                self.defer(id, Duration::ZERO);
-            } else if self.must_defer(job, obstacle, *rank, &mut policy[job.queue]) {
-                let delay = self.schedule_return(id, obstacle, *rank);
-                self.defer(id, delay);
-            } else {
-                *rank += 1;
+        for queue in 0..self.queues.len() {
+            let is_crowded = self.queues[queue].sources(queue).any(|source| {
+                self.window(source).is_half_full() && self.demand(source).is_in_the_way
+            });
+            self.queues[queue].measure_speed(is_crowded, self.now);
+            for source in self.queues[queue].sources(queue) {
+                self.review_source(source, &by_source.remove(&source).unwrap_or_default());
             }
+            self.count_overflow_queues(queue);
+        }
+    }
+
+    /// `waiting` has the jobs from this source that were waiting as the tick began, oldest first.
+    fn review_source(&mut self, source: Source, waiting: &[JobId]) {
+        if let Some(number) = source.overflow {
+            let has_any = waiting.iter().any(|id| self.is_misplaced(&self.jobs[id]));
+            self.queues[source.queue].overflow_sources[number].has_misplaced_jobs = has_any;
+        }
+        self.narrow_if_too_wide(source, waiting);
+        if self.window_mut(source).take_crowded() && self.queues[source.queue].is_slow() {
+            self.make_room(source, waiting);
+        }
+        let has_idle_slot = self.demand(source).has_idle_slot;
+        for &id in waiting {
+            self.return_if_held_too_long(id, has_idle_slot);
         }
     }
 
@@ -128,97 +116,59 @@ impl Admission {
         }
     }
 
-    /// Shrinks a window that is too wide, and returns which of its waiting jobs to defer.
-    fn review_window(&mut self, queue: usize, waiting: &[JobId]) -> DeferralPolicy {
-        let Demand { slots, has_idle_slot } = self.demand(queue);
-        let jobs = waiting.iter().map(|id| &self.jobs[id]).filter(|job| job.queue == queue);
-        let count = jobs.clone().count();
+    fn narrow_if_too_wide(&mut self, source: Source, waiting: &[JobId]) {
+        let Demand { slots, has_idle_slot, is_in_the_way } = self.demand(source);
+        let jobs = waiting.iter().map(|id| &self.jobs[id]);
         let is_next = |stage| matches!(stage, Stage::Eligible | Stage::Asking | Stage::Granted);
         // These are the waiting jobs that the window was widened for.
         let blocked = jobs.clone().filter(|job| has_idle_slot || !is_next(job.stage)).count();
-        self.windows[queue].size_to_reach_other_types = self.slots.size_to_reach_other_types(queue);
-        if let Some(window) = self.windows[queue].measure(slots, blocked, self.now) {
-            self.actions.push(Action::Resize { queue, window });
-            // Deliveries that were taken while jobs were fast would now wait long here, while other
-            // replicas idle. A job that others wait behind stays, so that its key keeps its order.
-            let surplus =
-                jobs.filter(|job| job.stage == Stage::Eligible).skip(window).filter(|job| {
-                    job.entries.iter().all(|entry| self.lines[entry.line].blocked.is_empty())
-                });
-            for job in surplus.map(|job| job.age.job).collect::<Vec<_>>() {
-                self.take_out(job, Action::HandBack { job });
+        let state = &mut self.queues[source.queue];
+        let look_ahead = match source.overflow {
+            _ if state.settings.is_fair && is_in_the_way => {
+                self.slots.size_to_reach_other_tenants(source.queue)
             }
-        }
-        let window = &mut self.windows[queue];
-        // A wait is long if deferring all that the window holds would take less time.
-        let to_defer_all =
-            (DEFERRAL_COST * window.held().min(MAX_WAITING) as u32).max(MIN_DEFERRAL);
-        let long_wait = window.take_crowded().then_some(to_defer_all);
-        // The oldest quarter is spared. A window is set to 0 when a body does not fit in the queue's bytes, and may not
-        // widen until held jobs leave. So at size 0 the quarter is rounded down, and even the last job can be deferred.
-        let spared = if window.is_zero() { count / 4 } else { count.div_ceil(4) };
-        DeferralPolicy { spared, long_wait, has_idle_slot }
-    }
-
-    fn must_defer(
-        &self,
-        job: &TrackedJob,
-        obstacle: Obstacle,
-        rank: u32,
-        policy: &mut DeferralPolicy,
-    ) -> bool {
-        // A job that waits only for its type is in nobody's way unless a slot is idle.
-        let is_in_the_way = !matches!(obstacle, Obstacle::Type(_)) || policy.has_idle_slot;
-        let is_spared = policy.spared > 0;
-        policy.spared -= usize::from(is_spared);
-        let expected = || match (job.allowed_at, self.pace_of(obstacle)) {
-            (Some(time), _) => time.saturating_sub(self.now),
-            (None, Some(pace)) => pace.expected_wait(rank, self.now),
-            (None, None) => self.now - job.stage_since,
-        };
-        is_in_the_way && self.now - job.delivered_at >= job.needs.max_wait
-            || !is_spared && policy.long_wait.is_some_and(|long| expected() >= long)
-    }
-
-    fn pace_of(&self, obstacle: Obstacle) -> Option<&Pace> {
-        match obstacle {
-            Obstacle::Line(line) => Some(&self.lines[line].pace),
-            Obstacle::Type(index) => Some(&self.slots.types()[index].pace),
-            Obstacle::SameId => None,
-        }
-    }
-
-    /// Chooses the delay of a job that is being deferred.
-    fn schedule_return(&mut self, id: JobId, obstacle: Obstacle, rank: u32) -> Duration {
-        let (job, now) = (&self.jobs[&id], self.now);
-        let (age, was_deferred) = (now - job.age.since, job.needs.waiting_since.is_some());
-        let run_time = self.slots.types()[job.needs.job_type].run_time;
-        let schedule = |pace: &mut Pace| {
-            pace.schedule_return(&DeferredJob { rank, age, was_deferred, run_time }, now)
-        };
-        match (job.allowed_at, obstacle) {
-            (Some(time), _) => time.saturating_sub(now).clamp(MIN_DEFERRAL, MAX_DEFERRAL),
-            (None, Obstacle::Line(line)) => schedule(&mut self.lines[line].pace),
-            (None, Obstacle::Type(index)) => {
-                self.slots.change(index, |type_state| schedule(&mut type_state.pace))
+            // The broker puts an urgent job first only among those that it has not delivered.
+            None if !state.settings.has_priorities => {
+                self.slots.size_to_reach_other_types(source.queue)
             }
-            (None, Obstacle::SameId) => guess_delay(age),
+            _ => 0,
+        };
+        let window = state.window_of_mut(source.overflow);
+        window.size_to_look_ahead = look_ahead;
+        let Some(window) = window.measure(slots, blocked, self.now) else { return };
+        self.actions.push(Action::Resize { source, window });
+        // Deliveries that were taken while jobs were fast would now wait long here, while other
+        // replicas idle. A job that others wait behind stays, so that its key keeps its order.
+        let surplus = jobs.filter(|job| job.stage == Stage::Eligible).skip(window).filter(|job| {
+            job.entries.iter().all(|entry| self.lines[entry.line].blocked.is_empty())
+        });
+        for job in surplus.map(|job| job.age.job).collect::<Vec<_>>() {
+            self.take_out(job, Action::HandBack { job });
         }
     }
 
-    fn defer(&mut self, job: JobId, delay: Duration) {
-        self.leave_group(job);
-        let waiting_since = self.jobs[&job].age.since;
-        self.dismiss(job, Action::Defer { job, delay, waiting_since });
-    }
-}
-
-/// Returns what a job waits for, or `None` if it is about to run.
-fn obstacle_of(job: &TrackedJob) -> Option<Obstacle> {
-    match job.stage {
-        Stage::Blocked(line) | Stage::InRedis(Some(line)) => Some(Obstacle::Line(line)),
-        Stage::InRedis(None) => Some(Obstacle::SameId),
-        Stage::Eligible | Stage::AwaitingRedis => Some(Obstacle::Type(job.needs.job_type)),
-        _ => None,
+    /// Replaces a job with a copy at the back of its queue, once it has waited for `max_wait` or its ack timeout is near.
+    fn return_if_held_too_long(&mut self, id: JobId, has_idle_slot: bool) {
+        let job = &self.jobs[&id];
+        let held_for = self.now - job.delivered_at;
+        let is_near_timeout = held_for >= job.needs.max_hold;
+        if held_for < job.needs.max_wait && !is_near_timeout {
+            return;
+        }
+        if let Stage::BehindBacklog(number) = job.stage {
+            return self.set_aside_jobs_behind(job.source.queue, number);
+        }
+        let Some(obstacle) = self.obstacle_of(job) else { return };
+        // A job that waits only for its type, or in its own backlog's overflow queue, is in nobody's way.
+        let is_in_the_way = (has_idle_slot || !matches!(obstacle, Obstacle::Type))
+            && (job.source.overflow.is_none() || self.is_misplaced(job));
+        // A copy comes straight back if no other replica takes it, so a short `max_wait` must not keep it circling.
+        let has_paused = job.needs.waiting_since.is_none()
+            || held_for >= pause_between_copies(job.delivered_at - job.age.since);
+        if is_near_timeout || is_in_the_way && has_paused {
+            let waiting_since = job.age.since;
+            self.leave_group(id);
+            self.take_out_for_copy(id, Action::Defer { job: id, waiting_since });
+        }
     }
 }

@@ -5,22 +5,27 @@
 //! receives is handed back, and may lose its order. So a window is replaced only for a good reason.
 //!
 //! A window is *fixed* if `settings.prefetch` gives its size, and otherwise *automatic*. The window grows to make up
-//! for the deliveries that are set aside. A *tick* is the time from one call of `measure` to the next.
+//! for the deliveries that are held up. A *tick* is the time from one call of `measure` to the next.
 
 use super::interface::{QueueSettings, Time};
-use super::tuning::{MAX_SET_ASIDE, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
+use super::tuning::{MAX_HELD_UP, MAX_WAITING, REOPEN_AFTER, SHRINK_AFTER, TICK, WINDOW_DEPTH};
 
 /// What the jobs of a queue ask of its window.
+#[derive(Clone, Copy)]
 pub(super) struct Demand {
     /// How many of the queue's jobs can run at once.
     pub slots: usize,
     /// A slot is idle that a job further back in the queue could use.
     pub has_idle_slot: bool,
+    /// The window's jobs may keep out others that should run before them.
+    pub is_in_the_way: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Window {
     settings: QueueSettings,
+    /// How many bytes of bodies this window may hold.
+    pub budget: usize,
     is_open: bool,
     size: usize,
     /// This number tells the current window from those that it has replaced.
@@ -30,10 +35,10 @@ pub(super) struct Window {
     /// How many deliveries are held, of all windows.
     held: usize,
     held_bytes: usize,
-    /// How many deliveries of the current window are set aside.
-    aside_in_current: usize,
-    /// How many deliveries are set aside, of all windows.
-    aside: usize,
+    /// How many deliveries of the current window are held up.
+    held_up_in_current: usize,
+    /// How many deliveries are held up, of all windows.
+    held_up: usize,
     /// The size of the largest recent body, or `None` before the first.
     largest_recent_body: Option<usize>,
     /// A delivery has found no room for its body.
@@ -44,8 +49,8 @@ pub(super) struct Window {
     measured_at: Time,
     /// The size that the speed of the last tick calls for.
     size_for_speed: usize,
-    /// The size that reaches past one job type's backlog, to the jobs of other types that share its handler.
-    pub size_to_reach_other_types: usize,
+    /// The size that reaches past one backlog, to the jobs of other types that share its handler, or of other tenants.
+    pub size_to_look_ahead: usize,
     /// When the window's size was last about right.
     needed_at: Time,
     /// When the window last held a delivery.
@@ -53,14 +58,14 @@ pub(super) struct Window {
     pub has_other_consumers: bool,
     /// When the size was set to 0. This is cleared once the queue has all that was handed back since.
     zeroed_at: Option<Time>,
-    /// Since the last tick, the window has been full and unable to grow while a slot was idle.
+    /// Since the last tick, the window has been full and unable to grow while its jobs were in the way.
     is_crowded: bool,
 }
 
 impl Window {
     /// Lets the window grow again, on a new connection or after a pause.
     pub fn open(&mut self, settings: QueueSettings) {
-        (self.settings, self.is_open) = (settings, true);
+        (self.settings, self.budget, self.is_open) = (settings, settings.budget, true);
     }
 
     pub fn close(&mut self, now: Time) {
@@ -82,6 +87,15 @@ impl Window {
         self.size == 0
     }
 
+    /// Whether the broker would deliver a further message, if it had one.
+    pub fn has_room(&self) -> bool {
+        self.held_in_current < self.size
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.held > 0 && 2 * self.held >= self.size
+    }
+
     pub fn held(&self) -> usize {
         self.held
     }
@@ -92,7 +106,7 @@ impl Window {
 
     /// Whether a body of this size can be held. A single body always can.
     pub fn has_bytes_for(&self, bytes: usize) -> bool {
-        self.held == 0 || self.held_bytes + bytes <= self.settings.budget
+        self.held == 0 || self.held_bytes + bytes <= self.budget
     }
 
     /// Whether a delivery with a body of this size can be taken to run.
@@ -123,18 +137,18 @@ impl Window {
         self.ended += 1;
     }
 
-    pub fn set_aside(&mut self, serial: u64) {
-        self.aside_in_current += usize::from(serial == self.serial);
-        self.aside += 1;
+    pub fn note_held_up(&mut self, serial: u64) {
+        self.held_up_in_current += usize::from(serial == self.serial);
+        self.held_up += 1;
     }
 
-    pub fn undo_set_aside(&mut self, serial: u64) {
-        self.aside_in_current -= usize::from(serial == self.serial);
-        self.aside -= 1;
+    pub fn undo_held_up(&mut self, serial: u64) {
+        self.held_up_in_current -= usize::from(serial == self.serial);
+        self.held_up -= 1;
     }
 
     fn replace(&mut self, size: usize) -> usize {
-        self.aside_in_current = 0;
+        self.held_up_in_current = 0;
         self.held_in_current = 0;
         self.size = size;
         self.overflowed = false;
@@ -153,7 +167,7 @@ impl Window {
     fn usual_size(&self, slots: usize) -> usize {
         self.settings
             .prefetch
-            .unwrap_or((2 * slots).max(self.size_for_speed).max(self.size_to_reach_other_types))
+            .unwrap_or((2 * slots).max(self.size_for_speed).max(self.size_to_look_ahead))
     }
 
     /// How many bodies fit in this many bytes. Before the first has come, an automatic window
@@ -165,7 +179,7 @@ impl Window {
 
     /// How many more deliveries are sure to stay within the bytes.
     fn room(&self) -> usize {
-        let free = self.settings.budget.saturating_sub(self.held_bytes);
+        let free = self.budget.saturating_sub(self.held_bytes);
         // What the current window still allows may be on its way.
         let room =
             self.bodies_in(free).saturating_sub(self.size.saturating_sub(self.held_in_current));
@@ -174,14 +188,14 @@ impl Window {
         room.max(usize::from(one_fits))
     }
 
-    /// The part of the window that is not taken up by deliveries that are set aside.
+    /// The part of the window that is not taken up by deliveries that are held up.
     fn usable_size(&self) -> usize {
-        self.size.saturating_sub(self.aside_in_current)
+        self.size.saturating_sub(self.held_up_in_current)
     }
 
     /// The most that the usable size can be, if the largest recent bodies replace the small ones.
     fn widest_for_bytes(&self) -> usize {
-        (self.usable_size() + self.room()).min(self.bodies_in(self.settings.budget).max(1))
+        (self.usable_size() + self.room()).min(self.bodies_in(self.budget).max(1))
     }
 
     /// Returns a new size if the window must grow, or 0 if it must stop to keep within its bytes.
@@ -197,7 +211,7 @@ impl Window {
         }
         let usable = self.usable_size();
         let Some(wanted) = self.wanted_size(demand).filter(|&wanted| wanted > usable) else {
-            self.is_crowded |= demand.has_idle_slot && self.held_in_current >= self.size;
+            self.is_crowded |= demand.is_in_the_way && !self.has_room();
             return None;
         };
         self.size += wanted - usable;
@@ -209,28 +223,32 @@ impl Window {
     /// The usable size to grow to, if that is worth a further subscription.
     fn wanted_size(&self, demand: &Demand) -> Option<usize> {
         let (usual, usable) = (self.usual_size(demand.slots), self.usable_size());
-        if self.aside_in_current > 0 && 2 * usable <= usual {
+        if self.held_up_in_current > 0 && 2 * usable <= usual {
             // The steps grow, or a narrow window would take thousands of them.
-            let step = usual.max(self.aside_in_current / 4);
-            let most = MAX_SET_ASIDE.saturating_sub(self.aside);
+            let step = usual.max(self.held_up_in_current / 4);
+            let most = MAX_HELD_UP.saturating_sub(self.held_up);
             return Some(step.min(most).min(self.widest_for_bytes()));
         }
-        // Once `MAX_SET_ASIDE` are set aside they count as held, so they fill `widest` below and stop the growth.
-        let held = if self.aside < MAX_SET_ASIDE { self.held - self.aside } else { self.held };
+        // Once `MAX_HELD_UP` are held up they count as held, so they fill `widest` below and stop the growth.
+        let held = if self.held_up < MAX_HELD_UP { self.held - self.held_up } else { self.held };
         // An automatic window wants a job waiting for each that runs, and at most `MAX_WAITING` beyond the slots.
         let least = self.settings.prefetch.unwrap_or(2 * demand.slots);
         let widest = self.settings.prefetch.unwrap_or(least.max(demand.slots + MAX_WAITING));
         // With a slot idle, the held jobs cannot use it, so the window doubles to reach others. It does so before it is
         // full, as a nearly full window lets in only a few jobs at a time. The deliveries of a replaced window take no
         // room in this one, so they are no reason to widen it.
-        let is_nearly_full = 3 * (self.held_in_current - self.aside_in_current) >= 2 * usable;
-        let wanted =
-            if demand.has_idle_slot && is_nearly_full { usual.max(2 * usable) } else { usual };
+        let is_nearly_full = 3 * (self.held_in_current - self.held_up_in_current) >= 2 * usable;
+        let wanted = if demand.has_idle_slot && demand.is_in_the_way && is_nearly_full {
+            usual.max(2 * usable)
+        } else {
+            usual
+        };
         // Deliveries of a replaced window count in `held` too. If they already fill the widest window, this one stays small.
         let wanted = wanted.min(if held < widest { widest } else { least });
         let wanted = wanted.min(self.widest_for_bytes());
         // Each step costs a subscription, so it must double the size or reach a bound.
-        let is_at_a_bound = self.aside_in_current == 0 && (wanted == widest || wanted == least);
+        let is_at_a_bound =
+            self.held_up_in_current == 0 && [widest, least, MAX_WAITING].contains(&wanted);
         (wanted >= 2 * usable || is_at_a_bound).then_some(wanted)
     }
 
@@ -253,8 +271,8 @@ impl Window {
         }
         let (usual, is_fixed) = (self.usual_size(slots), self.settings.prefetch.is_some());
         // The factors leave slack, as to narrow a window is to replace it. One that has doubled once is within it.
-        let needed = if is_fixed && self.aside == 0 { usual } else { 2 * usual + 4 * blocked };
-        if self.usable_size() <= needed.max(self.aside_in_current) {
+        let needed = if is_fixed && self.held_up == 0 { usual } else { 2 * usual + 4 * blocked };
+        if self.usable_size() <= needed.max(self.held_up_in_current) {
             self.needed_at = now;
         }
         if now - self.needed_at < SHRINK_AFTER {
@@ -277,15 +295,20 @@ impl Window {
 mod tests {
     use super::*;
 
-    const IDLE: Demand = Demand { slots: 4, has_idle_slot: true };
+    const IDLE: Demand = Demand { slots: 4, has_idle_slot: true, is_in_the_way: true };
 
     fn open(prefetch: Option<usize>, budget: usize) -> Window {
         let mut window = Window::default();
-        window.open(QueueSettings { prefetch, budget, largest_body: 1024 });
+        window.open(QueueSettings {
+            prefetch,
+            budget,
+            largest_body: 1024,
+            ..QueueSettings::default()
+        });
         window
     }
 
-    /// Sets aside every delivery that comes. Returns how many did, and how often the window grew.
+    /// Holds up every delivery that comes. Returns how many did, and how often the window grew.
     fn deliveries_until_stalled(prefetch: Option<usize>, budget: usize) -> (usize, usize) {
         let (mut window, mut steps) = (open(prefetch, budget), 0);
         while let Some(size) = window.adjust(&IDLE, Time::ZERO) {
@@ -293,7 +316,7 @@ mod tests {
             for _ in window.held..size {
                 assert!(window.has_room_for(1024));
                 let serial = window.add(1024);
-                window.set_aside(serial);
+                window.note_held_up(serial);
             }
         }
         (window.held, steps)
@@ -343,10 +366,10 @@ mod tests {
     }
 
     #[test]
-    fn deliveries_that_are_set_aside_make_room_up_to_their_count_and_the_bytes() {
+    fn deliveries_that_are_held_up_make_room_up_to_their_count_and_the_bytes() {
         for prefetch in [None, Some(4)] {
             let (held, steps) = deliveries_until_stalled(prefetch, 1 << 30);
-            assert!(held == MAX_SET_ASIDE && steps < 50, "{held} in {steps} steps");
+            assert!(held == MAX_HELD_UP && steps < 50, "{held} in {steps} steps");
             assert_eq!(deliveries_until_stalled(prefetch, 100 << 10).0, 100);
         }
     }

@@ -10,7 +10,7 @@
 //! - `message`: reading a message's properties and headers.
 //! - `connection`: opening connections.
 //! - `publish`: building messages, and publishing them with confirms.
-//! - `queues`: declaring a work queue, its delay queues and its dead letters.
+//! - `queues`: declaring a work queue, its delay and overflow queues, and its dead letters.
 //! - `inspect`: finding out the broker's policies, permissions and limits.
 //! - `consume`: taking deliveries, and settling them.
 //! - `letters`: reading dead letters and delayed jobs for an operator.
@@ -46,6 +46,7 @@ pub(crate) use consume::ack_watch::AckWatcher;
 use consume::answer_queue::AnswerQueue;
 pub(crate) use consume::consumer::Consumer;
 pub(crate) use consume::delivery::{Delivery, DeliveryPurpose};
+pub(crate) use consume::overflow_opener::OverflowOpener;
 pub(crate) use error::BrokerError;
 pub(crate) use inspect::inspector::{Inspector, Permission};
 pub(crate) use inspect::policies::{Policies, Policy};
@@ -64,6 +65,7 @@ pub(crate) use publish::outgoing::{AnswerKind, NewJob, truncate_middle};
 use publish::publisher::Publisher;
 pub(crate) use queues::declaration::Declaration;
 pub(crate) use queues::delays::{delay_queue_names, fallback_exchange_names};
+pub(crate) use queues::overflow::overflow_queue_name;
 pub(crate) use queues::topology::{NO_DELIVERY_LIMIT, QueueCounts};
 use queues::work_queue::WorkQueue;
 pub(crate) use queues::work_queue::{QueueDepth, dead_queue_name};
@@ -188,6 +190,21 @@ impl Broker {
     ) -> Result<(), BrokerError> {
         let copy = [OutgoingMessage::copy(&delivery.incoming, own_headers)];
         self.queue(queue)?.for_copy(own_headers).send(&self.publisher, &copy, delay).await
+    }
+
+    /// Publishes copies of deliveries to one of their queue's overflow queues, in order, each with the given headers.
+    pub async fn set_aside(
+        &self,
+        queue: &str,
+        number: usize,
+        jobs: &[(&Delivery, &OwnHeaders)],
+    ) -> Result<(), BrokerError> {
+        let copies: Vec<_> = jobs
+            .iter()
+            .map(|(delivery, headers)| OutgoingMessage::copy(&delivery.incoming, headers))
+            .collect();
+        let overflow_queue = self.queue(queue)?.consumed().overflow_queue(number);
+        overflow_queue.send(&self.publisher, &copies, Duration::ZERO).await
     }
 
     /// Publishes a copy of a delivery to the dead letters. `job` is the job's name and id, where known.

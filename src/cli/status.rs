@@ -42,6 +42,7 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
     // The problems begin with the servers' errors. Skip those, as `run` returns them as its error.
     status.problems.iter().skip(status.server_errors().count()).for_each(output::note);
     print_queues(status)?;
+    print_backlogs(status)?;
     print_ordered_queues(status)?;
     print_schedules(status)?;
     if !status.uses_redis {
@@ -97,6 +98,30 @@ fn print_queues(status: &FleetStatus) -> Result<(), Error> {
         ]
     });
     table::print(["QUEUE", "STATE", "READY", "DELAYED", "DEAD", "REPLICAS"], rows)
+}
+
+/// Prints how many jobs are set aside, and the tenants that have the most jobs waiting.
+fn print_backlogs(status: &FleetStatus) -> Result<(), Error> {
+    for queue in &status.queues {
+        if let Some(QueueDepth { set_aside: count @ 1.., .. }) = queue.depth {
+            let name = &queue.name;
+            output::line(format!(
+                "Of the ready jobs of {name:?}, overflow queues have {count} set aside."
+            ))?;
+        }
+    }
+    let tenants =
+        status.queues.iter().flat_map(|queue| queue.tenants.iter().map(move |it| (queue, it)));
+    let rows = tenants.map(|(queue, tenant)| {
+        let name = if tenant.tenant.is_empty() { "(no tenant)" } else { &tenant.tenant };
+        [
+            name.to_owned(),
+            queue.name.clone(),
+            tenant.running.to_string(),
+            tenant.waiting.to_string(),
+        ]
+    });
+    table::print_section(["TENANT", "QUEUE", "RUNNING", "WAITING"], rows)
 }
 
 fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {

@@ -114,7 +114,7 @@ impl Client {
         let mut search = self.search_with_question(job, id, question).await?;
         let Some(on_progress) = on_progress else { return Ok(search) };
         let selection = Selection {
-            queue,
+            queue: queue.clone(),
             job: Some(job.to_owned()),
             id: Some(id.to_owned()),
             limit: Some(MAX_MATCHES),
@@ -125,6 +125,17 @@ impl Client {
                 Ok(letters) => search.found.extend(letters),
                 Err(error) => search.unsearched.push(format!("{}s: {error}", kind.noun())),
             }
+        }
+        // To read an overflow queue would take its jobs from the replicas, and return them out of their order.
+        let find_unknown_queues = true;
+        if search.found.is_empty()
+            && let Ok(depth) = self.broker().depth(&queue, find_unknown_queues).await
+            && depth.set_aside > 0
+        {
+            let count = depth.set_aside;
+            search
+                .unsearched
+                .push(format!("jobs that are set aside, of which {queue:?} has {count}"));
         }
         search.found.sort_by_key(JobLocation::sort_rank);
         Ok(search)

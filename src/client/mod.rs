@@ -15,6 +15,7 @@ mod questions;
 mod result;
 mod state;
 mod status;
+mod tenants;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};

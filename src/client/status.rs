@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::Client;
 use super::order::OrderStatus;
+use super::tenants::{TenantStatus, busiest_tenants};
 use crate::broker::{BrokerError, QueueDepth};
 use crate::config::ScheduleConfig;
 use crate::error::{Error, ErrorKind};
@@ -50,6 +51,9 @@ pub(crate) struct QueueStatus {
     pub paused: Option<bool>,
     #[serde(flatten)]
     pub depth: Option<QueueDepth>,
+    /// With `fair_by`, the tenants that have the most jobs waiting, the most first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tenants: Vec<TenantStatus>,
     /// The status of an ordered queue. It is `None` for other queues, and while Redis is down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<OrderStatus>,
@@ -97,6 +101,7 @@ impl Client {
         let from_redis = from_redis.unwrap_or_else(timed_out);
         let redis_error = from_redis.as_ref().err().map(Error::to_string);
         let (mut replicas, lost_replicas, controls) = from_redis.unwrap_or_default();
+        replicas.extend(own_report.filter(|_| config.redis.is_none() || redis_error.is_some()));
         let mut queues = Vec::new();
         for (index, (name, order)) in names.into_iter().zip(order).enumerate() {
             queues.push(QueueStatus {
@@ -104,10 +109,10 @@ impl Client {
                 jobs: config.jobs_of(name).map(|(job, _)| job.clone()).collect(),
                 paused: redis_error.is_none().then(|| controls.paused.contains(name)),
                 depth: depths.as_ref().ok().map(|depths| depths[index]),
+                tenants: busiest_tenants(name, &replicas),
                 order: order.ok().and_then(Result::ok),
             });
         }
-        replicas.extend(own_report.filter(|_| config.redis.is_none() || redis_error.is_some()));
         let copies = replicas.iter().map(|replica| replica.redis_copies);
         let status = FleetStatus {
             namespace: config.namespace.clone(),

@@ -22,6 +22,8 @@ pub(crate) struct QueueConfig {
     /// Whether a message with `reply_to` is answered there. `enqueue --wait` always is.
     #[default(true)]
     pub answer: bool,
+    /// A message's tenant, such as "${payload.tenant}". Tenants then get equal shares of handler time.
+    pub fair_by: Option<Template>,
     /// Whether jobs that conflict on a key run and commit in the order of the queue, on all replicas.
     pub ordered: bool,
     /// In an ordered queue: whether the jobs behind a dead letter wait for it.

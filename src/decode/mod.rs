@@ -23,6 +23,8 @@ pub(crate) struct DecodedJob {
     pub has_generated_id: bool,
     pub keys: Arc<Keys>,
     pub limit: Option<Limit>,
+    /// The job's tenant, if its queue has `fair_by`.
+    pub tenant: Option<Arc<str>>,
     pub timing: Timing,
     pub debounce_key: Option<String>,
     pub former_identities: Vec<FormerIdentity>,
@@ -49,6 +51,9 @@ impl From<TemplateError> for FailureCause {
 
 /// A body of more bytes than this can take a millisecond or more to read.
 pub(crate) const MAX_QUICK_BODY: usize = 64 * 1024;
+
+/// Tenants are told apart by this many bytes of their names.
+const MAX_TENANT_NAME: usize = 512;
 
 /// Whether `route_and_decode` may take too long for a thread that also renews leases.
 pub(crate) fn is_slow(message: &Message) -> bool {
@@ -182,9 +187,20 @@ fn decode_fields(
         id: id.unwrap_or_else(random_id).into(),
         keys: keys.into(),
         limit: limit.transpose()?,
+        tenant: config.queues[&job.queue]
+            .fair_by
+            .as_ref()
+            .map(|template| tenant_of(template, fields)),
         timing: Timing::of(job, message, fields)?,
         former_identities: former_identities(config, job, message, fields),
     })
+}
+
+/// Fairness is no reason to fail a job. So all messages in which the template finds no text are one more tenant, with
+/// the empty name, and a very long name is cut.
+fn tenant_of(template: &Template, fields: &Fields) -> Arc<str> {
+    let name = template.render(fields).unwrap_or_default();
+    name[..name.floor_char_boundary(MAX_TENANT_NAME)].into()
 }
 
 fn render_keys(

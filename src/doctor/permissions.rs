@@ -8,6 +8,7 @@ use super::finding::{Finding, Severity, command_fix};
 use super::side_queues::{non_delay_queue_names, queues_with_delays};
 use crate::broker::{
     BrokerError, Inspector, Permission, delay_queue_names, fallback_exchange_names,
+    overflow_queue_name,
 };
 use crate::config::Config;
 use crate::job::MAX_DELAY;
@@ -29,6 +30,7 @@ pub(super) async fn check(
             // There is a delay queue for each binary digit of a delay. The first and the last stand for all.
             let levels = delay_queue_names(&delayed, MAX_DELAY);
             names.extend(levels.first().into_iter().chain(levels.last()).cloned());
+            names.push(overflow_queue_name(&delayed, 0));
             // These two exchanges bring back a delayed message whose routing key no longer spells a delay.
             names.extend(fallback_exchange_names(&delayed));
         }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::backlog::SetAside;
 use super::origin::Origin;
 use super::place::Place;
 
@@ -59,10 +60,12 @@ pub(crate) struct OwnHeaders {
     /// How often a replica's config had no job type for the message since its last attempt. Such a delivery
     /// spends no attempt.
     pub unrouted_count: u32,
-    /// How often this attempt has gone to wait in a delay queue.
+    /// How often this attempt has been replaced with a copy because it waited.
     pub deferrals: u32,
     /// When the job first came to a replica, if it has been deferred since.
     pub waiting_since: Option<SystemTime>,
+    /// With which backlog and when the job was set aside, if that is how it was last deferred.
+    pub set_aside: Option<SetAside>,
     /// How often the job's handler has answered `defer`.
     pub defer_replies: u32,
     /// Whether the producer waits for the result, which is then kept even if the job is not remembered.

@@ -1,5 +1,6 @@
 //! The data that a job is made of: its message, its keys, its templates and its reply. Nothing here does I/O.
 
+mod backlog;
 mod death;
 mod document;
 mod ids;
@@ -9,10 +10,12 @@ mod message;
 mod origin;
 mod payload;
 mod place;
+mod priority;
 mod publication;
 mod reply;
 mod template;
 
+pub(crate) use backlog::{BacklogId, MAX_OVERFLOW_QUEUES, SetAside};
 pub(crate) use death::{DeathReason, FailureCause};
 pub(crate) use document::{JobDocument, Keys};
 pub(crate) use ids::{Identity, digest, random_id};
@@ -24,6 +27,7 @@ pub(crate) use message::{
 pub(crate) use origin::Origin;
 pub(crate) use payload::{NoPayload, without_byte_order_mark};
 pub(crate) use place::{Place, SequencerSource};
+pub(crate) use priority::Priorities;
 pub(crate) use publication::Publication;
 pub use reply::Done;
 pub(crate) use reply::{EachJob, FanIn, FollowUp, MAX_DELAY, Reply, RetryAfter, name_messages};

@@ -45,7 +45,9 @@ pub(crate) use fleet::controls::{
 pub(crate) use fleet::heartbeat::{Controls, job_label};
 pub(crate) use fleet::questions::{HeldJob, Question, QuestionSubject, ReplicaAnswer};
 pub(crate) use fleet::replicas::LostReplica;
-pub(crate) use fleet::report::{JobReport, LocalLine, Report, RunningJob, WaitingJob};
+pub(crate) use fleet::report::{
+    JobReport, LocalLine, Report, RunningJob, TenantReport, WaitingJob,
+};
 pub(crate) use handle::Store;
 pub(crate) use locks::client::LockClient;
 pub(crate) use locks::commit::{Commit, DoneJob, PlaceChange, StateChange};

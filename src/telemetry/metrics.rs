@@ -102,10 +102,12 @@ pub(crate) struct QueueMetrics {
     pub ready: IntGauge,
     pub delayed: IntGauge,
     pub dead: IntGauge,
+    pub usable_slots_for_held: IntGauge,
+    pub usable_slots_for_ready: IntGauge,
     pub order: Option<OrderMetrics>,
 }
 
-/// The metrics of a queue that has a sequencer. All but `is_sequencer` are about the whole fleet.
+/// The metrics of a queue that has a sequencer. All but `is_sequencer` and `moves` are about the whole fleet.
 #[derive(Clone)]
 pub(crate) struct OrderMetrics {
     pub is_sequencer: IntGauge,
@@ -116,6 +118,7 @@ pub(crate) struct OrderMetrics {
     pub waiting: IntGauge,
     pub parked: IntGauge,
     pub oldest_turn: IntGauge,
+    pub moves: IntCounter,
 }
 
 #[derive(Clone)]
@@ -237,6 +240,10 @@ impl MetricFactory<'_> {
             halted: jobs("halted")?,
             waiting: jobs("waiting")?,
             parked: jobs("parked")?,
+            moves: self.counter(
+                "order_moves_total",
+                "Copies that the sequencer has made of jobs that go on waiting for their turn.",
+            )?,
             oldest_turn: self.gauge(
                 "order_oldest_turn_seconds",
                 "For how long the oldest job that is not halted has had its turn.",
@@ -249,7 +256,13 @@ impl MetricFactory<'_> {
             self.with("state", state)
                 .gauge("queue_messages", "Messages in the broker that no replica holds.")
         };
+        let usable_slots = |jobs| {
+            self.with("jobs", jobs)
+                .gauge("usable_slots", "Slots that the queue's jobs could use now.")
+        };
         Ok(QueueMetrics {
+            usable_slots_for_held: usable_slots("held")?,
+            usable_slots_for_ready: usable_slots("ready")?,
             consumer_up: self.gauge(
                 "consumer_up",
                 "1 while this replica consumes the queue, or is connected and paused.",
@@ -259,7 +272,7 @@ impl MetricFactory<'_> {
                 .gauge("queue_prefetch", "Deliveries that this replica takes at once.")?,
             unsettled: self.gauge(
                 "jobs_unsettled",
-                "Jobs held aside because RabbitMQ has not taken their copy or follow-ups.",
+                "Jobs held up because RabbitMQ has not taken their copy or follow-ups.",
             )?,
             ready: messages("ready")?,
             delayed: messages("delayed")?,

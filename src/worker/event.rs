@@ -1,15 +1,16 @@
 //! What the worker's other tasks tell the dispatcher, and what the dispatcher tells a queue's intake.
 
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::database::outcome::ClaimResult;
 use super::job::Job;
 use super::prepare::decoding::DecodedMessage;
 use super::series::SeriesHandle;
-use crate::admission::JobId;
+use crate::admission::{JobId, Source};
 use crate::broker::Delivery;
 use crate::handler::HandlerResult;
+use crate::job::Priorities;
 use crate::store::{Controls, QuestionSubject, Receipt, ReplicaAnswer};
 use crate::telemetry::OutcomeLabel;
 
@@ -62,6 +63,12 @@ pub(super) enum JobEvent {
         /// For a job with a database, this says whether the job has committed there.
         claim: Option<Box<ClaimResult>>,
     },
+    /// A publish to an overflow queue has ended, and each of its jobs is acked or handed back.
+    SetAside {
+        queue: usize,
+        overflow: usize,
+        jobs: Vec<JobId>,
+    },
     /// The job waits for a server that does not answer, or does not take its messages.
     HeldUp(JobId),
     /// The job's task has ended. It has the label with which it acked the delivery, if it did.
@@ -85,20 +92,28 @@ pub(super) enum ReplicaEvent {
     Connected {
         queue: usize,
         commands: UnboundedSender<IntakeCommand>,
-        /// The window keeps the first size that it is given, and can then only be stopped and started. That is so
-        /// for a queue that has a single active consumer or is auto-delete.
-        has_fixed_window: bool,
+        connection: QueueConnection,
+    },
+    /// The connection has a consumer of one more overflow queue, which also waits to be given a window.
+    OverflowQueueOpened {
+        queue: usize,
+        number: usize,
+        commands: UnboundedSender<IntakeCommand>,
+    },
+    /// The next overflow queue cannot be opened. The intake keeps trying.
+    OverflowQueueRefused {
+        queue: usize,
     },
     Disconnected {
         queue: usize,
     },
     /// The broker has received all deliveries that were handed back since the window was last set to 0.
-    HandedBack {
-        queue: usize,
-    },
-    /// The queue's consumers have been counted, to learn whether other replicas take from it.
-    ConsumersCounted {
-        queue: usize,
+    HandedBack(Source),
+    /// The broker has counted a source's messages, and whether other replicas take from it.
+    Counted {
+        source: Source,
+        /// This is `None` if the count has failed.
+        ready: Option<u32>,
         has_others: bool,
     },
     /// The operator has paused, resumed or cancelled something.
@@ -119,9 +134,22 @@ pub(super) enum ReplicaEvent {
     DrainTimedOut,
 }
 
+/// What the dispatcher needs to know of a queue that has been connected.
+pub(super) struct QueueConnection {
+    /// Tells the intake how many overflow queues to open in all.
+    pub wanted_overflow_queues: watch::Sender<usize>,
+    /// The window keeps the first size that it is given, and can then only be stopped and started. That is so
+    /// for a queue that has a single active consumer or is auto-delete.
+    pub has_fixed_window: bool,
+    pub priorities: Priorities,
+}
+
+/// A command to the intake of one source.
 pub(super) enum IntakeCommand {
     /// Sets the queue's window to this many deliveries.
     Resize(usize),
     /// This is sent after any resize, or the delivery would come straight back to this replica.
     HandBack(Delivery),
+    /// Has the broker count the messages of an overflow queue.
+    Count,
 }

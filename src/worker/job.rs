@@ -50,6 +50,8 @@ pub(super) struct Job {
     pub spent_attempts: u32,
     /// When the job may start, and when it expires.
     pub timing: Timing,
+    /// The job's tenant, if its queue has `fair_by`.
+    pub tenant: Option<Arc<str>>,
     /// Decoding has found nothing that keeps the job from running. Until then `request` is empty.
     pub has_lock_request: bool,
     /// What the job asks of Redis: its locks, and the records that would make it a duplicate.
@@ -108,6 +110,7 @@ impl Job {
             former_idempotency_keys: Vec::new(),
             spent_attempts: message.own_headers.attempts,
             timing: Timing::default(),
+            tenant: None,
             has_lock_request: false,
             request: EMPTY_REQUEST.clone(),
             receipt: None,
@@ -172,7 +175,7 @@ impl Job {
     }
 
     /// Makes room in the queue's window, so that a job which waits for a server keeps no other job out.
-    pub fn set_aside(&self) {
+    pub fn note_held_up(&self) {
         if let Some(tell_dispatcher) = &self.on_held_up {
             tell_dispatcher();
         }

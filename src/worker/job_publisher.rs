@@ -1,7 +1,7 @@
 //! Publishing on behalf of one job that is being settled. Each message is tried until the broker has
-//! confirmed it. A job that this holds up is set aside and counts as unsettled, so it stops no other job.
+//! confirmed it. A job that must wait for that is held up and counts as unsettled, so it stops no other job.
 //!
-//! A job that is *set aside* takes no room in its queue's window. The *unsettled* jobs show in a metric, and after
+//! A job that is *held up* takes no room in its queue's window. The *unsettled* jobs show in a metric, and after
 //! some seconds in the replica's readiness. With `GaveUp`, the job's delivery must go back to the broker.
 
 use std::sync::OnceLock;
@@ -53,14 +53,16 @@ impl PublishTry<'_> {
 
 pub(super) struct JobPublisher<'a> {
     pub job: &'a Job,
-    /// The job's serial among the queue's unsettled jobs, from when it is first held up.
-    unsettled_serial: OnceLock<u64>,
+    /// Further jobs of the same queue whose messages are published with those of `job`.
+    others: &'a [&'a Job],
+    /// The jobs' serials among the queue's unsettled jobs, from when they are first held up.
+    unsettled_serials: OnceLock<Vec<u64>>,
     may_have_sent_twice: AtomicBool,
 }
 
 impl Drop for JobPublisher<'_> {
     fn drop(&mut self) {
-        if let Some(&serial) = self.unsettled_serial.get() {
+        for &serial in self.unsettled_serials.get().into_iter().flatten() {
             self.job.shared.unsettled[self.job.queue].remove(serial);
         }
     }
@@ -68,7 +70,11 @@ impl Drop for JobPublisher<'_> {
 
 impl<'a> JobPublisher<'a> {
     pub fn new(job: &'a Job) -> Self {
-        Self { job, unsettled_serial: OnceLock::new(), may_have_sent_twice: false.into() }
+        Self::for_several(job, &[])
+    }
+
+    pub fn for_several(job: &'a Job, others: &'a [&'a Job]) -> Self {
+        Self { job, others, unsettled_serials: OnceLock::new(), may_have_sent_twice: false.into() }
     }
 
     /// Whether a try has failed in a way that leaves open if the broker took its message.
@@ -144,11 +150,14 @@ impl<'a> JobPublisher<'a> {
 
     fn note_held_up(&self, cause: &BrokerError) {
         let unsettled = &self.job.shared.unsettled[self.job.queue];
-        let serial = *self.unsettled_serial.get_or_init(|| {
-            self.job.set_aside();
+        let hold_up = |job: &&Job| {
+            job.note_held_up();
             unsettled.add()
-        });
-        unsettled.set_cause(serial, cause.to_string());
+        };
+        let all = || [self.job].iter().chain(self.others).map(hold_up).collect();
+        for &serial in self.unsettled_serials.get_or_init(all) {
+            unsettled.set_cause(serial, cause.to_string());
+        }
     }
 
     /// Publishes messages that the job has produced. If the broker has taken the delivery back, its redelivery could

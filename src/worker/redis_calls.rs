@@ -21,7 +21,7 @@ where
     let try_once = |EarlierTries { is_worth_a_warning, .. }: EarlierTries<StoreError>| async move {
         Box::pin(call()).await.inspect_err(|error| {
             // While the job waits, it does not count towards its queue's window.
-            job.set_aside();
+            job.note_held_up();
             // An outage or a loss of data is in the log already.
             let is_up = job.store().is_some_and(|store| store.is_up());
             if is_worth_a_warning && is_up && job.shared.epoch_unless_lost().is_ok() {

@@ -129,7 +129,7 @@ pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
         (job_type.name.to_string(), report)
     });
     let queues = shared.metrics.queues.iter();
-    let (troubles, Activity { running, lines, youngest_run_ms }) =
+    let (troubles, Activity { running, lines, tenants, youngest_run_ms }) =
         (troubles(shared), shared.activity.lock().clone());
     Report {
         id: shared.store.as_ref().map_or("", Store::session_id).to_owned(),
@@ -145,6 +145,7 @@ pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
         jobs: jobs.collect(),
         running,
         lines,
+        tenants,
         youngest_run_ms,
         // This counts the Redis servers that have the latest writes, the primary included.
         redis_copies: shared.store.as_ref().map_or(0, Store::copies),

@@ -16,7 +16,7 @@ use super::witness::status::WitnessStatus;
 use crate::broker::Broker;
 use crate::config::{CommitMode, Config, ConfigError};
 use crate::handler::{Handler, Handlers};
-use crate::store::{LocalLine, RunningJob, SessionRole, Store, StoreError};
+use crate::store::{LocalLine, RunningJob, SessionRole, Store, StoreError, TenantReport};
 use crate::telemetry::{JobMetrics, Metrics, Tracer};
 
 /// What all jobs of one name in the config share. Nothing here changes when the config is reloaded.
@@ -63,6 +63,8 @@ pub(super) struct Activity {
     pub running: Vec<RunningJob>,
     /// The longest of the replica's lines.
     pub lines: Vec<LocalLine>,
+    /// The tenants that have the most jobs waiting.
+    pub tenants: Vec<TenantReport>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,
 }

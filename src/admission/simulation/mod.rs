@@ -3,6 +3,7 @@
 
 mod batches;
 mod broker;
+mod fairness;
 mod fleet;
 mod redis;
 mod scenario;
@@ -66,7 +67,15 @@ fn any_mix_of_jobs_and_faults_commits_each_job_once() {
             shared_handler: None,
             batch: (seed % 2 == 1)
                 .then(|| BatchSettings { size: rng.usize(1..30), wait: ms(rng.u64(..400)) }),
-            queue: QueueSettings { prefetch, budget: rng.usize(2000..100_000), largest_body: 1000 },
+            queue: QueueSettings {
+                prefetch,
+                budget: rng.usize(2000..100_000),
+                largest_body: 1000,
+                is_fair: rng.bool(),
+                has_priorities: rng.bool(),
+                has_overflow_queues: rng.u8(..5) > 0,
+            },
+            max_wait: ms([300, 300_000][rng.usize(..2)]),
             round_trip: Duration::from_micros(rng.u64(100..4000)),
             faults: 15,
             seed,
@@ -90,6 +99,8 @@ fn any_mix_of_jobs_and_faults_commits_each_job_once() {
                 let (job_type, bytes) = (rng.usize(..2), rng.usize(..1000));
                 Work {
                     job_type,
+                    tenant: rng.usize(..3),
+                    priority: rng.u8(..10) / 9,
                     locks,
                     takes,
                     bytes,
@@ -102,7 +113,8 @@ fn any_mix_of_jobs_and_faults_commits_each_job_once() {
             fleet.set_handler_up(1, rng.u8(..3) > 0);
             fleet.run_for(ms(rng.u64(..1500)));
             if rng.u8(..3) == 0 {
-                fleet.interrupt(0);
+                fleet.stop(0);
+                fleet.start_late(0);
             }
         }
         fleet.set_handler_up(1, true);
@@ -157,14 +169,13 @@ fn a_busy_key_costs_one_round_trip_a_job_and_goes_round_the_replicas() {
 }
 
 #[test]
-fn a_fast_key_is_served_and_not_deferred_though_it_is_shared_or_slow_to_start() {
-    for (count, slow_start) in [(3, 0), (1, 80)] {
-        let mut fleet = Fleet::new(Setup { round_trip: ms(1), ..replicas(count) });
-        let work = |n: usize| writes(&["hot"], ms(if n < slow_start { 5 } else { 1 }));
-        let jobs = fleet.publish((0..6000).map(work));
-        fleet.finish(jobs.clone(), seconds(15));
-        assert_eq!(deferrals(&fleet, jobs), 0, "with {count} replicas");
-    }
+fn a_key_that_is_served_faster_than_the_broker_copies_is_not_set_aside() {
+    let mut fleet = Fleet::new(Setup::default());
+    let work =
+        |n: usize| Work { grouped: true, ..writes(&["hot"], ms(if n < 10 { 5 } else { 0 })) };
+    let jobs = fleet.publish((0..6000).map(work));
+    fleet.finish(jobs.clone(), seconds(1));
+    assert_eq!(deferrals(&fleet, jobs), 0);
 }
 
 #[test]
@@ -205,7 +216,7 @@ fn new_tenants_get_past_thousands_that_wait_for_their_rate() {
     let new = fleet.publish((5000..5020).map(tenant));
     fleet.finish(new, seconds(2));
     fleet.finish(old.clone(), seconds(5));
-    assert!(deferrals(&fleet, old) <= 5000);
+    assert!(deferrals(&fleet, old) <= 2 * 5000);
 }
 
 #[test]

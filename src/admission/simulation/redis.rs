@@ -11,7 +11,7 @@ pub type Locks = Vec<(String, Mode)>;
 
 pub enum Answer {
     Granted,
-    Waiting(String, Option<Duration>),
+    Waiting(String),
 }
 
 struct Waiter {
@@ -29,6 +29,8 @@ pub struct Redis {
     /// The time between starts of any lock whose name begins with `rate`, and when each allows the next.
     pub interval: Duration,
     allowed_at: HashMap<String, Time>,
+    /// How many holders any lock may have whose name begins with `limit`.
+    pub running: usize,
     /// Something has been freed that a waiter wants.
     pub may_advance: bool,
     /// The most waiters that one line has had.
@@ -52,21 +54,18 @@ impl Redis {
         locks.iter().enumerate().find_map(|(index, (name, mode))| {
             let is_held =
                 self.held.get(name).into_iter().flatten().any(|held| conflicts(*held, *mode));
-            let is_rate = name.starts_with("rate");
+            let is_limit = name.starts_with("rate") || name.starts_with("limit");
             let is_wanted = !kept.contains(&index)
                 && self.waiters[..ahead].iter().any(|waiter| {
                     (waiter.line == *name || waiter.moves >= 3)
                         && waiter.locks.iter().any(|(other_name, wants)| {
-                            other_name == name && (is_rate || conflicts(*wants, *mode))
+                            other_name == name && (is_limit || conflicts(*wants, *mode))
                         })
                 });
-            let wait = self
-                .allowed_at
-                .get(name)
-                .and_then(|time| time.checked_sub(now))
-                .filter(|wait| !wait.is_zero());
-            (is_held || is_wanted || wait.is_some())
-                .then(|| Answer::Waiting(name.clone(), wait.filter(|_| !is_wanted)))
+            let is_too_soon = self.allowed_at.get(name).is_some_and(|&time| time > now);
+            let is_full = name.starts_with("limit")
+                && self.held.get(name).is_some_and(|held| held.len() >= self.running);
+            (is_held || is_wanted || is_too_soon || is_full).then(|| Answer::Waiting(name.clone()))
         })
     }
 
@@ -85,7 +84,7 @@ impl Redis {
             self.hold(owner, locks, now);
             return Answer::Granted;
         };
-        if let Answer::Waiting(line, _) = &answer {
+        if let Answer::Waiting(line) = &answer {
             let length = self.waiters.iter().filter(|waiter| waiter.line == *line).count() + 1;
             self.longest_line = self.longest_line.max(length);
             self.waiters.push(Waiter { owner, locks, line: line.clone(), moves: 0 });
@@ -134,11 +133,11 @@ impl Redis {
                 continue;
             }
             match self.blocker(&waiter.locks, index, &[], now) {
-                Some(Answer::Waiting(line, wait)) => {
+                Some(Answer::Waiting(line)) => {
                     let waiter = &mut self.waiters[index];
                     if line != waiter.line {
                         (waiter.line, waiter.moves) = (line.clone(), waiter.moves + 1);
-                        notices.push((waiter.owner, Answer::Waiting(line, wait)));
+                        notices.push((waiter.owner, Answer::Waiting(line)));
                     }
                     index += 1;
                 }

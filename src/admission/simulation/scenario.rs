@@ -9,6 +9,9 @@ use crate::admission::{BatchSettings, QueueSettings};
 #[derive(Clone, Default)]
 pub struct Work {
     pub job_type: usize,
+    /// The tenant counts only if the queue is fair.
+    pub tenant: usize,
+    pub priority: u8,
     pub locks: Locks,
     pub takes: Duration,
     pub bytes: usize,
@@ -29,6 +32,7 @@ pub struct Setup {
     /// The batch settings of the first type. The other types have no batches.
     pub batch: Option<BatchSettings>,
     pub queue: QueueSettings,
+    pub max_wait: Duration,
     pub round_trip: Duration,
     /// One in so many runs and commits goes wrong; 0 for none.
     pub faults: u32,
@@ -37,7 +41,12 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        let queue = QueueSettings { prefetch: None, budget: 256 << 20, largest_body: 16 << 20 };
+        let queue = QueueSettings {
+            budget: 256 << 20,
+            largest_body: 16 << 20,
+            has_overflow_queues: true,
+            ..QueueSettings::default()
+        };
         let round_trip = Duration::from_micros(200);
         Self {
             replicas: 1,
@@ -46,6 +55,7 @@ impl Default for Setup {
             shared_handler: None,
             batch: None,
             queue,
+            max_wait: Duration::from_secs(300),
             round_trip,
             faults: 0,
             seed: 0,

@@ -68,6 +68,7 @@ impl ConsumerChannel {
             unsettled: TaskTracker::new(),
             held_bytes: 0.into(),
             delay_prefix: delay_prefix(&queue.name),
+            overflow_number: queue.overflow_number,
             keeps_rejected: declaration.dead_letters_to(&queue.dead_queue_name),
             deliveries_before_copy: deliveries_before_copy(declaration),
         };

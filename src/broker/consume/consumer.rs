@@ -21,6 +21,7 @@ use crate::broker::error::BrokerError;
 use crate::broker::queues::declaration::Declaration;
 use crate::broker::queues::topology::{QueueCounts, count};
 use crate::broker::queues::work_queue::WorkQueue;
+use crate::job::Priorities;
 
 /// How long closing waits for the broker.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -79,6 +80,10 @@ impl Consumer {
     /// an auto-delete queue would not survive a moment without a subscription.
     pub fn has_fixed_window(&self) -> bool {
         self.declaration.has_single_active_consumer() || self.declaration.is_auto_delete
+    }
+
+    pub fn priorities(&self) -> Priorities {
+        self.declaration.priorities()
     }
 
     /// How many unsettled deliveries the current channel may have.
@@ -184,10 +189,18 @@ impl Consumer {
 
     /// Sends the pending acks, and closes the connection. The broker takes back all other deliveries.
     pub async fn close(self) {
-        self.close_channels().await.close().await;
+        self.close_after(async {}).await;
     }
 
-    pub(in crate::broker) async fn close_channels(self) -> Arc<Connection> {
+    /// As `close`, but the connection stays open until `others` has closed the other consumers on it.
+    pub async fn close_after(self, others: impl Future<Output = ()>) {
+        let connection = self.connection.clone();
+        tokio::join!(self.close_channels(), others);
+        connection.close().await;
+    }
+
+    /// Sends the pending acks, and leaves the connection open.
+    pub async fn close_channels(self) {
         // Only a draining channel takes care to hand its deliveries back in their order (see `hand_back_order.rs`).
         // This one leaves them to the broker, with those that arrive during the close and are passed to `drop`.
         let keeps_order = false;
@@ -195,6 +208,5 @@ impl Consumer {
             OptionFuture::from(self.current.map(|channel| channel.close(keeps_order, drop)));
         let _ =
             timeout(CLOSE_TIMEOUT, async { tokio::join!(self.draining.close(), current) }).await;
-        self.connection
     }
 }

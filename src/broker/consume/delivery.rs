@@ -25,6 +25,8 @@ pub(super) struct ChannelContext {
     pub unsettled: TaskTracker,
     pub held_bytes: AtomicUsize,
     pub delay_prefix: String,
+    /// The queue's number, if it is an overflow queue.
+    pub overflow_number: Option<usize>,
     /// Whether the queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
     /// After this many deliveries a message is replaced with a copy, to keep it below the delivery limit.
@@ -111,6 +113,11 @@ impl Delivery {
     /// Takes over the watchers of a local delivery that [`Self::local_delivery`] has made.
     pub fn add_watchers(&mut self, watchers: Vec<AckWatcher>) {
         self.watchers.extend(watchers);
+    }
+
+    /// The number of the overflow queue that the delivery has come from, if any.
+    pub fn overflow_number(&self) -> Option<usize> {
+        self.context.overflow_number
     }
 
     pub fn channel_serial(&self) -> u64 {
@@ -220,6 +227,7 @@ impl Delivery {
             unsettled: TaskTracker::new(),
             held_bytes: 0.into(),
             delay_prefix: self.context.delay_prefix.clone(),
+            overflow_number: None,
             keeps_rejected: false,
             deliveries_before_copy: self.context.deliveries_before_copy,
         };

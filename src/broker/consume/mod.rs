@@ -3,6 +3,7 @@
 //! A *subscription* is what AMQP calls a consumer: one `basic.consume` on a channel. Our `Consumer` may have several.
 //!
 //! - `consumer`: consuming one queue, with a window that can change.
+//! - `overflow_opener`: opening consumers of that queue's overflow queues.
 //! - `channel`: one channel of a consumer.
 //! - `subscriptions`: reading a channel's subscriptions as one stream.
 //! - `draining`: channels that only wait for their last jobs.
@@ -19,5 +20,6 @@ pub(super) mod consumer;
 pub(super) mod delivery;
 mod draining;
 pub(super) mod hand_back_order;
+pub(super) mod overflow_opener;
 mod settler;
 pub(super) mod subscriptions;

@@ -16,6 +16,7 @@ pub(crate) mod header {
     pub const UNROUTED: &str = "leasehold-unrouted";
     pub const DEFERRALS: &str = "leasehold-deferrals";
     pub const WAITING_SINCE: &str = "leasehold-waiting-since";
+    pub const SET_ASIDE: &str = "leasehold-set-aside";
     pub const DEFER_REPLIES: &str = "leasehold-defer-replies";
     pub const AWAITED: &str = "leasehold-awaited";
     pub const DUE: &str = "leasehold-due";

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::headers::{Headers, header};
 use super::unreadable::{OriginalParts, UnparsedParts};
 use super::values::{self, short_string};
-use crate::job::{Lineage, Message, Origin, OwnHeaders, Place, Properties};
+use crate::job::{Lineage, Message, Origin, OwnHeaders, Place, Properties, SetAside};
 
 pub(crate) fn read_message(
     body: Vec<u8>,
@@ -60,6 +60,7 @@ pub(crate) fn read_message(
             waiting_since: headers
                 .number(header::WAITING_SINCE)
                 .and_then(|micros| UNIX_EPOCH.checked_add(Duration::from_micros(micros))),
+            set_aside: headers.text(header::SET_ASIDE).and_then(|text| SetAside::parse(&text)),
             defer_replies: count(header::DEFER_REPLIES),
             is_result_awaited: headers.get(header::AWAITED).is_some(),
             due: headers.time(header::DUE),

@@ -1,7 +1,7 @@
 //! The broker's side of an ordered queue `Q`.
 //!
 //! The sequencer forwards each job that has its turn to `Q.ordered`, which all replicas consume. Jobs with a
-//! long wait go to `Q.waiting` meanwhile, and jobs behind a halt to `Q.parked`.
+//! long wait go to `Q.waiting` or to an overflow queue meanwhile, and jobs behind a halt to `Q.parked`.
 //!
 //! - `sequencer_consumers`: the sequencer's connection, and its consumer of each source.
 //! - `sequencer_lock`: making sure that no earlier sequencer is still connected.

@@ -34,11 +34,15 @@ pub(crate) async fn return_jobs(
     let mut may_have_more =
         forwarded.delays.count(&connection, find_unknown_delay_queues).await? > 0;
     let mut moved = 0;
-    for from in [
-        forwarded,
+    // The replicas consume the overflow queues of `queue` itself, so only those of the forwarded queue are left over.
+    let overflow = (0..forwarded.overflow.find(&connection).await?)
+        .map(|number| Arc::new(forwarded.overflow_queue(number)));
+    let others = [
+        forwarded.clone(),
         queue.for_source(SequencerSource::Waiting),
         queue.for_source(SequencerSource::Parked),
-    ] {
+    ];
+    for from in overflow.chain(others).collect::<Vec<_>>() {
         let QueueCounts { ready, consumers } = count(&connection, &from.name).await?;
         may_have_more |= ready + consumers > 0;
         // A consumer may hold older jobs, which these must not overtake.

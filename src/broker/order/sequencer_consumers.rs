@@ -5,12 +5,13 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture, join_all, select_all};
 
 use super::sequencer_lock::SequencerLock;
 use crate::broker::connection::connect::{Connection, Connector, Transport};
 use crate::broker::consume::consumer::Consumer;
 use crate::broker::consume::delivery::Delivery;
+use crate::broker::consume::overflow_opener::OverflowOpener;
 use crate::broker::error::BrokerError;
 use crate::broker::publish::publisher::Publisher;
 use crate::broker::queues::topology::{QueueCounts, count};
@@ -44,8 +45,9 @@ impl Drop for DisconnectOnDrop {
 /// The consumers share a connection, so the broker drops them together.
 pub(crate) struct SequencerConsumers {
     connection: Arc<Connection>,
-    /// The consumers are indexed by `SequencerSource`.
-    consumers: [Consumer; 3],
+    /// The consumers of `SequencerSource::FIXED`.
+    fixed: [Consumer; 3],
+    overflow: Vec<Consumer>,
     lock: SequencerLock,
     /// How many dead consumers `count_others` last found.
     dead_consumers: u32,
@@ -65,20 +67,20 @@ impl SequencerConsumers {
         let consumer = async |source| {
             Consumer::on_connection(connection.clone(), &queue.for_source(source)).await
         };
-        let consumers = [
+        let fixed = [
             consumer(SequencerSource::Queue).await?,
             consumer(SequencerSource::Waiting).await?,
             consumer(SequencerSource::Parked).await?,
         ];
         let lock = SequencerLock::wait_in_line(&connection, publisher, &queue.name).await?;
-        Ok(Self { connection, consumers, lock, dead_consumers: 0, disconnect })
+        Ok(Self { connection, fixed, overflow: Vec::new(), lock, dead_consumers: 0, disconnect })
     }
 
     /// Once no other consumer is live, we have the sequencer's lock, so no other sequencer can begin while we
     /// are connected.
     pub async fn count_others(&mut self) -> Result<OtherConsumers, BrokerError> {
         let is_only_sequencer = self.lock.try_acquire().await?;
-        let [queue, waiting, _] = &self.consumers;
+        let [queue, waiting, _] = &self.fixed;
         let all = queue.count().await?.consumers;
         // Another sequencer may be live, so at least one consumer is reported, which keeps this one from beginning.
         if !is_only_sequencer {
@@ -90,15 +92,49 @@ impl SequencerConsumers {
         Ok(OtherConsumers { live: all.saturating_sub(sequencers), dead: sequencers })
     }
 
-    /// Begins to consume. `windows` is indexed by source, and holds for as long as the connection lasts.
-    pub async fn subscribe(&mut self, windows: [usize; 3]) -> Result<(), BrokerError> {
+    /// Begins to consume the fixed sources, and the overflow queues that exist. Returns the window of each source by
+    /// its index, which holds for as long as the connection lasts.
+    pub async fn subscribe(
+        &mut self,
+        window_of: impl Fn(SequencerSource) -> usize,
+    ) -> Result<Vec<usize>, BrokerError> {
+        let count = self.fixed.len() + OverflowOpener::beside(&self.fixed[0]).find().await?;
+        let windows: Vec<_> = SequencerSource::first(count).map(window_of).collect();
         for source in [SequencerSource::Waiting, SequencerSource::Parked, SequencerSource::Queue] {
-            self.consumers[source as usize].set_window(windows[source as usize]).await?;
+            self.fixed[source.index()].set_window(windows[source.index()]).await?;
+        }
+        for &window in &windows[self.fixed.len()..] {
+            let consumer = self.open_next_overflow_queue(window).await?;
+            self.add_overflow_queue(consumer);
         }
         if let Some(relay) = &self.connection.relay {
             relay.limit_read_ahead(MAX_READ_AHEAD);
         }
-        Ok(())
+        Ok(windows)
+    }
+
+    /// Declares and consumes one more overflow queue. The consumer must be given to `add_overflow_queue`.
+    pub fn open_next_overflow_queue(
+        &self,
+        window: usize,
+    ) -> BoxFuture<'static, Result<Consumer, BrokerError>> {
+        let (opener, number) = (OverflowOpener::beside(&self.fixed[0]), self.overflow.len());
+        async move {
+            let mut consumer = opener.open(number).await?;
+            consumer.set_window(window).await?;
+            Ok(consumer)
+        }
+        .boxed()
+    }
+
+    pub fn add_overflow_queue(&mut self, consumer: Consumer) {
+        self.overflow.push(consumer);
+    }
+
+    fn consumer_of(&self, source: SequencerSource) -> &Consumer {
+        source
+            .overflow_number()
+            .map_or_else(|| &self.fixed[source.index()], |it| &self.overflow[it])
     }
 
     /// Counts a source's messages and consumers, without the consumers that were dead when we began.
@@ -108,7 +144,7 @@ impl SequencerConsumers {
     ) -> BoxFuture<'static, Result<QueueCounts, BrokerError>> {
         let connection = self.connection.clone();
         let dead = self.dead_consumers;
-        let queue = self.consumers[source as usize].queue.name.clone();
+        let queue = self.consumer_of(source).queue.name.clone();
         async move {
             // The answer comes behind the bodies that have yet to be read, however long those take.
             // Heartbeats find a broker that is really silent.
@@ -129,17 +165,20 @@ impl SequencerConsumers {
 
     /// The bytes in the bodies of a source's unsettled deliveries.
     pub fn held_bytes(&self, source: SequencerSource) -> usize {
-        self.consumers[source as usize].held_bytes()
+        self.consumer_of(source).held_bytes()
     }
 
     pub fn check_open(&self) -> Result<(), BrokerError> {
-        self.consumers.iter().try_for_each(Consumer::check_open)
+        self.fixed.iter().chain(&self.overflow).try_for_each(Consumer::check_open)
     }
 
     /// Waits for the next delivery from any source. This is cancel safe.
     pub async fn next(&mut self) -> Result<(SequencerSource, Delivery), BrokerError> {
-        let [queue, waiting, parked] = &mut self.consumers;
+        let [queue, waiting, parked] = &mut self.fixed;
+        let overflow = self.overflow.iter_mut().map(|consumer| Box::pin(consumer.next()));
+        let overflow = OptionFuture::from((overflow.len() > 0).then(|| select_all(overflow)));
         tokio::select! {
+            Some((delivery, number, _)) = overflow => Ok((SequencerSource::Overflow(number), delivery?)),
             delivery = queue.next() => Ok((SequencerSource::Queue, delivery?)),
             delivery = waiting.next() => Ok((SequencerSource::Waiting, delivery?)),
             delivery = parked.next() => Ok((SequencerSource::Parked, delivery?)),
@@ -149,8 +188,7 @@ impl SequencerConsumers {
     /// Closes the connection, and the broker takes back what is not acked, in its order. Drop the
     /// deliveries only after this: handing them back one by one would let later ones pass.
     pub async fn close(self) {
-        let [queue, waiting, parked] = self.consumers;
-        tokio::join!(queue.close_channels(), waiting.close_channels(), parked.close_channels());
+        join_all(self.fixed.into_iter().chain(self.overflow).map(Consumer::close_channels)).await;
         self.connection.close().await;
         // The broker may still be sending a window of large bodies, which nobody reads any more.
         drop(self.disconnect);

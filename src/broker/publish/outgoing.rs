@@ -110,6 +110,7 @@ fn encode_own_headers(own: &OwnHeaders, routing_key: &str) -> Vec<(&'static str,
         (header::UNROUTED, count(own.unrouted_count)),
         (header::DEFERRALS, count(own.deferrals)),
         (header::WAITING_SINCE, micros(own.waiting_since)),
+        (header::SET_ASIDE, own.set_aside.map(|set_aside| long_string(&set_aside.to_string()))),
         (header::DEFER_REPLIES, count(own.defer_replies)),
         (header::EXPIRES, millis(own.expires)),
         (header::PLACE, own.place.map(integer)),
@@ -270,6 +271,7 @@ impl<'a> OutgoingMessage<'a> {
         let own_headers = OwnHeaders {
             deferrals: 0,
             waiting_since: None,
+            set_aside: None,
             last_error: None,
             ..incoming.message.own_headers.clone()
         };

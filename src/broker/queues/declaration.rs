@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::topology::{Arguments, CONSUMER_TIMEOUT, declare_with};
 use crate::broker::connection::connect::Connection;
 use crate::broker::error::BrokerError;
+use crate::job::Priorities;
 
 const QUEUE_TYPE: &str = "x-queue-type";
 const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
@@ -44,6 +45,14 @@ impl Declaration {
 
     pub fn has_single_active_consumer(&self) -> bool {
         self.arguments.get(SINGLE_ACTIVE_CONSUMER) == Some(&Value::Bool(true))
+    }
+
+    pub fn priorities(&self) -> Priorities {
+        match self.arguments.get("x-max-priority").and_then(Value::as_u64) {
+            Some(highest) => Priorities::UpTo(highest.try_into().unwrap_or(u8::MAX)),
+            None if self.is_quorum() => Priorities::UrgentOrNot,
+            None => Priorities::Ignored,
+        }
     }
 
     /// Whether a message that is rejected goes to `queue`.

@@ -1,6 +1,7 @@
 //! A work queue, with its dead letters and its delay queues: declaring them, and publishing to them.
 //!
-//! `Q.ordered`, `Q.waiting` and `Q.parked`, behind an ordered queue `Q`, are work queues too.
+//! `Q.ordered`, `Q.waiting` and `Q.parked`, behind an ordered queue `Q`, are described as work queues too, and so is an
+//! overflow queue.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -13,6 +14,7 @@ use tokio::time::Instant;
 
 use super::declaration::Declaration;
 use super::delays::DelayQueues;
+use super::overflow::{DeclaredOverflowQueues, overflow_queue_name};
 use super::topology::{
     ACK_TIMEOUT_MS, Arguments, BindingTarget, CONSUMER_TIMEOUT, NO_DELIVERY_LIMIT, arguments,
     at_least_once_arguments, bind, count, declare, declare_if_missing, look_up,
@@ -37,6 +39,8 @@ pub(crate) fn dead_queue_name(queue: &str) -> String {
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct QueueDepth {
     pub ready: u64,
+    /// How many of the `ready` messages are in overflow queues.
+    pub set_aside: u64,
     pub delayed: u64,
     pub dead: u64,
     /// This is not the number of replicas, as each has a subscription for every widening of its window.
@@ -49,6 +53,9 @@ pub(crate) struct WorkQueue {
     pub name: String,
     pub dead_queue_name: String,
     pub delays: DelayQueues,
+    pub overflow: DeclaredOverflowQueues,
+    /// If the queue is itself an overflow queue, this is its number.
+    pub overflow_number: Option<usize>,
     /// Whether the queue has delivered a message that `lapin` cannot parse.
     pub needs_relay: AtomicBool,
     /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
@@ -64,6 +71,8 @@ impl WorkQueue {
             name: name.to_owned(),
             dead_queue_name: dead_queue_name(name),
             delays: DelayQueues::new(name),
+            overflow: DeclaredOverflowQueues::new(name),
+            overflow_number: None,
             needs_relay: AtomicBool::new(false),
             forwarded: None,
             has_places: false,
@@ -84,9 +93,27 @@ impl WorkQueue {
         self.sequencer_queue("ordered", &config)
     }
 
+    /// Describes one of this queue's overflow queues. If a policy's limit makes the broker drop a job from it, that job
+    /// returns to this queue.
+    pub fn overflow_queue(&self, number: usize) -> Self {
+        let arguments = [
+            ("x-delivery-limit".to_owned(), json!(NO_DELIVERY_LIMIT)),
+            ("x-dead-letter-routing-key".to_owned(), json!(self.name)),
+        ];
+        let config = QueueConfig { arguments: arguments.into(), ..QueueConfig::default() };
+        Self {
+            dead_queue_name: self.dead_queue_name.clone(),
+            overflow_number: Some(number),
+            // The overflow queues of a queue with a sequencer are filled by that.
+            has_places: self.has_places || self.forwarded.is_some(),
+            ..Self::new(&overflow_queue_name(&self.name, number), &config)
+        }
+    }
+
     pub fn for_source(self: &Arc<Self>, source: SequencerSource) -> Arc<Self> {
         let suffix = match source {
             SequencerSource::Queue => return self.clone(),
+            SequencerSource::Overflow(number) => return self.overflow_queue(number).into(),
             SequencerSource::Waiting => "waiting",
             SequencerSource::Parked => "parked",
         };
@@ -163,7 +190,8 @@ impl WorkQueue {
         Declaration::read(connection, &self.dead_queue_name, unlimited_delivery_arguments()).await
     }
 
-    /// A delay queue is unknown if only other processes have declared it.
+    /// A delay or overflow queue is unknown if only other processes have declared it. The jobs that wait for their turn
+    /// in an ordered queue are left out.
     pub async fn depth(
         &self,
         connection: &Connection,
@@ -171,8 +199,11 @@ impl WorkQueue {
     ) -> Result<QueueDepth, BrokerError> {
         let work = count(connection, &self.name).await?;
         let dead = count(connection, &self.dead_queue_name).await?;
+        let consumed = self.forwarded.as_deref().unwrap_or(self);
+        let set_aside = consumed.overflow.count(connection, find_unknown_delay_queues).await?;
         let mut depth = QueueDepth {
-            ready: work.ready.into(),
+            ready: u64::from(work.ready) + set_aside,
+            set_aside,
             consumers: work.consumers.into(),
             dead: dead.ready.into(),
             dead_being_read: dead.consumers > 0,

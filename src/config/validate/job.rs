@@ -18,7 +18,7 @@ use crate::job::{MAX_DELAY, Template};
 const DELAY: RangeInclusive<Period> = Period(Duration::ZERO)..=Period(MAX_DELAY);
 /// Each former name costs every job one more record to look for and to write.
 const MAX_FORMER_NAMES: usize = 16;
-const NO_WILDCARD_MESSAGE: &str =
+pub(super) const NO_WILDCARD_MESSAGE: &str =
     "cannot have a wildcard; name one value, as in \"${payload.items[0]}\"";
 
 impl Config {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::job::NO_WILDCARD_MESSAGE;
 use super::require::{MAX_AMQP_STRING, ValidationResult, require, require_amqp_name};
 use crate::config::{Config, ConfigError, QueueConfig, SEQUENCER_QUEUE_SUFFIXES};
 
@@ -19,6 +20,13 @@ impl Config {
                 let problem = format!("it needs the name {own:?}, which another queue has");
                 require(!self.queues.contains_key(&own), format!("{key}.ordered"), problem)?;
             }
+        }
+        if let Some(template) = &queue.fair_by {
+            let key = format!("{key}.fair_by");
+            require(!template.has_wildcard(), &key, NO_WILDCARD_MESSAGE)?;
+            let problem = "is the same for every message, so all would be one tenant; \
+                           name a field, as in \"${payload.tenant}\"";
+            require(!template.is_constant(), &key, problem)?;
         }
         let (bindings, arguments) = (format!("{key}.bindings"), format!("{key}.arguments"));
         for binding in &queue.bindings {

@@ -25,6 +25,8 @@ pub(crate) struct Report {
     pub running: Vec<RunningJob>,
     /// The longest of the replica's own lines, of which Redis knows only the head.
     pub lines: Vec<LocalLine>,
+    /// For each queue with `fair_by`, the tenants that have the most jobs waiting.
+    pub tenants: Vec<TenantReport>,
     /// The age of the running job that started last.
     pub youngest_run_ms: u64,
     /// The number of Redis servers that confirm the replica's commits, the primary included.
@@ -65,6 +67,18 @@ pub(crate) struct RunningJob {
     pub id: String,
     pub attempt: u32,
     pub age_ms: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct TenantReport {
+    pub queue: String,
+    pub tenant: String,
+    pub running: u64,
+    /// How many of the tenant's jobs wait in the replica.
+    pub held: u64,
+    /// The replica's estimate of how many wait in overflow queues, which is about the whole fleet.
+    pub set_aside: u64,
 }
 
 /// The jobs that wait for one lock inside a replica.

@@ -1,7 +1,5 @@
 //! The events that a [`LockClient`](super::LockClient) reports about each of its lock requests.
 
-use std::time::Duration;
-
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
@@ -13,11 +11,9 @@ use crate::store::script::reply::ScriptAnswer;
 #[derive(Debug)]
 pub(crate) enum LockEvent {
     Granted(Grant),
-    /// The request waits in the line of this lock. `allowed_in` is set if a rate is all that holds it
-    /// back.
+    /// The request waits in the line of this lock.
     Waiting {
         lock: String,
-        allowed_in: Option<Duration>,
     },
     /// The job is done already. This event ends the request.
     Duplicate(Outputs),

@@ -85,8 +85,8 @@ local function queued_until(lock, ticket)
   until #members < page
 end
 
--- Returns when the lock may come free by itself, and whether a rate is all that blocks it. The time is nil or false if
--- the lock can be granted now. A limit's running jobs are stored as the readers of a lock with its name, so it is full
+-- Returns when the lock may come free by itself, or nil or false if it can be granted now.
+-- A limit's running jobs are stored as the readers of a lock with its name, so it is full
 -- once it has `running` readers.
 local function blocked_until(request, lock, passed)
   if lock.mode ~= LIMIT then
@@ -94,10 +94,10 @@ local function blocked_until(request, lock, passed)
   end
   local limit = request.limit
   local busy = queued_until(lock, request.ticket) or limit.running and locks.readers_until(limit.name, limit.running)
-  return busy or locks.rate_limited_until(limit), not busy
+  return busy or locks.rate_limited_until(limit)
 end
 
--- Returns a lock that blocks the request, and the results of `blocked_until` for it. The lock in whose line the
+-- Returns a lock that blocks the request, and the result of `blocked_until` for it. The lock in whose line the
 -- request stands is preferred.
 local function find_blocker(request, passed)
   if not request.limit and locks.are_uncontended(request, passed) then return nil end
@@ -106,8 +106,8 @@ local function find_blocker(request, passed)
     if lock.name == request.line then wanted[1], wanted[i] = lock, wanted[1] end
   end
   for _, lock in ipairs(wanted) do
-    local time, paced = blocked_until(request, lock, passed)
-    if time then return lock, time, paced end
+    local time = blocked_until(request, lock, passed)
+    if time then return lock, time end
   end
 end
 
@@ -172,7 +172,7 @@ function lines.grant_or_queue(request, passed)
     return { is = "duplicate", record = record }
   end
 
-  local blocker, time, paced = find_blocker(request, passed)
+  local blocker, time = find_blocker(request, passed)
   if not blocker then return grant(request) end
   if blocker.name ~= request.line then
     local moves = request.line and request.moves + 1 or 0
@@ -181,7 +181,7 @@ function lines.grant_or_queue(request, passed)
     requests.save(request)
     lines.join(request)
   end
-  return { is = "waiting", line = blocker.name, retry_ms = math.max(time - context.now, 0) + 1, paced = paced }
+  return { is = "waiting", line = blocker.name, retry_ms = math.max(time - context.now, 0) + 1 }
 end
 
 local function notify(owner, answer)

@@ -12,7 +12,8 @@
 --   turns, halted    the places that have their turn, with when they got it or their job died
 --   in:<source>      the places whose messages the sequencer has yet to send on, by the queue that has them. In the
 --                    work queue each has its message's fingerprint (a digest) and lineage id, by which a redelivery
---                    finds it. A waiting or parked message names its place itself.
+--                    finds it. A waiting or parked message names its place itself. A waiting one has the number of its overflow
+--                    queue here, if it is in one.
 --   due:<source>     those of them that have their turn
 --   unfinished       the keys whose places are yet to be considered, each with the last reader that was
 --
@@ -201,9 +202,18 @@ function Queue:leave_source(place, source)
   return true, self:call("SREM", "due:" .. source, place) == 1
 end
 
-function Queue:move(place, from, to)
+-- The sequencer names an overflow queue "waiting:<number>". Returns the source, and that number or nothing.
+function Queue.split_source(name)
+  local source, overflow = string.match(name, "^(%a+):?(%d*)$")
+  return source, overflow ~= "" and overflow or nil
+end
+
+-- Returns the number of the overflow queue that has a waiting place's message, or nothing.
+function Queue:overflow_of(place) return string.match(self:call("HGET", "in:waiting", place) or "", "^%d+$") end
+
+function Queue:move(place, from, to, overflow)
   local was_there, was_due = self:leave_source(place, from)
-  if was_there then self:call("HSET", "in:" .. to, place, "") end
+  if was_there then self:call("HSET", "in:" .. to, place, overflow or "") end
   if was_due then self:call("SADD", "due:" .. to, place) end
 end
 

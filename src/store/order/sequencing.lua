@@ -2,7 +2,7 @@
 -- An answer's `result` is what the verb returns, in MessagePack; sequencing.rs and places.rs have the types of both.
 --
 -- A *source* is a queue in the broker that the sequencer reads: "queue" is the work queue, and "waiting" and "parked"
--- hold the jobs with a long wait and those behind a halt. An *epoch* here is the queue's own, not the namespace's: a
+-- hold the jobs with a long wait and those behind a halt. The overflow queues count as "waiting". An *epoch* here is the queue's own, not the namespace's: a
 -- new one begins when Redis may have lost places. The namespace's `places_since` changes at each such loss.
 --
 -- `queue:call` runs a command on one of the queue's keys, which places.lua describes in full:
@@ -55,6 +55,23 @@ local function summarize(queue, meta)
     parked = queue:call("HLEN", "in:parked"),
     oldest_turn_ms = oldest and math.max(context.now - tonumber(oldest), 0) or 0,
   }
+end
+
+-- Lists some of the places that have their turn and are yet to be sent on, by the source or the overflow queue that has them.
+local function survey(queue, meta)
+  local due, due_in_overflow = {}, {}
+  for i, source in ipairs(Queue.SOURCES) do
+    due[i] = {}
+    for _, place in ipairs(queue:call("SRANDMEMBER", "due:" .. source, MAX_DUE)) do
+      local overflow = source == "waiting" and queue:overflow_of(place)
+      if overflow then
+        table.insert(due_in_overflow, { tonumber(overflow), tonumber(place) })
+      else
+        table.insert(due[i], tonumber(place))
+      end
+    end
+  end
+  return { summary = summarize(queue, meta), due = due, due_in_overflow = due_in_overflow }
 end
 
 -- Removes some of the places, and returns true once all have been looked at.
@@ -135,7 +152,11 @@ function verbs.step(queue, operation)
   -- A move tells of a copy that the broker has confirmed: in the source `to`, or else in the queue that replicas read.
   local sent = {}
   for _, moved in ipairs(operation.moves) do
-    if moved.to then queue:move(integer(moved.place), moved.from, moved.to) else sent[#sent + 1] = integer(moved.place) end
+    if moved.to then
+      queue:move(integer(moved.place), Queue.split_source(moved.from), Queue.split_source(moved.to))
+    else
+      sent[#sent + 1] = integer(moved.place)
+    end
   end
   queue:leave_sources(sent)
   local result = { lost = {}, halts = tonumber(meta.halts) }
@@ -143,8 +164,8 @@ function verbs.step(queue, operation)
   -- Each of `lost` is a place, and the source that should have its message but does not. Such a place is given up.
   -- If the call's time runs out here, the next survey finds the remaining lost places again.
   for _, lost in ipairs(operation.lost) do
-    local place = integer(lost[1])
-    if queue:source_of(place) == lost[2] then
+    local place, source, overflow = integer(lost[1]), Queue.split_source(lost[2])
+    if queue:source_of(place) == source and queue:overflow_of(place) == overflow then
       local job = queue:load(place)
       table.insert(result.lost, job.label)
       queue:give_up({ place }, { job })
@@ -158,14 +179,7 @@ function verbs.step(queue, operation)
     queue:call("HDEL", "meta", "unread")
   end
   result.unread = tonumber(meta.unread)
-  if operation.wants_survey then
-    result.survey = { summary = summarize(queue, meta), due = {} }
-    for i, source in ipairs(Queue.SOURCES) do
-      local due = queue:call("SRANDMEMBER", "due:" .. source, MAX_DUE)
-      for at, place in ipairs(due) do due[at] = tonumber(place) end
-      result.survey.due[i] = due
-    end
-  end
+  if operation.wants_survey then result.survey = survey(queue, meta) end
   return result
 end
 

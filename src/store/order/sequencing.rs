@@ -119,8 +119,20 @@ pub(crate) struct StepReply {
 pub(crate) struct TurnSurvey {
     pub summary: OrderSummary,
     /// For each source, this has some of the places that have their turn and whose messages are not
-    /// sent on yet. The sources are in the order of `SequencerSource`'s variants.
+    /// sent on yet. The sources are those of `SequencerSource::FIXED`.
     pub due: [Vec<Place>; 3],
+    /// The same for the overflow queues, each place after the number of its queue.
+    pub due_in_overflow: Vec<(usize, Place)>,
+}
+
+impl TurnSurvey {
+    pub fn due_in(&self, source: SequencerSource) -> Vec<Place> {
+        let Some(number) = source.overflow_number() else {
+            return self.due[source.index()].clone();
+        };
+        let own = self.due_in_overflow.iter().filter(|(queue, _)| *queue == number);
+        own.map(|&(_, place)| place).collect()
+    }
 }
 
 /// How far this replica is from being the queue's sequencer.

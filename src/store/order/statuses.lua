@@ -46,7 +46,7 @@ local function create_places(queue, messages, places)
       new_places[#new_places + 1], new_jobs[#new_jobs + 1] = place, job
       add_pair(packed_jobs, place, cmsgpack.pack(job))
       in_source[message.source] = in_source[message.source] or {}
-      add_pair(in_source[message.source], place, identity_of(message))
+      add_pair(in_source[message.source], place, message.overflow or identity_of(message))
     end
   end
   if #new_places == 0 then return job_of end
@@ -67,8 +67,9 @@ end
 -- Notes where the message of an older place is now, and returns that source. It returns nil if a copy has been sent on.
 local function note_source(queue, place, message)
   local source = queue:source_of(place)
-  if source and message.source ~= "queue" and message.source ~= source then
-    queue:move(place, source, message.source)
+  local is_elsewhere = message.source ~= source or source == "waiting" and queue:overflow_of(place) ~= message.overflow
+  if source and message.source ~= "queue" and is_elsewhere then
+    queue:move(place, source, message.source, message.overflow)
     return message.source
   end
   -- A redelivery may have been given another lineage than the place had.
@@ -99,7 +100,10 @@ end
 -- Returns the list of statuses, and the list of each place's predecessors.
 return function(queue, messages)
   local places, statuses, predecessors = {}, {}, {}
-  for at, message in ipairs(messages) do places[at] = context.integer(message.place) end
+  for at, message in ipairs(messages) do
+    places[at] = context.integer(message.place)
+    if message.source ~= "queue" then message.source, message.overflow = queue.split_source(message.source) end
+  end
   local job_of, firsts, leads_to_halt = create_places(queue, messages, places), {}, halt_finder(queue)
   for at, message in ipairs(messages) do
     for _, number in ipairs(message.outdated_places or NONE) do

@@ -2,8 +2,7 @@
 -- `acquires` that uncontended.lua has not granted. They serve any request, while uncontended.lua is a shortcut for the
 -- usual ones.
 --
--- A request has a `token` only once it is granted. In a "waiting" answer, `line` is the lock that blocks the request,
--- and `paced` says that only a limit's rate does.
+-- A request has a `token` only once it is granted. In a "waiting" answer, `line` is the lock that blocks the request.
 
 local context = import("context")
 local lines, locks, requests = import("lines"), import("locks"), import("requests")
@@ -13,7 +12,7 @@ local operations = {}
 -- Enters a request, whose fields requests.lua lists. Its owner must be new. `keeps` names the write locks that the
 -- caller has just held, and takes again ahead of any waiter.
 -- Answers "granted" (token, state, and versions if optimistic), "duplicate" (record), "waiting" (line,
--- retry_ms, paced), "ready" (granted, but the reply has no room for any state; ask again for the token and the state),
+-- retry_ms), "ready" (granted, but the reply has no room for any state; ask again for the token and the state),
 -- "partial" (token, and the state of some keys after the first `skipped`; ask again for more), "oversized" (size, the
 -- bytes of state in all its keys, which is more than one job may have; the request has ended), "closed" while Redis
 -- grants nothing, or "lost" while Redis has lost data that may include the state that is asked for.

@@ -71,8 +71,6 @@ pub(in crate::store) struct ScriptAnswer {
     /// When a waiting request should ask again. A notice that a place of an ordered queue has its turn reuses two
     /// fields: `token` is the place, and this is how long the place before it had its turn.
     pub retry_ms: u64,
-    #[serde(rename = "paced")]
-    pub waits_only_for_rate_limit: bool,
     pub size: usize,
     pub error: String,
     /// The answer for each follower, which has either a `record`, or a `token` and `state`.

@@ -22,6 +22,9 @@ use crate::store::script::call::ScriptCall;
 use crate::store::script::call::commit::GrantedRequest;
 use crate::store::script::reply::{AnswerKind, ScriptReply, decode};
 
+/// The three fixed sources, and two overflow queues.
+const SOURCES: usize = 5;
+
 const QUEUE: &str = "shop";
 const KEYS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const ACTIONS: usize = 200;
@@ -215,7 +218,8 @@ impl OrderedQueue {
             |job: &TestJob| matches!(job.stage, Stage::In(_)) && job.is_told >= only_told;
         let Some(place) = self.choose(is_wanted) else { return Ok(()) };
         let Stage::In(from) = self.jobs[&place].stage else { return Ok(()) };
-        let to = (!only_told).then(|| SequencerSource::ALL[self.rng.usize(1..3)]);
+        let to =
+            SequencerSource::first(SOURCES).nth(self.rng.usize(1..SOURCES)).filter(|_| !only_told);
         self.set_stage(place, to.map_or(Stage::Running, Stage::In));
         self.take_step(Step { moves: vec![MessageMove { place, from, to }], ..Step::default() })
             .map(drop)
@@ -336,7 +340,8 @@ impl OrderedQueue {
         }
         let survey =
             self.take_step(Step { wants_survey: true, ..Step::default() })?.survey.unwrap();
-        for (source, due) in SequencerSource::ALL.into_iter().zip(survey.due) {
+        for source in SequencerSource::first(SOURCES) {
+            let due = survey.due_in(source);
             let held =
                 self.jobs.iter().filter(|(_, job)| job.is_told && job.stage == Stage::In(source));
             let expected = BTreeSet::from_iter(held.map(|(place, _)| *place));

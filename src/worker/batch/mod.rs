@@ -21,7 +21,7 @@ pub(super) async fn wait_for_first_ack(job: &Job, order: Option<&AckOrder>) -> R
     let mut first_is_acked = first_is_acked.clone();
     if timeout(HELD_UP_AFTER, first_is_acked.changed()).await.is_err() {
         // The wait is a long one, so the job stops counting towards its queue's window.
-        job.set_aside();
+        job.note_held_up();
     }
     first_is_acked.wait_for(|is_acked| *is_acked).await.map(drop).or(Err(GaveUp))
 }

@@ -5,13 +5,18 @@ use std::cmp::Reverse;
 use tokio::time::Instant;
 
 use super::state::Dispatcher;
-use crate::store::{HeldJob, LocalLine, QuestionSubject, ReplicaAnswer, RunningJob, WaitingJob};
+use crate::admission::TenantLoad;
+use crate::store::{
+    HeldJob, LocalLine, QuestionSubject, ReplicaAnswer, RunningJob, TenantReport, WaitingJob,
+};
 use crate::worker::shared::Activity;
 
 /// A report names at most this many running jobs, this many lines, and this many jobs of each line.
 const MAX_RUNNING: usize = 200;
 const MAX_LINES: usize = 20;
 const MAX_JOBS_OF_A_LINE: usize = 20;
+/// A report names at most this many tenants of each queue.
+const MAX_TENANTS: usize = 20;
 
 impl Dispatcher {
     pub(super) fn set_gauges(&self) {
@@ -25,12 +30,31 @@ impl Dispatcher {
         self.shared.metrics.held_bytes.set(held_bytes as i64);
     }
 
-    /// Leaves a summary of the running jobs and of the lines where the task that sends the report reads it.
+    /// Leaves a summary of the running jobs and of the lines where the task that sends the report reads it, and sets
+    /// the gauges that take a look at every job.
     pub(super) fn note_activity(&self) {
+        let mut tenants = Vec::new();
+        for (queue, name) in self.shared.queues.iter().enumerate() {
+            let (usable, metrics) =
+                (self.admission.usable_slots(queue), &self.shared.metrics.queues[name]);
+            metrics.usable_slots_for_held.set(usable.held as i64);
+            metrics.usable_slots_for_ready.set(usable.ready as i64);
+            let busiest = self.admission.busiest_tenants(queue, MAX_TENANTS).into_iter();
+            tenants.extend(busiest.map(|TenantLoad { tenant, running, held, set_aside }| {
+                TenantReport {
+                    queue: name.clone(),
+                    tenant: tenant.to_string(),
+                    running,
+                    held,
+                    set_aside,
+                }
+            }));
+        }
         let last_start = self.calls.values().map(|call| call.handler.started).max();
         *self.shared.activity.lock() = Activity {
             running: self.oldest_calls(),
             lines: self.longest_lines(|_| true, MAX_JOBS_OF_A_LINE),
+            tenants,
             youngest_run_ms: self.milliseconds_since(last_start.unwrap_or(self.now)),
         };
     }

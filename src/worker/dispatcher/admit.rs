@@ -6,9 +6,10 @@ use futures_util::FutureExt;
 
 use super::state::Dispatcher;
 use super::table::MissingEntry;
-use crate::admission::{JobId, Mode, Needs};
+use crate::admission::{JobId, Mode, Needs, Source};
 use crate::broker::{Delivery, DeliveryPurpose};
 use crate::decode;
+use crate::job::OwnHeaders;
 use crate::telemetry::OutcomeLabel;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
@@ -28,14 +29,16 @@ impl Dispatcher {
         if let Some(id) = self.disconnected_job_of(queue, &delivery) {
             return self.reconnect_job(id, delivery);
         }
-        if !self.has_room_for(queue, &delivery, bytes) {
+        let source = Source { queue, overflow: delivery.overflow_number() };
+        if !self.has_room_for(source, &delivery, bytes) {
             prepare::note_hand_back(&self.shared, queue, &delivery);
-            self.queues[queue].to_hand_back.push(delivery);
+            self.queues[queue].hand_back(delivery);
             return Ok(());
         }
         self.last_job_id += 1;
         let (id, shared) = (self.last_job_id, &self.shared);
-        self.admission.delivered(id, queue, bytes);
+        let backlog = delivery.message().own_headers.set_aside.map(|set_aside| set_aside.backlog);
+        self.admission.delivered(id, source, bytes, backlog);
         // Decoding another body could crash the daemon, which would cost this message one of its last deliveries.
         // Decoding does not pause for a draining channel's delivery, whose purpose is not `Run`. That channel holds its
         // ack back until just before it closes, which may take long.
@@ -59,14 +62,14 @@ impl Dispatcher {
     }
 
     /// Whether a delivery is taken, to be run or to be copied. If not, it is handed back.
-    fn has_room_for(&mut self, queue: usize, delivery: &Delivery, bytes: usize) -> bool {
+    fn has_room_for(&mut self, source: Source, delivery: &Delivery, bytes: usize) -> bool {
         match delivery.purpose() {
             // Handing this delivery back would bring it still nearer its delivery limit.
             _ if delivery.is_near_delivery_limit() => true,
-            DeliveryPurpose::Run => self.admission.has_room_for(queue, bytes),
+            DeliveryPurpose::Run => self.admission.has_room_for(source, bytes),
             // These two have come to a channel that is draining. To redistribute a delivery is to replace it
             // with a copy, which another channel gets.
-            DeliveryPurpose::Redistribute => self.admission.has_bytes_for(queue, bytes),
+            DeliveryPurpose::Redistribute => self.admission.has_bytes_for(source, bytes),
             DeliveryPurpose::HandBack => false,
         }
     }
@@ -125,7 +128,15 @@ impl Dispatcher {
     }
 
     pub(super) fn tell_admission_of_needs(&mut self, id: JobId) -> Result<(), MissingEntry> {
-        let mut needs = needs_of(self.jobs.get(id)?, &*self.type_of(id)?);
+        let job = self.jobs.get(id)?;
+        let mut needs = needs_of(job, &*self.type_of(id)?);
+        needs.is_local = self.series.contains(id);
+        // The jobs of a series must start in the order in which they are admitted.
+        if let Some(connection) =
+            self.queues[job.queue].connection.as_ref().filter(|_| !needs.is_local)
+        {
+            needs.priority = connection.priorities.rank(job.message().properties.priority);
+        }
         needs.grouped &= self.series.may_be_grouped(id);
         self.admission.admit(id, needs);
         Ok(())
@@ -144,7 +155,7 @@ impl Dispatcher {
         let job = self.remove_job(id)?;
         let queue = job.queue;
         let (delivery, _receipt) = job.finish(OutcomeLabel::Requeued);
-        self.queues[queue].to_hand_back.push(delivery);
+        self.queues[queue].hand_back(delivery);
         let is_place_freed = false;
         self.note_settled(id, is_place_freed);
         Ok(())
@@ -157,7 +168,7 @@ fn needs_of(job: &Job, job_type: &JobType) -> Needs {
     let exclusive = request.write_locks().map(|lock| (lock, Mode::Exclusive));
     let shared = request.read_locks().chain(request.limit_lock()).map(|lock| (lock, Mode::Shared));
     let alone = job.crash_history.as_ref().is_some_and(|history| history.must_run_alone());
-    let waiting_since = job.message().own_headers.waiting_since;
+    let OwnHeaders { waiting_since, deferrals, set_aside, .. } = job.message().own_headers;
     let ack_timeout = *job.config.amqp.ack_timeout;
     Needs {
         job_type: job_type.index,
@@ -166,11 +177,16 @@ fn needs_of(job: &Job, job_type: &JobType) -> Needs {
         grouped: matches!(job_type.commit_target, CommitTarget::RedisGrouped) && !alone,
         max_batch_size: settings.batch.map_or(0, |batch| if alone { 1 } else { batch.size }),
         has_limit: request.limit.is_some(),
+        limit_running: request.limit.as_ref().and_then(|limit| limit.running),
+        tenant: job.tenant.clone(),
         runs_alone: alone,
+        deferrals,
+        set_aside_at: set_aside.and_then(|it| it.at.duration_since(UNIX_EPOCH).ok()),
         waiting_since: waiting_since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()),
         max_wait: settings.max_wait(),
         // A job that has waited this long is replaced with a copy. It may wait for half of what its own timeout leaves
         // of the broker's ack timeout, but for a tenth of the ack timeout at least.
         max_hold: (ack_timeout.saturating_sub(*settings.timeout) / 2).max(ack_timeout / 10),
+        ..Needs::default()
     }
 }

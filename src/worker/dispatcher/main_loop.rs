@@ -103,17 +103,19 @@ impl Dispatcher {
 
     fn on_replica_event(&mut self, event: ReplicaEvent) -> Result<(), MissingEntry> {
         match event {
-            ReplicaEvent::Connected { queue, commands, has_fixed_window } => {
-                self.queues[queue].has_fixed_window = has_fixed_window;
-                self.queues[queue].commands = Some(commands);
-                // Admission need not wait any more for the broker to receive what was handed back earlier.
-                self.admission.handed_back(queue);
-                self.update_queues();
+            ReplicaEvent::Connected { queue, commands, connection } => {
+                self.on_connected(queue, commands, connection)
+            }
+            ReplicaEvent::OverflowQueueOpened { queue, number, commands } => {
+                self.on_overflow_queue_opened(queue, number, commands)
+            }
+            ReplicaEvent::OverflowQueueRefused { queue } => {
+                self.admission.overflow_queue_refused(queue)
             }
             ReplicaEvent::Disconnected { queue } => self.on_disconnected(queue),
-            ReplicaEvent::HandedBack { queue } => self.admission.handed_back(queue),
-            ReplicaEvent::ConsumersCounted { queue, has_others } => {
-                self.admission.set_has_other_consumers(queue, has_others);
+            ReplicaEvent::HandedBack(source) => self.admission.handed_back(source),
+            ReplicaEvent::Counted { source, ready, has_others } => {
+                self.on_counted(source, ready, has_others)
             }
             ReplicaEvent::ControlsChanged(controls) => {
                 self.controls = Some(controls);
@@ -157,7 +159,7 @@ impl Dispatcher {
         }
         self.update_startable_job_types();
         self.update_redis_status();
-        self.set_unreplicated_aside();
+        self.hold_up_unreplicated();
         self.admission.tick();
         self.note_fast_types();
         self.series.tick();
@@ -183,6 +185,7 @@ impl Dispatcher {
                 report_bug(self.advance(PathEvent::Admission(action)));
             }
         }
+        self.start_copies();
         self.send_hand_backs();
         self.set_gauges();
     }

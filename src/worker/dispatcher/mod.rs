@@ -1,7 +1,8 @@
 //! The dispatcher: the one task that moves every job of the replica along its path.
 //!
 //! **Start with `path`**, whose one function tells a job's life from top to bottom. Its steps are in
-//! `admit`, `lock`, `run`, `commit` and `settle`. `series` keeps the order of jobs from the replica's own sequencer.
+//! `admit`, `lock`, `run`, `commit` and `settle`. `series` keeps the order of jobs from the replica's own sequencer,
+//! and `overflow` sets jobs aside.
 //!
 //! The dispatcher decides little itself. It tells `crate::admission` what happens, and carries out what
 //! that decides. It never waits for anything but its next event, so whatever takes time runs in another
@@ -14,6 +15,7 @@ mod availability;
 mod commit;
 mod lock;
 mod main_loop;
+mod overflow;
 mod path;
 mod queues;
 mod run;

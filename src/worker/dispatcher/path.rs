@@ -8,15 +8,12 @@
 //! that something lets a job go on, takes the one step that follows from that, and returns. This is what
 //! lets several jobs share one call of a handler, one commit and one call to Redis.
 
-use std::time::UNIX_EPOCH;
-
 use super::state::Dispatcher;
 use super::table::MissingEntry;
-use crate::admission::{Action, GroupId};
+use crate::admission::{Action, GroupId, Source};
 use crate::store::{LockClient, LockEvent};
 use crate::telemetry::OutcomeLabel;
-use crate::worker::event::JobEvent;
-use crate::worker::outcome::{Deferral, Outcome};
+use crate::worker::event::{IntakeCommand, JobEvent};
 use crate::worker::series::progress::SeriesAction;
 
 /// What lets a job go on.
@@ -39,7 +36,9 @@ impl Dispatcher {
         match event {
             // 1. Decode. RabbitMQ delivers as many messages as the queue's window allows, and each
             // becomes a job with an id and keys.
-            Admission(Action::Resize { queue, window }) => self.resize_window(queue, window),
+            Admission(Action::Resize { source, window }) => {
+                self.command_intake(source, IntakeCommand::Resize(window))
+            }
             Task(JobEvent::Delivered { queue, delivery, bytes }) => {
                 self.decode(queue, delivery, bytes)?
             }
@@ -51,15 +50,25 @@ impl Dispatcher {
             Task(JobEvent::Decoded(id, job)) => self.look_up_or_admit(id, job)?,
 
             // 2. Admit. The job joins the replica's line for each of its keys, and waits for a slot.
-            // If that would take long it is deferred, and in a drain or a pause it is handed back.
+            // After `max_wait` it is deferred, and in a drain or a pause it is handed back.
             Task(JobEvent::LookedUp(id, job)) => self.admit(id, job)?,
-            Admission(Action::Defer { job, delay, waiting_since }) => {
-                let waiting_since = Some(UNIX_EPOCH + waiting_since);
-                let deferral = Deferral::Waiting { delay, waiting_since };
-                self.jobs.get_mut(job)?.outcome = Some(Outcome::Deferred(deferral));
-                self.settle(job)?
+            Admission(Action::Defer { job, waiting_since }) => {
+                self.defer(job, None, None, waiting_since)?
             }
             Admission(Action::HandBack { job }) => self.hand_back(job)?,
+            // If the job's backlog is in the way of other jobs, it is set aside in an overflow queue, and is delivered
+            // from there.
+            Admission(Action::SetAside { job, to, backlog, waiting_since }) => {
+                self.defer(job, to, Some(backlog), waiting_since)?
+            }
+            Task(JobEvent::SetAside { queue, overflow, jobs }) => {
+                self.on_set_aside(queue, overflow, jobs)
+            }
+            Admission(Action::OpenOverflowQueues { queue, count }) => {
+                self.queues[queue].want_overflow_queues(count)
+            }
+            Admission(Action::Count { queue, overflow }) => self
+                .command_intake(Source { queue, overflow: Some(overflow) }, IntakeCommand::Count),
 
             // 3. Lock. The job asks Redis for its keys, and Redis grants them with their state. The
             // other jobs of a batch, or of a grouped commit, then join that request. `keeps` says which
@@ -69,10 +78,7 @@ impl Dispatcher {
             }
             // An answer can have been on its way when its request was released.
             Redis(group, _) if !self.groups.contains_key(&group) => {}
-            // `allowed_in` is set if a rate limit is all that holds the request back.
-            Redis(group, LockEvent::Waiting { lock, allowed_in }) => {
-                self.admission.told_to_wait(group, &lock, allowed_in)
-            }
+            Redis(group, LockEvent::Waiting { lock }) => self.admission.told_to_wait(group, &lock),
             Redis(group, LockEvent::Granted(grant)) => self.on_granted(group, grant)?,
             Admission(Action::Extend { group, jobs }) => self.extend_request(group, jobs)?,
             Redis(group, LockEvent::Extended(answers)) => self.on_extended(group, answers)?,
@@ -108,8 +114,8 @@ impl Dispatcher {
             // 6. Send, free its place, and ack. Once Redis's replicas have the commit, `worker::settle`
             // takes these three steps in a task of its own. A job that is not done sends a copy of itself.
             Admission(Action::Settle { job }) => self.settle(job)?,
-            // The job waits for a server. Its delivery is set aside, so that it keeps no other out of the window.
-            Task(JobEvent::HeldUp(job)) => self.admission.set_aside(job),
+            // The job waits for a server. Its delivery is held up, so that it keeps no other out of the window.
+            Task(JobEvent::HeldUp(job)) => self.admission.held_up(job),
             Task(JobEvent::Settled(job, label)) => {
                 self.note_settled(job, label == Some(OutcomeLabel::Done))
             }

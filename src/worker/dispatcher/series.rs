@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::state::{AwaitedStep, Call, Dispatcher};
 use super::table::MissingEntry;
-use crate::admission::{JobId, PerJob};
+use crate::admission::{JobId, PerJob, Source};
 use crate::telemetry::OutcomeLabel;
 use crate::worker::event::LocalDelivery;
 use crate::worker::job::Job;
@@ -20,7 +20,8 @@ impl Dispatcher {
     /// Makes a job of a local delivery. A delivery that is dropped here goes back to the sequencer.
     pub(super) fn add_to_series(&mut self, local: LocalDelivery) -> Result<(), MissingEntry> {
         let LocalDelivery { queue, delivery, bytes, decoded, receipt, series } = local;
-        if series.is_cut() || !self.admission.has_room_for(queue, bytes) {
+        let source = Source::work_queue(queue);
+        if series.is_cut() || !self.admission.has_room_for(source, bytes) {
             series.cut();
             return Ok(());
         }
@@ -38,7 +39,7 @@ impl Dispatcher {
         }
         self.last_job_id += 1;
         let id = self.last_job_id;
-        self.admission.delivered(id, queue, bytes);
+        self.admission.delivered(id, source, bytes, None);
         self.jobs.insert(id, job);
         let is_grouped = matches!(self.type_of(id)?.commit_target, CommitTarget::RedisGrouped);
         self.series.add(id, series, is_grouped);

@@ -111,10 +111,10 @@ impl Dispatcher {
     }
 
     /// While Redis is down, the jobs that wait for its replicas must not keep others out of the window.
-    pub(super) fn set_unreplicated_aside(&mut self) {
+    pub(super) fn hold_up_unreplicated(&mut self) {
         if self.shared.store.as_ref().is_some_and(|store| !store.is_up()) {
             for &(id, _) in &self.unreplicated {
-                self.admission.set_aside(id);
+                self.admission.held_up(id);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What the dispatcher holds. A job is owned by `jobs`, `unreplicated`, `awaiting_turn` or a task of its own, and the
+//! What the dispatcher holds. A job is owned by `jobs`, `unreplicated`, `awaiting_turn`, a `to_copy` or a task of its own, and the
 //! other tables name it by its id.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -21,7 +21,7 @@ use crate::config::{Config, JobConfig};
 use crate::job::Keys;
 use crate::store::{Controls, Durability, LockClient, LockRequest};
 use crate::worker::call::RunningCall;
-use crate::worker::event::{Events, IntakeCommand, JobEvent};
+use crate::worker::event::{Events, IntakeCommand, JobEvent, QueueConnection};
 use crate::worker::job::Job;
 use crate::worker::series::progress::SeriesProgress;
 use crate::worker::shared::{JobType, Shared};
@@ -96,20 +96,36 @@ pub(super) enum AwaitedStep {
     Settle(Box<Job>),
 }
 
+/// The way to the intake of a work queue or of an overflow queue.
+#[derive(Default)]
+pub(super) struct IntakeLink {
+    /// This is set while the queue is connected.
+    pub commands: Option<UnboundedSender<IntakeCommand>>,
+    /// The deliveries that found no room, or whose jobs are not to start here. They go to the intake after any command
+    /// to narrow the window, so that the broker does not deliver them here again at once.
+    pub to_hand_back: Vec<Delivery>,
+}
+
+#[derive(Default)]
+pub(super) struct OverflowQueueState {
+    pub intake: IntakeLink,
+    /// The jobs that are to be set aside here, and are in no publish yet.
+    pub to_copy: VecDeque<(JobId, Box<Job>)>,
+    pub is_copying: bool,
+}
+
 #[derive(Default)]
 pub(super) struct QueueState {
-    /// The way to the queue's intake, while that is connected.
-    pub commands: Option<UnboundedSender<IntakeCommand>>,
-    /// The window cannot be resized, only stopped and started. That is so for a queue that has a single active
-    /// consumer or is auto-delete.
-    pub has_fixed_window: bool,
+    pub intake: IntakeLink,
+    /// This is set while the queue is connected.
+    pub connection: Option<QueueConnection>,
+    pub overflow: Vec<OverflowQueueState>,
+    /// How many overflow queues admission has asked for.
+    pub wanted_overflow_queues: usize,
     /// The queue is connected, and neither paused nor draining.
     pub is_open: bool,
     /// The deliveries that take time to decode, and those behind them, which must keep their order.
     pub decoding: FuturesOrdered<BoxFuture<'static, JobEvent>>,
-    /// The deliveries that found no room, or whose jobs are not to start here. They go to the intake after any command
-    /// to narrow the window, so that the broker does not deliver them here again at once.
-    pub to_hand_back: Vec<Delivery>,
 }
 
 /// The connection to Redis, as the jobs that wait for it see it.

@@ -18,7 +18,6 @@ use super::windows::SequencerWindows;
 use crate::backoff::Backoff;
 use crate::broker::{BrokerError, OtherConsumers, SequencerConsumers};
 use crate::config::Prefetch;
-use crate::job::SequencerSource;
 use crate::store::{LeaseReply, SequencerRole, TurnNotices};
 use crate::worker::event::Events;
 use crate::worker::shared::Shared;
@@ -152,17 +151,13 @@ async fn run_term(
         let Some((lease_reply, others)) = await_others(context, &mut consumers).await? else {
             return Ok(());
         };
-        // The sources are the three queues that the sequencer consumes: the work queue, and those of its
-        // waiting and its parked jobs.
-        let windows = SequencerSource::ALL.map(|source| context.windows.lock().of(source));
-        if with_lease(context, consumers.subscribe(windows)).await?.is_none() {
-            return Ok(());
-        }
+        let subscribing = consumers.subscribe(|source| context.windows.lock().of(source));
+        let Some(windows) = with_lease(context, subscribing).await? else { return Ok(()) };
         info!(queue = context.name(), "this replica is the sequencer");
         context.metrics.is_sequencer.set(1);
         let follows_dead_node = others.dead > 0;
         let sequencer =
-            sequencer.insert(Sequencer::new(context, lease_reply, windows, follows_dead_node));
+            sequencer.insert(Sequencer::new(context, lease_reply, &windows, follows_dead_node));
         sequencer.run(&mut consumers, turns).await
     };
     let ended = ended.await;

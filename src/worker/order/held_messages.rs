@@ -1,28 +1,32 @@
 //! Deciding where each message that the sequencer holds goes. This file does no I/O and has no clock.
 //!
-//! The sequencer holds a job that waits for its turn, unacked, for as long as its window moves. If the
-//! window is crowded and slow, the jobs that are furthest from their turn go to the waiting queue, so that
-//! those behind them are read. Jobs behind a halt go to the parked queue. Both queues are read in order as
-//! their own windows move, and get a [`QueueRotation`] only to reach a job whose turn has come.
+//! The sequencer holds a job that waits for its turn, unacked, for as long as its window moves. If the window is
+//! crowded and slow, the jobs that are furthest from their turn are moved out, so that those behind them are read:
+//! `setting_aside` chooses an overflow queue or the waiting queue for each. Jobs behind a halt go to the parked queue.
 //!
-//! A *source* is one of those two queues or the producers' queue. A *rotation* reaches jobs in the middle of a
-//! source by moving the jobs before them to its back. A *step* is one call of the sequencer to Redis, and a *survey*
-//! is the part of its answer that lists places which have their turn and are not forwarded yet.
+//! A *source* is one of those queues or the producers' queue. Each is read in order as its own window moves. If several
+//! keys share a source, a job whose turn has come can be in its middle. A [`QueueRotation`] then reaches it, by moving the
+//! jobs before it to the back. A *step* is one call of the sequencer to Redis, and a *survey* is the part of its answer
+//! that lists places which have their turn and are not forwarded yet.
+
+mod setting_aside;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::rotation::QueueRotation;
+use crate::admission::{COPY_TIME, OverflowQueues};
 use crate::broker::QueueCounts;
-use crate::job::{Place, SequencerSource};
+use crate::job::{Keys, Place, SequencerSource};
 use crate::store::PlaceStatus;
+use setting_aside::next_queue_after;
 
 /// How often `tick` is called.
 pub(super) const TICK: Duration = Duration::from_millis(250);
-/// About what it costs to move a job to another queue. A window that moves faster is soonest cleared
-/// by serving it.
-const MOVE_COST: Duration = Duration::from_millis(2);
+/// About what a rotation costs for each job in its queue.
+const ROTATION_COST: Duration = Duration::from_millis(2);
 /// A window in which no job has got its turn for this long will not reach a job further back by itself.
 const STANDSTILL: Duration = Duration::from_secs(1);
 /// A queue that has been empty and silent for this long has no message on its way to the sequencer.
@@ -75,7 +79,10 @@ const BEHIND_HALT: Stage = Stage::Waiting { ahead: u64::MAX };
 
 struct HeldMessage {
     source: SequencerSource,
+    keys: Arc<Keys>,
     stage: Stage,
+    /// The overflow queue to which the message's copy is on its way.
+    copied_to: Option<usize>,
     /// When a message of the producers' queue that still waits is moved to the waiting queue, which is well before the
     /// broker's ack timeout. It is at once for a message near its delivery limit, as each change of sequencer would
     /// deliver that again. It is `Time::MAX` for the other sources.
@@ -90,14 +97,10 @@ struct SourceState {
     window: usize,
     /// How many of the source's held messages are `Stage::Waiting`.
     waiting: usize,
-    /// How many jobs have got their turn after a wait since the last tick.
-    turns: u32,
     /// When a job last got its turn after a wait.
     last_turn_at: Time,
-    /// At the last tick, waiting jobs filled half of the window or more.
-    was_crowded: bool,
-    /// The window was crowded at the last two ticks, and moving jobs out would clear it sooner than their turns do.
-    is_slow: bool,
+    /// For an overflow queue, the latest place that this sequencer has moved to it.
+    last_place: Place,
     rotation: Option<QueueRotation>,
     /// The places that have their turn and whose messages are further back in the queue, and since when.
     due_further_back: Option<(Vec<Place>, Time)>,
@@ -107,8 +110,8 @@ struct SourceState {
 }
 
 impl SourceState {
-    fn count_turn(&mut self, now: Time) {
-        (self.turns, self.last_turn_at) = (self.turns + 1, now);
+    fn is_crowded(&self) -> bool {
+        2 * self.waiting >= self.window
     }
 }
 
@@ -117,21 +120,47 @@ pub(super) struct HeldMessages {
     /// Until this time, no source counts as exhausted.
     redeliveries_until: Time,
     held: BTreeMap<MessageId, HeldMessage>,
-    sources: [SourceState; 3],
+    /// These stand at `SequencerSource::index`.
+    sources: Vec<SourceState>,
+    pub overflow: OverflowQueues,
+    /// How many jobs have got their turn after a wait since the last tick, and how many have been moved out of the
+    /// producers' queue.
+    turns: u32,
+    moves: usize,
+    /// At the last tick, the jobs that waited or had just been moved filled half of the window on the producers' queue.
+    was_crowded: bool,
+    /// That window was crowded at the last two ticks, and moving jobs out would clear it sooner than their turns do.
+    is_slow: bool,
     actions: Vec<(MessageId, Action)>,
 }
 
 impl HeldMessages {
     /// `windows` has the size for each source.
-    pub fn new(windows: [usize; 3]) -> Self {
-        Self {
-            sources: windows.map(|window| SourceState { window, ..SourceState::default() }),
-            ..Self::default()
+    pub fn new(windows: &[usize]) -> Self {
+        let mut held = Self::default();
+        windows.iter().for_each(|&window| held.add_source(window));
+        held
+    }
+
+    /// Notes that the sequencer consumes the next source, which after the fixed ones is an overflow queue.
+    pub fn add_source(&mut self, window: usize) {
+        self.sources.push(SourceState { window, ..SourceState::default() });
+        if let Some(number) = self.sources().last().and_then(SequencerSource::overflow_number) {
+            self.overflow.note_opened(number);
         }
     }
 
+    pub fn sources(&self) -> impl Iterator<Item = SequencerSource> + Clone + use<> {
+        SequencerSource::first(self.sources.len())
+    }
+
     pub fn window(&self, source: SequencerSource) -> usize {
-        self.sources[source as usize].window
+        self.sources[source.index()].window
+    }
+
+    fn count_turn(&mut self, source: SequencerSource, now: Time) {
+        self.turns += 1;
+        self.sources[source.index()].last_turn_at = now;
     }
 
     /// Notes that an earlier sequencer's RabbitMQ node is down, so the messages that it held may come after
@@ -140,15 +169,37 @@ impl HeldMessages {
         self.redeliveries_until = LATE_REDELIVERY;
     }
 
-    pub fn insert(&mut self, id: MessageId, source: SequencerSource, leaves_at: Time) {
+    pub fn insert(
+        &mut self,
+        id: MessageId,
+        source: SequencerSource,
+        keys: Arc<Keys>,
+        leaves_at: Time,
+    ) {
+        if let Some(number) = source.overflow_number() {
+            self.overflow.note_delivery(number, self.backlog_in(number, &keys));
+        }
         let stage = Stage::AwaitingStatus { has_turn: false };
-        self.held.insert(id, HeldMessage { source, stage, leaves_at, previous_job_took: None });
+        let held = HeldMessage {
+            source,
+            keys,
+            stage,
+            copied_to: None,
+            leaves_at,
+            previous_job_took: None,
+        };
+        self.held.insert(id, held);
+        // A job that was only on its way needs no rotation.
+        self.sources[source.index()].due_further_back.take_if(|(places, _)| {
+            places.retain(|&place| place != id.place);
+            places.is_empty()
+        });
         self.note_source_may_have_messages(source);
     }
 
     /// A message has come from `source`, or may have been published to it.
     pub fn note_source_may_have_messages(&mut self, source: SequencerSource) {
-        let state = &mut self.sources[source as usize];
+        let state = &mut self.sources[source.index()];
         state.empty_since = None;
         // An exhausted producers' queue stays so, as only earlier sequencers leave places there that this
         // one does not hold.
@@ -157,17 +208,22 @@ impl HeldMessages {
 
     /// The producers' queue has redelivered all that it is going to.
     pub fn stop_expecting_redeliveries(&mut self, now: Time) {
-        self.sources[SequencerSource::Queue as usize].is_exhausted |=
-            now >= self.redeliveries_until;
+        self.sources[SequencerSource::Queue.index()].is_exhausted |= now >= self.redeliveries_until;
     }
 
     pub fn expects_redeliveries(&self) -> bool {
-        !self.sources[SequencerSource::Queue as usize].is_exhausted
+        !self.sources[SequencerSource::Queue.index()].is_exhausted
     }
 
     /// Forgets a message that is being acked.
     pub fn release(&mut self, id: MessageId) {
-        self.held.remove(&id);
+        let Some(held) = self.held.remove(&id) else { return };
+        if let Some(number) = held.source.overflow_number() {
+            self.overflow.note_settled(number);
+        }
+        if let Some(number) = held.copied_to {
+            self.overflow.note_copy_ended(number);
+        }
     }
 
     /// Whether Redis has yet to give a message's status, or `None` if the message is leaving or gone.
@@ -185,19 +241,22 @@ impl HeldMessages {
 
     fn set_stage(&mut self, id: MessageId, stage: Stage) {
         let Some(held) = self.held.get_mut(&id) else { return };
-        let state = &mut self.sources[held.source as usize];
+        let state = &mut self.sources[held.source.index()];
         state.waiting += usize::from(matches!(stage, Stage::Waiting { .. }));
         state.waiting -= usize::from(matches!(held.stage, Stage::Waiting { .. }));
         held.stage = stage;
     }
 
     fn set_action(&mut self, id: MessageId, action: Action) {
-        if let (Action::Move(to), Some(held)) = (action, self.held.get(&id))
-            && let Some(rotation) = &mut self.sources[to as usize].rotation
-            && held.source == to
-        {
+        if let (Action::Move(to), Some(held)) = (action, self.held.get_mut(&id)) {
+            self.moves += usize::from(held.source == SequencerSource::Queue);
+            held.copied_to = to.overflow_number().inspect(|&it| self.overflow.note_copy_begun(it));
             // A rotation keeps its queue's order by ending only when the oldest job is in front again.
-            rotation.note_passed(id.place);
+            if let Some(rotation) =
+                self.sources[to.index()].rotation.as_mut().filter(|_| held.source == to)
+            {
+                rotation.note_passed(id.place);
+            }
         }
         self.set_stage(id, Stage::Leaving);
         self.actions.push((id, action));
@@ -208,7 +267,7 @@ impl HeldMessages {
         let Some(&HeldMessage { source, stage, previous_job_took, .. }) = self.held.get(&id) else {
             return;
         };
-        let rotation = &mut self.sources[source as usize].rotation;
+        let rotation = &mut self.sources[source.index()].rotation;
         // A message's first status counts as its being read by a rotation, which may end with it.
         let is_read = matches!(stage, Stage::AwaitingStatus { .. });
         rotation.take_if(|rotation| is_read && rotation.ends_with(id.place));
@@ -226,7 +285,7 @@ impl HeldMessages {
             (_, PlaceStatus::Waiting { ahead })
                 if is_in_rotation && ahead > self.near(source) as u64 =>
             {
-                self.set_action(id, Action::Move(SequencerSource::Waiting))
+                self.set_action(id, Action::Move(next_queue_after(source)))
             }
             (_, PlaceStatus::Waiting { ahead }) => self.set_stage(id, Stage::Waiting { ahead }),
             (_, PlaceStatus::Halted) if source == SequencerSource::Parked && !is_in_rotation => {
@@ -256,7 +315,7 @@ impl HeldMessages {
                     self.set_stage(id, Stage::AwaitingStatus { has_turn: true })
                 }
                 Stage::Waiting { .. } => {
-                    self.sources[source as usize].count_turn(now);
+                    self.count_turn(source, now);
                     self.set_action(id, Action::Forward { previous_job_took });
                 }
                 Stage::Leaving => {}
@@ -283,7 +342,7 @@ impl HeldMessages {
         else {
             return false;
         };
-        self.sources[source as usize].count_turn(now);
+        self.count_turn(source, now);
         self.set_stage(id, Stage::Leaving);
         true
     }
@@ -299,7 +358,7 @@ impl HeldMessages {
     pub fn on_survey(&mut self, source: SequencerSource, due: &[Place], now: Time) -> Vec<Place> {
         let mut missing: Vec<_> =
             due.iter().copied().filter(|&place| !self.give_turn(place, None, now)).collect();
-        let state = &mut self.sources[source as usize];
+        let state = &mut self.sources[source.index()];
         let still_wanted =
             state.due_further_back.take().filter(|(places, _)| missing.contains(&places[0]));
         let since = still_wanted.map_or(now, |(_, since)| since);
@@ -308,15 +367,29 @@ impl HeldMessages {
         if state.is_exhausted { missing } else { Vec::new() }
     }
 
-    /// Whether the broker is to be asked for a source's counts.
+    /// Whether the broker is to be asked for a source's counts. An overflow queue that does not fill its window may be
+    /// drained, and so free for another key.
     pub fn wants_count(&self, source: SequencerSource) -> bool {
-        let state = &self.sources[source as usize];
-        state.due_further_back.is_some() || state.rotation.is_some()
+        let state = &self.sources[source.index()];
+        let may_be_drained =
+            |number| self.overflow[number].is_worth_counting() && !state.is_crowded();
+        state.due_further_back.is_some()
+            || state.rotation.is_some()
+            || source.overflow_number().is_some_and(may_be_drained)
+    }
+
+    pub fn note_count_begun(&mut self, source: SequencerSource) {
+        if let Some(number) = source.overflow_number() {
+            self.overflow.note_count_begun(number);
+        }
     }
 
     /// Acts on the broker's counts of a source, which may begin or end a rotation.
     pub fn on_counts(&mut self, source: SequencerSource, counts: QueueCounts, now: Time) {
-        let state = &mut self.sources[source as usize];
+        if let Some(number) = source.overflow_number() {
+            self.overflow.note_count(number, Some(counts.ready));
+        }
+        let state = &mut self.sources[source.index()];
         // The queue is empty, and no consumer but this sequencer can hold any of its messages.
         if counts.ready == 0 && counts.consumers == 1 {
             state.rotation = None;
@@ -327,8 +400,11 @@ impl HeldMessages {
         state.empty_since = None;
         // A rotation begins once waiting has cost as much time as the rotation will.
         let is_stuck = now - state.last_turn_at >= STANDSTILL;
-        let is_worth_rotating = |since: Time| is_stuck || now - since >= MOVE_COST * counts.ready;
+        let is_worth_rotating =
+            |since: Time| is_stuck || now - since >= ROTATION_COST * counts.ready;
+        // A window that has room brings the next jobs by itself.
         if state.rotation.is_none()
+            && state.is_crowded()
             && source != SequencerSource::Queue
             && let Some((places, _)) =
                 state.due_further_back.take_if(|(_, since)| is_worth_rotating(*since))
@@ -344,7 +420,7 @@ impl HeldMessages {
     }
 
     fn begin_rotation(&mut self, source: SequencerSource, rotation: QueueRotation) {
-        self.sources[source as usize].rotation = Some(rotation);
+        self.sources[source.index()].rotation = Some(rotation);
         self.make_room(source, self.near(source));
     }
 
@@ -353,65 +429,53 @@ impl HeldMessages {
     }
 
     pub fn tick(&mut self, now: Time) {
-        for state in &mut self.sources {
-            let is_crowded = state.waiting >= state.window / 2;
-            let is_slow = MOVE_COST * std::mem::take(&mut state.turns) < TICK;
-            state.is_slow = is_slow && is_crowded && state.was_crowded;
-            state.was_crowded = is_crowded;
-        }
-        let is_overdue = |held: &HeldMessage| {
-            matches!(held.stage, Stage::Waiting { .. }) && held.leaves_at <= now
-        };
-        let overdue = self.held.iter().filter(|(_, held)| is_overdue(held));
-        for id in overdue.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.set_action(id, Action::Move(SequencerSource::Waiting));
-        }
+        let queue = &self.sources[SequencerSource::Queue.index()];
+        let is_crowded = queue.waiting + std::mem::take(&mut self.moves) >= queue.window / 2;
+        let is_slow = COPY_TIME * std::mem::take(&mut self.turns) < TICK;
+        self.is_slow = is_slow && is_crowded && self.was_crowded;
+        self.was_crowded = is_crowded;
+
+        let mut overdue = self.waiting_in(SequencerSource::Queue);
+        overdue.retain(|(_, id)| self.held[id].leaves_at <= now);
+        self.move_out_at_once(&overdue);
     }
 
     /// Moves out all waiting jobs of the producers' queue. This is called when the bodies held from that
     /// queue exceed its budget of bytes.
     pub fn make_room_for_bodies(&mut self) {
-        if self.sources[SequencerSource::Queue as usize].waiting > 0 {
-            self.make_room(SequencerSource::Queue, 0);
+        if self.sources[SequencerSource::Queue.index()].waiting > 0 {
+            self.move_out_at_once(&self.waiting_in(SequencerSource::Queue));
+        }
+    }
+
+    /// These jobs of the producers' queue cannot wait for an overflow queue to be opened.
+    fn move_out_at_once(&mut self, waiting: &[(u64, MessageId)]) {
+        self.set_aside_long_backlogs(waiting);
+        for &(_, id) in waiting {
+            if self.held[&id].stage != Stage::Leaving {
+                self.set_action(id, Action::Move(SequencerSource::Waiting));
+            }
         }
     }
 
     /// Returns the actions that have become due since the last call, in the order in which to carry them
     /// out.
     pub fn decide(&mut self) -> Vec<(MessageId, Action)> {
-        for source in SequencerSource::ALL {
-            let state = &self.sources[source as usize];
-            let needs_room = if source == SequencerSource::Queue {
-                state.is_slow
-            } else {
-                state.rotation.is_some()
+        for source in self.sources() {
+            let state = &self.sources[source.index()];
+            let (is_full, half) = (state.waiting > state.window * 3 / 4, state.window / 2);
+            let makes_room = match source {
+                _ if !is_full => false,
+                SequencerSource::Queue => {
+                    self.is_slow && self.set_aside_long_backlogs(&self.waiting_in(source))
+                }
+                _ => state.rotation.is_some(),
             };
-            if needs_room && state.waiting > state.window * 3 / 4 {
-                self.make_room(source, state.window / 2);
+            if makes_room {
+                self.make_room(source, half);
             }
         }
         std::mem::take(&mut self.actions)
-    }
-
-    /// Moves waiting jobs out until at most `most` are left. Those that are nearest their turn stay, and
-    /// none that is behind a halt.
-    fn make_room(&mut self, source: SequencerSource, most: usize) {
-        let waiting = self.held.iter().filter_map(|(&id, held)| match held.stage {
-            Stage::Waiting { ahead } if held.source == source => Some((ahead, id)),
-            _ => None,
-        });
-        let mut waiting: Vec<_> = waiting.collect();
-        waiting.sort_unstable();
-        let can_run =
-            waiting.partition_point(|&(ahead, _)| Stage::Waiting { ahead } != BEHIND_HALT);
-        let mut leaving = waiting.split_off(most.min(can_run));
-        leaving.sort_unstable_by_key(|&(_, id)| id);
-        for (ahead, id) in leaving {
-            let is_behind_halt = Stage::Waiting { ahead } == BEHIND_HALT;
-            let to =
-                if is_behind_halt { SequencerSource::Parked } else { SequencerSource::Waiting };
-            self.set_action(id, Action::Move(to));
-        }
     }
 }
 

@@ -112,7 +112,7 @@ pub(super) async fn match_redelivery(
     Ok(())
 }
 
-/// Settles a message for which `read` has no summary, as any queue's would be. It takes no place.
+/// Settles a message that is to take no place now, as any queue's would be.
 pub(super) async fn settle_without_place(
     shared: Arc<Shared>,
     queue: usize,
@@ -120,7 +120,7 @@ pub(super) async fn settle_without_place(
     decoded: DecodedMessage,
 ) {
     let mut job = check_redelivery(prepare(&shared, queue, delivery, decoded)).await;
-    // A job with no outcome has become due since it was read, and must come again to get its place.
+    // A job with no outcome can run, as when it has become due since it was read, and must come again to get its place.
     let outcome = job.outcome.take().unwrap_or_else(|| to_back_of_queue(&job));
     settle(job, outcome).await;
 }

@@ -7,9 +7,9 @@
 //! replicas only receive jobs that have their turn, and admit, retry and defer them like any other. A job's
 //! commit frees its place. Only a local delivery can come ahead of its turn, in a `series`.
 //!
-//! The sequencer can hold only a window of messages. It moves jobs with a long wait to a *waiting queue*,
-//! and jobs behind a *halt*, which is a dead letter that keeps its place, to a *parked queue*. These two
-//! and the producers' queue are its *sources*. A queue with `debounce` has a sequencer too, which numbers
+//! The sequencer can hold only a window of messages. It sets the long backlog of a key aside in an overflow queue, moves
+//! other jobs with a long wait to a *waiting queue*, and jobs behind a *halt*, which is a dead letter that keeps its
+//! place, to a *parked queue*. These and the producers' queue are its *sources*. A queue with `debounce` has a sequencer too, which numbers
 //! its debounced jobs.
 //!
 //! - `election`: becoming the sequencer. `context` has what outlasts a term.

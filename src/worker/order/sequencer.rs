@@ -8,9 +8,11 @@
 //! whose copies are to go to one queue.
 //!
 //! `receiving` finds a delivery's place, `steps` calls Redis, `forwarding` sends a message on, and `copies` publishes.
+//! `overflow` opens the overflow queues.
 
 mod copies;
 mod forwarding;
+mod overflow;
 mod receiving;
 mod steps;
 
@@ -28,7 +30,7 @@ use super::context::SequencerContext;
 use super::debounced_messages::DebouncedMessages;
 use super::held_messages::{HeldMessages, MessageId, TICK, Time};
 use super::message_summary::MessageSummary;
-use crate::broker::{AckWatcher, BrokerError, Delivery, QueueCounts, SequencerConsumers};
+use crate::broker::{AckWatcher, BrokerError, Consumer, Delivery, QueueCounts, SequencerConsumers};
 use crate::job::{Place, SequencerSource};
 use crate::store::{
     LeaseReply, MessageMove, Receipt, Step, StepReply, StoreError, TurnNotice, TurnNotices,
@@ -105,7 +107,7 @@ enum FinishedTask {
 }
 
 /// Redis may lack the places of waiting and parked messages, and has asked for them all to be read again. Each of
-/// those two queues is counted, and then that many of its messages are read and moved to its back.
+/// their queues is counted, and then that many of its messages are read and moved to its back.
 struct Reread {
     /// Redis gives the id. It is sent back at the end, so that Redis clears this request and no newer one.
     id: u64,
@@ -147,7 +149,11 @@ pub(super) struct Sequencer<'a> {
     halts_version: Option<u64>,
     reread: Option<Reread>,
     /// The outbox of forwarded jobs, and then one for each source. `outbox_of` gives the index.
-    outboxes: [Outbox; 4],
+    outboxes: Vec<Outbox>,
+    /// The overflow queue that is being opened. It yields the consumer with its window.
+    opening: Option<BoxFuture<'static, (Result<Consumer, BrokerError>, usize)>>,
+    /// How many overflow queues there should be.
+    wanted_overflow_queues: usize,
     tasks: FuturesUnordered<BoxFuture<'a, FinishedTask>>,
     /// How many jobs the `unsettled` metric counts because their copies are held up.
     blocked_jobs: usize,
@@ -158,7 +164,7 @@ pub(super) struct Sequencer<'a> {
 /// The index of the outbox for a source, or with `None` of the outbox for the queue that the replicas
 /// consume.
 fn outbox_of(to: Option<SequencerSource>) -> usize {
-    to.map_or(0, |source| 1 + source as usize)
+    to.map_or(0, |source| 1 + source.index())
 }
 
 impl<'a> Sequencer<'a> {
@@ -167,7 +173,7 @@ impl<'a> Sequencer<'a> {
     pub fn new(
         context: &'a SequencerContext,
         lease_reply: LeaseReply,
-        windows: [usize; 3],
+        windows: &[usize],
         follows_dead_node: bool,
     ) -> Self {
         let mut held = HeldMessages::new(windows);
@@ -196,7 +202,9 @@ impl<'a> Sequencer<'a> {
             answered_at: Instant::now(),
             halts_version: None,
             reread: None,
-            outboxes: Default::default(),
+            outboxes: (0..=windows.len()).map(|_| Outbox::default()).collect(),
+            opening: None,
+            wanted_overflow_queues: 0,
             tasks: FuturesUnordered::new(),
             blocked_jobs: 0,
             series: SeriesForming::new(),
@@ -230,6 +238,7 @@ impl<'a> Sequencer<'a> {
                 self.carry_out(id, action);
             }
             self.extend_series();
+            self.open_overflow_queue(consumers);
             self.start_publishes();
             self.start_call();
             tokio::select! {
@@ -249,6 +258,9 @@ impl<'a> Sequencer<'a> {
                     TurnNotice::StepWanted => self.pending_updates.wants_survey = true,
                 },
                 Some(finished) = self.tasks.next() => self.on_task_finished(finished)?,
+                Some((opened, window)) = OptionFuture::from(self.opening.as_mut()) => {
+                    self.on_overflow_queue_opened(opened, window, consumers)
+                }
                 delivered = consumers.next(), if has_room => {
                     let (source, delivery) = delivered?;
                     self.receive(source, delivery).await?;
@@ -264,7 +276,7 @@ impl<'a> Sequencer<'a> {
     /// Windows follow the size of the bodies, so that what is held fits a budget of bytes. A change ends the term.
     fn must_change_a_window(&self, consumers: &SequencerConsumers) -> bool {
         let windows = self.context.windows.lock();
-        SequencerSource::ALL.into_iter().any(|source| {
+        self.held.sources().any(|source| {
             let window = self.held.window(source);
             // A wider window needs a new term, which would restart a rotation, so that it might never end.
             let may_change = windows.of(source) < window || !self.is_rotating();
@@ -303,15 +315,15 @@ impl<'a> Sequencer<'a> {
 
     fn tick(&mut self, consumers: &SequencerConsumers) -> Result<(), SequencerError> {
         consumers.check_open()?;
-        self.context.status().set_held_bytes(
-            SequencerSource::ALL.map(|source| consumers.held_bytes(source)).iter().sum(),
-        );
+        self.context
+            .status()
+            .set_held_bytes(self.held.sources().map(|source| consumers.held_bytes(source)).sum());
         self.report_blocked_copies();
         self.held.tick(self.now());
         self.pending_updates.wants_survey = true;
         // The answer to a count would wait behind the bodies that are not being read.
         if self.counts_under_way == 0 && self.has_room_for_bodies(consumers) {
-            for source in SequencerSource::ALL {
+            for source in self.held.sources() {
                 if self.held.wants_count(source) {
                     self.count_messages(consumers, source, None);
                 }
@@ -327,6 +339,9 @@ impl<'a> Sequencer<'a> {
         for_reread: Option<u64>,
     ) {
         self.counts_under_way += 1;
+        if for_reread.is_none() {
+            self.held.note_count_begun(source);
+        }
         let counted = move |counts| FinishedTask::Counted { source, counts, for_reread };
         self.tasks.push(consumers.count(source).map(counted).boxed());
     }

@@ -1,12 +1,12 @@
-//! How many messages, and how many bytes, the sequencer takes from each source at once. Its three *sources*
-//! are the producers' queue (`Queue`), the queue of jobs with a long wait for their turn, and that of parked jobs.
+//! How many messages, and how many bytes, the sequencer takes from each source at once. Its *sources* are the
+//! producers' queue (`Queue`), the queues of jobs with a long wait for their turn, and that of parked jobs.
 //!
 //! The window on the producers' queue never changes: after a crash, RabbitMQ keeps the order of what it
 //! takes back only for a consumer with the same prefetch. Once the bodies held from that queue exceed its
-//! share of the byte budget, the sequencer stops reading, and moves waiting jobs out. They go to the other two
+//! share of the byte budget, the sequencer stops reading, and moves waiting jobs out. They go to the other
 //! sources, whose windows therefore follow the size of the bodies.
 
-use crate::job::SequencerSource;
+use crate::job::{MAX_OVERFLOW_QUEUES, SequencerSource};
 
 /// After this many bodies in a row of at most half of `largest_body`, that size is halved.
 const SMALL_BODIES_TO_FORGET: usize = 1024;
@@ -28,7 +28,16 @@ impl SequencerWindows {
     }
 
     pub fn budget_of(&self, source: SequencerSource) -> usize {
-        if source == SequencerSource::Queue { self.budget / 2 } else { self.budget / 4 }
+        match source {
+            SequencerSource::Queue => self.budget / 2,
+            SequencerSource::Waiting | SequencerSource::Parked => self.budget / 8,
+            SequencerSource::Overflow(_) => self.budget / 4 / MAX_OVERFLOW_QUEUES,
+        }
+    }
+
+    /// An overflow queue feeds one key, so it needs a narrower window than a source that feeds many.
+    fn widest_of(&self, source: SequencerSource) -> usize {
+        if source.overflow_number().is_some() { self.widest.div_ceil(4) } else { self.widest }
     }
 
     pub fn note_body(&mut self, bytes: usize) {
@@ -42,7 +51,11 @@ impl SequencerWindows {
     /// The window for a new connection.
     pub fn of(&self, source: SequencerSource) -> usize {
         let fitting = self.budget_of(source) / self.largest_body.next_power_of_two();
-        if source == SequencerSource::Queue { self.widest } else { fitting.clamp(1, self.widest) }
+        if source == SequencerSource::Queue {
+            self.widest
+        } else {
+            fitting.clamp(1, self.widest_of(source))
+        }
     }
 
     /// Whether a source needs a new connection, given its window and the bytes that it holds.
@@ -51,7 +64,7 @@ impl SequencerWindows {
         if wanted < window {
             held_bytes > self.budget_of(source)
         } else {
-            wanted > window && wanted >= self.widest.min(WORTHWHILE_WIDENING * window)
+            wanted > window && wanted >= self.widest_of(source).min(WORTHWHILE_WIDENING * window)
         }
     }
 }
@@ -62,9 +75,9 @@ mod tests {
 
     #[test]
     fn a_window_narrows_only_past_its_bytes_and_widens_once_bodies_are_small_again() {
-        let mut windows = SequencerWindows::new(1024, 16 << 20);
+        let mut windows = SequencerWindows::new(1024, 32 << 20);
         windows.note_body(2_000_000);
-        assert_eq!(SequencerSource::ALL.map(|source| windows.of(source)), [1024, 2, 2]);
+        assert_eq!(SequencerSource::FIXED.map(|source| windows.of(source)), [1024, 2, 2]);
         assert!(!windows.must_change(SequencerSource::Waiting, 1024, 2_000_000));
         assert!(windows.must_change(SequencerSource::Waiting, 1024, 6_000_000));
         assert!(!windows.must_change(SequencerSource::Queue, 1024, usize::MAX));

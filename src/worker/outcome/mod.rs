@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{JobConfig, Period};
 use crate::handler::HandlerResult;
-use crate::job::{DeathReason, Done, FailureCause, Reply, RetryAfter};
+use crate::job::{BacklogId, DeathReason, Done, FailureCause, Reply, RetryAfter};
 use crate::store::{Outputs, StateChange};
 
 #[derive(Debug)]
@@ -51,9 +51,9 @@ pub(crate) struct Success {
 /// Why a job waits in the broker.
 #[derive(Clone, Debug)]
 pub(crate) enum Deferral {
-    /// The job goes on waiting, and `waiting_since` is when it first came to a replica. With no `delay`
-    /// its copy goes to the back of its own queue.
-    Waiting { delay: Duration, waiting_since: Option<SystemTime> },
+    /// The job goes on waiting, at the back of its own queue or in an overflow queue. `waiting_since` is when it first
+    /// came to a replica, and `backlog` is set if it is set aside.
+    Waiting { waiting_since: Option<SystemTime>, backlog: Option<BacklogId> },
     /// The job cannot start for this long, for example because its `run_at` has not come.
     NotDue(Duration),
     /// The job waits to see whether a later job with its `debounce` key comes.

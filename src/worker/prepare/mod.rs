@@ -5,7 +5,7 @@ pub(super) mod decoding;
 mod lock_request;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use tracing::warn;
 
@@ -172,6 +172,7 @@ fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, FailureCause>) -
     // A former identity is what the message was under a name in its job's `formerly`.
     job.former_idempotency_keys =
         decoded.former_identities.iter().map(|former| former.idempotency_key.clone()).collect();
+    job.tenant = decoded.tenant.take();
     job.debounced = debounce_key.map(|key| debounce::describe(job, &key));
     job.request = Arc::new(lock_request(job, &job_type.name, decoded));
     job.has_lock_request = true;
@@ -192,5 +193,5 @@ fn outcome_of_delivery(job: &Job) -> Option<Outcome> {
 /// The outcome that replaces a delivery with a copy at the back of its queue, at no attempt.
 pub(super) fn to_back_of_queue(job: &Job) -> Outcome {
     let waiting_since = job.message().own_headers.waiting_since;
-    Outcome::Deferred(Deferral::Waiting { delay: Duration::ZERO, waiting_since })
+    Outcome::Deferred(Deferral::Waiting { waiting_since, backlog: None })
 }

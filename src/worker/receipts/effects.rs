@@ -121,19 +121,24 @@ pub(in crate::worker) async fn unsent_outputs(
     Ok(if is_unsent { outputs } else { outputs.without_messages() })
 }
 
-/// Awaits `settling`. If the broker takes the delivery back meanwhile, the receipt tells its redelivery
+/// Awaits `settling`. If the broker takes the delivery of one of `jobs` back meanwhile, its receipt tells its redelivery
 /// not to wait for this replica, which may be cut off from the broker and keep trying to publish.
 pub(in crate::worker) async fn while_settling<T>(
-    job: &Job,
+    jobs: &[&Job],
     settling: impl Future<Output = T>,
 ) -> T {
-    let Some(receipt) = &job.receipt else { return settling.await };
     let watching = async {
-        while job.delivery.can_be_acked() {
+        let mut watched: Vec<_> =
+            jobs.iter().filter_map(|job| Some((&job.delivery, job.receipt.as_ref()?))).collect();
+        loop {
+            for (_, receipt) in watched.extract_if(.., |(delivery, _)| !delivery.can_be_acked()) {
+                receipt.note_ended();
+            }
+            if watched.is_empty() {
+                return std::future::pending().await;
+            }
             sleep(CHECK_PERIOD).await;
         }
-        receipt.note_ended();
-        std::future::pending().await
     };
     tokio::select! {
         biased;

@@ -107,7 +107,7 @@ pub(in crate::worker) async fn wait_for_match(job: &mut Job) -> Result<(), Outco
         return Ok(());
     }
     // The job stops counting in its queue's window.
-    job.set_aside();
+    job.note_held_up();
     match_job(job, |_| true).await?;
     if is_unmatched(job) { Err(Outcome::Requeued) } else { Ok(()) }
 }

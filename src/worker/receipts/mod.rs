@@ -105,7 +105,10 @@ pub(super) fn copy_record(job: &Job, settings: &JobConfig, id: &str) -> Option<C
         let since = lineage.died_at.saturating_mul(1000).min(1 << 53);
         return record(name_with(id), REPLAYED_TWICE_WITHIN, since);
     }
-    if lineage.is_copy && settings.remember() < DELAYED_TWICE_WITHIN && job.delivery.was_delayed() {
+    // The copy of a job that has waited no longer shows whether that had come out of a delay queue.
+    let may_have_been_delayed =
+        || job.message().own_headers.deferrals > 0 || job.delivery.was_delayed();
+    if lineage.is_copy && settings.remember() < DELAYED_TWICE_WITHIN && may_have_been_delayed() {
         return record(name_with(&lineage.id), DELAYED_TWICE_WITHIN, 0);
     }
     None

@@ -117,6 +117,10 @@ impl SeriesProgress {
     }
 
     /// Returns the actions that have become due since the last call.
+    pub fn contains(&self, job: JobId) -> bool {
+        self.series_of.contains_key(&job)
+    }
+
     pub fn take_actions(&mut self) -> Vec<SeriesAction> {
         std::mem::take(&mut self.actions)
     }

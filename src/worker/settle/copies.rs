@@ -12,11 +12,11 @@ use super::Settlement;
 use super::copy_plan::{CopyPlanner, PlannedCopy};
 use crate::broker::{AnswerKind, BrokerError, NewJob, truncate_middle};
 use crate::decode;
-use crate::job::{DeathReason, FailureCause, RetryAfter, random_id};
+use crate::job::{DeathReason, FailureCause, OwnHeaders, RetryAfter, random_id};
 use crate::telemetry::OutcomeLabel;
 use crate::worker::job::Job;
 use crate::worker::job_publisher::{IfTooLarge, JobPublisher, PublishTry};
-use crate::worker::outcome::Deferral;
+use crate::worker::outcome::{Deferral, Outcome};
 use crate::worker::receipts::effects::confirm_effect;
 use crate::worker::redis_calls::GaveUp;
 
@@ -66,14 +66,28 @@ pub(super) async fn defer(
     Ok(settlement)
 }
 
+/// The headers of the copy of a job whose outcome is a deferral.
+pub(super) fn headers_of_deferred_copy(job: &Job) -> OwnHeaders {
+    let headers = match &job.outcome {
+        Some(Outcome::Deferred(deferral)) => planner(job).plan_deferral(deferral).headers,
+        _ => job.message().own_headers.clone(),
+    };
+    with_trace_and_expiry(job, headers)
+}
+
+fn with_trace_and_expiry(job: &Job, mut headers: OwnHeaders) -> OwnHeaders {
+    headers.traceparent = job.span.traceparent().or(headers.traceparent);
+    headers.expires = job.timing.expires.or(headers.expires);
+    headers
+}
+
 async fn republish(
     publisher: &JobPublisher<'_>,
-    PlannedCopy { mut headers, delay }: PlannedCopy,
+    PlannedCopy { headers, delay }: PlannedCopy,
     label: OutcomeLabel,
 ) -> Result<Settlement, GaveUp> {
     let (job, queue) = (publisher.job, publisher.job.queue_name());
-    headers.traceparent = job.span.traceparent().or(headers.traceparent);
-    headers.expires = job.timing.expires.or(headers.expires);
+    let headers = with_trace_and_expiry(job, headers);
     publish_copy(publisher, label, |this_try| {
         // A copy with no delay goes straight to the work queue, which may be full. Once it has been refused for a
         // while, `delay_to` gives it a short delay, so that it waits for room in a delay queue.
@@ -116,6 +130,14 @@ pub(super) async fn dead_letter(
     Ok(settlement)
 }
 
+/// Waits until Redis has a receipt of a job's copy, so that a redelivery knows that one may exist.
+pub(super) async fn prepare_copy(job: &Job) -> Result<(), GaveUp> {
+    if let Some(receipt) = job.receipt.as_ref().filter(|_| job.delivery.can_be_acked()) {
+        Box::pin(confirm_effect(job, receipt.note_copy())).await?;
+    }
+    if job.delivery.can_be_acked() { Ok(()) } else { Err(GaveUp) }
+}
+
 /// Publishes a copy, and tries for as long as the delivery can be acked. After that its redelivery is the one to be
 /// copied. Returns `Reject` if the copy is too large: the broker then dead-letters the original itself.
 async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
@@ -123,14 +145,8 @@ async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
     label: OutcomeLabel,
     publish: impl Fn(PublishTry) -> F,
 ) -> Result<Settlement, GaveUp> {
-    let (job, delivery) = (publisher.job, &publisher.job.delivery);
-    // Redis must first have a receipt of the copy, so that a redelivery knows that one may exist.
-    if let Some(receipt) = job.receipt.as_ref().filter(|_| delivery.can_be_acked()) {
-        Box::pin(confirm_effect(job, receipt.note_copy())).await?;
-    }
-    if !delivery.can_be_acked() {
-        return Err(GaveUp);
-    }
+    let delivery = &publisher.job.delivery;
+    prepare_copy(publisher.job).await?;
     // `can_reject` says that the queue moves a rejected message to our dead letters. Any other queue may lose it.
     let if_too_large =
         if delivery.can_reject() { IfTooLarge::Return } else { IfTooLarge::KeepTrying };

@@ -2,14 +2,14 @@
 //!
 //! A copy carries four counts. `attempts` are the spent ones. `unrouted_count` is how often, since the last attempt, a
 //! replica had no job type for the message, which spends no attempt. `deferrals` is how often the job has gone on
-//! waiting in a delay queue since it was last due, and `defer_replies` how often the handler has replied `defer`. A
+//! waiting in the broker since it was last due, and `defer_replies` how often the handler has replied `defer`. A
 //! job's *age* counts from `waiting_since`, when it first came to a replica.
 
 use std::time::{Duration, SystemTime};
 
 use crate::backoff::doubled;
 use crate::config::RetryConfig;
-use crate::job::{DeathReason, FailureCause, MAX_DELAY, OwnHeaders, RetryAfter};
+use crate::job::{DeathReason, FailureCause, MAX_DELAY, OwnHeaders, RetryAfter, SetAside};
 use crate::worker::outcome::{Attempts, Deferral};
 
 /// A handler that defers a job by nothing would otherwise spin.
@@ -45,11 +45,12 @@ impl CopyPlanner<'_> {
 
     pub fn plan_deferral(&self, deferral: &Deferral) -> PlannedCopy {
         match *deferral {
-            // With no delay, the copy goes to the back of its own queue.
-            Deferral::Waiting { delay, waiting_since } => {
-                let mut headers = OwnHeaders { waiting_since, ..self.headers.clone() };
-                headers.deferrals += u32::from(!delay.is_zero());
-                PlannedCopy { headers, delay }
+            Deferral::Waiting { waiting_since, backlog } => {
+                let set_aside = backlog.map(|backlog| SetAside { backlog, at: self.now });
+                let mut headers = OwnHeaders { waiting_since, set_aside, ..self.headers.clone() };
+                // A copy that is made for the broker's sake, of a job that has not waited, does not count.
+                headers.deferrals += u32::from(waiting_since.is_some());
+                PlannedCopy { headers, delay: Duration::ZERO }
             }
             // The job cannot start yet, as its `run_at` has not come or its rows in the database are locked.
             Deferral::NotDue(delay) => self.due_after(delay),
@@ -72,7 +73,13 @@ impl CopyPlanner<'_> {
     /// A copy that will arrive as a new job does, with no age in any replica's line.
     fn due_after(&self, delay: Duration) -> PlannedCopy {
         let due = Some(self.now + delay);
-        let headers = OwnHeaders { deferrals: 0, waiting_since: None, due, ..self.headers.clone() };
+        let headers = OwnHeaders {
+            deferrals: 0,
+            waiting_since: None,
+            set_aside: None,
+            due,
+            ..self.headers.clone()
+        };
         PlannedCopy { headers, delay }
     }
 
@@ -136,12 +143,12 @@ mod tests {
 
     #[test]
     fn no_deferral_spends_an_attempt_and_only_one_that_was_waiting_keeps_its_age() {
-        let waiting = |delay| Deferral::Waiting { delay, waiting_since: Some(NOW) };
+        let waiting = |waiting_since| Deferral::Waiting { waiting_since, backlog: None };
         let asked = |delay| Deferral::AskedByHandler(Some(RetryAfter::Exactly(delay)));
         let debounced = Deferral::Debounced { number: 8, wait: seconds(2), ack_after: None };
         let cases = [
-            (waiting(seconds(2)), (2000, [1, 2, 4, 4], true)),
-            (waiting(seconds(0)), (0, [1, 2, 3, 4], true)),
+            (waiting(Some(NOW)), (0, [1, 2, 4, 4], true)),
+            (waiting(None), (0, [1, 2, 3, 4], false)),
             (Deferral::CameEarly(seconds(2)), (2000, [1, 2, 3, 4], true)),
             (Deferral::NotDue(seconds(2)), (2000, [1, 2, 0, 4], false)),
             (debounced, (2000, [1, 2, 0, 4], false)),

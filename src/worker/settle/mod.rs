@@ -2,13 +2,15 @@
 //!
 //! A delivery is acked only after all that must outlive it is confirmed. So a crash in between repeats
 //! a job, and never drops one. `outputs` sends what a job that is done has produced, `copies` publishes
-//! the copy that replaces any other job, and `place` ends the job's place in an ordered queue.
+//! the copy that replaces any other job, and `place` ends the job's place in an ordered queue. `overflow`
+//! takes these steps for many jobs at once, as their backlog is set aside.
 //!
 //! `GaveUp` means that the delivery is not acked, and goes back to the broker.
 
 mod copies;
 mod copy_plan;
 mod outputs;
+mod overflow;
 mod place;
 
 use tokio::sync::oneshot;
@@ -26,6 +28,7 @@ use crate::broker::AnswerKind;
 use crate::job::random_id;
 use crate::store::{Receipt, ReceiptRelease, StoreError};
 use crate::telemetry::OutcomeLabel;
+pub(super) use overflow::set_aside_together;
 
 /// What is done with a delivery once all has been sent.
 #[derive(Clone, Copy)]
@@ -74,7 +77,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<Outcom
         Ok(settlement)
     };
     // If the broker takes the delivery back meanwhile, its receipt tells the redelivery not to wait for this one.
-    let settlement = effects::while_settling(&job, steps.instrument(job.log_span())).await;
+    let settlement = effects::while_settling(&[&job], steps.instrument(job.log_span())).await;
     let may_have_sent_twice = publisher.may_have_sent_twice();
     drop(publisher);
 

@@ -1,6 +1,7 @@
 //! A simulated fleet: each replica's admission, between a model of the broker and one of Redis, on a
 //! simulated clock.
 
+mod broker_calls;
 mod redis_calls;
 
 use std::collections::{BTreeMap, HashMap};
@@ -8,13 +9,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::broker::{Broker, as_the_broker_delays};
+use super::broker::{Broker, Origin};
 use super::redis::{Answer, Owner, Redis};
 use super::scenario::{Setup, Work};
 use crate::admission::{
-    Action, Admission, CommitResult, JobId, Mode, Needs, RunResult, Settings, TICK, Time,
-    TypeSettings,
+    Action, Admission, CommitResult, JobId, Mode, RunResult, Settings, TICK, Time, TypeSettings,
 };
+use crate::job::BacklogId;
+use broker_calls::BrokerEvent;
 
 /// What has happened to a job.
 #[derive(Clone, Default)]
@@ -24,39 +26,27 @@ pub struct History {
     pub settled: Option<Time>,
     pub deferrals: u32,
     waiting_since: Option<Time>,
+    set_aside: Option<(BacklogId, Time)>,
     commits: u32,
 }
 
 enum Event {
     Tick,
-    /// A job comes back from a delay queue.
-    Due(usize),
-    /// An ack has reached the broker.
-    Credit {
-        replica: usize,
-        window: u64,
-    },
-    Delivered {
-        replica: usize,
-        work: usize,
-        window: u64,
-    },
-    HandedBack(usize),
+    Broker(BrokerEvent),
     Call(usize, Vec<Action>),
     Answer(Owner, Answer),
     Extended(Owner, usize),
     Committed(Owner, CommitResult),
     Ended(usize, Vec<JobId>),
-    Settled {
-        replica: usize,
-        job: JobId,
-    },
 }
 
 struct Replica {
     admission: Admission,
     /// Each delivery's job, and the window that it came in.
-    held: HashMap<JobId, (usize, u64)>,
+    held: HashMap<JobId, (usize, Origin)>,
+    /// How many overflow queues the replica has begun to open, and when the last of them is open.
+    overflow_queues: usize,
+    opens_until: Time,
 }
 
 pub struct Fleet {
@@ -79,9 +69,11 @@ pub struct Fleet {
     /// The most bytes that have been on their way to one replica or held by it.
     pub most_bytes: usize,
     bytes: Vec<usize>,
+    /// The time of the calls that have started, by the tenant of each call's first job.
+    pub handler_time: BTreeMap<usize, Duration>,
+    /// When the broker will have stored all the copies that it has been sent.
+    stores_copies_until: Time,
 }
-
-const TO_BROKER: Duration = Duration::from_micros(500);
 
 impl Fleet {
     pub fn new(setup: Setup) -> Self {
@@ -97,8 +89,7 @@ impl Fleet {
         let replica = |_| {
             let mut admission = Admission::new(&settings, 1);
             admission.open_queue(0, setup.queue);
-            admission.set_has_other_consumers(0, setup.replicas > 1);
-            Replica { admission, held: HashMap::new() }
+            Replica { admission, held: HashMap::new(), overflow_queues: 0, opens_until: Time::ZERO }
         };
         Self {
             rng: Rng::with_seed(setup.seed),
@@ -117,6 +108,8 @@ impl Fleet {
             unsettled: 0,
             most_bytes: 0,
             bytes: vec![0; setup.replicas],
+            handler_time: BTreeMap::new(),
+            stores_copies_until: Time::ZERO,
             setup,
         }
     }
@@ -126,7 +119,11 @@ impl Fleet {
         let first = self.work.len();
         self.work.extend(work);
         self.history.resize(self.work.len(), History::default());
-        self.broker.queue.extend(first..self.work.len());
+        for index in first..self.work.len() {
+            let (work, jobs) = (&self.work, self.broker.jobs(None));
+            let ahead = jobs.partition_point(|&other| work[other].priority >= work[index].priority);
+            jobs.insert(if work[index].priority > 0 { ahead } else { jobs.len() }, index);
+        }
         self.unsettled += self.work.len() - first;
         first..self.work.len()
     }
@@ -137,11 +134,17 @@ impl Fleet {
             .for_each(|replica| replica.admission.set_handler_up(job_type, is_up));
     }
 
-    /// Pauses a replica's queue and resumes it.
-    pub fn interrupt(&mut self, replica: usize) {
-        self.replicas[replica].admission.close_queue(0);
+    /// Has a replica take no jobs, and hand back those that have not started.
+    pub fn stop(&mut self, replica: usize) {
+        self.admission(replica).close_queue(0);
         self.decide(replica);
-        self.replicas[replica].admission.open_queue(0, self.setup.queue);
+    }
+
+    /// Lets a stopped replica take jobs. It finds the overflow queues that exist, as it does when it connects.
+    pub fn start_late(&mut self, replica: usize) {
+        let settings = self.setup.queue;
+        self.admission(replica).open_queue(0, settings);
+        self.open_overflow_queues(replica, self.broker.overflow_queues());
     }
 
     pub fn run_for(&mut self, time: Duration) {
@@ -179,6 +182,7 @@ impl Fleet {
                 admission.is_empty() && admission.groups.is_empty() && admission.held_bytes() == 0
             );
             assert!(admission.counts().all(|counts| counts == (0, 0)));
+            assert!(admission.queues[0].tenants.is_empty());
         }
     }
 
@@ -191,7 +195,7 @@ impl Fleet {
         self.setup.faults > 0 && self.rng.u32(..self.setup.faults) == 0
     }
 
-    fn admission(&mut self, replica: usize) -> &mut Admission {
+    pub fn admission(&mut self, replica: usize) -> &mut Admission {
         let admission = &mut self.replicas[replica].admission;
         admission.set_time(self.now);
         admission
@@ -207,11 +211,7 @@ impl Fleet {
         if let Some(replica) = self.handle(event) {
             self.decide(replica);
         }
-        while let Some((replica, work, window)) = self.broker.deliver(self.serial as usize) {
-            self.bytes[replica] += self.work[work].bytes;
-            self.most_bytes = self.most_bytes.max(self.bytes[replica]);
-            self.after(TO_BROKER, Event::Delivered { replica, work, window });
-        }
+        self.deliver_what_has_room();
     }
 
     /// Returns the replica that has been told something.
@@ -221,27 +221,19 @@ impl Fleet {
                 self.after(TICK, Event::Tick);
                 self.advance_redis();
                 for replica in 0..self.replicas.len() {
+                    let (ready, has_others) =
+                        (self.broker.jobs(None).len() as u32, self.replicas.len() > 1);
+                    self.admission(replica).work_queue_counted(0, ready, has_others);
                     self.admission(replica).tick();
                     self.decide(replica);
                 }
             }
-            Event::Due(work) => self.broker.queue.push_back(work),
-            Event::Credit { replica, window } => self.broker.ack(replica, window),
-            Event::HandedBack(replica) => {
-                self.admission(replica).handed_back(0);
-                return Some(replica);
-            }
+            Event::Broker(event) => return self.on_broker_event(event),
             Event::Call(replica, actions) => self.call_redis(replica, actions),
-            Event::Delivered { replica, work, window } => {
-                self.deliver(replica, work, window);
-                return Some(replica);
-            }
             Event::Answer((replica, group), answer) => {
                 match answer {
                     Answer::Granted => self.admission(replica).granted(group),
-                    Answer::Waiting(lock, wait) => {
-                        self.admission(replica).told_to_wait(group, &lock, wait)
-                    }
+                    Answer::Waiting(lock) => self.admission(replica).told_to_wait(group, &lock),
                 }
                 return Some(replica);
             }
@@ -269,79 +261,20 @@ impl Fleet {
                 self.admission(replica).finished(&results, false);
                 return Some(replica);
             }
-            Event::Settled { replica, job } => {
-                let (work, window) = self.replicas[replica].held.remove(&job).unwrap();
-                self.bytes[replica] -= self.work[work].bytes;
-                self.after(TO_BROKER, Event::Credit { replica, window });
-                self.admission(replica).settled(job);
-                return Some(replica);
-            }
         }
         None
-    }
-
-    fn deliver(&mut self, replica: usize, work: usize, window: u64) {
-        let Work { job_type, locks, bytes, grouped, .. } = self.work[work].clone();
-        if !self.admission(replica).has_room_for(0, bytes) {
-            self.bytes[replica] -= bytes;
-            return self.after(TO_BROKER, Event::Due(work));
-        }
-        self.serial += 1;
-        let (job, waiting_since) = (self.serial, self.history[work].waiting_since);
-        self.replicas[replica].held.insert(job, (work, window));
-        let (max_wait, max_hold) = (Duration::from_secs(300), Duration::from_secs(900));
-        let batch = self.setup.batch.filter(|_| job_type == 0).map_or(0, |batch| batch.size);
-        let needs = Needs {
-            job_type,
-            has_limit: locks.last().is_some_and(|(name, _)| name.starts_with("rate")),
-            locks,
-            needs_redis: true,
-            grouped: grouped && batch == 0,
-            max_batch_size: batch,
-            runs_alone: false,
-            waiting_since,
-            max_wait,
-            max_hold,
-        };
-        self.admission(replica).delivered(job, 0, bytes);
-        self.admission(replica).admit(job, needs);
     }
 
     fn decide(&mut self, replica: usize) {
         let mut call = Vec::new();
         for action in self.admission(replica).decide() {
-            match action {
-                Action::Start { jobs, .. } => {
+            match self.call_broker(replica, action) {
+                Some(Action::Start { jobs, .. }) => {
                     assert!(jobs.len() <= self.setup.batch.map_or(1, |batch| batch.size));
                     self.start(replica, &jobs, Event::Ended(replica, jobs.to_vec()));
                 }
-                Action::Settle { job } => {
-                    let work = self.work_of(replica, job);
-                    assert!(
-                        self.history[work].settled.replace(self.now).is_none(),
-                        "settled twice"
-                    );
-                    self.unsettled -= 1;
-                    self.after(Duration::ZERO, Event::Settled { replica, job });
-                }
-                Action::Defer { job, delay, waiting_since } => {
-                    let work = self.work_of(replica, job);
-                    self.history[work].deferrals += 1;
-                    self.history[work].waiting_since = Some(waiting_since);
-                    self.after(as_the_broker_delays(delay), Event::Due(work));
-                    self.after(Duration::from_millis(5), Event::Settled { replica, job });
-                }
-                Action::HandBack { job } => {
-                    self.after(TO_BROKER, Event::Due(self.work_of(replica, job)));
-                    self.after(Duration::ZERO, Event::Settled { replica, job });
-                }
-                Action::Resize { window, .. } => {
-                    self.broker.resize(replica, window);
-                    if window == 0 {
-                        self.after(2 * TO_BROKER, Event::HandedBack(replica));
-                    }
-                }
-                to_redis => call.push(self.with_work_indexes(replica, to_redis)),
+                Some(to_redis) => call.push(self.with_work_indexes(replica, to_redis)),
+                None => {}
             }
         }
         if !call.is_empty() {
@@ -360,7 +293,7 @@ impl Fleet {
                 });
             assert!(!overlaps, "seed {}: an overlap on {name}", self.setup.seed);
         }
-        let Work { job_type, takes, .. } = self.work[all[0]];
+        let Work { job_type, tenant, takes, .. } = self.work[all[0]];
         let here = self.running.iter().filter(|(at, _)| *at == replica);
         let of_type = here.clone().filter(|(_, other)| self.work[other[0]].job_type == job_type);
         assert!(here.count() < self.setup.pool && of_type.count() < self.setup.slots[job_type]);
@@ -370,6 +303,7 @@ impl Fleet {
             self.runs += 1;
         }
         self.calls += 1;
+        *self.handler_time.entry(tenant).or_default() += takes;
         self.running.push((replica, all));
         self.after(takes.max(Duration::from_micros(50)), ended);
     }

@@ -114,8 +114,7 @@ impl TrackedRequest {
                 // A notice may be old, so it can only bring the next poll forward.
                 let wait = Duration::from_millis(answer.retry_ms);
                 self.renew_by(now + wait.min(self.request.lease));
-                let allowed_in = answer.waits_only_for_rate_limit.then_some(wait);
-                Some(LockEvent::Waiting { lock: answer.line, allowed_in })
+                Some(LockEvent::Waiting { lock: answer.line })
             }
             AnswerKind::Granted if now < self.confirmed_at + self.request.lease / 2 => {
                 (self.phase, self.token) = (Phase::Holding, answer.token);

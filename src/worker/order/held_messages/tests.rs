@@ -14,9 +14,9 @@ fn id_of(place: Place) -> MessageId {
 
 /// A full window of one key's jobs, from the place 1.
 fn full(source: SequencerSource) -> HeldMessages {
-    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    let mut held_messages = HeldMessages::new(&[WINDOW; 3]);
     for place in 1..=WINDOW as u64 {
-        held_messages.insert(id_of(place), source, Time::MAX);
+        held_messages.insert(id_of(place), source, Arc::default(), Time::MAX);
         held_messages.on_status(id_of(place), PlaceStatus::Waiting { ahead: place }, Time::ZERO);
     }
     held_messages
@@ -54,8 +54,8 @@ fn a_queue_of_waiting_jobs_is_turned_over_only_for_a_job_that_has_its_turn() {
 
 #[test]
 fn a_job_leaves_only_after_redis_has_answered_for_it() {
-    let mut held_messages = HeldMessages::new([WINDOW; 3]);
-    held_messages.insert(id_of(7), SequencerSource::Queue, Time::MAX);
+    let mut held_messages = HeldMessages::new(&[WINDOW; 3]);
+    held_messages.insert(id_of(7), SequencerSource::Queue, Arc::default(), Time::MAX);
     held_messages.give_turn(7, None, Time::ZERO);
     assert!(held_messages.decide().is_empty());
     held_messages.on_status(id_of(7), PlaceStatus::Waiting { ahead: 1 }, Time::ZERO);
@@ -64,7 +64,7 @@ fn a_job_leaves_only_after_redis_has_answered_for_it() {
 
 #[test]
 fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
-    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    let mut held_messages = HeldMessages::new(&[WINDOW; 3]);
     held_messages.on_counts(SequencerSource::Parked, EMPTY, Time::ZERO);
     held_messages.note_source_may_have_messages(SequencerSource::Parked);
     held_messages.on_counts(SequencerSource::Parked, EMPTY, SILENCE);
@@ -75,7 +75,7 @@ fn a_message_is_lost_only_once_its_queue_has_long_been_empty() {
 
 #[test]
 fn no_message_is_lost_while_a_node_that_is_down_may_still_give_it_back() {
-    let mut held_messages = HeldMessages::new([WINDOW; 3]);
+    let mut held_messages = HeldMessages::new(&[WINDOW; 3]);
     held_messages.expect_late_redeliveries();
     held_messages.stop_expecting_redeliveries(Time::ZERO);
     held_messages.on_counts(SequencerSource::Queue, EMPTY, Time::ZERO);
@@ -106,10 +106,10 @@ struct Backlog {
 impl Backlog {
     fn new(source: SequencerSource, keys: u64, places: impl IntoIterator<Item = Place>) -> Self {
         let mut queues = <[VecDeque<Place>; 3]>::default();
-        queues[source as usize].extend(places);
-        let places = || queues[source as usize].iter().copied();
+        queues[source.index()].extend(places);
+        let places = || queues[source.index()].iter().copied();
         Self {
-            held_messages: HeldMessages::new([WINDOW; 3]),
+            held_messages: HeldMessages::new(&[WINDOW; 3]),
             keys,
             lines: (0..keys)
                 .map(|key| places().filter(|place| place % keys == key).collect())
@@ -144,13 +144,13 @@ impl Backlog {
     }
 
     fn step(&mut self, source: SequencerSource) {
-        let (index, now) = (source as usize, self.now());
+        let (index, now) = (source.index(), self.now());
         if self.held[index] < WINDOW
             && let Some(place) = self.queues[index].pop_front()
         {
             self.held[index] += 1;
             let id = MessageId { place, serial: self.steps };
-            self.held_messages.insert(id, source, Time::MAX);
+            self.held_messages.insert(id, source, Arc::default(), Time::MAX);
             self.held_messages.on_status(id, self.status(place), now);
         }
         if self.steps.is_multiple_of(TICK.as_millis() as u64) {
@@ -165,12 +165,12 @@ impl Backlog {
         }
         for (id, action) in self.held_messages.decide() {
             self.held_messages.release(id);
-            self.held[self.sources.remove(&id.place).unwrap() as usize] -= 1;
+            self.held[self.sources.remove(&id.place).unwrap().index()] -= 1;
             let Action::Move(to) = action else {
                 self.running.push(id.place);
                 continue;
             };
-            self.queues[to as usize].push_back(id.place);
+            self.queues[to.index()].push_back(id.place);
             self.sources.insert(id.place, to);
             self.moves += 1;
         }

@@ -1,5 +1,5 @@
-//! The sequencer's publishes, which forward jobs to the replicas or move them to the waiting or parked
-//! queue. The waiting queue has the jobs with a long wait for their turn. A destination `to` of `None` is the
+//! The sequencer's publishes, which forward jobs to the replicas or move them to an overflow queue, the
+//! waiting queue or the parked queue. A destination `to` of `None` is the
 //! queue that the replicas consume.
 
 use std::collections::VecDeque;
@@ -148,6 +148,7 @@ impl Sequencer<'_> {
         self.outboxes[outbox_of(to)].note_end(confirmed.len(), failed, failure);
         if let Some(source) = to {
             self.held.note_source_may_have_messages(source);
+            self.context.metrics.moves.inc_by(confirmed.len() as u64);
         }
         for id in confirmed {
             self.note_move(id, to);
@@ -179,7 +180,7 @@ impl Sequencer<'_> {
     }
 
     pub(super) fn start_publishes(&mut self) {
-        for to in [None, Some(SequencerSource::Waiting), Some(SequencerSource::Parked)] {
+        for to in [None].into_iter().chain(self.held.sources().map(Some)) {
             let outbox = &mut self.outboxes[outbox_of(to)];
             // A queue that has a sequencer only for `debounce` is not `is_ordered`. Its jobs have no
             // place, so they keep the queue's order only if they are published in it.

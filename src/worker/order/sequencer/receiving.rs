@@ -10,7 +10,7 @@ use crate::store::UnsentPlace;
 use crate::worker::order::context::SequencerContext;
 use crate::worker::order::held_messages::{MessageId, NO_PLACE, Time};
 use crate::worker::order::message_summary::{self, MessageSummary};
-use crate::worker::prepare::decoding::decode_any_body;
+use crate::worker::prepare::decoding::{DecodedMessage, decode_any_body};
 
 /// How long a waiting job of the producers' queue is held unacked, before it is moved to the waiting queue.
 const MAX_HOLD: Duration = Duration::from_secs(30);
@@ -68,10 +68,12 @@ impl Sequencer<'_> {
         let FoundPlace { place, is_new, lineage_id } = match (source, &summary) {
             // A message has no summary if it is no job, or is not due yet.
             (SequencerSource::Queue, None) => {
-                let shared = shared.clone();
-                tokio::spawn(message_summary::settle_without_place(
-                    shared, *queue, delivery, decoded,
-                ));
+                self.return_without_place(delivery, decoded);
+                return Ok(());
+            }
+            // A replica has set this job aside before the queue had a sequencer. It gets its place from the queue's back.
+            (SequencerSource::Overflow(_), _) if delivery.message().own_headers.place.is_none() => {
+                self.return_without_place(delivery, decoded);
                 return Ok(());
             }
             // A debounced job is numbered first. With a place, it would hold back the later jobs that are
@@ -117,6 +119,7 @@ impl Sequencer<'_> {
         // messages would pass it.
         self.last_message_serial += 1;
         let id = MessageId { place, serial: self.last_message_serial };
+        let keys = summary.keys.clone();
         let message = SequencedMessage {
             delivery: delivery.into(),
             source,
@@ -133,10 +136,15 @@ impl Sequencer<'_> {
         if place == NO_PLACE {
             self.outboxes[outbox_of(None)].ids.push_back(id);
         } else {
-            self.held.insert(id, source, leaves_at);
+            self.held.insert(id, source, keys, leaves_at);
             self.pending_updates.status_requests.push_back(id);
         }
         Ok(matched?)
+    }
+
+    fn return_without_place(&self, delivery: Delivery, decoded: DecodedMessage) {
+        let (shared, queue) = (self.context.shared.clone(), self.context.queue);
+        tokio::spawn(message_summary::settle_without_place(shared, queue, delivery, decoded));
     }
 
     fn longest_hold(&self, delivery: &Delivery) -> Duration {

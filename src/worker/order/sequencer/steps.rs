@@ -1,7 +1,7 @@
 //! The sequencer's calls to Redis, which are its *steps*: what each tells Redis, and what follows from the
 //! reply.
 //!
-//! The sequencer reads three *sources*: the producers' queue, a queue of jobs that wait long for their turn, and
+//! The sequencer reads several *sources*: the producers' queue, queues of jobs that wait long for their turn, and
 //! one of parked jobs. A step asks for the *status* of messages, which says whether their places have their turn.
 //! It reports *moves*, which are messages whose copies the broker has confirmed in another queue, and the *lost*
 //! places, whose messages are not in their source. It may ask for a *survey*, which lists for each source some
@@ -26,8 +26,6 @@ use crate::worker::order::held_messages::MessageId;
 const MAX_KEYS: usize = 500;
 const MAX_MOVES: usize = 4 * MAX_MESSAGES_PER_CALL;
 const MOVES_TO_GATHER: usize = 128;
-/// The sources that are read in full when Redis says that they may have messages with no place.
-const REREAD_SOURCES: [SequencerSource; 2] = [SequencerSource::Waiting, SequencerSource::Parked];
 
 impl Sequencer<'_> {
     /// Starts a step with the pending updates. Only one is under way at a time, as places must be created
@@ -147,8 +145,13 @@ impl Sequencer<'_> {
         }
         if let Some(survey) = reply.survey {
             self.context.update_metrics(&survey.summary);
-            for (source, due) in SequencerSource::ALL.into_iter().zip(&survey.due) {
-                let lost = self.held.on_survey(source, due, now);
+            // If an overflow queue has been deleted for good, its places are found lost once it is declared again.
+            survey
+                .due_in_overflow
+                .iter()
+                .for_each(|&(number, _)| self.held.overflow.want(number.saturating_add(1)));
+            for source in self.held.sources() {
+                let lost = self.held.on_survey(source, &survey.due_in(source), now);
                 self.pending_updates.lost.extend(lost.into_iter().map(|place| (place, source)));
             }
         }
@@ -156,9 +159,10 @@ impl Sequencer<'_> {
         self.pending_updates.wants_survey |=
             reply.has_more || !self.pending_updates.lost.is_empty();
         if reply.wanted_reread_id != self.reread.as_ref().map(|reread| reread.id) {
-            let uncounted_sources = REREAD_SOURCES.len();
+            let sources = self.held.sources().filter(|&source| source != SequencerSource::Queue);
+            let uncounted_sources = sources.clone().count();
             self.reread = reply.wanted_reread_id.map(|id| Reread { id, uncounted_sources });
-            for source in REREAD_SOURCES {
+            for source in sources {
                 self.count_messages(consumers, source, reply.wanted_reread_id);
             }
         }
