@@ -76,7 +76,7 @@ pub(crate) const COPY_TIME: Duration = Duration::from_micros(200);
 
 /// How far a crowded window must fall behind one job per `COPY_TIME` before jobs are set aside. A shorter stall of a
 /// fast queue then costs no copies.
-pub(super) const SLOW_AFTER: Duration = Duration::from_millis(150);
+pub(super) const SLOW_AFTER: Duration = Duration::from_millis(100);
 
 /// A backlog is *long*, and gets an overflow queue of its own, if it has one in so many of a window's deliveries. A
 /// window thus has room for about as many long backlogs as there are overflow queues.

@@ -28,22 +28,32 @@ impl BacklogId {
 pub(crate) struct SetAside {
     pub backlog: BacklogId,
     pub at: SystemTime,
+    /// When the work queue would at the latest have dropped the message, if that has a time to live there.
+    pub expires: Option<SystemTime>,
 }
 
 impl SetAside {
     pub fn parse(text: &str) -> Option<Self> {
-        let (backlog, milliseconds) = text.split_once(' ')?;
+        let time = |word: &str| UNIX_EPOCH.checked_add(Duration::from_millis(word.parse().ok()?));
+        let mut words = text.split(' ');
         Some(Self {
-            backlog: BacklogId(u64::from_str_radix(backlog, 16).ok()?),
-            at: UNIX_EPOCH.checked_add(Duration::from_millis(milliseconds.parse().ok()?))?,
+            backlog: BacklogId(u64::from_str_radix(words.next()?, 16).ok()?),
+            at: time(words.next()?)?,
+            expires: words.next().and_then(time),
         })
     }
 }
 
 impl Display for SetAside {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let since_epoch = self.at.duration_since(UNIX_EPOCH).unwrap_or_default();
-        write!(formatter, "{:x} {}", self.backlog.0, since_epoch.as_millis())
+        write!(formatter, "{:x}", self.backlog.0)?;
+        [self.at].into_iter().chain(self.expires).try_for_each(|time| {
+            write!(
+                formatter,
+                " {}",
+                time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis()
+            )
+        })
     }
 }
 
@@ -54,10 +64,11 @@ mod tests {
     #[test]
     fn the_header_is_read_as_it_was_written_and_a_malformed_one_is_ignored() {
         let at = UNIX_EPOCH + Duration::from_millis(1_700_000_000_123);
-        let set_aside = SetAside { backlog: BacklogId::of("a key"), at };
-
-        assert_eq!(SetAside::parse(&set_aside.to_string()), Some(set_aside));
-        for malformed in ["", "ff", "x 1", "ff -1", "ff 1 2"] {
+        for expires in [None, Some(at + Duration::from_secs(1))] {
+            let set_aside = SetAside { backlog: BacklogId::of("a key"), at, expires };
+            assert_eq!(SetAside::parse(&set_aside.to_string()), Some(set_aside));
+        }
+        for malformed in ["", "ff", "x 1", "ff -1"] {
             assert_eq!(SetAside::parse(malformed), None, "{malformed:?}");
         }
     }

@@ -69,6 +69,7 @@ impl ConsumerChannel {
             held_bytes: 0.into(),
             delay_prefix: delay_prefix(&queue.name),
             overflow_number: queue.overflow_number,
+            message_ttl: declaration.message_ttl(),
             keeps_rejected: declaration.dead_letters_to(&queue.dead_queue_name),
             deliveries_before_copy: deliveries_before_copy(declaration),
         };

@@ -27,6 +27,8 @@ pub(super) struct ChannelContext {
     pub delay_prefix: String,
     /// The queue's number, if it is an overflow queue.
     pub overflow_number: Option<usize>,
+    /// The queue's `x-message-ttl`.
+    pub message_ttl: Option<Duration>,
     /// Whether the queue moves a rejected message to our dead letters.
     pub keeps_rejected: bool,
     /// After this many deliveries a message is replaced with a copy, to keep it below the delivery limit.
@@ -167,6 +169,18 @@ impl Delivery {
         self.was_delayed().then_some(rest)
     }
 
+    /// For how long the broker would have kept the message in its queue, going by the message and by the queue's arguments.
+    pub fn time_to_live(&self) -> Option<Duration> {
+        let own = self
+            .incoming
+            .headers()
+            .0
+            .expiration()
+            .as_ref()
+            .and_then(|text| text.as_str().parse().ok());
+        own.map(Duration::from_millis).into_iter().chain(self.context.message_ttl).min()
+    }
+
     /// Whether the message has come out of one of its queue's delay queues.
     pub fn was_delayed(&self) -> bool {
         let deaths = self.incoming.headers().deaths();
@@ -228,6 +242,7 @@ impl Delivery {
             held_bytes: 0.into(),
             delay_prefix: self.context.delay_prefix.clone(),
             overflow_number: None,
+            message_ttl: None,
             keeps_rejected: false,
             deliveries_before_copy: self.context.deliveries_before_copy,
         };

@@ -11,6 +11,8 @@ use std::time::Duration;
 use deadpool::managed::{
     Manager, Metrics, Pool, PoolError, QueueMode, RecycleError, RecycleResult,
 };
+use futures_util::FutureExt;
+use futures_util::future::maybe_done;
 use lapin::options::BasicPublishOptions;
 use lapin::{Channel, Confirmation};
 use tokio::time::timeout;
@@ -22,6 +24,8 @@ use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::broker::message::values::short_string;
 
 const MAX_CHANNELS: usize = 64;
+/// `lapin` copies each body that it has yet to write, so a caller waits for it once they have this many bytes.
+const MAX_UNWRITTEN_BYTES: usize = 256 << 10;
 /// This timeout is long enough for a quorum queue to elect a new leader.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3 * RESPONSE_TIMEOUT.as_secs());
 
@@ -208,7 +212,10 @@ async fn publish_on(
     messages: &[OutgoingMessage<'_>],
 ) -> Result<Vec<usize>, BrokerError> {
     let mut confirms = Vec::with_capacity(messages.len());
-    for OutgoingMessage { body, properties, own_routing_key, .. } in messages {
+    let (mut unwritten, mut unwritten_bytes) = (Vec::new(), 0);
+    for (index, OutgoingMessage { body, properties, own_routing_key, .. }) in
+        messages.iter().enumerate()
+    {
         // Only a publication to a user's exchange has its own routing key, and no queue need take that.
         let mandatory = own_routing_key.is_none();
         let options = BasicPublishOptions { mandatory, ..Default::default() };
@@ -216,7 +223,18 @@ async fn publish_on(
         let routing_key = short_string(own_routing_key.unwrap_or(routing_key));
         let sending =
             channel.basic_publish(exchange, routing_key, options, body, properties.clone());
-        confirms.push(sending.await?);
+        // The first poll queues the message, in its order. Waiting for each write would cost a system call for each.
+        let mut sending = Box::pin(maybe_done(sending));
+        sending.as_mut().now_or_never();
+        unwritten.push(sending);
+        unwritten_bytes += body.len();
+        if unwritten_bytes >= MAX_UNWRITTEN_BYTES || index + 1 == messages.len() {
+            for mut sending in unwritten.drain(..) {
+                sending.as_mut().await;
+                confirms.extend(sending.as_mut().take_output().transpose()?);
+            }
+            unwritten_bytes = 0;
+        }
     }
     let mut refused = Vec::new();
     let mut is_returned = false;

@@ -3,6 +3,8 @@
 //! AMQP has no request for that. But a declare succeeds only with the queue's own arguments, and a
 //! refusal names the first that differs, with its value. So we declare until the broker agrees.
 
+use std::time::Duration;
+
 use lapin::options::QueueDeclareOptions;
 use serde_json::{Value, json};
 
@@ -45,6 +47,10 @@ impl Declaration {
 
     pub fn has_single_active_consumer(&self) -> bool {
         self.arguments.get(SINGLE_ACTIVE_CONSUMER) == Some(&Value::Bool(true))
+    }
+
+    pub fn message_ttl(&self) -> Option<Duration> {
+        self.arguments.get("x-message-ttl")?.as_u64().map(Duration::from_millis)
     }
 
     pub fn priorities(&self) -> Priorities {

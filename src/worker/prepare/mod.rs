@@ -53,6 +53,10 @@ pub(super) fn prepare_with_receipt(
             let has_id = !decoded.has_generated_id;
             job.receipt = receipt.or_else(|| receipts::open_for(&job, has_id));
             job.timing = decoded.timing;
+            // As in the broker, a time to live counts only until the message is delivered.
+            let in_overflow_queue = job.message().own_headers.set_aside.and_then(|it| it.expires);
+            let has_run_out = |time: &SystemTime| *time <= SystemTime::now();
+            job.timing.expires = in_overflow_queue.filter(has_run_out).or(job.timing.expires);
             if let Some(log) = &mut job.log {
                 log.keys = decoded.keys.clone();
             }

@@ -29,6 +29,7 @@ fn planner(job: &Job) -> CopyPlanner<'_> {
         attempts: job.attempts(),
         retry: job.retry_settings(),
         expires: job.timing.expires,
+        time_to_live: job.delivery.time_to_live(),
         now: SystemTime::now(),
     }
 }

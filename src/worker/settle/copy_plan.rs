@@ -26,6 +26,8 @@ pub(super) struct CopyPlanner<'a> {
     pub attempts: Attempts,
     pub retry: RetryConfig,
     pub expires: Option<SystemTime>,
+    /// For how long the broker would have kept the original in its queue.
+    pub time_to_live: Option<Duration>,
     pub now: SystemTime,
 }
 
@@ -46,7 +48,10 @@ impl CopyPlanner<'_> {
     pub fn plan_deferral(&self, deferral: &Deferral) -> PlannedCopy {
         match *deferral {
             Deferral::Waiting { waiting_since, backlog } => {
-                let set_aside = backlog.map(|backlog| SetAside { backlog, at: self.now });
+                // A job must not escape its time to live by being set aside, as an overflow queue has none.
+                let earlier = self.headers.set_aside.and_then(|set_aside| set_aside.expires);
+                let expires = earlier.or_else(|| self.now.checked_add(self.time_to_live?));
+                let set_aside = backlog.map(|backlog| SetAside { backlog, at: self.now, expires });
                 let mut headers = OwnHeaders { waiting_since, set_aside, ..self.headers.clone() };
                 // A copy that is made for the broker's sake, of a job that has not waited, does not count.
                 headers.deferrals += u32::from(waiting_since.is_some());
@@ -119,8 +124,14 @@ mod tests {
             ..OwnHeaders::default()
         };
         let attempts = Attempts { spent: 1, unrouted: 2, allowed: 9 };
-        let planner =
-            CopyPlanner { headers, attempts, retry: RetryConfig::default(), expires, now: NOW };
+        let planner = CopyPlanner {
+            headers,
+            attempts,
+            retry: RetryConfig::default(),
+            expires,
+            time_to_live: None,
+            now: NOW,
+        };
         let PlannedCopy { headers, delay } = plan(&planner);
         let counts =
             [headers.attempts, headers.unrouted_count, headers.deferrals, headers.defer_replies];

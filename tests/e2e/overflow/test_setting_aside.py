@@ -9,6 +9,7 @@ from backlogs import (
     FAIR,
     KEYED,
     PER_TENANT,
+    PREFETCH,
     ROOMY,
     SLOTS,
     SMALL,
@@ -204,3 +205,20 @@ def test_a_backlog_is_passed_in_a_vhost_that_has_no_room_for_another_queue(rig: 
 
     assert rig.amqp.overflow_queues(rig.queue) == []
     daemon.wait_ready()
+
+
+@pytest.mark.parametrize("where", ["queue", "message"])
+def test_a_job_does_not_escape_its_time_to_live_by_being_set_aside(rig: Rig, where):
+    rig.amqp.declare(rig.queue, **({"message_ttl": 3000} if where == "queue" else {}))
+    daemon = rig.start(narrow(rig, FAIR))
+    expiration = {"expiration": "3000"} if where == "message" else {}
+    rig.amqp.publish_all(rig.queue, backlog(), **expiration)
+    wait_set_aside(rig)
+    holds_for("the backlog waits", lambda: not rig.handler.finished(), 3)
+
+    rig.handler.open("go")
+
+    wait_empty(rig, daemon)
+    assert len(rig.handler.finished()) <= 2 * PREFETCH
+    letters = rig.cli_json("dead", "list", "--json", "--limit", "1000")
+    assert len(letters) > BACKLOG // 2 and {letter["reason"] for letter in letters} == {"expired"}

@@ -232,3 +232,54 @@ fn a_queue_that_is_out_of_order_is_put_right_in_a_pass_or_two() {
 fn a_backlog_that_is_in_order_is_not_moved() {
     assert_eq!(Backlog::new(SequencerSource::Waiting, 3, 1..=JOBS).run(), 0);
 }
+
+/// Reads the jobs of these keys from the producers' queue while none ends. Returns the places that each source gets.
+fn set_aside(keys: impl Iterator<Item = usize>) -> Vec<Vec<Place>> {
+    let mut held_messages = HeldMessages::new(&[WINDOW; 3]);
+    let (mut lengths, mut moved) = (HashMap::<_, u64>::new(), vec![Vec::new(); 40]);
+    let mut now = Time::ZERO;
+    for (key, place) in keys.zip(1..) {
+        let keys = Keys::new(vec![format!("own {place}"), key.to_string()], Vec::new());
+        held_messages.insert(id_of(place), SequencerSource::Queue, keys.into(), Time::MAX);
+        let ahead = *lengths.entry(key).and_modify(|length| *length += 1).or_insert(1);
+        held_messages.on_status(id_of(place), PlaceStatus::Waiting { ahead }, now);
+        while held_messages.held.len() == WINDOW {
+            now += TICK;
+            held_messages.tick(now);
+            for (id, action) in held_messages.decide() {
+                let Action::Move(to) = action else { panic!("{action:?}") };
+                moved[to.index()].push(id.place);
+                held_messages.release(id);
+            }
+            for number in
+                held_messages.overflow.len()..held_messages.overflow.take_wanted().unwrap_or(0)
+            {
+                held_messages.add_source(WINDOW);
+                held_messages.note_count_begun(SequencerSource::Overflow(number));
+                held_messages.on_counts(SequencerSource::Overflow(number), EMPTY, now);
+            }
+        }
+    }
+    moved
+}
+
+#[test]
+fn each_key_with_a_long_backlog_gets_an_overflow_queue_that_has_its_jobs_in_their_order() {
+    let key_by_key: fn(usize) -> usize = |n| n / 300;
+    for key_of in [key_by_key, |n| n % 10] {
+        let moved = set_aside((0..3000).map(key_of));
+        let overflow: Vec<_> = moved[3..].iter().filter(|places| !places.is_empty()).collect();
+        assert_eq!(overflow.len(), 10);
+        for places in overflow {
+            let keys = BTreeSet::from_iter(places.iter().map(|&place| key_of(place as usize - 1)));
+            assert!(places.is_sorted() && keys.len() == 1 && places.len() > 200, "{places:?}");
+        }
+    }
+}
+
+#[test]
+fn the_keys_that_find_no_overflow_queue_share_the_waiting_queue() {
+    let moved = set_aside((0..4000).map(|n| n / 100));
+    assert_eq!(moved[3..].iter().filter(|places| !places.is_empty()).count(), 31);
+    assert!(moved[SequencerSource::Waiting.index()].len() > 800);
+}
