@@ -10,6 +10,9 @@
 //!
 //! The same rule holds for the window on an overflow queue, but only for its *misplaced* jobs: those that share the
 //! queue with other backlogs, or that turn out to wait for another key. Any other job is copied once.
+//!
+//! While copies are held up, only jobs that cannot run are set aside. An alarm of the broker may end only once
+//! messages are acked, so every job that can run must.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -75,20 +78,35 @@ impl Admission {
     }
 
     /// Lets the jobs behind a backlog go on once its overflow queue is drained, and sets them aside while they are in
-    /// the way. This does not wait for a tick, so that a backlog is read past at the broker's speed.
+    /// the way. If that queue takes no copies, they pass it before they would leave a slot idle. This does not wait for
+    /// a tick, so that a backlog is read past at the broker's speed.
     pub(super) fn move_jobs_behind_backlogs(&mut self, queue: usize) {
         for number in 0..self.queues[queue].overflow.len() {
             let state = &self.queues[queue];
             if state.overflow_sources[number].behind.is_empty() {
                 continue;
             }
-            if state.overflow[number].is_drained {
+            let (overflow, demand) =
+                (&state.overflow[number], self.demand(Source::work_queue(queue)));
+            let is_in_the_way = demand.is_in_the_way && state.window.is_half_full();
+            if overflow.is_drained || overflow.is_held_up && is_in_the_way && demand.has_idle_slot {
                 self.jobs_behind(queue, number).into_iter().for_each(|id| self.enqueue(id));
-            } else if state.is_slow()
-                && state.window.is_half_full()
-                && self.demand(Source::work_queue(queue)).is_in_the_way
-            {
+            } else if is_in_the_way && state.is_slow() && !overflow.is_held_up {
                 self.set_aside_jobs_behind(queue, number);
+            }
+        }
+    }
+
+    /// If a job's copy to an overflow queue is held up, so are all that wait to be published after it.
+    pub(super) fn hold_up_later_copies(&mut self, id: JobId) {
+        let destination = |job: &TrackedJob| Some((job.source.queue, job.copied_to?));
+        let Some((queue, number)) = self.jobs.get(&id).and_then(destination) else { return };
+        if !self.queues[queue].overflow[number].is_held_up {
+            self.queues[queue].overflow.note_copy_held_up(number);
+            let later =
+                self.jobs.iter().filter(|(_, job)| destination(job) == Some((queue, number)));
+            for id in later.map(|(&id, _)| id).collect::<Vec<_>>() {
+                self.hold_up(id);
             }
         }
     }
@@ -145,7 +163,12 @@ impl Admission {
     /// Sets aside jobs of a crowded window. `waiting` has the window's waiting jobs, oldest first.
     pub(super) fn make_room(&mut self, source: Source, waiting: &[JobId]) {
         let mut backlogs = BTreeMap::<_, Vec<_>>::new();
-        for job in waiting.iter().map(|id| &self.jobs[id]).filter(|job| self.is_misplaced(job)) {
+        let are_copies_held_up = self.queues[source.queue].overflow.is_any_held_up();
+        let has_idle_slot = self.demand(source).has_idle_slot;
+        let may_leave = |job: &&TrackedJob| {
+            self.is_misplaced(job) && (!are_copies_held_up || has_idle_slot && self.is_stuck(job))
+        };
+        for job in waiting.iter().map(|id| &self.jobs[id]).filter(may_leave) {
             if let Some(obstacle) = self.obstacle_of(job) {
                 backlogs.entry(self.backlog_of(job, obstacle)).or_default().push(job.age.job);
             }
@@ -274,11 +297,15 @@ impl Admission {
     fn set_aside(&mut self, job: JobId, to: Option<usize>, backlog: BacklogId) {
         self.leave_group(job);
         let Some(tracked) = self.jobs.get_mut(&job) else { return };
-        if let Some(number) = to {
-            self.queues[tracked.source.queue].overflow.note_copy_begun(number);
-        }
         tracked.copied_to = to;
-        let waiting_since = tracked.age.since;
+        let (waiting_since, overflow) =
+            (tracked.age.since, &mut self.queues[tracked.source.queue].overflow);
+        if let Some(number) = to {
+            overflow.note_copy_begun(number);
+            if overflow[number].is_held_up {
+                self.hold_up(job);
+            }
+        }
         self.take_out_for_copy(job, Action::SetAside { job, to, backlog, waiting_since });
     }
 }

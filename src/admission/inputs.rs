@@ -138,6 +138,11 @@ impl Admission {
 
     /// Notes that a delivery cannot be settled for now, so that it does not keep others out of its window.
     pub fn held_up(&mut self, id: JobId) {
+        self.hold_up(id);
+        self.hold_up_later_copies(id);
+    }
+
+    pub(super) fn hold_up(&mut self, id: JobId) {
         if let Some(job) = self.jobs.get_mut(&id).filter(|job| !job.is_held_up) {
             job.is_held_up = true;
             let (source, serial) = (job.source, job.window_serial);

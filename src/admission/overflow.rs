@@ -23,6 +23,8 @@ pub(crate) struct OverflowQueue {
     pub is_drained: bool,
     /// How many copies are on their way to the queue.
     copying: usize,
+    /// The copies that are on their way are held up, as in an alarm of the broker.
+    pub is_held_up: bool,
     /// How many of the queue's deliveries the replica holds.
     held: usize,
     is_being_counted: bool,
@@ -114,6 +116,14 @@ impl OverflowQueues {
         self.queues.iter().all(|queue| queue.is_drained)
     }
 
+    pub fn is_any_held_up(&self) -> bool {
+        self.queues.iter().any(|queue| queue.is_held_up)
+    }
+
+    pub fn count_in_use(&self) -> usize {
+        self.queues.iter().filter(|queue| !queue.is_free()).count()
+    }
+
     /// Finds the queue that a backlog owns, or gives it one. The caller must then call `note_copy_begun`.
     pub fn choose(&mut self, backlog: BacklogId) -> Choice {
         let count = self.len();
@@ -148,8 +158,14 @@ impl OverflowQueues {
         self.queues[number].note_change();
     }
 
+    pub fn note_copy_held_up(&mut self, number: usize) {
+        self.queues[number].is_held_up = true;
+    }
+
+    /// A queue's copies are published in turn, so the end of any shows that the others move again.
     pub fn note_copy_ended(&mut self, number: usize) {
         self.queues[number].copying -= 1;
+        self.queues[number].is_held_up = false;
     }
 
     /// Notes a delivery, which is held until `note_settled`. Its `backlog` is that which its header names.

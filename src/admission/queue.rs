@@ -1,7 +1,6 @@
 //! A work queue as admission sees it: the windows on it and on its overflow queues, and how fast its jobs end.
 //!
-//! The work queue and each of its overflow queues is a *source* of deliveries. All of them share one budget of bytes,
-//! of which the overflow queues get at most half.
+//! The work queue and each of its overflow queues is a *source* of deliveries. All of them share one budget of bytes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -9,7 +8,7 @@ use std::time::Duration;
 use super::interface::{Age, QueueSettings, Source, Time};
 use super::overflow::OverflowQueues;
 use super::tenants::Tenants;
-use super::tuning::{COPY_TIME, SLOW_AFTER};
+use super::tuning::{COPY_TIME, SLOW_AFTER, WORK_QUEUE_PART};
 use super::window::{Demand, Window};
 
 /// What admission keeps for one overflow queue, beyond who owns it.
@@ -70,12 +69,12 @@ impl QueueState {
         self.window.held_bytes() + overflow.sum::<usize>()
     }
 
-    /// Gives each window the bytes that the others leave it.
+    /// Gives each window the bytes that the others leave it. The overflow queues that are in use get equal shares.
     pub fn share_bytes(&mut self) {
         let (budget, held) = (self.settings.budget, self.held_bytes());
         let left_for = |window: &Window| budget.saturating_sub(held - window.held_bytes());
         self.window.budget = left_for(&self.window);
-        let share = budget / 2 / self.overflow_sources.len().max(1);
+        let share = (budget - budget / WORK_QUEUE_PART) / self.overflow.count_in_use().max(1);
         for OverflowSource { window, .. } in &mut self.overflow_sources {
             window.budget = left_for(window).min(share);
         }

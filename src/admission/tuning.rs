@@ -89,6 +89,9 @@ pub(crate) const MIN_LONG_BACKLOG: usize = 4;
 /// backlogs then fill at most half of the window.
 pub(crate) const KEPT_PART: usize = 2 * LONG_BACKLOG_PART;
 
+/// The overflow queues leave one in so many of a queue's bytes to the work queue, so that it can always be read.
+pub(super) const WORK_QUEUE_PART: usize = 8;
+
 /// How often a job is copied as soon as it is in the way. A job with several busy keys could otherwise go from the
 /// overflow queue of one to that of another for ever.
 pub(super) const MAX_PROMPT_COPIES: u32 = 2;

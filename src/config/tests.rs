@@ -218,6 +218,23 @@ fn a_blank_value_is_refused_where_its_default_would_be_unsafe() {
 }
 
 #[test]
+fn a_fair_by_that_cannot_name_one_tenant_for_each_message_is_refused() {
+    let with_fair_by = |template| {
+        Config::from_toml(&format!("jobs.j.queue = 'q'\nqueues.q.fair_by = '{template}'"))
+    };
+    for (template, expected) in [
+        ("tenant", "all would be one tenant"),
+        ("payload.tenant", "all would be one tenant"),
+        ("", "queues.q.fair_by"),
+        ("${payload.tenants[*]}", "cannot have a wildcard"),
+    ] {
+        let error = with_fair_by(template).unwrap_err().to_string();
+        assert!(error.starts_with("queues.q.fair_by") && error.contains(expected), "{error}");
+    }
+    with_fair_by("${payload.tenant}").unwrap();
+}
+
+#[test]
 fn a_misspelt_prefix_that_would_let_state_expire_too_soon_is_refused() {
     let with_expiry = |table| {
         let job = "queue = 'q', write = 'account:${payload.a}'";

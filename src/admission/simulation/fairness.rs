@@ -68,7 +68,7 @@ fn tenants_get_equal_handler_time_however_long_their_jobs_are_and_however_they_a
     {
         let mut fleet = Fleet::new(Setup { pool, ..fair(replicas) });
         let jobs_of = |tenant: usize| {
-            let count = ((replicas * pool * 3000) as u64 / times[tenant]).max(1500);
+            let count = ((replicas * pool * 4500) as u64 / times[tenant]).max(1500);
             (0..count).map(move |n| (n * times[tenant], of_tenant(tenant, ms(times[tenant]))))
         };
         let mut work: Vec<_> = (0..5).flat_map(jobs_of).collect();
@@ -189,6 +189,43 @@ fn with_no_overflow_queues_a_stuck_key_is_passed_and_a_moving_one_keeps_its_orde
     fleet.publish(vec![writes(&["hot"], ms(20)); 200]);
     let cold = fleet.publish(cold(5));
     fleet.finish(cold, seconds(2));
+}
+
+#[test]
+fn in_an_alarm_of_the_broker_a_backlog_runs_on_but_for_the_window_that_was_being_copied() {
+    for (setup, work) in [(fair(1), of_tenant(0, ms(20))), (unfair(1), writes(&["hot"], ms(1)))] {
+        let mut fleet = Fleet::new(setup);
+        fleet.raise_alarm(seconds(40));
+        let jobs = fleet.publish(vec![work; 12_000]);
+        fleet.run_for(seconds(30));
+        let unsettled = fleet.history.iter().filter(|job| job.settled.is_none()).count();
+        assert!((1..=1100).contains(&unsettled), "{unsettled}");
+        fleet.finish(jobs, seconds(15));
+        fleet.check_end();
+    }
+}
+
+#[test]
+fn in_an_alarm_of_the_broker_other_jobs_still_pass_a_stuck_key() {
+    let mut fleet = Fleet::new(unfair(1));
+    fleet.raise_alarm(seconds(40));
+    fleet.redis.hold(OUTSIDER, writes(&["stuck"], ms(0)).locks, fleet.now);
+    fleet.publish(vec![writes(&["stuck"], ms(1)); 6000]);
+    let cold = fleet.publish(cold(5));
+    fleet.finish(cold, seconds(15));
+}
+
+#[test]
+fn a_lone_backlog_of_large_bodies_fills_the_slots_however_many_overflow_queues_are_empty() {
+    let queue = QueueSettings { budget: 32 << 20, ..fair(1).queue };
+    let mut fleet = Fleet::new(Setup { queue, ..fair(1) });
+    let earlier = fleet.publish((0..4000).map(|n| of_tenant(n / 200, ms(20))));
+    fleet.finish(earlier, seconds(6));
+    fleet.run_for(seconds(3));
+
+    let large = fleet.publish(vec![Work { bytes: 1 << 20, ..of_tenant(0, ms(100)) }; 1600]);
+    fleet.finish(large.clone(), seconds(11));
+    assert!(deferrals(&fleet, large) > 1000);
 }
 
 #[test]

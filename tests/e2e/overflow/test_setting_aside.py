@@ -207,6 +207,22 @@ def test_a_backlog_is_passed_in_a_vhost_that_has_no_room_for_another_queue(rig: 
     daemon.wait_ready()
 
 
+@pytest.mark.xdist_group("managed")
+def test_an_alarm_that_holds_up_the_copies_does_not_stop_a_fair_queue(rig: Rig, set_alarm):
+    config = narrow(rig, FAIR)
+    assert rig.start(config).stop() == 0
+    rig.amqp.publish_all(rig.queue, backlog())
+    set_alarm(True)
+    daemon = rig.start(config)
+    wait_for("copies to be held up", lambda: daemon.metric("jobs_unsettled"))
+
+    rig.handler.open("go")
+
+    rig.handler.wait_finished(BACKLOG - 2 * PREFETCH)
+    set_alarm(False)
+    assert_each_runs_once(rig, daemon, backlog())
+
+
 @pytest.mark.parametrize("where", ["queue", "message"])
 def test_a_job_does_not_escape_its_time_to_live_by_being_set_aside(rig: Rig, where):
     rig.amqp.declare(rig.queue, **({"message_ttl": 3000} if where == "queue" else {}))

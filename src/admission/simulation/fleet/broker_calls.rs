@@ -11,6 +11,7 @@ const TO_BROKER: Duration = Duration::from_micros(500);
 /// How long the broker takes to confirm a copy, and how many more it can take in that time.
 const TO_CONFIRM: Duration = Duration::from_millis(5);
 const TO_STORE_A_COPY: Duration = Duration::from_micros(100);
+const HELD_UP_AFTER: Duration = Duration::from_secs(1);
 const TO_OPEN_A_QUEUE: Duration = Duration::from_millis(40);
 
 pub(super) enum BrokerEvent {
@@ -37,11 +38,21 @@ pub(super) enum BrokerEvent {
         replica: usize,
         job: JobId,
     },
+    HeldUp {
+        replica: usize,
+        job: JobId,
+    },
 }
 
 impl Fleet {
     fn at_broker(&mut self, delay: Duration, event: BrokerEvent) {
         self.after(delay, Event::Broker(event));
+    }
+
+    /// Has the broker take no copies for this long.
+    pub fn raise_alarm(&mut self, time: Duration) {
+        self.alarm_until = self.now + time;
+        self.held_up_queues.clear();
     }
 
     pub(super) fn deliver_what_has_room(&mut self) {
@@ -112,7 +123,13 @@ impl Fleet {
         history.deferrals += 1;
         history.waiting_since = Some(waiting_since);
         history.set_aside = backlog.map(|backlog| (backlog, self.now));
-        self.stores_copies_until = self.stores_copies_until.max(self.now) + TO_STORE_A_COPY;
+        // Copies to one overflow queue are published in turn, so a replica reports only the first as held up.
+        let is_first = to.is_none_or(|number| self.held_up_queues.insert((replica, number)));
+        if self.alarm_until > self.now + HELD_UP_AFTER && is_first {
+            self.at_broker(HELD_UP_AFTER, BrokerEvent::HeldUp { replica, job });
+        }
+        let begins_at = self.stores_copies_until.max(self.now).max(self.alarm_until);
+        self.stores_copies_until = begins_at + TO_STORE_A_COPY;
         let delay = self.stores_copies_until - self.now + TO_CONFIRM;
         self.at_broker(delay, BrokerEvent::Queued(work, to));
         self.at_broker(delay, BrokerEvent::Settled { replica, job });
@@ -137,6 +154,10 @@ impl Fleet {
             }
             BrokerEvent::Counted { replica, number, ready } => {
                 self.admission(replica).overflow_queue_counted(0, number, Some(ready as u32));
+                return Some(replica);
+            }
+            BrokerEvent::HeldUp { replica, job } => {
+                self.admission(replica).held_up(job);
                 return Some(replica);
             }
             BrokerEvent::Settled { replica, job } => {

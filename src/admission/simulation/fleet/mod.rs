@@ -4,7 +4,7 @@
 mod broker_calls;
 mod redis_calls;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -73,6 +73,9 @@ pub struct Fleet {
     pub handler_time: BTreeMap<usize, Duration>,
     /// When the broker will have stored all the copies that it has been sent.
     stores_copies_until: Time,
+    alarm_until: Time,
+    /// Each replica and overflow queue that has had a copy since the alarm began.
+    held_up_queues: HashSet<(usize, usize)>,
 }
 
 impl Fleet {
@@ -110,6 +113,8 @@ impl Fleet {
             bytes: vec![0; setup.replicas],
             handler_time: BTreeMap::new(),
             stores_copies_until: Time::ZERO,
+            alarm_until: Time::ZERO,
+            held_up_queues: HashSet::new(),
             setup,
         }
     }
