@@ -173,7 +173,7 @@ impl Admission {
                 backlogs.entry(self.backlog_of(job, obstacle)).or_default().push(job.age.job);
             }
         }
-        let held = self.window(source).held();
+        let held = self.window(source).taking_room();
         // Each job that stays is listed with its rank in its backlog. Backlogs are taken in the order of their ids, so
         // that replicas which see the same ones give them the same queues.
         let (mut staying, mut awaits_queue) = (Vec::new(), false);
@@ -212,7 +212,7 @@ impl Admission {
                 || self.is_stuck(job)
         };
         // The jobs that stay keep the backlog running until its first copies are delivered.
-        let kept = own_queue.map_or((self.window(source).held() / KEPT_PART).max(1), |_| 0);
+        let kept = own_queue.map_or((self.window(source).taking_room() / KEPT_PART).max(1), |_| 0);
         let (leaving, staying): (Vec<_>, Vec<_>) = jobs
             .iter()
             .enumerate()

@@ -96,8 +96,9 @@ impl Window {
         self.held > 0 && 2 * self.held >= self.size
     }
 
-    pub fn held(&self) -> usize {
-        self.held
+    /// How many of the held deliveries take room in the window, as they are not held up.
+    pub fn taking_room(&self) -> usize {
+        self.held - self.held_up
     }
 
     pub fn held_bytes(&self) -> usize {

@@ -207,12 +207,15 @@ fn in_an_alarm_of_the_broker_a_backlog_runs_on_but_for_the_window_that_was_being
 
 #[test]
 fn in_an_alarm_of_the_broker_other_jobs_still_pass_a_stuck_key() {
-    let mut fleet = Fleet::new(unfair(1));
-    fleet.raise_alarm(seconds(40));
-    fleet.redis.hold(OUTSIDER, writes(&["stuck"], ms(0)).locks, fleet.now);
-    fleet.publish(vec![writes(&["stuck"], ms(1)); 6000]);
-    let cold = fleet.publish(cold(5));
-    fleet.finish(cold, seconds(15));
+    for (prefetch, stuck) in [(None, 6000), (Some(4), 50)] {
+        let queue = QueueSettings { prefetch, ..Setup::default().queue };
+        let mut fleet = Fleet::new(Setup { queue, ..unfair(1) });
+        fleet.raise_alarm(seconds(40));
+        fleet.redis.hold(OUTSIDER, writes(&["stuck"], ms(0)).locks, fleet.now);
+        fleet.publish(vec![writes(&["stuck"], ms(1)); stuck]);
+        let cold = fleet.publish(cold(5));
+        fleet.finish(cold, seconds(15));
+    }
 }
 
 #[test]

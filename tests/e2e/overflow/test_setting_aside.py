@@ -236,5 +236,5 @@ def test_a_job_does_not_escape_its_time_to_live_by_being_set_aside(rig: Rig, whe
 
     wait_empty(rig, daemon)
     assert len(rig.handler.finished()) <= 2 * PREFETCH
-    letters = rig.cli_json("dead", "list", "--json", "--limit", "1000")
+    letters = rig.cli_json("dead", "list", rig.queue, "--json", "--limit", "1000")
     assert len(letters) > BACKLOG // 2 and {letter["reason"] for letter in letters} == {"expired"}

@@ -126,7 +126,7 @@ def test_no_copy_is_made_whose_receipt_would_go_when_the_data_is_put_back(rig: R
     server.restart()
     daemon.wait_metric("state_lost", 1)
 
-    # So many crowd the window, and are to be deferred.
+    # So many crowd the window, and are to be set aside.
     deposit(rig, range(2, 12), amount=1)
     rig.publish({"n": 1}, type="mail")
 
