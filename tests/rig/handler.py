@@ -54,6 +54,10 @@ class Handler:
     def open(self, gate: str) -> None:
         (self._folder / f"{gate}.open").touch()
 
+    def open_once(self, gate: str) -> None:
+        """Lets one run pass. That run closes the gate, so that no retry can slip through."""
+        (self._folder / f"{gate}.once").touch()
+
     def close(self, gate: str) -> None:
         (self._folder / f"{gate}.open").unlink()
 

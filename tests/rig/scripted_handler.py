@@ -49,10 +49,18 @@ def answer(job: dict[str, Any], script: dict[str, Any]) -> dict[str, Any]:
     return reply | dict(script.get("reply", {}))
 
 
+def may_pass(gate: str) -> bool:
+    try:
+        (FOLDER / f"{gate}.once").unlink()
+    except FileNotFoundError:
+        return (FOLDER / f"{gate}.open").exists()
+    return True
+
+
 def run(job: dict[str, Any], script: dict[str, Any]) -> None:
     if "print" in script:
         say(script["print"])
-    while "gate" in script and not (FOLDER / f"{script['gate']}.open").exists():
+    while "gate" in script and not may_pass(script["gate"]):
         time.sleep(0.02)
     time.sleep(script.get("sleep", 0))
     if script.get("kill_daemon") and os.getppid() == DAEMON:

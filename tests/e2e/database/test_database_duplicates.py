@@ -25,9 +25,8 @@ def finish(rig: Rig, database, name, run, outputs=None):
 
 
 def answer(rig: Rig, name, run):
-    rig.handler.open(name)
+    rig.handler.open_once(name)
     rig.handler.wait_finished(run, name)
-    (rig.folder / f"handler/{name}.open").unlink()
 
 
 @pytest.mark.parametrize("is_retry", [False, True])
