@@ -173,17 +173,17 @@ impl Admission {
                 backlogs.entry(self.backlog_of(job, obstacle)).or_default().push(job.age.job);
             }
         }
-        let held = self.window(source).taking_room();
+        let capacity = self.window(source).capacity();
         // Each job that stays is listed with its rank in its backlog. Backlogs are taken in the order of their ids, so
         // that replicas which see the same ones give them the same queues.
         let (mut staying, mut awaits_queue) = (Vec::new(), false);
         for (backlog, mut jobs) in backlogs {
-            if jobs.len() >= (held / LONG_BACKLOG_PART).max(MIN_LONG_BACKLOG) {
+            if jobs.len() >= (capacity / LONG_BACKLOG_PART).max(MIN_LONG_BACKLOG) {
                 awaits_queue |= self.set_aside_long_backlog(source, backlog, &mut jobs);
             }
             staying.extend(jobs.into_iter().enumerate().map(|(rank, id)| (rank, backlog, id)));
         }
-        if !awaits_queue && 2 * staying.len() >= held {
+        if !awaits_queue && 2 * staying.len() >= capacity {
             self.set_aside_short_backlogs(source, staying);
         }
     }
@@ -212,7 +212,7 @@ impl Admission {
                 || self.is_stuck(job)
         };
         // The jobs that stay keep the backlog running until its first copies are delivered.
-        let kept = own_queue.map_or((self.window(source).taking_room() / KEPT_PART).max(1), |_| 0);
+        let kept = own_queue.map_or((self.window(source).capacity() / KEPT_PART).max(1), |_| 0);
         let (leaving, staying): (Vec<_>, Vec<_>) = jobs
             .iter()
             .enumerate()

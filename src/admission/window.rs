@@ -96,9 +96,10 @@ impl Window {
         self.held > 0 && 2 * self.held >= self.size
     }
 
-    /// How many of the held deliveries take room in the window, as they are not held up.
-    pub fn taking_room(&self) -> usize {
-        self.held - self.held_up
+    /// How many deliveries the window has when it is full, without those that are held up. Backlogs are measured against
+    /// this, as a window is nearly empty for a moment whenever its copies have been confirmed.
+    pub fn capacity(&self) -> usize {
+        self.usable_size().max(self.held - self.held_up)
     }
 
     pub fn held_bytes(&self) -> usize {

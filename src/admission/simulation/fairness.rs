@@ -176,6 +176,22 @@ fn the_backlog_of_a_stuck_key_holds_up_no_other_backlog_even_of_its_own_tenant()
     }
 }
 
+/// The distances to the broker make the ticks fall on every stage of a copy, as when the window has just been emptied.
+#[test]
+fn the_oldest_jobs_of_a_long_backlog_stay_while_the_rest_is_set_aside() {
+    for to_broker in (1..=25).map(ms) {
+        let queue = QueueSettings { prefetch: Some(16), ..Setup::default().queue };
+        let mut fleet = Fleet::new(Setup { queue, to_broker, ..unfair(1) });
+        let first = fleet.publish(vec![writes(&["first"], seconds(5)); 200]);
+        let second = fleet.publish(vec![writes(&["second"], seconds(5)); 200]);
+        fleet.run_for(seconds(4));
+        for backlog in [first, second] {
+            let copies: Vec<_> = fleet.history[backlog].iter().map(|job| job.deferrals).collect();
+            assert!(copies[..2] == [0, 0] && copies.contains(&1), "{to_broker:?}: {copies:?}");
+        }
+    }
+}
+
 #[test]
 fn with_no_overflow_queues_a_stuck_key_is_passed_and_a_moving_one_keeps_its_order() {
     let queue =

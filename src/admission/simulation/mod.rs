@@ -77,6 +77,7 @@ fn any_mix_of_jobs_and_faults_commits_each_job_once() {
             },
             max_wait: ms([300, 300_000][rng.usize(..2)]),
             round_trip: Duration::from_micros(rng.u64(100..4000)),
+            to_broker: Duration::from_micros(500 * (1 + seed % 8)),
             faults: 15,
             seed,
         });

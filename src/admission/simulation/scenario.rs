@@ -33,7 +33,10 @@ pub struct Setup {
     pub batch: Option<BatchSettings>,
     pub queue: QueueSettings,
     pub max_wait: Duration,
+    /// The time of a call to Redis.
     pub round_trip: Duration,
+    /// The time of one way to or from the broker.
+    pub to_broker: Duration,
     /// One in so many runs and commits goes wrong; 0 for none.
     pub faults: u32,
     pub seed: u64,
@@ -57,6 +60,7 @@ impl Default for Setup {
             queue,
             max_wait: Duration::from_secs(300),
             round_trip,
+            to_broker: Duration::from_micros(500),
             faults: 0,
             seed: 0,
         }

@@ -7,7 +7,6 @@ use crate::admission::simulation::broker::Origin;
 use crate::admission::{Action, JobId, Needs, Source, Time};
 use crate::job::BacklogId;
 
-const TO_BROKER: Duration = Duration::from_micros(500);
 /// How long the broker takes to confirm a copy, and how many more it can take in that time.
 const TO_CONFIRM: Duration = Duration::from_millis(5);
 const TO_STORE_A_COPY: Duration = Duration::from_micros(100);
@@ -59,7 +58,7 @@ impl Fleet {
         while let Some((replica, work, origin)) = self.broker.deliver(self.serial as usize) {
             self.bytes[replica] += self.work[work].bytes;
             self.most_bytes = self.most_bytes.max(self.bytes[replica]);
-            self.at_broker(TO_BROKER, BrokerEvent::Delivered { replica, work, origin });
+            self.at_broker(self.setup.to_broker, BrokerEvent::Delivered { replica, work, origin });
         }
     }
 
@@ -80,19 +79,25 @@ impl Fleet {
             }
             Action::HandBack { job } => {
                 let (work, origin) = self.replicas[replica].held[&job];
-                self.at_broker(TO_BROKER, BrokerEvent::Queued(work, origin.overflow));
+                self.at_broker(self.setup.to_broker, BrokerEvent::Queued(work, origin.overflow));
                 self.at_broker(Duration::ZERO, BrokerEvent::Settled { replica, job });
             }
             Action::Resize { source, window } => {
                 self.broker.resize(replica, source.overflow, window);
                 if window == 0 {
-                    self.at_broker(2 * TO_BROKER, BrokerEvent::HandedBack(replica, source));
+                    self.at_broker(
+                        2 * self.setup.to_broker,
+                        BrokerEvent::HandedBack(replica, source),
+                    );
                 }
             }
             Action::OpenOverflowQueues { count, .. } => self.open_overflow_queues(replica, count),
             Action::Count { overflow: number, .. } => {
                 let ready = self.broker.jobs(Some(number)).len();
-                self.at_broker(2 * TO_BROKER, BrokerEvent::Counted { replica, number, ready });
+                self.at_broker(
+                    2 * self.setup.to_broker,
+                    BrokerEvent::Counted { replica, number, ready },
+                );
             }
             other => return Some(other),
         }
@@ -163,7 +168,7 @@ impl Fleet {
             BrokerEvent::Settled { replica, job } => {
                 let (work, origin) = self.replicas[replica].held.remove(&job).unwrap();
                 self.bytes[replica] -= self.work[work].bytes;
-                self.at_broker(TO_BROKER, BrokerEvent::Credit(replica, origin));
+                self.at_broker(self.setup.to_broker, BrokerEvent::Credit(replica, origin));
                 self.admission(replica).settled(job);
                 return Some(replica);
             }
@@ -176,7 +181,8 @@ impl Fleet {
         let source = Source { queue: 0, overflow: origin.overflow };
         if !self.admission(replica).has_room_for(source, work.bytes) {
             self.bytes[replica] -= work.bytes;
-            return self.at_broker(TO_BROKER, BrokerEvent::Queued(index, origin.overflow));
+            return self
+                .at_broker(self.setup.to_broker, BrokerEvent::Queued(index, origin.overflow));
         }
         self.serial += 1;
         let job = self.serial;
