@@ -3,9 +3,11 @@
 //! The connection is relayed, as `lapin` reads all that the broker sends, and the relay can stop reading.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture, join_all, select_all};
+use tokio::time::sleep;
 
 use super::sequencer_lock::SequencerLock;
 use crate::broker::connection::connect::{Connection, Connector, Transport};
@@ -17,6 +19,9 @@ use crate::broker::publish::publisher::Publisher;
 use crate::broker::queues::topology::{QueueCounts, count};
 use crate::broker::queues::work_queue::WorkQueue;
 use crate::job::SequencerSource;
+
+/// The pause before a queue that has not answered is counted again, as while it elects a leader.
+const RECOUNT_AFTER: Duration = Duration::from_millis(100);
 
 /// How many bytes of bodies may arrive before the sequencer asks for them.
 const MAX_READ_AHEAD: usize = 1 << 20;
@@ -151,6 +156,7 @@ impl SequencerConsumers {
             let QueueCounts { ready, consumers } = loop {
                 match count(&connection, &queue).await {
                     Err(BrokerError::TimedOut) => {}
+                    Ok(counts) if counts.may_be_unanswered() => sleep(RECOUNT_AFTER).await,
                     counted => break counted?,
                 }
             };

@@ -131,6 +131,14 @@ pub(crate) struct QueueCounts {
     pub consumers: u32,
 }
 
+impl QueueCounts {
+    /// Whether these are the zeros that RabbitMQ reports when a quorum queue's leader has not answered within 250 ms. To
+    /// a consumer of the queue they can be nothing else, as a real count includes that consumer.
+    pub fn may_be_unanswered(self) -> bool {
+        self.ready == 0 && self.consumers == 0
+    }
+}
+
 /// Returns the queue's counts, which are zero if it is missing or has no leader.
 pub(crate) async fn count(connection: &Connection, name: &str) -> Result<QueueCounts, BrokerError> {
     Ok(look_up(connection, name).await?.unwrap_or_default())
