@@ -445,7 +445,7 @@ def test_in_an_ordered_queue_a_retry_keeps_its_place_and_a_commit_frees_it(rig, 
     claim_of(rig, "one")
     rig.handler.open("one")
     claim_of(rig, "one", run=2)
-    (rig.folder / "handler/one.open").unlink()
+    rig.handler.close("one")
 
     def commits():
         assert not rig.handler.started("two")
