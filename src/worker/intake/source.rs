@@ -119,6 +119,7 @@ impl<'a> SourceIntake<'a> {
 
     /// Acts on the broker's counts, which are `None` if the count has failed.
     fn on_counts(&mut self, counts: Option<QueueCounts>, own_before: usize, consumer: &Consumer) {
+        // Zeros can be a real count only while this replica has no subscription.
         let counts = counts.filter(|counts| own_before == 0 || !counts.may_be_unanswered());
         if let Some(QueueCounts { ready, consumers }) = counts {
             // The broker counts each subscription as a consumer.
