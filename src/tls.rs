@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::crypto::{
+    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme,
     WantsVerifier,
 };
 use rustls_platform_verifier::BuilderVerifierExt;
 
-use crate::config::TlsConfig;
+use crate::config::{TlsConfig, Verification};
 
 /// Chooses the cryptography for the process, as rustls panics without one. A choice that the program
 /// has already made stands.
@@ -41,13 +45,25 @@ impl PemFiles {
     }
 
     pub fn client_config(&self) -> Result<ClientConfig, String> {
+        self.client_config_with(Verification::AuthorityAndName)
+    }
+
+    pub fn client_config_with(&self, verification: Verification) -> Result<ClientConfig, String> {
         let builder = builder()?;
-        let builder = match &self.authorities {
-            Some(pem) => builder.with_root_certificates(authorities(pem)?),
-            None => builder
-                .with_platform_verifier()
-                .map_err(|cause| format!("cannot set up TLS: {cause}"))?,
-        };
+        let builder =
+            match (verification, self.authorities.as_deref().map(authorities).transpose()?) {
+                (Verification::AuthorityAndName, Some(roots)) => {
+                    builder.with_root_certificates(roots)
+                }
+                (Verification::AuthorityAndName | Verification::Authority, None) => builder
+                    .with_platform_verifier()
+                    .map_err(|cause| format!("cannot set up TLS: {cause}"))?,
+                (Verification::Authority | Verification::Nothing, roots) => {
+                    let algorithms = builder.crypto_provider().signature_verification_algorithms;
+                    let verifier = Arc::new(AcceptAnyName { roots, algorithms });
+                    builder.dangerous().with_custom_certificate_verifier(verifier)
+                }
+            };
         Ok(match &self.identity {
             Some((chain, key)) => certificates(chain)
                 .zip(PrivateKeyDer::from_pem_slice(key.as_bytes()).ok())
@@ -65,55 +81,69 @@ fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
         .map_err(|cause| format!("cannot set up TLS: {cause}"))
 }
 
-/// Returns a client config that encrypts, but accepts any server. Use it only where the alternative is
-/// plain text.
-pub(crate) fn unverified_client_config() -> Result<ClientConfig, String> {
-    let builder = builder()?;
-    let schemes = builder.crypto_provider().signature_verification_algorithms.supported_schemes();
-    let verifier = Arc::new(AcceptAnyServer { schemes });
-    Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
-}
-
-/// A verifier that accepts every certificate and every signature. A signature by an unverified
-/// certificate proves nothing, and rustls cannot read the X.509 version 1 certificates that many
-/// PostgreSQL servers have.
+/// A verifier that does not check the server's name. Without `roots` it accepts every certificate.
 #[derive(Debug)]
-struct AcceptAnyServer {
-    schemes: Vec<SignatureScheme>,
+struct AcceptAnyName {
+    roots: Option<RootCertStore>,
+    algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for AcceptAnyServer {
+impl AcceptAnyName {
+    /// rustls cannot read the X.509 version 1 certificates that many PostgreSQL servers have, so their signatures go
+    /// unchecked. Every other signature is checked, as channel binding relies on the server having the certificate's key.
+    fn skips_signature(&self, certificate: &CertificateDer<'_>) -> bool {
+        self.roots.is_none() && ParsedCertificate::try_from(certificate).is_err()
+    }
+}
+
+impl ServerCertVerifier for AcceptAnyName {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
         _: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        if let Some(roots) = &self.roots {
+            let (parsed, algorithms) = (certificate.try_into()?, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                now,
+                algorithms,
+            )?;
+        }
         Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
         &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
+        if self.skips_signature(certificate) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
         &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
+        if self.skips_signature(certificate) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.schemes.clone()
+        self.algorithms.supported_schemes()
     }
 }
 

@@ -1,9 +1,14 @@
 """A call for several jobs, as a job with `batch` in its config gets."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from leasehold._job import Duration, Job, Reply, done
+from leasehold._claim import Claim
+from leasehold._durations import Duration
+from leasehold._job import Job
+from leasehold._outcomes import reply_to_error
+from leasehold._outputs import Outputs
 
 _JOBS = '"jobs":['
 _decoder = json.JSONDecoder()
@@ -33,6 +38,49 @@ class _Member(Job):
     def then(self, job: str, payload: object = None, *, id: str | None = None) -> None:
         raise TypeError("a batch has one `then` for all its follow-ups; use current().then")
 
+    def _required_claim(self) -> Claim:
+        raise TypeError("a batch has one transaction for all its jobs; use current().transaction")
+
+
+class _BatchOutputs(Outputs):
+    """A batch's own messages, and those that each of its jobs has added."""
+
+    __slots__ = ("_of_jobs",)
+
+    def __init__(self, of_jobs: list[Outputs]) -> None:
+        super().__init__()
+        self._of_jobs = of_jobs
+
+    def as_fields(self, result: object) -> dict[str, Any]:
+        """`result` has an entry for each job. A job whose entry is an exception sends nothing."""
+        if not isinstance(result, list | tuple | None):
+            raise TypeError("a batch's result is None, or a list with an entry for each job")
+        failed = {at: it for at, it in enumerate(result or ()) if isinstance(it, BaseException)}
+        done = [self, *(outputs for at, outputs in enumerate(self._of_jobs) if at not in failed)]
+        merged = Outputs()
+        merged.follow_ups = [each for outputs in done for each in outputs.follow_ups]
+        merged.published = [each for outputs in done for each in outputs.published]
+        merged.then = self.then
+        fields = merged.as_fields(None)
+        if result is not None:
+            fields["results"] = [None if at in failed else it for at, it in enumerate(result)]
+            fields["failed"] = [{"index": at, **reply_to_error(it)} for at, it in failed.items()]
+        return fields
+
+    def clear(self) -> None:
+        super().clear()
+        for outputs in self._of_jobs:
+            outputs.clear()
+
+    def save(self) -> Callable[[], None]:
+        restores = [super().save(), *(outputs.save() for outputs in self._of_jobs)]
+
+        def restore_all() -> None:
+            for restore in restores:
+                restore()
+
+        return restore_all
+
 
 class Batch(Job):
     """It has the `keys`, `state` and highest `fence` of all its `jobs`."""
@@ -47,7 +95,8 @@ class Batch(Job):
             document, end = _decoder.raw_decode(line, start)
             self._jobs.append(_Member(line[start:end], document, self))
             start = end + 1
-        super().__init__(line, _BatchDocument(json.loads(line[:first] + line[start - 1 :])))
+        document = _BatchDocument(json.loads(line[:first] + line[start - 1 :]))
+        super().__init__(line, document, _BatchOutputs([job._outputs for job in self._jobs]))
 
     @property
     def jobs(self) -> list[Job]:
@@ -61,13 +110,3 @@ def read_call(line: str) -> Job:
     # A job's name has no comma, so the second one ends it.
     is_batch = line.startswith(_JOBS, line.find(",", line.find(",") + 1) + 1)
     return Batch(line) if is_batch else Job(line)
-
-
-def batch_done(batch: Batch, results: list[Any] | None, failed: dict[int, Reply]) -> Reply:
-    """The reply that commits what the batch has changed, but for the jobs at these indexes."""
-    for index, job in enumerate(batch.jobs):
-        if index not in failed:
-            batch._outputs.follow_ups += job._outputs.follow_ups
-            batch._outputs.published += job._outputs.published
-    failures = [{"index": index, **failure} for index, failure in failed.items()]
-    return done(batch) | {"results": results, "failed": failures}

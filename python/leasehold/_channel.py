@@ -11,17 +11,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from leasehold._batch import read_call
-from leasehold._job import Job, Reply, claim_of, running, seq_of
+from leasehold._job import Job, claim_of, running, seq_of
+from leasehold._outcomes import failure
+from leasehold._outputs import Reply
 
 Handle = Callable[[Job], Reply]
 
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 _ONLY_DONE = {"outcome": "done"}
-
-
-def failure(outcome: str, error: object) -> Reply:
-    # A file name in an error can hold half of a surrogate pair, which is not text.
-    return {"outcome": outcome, "error": str(error).encode(errors="backslashreplace").decode()}
 
 
 def exit_now(code: int) -> NoReturn:
@@ -96,7 +93,8 @@ class Channel:
 
     def send(self, text: str) -> None:
         """Writes to what was stdout."""
-        self._replies.write(text.encode())
+        # Half a surrogate pair can only be in a JSON string, where this writes it as its escape.
+        self._replies.write(text.encode(errors="backslashreplace"))
         self._replies.flush()
 
 

@@ -8,7 +8,7 @@ from leasehold import _drivers
 from leasehold._outputs import Outputs
 
 # The outputs go as text, so that no JSON codec of the user's encodes them a second time.
-CALL = "SELECT leasehold.commit(%s, CAST(CAST(%s AS text) AS jsonb))"
+CALL = "SELECT leasehold.commit(%s, CAST(%s AS text))"
 
 _NO_TRANSACTION = (
     "job.commit was called outside a transaction, as under autocommit. "
@@ -57,7 +57,7 @@ class Claim:
     def note_call(self) -> None:
         self.calls += 1
         # The database has the outputs now, so the reply must not repeat them.
-        self.outputs.replace_with(Outputs())
+        self.outputs.clear()
         if self.after_call:
             self.after_call()
 

@@ -61,6 +61,23 @@ def execute(target: Any, statement: str, *values: object) -> None:
             cursor.execute(statement, values)
 
 
+async def execute_async(target: Any, statement: str, *values: object) -> None:
+    """As `execute`, on a connection or a session that is asynchronous."""
+    library = _library(target)
+    if library == "sqlalchemy":
+        await _run_sync_of(target)(execute, statement, *values)
+    elif library == "asyncpg":
+        numbered = tuple(f"${index + 1}" for index in range(len(values)))
+        await target.execute(statement % numbered, *values)
+    else:
+        await target.execute(statement, values)
+
+
+def _run_sync_of(target: Any) -> Any:
+    # SQLAlchemy's `async_scoped_session` gives its current session when it is called.
+    return (target() if callable(target) else target).run_sync
+
+
 def is_in_transaction(target: Any) -> bool:
     """Whether the next statement would run inside a transaction."""
     if _library(target) != "sqlalchemy":
@@ -161,8 +178,7 @@ def _sqlalchemy_transaction(target: Any) -> Iterator[None]:
 
 @asynccontextmanager
 async def _async_sqlalchemy_transaction(target: Any) -> AsyncIterator[AsyncExecute]:
-    # An `async_scoped_session` gives its current session when it is called.
-    run = (target() if callable(target) else target).run_sync
+    run = _run_sync_of(target)
     block = await run(_sqlalchemy_transaction)
     await run(lambda _: block.__enter__())
     try:
@@ -176,19 +192,13 @@ async def _async_sqlalchemy_transaction(target: Any) -> AsyncIterator[AsyncExecu
 
 @asynccontextmanager
 async def _asyncpg_transaction(connection: Any) -> AsyncIterator[AsyncExecute]:
-    async def execute(statement: str, *values: object) -> None:
-        numbered = tuple(f"${index + 1}" for index in range(len(values)))
-        await connection.execute(statement % numbered, *values)
-
     async with connection.transaction():
-        yield execute
+        yield partial(execute_async, connection)
 
 
 @asynccontextmanager
 async def _async_psycopg_transaction(connection: Any) -> AsyncIterator[AsyncExecute]:
-    async def execute(statement: str, *values: object) -> None:
-        await connection.execute(statement, values)
-
+    execute = partial(execute_async, connection)
     if connection.autocommit:
         async with connection.transaction():
             yield execute

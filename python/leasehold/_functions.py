@@ -1,72 +1,20 @@
 """Plain functions as handlers."""
 
-import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from leasehold._batch import Batch, batch_done
-from leasehold._channel import Channel, failure, in_threads
-from leasehold._job import Duration, Job, Reply, as_written, done
+from leasehold._batch import Batch
+from leasehold._channel import Channel, in_threads
+from leasehold._job import Job, done
+from leasehold._outcomes import Outcome, failure, reply_to_error
+from leasehold._outputs import Reply
 
 if TYPE_CHECKING:
     import asyncio
 
 Function = Callable[[Any], object]
-
-
-class _Outcome(Exception):
-    _name: ClassVar[str]
-    after: Duration | None = None
-
-
-class Retry(_Outcome):
-    """Spends an attempt, as any exception does. The next one starts no sooner than `after`."""
-
-    _name = "retry"
-
-    def __init__(self, error: str = "", *, after: Duration | None = None) -> None:
-        super().__init__(error)
-        self.after = after
-
-
-class Reject(_Outcome):
-    """Sends the job to the dead letters at once."""
-
-    _name = "reject"
-
-
-class Defer(_Outcome):
-    """Runs the job again after a while, and spends no attempt."""
-
-    _name = "defer"
-
-    def __init__(self, after: Duration) -> None:
-        super().__init__()
-        self.after = after
-
-
-class Unavailable(_Outcome):
-    """What the job depends on is down: its kind backs off, and no attempt is spent."""
-
-    _name = "unavailable"
-
-
-def _of_error(error: BaseException) -> Reply:
-    if isinstance(error, _Outcome):
-        return failure(error._name, error) | {"after": as_written(error.after)}
-    return failure("retry", "".join(traceback.format_exception(error)))
-
-
-def _of_batch(batch: Batch, returned: object) -> Reply:
-    if returned is None:
-        return batch_done(batch, None, {})
-    if not isinstance(returned, list | tuple):
-        raise TypeError("a batch's function returns None, or a list with an entry for each job")
-    failed = {at: _of_error(it) for at, it in enumerate(returned) if isinstance(it, BaseException)}
-    results = [None if at in failed else it for at, it in enumerate(returned)]
-    return batch_done(batch, results, failed)
 
 
 class _Caller:
@@ -82,11 +30,10 @@ class _Caller:
             known = ", ".join(self._functions)
             return failure("retry", f"serve() has no function for {job.name!r}; it has: {known}")
         try:
-            if isinstance(job, Batch):
-                return _of_batch(job, self._call(function, [each.payload for each in job.jobs]))
-            return done(job, self._call(function, job.payload))
-        except _Outcome as outcome:
-            return _of_error(outcome)
+            given = [each.payload for each in job.jobs] if isinstance(job, Batch) else job.payload
+            return done(job, self._call(function, given))
+        except Outcome as outcome:
+            return reply_to_error(outcome)
 
     def _call(self, function: Function, payload: object) -> object:
         result = function(payload)

@@ -3,24 +3,16 @@
 import base64
 import json
 from contextvars import ContextVar
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from leasehold._claim import Claim
-from leasehold._outputs import Outputs
+from leasehold._durations import Duration, as_written
+from leasehold._outputs import Outputs, Reply
+from leasehold._tasks import as_follow_ups
 from leasehold._transaction import Transaction
-
-Duration = float | str | timedelta
-"""Seconds, text such as "1h 30m", or a timedelta."""
-
-Reply = dict[str, Any]
 
 _PAYLOAD = '"payload":'
 _decoder = json.JSONDecoder()
-
-
-def as_written(duration: Duration | None) -> float | str | None:
-    return duration.total_seconds() if isinstance(duration, timedelta) else duration
 
 
 class Keys(NamedTuple):
@@ -44,12 +36,14 @@ class Job:
 
     __slots__ = ("_claim", "_document", "_expiries", "_line", "_outputs", "_state_before")
 
-    def __init__(self, line: str, document: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, line: str, document: dict[str, Any] | None = None, outputs: Outputs | None = None
+    ) -> None:
         self._line = line
         self._document: dict[str, Any] = document or _decoder.raw_decode(line)[0]
         self._state_before: dict[str, str] | None = None
         self._expiries: dict[str, float | str | None] = {}
-        self._outputs = Outputs()
+        self._outputs = outputs or Outputs()
         claim = self._document.get("claim")
         self._claim = None if claim is None else Claim(claim, self._outputs)
 
@@ -173,11 +167,24 @@ class Job:
         self._outputs.then = {"job": job, "payload": payload, "id": id}
 
     def enqueue(
-        self, job: str, payload: object, *, delay: Duration | None = None, id: str | None = None
+        self,
+        job: object,
+        payload: object = None,
+        *,
+        delay: Duration | None = None,
+        id: str | None = None,
+        headers: dict[str, Any] | None = None,
     ) -> None:
-        """Adds a follow-up job, which is published once this one is committed."""
-        follow_up = {"job": job, "payload": payload, "delay": as_written(delay), "id": id}
-        self._outputs.follow_ups.append(follow_up)
+        """Adds a follow-up job, which is published once this one is committed.
+
+        `job` is a job's name, or else a Celery signature or a Dramatiq message, which has its own
+        payload.
+        """
+        if isinstance(job, str):
+            follow_ups = [{"job": job, "payload": payload, "id": id, "headers": headers}]
+        else:
+            follow_ups = as_follow_ups(job, payload, id, headers)
+        self._outputs.follow_ups += (each | {"delay": as_written(delay)} for each in follow_ups)
 
     def publish(
         self,
@@ -202,7 +209,8 @@ class Job:
 
         The block is one transaction, whatever the connection's autocommit setting. At its end it
         stores its `result` and all that `enqueue`, `then` and `publish` have added, and commits.
-        It rolls back on an error, and if this run may no longer commit.
+        It rolls back on an error, and if this run may no longer commit. For a batch, `result` is a
+        list with an entry for each job, and an exception in it fails only that job.
 
         `connection` is one of psycopg 2 or 3, asyncpg, SQLAlchemy or Django, or a SQLAlchemy
         session.

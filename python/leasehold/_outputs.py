@@ -1,6 +1,9 @@
 """The messages that a job sends once it is committed."""
 
+from collections.abc import Callable
 from typing import Any
+
+Reply = dict[str, Any]
 
 
 class Outputs:
@@ -24,11 +27,14 @@ class Outputs:
             fields["publish"] = self.published
         return fields
 
-    def copy(self) -> "Outputs":
-        copy = Outputs()
-        copy.replace_with(self)
-        return copy
+    def clear(self) -> None:
+        self.follow_ups, self.published, self.then = [], [], None
 
-    def replace_with(self, other: "Outputs") -> None:
-        self.follow_ups, self.published = list(other.follow_ups), list(other.published)
-        self.then = other.then
+    def save(self) -> Callable[[], None]:
+        """Returns a function that brings the messages back to what they are now."""
+        saved = list(self.follow_ups), list(self.published), self.then
+
+        def restore() -> None:
+            self.follow_ups, self.published, self.then = saved
+
+        return restore

@@ -31,7 +31,7 @@ class Transaction:
 
     def __init__(self, claim: Claim, connection: object) -> None:
         self.result: object = None
-        """The job's result, which is stored with the commit."""
+        """The job's result, or a batch's list of them, which is stored with the commit."""
         self._claim, self._connection = claim, connection
 
     def __enter__(self) -> Self:
@@ -75,9 +75,9 @@ class Transaction:
     @contextmanager
     def _outputs_restored_on_error(self) -> Iterator[None]:
         """Lets a function run its block again, and send each message exactly once."""
-        before = self._claim.outputs.copy()
+        restore = self._claim.outputs.save()
         try:
             yield
         except BaseException:
-            self._claim.outputs.replace_with(before)
+            restore()
             raise

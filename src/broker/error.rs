@@ -95,6 +95,14 @@ impl BrokerError {
         matches!(self, Self::Amqp(_) | Self::TimedOut | Self::Blocked | Self::Unrouted)
     }
 
+    /// Whether a publish has failed because of where one of its messages was to go, and not because of the connection.
+    pub fn is_about_destination(&self) -> bool {
+        matches!(self, Self::Unrouted | Self::Undeclared(_) | Self::NoRoomForDelays)
+            || self.is_not_found()
+            || self.is_access_refused()
+            || self.precondition_failure().is_some()
+    }
+
     pub fn is_access_refused(&self) -> bool {
         self.refusal(AMQPSoftError::ACCESSREFUSED).is_some()
     }

@@ -15,6 +15,7 @@
 //! - `consume`: taking deliveries, and settling them.
 //! - `letters`: reading dead letters and delayed jobs for an operator.
 //! - `order`: the queues and consumers behind an ordered queue.
+//! - `outbox`: publishing the messages of a database's outbox, in their order.
 //! - `expiry`: keeping a policy from deleting idle queues.
 //! - `witness`: the exchanges that show whether Redis has lost data.
 
@@ -26,6 +27,7 @@ mod inspect;
 mod letters;
 mod message;
 mod order;
+mod outbox;
 mod publish;
 mod queues;
 #[cfg(test)]
@@ -60,6 +62,7 @@ pub(crate) use message::headers::MAX_HEADER_BYTES;
 pub(crate) use message::incoming::as_received;
 pub(crate) use order::sequencer_consumers::{OtherConsumers, SequencerConsumers};
 pub(crate) use order::sequencer_lock::sequencer_lock_name;
+pub(crate) use outbox::RelayedMessage;
 use publish::outgoing::OutgoingMessage;
 pub(crate) use publish::outgoing::{AnswerKind, NewJob, truncate_middle};
 use publish::publisher::Publisher;
@@ -173,11 +176,21 @@ impl Broker {
             .iter()
             .map(|message| OutgoingMessage::publication(message, traceparent))
             .collect();
-        // Each publication has a routing key of its own, so the common one is empty.
-        match self.publisher.publish(exchange, "", &messages).await {
+        match self.publisher.publish("", "", &messages).await {
             Err(error) if error.is_not_found() => Err(BrokerError::NoExchange(exchange.to_owned())),
             sent => sent,
         }
+    }
+
+    /// Connects for publishing, unless there is a connection. It fails if an alarm blocks that connection.
+    pub async fn check_publishing(&self) -> Result<(), BrokerError> {
+        let is_blocked = self.publisher.connection().await?.status().blocked();
+        if is_blocked { Err(BrokerError::Blocked) } else { Ok(()) }
+    }
+
+    /// Publishes messages of an outbox, in order, whatever their destinations.
+    pub async fn relay(&self, messages: &[RelayedMessage<'_>]) -> Result<(), BrokerError> {
+        outbox::publish(&self.publisher, &self.queues, messages).await
     }
 
     /// Publishes a copy of a delivery to the back of its queue, with `own_headers` in place of its own.

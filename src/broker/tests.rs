@@ -31,8 +31,10 @@ impl NumberQueue {
 
     async fn publish(&self, numbers: Range<usize>) {
         let numbers: Vec<_> = numbers.map(|number| number.to_string()).collect();
-        let jobs: Vec<_> =
-            numbers.iter().map(|number| NewJob::new("work", number, number)).collect();
+        let jobs: Vec<_> = numbers
+            .iter()
+            .map(|number| NewJob { job: "work", id: number, payload: number, ..NewJob::default() })
+            .collect();
         self.broker.enqueue(&self.queue, &jobs, Duration::ZERO).await.unwrap();
     }
 }

@@ -3,7 +3,7 @@
 use super::letters::progress_bar;
 use super::output;
 use super::table::{age, clipped, counted};
-use crate::client::{BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult};
+use crate::client::{BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult, UnsentJob};
 use crate::error::Error;
 use crate::store::FanInProgress;
 
@@ -64,6 +64,10 @@ fn describe(location: &JobLocation) -> String {
         }
         JobLocation::Waiting { replica: None, behind, .. } => {
             ("waiting", format!("in order, {}", describe_blockers(behind)))
+        }
+        JobLocation::Unsent(UnsentJob { database, age_ms, error }) => {
+            let why = error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+            ("unsent", format!("in the outbox of {database} for {}{why}", age(*age_ms)))
         }
         JobLocation::Delayed(job) => {
             let last = if job.error.is_empty() { "" } else { "; last error: " };

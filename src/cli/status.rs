@@ -1,4 +1,4 @@
-//! `leasehold status` prints the fleet's problems, queues, schedules, replicas, jobs and cancels.
+//! `leasehold status` prints the fleet's problems, queues, outboxes, schedules, replicas, jobs and cancels.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use super::table::{self, age, counted};
 use super::{order, output};
 use crate::broker::QueueDepth;
 use crate::client::{Client, FleetStatus};
+use crate::database::{DestinationStatus, MAX_COUNTED};
 use crate::error::{Error, ErrorKind};
 use crate::store::{JobReport, Report};
 
@@ -44,6 +45,7 @@ fn print(status: &FleetStatus) -> Result<(), Error> {
     print_queues(status)?;
     print_backlogs(status)?;
     print_ordered_queues(status)?;
+    print_outboxes(status)?;
     print_schedules(status)?;
     if !status.uses_redis {
         output::note("\nReplicas report through Redis, and the config has none; set redis.url.");
@@ -151,6 +153,23 @@ fn print_ordered_queues(status: &FleetStatus) -> Result<(), Error> {
         .flat_map(|(name, order)| order.keys.iter().map(move |first| (name.as_str(), first)));
     let halted = places.filter(|(_, first)| first.is_halted()).take(MAX_ROWS);
     table::print_section(order::HEADER, halted.map(|(queue, first)| order::row(queue, first)))
+}
+
+fn print_outboxes(status: &FleetStatus) -> Result<(), Error> {
+    let rows = status.outboxes.iter().flat_map(|outbox| {
+        outbox.waiting.iter().map(
+            |DestinationStatus { destination, messages, oldest_ms, .. }| {
+                let more = if *messages >= MAX_COUNTED { "+" } else { "" };
+                [
+                    outbox.database.clone(),
+                    destination.to_string(),
+                    format!("{messages}{more}"),
+                    age(*oldest_ms),
+                ]
+            },
+        )
+    });
+    table::print_section(["OUTBOX", "DESTINATION", "WAITING", "OLDEST"], rows)
 }
 
 fn print_schedules(status: &FleetStatus) -> Result<(), Error> {

@@ -16,17 +16,17 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::{input, output};
-use crate::client::Client;
+use crate::client::{Client, Submission};
 use crate::config::{Config, Period};
 use crate::decode::route_and_decode;
 use crate::error::Error;
 use crate::handler::{Handler, HandlerResult, Handlers};
-use crate::job::{DeathReason, Done, FailureCause, JobDocument, Keys, Message, Reply};
+use crate::job::{DeathReason, Done, EachJob, FailureCause, JobDocument, Keys, Message, Reply};
 use crate::store::Outputs;
 use crate::telemetry::logs;
 use crate::worker::{
-    Attempts, CallEnd, CalledJob, CalledJobs, ClaimResult, Interruption, Outcome, RerunCause,
-    STOP_GRACE, outcomes_of_call,
+    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, STOP_GRACE,
+    outcomes_of_call,
 };
 use database::IssuedClaim;
 use report::Report;
@@ -109,10 +109,10 @@ async fn try_job(
     let mut end = call(&handler, document, settings.timeout).await;
     handler.shut_down().await;
     if let Some(claim) = &claim {
-        end.claim = Some(claim.revoke(&end, settings).await?);
+        end.claims = claim.revoke(&end, settings).await?;
     }
     // What the handler has committed in its database outranks its reply, so it is shown instead.
-    let has_committed = end.claim.as_ref().is_some_and(ClaimResult::has_committed);
+    let has_committed = end.has_committed();
     let says_done = matches!(end.result, HandlerResult::Replied(Reply::Done(_)));
     let has_shown_reply = !has_committed && show_reply(&end.result, report)?;
 
@@ -130,12 +130,12 @@ async fn try_job(
     let call = CalledJobs { name: &name, settings, config, members: members.collect() };
     let outcomes = outcomes_of_call(end, &call);
     let are_all_done = outcomes.iter().all(|outcome| matches!(outcome, Outcome::Done(_)));
+    let has_done_job = outcomes.iter().any(|outcome| matches!(outcome, Outcome::Done(_)));
+    if has_committed && (has_done_job || settings.batch.is_some()) {
+        report.reply(&Reply::Done(committed_reply(outcomes, settings.batch.is_some())?))?;
+        return Ok(are_all_done);
+    }
     let error = match outcomes.into_iter().next() {
-        Some(Outcome::Done(success)) if has_committed => {
-            let Outputs { result, enqueue, publish, then, .. } = success.outputs;
-            report.reply(&Reply::Done(Done { result, enqueue, publish, then, ..Done::new() }))?;
-            return Ok(true);
-        }
         // The handler has answered `done` without committing in its database.
         Some(Outcome::Dead { cause, .. }) if cause.reason == DeathReason::Uncommitted => {
             let problem = "this job would go to the dead letters as uncommitted";
@@ -154,6 +154,38 @@ async fn try_job(
         (true, false) => Ok(false),
         (false, _) => Err(Error::other(error)),
     }
+}
+
+/// Puts the outcomes of jobs that have committed in their database together, as the reply that would have had them.
+fn committed_reply(
+    outcomes: impl IntoIterator<Item = Outcome>,
+    is_batch: bool,
+) -> Result<Done, Error> {
+    let (mut done, mut results, mut failed) = (Done::new(), Vec::new(), Vec::new());
+    for (index, outcome) in outcomes.into_iter().enumerate() {
+        results.push(outcome.outputs().map_or(RawValue::NULL, Outputs::result).to_owned());
+        match outcome {
+            Outcome::Done(success) => {
+                if let Some(error) = success.contradiction {
+                    return Err(Error::other(format!("the job at index {index}: {error}")));
+                }
+                let Outputs { result, enqueue, publish, then, .. } = success.outputs;
+                done.result = result.filter(|_| !is_batch);
+                done.enqueue.extend(enqueue);
+                done.publish.extend(publish);
+                done.then = done.then.or(then);
+            }
+            Outcome::Retried { cause, after } => {
+                failed.push((index, Reply::Retry { error: cause.error, after }));
+            }
+            Outcome::Dead { cause, .. } => {
+                failed.push((index, Reply::Reject { error: cause.error }))
+            }
+            _ => failed.push((index, Reply::Defer { after: None })),
+        }
+    }
+    done.each = is_batch.then(|| EachJob { failed, results: Some(results) }.into());
+    Ok(done)
 }
 
 /// Returns false if the handler was stopped before it replied.
@@ -186,12 +218,19 @@ impl Arguments {
     }
 
     fn message(&self, client: &Client, queue: &str, index: usize) -> Result<Message, Error> {
+        let id = self.id.clone().map(|id| if index == 0 { id } else { format!("{id}-{index}") });
         let mut message = match (&self.message, &self.job, self.payload.get(index)) {
             (Some(file), ..) => sample::read(file, queue)?,
             (None, Some(job), Some(payload)) => {
                 let payload = input::json(payload.as_bytes(), "the payload")?;
+                // A task's message depends on the id and the headers.
+                let mut submission = id.iter().fold(client.job(job, &payload)?, Submission::id);
+                for (name, value) in &self.headers {
+                    submission = submission.header(name, value);
+                }
+                submission.check_task()?;
                 // This builds the message that a client would publish, as a replica would receive it.
-                client.job(job, &payload)?.as_new_job().as_received(queue)
+                submission.as_new_job().as_received(queue)
             }
             _ => return Err(Error::invalid("give a job and its payload, or --message")),
         };
@@ -199,18 +238,17 @@ impl Arguments {
             .headers
             .extend(self.headers.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
         message.routing_key = self.routing_key.clone().unwrap_or(message.routing_key);
-        let id = self.id.clone().map(|id| if index == 0 { id } else { format!("{id}-{index}") });
         message.properties.message_id = id.or(message.properties.message_id);
         Ok(message)
     }
 }
 
-/// Returns the document of the job or of the batch, and the job's records under its former names.
+/// Returns the document of the job or of the batch, and each job's records under its former names.
 fn prepare_call(
     arguments: &Arguments,
     client: &Client,
     report: &mut Report,
-) -> Result<(JobDocument, Vec<String>), Error> {
+) -> Result<(JobDocument, Vec<Vec<String>>), Error> {
     let (first, former) = prepare(arguments, 0, client, report)?;
     let (job, count) = (first.job.clone(), arguments.payload.len());
     let batch = client.job_config(&job)?.batch;
@@ -220,10 +258,12 @@ fn prepare_call(
             format!("give at most {most} payload(s), as a call of {job} has no more jobs");
         return Err(Error::invalid(problem));
     }
-    let mut document = first;
+    let (mut document, mut former) = (first, vec![former]);
     if batch.is_some() {
-        let rest = (1..count).map(|index| prepare(arguments, index, client, report).map(|it| it.0));
-        let jobs = [Ok(document)].into_iter().chain(rest).collect::<Result<_, _>>()?;
+        let rest = (1..count).map(|index| prepare(arguments, index, client, report));
+        let (rest, of_rest): (Vec<_>, Vec<_>) = rest.collect::<Result<_, _>>()?;
+        former.extend(of_rest);
+        let jobs = [document].into_iter().chain(rest).collect();
         document = JobDocument::of_batch(jobs).ok_or_else(|| Error::invalid("give a payload"))?;
     }
     document.state = state_of(&document.keys, &arguments.state)?;
@@ -302,7 +342,8 @@ fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {
 
 /// Calls the handler, and stops it if it takes longer than `limit`.
 async fn call(handler: &Handler, document: JobDocument, limit: Period) -> CallEnd {
-    let mut end = CallEnd { result: HandlerResult::Unavailable, interruption: None, claim: None };
+    let mut end =
+        CallEnd { result: HandlerResult::Unavailable, interruption: None, claims: Vec::new() };
     if timeout(HANDLER_START_TIMEOUT, handler.ready()).await.is_err() {
         return end;
     }

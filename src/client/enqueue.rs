@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 use tokio::time::timeout;
 
 use super::Client;
@@ -23,7 +24,7 @@ pub struct Submission<'a> {
     job: &'a str,
     payload: String,
     message_id: String,
-    headers: Vec<(String, String)>,
+    headers: Map<String, Value>,
     delay: Duration,
     traceparent: Option<String>,
     reply_to: Option<String>,
@@ -44,7 +45,7 @@ impl Client {
             job: name,
             payload,
             message_id: random_id(),
-            headers: Vec::new(),
+            headers: Map::new(),
             delay: Duration::ZERO,
             traceparent: None,
             reply_to: None,
@@ -83,7 +84,7 @@ impl Submission<'_> {
 
     /// Adds a header, for templates and the handler.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.headers.push((name.into(), value.into()));
+        self.headers.insert(name.into(), Value::String(value.into()));
         self
     }
 
@@ -94,11 +95,18 @@ impl Submission<'_> {
 
     pub(crate) fn as_new_job(&self) -> NewJob<'_> {
         NewJob {
-            headers: &self.headers,
+            headers: Some(&self.headers),
             reply_to: self.reply_to.as_deref(),
             traceparent: self.traceparent.as_deref(),
-            ..NewJob::new(self.job, &self.message_id, &self.payload)
+            ..NewJob::new(self.client.config(), self.job, &self.message_id, &self.payload)
         }
+    }
+
+    /// Refuses a payload that cannot be the arguments of the task that the job runs.
+    pub(crate) fn check_task(&self) -> Result<(), Error> {
+        let refused =
+            |why| Error::invalid(format!("this payload cannot start {}: {why}", self.job));
+        self.as_new_job().task_message().map(drop).map_err(refused)
     }
 
     /// Returns the job's id, or an error if a daemon would make a dead letter of the job at once.
@@ -113,6 +121,7 @@ impl Submission<'_> {
             return Err(Error::invalid("a delay can be at most 30 days"));
         }
         check_headers(&self.headers).map_err(Error::invalid)?;
+        self.check_task()?;
         let message = self.as_new_job().as_received(&self.client.job_config(self.job)?.queue);
         let decoded = decode(self.client.config(), self.job, &message);
         decoded.map(|decoded| decoded.id.to_string()).map_err(|death| Error::invalid(death.error))

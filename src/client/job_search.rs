@@ -1,10 +1,11 @@
-//! Finds a job by its id, in the replicas, in Redis, and among the delayed jobs and dead letters.
+//! Finds a job by its id, in the outboxes, the replicas and Redis, and among the delayed jobs and dead letters.
 
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::Client;
 use super::letters::{ProgressCallback, Selection};
+use super::outbox::UnsentJob;
 use super::questions::await_answers;
 use super::result::DoneJob;
 use crate::broker::{Letter, LetterKind};
@@ -47,6 +48,8 @@ pub(crate) enum JobLocation {
         age_ms: Option<u64>,
         behind: Vec<BlockingJob>,
     },
+    /// The job's message waits in a database's outbox.
+    Unsent(UnsentJob),
     Delayed(FoundLetter),
     Dead(FoundLetter),
     Done {
@@ -83,8 +86,8 @@ pub(crate) struct BlockingJob {
 }
 
 impl Client {
-    /// Searches for a job. If `on_progress` is given, the search includes the delayed jobs and the
-    /// dead letters, which takes longer. A server that is down is listed as unsearched, and is not an
+    /// Searches for a job. If `on_progress` is given, the search includes the outboxes, the delayed jobs and
+    /// the dead letters, which takes longer. A server that is down is listed as unsearched, and is not an
     /// error.
     pub(crate) async fn find_job(
         &self,
@@ -106,6 +109,11 @@ impl Client {
         on_progress: Option<ProgressCallback<'_>>,
     ) -> Result<JobSearchResult, Error> {
         let queue = self.job_config(job)?.queue.clone();
+        // The outboxes come first, as a job may move on from there while the search is under way.
+        let (unsent, unread) = match on_progress {
+            Some(_) => Box::pin(self.find_unsent(job, id)).await,
+            None => Default::default(),
+        };
         let question = self.add_job_question(job, id).await;
         if let Ok(store) = self.store().await {
             // If this fails, the replicas are reported as not having answered.
@@ -113,6 +121,8 @@ impl Client {
         }
         let mut search = self.search_with_question(job, id, question).await?;
         let Some(on_progress) = on_progress else { return Ok(search) };
+        search.found.extend(unsent.into_iter().take(MAX_MATCHES as usize).map(JobLocation::Unsent));
+        search.unsearched.extend(unread);
         let selection = Selection {
             queue: queue.clone(),
             job: Some(job.to_owned()),
@@ -245,7 +255,7 @@ impl JobLocation {
     fn sort_rank(&self) -> u8 {
         match self {
             Self::Running { .. } => 0,
-            Self::Waiting { .. } => 1,
+            Self::Waiting { .. } | Self::Unsent(_) => 1,
             Self::Delayed(_) => 2,
             Self::Dead(_) => 3,
             Self::Done { .. } => 4,

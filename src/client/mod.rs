@@ -9,6 +9,7 @@ mod letters;
 mod lock;
 mod lock_list;
 mod order;
+mod outbox;
 mod pause;
 mod problems;
 mod questions;
@@ -29,6 +30,7 @@ pub(crate) use letters::{
 };
 pub(crate) use lock::this_process;
 pub use lock::{Lock, LockGuard};
+pub(crate) use outbox::UnsentJob;
 pub(crate) use pause::PauseOutcome;
 pub(crate) use status::FleetStatus;
 
@@ -98,12 +100,14 @@ impl Client {
         Ok(store)
     }
 
+    fn databases(&self) -> &BTreeMap<String, Database> {
+        let open = |(name, settings): (&String, _)| (name.clone(), Database::open(settings));
+        self.0.databases.get_or_init(|| self.config().databases.iter().map(open).collect())
+    }
+
     /// Returns the name and the handle of the job's database, if the job has one.
     pub(crate) fn database_of(&self, job: &JobConfig) -> Option<(&String, &Database)> {
-        let name = job.database.as_ref()?;
-        let open = |(name, settings): (&String, _)| (name.clone(), Database::open(settings));
-        let open_all = || self.config().used_databases().map(open).collect();
-        self.0.databases.get_or_init(open_all).get_key_value(name)
+        self.databases().get_key_value(job.database.as_ref()?)
     }
 
     pub(crate) fn job_config(&self, name: &str) -> Result<&JobConfig, Error> {

@@ -2,6 +2,7 @@
 //! in docs/operating.md.
 
 use super::status::{FleetStatus, QueueStatus};
+use crate::config::Config;
 use crate::store::Report;
 
 /// Replicas whose slots are all taken, and that start nothing for this long, are stuck, or too small.
@@ -13,7 +14,7 @@ impl FleetStatus {
     }
 
     /// Returns a sentence for each problem, the most serious first.
-    pub(super) fn problems(&self) -> Vec<String> {
+    pub(super) fn problems(&self, config: &Config) -> Vec<String> {
         let mut problems: Vec<_> = self.server_errors().cloned().collect();
         problems.extend(self.state_lost.iter().map(|loss| format!("{loss}.")));
         if self.uses_redis && self.redis_error.is_none() && self.replicas.is_empty() {
@@ -44,7 +45,31 @@ impl FleetStatus {
             }
         }
         problems.extend(self.queues.iter().filter_map(queue_problem));
+        for outbox in &self.outboxes {
+            problems.extend(
+                outbox.error.iter().map(|it| format!("An outbox cannot be read, as {it}.")),
+            );
+            for waiting in &outbox.waiting {
+                let is_known = |job: &str| self.is_known_job(job, config);
+                problems.extend(waiting.trouble(is_known).map(|why| {
+                    let (destination, database) =
+                        (waiting.destination.describe(), &outbox.database);
+                    format!("Messages for {destination} wait in the outbox of {database}: {why}.")
+                }));
+            }
+        }
         problems
+    }
+
+    /// Whether a replica has the job. Reports list jobs only by their own names, and a fleet with no Redis has none.
+    fn is_known_job(&self, name: &str, config: &Config) -> bool {
+        let own_name = config.job_by_any_name(name).map(|(own_name, _)| own_name.as_str());
+        let has_job = |replica: &Report| replica.jobs.contains_key(own_name.unwrap_or(name));
+        if self.replicas.is_empty() {
+            own_name.is_some()
+        } else {
+            self.replicas.iter().any(has_job)
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Collects the fleet's status from RabbitMQ and Redis, for `leasehold status` and the console.
+//! Collects the fleet's status from RabbitMQ, Redis and the databases, for `leasehold status` and the console.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use tokio::time::timeout;
 
 use super::Client;
 use super::order::OrderStatus;
+use super::outbox::OutboxStatus;
 use super::tenants::{TenantStatus, busiest_tenants};
 use crate::broker::{BrokerError, QueueDepth};
 use crate::config::ScheduleConfig;
@@ -35,6 +36,9 @@ pub(crate) struct FleetStatus {
     pub lost_replicas: Vec<LostReplica>,
     pub queues: Vec<QueueStatus>,
     pub schedules: Vec<ScheduleStatus>,
+    /// The outbox of each of the config's databases.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub outboxes: Vec<OutboxStatus>,
     /// The number of cancels in force.
     pub cancels: u64,
     /// The most recent cancels, newest first.
@@ -91,11 +95,12 @@ impl Client {
         let order = join_all(names.iter().map(|name| timeout(time_limit, self.order_status(name))));
         let schedules =
             config.schedules.iter().map(|(name, each)| self.schedule_status(name, each));
-        let (depths, from_redis, order, schedules) = tokio::join!(
+        let (depths, from_redis, order, schedules, outboxes) = tokio::join!(
             depths,
             timeout(time_limit, self.read_redis_status()),
             order,
-            timeout(time_limit, join_all(schedules))
+            timeout(time_limit, join_all(schedules)),
+            Box::pin(self.outbox_statuses(time_limit))
         );
         let timed_out = |_| Err(Error::new(ErrorKind::Unavailable, "Redis did not answer in time"));
         let from_redis = from_redis.unwrap_or_else(timed_out);
@@ -126,11 +131,12 @@ impl Client {
             lost_replicas,
             queues,
             schedules: schedules.unwrap_or_default(),
+            outboxes,
             cancels: controls.cancels,
             latest_cancels: controls.latest_cancels,
             problems: Vec::new(),
         };
-        FleetStatus { problems: status.problems(), ..status }
+        FleetStatus { problems: status.problems(config), ..status }
     }
 
     async fn schedule_status(&self, name: &str, schedule: &ScheduleConfig) -> ScheduleStatus {

@@ -1,17 +1,17 @@
-//! The `[databases]` section, which says how to connect to a PostgreSQL in which jobs commit.
+//! The `[databases]` section, which says how to connect to a PostgreSQL in which jobs commit or are sent.
 
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, SecretUrl, TlsConfig, UnreadableCredentialFile};
+use super::{DatabaseUrl, Secret, TlsConfig, UnreadableCredentialFile, Verification};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct DatabaseConfig {
-    /// A postgres:// URL. With `?sslmode=verify-full` the connection has TLS.
-    pub url: SecretUrl,
+    /// A postgres:// URL, or keywords as in "host=db dbname=shop". It means what it does to libpq.
+    pub url: DatabaseUrl,
     /// Replaces the URL's password; any character may stand in it as it is.
     pub password: Option<Secret>,
     /// A file that holds the password. It is read again for each connection.
@@ -25,27 +25,56 @@ impl DatabaseConfig {
         Secret::read(&self.password, &self.password_file)
     }
 
-    pub(super) fn ssl_mode(&self) -> Option<String> {
-        let modes = self.url.expose().query_pairs().filter(|(name, _)| name == "sslmode");
-        modes.last().map(|(_, mode)| mode.into_owned())
+    /// The PEM files that the `tls` table names, or else the URL.
+    pub fn tls_files(&self) -> TlsConfig {
+        // In `sslrootcert`, "system" names the system's authorities, which are the default.
+        let in_url = |name| self.url.get(name).filter(|&file| file != "system").map(PathBuf::from);
+        let TlsConfig { ca_file, cert_file, key_file } = self.tls.clone();
+        TlsConfig {
+            ca_file: ca_file.or(in_url("sslrootcert")),
+            cert_file: cert_file.or(in_url("sslcert")),
+            key_file: key_file.or(in_url("sslkey")),
+        }
     }
 
-    pub fn tls_mode(&self) -> TlsMode {
-        match self.ssl_mode().as_deref() {
-            Some("disable") => TlsMode::Off,
-            None | Some("prefer") if self.tls == TlsConfig::default() => TlsMode::Preferred,
-            _ => TlsMode::Verified,
+    /// The URL's `sslmode`. A `tls` table or the system's authorities ask for more than libpq's default.
+    fn ssl_mode(&self) -> &str {
+        let expects_tls =
+            self.tls != TlsConfig::default() || self.url.get("sslrootcert") == Some("system");
+        match self.url.get("sslmode") {
+            None | Some("prefer" | "allow") if expects_tls => "verify-full",
+            mode => mode.unwrap_or("prefer"),
+        }
+    }
+
+    pub fn tls_use(&self) -> TlsUse {
+        match self.ssl_mode() {
+            "disable" => TlsUse::Never,
+            "allow" => TlsUse::IfNeeded,
+            "prefer" => TlsUse::Preferred,
+            _ => TlsUse::Always,
+        }
+    }
+
+    pub fn verification(&self) -> Verification {
+        match (self.ssl_mode(), self.tls_files().ca_file) {
+            ("verify-full", _) => Verification::AuthorityAndName,
+            (_, Some(_)) => Verification::Authority,
+            // Anybody can get a certificate from a public authority, so only the name then proves anything.
+            ("verify-ca", None) => Verification::AuthorityAndName,
+            _ if self.url.get("sslrootcert") == Some("system") => Verification::AuthorityAndName,
+            _ => Verification::Nothing,
         }
     }
 }
 
-/// What a database's `sslmode` and `tls` table ask for.
-#[derive(Clone, Copy)]
-pub(crate) enum TlsMode {
-    Off,
-    /// The connection uses TLS with any certificate if the server offers it, and otherwise plain text,
-    /// as in libpq.
+/// When a connection to a database has TLS.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum TlsUse {
+    Never,
+    /// Plain text is tried first.
+    IfNeeded,
+    /// TLS is tried first.
     Preferred,
-    /// The connection must use TLS, and the server's certificate and name are verified.
-    Verified,
+    Always,
 }

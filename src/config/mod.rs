@@ -4,6 +4,7 @@
 
 mod daemon;
 mod database;
+mod database_url;
 mod defaults;
 mod error;
 mod explain;
@@ -19,6 +20,7 @@ mod schedule;
 mod secret;
 mod servers;
 mod state_expiry;
+mod tasks;
 mod time;
 mod validate;
 mod values;
@@ -34,14 +36,17 @@ pub(crate) use daemon::{
     AdminConfig, Bounds, ConsoleConfig, LocksConfig, LogConfig, LogFormat, LogLevel, PoolConfig,
     ShutdownConfig,
 };
-pub(crate) use database::{DatabaseConfig, TlsMode};
+pub(crate) use database::{DatabaseConfig, TlsUse};
+pub(crate) use database_url::{DatabaseServer, DatabaseUrl};
 pub use error::ConfigError;
 pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind};
 pub(crate) use job::{CommitMode, DebounceConfig, JobConfig, Locking, RetryConfig};
 pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
 pub(crate) use secret::{Secret, SecretUrl, UnreadableCredentialFile};
-pub(crate) use servers::{AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, WaitForReplicas};
+pub(crate) use servers::{
+    AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, Verification, WaitForReplicas,
+};
 pub(crate) use state_expiry::KeyExpiry;
 pub(crate) use time::{Expiry, parse_expiry, parse_time};
 pub(crate) use validate::LEASE_RANGE;
@@ -58,7 +63,7 @@ pub struct Config {
     pub(crate) amqp: AmqpConfig,
     /// Without it, Redis is used (at its default address) only if a job needs it.
     pub(crate) redis: Option<RedisConfig>,
-    /// PostgreSQL databases by name, for the jobs that commit in one.
+    /// PostgreSQL databases by name, for jobs to commit in. Replicas also relay the outbox of each.
     pub(crate) databases: BTreeMap<String, DatabaseConfig>,
     pub(crate) admin: AdminConfig,
     pub(crate) console: ConsoleConfig,
@@ -114,13 +119,26 @@ impl Config {
         if self.queues[queue].is_sequenced() { share / 2 } else { share }
     }
 
-    /// Finds the job of this name, or else the only job that has it as a former name.
+    /// Finds the job of this name, or else the only job that has it as a former name, or that runs the task of Celery or
+    /// Dramatiq with this name.
     pub(crate) fn job_by_any_name(&self, name: &str) -> Option<(&String, &JobConfig)> {
         self.jobs.get_key_value(name).or_else(|| {
             let was_called = |job: &JobConfig| job.formerly.iter().any(|former| former.job == name);
-            let mut renamed = self.jobs.iter().filter(|(_, job)| was_called(job));
-            renamed.next().filter(|_| renamed.next().is_none())
+            let runs_task = |job| self.task_names_of(job).any(|task| task == name);
+            let mut found = self.jobs.iter().filter(|(_, job)| was_called(job) || runs_task(job));
+            found.next().filter(|_| found.next().is_none())
         })
+    }
+
+    /// Each name by which a sender can ask for the job `name`.
+    pub(crate) fn names_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        let job = self.jobs.get(name).into_iter();
+        let former = job.clone().flat_map(|job| job.formerly.iter().map(|it| it.job.as_str()));
+        let others = former.chain(job.flat_map(|job| self.task_names_of(job)));
+        let leads_here = move |other: &&str| {
+            *other != name && self.job_by_any_name(other).is_some_and(|(found, _)| found == name)
+        };
+        [name].into_iter().chain(others.filter(leads_here))
     }
 
     /// The pairs of queue and name under which a job may be stored: its own, and then its former ones.
@@ -163,10 +181,9 @@ impl Config {
         self.queues.iter().filter(|(queue, _)| self.jobs_of(queue).next().is_some())
     }
 
-    /// The databases that jobs commit in.
-    pub(crate) fn used_databases(&self) -> impl Iterator<Item = (&String, &DatabaseConfig)> {
-        let is_used = |name| self.jobs.values().any(|job| job.database.as_ref() == Some(name));
-        self.databases.iter().filter(move |(name, _)| is_used(name))
+    /// Whether any job commits in the database of this name. Any other database is only used for its outbox.
+    pub(crate) fn has_jobs_in(&self, database: &str) -> bool {
+        self.jobs.values().any(|job| job.database.as_deref() == Some(database))
     }
 
     pub(crate) fn schema() -> String {

@@ -130,10 +130,7 @@ impl fmt::Display for SecretUrl {
             let is_public = |pair: &str| {
                 let (name, value) = pair.split_once('=').unwrap_or_default();
                 let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-                let is = |scheme| url.scheme().starts_with(scheme);
-                is_plain
-                    && (is("amqp") && AMQP_PARAMETERS.contains(&name)
-                        || is("postgres") && name == "sslmode")
+                is_plain && url.scheme().starts_with("amqp") && AMQP_PARAMETERS.contains(&name)
             };
             let shown = query.split('&').map(|pair| if is_public(pair) { pair } else { MASK });
             let mut shown: Vec<_> = shown.collect();

@@ -125,6 +125,15 @@ pub(crate) struct TlsConfig {
     pub key_file: Option<PathBuf>,
 }
 
+/// What is checked of a server's certificate.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verification {
+    Nothing,
+    /// A trusted authority has issued the certificate, for whatever name.
+    Authority,
+    AuthorityAndName,
+}
+
 impl TlsConfig {
     pub fn read_ca(&self) -> Result<Option<String>, UnreadableCredentialFile> {
         self.ca_file.as_deref().map(read_file).transpose()

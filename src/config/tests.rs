@@ -187,7 +187,7 @@ fn each_part_of_a_url_that_would_be_ignored_is_refused_and_none_is_printed() {
         ("amqp.url = 'amqp://a/#s3cret'", "write a # as %23"),
         ("amqp.management_url = 'http://a/#/s3cret'", "management_url: the part from #"),
         ("amqp.management_url = 'http://:s3cret@a'", "a password with no user"),
-        ("databases.d.url = 'postgres://db/a?options=s3cret'", "takes only sslmode"),
+        ("databases.d.url = 'postgres://db/a?token=s3cret'", "token would be ignored"),
         ("handlers.h = { kind = 'http', url = 'http://a/#s3cret' }", "handlers.h.url: the part"),
     ] {
         let error = Config::from_toml(text).unwrap_err().to_string();

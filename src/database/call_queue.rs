@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::claim::CommittedTransaction;
+use super::claim::{CommittedTransaction, RevokeAnswer};
 use super::error::DatabaseError;
 use super::pool::ConnectionPool;
 
@@ -31,26 +31,38 @@ const MAX_PAUSE: Duration = Duration::from_millis(4);
 /// A row of the type `leasehold.answer`.
 pub(super) struct AnswerRow {
     token: String,
-    /// The job's commit, if the job is done.
-    pub commit: Option<CommittedTransaction>,
+    /// The name of the job's own record.
+    pub job: String,
+    pub answer: RevokeAnswer,
 }
 
 impl AnswerRow {
     pub fn from_row(row: &Row) -> Result<Self, DatabaseError> {
-        let commit = match row.try_get("idempotency_key")? {
-            Some(idempotency_key) => Some(CommittedTransaction {
+        let answer = match (row.try_get("idempotency_key")?, row.try_get("outputs")?) {
+            (Some(idempotency_key), outputs) => RevokeAnswer::Committed(CommittedTransaction {
                 idempotency_key,
-                outputs: row.try_get("outputs")?,
+                outputs,
                 is_autocommit: row.try_get("is_autocommit")?,
                 is_expired: row.try_get("is_expired")?,
+                is_confirmed: row.try_get("is_confirmed")?,
+                awaits_sender: row.try_get("awaits_sender")?,
             }),
-            None => None,
+            (None, Some(failure)) => RevokeAnswer::Failed(failure),
+            (None, None) => RevokeAnswer::Unused,
         };
-        Ok(Self { token: row.try_get("token")?, commit })
+        Ok(Self { token: row.try_get("token")?, job: row.try_get("job")?, answer })
+    }
+
+    /// The job's commit, if the job is done.
+    pub fn commit(self) -> Option<CommittedTransaction> {
+        match self.answer {
+            RevokeAnswer::Committed(commit) => Some(commit),
+            _ => None,
+        }
     }
 }
 
-pub(super) type CallResult = Result<Option<AnswerRow>, DatabaseError>;
+pub(super) type CallResult = Result<Vec<AnswerRow>, DatabaseError>;
 
 struct Request {
     token: String,
@@ -83,8 +95,8 @@ impl CallQueue {
         Self { function, requests, separate_permits: Arc::new(Semaphore::new(MAX_SEPARATE_CALLS)) }
     }
 
-    /// Sends the request `json`, and returns the answer that has its `token`, if there is one. Any statement, combined
-    /// or not, waits for a locked row until the SQL function's `lock_timeout`, and then fails whole with `Busy`. Each
+    /// Sends `json`, which is one request or several with commas between them, and returns the answers that have its
+    /// `token`. Any statement, combined or not, waits for a locked row until the SQL function's `lock_timeout`, and then fails whole with `Busy`. Each
     /// request of a combined one is then sent separately, so that only those with a locked row fail. With `separately`,
     /// the request is sent so from the start.
     pub async fn call(&self, token: &str, json: &str, separately: bool) -> CallResult {
@@ -97,7 +109,7 @@ impl CallQueue {
             }
         }
         let _permit = self.separate_permits.acquire().await;
-        Ok(self.function.call(&[json]).await?.pop())
+        self.function.call(&[json]).await
     }
 
     /// Calls the function with no request, which shows whether our role may call it.
@@ -135,7 +147,7 @@ impl SqlFunction {
             for Request { token, reply, .. } in combined {
                 let own = match &mut answers {
                     Ok(answers) => {
-                        Ok(answers.extract_if(.., |answer| answer.token == token).next())
+                        Ok(answers.extract_if(.., |answer| answer.token == token).collect())
                     }
                     Err(error) => Err(error.clone()),
                 };

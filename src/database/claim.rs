@@ -1,6 +1,7 @@
 //! A job and its claim as the database knows them, and the JSON requests that the schema's
 //! functions take. The database is sent only digests of a job's id and keys.
 
+use std::slice;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -52,13 +53,33 @@ impl Receipt {
     }
 }
 
-/// The right of one run of a job to commit.
+/// The right of one call of a handler to commit, for one job or for a batch.
 pub(crate) struct Claim {
-    pub(super) rows: JobRows,
+    /// The call's jobs, in their order.
+    pub(super) jobs: Vec<JobRows>,
+    /// A batch has a row of its own in the table `claims`, which has the keys of all its jobs.
+    pub(super) batch: Option<JobRows>,
     job_name: String,
     pub(super) token: String,
-    /// The JSON request that issues the claim.
-    pub(super) request: String,
+    /// The JSON requests that issue the claim, with commas between them.
+    pub(super) requests: String,
+}
+
+/// A request to `leasehold.claim`. Its fields are columns of the table `claims`, and the job's delivery.
+#[derive(Serialize)]
+struct ClaimRequest<'a> {
+    job: &'a str,
+    token: &'a str,
+    name: &'a str,
+    idempotency_key: String,
+    records: &'a [String],
+    delivery: Option<&'a Receipt>,
+    writes: &'a [String],
+    reads: &'a [String],
+    most_bytes: usize,
+    lasts: &'a str,
+    remember: Option<&'a str>,
+    batch: Option<Vec<&'a str>>,
 }
 
 /// What the database remembers of a job's transaction.
@@ -73,11 +94,17 @@ pub(crate) struct CommittedTransaction {
     /// Whether the job's `remember` is over. Its outputs were sent, so `outputs` has only its
     /// result.
     pub is_expired: bool,
+    /// Whether the job's `remember` has begun. It begins with the commit if that stores no messages.
+    pub is_confirmed: bool,
+    /// Whether another job of the same batch has messages that are not known to have been sent.
+    pub awaits_sender: bool,
 }
 
-/// The state that a claim was in when it was revoked.
+/// What the database says of one job when its claim is revoked.
 pub(crate) enum RevokeAnswer {
     Committed(CommittedTransaction),
+    /// The job's batch has committed without it. This is the JSON of its entry in `failed`.
+    Failed(String),
     /// The handler could have committed, and did not.
     Unused,
     /// The claim could no longer commit, as a later claim had replaced it or the database had lost
@@ -110,7 +137,7 @@ impl JobRows {
         Self { receipt, ..self }
     }
 
-    fn own_record(&self) -> &str {
+    pub(super) fn own_record(&self) -> &str {
         self.records.first().map_or("", String::as_str)
     }
 
@@ -134,42 +161,76 @@ impl JobRows {
 }
 
 impl Claim {
-    /// Makes a claim with a new token. The claim is void until the database has issued it. `leasehold try` has no
-    /// delivery, and so no `receipt`.
-    pub fn new(
-        document: &JobDocument,
-        records: &[String],
-        receipt: Option<Receipt>,
-        config: &Config,
-    ) -> Self {
-        let rows = JobRows::new(&config.namespace, records).with_receipt(receipt);
-        let token = random_id();
-        let keys = |keys| namespaced_digests(&config.namespace, keys).collect::<Vec<_>>();
-        let request = json!({
-            "job": rows.own_record(),
-            "token": token,
-            "name": &*document.job,
-            "idempotency_key": document.idempotency_key(),
-            "records": rows.records,
-            "delivery": rows.receipt,
-            "writes": keys(document.keys.write()),
-            "reads": keys(document.keys.read()),
-            "most_bytes": config.bounds.reply.0,
-            "lasts": interval(*config.jobs[&*document.job].timeout + SWEEP_GRACE),
+    /// Makes a claim with a new token, for the call that has this document. `jobs` identifies each of its jobs. The claim
+    /// is void until the database has issued it.
+    pub fn new(document: &JobDocument, jobs: Vec<JobRows>, config: &Config) -> Self {
+        let (settings, token) = (&config.jobs[&*document.job], random_id());
+        let digests = |keys| namespaced_digests(&config.namespace, keys).collect::<Vec<_>>();
+        let (writes, reads) = (digests(document.keys.write()), digests(document.keys.read()));
+        let lasts = interval(*settings.timeout + SWEEP_GRACE);
+        // Once a commit has expired, only a receipt tells its run of it. So a job with none, as under `leasehold try`,
+        // gets its expiry when it is confirmed.
+        let has_receipts = jobs.iter().all(|job| job.receipt.is_some());
+        let remember = has_receipts.then(|| interval(settings.remember()));
+        let of_call = || ClaimRequest {
+            job: "",
+            token: &token,
+            name: &document.job,
+            idempotency_key: String::new(),
+            records: &[],
+            delivery: None,
+            writes: &writes,
+            reads: &reads,
+            most_bytes: config.bounds.reply.0,
+            lasts: &lasts,
+            remember: remember.as_deref(),
+            batch: None,
+        };
+
+        let is_batch = !document.jobs.is_empty();
+        let batch = is_batch.then(|| JobRows::new(&config.namespace, slice::from_ref(&token)));
+        let of_batch = batch.iter().map(|batch| ClaimRequest {
+            job: batch.own_record(),
+            batch: Some(jobs.iter().map(JobRows::own_record).collect()),
+            ..of_call()
         });
-        Self { request: request.to_string(), rows, job_name: document.job.to_string(), token }
+        let documents = if is_batch { &document.jobs } else { slice::from_ref(document) };
+        let of_jobs = jobs.iter().zip(documents).map(|(job, document)| ClaimRequest {
+            job: job.own_record(),
+            idempotency_key: document.idempotency_key(),
+            records: &job.records,
+            delivery: job.receipt.as_ref(),
+            writes: if is_batch { &[] } else { &writes },
+            reads: if is_batch { &[] } else { &reads },
+            ..of_call()
+        });
+        let to_json = |request| serde_json::to_string(&request).unwrap_or_default();
+        let requests = of_batch.chain(of_jobs).map(to_json).collect::<Vec<_>>().join(",");
+        Self { requests, jobs, batch, job_name: document.job.to_string(), token }
     }
 
     pub fn job_name(&self) -> &str {
         &self.job_name
     }
 
-    pub fn rows(&self) -> &JobRows {
-        &self.rows
+    pub fn jobs(&self) -> &[JobRows] {
+        &self.jobs
+    }
+
+    /// The claim's rows, in the order in which `leasehold.commit` locks them.
+    fn rows(&self) -> impl Iterator<Item = &JobRows> {
+        self.batch.iter().chain(&self.jobs)
     }
 
     /// Returns the text that the handler gives to `leasehold.commit`.
     pub fn text(&self) -> String {
-        format!("{}.{}", self.rows.own_record(), self.token)
+        format!("{}.{}", self.rows().next().map_or("", JobRows::own_record), self.token)
+    }
+
+    /// The JSON requests that revoke the claim, with commas between them.
+    pub(super) fn revoke_requests(&self) -> String {
+        let is_final = false;
+        let requests = self.rows().map(|row| row.revoke_request(&self.token, is_final));
+        requests.collect::<Vec<_>>().join(",")
     }
 }

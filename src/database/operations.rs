@@ -1,7 +1,7 @@
 //! [`Database`], which has a method for each thing that leasehold asks of a database, and tracks
 //! whether that database is usable.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,8 +10,9 @@ use tokio_postgres::types::Type;
 
 use super::call_queue::{AnswerRow, CallQueue, CallResult};
 use super::claim::{Claim, CommittedTransaction, JobRows, RevokeAnswer};
-use super::connect::with_response_timeout;
+use super::connect::with_connect_timeout;
 use super::error::DatabaseError;
+use super::outbox::Outbox;
 use super::pool::ConnectionPool;
 use super::schema;
 use crate::config::DatabaseConfig;
@@ -41,6 +42,10 @@ pub(crate) struct Database {
     went_down: Notify,
 }
 
+fn by_job(answers: Vec<AnswerRow>) -> HashMap<String, AnswerRow> {
+    answers.into_iter().map(|answer| (answer.job.clone(), answer)).collect()
+}
+
 impl Database {
     /// Prepares to use the database. No connection is made until the first call.
     pub fn open(settings: &DatabaseConfig) -> Self {
@@ -54,6 +59,10 @@ impl Database {
             last_error: Mutex::new(Some(not_yet_used)),
             went_down: Notify::new(),
         }
+    }
+
+    pub fn outbox(&self) -> Outbox<'_> {
+        Outbox(&self.pool)
     }
 
     /// Returns why the database's jobs cannot run, as far as is known.
@@ -106,29 +115,36 @@ impl Database {
         checked
     }
 
-    /// Issues the claim, and voids the earlier claims that conflict with it. A job that is already
-    /// done gets no claim, and its commit is returned instead.
+    /// Issues the claim, and voids the earlier claims that conflict with it. For each of its jobs, this returns the
+    /// job's commit if it is done already. The claim is then void.
     pub async fn issue_claim(
         &self,
         claim: &Claim,
         separately: bool,
-    ) -> Result<Option<CommittedTransaction>, DatabaseError> {
-        let answer = self.call(&self.claims, &claim.token, &claim.request, separately).await?;
-        Ok(answer.and_then(|answer| answer.commit))
+    ) -> Result<Vec<Option<CommittedTransaction>>, DatabaseError> {
+        let answers = self.call(&self.claims, &claim.token, &claim.requests, separately).await?;
+        let mut answers = by_job(answers);
+        Ok(claim.jobs.iter().map(|job| answers.remove(job.own_record())?.commit()).collect())
     }
 
-    /// Revokes the claim. Once this call has succeeded, the claim can never commit.
+    /// Revokes the claim, and returns an answer for each of its jobs. Once this call has succeeded, the claim can never
+    /// commit.
     pub async fn revoke_claim(
         &self,
         claim: &Claim,
         separately: bool,
-    ) -> Result<RevokeAnswer, DatabaseError> {
-        let revokes_any_claim = false;
-        let request = claim.rows.revoke_request(&claim.token, revokes_any_claim);
-        Ok(match self.call(&self.revocations, &claim.token, &request, separately).await? {
-            Some(answer) => answer.commit.map_or(RevokeAnswer::Unused, RevokeAnswer::Committed),
-            None => RevokeAnswer::Void,
-        })
+    ) -> Result<Vec<RevokeAnswer>, DatabaseError> {
+        let requests = claim.revoke_requests();
+        let answers = self.call(&self.revocations, &claim.token, &requests, separately).await?;
+        // A claim could have committed only if each of its rows was still in place.
+        let unused = answers.iter().filter(|row| matches!(row.answer, RevokeAnswer::Unused));
+        let was_whole = unused.count() == claim.jobs.len() + claim.batch.iter().len();
+        let mut answers = by_job(answers);
+        let answer_for = |job: &JobRows| match answers.remove(job.own_record()) {
+            Some(row) if was_whole || !matches!(row.answer, RevokeAnswer::Unused) => row.answer,
+            _ => RevokeAnswer::Void,
+        };
+        Ok(claim.jobs.iter().map(answer_for).collect())
     }
 
     /// Revokes whatever claim the job has, from any replica, and returns the job's commit if it is done.
@@ -141,8 +157,8 @@ impl Database {
         let token = random_id();
         let revokes_any_claim = true;
         let request = job.revoke_request(&token, revokes_any_claim);
-        let answer = self.call(&self.revocations, &token, &request, separately).await?;
-        Ok(answer.and_then(|answer| answer.commit))
+        let mut answers = self.call(&self.revocations, &token, &request, separately).await?;
+        Ok(answers.pop().and_then(AnswerRow::commit))
     }
 
     /// Records that the job's outputs have been sent, so that the job need only be kept for `remember`.
@@ -173,7 +189,7 @@ impl Database {
         schema::check(&self.pool).await?;
         let parameters = [(&job.records as _, Type::TEXT_ARRAY)];
         let rows = self.pool.query("SELECT * FROM leasehold.result($1)", &parameters).await?;
-        Ok(rows.first().map(AnswerRow::from_row).transpose()?.and_then(|answer| answer.commit))
+        Ok(rows.first().map(AnswerRow::from_row).transpose()?.and_then(AnswerRow::commit))
     }
 
     /// Deletes up to `max_rows` old rows of each table, and returns how many in all.
@@ -185,7 +201,8 @@ impl Database {
 
     /// Upgrades an older schema if our role may. Returns whether it has.
     pub async fn upgrade_if_allowed(&self) -> Result<bool, DatabaseError> {
-        Ok(schema::may_upgrade(&self.pool).await? && with_response_timeout(self.migrate()).await?)
+        let migrating = with_connect_timeout(self.pool.settings(), self.migrate());
+        Ok(schema::may_upgrade(&self.pool).await? && migrating.await?)
     }
 
     /// Installs or upgrades the schema. Returns false if it was up to date already.

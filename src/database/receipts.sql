@@ -3,7 +3,7 @@
 -- A message gets a receipt when it is claimed, and loses it once its ack is safe in the broker. When a
 -- job's row in `done` expires, the receipts that are left are of messages that may still come: one
 -- whose replica died, a delayed copy, or a dead letter. They then take over what that row knew.
--- `sweep`, in schema.sql, deletes a receipt a year after it was added or took that over.
+-- `sweep`, in claims.sql, deletes a receipt a year after it was added or took that over.
 --
 -- A `job` column has the name of a job's record, and `records` lists such names. `done` has a row for each job that
 -- has committed; its `is_autocommit` says that the job did so outside a transaction. `content` is a digest of the
@@ -15,15 +15,19 @@
 --
 -- The functions with no SET clauses run under the settings of their callers.
 
--- What is known of a commit under any of these records, for this delivery if one is given. `is_expired` means
--- that only a receipt still knows of the commit.
+-- What is known of a commit under any of these records, for this delivery if one is given. These are the columns of
+-- `leasehold.answer`, but for its first and its last.
 CREATE OR REPLACE FUNCTION leasehold.find(records text[], delivery leasehold.delivery)
-RETURNS TABLE (idempotency_key text, outputs text, is_autocommit boolean, is_expired boolean)
+RETURNS TABLE (
+    idempotency_key text, outputs text, is_autocommit boolean, is_expired boolean, is_confirmed boolean, awaits_sender boolean)
 LANGUAGE sql STABLE AS $$
-    SELECT d.idempotency_key, d.outputs::text, d.is_autocommit, false FROM leasehold.done d
+    SELECT d.idempotency_key, coalesce(d.outputs::text, d.version_1_outputs::text), d.is_autocommit, false,
+        d.expires_at IS NOT NULL,
+        d.sender IS NOT NULL AND (SELECT true FROM leasehold.done s WHERE s.job = d.sender AND s.expires_at IS NULL) IS TRUE
+    FROM leasehold.done d
     WHERE d.job = ANY (records) AND (d.expires_at IS NULL OR d.expires_at >= now())
     UNION ALL
-    SELECT r.idempotency_key, jsonb_build_object('result', r.result)::text, false, true
+    SELECT r.idempotency_key, r.outputs::text, false, true, true, false
     FROM leasehold.receipts r
     WHERE r.job = ANY (records) AND r.idempotency_key IS NOT NULL AND (
         r.lineage = (delivery).lineage
@@ -63,9 +67,10 @@ DECLARE
 BEGIN
     WITH expired AS (
         DELETE FROM leasehold.done WHERE job = ANY (jobs) AND expires_at < now()
-        RETURNING job, idempotency_key, outputs -> 'result' AS result
+        RETURNING job, idempotency_key, coalesce(outputs, version_1_outputs::json) AS outputs
     ), handed_over AS (
-        UPDATE leasehold.receipts r SET idempotency_key = e.idempotency_key, result = e.result, noted_at = now()
+        UPDATE leasehold.receipts r SET idempotency_key = e.idempotency_key, noted_at = now(),
+            outputs = leasehold.unmask_escapes(json_build_object('result', leasehold.mask_escapes(e.outputs) -> 'result'))
         FROM expired e WHERE r.job = ANY (jobs) AND r.job = e.job AND r.idempotency_key IS NULL
     )
     SELECT count(*) INTO deleted FROM expired;
@@ -85,13 +90,20 @@ BEGIN
     -- If a crash loses this, the receipts only stay for longer.
     PERFORM set_config('synchronous_commit', 'off', true);
     FOR request IN
-        SELECT unnest(r.records) AS job, (r.delivery).*
-        FROM json_to_recordset(requests) AS r (records text[], delivery leasehold.delivery)
+        WITH asked AS (
+            SELECT unnest(r.records) COLLATE "C" AS job, (r.delivery).*
+            FROM json_to_recordset(requests) AS r (records text[], delivery leasehold.delivery)
+        ), deleted AS (
+            DELETE FROM leasehold.receipts WHERE NOT is_kept AND ctid = ANY (ARRAY(
+                SELECT (SELECT r.ctid FROM leasehold.receipts r WHERE r.job = a.job AND r.lineage = a.lineage) FROM asked a))
+            RETURNING job, lineage
+        )
+        SELECT a.*, d.job IS NULL AS stays FROM asked a LEFT JOIN deleted d USING (job, lineage)
+        WHERE d.job IS NULL OR a.was_redelivered
     LOOP
-        DELETE FROM leasehold.receipts WHERE job = request.job AND lineage = request.lineage AND NOT is_kept;
         -- Receipts that stay are for copies, which have a lineage. With their content they would also
         -- stop an equal new message that happens to be redelivered.
-        IF NOT FOUND THEN
+        IF request.stays THEN
             UPDATE leasehold.receipts SET content = NULL
             WHERE job = request.job AND lineage = request.lineage AND NOT is_replayed;
         END IF;

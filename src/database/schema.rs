@@ -2,7 +2,7 @@
 
 use tokio_postgres::Client;
 
-use super::connect::{connect, with_response_timeout};
+use super::connect::connect;
 use super::error::DatabaseError;
 use super::pool::ConnectionPool;
 use crate::config::DatabaseConfig;
@@ -19,9 +19,17 @@ pub(crate) const SCHEMA: &str = concat!(
     "\n",
     include_str!("migrations/version_2.sql"),
     "\n",
+    include_str!("json.sql"),
+    "\n",
     include_str!("receipts.sql"),
     "\n",
-    include_str!("schema.sql"),
+    include_str!("claims.sql"),
+    "\n",
+    include_str!("commit.sql"),
+    "\n",
+    include_str!("outbox.sql"),
+    "\n",
+    include_str!("relay.sql"),
     "\n",
     include_str!("migrations/end.sql"),
 );
@@ -58,7 +66,7 @@ pub(super) async fn may_upgrade(pool: &ConnectionPool) -> Result<bool, DatabaseE
 /// Installs or upgrades the schema, and returns false if it was up to date already. Several callers
 /// may run at once.
 pub(super) async fn migrate(settings: &DatabaseConfig) -> Result<bool, DatabaseError> {
-    let connection = with_response_timeout(connect(settings)).await?;
+    let connection = connect(settings).await?;
     let found = install(&connection.client).await;
     // A missing right is not reported as `Denied` here, because the grants that `Denied` advises
     // would not let the role create objects.

@@ -1,29 +1,47 @@
-//! Checks each PostgreSQL database that a job uses: its version, its settings and our schema.
+//! Checks each PostgreSQL database of the config: its version, its settings, our schema and its outbox.
 
 use futures_util::future::join_all;
 
 use super::finding::Severity::{Problem, Warning};
 use super::finding::{Finding, is_before};
 use crate::config::{Config, DatabaseConfig};
-use crate::database::{Database, ServerInfo};
+use crate::database::{Database, DestinationStatus, ServerInfo};
+use crate::job::Destination;
 
 const MIN_VERSION: (u32, u32) = (13, 0);
 
 pub(super) async fn check(config: &Config) -> Vec<Finding> {
-    let checks = config.used_databases().map(|(name, settings)| check_one(name, settings));
+    let checks = config.databases.iter().map(|(name, settings)| check_one(name, settings, config));
     join_all(checks).await.concat()
 }
 
-async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
+async fn check_one(name: &str, settings: &DatabaseConfig, config: &Config) -> Vec<Finding> {
     let database = Database::open(settings);
     let subject = format!("database {name}");
     let (usable, server_info) = tokio::join!(database.check(), database.server_info());
     let mut findings =
         server_info.map(|server_info| check_settings(&subject, &server_info)).unwrap_or_default();
     if let Err(error) = usable {
-        let finding = Finding::new(Problem, &subject, format!("it {error}, so its jobs wait"));
+        let (severity, effect) = match config.has_jobs_in(name) {
+            true => (Problem, "its jobs wait"),
+            false => (Warning, "its outbox is not relayed"),
+        };
+        let finding = Finding::new(severity, &subject, format!("it {error}, so {effect}"));
         findings.push(Finding { fix: error.fix(name), ..finding });
-    } else if let Ok(count @ 1..) = database.unconfirmed().await {
+        return findings;
+    }
+    match database.outbox().status().await {
+        Ok(all) => findings.extend(all.iter().filter_map(|it| check_outbox(&subject, it, config))),
+        Err(error) => {
+            let finding = Finding::new(
+                Problem,
+                &subject,
+                format!("it {error}, so its outbox is not relayed"),
+            );
+            findings.push(Finding { fix: error.fix(name), ..finding });
+        }
+    }
+    if let Ok(count @ 1..) = database.unconfirmed().await {
         let what = format!(
             "{count} job(s) committed more than an hour ago, and their follow-ups are not known to be sent"
         );
@@ -34,6 +52,22 @@ async fn check_one(name: &str, settings: &DatabaseConfig) -> Vec<Finding> {
         findings.push(Finding::new(Warning, &subject, what).fix(fix));
     }
     findings
+}
+
+fn check_outbox(subject: &str, waiting: &DestinationStatus, config: &Config) -> Option<Finding> {
+    let is_known = |job: &str| config.job_by_any_name(job).is_some();
+    let (destination, count) = (&waiting.destination, waiting.messages);
+    let why = waiting.trouble(is_known)?;
+    let what = format!("its outbox has {count} message(s) for {}: {why}", destination.describe());
+    let remedy = match destination {
+        Destination::Job(job) if !is_known(job) => "add the job to the config",
+        _ => "see `leasehold status` and the replicas' logs",
+    };
+    let fix = format!(
+        "{remedy}, or delete the rows of leasehold.outbox whose destination is {:?}",
+        destination.to_string()
+    );
+    Some(Finding::new(Warning, subject, what).fix(fix))
 }
 
 fn check_settings(subject: &str, server: &ServerInfo) -> Vec<Finding> {

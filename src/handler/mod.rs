@@ -32,7 +32,9 @@ pub(crate) use child::ProcessGroup;
 use exec::ExecHandler;
 use http::HttpHandler;
 use process::ProcessHandler;
-pub(crate) use protocol::{encode_document, parse_committed_outputs, why_unreadable};
+pub(crate) use protocol::{
+    encode_document, parse_committed_failure, parse_committed_outputs, why_unreadable,
+};
 pub use registry::Handlers;
 pub(crate) use result::HandlerResult;
 use runtimes::HandlerRuntime;

@@ -4,7 +4,7 @@ use crate::job::Reply;
 
 /// How a call ended. In every case but `Abandoned` and `Disconnected`, the job's code is no longer
 /// running.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum HandlerResult {
     /// The handler answered, or failed in a way that spends an attempt.
     Replied(Reply),

@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{DeserializeOwned, Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -70,6 +70,15 @@ pub(crate) fn approximate_json(value: &RawValue) -> String {
         [b'-' | b'0'..=b'9', ..] if serde_json::from_str::<f64>(scalar).is_err() => "null".into(),
         _ => scalar.into(),
     })
+}
+
+/// Deserializes the `approximate_json` of a value. This is for a field that must become UTF-8, such as an error, and
+/// that a handler may have cut in the middle of a surrogate pair.
+pub(crate) fn approximately<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    json: D,
+) -> Result<T, D::Error> {
+    let value = Box::<RawValue>::deserialize(json)?;
+    serde_json::from_str(&approximate_json(&value)).map_err(D::Error::custom)
 }
 
 /// Returns JSON in the shape of `approximate_json(value)`, in which each scalar is replaced by its byte

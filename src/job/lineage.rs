@@ -58,6 +58,12 @@ impl Lineage {
         Self { content_digest, id: "0".to_owned(), is_copy: true, ..Self::default() }
     }
 
+    /// The lineage of the message in a row of an outbox, which has a random text for this purpose. As with a follow-up,
+    /// each sending counts as a copy.
+    pub fn of_outbox_row(random_text: &str) -> Self {
+        Self::of_follow_up(random_text, 0)
+    }
+
     /// What a dead letter's lineage becomes when the letter is replayed.
     pub fn replayed(&self, died_at: u64) -> Self {
         Self {

@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::json::approximately;
+
 /// An element of a reply's `publish`, both as a handler writes it and as the job's record keeps it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(expecting = "an object with `exchange`, `routing_key` and `payload`")]
 pub(crate) struct Publication {
     pub exchange: String,
@@ -13,7 +15,7 @@ pub(crate) struct Publication {
     pub routing_key: Option<String>,
     #[serde(default)]
     pub payload: Option<Box<RawValue>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "approximately")]
     pub headers: Option<Map<String, Value>>,
     /// The message id. By default it is derived from the job's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]

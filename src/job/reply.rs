@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value};
 
 use super::ids::random_id;
 use super::publication::Publication;
@@ -13,7 +14,7 @@ use super::publication::Publication;
 pub(crate) const MAX_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_EXPIRY: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Reply {
     Done(Done),
     /// A failed attempt, whether the handler said so or crashed.
@@ -64,7 +65,7 @@ impl RetryAfter {
 /// let done = leasehold::Done::new().set("account:a", &95)?.result(&"paid")?;
 /// # Ok(()) }
 /// ```
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Done {
     /// JSON null deletes a key.
@@ -79,7 +80,7 @@ pub struct Done {
 }
 
 /// What a reply says of each job of its call. A job with no `batch` is a batch of one.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct EachJob {
     /// By index, the jobs that are not done.
     pub failed: Vec<(usize, Reply)>,
@@ -87,7 +88,7 @@ pub(crate) struct EachJob {
 }
 
 /// A reply's `then`: a job to publish once all of the reply's follow-ups have ended.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct FanIn {
     /// New for each reply, as a parent that runs twice need not have the same children.
     pub name: String,
@@ -101,7 +102,7 @@ impl FanIn {
 }
 
 /// A job to publish once its parent is committed. It is stored in the parent's record.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct FollowUp {
     pub job: String,
     pub payload: Box<RawValue>,
@@ -109,12 +110,14 @@ pub(crate) struct FollowUp {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     pub delay_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Map<String, Value>>,
 }
 
 impl FollowUp {
     pub fn new(job: String, payload: Box<RawValue>, delay: Duration) -> Self {
         let delay_ms = u64::try_from(delay.as_millis()).unwrap_or(u64::MAX);
-        Self { job, payload, id: None, delay_ms }
+        Self { job, payload, id: None, delay_ms, headers: None }
     }
 
     pub fn delay(&self) -> Duration {
@@ -166,6 +169,10 @@ impl Done {
         let bounded = expiry.map(|expiry| expiry.clamp(Duration::from_millis(1), MAX_EXPIRY));
         self.state_expiry.insert(key, bounded);
         self
+    }
+
+    pub(crate) fn lists_as_failed(&self, index: usize) -> bool {
+        self.each.iter().flat_map(|each| &each.failed).any(|(failed, _)| *failed == index)
     }
 
     /// Deletes one of the job's write keys.
@@ -229,7 +236,7 @@ impl Done {
         routing_key: impl Into<String>,
         payload: &impl Serialize,
     ) -> serde_json::Result<Self> {
-        self.publish_with_headers(exchange, routing_key, payload, serde_json::Map::new())
+        self.publish_with_headers(exchange, routing_key, payload, Map::new())
     }
 
     /// As [`publish`](Self::publish), with headers whose values are text, numbers or booleans.
@@ -238,7 +245,7 @@ impl Done {
         exchange: impl Into<String>,
         routing_key: impl Into<String>,
         payload: &impl Serialize,
-        headers: serde_json::Map<String, serde_json::Value>,
+        headers: Map<String, Value>,
     ) -> serde_json::Result<Self> {
         self.publish.push(Publication {
             exchange: exchange.into(),

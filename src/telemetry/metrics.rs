@@ -128,6 +128,9 @@ pub(crate) struct DatabaseMetrics {
     pub void_claims: IntCounter,
     pub busy_calls: IntCounter,
     pub swept_rows: IntCounter,
+    pub outbox_messages: IntGauge,
+    pub outbox_oldest: IntGauge,
+    pub outbox_sent: IntCounter,
 }
 
 /// Registers series that share some labels.
@@ -225,6 +228,16 @@ impl MetricFactory<'_> {
             )?,
             swept_rows: self
                 .counter("database_swept_rows_total", "Old rows that this replica deleted.")?,
+            outbox_messages: self
+                .gauge("outbox_messages", "Messages that wait in the database's outbox.")?,
+            outbox_oldest: self.gauge(
+                "outbox_oldest_seconds",
+                "The age of the oldest message that waits in the database's outbox.",
+            )?,
+            outbox_sent: self.counter(
+                "outbox_sent_total",
+                "Messages that this replica has sent from the database's outbox.",
+            )?,
         })
     }
 
@@ -315,8 +328,9 @@ impl Metrics {
             Ok((name.clone(), all.with("queue", name).queue(queue.is_sequenced())?))
         });
         let databases = config
-            .used_databases()
-            .map(|(name, _)| Ok((name.clone(), all.with("database", name).database()?)));
+            .databases
+            .keys()
+            .map(|name| Ok((name.clone(), all.with("database", name).database()?)));
         Ok(Self {
             databases: databases.collect::<Result<_>>()?,
             jobs: jobs.collect::<Result<_>>()?,

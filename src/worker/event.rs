@@ -61,7 +61,7 @@ pub(super) enum JobEvent {
         first: JobId,
         result: HandlerResult,
         /// For a job with a database, this says whether the job has committed there.
-        claim: Option<Box<ClaimResult>>,
+        claims: Vec<ClaimResult>,
     },
     /// A publish to an overflow queue has ended, and each of its jobs is acked or handed back.
     SetAside {

@@ -5,7 +5,7 @@
 //! `outcome` says how it ends. The steps that do more than decide are `prepare`, `call` and `settle`.
 //!
 //! Each feature has a folder, and meets the path at the steps that its header names: `batch`,
-//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `schedules`, `series` and `witness`.
+//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `relay`, `schedules`, `series` and `witness`.
 //! This file starts the worker's tasks, and ends them in their order.
 
 mod batch;
@@ -27,6 +27,7 @@ mod output_ids;
 mod prepare;
 mod receipts;
 mod redis_calls;
+mod relay;
 mod reply_checks;
 mod report;
 mod schedules;
@@ -69,6 +70,8 @@ const HAND_BACK_TIMEOUT: Duration = Duration::from_millis(2800);
 /// How long the replica then has to close. With `HAND_BACK_TIMEOUT` and the process's own exit, this stays
 /// under the 5 s after that deadline within which we promise to exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Of that time, a relay has this much to end its round. The rows of a round that does not end are sent again.
+const ROUND_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub(crate) struct Worker {
     shared: Arc<Shared>,
@@ -163,6 +166,8 @@ impl Worker {
             spawn(report::keep_reporting(shared.clone(), self.started, self.events.clone()));
         let _upkeep: Vec<_> =
             shared.databases.values().map(|session| spawn(session.clone().run_upkeep())).collect();
+        let relay = |session| spawn(relay::keep_relaying(shared.clone(), session));
+        let relays: Vec<_> = shared.databases.values().cloned().map(relay).collect();
         let witness = WitnessKeeper::new(shared, self.events.clone());
         let witness = witness.map(|keeper| spawn(keeper.run_until(closing.clone())));
 
@@ -199,6 +204,7 @@ impl Worker {
         };
         let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));
         let closed = async {
+            let _ = timeout(ROUND_TIMEOUT, join_all(relays)).await;
             tokio::join!(
                 OptionFuture::from(witness),
                 handlers,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::value::RawValue;
 
-use crate::broker::{NewJob, check_publication};
+use crate::broker::{NewJob, check_headers, check_publication};
 use crate::config::{Bounds, Config, JobConfig, Size};
 use crate::decode::decode;
 use crate::job::{Done, FanIn, FollowUp, MAX_DELAY, MAX_MESSAGE_ID_LENGTH, Publication, Reply};
@@ -48,7 +48,7 @@ pub(super) fn check_done(
         return Err(Box::new(Reply::TooLarge { error }));
     }
     check_messages(done.into(), Some(settings), config).map_err(refusal)?;
-    check_no_nul_in_ids(done).map_err(refusal)
+    check_no_nul_in_ids(done).and_then(|()| check_tasks(done, config)).map_err(refusal)
 }
 
 /// A message id with a NUL would be sent with U+FFFD in its place. This is no part of `check_messages`, as outputs
@@ -65,6 +65,21 @@ fn check_no_nul_in_ids(done: &Done) -> Result<(), String> {
         return Err(format!("the reply publishes to {exchange:?}, but an id must have no NUL"));
     }
     Ok(())
+}
+
+/// The message that a follow-up becomes, but for the id that it is given if it has none.
+fn as_new_job<'a>(follow_up: &'a FollowUp, config: &'a Config) -> NewJob<'a> {
+    let FollowUp { job, payload, id, headers, .. } = follow_up;
+    let new = NewJob::new(config, job, id.as_deref().unwrap_or_default(), payload.get());
+    NewJob { headers: headers.as_ref(), ..new }
+}
+
+/// Refuses a follow-up for a task of Celery or Dramatiq whose payload cannot be that task's arguments.
+fn check_tasks(done: &Done, config: &Config) -> Result<(), String> {
+    done.enqueue.iter().chain(done.then.iter().map(|then| &then.job)).try_for_each(|follow_up| {
+        let refused = |why| format!("the reply enqueues {:?}, but {why}", follow_up.job);
+        as_new_job(follow_up, config).task_message().map(drop).map_err(refused)
+    })
 }
 
 /// `settings` are those of the job that sends the messages, if the config has that job.
@@ -96,8 +111,7 @@ pub(super) fn check_own_duplicates<'a>(
             return Ok(());
         }
         // Decode the message that the follow-up would become, to learn its id.
-        let new = NewJob::new(job, follow_up.id.as_deref().unwrap_or_default(), follow_up.payload.get());
-        match decode(config, job, &new.as_received(&settings.queue)) {
+        match decode(config, job, &as_new_job(follow_up, config).as_received(&settings.queue)) {
             Ok(decoded) if ids.contains(&&*decoded.id) => Err(format!(
                 "the reply enqueues {job:?} with this job's own id, {:?}, so that would be dropped as a \
                  duplicate; the id comes from `id = \"{template}\"`, so add to that template a field \
@@ -179,6 +193,8 @@ fn check_follow_ups(follow_ups: &[FollowUp], config: &Config) -> Result<(), Stri
             .is_some_and(|id| !(1..=MAX_MESSAGE_ID_LENGTH).contains(&id.len()))
         {
             format!("with an id that is not 1 to {MAX_MESSAGE_ID_LENGTH} bytes long")
+        } else if let Some(Err(why)) = follow_up.headers.as_ref().map(check_headers) {
+            format!("but {why}")
         } else {
             return Ok(());
         };
@@ -200,6 +216,7 @@ mod tests {
                 payload: RawValue::NULL.to_owned(),
                 id: Some(id.to_owned()),
                 delay_ms: days * 86_400_000,
+                headers: None,
             };
             check_follow_ups(&[follow_up], &config)
         };
@@ -228,6 +245,7 @@ mod tests {
                 payload: RawValue::NULL.to_owned(),
                 id: Some(text.to_owned()),
                 delay_ms: 0,
+                headers: None,
             };
             [
                 publishing("routing_key", serde_json::json!(text)),

@@ -91,8 +91,11 @@ fn troubles(shared: &Shared) -> Vec<String> {
     let sequencers = shared.queues.iter().zip(&shared.sequencers).filter_map(|(name, status)| {
         Some(format!("the ordered queue {name:?} stands still: {}", status.trouble()?))
     });
+    // A database that is only used for its outbox keeps no job from running.
+    let config = shared.config();
+    let databases = shared.databases.values().filter(|session| config.has_jobs_in(&session.name));
     (shared.store.iter().flat_map(|store| redis_troubles(shared, store)))
-        .chain(shared.databases.values().filter_map(|session| session.trouble()))
+        .chain(databases.filter_map(|session| session.trouble()))
         .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
         .chain(unsettled)
         .chain(sequencers)

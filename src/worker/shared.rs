@@ -97,7 +97,7 @@ impl Shared {
     /// Starts the handlers, and begins to connect to Redis.
     pub fn new(config: Config, handlers: &Handlers, metrics: Metrics) -> Result<Self, ConfigError> {
         let mut databases = BTreeMap::new();
-        for (name, settings) in config.used_databases() {
+        for (name, settings) in &config.databases {
             let session = DatabaseSession::open(name, settings, metrics.databases[name].clone());
             databases.insert(name.clone(), session);
         }

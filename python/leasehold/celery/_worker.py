@@ -27,9 +27,11 @@ from celery.worker.request import Request
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from leasehold import _django
-from leasehold._channel import Channel, exit_now, failure
+from leasehold._channel import Channel, exit_now
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, claim_of, defers_retries, done
+from leasehold._job import Job, claim_of, defers_retries, done
+from leasehold._outcomes import failure
+from leasehold._outputs import Reply
 from leasehold.celery import _queues
 from leasehold.celery._django import body_in_transaction
 from leasehold.celery._limits import time_limit

@@ -11,9 +11,11 @@ from dramatiq.errors import ActorNotFound, DecodeError
 from dramatiq.worker import WorkerThread
 
 from leasehold import _django
-from leasehold._channel import Channel, failure, in_threads
+from leasehold._channel import Channel, in_threads
 from leasehold._declaring import declare_until_done
-from leasehold._job import Job, Reply, claim_of, current, defers_retries, done
+from leasehold._job import Job, claim_of, current, defers_retries, done
+from leasehold._outcomes import failure
+from leasehold._outputs import Reply
 from leasehold.dramatiq._django import BrokerWithTransactions
 from leasehold.dramatiq._sending import Delivery, current_delivery, watch_middleware, watch_sending
 

@@ -5,15 +5,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::broker::message::headers::{MAX_HEADER_BYTES, header, is_broker_header};
 use crate::broker::message::incoming::{IncomingMessage, read_message};
 use crate::broker::message::unreadable::OriginalParts;
 use crate::broker::message::values::{self, integer, long_string, short_string};
+use crate::config::Config;
 use crate::job::{
-    DeathReason, FailureCause, Lineage, Message, Origin, OwnHeaders, Place, Properties,
-    Publication, random_id,
+    DeathReason, FailureCause, Lineage, Message, Origin, OutboxMessage, OwnHeaders, Place,
+    Properties, Publication, Task, TaskMessage, random_id,
 };
 
 // An error or an id is shortened to these sizes, in bytes, before it goes into a header.
@@ -47,7 +48,9 @@ pub(crate) struct NewJob<'a> {
     pub job: &'a str,
     pub id: &'a str,
     pub payload: &'a str,
-    pub headers: &'a [(String, String)],
+    pub headers: Option<&'a Map<String, Value>>,
+    /// The job runs this task of Celery or Dramatiq, so `payload` has the task's arguments.
+    pub task: Option<Task<'a>>,
     /// The queue on which the sender waits for the answer.
     pub reply_to: Option<&'a str>,
     pub traceparent: Option<&'a str>,
@@ -57,8 +60,14 @@ pub(crate) struct NewJob<'a> {
 }
 
 impl<'a> NewJob<'a> {
-    pub fn new(job: &'a str, id: &'a str, payload: &'a str) -> Self {
-        Self { job, id, payload, ..Self::default() }
+    pub fn new(config: &'a Config, job: &'a str, id: &'a str, payload: &'a str) -> Self {
+        Self { job, id, payload, task: config.task_named(job), ..Self::default() }
+    }
+
+    /// The message in the format of the job's framework, if it needs one. An error says why the payload cannot be the
+    /// arguments of a task. Such a payload is sent as it is, and its handler makes a dead letter of it.
+    pub fn task_message(&self) -> Result<Option<TaskMessage>, String> {
+        self.task.map_or(Ok(None), |task| task.message(self.id, self.payload, self.headers))
     }
 
     /// Returns the message as a replica will see it, once it is published to `queue`.
@@ -76,8 +85,21 @@ pub(crate) struct OutgoingMessage<'a> {
     /// The bytes of the properties that `lapin` could not parse, to be sent in place of their placeholders. Only a
     /// dead letter has them, as such a message never runs.
     pub originals: Option<&'a OriginalParts>,
-    /// Only a message to one of the user's exchanges has this. No queue need take such a message.
-    pub own_routing_key: Option<&'a str>,
+    /// Where the message goes, if that is not the same for all that are published together.
+    pub address: Option<Address<'a>>,
+}
+
+pub(crate) struct Address<'a> {
+    pub exchange: Cow<'a, str>,
+    pub routing_key: Cow<'a, str>,
+    /// Whether it is an error if no queue takes the message. For one of the user's exchanges it is none.
+    pub needs_queue: bool,
+}
+
+impl<'a> Address<'a> {
+    pub fn new(exchange: &'a str, routing_key: &'a str, needs_queue: bool) -> Self {
+        Self { exchange: exchange.into(), routing_key: routing_key.into(), needs_queue }
+    }
 }
 
 /// Cuts `text` to at most `limit` bytes. The middle goes, as an error begins with its cause and
@@ -130,6 +152,29 @@ fn truncated(text: &str) -> AMQPValue {
     long_string(&text[..text.floor_char_boundary(255)])
 }
 
+fn given_headers(headers: Option<&Map<String, Value>>) -> impl Iterator<Item = (&str, AMQPValue)> {
+    headers.into_iter().flatten().map(|(name, value)| (name.as_str(), values::from_json(value)))
+}
+
+/// A property's name, its value, and the function that sets it.
+type TextProperty<'a> =
+    (&'static str, Option<&'a str>, fn(BasicProperties, ShortString) -> BasicProperties);
+
+/// The text properties that are passed on as a producer has given them.
+fn text_properties(given: &Properties) -> [TextProperty<'_>; 6] {
+    // Only a consumer of this pseudo-queue may name it.
+    let reply_to = given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to");
+    let encoding = given.content_encoding.as_deref();
+    [
+        ("correlation_id", given.correlation_id.as_deref(), BasicProperties::with_correlation_id),
+        ("reply_to", reply_to, BasicProperties::with_reply_to),
+        ("type", given.kind.as_deref(), BasicProperties::with_type),
+        ("content_type", given.content_type.as_deref(), BasicProperties::with_content_type),
+        ("content_encoding", encoding, BasicProperties::with_content_encoding),
+        ("app_id", given.app_id.as_deref(), BasicProperties::with_app_id),
+    ]
+}
+
 fn json_properties() -> BasicProperties {
     BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
@@ -138,7 +183,7 @@ fn json_properties() -> BasicProperties {
 
 impl<'a> OutgoingMessage<'a> {
     fn new(body: impl Into<Cow<'a, [u8]>>, properties: BasicProperties) -> Self {
-        Self { body: body.into(), properties, originals: None, own_routing_key: None }
+        Self { body: body.into(), properties, originals: None, address: None }
     }
 
     pub fn new_job(job: &NewJob<'a>, queue: &str, due: SystemTime) -> Self {
@@ -154,7 +199,10 @@ impl<'a> OutgoingMessage<'a> {
             job.lineage.map(|lineage| (header::LINEAGE, long_string(&lineage.to_string()))),
         );
         headers.extend(job.traceparent.map(|parent| ("traceparent", long_string(parent))));
-        headers.extend(job.headers.iter().map(|(name, value)| (name.as_str(), long_string(value))));
+        let task = job.task_message().ok().flatten();
+        let of_task = task.iter().flat_map(|task| &task.headers);
+        headers.extend(of_task.map(|(name, value)| (*name, long_string(value))));
+        headers.extend(given_headers(job.headers));
         let mut properties = json_properties()
             .with_message_id(short_string(job.id))
             .with_headers(values::table(headers));
@@ -163,18 +211,37 @@ impl<'a> OutgoingMessage<'a> {
                 .with_reply_to(short_string(reply_to))
                 .with_correlation_id(short_string(job.id));
         }
-        Self::new(job.payload.as_bytes(), properties)
+        match task {
+            Some(task) => Self::new(task.body.into_bytes(), properties),
+            None => Self::new(job.payload.as_bytes(), properties),
+        }
     }
 
     pub fn publication(message: &'a Publication, traceparent: Option<&str>) -> Self {
-        let given =
-            message.headers().map(|(name, value)| (name.as_str(), values::from_json(value)));
+        let given = given_headers(message.headers.as_ref());
         let headers = traceparent.map(|parent| ("traceparent", long_string(parent))).into_iter();
         let properties = json_properties()
             .with_message_id(short_string(message.id.as_deref().unwrap_or_default()))
             .with_headers(values::table(headers.chain(given)));
-        let own_routing_key = Some(message.routing_key());
-        Self { own_routing_key, ..Self::new(message.payload().get().as_bytes(), properties) }
+        let needs_queue = false;
+        let address = Some(Address::new(&message.exchange, message.routing_key(), needs_queue));
+        Self { address, ..Self::new(message.payload().get().as_bytes(), properties) }
+    }
+
+    /// Builds a message of `leasehold.publish`. It has no address yet.
+    pub fn outbox_publication(message: &'a OutboxMessage, lineage: Option<&Lineage>) -> Self {
+        let lineage = lineage.map(|lineage| (header::LINEAGE, long_string(&lineage.to_string())));
+        let headers = values::table(given_headers(message.headers.as_ref()).chain(lineage));
+        let mut properties =
+            json_properties().with_message_id(short_string(&message.id)).with_headers(headers);
+        if let Some(given) = &message.properties {
+            for (_, text, set) in text_properties(given) {
+                properties = text.map(short_string).into_iter().fold(properties, set);
+            }
+            properties =
+                given.priority.into_iter().fold(properties, BasicProperties::with_priority);
+        }
+        Self::new(message.body.as_slice(), properties)
     }
 
     pub fn answer(request: &Properties, kind: AnswerKind, body: &'a str) -> Self {
@@ -206,28 +273,10 @@ impl<'a> OutgoingMessage<'a> {
     ) -> Self {
         let message = &*incoming.message;
         let given = &message.properties;
-        type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
         // A message that came with no id may have been assigned one, which its copies keep.
         let message_id = given.message_id.as_deref().or(incoming.assigned_id.as_deref());
-        // Only a consumer of this pseudo-queue may name it.
-        let reply_to = given.reply_to.as_deref().filter(|to| *to != "amq.rabbitmq.reply-to");
-        let texts: [(&str, Option<&str>, Setter); 7] = [
-            ("message_id", message_id, BasicProperties::with_message_id),
-            (
-                "correlation_id",
-                given.correlation_id.as_deref(),
-                BasicProperties::with_correlation_id,
-            ),
-            ("reply_to", reply_to, BasicProperties::with_reply_to),
-            ("type", given.kind.as_deref(), BasicProperties::with_type),
-            ("content_type", given.content_type.as_deref(), BasicProperties::with_content_type),
-            (
-                "content_encoding",
-                given.content_encoding.as_deref(),
-                BasicProperties::with_content_encoding,
-            ),
-            ("app_id", given.app_id.as_deref(), BasicProperties::with_app_id),
-        ];
+        let id: TextProperty = ("message_id", message_id, BasicProperties::with_message_id);
+        let texts = [id].into_iter().chain(text_properties(given));
         let mut properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
         // `lapin` cannot write a NUL in a property, so `short_string` replaces it, and a header keeps the exact text.
         let mut with_nul = Vec::new();

@@ -18,7 +18,7 @@ use lapin::{Channel, Confirmation};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::outgoing::OutgoingMessage;
+use super::outgoing::{Address, OutgoingMessage};
 use crate::broker::connection::connect::{Connection, Connector, Transport};
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT};
 use crate::broker::message::values::short_string;
@@ -112,7 +112,8 @@ impl Publisher {
         current.is_ok_and(|current| current.as_ref().is_some_and(|open| open.status().blocked()))
     }
 
-    /// Publishes in order. A message that is refused does not keep the others back.
+    /// Publishes in order. A message that is refused does not keep the others back. `exchange` and `routing_key` are for
+    /// the messages that have no address of their own.
     pub async fn publish(
         &self,
         exchange: &str,
@@ -213,14 +214,11 @@ async fn publish_on(
 ) -> Result<Vec<usize>, BrokerError> {
     let mut confirms = Vec::with_capacity(messages.len());
     let (mut unwritten, mut unwritten_bytes) = (Vec::new(), 0);
-    for (index, OutgoingMessage { body, properties, own_routing_key, .. }) in
-        messages.iter().enumerate()
-    {
-        // Only a publication to a user's exchange has its own routing key, and no queue need take that.
-        let mandatory = own_routing_key.is_none();
-        let options = BasicPublishOptions { mandatory, ..Default::default() };
-        let exchange = short_string(exchange);
-        let routing_key = short_string(own_routing_key.unwrap_or(routing_key));
+    let common = Address::new(exchange, routing_key, true);
+    for (index, OutgoingMessage { body, properties, address, .. }) in messages.iter().enumerate() {
+        let Address { exchange, routing_key, needs_queue } = address.as_ref().unwrap_or(&common);
+        let options = BasicPublishOptions { mandatory: *needs_queue, ..Default::default() };
+        let (exchange, routing_key) = (short_string(exchange), short_string(routing_key));
         let sending =
             channel.basic_publish(exchange, routing_key, options, body, properties.clone());
         // The first poll queues the message, in its order. Waiting for each write would cost a system call for each.

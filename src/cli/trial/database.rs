@@ -1,5 +1,6 @@
 //! Trying a job that has a database. Its claim is a real one, and so is its commit.
 
+use std::slice;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::backoff::{Backoff, retry};
 use crate::cli::output;
 use crate::config::{Config, JobConfig};
-use crate::database::{Claim, Database, DatabaseError, retry_only_if_busy};
+use crate::database::{Claim, Database, DatabaseError, JobRows, retry_only_if_busy};
 use crate::error::Error;
 use crate::job::JobDocument;
 use crate::store::record_name;
@@ -28,51 +29,65 @@ pub(super) struct IssuedClaim<'a> {
 }
 
 impl<'a> IssuedClaim<'a> {
-    /// Puts a claim into the document. `former` are the job's records under its former names.
+    /// Puts a claim into the document. `former` has each of its jobs' records under their former names.
     pub async fn issue(
         (name, database): (&'a String, &'a Database),
         document: &mut JobDocument,
-        former: Vec<String>,
+        former: Vec<Vec<String>>,
         config: &Config,
     ) -> Result<Self, Error> {
         database.check().await.map_err(|error| Error::of_database(name, &error))?;
-        // The first `None` leaves the message's body out of the record's name. The second says that the claim has no
-        // receipt, as a trial has no delivery.
-        let own = record_name(&document.queue, &document.job, &document.id, None);
-        let claim = add_claim(document, &[vec![own], former].concat(), None, config);
-        let issued = Self { name, database, claim };
+        let jobs =
+            if document.jobs.is_empty() { slice::from_ref(document) } else { &document.jobs };
+        let ids: Vec<_> = jobs.iter().map(|job| job.id.clone()).collect();
+        if let Some(id) = ids.iter().find(|&id| ids.iter().filter(|&other| other == id).count() > 1)
+        {
+            return Err(Error::invalid(format!(
+                "two payloads have the id {id:?}, and so are one job"
+            )));
+        }
+        // `None` leaves the message's body out of the record's name. A trial has no delivery, and so no receipt.
+        let rows = ids.iter().zip(former).map(|(id, former)| {
+            let own = record_name(&document.queue, &document.job, id, None);
+            JobRows::new(&config.namespace, &[vec![own], former].concat())
+        });
+        let rows = rows.collect();
+        let issued = Self { name, database, claim: add_claim(document, rows, config) };
         // A job that is done gets no claim, and its commit is returned instead.
-        if issued.call(|| database.issue_claim(&issued.claim, SEPARATELY)).await?.is_some() {
+        let commits = issued.call(|| database.issue_claim(&issued.claim, SEPARATELY)).await?;
+        if let Some((id, _)) = ids.iter().zip(commits).find(|(_, commit)| commit.is_some()) {
             return Err(Error::other(format!(
-                "{} {:?} has committed in the database {name:?} before, so it would not run; try another id",
-                document.job, document.id
+                "{} {id:?} has committed in the database {name:?} before, so it would not run; try another id",
+                document.job
             )));
         }
         output::note(format_args!("What this job commits in the database {name:?} stays there."));
         Ok(issued)
     }
 
-    /// Revokes the claim after the handler's run, and returns what has become of it.
-    pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<ClaimResult, Error> {
+    /// Revokes the claim after the handler's run, and returns what has become of it for each job.
+    pub async fn revoke(&self, end: &CallEnd, job: &JobConfig) -> Result<Vec<ClaimResult>, Error> {
         let revoked = self.call(|| self.database.revoke_claim(&self.claim, SEPARATELY)).await?;
-        let result = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
+        let results = ClaimResult::after_run(revoked, &end.result, end.interruption.is_some());
+        let mut is_autocommit = false;
+        for (result, rows) in results.iter().zip(self.claim.jobs()) {
+            let ClaimResult::Committed(commit) = result else { continue };
+            // This notes that no outputs are left to send, so the job's rows need only last for `remember`.
+            self.call(|| self.database.confirm(rows, job.remember(), SEPARATELY)).await?;
+            is_autocommit |= commit.is_autocommit;
+        }
         // A claim is void if a later one, for the same job or a conflicting key, replaced it, or the database lost it.
-        if let ClaimResult::Void = result {
+        if results.iter().any(|result| matches!(result, ClaimResult::Void)) {
             return Err(Error::other("a later job overtook this one; try again"));
         }
-        if let ClaimResult::Committed(commit) = &result {
-            // This notes that no outputs are left to send, so the job's rows need only last for `remember`.
-            self.call(|| self.database.confirm(self.claim.rows(), job.remember(), SEPARATELY))
-                .await?;
-            // A retry would repeat such a handler's writes, so a daemon runs no more of its jobs until it is restarted.
-            if commit.is_autocommit {
-                return Err(Error::other(
-                    "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \
-                     would make the later jobs of its name wait; put the writes and the call in one transaction",
-                ));
-            }
+        // A retry would repeat such a handler's writes, so a daemon runs no more of its jobs until it is restarted.
+        if is_autocommit {
+            return Err(Error::other(
+                "the job is done, but its handler called leasehold.commit under autocommit, so a daemon \
+                 would make the later jobs of its name wait; put the writes and the call in one transaction",
+            ));
         }
-        Ok(result)
+        Ok(results)
     }
 
     /// Makes a call to the database, and repeats it for a while if it meets locked rows.

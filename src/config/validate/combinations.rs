@@ -75,14 +75,8 @@ impl Config {
         let key = format!("jobs.{name}.batch");
         require_range(format!("{key}.size"), batch.size, 1..=MAX_BATCH_SIZE)?;
         require_range(format!("{key}.wait"), batch.wait, Period::default()..=Period::seconds(60))?;
-        let is_framework =
-            |word: &String| ["leasehold.celery", "leasehold.dramatiq"].contains(&&**word);
         let prefetch = self.queues[&job.queue].prefetch;
         for (is_wrong, problem) in [
-            (
-                job.database.is_some(),
-                "a job with a database has a claim and a transaction of its own; remove `batch` or `database`",
-            ),
             (
                 job.locking == Locking::Optimistic,
                 "a batch holds the keys of all its jobs, and an optimistic job holds none; remove `batch` or `locking`",
@@ -96,7 +90,7 @@ impl Config {
                 "a batch is one document of many jobs, and has no body; give the handler input = \"job\"",
             ),
             (
-                job.handler.iter().flat_map(|handler| &handler.command).any(is_framework),
+                self.task_format_of(job).is_some(),
                 "Celery's tasks and Dramatiq's actors take one job at a time; use leasehold.serve for this job",
             ),
             (

@@ -58,22 +58,14 @@ pub(super) fn validate_database(name: &str, database: &DatabaseConfig) -> Valida
     let (section, tls) = (format!("databases.{name}"), &database.tls);
     let key = format!("{section}.url");
     require_plain_name(&section, name)?;
-    let is_postgres = matches!(database.url.expose().scheme(), "postgres" | "postgresql");
-    require(is_postgres, &key, "must start with postgres:// or postgresql://")?;
-    let mode = database.ssl_mode();
-    let is_known =
-        |mode| ["disable", "prefer", "require", "verify-ca", "verify-full"].contains(&mode);
     require(
-        mode.as_deref().is_none_or(is_known),
-        &key,
-        "sslmode must be verify-full, verify-ca, require, prefer or disable",
-    )?;
-    require(
-        mode.as_deref() != Some("disable") || *tls == TlsConfig::default(),
+        database.url.get("sslmode") != Some("disable") || *tls == TlsConfig::default(),
         &key,
         format!("has sslmode=disable, so {section}.tls has no effect"),
     )?;
-    require_cert_with_key(&section, tls)
+    require_cert_with_key(&section, tls)?;
+    let is_paired = database.url.get("sslcert").is_some() == database.url.get("sslkey").is_some();
+    require(is_paired, key, "give both sslcert and sslkey, or neither")
 }
 
 pub(super) fn validate_server(

@@ -29,10 +29,6 @@ impl Config {
         if let Some(redis) = &self.redis {
             check_redis(redis)?;
         }
-        for (name, database) in &self.databases {
-            let url = std::slice::from_ref(&database.url);
-            check_parts(&format!("databases.{name}"), url, &["sslmode"])?;
-        }
         // An HTTP handler is sent its URL's parameters, so only a fragment would be lost.
         let named =
             self.handlers.iter().map(|(name, handler)| (format!("handlers.{name}"), handler));
@@ -129,7 +125,6 @@ fn fix_for_parameter(section: &str, url: &SecretUrl, name: &str, known: &[&str])
     let name = name.to_lowercase();
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     let scheme = url.expose().scheme();
-    let is_postgres = section.starts_with("databases.");
     if section == "redis" && matches!(name.as_str(), "db" | "database") {
         let used = database_number(url);
         format!(
@@ -139,9 +134,7 @@ fn fix_for_parameter(section: &str, url: &SecretUrl, name: &str, known: &[&str])
         format!("remove it, and set {section}.password")
     } else if has(&["user"]) {
         format!("remove it, and write {scheme}://USER:PASSWORD@host")
-    } else if is_postgres && has(&["ssl"]) {
-        format!("remove it; for TLS write sslmode=verify-full, and give the files in {section}.tls")
-    } else if !is_postgres && has(&["ssl", "tls", "cert", "keyfile", "verify"]) {
+    } else if has(&["ssl", "tls", "cert", "keyfile", "verify"]) {
         let secure = if section == "amqp" { "amqps" } else { "rediss" };
         let section = section.trim_end_matches(".sentinel");
         format!("remove it; for TLS write {secure}://, and give the files in {section}.tls")

@@ -27,7 +27,8 @@ BEGIN
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', object);
         FOR grantee IN
             SELECT CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END
-            FROM aclexplode(model.proacl) granted
+            FROM aclexplode(model.proacl || CASE WHEN object::regprocedure = 'leasehold.commit'::regproc
+                THEN nullif(current_setting('leasehold.grants_of_commit', true), '')::aclitem[] END) granted
         LOOP
             EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', object, grantee);
         END LOOP;

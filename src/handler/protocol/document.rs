@@ -52,6 +52,8 @@ struct BatchDocumentJson<'a> {
     job: &'a str,
     jobs: Vec<DocumentJson<'a>>,
     fence: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    claim: Option<&'a str>,
     keys: &'a Keys,
     state: StateJson<'a>,
 }
@@ -74,8 +76,8 @@ pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     } else {
         let JobDocument { job, fence, keys, jobs, .. } = document;
         let jobs = jobs.iter().map(|job| document_json(job, None)).collect();
-        let batch =
-            BatchDocumentJson { seq, job, jobs, fence: *fence, keys, state: StateJson(document) };
+        let (claim, state) = (document.claim.as_deref(), StateJson(document));
+        let batch = BatchDocumentJson { seq, job, jobs, fence: *fence, claim, keys, state };
         serde_json::to_writer(&mut line, &batch)
     };
     into_one_line(line)

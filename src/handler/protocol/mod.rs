@@ -14,7 +14,7 @@ pub(super) use find_reply::{
     ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
 };
 pub(super) use reply::too_large;
-pub(crate) use reply::{parse_committed_outputs, why_unreadable};
+pub(crate) use reply::{parse_committed_failure, parse_committed_outputs, why_unreadable};
 
 #[cfg(test)]
 mod fuzz;

@@ -8,11 +8,13 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use crate::config::{Period, Size};
-use crate::job::{Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter};
+use crate::job::{
+    Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter, approximately,
+};
 
 #[derive(Deserialize)]
 #[serde(expecting = "a JSON object")]
@@ -31,6 +33,7 @@ pub(super) struct ReplyJson {
     /// For a batch, the result of each job.
     #[serde(default, deserialize_with = "parse_results")]
     results: Option<Vec<Box<RawValue>>>,
+    #[serde(default, deserialize_with = "approximately")]
     error: Option<Value>,
     after: Option<DurationJson>,
 }
@@ -52,6 +55,7 @@ enum ReplyKind {
 struct FailureJson {
     index: usize,
     outcome: Option<ReplyKind>,
+    #[serde(default, deserialize_with = "approximately")]
     error: Option<Value>,
     after: Option<DurationJson>,
 }
@@ -64,6 +68,8 @@ struct FollowUpJson {
     payload: Option<Box<RawValue>>,
     id: Option<IdJson>,
     delay: Option<DurationJson>,
+    #[serde(default, deserialize_with = "approximately")]
+    headers: Option<Map<String, Value>>,
 }
 
 // Serde's error for a wrong type does not name the field, so these two functions add the name.
@@ -90,10 +96,7 @@ impl ReplyJson {
             ..Done::new()
         };
         if self.failed.is_some() || self.results.is_some() {
-            let failed = self.failed.into_iter().flatten().map(|job| {
-                let outcome = job.outcome.unwrap_or(ReplyKind::Retry);
-                (job.index, outcome.into_reply(job.error, job.after))
-            });
+            let failed = self.failed.into_iter().flatten().map(|job| (job.index, job.into_reply()));
             let results = self.results.map(|results| results.into_iter().map(one_line).collect());
             done.each = Some(Box::new(EachJob { failed: failed.collect(), results }));
         }
@@ -106,6 +109,12 @@ impl ReplyJson {
             done = done.with_expiry(key, expiry);
         }
         Reply::Done(done)
+    }
+}
+
+impl FailureJson {
+    fn into_reply(self) -> Reply {
+        self.outcome.unwrap_or(ReplyKind::Retry).into_reply(self.error, self.after)
     }
 }
 
@@ -142,12 +151,21 @@ pub(crate) fn parse_committed_outputs(json: &str) -> Result<Done, String> {
     }
     let stored: OutputsJson = serde_json::from_str(json).map_err(|cause| cause.to_string())?;
     Ok(Done {
-        result: stored.result,
+        result: stored.result.map(one_line),
         enqueue: stored.enqueue.into_iter().flatten().map(FollowUp::from).collect(),
-        publish: stored.publish.unwrap_or_default(),
+        publish: stored.publish.into_iter().flatten().map(with_one_line_payload).collect(),
         then: stored.then.map(|job| FanIn::new(job.into())),
         ..Done::new()
     })
+}
+
+/// Parses an entry of the `failed` that a batch's handler gave to `leasehold.commit`.
+pub(crate) fn parse_committed_failure(json: &str) -> Reply {
+    let unreadable = |cause| Reply::Retry {
+        error: format!("the job's entry in `failed` cannot be read: {cause}"),
+        after: None,
+    };
+    serde_json::from_str(json).map_or_else(unreadable, FailureJson::into_reply)
 }
 
 /// Makes the stand-in for a reply that is larger than `bound`.
@@ -191,7 +209,11 @@ impl From<FollowUpJson> for FollowUp {
     fn from(json: FollowUpJson) -> Self {
         let payload = json.payload.map_or_else(|| RawValue::NULL.to_owned(), one_line);
         let delay = json.delay.map_or(Duration::ZERO, |delay| delay.0);
-        Self { id: json.id.map(|id| id.0), ..Self::new(json.job, payload, delay) }
+        Self {
+            id: json.id.map(|id| id.0),
+            headers: json.headers,
+            ..Self::new(json.job, payload, delay)
+        }
     }
 }
 

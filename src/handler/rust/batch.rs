@@ -36,6 +36,12 @@ impl<T> Batch<T> {
         self.document.fence
     }
 
+    /// The one claim that the batch's transaction gives to `SELECT leasehold.commit($1)`, if its jobs
+    /// have a `database`.
+    pub fn claim(&self) -> Option<&str> {
+        self.document.claim.as_deref()
+    }
+
     /// The state of a key of any of its jobs, as it was before the batch; `None` where it is unset.
     ///
     /// # Errors

@@ -87,7 +87,7 @@ impl<T> Job<T> {
     }
 
     /// The claim that the job's transaction gives to `SELECT leasehold.commit($1)`, if the job has
-    /// a `database`.
+    /// a `database`. A job in a batch has none, as the [batch](crate::Batch::claim) has one for all.
     pub fn claim(&self) -> Option<&str> {
         self.document.claim.as_deref()
     }

@@ -28,6 +28,8 @@ pub(crate) struct ThenJob {
     pub id: String,
     pub payload: Box<RawValue>,
     pub delay_ms: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
 pub(crate) struct NewFanIn {

@@ -36,7 +36,7 @@ pub(super) struct NewCall {
     pub crash_histories: Vec<Arc<CrashHistory>>,
     /// An entry for each of the call's jobs that has a `debounce`.
     pub debounced: Vec<Arc<DebouncedJob>>,
-    /// The claim of a job that has a database.
+    /// The claim of a call whose jobs have a database.
     pub claim: Option<Claim>,
     pub trace_span: Span,
     pub log_span: tracing::Span,
@@ -59,7 +59,7 @@ impl NewCall {
         self,
         shared: &Arc<Shared>,
         now: Instant,
-        on_end: impl FnOnce(HandlerResult, Option<Box<ClaimResult>>) + Send + 'static,
+        on_end: impl FnOnce(HandlerResult, Vec<ClaimResult>) + Send + 'static,
     ) -> RunningCall {
         let Self { job_type, document, crash_histories, debounced, claim, log_span, .. } = self;
         let (stop, stopping) = watch::channel(None);
@@ -67,24 +67,24 @@ impl NewCall {
             // Most calls have nothing around them, and so need no task.
             job_type
                 .handler
-                .start_call(document, stopping, log_span, |result| on_end(result, None));
+                .start_call(document, stopping, log_span, |result| on_end(result, Vec::new()));
         } else {
             let shared = shared.clone();
             let task = async move {
                 // A job is superseded, or Redis could not say. With `Unavailable` the jobs start again at no
                 // attempt, and a superseded one then ends.
                 if !debounce::may_start(&shared, &debounced).await {
-                    return on_end(HandlerResult::Unavailable, None);
+                    return on_end(HandlerResult::Unavailable, Vec::new());
                 }
                 let handler = job_type.handler.call(document, stopping.clone());
                 // A redelivered job has a mark while it runs, which only a crash does not clear.
                 let run = run_marked(&shared, &crash_histories, handler);
                 let Some((session, claim)) = job_type.database().zip(claim) else {
-                    return on_end(run.await, None);
+                    return on_end(run.await, Vec::new());
                 };
-                let (result, claim_result) =
+                let (result, claims) =
                     run_under_claim(session, &claim, stopping, &shared.draining, run).await;
-                on_end(result, Some(claim_result.into()));
+                on_end(result, claims);
             };
             tokio::spawn(task.instrument(log_span));
         }

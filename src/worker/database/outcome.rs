@@ -7,24 +7,28 @@ use tracing::warn;
 
 use crate::config::{Config, JobConfig};
 use crate::database::{CommittedTransaction, RevokeAnswer};
-use crate::handler::{HandlerResult, parse_committed_outputs, why_unreadable};
+use crate::handler::{
+    HandlerResult, parse_committed_failure, parse_committed_outputs, why_unreadable,
+};
 use crate::job::{DeathReason, Done, Reply, name_messages};
-use crate::worker::batch::reply::CalledJobs;
+use crate::worker::batch::reply::{CalledJob, CalledJobs};
 use crate::worker::outcome::{Attempts, Deferral, Interruption, Outcome, Success, outcome_of_run};
 use crate::worker::reply_checks::check_messages;
 
-/// How long a job is deferred when another transaction keeps its rows locked.
+/// How long a job is deferred when another transaction keeps its rows locked, or its batch has yet to send its messages.
 const BUSY_DELAY: Duration = Duration::from_secs(1);
 
-/// What became of a job's claim.
+/// What became of a call's claim, for one of its jobs.
 pub(crate) enum ClaimResult {
-    /// The handler did not run, as the database is down or the job was told to stop.
+    /// The handler did not run, as the database is down, the job was told to stop, or another job of its batch is done.
     NotIssued,
     /// The handler did not run, as another transaction stays open on the job's rows.
     Busy,
     /// The handler did not run, as the job has committed in an earlier run.
     DoneBefore(CommittedTransaction),
     Committed(CommittedTransaction),
+    /// The job's batch has committed, and has listed the job as failed in this way.
+    Failed(Box<Reply>),
     /// The handler answered `done` without a commit. This is the error of the job's dead letter.
     Uncommitted(String),
     /// The handler did not commit, and did not say that it had.
@@ -39,38 +43,69 @@ pub(crate) enum ClaimResult {
 }
 
 impl ClaimResult {
-    /// `result` must be the handler's own, as the checks of a reply turn a faulty `done` into a retry.
-    pub fn after_run(revoked: RevokeAnswer, result: &HandlerResult, was_stopped: bool) -> Self {
-        let without_commit = match revoked {
-            RevokeAnswer::Committed(commit) => return Self::Committed(commit),
-            RevokeAnswer::Unused => Self::Unused { was_stopped },
-            RevokeAnswer::Void => Self::Void,
+    /// Returns a result for each answer. `result` must be the handler's own, as the checks of a reply turn a faulty
+    /// `done` into a retry.
+    pub fn after_run(
+        revoked: Vec<RevokeAnswer>,
+        result: &HandlerResult,
+        was_stopped: bool,
+    ) -> Vec<Self> {
+        let result_of = |(index, answer)| match answer {
+            RevokeAnswer::Committed(commit) => Self::Committed(commit),
+            RevokeAnswer::Failed(entry) => Self::Failed(parse_committed_failure(&entry).into()),
+            RevokeAnswer::Unused => {
+                Self::if_answered_done(result, index).unwrap_or(Self::Unused { was_stopped })
+            }
+            RevokeAnswer::Void => Self::if_answered_done(result, index).unwrap_or(Self::Void),
         };
-        let HandlerResult::Replied(reply) = result else { return without_commit };
-        // `why_unreadable` gives a cause if `reply` only stands in for one that was malformed or too large.
-        let answer = match (reply, why_unreadable(reply)) {
-            (Reply::Done(_), _) => "the handler answered done".to_owned(),
-            (_, Some(why)) => format!("the handler may have answered done ({why})"),
-            (_, None) => return without_commit,
-        };
-        Self::Uncommitted(format!(
-            "{answer}, but no transaction of it has committed with leasehold.commit(claim) in the job's \
-             database; its writes may be in the database all the same, so the job is not run again"
-        ))
+        revoked.into_iter().enumerate().map(result_of).collect()
     }
 
+    /// The result for the call's job at `index`, which has not committed, if the handler may have said that it is done.
+    fn if_answered_done(result: &HandlerResult, index: usize) -> Option<Self> {
+        let HandlerResult::Replied(reply) = result else { return None };
+        // `why_unreadable` gives a cause if `reply` only stands in for one that was malformed or too large.
+        let answer = match (reply, why_unreadable(reply)) {
+            (Reply::Done(done), _) if done.lists_as_failed(index) => return None,
+            (Reply::Done(_), _) => "the handler answered done".to_owned(),
+            (_, why) => format!("the handler may have answered done ({})", why?),
+        };
+        Some(Self::Uncommitted(format!(
+            "{answer}, but no transaction of it has committed with leasehold.commit(claim) in the job's \
+             database; its writes may be in the database all the same, so the job is not run again"
+        )))
+    }
+
+    /// Whether this run or an earlier one has committed the job, as done or as failed.
     pub fn has_committed(&self) -> bool {
-        matches!(self, Self::Committed(_) | Self::DoneBefore(_))
+        matches!(self, Self::Committed(_) | Self::DoneBefore(_) | Self::Failed(_))
+    }
+
+    /// Whether the job's outcome is its own, however the call has gone for the other jobs of its batch.
+    pub fn decides_alone(&self) -> bool {
+        self.has_committed() || matches!(self, Self::Uncommitted(_))
+    }
+}
+
+/// Adds the jobs that a batch has committed as failed to its reply, so that the reply's messages go to a job that is done.
+pub(in crate::worker) fn add_committed_failures(done: &mut Done, claims: &[ClaimResult]) {
+    for (index, claim) in claims.iter().enumerate() {
+        if let ClaimResult::Failed(reply) = claim
+            && !done.lists_as_failed(index)
+        {
+            done.each.get_or_insert_default().failed.push((index, (**reply).clone()));
+        }
     }
 }
 
 /// Decides the job's outcome. `interruption` is why the job was told to stop, if it was. A `done` reply in `result`
-/// must have passed `reply_checks`.
+/// must have passed `reply_checks`. With `is_listed_as_failed`, `result` is the job's own entry in the reply's `failed`.
 pub(in crate::worker) fn outcome_of_claim(
     claim: ClaimResult,
     result: HandlerResult,
+    is_listed_as_failed: bool,
     interruption: Option<Interruption>,
-    attempts: Attempts,
+    &CalledJob { attempts, has_place, .. }: &CalledJob,
     &CalledJobs { settings, config, .. }: &CalledJobs,
 ) -> Outcome {
     // The time that the database took is not the handler's, so it cannot make the job time out.
@@ -78,19 +113,33 @@ pub(in crate::worker) fn outcome_of_claim(
     // A job that did not run, or could not commit, ends as if its handler were down, and so spends no attempt.
     let without_run =
         || outcome_of_run(HandlerResult::Unavailable, other_than_timeout, attempts, settings);
-    // With `was_done_before` the job commits in Redis, so that Redis knows of it, and is then settled as a duplicate.
-    let done = |commit, reply, was_done_before| match success_of(commit, reply, settings, config) {
-        Ok(success) => Outcome::Done(Success { was_done_before, ..success }),
-        // The job is retried after its usual delay, as another replica may have the config that the outputs need.
-        Err(error) => attempts.fail(error),
+    // Outputs that cannot be sent are retried after the usual delay, as another replica may have the config that they need.
+    let done = |success: Result<Success, String>| {
+        success.map_or_else(|error| attempts.fail(error), Outcome::Done)
     };
     match claim {
         // The job's `remember` is over. A commit in Redis would write a record, and so start it afresh.
         ClaimResult::DoneBefore(commit) if commit.is_expired => {
             duplicate_of(commit, attempts, settings, config)
         }
-        ClaimResult::DoneBefore(commit) => done(commit, Done::new(), true),
-        ClaimResult::Committed(commit) => done(commit, reply_after_commit(result), false),
+        // The job keeps its place, so that no later job on its keys sends anything before its batch has.
+        ClaimResult::DoneBefore(commit) if commit.awaits_sender && has_place => {
+            Outcome::Deferred(Deferral::NotDue(BUSY_DELAY))
+        }
+        // The job commits in Redis, so that Redis knows of it, and is then settled as a duplicate.
+        ClaimResult::DoneBefore(commit) => {
+            let success = success_of(commit, Done::new(), settings, config);
+            done(success.map(|success| Success { was_done_before: true, ..success }))
+        }
+        ClaimResult::Committed(commit) => {
+            let is_contradicted = is_listed_as_failed && settings.batch.is_some();
+            let contradiction = is_contradicted.then(|| describe_contradiction(&result));
+            let success = success_of(commit, reply_after_commit(result), settings, config);
+            done(success.map(|success| Success { contradiction, ..success }))
+        }
+        ClaimResult::Failed(reply) => {
+            outcome_of_run(HandlerResult::Replied(*reply), None, attempts, settings)
+        }
         ClaimResult::Uncommitted(error) => attempts.reject(DeathReason::Uncommitted, error),
         ClaimResult::Unused { was_stopped } => {
             let interruption = if was_stopped { interruption } else { other_than_timeout };
@@ -122,6 +171,19 @@ pub(super) fn duplicate_of(
         Ok(success) => Outcome::Duplicate(success.outputs),
         Err(error) => attempts.reject(DeathReason::Exhausted, error),
     }
+}
+
+fn describe_contradiction(failure: &HandlerResult) -> Box<str> {
+    let error = match failure {
+        HandlerResult::Replied(Reply::Retry { error, .. } | Reply::Reject { error }) => error,
+        _ => "it was to be deferred",
+    };
+    format!(
+        "the reply lists this job as failed, but its batch's transaction has committed it as done, so \
+         it will not run again under this id; give `failed` to leasehold.commit, and if the job took \
+         no effect, send it again with a new id. The handler's error: {error}"
+    )
+    .into()
 }
 
 /// A job that has committed is done however its handler ends, but only a `done` reply adds outputs.
@@ -164,5 +226,5 @@ fn success_of(
     reply.publish.splice(..0, stored.publish);
     // Each message that has no id gets one made of the job's idempotency key and its index.
     name_messages(&commit.idempotency_key, &mut reply.enqueue, &mut reply.publish);
-    Ok(Success::new(reply, settings))
+    Ok(Success { is_confirmed: commit.is_confirmed, ..Success::new(reply, settings) })
 }

@@ -1,5 +1,5 @@
 //! A replica's use of one PostgreSQL database: checking its health, releasing receipts, *sweeping*
-//! (deleting old rows), and retrying the calls that must get through.
+//! (deleting old rows), counting what waits in its outbox, and retrying the calls that must get through.
 //!
 //! The database keeps *receipts* of deliveries, as Redis does. One is released once its ack is safe.
 
@@ -31,7 +31,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 pub(in crate::worker) struct DatabaseSession {
-    name: String,
+    pub name: String,
     pub database: Database,
     pub metrics: DatabaseMetrics,
     /// The names of the jobs whose handlers have committed under autocommit. These jobs wait for as long as
@@ -115,7 +115,27 @@ impl DatabaseSession {
 
     /// Runs the database's background work, which keeps `trouble` current and the tables from growing.
     pub async fn run_upkeep(self: Arc<Self>) {
-        tokio::join!(self.keep_checking(), self.keep_sweeping(), self.keep_releasing());
+        tokio::join!(
+            self.keep_checking(),
+            self.keep_sweeping(),
+            self.keep_releasing(),
+            self.keep_counting()
+        );
+    }
+
+    /// Keeps the metrics of the outbox current. While the database is down, they keep their last values.
+    async fn keep_counting(&self) {
+        loop {
+            sleep(PERIOD).await;
+            if self.database.is_up()
+                && let Ok(waiting) = self.database.outbox().status().await
+            {
+                let messages: u64 = waiting.iter().map(|it| it.messages).sum();
+                let oldest_ms = waiting.iter().map(|it| it.oldest_ms).max().unwrap_or_default();
+                self.metrics.outbox_messages.set(messages.cast_signed());
+                self.metrics.outbox_oldest.set((oldest_ms / 1000).cast_signed());
+            }
+        }
     }
 
     async fn keep_releasing(&self) {
@@ -160,7 +180,7 @@ impl DatabaseSession {
             if let Some(trouble) = self.outage() {
                 self.metrics.up.set(0);
                 if reported.as_ref() != Some(&trouble) {
-                    warn!("jobs wait, as {trouble}");
+                    warn!("messages and jobs wait, as {trouble}");
                 }
                 reported = Some(trouble);
                 sleep(backoff.next()).await;

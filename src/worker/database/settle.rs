@@ -4,10 +4,9 @@
 //! `session.retry` repeats a call while the delivery can be acked and the replica does not drain. It sets `alone` after
 //! the call has met a locked row, so that the call shares no statement with other jobs.
 
-use super::claim::receipt_of;
+use super::claim::rows_of;
 use super::outcome::duplicate_of;
 use super::session::DatabaseSession;
-use crate::database::JobRows;
 use crate::job::DeathReason;
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
@@ -35,9 +34,8 @@ pub(in crate::worker) async fn end_unless_done(
     };
     // A dead letter may be replayed after the database has forgotten a commit of its job, and only a receipt stops it
     // then. A cancelled job leaves no dead letter, so it needs none. A superseded job leaves none either, but gets one.
-    let receipt = (!matches!(outcome, Outcome::Cancelled)).then(|| receipt_of(&job.delivery));
-    let rows =
-        JobRows::new(&job.config.namespace, &job.request.records.names).with_receipt(receipt);
+    let rows = rows_of(job);
+    let rows = if matches!(outcome, Outcome::Cancelled) { rows.with_receipt(None) } else { rows };
     let revoke = |alone| session.database.revoke_any_claim(&rows, alone);
     let revoking = session.retry(&job.shared.draining, || job.is_worth_waiting(), revoke);
     Ok(match revoking.await.or(Err(GaveUp))? {
@@ -46,16 +44,18 @@ pub(in crate::worker) async fn end_unless_done(
     })
 }
 
-/// Starts the time for which the database remembers a job that is done, and has the delivery's receipt
-/// there released once its ack is safe. Without this the job's row would stay for good, so after a
+/// Starts the time for which the database remembers a job that is done, unless its commit has, and has the delivery's
+/// receipt there released once its ack is safe. Without this the job's row would stay for good, so after a
 /// failure the delivery is not acked, and comes again as a duplicate.
-pub(in crate::worker) async fn confirm(job: &mut Job) -> Result<(), GaveUp> {
+pub(in crate::worker) async fn confirm(job: &mut Job, outcome: &Outcome) -> Result<(), GaveUp> {
     let Some(session) = job.database().filter(|_| job.has_lock_request) else { return Ok(()) };
-    let (records, receipt) = (&job.request.records, receipt_of(&job.delivery));
-    let rows = JobRows::new(&job.config.namespace, &records.names).with_receipt(Some(receipt));
-    let confirm = |alone| session.database.confirm(&rows, records.remember, alone);
-    let confirmed = session.retry(&job.shared.draining, || job.is_worth_waiting(), confirm).await;
+    let rows = rows_of(job);
+    let confirm = |alone| session.database.confirm(&rows, job.request.records.remember, alone);
+    let confirmed = match outcome {
+        Outcome::Done(success) if success.is_confirmed => Ok(()),
+        _ => session.retry(&job.shared.draining, || job.is_worth_waiting(), confirm).await,
+    };
     let release = session.release_when_safe(rows);
     job.delivery.watch_ack(release);
-    confirmed.map(drop).or(Err(GaveUp))
+    confirmed.or(Err(GaveUp))
 }

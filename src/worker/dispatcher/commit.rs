@@ -169,7 +169,9 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
 /// sender is the job that sends the batch's messages. It and those that wait for its ack have an `ack_order`.
 fn frees_place_in_commit(job: &Job) -> bool {
     job.ack_order.is_none()
-        && success_of(job).is_some_and(|success| !job.has_to_send(&success.outputs))
+        && success_of(job).is_some_and(|success| {
+            !job.has_to_send(&success.outputs) && success.contradiction.is_none()
+        })
 }
 
 /// What a job's changes add to the histories of their keys, if its config keeps any.

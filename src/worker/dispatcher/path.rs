@@ -95,8 +95,8 @@ impl Dispatcher {
                 self.start_call(jobs, group, lock_wait)?
             }
             Redis(group, LockEvent::Expiring(gone_by)) => self.on_lease_expiring(group, gone_by)?,
-            Task(JobEvent::CallEnded { first, result, claim }) => {
-                self.end_call(first, result, claim.map(|claim| *claim))?
+            Task(JobEvent::CallEnded { first, result, claims }) => {
+                self.end_call(first, result, claims)?
             }
 
             // 5. Commit. In one step Redis writes the state, records the jobs as done and frees their

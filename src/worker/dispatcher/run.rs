@@ -19,7 +19,7 @@ use crate::worker::batch::ack_order::AckOrder;
 use crate::worker::batch::reply::{CalledJob, CalledJobs};
 use crate::worker::call::NewCall;
 use crate::worker::call::outcomes::{CallEnd, outcomes_of_call};
-use crate::worker::database::claim::add_claim;
+use crate::worker::database::claim::{add_claim, rows_of};
 use crate::worker::database::outcome::ClaimResult;
 use crate::worker::event::JobEvent;
 use crate::worker::job::Job;
@@ -90,7 +90,8 @@ impl Dispatcher {
             call.document.state = self.groups.get_mut(group)?.state_of(&call.document.keys);
         }
         let events = self.events.clone();
-        let on_end = move |result, claim| events.send(JobEvent::CallEnded { first, result, claim });
+        let on_end =
+            move |result, claims| events.send(JobEvent::CallEnded { first, result, claims });
         let handler = call.start(&self.shared, self.now, on_end);
         self.calls.insert(first, Call { jobs, group, handler });
         Ok(())
@@ -140,8 +141,8 @@ impl Dispatcher {
         };
         let Some(mut document) = document else { return Ok(None) };
         let claim = job_type.database().map(|_| {
-            let records = &first.request.records.names;
-            add_claim(&mut document, records, Some(&first.delivery), &first.config)
+            let rows = called.iter().map(|(_, job)| rows_of(job)).collect();
+            add_claim(&mut document, rows, &first.config)
         });
         Ok(Some(NewCall {
             document,
@@ -206,17 +207,21 @@ impl Dispatcher {
         &mut self,
         first: JobId,
         result: HandlerResult,
-        claim: Option<ClaimResult>,
+        claims: Vec<ClaimResult>,
     ) -> Result<(), MissingEntry> {
         let Call { jobs, group, handler } = self.calls.remove(first)?;
         let job_type = self.type_of(first)?;
         job_type.metrics.duration.observe((self.now - handler.started).as_secs_f64());
-        let end = CallEnd { result, interruption: handler.interruption, claim };
+        let end = CallEnd { result, interruption: handler.interruption, claims };
         let may_still_run = end.may_still_run();
 
         let outcomes = self.outcomes_of(end, &jobs, first, &job_type)?;
-        if let Some((id, Outcome::RerunInReplica(cause))) = outcomes.first() {
-            self.note_rerun(*id, cause, outcomes.len())?;
+        let mut reruns = outcomes.iter().filter_map(|(id, outcome)| match outcome {
+            Outcome::RerunInReplica(cause) => Some((*id, cause)),
+            _ => None,
+        });
+        if let Some((id, cause)) = reruns.next() {
+            self.note_rerun(id, cause, 1 + reruns.count())?;
         }
         for (id, mut outcome) in outcomes {
             let job = self.jobs.get_mut(id)?;
@@ -267,7 +272,7 @@ impl Dispatcher {
         let call =
             CalledJobs { name, settings: &config.jobs[name], config, members: members.collect() };
         // Only what a database has said can be worth a line in the log.
-        let _logs = end.claim.is_some().then(|| first.log_span().entered());
+        let _logs = (!end.claims.is_empty()).then(|| first.log_span().entered());
         Ok(called.iter().map(|&(id, _)| id).zip(outcomes_of_call(end, &call)).collect())
     }
 

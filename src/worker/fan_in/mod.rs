@@ -60,6 +60,7 @@ fn describe(parent: &Job, fan_in: &FanIn, children: usize) -> Option<NewFanIn> {
             id: then.id.clone()?,
             payload: then.payload.clone(),
             delay_ms: then.delay_ms,
+            headers: then.headers.clone(),
         },
         // A record's name can also cover the message's body, for a job with no `id` in its config. `None` leaves the
         // body out, so that the operator can find the fan-in by the parent's id alone, as with the parent's result.
@@ -120,7 +121,8 @@ async fn send_then_job(
     let new_jobs = [NewJob {
         origin: Some(&origin),
         traceparent: traceparent.as_deref(),
-        ..NewJob::new(&then.job, &then.id, then.payload.get())
+        headers: then.headers.as_ref(),
+        ..NewJob::new(&job.config, &then.job, &then.id, then.payload.get())
     }];
     // The config's `formerly` may have moved the job to another queue since the fan-in began.
     let queue = job.config.current_queue(&then.queue, &then.job);

@@ -46,6 +46,11 @@ pub(crate) struct Success {
     /// Only the job's database knew that it was done. The job commits in Redis, so that Redis knows
     /// that too, and is then settled as a duplicate.
     pub was_done_before: bool,
+    /// The job's transaction has stored no messages, so its database need not be told that they are sent.
+    pub is_confirmed: bool,
+    /// The job's batch has committed it as done, and then replied that it failed. Its work may have been left out, so it
+    /// becomes a dead letter with this error.
+    pub contradiction: Option<Box<str>>,
 }
 
 /// Why a job waits in the broker.
@@ -172,7 +177,7 @@ impl Success {
             (key, StateChange { value, expiry })
         });
         let outputs = Outputs { result, enqueue, publish, then, ..Outputs::default() };
-        Self { state: state.collect(), outputs, was_done_before: false }
+        Self { state: state.collect(), outputs, ..Self::default() }
     }
 }
 

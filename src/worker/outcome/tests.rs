@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::*;
 use crate::config::Config;
-use crate::database::CommittedTransaction;
+use crate::database::{CommittedTransaction, RevokeAnswer};
 use crate::job::{EachJob, FollowUp, Keys};
 use crate::worker::{CallEnd, CalledJob, CalledJobs, ClaimResult, outcomes_of_call};
 
@@ -18,6 +18,7 @@ const CONFIG: &str = r#"
     jobs.single = { queue = "single", id = "${payload.id}", write = ["a"], retry.attempts = 3 }
     jobs.batch = { queue = "batch", write = ["a"], batch.size = 10, retry.attempts = 3 }
     jobs.database = { queue = "database", id = "${payload.id}", database = "main", retry.attempts = 3 }
+    jobs.both = { queue = "both", id = "${payload.id}", database = "main", batch.size = 10 }
 "#;
 const TIMEOUT: Option<Interruption> = Some(Interruption::Timeout(Period(Duration::from_secs(5))));
 const CANCEL: Option<Interruption> = Some(Interruption::Cancel);
@@ -59,6 +60,7 @@ fn stopped() -> HandlerResult {
 fn describe(outcome: &Outcome) -> String {
     match outcome {
         Outcome::Done(Success { was_done_before: true, .. }) => "done before".to_owned(),
+        Outcome::Done(Success { contradiction: Some(_), .. }) => "contradicted".to_owned(),
         Outcome::Done(Success { state, outputs, .. }) => {
             format!("done: {} set, {} sent", state.len(), outputs.enqueue.len())
         }
@@ -123,7 +125,7 @@ fn each_ending_of_a_single_job_has_its_outcome() {
         (stopped(), CANCEL, "cancelled"),
     ];
     for (row, (result, interruption, expected)) in cases.into_iter().enumerate() {
-        let end = CallEnd { result, interruption, claim: None };
+        let end = CallEnd { result, interruption, claims: Vec::new() };
         assert_eq!(outcomes("single", 1, 0, end), [expected], "row {row}");
     }
 }
@@ -131,7 +133,7 @@ fn each_ending_of_a_single_job_has_its_outcome() {
 #[test]
 fn only_the_last_attempt_makes_a_dead_letter_and_unrouted_tries_count_apart() {
     for (spent, expected) in [(1, "retried"), (2, "exhausted after 3"), (7, "exhausted after 8")] {
-        let end = CallEnd { result: replied(retry()), interruption: None, claim: None };
+        let end = CallEnd { result: replied(retry()), interruption: None, claims: Vec::new() };
         assert_eq!(outcomes("single", 1, spent, end), [expected]);
     }
     let cases = [
@@ -169,22 +171,28 @@ fn a_batch_shares_a_success_and_spends_no_attempt_on_a_failure_of_all() {
         (done(sends()), CANCEL, ["again: OtherJobCancelled", "cancelled"]),
     ];
     for (row, (result, interruption, expected)) in cases.into_iter().enumerate() {
-        let end = CallEnd { result, interruption, claim: None };
+        let end = CallEnd { result, interruption, claims: Vec::new() };
         assert_eq!(outcomes("batch", 2, 0, end), expected, "row {row}");
     }
-    let end = CallEnd { result: replied(retry()), interruption: None, claim: None };
+    let end = CallEnd { result: replied(retry()), interruption: None, claims: Vec::new() };
     assert_eq!(outcomes("batch", 1, 0, end), ["retried"]);
+}
+
+/// A commit that has stored a follow-up for `job`.
+fn commit(job: &str, is_expired: bool) -> CommittedTransaction {
+    CommittedTransaction {
+        idempotency_key: "key".into(),
+        outputs: Some(format!(r#"{{"enqueue": [{{"job": "{job}", "payload": 1}}]}}"#)),
+        is_autocommit: false,
+        is_expired,
+        is_confirmed: false,
+        awaits_sender: false,
+    }
 }
 
 #[test]
 fn the_database_outranks_the_reply() {
     use HandlerResult::Unavailable;
-    let commit = |job: &str, is_expired| CommittedTransaction {
-        idempotency_key: "key".into(),
-        outputs: Some(format!(r#"{{"enqueue": [{{"job": "{job}", "payload": 1}}]}}"#)),
-        is_autocommit: false,
-        is_expired,
-    };
     let committed = || ClaimResult::Committed(commit("batch", false));
     let unused = |was_stopped| ClaimResult::Unused { was_stopped };
     let cases = [
@@ -206,7 +214,47 @@ fn the_database_outranks_the_reply() {
         (ClaimResult::Unknown, done(Done::new()), DRAIN, "requeued"),
     ];
     for (row, (claim, result, interruption, expected)) in cases.into_iter().enumerate() {
-        let end = CallEnd { result, interruption, claim: Some(claim) };
+        let end = CallEnd { result, interruption, claims: vec![claim] };
         assert_eq!(outcomes("database", 1, 0, end), [expected], "row {row}");
+    }
+}
+
+#[test]
+fn in_a_batch_the_database_decides_for_each_job() {
+    use RevokeAnswer::{Unused, Void};
+    let committed = || RevokeAnswer::Committed(commit("batch", false));
+    let failed = || RevokeAnswer::Failed(r#"{"index": 1, "outcome": "reject"}"#.into());
+    let failing = |index| {
+        let each = EachJob { failed: vec![(index, retry())], results: None };
+        done(Done { each: Some(each.into()), ..Done::new() })
+    };
+    let (sent, uncommitted) = ("done: 0 set, 1 sent", "uncommitted after 1");
+    let cases = [
+        ([committed(), committed()], replied(retry()), None, [sent; 2]),
+        ([committed(), failed()], stopped(), TIMEOUT, [sent, "rejected after 1"]),
+        ([committed(), failed()], stopped(), CANCEL, [sent, "rejected after 1"]),
+        ([committed(), failed()], failing(1), None, [sent, "rejected after 1"]),
+        // The second job would send the reply's messages, had it not failed.
+        (
+            [committed(), failed()],
+            done(enqueues("batch", "2")),
+            None,
+            ["done: 0 set, 2 sent", "rejected after 1"],
+        ),
+        ([committed(), committed()], failing(0), None, ["contradicted", sent]),
+        ([Unused, Unused], replied(retry()), None, ["split"; 2]),
+        ([Unused, Unused], stopped(), CANCEL, ["again: OtherJobCancelled", "cancelled"]),
+        ([Unused, Unused], done(Done::new()), None, [uncommitted; 2]),
+        ([Unused, Unused], failing(0), None, ["retried", uncommitted]),
+        ([Void, Void], replied(retry()), None, ["again: HandlerUnavailable"; 2]),
+        ([Void, committed()], replied(retry()), None, ["again: HandlerUnavailable", sent]),
+    ];
+    for (row, (answers, result, interruption, expected)) in cases.into_iter().enumerate() {
+        let claims = ClaimResult::after_run(answers.into(), &result, interruption.is_some());
+        assert_eq!(
+            outcomes("both", 2, 0, CallEnd { result, interruption, claims }),
+            expected,
+            "row {row}"
+        );
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 use super::job::Job;
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig};
-use crate::job::{Lineage, digest};
+use crate::job::{Destination, Lineage, digest};
 use crate::store::{CopyRecord, MatchRules, Outputs, Receipt, ReceiptRelease, Store};
 
 /// A replica may still run a delivery that the broker has taken back and redelivered. A `remember` of at least this
@@ -29,6 +29,17 @@ const REPLAYED_TWICE_WITHIN: Duration = Duration::from_secs(366 * 24 * 3600);
 /// Whether running a job's message twice could apply it twice, or break what `remember` promises.
 fn has_receipts(settings: &JobConfig, has_id: bool) -> bool {
     !settings.write.is_empty() || has_id && !settings.remember().is_zero()
+}
+
+/// Whether a message from an outbox may become a job that has receipts. Such a message always has an id.
+pub(super) fn destination_has_receipts(config: &Config, destination: &Destination) -> bool {
+    let has_id = true;
+    let needs_them = |(_, settings)| has_receipts(settings, has_id);
+    match destination {
+        Destination::Job(name) => config.job_by_any_name(name).is_some_and(needs_them),
+        Destination::Queue(name) => config.jobs_of(name).any(needs_them),
+        Destination::Exchange(_) => false,
+    }
 }
 
 /// Opens the receipt of a delivery that has just arrived, if its job needs one.

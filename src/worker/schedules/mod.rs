@@ -35,17 +35,18 @@ fn job_id(name: &str, due: Timestamp) -> String {
     format!("{name}-{due}")
 }
 
-fn scheduled<'a>(job: &'a str, id: &'a str, payload: &'a str) -> NewJob<'a> {
-    NewJob { origin: Some(&Origin::Schedule), ..NewJob::new(job, id, payload) }
+fn scheduled<'a>(config: &'a Config, job: &'a str, id: &'a str, payload: &'a str) -> NewJob<'a> {
+    NewJob { origin: Some(&Origin::Schedule), ..NewJob::new(config, job, id, payload) }
 }
 
 /// Refuses a schedule whose jobs would all go to the dead letters.
 pub(crate) fn check_schedules(config: &Config) -> Result<(), ConfigError> {
     config.schedules.iter().try_for_each(|(name, ScheduleConfig { job, payload, .. })| {
         let (id, payload) = (job_id(name, Timestamp::UNIX_EPOCH), payload.to_string());
-        let message = scheduled(job, &id, &payload).as_received(&config.jobs[job].queue);
-        decode(config, job, &message).map(drop).map_err(|death| {
-            let problem = format!("the job {job} could not run with it: {}", death.error);
+        let new_job = scheduled(config, job, &id, &payload);
+        let decoded = decode(config, job, &new_job.as_received(&config.jobs[job].queue));
+        new_job.task_message().and(decoded.map(drop).map_err(|death| death.error)).map_err(|why| {
+            let problem = format!("the job {job} could not run with it: {why}");
             ConfigError::at(format!("schedules.{name}.payload"), problem)
         })
     })
@@ -93,7 +94,10 @@ async fn fire_if_due(
         TickStatus::Ours => {
             let (id, payload) = (job_id(name, due), schedule.payload.to_string());
             let (job, queue) = (&schedule.job, &config.jobs[&schedule.job].queue);
-            shared.broker.enqueue(queue, &[scheduled(job, &id, &payload)], Duration::ZERO).await?;
+            shared
+                .broker
+                .enqueue(queue, &[scheduled(config, job, &id, &payload)], Duration::ZERO)
+                .await?;
             store.note_tick_published(name, schedule, due).await?;
             info!(schedule = name, job, id, "enqueued by its schedule");
         }

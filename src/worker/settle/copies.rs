@@ -189,7 +189,7 @@ async fn enqueue_on_dead(publisher: &JobPublisher<'_>, cause: &FailureCause) -> 
             continue;
         }
         let traceparent = traceparent.as_deref();
-        let new_job = NewJob { traceparent, ..NewJob::new(hook, &hook_id, &body) };
+        let new_job = NewJob { traceparent, ..NewJob::new(&job.config, hook, &hook_id, &body) };
         let too_large = publisher.enqueue(queue, vec![new_job], Duration::ZERO).await?;
         if too_large.is_none() {
             break;

@@ -82,7 +82,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<Outcom
     drop(publisher);
 
     let settlement = match settlement {
-        Ok(Settlement::Ack(label)) => prepare_ack(&mut job, label).await.and(settlement),
+        Ok(Settlement::Ack(label)) => prepare_ack(&mut job, &outcome, label).await.and(settlement),
         _ => settlement,
     };
     match settlement {
@@ -169,12 +169,13 @@ fn fail_unless_sendable(job: &Job, outcome: Outcome) -> Outcome {
 /// Publishes all that an outcome calls for.
 async fn send(publisher: &JobPublisher<'_>, outcome: &Outcome) -> Result<Settlement, GaveUp> {
     match outcome {
-        Outcome::Done(Success { outputs, .. }) => {
+        Outcome::Done(Success { outputs, contradiction, .. }) => {
             debug!("done");
-            outputs::send_outputs(publisher, outputs, OutcomeLabel::Done).await
+            let contradiction = contradiction.as_deref();
+            outputs::send_outputs(publisher, outputs, OutcomeLabel::Done, contradiction).await
         }
         Outcome::Duplicate(outputs) => {
-            outputs::send_outputs(publisher, outputs, OutcomeLabel::Duplicate).await
+            outputs::send_outputs(publisher, outputs, OutcomeLabel::Duplicate, None).await
         }
         Outcome::MaybeDone(outputs) => {
             Box::pin(outputs::end_as_maybe_done(publisher, outputs)).await
@@ -201,9 +202,9 @@ async fn send(publisher: &JobPublisher<'_>, outcome: &Outcome) -> Result<Settlem
 }
 
 /// Tells the job's database and Redis of an ack that is about to be sent, where they must know first.
-async fn prepare_ack(job: &mut Job, label: OutcomeLabel) -> Result<(), GaveUp> {
+async fn prepare_ack(job: &mut Job, outcome: &Outcome, label: OutcomeLabel) -> Result<(), GaveUp> {
     if job.database().is_some() && matches!(label, OutcomeLabel::Done | OutcomeLabel::Duplicate) {
-        Box::pin(database::settle::confirm(job)).await?;
+        Box::pin(database::settle::confirm(job, outcome)).await?;
     }
     // A delivery `may_be_taken` if this replica has been silent, so that an equal message may have replaced it and
     // been dropped as its duplicate. It is then acked only if Redis confirms that it is still held.

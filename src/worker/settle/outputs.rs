@@ -18,11 +18,13 @@ use crate::worker::receipts::lineage_of_follow_up;
 use crate::worker::redis_calls::GaveUp;
 use crate::worker::reply_checks::{check_messages, check_own_duplicates};
 
-/// A job with a follow-up that is too large is kept as a dead letter, whose replay sends that follow-up.
+/// A job with a follow-up that is too large is kept as a dead letter, whose replay sends that follow-up. So is a job with a
+/// `contradiction`.
 pub(super) async fn send_outputs(
     publisher: &JobPublisher<'_>,
     outputs: &Outputs,
     label: OutcomeLabel,
+    contradiction: Option<&str>,
 ) -> Result<Settlement, GaveUp> {
     let too_large = send_messages(publisher, outputs).await?;
     publisher.answer(AnswerKind::Done, outputs.result().get()).await;
@@ -31,7 +33,8 @@ pub(super) async fn send_outputs(
         let error = format!("the job is done, but a follow-up is not sent: {error}; {fix}");
         FailureCause::new(DeathReason::TooLarge, error)
     });
-    match too_large.or_else(|| find_own_duplicate(publisher.job, outputs)) {
+    let contradiction = contradiction.map(|error| FailureCause::new(DeathReason::Rejected, error));
+    match too_large.or(contradiction).or_else(|| find_own_duplicate(publisher.job, outputs)) {
         Some(cause) => {
             Box::pin(dead_letter(publisher, &cause, publisher.job.spent_attempts + 1)).await
         }
@@ -106,7 +109,8 @@ async fn send_follow_ups(
             traceparent: traceparent.as_deref(),
             origin: origin.as_ref(),
             lineage: lineage.as_ref(),
-            ..NewJob::new(&follow_up.job, id, follow_up.payload.get())
+            headers: follow_up.headers.as_ref(),
+            ..NewJob::new(config, &follow_up.job, id, follow_up.payload.get())
         });
     }
     let mut too_large = None;

@@ -40,7 +40,7 @@ pub(in crate::worker) async fn set_aside_together(jobs: Vec<Box<Job>>, overflow_
     };
     for (mut job, is_confirmed) in ready.into_iter().zip(published.is_confirmed) {
         let outcome = job.outcome.take().unwrap_or(Outcome::Requeued);
-        if is_confirmed && prepare_ack(&mut job, OutcomeLabel::Deferred).await.is_ok() {
+        if is_confirmed && prepare_ack(&mut job, &outcome, OutcomeLabel::Deferred).await.is_ok() {
             ack(job, &outcome, OutcomeLabel::Deferred, published.may_have_sent_twice);
         } else if !is_confirmed && matches!(published.result, Ok(Some(_))) {
             // A message that is too large to copy ends as it would on its way to any other queue.

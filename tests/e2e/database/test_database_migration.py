@@ -15,7 +15,7 @@ from rig.postgres import GRANTS, Database
 from test_database import claim_of, commit, configure, send
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "schema-1.sql"
-OLD_COLUMNS = "job, name, idempotency_key, outputs, committed_at, expires_at"
+DONE = "SELECT job, name, idempotency_key, {}, committed_at, expires_at FROM leasehold.done ORDER BY 1"
 
 pytestmark = pytest.mark.xdist_group("schema-1")
 
@@ -53,7 +53,7 @@ def run_the_script_twice(_, database):
     ids=["owner", "superuser", "print"],
 )
 def test_jobs_wait_for_the_upgrade_and_then_every_row_and_grant_counts(rig: Rig, old, migrate):
-    done = old.sql(f"SELECT {OLD_COLUMNS} FROM leasehold.done ORDER BY job")
+    done = old.sql(DONE.format("outputs"))
     daemon = rig.start(configure(rig, old), ready=False)
     advice = (
         "has version 1 of the schema leasehold, which is older than this program; "
@@ -63,7 +63,7 @@ def test_jobs_wait_for_the_upgrade_and_then_every_row_and_grant_counts(rig: Rig,
 
     migrate(rig, old)
     daemon.wait_ready()
-    assert old.sql(f"SELECT {OLD_COLUMNS} FROM leasehold.done ORDER BY job") == done
+    assert old.sql(DONE.format("version_1_outputs")) == done
     assert rig.cli_json("result", "work", "confirmed") == [5]
     commit(old, old.value("SELECT job || '.' || token FROM leasehold.claims"))
     for name in ("confirmed", "unconfirmed", "claimed", "new"):
@@ -95,6 +95,16 @@ def test_a_daemon_whose_role_owns_the_schema_upgrades_it_to_what_a_new_one_is(
     assert dump(old) == dump(database)
     public = "SELECT proname FROM pg_proc WHERE has_function_privilege('public', oid, 'EXECUTE')"
     assert old.sql(f"{public} AND pronamespace = 'leasehold'::regnamespace") == []
+
+
+def test_a_role_that_may_only_commit_keeps_that_right_and_gets_no_other(old):
+    old.sql("REVOKE EXECUTE ON ALL FUNCTIONS IN SCHEMA leasehold FROM app")
+    old.sql("GRANT EXECUTE ON FUNCTION leasehold.commit TO app")
+    old.sql(script())
+
+    commit(old, old.value("SELECT job || '.' || token FROM leasehold.claims"), {"result": 1})
+    allowed = "SELECT proname FROM pg_proc WHERE has_function_privilege('app', oid, 'EXECUTE')"
+    assert old.sql(f"{allowed} AND pronamespace = 'leasehold'::regnamespace") == [("commit",)]
 
 
 def test_the_script_refuses_a_later_version(database):

@@ -32,8 +32,8 @@ def findings(rig: Rig):
         ("", {"commit": "grouped"}, "cannot be grouped"),
         ("", {"database": "postgres://app:hunter2@db"}, "no section has this name"),
         ("mysql://app:hunter2@db/shop", {}, "must start with postgres://"),
-        ("postgres://app:hunter2@db/shop?sslmode=allow", {}, "sslmode must be verify-full"),
-        ("postgres://app:hunter2@db/shop?sslrootcert=ca", {}, "the files in databases.main.tls"),
+        ("postgres://app:hunter2@db/shop?sslmode=on", {}, "sslmode must be verify-full"),
+        ("host=db password=hunter2 sslcert=mine", {}, "both sslcert and sslkey"),
     ],
 )
 def test_check_refuses_what_cannot_work(rig, url, settings, said):

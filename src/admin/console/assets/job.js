@@ -6,7 +6,7 @@ import { age, counted, stringifyWithAllDigits } from "./format.js";
 import { cancel, undo } from "./jobs.js";
 import { navigate, requestTracker } from "./address.js";
 
-const TONES = { running: "good", waiting: "calm", delayed: "warn", dead: "bad", done: "good", parent: "calm", cancelled: "faint" };
+const TONES = { running: "good", waiting: "calm", unsent: "calm", delayed: "warn", dead: "bad", done: "good", parent: "calm", cancelled: "faint" };
 const beginRequest = requestTracker();
 
 export async function open({ queues }, query) {
@@ -54,6 +54,7 @@ const DETAILS = {
   // A job with no `replica` waits for its turn in an ordered queue.
   waiting: ({ replica, age_ms, behind }, job) =>
     [replica ? `on ${replica} for ${age(age_ms)}, ` : "in order, ", ...blockers(behind), action("Cancel", cancel, job)],
+  unsent: ({ database, age_ms }) => `in the outbox of ${database} for ${age(age_ms)}`,
   delayed: ({ at, attempts, reason, letter }, _, queue) =>
     [`${at ? `until ${at}, ` : ""}attempt ${attempts + 1} is next (${reason})`, link("delayed", { queue, letter }, "Open")],
   dead: ({ at, attempts, reason, letter }, _, queue) =>

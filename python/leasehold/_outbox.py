@@ -1,0 +1,142 @@
+"""Sending a job or a message from an application's own transaction in PostgreSQL."""
+
+import json
+from typing import Any, NamedTuple
+
+from leasehold import _drivers
+from leasehold._durations import Duration, as_written
+from leasehold._tasks import messages_of
+
+# JSON and intervals go as text, so that no codec of the user's encodes them a second time.
+_TEXT = "CAST(%s AS text)"
+_JSONB = f"CAST({_TEXT} AS jsonb)"
+_ENQUEUE = f"SELECT leasehold.enqueue(%s, {_TEXT}, %s, CAST({_TEXT} AS interval), {_JSONB})"
+_PUBLISH = f"SELECT leasehold.publish(%s, %s, CAST(%s AS bytea), {_JSONB}, %s, {_JSONB})"
+
+Headers = dict[str, Any] | None
+
+
+class _Sending(NamedTuple):
+    """The calls that send something, each as a statement and its values, and what to return."""
+
+    calls: list[tuple[Any, ...]]
+    returned: Any
+
+
+def enqueue(
+    connection: object,
+    job: object,
+    payload: object = None,
+    *,
+    id: str | None = None,
+    delay: Duration | None = None,
+    headers: Headers = None,
+) -> Any:
+    """Sends a job if and only if the connection's transaction commits, and returns its message id.
+
+    `connection` is a cursor or a connection of psycopg 2 or 3, SQLAlchemy or Django, or a
+    SQLAlchemy session. `job` is a job's name. It may also be a Celery signature, for which this
+    returns the `AsyncResult`, or a Dramatiq message, for which it returns the message.
+    """
+    return _send(connection, _of_job(job, payload, id, delay, headers))
+
+
+async def enqueue_async(
+    connection: object,
+    job: object,
+    payload: object = None,
+    *,
+    id: str | None = None,
+    delay: Duration | None = None,
+    headers: Headers = None,
+) -> Any:
+    """As `enqueue`, for an asynchronous connection of asyncpg, psycopg or SQLAlchemy."""
+    return await _send_async(connection, _of_job(job, payload, id, delay, headers))
+
+
+def publish(
+    connection: object,
+    exchange: str,
+    routing_key: str,
+    payload: object,
+    *,
+    headers: Headers = None,
+    id: str | None = None,
+) -> str:
+    """Publishes to an exchange if and only if the transaction commits, and returns the message id.
+
+    A payload of `bytes` is sent as it is, and any other as JSON.
+    """
+    return str(_send(connection, _of_publication(exchange, routing_key, payload, headers, id)))
+
+
+async def publish_async(
+    connection: object,
+    exchange: str,
+    routing_key: str,
+    payload: object,
+    *,
+    headers: Headers = None,
+    id: str | None = None,
+) -> str:
+    """As `publish`, for an asynchronous connection."""
+    sending = _of_publication(exchange, routing_key, payload, headers, id)
+    return str(await _send_async(connection, sending))
+
+
+def _send(connection: object, sending: _Sending) -> Any:
+    if _drivers.is_async(connection):
+        raise TypeError("this connection is asynchronous; await enqueue_async or publish_async")
+    for call in sending.calls:
+        _drivers.execute(connection, *call)
+    return sending.returned
+
+
+async def _send_async(connection: object, sending: _Sending) -> Any:
+    if not _drivers.is_async(connection):
+        raise TypeError("this connection is not asynchronous; call enqueue or publish")
+    for call in sending.calls:
+        await _drivers.execute_async(connection, *call)
+    return sending.returned
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, allow_nan=False)
+
+
+def _or_random(id: str | None) -> str:
+    import uuid  # It would slow the start of a handler that sends nothing.
+
+    return str(uuid.uuid4() if id is None else id)
+
+
+def _of_job(
+    job: object, payload: object, id: str | None, delay: Duration | None, headers: Headers
+) -> _Sending:
+    if not isinstance(job, str):
+        messages, returned = messages_of(job, payload, id, delay, headers)
+        calls = [
+            _publish_call(it.exchange, it.routing_key, it.body, it.headers, it.id, it.properties)
+            for it in messages
+        ]
+        return _Sending(calls, returned)
+    id, written = _or_random(id), as_written(delay)
+    interval = written if isinstance(written, str | None) else f"{written:.6f} seconds"
+    return _Sending([(_ENQUEUE, job, _as_json(payload), id, interval, _as_json(headers))], id)
+
+
+def _of_publication(
+    exchange: str, routing_key: str, payload: object, headers: Headers, id: str | None
+) -> _Sending:
+    id = _or_random(id)
+    if isinstance(payload, bytes):
+        body, properties = payload, {}
+    else:
+        body, properties = _as_json(payload).encode(), {"content_type": "application/json"}
+    return _Sending([_publish_call(exchange, routing_key, body, headers, id, properties)], id)
+
+
+def _publish_call(
+    exchange: str, key: str, body: bytes, headers: Headers, id: str, properties: dict[str, Any]
+) -> tuple[Any, ...]:
+    return _PUBLISH, exchange, key, body, _as_json(headers), id, _as_json(properties)
