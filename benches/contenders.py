@@ -59,7 +59,7 @@ class Leasehold(Contender):
     python: bool = False
     grouped: bool = False
     ordered: bool = False
-    #: The size of its batches, for jobs that lock nothing.
+    #: The size of its batches.
     batch: int | None = None
     #: The job's `id` template, in place of the default id.
     id: str | None = None

@@ -1,5 +1,7 @@
 """Transfers between rows of a PostgreSQL that each run starts for itself, with its own defaults."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +20,7 @@ CREATE TABLE inbox (id bigint PRIMARY KEY);
 ACCOUNTS = """
 INSERT INTO accounts
 SELECT prefix || n FROM unnest('{account:,payee:account:}'::text[]) prefix, generate_series(0, %s) n
+UNION ALL SELECT 'hot'
 """
 
 
@@ -56,8 +59,9 @@ class CeleryLedger(Celery):
         return [[word.replace("celery_app", "celery_ledger") for word in each] for each in plain]
 
 
-def drain(run: Run) -> measures.Figures:
-    """As `measures.drain`, and then every balance is checked."""
+@contextmanager
+def with_database(run: Run) -> Iterator[tuple[Run, Database]]:
+    """Gives the run with a contender that knows the database's URL."""
     assert isinstance(run.contender, LeaseholdLedger | CeleryLedger)
     with Postgres(run.stage.folder) as server:
         database = Database(server)
@@ -66,8 +70,20 @@ def drain(run: Run) -> measures.Figures:
         database.sql("ANALYZE accounts")
         if isinstance(run.contender, LeaseholdLedger):
             database.install(PROGRAMS / "bench-leasehold")
-        figures = measures.drain(replace(run, contender=replace(run.contender, url=database.url)))
-        moved = "SELECT count(*) FILTER (WHERE balance = -1), sum(balance) FROM accounts"
-        if (totals := database.sql(moved)[0]) != (run.probe.jobs, 0):
-            raise RunError(f"the accounts that paid once, and the sum of all, are {totals}")
+        yield replace(run, contender=replace(run.contender, url=database.url)), database
+
+
+def check_balances(run: Run, database: Database) -> None:
+    jobs = run.probe.jobs
+    paid = "SELECT count(*) FILTER (WHERE balance < 0), min(balance), sum(balance) FROM accounts"
+    due = (1, -jobs, 0) if run.load.hot_every else (jobs, -1, 0)
+    if (totals := database.sql(paid)[0]) != due:
+        raise RunError(f"the payers, the lowest balance and the sum are {totals}, and not {due}")
+
+
+def drain(run: Run) -> measures.Figures:
+    """As `measures.drain`, and then every balance is checked."""
+    with with_database(run) as (ready, database):
+        figures = measures.drain(ready)
+        check_balances(ready, database)
     return figures

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 
 from benches.fleet import Fleet, RunError
 from benches.relay import round_trip_ms
@@ -70,12 +71,14 @@ def latency(run: Run) -> Figures:
         sent = run.publish(rate=LIGHT_RATE)
         run.await_end(fleet)
     run.check_totals()
-    waits = [
-        (end - start) / NS_PER_MS for start, end in zip(sent.times, run.probe.times, strict=True)
-    ]
-    percentiles = statistics.quantiles(
-        waits[int(WARM_UP * len(waits)) :], n=100, method="inclusive"
-    )
+    return waits(sent.times, run.probe.times)
+
+
+def waits(sent: Sequence[int], started: Sequence[int]) -> Figures:
+    """The percentiles of the time from each job's sending to its start, less the warm-up."""
+    times = [(end - start) / NS_PER_MS for start, end in zip(sent, started, strict=True)]
+    timed = times[int(WARM_UP * len(times)) :]
+    percentiles = statistics.quantiles(timed, n=100, method="inclusive")
     return {"p50": percentiles[49], "p99": percentiles[98]}
 
 

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benches import fair, ledger, measures
+from benches import fair, ledger, measures, outbox
 from benches.contenders import Apalis, Bare, Celery, Contender, Dramatiq, Leasehold, LeaseholdCelery
 from benches.measures import Figures
 from benches.run import Load, Run
@@ -98,7 +98,32 @@ SCENARIOS = {
         {
             "leasehold-database": (ledger.LeaseholdLedger(), 5_000),
             "leasehold-unprotected": (ledger.LeaseholdLedger(is_protected=False), 6_000),
+            "leasehold-batched": (ledger.LeaseholdLedger(batch=100), 25_000),
             "celery": (ledger.CeleryLedger(), 4_000),
+        },
+    ),
+    "ledger-hot": Scenario(
+        "The same transfers, all from one account",
+        Load(counts=False, payees=1_000, hot_every=1),
+        ledger.drain,
+        {
+            "leasehold-batched": (ledger.LeaseholdLedger(batch=100), 25_000),
+            "celery": (ledger.CeleryLedger(), 3_000),
+        },
+    ),
+    "outbox": Scenario(
+        "Relaying a backlog of those transfers from the outbox to a paused queue",
+        Load(counts=False, payees=1_000),
+        outbox.backlog,
+        {"leasehold": (outbox.Sender(), 100_000)},
+    ),
+    "outbox-latency": Scenario(
+        "From an application's commit or publish to the start of its transfer, at light load",
+        Load(counts=False, payees=1_000),
+        outbox.latency,
+        {
+            "leasehold-outbox": (outbox.Sender(), 250),
+            "leasehold-direct": (outbox.Sender(is_direct=True), 250),
         },
     ),
     "mixed": Scenario(

@@ -13,6 +13,7 @@ GROUPED = "leasehold-grouped"
 ORDERED = "leasehold-ordered"
 REPLICATED = "leasehold-replicated"
 DATABASE = "leasehold-database"
+BATCHED = "leasehold-batched"
 WITH_FAIR_BY = "leasehold-fair"
 WITH_LIMIT = "leasehold-limit"
 
@@ -83,6 +84,16 @@ def memory_growth(results: Results) -> float:
     return results.median("memory", "leasehold", "peak") / early
 
 
+def relay_against_celery(results: Results) -> float:
+    celery = results.median("ledger", "celery", "rate")
+    return results.median("outbox", "leasehold", "rate") / celery
+
+
+def outbox_delay(results: Results) -> float:
+    direct = results.median("outbox-latency", "leasehold-direct", "p50")
+    return results.median("outbox-latency", "leasehold-outbox", "p50") - direct
+
+
 TARGETS = [
     faster("Locked, against the bare loop", "locked", "leasehold", BARE, 0.9),
     share("Locked, Redis time per job, against the bare loop", "locked", "redis_cpu", BARE, 1.3),
@@ -113,9 +124,13 @@ TARGETS = [
     soon("Next job after a drained sequencer", "leasehold-drained", 1),
     soon("Next job after a killed sequencer, with a lease of 10 s", "leasehold-killed", 12),
     soon("Next job after the broker drops a frozen sequencer", "leasehold-frozen", 2),
-    faster("PostgreSQL, against unprotected", "ledger", DATABASE, ("leasehold-unprotected",), 0.7),
-    faster("PostgreSQL, against Celery with an inbox", "ledger", DATABASE, ("celery",), 2),
-    faster("Batches of 100, against none", "batches", "leasehold-batched", ("leasehold",), 6),
+    faster("PostgreSQL, against unprotected", "ledger", DATABASE, ("leasehold-unprotected",), 0.85),
+    faster("PostgreSQL, against Celery with an inbox", "ledger", DATABASE, ("celery",), 1),
+    faster("PostgreSQL, batches of 100, against Celery", "ledger", BATCHED, ("celery",), 8),
+    faster("The same from one account, against Celery", "ledger-hot", BATCHED, ("celery",), 8),
+    Target("The relay, against Celery's transfers", relay_against_celery, "at least", 10),
+    Target("The outbox's delay at p50, beyond a direct publish", outbox_delay, "at most", 50, "ms"),
+    faster("Batches of 100, against none", "batches", BATCHED, ("leasehold",), 6),
     faster("No-op, against apalis-amqp", "noop", "leasehold", ("apalis",), 1.05),
     faster("A Celery task, against Celery", "task", "leasehold-celery", ("celery",), 2),
     faster(

@@ -3,11 +3,14 @@
 import json
 import sys
 
-from benches.workers.transfer import database, transfer
+from benches.workers.transfer import database, transfer, transfer_all
 
 for line in sys.stdin:
     job = json.loads(line)
-    transfer(job["payload"])
+    if "jobs" in job:
+        transfer_all([each["payload"] for each in job["jobs"]])
+    else:
+        transfer(job["payload"])
     if "claim" in job:
         database.execute("SELECT leasehold.commit(%s)", (job["claim"],))
     database.commit()

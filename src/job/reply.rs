@@ -171,8 +171,10 @@ impl Done {
         self
     }
 
-    pub(crate) fn lists_as_failed(&self, index: usize) -> bool {
-        self.each.iter().flat_map(|each| &each.failed).any(|(failed, _)| *failed == index)
+    /// The entry of the reply's `failed` for the call's job at `index`.
+    pub(crate) fn failure_of(&self, index: usize) -> Option<&Reply> {
+        let mut failed = self.each.iter().flat_map(|each| &each.failed);
+        failed.find(|(listed, _)| *listed == index).map(|(_, reply)| reply)
     }
 
     /// Deletes one of the job's write keys.

@@ -1,7 +1,8 @@
 """A handler of batches: `batch_handler.py LOG`, as a `process` child or an `exec` command.
 
-It adds one to each job's write keys, and logs each call. In a payload, `spoils` crashes it, `fails`
-is that job's outcome in `failed`, `gate` is a file to wait for, and `reply` overrides the reply.
+It logs each call, and without a database adds one to each job's write keys. In a payload, `spoils`
+crashes it, `fails` is that job's outcome in `failed`, `gate` is a file to wait for, and `reply`
+overrides the reply.
 """
 
 import json
@@ -25,7 +26,7 @@ for line in sys.stdin:
         if "fails" in script:
             failed.append({"index": index, "outcome": script["fails"], "error": "not this one"})
             continue
-        for key in job["keys"]["write"]:
+        for key in [] if "claim" in batch else job["keys"]["write"]:
             state[key] = state.get(key, batch["state"][key] or 0) + 1
     results = [job["payload"].get("n") for job in batch["jobs"]]
     reply = {"outcome": "done", "state": state, "failed": failed, "results": results}

@@ -15,6 +15,7 @@ import psycopg
 
 from rig.ports import LOOPBACK
 from rig.servers import Server
+from rig.waiting import wait_for
 
 GRANTS = """
 GRANT USAGE ON SCHEMA leasehold TO app;
@@ -55,12 +56,15 @@ class Postgres(Unprivileged):
     def __init__(self, folder: Path, **settings: object) -> None:
         super().__init__(folder)
         self.settings = {"listen_addresses": LOOPBACK, "unix_socket_directories": "", **settings}
-        initdb = "initdb --no-sync --auth=trust --username=postgres --encoding=UTF8 --locale=C data"
+        command = self._command_for_data().split()
         made = subprocess.run(
-            initdb.split(), cwd=self.folder, user=self.user, capture_output=True, text=True
+            command, cwd=self.folder, user=self.user, capture_output=True, text=True
         )
         if made.returncode != 0:
-            raise RuntimeError(f"initdb failed:\n{made.stderr}")
+            raise RuntimeError(f"{command[0]} failed:\n{made.stderr}")
+
+    def _command_for_data(self) -> str:
+        return "initdb --no-sync --auth=trust --username=postgres --encoding=UTF8 --locale=C data"
 
     def url(self, database: str = "postgres", role: str = "postgres") -> str:
         return f"postgres://{role}@{LOOPBACK}:{self.port}/{database}"
@@ -81,6 +85,28 @@ class Postgres(Unprivileged):
     def kill(self) -> None:
         """A crash: every process exits at once, and the next start replays the log."""
         self._end(Signals.SIGQUIT)
+
+
+class Standby(Postgres):
+    """A copy of `primary` that follows it, until it is promoted."""
+
+    def __init__(self, folder: Path, primary: Postgres) -> None:
+        self._primary = primary
+        super().__init__(folder)
+
+    def _command_for_data(self) -> str:
+        options = "--no-sync --checkpoint=fast --write-recovery-conf --pgdata=data"
+        return f"pg_basebackup {options} --dbname={self._primary.url()}"
+
+    def wait_caught_up(self) -> None:
+        with psycopg.connect(self._primary.url()) as primary, psycopg.connect(self.url()) as own:
+            [[written]] = primary.execute("SELECT pg_current_wal_flush_lsn()")
+            has_it = "SELECT WHERE pg_last_wal_replay_lsn() >= %s::pg_lsn"
+            wait_for("the standby", lambda: own.execute(has_it, [written]).rowcount)
+
+    def promote(self) -> None:
+        with psycopg.connect(self.url(), autocommit=True) as admin:
+            admin.execute("SELECT pg_promote()")
 
 
 class Database:

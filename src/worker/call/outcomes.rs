@@ -5,7 +5,9 @@ use crate::admission::PerJob;
 use crate::handler::HandlerResult;
 use crate::job::Reply;
 use crate::worker::batch::reply::{CalledJob, CalledJobs, split_reply};
-use crate::worker::database::outcome::{ClaimResult, add_committed_failures, outcome_of_claim};
+use crate::worker::database::outcome::{
+    ClaimResult, add_committed_failures, find_contradictions, outcome_of_claim,
+};
 use crate::worker::outcome::{Interruption, Outcome, RerunCause, outcome_of_run};
 
 pub(crate) struct CallEnd {
@@ -34,6 +36,7 @@ impl CallEnd {
 /// Returns an outcome for each of the call's jobs, in their order.
 pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> PerJob<Outcome> {
     let CallEnd { result, interruption, claims } = end;
+    let mut contradictions = find_contradictions(&claims, &result, call.settings).into_iter();
     // A `done` reply is split into one for each job. Any other result is that of the whole call.
     let (replies, of_call) = match result {
         HandlerResult::Replied(Reply::Done(mut done)) => {
@@ -49,18 +52,19 @@ pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> PerJob<Outcom
     let (mut replies, mut claims) = (replies.into_iter(), claims.into_iter());
     let outcome_of = |member: &CalledJob| {
         let (reply, claim) = (replies.next(), claims.next());
-        let is_listed_as_failed = reply.as_ref().is_some_and(|it| !matches!(it, Reply::Done(_)));
         // A cancel outranks any reply, but no other interruption counts once the handler has answered for each job.
         let is_answered = reply.is_some() && interruption != Some(Interruption::Cancel);
         let interruption = interruption.filter(|_| !is_answered);
         let is_own = is_answered || claim.as_ref().is_some_and(ClaimResult::decides_alone);
         let result = reply.map_or_else(|| of_call.clone(), HandlerResult::Replied);
-        let outcome = match claim {
-            Some(claim) => {
-                outcome_of_claim(claim, result, is_listed_as_failed, interruption, member, call)
-            }
+        let mut outcome = match claim {
+            Some(claim) => outcome_of_claim(claim, result, interruption, member, call),
             None => outcome_of_run(result, interruption, member.attempts, call.settings),
         };
+        if let (Some(contradiction), Outcome::Done(success)) = (contradictions.next(), &mut outcome)
+        {
+            success.contradiction = contradiction;
+        }
         if is_own || call.members.len() == 1 { outcome } else { share_of(outcome, member) }
     };
     call.members.iter().map(outcome_of).collect()

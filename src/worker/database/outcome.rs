@@ -66,7 +66,7 @@ impl ClaimResult {
         let HandlerResult::Replied(reply) = result else { return None };
         // `why_unreadable` gives a cause if `reply` only stands in for one that was malformed or too large.
         let answer = match (reply, why_unreadable(reply)) {
-            (Reply::Done(done), _) if done.lists_as_failed(index) => return None,
+            (Reply::Done(done), _) if done.failure_of(index).is_some() => return None,
             (Reply::Done(_), _) => "the handler answered done".to_owned(),
             (_, why) => format!("the handler may have answered done ({})", why?),
         };
@@ -91,7 +91,7 @@ impl ClaimResult {
 pub(in crate::worker) fn add_committed_failures(done: &mut Done, claims: &[ClaimResult]) {
     for (index, claim) in claims.iter().enumerate() {
         if let ClaimResult::Failed(reply) = claim
-            && !done.lists_as_failed(index)
+            && done.failure_of(index).is_none()
         {
             done.each.get_or_insert_default().failed.push((index, (**reply).clone()));
         }
@@ -99,11 +99,10 @@ pub(in crate::worker) fn add_committed_failures(done: &mut Done, claims: &[Claim
 }
 
 /// Decides the job's outcome. `interruption` is why the job was told to stop, if it was. A `done` reply in `result`
-/// must have passed `reply_checks`. With `is_listed_as_failed`, `result` is the job's own entry in the reply's `failed`.
+/// must have passed `reply_checks`.
 pub(in crate::worker) fn outcome_of_claim(
     claim: ClaimResult,
     result: HandlerResult,
-    is_listed_as_failed: bool,
     interruption: Option<Interruption>,
     &CalledJob { attempts, has_place, .. }: &CalledJob,
     &CalledJobs { settings, config, .. }: &CalledJobs,
@@ -132,10 +131,7 @@ pub(in crate::worker) fn outcome_of_claim(
             done(success.map(|success| Success { was_done_before: true, ..success }))
         }
         ClaimResult::Committed(commit) => {
-            let is_contradicted = is_listed_as_failed && settings.batch.is_some();
-            let contradiction = is_contradicted.then(|| describe_contradiction(&result));
-            let success = success_of(commit, reply_after_commit(result), settings, config);
-            done(success.map(|success| Success { contradiction, ..success }))
+            done(success_of(commit, reply_after_commit(result), settings, config))
         }
         ClaimResult::Failed(reply) => {
             outcome_of_run(HandlerResult::Replied(*reply), None, attempts, settings)
@@ -173,9 +169,26 @@ pub(super) fn duplicate_of(
     }
 }
 
-fn describe_contradiction(failure: &HandlerResult) -> Box<str> {
+/// Returns the `Success::contradiction` of each job of a batch with a database, and otherwise nothing. `result` must be the
+/// handler's own, as a reply that the checks refuse can list a failure too.
+pub(in crate::worker) fn find_contradictions(
+    claims: &[ClaimResult],
+    result: &HandlerResult,
+    settings: &JobConfig,
+) -> Vec<Option<Box<str>>> {
+    let (HandlerResult::Replied(Reply::Done(done)), Some(_)) = (result, settings.batch) else {
+        return Vec::new();
+    };
+    let contradiction = |(index, claim): (usize, &ClaimResult)| {
+        let is_committed = matches!(claim, ClaimResult::Committed(_));
+        done.failure_of(index).filter(|_| is_committed).map(describe_contradiction)
+    };
+    claims.iter().enumerate().map(contradiction).collect()
+}
+
+fn describe_contradiction(failure: &Reply) -> Box<str> {
     let error = match failure {
-        HandlerResult::Replied(Reply::Retry { error, .. } | Reply::Reject { error }) => error,
+        Reply::Retry { error, .. } | Reply::Reject { error } => error,
         _ => "it was to be deferred",
     };
     format!(

@@ -15,7 +15,9 @@ from rig.postgres import GRANTS, Database
 from test_database import claim_of, commit, configure, send
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "schema-1.sql"
-DONE = "SELECT job, name, idempotency_key, {}, committed_at, expires_at FROM leasehold.done ORDER BY 1"
+DONE = (
+    "SELECT job, name, idempotency_key, {}, committed_at, expires_at FROM leasehold.done ORDER BY 1"
+)
 
 pytestmark = pytest.mark.xdist_group("schema-1")
 
