@@ -14,6 +14,7 @@ use tokio_postgres::types::Type;
 
 use super::claim::{CommittedTransaction, RevokeAnswer};
 use super::error::DatabaseError;
+use super::pacing::pause_after;
 use super::pool::ConnectionPool;
 
 /// A statement takes no more requests past this size, so that it stays quick. The size is about a
@@ -22,11 +23,6 @@ const MAX_STATEMENT_BYTES: usize = 256 << 10;
 /// How many requests may be sent separately at once. Such a request may wait for a row lock, and
 /// waiting requests must not take every connection.
 const MAX_SEPARATE_CALLS: usize = 2;
-/// No pause between statements is made that would be shorter than this, as a timer could not keep it.
-const MIN_PAUSE: Duration = Duration::from_millis(1);
-/// A statement that takes longer than this has probably waited for a lock or for a distant server, which says nothing of
-/// the database's load.
-const MAX_PAUSE: Duration = Duration::from_millis(4);
 
 /// A row of the type `leasehold.answer`.
 pub(super) struct AnswerRow {
@@ -67,6 +63,7 @@ pub(super) type CallResult = Result<Vec<AnswerRow>, DatabaseError>;
 struct Request {
     token: String,
     json: String,
+    run_time: Duration,
     reply: oneshot::Sender<CallResult>,
 }
 
@@ -98,11 +95,22 @@ impl CallQueue {
     /// Sends `json`, which is one request or several with commas between them, and returns the answers that have its
     /// `token`. Any statement, combined or not, waits for a locked row until the SQL function's `lock_timeout`, and then fails whole with `Busy`. Each
     /// request of a combined one is then sent separately, so that only those with a locked row fail. With `separately`,
-    /// the request is sent so from the start.
-    pub async fn call(&self, token: &str, json: &str, separately: bool) -> CallResult {
+    /// the request is sent so from the start. `run_time` is how long the job's handler usually takes.
+    pub async fn call(
+        &self,
+        token: &str,
+        json: &str,
+        run_time: Duration,
+        separately: bool,
+    ) -> CallResult {
         if !separately {
             let (reply, receiver) = oneshot::channel();
-            let _ = self.requests.send(Request { token: token.into(), json: json.into(), reply });
+            let _ = self.requests.send(Request {
+                token: token.into(),
+                json: json.into(),
+                run_time,
+                reply,
+            });
             match receiver.await {
                 Ok(Err(DatabaseError::Busy)) | Err(_) => {}
                 Ok(result) => return result,
@@ -143,6 +151,7 @@ impl SqlFunction {
             combined.retain(|request| !request.reply.is_closed());
             let requests: Vec<_> = combined.iter().map(|request| request.json.as_str()).collect();
             let (began, served) = (Instant::now(), requests.len());
+            let run_time = combined.iter().map(|it| it.run_time).min().unwrap_or_default();
             let mut answers = self.call(&requests).await;
             for Request { token, reply, .. } in combined {
                 let own = match &mut answers {
@@ -155,34 +164,10 @@ impl SqlFunction {
             }
             // A backlog that fills whole statements has nothing to gain from a pause.
             if bytes < MAX_STATEMENT_BYTES
-                && let Some(pause) = pause_after(began.elapsed(), served, waiting.len())
+                && let Some(pause) = pause_after(began.elapsed(), served, waiting.len(), run_time)
             {
                 sleep(pause).await;
             }
         }
-    }
-}
-
-/// How long to wait after a statement that `took` so long for so many requests.
-///
-/// A statement costs the database much the same for one request as for several. If statements would follow each other
-/// without a gap, a pause of their own length halves their number, and leaves that time to the handlers' transactions.
-/// The claims of one key come one at a time, and so do their revocations, so these alone never cause a pause.
-fn pause_after(took: Duration, served: usize, waiting: usize) -> Option<Duration> {
-    (served > 1 && waiting > 0 && took >= MIN_PAUSE).then(|| took.min(MAX_PAUSE))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_busy_queue_pauses_and_never_for_long() {
-        let millis = Duration::from_millis;
-        assert_eq!(pause_after(millis(2), 3, 1), Some(millis(2)));
-        assert_eq!(pause_after(millis(900), 3, 1), Some(MAX_PAUSE));
-        assert_eq!(pause_after(millis(2), 1, 1), None);
-        assert_eq!(pause_after(millis(2), 3, 0), None);
-        assert_eq!(pause_after(millis(1) / 5, 3, 1), None);
     }
 }

@@ -2,7 +2,8 @@
 //! functions take. The database is sent only digests of a job's id and keys.
 
 use std::slice;
-use std::time::Duration;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::json;
@@ -63,6 +64,7 @@ pub(crate) struct Claim {
     pub(super) token: String,
     /// The JSON requests that issue the claim, with commas between them.
     pub(super) requests: String,
+    pub(super) issued_at: OnceLock<Instant>,
 }
 
 /// A request to `leasehold.claim`. Its fields are columns of the table `claims`, and the job's delivery.
@@ -206,7 +208,14 @@ impl Claim {
         });
         let to_json = |request| serde_json::to_string(&request).unwrap_or_default();
         let requests = of_batch.chain(of_jobs).map(to_json).collect::<Vec<_>>().join(",");
-        Self { requests, jobs, batch, job_name: document.job.to_string(), token }
+        Self {
+            requests,
+            jobs,
+            batch,
+            job_name: document.job.to_string(),
+            token,
+            issued_at: OnceLock::new(),
+        }
     }
 
     pub fn job_name(&self) -> &str {

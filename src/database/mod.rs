@@ -17,6 +17,7 @@ mod connect;
 mod error;
 mod operations;
 mod outbox;
+mod pacing;
 mod pool;
 mod schema;
 

@@ -2,7 +2,7 @@
 //! whether that database is usable.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -13,6 +13,7 @@ use super::claim::{Claim, CommittedTransaction, JobRows, RevokeAnswer};
 use super::connect::with_connect_timeout;
 use super::error::DatabaseError;
 use super::outbox::Outbox;
+use super::pacing::RunTimes;
 use super::pool::ConnectionPool;
 use super::schema;
 use crate::config::DatabaseConfig;
@@ -37,6 +38,7 @@ pub(crate) struct Database {
     claims: CallQueue,
     revocations: CallQueue,
     confirmations: CallQueue,
+    run_times: RunTimes,
     /// The error of the latest call that failed, which stays until `check` succeeds.
     last_error: Mutex<Option<DatabaseError>>,
     went_down: Notify,
@@ -56,6 +58,7 @@ impl Database {
             revocations: CallQueue::start(&pool, "revoke", Duration::ZERO),
             confirmations: CallQueue::start(&pool, "confirm", CONFIRM_LINGER),
             pool,
+            run_times: RunTimes::default(),
             last_error: Mutex::new(Some(not_yet_used)),
             went_down: Notify::new(),
         }
@@ -85,9 +88,10 @@ impl Database {
         queue: &CallQueue,
         token: &str,
         json: &str,
+        run_time: Duration,
         separately: bool,
     ) -> CallResult {
-        let result = queue.call(token, json, separately).await;
+        let result = queue.call(token, json, run_time, separately).await;
         if let Err(error) = &result
             && !matches!(error, DatabaseError::Busy)
             && self.last_error.lock().replace(error.clone()).is_none()
@@ -122,7 +126,10 @@ impl Database {
         claim: &Claim,
         separately: bool,
     ) -> Result<Vec<Option<CommittedTransaction>>, DatabaseError> {
-        let answers = self.call(&self.claims, &claim.token, &claim.requests, separately).await?;
+        let run_time = self.run_times.of(claim.job_name());
+        let answers =
+            self.call(&self.claims, &claim.token, &claim.requests, run_time, separately).await?;
+        claim.issued_at.get_or_init(Instant::now);
         let mut answers = by_job(answers);
         Ok(claim.jobs.iter().map(|job| answers.remove(job.own_record())?.commit()).collect())
     }
@@ -134,8 +141,12 @@ impl Database {
         claim: &Claim,
         separately: bool,
     ) -> Result<Vec<RevokeAnswer>, DatabaseError> {
-        let requests = claim.revoke_requests();
-        let answers = self.call(&self.revocations, &claim.token, &requests, separately).await?;
+        if let Some(issued_at) = claim.issued_at.get() {
+            self.run_times.note(claim.job_name(), issued_at.elapsed());
+        }
+        let (requests, run_time) = (claim.revoke_requests(), self.run_times.of(claim.job_name()));
+        let answers =
+            self.call(&self.revocations, &claim.token, &requests, run_time, separately).await?;
         // A claim could have committed only if each of its rows was still in place.
         let unused = answers.iter().filter(|row| matches!(row.answer, RevokeAnswer::Unused));
         let was_whole = unused.count() == claim.jobs.len() + claim.batch.iter().len();
@@ -157,7 +168,8 @@ impl Database {
         let token = random_id();
         let revokes_any_claim = true;
         let request = job.revoke_request(&token, revokes_any_claim);
-        let mut answers = self.call(&self.revocations, &token, &request, separately).await?;
+        let mut answers =
+            self.call(&self.revocations, &token, &request, Duration::ZERO, separately).await?;
         Ok(answers.pop().and_then(AnswerRow::commit))
     }
 
@@ -170,7 +182,7 @@ impl Database {
     ) -> Result<(), DatabaseError> {
         let request = job.confirm_request(remember);
         // A confirmation gets no answer, so it needs no token.
-        self.call(&self.confirmations, "", &request, separately).await.map(drop)
+        self.call(&self.confirmations, "", &request, Duration::ZERO, separately).await.map(drop)
     }
 
     /// Releases the receipts of these jobs' deliveries, which are not needed once their acks are safe.
