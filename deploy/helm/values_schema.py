@@ -132,6 +132,12 @@ VALUES = {
         queues=TEXTS,
         jobsPerReplica=at_least(1),
         queueTargets={"type": "object", "additionalProperties": at_least(1)},
+        outboxes={
+            "type": "object",
+            "additionalProperties": {
+                "anyOf": [table("name", name=TEXT, key=TEXT), {"const": False}]
+            },
+        },
         prometheus=KEDA_PROMETHEUS,
         pollingInterval=at_least(1),
         cooldownPeriod=at_least(0),

@@ -188,3 +188,44 @@ def test_scaling_on_slots_without_the_service_monitor_is_warned_of(scraped):
 )
 def test_values_that_cannot_work_are_refused_with_advice(values, advice):
     assert advice in refusal(values)
+
+
+def with_database(section=None, secrets=None, **keda):
+    config = {"jobs": JOBS, "databases": {"main": section or {"url": "postgres://db/shop"}}}
+    base = {"config": config, "secrets": {"databases": {"main": secrets} if secrets else {}}}
+    return on_jobs(base, **{"minReplicas": 0, **keda})
+
+
+@pytest.mark.parametrize(
+    ("values", "secret"),
+    [
+        (with_database(secrets={"url": {"name": "db", "key": "uri"}}), ("db", "uri")),
+        (with_database(outboxes={"main": {"name": "for-keda"}}), ("for-keda", "url")),
+        (
+            on_jobs(OWN_FILE, queues=["a"], minReplicas=0, outboxes={"x": {"name": "s"}}),
+            ("s", "url"),
+        ),
+    ],
+)
+def test_a_row_in_an_outbox_wakes_one_pod(values, secret, database):
+    [trigger] = triggers(values, "postgresql")
+    [login] = [
+        each["spec"]["secretTargetRef"]
+        for each in render(values).all("TriggerAuthentication")
+        if each["metadata"]["name"] == trigger["authenticationRef"]["name"]
+    ]
+    assert login == [{"parameter": "connection", "name": secret[0], "key": secret[1]}]
+
+    assert database.value(trigger["metadata"]["query"]) == 0
+    database.sql("SELECT leasehold.enqueue('ship', '1') FROM generate_series(1, 500)")
+    assert (
+        str(database.value(trigger["metadata"]["query"])) == trigger["metadata"]["targetQueryValue"]
+    )
+
+
+def test_a_fleet_that_can_sleep_must_be_told_of_each_outbox():
+    apart = {"url": {"name": "db"}, "password": {"name": "db"}}
+    for values in (with_database(), with_database(secrets=apart)):
+        assert "keda.outboxes.main: " in refusal(values)
+    assert triggers(with_database(outboxes={"main": False}), "postgresql") == []
+    assert triggers(with_database(minReplicas=1), "postgresql") == []

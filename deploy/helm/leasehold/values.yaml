@@ -123,6 +123,9 @@ keda:
   jobsPerReplica: 64 # This is ignored with `prometheus.address`.
   # A queue's own target for one pod, as in {reports: 4}. It counts jobs, or slots with `prometheus.address`.
   queueTargets: {}
+  # With minReplicas 0, by database: a Secret with the URL at which KEDA reads its outbox, as in {main: {name: shop-db}},
+  # or false. By default it is secrets.databases.NAME.url.
+  outboxes: {}
   prometheus:
     # A Prometheus that scrapes the pods, as in http://prometheus.monitoring:9090
     address: ""

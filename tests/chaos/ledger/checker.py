@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 Transfer = dict[str, Any]
@@ -15,6 +16,11 @@ class Books:
     # By id, from before each is first sent.
     sent: dict[str, Transfer] = field(default_factory=dict)
     confirmed: set[str] = field(default_factory=set)
+    # The orders whose transactions have committed. A transfer that is `by_outbox` needs one.
+    orders: set[str] = field(default_factory=set)
+    # How many of those orders have published a number, and the numbers as they have arrived.
+    last_number: int = 0
+    numbers: list[int] = field(default_factory=list)
     balances: dict[str, int] = field(default_factory=dict)
     # Each transfer that committed, and when the run that did so began.
     entries: list[tuple[str, float]] = field(default_factory=list)
@@ -43,8 +49,23 @@ def every_balance_is_exact(books: Books) -> Iterator[str]:
 
 
 def no_transfer_is_lost(books: Books) -> Iterator[str]:
-    ended = {id for id, _ in books.entries + books.dead}
-    return (f"{id} is neither applied nor dead" for id in sorted(books.confirmed - ended))
+    due, ended = books.confirmed | books.orders, {id for id, _ in books.entries + books.dead}
+    return (f"{id} is neither applied nor dead" for id in sorted(due - ended))
+
+
+def only_committed_orders_are_sent(books: Books) -> Iterator[str]:
+    for id, _ in books.entries + books.dead:
+        if books.sent.get(id, {}).get("by_outbox") and id not in books.orders:
+            yield f"{id} was sent, and its order was not committed"
+
+
+def messages_leave_the_outbox_in_order(books: Books) -> Iterator[str]:
+    """A message may come again, but its first arrival is in the order of the commits."""
+    arrivals = list(dict.fromkeys(books.numbers))
+    for due, arrived in zip_longest(range(1, books.last_number + 1), arrivals):
+        if due != arrived:
+            yield f"the number {arrived} arrived where {due} was due"
+            return
 
 
 def each_entry_has_one_receipt(books: Books) -> Iterator[str]:
@@ -77,6 +98,8 @@ RULES = [
     no_transfer_is_applied_twice,
     every_balance_is_exact,
     no_transfer_is_lost,
+    only_committed_orders_are_sent,
+    messages_leave_the_outbox_in_order,
     each_entry_has_one_receipt,
     a_dead_transfer_is_not_applied,
     only_late_and_uncommitted_transfers_die,

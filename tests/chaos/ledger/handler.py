@@ -47,9 +47,12 @@ def may_freeze(point: str, accounts: list[str]) -> None:
         time.sleep(0.004)
 
 
-def transfer(database: psycopg.Connection[Any], job: Json) -> None:
-    order, began = job["payload"], time.time()
-    accounts = sorted([order["from"], order["to"]])
+def transfer(database: psycopg.Connection[Any], call: Json) -> None:
+    """`call` is a job or a batch. In a batch, one job in ten fails its first attempt."""
+    jobs, began = call.get("jobs", [call]), time.time()
+    fails = [job is not call and job["attempt"] == 1 and job["id"][-1] == "0" for job in jobs]
+    orders = [job["payload"] for job, has_failed in zip(jobs, fails, strict=True) if not has_failed]
+    accounts = sorted({order[side] for order in orders for side in ("from", "to")})
     may_freeze("before", accounts)
     with database.transaction():
         query = "SELECT name, balance FROM accounts WHERE name = ANY (%s)"
@@ -57,16 +60,20 @@ def transfer(database: psycopg.Connection[Any], job: Json) -> None:
         for account in accounts:
             (FOLDER / f"read-{account}").touch()
         may_freeze("read", accounts)
-        time.sleep(order.get("stall", THINK))
-        balances[order["from"]] -= order["amount"]
-        balances[order["to"]] += order["amount"]
+        time.sleep(jobs[0]["payload"].get("stall", THINK))
+        for order in orders:
+            balances[order["from"]] -= order["amount"]
+            balances[order["to"]] += order["amount"]
+            database.execute("INSERT INTO entries VALUES (%s, %s)", (order["id"], began))
         for account in accounts:
             write = "UPDATE accounts SET balance = %s WHERE name = %s"
             database.execute(write, (balances[account], account))
-        database.execute("INSERT INTO entries VALUES (%s, %s)", (order["id"], began))
         may_freeze("written", accounts)
-        outputs = json.dumps({"enqueue": [{"job": "receipt", "payload": order["id"]}]})
-        database.execute("SELECT leasehold.commit(%s, %s::jsonb)", (job["claim"], outputs))
+        outputs: Json = {"enqueue": [{"job": "receipt", "payload": it["id"]} for it in orders]}
+        if any(fails):
+            outputs["failed"] = [{"index": at} for at, has_failed in enumerate(fails) if has_failed]
+        commit = "SELECT leasehold.commit(%s, %s::jsonb)"
+        database.execute(commit, (call["claim"], json.dumps(outputs)))
         may_freeze("committing", accounts)
     may_freeze("after", accounts)
 

@@ -20,6 +20,7 @@ SOUND = Books(
 TWICE = {"balances": {"a": -10, "b": 10}}
 BOTH = TWICE | {"receipts": ["paid", "late"]}
 UNCOMMITTED = {"sent": {"paid": PAID, "late": PAID | {"dies": "uncommitted"}}}
+BY_OUTBOX = {"sent": SOUND.sent | {"paid": PAID | {"by_outbox": True}}}
 ONLY_DIE = "only_late_and_uncommitted_transfers_die"
 
 
@@ -32,6 +33,13 @@ ONLY_DIE = "only_late_and_uncommitted_transfers_die"
         (TWICE | {"entries": [("paid", 10), ("paid", 11)]}, "no_transfer_is_applied_twice"),
         (TWICE, "every_balance_is_exact"),
         ({"dead": []}, "no_transfer_is_lost"),
+        ({"orders": {"unsent"}}, "no_transfer_is_lost"),
+        (BY_OUTBOX | {"orders": {"paid"}}, None),
+        (BY_OUTBOX, "only_committed_orders_are_sent"),
+        ({"last_number": 3, "numbers": [1, 2, 1, 3]}, None),
+        ({"last_number": 3, "numbers": [1, 3, 2]}, "messages_leave_the_outbox_in_order"),
+        ({"last_number": 3, "numbers": [1, 2]}, "messages_leave_the_outbox_in_order"),
+        ({"last_number": 1, "numbers": [1, 2]}, "messages_leave_the_outbox_in_order"),
         ({"receipts": []}, "each_entry_has_one_receipt"),
         ({"receipts": ["paid", "paid"]}, "each_entry_has_one_receipt"),
         ({"receipts": ["paid", "late"]}, "each_entry_has_one_receipt"),
@@ -47,4 +55,4 @@ def test_the_checker_names_the_rule_that_is_broken(changes, rule):
 
 def test_the_sabotage_still_fits_the_schema():
     with pytest.raises(LookupError):
-        sabotaged(sabotaged((ROOT / "src/database/schema.sql").read_text()))
+        sabotaged(sabotaged((ROOT / "src/database/commit.sql").read_text()))

@@ -24,7 +24,7 @@ CREATE TABLE receipts (id text);
 """
 # The timeout of a call of the endpoint.
 TIMEOUT = 1.0
-JOBS_PER_SECOND = 8
+JOBS_PER_SECOND = 6
 # A machine that falls this many jobs behind gets no more, so that the run ends on time.
 BACKLOG = 60
 SENT_TWICE = 0.1
@@ -63,6 +63,7 @@ def config(command: list[str], endpoint: str) -> Config:
         },
         "jobs": {
             "transfer": job("transfer"),
+            "batched": job("batched", batch={"size": 5, "wait": "300ms"}),
             "wire": job("wire", **over_http),
             "late": job("late", 1, **over_http),
             # Its handler answers `done`, and never calls leasehold.commit.
@@ -82,14 +83,18 @@ class Producer:
         self._pending: deque[tuple[str, Transfer]] = deque()
         self._lock = threading.Lock()
 
-    def add(self, kind: str, **more: object) -> Transfer:
+    def new_transfer(self, kind: str, **more: object) -> Transfer:
         with self._lock:
             source, target = self._random.sample(ACCOUNTS, 2)
             id, amount = f"{kind}-{len(self._books.sent)}", self._random.randint(1, 999)
             transfer = {"id": id, "from": source, "to": target, "amount": amount, **more}
             self._books.sent[id] = transfer
-            self._pending.append((kind, transfer))
             return transfer
+
+    def add(self, kind: str, **more: object) -> Transfer:
+        transfer = self.new_transfer(kind, **more)
+        self._pending.append((kind, transfer))
+        return transfer
 
     def add_uncommitted(self, _: float) -> None:
         self.add("uncommitted", dies="uncommitted")
@@ -106,8 +111,8 @@ class Producer:
     def _publish(self, channel: BlockingChannel, stop: threading.Event) -> None:
         channel.confirm_delivery()
         while not stop.wait(1 / JOBS_PER_SECOND):
-            if len(self._books.sent) - self.ended < BACKLOG:
-                kind = self._random.choice(["transfer", "transfer", "wire"])
+            if len(self._books.confirmed) + len(self._books.orders) - self.ended < BACKLOG:
+                kind = self._random.choice(["transfer", "batched", "wire"])
                 transfer = self.add(kind)
                 if self._random.random() < SENT_TWICE:
                     self._pending.append((kind, transfer))

@@ -115,6 +115,14 @@ groups:
           summary: Jobs arrive on {{ $labels.queue }} faster than they finish.
           description: If the pools are full, add replicas. If not, see `leasehold lock list`.
 
+      - alert: LeaseholdOutboxWaiting
+        expr: max by (namespace, job, database) (leasehold_outbox_oldest_seconds) > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Messages have waited in the outbox of {{ $labels.database }} for over a minute.
+          description: RabbitMQ may be down, or no replica knows their job. Run `leasehold status`.
+
       - alert: LeaseholdLockWaitHigh
         expr: >-
           histogram_quantile(0.95, sum by (namespace, job, job_name, le) (rate(leasehold_lock_wait_seconds_bucket[5m])))

@@ -1,4 +1,4 @@
-{{/* KEDA's triggers on the gauge `leasehold_usable_slots`. */}}
+{{/* KEDA's triggers on the gauge `leasehold_usable_slots`, and on the outboxes of the databases. */}}
 
 {{/* The target of the queues that have none of their own. The daemon's default pool has 64 slots. */}}
 {{- define "leasehold.slotsPerReplica" -}}
@@ -26,4 +26,34 @@
 {{- $trigger := dict "type" "prometheus" "metadata" (mergeOverwrite $metadata ($keda.prometheus.metadata | default dict)) }}
 {{- with $keda.prometheus.authenticationRef }}{{ $_ = set $trigger "authenticationRef" . }}{{ end }}
 {{- list $trigger | toYaml }}
+{{- end }}
+
+{{/*
+As JSON, by database: the Secret and the key of the URL with which KEDA reads its outbox. A fleet that never sleeps
+needs none, as each replica relays the outboxes.
+*/}}
+{{- define "leasehold.outboxUrls" -}}
+{{- $urls := dict }}
+{{- if not .Values.keda.minReplicas }}
+  {{- $given := .Values.keda.outboxes | default dict }}
+  {{- $secrets := .Values.secrets.databases | default dict }}
+  {{- $sections := .Values.config.databases | default dict }}
+  {{- range $name := concat (keys $sections) (keys $secrets) (keys $given) | uniq }}
+    {{- $parts := get $secrets $name | default dict }}
+    {{- /* KEDA takes one text, so the replicas' own URL serves only if the whole login is in it. */}}
+    {{- $hasMore := or (omit $parts "url") (omit (get $sections $name | default dict) "url") }}
+    {{- $from := ternary (get $given $name) (ternary nil $parts.url (not (empty $hasMore))) (hasKey $given $name) }}
+    {{- if $from }}
+      {{- $_ := set $urls $name (dict "name" $from.name "key" ($from.key | default "url")) }}
+    {{- else if not (hasKey $given $name) }}
+      {{- fail (printf "keda.outboxes.%s: with minReplicas 0, a message in that database's outbox must wake a pod; name a Secret with a URL for KEDA, as in {name: shop-db}, or write false if nothing calls leasehold.enqueue or leasehold.publish there" $name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toJson $urls }}
+{{- end }}
+
+{{/* Of a list of the chart's full name and a database's name: the name of that database's TriggerAuthentication. */}}
+{{- define "leasehold.outboxAuthentication" -}}
+{{ first . }}-outbox-{{ last . | sha256sum | trunc 8 }}
 {{- end }}

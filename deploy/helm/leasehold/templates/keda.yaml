@@ -16,6 +16,20 @@
 {{- if and (not $prometheus.address) (or $prometheus.slotsPerReplica $prometheus.authenticationRef $prometheus.metadata) }}
   {{- fail "keda.prometheus.address: give the URL of Prometheus, or remove the other values of keda.prometheus" }}
 {{- end }}
+{{- $outboxes := include "leasehold.outboxUrls" . | fromJson }}
+{{- range $database, $url := $outboxes }}
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: {{ include "leasehold.outboxAuthentication" (list $name $database) }}
+  {{- include "leasehold.metadata" $ | nindent 2 }}
+spec:
+  secretTargetRef:
+    - parameter: connection
+      name: {{ quote $url.name }}
+      key: {{ quote $url.key }}
+---
+{{- end }}
 {{- with .Values.keda }}
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
@@ -73,6 +87,15 @@ spec:
         {{- end }}
       authenticationRef:
         name: {{ $name }}
+    {{- end }}
+    {{- range $database, $_ := $outboxes }}
+    - type: postgresql
+      metadata:
+        # The query gives 0 or 1, so the trigger wakes one pod and asks for no more.
+        query: SELECT leasehold.outbox_has_rows()
+        targetQueryValue: "1"
+      authenticationRef:
+        name: {{ include "leasehold.outboxAuthentication" (list $name $database) }}
     {{- end }}
     {{- if $prometheus.address }}
     {{- /* The autoscaler follows the trigger that asks for the most pods, so queues that share the pool share a trigger. */}}
