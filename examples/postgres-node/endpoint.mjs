@@ -24,7 +24,7 @@ async function transfer(database, { from, to, amount }, claim) {
   balances.set(to, balances.get(to) + BigInt(amount));
   for (const [name, balance] of balances) await database.query(WRITE, [balance, name]);
   const outputs = JSON.stringify({ result: Number(balances.get(from)) });
-  await database.query("SELECT leasehold.commit($1, $2::jsonb)", [claim, outputs]);
+  await database.query("SELECT leasehold.commit($1, $2)", [claim, outputs]);
   await database.query("COMMIT");
   return 204;
 }

@@ -98,6 +98,21 @@ tests:
         exp_samples:
           - {value: 1, labels: '{alertname="LeaseholdDatabaseDown", database="lost"}'}
 
+  - name: an outbox whose messages wait, and one that only has a burst
+    interval: 1m
+    input_series:
+      - series: leasehold_build_info
+        values: 1x120
+      - series: leasehold_outbox_oldest_seconds{database="stuck"}
+        values: 0+60x10
+      - series: leasehold_outbox_oldest_seconds{database="busy"}
+        values: 0 0 0 0 70 90 0x5
+    promql_expr_test:
+      - expr: count by (alertname, database) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {value: 1, labels: '{alertname="LeaseholdOutboxWaiting", database="stuck"}'}
+
   - name: a handler that is down everywhere
     interval: 1m
     input_series:

@@ -3,31 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from rig import ROOT, Rig, free_port, published, wait_for
 from rig.ports import LOOPBACK
-from rig.postgres import GRANTS, Database, Unprivileged
-
-
-class PgBouncer(Unprivileged):
-    """In transaction mode, with fewer connections to the server than it has clients."""
-
-    def __init__(self, folder: Path, server_port: int) -> None:
-        super().__init__(folder)
-        self.write("users", '"app" ""\n"owner" ""\n')
-        self.write(
-            "pgbouncer.ini",
-            f"[databases]\n* = host={LOOPBACK} port={server_port}\n"
-            f"[pgbouncer]\nlisten_addr = {LOOPBACK}\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = trust\nauth_file = users\n"
-            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n",
-        )
-
-    def command(self) -> list[str]:
-        return ["pgbouncer", "pgbouncer.ini"]
+from rig.postgres import GRANTS, Database, PgBouncer
 
 
 def example(rig: Rig, database: Database, name: str):

@@ -108,3 +108,10 @@ def deposit(account, amount, fail_first=False):
     job.state[key] = (job.state[key] or 0) + amount
     if fail_first and job.id.endswith(":0"):
         raise ValueError("the first try fails")
+
+
+@actor
+def sends_follow_ups():
+    job = leasehold.current()
+    job.enqueue("record", ["by-job"])
+    job.enqueue(record.message("by-message"))

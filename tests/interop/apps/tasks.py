@@ -178,3 +178,10 @@ def deposit(self, account, amount, tries=0):
     if self.request.retries < tries:
         raise self.retry(countdown=0)
     return {"key": key, "fence": job.fence}
+
+
+@app.task
+def sends_follow_ups():
+    job = leasehold.current()
+    job.enqueue("shown", {"by": "name"}, id="by-job")
+    job.enqueue(add.s(1, 2) | shown.s().set(task_id="by-signature"))
