@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::client::{
+    WantsClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
 };
@@ -45,25 +47,38 @@ impl PemFiles {
     }
 
     pub fn client_config(&self) -> Result<ClientConfig, String> {
-        self.client_config_with(Verification::AuthorityAndName)
+        let builder = builder()?;
+        self.with_identity(match &self.authorities {
+            Some(pem) => builder.with_root_certificates(authorities(pem)?),
+            None => builder
+                .with_platform_verifier()
+                .map_err(|cause| format!("cannot set up TLS: {cause}"))?,
+        })
     }
 
-    pub fn client_config_with(&self, verification: Verification) -> Result<ClientConfig, String> {
+    /// Returns a config that checks as much of a server's certificate as libpq would.
+    pub fn postgres_client_config(
+        &self,
+        verification: Verification,
+    ) -> Result<ClientConfig, String> {
+        let trusted = match (&self.authorities, verification) {
+            (_, Verification::Nothing) => None,
+            (None, _) => return self.client_config(),
+            (Some(pem), _) => Some((authorities(pem)?, certificates(pem).unwrap_or_default())),
+        };
         let builder = builder()?;
-        let builder =
-            match (verification, self.authorities.as_deref().map(authorities).transpose()?) {
-                (Verification::AuthorityAndName, Some(roots)) => {
-                    builder.with_root_certificates(roots)
-                }
-                (Verification::AuthorityAndName | Verification::Authority, None) => builder
-                    .with_platform_verifier()
-                    .map_err(|cause| format!("cannot set up TLS: {cause}"))?,
-                (Verification::Authority | Verification::Nothing, roots) => {
-                    let algorithms = builder.crypto_provider().signature_verification_algorithms;
-                    let verifier = Arc::new(AcceptAnyName { roots, algorithms });
-                    builder.dangerous().with_custom_certificate_verifier(verifier)
-                }
-            };
+        let verifier = PostgresVerifier {
+            trusted,
+            checks_name: verification == Verification::AuthorityAndName,
+            algorithms: builder.crypto_provider().signature_verification_algorithms,
+        };
+        self.with_identity(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)))
+    }
+
+    fn with_identity(
+        &self,
+        builder: ConfigBuilder<ClientConfig, WantsClientCert>,
+    ) -> Result<ClientConfig, String> {
         Ok(match &self.identity {
             Some((chain, key)) => certificates(chain)
                 .zip(PrivateKeyDer::from_pem_slice(key.as_bytes()).ok())
@@ -81,32 +96,37 @@ fn builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
         .map_err(|cause| format!("cannot set up TLS: {cause}"))
 }
 
-/// A verifier that does not check the server's name. Without `roots` it accepts every certificate.
 #[derive(Debug)]
-struct AcceptAnyName {
-    roots: Option<RootCertStore>,
+struct PostgresVerifier {
+    /// The authorities, and their own certificates. Without them every certificate is accepted.
+    trusted: Option<(RootCertStore, Vec<CertificateDer<'static>>)>,
+    checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl AcceptAnyName {
+impl PostgresVerifier {
     /// rustls cannot read the X.509 version 1 certificates that many PostgreSQL servers have, so their signatures go
     /// unchecked. Every other signature is checked, as channel binding relies on the server having the certificate's key.
     fn skips_signature(&self, certificate: &CertificateDer<'_>) -> bool {
-        self.roots.is_none() && ParsedCertificate::try_from(certificate).is_err()
+        self.trusted.is_none() && ParsedCertificate::try_from(certificate).is_err()
     }
 }
 
-impl ServerCertVerifier for AcceptAnyName {
+impl ServerCertVerifier for PostgresVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
+        name: &ServerName<'_>,
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(roots) = &self.roots {
-            let (parsed, algorithms) = (certificate.try_into()?, self.algorithms.all);
+        let Some((roots, own_certificates)) = &self.trusted else {
+            return Ok(ServerCertVerified::assertion());
+        };
+        let (parsed, algorithms) = (certificate.try_into()?, self.algorithms.all);
+        // PostgreSQL's manual has a server sign its own certificate, and its clients trust that very one.
+        if !own_certificates.contains(certificate) {
             verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 roots,
@@ -114,6 +134,9 @@ impl ServerCertVerifier for AcceptAnyName {
                 now,
                 algorithms,
             )?;
+        }
+        if self.checks_name {
+            verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from leasehold import _drivers
 from leasehold._durations import Duration, as_written
-from leasehold._tasks import messages_of
+from leasehold._tasks import TaskMessage, messages_of
 
 # JSON and intervals go as text, so that no codec of the user's encodes them a second time.
 _TEXT = "CAST(%s AS text)"
 _JSONB = f"CAST({_TEXT} AS jsonb)"
 _ENQUEUE = f"SELECT leasehold.enqueue(%s, {_TEXT}, %s, CAST({_TEXT} AS interval), {_JSONB})"
-_PUBLISH = f"SELECT leasehold.publish(%s, %s, CAST(%s AS bytea), {_JSONB}, %s, {_JSONB})"
+_PUBLISH = f"SELECT leasehold.publish(%s, %s, CAST(%s AS bytea), {_JSONB}, %s, {_JSONB}, %s)"
 
 Headers = dict[str, Any] | None
 
@@ -62,12 +62,16 @@ def publish(
     *,
     headers: Headers = None,
     id: str | None = None,
+    mandatory: bool = False,
 ) -> str:
     """Publishes to an exchange if and only if the transaction commits, and returns the message id.
 
-    A payload of `bytes` is sent as it is, and any other as JSON.
+    A payload of `bytes` is sent as it is, and any other as JSON. A `mandatory` message waits
+    while no queue takes it.
     """
-    return str(_send(connection, _of_publication(exchange, routing_key, payload, headers, id)))
+    return str(
+        _send(connection, _of_publication(exchange, routing_key, payload, headers, id, mandatory))
+    )
 
 
 async def publish_async(
@@ -78,9 +82,10 @@ async def publish_async(
     *,
     headers: Headers = None,
     id: str | None = None,
+    mandatory: bool = False,
 ) -> str:
     """As `publish`, for an asynchronous connection."""
-    sending = _of_publication(exchange, routing_key, payload, headers, id)
+    sending = _of_publication(exchange, routing_key, payload, headers, id, mandatory)
     return str(await _send_async(connection, sending))
 
 
@@ -95,6 +100,8 @@ def _send(connection: object, sending: _Sending) -> Any:
 async def _send_async(connection: object, sending: _Sending) -> Any:
     if not _drivers.is_async(connection):
         raise TypeError("this connection is not asynchronous; call enqueue or publish")
+    if hasattr(connection, "acquire"):
+        raise TypeError("a pool would send outside your transaction; give the connection")
     for call in sending.calls:
         await _drivers.execute_async(connection, *call)
     return sending.returned
@@ -115,28 +122,30 @@ def _of_job(
 ) -> _Sending:
     if not isinstance(job, str):
         messages, returned = messages_of(job, payload, id, delay, headers)
-        calls = [
-            _publish_call(it.exchange, it.routing_key, it.body, it.headers, it.id, it.properties)
-            for it in messages
-        ]
-        return _Sending(calls, returned)
+        return _Sending([_publish_call(message) for message in messages], returned)
     id, written = _or_random(id), as_written(delay)
     interval = written if isinstance(written, str | None) else f"{written:.6f} seconds"
     return _Sending([(_ENQUEUE, job, _as_json(payload), id, interval, _as_json(headers))], id)
 
 
 def _of_publication(
-    exchange: str, routing_key: str, payload: object, headers: Headers, id: str | None
+    exchange: str,
+    routing_key: str,
+    payload: object,
+    headers: Headers,
+    id: str | None,
+    mandatory: bool,
 ) -> _Sending:
     id = _or_random(id)
     if isinstance(payload, bytes):
         body, properties = payload, {}
     else:
         body, properties = _as_json(payload).encode(), {"content_type": "application/json"}
-    return _Sending([_publish_call(exchange, routing_key, body, headers, id, properties)], id)
+    values = exchange, routing_key, body, _as_json(headers), id, _as_json(properties), mandatory
+    return _Sending([(_PUBLISH, *values)], id)
 
 
-def _publish_call(
-    exchange: str, key: str, body: bytes, headers: Headers, id: str, properties: dict[str, Any]
-) -> tuple[Any, ...]:
-    return _PUBLISH, exchange, key, body, _as_json(headers), id, _as_json(properties)
+def _publish_call(task: TaskMessage) -> tuple[Any, ...]:
+    headers, properties = _as_json(task.headers), _as_json(task.properties)
+    address = task.exchange, task.routing_key
+    return _PUBLISH, *address, task.body, headers, task.id, properties, task.is_mandatory

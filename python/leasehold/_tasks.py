@@ -23,13 +23,15 @@ class TaskMessage(NamedTuple):
     body: bytes
     headers: dict[str, Any] | None
     properties: dict[str, Any]
+    # Whether the message must reach a queue. A broadcast may have no listener.
+    is_mandatory: bool = True
 
 
 def messages_of(
     task: Any, payload: object, id: str | None, delay: Duration | None, headers: Any
 ) -> tuple[list[TaskMessage], Any]:
     """Returns the task's messages, and what the framework's own way of sending it would return."""
-    seconds = as_written(delay)
+    seconds, id = as_written(delay), None if id is None else str(id)
     if payload is not None:
         raise TypeError("a signature or a message has its arguments, so give no payload beside it")
     if isinstance(seconds, str):
@@ -134,4 +136,6 @@ class _Recorder:
         properties |= {"content_type": content_type, "content_encoding": encoding}
         exchange = getattr(options["exchange"], "name", options["exchange"]) or ""
         names = self._task, options["correlation_id"], exchange, options["routing_key"] or ""
-        self._messages.append(TaskMessage(*names, encoded, headers or None, properties))
+        self._messages.append(
+            TaskMessage(*names, encoded, headers or None, properties, bool(options["declare"]))
+        )

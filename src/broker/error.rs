@@ -29,10 +29,10 @@ pub(crate) enum BrokerError {
         "another command, console or consumer has these messages in hand; try again when it is done"
     )]
     BeingRead,
-    /// The broker returned at least one of the messages that were sent together, and may have taken the others.
+    /// The broker returned a message. Of those that were sent together, it took all but perhaps those at `indexes`.
     /// This has nothing to do with an *unrouted* message, which no job of the config takes.
     #[error("RabbitMQ has no queue for the message")]
-    Unrouted,
+    Unrouted { indexes: Vec<usize> },
     /// Of the messages that were sent together, the broker took all but those at `indexes`.
     #[error("RabbitMQ refused the message; its queue may be full")]
     Refused { indexes: Vec<usize> },
@@ -81,6 +81,11 @@ impl BrokerError {
         self.refusal(AMQPSoftError::PRECONDITIONFAILED).map(|error| error.get_message().as_str())
     }
 
+    /// Whether a publish has failed as its queue or its exchange does not exist.
+    pub(super) fn is_missing_target(&self) -> bool {
+        matches!(self, Self::Unrouted { .. }) || self.is_not_found()
+    }
+
     pub(super) fn is_not_found(&self) -> bool {
         self.refusal(AMQPSoftError::NOTFOUND).is_some()
     }
@@ -92,12 +97,12 @@ impl BrokerError {
 
     /// Whether the broker may have taken a message although publishing it failed with this error.
     pub fn may_have_published(&self) -> bool {
-        matches!(self, Self::Amqp(_) | Self::TimedOut | Self::Blocked | Self::Unrouted)
+        matches!(self, Self::Amqp(_) | Self::TimedOut | Self::Blocked | Self::Unrouted { .. })
     }
 
     /// Whether a publish has failed because of where one of its messages was to go, and not because of the connection.
     pub fn is_about_destination(&self) -> bool {
-        matches!(self, Self::Unrouted | Self::Undeclared(_) | Self::NoRoomForDelays)
+        matches!(self, Self::Unrouted { .. } | Self::Undeclared(_) | Self::NoRoomForDelays)
             || self.is_not_found()
             || self.is_access_refused()
             || self.precondition_failure().is_some()

@@ -65,7 +65,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
     let mut observed_lifetime = queue.delays.lifetime.subscribe();
     let mut policies = None;
     let mut read_at: Option<Instant> = None;
-    // This connection never publishes and is relayed, so neither an alarm nor an unreadable message can stop it.
+    // This connection never publishes and is filtered, so neither an alarm nor an unreadable message can stop it.
     let mut connection = None;
     let mut blind_renewals = BlindRenewals::new(0); // No delay queues have been counted yet.
     loop {
@@ -92,7 +92,7 @@ pub(super) async fn prevent(connector: &Connector, queue: &WorkQueue) -> Infalli
         let dead_policies = dead_lifetime.and(policies.as_ref());
         let has_work = !to_renew.is_empty() || dead_lifetime.is_some();
         if has_work && connection.is_none() {
-            connection = connector.connect("renewing queues", Transport::Relayed).await.ok();
+            connection = connector.connect("renewing queues", Transport::Filtered).await.ok();
         }
         let has_renewed = match &connection {
             Some(open) if has_work => {
@@ -147,7 +147,7 @@ async fn renew(connection: &Connection, name: &str, requeue: bool) -> Result<(),
         return Ok(());
     };
     let tag = message.delivery_tag;
-    // The relay keeps what it has withheld of the message until that is taken.
+    // The frame filter keeps what it has withheld of the message until that is taken.
     drop(connection.take_unparsed(&channel, tag));
     with_timeout(channel.basic_nack(tag, BasicNackOptions { multiple: false, requeue })).await
 }

@@ -246,7 +246,7 @@ impl Broker {
         };
         let answer = [OutgoingMessage::answer(request, kind, body)];
         match self.publisher.publish("", reply_to, &answer).await {
-            Err(BrokerError::Unrouted | BrokerError::Refused { .. }) => Ok(()),
+            Err(BrokerError::Unrouted { .. } | BrokerError::Refused { .. }) => Ok(()),
             sent => sent,
         }
     }

@@ -35,16 +35,27 @@ impl<'a> RelayedMessage<'a> {
         }
     }
 
-    /// Builds the message, with no address yet.
-    fn build(&self, now: SystemTime) -> OutgoingMessage<'a> {
+    /// Returns `None` for a publication.
+    fn as_new_job(&self) -> Option<NewJob<'a>> {
         let Self { config, message, lineage } = *self;
-        let Destination::Job(name) = &message.destination else {
-            return OutgoingMessage::outbox_publication(message, lineage);
-        };
+        let Destination::Job(name) = &message.destination else { return None };
         let payload = str::from_utf8(&message.body).unwrap_or_default();
         let headers = message.headers.as_ref();
-        let job = NewJob { headers, lineage, ..NewJob::new(config, name, &message.id, payload) };
-        OutgoingMessage::new_job(&job, self.queue().unwrap_or_default(), now + message.delay)
+        Some(NewJob { headers, lineage, ..NewJob::new(config, name, &message.id, payload) })
+    }
+
+    /// Refuses a payload that cannot be the arguments of the task that its job runs.
+    pub fn check_task(&self) -> Result<(), String> {
+        self.as_new_job().map_or(Ok(()), |job| job.task_message().map(drop))
+    }
+
+    /// Builds the message, with no address yet.
+    fn build(&self, now: SystemTime) -> OutgoingMessage<'a> {
+        let (queue, due) = (self.queue().unwrap_or_default(), now + self.message.delay);
+        match self.as_new_job() {
+            Some(job) => OutgoingMessage::new_job(&job, queue, due),
+            None => OutgoingMessage::outbox_publication(self.message, self.lineage),
+        }
     }
 
     /// Returns the message as a replica will see it, if it is for a queue.
@@ -63,9 +74,7 @@ pub(super) async fn publish(
     messages: &[RelayedMessage<'_>],
 ) -> Result<(), BrokerError> {
     let sent = address_and_publish(publisher, queues, messages).await;
-    let is_missing =
-        |error: &BrokerError| matches!(error, BrokerError::Unrouted) || error.is_not_found();
-    if let ([only], true) = (messages, sent.as_ref().is_err_and(is_missing))
+    if let ([only], true) = (messages, sent.as_ref().is_err_and(BrokerError::is_missing_target))
         && let Some(queue) = only.queue().and_then(|name| queues.get(name))
     {
         // The delay queues are then declared again as they are needed.
@@ -84,10 +93,10 @@ async fn address_and_publish(
     let (now, instant) = (SystemTime::now(), Instant::now());
     let mut outgoing = Vec::with_capacity(messages.len());
     for relayed in messages {
-        let OutboxMessage { destination, routing_key, delay, .. } = relayed.message;
+        let OutboxMessage { destination, routing_key, delay, is_mandatory, .. } = relayed.message;
         let queue = relayed.queue().unwrap_or_default();
         let address = match (destination, queues.get(queue).filter(|_| !delay.is_zero())) {
-            (Destination::Exchange(name), _) => Address::new(name, routing_key, false),
+            (Destination::Exchange(name), _) => Address::new(name, routing_key, *is_mandatory),
             (_, None) => Address::new("", queue, true),
             (_, Some(queue)) => {
                 let (exchange, key) = queue.delays.route(publisher, instant + *delay).await?;

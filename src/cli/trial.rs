@@ -123,6 +123,7 @@ async fn try_job(
         id,
         keys,
         attempts,
+        defer_replies: 0,
         is_cancelled: false,
         can_send_again: false,
         has_place: false,

@@ -3,11 +3,17 @@
 use super::{Config, JobConfig};
 use crate::job::{Task, TaskFormat};
 
+/// A part of a command has several words if it is a script for a shell.
+fn has_word(part: &str, word: &str) -> bool {
+    part.split_whitespace().any(|each| each == word)
+}
+
 impl Config {
     /// The format of the job's messages, if its handler is our worker for a framework.
     pub(crate) fn task_format_of(&self, job: &JobConfig) -> Option<TaskFormat> {
-        let runs =
-            |module| job.handler.iter().flat_map(|it| &it.command).any(|word| word == module);
+        let runs = |module| {
+            job.handler.iter().flat_map(|it| &it.command).any(|part| has_word(part, module))
+        };
         if runs("leasehold.celery") {
             let mut type_from = self.queues.get(&job.queue)?.type_from.iter();
             let is_in_body = type_from.next().is_some_and(|it| it.to_string() == "${payload.task}");

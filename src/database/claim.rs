@@ -170,8 +170,8 @@ impl Claim {
         let digests = |keys| namespaced_digests(&config.namespace, keys).collect::<Vec<_>>();
         let (writes, reads) = (digests(document.keys.write()), digests(document.keys.read()));
         let lasts = interval(*settings.timeout + SWEEP_GRACE);
-        // Once a commit has expired, only a receipt tells its run of it. So a job with none, as under `leasehold try`,
-        // gets its expiry when it is confirmed.
+        // A short `remember` can end before the claim is revoked, and only a receipt then shows that the job has committed.
+        // So a job with no receipt, as under `leasehold try`, gets its expiry when it is confirmed.
         let has_receipts = jobs.iter().all(|job| job.receipt.is_some());
         let remember = has_receipts.then(|| interval(settings.remember()));
         let of_call = || ClaimRequest {

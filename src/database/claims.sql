@@ -11,7 +11,8 @@
 --   claims    each job that may commit now. A handler's claim is the text `<job>.<token>`.
 --             `sweep` may delete it once it is older than `lasts`, which is the job's timeout plus a grace.
 --             A batch has a row of its own, with the keys of all its jobs, and its jobs' rows have the same token.
---   done      each job that has committed. Its `expires_at` is null while it has messages to send.
+--   done      each job that has committed. Its `expires_at` is set by the commit or, if there are messages to
+--             send first, by `confirm`.
 --   receipts  each message that may be delivered again. It gets an `idempotency_key` when its row in `done` expires.
 -- A job's `records` are what stands for it in `done`: `job`, and the same under each of its former names.
 --
@@ -87,7 +88,9 @@ BEGIN
             FROM json_to_recordset(requests) AS r (job text, token text, records text[], delivery leasehold.delivery),
                 leasehold.find(r.records, r.delivery) d
         ), needless AS (
-            DELETE FROM leasehold.claims WHERE job = ANY (ARRAY(SELECT f.job FROM finished f))
+            -- One job that is done voids its whole batch.
+            DELETE FROM leasehold.claims WHERE job = ANY (ARRAY(
+                SELECT c.job FROM unnest(asked) c WHERE c.token IN (SELECT f.token FROM finished f)))
         )
         SELECT * FROM finished;
     END IF;
@@ -118,7 +121,7 @@ BEGIN
         END IF;
         WITH revoked AS (
             DELETE FROM leasehold.claims c
-            WHERE c.job = ANY (request.records) AND (c.token = request.token OR request.is_final)
+            WHERE c.job = ANY (request.records) AND (c.token = request.token AND c.failed_as IS NULL OR request.is_final)
             RETURNING *
         )
         SELECT * INTO held FROM revoked r WHERE r.token = request.token;
@@ -131,13 +134,16 @@ BEGIN
         SELECT request.token, d.*, request.records[1] INTO answer FROM leasehold.find(request.records, request.delivery) d;
         IF FOUND THEN
             RETURN NEXT answer;
-        ELSIF cardinality(held.writes) + cardinality(held.reads) = (
+            CONTINUE;
+        END IF;
+        -- The row of a job that has failed in its batch can never commit. It stays, as this answer may get lost.
+        answer := request.answer;
+        answer.outputs := (SELECT c.failed_as FROM leasehold.claims c WHERE c.job = answer.job AND c.token = request.token);
+        IF answer.outputs IS NOT NULL OR cardinality(held.writes) + cardinality(held.reads) = (
             SELECT count(*) FROM leasehold.keys k
             WHERE k.key = ANY (held.writes || held.reads)
                 AND (k.token = held.token OR k.token = ANY (held.read_tokens) AND k.key = ANY (held.reads))
         ) THEN
-            answer := request.answer;
-            answer.outputs := held.failed_as;
             RETURN NEXT answer;
         END IF;
     END LOOP;

@@ -17,9 +17,9 @@ BEGIN
             WHEN field.key = 'failed' THEN leasehold.is_list_with(field.value, 'index', 'number')
             WHEN field.key = 'results' THEN json_typeof(field.value) = 'array'
         END IS NOT TRUE;
-        IF NOT FOUND THEN RETURN; END IF;
+        IF NOT FOUND AND (SELECT count(*) = count(DISTINCT field) FROM json_object_keys(outputs) field) THEN RETURN; END IF;
     END IF;
-    RAISE 'leasehold: the outputs must be an object with any of result, enqueue, then and publish%',
+    RAISE 'leasehold: the outputs must be an object with any of result, enqueue, then and publish%, each at most once',
         CASE WHEN is_batch THEN ', and of failed and results' ELSE '' END
         USING ERRCODE = 'invalid_parameter_value',
         HINT = 'enqueue is a list of objects that have a job, then is one such object, and publish is a list of objects '
@@ -41,8 +41,9 @@ LANGUAGE sql IMMUTABLE AS $$
 $$;
 
 -- Commits the jobs of a batch whose own claim has been checked. Each job that is done gets the row in `done` that it
--- would get alone, and the first of them, the sender, gets the batch's messages. Each job that has failed keeps its
--- row in `claims`, with its entry of `failed`, for `revoke` to find.
+-- would get alone, and the first of them, the sender, gets the batch's messages. If there are any, no row gets an
+-- expiry yet, so that each goes on knowing its sender. Each job that has failed keeps its row in `claims`, with
+-- its entry of `failed`, for `revoke` to find.
 CREATE OR REPLACE FUNCTION leasehold.commit_batch(held leasehold.claims, outputs json) RETURNS void
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -55,7 +56,7 @@ DECLARE
     failed_jobs text[] := '{}';
     failed_job text;
     sending_job text;
-    standing bigint;
+    done_jobs bigint;
 BEGIN
     IF cardinality(results) <> size THEN
         RAISE 'leasehold: the outputs have % results for a batch of %', cardinality(results), size
@@ -76,6 +77,10 @@ BEGIN
     IF leasehold.has_messages(outputs) THEN
         SELECT b.job INTO sending_job FROM unnest(held.batch) WITH ORDINALITY b (job, place)
         WHERE b.job <> ALL (failed_jobs) ORDER BY b.place LIMIT 1;
+        IF NOT FOUND THEN
+            RAISE 'leasehold: every job of the batch has failed, so none is left to send its messages'
+                USING ERRCODE = 'invalid_parameter_value';
+        END IF;
     END IF;
 
     WITH ended AS (
@@ -93,11 +98,11 @@ BEGIN
                 WHEN json_typeof(r.result) <> 'null' THEN json_build_object('result', r.result)
             END),
             nullif(sending_job, r.job),
-            CASE WHEN r.job IS DISTINCT FROM sending_job THEN clock_timestamp() + held.remember END
+            CASE WHEN sending_job IS NULL THEN clock_timestamp() + held.remember END
         FROM with_results r
     )
-    SELECT count(*) INTO standing FROM ended;
-    IF standing + cardinality(failed_jobs) < size THEN
+    SELECT count(*) INTO done_jobs FROM ended;
+    IF done_jobs + cardinality(failed_jobs) < size THEN
         RAISE 'leasehold: this claim is void: one of its jobs has ended, or runs again elsewhere'
             USING ERRCODE = 'LH002';
     END IF;
@@ -112,10 +117,9 @@ AS $$
 DECLARE
     held leasehold.claims;
     standing bigint;
-    given json;
-    masked json;
+    outputs_json json;
+    masked_outputs json;
     expiry timestamptz;
-    setting text;
 BEGIN
     -- A transaction that has written nothing may be autocommit's own, which only its end can show. A
     -- statement that reaches us through a function, or is sent together with its COMMIT, is not suspect.
@@ -150,27 +154,27 @@ BEGIN
     -- A job's `remember` begins now, unless it has messages to send first.
     expiry := clock_timestamp() + held.remember;
     IF outputs IS NOT NULL THEN
-        given := leasehold.as_json(outputs, 'the outputs');
-        IF octet_length(given::text) > held.most_bytes THEN
+        outputs_json := leasehold.as_json(outputs, 'the outputs');
+        IF octet_length(outputs_json::text) > held.most_bytes THEN
             RAISE 'leasehold: the outputs are larger than bounds.reply' USING ERRCODE = 'program_limit_exceeded';
-        ELSIF json_typeof(given) = 'null' THEN
-            given := NULL;
+        ELSIF json_typeof(outputs_json) = 'null' THEN
+            outputs_json := NULL;
         ELSE
-            masked := leasehold.mask_escapes(given);
-            PERFORM leasehold.check_outputs(masked, is_batch => held.batch IS NOT NULL);
-            IF leasehold.has_messages(masked) THEN expiry := NULL; END IF;
+            masked_outputs := leasehold.mask_escapes(outputs_json);
+            PERFORM leasehold.check_outputs(masked_outputs, is_batch => held.batch IS NOT NULL);
+            IF leasehold.has_messages(masked_outputs) THEN expiry := NULL; END IF;
         END IF;
     END IF;
 
     IF held.batch IS NULL THEN
         INSERT INTO leasehold.done (job, name, idempotency_key, outputs, expires_at)
-        VALUES (unnest(held.records), held.name, held.idempotency_key, given, expiry);
+        VALUES (unnest(held.records), held.name, held.idempotency_key, outputs_json, expiry);
     ELSE
-        PERFORM leasehold.commit_batch(held, masked);
+        PERFORM leasehold.commit_batch(held, masked_outputs);
     END IF;
     -- The job's message is acked on the strength of this commit, so a crash must not undo it.
     IF current_setting('synchronous_commit') = 'off' THEN
-        setting := set_config('synchronous_commit', 'on', true);
+        PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
     -- A handler that freezes now would hold up every later job on its keys.
     RETURN set_config('idle_in_transaction_session_timeout', '5s', true) IS NOT NULL;

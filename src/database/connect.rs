@@ -95,7 +95,8 @@ async fn open_server(
     if tls_use == TlsUse::Never {
         return without_tls().await.map_err(|error| cause_of(&error));
     }
-    let tls = PemFiles::read(&settings.tls_files())?.client_config_with(settings.verification())?;
+    let tls =
+        PemFiles::read(&settings.tls_files())?.postgres_client_config(settings.verification())?;
     // With `Prefer`, the client library goes on in plain text by itself if the server has no TLS.
     let mode = if tls_use == TlsUse::Preferred { SslMode::Prefer } else { SslMode::Require };
     let with_tls =

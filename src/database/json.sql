@@ -15,8 +15,9 @@ BEGIN
     RETURN value::text::json;
 END $$;
 
--- The operators of `json` fail on some escapes that begin with a backslash and a u, wherever those stand. So this
--- rewrites all such escapes as plain text, and `unmask_escapes` restores them in any part of the result.
+-- The operators of `json` fail on the escape of a NUL or of half a surrogate pair, wherever it stands. So this rewrites
+-- each backslash and u as a harmless mark with `~1` in it, which `unmask_escapes` can undo in any part of the result.
+-- Each `~` of the JSON becomes `~0` first, so that no text can pass for that mark.
 CREATE OR REPLACE FUNCTION leasehold.mask_escapes(value json) RETURNS json
 LANGUAGE sql IMMUTABLE AS $$
     SELECT replace(replace(value::text, '~', '~0'), E'\\u', E'\\/~1')::json

@@ -25,6 +25,7 @@ pub(crate) use claim::{Claim, CommittedTransaction, JobRows, Receipt, RevokeAnsw
 pub(crate) use error::{DatabaseError, retry_only_if_busy};
 pub(crate) use operations::{Database, ServerInfo};
 pub(crate) use outbox::{
-    DestinationStatus, MAX_COUNTED, Outbox, OutboxFilter, OutboxRow, Round, RowFailure,
+    DestinationStatus, MAX_COUNTED, Outbox, OutboxFilter, OutboxRow, RelayIdentity, Round,
+    RowFailure,
 };
 pub(crate) use schema::{SCHEMA, SCHEMA_VERSION};

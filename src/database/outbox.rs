@@ -16,9 +16,9 @@ const MAX_ROWS: i32 = 4000;
 const MAX_BYTES: i32 = 4 << 20;
 /// No more of one destination's rows than this are counted, so that a large backlog does not make counting slow.
 pub(crate) const MAX_COUNTED: u64 = 100_000;
-/// A message that has waited this long shows that something is wrong, if a cause is known, and after the longer time also
-/// if none is.
+/// A message whose wait has a known cause is reported after this long.
 const USUAL_WAIT_MS: u64 = 1000;
+/// Any other message is reported after this long.
 const LONG_WAIT_MS: u64 = 30_000;
 
 pub(crate) struct Outbox<'a>(pub(super) &'a ConnectionPool);
@@ -31,11 +31,19 @@ pub(crate) struct OutboxFilter {
     pub skipped: Vec<String>,
 }
 
+#[derive(Clone)]
+pub(crate) struct RelayIdentity {
+    /// A text that no other relay has.
+    pub name: String,
+    /// A digest of the jobs that the relay knows.
+    pub known_jobs: String,
+}
+
 /// One turn of a replica at sending from an outbox.
 pub(crate) struct Round<'a> {
     /// A text that no other round has.
     pub name: String,
-    pub replica: &'a str,
+    pub relay: &'a RelayIdentity,
     /// How long other replicas wait for the round, unless it is renewed.
     pub lease: Duration,
 }
@@ -47,7 +55,7 @@ pub(crate) struct OutboxRow {
     pub lineage: Lineage,
     pub created_at: SystemTime,
     /// Whether the broker may have taken the message in an earlier round.
-    pub may_be_sent: bool,
+    pub may_have_been_sent: bool,
     /// Why an earlier round has not sent the message.
     pub error: Option<String>,
     /// The schema's functions write only rows that can be read, but an operator may edit one.
@@ -60,7 +68,7 @@ pub(crate) struct RowFailure<'a> {
     pub destination: &'a str,
     pub number: i64,
     pub error: &'a str,
-    pub may_be_sent: bool,
+    pub may_have_been_sent: bool,
     /// If the fault is the row's own, no round takes the row for this many milliseconds.
     pub retry_ms: Option<u64>,
 }
@@ -100,7 +108,7 @@ impl OutboxRow {
             number: row.try_get("number")?,
             lineage: Lineage::of_outbox_row(row.try_get("lineage")?),
             created_at: row.try_get("created_at")?,
-            may_be_sent: row.try_get("may_be_sent")?,
+            may_have_been_sent: row.try_get("may_have_been_sent")?,
             error: row.try_get("error")?,
             message: read_message(row).map_err(|cause| format!("the row cannot be read: {cause}")),
         })
@@ -124,6 +132,7 @@ fn read_message(row: &Row) -> Result<OutboxMessage, Box<dyn std::error::Error>> 
         body,
         headers: parse(row.try_get("headers")?)?,
         delay: Duration::from_millis(delay_ms.unwrap_or_default().try_into().unwrap_or_default()),
+        is_mandatory: row.try_get("is_mandatory")?,
         routing_key: row.try_get::<_, Option<_>>("routing_key")?.unwrap_or_default(),
         properties: parse(row.try_get("properties")?)?,
     })
@@ -134,16 +143,18 @@ fn millis(time: Duration) -> i32 {
 }
 
 impl Outbox<'_> {
-    /// Returns whether any row passes the filter, and the replica that has sent last.
+    /// Returns whether any row passes the filter, and the relay that has sent last.
     pub async fn poll(
         &self,
         filter: &OutboxFilter,
-    ) -> Result<(bool, Option<String>), DatabaseError> {
+    ) -> Result<(bool, Option<RelayIdentity>), DatabaseError> {
         let parameters =
             [(&filter.jobs as _, Type::TEXT_ARRAY), (&filter.skipped as _, Type::TEXT_ARRAY)];
         let row =
             self.0.query_row("SELECT * FROM leasehold.poll_outbox($1, $2)", &parameters).await?;
-        Ok((row.try_get(0)?, row.try_get(1)?))
+        let last = Option::zip(row.try_get("last_relay")?, row.try_get("its_known_jobs")?);
+        let last = last.map(|(name, known_jobs)| RelayIdentity { name, known_jobs });
+        Ok((row.try_get("has_rows")?, last))
     }
 
     /// Returns the first rows that pass the filter. With none the round has not begun, as when another is under way.
@@ -152,10 +163,11 @@ impl Outbox<'_> {
         round: &Round<'_>,
         filter: &OutboxFilter,
     ) -> Result<Vec<OutboxRow>, DatabaseError> {
-        let statement = "SELECT * FROM leasehold.begin_round($1, $2, $3, $4, $5, $6, $7)";
+        let statement = "SELECT * FROM leasehold.begin_round($1, $2, $3, $4, $5, $6, $7, $8)";
         let parameters = [
             (&round.name as _, Type::TEXT),
-            (&round.replica as _, Type::TEXT),
+            (&round.relay.name as _, Type::TEXT),
+            (&round.relay.known_jobs as _, Type::TEXT),
             (&millis(round.lease) as _, Type::INT4),
             (&filter.jobs as _, Type::TEXT_ARRAY),
             (&filter.skipped as _, Type::TEXT_ARRAY),

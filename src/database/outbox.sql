@@ -25,11 +25,12 @@ BEGIN
     -- A number takes up to three times as many bytes in AMQP, and all headers must fit one frame.
     PERFORM leasehold.require(leasehold.utf8_length(headers::text) <= 32768, 'the headers can have at most 32 KiB');
     PERFORM leasehold.require(NOT headers @? 'strict $.**{33}', 'the headers can be nested at most 32 deep');
-    PERFORM leasehold.require(NOT headers @? 'strict $.** ? (@.type() == "number" && @.abs() > 1e308)',
+    PERFORM leasehold.require(NOT headers @? 'strict $.** ? (@.type() == "number" && @.abs() > 9223372036854775807)',
         'a header has a number that is too large for AMQP');
+    PERFORM leasehold.require(leasehold.utf8_length(nested #>> '{}') BETWEEN 1 AND 255,
+        'a header''s name must be 1 to 255 bytes long')
+    FROM jsonb_path_query(headers, 'strict $.** ? (@.type() == "object").keyvalue().key') nested;
     FOR name IN SELECT jsonb_object_keys(headers) LOOP
-        PERFORM leasehold.require(leasehold.utf8_length(name) BETWEEN 1 AND 255,
-            'a header''s name must be 1 to 255 bytes long');
         PERFORM leasehold.require(
             name !~ '^(leasehold-|x-first-death-|x-last-death-|(CC|BCC|x-death|x-delivery-count|x-acquired-count)$)',
             format('the header %s is reserved for leasehold or RabbitMQ', to_json(name)));
@@ -51,7 +52,8 @@ END $$;
 
 -- Checks what jobs and publications have in common, adds the row, and returns its id.
 CREATE OR REPLACE FUNCTION leasehold.add_to_outbox(
-    destination text, body bytea, id text, headers jsonb, routing_key text, properties jsonb, delay interval
+    destination text, body bytea, id text, headers jsonb, routing_key text, properties jsonb, delay interval,
+    is_mandatory boolean
 ) RETURNS text
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -63,8 +65,8 @@ BEGIN
         leasehold.require(length(body) <= 16777216, 'a payload can have at most 16 MiB');
     IF headers IS NOT NULL THEN PERFORM leasehold.check_headers(headers); END IF;
     IF properties IS NOT NULL THEN PERFORM leasehold.check_properties(properties); END IF;
-    INSERT INTO leasehold.outbox (destination, body, id, headers, routing_key, properties, delay)
-    VALUES (destination, body, id, headers, routing_key, properties, delay);
+    INSERT INTO leasehold.outbox (destination, body, id, headers, routing_key, properties, delay, is_mandatory)
+    VALUES (destination, body, id, headers, routing_key, properties, delay, is_mandatory);
     RETURN id;
 END $$;
 
@@ -81,14 +83,14 @@ BEGIN
         leasehold.require(json_payload IS NOT NULL, 'the payload is NULL; for a job that needs none, write ''null'''),
         leasehold.require(delay IS NULL OR delay <= interval '30 days', 'a delay can be at most 30 days');
     RETURN leasehold.add_to_outbox(
-        'job:' || job, convert_to(json_payload::text, 'UTF8'), id, headers, NULL, NULL, greatest(delay, interval '0'));
+        'job:' || job, convert_to(json_payload::text, 'UTF8'), id, headers, NULL, NULL, greatest(delay, interval '0'), true);
 END $$;
 
 -- Publishes to an exchange if the transaction commits, and returns the message id. `payload` is JSON, as `as_json`
--- takes it, or else a `bytea` that is sent as it is.
+-- takes it, or else a `bytea` that is sent as it is. A `mandatory` message waits while no queue takes it.
 CREATE OR REPLACE FUNCTION leasehold.publish(
     exchange text, routing_key text, payload anycompatible, headers jsonb DEFAULT NULL, id text DEFAULT NULL,
-    properties jsonb DEFAULT NULL
+    properties jsonb DEFAULT NULL, mandatory boolean DEFAULT false
 ) RETURNS text
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -106,7 +108,7 @@ BEGIN
         leasehold.require(body IS NOT NULL, 'the payload is NULL; for a message that needs none, write ''null''');
     RETURN leasehold.add_to_outbox(
         CASE exchange WHEN '' THEN 'queue:' || routing_key ELSE 'exchange:' || exchange END,
-        body, id, headers, routing_key, properties, NULL);
+        body, id, headers, routing_key, properties, NULL, exchange = '' OR mandatory IS TRUE);
 END $$;
 
 -- Gives a row a new number as its transaction commits. A transaction may call `enqueue` early and commit late, and its

@@ -2,9 +2,9 @@
 
 use futures_util::future::join_all;
 
-use super::finding::Severity::{Problem, Warning};
+use super::finding::Severity::{Note, Problem, Warning};
 use super::finding::{Finding, is_before};
-use crate::config::{Config, DatabaseConfig};
+use crate::config::{Config, DatabaseConfig, TlsUse, Verification};
 use crate::database::{Database, DestinationStatus, ServerInfo};
 use crate::job::Destination;
 
@@ -21,6 +21,10 @@ async fn check_one(name: &str, settings: &DatabaseConfig, config: &Config) -> Ve
     let (usable, server_info) = tokio::join!(database.check(), database.server_info());
     let mut findings =
         server_info.map(|server_info| check_settings(&subject, &server_info)).unwrap_or_default();
+    if settings.tls_use() == TlsUse::Always && settings.verification() == Verification::Nothing {
+        let what = "its sslmode=require encrypts, but accepts any server's certificate";
+        findings.push(Finding::new(Note, &subject, what).fix("write sslmode=verify-full"));
+    }
     if let Err(error) = usable {
         let (severity, effect) = match config.has_jobs_in(name) {
             true => (Problem, "its jobs wait"),

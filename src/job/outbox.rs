@@ -58,6 +58,8 @@ pub(crate) struct OutboxMessage {
     pub headers: Option<Map<String, Value>>,
     /// What is left of a job's delay.
     pub delay: Duration,
+    /// Whether the message must reach a queue.
+    pub is_mandatory: bool,
     /// Only a publication has a routing key and properties.
     pub routing_key: String,
     pub properties: Option<Box<Properties>>,

@@ -62,7 +62,7 @@ pub(crate) use order::sequencing::{
 };
 pub(crate) use receipts::delivery::{MatchRules, PendingEffect, Receipt, ReceiptRelease};
 pub(crate) use receipts::matching::RedeliveryMatch;
-pub(crate) use receipts::sender::SenderReceipt;
+pub(crate) use receipts::relay::RelayReceipt;
 pub(crate) use records::backup::StoredValue;
 pub(crate) use records::record::{Outputs, double_record_name, record_name};
 pub(crate) use schedules::TickStatus;

@@ -150,7 +150,9 @@ def test_the_command_sql_and_a_follow_up_each_start_a_celery_task(project, datab
     assert "may be two arguments" in enqueue("add", "[[1], {}]", expect=2).stderr
     [other] = [name for name in project.config["jobs"] if name.endswith("work_other")]
     assert "which task to run" in enqueue(other, "[]", expect=2).stderr
-    assert daemon.settled("dead") == 0
+    database.sql("SELECT leasehold.enqueue('add', '[[1], {}]')")
+    error = wait_for("the cause", lambda: database.value("SELECT max(error) FROM leasehold.outbox"))
+    assert ("may be two arguments" in error, daemon.settled("dead")) == (True, 0)
 
 
 def test_the_command_sql_and_a_follow_up_each_start_a_dramatiq_actor(project, database):

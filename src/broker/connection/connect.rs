@@ -12,7 +12,7 @@ use lapin::tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Channel, Connect, ConnectionProperties};
 
-use super::relay::Relay;
+use super::frame_filter::FrameFilter;
 use crate::broker::error::{BrokerError, RESPONSE_TIMEOUT, with_timeout};
 use crate::broker::message::unreadable::UnparsedParts;
 use crate::config::{AmqpConfig, SecretUrl};
@@ -23,13 +23,13 @@ const HEARTBEAT_SECONDS: u16 = 10;
 #[derive(Clone, Copy)]
 pub(crate) enum Transport {
     Direct,
-    /// The connection goes through a [`Relay`].
-    Relayed,
+    /// The connection goes through a [`FrameFilter`].
+    Filtered,
 }
 
 pub(crate) struct Connection {
     inner: lapin::Connection,
-    pub relay: Option<Arc<Relay>>,
+    pub frame_filter: Option<Arc<FrameFilter>>,
 }
 
 impl Connection {
@@ -48,14 +48,14 @@ impl Connection {
         Ok(channel)
     }
 
-    /// The broker's version, which only a relayed connection knows.
+    /// The broker's version, which only a filtered connection knows.
     pub fn broker_version(&self) -> Option<&str> {
-        self.relay.as_ref()?.version.get().map(String::as_str)
+        self.frame_filter.as_ref()?.version.get().map(String::as_str)
     }
 
-    /// Takes the parts of a delivery that the relay has withheld from `lapin`, if there are any.
+    /// Takes the parts of a delivery that the frame filter has withheld from `lapin`, if there are any.
     pub fn take_unparsed(&self, channel: &Channel, tag: u64) -> Option<UnparsedParts> {
-        self.relay.as_ref()?.take_unparsed(channel.id(), tag)
+        self.frame_filter.as_ref()?.take_unparsed(channel.id(), tag)
     }
 
     /// Closes the connection, and waits only briefly for the broker to agree.
@@ -145,12 +145,12 @@ async fn open(
     let runtime = lapin::runtime::default_runtime()?;
     if let Transport::Direct = transport {
         let inner = Connect::connect_with_config(uri, properties, tls, runtime).await?;
-        return Ok(Connection { inner, relay: None });
+        return Ok(Connection { inner, frame_filter: None });
     }
-    let relay = Arc::new(Relay::default());
+    let frame_filter = Arc::new(FrameFilter::default());
     let broker = uri.connect_with_config_async(tls.as_ref(), &runtime).await?;
-    let socket = parking_lot::Mutex::new(Some(relay.start(Compat::new(broker))?));
-    // `lapin` asks this closure for its socket. The relay has only one, so a second call fails.
+    let socket = parking_lot::Mutex::new(Some(frame_filter.start(Compat::new(broker))?));
+    // `lapin` asks this closure for its socket. The frame filter has only one, so a second call fails.
     let give_socket = move |_, _| {
         let socket = socket.lock().take().map(|socket| AsyncTcpStream::Plain(Compat::new(socket)));
         std::future::ready(
@@ -158,6 +158,6 @@ async fn open(
         )
     };
     let inner = lapin::Connection::connector(uri, runtime, give_socket, properties).await?;
-    relay.frame_max.store(inner.configuration().frame_max(), Ordering::Relaxed);
-    Ok(Connection { inner, relay: Some(relay) })
+    frame_filter.frame_max.store(inner.configuration().frame_max(), Ordering::Relaxed);
+    Ok(Connection { inner, frame_filter: Some(frame_filter) })
 }

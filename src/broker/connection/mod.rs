@@ -1,7 +1,7 @@
 //! Connections to RabbitMQ.
 //!
 //! - `connect`: opening a connection, with TLS and failover between nodes.
-//! - `relay`: a filter on the socket, for messages that `lapin` cannot parse.
+//! - `frame_filter`: a filter on the socket, for messages that `lapin` cannot parse.
 
 pub(super) mod connect;
-mod relay;
+mod frame_filter;

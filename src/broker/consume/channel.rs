@@ -142,8 +142,8 @@ impl ConsumerChannel {
 
     fn wrap(&self, delivery: lapin::message::Delivery) -> Delivery {
         let tag = delivery.delivery_tag;
-        if let Some(relay) = &self.connection.relay {
-            relay.note_read(delivery.data.len());
+        if let Some(frame_filter) = &self.connection.frame_filter {
+            frame_filter.note_read(delivery.data.len());
         }
         let unparsed = self.connection.take_unparsed(&self.channel, tag);
         let mut incoming = IncomingMessage::new(delivery, unparsed);

@@ -46,8 +46,8 @@ impl Consumer {
         connector: &Connector,
         queue: &Arc<WorkQueue>,
     ) -> Result<Self, BrokerError> {
-        let relayed = queue.needs_relay.load(Ordering::Relaxed);
-        let transport = if relayed { Transport::Relayed } else { Transport::Direct };
+        let filtered = queue.needs_frame_filter.load(Ordering::Relaxed);
+        let transport = if filtered { Transport::Filtered } else { Transport::Direct };
         Self::on_connection(connector.connect(&queue.name, transport).await?.into(), queue).await
     }
 
@@ -180,10 +180,10 @@ impl Consumer {
         delivery.inspect_err(|error| self.note_if_unreadable(error))
     }
 
-    /// After a message that `lapin` cannot parse, the queue's next connection goes through a relay.
+    /// After a message that `lapin` cannot parse, the queue's next connection goes through a frame filter.
     fn note_if_unreadable(&self, error: &BrokerError) {
         if matches!(error, BrokerError::Unreadable) {
-            self.queue.needs_relay.store(true, Ordering::Relaxed);
+            self.queue.needs_frame_filter.store(true, Ordering::Relaxed);
         }
     }
 

@@ -40,8 +40,8 @@ pub(crate) struct Inspector {
 impl Inspector {
     pub async fn connect(config: &Config) -> Result<Self, BrokerError> {
         let connector = Connector::new(config.amqp.clone());
-        // Only a relayed connection knows the broker's version.
-        Ok(Self { connection: connector.connect("checks", Transport::Relayed).await?, connector })
+        // Only a filtered connection knows the broker's version.
+        Ok(Self { connection: connector.connect("checks", Transport::Filtered).await?, connector })
     }
 
     pub fn version(&self) -> Option<&str> {

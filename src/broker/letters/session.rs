@@ -63,7 +63,7 @@ impl<'a> LetterSession<'a> {
         kind: LetterKind,
         waiting: &(dyn Fn() + Sync),
     ) -> Result<Self, BrokerError> {
-        let connection = connector.connect(kind.noun(), Transport::Relayed).await?;
+        let connection = connector.connect(kind.noun(), Transport::Filtered).await?;
         let (lock_queue, mut queues) = match kind {
             LetterKind::Dead => {
                 (format!("{}.reader", queue.dead_queue_name), vec![queue.dead_queue_name.clone()])

@@ -42,7 +42,7 @@ const PROPERTIES: [Layout; 14] = [
     Layout::Text("cluster_id"),
 ];
 
-/// The parts of a delivery that the relay withheld from `lapin`, as the broker sent them.
+/// The parts of a delivery that the frame filter withheld from `lapin`, as the broker sent them.
 #[derive(Default)]
 pub(crate) struct UnparsedParts {
     pub properties: Option<Vec<u8>>,
@@ -61,7 +61,7 @@ pub(crate) struct OriginalParts {
 }
 
 impl UnparsedParts {
-    /// Writes the readable form of each part over the filler that the relay gave `lapin` in its place.
+    /// Writes the readable form of each part over the filler that the frame filter gave `lapin` in its place.
     pub fn read_into(
         self,
         properties: &mut BasicProperties,

@@ -1,6 +1,6 @@
 //! The connection of an ordered queue's sequencer, with a consumer of each of its sources.
 //!
-//! The connection is relayed, as `lapin` reads all that the broker sends, and the relay can stop reading.
+//! The connection is filtered, as `lapin` reads all that the broker sends, and the frame filter can stop reading.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,8 +41,8 @@ struct DisconnectOnDrop(Arc<Connection>);
 
 impl Drop for DisconnectOnDrop {
     fn drop(&mut self) {
-        if let Some(relay) = &self.0.relay {
-            relay.disconnect();
+        if let Some(frame_filter) = &self.0.frame_filter {
+            frame_filter.disconnect();
         }
     }
 }
@@ -66,7 +66,7 @@ impl SequencerConsumers {
         publisher: &Arc<Publisher>,
         queue: &Arc<WorkQueue>,
     ) -> Result<Self, BrokerError> {
-        let connection = Arc::new(connector.connect(&queue.name, Transport::Relayed).await?);
+        let connection = Arc::new(connector.connect(&queue.name, Transport::Filtered).await?);
         // This future is dropped midway if the replica loses the sequencer's lease.
         let disconnect = DisconnectOnDrop(connection.clone());
         let consumer = async |source| {
@@ -112,8 +112,8 @@ impl SequencerConsumers {
             let consumer = self.open_next_overflow_queue(window).await?;
             self.add_overflow_queue(consumer);
         }
-        if let Some(relay) = &self.connection.relay {
-            relay.limit_read_ahead(MAX_READ_AHEAD);
+        if let Some(frame_filter) = &self.connection.frame_filter {
+            frame_filter.limit_read_ahead(MAX_READ_AHEAD);
         }
         Ok(windows)
     }

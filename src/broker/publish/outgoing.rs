@@ -65,7 +65,7 @@ impl<'a> NewJob<'a> {
     }
 
     /// The message in the format of the job's framework, if it needs one. An error says why the payload cannot be the
-    /// arguments of a task. Such a payload is sent as it is, and its handler makes a dead letter of it.
+    /// arguments of a task. Senders refuse such a payload, and one that is stored already is sent as it is.
     pub fn task_message(&self) -> Result<Option<TaskMessage>, String> {
         self.task.map_or(Ok(None), |task| task.message(self.id, self.payload, self.headers))
     }

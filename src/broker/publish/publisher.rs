@@ -1,9 +1,10 @@
 //! Publishing with confirms.
 //!
 //! `lapin` attaches a message that the broker returns to whichever confirm comes next. So a channel
-//! serves one caller at a time, and any return fails all of that caller's messages. It also means
+//! serves one caller at a time, and a return counts for all of that caller's messages that have its address. It also means
 //! that a message which makes the broker close its channel harms no other caller.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,8 +14,8 @@ use deadpool::managed::{
 };
 use futures_util::FutureExt;
 use futures_util::future::maybe_done;
+use lapin::Channel;
 use lapin::options::BasicPublishOptions;
-use lapin::{Channel, Confirmation};
 use tokio::time::timeout;
 use tracing::warn;
 
@@ -87,8 +88,8 @@ fn pool(connector: &Arc<Connector>, transport: Transport) -> Pool<ChannelOpener>
 
 pub(crate) struct Publisher {
     direct: Pool<ChannelOpener>,
-    /// These channels are for dead letters with properties that `lapin` cannot write. The relay puts their bytes in.
-    relayed: Pool<ChannelOpener>,
+    /// These channels are for dead letters with properties that `lapin` cannot write. The frame filter puts their bytes in.
+    filtered: Pool<ChannelOpener>,
     /// The largest body that is known to be within the broker's `max_message_size`.
     largest_accepted: AtomicUsize,
 }
@@ -97,7 +98,7 @@ impl Publisher {
     pub fn new(connector: &Arc<Connector>) -> Self {
         Self {
             direct: pool(connector, Transport::Direct),
-            relayed: pool(connector, Transport::Relayed),
+            filtered: pool(connector, Transport::Filtered),
             largest_accepted: AtomicUsize::new(0),
         }
     }
@@ -121,7 +122,7 @@ impl Publisher {
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
         let mut refused = Vec::new();
-        let mut is_queue_full = false;
+        let (mut is_queue_full, mut is_unrouted) = (false, false);
         let mut limit = usize::MAX;
         let mut start = 0;
         while let Some(first) = messages.get(start) {
@@ -132,10 +133,11 @@ impl Publisher {
             }
             let batch = self.next_batch(&messages[start..]);
             match self.publish_batch(exchange, routing_key, batch).await {
-                Ok(nacked) => {
+                Ok(Untaken { indexes, has_returned }) => {
                     self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
-                    is_queue_full |= !nacked.is_empty();
-                    refused.extend(nacked.into_iter().map(|index| start + index));
+                    is_unrouted |= has_returned;
+                    is_queue_full |= !indexes.is_empty();
+                    refused.extend(indexes.into_iter().map(|index| start + index));
                     start += batch.len();
                 }
                 Err(error) => {
@@ -147,6 +149,7 @@ impl Publisher {
         }
         match (refused.is_empty(), is_queue_full) {
             (true, _) => Ok(()),
+            _ if is_unrouted => Err(BrokerError::Unrouted { indexes: refused }),
             (false, true) => Err(BrokerError::Refused { indexes: refused }),
             (false, false) => Err(BrokerError::TooLarge { indexes: refused, limit }),
         }
@@ -154,7 +157,7 @@ impl Publisher {
 
     /// Returns the first messages that can be sent together. A message that may be too large goes
     /// alone: the broker would close the channel over it, and we could not tell which of the others
-    /// it had taken. A message that needs the relay goes alone too.
+    /// it had taken. A message that needs the frame filter goes alone too.
     fn next_batch<'a, 'b>(&self, messages: &'a [OutgoingMessage<'b>]) -> &'a [OutgoingMessage<'b>] {
         let largest = self.largest_accepted.load(Ordering::Relaxed);
         let is_plain = |message: &&OutgoingMessage| {
@@ -163,22 +166,21 @@ impl Publisher {
         &messages[..messages.iter().take_while(is_plain).count().max(1)]
     }
 
-    /// Returns the indexes of the messages that were refused.
     async fn publish_batch(
         &self,
         exchange: &str,
         routing_key: &str,
         messages: &[OutgoingMessage<'_>],
-    ) -> Result<Vec<usize>, BrokerError> {
+    ) -> Result<Untaken, BrokerError> {
         let originals = messages.first().and_then(|message| message.originals);
-        let pool = if originals.is_some() { &self.relayed } else { &self.direct };
+        let pool = if originals.is_some() { &self.filtered } else { &self.direct };
         let mut pooled = Box::pin(pool.get()).await.map_err(|error| match error {
             PoolError::Backend(error) => error,
             _ => BrokerError::TimedOut,
         })?;
         let ConfirmingChannel { connection, channel, has_confirms_due } = &mut *pooled;
-        if let Some((relay, originals)) = connection.relay.as_ref().zip(originals) {
-            relay.restore_in_next(channel.id(), originals.clone());
+        if let Some((frame_filter, originals)) = connection.frame_filter.as_ref().zip(originals) {
+            frame_filter.restore_in_next(channel.id(), originals.clone());
         }
         *has_confirms_due = true;
         let mut confirmed = Box::pin(publish_on(channel, exchange, routing_key, messages));
@@ -190,13 +192,12 @@ impl Publisher {
                 Err(_) => return Err(BrokerError::TimedOut),
             }
         };
-        // `publish_on` has awaited every confirm only if it gives one of these two results.
-        *has_confirms_due = !matches!(result, Ok(_) | Err(BrokerError::Unrouted));
+        *has_confirms_due = result.is_err();
         result
     }
 
     pub async fn close(&self) {
-        for pool in [&self.direct, &self.relayed] {
+        for pool in [&self.direct, &self.filtered] {
             let current = pool.manager().connection.try_lock().map(|mut current| current.take());
             if let Ok(Some(connection)) = current {
                 connection.close().await;
@@ -205,13 +206,19 @@ impl Publisher {
     }
 }
 
+/// The messages that the broker has refused, and those that it may have returned.
+struct Untaken {
+    indexes: Vec<usize>,
+    has_returned: bool,
+}
+
 /// Sends all messages and then awaits every confirm, so that none is left for the channel's next caller.
 async fn publish_on(
     channel: &Channel,
     exchange: &str,
     routing_key: &str,
     messages: &[OutgoingMessage<'_>],
-) -> Result<Vec<usize>, BrokerError> {
+) -> Result<Untaken, BrokerError> {
     let mut confirms = Vec::with_capacity(messages.len());
     let (mut unwritten, mut unwritten_bytes) = (Vec::new(), 0);
     let common = Address::new(exchange, routing_key, true);
@@ -234,13 +241,20 @@ async fn publish_on(
             unwritten_bytes = 0;
         }
     }
-    let mut refused = Vec::new();
-    let mut is_returned = false;
-    for (index, confirm) in confirms.into_iter().enumerate() {
-        match confirm.await? {
-            Confirmation::Ack(returned) => is_returned |= returned.is_some(),
-            Confirmation::Nack(_) | Confirmation::NotRequested => refused.push(index),
-        }
+    let (mut is_refused, mut returned_from) = (Vec::with_capacity(messages.len()), BTreeSet::new());
+    for confirm in confirms {
+        let confirmation = confirm.await?;
+        is_refused.push(!confirmation.is_ack());
+        let returned = confirmation.take_message().map(|message| message.delivery);
+        returned_from.extend(returned.map(|it| (it.exchange, it.routing_key)));
     }
-    if is_returned { Err(BrokerError::Unrouted) } else { Ok(refused) }
+    let may_be_returned = |message: &OutgoingMessage| {
+        let is_returned_from = |Address { exchange, routing_key, .. }: &Address| {
+            returned_from.contains(&(short_string(exchange), short_string(routing_key)))
+        };
+        !returned_from.is_empty() && message.address.as_ref().is_none_or(is_returned_from)
+    };
+    let is_untaken = |&index: &usize| is_refused[index] || may_be_returned(&messages[index]);
+    let indexes = (0..messages.len()).filter(is_untaken).collect();
+    Ok(Untaken { indexes, has_returned: !returned_from.is_empty() })
 }

@@ -57,7 +57,7 @@ pub(crate) struct WorkQueue {
     /// If the queue is itself an overflow queue, this is its number.
     pub overflow_number: Option<usize>,
     /// Whether the queue has delivered a message that `lapin` cannot parse.
-    pub needs_relay: AtomicBool,
+    pub needs_frame_filter: AtomicBool,
     /// If the queue has a sequencer, this is `Q.ordered`, from which the replicas take its jobs.
     pub forwarded: Option<Arc<WorkQueue>>,
     /// Whether the queue is one that the sequencer fills. In any other, a message's place means nothing.
@@ -73,7 +73,7 @@ impl WorkQueue {
             delays: DelayQueues::new(name),
             overflow: DeclaredOverflowQueues::new(name),
             overflow_number: None,
-            needs_relay: AtomicBool::new(false),
+            needs_frame_filter: AtomicBool::new(false),
             forwarded: None,
             has_places: false,
             config: config.clone(),
@@ -227,7 +227,7 @@ impl WorkQueue {
     ) -> Result<(), BrokerError> {
         let due = Instant::now() + delay;
         match self.route_and_publish(publisher, messages, due).await {
-            Err(error) if matches!(error, BrokerError::Unrouted) || error.is_not_found() => {
+            Err(error) if error.is_missing_target() => {
                 // The delay queues are then declared again as they are needed.
                 self.delays.forget();
                 Box::pin(self.ensure(&*publisher.connection().await?)).await?;
@@ -264,7 +264,7 @@ impl WorkQueue {
         messages: &[OutgoingMessage<'_>],
     ) -> Result<(), BrokerError> {
         match publisher.publish("", &self.dead_queue_name, messages).await {
-            Err(BrokerError::Unrouted) => {
+            Err(BrokerError::Unrouted { .. }) => {
                 self.ensure_dead_queue(&*publisher.connection().await?).await?;
                 publisher.publish("", &self.dead_queue_name, messages).await
             }

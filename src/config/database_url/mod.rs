@@ -14,9 +14,8 @@ use super::values::impl_config_value;
 impl_config_value!(DatabaseUrl, "string");
 
 const DEFAULT_PORT: u16 = 5432;
-/// A URL with no host means the local socket. Linux distributions put it in the first of these
-/// folders, and PostgreSQL's own builds in the second.
-const SOCKET_FOLDERS: &str = "/var/run/postgresql,/tmp";
+/// A URL with no host means the local socket, which Linux distributions put in this folder.
+const SOCKET_FOLDER: &str = "/var/run/postgresql";
 
 /// The values that a parameter may have.
 enum Allowed {
@@ -111,13 +110,19 @@ impl FromStr for DatabaseUrl {
 fn check_parameter(name: &str, value: &str) -> Result<(), String> {
     match allowed_values(name) {
         None => {
-            // A bare token that ends in = is parsed as a name, and may be a secret.
+            // A bare token that ends in =, or a part of a password that has a ?, is parsed as a name.
             let is_plain = name.chars().all(|c| c.is_ascii_alphabetic() || c == '_');
-            let is_name = is_plain && !value.trim_matches('=').is_empty();
+            let is_name = is_plain && !value.trim_matches('=').is_empty() && !value.contains('@');
             let shown = if is_name { name } else { "***" };
             Err(format!("the parameter {shown} would be ignored; remove it"))
         }
         _ if value.is_empty() => Ok(()),
+        // The server would repeat such a value in its error, and with it a password that may be in there.
+        _ if !["password", "options"].contains(&name) && has_another_parameter(value) => {
+            Err(format!(
+                "the value of {name} has another parameter in it; in a URL the first follows a ? and the others an &, and keywords have spaces between them and '' for no value"
+            ))
+        }
         Some(Allowed::Number) if value.parse::<u32>().is_err() => {
             Err(format!("{name} must be a whole number"))
         }
@@ -128,12 +133,17 @@ fn check_parameter(name: &str, value: &str) -> Result<(), String> {
     }
 }
 
+fn has_another_parameter(value: &str) -> bool {
+    let value = value.to_lowercase();
+    ["password=", "pwd=", "user=", "sslmode="].iter().any(|parameter| value.contains(parameter))
+}
+
 /// Pairs up the lists in `host`, `hostaddr` and `port`.
 fn list_servers(url: &DatabaseUrl) -> Result<Vec<DatabaseServer>, String> {
     let list = |text: Option<&str>| -> Vec<String> {
         text.iter().flat_map(|text| text.split(',')).map(|it| it.trim().to_owned()).collect()
     };
-    let hosts = list(url.get("host").or(url.get("hostaddr")).or(Some(SOCKET_FOLDERS)));
+    let hosts = list(url.get("host").or(url.get("hostaddr")).or(Some(SOCKET_FOLDER)));
     let (addresses, ports) = (list(url.get("hostaddr")), list(url.get("port")));
     if !addresses.is_empty() && addresses.len() != hosts.len() {
         return Err("hostaddr must have one address for each host".to_owned());

@@ -48,8 +48,11 @@ fn parse_url(url: &str) -> Result<Parameters, String> {
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         parameters.push(pair.split_once('=').ok_or("a parameter has no value; write NAME=VALUE")?);
     }
-    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    Ok(parameters.into_iter().map(|(name, value)| (decode(name), decode(value))).collect())
+    let decode = |text| match percent_decode_str(text).decode_utf8() {
+        Ok(decoded) => Ok(decoded.into_owned()),
+        Err(_) => Err("a % begins bytes that are not UTF-8; write a % itself as %25".to_owned()),
+    };
+    parameters.into_iter().map(|(name, value)| Ok((decode(name)?, decode(value)?))).collect()
 }
 
 fn split_host_and_port(server: &str) -> (&str, &str) {

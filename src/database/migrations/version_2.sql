@@ -4,7 +4,7 @@ DO $$ BEGIN
 
     -- A handler's commit locks `claims` and then `done`, so this takes them in that order too.
     ALTER TABLE leasehold.claims
-        -- How long the job stays in `done`. Without this, `confirm` gives its row an expiry.
+        -- How long the job stays in `done`. If this is NULL, the job's row gets its expiry from `confirm`.
         ADD COLUMN remember interval,
         -- In the row of a batch, this lists the rows of its jobs in their order.
         ADD COLUMN batch text[] COLLATE "C",
@@ -53,7 +53,8 @@ DO $$ BEGIN
 
     -- An `answer` is the row that tells the daemon whether a job has committed, as when it issues or revokes a claim.
     -- `is_expired` means that only a receipt still knows of the commit, and `is_confirmed` that the job's `remember` has
-    -- begun. With `awaits_sender`, the messages of the job's batch are not known to have been sent.
+    -- begun. With `awaits_sender`, the messages of the job's batch are not known to have been sent. If the job has not
+    -- committed, `idempotency_key` is NULL, and `outputs` has its `failed_as`.
     ALTER TYPE leasehold.answer ADD ATTRIBUTE is_autocommit boolean, ADD ATTRIBUTE is_expired boolean,
         ADD ATTRIBUTE is_confirmed boolean, ADD ATTRIBUTE awaits_sender boolean, ADD ATTRIBUTE job text;
     DROP FUNCTION IF EXISTS leasehold.find(text[]);
@@ -68,13 +69,15 @@ DO $$ BEGIN
         lineage uuid NOT NULL DEFAULT gen_random_uuid(),
         id text NOT NULL,
         routing_key text,
+        -- The message waits while its exchange has no queue for it.
+        is_mandatory boolean NOT NULL,
         body bytea NOT NULL,
         headers jsonb,
         properties jsonb,
         created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
         delay interval,
         -- The broker may have taken the message already.
-        may_be_sent boolean NOT NULL DEFAULT false,
+        may_have_been_sent boolean NOT NULL DEFAULT false,
         -- Why the message has not been sent. With `retry_at` the fault is its own, and later messages pass it until then.
         error text,
         retry_at timestamptz,
@@ -84,8 +87,9 @@ DO $$ BEGIN
     -- The one row of this table lets one replica at a time send from the outbox.
     CREATE TABLE leasehold.relay (
         is_only_row boolean PRIMARY KEY DEFAULT true CHECK (is_only_row),
-        -- The replica that has sent last.
-        replica text,
+        -- The relay that has sent last, and a digest of the jobs that it knows.
+        name text,
+        known_jobs text,
         -- While a round is under way, these name it, end its lease, and say which rows it may have.
         round text,
         expires_at timestamptz,

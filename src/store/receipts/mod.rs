@@ -13,7 +13,7 @@
 //! Receipts are added and removed, in order, by the worker's *lock client*, the task that calls the lock table.
 //!
 //! - `delivery.rs` is the worker's handle on one delivery's receipts, and `name.rs` builds their text.
-//! - `sender.rs` is the receipt that a replica holds for a message that it sends from an outbox.
+//! - `relay.rs` is the receipt that a replica holds for a message that it sends from an outbox.
 //! - `matching.rs` matches a redelivery with its earlier delivery.
 //! - `updates.rs` queues the changes that Redis has yet to get.
 //! - `repair.rs` puts the receipts right after a failover.
@@ -24,6 +24,6 @@ pub(super) mod delivery;
 pub(super) mod liveness;
 pub(super) mod matching;
 pub(super) mod name;
+pub(super) mod relay;
 mod repair;
-pub(super) mod sender;
 pub(super) mod updates;

@@ -22,6 +22,8 @@ pub(crate) struct CalledJob<'a> {
     pub id: &'a str,
     pub keys: &'a Keys,
     pub attempts: Attempts,
+    /// How often the job's handler has deferred it.
+    pub defer_replies: u32,
     pub is_cancelled: bool,
     /// A redelivery of the job would find its outputs, in its record or its receipt.
     pub can_send_again: bool,

@@ -6,7 +6,8 @@ use crate::handler::HandlerResult;
 use crate::job::Reply;
 use crate::worker::batch::reply::{CalledJob, CalledJobs, split_reply};
 use crate::worker::database::outcome::{
-    ClaimResult, add_committed_failures, find_contradictions, outcome_of_claim,
+    ClaimResult, add_committed_failures, find_contradictions, hold_back_unless_sendable,
+    outcome_of_claim,
 };
 use crate::worker::outcome::{Interruption, Outcome, RerunCause, outcome_of_run};
 
@@ -36,6 +37,7 @@ impl CallEnd {
 /// Returns an outcome for each of the call's jobs, in their order.
 pub(crate) fn outcomes_of_call(end: CallEnd, call: &CalledJobs) -> PerJob<Outcome> {
     let CallEnd { result, interruption, claims } = end;
+    let claims = hold_back_unless_sendable(claims, call);
     let mut contradictions = find_contradictions(&claims, &result, call.settings).into_iter();
     // A `done` reply is split into one for each job. Any other result is that of the whole call.
     let (replies, of_call) = match result {

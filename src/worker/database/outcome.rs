@@ -10,13 +10,15 @@ use crate::database::{CommittedTransaction, RevokeAnswer};
 use crate::handler::{
     HandlerResult, parse_committed_failure, parse_committed_outputs, why_unreadable,
 };
-use crate::job::{DeathReason, Done, Reply, name_messages};
+use crate::job::{DeathReason, Done, Reply, RetryAfter, name_messages};
 use crate::worker::batch::reply::{CalledJob, CalledJobs};
 use crate::worker::outcome::{Attempts, Deferral, Interruption, Outcome, Success, outcome_of_run};
 use crate::worker::reply_checks::check_messages;
 
 /// How long a job is deferred when another transaction keeps its rows locked, or its batch has yet to send its messages.
 const BUSY_DELAY: Duration = Duration::from_secs(1);
+/// So many waits for a batch's messages spend no attempt.
+const MAX_WAITS_FOR_SENDER: u32 = 15;
 
 /// What became of a call's claim, for one of its jobs.
 pub(crate) enum ClaimResult {
@@ -104,7 +106,7 @@ pub(in crate::worker) fn outcome_of_claim(
     claim: ClaimResult,
     result: HandlerResult,
     interruption: Option<Interruption>,
-    &CalledJob { attempts, has_place, .. }: &CalledJob,
+    job @ &CalledJob { attempts, has_place, .. }: &CalledJob,
     &CalledJobs { settings, config, .. }: &CalledJobs,
 ) -> Outcome {
     // The time that the database took is not the handler's, so it cannot make the job time out.
@@ -121,9 +123,8 @@ pub(in crate::worker) fn outcome_of_claim(
         ClaimResult::DoneBefore(commit) if commit.is_expired => {
             duplicate_of(commit, attempts, settings, config)
         }
-        // The job keeps its place, so that no later job on its keys sends anything before its batch has.
         ClaimResult::DoneBefore(commit) if commit.awaits_sender && has_place => {
-            Outcome::Deferred(Deferral::NotDue(BUSY_DELAY))
+            wait_for_sender(job)
         }
         // The job commits in Redis, so that Redis knows of it, and is then settled as a duplicate.
         ClaimResult::DoneBefore(commit) => {
@@ -151,6 +152,44 @@ pub(in crate::worker) fn outcome_of_claim(
         ClaimResult::NotIssued | ClaimResult::Busy => without_run(),
         ClaimResult::Unknown => Outcome::Requeued,
     }
+}
+
+/// The outcome of a job that is done, and that keeps its place in an ordered queue so that no later job on its keys sends
+/// anything before its batch has. The job that sends for the batch may have become a dead letter, so after some time this
+/// one fails too, and then holds its keys only if the queue's `after_dead` says so.
+fn wait_for_sender(job: &CalledJob) -> Outcome {
+    if job.defer_replies < MAX_WAITS_FOR_SENDER {
+        // Only this kind of deferral is counted in the job's headers.
+        return Outcome::Deferred(Deferral::AskedByHandler(Some(RetryAfter::Exactly(BUSY_DELAY))));
+    }
+    job.attempts.fail(
+        "the job has committed, but another job of its batch has not sent the batch's messages; mend \
+         and replay that job, and then this one, which does not run again",
+    )
+}
+
+/// If the messages that a batch has just committed cannot be sent, this makes its jobs with a place wait for their sender.
+pub(in crate::worker) fn hold_back_unless_sendable(
+    claims: Vec<ClaimResult>,
+    call: &CalledJobs,
+) -> Vec<ClaimResult> {
+    let is_unsendable = |claim: &ClaimResult| match claim {
+        ClaimResult::Committed(commit) => {
+            stored_outputs(commit, call.settings, call.config).is_err()
+        }
+        _ => false,
+    };
+    let has_places = call.members.len() > 1 && call.members.iter().any(|job| job.has_place);
+    if !has_places || !claims.iter().any(is_unsendable) {
+        return claims;
+    }
+    let hold_back = |(claim, job): (_, &CalledJob)| match claim {
+        ClaimResult::Committed(commit) if commit.awaits_sender && job.has_place => {
+            ClaimResult::DoneBefore(commit)
+        }
+        other => other,
+    };
+    claims.into_iter().zip(&call.members).map(hold_back).collect()
 }
 
 /// The outcome of a delivery whose job has committed in an earlier run. Either the job is past its `remember`, or this
@@ -219,13 +258,11 @@ fn reply_after_commit(result: HandlerResult) -> Done {
     Done::new()
 }
 
-/// A job that has committed sends what its transaction stored, and then what its `reply` adds.
-fn success_of(
-    commit: CommittedTransaction,
-    mut reply: Done,
+fn stored_outputs(
+    commit: &CommittedTransaction,
     settings: &JobConfig,
     config: &Config,
-) -> Result<Success, String> {
+) -> Result<Done, String> {
     let unsendable = |cause| {
         format!("the job has committed, but the outputs that it stored cannot be sent: {cause}")
     };
@@ -233,6 +270,17 @@ fn success_of(
         commit.outputs.as_deref().map(parse_committed_outputs).transpose().map_err(unsendable)?;
     let stored = stored.unwrap_or_default();
     check_messages((&stored).into(), Some(settings), config).map_err(unsendable)?;
+    Ok(stored)
+}
+
+/// A job that has committed sends what its transaction stored, and then what its `reply` adds.
+fn success_of(
+    commit: CommittedTransaction,
+    mut reply: Done,
+    settings: &JobConfig,
+    config: &Config,
+) -> Result<Success, String> {
+    let stored = stored_outputs(&commit, settings, config)?;
     reply.result = stored.result.or(reply.result);
     reply.then = stored.then.or(reply.then);
     reply.enqueue.splice(..0, stored.enqueue);

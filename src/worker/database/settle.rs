@@ -39,6 +39,12 @@ pub(in crate::worker) async fn end_unless_done(
     let revoke = |alone| session.database.revoke_any_claim(&rows, alone);
     let revoking = session.retry(&job.shared.draining, || job.is_worth_waiting(), revoke);
     Ok(match revoking.await.or(Err(GaveUp))? {
+        // As a duplicate the job would free its place, and a later job could send before this one's batch has.
+        Some(commit)
+            if commit.awaits_sender && job.holds_place() && outcome.failure().is_some() =>
+        {
+            outcome
+        }
         Some(commit) => duplicate_of(commit, job.attempts(), settings, &job.config),
         None => outcome,
     })

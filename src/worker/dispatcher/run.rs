@@ -264,6 +264,7 @@ impl Dispatcher {
             id: job.id.as_deref().unwrap_or_default(),
             keys: &job.request.keys,
             attempts: job.attempts(),
+            defer_replies: job.message().own_headers.defer_replies,
             is_cancelled: self.is_cancelled(job),
             can_send_again: job.request.records.find_duplicates || job.receipt.is_some(),
             has_place: job.holds_place(),

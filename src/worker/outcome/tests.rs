@@ -84,6 +84,7 @@ fn outcomes(name: &str, jobs: usize, spent: u32, end: CallEnd) -> Vec<String> {
         id,
         keys,
         attempts: Attempts { spent, unrouted: 0, allowed: 3 },
+        defer_replies: 0,
         is_cancelled: index == jobs - 1,
         can_send_again: index == jobs - 1,
         has_place: false,

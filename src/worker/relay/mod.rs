@@ -18,7 +18,7 @@ use super::shared::Shared;
 use crate::backoff::Backoff;
 use crate::broker::BrokerError;
 use crate::config::Config;
-use crate::database::{DatabaseError, OutboxFilter};
+use crate::database::{DatabaseError, OutboxFilter, RelayIdentity};
 use crate::job::{Destination, digest, random_id};
 use targets::Targets;
 
@@ -45,8 +45,7 @@ struct Relay {
     session: Arc<DatabaseSession>,
     /// The destinations of the jobs that this replica knows, each with that job's queue.
     jobs: Vec<(String, String)>,
-    /// A digest of `jobs`, a space, and a random text.
-    name: String,
+    identity: RelayIdentity,
     targets: Targets,
     polls_quickly: bool,
 }
@@ -57,12 +56,12 @@ pub(super) async fn keep_relaying(shared: Arc<Shared>, session: Arc<DatabaseSess
     let (mut backoff, mut has_warned) = (Backoff::reconnecting(), false);
     while !shared.draining.is_cancelled() {
         let pause = match relay.send_what_waits().await {
-            Ok(()) => {
+            Ok(pause) => {
                 if std::mem::take(&mut has_warned) {
                     info!("the outbox of the database {:?} is relayed again", session.name);
                 }
                 backoff = Backoff::reconnecting();
-                if relay.polls_quickly { QUICK_POLL } else { SLOW_POLL }
+                pause
             }
             Err(error) => {
                 if backoff.is_worth_a_warning() {
@@ -91,37 +90,40 @@ impl Relay {
     fn new(shared: Arc<Shared>, session: Arc<DatabaseSession>) -> Self {
         let jobs = known_jobs(&shared.config());
         let names: Vec<_> = jobs.iter().map(|(destination, _)| destination.as_bytes()).collect();
-        let name = format!("{} {}", digest(&names), random_id());
-        Self { shared, session, jobs, name, targets: Targets::default(), polls_quickly: false }
+        let identity = RelayIdentity { name: random_id(), known_jobs: digest(&names) };
+        Self { shared, session, jobs, identity, targets: Targets::default(), polls_quickly: false }
     }
 
-    /// Runs a round if any row waits, and more for as long as there is a backlog.
-    async fn send_what_waits(&mut self) -> Result<(), RelayError> {
+    /// Runs a round if any row waits, and more for as long as there is a backlog. Returns the pause before the next poll.
+    async fn send_what_waits(&mut self) -> Result<Duration, RelayError> {
         // The session has said why a database is down, and finds out when it is up.
         if !self.session.database.is_up() {
-            return Ok(());
+            return Ok(QUICK_POLL);
         }
-        let (has_rows, last_relay) = self.session.database.outbox().poll(&self.filter()).await?;
-        if last_relay.is_some_and(|last| last != self.name && self.knows_same_jobs_as(&last)) {
+        let (mut filter, began) = (self.next_filter(), Instant::now());
+        let (has_rows, last_relay) = self.session.database.outbox().poll(&filter).await?;
+        // A poll is slow while an old transaction keeps the deleted rows from being cleaned away.
+        let least_pause = (began.elapsed() * 4).min(SLOW_POLL);
+        let own = &self.identity;
+        if last_relay.is_some_and(|last| last.name != own.name && last.known_jobs == own.known_jobs)
+        {
             self.polls_quickly = false;
         }
-        let mut has_backlog = has_rows;
-        while has_backlog && !self.shared.draining.is_cancelled() {
-            let taken = self.run_round().await?;
+        while has_rows && !self.shared.draining.is_cancelled() {
+            let taken = self.run_round(&filter).await?;
             self.polls_quickly |= taken > 0;
-            has_backlog = taken >= BACKLOG_ROWS;
+            if taken < BACKLOG_ROWS {
+                break;
+            }
+            filter = self.next_filter();
         }
-        Ok(())
-    }
-
-    fn knows_same_jobs_as(&self, other_relay: &str) -> bool {
-        other_relay.split(' ').next() == self.name.split(' ').next()
+        Ok(if self.polls_quickly { QUICK_POLL.max(least_pause) } else { SLOW_POLL })
     }
 
     /// A job waits if its queue does, so that the jobs of one queue keep their order.
-    fn filter(&self) -> OutboxFilter {
+    fn next_filter(&mut self) -> OutboxFilter {
         let mut skipped = Vec::new();
-        for target in self.targets.waiting(Instant::now()) {
+        for target in self.targets.leave_out(Instant::now()) {
             skipped.push(target.to_string());
             let Destination::Queue(waiting) = target else { continue };
             let of_queue = self.jobs.iter().filter(|(_, queue)| queue == waiting);

@@ -11,22 +11,20 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
+use super::targets::TargetFailure;
 use super::{Relay, RelayError};
 use crate::backoff::{Backoff, EarlierTries, retry};
 use crate::broker::{BrokerError, RelayedMessage};
 use crate::config::Config;
-use crate::database::{DatabaseError, Outbox, OutboxRow, Round, RowFailure};
+use crate::database::{DatabaseError, Outbox, OutboxFilter, OutboxRow, Round, RowFailure};
 use crate::job::{Destination, random_id};
-use crate::store::{SenderReceipt, StoreError};
+use crate::store::{RelayReceipt, StoreError};
 use crate::worker::receipts::destination_has_receipts;
 
 /// The outbox stands still for this long if a replica dies during its round.
 const LEASE: Duration = Duration::from_secs(4);
 const RENEWAL_PERIOD: Duration = Duration::from_secs(1);
 const REDIS_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a target waits if its queue is full or Redis is away, and if it is missing or forbidden.
-const SHORT_PAUSE: Duration = Duration::from_millis(500);
-const LONG_PAUSE: Duration = Duration::from_secs(3);
 /// How long a row waits whose fault is its own, as when it is larger than the broker allows.
 const ROW_PAUSE: Duration = Duration::from_secs(30);
 
@@ -36,7 +34,7 @@ struct Entry<'a> {
     message: RelayedMessage<'a>,
     /// The queue or the exchange that the message is published to.
     target: Destination,
-    receipt: Option<SenderReceipt>,
+    receipt: Option<RelayReceipt>,
     state: EntryState,
 }
 
@@ -45,10 +43,10 @@ enum EntryState {
     /// The message has not been published.
     Waiting,
     Sent,
-    /// The broker has not taken the message. If the fault `is_own`, later messages for its target may pass it.
+    /// The broker has not taken the message. With `is_fault_of_row`, later messages for its target may pass it.
     Refused {
         error: String,
-        is_own: bool,
+        is_fault_of_row: bool,
     },
     /// The broker may have taken the message.
     Unconfirmed {
@@ -64,27 +62,33 @@ impl<'a> Entry<'a> {
             RelayedMessage { config, message, lineage: has_receipts.then_some(&row.lineage) };
         let queue = relayed.queue().map(|queue| Destination::Queue(queue.to_owned()));
         let target = queue.unwrap_or_else(|| message.destination.clone());
-        Some(Self { row, message: relayed, target, receipt: None, state: EntryState::Waiting })
+        let state = match relayed.check_task() {
+            Ok(()) => EntryState::Waiting,
+            Err(error) => EntryState::Refused { error, is_fault_of_row: true },
+        };
+        Some(Self { row, message: relayed, target, receipt: None, state })
     }
 
     fn failure(&self) -> Option<RowFailure<'_>> {
         match &self.state {
             EntryState::Waiting | EntryState::Sent => None,
-            EntryState::Refused { error, is_own } => Some(failure_of(self.row, error, *is_own)),
+            EntryState::Refused { error, is_fault_of_row } => {
+                Some(failure_of(self.row, error, *is_fault_of_row))
+            }
             EntryState::Unconfirmed { error } => {
-                Some(RowFailure { may_be_sent: true, ..failure_of(self.row, error, false) })
+                Some(RowFailure { may_have_been_sent: true, ..failure_of(self.row, error, false) })
             }
         }
     }
 }
 
-fn failure_of<'a>(row: &'a OutboxRow, error: &'a str, is_own: bool) -> RowFailure<'a> {
-    let retry_ms = is_own.then_some(ROW_PAUSE.as_millis() as u64);
+fn failure_of<'a>(row: &'a OutboxRow, error: &'a str, is_fault_of_row: bool) -> RowFailure<'a> {
+    let retry_ms = is_fault_of_row.then_some(ROW_PAUSE.as_millis() as u64);
     RowFailure {
         destination: &row.destination,
         number: row.number,
         error,
-        may_be_sent: false,
+        may_have_been_sent: false,
         retry_ms,
     }
 }
@@ -99,14 +103,14 @@ async fn keep_renewing(outbox: &Outbox<'_>, round: &Round<'_>) -> Infallible {
 
 impl Relay {
     /// Returns how many rows the round has taken, which is none while another replica's round is under way.
-    pub(super) async fn run_round(&mut self) -> Result<usize, RelayError> {
-        let (shared, session, name) =
-            (self.shared.clone(), self.session.clone(), self.name.clone());
+    pub(super) async fn run_round(&mut self, filter: &OutboxFilter) -> Result<usize, RelayError> {
+        let (shared, session, relay) =
+            (self.shared.clone(), self.session.clone(), self.identity.clone());
         // A replica that cannot publish must not keep the others from the lease.
         shared.broker.check_publishing().await?;
         let (outbox, config) = (session.database.outbox(), shared.config());
-        let round = Round { name: random_id(), replica: &name, lease: LEASE };
-        let rows = outbox.begin_round(&round, &self.filter()).await?;
+        let round = Round { name: random_id(), relay: &relay, lease: LEASE };
+        let rows = outbox.begin_round(&round, filter).await?;
         if rows.is_empty() {
             return Ok(0);
         }
@@ -141,7 +145,7 @@ impl Relay {
         for Entry { row, receipt, state, .. } in entries {
             let is_unconfirmed = matches!(state, EntryState::Unconfirmed { .. });
             if let Some(receipt) =
-                receipt.filter(|_| has_kept_lease && !row.may_be_sent && !is_unconfirmed)
+                receipt.filter(|_| has_kept_lease && !row.may_have_been_sent && !is_unconfirmed)
             {
                 receipt.release();
             }
@@ -157,25 +161,31 @@ impl Relay {
         if let Err(error) = self.hold_receipts(entries).await {
             for entry in entries.iter_mut().filter(|entry| entry.message.lineage.is_some()) {
                 if stopped.insert(entry.target.clone()) {
-                    self.refuse(entry, error.to_string(), SHORT_PAUSE);
+                    self.refuse(entry, error.to_string(), TargetFailure::Unknown);
                 }
             }
         }
-        let mut rest = entries.iter_mut().peekable();
+        let waiting: Vec<_> =
+            entries.iter_mut().filter(|it| it.state == EntryState::Waiting).collect();
+        let mut rest = waiting.into_iter().peekable();
         while !self.shared.draining.is_cancelled()
             && let Some(first) = rest.find(|entry| !stopped.contains(&entry.target))
         {
             let now = Instant::now();
-            let is_proven = |entry: &Entry| self.targets.is_proven(&entry.target, now);
+            let is_trusted = |entry: &Entry| self.targets.is_trusted(&entry.target, now);
             let mut together = vec![first];
-            while is_proven(together[0])
-                && let Some(next) = rest.next_if(|it| is_proven(it) || stopped.contains(&it.target))
+            while is_trusted(together[0])
+                && let Some(next) =
+                    rest.next_if(|it| is_trusted(it) || stopped.contains(&it.target))
             {
                 together.extend((!stopped.contains(&next.target)).then_some(next));
             }
             self.publish_together(&mut together).await?;
             let failed = together.iter().filter(|entry| {
-                !matches!(entry.state, EntryState::Sent | EntryState::Refused { is_own: true, .. })
+                !matches!(
+                    entry.state,
+                    EntryState::Sent | EntryState::Refused { is_fault_of_row: true, .. }
+                )
             });
             stopped.extend(failed.map(|entry| entry.target.clone()));
         }
@@ -191,7 +201,7 @@ impl Relay {
         store.trouble().map_or(Ok(()), Err)?;
         for Entry { row, message, receipt, .. } in entries {
             let of_job = message.queue().zip(message.lineage);
-            *receipt = of_job.map(|(queue, it)| store.sender_receipt(queue, it, row.created_at));
+            *receipt = of_job.map(|(queue, it)| store.relay_receipt(queue, it, row.created_at));
         }
         let timed_out =
             |_| Err(StoreError::Unavailable("it has not stored the receipts in time".into()));
@@ -212,26 +222,45 @@ impl Relay {
                     if indexes.binary_search(&index).is_ok() =>
                 {
                     warn!(id = entry.message.message.id, "a message stays in the outbox: {error}");
-                    entry.state = EntryState::Refused { error: error.to_string(), is_own: true };
+                    entry.state =
+                        EntryState::Refused { error: error.to_string(), is_fault_of_row: true };
                 }
-                Err(error @ BrokerError::Refused { indexes })
-                    if indexes.binary_search(&index).is_ok() =>
-                {
+                Err(
+                    error @ (BrokerError::Refused { indexes } | BrokerError::Unrouted { indexes }),
+                ) if indexes.binary_search(&index).is_ok() => {
+                    let is_full = matches!(error, BrokerError::Refused { .. });
                     if noted_targets.insert(entry.target.clone()) {
-                        self.refuse(entry, error.to_string(), SHORT_PAUSE);
+                        let failure =
+                            if is_full { TargetFailure::Full } else { TargetFailure::Missing };
+                        self.refuse(entry, error.to_string(), failure);
+                    }
+                    // A return counts for each message with its address, though a queue may have taken some of those.
+                    if !is_full && !is_alone {
+                        entry.state = EntryState::Unconfirmed { error: error.to_string() };
                     }
                 }
-                Ok(()) | Err(BrokerError::TooLarge { .. } | BrokerError::Refused { .. }) => {
-                    self.targets.note_success(&entry.target, Instant::now());
+                Ok(())
+                | Err(
+                    BrokerError::TooLarge { .. }
+                    | BrokerError::Refused { .. }
+                    | BrokerError::Unrouted { .. },
+                ) => {
+                    if !noted_targets.contains(&entry.target) {
+                        self.targets.note_success(&entry.target, Instant::now());
+                    }
                     entry.state = EntryState::Sent;
                 }
                 Err(error) if is_alone && error.is_about_destination() => {
-                    self.refuse(entry, error.to_string(), LONG_PAUSE);
+                    self.refuse(entry, error.to_string(), TargetFailure::Missing);
                 }
                 Err(error) => {
                     // The next round publishes each of these messages alone, and so finds the one that is at fault.
-                    if error.is_about_destination() {
-                        self.targets.note_failure(&entry.target, Duration::ZERO, Instant::now());
+                    if error.is_about_destination() && noted_targets.insert(entry.target.clone()) {
+                        self.targets.note_failure(
+                            &entry.target,
+                            TargetFailure::Unknown,
+                            Instant::now(),
+                        );
                     }
                     entry.state = EntryState::Unconfirmed { error: error.to_string() };
                 }
@@ -245,12 +274,12 @@ impl Relay {
     }
 
     /// Notes that the entry's target takes no messages for now. The entry is the first that waits for that target.
-    fn refuse(&mut self, entry: &mut Entry<'_>, error: String, pause: Duration) {
+    fn refuse(&mut self, entry: &mut Entry<'_>, error: String, failure: TargetFailure) {
         if entry.row.error.as_ref() != Some(&error) {
             let (target, database) = (entry.target.describe(), &self.session.name);
             warn!("messages for {target} wait in the outbox of the database {database:?}: {error}");
         }
-        self.targets.note_failure(&entry.target, pause, Instant::now());
-        entry.state = EntryState::Refused { error, is_own: false };
+        self.targets.note_failure(&entry.target, failure, Instant::now());
+        entry.state = EntryState::Refused { error, is_fault_of_row: false };
     }
 }

@@ -1,4 +1,4 @@
-"""A fault that cuts a relay off between its publish and its delete, which chance would seldom do."""
+"""A fault that cuts a relay off between its publish and its delete, as chance seldom would."""
 
 import time
 from contextlib import suppress

@@ -157,7 +157,7 @@ class Trial:
         return int(self._database.value("SELECT count(*) FROM leasehold.outbox"))
 
     def _finish_work(self) -> None:
-        """Waits until no message is left in the outbox, the broker or a replica, or nothing moves."""
+        """Waits until the outbox, the broker and the replicas are empty, or nothing moves."""
         count, moved, idle = 0, time.monotonic(), 0
         # Several times over, as a message that is between two places shows in neither.
         while idle < 3 and time.monotonic() - moved < STANDSTILL:

@@ -1,7 +1,7 @@
 """A handler of batches that adds a row for each job, with nothing of its own against duplicates.
 
-In a payload, `rejects` fails that job, `spoils` fails its whole batch, and `events` is a routing key
-to which the job's number is published.
+In a payload, `rejects` fails that job, `spoils` fails its whole batch, and `events` is a routing
+key to which the job's number is published.
 """
 
 import os

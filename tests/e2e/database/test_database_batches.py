@@ -83,13 +83,16 @@ def test_the_jobs_that_the_commit_lists_as_failed_fail_alone(rig, database, endi
     daemon = rig.start(configure(rig, database, retry={"delay": "1h"}))
     failed = [{"index": 0, "outcome": "reject", "error": "no stock"}, {"index": 2}]
     commit(database, call(rig)[0], {"failed": failed})
+    # This is a revocation whose answer the daemon has not got.
+    requests = "SELECT json_agg(json_build_object('token', token, 'records', records))"
+    database.sql(f"SELECT leasehold.revoke(({requests} FROM leasehold.claims))")
     (rig.folder / "gate").touch()
 
     for outcome in ("done", "dead", "retried"):
         daemon.wait_settled(outcome)
     [letter] = rig.amqp.take(rig.dead_queue)
     assert (letter.payload["n"], letter.headers["leasehold-error"]) == (0, "no stock")
-    assert (rows(database, "done"), rows(database, "claims"), len(calls(rig))) == (1, 0, 1)
+    assert (rows(database, "done"), len(calls(rig))) == (1, 1)
 
 
 @pytest.mark.parametrize("reply", [{}, {"results": ["too few"]}])
@@ -118,6 +121,10 @@ def test_outputs_that_do_not_fit_the_batch_are_refused_and_no_commit_makes_dead_
     entries.append([{"index": 0, "outcome": "done"}])
     for outputs in [{"results": [1, 2]}, *({"failed": each} for each in entries)]:
         assert refusal(database, claim, outputs) == "22023", outputs
+    all_failed = {"failed": [{"index": index} for index in range(3)], "publish": [event("a", 1)]}
+    assert refusal(database, claim, all_failed) == "22023"
+    with pytest.raises(psycopg.Error, match="each at most once"):
+        database.sql("SELECT leasehold.commit(%s, %s)", claim, '{"failed": [], "failed": []}')
     (rig.folder / "gate").touch()
 
     daemon.wait_settled("dead", 3)
@@ -159,7 +166,9 @@ def test_on_an_ordered_queue_no_later_job_sends_before_the_batch_has(rig, databa
     sections = {"queues": {rig.queue: {"ordered": True}}, "locks": {"lease": "2s"}}
     exchange, events = f"{rig.namespace}-late", events_queue(rig)
     send(rig, 0, 1)
-    first = rig.start(configure(rig, database, 2, sections=sections, publish_to=exchange))
+    first = rig.start(
+        configure(rig, database, 2, sections=sections, publish_to=exchange, remember="1ms")
+    )
     claim, numbers = call(rig)
     assert numbers == [0, 1]
     commit(database, claim, {"publish": [event(events, "first") | {"exchange": exchange}]})
@@ -174,6 +183,25 @@ def test_on_an_ordered_queue_no_later_job_sends_before_the_batch_has(rig, databa
         assert call(rig, 2)[1] == [2]
         assert rig.amqp.depth(events) == 1
         channel.exchange_delete(exchange)
+
+
+@pytest.mark.parametrize("after_dead", ["halt", "continue"])
+def test_messages_that_cannot_be_sent_hold_the_keys_of_the_whole_batch(rig, database, after_dead):
+    sections = {"queues": {rig.queue: {"ordered": True, "after_dead": after_dead}}}
+    send(rig, 0, 1)
+    daemon = rig.start(configure(rig, database, 2, sections=sections))
+    commit(database, call(rig)[0], {"enqueue": [{"job": "absent"}]})
+    rig.publish({"n": 2, "key": "k1", "gate": str(rig.folder / "never")})
+    (rig.folder / "gate").touch()
+
+    wait_for("the sender to die", lambda: daemon.settled("dead") >= 1)
+    assert len(calls(rig)) == 1
+    wait_for("the other to die", lambda: daemon.settled("dead") == 2, timeout=90)
+    if after_dead == "continue":
+        assert call(rig, 2)[1] == [2]
+    else:
+        holds_for("the later job to wait", lambda: len(calls(rig)) == 1, 1.5)
+    assert rows(database, "claims") == (2 if after_dead == "continue" else 0)
 
 
 def ledger(rig: Rig, database, **settings):

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from rig import BINARY, Rig, free_port, wait_for
-from rig.certificates import issue_all
+from rig.certificates import issue, issue_all
 from rig.postgres import Database, Postgres, Standby
 from test_database import claim_of, commit, configure, refusal, send
 from test_database_setup import configure as configure_url
@@ -17,7 +17,7 @@ from test_database_setup import findings
 
 def we_connect(rig: Rig, url):
     configure_url(rig, url)
-    return findings(rig) == []
+    return all(finding["severity"] == "note" for finding in findings(rig))
 
 
 def libpq_connects(url):
@@ -95,6 +95,22 @@ def test_each_sslmode_accepts_and_refuses_what_it_does_in_libpq(rig):
     assert we_connect(
         rig, f"{database.url}?sslmode=require&channel_binding=require&password=secret"
     )
+
+
+def test_a_certificate_that_signs_itself_can_be_its_own_authority(rig):
+    for name in ("server", "other"):
+        issue(rig.folder, name, "-addext", "subjectAltName=IP:127.0.0.1")
+    server = Postgres(rig.folder / "postgres", ssl="on")
+    for setting, name in {"cert": "server.pem", "key": "server.key"}.items():
+        server.settings[f"ssl_{setting}_file"] = server.write(name, (rig.folder / name).read_text())
+    database = Database(rig.run_server(server))
+    database.install(BINARY)
+
+    for name, connects in {"server": True, "other": False}.items():
+        url = f"{database.url}?sslmode=verify-full&sslrootcert={rig.folder / name}.pem"
+        assert (libpq_connects(url), we_connect(rig, url)) == (connects, connects)
+    configure_url(rig, f"{database.url}?sslmode=require")
+    assert "accepts any server" in findings(rig)[0]["what"]
 
 
 @pytest.mark.parametrize("attributes", ["", "?target_session_attrs=read-write"])

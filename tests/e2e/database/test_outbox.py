@@ -122,6 +122,7 @@ def test_bad_input_is_refused_in_the_callers_transaction(database):
         """enqueue('ship', '1', headers => '{"leasehold-job": 1}')""": "is reserved",
         """enqueue('ship', '1', headers => '{"": 1}')""": "a header's name must be",
         """enqueue('ship', '1', headers => '{"a": 1e400}')""": "too large for AMQP",
+        """enqueue('ship', '1', headers => '{"a": {"": 1}}')""": "a header's name must be",
         f"enqueue('ship', '1', headers => {deep})": "nested at most",
         "publish('e', 'k', '1', jsonb_build_object('a', repeat('x', 40000)))": "at most 32 KiB",
         """publish('e', 'k', '1', '{"CC": ["q"]}')""": "is reserved",
@@ -247,6 +248,27 @@ def test_messages_wait_for_a_missing_target_and_keep_their_order(rig, database, 
         channel.exchange_declare(late, arguments=arguments)
         assert [message.payload for message in rig.amqp.take(late, 5)] == list(range(5))
         channel.exchange_delete(late)
+
+
+def test_a_queue_that_vanishes_has_no_other_message_sent_twice(rig, database):
+    events, gone = events_queue(rig), rig.new_queue("gone")
+    rig.amqp.declare(gone, "classic")
+    rig.start(configure(rig, database))
+    each = "SELECT leasehold.publish('', queue, '1') FROM unnest(%s::text[]) queue"
+    database.sql(each, [events, gone])
+    wait_empty(database)
+    rig.amqp.delete(gone)
+    database.sql(each, [events] * 50 + [gone] + [events] * 50)
+    wait_for("one row", lambda: waiting(database) == 1)
+    assert rig.amqp.depth(events) == 101
+
+
+def test_a_mandatory_publication_waits_until_a_queue_takes_it(rig, database):
+    rig.start(configure(rig, database))
+    key = rig.new_queue("events")
+    database.sql("SELECT leasehold.publish('amq.direct', %s, '1', mandatory => true)", key)
+    wait_for("status to say so", lambda: "has no queue for the message" in problems(rig))
+    assert rig.amqp.take(events_queue(rig))[0].payload == 1
 
 
 def test_a_queue_that_is_deleted_or_full_loses_nothing(rig, database):

@@ -1,11 +1,11 @@
-//! A relay between `lapin` and its socket, which sees every frame in both directions.
+//! A frame filter between `lapin` and its socket, which sees every frame in both directions.
 //!
 //! `lapin` ends its connection over a message that it cannot parse, before we see the message. The
-//! relay gives it empty properties instead and keeps the bytes for us, and it puts the bytes back
+//! frame filter gives it empty properties instead and keeps the bytes for us, and it puts the bytes back
 //! into a copy that we publish. This costs a second pass over each frame, so a consumer uses a
-//! relay only once it has to.
+//! frame filter only once it has to.
 //!
-//! `lapin` also reads all that the broker sends, however little of it we take. The relay can stop
+//! `lapin` also reads all that the broker sends, however little of it we take. The frame filter can stop
 //! reading, which leaves the rest of a window in the broker.
 
 use std::collections::HashMap;
@@ -46,7 +46,7 @@ const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 const BASIC_GET_OK: [u8; 4] = [0, 60, 0, 71];
 
 #[derive(Default)]
-pub(crate) struct Relay {
+pub(crate) struct FrameFilter {
     /// The broker's version, from its greeting, which `lapin` does not expose.
     pub version: OnceLock<String>,
     /// The largest frame that `lapin` accepts, once it is connected.
@@ -72,8 +72,8 @@ impl ReadAhead {
     }
 }
 
-impl Relay {
-    /// Relays until either side closes, and returns the socket for `lapin`. That is half of a Unix
+impl FrameFilter {
+    /// Passes frames on until either side closes, and returns the socket for `lapin`. That is half of a Unix
     /// socket pair: `lapin` takes only a `TcpStream`, but uses nothing of it that a socket pair
     /// lacks.
     pub fn start(
@@ -85,28 +85,31 @@ impl Relay {
         theirs.set_nonblocking(true)?;
         let (mut from_client, to_client) = tokio::net::UnixStream::from_std(ours)?.into_split();
         let (from_broker, mut to_broker) = split(broker);
-        let relay = self.clone();
+        let frame_filter = self.clone();
         tokio::spawn(async move {
             // For each channel, this has the tag of the delivery whose properties come next.
             let mut tags = HashMap::new();
             let edit_inward = |kind, channel, payload: &mut Vec<u8>| match kind {
                 FRAME_METHOD => {
-                    if let Some(tag) = relay.read_method(channel, payload) {
+                    if let Some(tag) = frame_filter.read_method(channel, payload) {
                         tags.insert(channel, tag);
                     }
                 }
-                FRAME_HEADER => relay.withhold_unreadable(channel, tags.remove(&channel), payload),
+                FRAME_HEADER => {
+                    frame_filter.withhold_unreadable(channel, tags.remove(&channel), payload)
+                }
                 _ => {}
             };
-            let inward = relay_frames(from_broker, to_client, Some(&relay.read_ahead), edit_inward);
+            let inward =
+                pass_frames(from_broker, to_client, Some(&frame_filter.read_ahead), edit_inward);
             let outward = async {
                 let mut protocol_header = [0; 8];
                 from_client.read_exact(&mut protocol_header).await?;
                 to_broker.write_all(&protocol_header).await?;
                 to_broker.flush().await?;
-                relay_frames(from_client, to_broker, None, |kind, channel, payload| {
+                pass_frames(from_client, to_broker, None, |kind, channel, payload| {
                     if kind == FRAME_HEADER {
-                        relay.restore(channel, payload);
+                        frame_filter.restore(channel, payload);
                     }
                 })
                 .await
@@ -115,7 +118,7 @@ impl Relay {
             tokio::select! {
                 _ = inward => {}
                 _ = outward => {}
-                () = relay.disconnected.cancelled() => {}
+                () = frame_filter.disconnected.cancelled() => {}
             }
         });
         TcpStream::from_std(OwnedFd::from(theirs).into())
@@ -224,7 +227,7 @@ fn version_in(greeting: &[u8]) -> Option<String> {
 }
 
 /// Copies frames from `source` to `sink`. `edit` sees each frame's type, channel and payload first.
-async fn relay_frames(
+async fn pass_frames(
     source: impl AsyncRead + Unpin,
     sink: impl AsyncWrite + Unpin,
     read_ahead: Option<&watch::Sender<ReadAhead>>,

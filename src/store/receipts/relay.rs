@@ -1,6 +1,6 @@
-//! [`SenderReceipt`], which a replica holds for a message that it publishes from an outbox.
+//! [`RelayReceipt`], which a replica holds for a message that it publishes from an outbox.
 //!
-//! Redis knows that a lineage has committed for as long as that lineage has any receipt. So while the sender's receipt
+//! Redis knows that a lineage has committed for as long as that lineage has any receipt. So while the relay's receipt
 //! stays, a second sending of the message is found to be a duplicate.
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::store::handle::Store;
 use crate::store::session::Session;
 
 /// A receipt that is dropped stays in Redis for a year.
-pub(crate) struct SenderReceipt {
+pub(crate) struct RelayReceipt {
     session: Arc<Session>,
     stem: String,
 }
@@ -21,12 +21,12 @@ pub(crate) struct SenderReceipt {
 impl Store {
     /// Adds the receipt for a message that is about to be published to `queue`, which `flush_receipts` then awaits. If this
     /// session adds it again with the same `created_at`, there is still only one.
-    pub fn sender_receipt(
+    pub fn relay_receipt(
         &self,
         queue: &str,
         lineage: &Lineage,
         created_at: SystemTime,
-    ) -> SenderReceipt {
+    ) -> RelayReceipt {
         let session = self.0.session.clone();
         let name = ReceiptName {
             lineage: lineage_in(queue, lineage),
@@ -37,11 +37,11 @@ impl Store {
         };
         let stem = name.stem();
         session.receipts.push(ReceiptUpdate::Add(format!("{stem} copied")));
-        SenderReceipt { session, stem }
+        RelayReceipt { session, stem }
     }
 }
 
-impl SenderReceipt {
+impl RelayReceipt {
     /// Removes the receipt. Call this only if the message has been published at most once so far.
     pub fn release(self) {
         self.session.receipts.push(ReceiptUpdate::Release {
