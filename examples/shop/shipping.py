@@ -18,7 +18,8 @@ def ship(orders: list[dict[str, Any]]) -> None:
     except psycopg.OperationalError as error:
         raise leasehold.Unavailable(str(error)) from None
     with database, leasehold.current().transaction(database) as transaction:
-        stock = dict(database.execute(READ_STOCK, [[order["item"] for order in orders]]))
+        items = [order["item"] for order in orders]
+        stock: dict[str, int] = dict(database.execute(READ_STOCK, [items]))
         states = []
         for order in orders:
             is_in_stock = stock[order["item"]] >= order["quantity"]
