@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
-use super::claim::{CommittedTransaction, RevokeAnswer};
+use super::claim::CommittedTransaction;
 use super::error::DatabaseError;
 use super::pacing::pause_after;
 use super::pool::ConnectionPool;
@@ -27,34 +27,30 @@ const MAX_SEPARATE_CALLS: usize = 2;
 /// A row of the type `leasehold.answer`.
 pub(super) struct AnswerRow {
     token: String,
-    /// The name of the job's own record.
+    /// The name of the job's own record, or of the batch's row.
     pub job: String,
-    pub answer: RevokeAnswer,
+    /// The job's commit, if the job is done.
+    pub commit: Option<CommittedTransaction>,
+    /// For a batch that has committed with failures, a JSON object that has each failure by its job.
+    pub failures: Option<String>,
 }
 
 impl AnswerRow {
     pub fn from_row(row: &Row) -> Result<Self, DatabaseError> {
-        let answer = match (row.try_get("idempotency_key")?, row.try_get("outputs")?) {
-            (Some(idempotency_key), outputs) => RevokeAnswer::Committed(CommittedTransaction {
-                idempotency_key,
-                outputs,
-                is_autocommit: row.try_get("is_autocommit")?,
-                is_expired: row.try_get("is_expired")?,
-                is_confirmed: row.try_get("is_confirmed")?,
-                awaits_sender: row.try_get("awaits_sender")?,
-            }),
-            (None, Some(failure)) => RevokeAnswer::Failed(failure),
-            (None, None) => RevokeAnswer::Unused,
+        let (token, job, outputs) =
+            (row.try_get("token")?, row.try_get("job")?, row.try_get("outputs")?);
+        let Some(idempotency_key) = row.try_get("idempotency_key")? else {
+            return Ok(Self { token, job, commit: None, failures: outputs });
         };
-        Ok(Self { token: row.try_get("token")?, job: row.try_get("job")?, answer })
-    }
-
-    /// The job's commit, if the job is done.
-    pub fn commit(self) -> Option<CommittedTransaction> {
-        match self.answer {
-            RevokeAnswer::Committed(commit) => Some(commit),
-            _ => None,
-        }
+        let commit = CommittedTransaction {
+            idempotency_key,
+            outputs,
+            is_autocommit: row.try_get("is_autocommit")?,
+            is_expired: row.try_get("is_expired")?,
+            is_confirmed: row.try_get("is_confirmed")?,
+            awaits_sender: row.try_get("awaits_sender")?,
+        };
+        Ok(Self { token, job, commit: Some(commit), failures: None })
     }
 }
 

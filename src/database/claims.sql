@@ -73,7 +73,7 @@ BEGIN
         token = excluded.token, records = excluded.records, writes = excluded.writes,
         reads = excluded.reads, read_tokens = excluded.read_tokens,
         most_bytes = excluded.most_bytes, lasts = excluded.lasts, issued_at = excluded.issued_at,
-        remember = excluded.remember, failed_as = NULL;
+        remember = excluded.remember;
 
     -- No earlier claim of these jobs can commit any more, so these later statements see all that did.
     is_known := EXISTS (SELECT FROM leasehold.done WHERE job = ANY (all_records))
@@ -97,8 +97,8 @@ BEGIN
 END $$;
 
 -- Revokes the claim with each request's token, or with `is_final` whatever claim its job has. It answers for the jobs
--- that are done, and for the claims that were not void until now. A job that its batch has committed as failed
--- has that entry of `failed` as its `outputs`.
+-- that are done, and for the claims that were not void until now. A batch that has committed with failures
+-- has those as its `outputs`.
 CREATE OR REPLACE FUNCTION leasehold.revoke(requests json) RETURNS SETOF leasehold.answer
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
@@ -121,7 +121,7 @@ BEGIN
         END IF;
         WITH revoked AS (
             DELETE FROM leasehold.claims c
-            WHERE c.job = ANY (request.records) AND (c.token = request.token AND c.failed_as IS NULL OR request.is_final)
+            WHERE c.job = ANY (request.records) AND (c.token = request.token OR request.is_final) AND c.failed IS NULL
             RETURNING *
         )
         SELECT * INTO held FROM revoked r WHERE r.token = request.token;
@@ -136,9 +136,9 @@ BEGIN
             RETURN NEXT answer;
             CONTINUE;
         END IF;
-        -- The row of a job that has failed in its batch can never commit. It stays, as this answer may get lost.
+        -- The row of a batch that has committed with failures is left to `sweep`, as this answer may get lost.
         answer := request.answer;
-        answer.outputs := (SELECT c.failed_as FROM leasehold.claims c WHERE c.job = answer.job AND c.token = request.token);
+        answer.outputs := (SELECT c.failed FROM leasehold.claims c WHERE c.job = answer.job AND c.token = request.token);
         IF answer.outputs IS NOT NULL OR cardinality(held.writes) + cardinality(held.reads) = (
             SELECT count(*) FROM leasehold.keys k
             WHERE k.key = ANY (held.writes || held.reads)

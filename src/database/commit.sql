@@ -40,10 +40,9 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(outputs #> '{enqueue,0}', outputs #> '{publish,0}', outputs #> '{then,job}') IS NOT NULL
 $$;
 
--- Commits the jobs of a batch whose own claim has been checked. Each job that is done gets the row in `done` that it
--- would get alone, and the first of them, the sender, gets the batch's messages. If there are any, no row gets an
--- expiry yet, so that each goes on knowing its sender. Each job that has failed keeps its row in `claims`, with
--- its entry of `failed`, for `revoke` to find.
+-- Commits the jobs of a batch whose own row in `claims` has been checked and deleted. Each job that is done gets the row
+-- in `done` that it would get alone, and the first of them, the sender, gets the batch's messages. If there are any, no
+-- row gets an expiry yet, so that each goes on knowing its sender.
 CREATE OR REPLACE FUNCTION leasehold.commit_batch(held leasehold.claims, outputs json) RETURNS void
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -52,17 +51,18 @@ DECLARE
     results json[] := leasehold.elements(outputs, 'results');
     -- The result of each job, unless the outputs have `results`.
     common_result json := CASE WHEN results IS NULL THEN outputs -> 'result' END;
+    failures json[] := leasehold.elements(outputs, 'failed');
     failure json;
     failed_jobs text[] := '{}';
     failed_job text;
     sending_job text;
-    done_jobs bigint;
+    claimed_jobs bigint;
 BEGIN
     IF cardinality(results) <> size THEN
         RAISE 'leasehold: the outputs have % results for a batch of %', cardinality(results), size
             USING ERRCODE = 'invalid_parameter_value';
     END IF;
-    FOREACH failure IN ARRAY coalesce(leasehold.elements(outputs, 'failed'), '{}') LOOP
+    FOREACH failure IN ARRAY coalesce(failures, '{}') LOOP
         failed_job := held.batch[substring(failure ->> 'index' FROM '^[0-9]{1,9}$')::integer + 1];
         IF failed_job IS NULL OR failed_job = ANY (failed_jobs)
             OR failure ->> 'outcome' NOT IN ('retry', 'reject', 'defer')
@@ -71,8 +71,6 @@ BEGIN
                 size - 1 USING ERRCODE = 'invalid_parameter_value';
         END IF;
         failed_jobs := failed_jobs || failed_job;
-        UPDATE leasehold.claims c SET failed_as = leasehold.unmask_escapes(failure)
-        WHERE c.job = failed_job AND c.token = held.token;
     END LOOP;
     IF leasehold.has_messages(outputs) THEN
         SELECT b.job INTO sending_job FROM unnest(held.batch) WITH ORDINALITY b (job, place)
@@ -84,11 +82,12 @@ BEGIN
     END IF;
 
     WITH ended AS (
-        DELETE FROM leasehold.claims c WHERE c.job = ANY (held.batch) AND c.token = held.token AND c.failed_as IS NULL
+        DELETE FROM leasehold.claims c WHERE c.job = ANY (held.batch) AND c.token = held.token
         RETURNING c.job, c.records, c.idempotency_key
     ), with_results AS (
         SELECT e.*, coalesce(b.result, common_result) AS result
         FROM ended e JOIN unnest(held.batch, results) b (job, result) ON b.job = e.job
+        WHERE e.job <> ALL (failed_jobs)
     ), inserted AS (
         INSERT INTO leasehold.done (job, name, idempotency_key, outputs, sender, expires_at)
         SELECT unnest(r.records), held.name, r.idempotency_key,
@@ -101,10 +100,19 @@ BEGIN
             CASE WHEN sending_job IS NULL THEN clock_timestamp() + held.remember END
         FROM with_results r
     )
-    SELECT count(*) INTO done_jobs FROM ended;
-    IF done_jobs + cardinality(failed_jobs) < size THEN
+    SELECT count(*) INTO claimed_jobs FROM ended;
+    IF claimed_jobs < size THEN
         RAISE 'leasehold: this claim is void: one of its jobs has ended, or runs again elsewhere'
             USING ERRCODE = 'LH002';
+    END IF;
+
+    -- The batch's row comes back with the failures, for `revoke` to find. A job's own row would not do, as a later claim
+    -- for that job can replace it first.
+    IF failed_jobs <> '{}' THEN
+        held.failed := leasehold.unmask_escapes((SELECT json_object_agg(f.job, f.entry) FROM unnest(failed_jobs, failures) f (job, entry)));
+        held.writes := '{}';
+        held.reads := '{}';
+        INSERT INTO leasehold.claims VALUES (held.*);
     END IF;
 END $$;
 
@@ -131,7 +139,7 @@ BEGIN
     END IF;
 
     DELETE FROM leasehold.claims c
-    WHERE c.job = split_part(claim, '.', 1) AND c.token = split_part(claim, '.', 2)
+    WHERE c.job = split_part(claim, '.', 1) AND c.token = split_part(claim, '.', 2) AND c.failed IS NULL
     RETURNING * INTO held;
     IF NOT FOUND THEN
         IF EXISTS (SELECT FROM leasehold.done d WHERE d.job = split_part(claim, '.', 1)) THEN

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde_json::value::RawValue;
 use tokio::sync::Notify;
 use tokio_postgres::types::Type;
 
@@ -131,7 +132,7 @@ impl Database {
             self.call(&self.claims, &claim.token, &claim.requests, run_time, separately).await?;
         claim.issued_at.get_or_init(Instant::now);
         let mut answers = by_job(answers);
-        Ok(claim.jobs.iter().map(|job| answers.remove(job.own_record())?.commit()).collect())
+        Ok(claim.jobs.iter().map(|job| answers.remove(job.own_record())?.commit).collect())
     }
 
     /// Revokes the claim, and returns an answer for each of its jobs. Once this call has succeeded, the claim can never
@@ -148,12 +149,20 @@ impl Database {
         let answers =
             self.call(&self.revocations, &claim.token, &requests, run_time, separately).await?;
         // A claim could have committed only if each of its rows was still in place.
-        let unused = answers.iter().filter(|row| matches!(row.answer, RevokeAnswer::Unused));
-        let was_whole = unused.count() == claim.jobs.len() + claim.batch.iter().len();
+        let unused = answers.iter().filter(|row| row.commit.is_none() && row.failures.is_none());
+        let was_usable = unused.count() == claim.jobs.len() + claim.batch.iter().len();
+        let failures = answers.iter().find_map(|row| row.failures.as_deref());
+        let mut failures: HashMap<String, Box<RawValue>> =
+            failures.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let mut answers = by_job(answers);
-        let answer_for = |job: &JobRows| match answers.remove(job.own_record()) {
-            Some(row) if was_whole || !matches!(row.answer, RevokeAnswer::Unused) => row.answer,
-            _ => RevokeAnswer::Void,
+        let answer_for = |job: &JobRows| {
+            let commit = answers.remove(job.own_record()).and_then(|row| row.commit);
+            match (commit, failures.remove(job.own_record())) {
+                (Some(commit), _) => RevokeAnswer::Committed(commit),
+                (None, Some(entry)) => RevokeAnswer::Failed(entry.get().to_owned()),
+                (None, None) if was_usable => RevokeAnswer::Unused,
+                (None, None) => RevokeAnswer::Void,
+            }
         };
         Ok(claim.jobs.iter().map(answer_for).collect())
     }
@@ -170,7 +179,7 @@ impl Database {
         let request = job.revoke_request(&token, revokes_any_claim);
         let mut answers =
             self.call(&self.revocations, &token, &request, Duration::ZERO, separately).await?;
-        Ok(answers.pop().and_then(AnswerRow::commit))
+        Ok(answers.pop().and_then(|answer| answer.commit))
     }
 
     /// Records that the job's outputs have been sent, so that the job need only be kept for `remember`.
@@ -201,7 +210,7 @@ impl Database {
         schema::check(&self.pool).await?;
         let parameters = [(&job.records as _, Type::TEXT_ARRAY)];
         let rows = self.pool.query("SELECT * FROM leasehold.result($1)", &parameters).await?;
-        Ok(rows.first().map(AnswerRow::from_row).transpose()?.and_then(AnswerRow::commit))
+        Ok(rows.first().map(AnswerRow::from_row).transpose()?.and_then(|answer| answer.commit))
     }
 
     /// Deletes up to `max_rows` old rows of each table, and returns how many in all.

@@ -2,7 +2,7 @@
 
 It logs each call, and without a database adds one to each job's write keys. In a payload, `spoils`
 crashes it, `fails` is that job's outcome in `failed`, `gate` is a file to wait for, and `reply`
-overrides the reply.
+overrides the reply. The file `LOG.replies` exists once it has replied.
 """
 
 import json
@@ -31,3 +31,4 @@ for line in sys.stdin:
     results = [job["payload"].get("n") for job in batch["jobs"]]
     reply = {"outcome": "done", "state": state, "failed": failed, "results": results}
     print(json.dumps({"seq": batch["seq"], **reply, **overrides}), flush=True)
+    os.close(os.open(f"{sys.argv[1]}.replies", os.O_CREAT))

@@ -8,8 +8,8 @@ DO $$ BEGIN
         ADD COLUMN remember interval,
         -- In the row of a batch, this lists the rows of its jobs in their order.
         ADD COLUMN batch text[] COLLATE "C",
-        -- The job's entry in the `failed` with which its batch has committed.
-        ADD COLUMN failed_as json;
+        -- Once a batch has committed with failures, its row has each such job's entry of `failed`, by that job's row.
+        ADD COLUMN failed json;
 
     -- To change the column's type would rewrite the table, so the rows that exist keep their outputs where they are.
     ALTER TABLE leasehold.done RENAME COLUMN outputs TO version_1_outputs;
@@ -54,7 +54,7 @@ DO $$ BEGIN
     -- An `answer` is the row that tells the daemon whether a job has committed, as when it issues or revokes a claim.
     -- `is_expired` means that only a receipt still knows of the commit, and `is_confirmed` that the job's `remember` has
     -- begun. With `awaits_sender`, the messages of the job's batch are not known to have been sent. If the job has not
-    -- committed, `idempotency_key` is NULL, and `outputs` has its `failed_as`.
+    -- committed, `idempotency_key` is NULL. The answer for a batch's own row has its `failed` as `outputs`.
     ALTER TYPE leasehold.answer ADD ATTRIBUTE is_autocommit boolean, ADD ATTRIBUTE is_expired boolean,
         ADD ATTRIBUTE is_confirmed boolean, ADD ATTRIBUTE awaits_sender boolean, ADD ATTRIBUTE job text;
     DROP FUNCTION IF EXISTS leasehold.find(text[]);

@@ -22,7 +22,7 @@ def configure(rig: Rig, database, size=3, command=None, sections=None, **setting
         "id": "${payload.n}",
         "write": "${payload.key}",
         "database": "main",
-        "batch": {"size": size, "wait": "500ms"},
+        "batch": {"size": size, "wait": "3s"},
         "retry": {"attempts": 2, "delay": "100ms"},
         "publish_to": "amq.direct",
         "handler": {"kind": "process", "command": command, "processes": 2},
@@ -83,8 +83,9 @@ def test_the_jobs_that_the_commit_lists_as_failed_fail_alone(rig, database, endi
     daemon = rig.start(configure(rig, database, retry={"delay": "1h"}))
     failed = [{"index": 0, "outcome": "reject", "error": "no stock"}, {"index": 2}]
     commit(database, call(rig)[0], {"failed": failed})
+    assert refusal(database, call(rig)[0]) == "LH002"
     # This is a revocation whose answer the daemon has not got.
-    requests = "SELECT json_agg(json_build_object('token', token, 'records', records))"
+    requests = "SELECT json_agg(json_build_object('token', token, 'records', ARRAY[job]))"
     database.sql(f"SELECT leasehold.revoke(({requests} FROM leasehold.claims))")
     (rig.folder / "gate").touch()
 
@@ -93,6 +94,24 @@ def test_the_jobs_that_the_commit_lists_as_failed_fail_alone(rig, database, endi
     [letter] = rig.amqp.take(rig.dead_queue)
     assert (letter.payload["n"], letter.headers["leasehold-error"]) == (0, "no stock")
     assert (rows(database, "done"), len(calls(rig))) == (1, 1)
+
+
+def test_a_later_claim_for_a_job_that_has_failed_does_not_hide_that_failure(rig, database):
+    send(rig, 0, 1, 2)
+    config = configure(rig, database, sections={"queues": {rig.queue: {"prefetch": 3}}})
+    first = rig.start(config)
+    commit(database, call(rig)[0], {"failed": [{"index": 1, "outcome": "defer", "after": "1h"}]})
+    first.signal(signal.SIGSTOP)
+    lose_redis(rig)
+    rig.start()
+    rig.publish({"n": 1, "key": "k1", "gate": str(rig.folder / "never")})
+    call(rig, 2)
+
+    (rig.folder / "gate").touch()
+    wait_for("the reply", lambda: (rig.folder / "calls.replies").exists())
+    first.signal(signal.SIGCONT)
+    first.wait_settled("deferred")
+    assert first.settled("dead") == 0
 
 
 @pytest.mark.parametrize("reply", [{}, {"results": ["too few"]}])
@@ -169,15 +188,14 @@ def test_on_an_ordered_queue_no_later_job_sends_before_the_batch_has(rig, databa
     first = rig.start(
         configure(rig, database, 2, sections=sections, publish_to=exchange, remember="1ms")
     )
-    claim, numbers = call(rig)
-    assert numbers == [0, 1]
+    claim, [_, not_the_sender] = call(rig)
     commit(database, claim, {"publish": [event(events, "first") | {"exchange": exchange}]})
     first.kill()
-    rig.publish({"n": 2, "key": "k1", "gate": str(rig.folder / "gate")})
+    rig.publish({"n": 2, "key": f"k{not_the_sender}", "gate": str(rig.folder / "gate")})
 
     second = rig.start(ready=False)
     wait_for("the sender's mate to wait", lambda: second.settled("deferred") >= 2)
-    holds_for("the later job to wait", lambda: len(calls(rig)) == 1, 1)
+    holds_for("the later job to wait", lambda: len(calls(rig)) == 1, 4)
     with rig.amqp.channel() as channel:
         channel.exchange_declare(exchange, arguments={"alternate-exchange": "amq.direct"})
         assert call(rig, 2)[1] == [2]
@@ -189,9 +207,12 @@ def test_on_an_ordered_queue_no_later_job_sends_before_the_batch_has(rig, databa
 def test_messages_that_cannot_be_sent_hold_the_keys_of_the_whole_batch(rig, database, after_dead):
     sections = {"queues": {rig.queue: {"ordered": True, "after_dead": after_dead}}}
     send(rig, 0, 1)
-    daemon = rig.start(configure(rig, database, 2, sections=sections))
-    commit(database, call(rig)[0], {"enqueue": [{"job": "absent"}]})
-    rig.publish({"n": 2, "key": "k1", "gate": str(rig.folder / "never")})
+    # Each wait for the sender ends in a batch that cannot fill, so that must not wait long.
+    batch = {"size": 2, "wait": "1s"}
+    daemon = rig.start(configure(rig, database, sections=sections, batch=batch))
+    claim, [_, not_the_sender] = call(rig)
+    commit(database, claim, {"enqueue": [{"job": "absent"}]})
+    rig.publish({"n": 2, "key": f"k{not_the_sender}", "gate": str(rig.folder / "never")})
     (rig.folder / "gate").touch()
 
     wait_for("the sender to die", lambda: daemon.settled("dead") >= 1)
