@@ -170,7 +170,6 @@ CELERY = {"command": ["python3", "-m", "leasehold.celery", "app"]}
         ({"batch": {}, "commit": "grouped"}, {}, "commit together already"),
         ({"batch": {}, "handler": EXEC}, {}, 'input = "job"'),
         ({"batch": {}, "handler": CELERY}, {}, "one job at a time"),
-        ({"batch": {}, "database": "main", "id": "${payload}"}, {}, "a transaction of its own"),
         ({"batch": {"size": 500}}, {}, "could never fill"),
         ({"debounce": {"quiet": "2s", "at_most": "1s"}}, {}, "at_most: must be from 2s"),
         ({"debounce": {"quiet": "2s"}, "expires": "1s"}, {}, "would expire while it waits"),
@@ -188,7 +187,6 @@ CELERY = {"command": ["python3", "-m", "leasehold.celery", "app"]}
 def test_check_refuses_what_cannot_work(rig, job, schedule, error):
     config = rig.config(
         jobs={"work": rig.job(**job)},
-        databases={"main": {"url": "postgres://127.0.0.1/unused"}},
         queues={rig.queue: {"prefetch": 100}},
         schedules={"tick": TICK | schedule},
     )
