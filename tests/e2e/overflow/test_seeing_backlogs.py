@@ -38,7 +38,8 @@ def test_status_and_job_count_the_jobs_that_were_set_aside(rig: Rig):
 
     def status() -> dict:
         [queue] = rig.cli_json("status", "--json", config=config)[0]["queues"]
-        return {name: queue[name] for name in ("ready", "set_aside", "tenants")}
+        # Status leaves out `tenants` until a replica has reported some.
+        return {name: queue.get(name) for name in ("ready", "set_aside", "tenants")}
 
     def expected() -> dict:
         aside = rig.amqp.set_aside(rig.queue)
@@ -67,8 +68,11 @@ def test_a_console_with_no_redis_names_its_ten_tenants_with_the_most_waiting(rig
     for count in range(1, 13):
         rig.amqp.publish_all(rig.queue, backlog(range(count), tenant=f"t{count}"))
 
+    def listed() -> list | None:
+        return console.get("status")["queues"][0].get("tenants")
+
     most = [tenant("t12", 12, running=SLOTS), *(tenant(f"t{n}", n) for n in range(11, 2, -1))]
-    wait_equal("the tenants", lambda: console.get("status")["queues"][0]["tenants"], lambda: most)
+    wait_equal("the tenants", listed, lambda: most)
 
 
 @pytest.mark.parametrize(
