@@ -133,7 +133,7 @@ impl Publisher {
             }
             let batch = self.next_batch(&messages[start..]);
             match self.publish_batch(exchange, routing_key, batch).await {
-                Ok(Untaken { indexes, has_returned }) => {
+                Ok(RefusedOrReturned { indexes, has_returned }) => {
                     self.largest_accepted.fetch_max(first.body.len(), Ordering::Relaxed);
                     is_unrouted |= has_returned;
                     is_queue_full |= !indexes.is_empty();
@@ -171,7 +171,7 @@ impl Publisher {
         exchange: &str,
         routing_key: &str,
         messages: &[OutgoingMessage<'_>],
-    ) -> Result<Untaken, BrokerError> {
+    ) -> Result<RefusedOrReturned, BrokerError> {
         let originals = messages.first().and_then(|message| message.originals);
         let pool = if originals.is_some() { &self.filtered } else { &self.direct };
         let mut pooled = Box::pin(pool.get()).await.map_err(|error| match error {
@@ -207,7 +207,7 @@ impl Publisher {
 }
 
 /// The messages that the broker has refused, and those that it may have returned.
-struct Untaken {
+struct RefusedOrReturned {
     indexes: Vec<usize>,
     has_returned: bool,
 }
@@ -218,7 +218,7 @@ async fn publish_on(
     exchange: &str,
     routing_key: &str,
     messages: &[OutgoingMessage<'_>],
-) -> Result<Untaken, BrokerError> {
+) -> Result<RefusedOrReturned, BrokerError> {
     let mut confirms = Vec::with_capacity(messages.len());
     let (mut unwritten, mut unwritten_bytes) = (Vec::new(), 0);
     let common = Address::new(exchange, routing_key, true);
@@ -256,5 +256,5 @@ async fn publish_on(
     };
     let is_untaken = |&index: &usize| is_refused[index] || may_be_returned(&messages[index]);
     let indexes = (0..messages.len()).filter(is_untaken).collect();
-    Ok(Untaken { indexes, has_returned: !returned_from.is_empty() })
+    Ok(RefusedOrReturned { indexes, has_returned: !returned_from.is_empty() })
 }

@@ -79,11 +79,13 @@ pub(super) async fn keep_relaying(shared: Arc<Shared>, session: Arc<DatabaseSess
 }
 
 fn known_jobs(config: &Config) -> Vec<(String, String)> {
-    let of_job = |(name, job): (_, _)| {
-        let destinations = config.names_of(name).map(|it| Destination::Job(it.to_owned()));
-        destinations.map(move |it| (it.to_string(), String::clone(job)))
-    };
-    config.jobs.iter().map(|(name, job)| (name.as_str(), &job.queue)).flat_map(of_job).collect()
+    let mut known = Vec::new();
+    for (name, job) in &config.jobs {
+        for name in config.names_of(name) {
+            known.push((Destination::Job(name.to_owned()).to_string(), job.queue.clone()));
+        }
+    }
+    known
 }
 
 impl Relay {

@@ -29,7 +29,7 @@ const REDIS_TIMEOUT: Duration = Duration::from_secs(2);
 const ROW_PAUSE: Duration = Duration::from_secs(30);
 
 /// A row of the round that can be read.
-struct Entry<'a> {
+struct RoundEntry<'a> {
     row: &'a OutboxRow,
     message: RelayedMessage<'a>,
     /// The queue or the exchange that the message is published to.
@@ -54,7 +54,7 @@ enum EntryState {
     },
 }
 
-impl<'a> Entry<'a> {
+impl<'a> RoundEntry<'a> {
     fn new(row: &'a OutboxRow, config: &'a Config) -> Option<Self> {
         let message = row.message.as_ref().ok()?;
         let has_receipts = destination_has_receipts(config, &message.destination);
@@ -114,7 +114,8 @@ impl Relay {
         if rows.is_empty() {
             return Ok(0);
         }
-        let mut entries: Vec<_> = rows.iter().filter_map(|row| Entry::new(row, &config)).collect();
+        let mut entries: Vec<_> =
+            rows.iter().filter_map(|row| RoundEntry::new(row, &config)).collect();
         let published = tokio::select! {
             published = self.publish(&mut entries) => published,
             never = keep_renewing(&outbox, &round) => match never {},
@@ -126,7 +127,7 @@ impl Relay {
         let unreadable =
             rows.iter().filter_map(|row| Some(failure_of(row, row.message.as_ref().err()?, true)));
         let failures: Vec<_> =
-            entries.iter().filter_map(Entry::failure).chain(unreadable).collect();
+            entries.iter().filter_map(RoundEntry::failure).chain(unreadable).collect();
         // Until the rows are deleted, the next round would send them again.
         let is_wanted = || !shared.draining.is_cancelled();
         let ending = retry(
@@ -142,7 +143,7 @@ impl Relay {
         );
         let has_kept_lease = ending.await?;
 
-        for Entry { row, receipt, state, .. } in entries {
+        for RoundEntry { row, receipt, state, .. } in entries {
             let is_unconfirmed = matches!(state, EntryState::Unconfirmed { .. });
             if let Some(receipt) =
                 receipt.filter(|_| has_kept_lease && !row.may_have_been_sent && !is_unconfirmed)
@@ -155,7 +156,7 @@ impl Relay {
     }
 
     /// Publishes the entries in order, and notes in each how that has gone. An error is one of the connection.
-    async fn publish(&mut self, entries: &mut [Entry<'_>]) -> Result<(), BrokerError> {
+    async fn publish(&mut self, entries: &mut [RoundEntry<'_>]) -> Result<(), BrokerError> {
         // Once a target has failed, its later messages must not pass the one that it has not taken.
         let mut stopped = HashSet::new();
         if let Err(error) = self.hold_receipts(entries).await {
@@ -172,7 +173,7 @@ impl Relay {
             && let Some(first) = rest.find(|entry| !stopped.contains(&entry.target))
         {
             let now = Instant::now();
-            let is_trusted = |entry: &Entry| self.targets.is_trusted(&entry.target, now);
+            let is_trusted = |entry: &RoundEntry| self.targets.is_trusted(&entry.target, now);
             let mut together = vec![first];
             while is_trusted(together[0])
                 && let Some(next) =
@@ -193,13 +194,13 @@ impl Relay {
     }
 
     /// Has Redis store a receipt for each message that has a lineage.
-    async fn hold_receipts(&self, entries: &mut [Entry<'_>]) -> Result<(), StoreError> {
+    async fn hold_receipts(&self, entries: &mut [RoundEntry<'_>]) -> Result<(), StoreError> {
         let needs_receipts = entries.iter().any(|entry| entry.message.lineage.is_some());
         let Some(store) = self.shared.store.as_ref().filter(|_| needs_receipts) else {
             return Ok(());
         };
         store.trouble().map_or(Ok(()), Err)?;
-        for Entry { row, message, receipt, .. } in entries {
+        for RoundEntry { row, message, receipt, .. } in entries {
             let of_job = message.queue().zip(message.lineage);
             *receipt = of_job.map(|(queue, it)| store.relay_receipt(queue, it, row.created_at));
         }
@@ -210,7 +211,7 @@ impl Relay {
 
     async fn publish_together(
         &mut self,
-        entries: &mut [&mut Entry<'_>],
+        entries: &mut [&mut RoundEntry<'_>],
     ) -> Result<(), BrokerError> {
         let messages: Vec<_> = entries.iter().map(|entry| entry.message).collect();
         let result = self.shared.broker.relay(&messages).await;
@@ -274,7 +275,7 @@ impl Relay {
     }
 
     /// Notes that the entry's target takes no messages for now. The entry is the first that waits for that target.
-    fn refuse(&mut self, entry: &mut Entry<'_>, error: String, failure: TargetFailure) {
+    fn refuse(&mut self, entry: &mut RoundEntry<'_>, error: String, failure: TargetFailure) {
         if entry.row.error.as_ref() != Some(&error) {
             let (target, database) = (entry.target.describe(), &self.session.name);
             warn!("messages for {target} wait in the outbox of the database {database:?}: {error}");
