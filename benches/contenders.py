@@ -11,6 +11,7 @@ import tomli_w
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ROOT / "target/bench/release"
 JOB = "work"
+CELERY_ALONE = ("--without-gossip", "--without-mingle", "--without-heartbeat")
 
 
 @dataclass(frozen=True)
@@ -146,16 +147,19 @@ class PythonPeer(Contender):
 @dataclass(frozen=True)
 class Celery(PythonPeer):
     envelope = "celery"
+    pool: str = "solo"
+    concurrency: int = 1
 
     def commands(self, stage: Stage) -> list[list[str]]:
         worker = [sys.executable, "-m", "celery", "--quiet", "--app=benches.workers.celery_app"]
-        worker += ["worker", "--pool=solo", "--concurrency=1", "--loglevel=warning"]
-        worker += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        worker += ["worker", f"--pool={self.pool}", f"--concurrency={self.concurrency}"]
+        worker += ["--loglevel=warning", *CELERY_ALONE]
         return [[*worker, f"--prefetch-multiplier={self.prefetch}"]] * self.replicas
 
     def environment(self, stage: Stage) -> dict[str, str]:
-        # leasehold's handler turns on these faster stacks of Celery's by itself.
-        return super().environment(stage) | {"USE_FAST_LOCALS": "yes"}
+        # Celery has a faster kind of stack for the running task, which greenlets cannot use.
+        faster = {} if self.pool == "gevent" else {"USE_FAST_LOCALS": "yes"}
+        return super().environment(stage) | faster
 
 
 @dataclass(frozen=True)
@@ -164,11 +168,22 @@ class LeaseholdCelery(Leasehold):
 
     envelope = "celery"
     python: bool = True
+    sends_events: bool = False
+    #: With a pool of threads or greenlets, one process runs so many tasks at once.
+    pool: str | None = None
+    concurrency: int = 1
 
     def adapt(self, stage: Stage, config: dict[str, Any]) -> None:
         config["queues"] = {stage.name: {"type_from": "${headers.task}", "answer": False}}
         job = config["jobs"][JOB]
-        job["handler"]["command"][2:] = ["leasehold.celery", "benches.workers.celery_app"]
+        handler = job["handler"]
+        handler["command"][2:] = ["leasehold.celery", "benches.workers.celery_app", *CELERY_ALONE]
+        if self.sends_events:
+            handler["command"].append("--task-events")
+        if self.pool:
+            handler["command"].append(f"--pool={self.pool}")
+            handler |= {"processes": 1, "in_flight": self.concurrency, "monitor": "child"}
+            config["pool"] = {"concurrency": self.concurrency}
         job |= {
             "type": JOB,
             "id": "${headers.id ?? properties.message_id}:${headers.retries ?? '0'}"

@@ -77,10 +77,8 @@ class CeleryPool(Celery):
 
     replicas: int = 1
     prefetch: int = 4
-
-    def commands(self, stage: Stage) -> list[list[str]]:
-        pool = {"--pool=solo": "--pool=prefork", "--concurrency=1": f"--concurrency={SLOTS}"}
-        return [[pool.get(word, word) for word in each] for each in super().commands(stage)]
+    pool: str = "prefork"
+    concurrency: int = SLOTS
 
 
 @dataclass(frozen=True)

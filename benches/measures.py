@@ -3,10 +3,12 @@
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benches.fleet import Fleet, RunError
 from benches.relay import round_trip_ms
-from benches.run import Run
+from benches.run import POLL, SETTLE, Run, new_probe
+from rig.waiting import wait_for
 
 Figures = dict[str, float]
 
@@ -49,6 +51,23 @@ def drain_through_relay(run: Run) -> Figures:
 def cpu_seconds(run: Run, fleet: Fleet) -> Figures:
     spent = {"worker_cpu": fleet.cpu(), "broker_cpu": run.servers.broker_cpu()}
     return spent | ({"redis_cpu": run.servers.redis_cpu()} if run.load.locked else {})
+
+
+def burst(run: Run) -> Figures:
+    """From the sending of all jobs to an idle worker, to the end of the last."""
+    ends = new_probe(run.stage.folder / "ends", run.probe.jobs)
+    run = replace(run, ends=ends)
+    with run.workers() as fleet:
+        run.await_consumers(fleet)
+        time.sleep(IDLE_SECONDS)
+        fleet.find_children()
+        sent_at = time.time_ns()
+        run.publish()
+        wait_for("every job to end", lambda: ends.started() == ends.jobs, every=POLL)
+        time.sleep(SETTLE)
+        peaks = fleet.peaks()
+    run.check_totals()
+    return {"last_end": (max(ends.times) - sent_at) / NS_PER_MS, "process_peak": max(peaks) / MIB}
 
 
 def last_cold_job(run: Run) -> Figures:

@@ -30,6 +30,7 @@ HEADINGS = {
     "round_trip": "Added round trip, ms",
     "last_cold": "Last cold job, ms",
     "last_job": "Last job, ms",
+    "last_end": "Last job ended, ms",
     "takeover": "Next job after, s",
     "p50": "p50, ms",
     "p99": "p99, ms",

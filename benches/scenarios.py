@@ -30,6 +30,18 @@ def pool_of_8(replicas: int, *, ordered: bool = False) -> tuple[Contender, int]:
     ) * replicas
 
 
+def tasks_at_once(pool: str) -> Scenario:
+    return Scenario(
+        f"200 Celery tasks of half a second at once, on {pool}",
+        Load(locked=False, cold_ms=500),
+        measures.burst,
+        {
+            "leasehold-celery": (LeaseholdCelery(pool=pool, concurrency=200), 200),
+            "celery": (Celery(replicas=1, prefetch=4, pool=pool, concurrency=200), 200),
+        },
+    )
+
+
 POOL_OF_8 = Leasehold(settings={"pool": {"concurrency": 8}})
 GROUPED = Leasehold(replicas=2, grouped=True)
 # Order without a sequencer: a single consumer that runs a job at a time.
@@ -153,14 +165,24 @@ SCENARIOS = {
         "An unchanged no-op Celery task, two processes",
         Load(locked=False),
         measures.drain,
-        {"leasehold-celery": (LeaseholdCelery(), 24_000), "celery": (Celery(), 8_000)},
+        {
+            "leasehold-celery": (LeaseholdCelery(), 48_000),
+            "leasehold-celery-events": (LeaseholdCelery(sends_events=True), 48_000),
+            "celery": (Celery(), 16_000),
+        },
     ),
     "task-lock": Scenario(
         "The same task under a lock, on distinct keys",
         Load(counts=False),
         measures.drain,
-        {"leasehold-celery": (LeaseholdCelery(), 20_000), "celery": (Celery(), 4_000)},
+        {
+            "leasehold-celery": (LeaseholdCelery(), 30_000),
+            "leasehold-celery-events": (LeaseholdCelery(sends_events=True), 30_000),
+            "celery": (Celery(), 4_000),
+        },
     ),
+    "threads": tasks_at_once("threads"),
+    "gevent": tasks_at_once("gevent"),
     "replicas": Scenario(
         "Locked jobs of 50 ms, pool of 8",
         Load(cold_ms=50),

@@ -14,6 +14,8 @@ ORDERED = "leasehold-ordered"
 REPLICATED = "leasehold-replicated"
 DATABASE = "leasehold-database"
 BATCHED = "leasehold-batched"
+CELERY_TASK = "leasehold-celery"
+WITH_EVENTS = "leasehold-celery-events"
 WITH_FAIR_BY = "leasehold-fair"
 WITH_LIMIT = "leasehold-limit"
 
@@ -46,6 +48,13 @@ def linear(replicas: int, bound: float, scenario: str = "replicas") -> Target:
 
     kind = "ordered replicas" if scenario == "ordered" else "replicas"
     return Target(f"{replicas} {kind}, against {replicas} times one", ratio, "at least", bound)
+
+
+def against_celerys_pool(pool: str, what: str, figure: str) -> Target:
+    def ratio(results: Results) -> float:
+        return results.median(pool, CELERY_TASK, figure) / results.median(pool, "celery", figure)
+
+    return Target(f"200 tasks on {pool}: {what}, against Celery's", ratio, "at most", 1)
 
 
 def small(title: str, scenario: str, figure: str, bound: float) -> Target:
@@ -132,10 +141,14 @@ TARGETS = [
     Target("The outbox's delay at p50, beyond a direct publish", outbox_delay, "at most", 50, "ms"),
     faster("Batches of 100, against none", "batches", BATCHED, ("leasehold",), 6),
     faster("No-op, against apalis-amqp", "noop", "leasehold", ("apalis",), 1.05),
-    faster("A Celery task, against Celery", "task", "leasehold-celery", ("celery",), 2),
-    faster(
-        "A Celery task with a lock, against Celery", "task-lock", "leasehold-celery", ("celery",), 4
-    ),
+    faster("A Celery task, against Celery", "task", CELERY_TASK, ("celery",), 2),
+    faster("A Celery task with a lock, against Celery", "task-lock", CELERY_TASK, ("celery",), 4),
+    faster("A Celery task with events, against none", "task", WITH_EVENTS, (CELERY_TASK,), 0.7),
+    faster("The same with a lock", "task-lock", WITH_EVENTS, (CELERY_TASK,), 0.7),
+    against_celerys_pool("threads", "time", "last_end"),
+    against_celerys_pool("threads", "memory", "process_peak"),
+    against_celerys_pool("gevent", "time", "last_end"),
+    against_celerys_pool("gevent", "memory", "process_peak"),
     small("A replica's own memory when idle", "start", "own", 4),
     small("A replica's own memory at its peak on a hot key", "hot", "own", 12),
     small("Peak memory over 100,000 jobs", "memory", "early_peak", 64),

@@ -104,17 +104,26 @@ need_python() {
     export PYTHONPATH=$PWD/tests
 }
 
+# install_packages WHAT REQUIREMENTS FOLDER
+install_packages() {
+    cmp -s "$2" "$3/requirements.txt" && return
+    say "installing $1 into $3"
+    rm -rf "$3"
+    pip install --quiet --disable-pip-version-check --no-deps --target "$3" -r "$2"
+    cp "$2" "$3/requirements.txt"
+}
+
 # Celery, Dramatiq and Django, and our own package. They stand beside the virtual environment, so
 # that scripts/test never depends on them.
 need_peers() {
-    local peers=$TOOLS/peers
-    if ! cmp -s tests/interop/requirements.txt "$peers/requirements.txt"; then
-        say "installing Celery, Dramatiq and Django into $peers"
-        rm -rf "$peers"
-        pip install --quiet --disable-pip-version-check --no-deps --target "$peers" -r tests/interop/requirements.txt
-        cp tests/interop/requirements.txt "$peers/requirements.txt"
-    fi
-    PYTHONPATH=$PYTHONPATH:$PWD/python:$peers
+    install_packages "Celery, Dramatiq and Django" tests/interop/requirements.txt "$TOOLS/peers"
+    PYTHONPATH=$PYTHONPATH:$PWD/python:$TOOLS/peers
+}
+
+# The oldest Celery that the package supports. Put this folder first in PYTHONPATH to use it.
+need_oldest_celery() {
+    OLDEST_CELERY=$TOOLS/oldest-celery
+    install_packages "the oldest Celery" tests/interop/oldest-celery.txt "$OLDEST_CELERY"
 }
 
 # Builds the debug binaries, and tells the rig where they are. A LEASEHOLD_BIN that is set stays.

@@ -8,8 +8,10 @@ from http.client import HTTPException
 from pathlib import Path
 
 import pytest
+from pika.exceptions import AMQPError
 
 from rig import BINARY, Daemon, Redis, Rig
+from rig.amqp import DELAY_LEVELS
 from rig.postgres import Database, Postgres
 from rig.servers import REDIS_PROGRAMS
 
@@ -59,11 +61,19 @@ def pytest_configure() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def daemons_of(item: pytest.Item) -> list[Daemon]:
-    """The daemons of the test's own rig, and of any rig that one of its fixtures holds."""
+def rigs_of(item: pytest.Item) -> list[Rig]:
+    """The test's own rig, and any that one of its fixtures holds."""
     fixtures = getattr(item, "funcargs", {}).values()
     rigs = {id(rig): rig for it in fixtures if isinstance(rig := getattr(it, "rig", it), Rig)}
-    return [daemon for rig in rigs.values() for daemon in rig.daemons]
+    return list(rigs.values())
+
+
+def queue_depths(rig: Rig) -> str:
+    """The queues that have ready messages, which says where a job is that no daemon holds."""
+    stems = rig.queue, f"{rig.queue}.ordered"
+    ends = "", ".dead", ".waiting", ".parked", *(f".delay.{level}" for level in DELAY_LEVELS)
+    depths = {stem + end: rig.amqp.depth(stem + end) for stem in stems for end in ends}
+    return "\n".join(f"{name}: {depth}" for name, depth in depths.items() if depth)
 
 
 def save_metrics(daemon: Daemon) -> str:
@@ -82,7 +92,11 @@ def pytest_runtest_makereport(
     report = yield
     # By the teardown the logs may be gone.
     if report.failed and report.when != "teardown":
-        for daemon in daemons_of(item):
+        for rig in rigs_of(item):
+            # The test may have stopped the broker.
+            with suppress(OSError, AMQPError):
+                report.sections.append(("ready messages", queue_depths(rig)))
+        for daemon in (daemon for rig in rigs_of(item) for daemon in rig.daemons):
             tail = daemon.output().splitlines()[-LOG_LINES_SHOWN:]
             report.sections.append((str(daemon.log_file), "\n".join(line[:500] for line in tail)))
             if daemon.is_running():

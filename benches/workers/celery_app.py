@@ -13,8 +13,6 @@ app = Celery(broker=peer_job.AMQP_URL)
 app.conf.update(
     task_queues=[Queue(peer_job.QUEUE, queue_arguments={"x-queue-type": "quorum"})],
     task_default_queue=peer_job.QUEUE,
-    # leasehold's handler does declare them, and this kind costs the broker least.
-    broker_native_delayed_delivery_queue_type="classic",
     task_acks_late=True,
     task_ignore_result=True,
     worker_enable_remote_control=False,

@@ -4,11 +4,13 @@ import io
 import json
 import os
 import re
+import select
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from leasehold._batch import read_call
 from leasehold._job import Job, claim_of, running, seq_of
@@ -16,6 +18,8 @@ from leasehold._outcomes import failure
 from leasehold._outputs import Reply
 
 Handle = Callable[[Job], Reply]
+# This takes the name of a line that is no job, and its value as JSON text.
+TakeNotice = Callable[[str, str], None]
 
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 _ONLY_DONE = {"outcome": "done"}
@@ -30,6 +34,14 @@ def exit_now(code: int) -> NoReturn:
         os._exit(code)
 
 
+class _CooperativeFile(io.FileIO):
+    """Waits for input with `select`, in which gevent and eventlet let other greenlets run."""
+
+    def readinto(self, buffer: Any) -> int | None:
+        select.select([self], [], [])
+        return super().readinto(buffer)
+
+
 class Channel:
     """Takes stdin and stdout for itself.
 
@@ -37,9 +49,12 @@ class Channel:
     what they print goes to stderr, which the daemon logs.
     """
 
-    def __init__(self) -> None:
-        self._jobs = os.fdopen(os.dup(0), "rb")
-        self._replies = os.fdopen(os.dup(1), "wb")
+    def __init__(self, *, is_cooperative: bool = False) -> None:
+        self._jobs = io.BufferedReader(
+            (_CooperativeFile if is_cooperative else io.FileIO)(os.dup(0))
+        )
+        # eventlet replaces `os.fdopen`, with a file in which greenlets would mix their lines.
+        self._replies = io.BufferedWriter(io.FileIO(os.dup(1), "w"))
         self._reading = threading.Lock()
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -47,26 +62,44 @@ class Channel:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
 
-    def serve(self, handle: Handle) -> None:
+    def serve(self, handle: Handle, take_notice: TakeNotice | None = None) -> None:
         """Runs jobs in this thread until stdin closes. Several threads may call it."""
+        self.read(partial(self.run, handle), take_notice)
+
+    def read(self, take_job: Callable[[Job], None], take_notice: TakeNotice | None) -> None:
+        """Passes on each line until stdin closes."""
         while True:
             with self._reading:
                 line = self._jobs.readline().decode()
             if not line:
                 return
+            if take_notice and not line.startswith('{"seq"'):
+                name, _, value = line.removeprefix('{"').removesuffix("}\n").partition('":')
+                take_notice(name, value)
+                continue
             try:
                 job = read_call(line)
             except (ValueError, RecursionError) as error:
                 self._refuse(line, error)
                 continue
-            token = running.set(job)
-            try:
-                reply = handle(job)
-            except Exception:
-                reply = failure("retry", traceback.format_exc())
-            finally:
-                running.reset(token)
-            self.reply(job, reply)
+            take_job(job)
+
+    def run(self, handle: Handle, job: Job) -> None:
+        token = running.set(job)
+        try:
+            reply = handle(job)
+        except Exception:
+            reply = failure("retry", traceback.format_exc())
+        finally:
+            running.reset(token)
+        self.reply(job, reply)
+
+    def set_timeout(self, job: Job, seconds: float, is_final: bool = False) -> None:
+        """Replaces the job's timeout. A job that passes a final one is not retried."""
+        self.command("set_timeout", {"seq": seq_of(job), "seconds": seconds, "final": is_final})
+
+    def command(self, name: str, value: object) -> None:
+        self.send(json.dumps({name: value}, default=str) + "\n")
 
     def reply(self, job: Job, reply: Reply) -> None:
         if (claim := claim_of(job)) and claim.error:
@@ -98,17 +131,18 @@ class Channel:
         self._replies.flush()
 
 
+def exit_on_error(work: Callable[[], None]) -> None:
+    """For a thread, as the daemon waits for that thread's job for as long as the process lives."""
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        exit_now(1)
+
+
 def in_threads(count: int, work: Callable[[], None]) -> None:
     """Runs `work` in so many threads, this one included, until all have returned."""
-
-    def guarded() -> None:
-        try:
-            work()
-        except BaseException:
-            # The daemon waits for this thread's job for as long as the process lives.
-            traceback.print_exc()
-            exit_now(1)
-
+    guarded = partial(exit_on_error, work)
     others = [threading.Thread(target=guarded, daemon=True) for _ in range(count - 1)]
     for thread in others:
         thread.start()

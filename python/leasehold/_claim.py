@@ -32,6 +32,9 @@ class Claim:
         self.text = text
         self.outputs = outputs
         self.calls = 0
+        # The result of the latest call, and whether that call's transaction is known to be in.
+        self.result: object = None
+        self.has_committed = False
         self.error: CommitError | None = None
         # Code that has read the claim's text may make the call in SQL of its own.
         self.was_read = False
@@ -51,6 +54,7 @@ class Claim:
 
     def arguments(self, result: object) -> tuple[str, str | None]:
         self.raise_earlier_error()
+        self.result = result
         fields = self.outputs.as_fields(result)
         return self.text, json.dumps(fields, allow_nan=False) if fields else None
 
@@ -60,6 +64,9 @@ class Claim:
         self.outputs.clear()
         if self.after_call:
             self.after_call()
+
+    def note_commit(self) -> None:
+        self.has_committed = self.calls > 0
 
     def raise_earlier_error(self) -> None:
         if self.error:

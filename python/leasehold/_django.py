@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from leasehold import _drivers
@@ -34,24 +35,30 @@ def was_overtaken(job: Job, error: Exception) -> bool:
     return is_refusal and _aliases.get(job.name) is not None
 
 
+@dataclass
+class TaskOutcome:
+    result: object = None
+    """This is stored with the commit."""
+
+
 @contextmanager
 def task_transaction(
     job: Job, function: Callable[..., Any], commits_on: tuple[type[BaseException], ...] = ()
-) -> Iterator[None]:
+) -> Iterator[TaskOutcome]:
     """Surrounds a call of `function`. `commits_on` are the exceptions that mean success."""
-    claim = claim_of(job)
+    claim, outcome = claim_of(job), TaskOutcome()
     if claim is None or (connection := _connection_to_wrap(job.name, claim, function)) is None:
-        yield
+        yield outcome
         return
     transaction = _TaskTransaction(connection, claim)
     try:
         with transaction.watching_the_task():
-            yield
+            yield outcome
     except commits_on:
-        transaction.commit()
+        transaction.commit(outcome.result)
         raise
     else:
-        transaction.commit()
+        transaction.commit(outcome.result)
     finally:
         transaction.roll_back()
 
@@ -107,6 +114,8 @@ class _TaskTransaction:
         self._block._from_testcase = True
         self._block.__enter__()
         self._is_open = True
+        # This precedes the task's own callbacks, which may raise.
+        connection.on_commit(claim.note_commit)
 
     @contextmanager
     def watching_the_task(self) -> Iterator[None]:
@@ -146,23 +155,23 @@ class _TaskTransaction:
         else:
             self._block.__exit__(None, None, None)
 
-    def commit(self) -> None:
+    def commit(self, result: object) -> None:
         if not self._is_open:
             return
         if self._claim.was_read:
-            self._call_unless_the_task_has()
+            self._call_unless_the_task_has(result)
         else:
-            self._claim.call(self._connection, None)
+            self._claim.call(self._connection, result)
         self._is_open = False
         self._block.__exit__(None, None, None)
 
-    def _call_unless_the_task_has(self) -> None:
+    def _call_unless_the_task_has(self, result: object) -> None:
         """The task may have made the call in SQL, on a connection that Django does not know."""
         from django.db import Error, transaction
 
         try:
             with transaction.atomic(self._connection.alias):
-                self._claim.call(self._connection, None)
+                self._claim.call(self._connection, result)
         except Error as error:
             if _drivers.sqlstate(error) != _COMMITTED_BEFORE:
                 raise

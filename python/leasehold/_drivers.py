@@ -94,6 +94,19 @@ def is_in_transaction(target: Any) -> bool:
     return True
 
 
+def has_begun_transaction(connection: Any) -> bool:
+    """Whether the driver says that a transaction is open. The server is not asked."""
+    match _library(connection):
+        case "django":
+            return bool(connection.in_atomic_block)
+        case "asyncpg":
+            return bool(connection.is_in_transaction())
+        case "sqlalchemy":
+            # The block has called its `commit`, which ends the outermost transaction.
+            return False
+    return bool(connection.info.transaction_status != _IDLE)
+
+
 def transaction(connection: Any) -> AbstractContextManager[object]:
     """Begins a transaction, or continues the one that the driver has begun by itself."""
     if is_async(connection):

@@ -3,8 +3,9 @@
 import base64
 import json
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from leasehold import _other_workers
 from leasehold._claim import Claim
 from leasehold._durations import Duration, as_written
 from leasehold._outputs import Outputs, Reply
@@ -279,8 +280,14 @@ running: ContextVar[Job] = ContextVar("leasehold job")
 
 
 def current() -> Job:
-    """The job that is running. Raises LookupError outside one, as under another worker."""
+    """The job that is running. Raises LookupError outside one.
+
+    A task under Celery's or Dramatiq's own worker gets a stand-in that counts as false. It has
+    `commit`, `transaction` and `enqueue`, and raises LookupError for all else.
+    """
     try:
         return running.get()
     except LookupError:
+        if _other_workers.is_running_a_task():
+            return cast(Job, _other_workers.JobOfOtherWorker())
         raise LookupError("leasehold is not running a job in this thread") from None

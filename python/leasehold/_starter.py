@@ -99,8 +99,8 @@ class JobNames:
         return name
 
 
-def render(tables: list[Table], format: str) -> str:
-    lines = ["# Written by `leasehold init`. docs/celery.md explains it."]
+def render(tables: list[Table], format: str, page: str) -> str:
+    lines = [f"# Written by `leasehold init`. docs/{page} explains it."]
     section = None
     for path, keys, comment in tables:
         lines.append("")

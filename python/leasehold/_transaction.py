@@ -1,5 +1,6 @@
 """The block that `job.transaction` gives."""
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -23,16 +24,13 @@ _FORBID_COMMIT = (
 _ALLOW_COMMIT = "CLOSE leasehold_job_transaction"
 
 
-class Transaction:
-    """A transaction that ends with the call of `leasehold.commit`."""
+class TransactionBlock(ABC):
+    """Makes one object serve both `with` and `async with`."""
 
     _block: AbstractContextManager[None]
     _async_block: AbstractAsyncContextManager[None]
-
-    def __init__(self, claim: Claim, connection: object) -> None:
-        self.result: object = None
-        """The job's result, or a batch's list of them, which is stored with the commit."""
-        self._claim, self._connection = claim, connection
+    result: object = None
+    """The job's result, or a batch's list of them, which is stored with the commit."""
 
     def __enter__(self) -> Self:
         self._block = self._run()
@@ -50,6 +48,19 @@ class Transaction:
     async def __aexit__(self, *error: Any) -> bool | None:
         return await self._async_block.__aexit__(*error)
 
+    @abstractmethod
+    def _run(self) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def _run_async(self) -> AbstractAsyncContextManager[None]: ...
+
+
+class Transaction(TransactionBlock):
+    """A transaction that ends with the call of `leasehold.commit`."""
+
+    def __init__(self, claim: Claim, connection: object) -> None:
+        self._claim, self._connection = claim, connection
+
     @contextmanager
     def _run(self) -> Iterator[None]:
         claim, connection = self._claim, self._connection
@@ -61,6 +72,7 @@ class Transaction:
             # The block may have ended with `job.commit`.
             if claim.calls == calls_before:
                 claim.call(connection, self.result)
+        self._note_commit()
 
     @asynccontextmanager
     async def _run_async(self) -> AsyncIterator[None]:
@@ -71,6 +83,12 @@ class Transaction:
                 await execute(_ALLOW_COMMIT)
                 await execute(CALL, *self._claim.arguments(self.result))
                 self._claim.note_call()
+        self._note_commit()
+
+    def _note_commit(self) -> None:
+        # Inside a transaction of the user's, the block was only a savepoint.
+        if not _drivers.has_begun_transaction(self._connection):
+            self._claim.note_commit()
 
     @contextmanager
     def _outputs_restored_on_error(self) -> Iterator[None]:

@@ -48,9 +48,11 @@ impl TypeState {
 
     /// How many of the type's jobs to hold for each of its slots, to reach the jobs behind them.
     fn look_ahead(&self) -> usize {
-        let calls = self
-            .run_time
-            .map_or(FIRST_LOOK_AHEAD, |time| LOOK_AHEAD.div_duration_f64(time) as usize);
+        // A window grows only by doubling. It would stay at as little as half of any number but a power of two.
+        let calls = self.run_time.map_or(FIRST_LOOK_AHEAD, |time| {
+            let calls = LOOK_AHEAD.div_duration_f64(time) as usize;
+            calls.min(MAX_WAITING).next_power_of_two()
+        });
         calls.saturating_mul(self.settings.batch.map_or(1, |batch| batch.size))
     }
 

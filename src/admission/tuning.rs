@@ -51,8 +51,8 @@ pub(super) const LOOK_AHEAD: Duration = Duration::from_secs(60);
 
 /// How many jobs of such a backlog are held for each call that the handler takes at once, until a run has shown how
 /// long they take. Without this, a message of another type could expire in the broker meanwhile. The value is what
-/// `LOOK_AHEAD` gives for runs of 10 s.
-pub(super) const FIRST_LOOK_AHEAD: usize = 6;
+/// `LOOK_AHEAD` gives for runs of 10 s, once rounded up.
+pub(super) const FIRST_LOOK_AHEAD: usize = 8;
 
 /// The most that an automatic window holds beyond the jobs that run, unless more than this can run at once, as in
 /// batches: it then holds one more for each of those. It bounds memory, and what a crash redelivers.

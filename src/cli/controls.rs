@@ -1,5 +1,6 @@
 //! `leasehold pause`, `resume` and `cancel` change the controls, which every replica follows.
 
+use super::letters::progress_bar;
 use super::output;
 use super::table::counted;
 use crate::client::{CancelRequest, Client, PauseOutcome};
@@ -12,7 +13,7 @@ pub(super) struct PauseArguments {
 }
 
 pub(super) async fn cancel(request: CancelRequest, client: &Client) -> Result<(), Error> {
-    output::note(client.cancel_or_undo(&request).await?.message);
+    output::note(client.cancel_or_undo(&request, Some(&progress_bar())).await?.message);
     Ok(())
 }
 

@@ -41,6 +41,7 @@ const EXAMPLES: &[&str] = &[
     "leasehold resume bank",
     "leasehold cancel transfer t-81",
     "leasehold cancel transfer t-81 --undo",
+    "leasehold cancel 5f0c6a1e-3b7d-4c58-9a42-0d1e8b6f7c93",
     "leasehold dead list bank --reason exhausted --limit 10",
     "leasehold dead list bank --since 2h --json | jq .payload",
     "leasehold dead summary bank",

@@ -22,6 +22,14 @@ pub(super) struct Arguments {
     /// The Python that has the app, and leasehold's package
     #[arg(long, value_name = "PROGRAM", default_value = "python3", requires = "framework")]
     python: String,
+    /// With --celery: the options that you give `celery worker`, such as --pool gevent
+    #[arg(
+        last = true,
+        value_name = "WORKER OPTIONS",
+        requires = "celery",
+        conflicts_with = "dramatiq"
+    )]
+    worker_options: Vec<String>,
 }
 
 const OWNER_ONLY_MODE: u32 = 0o600;
@@ -67,7 +75,7 @@ fn write_starter(config: &Path, starter: &str) -> Result<(), Error> {
 
 /// Has leasehold's Python package generate the config, as only that package knows the frameworks.
 fn generate_config(
-    Arguments { python, directory, .. }: &Arguments,
+    Arguments { python, directory, worker_options, .. }: &Arguments,
     module: &str,
     app: &[String],
     format: &str,
@@ -79,7 +87,9 @@ fn generate_config(
         Error::invalid(format!("cannot run {python} in {}: {cause}; {advice}", directory.display()))
     };
     let generated = Command::new(python)
-        .args(["-m", module, "--print-config", format, "--python", python, "--"])
+        .args(["-m", module, "--print-config", format, "--python", python])
+        .args(worker_options)
+        .arg("--")
         .args(app)
         .current_dir(directory)
         .stderr(Stdio::inherit())

@@ -3,7 +3,9 @@
 use super::letters::progress_bar;
 use super::output;
 use super::table::{age, clipped, counted};
-use crate::client::{BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult, UnsentJob};
+use crate::client::{
+    BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult, UnsentJob, describe_job,
+};
 use crate::error::Error;
 use crate::store::FanInProgress;
 
@@ -12,11 +14,11 @@ const MAX_CHARS: usize = 1000;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// The job's name in the config
+    /// The job's name in the config, or just the id of a Celery or Dramatiq task
     job: String,
-    /// Its id, as `enqueue` and `status` print it
+    /// The job's id, as `enqueue` and `status` print it, or its task's id
     #[arg(allow_hyphen_values = true)]
-    id: String,
+    id: Option<String>,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -25,7 +27,8 @@ pub(super) struct Arguments {
 /// Prints each place where the job was found, and fails if there is none.
 pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Error> {
     let Arguments { job, id, json } = arguments;
-    let search = client.find_job(&job, &id, Some(&progress_bar())).await?;
+    let (job, id) = client.job_and_id(&job, id.as_deref())?;
+    let search = client.find_job(job, id, Some(&progress_bar())).await?;
     if json {
         output::json(&search)?;
     } else {
@@ -45,7 +48,8 @@ fn not_found_message(JobSearchResult { job, id, remember_ms, .. }: &JobSearchRes
         _ => format!("or have been done more than {} ago", age(*remember_ms)),
     };
     format!(
-        "{job} {id:?} was not seen. It may still be ready in its queue, never have been sent, {done}."
+        "{} was not seen. It may still be ready in its queue, never have been sent, {done}.",
+        describe_job(job, id)
     )
 }
 

@@ -20,13 +20,12 @@ use crate::client::{Client, Submission};
 use crate::config::{Config, Period};
 use crate::decode::route_and_decode;
 use crate::error::Error;
-use crate::handler::{Handler, HandlerResult, Handlers};
+use crate::handler::{Handler, HandlerResult, Handlers, STOP_GRACE};
 use crate::job::{DeathReason, Done, EachJob, FailureCause, JobDocument, Keys, Message, Reply};
 use crate::store::Outputs;
 use crate::telemetry::logs;
 use crate::worker::{
-    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, STOP_GRACE,
-    outcomes_of_call,
+    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, outcomes_of_call,
 };
 use database::IssuedClaim;
 use report::Report;
@@ -196,6 +195,9 @@ fn show_reply(result: &HandlerResult, report: &mut Report) -> Result<bool, Error
         HandlerResult::Disconnected { error } => {
             report.reply(&Reply::Retry { error: error.clone(), after: None })?;
         }
+        HandlerResult::TimedOut { error } => {
+            report.reply(&Reply::Reject { error: error.clone() })?
+        }
         HandlerResult::Unavailable => {
             return Err(Error::other(
                 "the handler cannot be started or reached; a daemon would hold the job until it can",
@@ -352,6 +354,7 @@ async fn call(handler: &Handler, document: JobDocument, limit: Period) -> CallEn
     let mut call = std::pin::pin!(handler.call(document, stopping));
     end.result = match timeout(*limit, &mut call).await {
         Ok(result) => result,
+        Err(_) if handler.has_own_timeout(&stop.subscribe()) => call.await,
         Err(_) => {
             end.interruption = Some(Interruption::Timeout(limit));
             stop.send_replace(Some(Instant::now() + STOP_GRACE));

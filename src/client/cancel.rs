@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Client;
+use super::job_ids::{Candidate, describe_job};
 use super::job_search::{JobLocation, JobSearchResult};
+use super::letters::ProgressCallback;
 use crate::error::Error;
 use crate::job::MAX_MESSAGE_ID_LENGTH;
 use crate::store::{CANCEL_LIFE, ControlAnswer, ControlChange, MAX_CANCELS, PlaceSet, job_label};
@@ -11,11 +13,11 @@ use crate::store::{CANCEL_LIFE, ControlAnswer, ControlChange, MAX_CANCELS, Place
 #[derive(Deserialize, Serialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CancelRequest {
-    /// The job's name in the config
+    /// The job's name in the config, or just the id of a Celery or Dramatiq task
     job: String,
-    /// Its id, as `enqueue` and `status` print it
+    /// The job's id, as `enqueue` and `status` print it, or its task's id
     #[arg(allow_hyphen_values = true)]
-    id: String,
+    id: Option<String>,
     /// Let jobs with this id run again; one that was already dropped does not come back
     #[arg(long)]
     #[serde(default)]
@@ -29,7 +31,7 @@ pub(crate) struct CancelOutcome {
     changed: bool,
     /// The id that was acted on, which may be the given id without its surrounding spaces.
     id: String,
-    /// Where the job was: `running`, `waiting`, `halted`, `done` or `not seen`.
+    /// Where the job was: `running`, `waiting`, `halted`, `delayed`, `dead`, `done` or `not seen`.
     #[serde(skip_serializing_if = "Option::is_none")]
     was: Option<&'static str>,
     /// The whole outcome in sentences, for the operator.
@@ -37,16 +39,27 @@ pub(crate) struct CancelOutcome {
 }
 
 impl Client {
+    /// With `on_progress`, a task that no replica has is also looked for among the delayed jobs and dead letters.
     pub(crate) async fn cancel_or_undo(
         &self,
         request: &CancelRequest,
+        on_progress: Option<ProgressCallback<'_>>,
     ) -> Result<CancelOutcome, Error> {
-        let CancelRequest { job, id, undo } = request;
-        if *undo { self.undo_cancel(job, id).await } else { self.cancel(job, id).await }
+        let (job, id) = self.job_and_id(&request.job, request.id.as_deref())?;
+        if request.undo {
+            self.undo_cancel(job, id).await
+        } else {
+            self.cancel(job, id, on_progress).await
+        }
     }
 
     /// Cancels a job. Spaces around the id are ignored, unless a job that has them is found.
-    async fn cancel(&self, job: &str, id: &str) -> Result<CancelOutcome, Error> {
+    async fn cancel(
+        &self,
+        job: &str,
+        id: &str,
+        on_progress: Option<ProgressCallback<'_>>,
+    ) -> Result<CancelOutcome, Error> {
         let mut id = id.to_owned();
         if id.trim() != id {
             let on_progress = None;
@@ -56,8 +69,9 @@ impl Client {
         let store = self.store().await?;
         // The cancel announces the question, as any change of the controls does.
         let question = self.add_job_question(job, &id).await;
-        let stored = store.change_controls(ControlChange::Cancel { job, id: &id }).await;
-        let search = self.search_with_question(job, &id, question).await?;
+        let labels = &[job_label(job, &id)];
+        let stored = store.change_controls(ControlChange::Cancel { labels }).await;
+        let mut search = self.search_with_question(job, &id, question).await?;
         let changed = match stored? {
             ControlAnswer::TooManyCancels => {
                 return Err(Error::other(format!(
@@ -67,10 +81,21 @@ impl Client {
             }
             stored => stored == ControlAnswer::Changed,
         };
-        let (was, sentence) = describe_cancel(&search, self.free_places(&search).await?);
+        let (candidates, mut freed) = (self.candidates(job, &id)?, None);
+        for candidate in &candidates {
+            freed = self.free_places(candidate, &search).await?.or(freed);
+        }
+        // Most tasks that are cancelled wait for their time, and the operator must be able to tell one from a wrong id.
+        let is_task = candidates.iter().any(|it| it.settings.task_format.is_some());
+        let is_unseen = search.found.iter().all(|it| matches!(it, JobLocation::Cancelled { .. }));
+        if let Some(on_progress) = on_progress.filter(|_| is_task && is_unseen && freed.is_none()) {
+            self.search_queues(&mut search, on_progress).await?;
+        }
+        let (was, sentence) = describe_cancel(&search, freed);
         let days = CANCEL_LIFE.as_secs() / (24 * 3600);
         let mut message = format!(
-            "{job} {id:?} {sentence} For {days} days a job with this id is dropped when it arrives."
+            "{} {sentence} For {days} days a job with this id is dropped when it arrives.",
+            describe_job(job, &id)
         );
         for part in &search.unsearched {
             message += &format!(" Not searched: {part}.");
@@ -80,8 +105,12 @@ impl Client {
 
     /// Frees a cancelled job's places in an ordered queue, so that the jobs behind it can run.
     /// Returns the set that a place was freed from, if any.
-    async fn free_places(&self, search: &JobSearchResult) -> Result<Option<PlaceSet>, Error> {
-        let queue = &self.job_config(&search.job)?.queue;
+    async fn free_places(
+        &self,
+        candidate: &Candidate<'_>,
+        search: &JobSearchResult,
+    ) -> Result<Option<PlaceSet>, Error> {
+        let queue = &candidate.settings.queue;
         let Some(places) = self.places(queue).await? else { return Ok(None) };
         // If a replica holds the job, that replica frees the place itself, once the job has stopped
         // or its messages are published.
@@ -95,11 +124,11 @@ impl Client {
         });
         let sets: &[_] =
             if is_held { &[PlaceSet::Halted] } else { &[PlaceSet::Turns, PlaceSet::Halted] };
-        let names = self.config().stored_names_of(&search.job);
+        let names = self.config().stored_names_of(candidate.job);
         let mut freed = None;
         for &set in sets {
             for (_, name) in names.iter().filter(|(name_queue, _)| name_queue == queue) {
-                if places.give_up(&job_label(name, &search.id), set).await? > 0 {
+                if places.give_up(&job_label(name, &candidate.id), set).await? > 0 {
                     freed = Some(set);
                 }
             }
@@ -110,18 +139,18 @@ impl Client {
     async fn undo_cancel(&self, job: &str, given_id: &str) -> Result<CancelOutcome, Error> {
         self.check_id(job, given_id)?;
         for id in [given_id, given_id.trim()] {
-            let undo = ControlChange::Uncancel { job, id };
+            let undo = ControlChange::Uncancel { labels: &self.cancel_labels(job, id) };
             if self.store().await?.change_controls(undo).await? == ControlAnswer::Changed {
-                let message = format!("{job} {id:?} may run again.");
+                let message = format!("{} may run again.", describe_job(job, id));
                 return Ok(CancelOutcome { changed: true, id: id.to_owned(), was: None, message });
             }
         }
-        let message = format!("{job} {given_id:?} was not cancelled.");
+        let message = format!("{} was not cancelled.", describe_job(job, given_id));
         Ok(CancelOutcome { changed: false, id: given_id.to_owned(), was: None, message })
     }
 
     fn check_id(&self, job: &str, id: &str) -> Result<(), Error> {
-        self.job_config(job)?;
+        self.candidates(job, id)?;
         // An id comes from a template, which has a key's bound, or else from the message's own id.
         let max_length = self.config().bounds.key_length.0.max(MAX_MESSAGE_ID_LENGTH);
         if !(1..=max_length).contains(&id.len()) {
@@ -146,6 +175,8 @@ fn describe_cancel(search: &JobSearchResult, freed: Option<PlaceSet>) -> (&'stat
         JobLocation::Waiting { .. } => {
             Some(("waiting", "was waiting, and will not run.".to_owned()))
         }
+        JobLocation::Delayed(_) => Some(("delayed", "was delayed, and will not run.".to_owned())),
+        JobLocation::Dead(_) => Some(("dead", "was a dead letter, and stays one.".to_owned())),
         _ => None,
     });
     let halted = "had halted its keys, which are free now; its dead letter stays.";

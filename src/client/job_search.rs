@@ -1,9 +1,12 @@
 //! Finds a job by its id, in the outboxes, the replicas and Redis, and among the delayed jobs and dead letters.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::Client;
+use super::job_ids::Candidate;
 use super::letters::{ProgressCallback, Selection};
 use super::outbox::UnsentJob;
 use super::questions::await_answers;
@@ -11,8 +14,8 @@ use super::result::DoneJob;
 use crate::broker::{Letter, LetterKind};
 use crate::error::Error;
 use crate::store::{
-    ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question, QuestionSubject, Report,
-    job_label, record_name,
+    ANY_JOB, ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question,
+    QuestionSubject, Report, job_label, record_name,
 };
 
 /// A search lists at most this many letters of a kind, or holders of a lock. Producers can send one
@@ -108,12 +111,13 @@ impl Client {
         id: &str,
         on_progress: Option<ProgressCallback<'_>>,
     ) -> Result<JobSearchResult, Error> {
-        let queue = self.job_config(job)?.queue.clone();
         // The outboxes come first, as a job may move on from there while the search is under way.
-        let (unsent, unread) = match on_progress {
-            Some(_) => Box::pin(self.find_unsent(job, id)).await,
-            None => Default::default(),
-        };
+        let (mut unsent, mut unread) = (Vec::new(), Vec::new());
+        let mut jobs: Vec<_> = self.candidates(job, id)?.iter().map(|it| it.job).collect();
+        jobs.dedup();
+        if on_progress.is_some() {
+            (unsent, unread) = Box::pin(self.find_unsent(&jobs, id)).await;
+        }
         let question = self.add_job_question(job, id).await;
         if let Ok(store) = self.store().await {
             // If this fails, the replicas are reported as not having answered.
@@ -123,10 +127,35 @@ impl Client {
         let Some(on_progress) = on_progress else { return Ok(search) };
         search.found.extend(unsent.into_iter().take(MAX_MATCHES as usize).map(JobLocation::Unsent));
         search.unsearched.extend(unread);
+        self.search_queues(&mut search, on_progress).await?;
+        Ok(search)
+    }
+
+    /// Adds the job's delayed copies and dead letters to a search.
+    pub(super) async fn search_queues(
+        &self,
+        search: &mut JobSearchResult,
+        on_progress: ProgressCallback<'_>,
+    ) -> Result<(), Error> {
+        let candidates = self.candidates(&search.job, &search.id)?;
+        let queues: BTreeSet<_> = candidates.iter().map(|it| it.settings.queue.clone()).collect();
+        for queue in queues {
+            self.search_queue(queue, search, on_progress).await;
+        }
+        search.found.sort_by_key(JobLocation::sort_rank);
+        Ok(())
+    }
+
+    async fn search_queue(
+        &self,
+        queue: String,
+        search: &mut JobSearchResult,
+        on_progress: ProgressCallback<'_>,
+    ) {
         let selection = Selection {
             queue: queue.clone(),
-            job: Some(job.to_owned()),
-            id: Some(id.to_owned()),
+            job: Some(search.job.clone()).filter(|job| job != ANY_JOB),
+            id: Some(search.id.clone()),
             limit: Some(MAX_MATCHES),
             ..Selection::default()
         };
@@ -147,8 +176,6 @@ impl Client {
                 .unsearched
                 .push(format!("jobs that are set aside, of which {queue:?} has {count}"));
         }
-        search.found.sort_by_key(JobLocation::sort_rank);
-        Ok(search)
     }
 
     async fn find_letters(
@@ -190,12 +217,13 @@ impl Client {
         id: &str,
         question: Result<Question, Error>,
     ) -> Result<JobSearchResult, Error> {
+        let remembered = self.candidates(job, id)?.into_iter().map(|it| it.settings.remember());
         let mut search = JobSearchResult {
             job: job.to_owned(),
             id: id.to_owned(),
             found: Vec::new(),
             unsearched: Vec::new(),
-            remember_ms: self.job_config(job)?.remember().as_millis() as u64,
+            remember_ms: remembered.min().unwrap_or_default().as_millis() as u64,
         };
         if let Err(error) = self.search_replicas_and_redis(question, &mut search).await {
             search.unsearched.push(format!("running, waiting, done and cancelled jobs: {error}"));
@@ -211,18 +239,34 @@ impl Client {
         let JobSearchResult { job, id, found, unsearched, .. } = search;
         let question = question?;
         let store = self.store().await?;
-        let settings = self.job_config(job)?;
-        let label = job_label(job, id);
+        let candidates = self.candidates(job, id)?;
         let answers = await_answers(store, &question).await?;
         let locks = store.list_locks().await?;
         for (report, answer) in answers {
             let held = answer.map(|answer| answer.jobs).unwrap_or_else(|| {
                 let why = "it did not answer, so only its latest report was read";
                 unsearched.push(format!("the replica {}: {why}", report.name()));
-                find_in_report(&report, job, id)
+                candidates.iter().flat_map(|it| find_in_report(&report, it.job, &it.id)).collect()
             });
-            found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks, &label)));
+            found.extend(held.iter().map(|held| locate_held_job(held, &report, &locks)));
         }
+        for candidate in &candidates {
+            self.search_records(candidate, found).await?;
+        }
+        let cancels = store.cancel_ages(&self.cancel_labels(job, id)).await?;
+        found.extend(
+            cancels.into_iter().flatten().min().map(|age_ms| JobLocation::Cancelled { age_ms }),
+        );
+        Ok(())
+    }
+
+    /// Finds a job among the places of an ordered queue, the jobs that are done, and the parents of fan-ins.
+    async fn search_records(
+        &self,
+        &Candidate { job, settings, ref id }: &Candidate<'_>,
+        found: &mut Vec<JobLocation>,
+    ) -> Result<(), Error> {
+        let store = self.store().await?;
         let names = self.config().stored_names_of(job);
         let mut behind = Vec::new();
         for (queue, name) in names.iter().filter(|(queue, _)| *queue == settings.queue) {
@@ -245,8 +289,6 @@ impl Client {
                 progress.or(store.fan_in_progress(&record_name(queue, name, id, None)).await?);
         }
         found.extend(progress.map(JobLocation::Parent));
-        let cancel = store.cancel_ages(&[label]).await?.pop().flatten();
-        found.extend(cancel.map(|age_ms| JobLocation::Cancelled { age_ms }));
         Ok(())
     }
 }
@@ -284,12 +326,7 @@ fn find_in_report(report: &Report, job: &str, id: &str) -> Vec<HeldJob> {
 }
 
 /// Describes a job that a replica holds. If the job waits, this also finds who holds its locks.
-fn locate_held_job(
-    held: &HeldJob,
-    report: &Report,
-    locks: &[ListedLock],
-    label: &str,
-) -> JobLocation {
+fn locate_held_job(held: &HeldJob, report: &Report, locks: &[ListedLock]) -> JobLocation {
     let HeldJob { attempt, age_ms, .. } = *held;
     if held.is_running {
         return JobLocation::Running { replica: report.name(), attempt, age_ms };
@@ -303,7 +340,7 @@ fn locate_held_job(
             LockKind::Id => false,
         };
         let holders = lock.holders.iter().filter(|holder| conflicts(holder.mode));
-        let others = holders.filter(|holder| job_label(&holder.job, &holder.id) != label);
+        let others = holders.filter(|holder| job_label(&holder.job, &holder.id) != held.label);
         behind.extend(others.take(MAX_MATCHES as usize).map(|holder| BlockingJob {
             key: lock.key.clone(),
             job: holder.job.clone(),

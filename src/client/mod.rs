@@ -4,6 +4,7 @@
 mod backup;
 mod cancel;
 mod enqueue;
+mod job_ids;
 mod job_search;
 mod letters;
 mod lock;
@@ -24,6 +25,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use backup::ImportOutcome;
 pub(crate) use cancel::CancelRequest;
 pub use enqueue::Submission;
+pub(crate) use job_ids::describe_job;
 pub(crate) use job_search::{BlockingJob, FoundLetter, JobLocation, JobSearchResult};
 pub(crate) use letters::{
     ActionOutcome, LetterAction, LetterBody, LetterListing, LetterSummary, ReadProgress, Selection,

@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use tokio::time::timeout;
 
 use super::Client;
 use crate::broker::RelayedMessage;
 use crate::database::{Database, DatabaseError, DestinationStatus, MAX_COUNTED, OutboxRow};
-use crate::decode::route_and_decode;
+use crate::decode::{DecodedJob, route_and_decode};
 use crate::job::Destination;
 
 /// What waits in the outbox of one database.
@@ -43,15 +45,20 @@ impl Client {
     }
 
     /// Returns the job's messages in all outboxes, and a description of each part that could not be searched.
-    pub(super) async fn find_unsent(&self, job: &str, id: &str) -> (Vec<UnsentJob>, Vec<String>) {
+    pub(super) async fn find_unsent(
+        &self,
+        jobs: &[&str],
+        id: &str,
+    ) -> (Vec<UnsentJob>, Vec<String>) {
         let (mut found, mut unsearched) = (Vec::new(), Vec::new());
         let config = self.config();
-        let mut destinations: Vec<_> =
-            config.names_of(job).map(|name| Destination::Job(name.to_owned())).collect();
-        destinations.extend(config.jobs.get(job).map(|it| Destination::Queue(it.queue.clone())));
+        let names = jobs.iter().flat_map(|job| config.names_of(job)).map(str::to_owned);
+        let queues: BTreeSet<_> = jobs.iter().map(|&job| config.jobs[job].queue.clone()).collect();
+        let destinations: Vec<_> =
+            names.map(Destination::Job).chain(queues.into_iter().map(Destination::Queue)).collect();
         for (name, database) in self.databases() {
             let mut on_row = |row: OutboxRow| {
-                if self.is_row_of(&row, job, id) {
+                if self.is_row_of(&row, jobs, id) {
                     let age_ms = row.created_at.elapsed().unwrap_or_default().as_millis() as u64;
                     found.push(UnsentJob { database: name.clone(), age_ms, error: row.error });
                 }
@@ -67,7 +74,7 @@ impl Client {
     }
 
     /// A sender knows only the message id, and an operator may know only the id that the job's template gives.
-    fn is_row_of(&self, row: &OutboxRow, job: &str, id: &str) -> bool {
+    fn is_row_of(&self, row: &OutboxRow, jobs: &[&str], id: &str) -> bool {
         let Ok(message) = &row.message else { return false };
         let relayed = RelayedMessage { config: self.config(), message, lineage: None };
         let Some((queue, received)) = relayed.queue().zip(relayed.as_received()) else {
@@ -76,7 +83,9 @@ impl Client {
         // The message has not been on the wire, so its headers have no size there.
         let header_bytes = 0;
         let (taken_by, decoded) = route_and_decode(self.config(), queue, &received, header_bytes);
-        taken_by == Some(job) && (message.id == id || decoded.is_ok_and(|job| &*job.id == id))
+        let has_id = |job: DecodedJob| &*job.id == id || job.task_id.as_deref() == Some(id);
+        taken_by.is_some_and(|job| jobs.contains(&job))
+            && (message.id == id || decoded.is_ok_and(has_id))
     }
 }
 

@@ -8,7 +8,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Secret, SecretUrl, TlsConfig};
+use super::{Secret, SecretUrl, Size, TlsConfig};
 
 /// What a job's `handler` key takes, as error messages say it.
 pub(super) const HANDLER_CHOICES: &str = "a table of keys, or the name of one of the `handlers`";
@@ -66,6 +66,10 @@ pub(crate) struct HandlerConfig {
     pub in_flight: Option<usize>,
     /// process: a child is replaced after this many jobs. By default, never.
     pub max_jobs: Option<u64>,
+    /// process: a child is replaced once it has more resident memory than this after a job. By default, never.
+    pub max_memory: Option<Size>,
+    /// process: which process is told of the jobs that leasehold ends. By default none, and for Celery "separate".
+    pub monitor: Option<MonitorProcess>,
     /// exec, http: what the handler is sent. By default, "body".
     pub input: Option<HandlerInput>,
     /// exec, http: the exit codes (by default, 65) or statuses (none) that mean "do not retry".
@@ -103,7 +107,30 @@ pub(crate) enum HandlerInput {
     Argument,
 }
 
+/// With `separate` the command is started once more, and that process runs no jobs. With `child` the handler's
+/// only child is its monitor too.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum MonitorProcess {
+    Separate,
+    Child,
+}
+
 impl HandlerConfig {
+    /// Whether the command names this Python module. A part of it has several words if it is a script for a shell.
+    pub(super) fn runs_module(&self, module: &str) -> bool {
+        self.command.iter().flat_map(|part| part.split_whitespace()).any(|word| word == module)
+    }
+
+    pub(super) fn runs_celery(&self) -> bool {
+        self.runs_module("leasehold.celery")
+    }
+
+    /// A Celery handler always has a monitor, as a chord whose task leasehold has ended would otherwise hang.
+    pub fn monitor(&self) -> Option<MonitorProcess> {
+        self.monitor.or(self.runs_celery().then_some(MonitorProcess::Separate))
+    }
+
     pub fn processes(&self) -> usize {
         self.processes.unwrap_or(1)
     }

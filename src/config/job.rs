@@ -12,7 +12,7 @@ use super::handler::HandlerChoice;
 use super::state_expiry::StateExpiry;
 use super::values::OneOrMany;
 use super::{HandlerConfig, HandlerInput, HandlerKind, LocksConfig, Period, Rate};
-use crate::job::Template;
+use crate::job::{TaskFormat, Template};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -43,7 +43,7 @@ pub(crate) struct JobConfig {
     #[serde(default)]
     pub commit: CommitMode,
     pub limit: Option<LimitConfig>,
-    /// When it may start: RFC 3339 or Unix seconds. A message with no value runs now.
+    /// When it may start: ISO 8601 with an offset, or a Unix time. A message with no value runs now.
     pub run_at: Option<Template>,
     /// When it may no longer start: a time as for `run_at`, or a duration from when it was due.
     pub expires: Option<Template>,
@@ -80,6 +80,9 @@ pub(crate) struct JobConfig {
     /// The settings that `handler_choice` stands for.
     #[serde(skip)]
     pub handler: Option<HandlerConfig>,
+    /// The format of the job's messages, if its handler is our worker for a framework.
+    #[serde(skip)]
+    pub task_format: Option<TaskFormat>,
 }
 
 fn default_timeout() -> Period {

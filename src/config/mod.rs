@@ -39,7 +39,7 @@ pub(crate) use daemon::{
 pub(crate) use database::{DatabaseConfig, TlsUse};
 pub(crate) use database_url::{DatabaseServer, DatabaseUrl};
 pub use error::ConfigError;
-pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind};
+pub(crate) use handler::{HandlerConfig, HandlerInput, HandlerKind, MonitorProcess};
 pub(crate) use job::{CommitMode, DebounceConfig, JobConfig, Locking, RetryConfig};
 pub(crate) use queue::{AfterDead, Prefetch, QueueConfig, QueueKind, SEQUENCER_QUEUE_SUFFIXES};
 pub(crate) use schedule::ScheduleConfig;
@@ -48,7 +48,7 @@ pub(crate) use servers::{
     AmqpConfig, RedisConfig, SentinelConfig, TlsConfig, Verification, WaitForReplicas,
 };
 pub(crate) use state_expiry::KeyExpiry;
-pub(crate) use time::{Expiry, parse_expiry, parse_time};
+pub(crate) use time::{Expiry, parse_expiry, parse_time, parse_time_in_utc};
 pub(crate) use validate::LEASE_RANGE;
 pub(crate) use values::{Period, Rate, Size};
 
@@ -202,6 +202,8 @@ impl Config {
             job.fill_dependent_defaults(&self.locks, &self.handlers);
             let queue = self.queues.entry(job.queue.clone()).or_default();
             queue.has_debounce |= job.debounce.is_some();
+            job.task_format = tasks::task_format_of(job, queue);
+            queue.task_format = queue.task_format.or(job.task_format);
         }
         let has_order = self.queues.values().any(|queue| queue.ordered);
         if has_order || !self.schedules.is_empty() || self.jobs.values().any(JobConfig::needs_redis)

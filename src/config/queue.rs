@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use super::values::{OneOrMany, impl_config_value};
-use crate::job::Template;
+use crate::job::{TaskFormat, Template};
 
 #[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -40,6 +40,9 @@ pub(crate) struct QueueConfig {
     /// Whether any job of the queue has a `debounce`.
     #[serde(skip)]
     pub has_debounce: bool,
+    /// The format of the queue's messages, if any of its jobs runs a framework's tasks.
+    #[serde(skip)]
+    pub task_format: Option<TaskFormat>,
 }
 
 impl QueueConfig {

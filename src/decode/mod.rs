@@ -1,6 +1,7 @@
 //! Decodes a message into its job's name, id, keys, limit and times. Nothing here does I/O.
 
 mod route;
+mod tasks;
 mod timing;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::job::{
 use crate::store::{Limit, double_record_name, record_name};
 use route::route;
 pub(crate) use route::route_without_body;
+pub(crate) use tasks::job_id_of_task;
 pub(crate) use timing::Timing;
 
 /// What a job's templates make of one message.
@@ -21,6 +23,8 @@ pub(crate) struct DecodedJob {
     pub id: Arc<str>,
     /// Whether the message has no id, so that `id` was made up just now.
     pub has_generated_id: bool,
+    /// The framework's own id, if the job runs a task of Celery or Dramatiq.
+    pub task_id: Option<String>,
     pub keys: Arc<Keys>,
     pub limit: Option<Limit>,
     /// The job's tenant, if its queue has `fair_by`.
@@ -68,7 +72,8 @@ pub(crate) fn route_and_decode<'a>(
     message: &Message,
     header_bytes: usize,
 ) -> (Option<&'a str>, Result<DecodedJob, FailureCause>) {
-    let fields = Fields::new(message, config.bounds.body.0);
+    let expected = tasks::as_templates_expect(config, queue, message);
+    let fields = Fields::new(&expected, config.bounds.body.0);
     let name = route(config, queue, message, &fields);
     let decoded = check_body(message, &config.bounds).and_then(|()| {
         if header_bytes > MAX_HEADER_BYTES {
@@ -105,7 +110,13 @@ pub(crate) fn decode(
     message: &Message,
 ) -> Result<DecodedJob, FailureCause> {
     check_body(message, &config.bounds)?;
-    decode_fields(config, name, message, &Fields::new(message, config.bounds.body.0))
+    let expected = tasks::as_templates_expect(config, &config.jobs[name].queue, message);
+    decode_fields(config, name, message, &Fields::new(&expected, config.bounds.body.0))
+}
+
+/// The framework's own id in a message for the job `name`, if that job runs a task of Celery or Dramatiq.
+pub(crate) fn task_id(config: &Config, name: &str, message: &Message) -> Option<String> {
+    tasks::task_id(config.jobs.get(name)?, &Fields::new(message, config.bounds.body.0))
 }
 
 /// The job's id, from its `id` template or else the message id. A message may have neither.
@@ -154,6 +165,7 @@ fn decode_fields(
     fields: &Fields,
 ) -> Result<DecodedJob, FailureCause> {
     let (job, bounds) = (&config.jobs[name], &config.bounds);
+    tasks::require_readable_name(job, message)?;
     // A handler that gets only the body's bytes can run without the inflated payload.
     if job.is_given_payload()
         && message.compression().is_some()
@@ -185,6 +197,7 @@ fn decode_fields(
         debounce_key,
         has_generated_id: id.is_none(),
         id: id.unwrap_or_else(random_id).into(),
+        task_id: tasks::task_id(job, fields),
         keys: keys.into(),
         limit: limit.transpose()?,
         tenant: config.queues[&job.queue]

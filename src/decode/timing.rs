@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::config::{Expiry, JobConfig, parse_expiry, parse_time};
-use crate::job::{DeathReason, FailureCause, Fields, MAX_DELAY, Message, Template};
+use crate::config::{Expiry, JobConfig, parse_expiry, parse_time, parse_time_in_utc};
+use crate::job::{DeathReason, FailureCause, Fields, MAX_DELAY, Message, TaskFormat, Template};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Timing {
@@ -17,7 +17,10 @@ impl Timing {
         message: &Message,
         fields: &Fields,
     ) -> Result<Self, FailureCause> {
-        let run_at = render_and_parse(&job.run_at, fields, parse_time)?
+        // Celery's worker reads an `eta` that has no offset as UTC.
+        let is_celery = job.task_format.is_some_and(TaskFormat::is_celery);
+        let parse_run_at = if is_celery { parse_time_in_utc } else { parse_time };
+        let run_at = render_and_parse(&job.run_at, fields, parse_run_at)?
             .filter(|_| !message.own_headers.run_now);
         let expires =
             render_and_parse(&job.expires, fields, parse_expiry)?.map(|expiry| match expiry {
@@ -120,9 +123,9 @@ mod tests {
             Some(at(5))
         );
 
-        let in_milliseconds =
-            expires(plain, |message| message.properties.timestamp = Some(1 << 41));
-        assert!(in_milliseconds.unwrap() <= SystemTime::now() + Duration::from_secs(60));
+        let in_milliseconds: fn(&mut Message) =
+            |message| message.properties.timestamp = Some(1_000_000_000_000);
+        assert_eq!(expires(plain, in_milliseconds), Some(at(1_000_000_060)));
     }
 
     #[test]

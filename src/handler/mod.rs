@@ -21,26 +21,28 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
 use crate::config::{Config, ConfigError, HandlerKind, JobConfig, Size};
-use crate::job::{JobDocument, Reply};
+use crate::job::{Ending, JobDocument, Reply};
 
 use breaker::Breaker;
 pub(crate) use child::ProcessGroup;
 use exec::ExecHandler;
 use http::HttpHandler;
+pub(crate) use process::MonitorEvent;
 use process::ProcessHandler;
 pub(crate) use protocol::{
-    encode_document, parse_committed_failure, parse_committed_outputs, why_unreadable,
+    TaskCancel, encode_document, parse_committed_failure, parse_committed_outputs, why_unreadable,
 };
 pub use registry::Handlers;
 pub(crate) use result::HandlerResult;
 use runtimes::HandlerRuntime;
 use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
-pub(crate) use stop::StopSignal;
+pub(crate) use stop::{STOP_GRACE, StopSignal};
 
 /// The running handler of one job type.
 pub(crate) struct Handler {
@@ -61,15 +63,26 @@ enum Callee {
 
 impl Handler {
     /// Starts the handler of the job `name`: the one in its config, or else its function in
-    /// `handlers`.
+    /// `handlers`. It gets no monitor, as that would speak for a replica.
     pub fn start(name: &str, config: &Config, handlers: &Handlers) -> Result<Self, ConfigError> {
+        Self::start_with_monitor(name, config, handlers, None)
+    }
+
+    /// As `start`. With `monitor_events`, the handler also gets the monitor that its config asks for.
+    pub fn start_with_monitor(
+        name: &str,
+        config: &Config,
+        handlers: &Handlers,
+        monitor_events: Option<&UnboundedSender<MonitorEvent>>,
+    ) -> Result<Self, ConfigError> {
         let job = config
             .jobs
             .get(name)
             .ok_or_else(|| ConfigError::at("jobs", format!("no job is named {name:?}")))?;
         handlers.check_batches(name, job)?;
-        let (callee, runtime) = start_callee(name, job, config.bounds.reply, handlers)
-            .map_err(|problem| ConfigError::at(job.handler_section(name), problem))?;
+        let (callee, runtime) =
+            start_callee(name, job, config.bounds.reply, handlers, monitor_events)
+                .map_err(|problem| ConfigError::at(job.handler_section(name), problem))?;
         Ok(Self { callee: Arc::new(callee), runtime, dependency_breaker: Arc::default() })
     }
 
@@ -140,6 +153,45 @@ impl Handler {
         receiver.await.unwrap_or(HandlerResult::Unavailable)
     }
 
+    fn process(&self) -> Option<&ProcessHandler> {
+        match &*self.callee {
+            Callee::Process(process) => Some(process),
+            _ => None,
+        }
+    }
+
+    /// Whether the handler has replaced the timeout of the call with this stop signal. It then enforces its own.
+    pub fn has_own_timeout(&self, stop: &StopSignal) -> bool {
+        self.process().is_some_and(|process| process.has_own_timeout(stop))
+    }
+
+    pub fn has_monitor(&self) -> bool {
+        self.process().and_then(ProcessHandler::monitor).is_some()
+    }
+
+    /// Whether the handler has a monitor that has never said that it has started.
+    pub fn awaits_monitor(&self) -> bool {
+        self.process().and_then(ProcessHandler::monitor).is_some_and(|it| !it.has_started())
+    }
+
+    pub fn tell_monitor_of_drain(&self) {
+        if let Some(monitor) = self.process().and_then(ProcessHandler::monitor) {
+            monitor.tell_of_drain();
+        }
+    }
+
+    /// Returns the monitor's reply, or `Unavailable` if no monitor runs.
+    pub async fn tell_monitor_of_ending(
+        &self,
+        document: Arc<JobDocument>,
+        ending: &Ending<'_>,
+    ) -> HandlerResult {
+        match self.process() {
+            Some(process) => process.tell_ending(document, ending).await,
+            None => HandlerResult::Unavailable,
+        }
+    }
+
     /// Ends and reaps any children, within about a second. No call may still be running.
     pub async fn shut_down(&self) {
         if let Callee::Process(process) = &*self.callee {
@@ -153,6 +205,7 @@ fn start_callee(
     job: &JobConfig,
     reply_bound: Size,
     handlers: &Handlers,
+    monitor_events: Option<&UnboundedSender<MonitorEvent>>,
 ) -> Result<(Callee, Arc<HandlerRuntime>), String> {
     let runtime_error = |cause| format!("cannot start the handlers' threads: {cause}");
     let config = match (&job.handler, handlers.functions.get(name)) {
@@ -177,8 +230,15 @@ fn start_callee(
     let entered = runtime.enter();
     let callee = match config.kind {
         HandlerKind::Process => {
-            let start = || ProcessHandler::start(name, job.handler_name(), config, reply_bound);
-            Callee::Process(handlers.processes.find_or_start(job.handler_name(), start)?)
+            let start = || {
+                ProcessHandler::start(name, job.handler_name(), config, reply_bound, monitor_events)
+            };
+            let process = handlers.processes.find_or_start(job.handler_name(), start)?;
+            if let Some(monitor) = process.monitor() {
+                let only_type = job.types.iter().next().filter(|_| job.types.len() == 1);
+                monitor.add_job(name, only_type.map_or(name, String::as_str));
+            }
+            Callee::Process(process)
         }
         HandlerKind::Exec => Callee::Exec(ExecHandler::new(config, reply_bound)?.into()),
         HandlerKind::Http => {

@@ -15,6 +15,8 @@ pub(crate) enum HandlerResult {
     /// The call was told to stop and has stopped. `hint` may explain a timeout, for example with
     /// the child's last output.
     Stopped { hint: Option<String> },
+    /// The call was stopped at a timeout that its handler had set, and called final.
+    TimedOut { error: String },
     /// The call was told to stop, but the job's code may still be running elsewhere.
     Abandoned,
     /// The connection ended before the answer did. That spends an attempt, and as the job may still

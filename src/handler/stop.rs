@@ -2,9 +2,13 @@
 //! still runs at the *force time*, it is ended by force, as with SIGKILL.
 
 use std::future::pending;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
+
+/// The time from asking a handler to stop to killing it.
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// A call's stop signal. `Some(time)` asks the call to stop now, and gives the force time. The
 /// sender can move that time earlier.

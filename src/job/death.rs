@@ -9,6 +9,8 @@ pub(crate) enum DeathReason {
     Rejected,
     /// An attempt has failed, and in a dead letter that was the job's last.
     Exhausted,
+    /// The job has passed a timeout that its handler had set, and called final.
+    TimedOut,
     /// No job took the message, however often it was offered to a replica.
     Unrouted,
     /// The message lacks a value that its type, a key or its id is made of.
@@ -34,6 +36,7 @@ impl DeathReason {
         match self {
             Self::Rejected => "rejected",
             Self::Exhausted => "exhausted",
+            Self::TimedOut => "timed_out",
             Self::Unrouted => "unrouted",
             Self::Template => "template",
             Self::TooLarge => "too_large",

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::backlog::SetAside;
 use super::origin::Origin;
 use super::place::Place;
+use super::unix_time::seconds_of_unix_time;
 
 /// The most bytes in a message id, which is an AMQP short string.
 pub(crate) const MAX_MESSAGE_ID_LENGTH: usize = 255;
@@ -91,13 +92,26 @@ impl Message {
     /// When the message became ready in its queue, if it tells. leasehold sets `due` on what it sends itself, and that
     /// includes any delay. A producer may set a timestamp.
     pub fn ready_at(&self) -> Option<SystemTime> {
-        let sent = || UNIX_EPOCH.checked_add(Duration::from_secs(self.properties.timestamp?));
+        let sent = || {
+            let seconds = seconds_of_unix_time(self.properties.timestamp? as f64)?;
+            Some(UNIX_EPOCH + Duration::from_secs_f64(seconds))
+        };
         self.own_headers.due.or_else(sent)
     }
 
     /// How long the message has been ready in its queue, or zero if it does not tell.
     pub fn time_in_queue(&self, now: SystemTime) -> Duration {
         self.ready_at().and_then(|ready| now.duration_since(ready).ok()).unwrap_or_default()
+    }
+
+    pub fn with_body(&self, body: Vec<u8>) -> Self {
+        Self {
+            body,
+            headers: self.headers.clone(),
+            properties: self.properties.clone(),
+            routing_key: self.routing_key.clone(),
+            own_headers: self.own_headers.clone(),
+        }
     }
 
     pub fn text_header(&self, name: &str) -> Option<&str> {

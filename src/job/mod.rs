@@ -3,6 +3,7 @@
 mod backlog;
 mod death;
 mod document;
+mod ending;
 mod ids;
 mod json;
 mod lineage;
@@ -16,10 +17,12 @@ mod publication;
 mod reply;
 mod task;
 mod template;
+mod unix_time;
 
 pub(crate) use backlog::{BacklogId, MAX_OVERFLOW_QUEUES, SetAside};
 pub(crate) use death::{DeathReason, FailureCause};
 pub(crate) use document::{JobDocument, Keys};
+pub(crate) use ending::Ending;
 pub(crate) use ids::{Identity, digest, random_id};
 pub(crate) use json::{approximate_json, approximately};
 pub(crate) use lineage::Lineage;
@@ -36,3 +39,4 @@ pub use reply::Done;
 pub(crate) use reply::{EachJob, FanIn, FollowUp, MAX_DELAY, Reply, RetryAfter, name_messages};
 pub(crate) use task::{Task, TaskFormat, TaskMessage};
 pub(crate) use template::{Fields, Template, TemplateError};
+pub(crate) use unix_time::{MAX_UNIX_SECONDS, seconds_of_unix_time};

@@ -16,6 +16,12 @@ pub(crate) enum TaskFormat {
     Dramatiq,
 }
 
+impl TaskFormat {
+    pub fn is_celery(self) -> bool {
+        self != Self::Dramatiq
+    }
+}
+
 /// The task that a job runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Task<'a> {
@@ -33,7 +39,7 @@ pub(crate) struct TaskMessage {
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 /// The JSON of a call's arguments.
-struct Arguments {
+struct CallArguments {
     by_position: String,
     by_name: String,
     /// In Celery's protocol 2, the third part of a body, which has the task's callbacks and its chain.
@@ -64,7 +70,8 @@ impl Task<'_> {
             "it does not say which task to run, as the job's `type` is not one task; \
              give the task a job of its own",
         )?;
-        let Arguments { by_position, by_name, embedded } = read_arguments(payload.trim(), fields)?;
+        let CallArguments { by_position, by_name, embedded } =
+            read_arguments(payload.trim(), fields)?;
         let [quoted_name, quoted_id, queue] = [name, id, self.queue].map(Value::from);
         let arguments = format!(r#""args":{by_position},"kwargs":{by_name}"#);
         let (body, headers) = match self.format {
@@ -89,8 +96,8 @@ impl Task<'_> {
 }
 
 /// `fields` are the payload's, if it is an object.
-fn read_arguments(payload: &str, fields: Option<Fields>) -> Result<Arguments, String> {
-    let arguments = |by_position: &str, by_name: &str| Arguments {
+fn read_arguments(payload: &str, fields: Option<Fields>) -> Result<CallArguments, String> {
+    let arguments = |by_position: &str, by_name: &str| CallArguments {
         by_position: by_position.to_owned(),
         by_name: by_name.to_owned(),
         embedded: "{}".to_owned(),
@@ -114,7 +121,7 @@ fn read_arguments(payload: &str, fields: Option<Fields>) -> Result<Arguments, St
                 .to_owned(),
         ),
         [list, object, third] if starts(list, '[') && starts(object, '{') && is_embedded(third) => {
-            Ok(Arguments { embedded: third.get().to_owned(), ..arguments(list.get(), object.get()) })
+            Ok(CallArguments { embedded: third.get().to_owned(), ..arguments(list.get(), object.get()) })
         }
         _ => Ok(arguments(payload, "{}")),
     }

@@ -39,10 +39,11 @@ pub(crate) use durability::position::{Durability, Position, Replication};
 pub(crate) use durability::witness::ExpectedWitness;
 pub(crate) use error::StoreError;
 pub(crate) use fan_in::{EndedChild, FanInChildren, FanInProgress, NewFanIn, ThenJob};
-pub(crate) use fleet::controls::{
-    ActiveControls, CANCEL_LIFE, Cancel, ControlAnswer, ControlChange, MAX_CANCELS,
+pub(crate) use fleet::cancels::{
+    ANY_JOB, CANCEL_LIFE, Cancels, MAX_CANCELS, REVOKED, TaskLabels, job_label,
 };
-pub(crate) use fleet::heartbeat::{Controls, job_label};
+pub(crate) use fleet::controls::{ActiveControls, Cancel, ControlAnswer, ControlChange};
+pub(crate) use fleet::heartbeat::Controls;
 pub(crate) use fleet::questions::{HeldJob, Question, QuestionSubject, ReplicaAnswer};
 pub(crate) use fleet::replicas::LostReplica;
 pub(crate) use fleet::report::{

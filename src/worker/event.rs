@@ -118,6 +118,8 @@ pub(super) enum ReplicaEvent {
     },
     /// The operator has paused, resumed or cancelled something.
     ControlsChanged(Controls),
+    /// A handler's monitor has started, or has cancelled tasks.
+    MonitorsChanged,
     /// The operator asks what this replica holds of a job or a lock.
     Asked(QuestionSubject, oneshot::Sender<ReplicaAnswer>),
     Reconfigured,

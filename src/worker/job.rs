@@ -204,6 +204,11 @@ impl Job {
         outputs.has_messages() || self.is_to_be_answered() || has_origin
     }
 
+    pub fn is_revoked(&self) -> bool {
+        let labels = self.request.task_labels.as_ref();
+        labels.is_some_and(|labels| self.shared.cancels.lock().contains(&labels.revoked))
+    }
+
     /// Whether the job has a place in an ordered queue that no commit has freed.
     pub fn holds_place(&self) -> bool {
         self.message().own_headers.place.is_some() && !self.has_freed_place

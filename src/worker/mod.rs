@@ -5,8 +5,8 @@
 //! `outcome` says how it ends. The steps that do more than decide are `prepare`, `call` and `settle`.
 //!
 //! Each feature has a folder, and meets the path at the steps that its header names: `batch`,
-//! `crash_guard`, `database`, `debounce`, `fan_in`, `order`, `receipts`, `relay`, `schedules`, `series` and `witness`.
-//! This file starts the worker's tasks, and ends them in their order.
+//! `crash_guard`, `database`, `debounce`, `fan_in`, `monitors`, `order`, `receipts`, `relay`, `schedules`, `series` and
+//! `witness`. This file starts the worker's tasks, and ends them in their order.
 
 mod batch;
 mod call;
@@ -21,6 +21,7 @@ mod intake;
 mod job;
 mod job_log;
 mod job_publisher;
+mod monitors;
 mod order;
 mod outcome;
 mod output_ids;
@@ -49,11 +50,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use crate::config::{Config, ConfigError};
-use crate::handler::Handlers;
+use crate::handler::{Handlers, MonitorEvent};
 use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::reply::{CalledJob, CalledJobs};
-pub(crate) use call::STOP_GRACE;
 pub(crate) use call::outcomes::{CallEnd, outcomes_of_call};
 pub(crate) use database::claim::add_claim;
 pub(crate) use database::outcome::ClaimResult;
@@ -77,8 +77,13 @@ pub(crate) struct Worker {
     shared: Arc<Shared>,
     started: Instant,
     events: Events,
-    /// The dispatcher's events. `run` takes this receiver.
-    inbox: Mutex<Option<mpsc::UnboundedReceiver<Event>>>,
+    /// `run` takes these.
+    inboxes: Mutex<Option<Inboxes>>,
+}
+
+struct Inboxes {
+    of_dispatcher: mpsc::UnboundedReceiver<Event>,
+    from_monitors: mpsc::UnboundedReceiver<MonitorEvent>,
 }
 
 fn spawn<T: Send + 'static>(
@@ -94,13 +99,14 @@ impl Worker {
         handlers: &Handlers,
         metrics: Metrics,
     ) -> Result<Arc<Self>, ConfigError> {
-        let (events, inbox) = mpsc::unbounded_channel();
-        let shared = Arc::new(Shared::new(config, handlers, metrics)?);
+        let (events, of_dispatcher) = mpsc::unbounded_channel();
+        let (monitor_events, from_monitors) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared::new(config, handlers, metrics, &monitor_events)?);
         Ok(Arc::new(Self {
             shared,
             started: Instant::now(),
             events: Events(events),
-            inbox: Mutex::new(Some(inbox)),
+            inboxes: Mutex::new(Some(Inboxes { of_dispatcher, from_monitors })),
         }))
     }
 
@@ -147,9 +153,15 @@ impl Worker {
 
     /// Works until `stop`, then drains. `hurry` brings the drain's deadline forward to now.
     pub async fn run(&self, stop: &CancellationToken, hurry: &CancellationToken) {
-        let Some(inbox) = self.inbox.lock().take() else { return };
+        let Some(inboxes) = self.inboxes.lock().take() else { return };
         let (shared, closing) = (&self.shared, CancellationToken::new());
-        let mut dispatcher = spawn(Dispatcher::new(shared.clone(), self.events.clone()).run(inbox));
+        let mut dispatcher =
+            spawn(Dispatcher::new(shared.clone(), self.events.clone()).run(inboxes.of_dispatcher));
+        let _monitors = spawn(monitors::keep_listening(
+            shared.clone(),
+            inboxes.from_monitors,
+            self.events.clone(),
+        ));
         let intake =
             |queue| spawn(Intake::new(shared, queue, self.events.clone()).run(closing.clone()));
         let intakes = (0..shared.queues.len()).map(intake);
@@ -174,6 +186,7 @@ impl Worker {
         // The dispatcher ends by itself only if it panics, and a replica must not live on without it.
         let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
         shared.draining.cancel();
+        shared.types.iter().for_each(|job_type| job_type.handler.tell_monitor_of_drain());
         if drained.is_none() {
             self.events.send(ReplicaEvent::Drain);
             let in_time = timeout(*self.config().shutdown.drain, &mut dispatcher);

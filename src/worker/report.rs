@@ -28,17 +28,24 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
     loop {
         let report = describe(&shared, started);
         let text = serde_json::to_string(&report).unwrap_or_default();
-        let heartbeat = store.heartbeat(&text, &controls_version).await;
+        let last_score_read = shared.cancels.lock().last_score_read();
+        let heartbeat = store.heartbeat(&text, &controls_version, last_score_read).await;
         // `is_listed` is set for good once the fleet has been told that this replica is ready.
         shared.is_listed.fetch_or(report.ready && heartbeat.is_ok(), Ordering::Relaxed);
         // The heartbeat returns the controls only if their version has changed.
-        if let Ok(Some(controls)) = heartbeat {
-            controls_version.clone_from(&controls.version);
+        if let Ok(Some((controls, page))) = heartbeat {
+            if !page.is_last {
+                shared.cancels.lock().add_page(page);
+                continue;
+            }
             // The questions reach the dispatcher before the controls, so that an answer describes a job as
             // it was before its cancel.
             let questions =
                 timeout(PERIOD, store.questions()).await.into_iter().flatten().flatten();
             let answers: Vec<_> = questions.map(|question| ask(&events, question)).collect();
+            let has_all_cancels = shared.cancels.lock().add_page(page);
+            controls_version =
+                if has_all_cancels { controls.version.clone() } else { String::new() };
             events.send(ReplicaEvent::ControlsChanged(controls));
             // Another config may have ordered a queue that ours does not. Once no replica orders it, the clean-up
             // removes its places and puts its sequencer's jobs back into it. A replica that begins to order a queue
@@ -47,6 +54,9 @@ pub(super) async fn keep_reporting(shared: Arc<Shared>, started: Instant, events
             for (question, answer) in answers {
                 let Ok(answer) = answer.await else { break };
                 let _ = store.answer(&question, &answer).await;
+            }
+            if !has_all_cancels {
+                continue;
             }
         }
         let _ = timeout(PERIOD, first_readiness(&shared, report.ready)).await;
@@ -84,6 +94,7 @@ fn troubles(shared: &Shared) -> Vec<String> {
         return vec!["draining".to_owned()];
     }
     let down = shared.metrics.queues.iter().filter(|(_, queue)| queue.consumer_up.get() == 0);
+    let starting = shared.queues.iter().filter(|name| !shared.have_monitors_started(name));
     let unsettled = shared.queues.iter().zip(&shared.unsettled).filter_map(|(name, jobs)| {
         let (count, cause) = jobs.trouble()?;
         Some(format!("the queue {name:?} has jobs that cannot be settled ({count}): {cause}"))
@@ -97,6 +108,7 @@ fn troubles(shared: &Shared) -> Vec<String> {
     (shared.store.iter().flat_map(|store| redis_troubles(shared, store)))
         .chain(databases.filter_map(|session| session.trouble()))
         .chain(down.map(|(name, _)| format!("the queue {name:?} is not being consumed")))
+        .chain(starting.map(|name| format!("the monitor of the queue {name:?} has yet to start")))
         .chain(unsettled)
         .chain(sequencers)
         .collect()

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
 use super::crash_guard::marks::CrashGuard;
@@ -15,8 +16,8 @@ use super::unsettled::UnsettledJobs;
 use super::witness::status::WitnessStatus;
 use crate::broker::Broker;
 use crate::config::{CommitMode, Config, ConfigError};
-use crate::handler::{Handler, Handlers};
-use crate::store::{LocalLine, RunningJob, SessionRole, Store, StoreError, TenantReport};
+use crate::handler::{Handler, Handlers, MonitorEvent};
+use crate::store::{Cancels, LocalLine, RunningJob, SessionRole, Store, StoreError, TenantReport};
 use crate::telemetry::{JobMetrics, Metrics, Tracer};
 
 /// What all jobs of one name in the config share. Nothing here changes when the config is reloaded.
@@ -88,6 +89,7 @@ pub(super) struct Shared {
     pub unsettled: Vec<UnsettledJobs>,
     pub sequencers: Vec<SequencerStatus>,
     pub activity: Mutex<Activity>,
+    pub cancels: Mutex<Cancels>,
     /// The fleet has been told that this replica is ready.
     pub is_listed: AtomicBool,
     pub draining: CancellationToken,
@@ -95,7 +97,12 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Starts the handlers, and begins to connect to Redis.
-    pub fn new(config: Config, handlers: &Handlers, metrics: Metrics) -> Result<Self, ConfigError> {
+    pub fn new(
+        config: Config,
+        handlers: &Handlers,
+        metrics: Metrics,
+        monitor_events: &UnboundedSender<MonitorEvent>,
+    ) -> Result<Self, ConfigError> {
         let mut databases = BTreeMap::new();
         for (name, settings) in &config.databases {
             let session = DatabaseSession::open(name, settings, metrics.databases[name].clone());
@@ -112,7 +119,12 @@ impl Shared {
                 index,
                 name: name.as_str().into(),
                 queue: job.queue.as_str().into(),
-                handler: Handler::start(name, &config, handlers)?,
+                handler: Handler::start_with_monitor(
+                    name,
+                    &config,
+                    handlers,
+                    Some(monitor_events),
+                )?,
                 commit_target,
                 uses_redis: job.needs_redis(),
                 needs_state: job.needs_state(),
@@ -138,6 +150,7 @@ impl Shared {
             types,
             queues: config.work_queues().map(|(name, _)| name.clone()).collect(),
             activity: Mutex::default(),
+            cancels: Mutex::default(),
             is_listed: AtomicBool::new(false),
             draining: CancellationToken::new(),
             config: RwLock::new(Arc::new(config)),
@@ -155,6 +168,11 @@ impl Shared {
     pub fn type_named(&self, name: &str) -> Option<Arc<JobType>> {
         let index = self.types.binary_search_by(|job_type| (*job_type.name).cmp(name)).ok()?;
         Some(self.types[index].clone())
+    }
+
+    /// A queue is not consumed before this holds, as a monitor learns while it starts which tasks are revoked.
+    pub fn have_monitors_started(&self, queue: &str) -> bool {
+        !self.types.iter().any(|it| &*it.queue == queue && it.handler.awaits_monitor())
     }
 
     /// Redis's epoch, which changes at each restart or failover, if Redis is known to have all its data.

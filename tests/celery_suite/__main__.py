@@ -1,19 +1,20 @@
-"""Runs Celery's suite with each worker, and compares the outcomes. See scripts/celery-suite."""
+"""Runs Celery's suite with leasehold, and then the tests that fail with Celery's worker."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from celery_suite.report import Outcomes, lost, report
 from rig.ports import LOOPBACK
 from rig.with_servers import private_servers
 
-WORKERS = ["celery", "leasehold"]
-# These run only the tests that fail with leasehold, to tell why each does.
-CONTROLS = ["celery-without-control", "celery-process"]
+# The suite mostly sleeps, so its parts run at once, each with servers of its own.
+PARTS = 4
+# This is the exit code of pytest for a part in which `-k` has left no test.
+NO_TESTS_CHOSEN = 5
 FILES = ["t/integration/test_tasks.py", "t/integration/test_canvas.py"]
 
 
@@ -32,7 +33,7 @@ def run(source: Path, worker: str, arguments: list[str]) -> None:
             "REDIS_PORT": str(redis.port),
             "LEASEHOLD_TEST_AMQP_URL": rabbitmq.url,
             "LEASEHOLD_TEST_REDIS_URL": redis.url,
-            "LEASEHOLD_TEST_LOG": str(source / f"leasehold-{os.getpid()}.log"),
+            "LEASEHOLD_TEST_LOG": str(source / f"leasehold-{redis.port}.log"),
             "PYTHONPATH": f"{source}{os.pathsep}{os.environ['PYTHONPATH']}",
         }
         options = [f"--worker={worker}", f"--outcomes={source / worker}.jsonl", "--tb=short", "-q"]
@@ -50,11 +51,11 @@ def run(source: Path, worker: str, arguments: list[str]) -> None:
                 # If we are interrupted, it gets to stop its worker.
                 tests.terminate()
                 tests.wait()
-    if tests.returncode not in (0, 1):
+    if tests.returncode not in (0, 1, NO_TESTS_CHOSEN):
         sys.exit(f"pytest could not run the suite with {worker} as the worker")
 
 
-def outcomes(source: Path, worker: str) -> Outcomes:
+def outcomes(source: Path, worker: str) -> dict[str, str]:
     """The latest of each test."""
     file = source / f"{worker}.jsonl"
     return dict(map(json.loads, file.read_text().splitlines())) if file.exists() else {}
@@ -63,19 +64,28 @@ def outcomes(source: Path, worker: str) -> Outcomes:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/celery-suite")
     parser.add_argument("source", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--worker", choices=WORKERS + CONTROLS, help="run with this worker only")
     options, arguments = parser.parse_known_args()
     source = options.source
-    for worker in [options.worker] if options.worker else WORKERS + CONTROLS:
-        if not options.worker:
-            (source / f"{worker}.jsonl").unlink(missing_ok=True)
-        if worker in WORKERS:
-            run(source, worker, [*FILES, *arguments])
-        elif tests := lost(outcomes(source, "celery"), outcomes(source, "leasehold")):
-            run(source, worker, [*tests, "--force-reruns=0", *arguments])
-    if options.worker and options.worker != CONTROLS[-1]:
-        return 0
-    return 0 if report({worker: outcomes(source, worker) for worker in WORKERS + CONTROLS}) else 1
+    for file in source.glob("*.jsonl"):
+        file.unlink()
+
+    def run_part(part: int) -> None:
+        run(source, "leasehold", [*FILES, f"--part={part}/{PARTS}", *arguments])
+
+    with ThreadPoolExecutor(PARTS) as parts:
+        list(parts.map(run_part, range(1, PARTS + 1)))
+    ours = outcomes(source, "leasehold")
+    failed = [test for test, outcome in ours.items() if outcome not in ("passed", "skipped")]
+    if failed:
+        run(source, "celery", failed)
+    theirs = outcomes(source, "celery")
+    only_ours = [test for test in failed if theirs.get(test) in ("passed", None)]
+
+    counts = list(ours.values()).count
+    print(f"\nOf {len(ours)} tests, {counts('passed')} pass and {counts('skipped')} are skipped.")
+    print(f"{len(failed) - len(only_ours)} fail with a separate `celery worker` too.")
+    print(f"{len(only_ours)} fail with leasehold alone.", *only_ours, sep="\n  ")
+    return 1 if only_ours else 0
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from typing import Any
 
 import pytest
 from celery.contrib.testing import worker
-from celery.contrib.testing.worker import start_worker
 
 from celery_suite import logs
 from rig.daemon import BINARY, Daemon, environment
@@ -95,14 +94,4 @@ def celery_process(app: Any, **_: object) -> Iterator[object]:
             process.terminate()
 
 
-def celery_without_control(app: Any, **options: object) -> Any:
-    app.conf.worker_enable_remote_control = False
-    return start_worker(app, **options)
-
-
-WORKERS: dict[str, Any] = {
-    "celery": start_worker,
-    "leasehold": leasehold_worker,
-    "celery-without-control": celery_without_control,
-    "celery-process": celery_process,
-}
+WORKERS: dict[str, Any] = {"celery": celery_process, "leasehold": leasehold_worker}

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import subprocess
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Project:
         rig.cleanup.callback(self._delete_what_frameworks_declare)
 
     def init(self, *arguments: str) -> Config:
-        self.rig.cli("init", *arguments, "--python", sys.executable, config=self.file, env=self.env)
+        self.rig.cli("init", "--python", sys.executable, *arguments, config=self.file, env=self.env)
         return tomllib.loads(self.file.read_text())
 
     def start(self, **changes: Any) -> Daemon:
@@ -41,6 +42,19 @@ class Project:
         ours = {"namespace": self.rig.namespace, "admin": {"listen": "127.0.0.1:0"}}
         self.config = merged(tomllib.loads(self.file.read_text()), ours | changes)
         return self.rig.start(self.config, env=self.env)
+
+    def python(self, *arguments: str) -> subprocess.Popen[bytes]:
+        command, env = [sys.executable, *arguments], os.environ | self.env
+        return subprocess.Popen(command, cwd=self.rig.folder, env=env)
+
+    @contextmanager
+    def celery(self, *arguments: str) -> Iterator[None]:
+        """Runs the `celery` command for as long as the block lasts."""
+        with self.python("-m", "celery", *arguments) as process:
+            try:
+                yield
+            finally:
+                process.kill()
 
     def notes(self, name: str) -> list[str]:
         """The lines that the app's code has added to a file."""

@@ -2,41 +2,18 @@
 
 import decimal
 import json
-import os
 import re
-import subprocess
 import sys
 import time
 import tomllib
 import uuid
-from contextlib import contextmanager
 
 import pytest
 from celery import group
-from celery_client import client
+from celery_client import CELERY_ALONE, client, client_with_settings
 
 from rig import ROOT, free_port, wait_for
 from rig.waiting import PATIENCE
-
-
-def settings(project, **values):
-    """Gives the app these settings, and returns a client that has them too."""
-    project.env["APP_SETTINGS"] = json.dumps(values)
-    return client(project.rig, **values)
-
-
-def python(project, *arguments):
-    command, env = [sys.executable, *arguments], os.environ | project.env
-    return subprocess.Popen(command, cwd=project.rig.folder, env=env)
-
-
-@contextmanager
-def celery(project, *arguments):
-    with python(project, "-m", "celery", *arguments) as process:
-        try:
-            yield
-        finally:
-            process.kill()
 
 
 def test_init_reads_the_apps_queues_tasks_and_limits(project):
@@ -101,25 +78,47 @@ def test_try_runs_a_task_with_no_server(project):
     assert project.notes("tried") == ["tea"]
 
 
-def test_a_process_sends_the_signals_of_a_worker_and_of_each_task(project):
-    signals = [
-        *("worker_init", "worker_process_init", "worker_ready"),
-        *("task_received", "task_prerun", "task_success", "task_postrun"),
-        "worker_process_shutdown",
-    ]
-    project.env["APP_SIGNALS"] = " ".join(signals)
-    project.init("--celery", "tasks")
-    daemon = project.start(handlers={"celery": {"processes": 1}})
+def test_init_carries_over_the_limits_of_a_process_and_its_prefetch(project):
+    limits = {"worker_max_memory_per_child": 200_000, "worker_max_tasks_per_child": 50}
+    client_with_settings(project, worker_prefetch_multiplier=1, **limits)
+    config = project.init("--celery", "tasks", "--", "--concurrency=3", "-Q", project.rig.queue)
 
-    client(project.rig).send_task("tasks.add", (1, 2))
-    daemon.wait_settled("done")
-    assert daemon.stop() == 0
+    handler = config["handlers"]["celery"]
+    assert (handler["processes"], handler["max_jobs"], handler["max_memory"]) == (
+        3,
+        50,
+        "200000KiB",
+    )
+    assert {name: queue["prefetch"] for name, queue in config["queues"].items()} == {
+        project.rig.queue: 3
+    }
+    project.rig.cli("check", config=project.file)
 
-    assert project.notes("signals") == signals
+
+def test_init_carries_over_the_tls_files_of_redis_and_names_its_other_options(project):
+    project.env["APP_REDIS"] = "rediss://127.0.0.1:1/0?ssl_ca_certs=%2Fca.pem&ssl_cert_reqs=none"
+    arguments = "init", "--celery", "tasks", "--python", sys.executable
+    said = project.rig.cli(*arguments, config=project.file, env=project.env).stderr
+
+    assert tomllib.loads(project.file.read_text())["redis"]["tls"] == {"ca_file": "/ca.pem"}
+    assert "ssl_cert_reqs of Redis is not carried over" in said
+
+
+def test_init_names_an_option_of_celerys_worker_that_it_cannot_carry_over(project):
+    arguments = "init", "--celery", "tasks", "--", "--beat"
+    said = project.rig.cli(*arguments, config=project.file, env=project.env, expect=2).stderr
+    assert "--beat" in said and not project.file.exists()
+
+
+def test_messages_are_confirmed_in_a_django_project_that_has_transport_options(project):
+    project.init("--celery", "mysite")
+    project.start(handlers={"celery": {"processes": 1}})
+    options = client(project.rig).send_task("stock.tasks.transport_options").get(PATIENCE)
+    assert options == {"confirm_publish": True, "max_retries": 5}
 
 
 def test_the_rpc_backend_gets_celerys_answers_and_none_of_ours(project):
-    app = settings(project, result_backend="rpc://", worker_disable_rate_limits=True)
+    app = client_with_settings(project, result_backend="rpc://", worker_disable_rate_limits=True)
     assert "redis" not in project.init("--celery", "tasks")
     daemon = project.start()
 
@@ -140,7 +139,7 @@ def test_the_rpc_backend_gets_celerys_answers_and_none_of_ours(project):
     ids=["pickle", "protocol 1"],
 )
 def test_other_formats_run_where_the_app_uses_them(project, values):
-    app = settings(project, **values)
+    app = client_with_settings(project, **values)
     project.init("--celery", "tasks")
     project.start()
 
@@ -157,7 +156,9 @@ def test_with_quorum_queues_a_countdown_is_not_lost(project):
 
     project.rig.cleanup.callback(delete_celerys_delays)
     kinds = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}
-    app = settings(project, broker_native_delayed_delivery_queue_type="classic", **kinds)
+    app = client_with_settings(
+        project, broker_native_delayed_delivery_queue_type="classic", **kinds
+    )
     project.init("--celery", "tasks")
     project.start(handlers={"celery": {"processes": 1}})
     start = time.time()
@@ -170,10 +171,9 @@ def test_leasehold_and_celerys_worker_share_a_queue(project):
     project.init("--celery", "tasks")
     daemon, rig = project.start(), project.rig
     app = client(rig)
-    own = "--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"
     ours = rig.amqp.consumers(rig.queue)
 
-    with celery(project, "--quiet", "--app=tasks", "worker", *own):
+    with project.celery("--quiet", "--app=tasks", "worker", "--pool=solo", *CELERY_ALONE):
         wait_for("both to consume", lambda: rig.amqp.consumers(rig.queue) > ours)
         step = app.signature("tasks.add", (1,))
         chains = [(app.signature("tasks.add", (n, 0)) | step | step).delay() for n in range(40)]
@@ -187,7 +187,7 @@ def test_leasehold_and_celerys_worker_share_a_queue(project):
 def test_a_django_project_moves_over_by_the_manual(project):
     manual = (ROOT / "docs/celery.md").read_text()
     project.env["DJANGO_SETTINGS_MODULE"] = "mysite.settings"
-    assert python(project, "-m", "django", "migrate", "--run-syncdb", "-v0").wait() == 0
+    assert project.python("-m", "django", "migrate", "--run-syncdb", "-v0").wait() == 0
     del project.env["DJANGO_SETTINGS_MODULE"]
 
     project.init(*re.search(r"^leasehold init (--celery \S+)", manual, re.MULTILINE)[1].split())
@@ -208,5 +208,5 @@ def test_a_django_project_moves_over_by_the_manual(project):
     assert group(task("has_connection") for _ in range(6))().get(PATIENCE) == [False] * 6
 
     waiting = task("await_account", "from beat").delay()
-    with celery(project, "--quiet", "--app=mysite", "beat"):
+    with project.celery("--quiet", "--app=mysite", "beat"):
         assert waiting.get(PATIENCE) == "from beat"

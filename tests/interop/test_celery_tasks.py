@@ -154,6 +154,21 @@ def test_a_hard_time_limit_fails_the_task_and_replaces_its_process(shared_projec
     assert run(group(task("add", n, 0) for n in range(4))) == [0, 1, 2, 3]
 
 
+def test_a_message_of_protocol_1_takes_the_lock_of_its_job(shared_project, app):
+    for number, call in enumerate(
+        [{"args": ["old", 1]}, {"kwargs": {"account": "old", "amount": 1}}]
+    ):
+        message = {"task": "tasks.deposit", "id": f"protocol-1-{number}", **call}
+        shared_project.rig.publish(message, content_type="application/json")
+        assert app.AsyncResult(message["id"]).get(PATIENCE)["key"] == "account:old"
+
+
+def test_an_eta_with_no_offset_is_in_utc(task):
+    eta = time.time() + 1
+    naive = datetime.datetime.fromtimestamp(eta, datetime.UTC).replace(tzinfo=None)
+    assert eta <= run(task("now"), headers={"eta": naive.isoformat()}) < eta + PATIENCE
+
+
 def test_a_task_runs_again_if_it_asks_to_be_requeued_or_its_process_dies(task):
     assert run(task("requeues_once")) == "second time"
     assert run(task("crashes_once")) == "survived"

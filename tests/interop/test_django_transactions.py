@@ -2,10 +2,13 @@
 
 import dramatiq
 import pytest
-from celery_client import client
+from celery import chord
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+from celery_client import CELERY_ALONE, client
 
 from rig import BINARY, wait_for
 from rig.postgres import Database
+from rig.rig import merged
 from rig.waiting import PATIENCE
 
 TASK_ID = "${headers.id}:${headers.replaced_task_nesting ?? '0'}"
@@ -157,3 +160,79 @@ def test_a_task_can_ask_for_no_transaction(celery_shop):
 
     assert celery_shop.dead_letter()["leasehold-reason"] == "uncommitted"
     assert celery_shop.project.notes("seen") == ["900"]
+
+
+def charge_then_record(shop, how):
+    """Sends a chain and a chord at once: the task has a link, and is the header of a chord."""
+    signature = shop.celery.signature
+    charge = signature("charge", (how,)).on_error(signature("tasks.on_error"))
+    charge.link(signature("tasks.record", kwargs={"to": how}))
+    return chord([charge], signature("tasks.shown")).delay()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("dies_after_its_commit", "raises_after_its_commit", "raises_after_its_own_commit"),
+        "raises_after_a_commit_on_its_own_connection",
+    ],
+)
+def test_the_result_the_link_and_the_chord_follow_a_commit(celery_shop, how):
+    assert charge_then_record(celery_shop, how).get(PATIENCE) == repr(((["charged"],), {}))
+
+    assert wait_for("the link", lambda: celery_shop.project.notes(how)) == ["charged"]
+    assert (celery_shop.balance(), celery_shop.project.notes("errors")) == (900, [])
+
+
+def test_a_chain_follows_a_commit_after_which_the_daemon_dies(project, postgres):
+    shop = Shop(project, postgres, "celery").reset()
+    signature = shop.celery.signature
+    sent = signature("charge", ("kills_the_daemon_after_its_commit",)) | signature("tasks.shown")
+    result = sent.delay()
+    shop.daemon.wait_exit()
+
+    project.rig.start(project.config, env=project.env)
+
+    assert result.get(PATIENCE) == repr((("charged",), {}))
+    assert (result.parent.get(PATIENCE), shop.balance()) == ("charged", 900)
+
+
+def test_a_time_limit_stops_a_task_that_waits_inside_psycopg2(celery_shop):
+    sent = celery_shop.celery.send_task("charge", ("waits_in_the_database",), time_limit=0.5)
+
+    with pytest.raises(TimeLimitExceeded):
+        sent.get(PATIENCE)
+    letter = celery_shop.dead_letter()
+    assert letter["leasehold-reason"] == "timed_out"
+    assert "in waits_in_the_database" in letter["leasehold-error"]
+
+
+def test_tasks_that_commit_can_go_back_to_celerys_worker(project, postgres):
+    shop = Shop(project, postgres, "celery")
+    assert shop.daemon.stop() == 0
+    ways = "commits_in_its_own_block", "commits_on_its_own_connection", "sends_a_follow_up"
+
+    with project.celery("--quiet", "--app=shop.celery", "worker", "--pool=solo", *CELERY_ALONE):
+        for how in ways:
+            assert shop.reset().celery.send_task("charge", (how,)).get(PATIENCE) == "charged"
+            assert shop.balance() == 900
+        assert wait_for("the follow-up", lambda: project.notes("follow-ups")) == ["sent"]
+
+
+def test_a_redelivered_duplicate_of_another_task_does_not_take_over_its_result(project, postgres):
+    shop = Shop(project, postgres, "celery").reset()
+    assert shop.daemon.stop() == 0
+    by_argument = merged(project.config, {"jobs": {"charge": {"id": "${payload[0][0]}"}}})
+    daemon = project.rig.start(by_argument, env=project.env)
+    assert shop.celery.send_task("charge", ("unchanged",)).get(PATIENCE) == "charged"
+    assert daemon.stop() == 0
+
+    second = shop.celery.send_task("charge", ("unchanged",))
+    with project.rig.amqp.channel() as channel:
+        # The message returns to its queue as the channel closes.
+        wait_for("the message", lambda: channel.basic_get(project.rig.queue)[0])
+    project.rig.start(by_argument, env=project.env)
+
+    with pytest.raises(TaskRevokedError, match="duplicate"):
+        second.get(PATIENCE)
+    assert shop.balance() == 900

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import dramatiq
 import pytest
@@ -26,7 +27,11 @@ def daemon(shared_project):
         redis={"url": shared_project.rig.redis_url},
         handlers={"dramatiq": {"processes": 2}},
         defaults={"remember": "1h"},
-        jobs={"deposit": {"write": [LOCK]}},
+        jobs={
+            "deposit": {"write": [LOCK]},
+            "outlast": {"timeout": "2s"},
+            "outlast_with_limit": {"timeout": "2s"},
+        },
     )
 
 
@@ -92,7 +97,9 @@ def test_an_actor_that_fails_for_good_is_a_dead_letter(shared_project, broker, m
         result(sent)
     error = dead_error(shared_project)
     assert "in fail" in error and "ValueError: no stock" in error
-    assert shared_project.notes(sent.message_id) == [*["process", "ack"] * 2, "process", "nack"]
+    # Each retry is acked twice: when it is sent, and when it leaves the delay queue.
+    hooks = Counter(process=3, ack=4, nack=1)
+    wait_for("the hooks", lambda: Counter(shared_project.notes(sent.message_id)) == hooks)
 
 
 def test_retried_and_delayed_messages_are_locked_and_commit_once(
@@ -144,6 +151,15 @@ def test_a_time_limit_is_raised_inside_the_actor(broker, message):
     assert (
         result(broker.enqueue(message("tidies_up").copy(options={"time_limit": 100}))) == "tidied"
     )
+
+
+def test_a_time_limit_replaces_the_jobs_timeout(broker, message):
+    sent = [
+        broker.enqueue(message("outlast", 3).copy(options={"time_limit": 60_000})),
+        broker.enqueue(message("outlast", 3).copy(options={"time_limit": float("inf")})),
+        broker.enqueue(message("outlast_with_limit", 3)),
+    ]
+    assert [result(each) for each in sent] == ["finished"] * 3
 
 
 def test_an_unknown_actor_and_a_broken_message_are_dead_letters(shared_project, broker, message):

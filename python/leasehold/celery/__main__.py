@@ -1,32 +1,31 @@
-import argparse
-
-from celery.app.utils import find_app
+import importlib
 
 from leasehold._channel import Channel
-from leasehold._starter import FORMATS, render
-from leasehold.celery._starter import starter
-from leasehold.celery._worker import Worker
+from leasehold._starter import render
+from leasehold.celery._options import GREEN_POOLS, parse_options
+from leasehold.celery._stacks import use_context_stacks
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m leasehold.celery",
-        description="Runs a Celery app's tasks as a `process` handler of leasehold.",
-    )
-    parser.add_argument("app", help="the app, as for `celery --app`")
-    parser.add_argument("-l", "--loglevel", default="WARNING", help="as for `celery worker`")
-    parser.add_argument("--print-config", choices=FORMATS, help="for `leasehold init`")
-    parser.add_argument("--python", default="python3", help="the program that the config names")
-    arguments = parser.parse_args()
+    options = parse_options()
+    is_green = options.pool in GREEN_POOLS and not options.print_config
+    # These steps come before Celery and the app are imported, which take what they have replaced.
+    if is_green:
+        importlib.import_module("celery").maybe_patch_concurrency(["--pool", options.pool])
+    use_context_stacks()
+    channel = Channel(is_cooperative=is_green)
 
-    # Before the app is imported, as that may print.
-    channel = Channel()
-    app = find_app(arguments.app)
-    if arguments.print_config:
-        command = [arguments.python, "-m", "leasehold.celery", arguments.app]
-        channel.send(render(starter(app, command), arguments.print_config))
+    from celery.app.utils import find_app
+
+    app = find_app(options.app)
+    if options.print_config:
+        from leasehold.celery._starter import starter
+
+        channel.send(render(starter(app, options), options.print_config, "celery.md"))
     else:
-        Worker(app, channel, arguments.loglevel.upper()).run()
+        from leasehold.celery._worker import work
+
+        work(app, options, channel)
 
 
 if __name__ == "__main__":

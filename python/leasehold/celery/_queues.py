@@ -1,22 +1,28 @@
-"""What Celery's worker declares in the broker."""
+"""The queues of a Celery app, and which of them each task is sent to."""
 
 import re
 from typing import Any
 
-from celery.utils.quorum_queues import detect_quorum_queues
+from celery.utils.text import str_to_list
 from kombu.common import Broadcast
-from kombu.transport import native_delayed_delivery as delays
 
 
-def work_queues(app: Any) -> list[Any]:
-    """The app's queues, and those that its tasks, routes and schedule are sent to."""
+def select_work_queues(app: Any, wanted: str | None, unwanted: str | None) -> list[str]:
+    """Selects the app's queues, and those that its tasks, routes and schedule are sent to.
+
+    `wanted` and `unwanted` are the options `--queues` and `--exclude-queues`.
+    """
     # With task_create_missing_queues, routing to a queue is what adds it.
     for name in app.tasks:
         queue_of(app, name)
     for entry in app.conf.beat_schedule.values():
         app.amqp.router.route(dict(entry.get("options") or {}), entry["task"])
+    queues, left_out = app.amqp.queues, str_to_list(unwanted) or []
+    names = [name for name in str_to_list(wanted) or list(queues) if name not in left_out]
     # A broadcast queue belongs to one worker, and has a new name at each start.
-    return [queue for queue in app.amqp.queues.values() if not isinstance(queue, Broadcast)]
+    names = [queues[name].name for name in names if not isinstance(queues[name], Broadcast)]
+    queues.select(names)
+    return names
 
 
 def queue_of(app: Any, name: str) -> str:
@@ -55,18 +61,3 @@ def _takes(binding: Any, exchange: str, key: str) -> bool:
     wild = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
     words = (wild.get(word, re.escape(f".{word}")) for word in binding.routing_key.split("."))
     return re.fullmatch("".join(words), f".{key}") is not None
-
-
-def declare(app: Any, queues: list[Any]) -> None:
-    with app.connection_for_write() as connection:
-        connection.ensure_connection(max_retries=0)
-        # With quorum queues, producers send a countdown to exchanges that only a worker declares.
-        # Those come first, as the daemon is ready once the queues exist.
-        has_delays, _ = detect_quorum_queues(app, connection.transport.driver_type)
-        if has_delays:
-            kind = app.conf.broker_native_delayed_delivery_queue_type
-            delays.declare_native_delayed_delivery_exchanges_and_queues(connection, kind)
-        for queue in queues:
-            queue(connection.default_channel).declare()
-            if has_delays:
-                delays.bind_queue_to_native_delayed_delivery_exchange(connection, queue)

@@ -5,7 +5,7 @@ from typing import Any
 from celery.exceptions import InvalidTaskError
 from celery.utils.imports import symbol_by_name
 from celery.worker.strategy import hybrid_to_proto2, proto1_to_proto2
-from kombu.exceptions import DecodeError
+from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.message import Message
 from kombu.serialization import prepare_accept_content, registry
 from kombu.utils import json as kombu_json
@@ -20,6 +20,10 @@ class UnknownTaskError(Exception):
     def __init__(self, name: str, id: str) -> None:
         super().__init__(f"the app has no task named {name!r}")
         self.name, self.id = name, id
+
+
+# What reading a message that is no task of this app raises.
+UNREADABLE = (ContentDisallowed, DecodeError, InvalidTaskError, UnknownTaskError)
 
 
 class Requests:
@@ -37,19 +41,26 @@ class Requests:
             content_type=properties.get("content_type", JSON),
             content_encoding=properties.get("content_encoding"),
             delivery_info=_delivery_info(document_of(job)),
-            properties=properties,
+            properties=properties | {"application_headers": job.headers},
             headers=job.headers,
             accept=self._accept,
         )
 
-    def request(self, message: Any) -> Any:
-        """Celery's `Request`, or the task's own kind of it."""
+    def message_without_body(self, job: Job) -> Any:
+        """Enough of a message whose body cannot be read to store its task's result."""
+        headers = {name: value for name, value in job.headers.items() if name != "compression"}
+        return Message(
+            "[[], {}, {}]", content_type=JSON, properties=job.properties, headers=headers
+        )
+
+    def request(self, message: Any, events: Any = None) -> Any:
+        """Celery's `Request`, or the task's own kind of it, which sends its events to `events`."""
         if message.errors:
             raise DecodeError(message.errors[0][1])
         body, headers, utc = message.payload, message.headers, self._utc
         try:
             if isinstance(body, dict):
-                convert = hybrid_to_proto2 if "task" in headers else proto1_to_proto2
+                convert = hybrid_to_proto2 if "args" in body else proto1_to_proto2
                 body, headers, _, utc = convert(message, body)
             if (task := self._app.tasks.get(headers["task"])) is None:
                 raise UnknownTaskError(headers["task"], headers["id"])
@@ -57,6 +68,7 @@ class Requests:
                 message,
                 app=self._app,
                 hostname=self._hostname,
+                eventer=events,
                 task=task,
                 body=body,
                 headers=headers,
@@ -95,7 +107,7 @@ class Requests:
             return None
         return {
             **headers,
-            "properties": properties,
+            "properties": properties | {"application_headers": headers},
             "reply_to": properties.get("reply_to"),
             "correlation_id": properties.get("correlation_id"),
             "hostname": self._hostname,

@@ -17,6 +17,7 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from pika.exceptions import AMQPConnectionError, NackError
 
 from leasehold._broker_waits import PAUSE, SEND_PATIENCE
+from leasehold._job import Job, defers_retries
 
 # Any error in a hook of these leaves a message unsent, also one that precedes the sending.
 _SENDING_MIDDLEWARE = (Callbacks, GroupCallbacks, Pipelines, Retries)
@@ -27,13 +28,19 @@ logger = logging.getLogger("leasehold")
 class Delivery(dramatiq.MessageProxy):
     """A job's message, and what has become of the messages that middleware sent for it."""
 
-    def __init__(self, message: dramatiq.Message[Any], defers_retries: bool) -> None:
+    def __init__(self, message: dramatiq.Message[Any], job: Job) -> None:
         super().__init__(message)
-        self.defers_retries = defers_retries
+        self._job = job
+        self.defers_retries = defers_retries(job)
         self.retry_after: float | None = None
         self.has_sent = False
         self.is_retry_sent = False
         self.send_error: Exception | None = None
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether an earlier run has died, which Dramatiq's own messages learn from RabbitMQ."""
+        return self._job.attempt > 1
 
 
 current_delivery: ContextVar[Delivery | None] = ContextVar("leasehold delivery", default=None)

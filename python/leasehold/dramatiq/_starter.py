@@ -1,6 +1,5 @@
 """The config for Dramatiq's actors."""
 
-import math
 import os
 from typing import Any
 
@@ -18,14 +17,12 @@ from leasehold._starter import (
     queue_table,
     shutdown_table,
 )
+from leasehold.dramatiq._time_limits import timeout_for
 
 # The defaults of `dramatiq`; the limit is in milliseconds.
 THREADS = 8
 TIME_LIMIT = 600_000
 DRAIN = "10m"
-# For an actor to report that it has met its own time limit, and the most that a job can have.
-GRACE = 30
-LONGEST = 30 * 24 * 3600
 
 
 def starter(broker: RabbitmqBroker, command: list[str]) -> list[Table]:
@@ -36,9 +33,9 @@ def starter(broker: RabbitmqBroker, command: list[str]) -> list[Table]:
     limits = (each.time_limit for each in broker.middleware if isinstance(each, TimeLimit))
     handler = [
         Key("kind", "process"),
-        Key("command", [*command, "--threads", str(THREADS)]),
+        Key("command", command),
         Key("processes", processes),
-        Key("in_flight", THREADS, "Keep it equal to --threads."),
+        Key("in_flight", THREADS, "Each process runs so many threads."),
     ]
     defaults = [
         Key("handler", "dramatiq"),
@@ -89,7 +86,7 @@ def _jobs(actors: dict[str, Any], queues: list[str]) -> list[Table]:
 
 
 def _timeout(milliseconds: float) -> str:
-    return f"{math.ceil(min(milliseconds / 1000 + GRACE, LONGEST))}s"
+    return f"{timeout_for(milliseconds)}s"
 
 
 def _node(node: Any) -> AmqpNode:

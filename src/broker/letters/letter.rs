@@ -32,6 +32,8 @@ pub(crate) struct Letter {
     pub fingerprint: String,
     pub job: Option<String>,
     pub job_id: Option<String>,
+    /// The framework's own id, if the job runs a task of Celery or Dramatiq. Only a reader with the config can set it.
+    pub task_id: Option<String>,
     /// Why the job died or waits: a reason of ours, or the broker's own, such as `delivery_limit`.
     pub reason: String,
     pub error: String,
@@ -80,6 +82,7 @@ impl Letter {
             fingerprint,
             job,
             job_id: id,
+            task_id: None,
             error,
             time,
             random_id_part,
@@ -119,6 +122,7 @@ impl Letter {
             fingerprint,
             job,
             job_id: id,
+            task_id: None,
             incoming,
             handle,
         }

@@ -17,7 +17,7 @@ use crate::client::{Client, Lock, LockGuard, this_process};
 use crate::config::Period;
 use crate::error::{Error, ErrorKind};
 use crate::handler::ProcessGroup;
-use crate::worker::STOP_GRACE;
+use crate::handler::STOP_GRACE;
 
 /// The exit code for a temporary failure: `EX_TEMPFAIL` in sysexits.h.
 const EXIT_TRY_AGAIN: u8 = 75;

@@ -2,7 +2,7 @@
 //!
 //! On an ordered queue, a replay also ends the halt of the job's place, and a deletion frees the place.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::client::Client;
 use crate::config::Rate;
 use crate::error::Error;
 use crate::job::DeathReason;
-use crate::store::{Places, job_label};
+use crate::store::{Places, TaskLabels, job_label};
 
 /// How long a replay waits for Redis to say which jobs are cancelled.
 const CANCELS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -284,14 +284,19 @@ impl ActionRunner<'_> {
     async fn filter_runnable(&mut self, batch: Vec<Letter>) -> Result<Vec<Letter>, Error> {
         let job_and_id =
             |letter: &Letter| letter.job.clone().zip(letter.job_id.clone()).unwrap_or_default();
-        let labels = batch.iter().map(job_and_id).map(|(job, id)| job_label(&job, &id)).collect();
         let is_dead = batch.first().is_some_and(|letter| letter.kind == LetterKind::Dead);
-        let cancels = if is_dead { self.cancel_ages(labels).await } else { Vec::new() };
+        let labels_of = |letter: &Letter| {
+            let (job, id) = job_and_id(letter);
+            let of_task = letter.task_id.iter().flat_map(|id| TaskLabels::new(&job, id).into_all());
+            of_task.chain([job_label(&job, &id)]).collect::<Vec<_>>()
+        };
+        let labels = batch.iter().filter(|_| is_dead).flat_map(labels_of).collect();
+        let cancelled = self.cancelled_among(labels).await;
         let mut runnable = Vec::new();
-        for (index, letter) in batch.into_iter().enumerate() {
+        for letter in batch {
             if !letter.is_job() {
                 self.outcome.header_letters += 1;
-            } else if cancels.get(index).is_some_and(Option::is_some) {
+            } else if labels_of(&letter).iter().any(|label| cancelled.contains(label)) {
                 self.outcome.cancelled.push(job_and_id(&letter));
             } else {
                 runnable.push(letter);
@@ -302,16 +307,17 @@ impl ActionRunner<'_> {
         Ok(runnable)
     }
 
-    /// Returns the age of each job's cancel, if it has one. Returns an empty list if Redis cannot
-    /// answer, because dead letters can be replayed without Redis.
-    async fn cancel_ages(&mut self, labels: Vec<String>) -> Vec<Option<u64>> {
+    /// Returns the labels that are cancelled. It returns none if Redis cannot answer, because dead letters can be
+    /// replayed without Redis.
+    async fn cancelled_among(&mut self, labels: Vec<String>) -> HashSet<String> {
         let client = self.reader.client;
-        if client.config().redis.is_none() || self.outcome.cancels_unknown {
-            return Vec::new();
+        if labels.is_empty() || client.config().redis.is_none() || self.outcome.cancels_unknown {
+            return HashSet::new();
         }
         let lookup = async { client.store().await.ok()?.cancel_ages(&labels).await.ok() };
         let ages = timeout(CANCELS_TIMEOUT, lookup).await.ok().flatten();
         self.outcome.cancels_unknown = ages.is_none();
-        ages.unwrap_or_default()
+        let with_ages = labels.into_iter().zip(ages.unwrap_or_default());
+        with_ages.filter_map(|(label, age)| age.and(Some(label))).collect()
     }
 }

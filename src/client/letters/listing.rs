@@ -142,10 +142,7 @@ impl LetterListing {
             self.groups[entry.group].count += 1;
             spans[entry.group] = (spans[entry.group].0.or(entry.time), entry.time);
         }
-        // Times are parsed through floating point, which can leave them slightly too early.
-        let format_time = |time: SystemTime| {
-            humantime::format_rfc3339_millis(time + std::time::Duration::from_micros(1)).to_string()
-        };
+        let format_time = |time| humantime::format_rfc3339_millis(time).to_string();
         for (group, (first, last)) in self.groups.iter_mut().zip(spans) {
             (group.first, group.last) = (first.map(format_time), last.map(format_time));
         }

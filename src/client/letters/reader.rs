@@ -63,6 +63,8 @@ impl<'a> LetterReader<'a> {
         let configured =
             letter.job.as_deref().and_then(|job| self.client.config().job_by_any_name(job));
         letter.job = configured.map(|(name, _)| name.clone()).or(letter.job);
+        let task_id = |job| decode::task_id(self.client.config(), job, letter.message());
+        letter.task_id = letter.job.as_deref().and_then(task_id);
         Ok(Some(letter))
     }
 }

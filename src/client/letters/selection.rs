@@ -22,7 +22,7 @@ pub(crate) struct Selection {
     /// Only those with this reason, as `summary` prints it
     #[arg(long)]
     pub reason: Option<String>,
-    /// Only those with this job id
+    /// Only those with this job id, or this id of a Celery or Dramatiq task
     #[arg(long, allow_hyphen_values = true)]
     pub id: Option<String>,
     /// Only those whose error contains this text
@@ -130,7 +130,8 @@ impl LetterFilter<'_> {
     }
 
     pub fn has_exact_id(&self, letter: &Letter) -> bool {
-        self.selection.id.is_some() && self.selection.id == letter.job_id
+        self.selection.id.is_some()
+            && [&letter.job_id, &letter.task_id].contains(&&self.selection.id)
     }
 }
 

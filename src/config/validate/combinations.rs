@@ -90,7 +90,7 @@ impl Config {
                 "a batch is one document of many jobs, and has no body; give the handler input = \"job\"",
             ),
             (
-                self.task_format_of(job).is_some(),
+                job.task_format.is_some(),
                 "Celery's tasks and Dramatiq's actors take one job at a time; use leasehold.serve for this job",
             ),
             (

@@ -4,18 +4,23 @@ use std::collections::HashMap;
 
 use super::require::{CONCURRENCY, ValidationResult, require, require_range};
 use super::servers::validate_server;
-use crate::config::{HandlerConfig, HandlerInput, HandlerKind};
+use crate::config::{HandlerConfig, HandlerInput, HandlerKind, MonitorProcess};
+
+/// Celery counts this limit in kilobytes. Such a number, copied with no unit, is below this many bytes.
+const MIN_MAX_MEMORY: usize = 4_000_000;
 
 pub(super) fn validate_handler(section: &str, handler: &HandlerConfig) -> ValidationResult {
     use HandlerKind::{Exec, Http, Process};
     let key = |field: &str| format!("{section}.{field}");
-    let fields: [(&str, bool, &[HandlerKind]); 13] = [
+    let fields: [(&str, bool, &[HandlerKind]); 15] = [
         ("command", !handler.command.is_empty(), &[Process, Exec]),
         ("env", !handler.env.is_empty(), &[Process, Exec]),
         ("dir", handler.dir.is_some(), &[Process, Exec]),
         ("processes", handler.processes.is_some(), &[Process]),
         ("in_flight", handler.in_flight.is_some(), &[Process]),
         ("max_jobs", handler.max_jobs.is_some(), &[Process]),
+        ("max_memory", handler.max_memory.is_some(), &[Process]),
+        ("monitor", handler.monitor.is_some(), &[Process]),
         ("input", handler.input.is_some(), &[Exec, Http]),
         ("reject_on", handler.reject_on.is_some(), &[Exec, Http]),
         ("defer_on", handler.defer_on.is_some(), &[Exec, Http]),
@@ -35,6 +40,21 @@ pub(super) fn validate_handler(section: &str, handler: &HandlerConfig) -> Valida
         handler.max_jobs != Some(0),
         key("max_jobs"),
         "must be at least 1; leave it out to keep children for good",
+    )?;
+    require(
+        handler.max_memory.is_none_or(|size| size.0 >= MIN_MAX_MEMORY),
+        key("max_memory"),
+        "is less than any process has; write a size with its unit, such as \"512MiB\"",
+    )?;
+    require(
+        handler.max_memory.is_none() || cfg!(target_os = "linux"),
+        key("max_memory"),
+        "works only on Linux; remove it",
+    )?;
+    require(
+        handler.monitor != Some(MonitorProcess::Child) || handler.processes() == 1,
+        key("monitor"),
+        "\"child\" is for a handler with one child; write \"separate\", or set processes = 1",
     )?;
     let mut lists_by_code = HashMap::new();
     for (list, codes) in [

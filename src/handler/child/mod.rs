@@ -3,11 +3,13 @@
 
 mod death_signal;
 mod logging;
+mod memory;
 mod output;
 mod process_group;
 mod program;
 
 pub(super) use logging::{LogThrottle, MAX_LOG_LINE, OutputTail, printable};
+pub(super) use memory::resident_memory;
 pub(super) use output::{ChildOutput, OutputLine, Stream};
 pub(crate) use process_group::{ProcessExit, ProcessGroup};
 pub(super) use program::Program;

@@ -1,5 +1,10 @@
 //! The task that talks to one child of a `process` handler. The task writes job documents to the
-//! child, matches its replies with the calls, logs its other output, and ends it.
+//! child, matches its replies with the calls, logs its other output, and ends it. A separate monitor has such a
+//! task too. `commands` carries out what the process asks of the daemon, and `pending_call` says what its end means
+//! for a call.
+
+mod commands;
+mod pending_call;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -7,20 +12,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::context::ProcessContext;
-use super::request::{ChildRequest, RequestSender};
+use super::context::{ProcessContext, Role};
+use super::monitor::Monitor;
+use super::request::{CallSubject, ChildRequest, RequestSender};
 use super::stdin::Stdin;
 use crate::handler::child::{
     ChildOutput, OutputLine, OutputTail, ProcessExit, ProcessGroup, Stream, printable,
+    resident_memory,
 };
 use crate::handler::protocol::{self, FIRST_SEQ, ParsedLine};
 use crate::handler::result::HandlerResult;
 use crate::job::Reply;
+use pending_call::{EndOfChild, PendingCall, StopCause};
 
 /// A child that is no longer needed has this long to exit after its stdin closes, and again after
 /// TERM.
@@ -30,37 +38,25 @@ const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 /// flushed would otherwise show only at the job's timeout, minutes later.
 const FIRST_REPLY_WARNING: Duration = Duration::from_secs(10);
 
+/// A monitor that has left so many bytes unread gets no more notices until it catches up.
+const MAX_UNREAD_NOTICES: usize = 32 << 20;
+
 pub(super) enum ChildEnd {
-    /// We ended the child: it was stopped, had done `max_jobs`, or is no longer needed.
+    /// We ended the child: it was stopped, had passed `max_jobs` or `max_memory`, or is no longer needed.
     Retired,
     /// The child ended by itself, or could not be started.
     Died { error: String, answered: bool, read_a_job: bool },
 }
 
-/// A call that was sent to the child and has no result yet.
-struct PendingCall {
-    job: Arc<str>,
-    id: Arc<str>,
-    caller: oneshot::Sender<HandlerResult>,
-    /// Where the call's job document starts in the child's stdin.
-    offset: u64,
-    stop_cause: Option<StopCause>,
-}
-
-/// Why a child is being stopped on a job's account.
-enum StopCause {
-    /// The call was asked to stop. The hint says what may have kept the child from replying.
-    Requested { no_reply_hint: String },
-    /// The child wrote a line past `bounds.reply`, which may be this call's reply.
-    TooLarge,
-}
-
 pub(super) struct ChildTask {
     context: Arc<ProcessContext>,
-    child_index: usize,
+    role: Role,
+    pid: i32,
     sender: RequestSender,
     requests: mpsc::UnboundedReceiver<ChildRequest>,
     stdin: Stdin,
+    /// The monitor's latest note waits here while stdin is full, so that a busy child does not collect them all.
+    unsent_note: Option<Vec<u8>>,
     output: ChildOutput,
     /// This task finishes once the child's whole process group has exited.
     exit: JoinHandle<ProcessExit>,
@@ -69,6 +65,10 @@ pub(super) struct ChildTask {
     /// The pending calls, by `seq`.
     running: BTreeMap<u64, PendingCall>,
     answered: u64,
+    /// The child has more than `max_memory`, and is replaced as soon as it has no job.
+    has_outgrown: bool,
+    /// The earliest `own_timeout` of a pending call may end at this time.
+    next_timeout: Option<Instant>,
     /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
     tail: OutputTail,
@@ -77,28 +77,36 @@ pub(super) struct ChildTask {
 }
 
 impl ChildTask {
-    pub fn start(context: &Arc<ProcessContext>, child_index: usize) -> Result<Self, String> {
+    pub fn start(context: &Arc<ProcessContext>, role: Role) -> Result<Self, String> {
         let spawn = || {
             let (stdin, childs_end) = Stdin::new()?;
             let mut command = context.program.command();
-            command.stdin(childs_end);
+            command.stdin(childs_end).envs(context.environment(role));
             Ok((stdin, ProcessGroup::spawn(command, context.reply_bound.0)?))
         };
         let (stdin, (mut group, output)) =
             spawn().map_err(|cause| context.program.cannot_start(&cause))?;
         let (sender, requests) = mpsc::unbounded_channel();
         let (stop, stopped) = watch::channel(None);
+        let pid = group.id().as_raw();
+        if let Some(monitor) = context.monitor.as_ref().filter(|_| role != Role::Monitor) {
+            monitor.add_child(pid, sender.clone());
+        }
         Ok(Self {
             context: Arc::clone(context),
-            child_index,
+            role,
+            pid,
             sender,
             requests,
             stdin,
+            unsent_note: context.monitor.as_ref().and_then(Monitor::latest_note),
             output,
             exit: tokio::spawn(async move { group.wait(stopped).await }),
             stop,
             running: BTreeMap::new(),
             answered: 0,
+            has_outgrown: false,
+            next_timeout: None,
             first_reply_due: None,
             tail: OutputTail::default(),
             malformed: None,
@@ -106,11 +114,16 @@ impl ChildTask {
     }
 
     pub fn start_taking_calls(&self) {
-        self.context.pool.start_giving_calls(
-            self.child_index,
-            self.sender.clone(),
-            self.context.max_jobs,
-        );
+        if let Some(child_index) = self.role.child_index() {
+            let (pool, max_jobs) = (&self.context.pool, self.context.max_jobs);
+            pool.start_giving_calls(child_index, self.sender.clone(), max_jobs);
+        }
+    }
+
+    fn stop_taking_calls(&self) {
+        if let Some(child_index) = self.role.child_index() {
+            self.context.pool.stop_giving_calls(child_index);
+        }
     }
 
     /// Serves calls until the child has ended. A child that takes no calls yet waits for `take_calls_after` first.
@@ -118,6 +131,9 @@ impl ChildTask {
         let mut first_call_delay = pin!(sleep(take_calls_after.unwrap_or_default()).fuse());
         let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
         let exit = loop {
+            if !self.stdin.has_unsent() {
+                self.push_note();
+            }
             tokio::select! {
                 biased;
                 Some(request) = self.requests.recv() => self.take_requests(request).await,
@@ -127,14 +143,22 @@ impl ChildTask {
                 () = &mut shutdown => break self.retire().await,
                 Some(line) = self.output.next() => self.handle_line(&line),
                 () = sleep_until_if_set(self.first_reply_due) => self.warn_of_missing_reply(),
+                () = sleep_until_if_set(self.next_timeout) => self.enforce_own_timeouts(),
             }
-            if self.answered == self.context.max_jobs {
+            let is_worn_out = self.has_outgrown || self.answered == self.context.max_jobs;
+            if is_worn_out && self.running.is_empty() {
                 break self.retire().await;
             }
         };
-        self.context.pool.stop_giving_calls(self.child_index);
+        self.stop_taking_calls();
         while let Some(line) = self.output.next_after_exit().await {
             self.handle_line(&line);
+        }
+        if let Some(monitor) = &self.context.monitor {
+            monitor.remove_child(self.pid);
+            if self.role.is_monitor() {
+                monitor.note_end();
+            }
         }
         self.end_pending_calls(exit)
     }
@@ -153,13 +177,30 @@ impl ChildTask {
     fn handle_request(&mut self, request: ChildRequest) {
         match request {
             // This drops `caller`, which makes the call end as `Unavailable`.
-            ChildRequest::Run { .. } if self.is_stopping() => {}
-            ChildRequest::Run { seq, job, id, line, caller } => {
+            ChildRequest::Call { .. } if self.is_stopping() => {}
+            ChildRequest::Call { seq, subject, line, caller } => {
                 if seq == FIRST_SEQ {
                     self.first_reply_due = Some(Instant::now() + FIRST_REPLY_WARNING);
                 }
+                if let (Some(monitor), CallSubject::Job { document, .. }) =
+                    (&self.context.monitor, &subject)
+                {
+                    monitor.add_call(seq, self.pid, Arc::clone(document));
+                }
+                let is_ending = subject.is_ending();
+                self.push_note();
                 let offset = self.stdin.push(&line);
-                self.running.insert(seq, PendingCall { job, id, caller, offset, stop_cause: None });
+                self.running.insert(seq, PendingCall::new(subject, caller, offset));
+                if is_ending {
+                    self.time_oldest_ending();
+                }
+            }
+            ChildRequest::Note(line) => self.unsent_note = Some(line),
+            ChildRequest::Notify(line) => {
+                // The children must not be able to fill the daemon's memory while their monitor does not read.
+                if self.stdin.unsent_bytes() < MAX_UNREAD_NOTICES {
+                    self.stdin.push(&line);
+                }
             }
             ChildRequest::Stop { seq, force_at } => {
                 let no_reply_hint = self.explain_missing_reply();
@@ -168,6 +209,12 @@ impl ChildTask {
                     self.stop_child(force_at);
                 }
             }
+        }
+    }
+
+    fn push_note(&mut self) {
+        if let Some(note) = self.unsent_note.take().filter(|_| !self.is_stopping()) {
+            self.stdin.push(&note);
         }
     }
 
@@ -200,7 +247,7 @@ impl ChildTask {
     }
 
     fn stop_child(&mut self, force_at: Instant) {
-        self.context.pool.stop_giving_calls(self.child_index);
+        self.stop_taking_calls();
         // A child that catches TERM to finish its job would otherwise wait for the next one.
         self.stdin.close();
         self.stop
@@ -209,7 +256,7 @@ impl ChildTask {
 
     /// Ends a child that has no job.
     async fn retire(&mut self) -> ProcessExit {
-        self.context.pool.stop_giving_calls(self.child_index);
+        self.stop_taking_calls();
         self.stdin.close();
         let own_exit = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
         self.stop_child(Instant::now() + TIME_TO_EXIT);
@@ -235,6 +282,9 @@ impl ChildTask {
         }
         if line.is_truncated {
             return self.handle_too_large(line);
+        }
+        if self.carry_out_command(&line.bytes) {
+            return;
         }
         match protocol::find_reply_in_line(&line.bytes) {
             ParsedLine::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
@@ -262,7 +312,6 @@ impl ChildTask {
             return;
         }
         let Some(call) = self.running.remove(&seq) else { return };
-        self.answered += 1;
         self.output.throttle.reset_if_log_has_room();
         self.first_reply_due = None;
         if self.running.is_empty() {
@@ -270,8 +319,32 @@ impl ChildTask {
             self.malformed = None;
         }
         // The capacity is released first, so that the call which follows this one finds it.
-        self.context.pool.release_capacity(self.child_index);
+        match call.subject {
+            CallSubject::Job { .. } => self.note_answered_job(seq, &call),
+            CallSubject::Ending { .. } => self.time_oldest_ending(),
+        }
         let _ = call.caller.send(HandlerResult::Replied(reply));
+    }
+
+    fn note_answered_job(&mut self, seq: u64, call: &PendingCall) {
+        self.answered += 1;
+        if let Some(monitor) = &self.context.monitor {
+            monitor.remove_call(seq);
+        }
+        if call.own_timeout.is_some() {
+            self.context.own_timeouts.lock().remove(&seq);
+        }
+        if let Some(max_memory) = self.context.max_memory.filter(|_| !self.has_outgrown)
+            && let Some(bytes) = resident_memory(self.pid).filter(|&bytes| bytes > max_memory.0)
+        {
+            let (job, handler) = (&self.context.job_name, &self.context.handler_name);
+            info!(job, handler, bytes, "a child has more than max_memory, and is replaced");
+            self.has_outgrown = true;
+            self.stop_taking_calls();
+        }
+        if let Some(child_index) = self.role.child_index() {
+            self.context.pool.release_capacity(child_index);
+        }
     }
 
     /// Handles a line on stdout that is past `bounds.reply`.
@@ -295,11 +368,14 @@ impl ChildTask {
     }
 
     fn only_job_id(&self) -> Option<&str> {
-        self.only_call().map(|call| &*call.id)
+        self.only_call().map(|call| &*call.subject.document().id)
     }
 
     fn job_name(&self) -> Option<&str> {
-        self.context.job_name.as_deref().or_else(|| self.only_call().map(|call| &*call.job))
+        self.context
+            .job_name
+            .as_deref()
+            .or_else(|| self.only_call().map(|call| &*call.subject.document().job))
     }
 
     fn log(&mut self, line: &OutputLine) {
@@ -334,34 +410,18 @@ impl ChildTask {
     fn end_pending_calls(self, exit: ProcessExit) -> ChildEnd {
         let retired = self.is_stopping();
         let bytes_read = self.stdin.into_bytes_read();
-        let jobs_read = self.running.values().filter(|call| call.offset < bytes_read).count();
-        let bound = self.context.reply_bound;
-        for call in self.running.into_values() {
-            let was_read = call.offset < bytes_read;
-            let result = match call.stop_cause {
-                Some(StopCause::Requested { mut no_reply_hint }) => {
-                    if !was_read {
-                        no_reply_hint = "the child never read the job from its stdin".to_owned();
-                    }
-                    HandlerResult::Stopped { hint: Some(self.tail.appended_to(no_reply_hint)) }
-                }
-                Some(StopCause::TooLarge) if was_read && jobs_read == 1 => {
-                    HandlerResult::Replied(protocol::too_large(bound))
-                }
-                Some(StopCause::TooLarge) if was_read => HandlerResult::failed(format!(
-                    "the reply to one of the child's jobs is larger than bounds.reply ({bound})"
-                )),
-                None if was_read && !retired => {
-                    let when = match &self.malformed {
-                        Some(cause) => format!("after a malformed reply ({cause})"),
-                        None => "before it replied".to_owned(),
-                    };
-                    HandlerResult::failed(self.tail.appended_to(format!("the child {exit} {when}")))
-                }
-                // The child never read the job, or was stopped for another. The job runs again at no attempt.
-                _ => HandlerResult::Unavailable,
-            };
-            let _ = call.caller.send(result);
+        let end = EndOfChild {
+            exit,
+            was_stopped: retired,
+            bytes_read,
+            calls_read: self.running.values().filter(|call| call.offset < bytes_read).count(),
+            reply_bound: self.context.reply_bound,
+            tail: &self.tail,
+            malformed: self.malformed.as_deref(),
+        };
+        for (seq, call) in self.running {
+            self.context.own_timeouts.lock().remove(&seq);
+            call.end(&end);
         }
         if retired {
             return ChildEnd::Retired;

@@ -1,10 +1,12 @@
 //! The `process` handler: long-lived children that take a line for each job and answer with one.
 //!
 //! The handler keeps `processes` children, each known by its index. For each index one task talks to the
-//! child, and replaces it when it ends. A call picks a child from the pool, and sends its task a request.
+//! child, and replaces it when it ends. A call picks a child from the pool, and sends its task a request. A handler
+//! may also have a `monitor`.
 
 mod child_task;
 mod context;
+mod monitor;
 mod pool;
 mod request;
 mod stdin;
@@ -16,6 +18,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -25,12 +28,14 @@ use super::child::Program;
 use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
-use crate::config::{HandlerConfig, Size};
-use crate::job::JobDocument;
+use crate::config::{HandlerConfig, MonitorProcess, Size};
+use crate::job::{Ending, JobDocument};
 use child_task::ChildTask;
-use context::ProcessContext;
+use context::{ProcessContext, Role};
+use monitor::Monitor;
+pub(crate) use monitor::MonitorEvent;
 use pool::ChildPool;
-use request::ChildRequest;
+use request::{CallSubject, ChildRequest};
 
 /// How long a call, which holds its job's keys, waits for a child that is being replaced.
 const CAPACITY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -68,33 +73,54 @@ impl NamedProcesses {
 }
 
 impl ProcessHandler {
-    /// Starts the children for the job type `job`. `name` is the handler's own name, if jobs share it.
+    /// Starts the children for the job type `job`. `name` is the handler's own name, if jobs share it. Without
+    /// `monitor_events`, the handler gets no monitor, whatever its config says.
     pub(super) fn start(
         job: &str,
         name: Option<&str>,
         config: &HandlerConfig,
         reply_bound: Size,
+        monitor_events: Option<&UnboundedSender<MonitorEvent>>,
     ) -> Result<Self, String> {
+        let (monitor, events) = config.monitor().zip(monitor_events.cloned()).unzip();
         let context = Arc::new(ProcessContext {
             job_name: name.is_none().then(|| job.to_owned()),
             handler_name: name.map(str::to_owned),
             program: Program::find(config)?,
             in_flight: config.in_flight(),
             max_jobs: config.max_jobs.unwrap_or(u64::MAX),
+            max_memory: config.max_memory,
             reply_bound,
             pool: ChildPool::new(config.processes(), config.in_flight()),
+            monitor: events.map(Monitor::new),
+            own_timeouts: Mutex::default(),
             shutdown: CancellationToken::new(),
         });
+        let children = (0..config.processes()).map(Role::Child);
+        let roles: Vec<_> = match monitor {
+            None => children.collect(),
+            Some(MonitorProcess::Separate) => children.chain([Role::Monitor]).collect(),
+            Some(MonitorProcess::Child) => vec![Role::Both],
+        };
         let process =
             Self { context, supervisors: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
-        for child_index in 0..config.processes() {
-            let first = ChildTask::start(&process.context, child_index)?;
+        for role in roles {
+            let first = ChildTask::start(&process.context, role)?;
             first.start_taking_calls();
             let context = Arc::clone(&process.context);
-            process.supervisors.spawn(supervisor::supervise(context, child_index, first));
+            process.supervisors.spawn(supervisor::supervise(context, role, first));
         }
         process.supervisors.close();
         Ok(process)
+    }
+
+    pub(super) fn monitor(&self) -> Option<&Monitor> {
+        self.context.monitor.as_ref()
+    }
+
+    /// Whether the child has replaced the timeout of the call that has this stop signal.
+    pub(super) fn has_own_timeout(&self, stop: &StopSignal) -> bool {
+        self.context.own_timeouts.lock().values().any(|of_call| of_call.same_channel(stop))
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -119,8 +145,8 @@ impl ProcessHandler {
         let line = protocol::encode_document(&document, seq);
         let (caller, mut receiver) = oneshot::channel();
         // If the child has just ended, the request is dropped, and `caller` with it.
-        let _ =
-            child.send(ChildRequest::Run { seq, job: document.job, id: document.id, line, caller });
+        let subject = CallSubject::Job { document: Arc::new(document), stop: stop.clone() };
+        let _ = child.send(ChildRequest::Call { seq, subject, line, caller });
         // The loop must also see a stop that was asked for before now.
         stop.mark_changed();
         loop {
@@ -130,6 +156,25 @@ impl ProcessHandler {
                 force_at = stop::next_force_time(&mut stop) => drop(child.send(ChildRequest::Stop { seq, force_at })),
             }
         }
+    }
+
+    /// Tells the monitor how a job has ended, and returns its reply. The result is `Unavailable` if no monitor runs.
+    pub(super) async fn tell_ending(
+        &self,
+        document: Arc<JobDocument>,
+        ending: &Ending<'_>,
+    ) -> HandlerResult {
+        let Some(monitor) = self.monitor() else { return HandlerResult::Unavailable };
+        let seq = self.next_seq.fetch_add(1, Ordering::Relaxed);
+        let line = protocol::encode_ending(&document, ending, seq);
+        let (caller, result) = oneshot::channel();
+        monitor.send(ChildRequest::Call {
+            seq,
+            subject: CallSubject::Ending { document },
+            line,
+            caller,
+        });
+        result.await.unwrap_or(HandlerResult::Unavailable)
     }
 
     pub(super) async fn shut_down(&self) {

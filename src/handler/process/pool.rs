@@ -30,6 +30,10 @@ impl ChildPool {
         Self { children: Mutex::new(children), in_flight, changed: Notify::new() }
     }
 
+    pub fn size(&self) -> usize {
+        self.children.lock().len()
+    }
+
     pub fn is_up(&self) -> bool {
         self.children.lock().iter().any(|child| !child.failing)
     }

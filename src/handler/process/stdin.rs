@@ -39,6 +39,10 @@ impl Stdin {
         !self.unsent.is_empty()
     }
 
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
+    }
+
     /// Sends as many of the queued lines as one write takes. This method is cancel safe.
     pub async fn send(&mut self) {
         let Some(writer) = &mut self.writer else { return pending().await };

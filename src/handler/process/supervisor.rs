@@ -1,4 +1,4 @@
-//! Runs the child at one index of the pool, and replaces it whenever it ends.
+//! Runs one of a handler's processes, and replaces it whenever it ends.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::child_task::{ChildEnd, ChildTask};
-use super::context::ProcessContext;
+use super::context::{ProcessContext, Role};
 use crate::handler::breaker::pause_after_failures;
 
 /// How long a new child must stay alive before it is given jobs, if the children before it kept
@@ -17,7 +17,7 @@ const MIN_UPTIME: Duration = Duration::from_secs(1);
 /// it is more likely that none can start.
 const MAX_EARLY_DEATHS: u32 = 3;
 
-pub(super) async fn supervise(context: Arc<ProcessContext>, child_index: usize, first: ChildTask) {
+pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: ChildTask) {
     let already_takes_calls = None;
     let mut child_end = first.run(already_takes_calls).await;
     // This counts the children in a row that died with no job answered.
@@ -38,16 +38,17 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, child_index: usize, 
                 handler = context.handler_name,
                 error,
                 pause_ms = pause.as_millis() as u64,
-                "a child ended; starting another"
+                "{} ended; starting another",
+                if role == Role::Monitor { "the monitor" } else { "a child" }
             );
         }
-        if failing {
+        if let Some(child_index) = role.child_index().filter(|_| failing) {
             context.pool.mark_failing(child_index);
         }
         if !pause.is_zero() && context.shutdown.run_until_cancelled(sleep(pause)).await.is_none() {
             return;
         }
-        child_end = match ChildTask::start(&context, child_index) {
+        child_end = match ChildTask::start(&context, role) {
             Ok(child) => child.run(Some(if failing { MIN_UPTIME } else { Duration::ZERO })).await,
             Err(error) => ChildEnd::Died { error, answered: false, read_a_job: false },
         };

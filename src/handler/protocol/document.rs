@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use crate::job::{JobDocument, Keys, Properties};
+use crate::job::{Ending, JobDocument, Keys, Properties};
 
 /// A document's `seq` pairs it with its reply. A `process` handler numbers its calls from this, and the
 /// other kinds, whose replies cannot be mixed up, give it to every call.
@@ -44,6 +44,8 @@ struct DocumentJson<'a> {
     traceparent: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     children: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ended: Option<&'a Ending<'a>>,
 }
 
 #[derive(Serialize)]
@@ -83,6 +85,16 @@ pub(crate) fn encode_document(document: &JobDocument, seq: u64) -> Vec<u8> {
     into_one_line(line)
 }
 
+/// Returns the line that tells a monitor how a job has ended, which is the job's document with one more field.
+pub(in crate::handler) fn encode_ending(
+    document: &JobDocument,
+    ending: &Ending,
+    seq: u64,
+) -> Vec<u8> {
+    let json = DocumentJson { ended: Some(ending), ..document_json(document, Some(seq)) };
+    into_one_line(serde_json::to_vec(&json).unwrap_or_default())
+}
+
 fn document_json(document: &JobDocument, seq: Option<u64>) -> DocumentJson<'_> {
     let message = &document.message;
     let payload = document.payload();
@@ -109,6 +121,7 @@ fn document_json(document: &JobDocument, seq: Option<u64>) -> DocumentJson<'_> {
         state: seq.map(|_| StateJson(document)),
         traceparent: document.traceparent.as_deref(),
         children: document.children.as_deref(),
+        ended: None,
     }
 }
 

@@ -2,14 +2,17 @@
 //! docs/handlers.md describes it.
 //!
 //! `document` encodes the job document, whose `seq` is a number that its reply repeats. `find_reply` picks a reply out
-//! of a handler's output, and `reply` parses it.
+//! of a handler's output, and `reply` parses it. `commands` has the other lines of a `process` handler.
 
+mod commands;
 mod document;
 mod find_reply;
 mod reply;
 
-pub(super) use document::FIRST_SEQ;
+pub(crate) use commands::TaskCancel;
+pub(super) use commands::{Command, ListedJob, Notice, parse_command};
 pub(crate) use document::encode_document;
+pub(super) use document::{FIRST_SEQ, encode_ending};
 pub(super) use find_reply::{
     ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
 };

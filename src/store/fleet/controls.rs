@@ -3,23 +3,17 @@
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use redis::Script;
 use serde::Serialize;
 
-use super::heartbeat::{job_label, split_label};
-use crate::job::{MAX_DELAY, random_id};
+use super::cancels::{CANCEL_LIFE, MAX_CANCELS, split_label};
+use crate::job::random_id;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::script::reply::milliseconds;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("controls.lua")));
-
-/// A cancel waits this long for its job: a day more than the longest delay.
-pub(crate) const CANCEL_LIFE: Duration = MAX_DELAY.saturating_add(Duration::from_secs(24 * 3600));
-/// Every replica holds all the cancels in memory.
-pub(crate) const MAX_CANCELS: usize = 10_000;
 
 /// Redis keeps only when a cancel expires, which is `CANCEL_LIFE` after it was made.
 fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
@@ -31,8 +25,8 @@ fn cancel_age(now_ms: u64, expires_ms: f64) -> u64 {
 pub(crate) enum ControlChange<'a> {
     Pause { queue: &'a str },
     Resume { queue: &'a str },
-    Cancel { job: &'a str, id: &'a str },
-    Uncancel { job: &'a str, id: &'a str },
+    Cancel { labels: &'a [String] },
+    Uncancel { labels: &'a [String] },
     AnnounceQuestion,
 }
 
@@ -63,18 +57,18 @@ impl Store {
         &self,
         change: ControlChange<'_>,
     ) -> Result<ControlAnswer, StoreError> {
-        let (verb, subject) = match change {
-            ControlChange::Pause { queue } => ("pause", queue.to_owned()),
-            ControlChange::Resume { queue } => ("resume", queue.to_owned()),
-            ControlChange::Cancel { job, id } => ("cancel", job_label(job, id)),
-            ControlChange::Uncancel { job, id } => ("uncancel", job_label(job, id)),
-            ControlChange::AnnounceQuestion => ("answer", String::new()),
+        let (verb, subjects) = match change {
+            ControlChange::Pause { queue } => ("pause", &[queue.to_owned()][..]),
+            ControlChange::Resume { queue } => ("resume", &[queue.to_owned()][..]),
+            ControlChange::Cancel { labels } => ("cancel", labels),
+            ControlChange::Uncancel { labels } => ("uncancel", labels),
+            ControlChange::AnnounceQuestion => ("answer", &[][..]),
         };
         let mut script = self.script(&SCRIPT);
         script.key(&[self.key("paused"), self.key("cancelled")]);
         // The random id is the controls' new version, by which the replicas notice the change.
-        script.arg(verb).arg(subject).arg(random_id());
-        script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS);
+        script.arg(verb).arg(random_id());
+        script.arg(milliseconds(CANCEL_LIFE)).arg(MAX_CANCELS).arg(subjects);
         let answer: i64 = script.invoke_async(&mut self.connection()?).await?;
         // A cancel that a failover could undo would let its job run after all.
         if matches!(change, ControlChange::Cancel { .. }) {

@@ -7,25 +7,19 @@ use std::time::Duration;
 use redis::Script;
 use tokio::time::Instant;
 
+use super::cancels::CancelPage;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::script::reply::milliseconds;
 
 static HEARTBEAT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("heartbeat.lua")));
 
+/// A heartbeat brings so many cancels at most, so that it holds up neither Redis nor the next heartbeat.
+const CANCELS_PER_PAGE: usize = 10_000;
 /// A replica that has not reported for this long is taken for gone.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
 /// A replica that stopped without signing off is remembered for this long.
 pub(in crate::store) const LOST_FOR: Duration = Duration::from_secs(120);
-
-/// A job's name holds no space, so the label can be split again.
-pub(crate) fn job_label(job: &str, id: &str) -> String {
-    [job, " ", id].concat()
-}
-
-pub(in crate::store) fn split_label(label: &str) -> (&str, &str) {
-    label.split_once(' ').unwrap_or((label, ""))
-}
 
 /// The operator's controls, as a replica sees them.
 #[derive(Debug, Default)]
@@ -33,8 +27,6 @@ pub(crate) struct Controls {
     pub version: String,
     /// The names of the paused queues.
     pub paused: HashSet<String>,
-    /// The labels of the cancelled jobs.
-    pub cancelled: HashSet<String>,
 }
 
 impl Store {
@@ -49,23 +41,28 @@ impl Store {
         format!("{} {}/{}", self.session_id(), host.display(), std::process::id())
     }
 
-    /// Publishes this replica's report. Returns the controls, unless their version is still `known`.
+    /// Publishes this replica's report. Unless the controls' version is still `known`, it returns them and the
+    /// cancels that follow `last_score_read`.
     pub async fn heartbeat(
         &self,
         report: &str,
         known: &str,
-    ) -> Result<Option<Controls>, StoreError> {
+        last_score_read: f64,
+    ) -> Result<Option<(Controls, CancelPage)>, StoreError> {
         let session = self.session_id();
         let mut script = self.script(&HEARTBEAT);
         script.key(self.key("replicas")).key(self.report_key(session));
         script.key(self.key("paused")).key(self.key("cancelled"));
         script.arg(session).arg(report).arg(milliseconds(REPORT_LIFE)).arg(known);
         script.arg(self.heard_member()).arg(milliseconds(LOST_FOR));
+        script.arg(last_score_read).arg(CANCELS_PER_PAGE);
         let sent = Instant::now();
         let controls: Option<_> = script.invoke_async(&mut self.connection()?).await?;
         // After a gap in its reports, others may have taken this replica for dead, and taken over its deliveries.
         self.0.session.receipts.liveness.lock().note_report(sent, Instant::now());
-        Ok(controls.map(|(version, paused, cancelled)| Controls { version, paused, cancelled }))
+        Ok(controls.map(|(version, paused, cancels, is_last, count, lowest_score)| {
+            (Controls { version, paused }, CancelPage { cancels, is_last, count, lowest_score })
+        }))
     }
 
     /// Takes this replica off the list, as it exits.

@@ -5,6 +5,7 @@
 //! - `controls.rs` and `controls.lua` change the controls.
 //! - `questions.rs` asks all replicas about one job or lock.
 
+pub(super) mod cancels;
 pub(super) mod controls;
 pub(super) mod heartbeat;
 pub(super) mod questions;

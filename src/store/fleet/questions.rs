@@ -45,6 +45,8 @@ pub(crate) struct ReplicaAnswer {
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct HeldJob {
+    /// The job's own label, which differs from the one in the question if that names a task.
+    pub label: String,
     pub is_running: bool,
     pub attempt: u32,
     /// The time since the job started, or since it arrived if it has not started.

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::store::error::StoreError;
-use crate::store::fleet::heartbeat::split_label;
+use crate::store::fleet::cancels::split_label;
 use crate::store::fleet::report::{LocalLine, Report, WaitingJob};
 use crate::store::handle::Store;
 use crate::store::script::reply::decode;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::config::Rate;
 use crate::job::Keys;
+use crate::store::fleet::cancels::TaskLabels;
 use crate::store::receipts::name::ReceiptName;
 use crate::store::records::record::shorten_record_name;
 
@@ -17,6 +18,8 @@ pub(in crate::store) const LIMIT_LOCK: &str = "limit:";
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LockRequest {
     pub label: String,
+    /// These are set if the job runs a task of Celery or Dramatiq.
+    pub task_labels: Option<Box<TaskLabels>>,
     pub lease: Duration,
     pub keys: Arc<Keys>,
     /// The keys are only read, not locked, and the commit checks that they have not changed.
@@ -73,6 +76,12 @@ pub(crate) struct CopyRecord {
 }
 
 impl LockRequest {
+    /// The labels under which a cancel stops the job and refuses its commit.
+    pub fn cancel_labels(&self) -> impl Iterator<Item = &str> {
+        let of_task = self.task_labels.iter().flat_map(|labels| &labels.cancelled);
+        std::iter::once(&self.label).chain(of_task).map(String::as_str)
+    }
+
     pub fn needs_redis(&self) -> bool {
         !self.keys.is_empty()
             || self.limit.is_some()

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::Place;
 use crate::store::error::StoreError;
-use crate::store::fleet::heartbeat::split_label;
+use crate::store::fleet::cancels::split_label;
 use crate::store::handle::Store;
 
 /// At most this many jobs of a set are listed for the operator, or looked at in one call.

@@ -4,7 +4,6 @@
 pub(super) mod outcomes;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -19,13 +18,10 @@ use super::outcome::Interruption;
 use super::shared::{JobType, Shared};
 use crate::config::Period;
 use crate::database::Claim;
-use crate::handler::HandlerResult;
+use crate::handler::{HandlerResult, STOP_GRACE};
 use crate::job::JobDocument;
 use crate::store::DebouncedJob;
 use crate::telemetry::Span;
-
-/// The time from asking a handler to stop to killing it.
-pub(crate) const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// All that a call needs.
 pub(super) struct NewCall {
@@ -47,6 +43,7 @@ pub(super) struct RunningCall {
     /// The first reason for which the handler was told to stop.
     pub interruption: Option<Interruption>,
     timeout: Period,
+    job_type: Arc<JobType>,
     /// Tells the handler to stop, and at what time it is killed.
     stop: watch::Sender<Option<Instant>>,
     /// The span is only held, so that it ends with the call.
@@ -69,7 +66,7 @@ impl NewCall {
                 .handler
                 .start_call(document, stopping, log_span, |result| on_end(result, Vec::new()));
         } else {
-            let shared = shared.clone();
+            let (shared, job_type) = (shared.clone(), job_type.clone());
             let task = async move {
                 // A job is superseded, or Redis could not say. With `Unavailable` the jobs start again at no
                 // attempt, and a superseded one then ends.
@@ -89,7 +86,7 @@ impl NewCall {
             tokio::spawn(task.instrument(log_span));
         }
         let (timeout, _trace_span) = (self.timeout, self.trace_span);
-        RunningCall { started: now, interruption: None, timeout, stop, _trace_span }
+        RunningCall { started: now, interruption: None, timeout, job_type, stop, _trace_span }
     }
 }
 
@@ -103,7 +100,9 @@ impl RunningCall {
     }
 
     pub fn enforce_timeout(&mut self, now: Instant) {
-        if self.interruption.is_none() && now >= self.started + *self.timeout {
+        let has_own_timeout = || self.job_type.handler.has_own_timeout(&self.stop.subscribe());
+        if self.interruption.is_none() && now >= self.started + *self.timeout && !has_own_timeout()
+        {
             self.interrupt(Interruption::Timeout(self.timeout), now, None);
         }
     }

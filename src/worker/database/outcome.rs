@@ -132,7 +132,9 @@ pub(in crate::worker) fn outcome_of_claim(
             done(success.map(|success| Success { was_done_before: true, ..success }))
         }
         ClaimResult::Committed(commit) => {
-            done(success_of(commit, reply_after_commit(result), settings, config))
+            let lacks_done_reply = !matches!(result, HandlerResult::Replied(Reply::Done(_)));
+            let success = success_of(commit, reply_after_commit(result), settings, config);
+            done(success.map(|success| Success { lacks_done_reply, ..success }))
         }
         ClaimResult::Failed(reply) => {
             outcome_of_run(HandlerResult::Replied(*reply), None, attempts, settings)
@@ -245,6 +247,7 @@ fn reply_after_commit(result: HandlerResult) -> Done {
         HandlerResult::Replied(
             Reply::Retry { error, .. } | Reply::Reject { error } | Reply::TooLarge { error },
         )
+        | HandlerResult::TimedOut { error }
         | HandlerResult::Disconnected { error } => Some(error),
         HandlerResult::Replied(Reply::Defer { .. } | Reply::Unavailable { .. })
         | HandlerResult::Unavailable

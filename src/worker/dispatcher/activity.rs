@@ -78,11 +78,13 @@ impl Dispatcher {
 
     /// Describes the jobs with this *label*, which is a job's name and its id.
     fn jobs_labelled(&self, label: &str) -> Vec<HeldJob> {
-        let jobs = self.jobs.iter().filter(|(_, job)| job.request.label == label);
+        let jobs =
+            self.jobs.iter().filter(|(_, job)| job.request.cancel_labels().any(|it| it == label));
         let held = jobs.take(MAX_JOBS_OF_A_LINE).map(|(id, job)| {
             let call = self.calls.values().find(|call| call.jobs.contains(id));
             let started = call.map(|call| call.handler.started);
             HeldJob {
+                label: job.request.label.clone(),
                 // A job that has an outcome has run, and is being committed.
                 is_running: started.is_some() || job.outcome.is_some(),
                 attempt: job.spent_attempts + 1,

@@ -107,7 +107,7 @@ impl Dispatcher {
         id: JobId,
         job: Box<Job>,
     ) -> Result<(), MissingEntry> {
-        if job.outcome.is_some() || self.is_cancelled(&job) || !prepare::needs_look_up(&job) {
+        if job.outcome.is_some() || self.must_not_start(&job) || !prepare::needs_look_up(&job) {
             return self.admit(id, job);
         }
         self.spawn_with(id, job, |mut job| async move {
@@ -119,7 +119,8 @@ impl Dispatcher {
 
     /// Puts a job into the table. One that has an outcome already is withdrawn at once, and so settled.
     pub(super) fn admit(&mut self, id: JobId, mut job: Box<Job>) -> Result<(), MissingEntry> {
-        let outcome = job.outcome.take().or(self.is_cancelled(&job).then_some(Outcome::Cancelled));
+        let outcome =
+            job.outcome.take().or(self.must_not_start(&job).then_some(Outcome::Cancelled));
         self.jobs.insert(id, job);
         match outcome {
             Some(outcome) => self.withdraw(id, outcome),

@@ -124,6 +124,10 @@ impl Dispatcher {
                 self.update_queues();
                 self.cancel_jobs()?;
             }
+            ReplicaEvent::MonitorsChanged => {
+                self.update_queues();
+                self.cancel_jobs()?;
+            }
             // The operator asks what this replica holds of a job or a lock.
             ReplicaEvent::Asked(subject, asker) => drop(asker.send(self.answer(&subject))),
             ReplicaEvent::Reconfigured => {

@@ -92,7 +92,9 @@ impl Dispatcher {
                 info!(queue = name, "{}", if is_paused { "paused" } else { "resumed" });
                 paused_gauge.set(is_paused.into());
             }
-            let connection = queue.connection.as_ref().filter(|_| !is_paused && !self.is_draining);
+            let may_open =
+                !is_paused && !self.is_draining && self.shared.have_monitors_started(name);
+            let connection = queue.connection.as_ref().filter(|_| may_open);
             match connection {
                 None => {
                     self.admission.close_queue(index);

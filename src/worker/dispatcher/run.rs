@@ -70,7 +70,7 @@ impl Dispatcher {
         // Redis has said that these jobs are no duplicates, so only now may one be superseded, or die of its `expires`.
         let now = SystemTime::now();
         for &id in &jobs {
-            let is_cancelled = self.is_cancelled(self.jobs.get(id)?);
+            let is_cancelled = self.must_not_start(self.jobs.get(id)?);
             let job = self.jobs.get_mut(id)?;
             job.outcome = if permission == SeriesPermission::Never {
                 Some(Outcome::Requeued)
@@ -198,7 +198,7 @@ impl Dispatcher {
         for first in stopped {
             self.calls.get_mut(first)?.handler.interrupt(Interruption::Cancel, self.now, None);
         }
-        let cancelled = self.jobs.iter().filter(|(_, job)| self.is_cancelled(job));
+        let cancelled = self.jobs.iter().filter(|(_, job)| self.must_not_start(job));
         let cancelled: Vec<_> = cancelled.map(|(&id, _)| id).collect();
         cancelled.into_iter().try_for_each(|id| self.withdraw(id, Outcome::Cancelled))
     }

@@ -53,7 +53,7 @@ impl Dispatcher {
         match action {
             // A job may have been withdrawn since, as when it is cancelled.
             SeriesAction::Admit(id) => match self.jobs.get(id) {
-                Ok(job) if self.is_cancelled(job) => self.withdraw(id, Outcome::Cancelled),
+                Ok(job) if self.must_not_start(job) => self.withdraw(id, Outcome::Cancelled),
                 Ok(_) => self.tell_admission_of_needs(id),
                 Err(_) => Ok(()),
             },

@@ -181,7 +181,13 @@ impl Dispatcher {
     }
 
     pub(super) fn is_cancelled(&self, job: &Job) -> bool {
-        self.controls.as_ref().is_some_and(|all| all.cancelled.contains(&job.request.label))
+        let cancels = self.shared.cancels.lock();
+        job.request.cancel_labels().any(|label| cancels.contains(label))
+    }
+
+    /// Whether the job is cancelled, or its task is revoked.
+    pub(super) fn must_not_start(&self, job: &Job) -> bool {
+        self.is_cancelled(job) || job.is_revoked()
     }
 
     pub(super) fn remove_job(&mut self, id: JobId) -> Result<Box<Job>, MissingEntry> {

@@ -46,6 +46,8 @@ pub(crate) struct Success {
     /// Only the job's database knew that it was done. The job commits in Redis, so that Redis knows
     /// that too, and is then settled as a duplicate.
     pub was_done_before: bool,
+    /// The job's transaction has committed, but its handler has not then answered `done`.
+    pub lacks_done_reply: bool,
     /// The job's transaction has stored no messages, so its database need not be told that they are sent.
     pub is_confirmed: bool,
     /// The job's batch has committed it as done, and then replied that it failed. Its work may have been left out, so it
@@ -188,11 +190,12 @@ pub(super) fn outcome_of_run(
     attempts: Attempts,
     settings: &JobConfig,
 ) -> Outcome {
-    use HandlerResult::{Abandoned, Disconnected, Replied, Stopped, Unavailable};
+    use HandlerResult::{Abandoned, Disconnected, Replied, Stopped, TimedOut, Unavailable};
     match (result, interruption) {
         (_, Some(Interruption::Cancel)) => Outcome::Cancelled,
         // Work that finished as it was being stopped is kept, if the lease still allows the commit.
         (Replied(Reply::Done(done)), _) => Outcome::Done(Success::new(done, settings)),
+        (TimedOut { error }, _) => attempts.reject(DeathReason::TimedOut, error),
         (_, Some(Interruption::LeaseLost)) => Outcome::RerunInReplica(RerunCause::LeaseLost),
         (_, Some(Interruption::Drain)) => Outcome::Requeued,
         (Stopped { hint: Some(hint) }, Some(Interruption::Timeout(limit))) => {

@@ -5,7 +5,9 @@ use std::time::Duration;
 use crate::config::{JobConfig, Locking};
 use crate::decode::DecodedJob;
 use crate::job::{Origin, digest};
-use crate::store::{CopyRecord, LockRequest, Records, double_record_name, job_label, record_name};
+use crate::store::{
+    CopyRecord, LockRequest, Records, TaskLabels, double_record_name, job_label, record_name,
+};
 use crate::worker::job::Job;
 use crate::worker::receipts;
 
@@ -21,6 +23,7 @@ pub(super) fn lock_request(job: &Job, name: &str, decoded: DecodedJob) -> LockRe
     let settings = &job.config.jobs[name];
     LockRequest {
         label: job_label(name, &decoded.id),
+        task_labels: decoded.task_id.as_ref().map(|id| Box::new(TaskLabels::new(name, id))),
         lease: settings.lease(),
         // An optimistic job whose keys keep changing falls back to locking them. A deferred job may have got that
         // far already, so it locks at once.

@@ -18,6 +18,7 @@ use tracing::{Instrument, Level, debug, enabled, info};
 
 use super::job::Job;
 use super::job_publisher::JobPublisher;
+use super::monitors::endings;
 use super::outcome::{Outcome, Success};
 use super::output_ids::give_ids;
 use super::receipts::{self, effects, follow_up_receipts, matching};
@@ -68,6 +69,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<Outcom
 
     let publisher = JobPublisher::new(&job);
     let steps = async {
+        Box::pin(endings::tell_monitor(&job, &outcome)).await?;
         let settlement = send(&publisher, &outcome).await?;
         // A job has an origin if a schedule or a fan-in has sent it.
         if job.message().own_headers.origin.is_some() {

@@ -161,15 +161,29 @@ def test_cancel_drops_a_job_that_arrives_later_unless_it_is_undone(rig: Rig):
     assert [run.name for run in rig.handler.started()] == ["spared"]
 
 
-def test_cancels_are_bounded_in_number(rig: Rig):
-    tomorrow = (time.time() + 24 * 3600) * 1000
-    rig.redis.zadd(f"{{{rig.namespace}}}:cancelled", {f"work {n}": tomorrow for n in range(9999)})
+def test_a_million_cancels_may_stand_and_a_replica_follows_each_change(rig: Rig):
+    first_end = int(time.time() + 24 * 3600) * 1000
+    add = "for n = ARGV[1], ARGV[2] do redis.call('ZADD', KEYS[1], ARGV[3] + n, 'work ' .. n) end"
+    rig.private_redis()
+    for first in range(1, 1_000_000, 111_111):
+        rig.redis.eval(add, 1, f"{{{rig.namespace}}}:cancelled", first, first + 111_110, first_end)
+    daemon = rig.start(rig.config())
     rig.cli("cancel", "work", "last")
 
-    assert "10000" in rig.cli("cancel", "work", "more", expect=1).stderr
-    rig.cli("cancel", "work", "last")
+    assert "1000000" in rig.cli("cancel", "work", "more", expect=1).stderr
+    for id in ("1", "500000", "999999", "last", "more"):
+        rig.publish({"name": id}, message_id=id)
+    daemon.wait_settled("cancelled", 4)
+    daemon.wait_settled("done")
+
     rig.cli("cancel", "work", "7", "--undo")
     rig.cli("cancel", "work", "more")
+
+    def has_run_7():
+        rig.publish({"name": "7"}, message_id="7")
+        return daemon.settled("done") > 1
+
+    wait_for("the replica to follow the undo", has_run_7, every=0.5)
 
 
 def test_a_misspelt_name_is_refused_with_the_right_ones(rig: Rig):

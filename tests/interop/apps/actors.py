@@ -101,6 +101,15 @@ def tidies_up():
         return "tidied"
 
 
+def outlast(seconds):
+    time.sleep(seconds)
+    return "finished"
+
+
+actor(outlast)
+actor(outlast, actor_name="outlast_with_limit", time_limit=60_000)
+
+
 @actor
 def deposit(account, amount, fail_first=False):
     job = leasehold.current()

@@ -183,7 +183,7 @@ async fn set_paused(
 async fn cancel(api: ApiState, peer: Peer, body: JsonInput<CancelRequest>) -> ApiResult {
     let (Json(request), client) = (body?, api.client.clone());
     let logged = json!(request);
-    let work = async move { Ok(json!(client.cancel_or_undo(&request).await?)) };
+    let work = async move { Ok(json!(client.cancel_or_undo(&request, None).await?)) };
     run_action(api, peer, "cancel", logged, work).await
 }
 

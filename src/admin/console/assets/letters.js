@@ -22,7 +22,7 @@ const KINDS = {
     title: ["Dead letters", "oldest first"],
     noun: "dead letter",
     none: "A job comes here when it is rejected or runs out of attempts.",
-    reasons: ["rejected", "exhausted", "unrouted", "template", "too_large", "unreadable", "expired", "crashed", "uncommitted", "maybe_done"],
+    reasons: ["rejected", "exhausted", "timed_out", "unrouted", "template", "too_large", "unreadable", "expired", "crashed", "uncommitted", "maybe_done"],
     actions: [["Replay", "replay", "replayed", ""], ["Delete", "purge", "deleted", " for good"]],
   },
   delayed: {

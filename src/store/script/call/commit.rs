@@ -65,7 +65,9 @@ impl ScriptCall<'_> {
         let writes = self.add_writes(granted, commit);
         self.labels.text(&[&granted.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
-        if fits_fast_path(granted.request) && !granted.is_group {
+        // The fast path looks for a cancel under one label, and a task has more.
+        let has_one_label = !granted.is_group && granted.request.task_labels.is_none();
+        if fits_fast_path(granted.request) && has_one_label {
             let released_before = self.released.len();
             self.released.extend(granted.request.exclusive_locks());
             let locks = &self.released[released_before..];
@@ -86,7 +88,7 @@ impl ScriptCall<'_> {
                 reads: request.read_locks().collect(),
                 limit: request.limit.is_some(),
             });
-            let labels = commit.jobs.iter().map(|job| job.request.label.as_str()).collect();
+            let labels = commit.jobs.iter().flat_map(|job| job.request.cancel_labels()).collect();
             let (is_group, versions) = (granted.is_group, granted.versions);
             let details = CommitDetails { labels, is_group, versions, except, places };
             // A commit that lists no locks goes to `commit.lua`, which finds them in the stored request.

@@ -9,6 +9,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 TIME_ZONE = "Asia/Kolkata"
 
 CELERY_BROKER_URL = os.environ["APP_BROKER"]
+CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 5}
 CELERY_RESULT_BACKEND = os.environ["APP_REDIS"]
 CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS = {"global_keyprefix": os.environ["APP_PREFIX"]}
 CELERY_TASK_DEFAULT_QUEUE = os.environ["APP_QUEUE"]

@@ -1,9 +1,12 @@
 """Ways to charge 100. Those that call `fail_once` raise on their first run."""
 
 import os
+import signal
 from pathlib import Path
 
 import psycopg
+import psycopg2
+from celery import signature
 from django.db import connections, transaction
 
 import leasehold
@@ -125,3 +128,49 @@ def commits_on_its_own_autocommit_connection():
     with psycopg.connect(os.environ["APP_DATABASE"], autocommit=True) as own:
         own.execute(CHARGE)
         leasehold.current().commit(own)
+
+
+def dies_after_its_commit():
+    sql(CHARGE)
+    transaction.on_commit(lambda: os.kill(os.getpid(), signal.SIGKILL), using="bank")
+
+
+def kills_the_daemon_after_its_commit():
+    def kill_daemon():
+        os.kill(os.getppid(), signal.SIGKILL)
+        signal.pause()
+
+    sql(CHARGE)
+    transaction.on_commit(kill_daemon, using="bank")
+
+
+def raises_after_its_commit():
+    sql(CHARGE)
+    transaction.on_commit(lambda: 1 / 0, using="bank")
+
+
+def raises_after_its_own_commit():
+    with transaction.atomic("bank"):
+        sql(CHARGE)
+        leasehold.current().commit(connections["bank"].cursor(), "charged")
+    raise ValueError("too late")
+
+
+def raises_after_a_commit_on_its_own_connection():
+    with psycopg.connect(os.environ["APP_DATABASE"]) as own:
+        own.execute(CHARGE)
+        leasehold.current().commit(own, "charged")
+    raise ValueError("too late")
+
+
+def waits_in_the_database():
+    with psycopg2.connect(os.environ["APP_DATABASE"]) as own:
+        own.cursor().execute("SELECT pg_sleep(600)")
+
+
+def sends_a_follow_up():
+    job = leasehold.current()
+    with job.transaction(connections["bank"]):
+        sql(CHARGE)
+        job.enqueue(signature("tasks.record", ("sent",), {"to": "follow-ups"}))
+        fail_once()

@@ -35,3 +35,8 @@ def await_account(self, name):
 @shared_task
 def has_connection():
     return connection.connection is not None
+
+
+@shared_task(bind=True)
+def transport_options(self):
+    return self.app.conf.broker_transport_options

@@ -1,0 +1,233 @@
+"""Runs each job through Celery's own request and tracer."""
+
+import json
+import logging
+import os
+import time
+import traceback
+from contextlib import ExitStack
+from typing import Any
+
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from celery import signals
+from celery.app import trace
+from celery.exceptions import Ignore, NotRegistered, Reject, Retry
+from celery.utils.imports import symbol_by_name
+from celery.utils.objects import Bunch
+from celery.worker import state
+from celery.worker.request import Request
+
+from leasehold._channel import Channel
+from leasehold._job import Job, claim_of, defers_retries, done
+from leasehold._outcomes import failure
+from leasehold._outputs import Reply
+from leasehold._role import own_role
+from leasehold.celery import _committed_results, _limits
+from leasehold.celery._events import TaskEvents
+from leasehold.celery._requests import UNREADABLE, Requests, UnknownTaskError
+from leasehold.celery._runs import Run, build_tracer, is_async, tracing
+from leasehold.celery._sending import take_chord_error, watch_chords
+from leasehold.celery._stamps import add_revoked_stamps
+
+# Where Celery's worker logs that a task has arrived.
+arrivals = logging.getLogger("celery.worker.strategy")
+# In place of the tracer's note of a failure, this says that the tracer has not stored that.
+_NOT_STORED = object()
+
+
+class Runner:
+    """`shared_pool` is the name of Celery's pool, if this process runs many tasks at once."""
+
+    def __init__(self, worker: Any, channel: Channel, shared_pool: str | None) -> None:
+        self._worker, self._channel, self._shared_pool = worker, channel, shared_pool
+        self._app, self._hostname = worker.app, worker.hostname
+        self._requests = Requests(self._app, self._hostname)
+        has_waiting_tasks = own_role().in_flight > 1 and not shared_pool
+        self._events = TaskEvents(channel, self._hostname, has_waiting_tasks=has_waiting_tasks)
+        watch_chords(self._app.backend)
+        if not shared_pool:
+            _limits.raise_in_task_on_signals()
+        for task in self._app.tasks.values():
+            build_tracer(task, self._hostname)
+        self._async_tasks = {name for name, task in self._app.tasks.items() if is_async(task)}
+        self._plain_tasks = self._find_plain_tasks()
+
+    def _find_plain_tasks(self) -> dict[str, Any]:
+        """The tasks that can run without an instance of Celery's `Request`."""
+        if self._shared_pool or self._worker.time_limit or self._worker.soft_time_limit:
+            return {}
+        return {
+            name: task
+            for name, task in self._app.tasks.items()
+            if not (task.time_limit or task.soft_time_limit or name in self._async_tasks)
+            and symbol_by_name(task.Request) is Request
+        }
+
+    def follow_monitor(self, notice: str, text: str) -> None:
+        """Takes over what remote control has changed in the monitor."""
+        if notice != "from_monitor":
+            return
+        note = json.loads(text)
+        self._events.enabled = note["sends_events"]
+        add_revoked_stamps(note["revoked_stamps"])
+        for name, limits in note["time_limits"].items():
+            if (task := self._app.tasks.get(name)) is not None:
+                task.time_limit, task.soft_time_limit = limits
+        self._plain_tasks = {} if state.revoked_stamps else self._find_plain_tasks()
+
+    def close(self) -> None:
+        self._events.flush()
+
+    def handle(self, job: Job) -> Reply:
+        task = self._plain_tasks.get(str(job.headers.get("task")))
+        is_watched = signals.task_received.receivers or arrivals.isEnabledFor(logging.INFO)
+        is_plain = task is not None and not is_watched and not defers_retries(job)
+        if is_plain and (given := self._requests.plain_request_dict(job)) is not None:
+            reply = self._run_plainly(job, task, given)
+        else:
+            reply = self._run_with_request(job)
+        if self._events.enabled:
+            self._events.flush_soon()
+        return failure("reject", error) if (error := take_chord_error()) else reply
+
+    def handle_in_pool(self, job: Job) -> Reply:
+        """In a shared pool, what would end a process of its own ends just the task."""
+        try:
+            return self.handle(job)
+        except BaseException as error:
+            if type(error).__name__ == "GreenletExit":
+                # The monitor has revoked the task, so the daemon ends its job when it returns.
+                return {"outcome": "defer", "after": 0}
+            return failure("retry", traceback.format_exc())
+
+    def _run_plainly(self, job: Job, task: Any, given: dict[str, Any]) -> Reply:
+        events, id = self._events, given["id"]
+        sends_events = events.enabled and task.send_events
+        if sends_events:
+            events.send_received(given, has_started=True)
+            events.flush_before_task()
+        result, failed, runtime, shown = _trace(task, id, given["args"], given["kwargs"], given)
+        if failed:
+            request = self._requests.request(self._requests.message(job), events)
+            return _failed(job, request, result, is_stored=failed is not _NOT_STORED)
+        if sends_events:
+            events.send_succeeded(id, shown, runtime)
+        return done(job)
+
+    def _run_with_request(self, job: Job) -> Reply:
+        consumer, message = self._worker.consumer, self._requests.message(job)
+        try:
+            request = self._requests.request(message, self._events)
+        except UnknownTaskError as unknown:
+            self._report_unknown(message, unknown.name, unknown.id)
+            return failure("reject", unknown)
+        except UNREADABLE as error:
+            signals.task_rejected.send(sender=consumer, message=message, exc=error)
+            return failure("reject", f"Celery cannot take this message: {error!r}")
+
+        if defers_retries(job):
+            given = request.request_dict
+            given["retries"] = (given.get("retries") or 0) + job.deferred
+        if (request.expires or request.id in state.revoked) and request.revoked():
+            return _dropped(job)
+        # The daemon holds a task back until its `eta`, unless the job's config has no `run_at`.
+        if request.eta and (early := request.eta.timestamp() - time.time()) > 0:
+            return {"outcome": "defer", "after": early}
+        self._announce_arrival(request)
+        try:
+            # Celery looks at a task's stamps only once it has announced the task.
+            return _dropped(job) if request.revoked() else self._execute(job, request)
+        except _limits.GreenletTimedOutError as error:
+            request.on_timeout(False, *error.args)
+            return failure("reject", traceback.format_exc())
+        finally:
+            state.task_ready(request)
+
+    def _announce_arrival(self, request: Any) -> None:
+        about = {
+            "id": request.id,
+            "name": request.name,
+            "args": request.argsrepr,
+            "kwargs": request.kwargsrepr,
+            "eta": request.eta,
+        }
+        arrivals.info(trace.LOG_RECEIVED, about, extra={"data": about})
+        signals.task_received.send(sender=self._worker.consumer, request=request)
+        if self._events.enabled and request.task.send_events:
+            self._events.send_received(request.request_dict)
+        state.task_reserved(request)
+
+    def _report_unknown(self, message: Any, name: str, id: str) -> None:
+        error = NotRegistered(name)
+        route = {key: message.properties.get(key) for key in ("correlation_id", "reply_to")}
+        request = Bunch(name=name, chord=None, errbacks=None, root_id=None, **route)
+        self._app.backend.mark_as_failure(id, error, request=request)
+        if self._events.enabled:
+            self._events.send("task-failed", uuid=id, exception=repr(error))
+        consumer = self._worker.consumer
+        signals.task_unknown.send(sender=consumer, message=message, exc=error, name=name, id=id)
+
+    def _execute(self, job: Job, request: Any) -> Reply:
+        task, run = request.task, None
+        # It may have been registered since the start.
+        if task.__trace__ is None:
+            build_tracer(task, self._hostname)
+        # A pool of greenlets knows each by a number, with which `revoke` can stop it.
+        request.on_accepted(getattr(self._worker.pool, "getpid", os.getpid)(), time.monotonic())
+        self._events.flush_before_task()
+        with ExitStack() as around:
+            if defers_retries(job) or task.name in self._async_tasks:
+                run = Run(job, self._requests.request(self._requests.message(job)))
+                around.enter_context(tracing(run, self._hostname))
+            if not self._shared_pool:
+                limits = _limits.limits_of_process(self._channel, job, request, self._worker)
+                around.enter_context(limits)
+            elif self._shared_pool == "gevent":
+                around.enter_context(_limits.limits_of_greenlet(request, self._worker))
+            call = request.id, request.args, request.kwargs, request.request_dict
+            result, failed, runtime, shown = _trace(task, *call)
+        if failed:
+            reply = _failed(job, request, result, is_stored=failed is not _NOT_STORED)
+        else:
+            # Celery's worker does not call this method of a task's own kind of request either.
+            Request.on_success(request, (False, shown, runtime))
+            # A task that has committed by itself has stored no return value there.
+            reply = done(
+                job, claim_of(job) and _committed_results.stored_form(job, request, result)
+            )
+        return (
+            {"outcome": "defer", "after": run.retry_waits[0]} if run and run.retry_waits else reply
+        )
+
+
+def _trace(task: Any, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
+    """Gives the result or the error, whether it failed, the time taken and the result as text."""
+    try:
+        return task.__trace__(id, args, kwargs, request)
+    except Exception:
+        # The tracer leaves to the pool what a hook raises, such as `on_success` or `on_failure`.
+        return ExceptionInfo(), _NOT_STORED, None, None
+
+
+def _dropped(job: Job) -> Reply:
+    # A job with a database cannot be done without a commit.
+    why = "the task expired or was revoked before it ran"
+    return failure("reject", why) if claim_of(job) else done(job)
+
+
+def _failed(job: Job, request: Any, info: Any, *, is_stored: bool) -> Reply:
+    """For a task that raised. `info` is billiard's `ExceptionInfo`."""
+    request.on_failure(info, return_ok=is_stored)
+    error, claim = info.exception, claim_of(job)
+    match error.exc if isinstance(error, ExceptionWithTraceback) else error:
+        case Ignore() | Retry() if claim and not claim.calls:
+            why = "it was ignored, replaced or retried as another call, and committed nothing"
+            return failure("reject", f"{info.traceback}The task has a database, but {why}")
+        case Ignore():
+            return done(job, claim and _committed_results.IGNORED)
+        case Retry():
+            # Celery has sent the next try as a new message. This one failed, and commits nothing.
+            return {"outcome": "done", **({"result": _committed_results.IGNORED} if claim else {})}
+        case Reject(requeue=requeue) if requeue:
+            return {"outcome": "defer", "after": 0}
+    return failure("reject", info.traceback)

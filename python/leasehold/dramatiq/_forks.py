@@ -1,0 +1,51 @@
+"""Runs each fork function, such as Prometheus's server, in a process of its own.
+
+Each is a new interpreter, as it is not safe to fork a process that has threads.
+"""
+
+import argparse
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dramatiq import Broker
+from dramatiq.cli import import_object
+
+from leasehold._role import own_role
+from leasehold.dramatiq._options import parse_options, set_up_process
+
+
+@contextmanager
+def running_forks(broker: Broker, options: argparse.Namespace) -> Iterator[None]:
+    """`dramatiq` starts each function once for all its processes, so only the first child does."""
+    is_first_child = own_role().child_index == 0
+    functions = [*options.forks, *_forks_of_middleware(broker)] if is_first_child else []
+    processes = [
+        subprocess.Popen([sys.executable, "-m", __name__, function, *sys.argv[1:]])
+        for function in functions
+    ]
+    try:
+        yield
+    finally:
+        # The daemon kills any that outlives this process.
+        for process in processes:
+            process.terminate()
+
+
+def _forks_of_middleware(broker: Broker) -> list[str]:
+    forks = (fork for middleware in broker.middleware for fork in middleware.forks)
+    return [f"{fork.__module__}:{fork.__name__}" for fork in forks]
+
+
+def _run(path: str, *words: str) -> None:
+    set_up_process(parse_options(list(words)))
+    _, function = import_object(path)  # type: ignore[no-untyped-call]
+    # An exception lets the function's `finally` blocks run.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    sys.exit(function())
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])

@@ -1,0 +1,103 @@
+//! A call that was sent to a child and has no result yet, and the result that it gets if the child ends first.
+
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::config::{Period, Size};
+use crate::handler::child::{OutputTail, ProcessExit};
+use crate::handler::process::request::CallSubject;
+use crate::handler::protocol;
+use crate::handler::result::HandlerResult;
+
+pub(super) struct PendingCall {
+    pub subject: CallSubject,
+    pub caller: oneshot::Sender<HandlerResult>,
+    /// Where the call's line starts in the child's stdin.
+    pub offset: u64,
+    pub own_timeout: Option<OwnTimeout>,
+    pub stop_cause: Option<StopCause>,
+}
+
+/// A timeout that the child has set in place of the job's, or that of an ending.
+#[derive(Clone, Copy)]
+pub(super) struct OwnTimeout {
+    pub length: Duration,
+    pub ends: Instant,
+    /// A job that passes this timeout is not retried.
+    pub is_final: bool,
+}
+
+/// Why a child is being stopped on a job's account.
+pub(super) enum StopCause {
+    /// The call was asked to stop. The hint says what may have kept the child from replying.
+    Requested {
+        no_reply_hint: String,
+    },
+    TimedOut(OwnTimeout),
+    /// The child wrote a line past `bounds.reply`, which may be this call's reply.
+    TooLarge,
+}
+
+/// What is known of a child that has ended.
+pub(super) struct EndOfChild<'a> {
+    pub exit: ProcessExit,
+    pub was_stopped: bool,
+    /// How much of its stdin the child had read, and how many of the pending calls that includes.
+    pub bytes_read: u64,
+    pub calls_read: usize,
+    pub reply_bound: Size,
+    pub tail: &'a OutputTail,
+    /// What was wrong with the last line that seemed meant as a reply.
+    pub malformed: Option<&'a str>,
+}
+
+impl PendingCall {
+    pub fn new(subject: CallSubject, caller: oneshot::Sender<HandlerResult>, offset: u64) -> Self {
+        Self { subject, caller, offset, own_timeout: None, stop_cause: None }
+    }
+
+    pub fn end(self, child: &EndOfChild) {
+        let (was_read, bound) = (self.offset < child.bytes_read, child.reply_bound);
+        let result = match self.stop_cause {
+            Some(StopCause::Requested { mut no_reply_hint }) => {
+                if !was_read {
+                    no_reply_hint = "the child never read the job from its stdin".to_owned();
+                }
+                HandlerResult::Stopped { hint: Some(child.tail.appended_to(no_reply_hint)) }
+            }
+            Some(StopCause::TimedOut(OwnTimeout { length, is_final, .. })) => {
+                let error = format!("timed out after {}", Period(length));
+                let error = child.tail.appended_to(error);
+                if is_final {
+                    HandlerResult::TimedOut { error }
+                } else {
+                    HandlerResult::failed(error)
+                }
+            }
+            Some(StopCause::TooLarge) if was_read && child.calls_read == 1 => {
+                HandlerResult::Replied(protocol::too_large(bound))
+            }
+            Some(StopCause::TooLarge) if was_read => HandlerResult::failed(format!(
+                "the reply to one of the child's jobs is larger than bounds.reply ({bound})"
+            )),
+            // An ending that has no timeout yet was still waiting behind another.
+            None if self.subject.is_ending() && self.own_timeout.is_none() => {
+                HandlerResult::Unavailable
+            }
+            None if was_read && !child.was_stopped => {
+                let when = match child.malformed {
+                    Some(cause) => format!("after a malformed reply ({cause})"),
+                    None => "before it replied".to_owned(),
+                };
+                HandlerResult::failed(
+                    child.tail.appended_to(format!("the child {} {when}", child.exit)),
+                )
+            }
+            // The child never read the job, or was stopped for another. The job runs again at no attempt.
+            _ => HandlerResult::Unavailable,
+        };
+        let _ = self.caller.send(result);
+    }
+}

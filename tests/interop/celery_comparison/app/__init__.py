@@ -1,0 +1,1 @@
+"""The app that both workers run. Its entry point is `main`."""

@@ -1,0 +1,1 @@
+"""The probes, by subject. `running.py` says what a probe is."""
