@@ -148,13 +148,7 @@ def test_other_formats_run_where_the_app_uses_them(project, values):
 
 
 def test_with_quorum_queues_a_countdown_is_not_lost(project):
-    def delete_celerys_delays():
-        with project.rig.amqp.channel() as channel:
-            for name in [*(f"celery_delayed_{n}" for n in range(28)), "celery_delayed_delivery"]:
-                channel.queue_delete(name)
-                channel.exchange_delete(name)
-
-    project.rig.cleanup.callback(delete_celerys_delays)
+    # Celery's delay queues are left in the broker, as all tests that run at once share them.
     kinds = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}
     app = client_with_settings(
         project, broker_native_delayed_delivery_queue_type="classic", **kinds

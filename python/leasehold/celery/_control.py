@@ -98,12 +98,17 @@ class Control:
         for some in chunks(map(str, task_ids), _IDS_PER_LINE):
             self._channel.command("cancel", {"task_ids": some, "stop_running": stop_running})
 
-    def tell_children(self) -> None:
+    def sends_task_events(self) -> bool:
         dispatcher = self._worker.consumer.event_dispatcher
-        groups = dispatcher.groups if dispatcher and dispatcher.enabled else None
+        # The worker has no dispatcher while it connects again.
+        if dispatcher is None:
+            return bool(self._told_children and self._told_children["sends_events"])
+        # A dispatcher with no groups sends the events of all.
+        return bool(dispatcher.enabled and (not dispatcher.groups or "task" in dispatcher.groups))
+
+    def tell_children(self) -> None:
         note = {
-            # A dispatcher with no groups sends the events of all.
-            "sends_events": groups is not None and (not groups or "task" in groups),
+            "sends_events": self.sends_task_events(),
             "revoked_stamps": dict(state.revoked_stamps),
             "time_limits": dict(self._time_limits),
         }

@@ -16,6 +16,7 @@ from leasehold._outcomes import failure
 from leasehold._outputs import Reply
 from leasehold.celery import _committed_results
 from leasehold.celery._committed_results import has_own_id, is_of_another_task
+from leasehold.celery._events import TaskEvents
 from leasehold.celery._limits import time_limits_of
 from leasehold.celery._requests import UNREADABLE, Requests
 from leasehold.celery._runs import Run, tracing
@@ -25,9 +26,13 @@ _DEATHS_OF_A_PROCESS = ("exhausted", "crashed")
 
 class Endings:
     def __init__(
-        self, worker: Any, requests: Requests, take_terminating_signal: Callable[[str], int | None]
+        self,
+        worker: Any,
+        requests: Requests,
+        events: TaskEvents,
+        take_terminating_signal: Callable[[str], int | None],
     ) -> None:
-        self._worker, self._requests = worker, requests
+        self._worker, self._requests, self._events = worker, requests, events
         self._take_terminating_signal = take_terminating_signal
 
     def report(self, job: Job) -> Reply:
@@ -46,7 +51,7 @@ class Endings:
         requests = self._requests
         for read in (requests.message, requests.message_without_body):
             try:
-                return requests.request(read(job), self._worker.consumer.event_dispatcher)
+                return requests.request(read(job), self._events)
             except UNREADABLE:
                 continue
         return None

@@ -1,4 +1,4 @@
-"""A child's task events, which the monitor publishes for it.
+"""Task events, which the monitor's event loop publishes for the children and its other threads.
 
 Three events cost more than a short task if each is a dict that is encoded, decoded and encoded
 again. So a child writes each as JSON at once, and the monitor publishes that text as it is. The
@@ -10,13 +10,12 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from json.encoder import encode_basestring_ascii as quoted
 from typing import Any
 
 from celery.utils.time import utcoffset
-
-from leasehold._channel import Channel
 
 # While events keep coming, they are passed on together once in so many seconds.
 _PERIOD = 0.05
@@ -38,10 +37,13 @@ def _as_json(value: object) -> str:
 class TaskEvents:
     """Stands in for Celery's event dispatcher."""
 
-    def __init__(self, channel: Channel, hostname: str, *, has_waiting_tasks: bool) -> None:
-        """A process has tasks waiting only if they are very short. A line each would slow them."""
-        self.enabled, self._has_waiting_tasks = False, has_waiting_tasks
-        self._channel = channel
+    def __init__(
+        self, pass_on: Callable[[str], None], hostname: str, *, has_waiting_tasks: bool = False
+    ) -> None:
+        """`pass_on` takes a JSON array of events."""
+        self.enabled, self._pass_on = False, pass_on
+        # A process has tasks waiting only if they are very short. A line for each would slow them.
+        self._has_waiting_tasks = has_waiting_tasks
         # Each event has these members, and then its time. That is written as a whole number with an
         # exponent, which is several times as fast as a float.
         self._origin = (
@@ -101,11 +103,11 @@ class TaskEvents:
         with self._flushing:
             while events := self._unsent[:_EVENTS_PER_LINE]:
                 del self._unsent[: len(events)]
-                self._channel.send(f'{{"to_monitor":[{",".join(events)}]}}\n')
+                self._pass_on(f"[{','.join(events)}]")
 
 
 def publish_events(dispatcher: Any, arrays: deque[str]) -> None:
-    """Takes the children's JSON arrays of events, and sends them in few messages."""
+    """Takes the JSON arrays of events, and sends them in few messages."""
     while arrays:
         parts, size = [], 0
         while arrays and size < _MESSAGE_SIZE:

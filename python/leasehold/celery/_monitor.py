@@ -24,7 +24,7 @@ from leasehold.celery._children import ChildrenPool
 from leasehold.celery._control import Control
 from leasehold.celery._endings import Endings
 from leasehold.celery._event_loop import caller_in_event_loop
-from leasehold.celery._events import publish_events
+from leasehold.celery._events import TaskEvents, publish_events
 from leasehold.celery._requests import Requests
 
 # While the broker is down, the events of so many lines from the children are kept.
@@ -45,7 +45,11 @@ class Monitor:
         self._start_job, self._tell_child = start_job, tell_child
         requests = Requests(worker.app, worker.hostname)
         self._control = Control(worker, channel, requests)
-        self._endings = Endings(worker, requests, self._control.take_terminating_signal)
+        # Celery's dispatcher can lose an event that another thread gives it.
+        self._events = TaskEvents(self._add_events, worker.hostname)
+        self._endings = Endings(
+            worker, requests, self._events, self._control.take_terminating_signal
+        )
         self._ended_jobs: queue.Queue[Job] = queue.Queue()
         self._send_events_soon = caller_in_event_loop(worker, self._send_events)
         self._unsent_events: deque[str] = deque(maxlen=_MAX_UNSENT_LINES)
@@ -84,14 +88,15 @@ class Monitor:
 
     def _report_endings(self) -> None:
         while True:
-            self._channel.run(self._endings.report, self._ended_jobs.get())
-            self._send_events_soon()
+            job = self._ended_jobs.get()
+            self._events.enabled = self._control.sends_task_events()
+            self._channel.run(self._endings.report, job)
+            self._events.flush()
 
     def _take_notice(self, name: str, value: str) -> None:
         match name:
             case "from_child":
-                self._unsent_events.append(value)
-                self._send_events_soon()
+                self._add_events(value)
             case "running" if isinstance(self._worker.pool, ChildrenPool):
                 self._worker.pool.take_listing(json.loads(value))
             case "draining":
@@ -101,10 +106,13 @@ class Monitor:
                 if self._tell_child:
                     self._tell_child(name, value)
 
+    def _add_events(self, events: str) -> None:
+        self._unsent_events.append(events)
+        self._send_events_soon()
+
     def _send_events(self) -> None:
         if dispatcher := self._worker.consumer.event_dispatcher:
             publish_events(dispatcher, self._unsent_events)
-            dispatcher.flush()
 
     def _say_shutting_down(self) -> None:
         if not self._has_said_shutting_down:

@@ -43,7 +43,9 @@ class Runner:
         self._app, self._hostname = worker.app, worker.hostname
         self._requests = Requests(self._app, self._hostname)
         has_waiting_tasks = own_role().in_flight > 1 and not shared_pool
-        self._events = TaskEvents(channel, self._hostname, has_waiting_tasks=has_waiting_tasks)
+        self._events = TaskEvents(
+            self._tell_monitor, self._hostname, has_waiting_tasks=has_waiting_tasks
+        )
         watch_chords(self._app.backend)
         if not shared_pool:
             _limits.raise_in_task_on_signals()
@@ -74,6 +76,9 @@ class Runner:
             if (task := self._app.tasks.get(name)) is not None:
                 task.time_limit, task.soft_time_limit = limits
         self._plain_tasks = {} if state.revoked_stamps else self._find_plain_tasks()
+
+    def _tell_monitor(self, events: str) -> None:
+        self._channel.send(f'{{"to_monitor":{events}}}\n')
 
     def close(self) -> None:
         self._events.flush()

@@ -37,8 +37,9 @@ ENDINGS = Scenario(
     lambda rig: {**WATCHED, "worker_concurrency": 4},
     [
         endings.probes(endings.IN_THE_TASK | endings.BEFORE_THE_START),
-        endings.probes(endings.TERMINATIONS),
         endings.probes(endings.DEATHS | endings.LIMITS) | processes.REQUEST_CLASS,
+        # Celery takes any later death of a process that has been sent USR1 for a revoke.
+        endings.probes(endings.TERMINATIONS),
     ],
     patience=60,
 )
@@ -217,26 +218,15 @@ LEAST_PREFETCH = Scenario(
 )
 
 
-def _with_a_quorum_queue(rig):
-    def delete_celerys_delays():
-        with rig.amqp.channel() as channel:
-            for name in [*(f"celery_delayed_{n}" for n in range(28)), "celery_delayed_delivery"]:
-                channel.queue_delete(name)
-                channel.exchange_delete(name)
-
-    rig.cleanup.callback(delete_celerys_delays)
-    return {
+QUORUM_QUEUE = Scenario(
+    lambda rig: {
         "worker_concurrency": 1,
         "task_default_queue_type": "quorum",
         "task_default_exchange_type": "topic",
         "broker_native_delayed_delivery_queue_type": "classic",
         "worker_agent": "celery_comparison.app.extensions:Agent",
         "worker_state_db": "state",
-    }
-
-
-QUORUM_QUEUE = Scenario(
-    _with_a_quorum_queue,
+    },
     [
         {
             **named("task_default_queue_type worker_detect_quorum_queues", settings.quorum_queue),
