@@ -85,3 +85,20 @@ def test_a_new_process_runs_the_jobs_that_have_waited_for_it(project, pool):
     (project.rig.folder / "neighbour").touch()
     assert neighbour.get(PATIENCE) == "neighbour"
     assert daemon.settled("retried") == 0
+
+
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_several_processes_can_each_have_a_pool(project, pool):
+    app = controlling_client(project)
+    project.init("--celery", "waiting", "--", f"--pool={pool}", "--concurrency=3")
+    daemon = project.start(handlers={"celery": {"processes": 2, "monitor": "separate"}})
+
+    sent = group(app.signature("waits", ("go",)) for _ in range(6)).delay()
+    wait_for("all to start", lambda: len(project.notes("started")) == 6)
+
+    [active] = app.control.inspect(limit=1, timeout=PATIENCE).active().values()
+    assert len(active) == 6 and len({task["worker_pid"] for task in active}) == 2
+    (project.rig.folder / "go").touch()
+    assert sent.get(PATIENCE) == ["go"] * 6
+    assert daemon.stop() == 0 and not daemon.logs("Traceback")
+    project.rig.cli("try", "add", "[1, 2]", config=project.config, env=project.env)

@@ -64,7 +64,7 @@ class Control:
             # The daemon hears first, as Celery's own command waits for the result backend.
             ids = given.get(argument) or []
             self._cancel([ids] if isinstance(ids, str) else ids, stop_running=False)
-        # A task that is sent just after a revocation races with it, so that waits for nothing.
+        # A task may be sent just after its stamp is revoked, so that command must not wait.
         if name != "revoke_by_stamped_headers" or given.get("terminate"):
             self._update_state()
         for request in list(state.requests.values()):

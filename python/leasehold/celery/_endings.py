@@ -6,7 +6,6 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
-from celery.app import trace
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskError, TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from kombu.exceptions import OperationalError
@@ -20,6 +19,7 @@ from leasehold.celery._events import TaskEvents
 from leasehold.celery._limits import time_limits_of
 from leasehold.celery._requests import UNREADABLE, Requests
 from leasehold.celery._runs import Run, tracing
+from leasehold.celery._traces import is_stored, reply_to_success, trace
 
 _DEATHS_OF_A_PROCESS = ("exhausted", "crashed")
 
@@ -99,11 +99,16 @@ class Endings:
         task, worker = request.task, self._worker
         run = Run(job, request, stand_in=lambda: _committed_results.read(task, stored))
         with tracing(run, worker.hostname):
-            call = request.id, request.args, request.kwargs, request.request_dict
-            result, failed, runtime, shown = trace.trace_task(task, *call)
-        if failed and isinstance(failed.retval, OperationalError):
-            raise failed.retval
-        request.on_success((bool(failed), result if failed else shown, runtime))
+            traced = trace(task, request.request_dict)
+        if not traced.info:
+            reply_to_success(job, request, traced)
+        elif isinstance(error := getattr(traced.info, "retval", None), OperationalError):
+            # What follows the task could not be sent, so it must be tried again.
+            raise error
+        elif not is_stored(traced):
+            raise RuntimeError(traced.retval.traceback)
+        else:
+            request.on_failure(traced.retval, return_ok=True)
 
 
 def _stored_end(request: Any) -> dict[str, Any]:

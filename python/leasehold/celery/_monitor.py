@@ -17,6 +17,7 @@ from typing import Any
 from celery import signals
 from celery.exceptions import WorkerShutdown
 from celery.worker import state
+from kombu.utils.compat import detect_environment
 
 from leasehold._channel import Channel, TakeNotice, exit_on_error
 from leasehold._job import Job, document_of
@@ -54,7 +55,7 @@ class Monitor:
         self._send_events_soon = caller_in_event_loop(worker, self._send_events)
         self._unsent_events: deque[str] = deque(maxlen=_MAX_UNSENT_LINES)
         self._has_said_shutting_down = False
-        is_green = worker.pool.is_green
+        is_green = detect_environment() != "default"
         self._main_greenlet = import_module("greenlet").getcurrent() if is_green else None
 
     def run(self) -> None:
@@ -155,5 +156,5 @@ def _consume_no_tasks(amqp: Any, on_connection: Callable[[], None]) -> None:
 def _leave_control_running(consumer: Any) -> None:
     """Celery would wait a second for the greenlet that takes commands. The exit ends that too."""
     for step in consumer.steps:
-        if hasattr(step, "box"):
+        if hasattr(step, "box") and step.is_green:
             step.stop = step.shutdown = lambda _: None

@@ -8,31 +8,29 @@ import traceback
 from contextlib import ExitStack
 from typing import Any
 
-from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery import signals
-from celery.app import trace
-from celery.exceptions import Ignore, NotRegistered, Reject, Retry
+from celery.app.trace import LOG_RECEIVED
+from celery.exceptions import NotRegistered
 from celery.utils.imports import symbol_by_name
 from celery.utils.objects import Bunch
 from celery.worker import state
 from celery.worker.request import Request
 
 from leasehold._channel import Channel
-from leasehold._job import Job, claim_of, defers_retries, done
+from leasehold._job import Job, defers_retries, done
 from leasehold._outcomes import failure
 from leasehold._outputs import Reply
 from leasehold._role import own_role
-from leasehold.celery import _committed_results, _limits
+from leasehold.celery import _limits
 from leasehold.celery._events import TaskEvents
 from leasehold.celery._requests import UNREADABLE, Requests, UnknownTaskError
 from leasehold.celery._runs import Run, build_tracer, is_async, tracing
 from leasehold.celery._sending import take_chord_error, watch_chords
 from leasehold.celery._stamps import add_revoked_stamps
+from leasehold.celery._traces import reply_to_failure, reply_to_revoke, reply_to_success, trace
 
 # Where Celery's worker logs that a task has arrived.
 arrivals = logging.getLogger("celery.worker.strategy")
-# In place of the tracer's note of a failure, this says that the tracer has not stored that.
-_NOT_STORED = object()
 
 
 class Runner:
@@ -106,17 +104,17 @@ class Runner:
             return failure("retry", traceback.format_exc())
 
     def _run_plainly(self, job: Job, task: Any, given: dict[str, Any]) -> Reply:
-        events, id = self._events, given["id"]
+        events = self._events
         sends_events = events.enabled and task.send_events
         if sends_events:
             events.send_received(given, has_started=True)
             events.flush_before_task()
-        result, failed, runtime, shown = _trace(task, id, given["args"], given["kwargs"], given)
-        if failed:
+        traced = trace(task, given)
+        if traced.info:
             request = self._requests.request(self._requests.message(job), events)
-            return _failed(job, request, result, is_stored=failed is not _NOT_STORED)
+            return reply_to_failure(job, request, traced)
         if sends_events:
-            events.send_succeeded(id, shown, runtime)
+            events.send_succeeded(given["id"], traced.retstr, traced.runtime)
         return done(job)
 
     def _run_with_request(self, job: Job) -> Reply:
@@ -134,14 +132,14 @@ class Runner:
             given = request.request_dict
             given["retries"] = (given.get("retries") or 0) + job.deferred
         if (request.expires or request.id in state.revoked) and request.revoked():
-            return _dropped(job)
+            return reply_to_revoke(job)
         # The daemon holds a task back until its `eta`, unless the job's config has no `run_at`.
         if request.eta and (early := request.eta.timestamp() - time.time()) > 0:
             return {"outcome": "defer", "after": early}
         self._announce_arrival(request)
         try:
             # Celery looks at a task's stamps only once it has announced the task.
-            return _dropped(job) if request.revoked() else self._execute(job, request)
+            return reply_to_revoke(job) if request.revoked() else self._execute(job, request)
         except _limits.GreenletTimedOutError as error:
             request.on_timeout(False, *error.args)
             return failure("reject", traceback.format_exc())
@@ -156,7 +154,7 @@ class Runner:
             "kwargs": request.kwargsrepr,
             "eta": request.eta,
         }
-        arrivals.info(trace.LOG_RECEIVED, about, extra={"data": about})
+        arrivals.info(LOG_RECEIVED, about, extra={"data": about})
         signals.task_received.send(sender=self._worker.consumer, request=request)
         if self._events.enabled and request.task.send_events:
             self._events.send_received(request.request_dict)
@@ -189,50 +187,8 @@ class Runner:
                 around.enter_context(limits)
             elif self._shared_pool == "gevent":
                 around.enter_context(_limits.limits_of_greenlet(request, self._worker))
-            call = request.id, request.args, request.kwargs, request.request_dict
-            result, failed, runtime, shown = _trace(task, *call)
-        if failed:
-            reply = _failed(job, request, result, is_stored=failed is not _NOT_STORED)
-        else:
-            # Celery's worker does not call this method of a task's own kind of request either.
-            Request.on_success(request, (False, shown, runtime))
-            # A task that has committed by itself has stored no return value there.
-            reply = done(
-                job, claim_of(job) and _committed_results.stored_form(job, request, result)
-            )
-        return (
-            {"outcome": "defer", "after": run.retry_waits[0]} if run and run.retry_waits else reply
-        )
-
-
-def _trace(task: Any, id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
-    """Gives the result or the error, whether it failed, the time taken and the result as text."""
-    try:
-        return task.__trace__(id, args, kwargs, request)
-    except Exception:
-        # The tracer leaves to the pool what a hook raises, such as `on_success` or `on_failure`.
-        return ExceptionInfo(), _NOT_STORED, None, None
-
-
-def _dropped(job: Job) -> Reply:
-    # A job with a database cannot be done without a commit.
-    why = "the task expired or was revoked before it ran"
-    return failure("reject", why) if claim_of(job) else done(job)
-
-
-def _failed(job: Job, request: Any, info: Any, *, is_stored: bool) -> Reply:
-    """For a task that raised. `info` is billiard's `ExceptionInfo`."""
-    request.on_failure(info, return_ok=is_stored)
-    error, claim = info.exception, claim_of(job)
-    match error.exc if isinstance(error, ExceptionWithTraceback) else error:
-        case Ignore() | Retry() if claim and not claim.calls:
-            why = "it was ignored, replaced or retried as another call, and committed nothing"
-            return failure("reject", f"{info.traceback}The task has a database, but {why}")
-        case Ignore():
-            return done(job, claim and _committed_results.IGNORED)
-        case Retry():
-            # Celery has sent the next try as a new message. This one failed, and commits nothing.
-            return {"outcome": "done", **({"result": _committed_results.IGNORED} if claim else {})}
-        case Reject(requeue=requeue) if requeue:
-            return {"outcome": "defer", "after": 0}
-    return failure("reject", info.traceback)
+            traced = trace(task, request.request_dict)
+        reply = (reply_to_failure if traced.info else reply_to_success)(job, request, traced)
+        if run and run.retry_waits:
+            return {"outcome": "defer", "after": run.retry_waits[0]}
+        return reply

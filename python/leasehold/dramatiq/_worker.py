@@ -1,7 +1,6 @@
 """The worker and the threads that middleware is told of, from their start to their end."""
 
 import threading
-import traceback
 from collections import defaultdict
 from typing import Any
 
@@ -10,7 +9,7 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.worker import WorkerThread
 
 from leasehold import _django
-from leasehold._channel import Channel, exit_now
+from leasehold._channel import Channel, exit_on_error
 from leasehold._declaring import declare_until_done
 from leasehold.dramatiq._django import BrokerWithTransactions
 from leasehold.dramatiq._runner import Runner
@@ -65,12 +64,7 @@ class _Thread(WorkerThread):
         self._may_end = threading.Event()
 
     def run(self) -> None:
-        try:
-            self._serve()
-        except BaseException:
-            # The daemon waits for this thread's job for as long as the process lives.
-            traceback.print_exc()
-            exit_now(1)
+        exit_on_error(self._serve)
 
     def _serve(self) -> None:
         self.running = True

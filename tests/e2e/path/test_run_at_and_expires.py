@@ -85,11 +85,24 @@ def test_a_copy_of_a_job_that_is_done_is_a_duplicate_even_once_it_has_expired(ri
 
 def test_a_time_that_cannot_be_read_names_its_template(rig: Rig):
     timed(rig)
-    rig.publish({"at": int(time.time() * 1000)})
+    rig.publish({"at": "2031-05-17T09:00:00"})
 
     [letter] = rig.amqp.take(rig.dead_queue)
     assert "${payload.at}" in letter.headers["leasehold-error"]
-    assert "milliseconds" in letter.headers["leasehold-error"]
+    assert "offset" in letter.headers["leasehold-error"]
+
+
+def test_milliseconds_and_a_short_offset_are_read(rig: Rig):
+    daemon, now = timed(rig), int(time.time() * 1000)
+    rig.publish({"at": "2131-05-17T09:00:00+0000"})
+    rig.publish({"at": now + 3_600_000})
+    rig.publish({"at": now})
+    rig.publish({"until": "1m"}, timestamp=now - 3_600_000)
+
+    daemon.wait_settled("deferred", 2)
+    daemon.wait_settled("done")
+    [letter] = rig.amqp.take(rig.dead_queue)
+    assert letter.headers["leasehold-reason"] == "expired"
 
 
 def test_try_says_what_a_daemon_would_do_about_the_time(rig: Rig):
