@@ -27,6 +27,15 @@ local function are_held(holders, first, last, owner, expiries)
   return true
 end
 
+-- A task has further labels in its commit's details. Whether a cancel under one of them still stands is for commit.lua to say.
+local function is_task_cancelled(details)
+  if not (details and details.labels[2]) then return false end
+  for _, expires in ipairs(try("ZMSCORE", context.prefix .. "cancelled", unpack(details.labels, 2))) do
+    if expires then return true end
+  end
+  return false
+end
+
 -- Adds and removes receipts, if no added one can be of a taken delivery, and none is to be released by the rules of receipts.lua.
 function uncontended.update_receipts(added, removed)
   if #added > 0 then redis.call("ZADD", context.prefix .. "receipts", unpack(added)) end
@@ -49,7 +58,7 @@ function uncontended.commit(commits, locks, labels, writes)
     local owner, token, first_lock, first_write = commit[1], commit[2], last_lock + 1, last_write + 1
     last_lock, last_write = last_lock + commit[3], last_write + state.WRITE_LENGTH * commit[4]
     local is_usual = first_lock <= last_lock and cancels[i] == false and not context.meta.loss
-      and are_held(holders, first_lock, last_lock, owner, expiries)
+      and are_held(holders, first_lock, last_lock, owner, expiries) and not is_task_cancelled(commit[5])
 
     if is_usual and not state.key_forbidden_by_acl(writes, first_write, last_write)
       and not state.has_taken_delivery(writes, first_write, last_write) then
@@ -57,7 +66,7 @@ function uncontended.commit(commits, locks, labels, writes)
       committed[count + 1], owners[count + 1] = i, owner
       to_write[3 * count + 1], to_write[3 * count + 2], to_write[3 * count + 3] = first_write, last_write, token
       for at = first_lock, last_lock do freed[#freed + 1] = locks[at] end
-      if commit[5] then
+      if commit[5] and commit[5].places then
         for _, change in ipairs(commit[5].places) do places[#places + 1] = change end
         longest_ms = math.max(longest_ms, context.ms_since(token, 1))
       end

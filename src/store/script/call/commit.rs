@@ -27,8 +27,8 @@ enum WriteKind {
     Proof,
 }
 
-/// What a commit tells the script besides its writes, if it is a group's, changes places in ordered queues, or does not
-/// fit the fast path. That is `uncontended.lua`, which serves only requests that write a few keys.
+/// What a commit tells the script besides its writes, if it is a group's or a task's, changes places in ordered queues, or
+/// does not fit the fast path. That is `uncontended.lua`, which serves only requests that write a few keys.
 #[derive(Serialize)]
 struct CommitDetails<'a> {
     labels: Vec<&'a str>,
@@ -65,17 +65,15 @@ impl ScriptCall<'_> {
         let writes = self.add_writes(granted, commit);
         self.labels.text(&[&granted.request.label]);
         let places: Vec<_> = commit.jobs.iter().filter_map(|job| job.place.as_ref()).collect();
-        // The fast path looks for a cancel under one label, and a task has more.
-        let has_one_label = !granted.is_group && granted.request.task_labels.is_none();
-        if fits_fast_path(granted.request) && has_one_label {
+        if fits_fast_path(granted.request) && !granted.is_group {
             let released_before = self.released.len();
             self.released.extend(granted.request.exclusive_locks());
             let locks = &self.released[released_before..];
             locks.iter().for_each(|lock| self.held_locks.text(&[prefix, lock]));
-            if places.is_empty() {
+            if places.is_empty() && granted.request.task_labels.is_none() {
                 self.commits.push(&(granted.owner, granted.token, locks.len(), writes));
             } else {
-                let labels = vec![granted.request.label.as_str()];
+                let labels = granted.request.cancel_labels().collect();
                 let details =
                     CommitDetails { labels, is_group: false, versions: &[], except: None, places };
                 self.commits.push(&(granted.owner, granted.token, locks.len(), writes, details));
