@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from rig.ports import LOOPBACK
@@ -69,11 +70,9 @@ def main() -> int:
     for file in source.glob("*.jsonl"):
         file.unlink()
 
-    def run_part(part: int) -> None:
-        run(source, "leasehold", [*FILES, f"--part={part}/{PARTS}", *arguments])
-
-    with ThreadPoolExecutor(PARTS) as parts:
-        list(parts.map(run_part, range(1, PARTS + 1)))
+    parts = [[*FILES, f"--part={part}/{PARTS}", *arguments] for part in range(1, PARTS + 1)]
+    with ProcessPoolExecutor(PARTS) as processes:
+        list(processes.map(partial(run, source, "leasehold"), parts))
     ours = outcomes(source, "leasehold")
     failed = [test for test, outcome in ours.items() if outcome not in ("passed", "skipped")]
     if failed:
