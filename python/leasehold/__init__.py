@@ -9,10 +9,12 @@ from leasehold._claim import CommitError
 from leasehold._functions import serve
 from leasehold._job import Child, Job, Keys, current
 from leasehold._outbox import enqueue, enqueue_async, publish, publish_async
-from leasehold._outcomes import Defer, Reject, Retry, Unavailable
+from leasehold._outcomes import CheckpointError, Defer, Reject, Retry, Unavailable
+from leasehold._stops import Stopped
 from leasehold._transaction import Transaction
 
 __all__ = [
+    "CheckpointError",
     "Child",
     "CommitError",
     "Defer",
@@ -20,6 +22,7 @@ __all__ = [
     "Keys",
     "Reject",
     "Retry",
+    "Stopped",
     "Transaction",
     "Unavailable",
     "current",

@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 from leasehold._claim import Claim
 from leasehold._durations import Duration
 from leasehold._job import Job
-from leasehold._outcomes import reply_to_error
+from leasehold._outcomes import Outcome, reply_to_error
 from leasehold._outputs import Outputs
+from leasehold._stops import StopReason
 
+_NO_CHECKPOINT = "a job with `batch` cannot have a checkpoint"
 _JOBS = '"jobs":['
 _decoder = json.JSONDecoder()
 
@@ -35,6 +37,22 @@ class _Member(Job):
     def expire(self, key: str, after: Duration) -> None:
         self._batch.expire(key, after)
 
+    def save_checkpoint(self, value: object) -> None:
+        raise TypeError(_NO_CHECKPOINT)
+
+    def report_progress(
+        self, done: float | None = None, total: float | None = None, note: str | None = None
+    ) -> None:
+        self._batch.report_progress(done, total, note)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._batch.is_draining
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self._batch.stop_reason
+
     def then(self, job: str, payload: object = None, *, id: str | None = None) -> None:
         raise TypeError("a batch has one `then` for all its follow-ups; use current().then")
 
@@ -56,6 +74,8 @@ class _BatchOutputs(Outputs):
         if not isinstance(result, list | tuple | None):
             raise TypeError("a batch's result is None, or a list with an entry for each job")
         failed = {at: it for at, it in enumerate(result or ()) if isinstance(it, BaseException)}
+        if any(isinstance(it, Outcome) and it.checkpoint is not None for it in failed.values()):
+            raise TypeError(_NO_CHECKPOINT)
         done = [self, *(outputs for at, outputs in enumerate(self._of_jobs) if at not in failed)]
         merged = Outputs()
         merged.follow_ups = [each for outputs in done for each in outputs.follow_ups]

@@ -1,10 +1,12 @@
 """A job's right to commit in PostgreSQL, and the call of `leasehold.commit` that uses it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from leasehold import _drivers
+from leasehold._outcomes import CheckpointError, Outcome
 from leasehold._outputs import Outputs
 
 # The outputs go as text, so that no JSON codec of the user's encodes them a second time.
@@ -39,6 +41,20 @@ class Claim:
         # Code that has read the claim's text may make the call in SQL of its own.
         self.was_read = False
         self.after_call: Callable[[], None] | None = None
+        self.is_in_transaction = False
+
+    @contextmanager
+    def refusing_checkpoints(self) -> Iterator[None]:
+        """Surrounds a transaction, whose writes a checkpoint would outlive if it rolled back."""
+        outer, self.is_in_transaction = self.is_in_transaction, True
+        try:
+            yield
+        except Outcome as outcome:
+            if outcome.checkpoint is not None:
+                raise CheckpointError.in_transaction() from outcome
+            raise
+        finally:
+            self.is_in_transaction = outer
 
     def commit(self, cursor: Any, result: object) -> None:
         """Makes the call in a transaction that the user's code has opened."""

@@ -4,7 +4,6 @@ A task may also make that call itself. The transaction then commits where the ta
 at the end of the task's own `atomic` block, or at once if it has none open.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from leasehold import _drivers
+from leasehold._async_functions import is_or_wraps_async
 from leasehold._claim import CALL, Claim
 from leasehold._job import Job, claim_of
+from leasehold._outcomes import Outcome
 
 _COMMITTED_BEFORE = "LH001"
 _VOID_CLAIM = "LH002"
@@ -52,8 +53,11 @@ def task_transaction(
         return
     transaction = _TaskTransaction(connection, claim)
     try:
-        with transaction.watching_the_task():
+        with claim.refusing_checkpoints(), transaction.watching_the_task():
             yield outcome
+    except Outcome:
+        # Under Celery, `Defer` and its like count as the `Ignore` that is in `commits_on`.
+        raise
     except commits_on:
         transaction.commit(outcome.result)
         raise
@@ -67,7 +71,7 @@ def _connection_to_wrap(name: str, claim: Claim, function: Callable[..., Any]) -
     from django.db import connections
 
     # The queries of a coroutine run in other threads, and so on other connections.
-    if inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction)):
+    if is_or_wraps_async(function):
         return None
     alias = _aliases[name] if name in _aliases else _find_alias(name, claim)
     if alias is None or alias in getattr(function, "_non_atomic_requests", ()):

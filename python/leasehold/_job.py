@@ -3,12 +3,16 @@
 import base64
 import json
 from contextvars import ContextVar
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from leasehold import _other_workers
 from leasehold._claim import Claim
 from leasehold._durations import Duration, as_written
+from leasehold._outcomes import CheckpointError, Defer, Outcome, failure, reply_to_error
 from leasehold._outputs import Outputs, Reply
+from leasehold._progress import encode_checkpoint, encode_progress
+from leasehold._state import State
+from leasehold._stops import Stop, StopReason
 from leasehold._tasks import as_follow_ups
 from leasehold._transaction import Transaction
 
@@ -32,18 +36,40 @@ class Child(NamedTuple):
     error: str | None
 
 
+class Daemon(Protocol):
+    """What a running job needs of its process's channel."""
+
+    def send(self, text: str) -> None: ...
+
+    def is_draining(self) -> bool: ...
+
+
 class Job:
     """A job document, and the changes that are committed if the job succeeds."""
 
-    __slots__ = ("_claim", "_document", "_expiries", "_line", "_outputs", "_state_before")
+    __slots__ = (
+        "_checkpoint",
+        "_claim",
+        "_daemon",
+        "_document",
+        "_line",
+        "_outputs",
+        "_state",
+        "_stop",
+    )
+
+    # `attach` sets these two before the job runs.
+    _daemon: Daemon
+    _stop: Stop | None
 
     def __init__(
         self, line: str, document: dict[str, Any] | None = None, outputs: Outputs | None = None
     ) -> None:
         self._line = line
         self._document: dict[str, Any] = document or _decoder.raw_decode(line)[0]
-        self._state_before: dict[str, str] | None = None
-        self._expiries: dict[str, float | str | None] = {}
+        self._state: State | None = None
+        # The JSON of the last checkpoint that this run has saved.
+        self._checkpoint: str | None = None
         self._outputs = outputs or Outputs()
         claim = self._document.get("claim")
         self._claim = None if claim is None else Claim(claim, self._outputs)
@@ -101,10 +127,12 @@ class Job:
     @property
     def state(self) -> dict[str, Any]:
         """The value of each key, None where unset. Changes to write keys are committed."""
-        state: dict[str, Any] = self._document["state"]
-        if self._state_before is None:
-            self._state_before = {key: json.dumps(value) for key, value in state.items()}
-        return state
+        return self._tracked_state().values
+
+    def _tracked_state(self) -> State:
+        if self._state is None:
+            self._state = State(self._document["state"])
+        return self._state
 
     def expire(self, key: str, after: Duration) -> None:
         """Has a write key's state deleted this long after the commit, or with "never" kept.
@@ -113,7 +141,54 @@ class Job:
         """
         if key not in self.keys.write:
             raise ValueError(f"{key!r} is not among the job's write keys: {self.keys.write}")
-        self._expiries[key] = as_written(after)
+        self._tracked_state().expiries[key] = as_written(after)
+
+    @property
+    def checkpoint(self) -> Any:
+        """The last checkpoint that this run or an earlier one has saved, or None."""
+        if self._checkpoint is None:
+            return self._document.get("checkpoint")
+        return json.loads(self._checkpoint)
+
+    def save_checkpoint(self, value: object) -> None:
+        """Saves any JSON but None, which a later run of this job finds in `checkpoint`.
+
+        It raises `CheckpointError` if the job has changes that are not committed, as a later run
+        would skip them. In a job that has been stopped it saves the value, and raises `Stopped`.
+        """
+        self._check_nothing_is_uncommitted()
+        self._checkpoint = encode_checkpoint(value)
+        self._report("checkpoint", self._checkpoint)
+
+    def report_progress(
+        self, done: float | None = None, total: float | None = None, note: str | None = None
+    ) -> None:
+        """Shows the operator how far the job is. In a stopped job it raises `Stopped`."""
+        self._report("progress", encode_progress(done, total, note))
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether the replica is shutting down. A long job should then raise `Defer(0)`."""
+        return self._daemon.is_draining()
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the daemon has stopped this job, or None while it may go on."""
+        return self._stop.reason if self._stop else None
+
+    def _report(self, name: str, value: str) -> None:
+        # Each line is written at once, so none is lost if the job then blocks or its process dies.
+        self._daemon.send(f'{{"seq":{seq_of(self)},"{name}":{value}}}\n')
+        if self._stop:
+            self._stop.raise_if_stopped()
+
+    def _check_nothing_is_uncommitted(self) -> None:
+        if self._state and self._state.is_changed():
+            raise CheckpointError.after("has changed its state")
+        if self._outputs.as_fields(None):
+            raise CheckpointError.after("has called enqueue, publish or then")
+        if self._claim and self._claim.is_in_transaction:
+            raise CheckpointError.in_transaction()
 
     @property
     def payload(self) -> Any:
@@ -239,15 +314,35 @@ class Job:
 def done(job: Job, result: object = None) -> Reply:
     """The reply that commits what the job has changed."""
     reply: Reply = {"outcome": "done", **job._outputs.as_fields(result)}
-    if (before := job._state_before) is not None:
-        after = dict.fromkeys(before) | job.state
-        changed = (key for key in after if json.dumps(after[key]) != before.get(key))
-        reply["state"] = {key: after[key] for key in changed}
-    if job._expiries:
-        # An expiry is set only with a value.
-        reply["state"] = {key: job.state.get(key) for key in job._expiries} | reply.get("state", {})
-        reply["state_expiry"] = job._expiries
+    if (state := job._state) is not None:
+        reply["state"] = state.changes()
+        if state.expiries:
+            reply["state_expiry"] = state.expiries
     return reply
+
+
+def reply_to_outcome(job: Job, outcome: Outcome) -> Reply:
+    """The reply for an exception with which the job's own code has said how the run ends."""
+    reply = reply_to_error(outcome)
+    if outcome.checkpoint is not None:
+        try:
+            job._check_nothing_is_uncommitted()
+        except CheckpointError as error:
+            return failure("retry", error)
+        reply["checkpoint"] = outcome.checkpoint
+    elif isinstance(outcome, Defer) and job._state and (changes := job._state.changes()):
+        # The daemon fails such a reply, so that the changes are not dropped in silence.
+        reply["state"] = changes
+    return reply
+
+
+def attach(job: Job, daemon: Daemon, stop: Stop | None) -> None:
+    """`stop` is None in a process whose jobs are stopped by a signal."""
+    job._daemon, job._stop = daemon, stop
+
+
+def stop_of(job: Job) -> Stop | None:
+    return job._stop
 
 
 def defers_retries(job: Job) -> bool:
@@ -283,7 +378,7 @@ def current() -> Job:
     """The job that is running. Raises LookupError outside one.
 
     A task under Celery's or Dramatiq's own worker gets a stand-in that counts as false. It has
-    `commit`, `transaction` and `enqueue`, and raises LookupError for all else.
+    `commit`, `transaction`, `enqueue` and what a long job uses. All else raises LookupError.
     """
     try:
         return running.get()

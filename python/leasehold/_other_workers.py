@@ -4,24 +4,45 @@ A team that has moved to leasehold must be able to go back, or run both workers,
 its tasks again. So a transaction still commits there, though nothing makes it take effect once.
 """
 
+import json
 import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
 
 from leasehold import _drivers
+from leasehold._durations import Duration, as_written
+from leasehold._progress import encode_checkpoint
 from leasehold._transaction import TransactionBlock
+
+_CHECKPOINT = "_leasehold_checkpoint"
 
 
 def is_running_a_task() -> bool:
-    celery, dramatiq = sys.modules.get("celery._state"), sys.modules.get("dramatiq.worker")
-    if celery is not None and celery.get_current_worker_task() is not None:
+    if _celery_task() is not None:
         return True
+    dramatiq = sys.modules.get("dramatiq.worker")
     return dramatiq is not None and isinstance(threading.current_thread(), dramatiq.WorkerThread)
+
+
+def _celery_task() -> Any:
+    celery = sys.modules.get("celery._state")
+    return celery.get_current_worker_task() if celery else None
+
+
+def _attributes_of_run() -> Any:
+    """Those of Celery's request or of Dramatiq's message, which last for one run of a task."""
+    if (task := _celery_task()) is not None:
+        return vars(task.request)
+    # Without its optional middleware, Dramatiq keeps the message only in this call's arguments.
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname == "WorkerThread.process_message":
+            return vars(frame.f_locals["message"])
+    return {}
 
 
 # The follow-ups of the `transaction` block that is open, which are sent once it has committed.
@@ -31,6 +52,12 @@ _unsent: ContextVar[list[Callable[[], object]] | None] = ContextVar("follow-ups"
 class JobOfOtherWorker:
     """It counts as false, so that a task can tell that leasehold is not running it."""
 
+    is_draining = False
+    stop_reason = None
+
+    def __init__(self) -> None:
+        self._run = _attributes_of_run()
+
     def __bool__(self) -> bool:
         return False
 
@@ -38,14 +65,29 @@ class JobOfOtherWorker:
         error = AttributeError if name.startswith("_") else LookupError
         raise error(f"only a task that leasehold runs has `{name}`")
 
+    @property
+    def checkpoint(self) -> Any:
+        return json.loads(self._run.get(_CHECKPOINT, "null"))
+
+    def save_checkpoint(self, value: object) -> None:
+        """Only this run sees the value, so a later one starts from the beginning."""
+        self._run[_CHECKPOINT] = encode_checkpoint(value)
+
+    def report_progress(
+        self, done: object = None, total: object = None, note: object = None
+    ) -> None:
+        """There is no daemon to show it."""
+
     def commit(self, cursor: object, result: object = None) -> None:
         """There is no claim to check."""
 
     def transaction(self, connection: object) -> "_PlainTransaction":
         return _PlainTransaction(connection)
 
-    def enqueue(self, task: Any, *, delay: float | timedelta | None = None, **options: Any) -> None:
-        send = _sender(task, delay.total_seconds() if isinstance(delay, timedelta) else delay)
+    def enqueue(self, task: Any, *, delay: Duration | None = None, **options: Any) -> None:
+        if isinstance(seconds := as_written(delay), str):
+            raise TypeError("give a task's delay in seconds, or as a timedelta")
+        send = _sender(task, seconds)
         if options.get("id") or options.get("headers"):
             send = partial(send, task_id=options.get("id"), headers=options.get("headers"))
         _send_after_commit(send)

@@ -65,7 +65,11 @@ class Transaction(TransactionBlock):
     def _run(self) -> Iterator[None]:
         claim, connection = self._claim, self._connection
         calls_before = claim.calls
-        with self._outputs_restored_on_error(), _drivers.transaction(connection):
+        with (
+            claim.refusing_checkpoints(),
+            self._outputs_restored_on_error(),
+            _drivers.transaction(connection),
+        ):
             _drivers.execute(connection, _FORBID_COMMIT)
             yield
             _drivers.execute(connection, _ALLOW_COMMIT)
@@ -76,7 +80,7 @@ class Transaction(TransactionBlock):
 
     @asynccontextmanager
     async def _run_async(self) -> AsyncIterator[None]:
-        with self._outputs_restored_on_error():
+        with self._claim.refusing_checkpoints(), self._outputs_restored_on_error():
             async with _drivers.async_transaction(self._connection) as execute:
                 await execute(_FORBID_COMMIT)
                 yield

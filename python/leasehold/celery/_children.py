@@ -21,7 +21,7 @@ class ChildrenPool(BasePool):  # type: ignore[misc]
     """Stands in for Celery's pool. It runs nothing, and asks the daemon what the children run."""
 
     def connect(self, channel: Channel, has_shared_pool: bool) -> None:
-        self._channel, self._has_shared_pool = channel, has_shared_pool
+        self._channel, self.has_shared_pool = channel, has_shared_pool
         self._listings: queue.Queue[dict[str, Any]] = queue.Queue()
         # Celery's request of each job that a child has, by the job's `seq`.
         self._requests: dict[int, Any] = {}
@@ -44,7 +44,7 @@ class ChildrenPool(BasePool):  # type: ignore[misc]
             self._requests[job["seq"]] = request
             state.task_reserved(request)
             # A process with no pool runs its oldest job, and the others wait in its stdin.
-            if self._has_shared_pool or job["pid"] not in busy_pids:
+            if self.has_shared_pool or job["pid"] not in busy_pids:
                 busy_pids.add(job["pid"])
                 request.worker_pid, request.acknowledged = job["pid"], not request.task.acks_late
                 request.time_start = request.time_start or time.time() - job["age_ms"] / 1000

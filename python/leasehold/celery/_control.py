@@ -11,6 +11,7 @@ from celery.utils.functional import chunks
 from celery.worker import state
 from celery.worker.control import Panel, nok
 
+from leasehold._async_functions import is_or_wraps_async
 from leasehold._channel import Channel
 from leasehold.celery._children import ChildrenPool
 from leasehold.celery._requests import Requests
@@ -84,14 +85,16 @@ class Control:
         """Stops a task. It is announced as revoked once the daemon has ended its job."""
         number = platform_signals.signum(signal or "TERM")
         is_in_child = isinstance(pool, ChildrenPool)
-        if (is_in_child and number == SIGUSR1) or not (is_in_child or pool.is_green):
-            # The first raises the soft time limit in the task. A thread cannot be stopped at all.
+        is_soft_limit = is_in_child and not pool.has_shared_pool and number == SIGUSR1
+        daemon_stops_it = is_in_child or is_or_wraps_async(request.task.run)
+        if is_soft_limit or not (daemon_stops_it or pool.is_green):
+            # Celery raises the soft time limit in the task, and does nothing to a thread.
             request.eventer = self._worker.consumer.event_dispatcher
             type(request).terminate(request, pool, signal)
             return
         self._terminating[request.id] = number
-        self._cancel([request.id], stop_running=is_in_child)
-        if not is_in_child:
+        self._cancel([request.id], stop_running=daemon_stops_it)
+        if not daemon_stops_it:
             pool.terminate_job(request.worker_pid, number)
 
     def _cancel(self, task_ids: Iterable[object], *, stop_running: bool) -> None:

@@ -13,11 +13,10 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from leasehold._channel import Channel
 from leasehold._job import Job
+from leasehold._timeouts import GRACE
 
 # A job's timeout starts at this many seconds, as long as RabbitMQ's default ack timeout allows.
 TIMEOUT = 24 * 60
-# A job's timeout is this much longer than a limit that its task should meet first.
-GRACE = 30
 
 
 class GreenletTimedOutError(BaseException):

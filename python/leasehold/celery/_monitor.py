@@ -8,7 +8,6 @@ import json
 import os
 import queue
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable
 from importlib import import_module
@@ -19,8 +18,9 @@ from celery.exceptions import WorkerShutdown
 from celery.worker import state
 from kombu.utils.compat import detect_environment
 
-from leasehold._channel import Channel, TakeNotice, exit_on_error
+from leasehold._channel import Channel, TakeNotice
 from leasehold._job import Job, document_of
+from leasehold._threads import start_thread
 from leasehold.celery._children import ChildrenPool
 from leasehold.celery._control import Control
 from leasehold.celery._endings import Endings
@@ -64,16 +64,16 @@ class Monitor:
         signals.worker_ready.connect(self._on_ready)
         # Celery's own handlers would restart or stop the worker, which is the daemon's to do.
         worker.install_platform_tweaks = lambda _: signal.signal(signal.SIGTERM, self._on_term)
-        _start_thread(self._report_endings)
+        start_thread(self._report_endings)
         if self._start_job is None:
-            _start_thread(self._read)
+            start_thread(self._read)
         worker.start()
         raise SystemExit(worker.exitcode)
 
     def _on_ready(self, **_: object) -> None:
         # Jobs may have waited in stdin since the start, and only now can the pool take them.
         if self._start_job is not None:
-            _start_thread(self._read)
+            start_thread(self._read)
         self._control.tell_children()
         self._channel.command("started", {})
 
@@ -131,10 +131,6 @@ class Monitor:
         _leave_control_running(self._worker.consumer)
         # A signal interrupts whichever greenlet is running, which may be a task's.
         _thread.start_new_thread(self._main_greenlet.throw, (WorkerShutdown(0),))
-
-
-def _start_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=exit_on_error, args=(work,), daemon=True).start()
 
 
 def _consume_no_tasks(amqp: Any, on_connection: Callable[[], None]) -> None:

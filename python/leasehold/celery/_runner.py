@@ -10,21 +10,25 @@ from typing import Any
 
 from celery import signals
 from celery.app.trace import LOG_RECEIVED
-from celery.exceptions import NotRegistered
+from celery.exceptions import Ignore, NotRegistered
 from celery.utils.imports import symbol_by_name
 from celery.utils.objects import Bunch
 from celery.worker import state
 from celery.worker.request import Request
 
+from leasehold._async_functions import is_or_wraps_async
 from leasehold._channel import Channel
 from leasehold._job import Job, defers_retries, done
-from leasehold._outcomes import failure
+from leasehold._outcomes import RunAgain, failure
 from leasehold._outputs import Reply
 from leasehold._role import own_role
 from leasehold.celery import _limits
 from leasehold.celery._events import TaskEvents
+from leasehold.celery._greenlets import stopping_this_greenlet
+from leasehold.celery._options import GREEN_POOLS
+from leasehold.celery._progress import report_updates_of_state
 from leasehold.celery._requests import UNREADABLE, Requests, UnknownTaskError
-from leasehold.celery._runs import Run, build_tracer, is_async, tracing
+from leasehold.celery._runs import Run, build_tracer, tracing
 from leasehold.celery._sending import take_chord_error, watch_chords
 from leasehold.celery._stamps import add_revoked_stamps
 from leasehold.celery._traces import reply_to_failure, reply_to_revoke, reply_to_success, trace
@@ -45,11 +49,17 @@ class Runner:
             self._tell_monitor, self._hostname, has_waiting_tasks=has_waiting_tasks
         )
         watch_chords(self._app.backend)
-        if not shared_pool:
+        report_updates_of_state()
+        RunAgain.inherit_from(Ignore)
+        if shared_pool:
+            channel.ask_for_notices(stop=True)
+        else:
             _limits.raise_in_task_on_signals()
         for task in self._app.tasks.values():
             build_tracer(task, self._hostname)
-        self._async_tasks = {name for name, task in self._app.tasks.items() if is_async(task)}
+        self._async_tasks = {
+            name for name, task in self._app.tasks.items() if is_or_wraps_async(task.run)
+        }
         self._plain_tasks = self._find_plain_tasks()
 
     def _find_plain_tasks(self) -> dict[str, Any]:
@@ -187,6 +197,8 @@ class Runner:
                 around.enter_context(limits)
             elif self._shared_pool == "gevent":
                 around.enter_context(_limits.limits_of_greenlet(request, self._worker))
+            if self._shared_pool in GREEN_POOLS:
+                around.enter_context(stopping_this_greenlet(job, self._shared_pool))
             traced = trace(task, request.request_dict)
         reply = (reply_to_failure if traced.info else reply_to_success)(job, request, traced)
         if run and run.retry_waits:

@@ -18,7 +18,9 @@ from celery.app import trace
 from celery.exceptions import Ignore, Reject, Retry
 
 from leasehold import _django
+from leasehold._async_functions import is_or_wraps_async
 from leasehold._job import Job, claim_of, defers_retries
+from leasehold._outcomes import RunAgain
 from leasehold._shared_loop import await_on_shared_loop
 from leasehold.celery import _committed_results
 from leasehold.celery._retries import keep_retry_back
@@ -46,11 +48,6 @@ _wrapped_tasks: set[str] = set()
 def build_tracer(task: Any, hostname: str) -> None:
     # Sentry and others replace this function, so it is looked up anew each time.
     task.__trace__ = trace.build_tracer(task.name, task, task.app.loader, hostname, app=task.app)
-
-
-def is_async(task: Any) -> bool:
-    function = inspect.unwrap(task.run, stop=inspect.iscoroutinefunction)
-    return inspect.iscoroutinefunction(function)
 
 
 @contextmanager
@@ -110,14 +107,18 @@ def _call_to_its_commit(run: Run, task: Any, function: Any, call: Callable[[], A
     """A task that is known to have committed succeeds, whatever is raised after that."""
     claim = claim_of(run.job)
     try:
-        if claim and _django.is_configured() and not is_async(task):
+        if claim and _django.is_configured() and not is_or_wraps_async(task.run):
             return _call_in_transaction(run, function, call)
         result = call()
         return await_on_shared_loop(result) if inspect.iscoroutine(result) else result
     except Exception as error:
         # Such a task has passed its work on to another message.
         goes_on = isinstance(error, Ignore) or (isinstance(error, Retry) and not run.retry_waits)
-        if claim is None or not claim.has_committed or goes_on:
+        if (
+            claim is None
+            or not claim.has_committed
+            or (goes_on and not isinstance(error, RunAgain))
+        ):
             raise
         logger.exception("%s has committed, so it succeeds despite this error", task.name)
         run.retry_waits.clear()

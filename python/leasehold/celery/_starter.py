@@ -24,16 +24,13 @@ from leasehold._starter import (
     shutdown_table,
     url_without_password,
 )
-from leasehold.celery._limits import GRACE, TIMEOUT
+from leasehold._timeouts import GRACE, timeout_for
+from leasehold.celery._limits import TIMEOUT
 from leasehold.celery._options import POOLS, SHARED_POOLS, as_words, worker_arguments
 from leasehold.celery._queues import queue_of, select_work_queues
 from leasehold.celery._settings import advice_on
 
-# The most that a job can have.
-LONGEST = 30 * 24 * 3600
-
-# The daemon's default of `pool.concurrency`, and the most deliveries that AMQP lets it hold.
-POOL_SLOTS = 64
+# The most deliveries that AMQP lets the daemon hold.
 MAX_PREFETCH = 65_535
 _TLS_FILES = {"ca_certs": "ca_file", "certfile": "cert_file", "keyfile": "key_file"}
 
@@ -57,11 +54,9 @@ def starter(app: Any, options: argparse.Namespace) -> list[Table]:
         Key("answer", False, "Celery's result backend answers the caller."),
         _prefetch(conf, options, concurrency),
     ]
-    slots = Table(("pool",), [Key("concurrency", concurrency)])
     return [
         _broker(app),
         *_redis(app),
-        *([slots] if concurrency > POOL_SLOTS else []),
         shutdown_table(_timeout(max(own_limit or 0, 0, *limits)) or f"{TIMEOUT // 60}m"),
         Table(("handlers", "celery"), _handler(conf, options, pool, concurrency)),
         Table(("defaults",), _defaults(part), "For every job, unless it has the key itself."),
@@ -178,7 +173,7 @@ def _limits(app: Any, task: Any) -> list[Key]:
 def _timeout(limit: float | None) -> str | None:
     if not limit or limit + GRACE <= TIMEOUT:
         return None
-    return f"{math.ceil(min(limit + GRACE, LONGEST))}s"
+    return f"{timeout_for(limit)}s"
 
 
 def _rate(per_second: float) -> str:

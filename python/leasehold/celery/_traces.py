@@ -6,8 +6,8 @@ from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.exceptions import Ignore, Reject, Retry
 from celery.worker.request import Request
 
-from leasehold._job import Job, claim_of, done
-from leasehold._outcomes import failure
+from leasehold._job import Job, claim_of, done, reply_to_outcome
+from leasehold._outcomes import RunAgain, failure
 from leasehold._outputs import Reply
 from leasehold.celery._committed_results import IGNORED, stored_form
 
@@ -54,6 +54,8 @@ def reply_to_failure(job: Job, request: Any, traced: Trace) -> Reply:
     request.on_failure(raised, return_ok=is_stored(traced))
     error, no_result = raised.exception, IGNORED if claim else None
     match error.exc if isinstance(error, ExceptionWithTraceback) else error:
+        case RunAgain() as outcome:
+            return reply_to_outcome(job, outcome)
         case Ignore() | Retry() if claim and not claim.calls:
             why = "it was ignored, replaced or retried as another call, and committed nothing"
             return failure("reject", f"{raised.traceback}The task has a database, but {why}")

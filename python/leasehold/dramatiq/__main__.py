@@ -2,10 +2,12 @@ import importlib
 import signal
 import sys
 
+from dramatiq import Retry
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.cli import import_broker
 
 from leasehold._channel import Channel
+from leasehold._outcomes import RunAgain
 from leasehold._starter import render
 from leasehold.dramatiq._forks import running_forks
 from leasehold.dramatiq._options import parse_options, set_up_process
@@ -18,6 +20,8 @@ def main() -> None:
     # This precedes the import of the actors, as that may print.
     channel = Channel()
     set_up_process(options)
+    # Neither Dramatiq's log nor Sentry reports its `Retry` as an error.
+    RunAgain.inherit_from(Retry)
     _, broker = import_broker(options.broker)  # type: ignore[no-untyped-call]
     if not isinstance(broker, RabbitmqBroker):
         sys.exit(f"the broker is a {type(broker).__name__}, and leasehold needs RabbitMQ")

@@ -11,8 +11,8 @@ from dramatiq.common import current_millis, q_name
 
 from leasehold._job import Job
 from leasehold._outputs import Reply
+from leasehold._timeouts import LONGEST
 from leasehold.dramatiq._sending import Delivery
-from leasehold.dramatiq._time_limits import LONGEST
 
 logger = logging.getLogger("leasehold")
 

@@ -2,9 +2,10 @@
 
 import traceback
 
-from leasehold._job import Job, done
-from leasehold._outcomes import failure
+from leasehold._job import Job, done, reply_to_outcome
+from leasehold._outcomes import RunAgain, failure
 from leasehold._outputs import Reply
+from leasehold._stops import Stopped
 from leasehold.dramatiq._sending import Delivery
 
 
@@ -12,7 +13,11 @@ def reply_to(job: Job, delivery: Delivery) -> Reply:
     error, send_error = delivery._exception, delivery.send_error
     if not (error or send_error or delivery.failed):
         return done(job) if delivery.retry_after is None else _deferral(delivery)
+    if isinstance(error, RunAgain):
+        return reply_to_outcome(job, error)
     told = "".join(traceback.format_exception(error)) if error else ""
+    if isinstance(error, Stopped):
+        return failure("retry", told)
     if send_error:
         told += "".join(traceback.format_exception(send_error))
         told += "The actor has run, but a message that follows from it could not be sent"

@@ -13,6 +13,7 @@ from leasehold._outputs import Reply
 from leasehold.dramatiq._delays import defer_or_forward
 from leasehold.dramatiq._replies import reply_to
 from leasehold.dramatiq._sending import Delivery, current_delivery
+from leasehold.dramatiq._shutdown import ShutdownNotifier
 from leasehold.dramatiq._time_limits import own_timeout
 
 logger = logging.getLogger("leasehold")
@@ -25,9 +26,14 @@ class Runner:
     """
 
     def __init__(
-        self, broker: dramatiq.Broker, channel: Channel, process: Callable[[Delivery], None]
+        self,
+        broker: dramatiq.Broker,
+        channel: Channel,
+        notifier: ShutdownNotifier,
+        process: Callable[[Delivery], None],
     ) -> None:
         self._broker, self._channel, self._process = broker, channel, process
+        self._notifier = notifier
         self._reply: Reply = {}
 
     def handle(self, job: Job) -> Reply:
@@ -40,6 +46,9 @@ class Runner:
             if message.options["eta"] is not None:
                 return defer_or_forward(self._broker, job, message)
             del message.options["eta"]
+        if self._notifier.would_interrupt(message):
+            # Dramatiq's worker also hands back the messages that it has not begun.
+            return {"outcome": "defer", "after": 0}
         delivery = Delivery(message, job)
         if delivery.defers_retries and job.deferred:
             message.options["retries"] = message.options.get("retries", 0) + job.deferred

@@ -18,6 +18,8 @@ from pika.exceptions import AMQPConnectionError, NackError
 
 from leasehold._broker_waits import PAUSE, SEND_PATIENCE
 from leasehold._job import Job, defers_retries
+from leasehold._outcomes import RunAgain
+from leasehold._stops import Stopped
 
 # Any error in a hook of these leaves a message unsent, also one that precedes the sending.
 _SENDING_MIDDLEWARE = (Callbacks, GroupCallbacks, Pipelines, Retries)
@@ -36,6 +38,11 @@ class Delivery(dramatiq.MessageProxy):
         self.has_sent = False
         self.is_retry_sent = False
         self.send_error: Exception | None = None
+
+    @property
+    def is_left_to_daemon(self) -> bool:
+        """Whether the daemon decides what follows this run, so Dramatiq must not retry it too."""
+        return isinstance(self._exception, RunAgain | Stopped)
 
     @property
     def redelivered(self) -> bool:
@@ -57,8 +64,14 @@ def watch_middleware(broker: Any) -> None:
     """Call this once the broker has all its middleware."""
     for middleware in broker.middleware:
         if isinstance(middleware, _SENDING_MIDDLEWARE):
-            hook = partial(_noting_errors, middleware.after_process_message)
+            hook = partial(_send_what_follows, middleware.after_process_message)
             middleware.after_process_message = hook  # type: ignore[method-assign]
+
+
+def _send_what_follows(hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    delivery = current_delivery.get()
+    if delivery is None or not delivery.is_left_to_daemon:
+        _noting_errors(hook, *args, **kwargs)
 
 
 def _emit_after(emit: Callable[..., None], signal: str, *args: Any, **kwargs: Any) -> None:

@@ -17,7 +17,7 @@ from leasehold._starter import (
     queue_table,
     shutdown_table,
 )
-from leasehold.dramatiq._time_limits import timeout_for
+from leasehold._timeouts import timeout_for
 
 # The defaults of `dramatiq`; the limit is in milliseconds.
 THREADS = 8
@@ -49,10 +49,8 @@ def starter(broker: RabbitmqBroker, command: list[str]) -> list[Table]:
         Key("retry", {"attempts": 3}, "For crashes and timeouts. Dramatiq retries exceptions."),
     ]
     nodes = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
-    slots = processes * THREADS
     return [
         amqp_table([_node(node) for node in nodes]),
-        *([Table(("pool",), [Key("concurrency", slots)])] if slots > 64 else []),
         shutdown_table(DRAIN),
         Table(("handlers", "dramatiq"), handler),
         Table(("defaults",), defaults, "For every job, unless it has the key itself."),
@@ -86,7 +84,7 @@ def _jobs(actors: dict[str, Any], queues: list[str]) -> list[Table]:
 
 
 def _timeout(milliseconds: float) -> str:
-    return f"{timeout_for(milliseconds)}s"
+    return f"{timeout_for(milliseconds / 1000)}s"
 
 
 def _node(node: Any) -> AmqpNode:

@@ -1,20 +1,11 @@
-"""A job's timeout, which must come later than the time limit that Dramatiq raises in its actor."""
+"""The timeout of a job whose message or actor has a time limit."""
 
-import math
 from typing import Any
 
 import dramatiq
 from dramatiq.middleware import TimeLimit
 
-# The actor has so many seconds to report that it has met its own time limit.
-GRACE = 30
-# No job can have a longer timeout.
-LONGEST = 30 * 24 * 3600
-
-
-def timeout_for(limit_in_milliseconds: float) -> int:
-    """The timeout in seconds."""
-    return math.ceil(min(limit_in_milliseconds / 1000 + GRACE, LONGEST))
+from leasehold._timeouts import timeout_for
 
 
 def own_timeout(message: dramatiq.Message[Any], actor: dramatiq.Actor[Any, Any]) -> int | None:
@@ -23,4 +14,4 @@ def own_timeout(message: dramatiq.Message[Any], actor: dramatiq.Actor[Any, Any])
     if not (limit and isinstance(limit, int | float) and limit > 0):
         return None
     is_enforced = any(isinstance(each, TimeLimit) for each in actor.broker.middleware)
-    return timeout_for(limit) if is_enforced else None
+    return timeout_for(limit / 1000) if is_enforced else None

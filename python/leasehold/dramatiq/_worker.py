@@ -9,11 +9,14 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.worker import WorkerThread
 
 from leasehold import _django
-from leasehold._channel import Channel, exit_on_error
+from leasehold._channel import Channel
 from leasehold._declaring import declare_until_done
+from leasehold._job_queue import JobQueue
+from leasehold._threads import exit_on_error
 from leasehold.dramatiq._django import BrokerWithTransactions
 from leasehold.dramatiq._runner import Runner
 from leasehold.dramatiq._sending import watch_middleware, watch_sending
+from leasehold.dramatiq._shutdown import ShutdownNotifier
 
 
 class Worker(dramatiq.Worker):
@@ -21,8 +24,11 @@ class Worker(dramatiq.Worker):
 
     def __init__(self, broker: RabbitmqBroker, channel: Channel, threads: int) -> None:
         super().__init__(broker, worker_threads=threads)
-        self._rabbitmq = broker
-        self._threads = [_Thread(broker, channel) for _ in range(threads)]
+        self._rabbitmq, self._channel = broker, channel
+        self._queue, self._notifier = JobQueue(channel, threads), ShutdownNotifier(broker)
+        self._threads = [
+            _Thread(broker, channel, self._queue, self._notifier) for _ in range(threads)
+        ]
 
     def start(self) -> None:
         watch_sending(self.broker)
@@ -34,13 +40,23 @@ class Worker(dramatiq.Worker):
         self.broker.emit_after("worker_boot", self)
         # Those hooks may have added middleware, which must be watched from the first job on.
         watch_middleware(self.broker)
+        self._notifier.install()
         for thread in self._threads:
             thread.may_serve.set()
 
     def join(self) -> None:
-        """Waits until the daemon has no more jobs for this process."""
+        """Gives jobs to the threads, until the daemon has no more for this process."""
+        # With one thread there is no other job to spare, and TERM stops an actor sooner.
+        self._channel.ask_for_notices(stop=len(self._threads) > 1)
+        self._channel.read(self._queue.put, self._take_notice)
+        self._queue.close()
         for thread in self._threads:
             thread.has_served.wait()
+
+    def _take_notice(self, name: str, value: str) -> None:
+        if name == "drain":
+            self._notifier.shutdown()
+        self._queue.take_notice(name, value)
 
     def pause(self) -> None:
         """Does nothing, as a job that waited here would hold its keys and use up its timeout."""
@@ -55,11 +71,13 @@ class Worker(dramatiq.Worker):
 class _Thread(WorkerThread):
     """Takes its messages from the daemon."""
 
-    def __init__(self, broker: RabbitmqBroker, channel: Channel) -> None:
-        runner: Any = Runner(broker, channel, self.process_message)
+    def __init__(
+        self, broker: RabbitmqBroker, channel: Channel, queue: JobQueue, notifier: ShutdownNotifier
+    ) -> None:
+        runner: Any = Runner(broker, channel, notifier, self.process_message)
         consumers: Any = defaultdict(lambda: runner)
         super().__init__(broker=broker, consumers=consumers, work_queue=runner, worker_timeout=0)
-        self._channel, self._runner = channel, runner
+        self._queue, self._runner = queue, runner
         self.may_serve, self.has_served = threading.Event(), threading.Event()
         self._may_end = threading.Event()
 
@@ -72,7 +90,7 @@ class _Thread(WorkerThread):
         self.may_serve.wait()
         if _django.is_configured():
             self.broker = BrokerWithTransactions(self.broker)  # type: ignore[assignment]
-        self._channel.serve(self._runner.handle)
+        self._queue.serve(self._runner.handle)
         self.has_served.set()
         # Middleware hears of the worker's shutdown before that of its threads.
         self._may_end.wait()

@@ -15,10 +15,10 @@ from dramatiq.middleware import CurrentMessage, TimeLimit
 
 from compared import deeds
 from compared.witness import Witness, record, step
-from leasehold.dramatiq import _time_limits
+from leasehold import _timeouts
 
 # A test cannot wait for the whole grace.
-_time_limits.GRACE = 0.5
+_timeouts.GRACE = 0.5
 BLOCKS_FOR = 4
 
 dramatiq.set_encoder(dramatiq.PickleEncoder())
