@@ -345,6 +345,15 @@ def stop_of(job: Job) -> Stop | None:
     return job._stop
 
 
+def must_end_as_stopped(job: Job) -> bool:
+    """Whether a framework must not act on how a task has ended, as its job was stopped before.
+
+    A thread may run on to its end. It would then store a result and send the next step of a job
+    that is cancelled, or that runs again. A job that has made its call in the database goes on.
+    """
+    return job.stop_reason is not None and not (job._claim and job._claim.calls)
+
+
 def defers_retries(job: Job) -> bool:
     """Whether a framework's retry must defer this job, and not become a new message.
 

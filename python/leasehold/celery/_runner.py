@@ -189,8 +189,11 @@ class Runner:
         request.on_accepted(getattr(self._worker.pool, "getpid", os.getpid)(), time.monotonic())
         self._events.flush_before_task()
         with ExitStack() as around:
-            if defers_retries(job) or task.name in self._async_tasks:
+            if defers_retries(job):
                 run = Run(job, self._requests.request(self._requests.message(job)))
+            elif self._shared_pool or task.name in self._async_tasks:
+                run = Run(job, request)
+            if run:
                 around.enter_context(tracing(run, self._hostname))
             if not self._shared_pool:
                 limits = _limits.limits_of_process(self._channel, job, request, self._worker)

@@ -19,9 +19,10 @@ from celery.exceptions import Ignore, Reject, Retry
 
 from leasehold import _django
 from leasehold._async_functions import is_or_wraps_async
-from leasehold._job import Job, claim_of, defers_retries
+from leasehold._job import Job, claim_of, defers_retries, must_end_as_stopped
 from leasehold._outcomes import RunAgain
 from leasehold._shared_loop import await_on_shared_loop
+from leasehold._stops import Stopped
 from leasehold.celery import _committed_results
 from leasehold.celery._retries import keep_retry_back
 
@@ -31,7 +32,8 @@ logger = logging.getLogger("leasehold")
 @dataclass
 class Run:
     job: Job
-    # Celery's request as it was sent. The task may change the arguments of its own in place.
+    # Celery's request. For a job that defers its retries this is a copy as it was sent, because the
+    # task may change the arguments of its own in place.
     as_sent: Any
     # This is called in place of the task's function, which an earlier run has committed.
     stand_in: Callable[[], object] | None = None
@@ -86,7 +88,8 @@ def _wrap(task: Any) -> None:
         run.has_begun = True
         if run.stand_in is not None:
             return run.stand_in()
-        return _call_to_its_commit(run, task, function, partial(function, *args, **kwargs))
+        call = partial(_call_to_its_end, run.job, partial(function, *args, **kwargs))
+        return _call_to_its_commit(run, task, function, call)
 
     def signature_from_request(*args: Any, **options: Any) -> Any:
         signature = make_signature(*args, **options)
@@ -103,22 +106,34 @@ def _wrap(task: Any) -> None:
     task.signature_from_request, task.on_replace = signature_from_request, check_replacement
 
 
+def _call_to_its_end(job: Job, call: Callable[[], Any]) -> Any:
+    """Celery's tracer stores nothing and sends nothing for a task that ends with `Stopped`."""
+    try:
+        result = call()
+        if inspect.iscoroutine(result):
+            result = await_on_shared_loop(result)
+    except Exception as error:
+        # With these two, the task has already passed its work on.
+        if must_end_as_stopped(job) and not isinstance(error, Ignore | Retry):
+            raise Stopped(job.stop_reason) from error
+        raise
+    if must_end_as_stopped(job):
+        raise Stopped(job.stop_reason)
+    return result
+
+
 def _call_to_its_commit(run: Run, task: Any, function: Any, call: Callable[[], Any]) -> Any:
     """A task that is known to have committed succeeds, whatever is raised after that."""
     claim = claim_of(run.job)
     try:
         if claim and _django.is_configured() and not is_or_wraps_async(task.run):
             return _call_in_transaction(run, function, call)
-        result = call()
-        return await_on_shared_loop(result) if inspect.iscoroutine(result) else result
+        return call()
     except Exception as error:
         # Such a task has passed its work on to another message.
-        goes_on = isinstance(error, Ignore) or (isinstance(error, Retry) and not run.retry_waits)
-        if (
-            claim is None
-            or not claim.has_committed
-            or (goes_on and not isinstance(error, RunAgain))
-        ):
+        is_ignored = isinstance(error, Ignore) and not isinstance(error, RunAgain)
+        goes_on = is_ignored or (isinstance(error, Retry) and not run.retry_waits)
+        if claim is None or not claim.has_committed or goes_on:
             raise
         logger.exception("%s has committed, so it succeeds despite this error", task.name)
         run.retry_waits.clear()

@@ -17,7 +17,7 @@ from dramatiq.middleware import Callbacks, GroupCallbacks, Pipelines, Retries
 from pika.exceptions import AMQPConnectionError, NackError
 
 from leasehold._broker_waits import PAUSE, SEND_PATIENCE
-from leasehold._job import Job, defers_retries
+from leasehold._job import Job, defers_retries, must_end_as_stopped
 from leasehold._outcomes import RunAgain
 from leasehold._stops import Stopped
 
@@ -78,6 +78,11 @@ def _emit_after(emit: Callable[..., None], signal: str, *args: Any, **kwargs: An
     if signal == "process_message" and (delivery := current_delivery.get()):
         # The actor has seen the errors of its own messages, and may have dealt with them.
         delivery.has_sent, delivery.send_error = False, None
+        if must_end_as_stopped(job := delivery._job) and not delivery.is_left_to_daemon:
+            stopped = Stopped(job.stop_reason)
+            stopped.__cause__ = delivery._exception
+            delivery.stuff_exception(stopped)
+            kwargs = {"exception": stopped}
     emit(signal, *args, **kwargs)
 
 
