@@ -81,6 +81,7 @@ KEDA_PROMETHEUS = table(
 )
 
 VALUES = {
+    "checkpointedJobs": TEXTS,
     "secrets": table(
         **dict.fromkeys(SECRETS, SECRET_KEY), databases=by_name("^[a-z0-9_]+$", DATABASE_SECRETS)
     ),
@@ -130,7 +131,7 @@ VALUES = {
         maxReplicas=at_least(1),
         managementUrl=SECRET_KEY,
         queues=TEXTS,
-        jobsPerReplica=at_least(1),
+        jobsPerReplica=at_least(0),
         queueTargets={"type": "object", "additionalProperties": at_least(1)},
         outboxes={
             "type": "object",

@@ -4,11 +4,13 @@ import base64
 import json
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rig import ROOT
+from rig import BINARY, ROOT
+from rig.daemon import environment
 
 CHART = ROOT / "deploy" / "helm" / "leasehold"
 EXAMPLES = sorted((CHART.parent / "examples").glob("*.yaml"))
@@ -61,6 +63,13 @@ class Rendered:
     @property
     def config(self) -> Any:
         return yaml.safe_load(self.config_text)
+
+    def config_as_read(self, folder: Path) -> Any:
+        """The config with the daemon's own defaults filled in."""
+        path = folder / "leasehold.yaml"
+        path.write_text(self.config_text)
+        command = [str(BINARY), "check", "--print", "--config", str(path)]
+        return json.loads(subprocess.check_output(command, env=environment()))
 
     @property
     def secrets(self) -> dict[str, str]:

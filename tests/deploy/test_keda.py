@@ -1,6 +1,5 @@
 """KEDA's triggers: which queues they count, and how many pods they ask for."""
 
-import json
 import re
 import subprocess
 
@@ -8,12 +7,44 @@ import pytest
 import yaml
 from chart import BASE, JOB, helm, refusal, render
 
-from rig import ROOT
 from rig.rig import merged
 
 PROMETHEUS = "http://prometheus.monitoring:9090"
 JOBS = {"work": JOB, "mail": JOB | {"queue": "mail.eu"}, "report": JOB | {"queue": "reports"}}
 OWN_FILE = {"configFile": "/app/leasehold.toml", "config": {"shutdown": {"drain": "1m"}}}
+
+
+def process(**keys):
+    return {"kind": "process", "command": ["cat"], **keys}
+
+
+def one_job(**keys):
+    return {"jobs": {"work": {"queue": "bank", **keys}}}
+
+
+WIDE = JOB | {"handler": process(in_flight=200)}
+DEFAULT_POOLS = {
+    "nothing asked": ({"jobs": JOBS}, 64),
+    "little asked": (one_job(handler=process(processes=4)), 64),
+    "processes": (one_job(handler=process(processes=70)), 70),
+    "product": (one_job(handler=process(processes=3, in_flight=50)), 150),
+    "lower concurrency": (one_job(handler=process(in_flight=200), concurrency=90), 90),
+    "higher concurrency": (one_job(handler=process(), concurrency=900), 64),
+    "exec": (one_job(handler=JOB["handler"], concurrency=300), 300),
+    "named": (one_job(handler="app") | {"handlers": {"app": process(in_flight=120)}}, 120),
+    "defaults": (
+        one_job()
+        | {"defaults": {"handler": "app", "concurrency": 110}}
+        | {"handlers": {"app": process(in_flight=120)}},
+        110,
+    ),
+    "replaced default": (
+        one_job(handler=process(processes=80)) | {"defaults": {"handler": process(in_flight=500)}},
+        80,
+    ),
+    "most, not sum": ({"jobs": {"a": WIDE, "b": JOB | {"queue": "b", "concurrency": 100}}}, 200),
+    "beyond any pool": (one_job(handler=process(processes=2, in_flight=30_000)), 30_000),
+}
 
 
 def on_jobs(base=None, /, **keda):
@@ -80,11 +111,28 @@ def test_values_that_an_upgrade_reuses_need_none_of_the_newer_keys():
     assert settings(values, "rabbitmq", "value") == ["64"] * 3
 
 
+@pytest.mark.parametrize(("config", "size"), DEFAULT_POOLS.values(), ids=list(DEFAULT_POOLS))
+def test_both_targets_are_the_daemons_default_pool(config, size, tmp_path):
+    base = {"config": config}
+    assert render(base).config_as_read(tmp_path)["pool"]["concurrency"] == size
+    assert settings(on_slots(base), "prometheus", "threshold") == [str(size)]
+    assert max(map(int, settings(on_jobs(base), "rabbitmq", "value"))) == size
+
+
+def test_a_job_that_enlarges_the_pool_moves_only_its_own_queues_target_for_jobs():
+    base = {"config": {"jobs": {"a": WIDE, "b": JOB | {"queue": "mail"}}}}
+    assert settings(on_jobs(base), "rabbitmq", "value") == ["200", "64"]
+    assert settings(on_jobs(base, jobsPerReplica=10), "rabbitmq", "value") == ["10", "10"]
+
+
+def test_a_pool_that_the_user_has_sized_leaves_the_target_for_jobs_at_64():
+    sized = {"config": {"jobs": {"work": WIDE}, "pool": {"concurrency": 20}}}
+    assert settings(on_jobs(sized), "rabbitmq", "value") == ["64"]
+    assert settings(on_jobs(OWN_FILE, queues=["a"]), "rabbitmq", "value") == ["64"]
+
+
 def test_the_target_for_slots_is_the_size_of_the_pool():
-    schema = json.loads((ROOT / "config" / "leasehold.schema.json").read_text())
-    default = schema["properties"]["pool"]["default"]["concurrency"]
-    assert settings(on_slots(), "prometheus", "threshold") == [str(default)]
-    pool = merged(on_slots(), {"config": {"pool": {"concurrency": 20}}})
+    pool = on_slots({"config": {"jobs": {"work": WIDE}, "pool": {"concurrency": 20}}})
     assert settings(pool, "prometheus", "threshold") == ["20"]
     spare = merged(pool, {"keda": {"prometheus": {"slotsPerReplica": 16}}})
     assert settings(spare, "prometheus", "threshold") == ["16"]

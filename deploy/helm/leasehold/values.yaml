@@ -1,6 +1,6 @@
 # The daemon's config, as in leasehold.toml. It becomes leasehold.yaml in a Secret, with:
 #   namespace        by default "<Kubernetes namespace>.<release>"
-#   shutdown.drain   by default the longest job timeout; the grace period is 10 s more
+#   shutdown.drain   by default the longest job timeout, but see checkpointedJobs; the grace period is 10 s more
 # Passwords of RabbitMQ, Redis and databases, and the console's token, become files of their own.
 config: {}
 #  amqp:
@@ -13,6 +13,10 @@ config: {}
 #      write: ["account:${payload.from}", "account:${payload.to}"]
 #      timeout: 30s
 #      handler: {kind: process, command: [python3, bank.py]}
+
+# The jobs of `config.jobs` that save checkpoints, as in [export]. Such a job goes on in another pod,
+# so the default drain allows it 25 s, whatever its timeout is.
+checkpointedJobs: []
 
 # In place of `config.jobs`, a config file of your own: a key of a ConfigMap, or a path in the image.
 # The rest of `config` then overrides that file, and `config.shutdown.drain` is required.
@@ -120,7 +124,8 @@ keda:
   # The URL of RabbitMQ's management API, as in http://user:password@rabbitmq.NAMESPACE:15672/%2f
   managementUrl: {name: "", key: url}
   queues: [] # With a config file of your own: the queues to watch.
-  jobsPerReplica: 64 # This is ignored with `prometheus.address`.
+  # With 0 it is 64, or more for a queue with a job that enlarges the default pool. It is ignored with `prometheus.address`.
+  jobsPerReplica: 0
   # A queue's own target for one pod, as in {reports: 4}. It counts jobs, or slots with `prometheus.address`.
   queueTargets: {}
   # With minReplicas 0, by database: a Secret with the URL at which KEDA reads its outbox, as in {main: {name: shop-db}},
@@ -129,7 +134,7 @@ keda:
   prometheus:
     # A Prometheus that scrapes the pods, as in http://prometheus.monitoring:9090
     address: ""
-    # The target for the sum of the queues that have none of their own. With 0 it is config.pool.concurrency.
+    # The target for the sum of the queues that have none of their own. With 0 it is the pool's size.
     slotsPerReplica: 0
     # A TriggerAuthentication of yours, as in {name: prometheus}. Add `kind` for a ClusterTriggerAuthentication.
     authenticationRef: {}

@@ -24,7 +24,9 @@ by their names in `secrets`. Those become files, so that a new password needs no
 {{- if not (include "leasehold.ownFile" .) }}
   {{- $_ := set $config "namespace" ($config.namespace | default (printf "%s.%s" .Release.Namespace .Release.Name)) }}
 {{- end }}
-{{- $_ := merge $config (dict "shutdown" (dict "drain" (include "leasehold.longestTimeout" $config))) }}
+{{- include "leasehold.checkCheckpointedJobs" . }}
+{{- $drain := printf "%ds" (int64 (include "leasehold.neededDrain" . | fromJson).seconds) }}
+{{- $_ := merge $config (dict "shutdown" (dict "drain" $drain)) }}
 {{- if .Values.console.enabled }}
   {{- $_ = merge $config (dict "console" (dict "listen" (printf "127.0.0.1:%d" (int .Values.console.port)))) }}
 {{- end }}
@@ -158,18 +160,6 @@ which of a handler's arguments, variables, headers and URLs hold a secret. The o
   {{- $total = addf $total (mulf (regexReplaceAll $part . "${1}") $size) }}
 {{- end }}
 {{- ceil $total | int64 }}
-{{- end }}
-
-{{/* Of a config. The two durations are the daemon's defaults for a timeout and for the drain. */}}
-{{- define "leasehold.longestTimeout" -}}
-{{- $longest := 0 }}
-{{- range include "leasehold.jobs" . | fromJson }}{{ $longest = max $longest (include "leasehold.seconds" (.timeout | default "5m")) }}{{ end }}
-{{- $longest | default 25 }}s
-{{- end }}
-
-{{/* The daemon exits within 5 s of the drain's end; a sidecar has the other five. */}}
-{{- define "leasehold.gracePeriod" -}}
-{{ include "leasehold.seconds" (include "leasehold.config" . | fromJson).shutdown.drain | add 10 }}
 {{- end }}
 
 {{/* Not empty if the daemon connects to Redis. */}}

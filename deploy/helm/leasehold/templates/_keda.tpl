@@ -1,12 +1,47 @@
-{{/* KEDA's triggers on the gauge `leasehold_usable_slots`, and on the outboxes of the databases. */}}
+{{/* KEDA's targets, and its triggers on the gauge `leasehold_usable_slots` and on the outboxes of the databases. */}}
 
-{{/* The target of the queues that have none of their own. The daemon's default pool has 64 slots. */}}
+{{/*
+Of a config: the daemon's default for `pool.concurrency`. It is 64, or the most that one job asks for if that
+is more, up to the largest pool that the daemon allows.
+*/}}
+{{- define "leasehold.defaultPool" -}}
+{{- $pool := 64 }}
+{{- range $job := include "leasehold.jobs" . | fromJson }}
+  {{- $handler := $job.handler }}
+  {{- if kindIs "string" $handler }}{{ $handler = get ($.handlers | default dict) $handler }}{{ end }}
+  {{- $handler = $handler | default dict }}
+  {{- $slots := $job.concurrency | default 0 }}
+  {{- if eq (toString $handler.kind) "process" }}
+    {{- $capacity := mul ($handler.processes | default 1) ($handler.in_flight | default 1) }}
+    {{- $slots = min $capacity ($slots | default $capacity) }}
+  {{- end }}
+  {{- $pool = max $pool $slots }}
+{{- end }}
+{{- min $pool 30000 }}
+{{- end }}
+
+{{/*
+The target, in jobs, of a `queue` that has none of its own. By default it is the pool that this queue's jobs would get alone, as
+the daemon runs no more of them when another job enlarges the pool. If the user has sized the pool, the default is 64.
+*/}}
+{{- define "leasehold.jobsPerReplica" -}}
+{{- $config := .root.Values.config }}
+{{- $jobs := dict }}
+{{- if not ($config.pool).concurrency }}
+  {{- range $name, $job := include "leasehold.jobs" $config | fromJson }}
+    {{- if eq (toString $job.queue) (toString $.queue) }}{{ $_ := set $jobs $name $job }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- .root.Values.keda.jobsPerReplica | default (include "leasehold.defaultPool" (dict "jobs" $jobs "handlers" $config.handlers)) | int }}
+{{- end }}
+
+{{/* The target, in slots, of the queues that have none of their own. */}}
 {{- define "leasehold.slotsPerReplica" -}}
 {{- $slots := .Values.keda.prometheus.slotsPerReplica | default (.Values.config.pool).concurrency }}
 {{- if and (not $slots) (include "leasehold.ownFile" .) }}
   {{- fail "keda.prometheus.slotsPerReplica: the chart cannot read your file; set this to its pool.concurrency" }}
 {{- end }}
-{{- $slots | default 64 | int }}
+{{- $slots | default (include "leasehold.defaultPool" .Values.config) | int }}
 {{- end }}
 
 {{/* An entry of `triggers` that asks for a pod for every `target` slots that `queues` could use together. */}}

@@ -18,7 +18,7 @@
     {{- end }}
   {{- end }}
   {{- if not ($config.shutdown).drain }}
-    {{- fail "config.shutdown.drain: the chart cannot read your file's timeouts; set this to the longest, as in \"5m\"" }}
+    {{- fail "config.shutdown.drain: the chart cannot read your file's timeouts; set this to the longest of the jobs that save no checkpoints, as in \"5m\"" }}
   {{- end }}
 {{- else if not (or $config.jobs .Values.envFrom (regexMatch `"LEASEHOLD_(CONFIG"|_JOBS__)` (toJson .Values.env))) }}
   {{- fail "there is no job to run: add one under config.jobs, or name a config file in existingConfigMap or, if it is in your image, in configFile" }}

@@ -83,7 +83,7 @@ spec:
         # No backlog reaches this target, so the trigger wakes one pod and asks for no more.
         value: "1000000000000"
         {{- else }}
-        value: {{ get $targets . | default $.Values.keda.jobsPerReplica | int | quote }}
+        value: {{ get $targets . | default (include "leasehold.jobsPerReplica" (dict "root" $ "queue" .)) | int | quote }}
         {{- end }}
       authenticationRef:
         name: {{ $name }}
