@@ -51,4 +51,4 @@ pub use config::{Config, ConfigError};
 pub use daemon::Daemon;
 pub use error::{Error, ErrorKind};
 pub use handler::{Batch, Child, Failure, Handlers, Job};
-pub use job::Done;
+pub use job::{Done, StopReason};

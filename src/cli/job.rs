@@ -4,9 +4,11 @@ use super::letters::progress_bar;
 use super::output;
 use super::table::{age, clipped, counted};
 use crate::client::{
-    BlockingJob, Client, FoundLetter, JobLocation, JobSearchResult, UnsentJob, describe_job,
+    BlockingJob, Client, FoundCheckpoint, FoundLetter, JobLocation, JobSearchResult, UnsentJob,
+    describe_job,
 };
 use crate::error::Error;
+use crate::job::Progress;
 use crate::store::FanInProgress;
 
 /// Without `--json`, a line is cut to this many characters, as an error or a result can be long.
@@ -35,6 +37,9 @@ pub(super) async fn run(arguments: Arguments, client: &Client) -> Result<(), Err
         for location in &search.found {
             output::line(clipped(&describe(location), MAX_CHARS))?;
         }
+        if let Some(checkpoint) = &search.checkpoint {
+            output::line(clipped(&describe_checkpoint(checkpoint), MAX_CHARS))?;
+        }
     }
     for part in &search.unsearched {
         output::note(format_args!("Not searched: {part}."));
@@ -59,8 +64,9 @@ fn describe(location: &JobLocation) -> String {
     };
     let error = |letter: &FoundLetter| output::collapse_whitespace(&letter.error);
     let (state, detail) = match location {
-        JobLocation::Running { replica, attempt, age_ms } => {
-            ("running", format!("on {replica} for {}, attempt {attempt}", age(*age_ms)))
+        JobLocation::Running { replica, attempt, age_ms, progress } => {
+            let progress = describe_progress(progress.as_ref());
+            ("running", format!("on {replica} for {}, attempt {attempt}{progress}", age(*age_ms)))
         }
         JobLocation::Waiting { replica: Some(replica), age_ms, behind } => {
             let since = age(age_ms.unwrap_or_default());
@@ -92,6 +98,18 @@ fn describe(location: &JobLocation) -> String {
         }
     };
     format!("{state:9}  {detail}")
+}
+
+fn describe_checkpoint(FoundCheckpoint { at, value, progress }: &FoundCheckpoint) -> String {
+    let (progress, value) =
+        (describe_progress(progress.as_ref()), output::on_one_line(value.get()));
+    format!("{:9}  at {at}{progress}, with the checkpoint {value}", "saved")
+}
+
+fn describe_progress(progress: Option<&Progress>) -> String {
+    progress.map_or_else(String::new, |it| {
+        format!(", progress {}", output::collapse_whitespace(&it.to_string()))
+    })
 }
 
 fn describe_children(

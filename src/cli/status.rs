@@ -9,6 +9,7 @@ use crate::broker::QueueDepth;
 use crate::client::{Client, FleetStatus};
 use crate::database::{DestinationStatus, MAX_COUNTED};
 use crate::error::{Error, ErrorKind};
+use crate::job::Progress;
 use crate::store::{JobReport, Report};
 
 /// Without `--json`, the tables of running jobs, halted keys and cancels have at most this many rows.
@@ -220,9 +221,17 @@ fn print_running(replicas: &[Report]) -> Result<(), Error> {
     }
     running.sort_by_key(|(job, _)| Reverse(job.age_ms));
     let rows = running.iter().take(MAX_ROWS).map(|(job, replica)| {
-        [job.job.clone(), job.id.clone(), job.attempt.to_string(), age(job.age_ms), replica.name()]
+        let progress = job.progress.as_ref().map(Progress::to_string).unwrap_or_default();
+        [
+            job.job.clone(),
+            job.id.clone(),
+            job.attempt.to_string(),
+            age(job.age_ms),
+            replica.name(),
+            progress,
+        ]
     });
-    table::print_section(["RUNNING", "ID", "ATTEMPT", "AGE", "REPLICA"], rows)?;
+    table::print_section(["RUNNING", "ID", "ATTEMPT", "AGE", "REPLICA", "PROGRESS"], rows)?;
     let total = replicas.iter().map(|replica| replica.total(|job| job.running)).sum();
     table::print_omitted(total, MAX_ROWS, "younger job")
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::slice;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::value::RawValue;
@@ -21,16 +22,21 @@ use crate::config::{Config, Period};
 use crate::decode::route_and_decode;
 use crate::error::Error;
 use crate::handler::{Handler, HandlerResult, Handlers, STOP_GRACE};
-use crate::job::{DeathReason, Done, EachJob, FailureCause, JobDocument, Keys, Message, Reply};
+use crate::job::{
+    DeathReason, Done, EachJob, FailureCause, JobDocument, Keys, Message, Reply, StopReason,
+};
 use crate::store::Outputs;
 use crate::telemetry::logs;
 use crate::worker::{
-    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, outcomes_of_call,
+    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, check_checkpoint,
+    outcomes_of_call,
 };
 use database::IssuedClaim;
 use report::Report;
 
 const HANDLER_START_TIMEOUT: Duration = Duration::from_secs(5);
+/// The start of a job's timeout can move while the job runs, so its end is looked for this often.
+const TIMEOUT_POLL: Duration = Duration::from_millis(25);
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -53,6 +59,9 @@ pub(super) struct Arguments {
     /// For a `then` job, how its children have ended: a JSON array with `id`, `outcome` and `result`
     #[arg(long, value_name = "JSON")]
     children: Option<String>,
+    /// The checkpoint that the handler is told an earlier run has saved
+    #[arg(long, value_name = "JSON", allow_negative_numbers = true)]
+    checkpoint: Option<String>,
     /// A header of the message; may be repeated
     #[arg(long = "header", value_name = "NAME=VALUE", value_parser = input::header)]
     headers: Vec<(String, String)>,
@@ -65,7 +74,7 @@ pub(super) struct Arguments {
     /// The attempt that the handler is told it is
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: u32,
-    /// Print one JSON object: committed, job, document, reply and error
+    /// Print one JSON object: committed, job, document, reply, checkpoint and error
     #[arg(long)]
     json: bool,
 }
@@ -105,8 +114,19 @@ async fn try_job(
     report.document(&document)?;
 
     let handler = Handler::start(&name, config, handlers)?;
-    let mut end = call(&handler, document, settings.timeout).await;
+    let status = document.status.clone();
+    let (result, interruption) = call(&handler, document, settings.timeout).await;
     handler.shut_down().await;
+    let mut refusal = None;
+    if let Some(checkpoint) = status.take_new_checkpoint() {
+        report.checkpoint(&checkpoint)?;
+        // Only real messages can tell whether the producer gives them ids.
+        let (has_lease, has_id) = (settings.needs_redis(), true);
+        refusal = check_checkpoint(&checkpoint, settings, has_lease, has_id).err();
+    }
+    // A daemon lets a job that is done within a moment pass, but a trial is there to find the mistake.
+    let result = refusal.map_or(result, |refusal| HandlerResult::Replied(*refusal));
+    let mut end = CallEnd { result, interruption, claims: Vec::new() };
     if let Some(claim) = &claim {
         end.claims = claim.revoke(&end, settings).await?;
     }
@@ -178,9 +198,7 @@ fn committed_reply(
             Outcome::Retried { cause, after } => {
                 failed.push((index, Reply::Retry { error: cause.error, after }));
             }
-            Outcome::Dead { cause, .. } => {
-                failed.push((index, Reply::Reject { error: cause.error }))
-            }
+            Outcome::Dead { cause, .. } => failed.push((index, Reply::reject(cause.error))),
             _ => failed.push((index, Reply::Defer { after: None })),
         }
     }
@@ -195,9 +213,7 @@ fn show_reply(result: &HandlerResult, report: &mut Report) -> Result<bool, Error
         HandlerResult::Disconnected { error } => {
             report.reply(&Reply::Retry { error: error.clone(), after: None })?;
         }
-        HandlerResult::TimedOut { error } => {
-            report.reply(&Reply::Reject { error: error.clone() })?
-        }
+        HandlerResult::TimedOut { error } => report.reply(&Reply::reject(error.clone()))?,
         HandlerResult::Unavailable => {
             return Err(Error::other(
                 "the handler cannot be started or reached; a daemon would hold the job until it can",
@@ -304,6 +320,8 @@ fn prepare(
         ));
     }
     let children = arguments.children.as_ref().map(|it| input::json(it.as_bytes(), "--children"));
+    let checkpoint =
+        arguments.checkpoint.as_ref().map(|it| input::json(it.as_bytes(), "--checkpoint"));
     // A real fence follows Redis's clock in microseconds, so this one looks like it.
     let fence = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
     let document = JobDocument {
@@ -320,6 +338,8 @@ fn prepare(
         deadline: now + *client.job_config(job)?.timeout,
         traceparent: None,
         children: children.transpose()?.map(Into::into),
+        checkpoint: checkpoint.transpose()?.map(Into::into),
+        status: Arc::default(),
         jobs: Vec::new(),
     };
     let former_records = decoded.former_identities.into_iter().map(|former| former.record_to_write);
@@ -344,22 +364,23 @@ fn state_of(keys: &Keys, given: &str) -> Result<Vec<Box<RawValue>>, Error> {
 }
 
 /// Calls the handler, and stops it if it takes longer than `limit`.
-async fn call(handler: &Handler, document: JobDocument, limit: Period) -> CallEnd {
-    let mut end =
-        CallEnd { result: HandlerResult::Unavailable, interruption: None, claims: Vec::new() };
+async fn call(
+    handler: &Handler,
+    document: JobDocument,
+    limit: Period,
+) -> (HandlerResult, Option<Interruption>) {
     if timeout(HANDLER_START_TIMEOUT, handler.ready()).await.is_err() {
-        return end;
+        return (HandlerResult::Unavailable, None);
     }
+    let (status, started) = (document.status.clone(), Instant::now());
     let (stop, stopping) = watch::channel(None);
     let mut call = std::pin::pin!(handler.call(document, stopping));
-    end.result = match timeout(*limit, &mut call).await {
-        Ok(result) => result,
-        Err(_) if handler.has_own_timeout(&stop.subscribe()) => call.await,
-        Err(_) => {
-            end.interruption = Some(Interruption::Timeout(limit));
-            stop.send_replace(Some(Instant::now() + STOP_GRACE));
-            call.await
+    while !status.has_timed_out(started, *limit, Instant::now()) {
+        if let Ok(result) = timeout(TIMEOUT_POLL, &mut call).await {
+            return (result, None);
         }
-    };
-    end
+    }
+    status.set_stop_reason(StopReason::Timeout);
+    stop.send_replace(Some(Instant::now() + STOP_GRACE));
+    (call.await, Some(Interruption::Timeout(limit)))
 }

@@ -13,9 +13,10 @@ use super::questions::await_answers;
 use super::result::DoneJob;
 use crate::broker::{Letter, LetterKind};
 use crate::error::Error;
+use crate::job::Progress;
 use crate::store::{
     ANY_JOB, ControlChange, FanInProgress, HeldJob, ListedLock, LockKind, Question,
-    QuestionSubject, Report, job_label, record_name,
+    QuestionSubject, Report, SavedCheckpoint, job_label, record_name,
 };
 
 /// A search lists at most this many letters of a kind, or holders of a lock. Producers can send one
@@ -31,6 +32,9 @@ pub(crate) struct JobSearchResult {
     pub id: String,
     /// Where the job was found. The list is empty if it was not found.
     pub found: Vec<JobLocation>,
+    /// The last checkpoint that a job with this id has saved, if that job is not done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<FoundCheckpoint>,
     /// A description of each place that could not be searched, with the reason.
     pub unsearched: Vec<String>,
     /// For how long a job that is done is remembered.
@@ -44,6 +48,8 @@ pub(crate) enum JobLocation {
         replica: String,
         attempt: u32,
         age_ms: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        progress: Option<Progress>,
     },
     /// The job waits in a replica or, if `replica` is `None`, for its turn in an ordered queue.
     Waiting {
@@ -64,6 +70,15 @@ pub(crate) enum JobLocation {
     Cancelled {
         age_ms: u64,
     },
+}
+
+#[derive(Serialize)]
+pub(crate) struct FoundCheckpoint {
+    /// When the checkpoint was saved.
+    pub at: String,
+    pub value: Box<RawValue>,
+    /// How far the job had come by then.
+    pub progress: Option<Progress>,
 }
 
 /// A dead letter or a delayed job.
@@ -222,6 +237,7 @@ impl Client {
             job: job.to_owned(),
             id: id.to_owned(),
             found: Vec::new(),
+            checkpoint: None,
             unsearched: Vec::new(),
             remember_ms: remembered.min().unwrap_or_default().as_millis() as u64,
         };
@@ -236,7 +252,7 @@ impl Client {
         question: Result<Question, Error>,
         search: &mut JobSearchResult,
     ) -> Result<(), Error> {
-        let JobSearchResult { job, id, found, unsearched, .. } = search;
+        let JobSearchResult { job, id, found, checkpoint, unsearched, .. } = search;
         let question = question?;
         let store = self.store().await?;
         let candidates = self.candidates(job, id)?;
@@ -252,12 +268,26 @@ impl Client {
         }
         for candidate in &candidates {
             self.search_records(candidate, found).await?;
+            *checkpoint = checkpoint.take().or(self.find_checkpoint(candidate).await?);
         }
         let cancels = store.cancel_ages(&self.cancel_labels(job, id)).await?;
         found.extend(
             cancels.into_iter().flatten().min().map(|age_ms| JobLocation::Cancelled { age_ms }),
         );
         Ok(())
+    }
+
+    async fn find_checkpoint(
+        &self,
+        candidate: &Candidate<'_>,
+    ) -> Result<Option<FoundCheckpoint>, Error> {
+        let names = self.config().stored_names_of(candidate.job);
+        let saved = self.store().await?.latest_checkpoint(&names, &candidate.id).await?;
+        Ok(saved.map(|SavedCheckpoint { saved_at, checkpoint, progress }| FoundCheckpoint {
+            at: format!("{saved_at:.3}"),
+            value: checkpoint,
+            progress,
+        }))
     }
 
     /// Finds a job among the places of an ordered queue, the jobs that are done, and the parents of fan-ins.
@@ -312,8 +342,8 @@ impl JobLocation {
 fn find_in_report(report: &Report, job: &str, id: &str) -> Vec<HeldJob> {
     let mut held = Vec::new();
     for run in report.running.iter().filter(|run| run.job == job && run.id == id) {
-        let (attempt, age_ms) = (run.attempt, run.age_ms);
-        held.push(HeldJob { is_running: true, attempt, age_ms, ..HeldJob::default() });
+        let (attempt, age_ms, progress) = (run.attempt, run.age_ms, run.progress.clone());
+        held.push(HeldJob { is_running: true, attempt, age_ms, progress, ..HeldJob::default() });
     }
     for line in &report.lines {
         // A report has only the first jobs of each line. The lock of a key is named "lock:" and that key.
@@ -329,7 +359,12 @@ fn find_in_report(report: &Report, job: &str, id: &str) -> Vec<HeldJob> {
 fn locate_held_job(held: &HeldJob, report: &Report, locks: &[ListedLock]) -> JobLocation {
     let HeldJob { attempt, age_ms, .. } = *held;
     if held.is_running {
-        return JobLocation::Running { replica: report.name(), attempt, age_ms };
+        return JobLocation::Running {
+            replica: report.name(),
+            attempt,
+            age_ms,
+            progress: held.progress.clone(),
+        };
     }
     let mut behind = Vec::new();
     for lock in locks {

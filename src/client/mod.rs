@@ -26,7 +26,9 @@ pub(crate) use backup::ImportOutcome;
 pub(crate) use cancel::CancelRequest;
 pub use enqueue::Submission;
 pub(crate) use job_ids::describe_job;
-pub(crate) use job_search::{BlockingJob, FoundLetter, JobLocation, JobSearchResult};
+pub(crate) use job_search::{
+    BlockingJob, FoundCheckpoint, FoundLetter, JobLocation, JobSearchResult,
+};
 pub(crate) use letters::{
     ActionOutcome, LetterAction, LetterBody, LetterListing, LetterSummary, ReadProgress, Selection,
 };

@@ -76,9 +76,17 @@ pub(crate) enum LogFormat {
 #[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct PoolConfig {
-    /// Jobs running at once in this replica.
-    #[default(64)]
-    pub concurrency: usize,
+    /// Jobs running at once in this replica. By default 64, or as many as any one job's config asks for.
+    pub(super) concurrency: Option<usize>,
+}
+
+impl PoolConfig {
+    /// The pool's size if no job asks for more.
+    pub(super) const USUAL_SLOTS: usize = 64;
+
+    pub fn slots(&self) -> usize {
+        self.concurrency.unwrap_or(Self::USUAL_SLOTS)
+    }
 }
 
 #[derive(Clone, SmartDefault, Deserialize, Serialize, JsonSchema)]

@@ -158,8 +158,13 @@ impl JobConfig {
 
     /// How many of these jobs can run at once in a pool of this size.
     pub fn slots(&self, pool: usize) -> usize {
+        self.stated_slots().map_or(pool, |slots| slots.min(pool))
+    }
+
+    /// How many of these jobs may run at once by their `concurrency` and their handler's capacity, if either is given.
+    pub(super) fn stated_slots(&self) -> Option<usize> {
         let capacity = self.handler.as_ref().and_then(HandlerConfig::capacity);
-        [self.concurrency, capacity].into_iter().flatten().fold(pool, usize::min)
+        [self.concurrency, capacity].into_iter().flatten().min()
     }
 }
 

@@ -50,6 +50,7 @@ pub(crate) use servers::{
 pub(crate) use state_expiry::KeyExpiry;
 pub(crate) use time::{Expiry, parse_expiry, parse_time, parse_time_in_utc};
 pub(crate) use validate::LEASE_RANGE;
+use validate::MAX_CONCURRENCY;
 pub(crate) use values::{Period, Rate, Size};
 
 /// Everything that a daemon or a client is told: one TOML or YAML file, overridden by
@@ -205,10 +206,24 @@ impl Config {
             job.task_format = tasks::task_format_of(job, queue);
             queue.task_format = queue.task_format.or(job.task_format);
         }
+        if self.pool.concurrency.is_none() {
+            self.size_pool_for_jobs();
+        }
         let has_order = self.queues.values().any(|queue| queue.ordered);
         if has_order || !self.schedules.is_empty() || self.jobs.values().any(JobConfig::needs_redis)
         {
             self.redis.get_or_insert_default();
+        }
+    }
+
+    /// Makes the pool large enough for each job to run as many at once as its config says.
+    fn size_pool_for_jobs(&mut self) {
+        let stated = self.jobs.values().filter_map(JobConfig::stated_slots);
+        let slots = stated.fold(PoolConfig::USUAL_SLOTS, usize::max).min(MAX_CONCURRENCY);
+        self.pool.concurrency = Some(slots);
+        // A job that gives no number must not start more commands or requests because of another job's number.
+        for job in self.jobs.values_mut().filter(|job| job.stated_slots().is_none()) {
+            job.concurrency = Some(PoolConfig::USUAL_SLOTS).filter(|&usual| usual < slots);
         }
     }
 }

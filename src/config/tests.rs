@@ -78,10 +78,7 @@ fn printing_shows_no_secret() {
 fn a_number_may_stand_in_quotes_and_a_yaml_section_may_be_empty() {
     let yaml = "pool:\n  concurrency: '8'\nredis:\nqueues:\n  q:\n    prefetch: '5'\njobs:\n  j:\n    queue: q\n    type: 7\n";
     let config = Config::parse(yaml, FileFormat::Yaml).unwrap();
-    assert_eq!(
-        (config.pool.concurrency, config.queues["q"].prefetch),
-        (8, super::Prefetch::Fixed(5))
-    );
+    assert_eq!((config.pool.slots(), config.queues["q"].prefetch), (8, super::Prefetch::Fixed(5)));
     assert_eq!(*config.jobs["j"].types, ["7"]);
 }
 
@@ -127,7 +124,7 @@ fn unquoted_text_reaches_a_child_as_it_is_spelled() {
     let job = &config.jobs["env"];
     let env = job.handler.as_ref().unwrap().env.values().map(|value| value.expose());
     assert_eq!(env.collect::<Vec<_>>(), ["True", "041496", "1.50", "5"]);
-    assert_eq!((&*job.types[0], job.concurrency, config.pool.concurrency), ("007", Some(8), 16));
+    assert_eq!((&*job.types[0], job.concurrency, config.pool.slots()), ("007", Some(8), 16));
     let config = Config::from_toml(toml).unwrap();
     assert_eq!(command(&config), "run 3.10 1_000 0o17 1979-05-27 07:32:00Z");
 }
@@ -305,4 +302,18 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn the_default_pool_fits_the_largest_job_and_leaves_the_others_as_they_were() {
+    let jobs = "[defaults]\nqueue = 'q'\n[jobs.a]\ntype = 'a'\n[jobs.b]\n\
+                handler = { kind = 'process', command = ['x'], processes = 2, in_flight = 100 }";
+    let slots = |pool: &str| {
+        let config = Config::from_toml(&format!("{pool}\n{jobs}")).unwrap();
+        let slots = ["a", "b"].map(|name| config.jobs[name].slots(config.pool.slots()));
+        (slots, config.warnings().len())
+    };
+    assert_eq!(slots(""), ([64, 200], 0));
+    assert_eq!(slots("pool.concurrency = 100"), ([100, 100], 1));
+    assert_eq!(slots("pool.concurrency = 300"), ([300, 200], 0));
 }

@@ -24,7 +24,7 @@ impl FailureCodes {
         match code {
             Some(code) if self.defer.contains(&code) => Reply::Defer { after },
             Some(code) if self.unavailable.contains(&code) => Reply::Unavailable { error },
-            Some(code) if self.reject.contains(&code) => Reply::Reject { error },
+            Some(code) if self.reject.contains(&code) => Reply::reject(error),
             _ => Reply::Retry { error, after },
         }
     }

@@ -17,7 +17,7 @@ use super::child::{
     Program, Stream, printable,
 };
 use super::codes::FailureCodes;
-use super::protocol::{self, FIRST_SEQ};
+use super::protocol::{self, FIRST_SEQ, FoundReply};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, HandlerInput, Size};
@@ -66,7 +66,9 @@ impl ExecHandler {
         let input = self.stdin(&document);
         match captured.run_until_exit(&mut group, output, &input, stop.clone()).await {
             Ok(exit) => {
-                let reply = captured.take_reply(stop).await;
+                let FoundReply { reply, update, .. } = captured.take_reply(stop).await;
+                // A command that catches TERM can still say how far it has come.
+                document.status.update(update);
                 self.result_of_exit(exit, reply, &captured.tail)
             }
             Err(TooLarge) => {
@@ -117,7 +119,7 @@ impl ExecHandler {
         let error = self.program.cannot_start(cause);
         if cause.kind() == io::ErrorKind::ArgumentListTooLong {
             let error = format!("{error}; a body of 96KiB or more needs input = \"body\"");
-            return HandlerResult::Replied(Reply::Reject { error });
+            return HandlerResult::Replied(Reply::reject(error));
         }
         self.breaker.trip(&error);
         HandlerResult::Unavailable
@@ -197,14 +199,14 @@ impl CapturedOutput {
 
     /// Returns the reply on stdout, and logs the lines around it. Once the job is stopped, only the
     /// last of those lines are logged.
-    async fn take_reply(&mut self, mut stop: StopSignal) -> Reply {
+    async fn take_reply(&mut self, mut stop: StopSignal) -> FoundReply {
         let stdout = std::mem::take(&mut self.stdout);
         if stdout.is_empty() {
-            return Reply::Done(Done::new());
+            return Reply::Done(Done::new()).into();
         }
-        let (reply, reply_range) = protocol::find_reply_in_output(&stdout);
+        let found = protocol::find_reply_in_output(&stdout);
         let is_newline = |byte: &u8| *byte == b'\n';
-        let (before, after) = (&stdout[..reply_range.start], &stdout[reply_range.end..]);
+        let (before, after) = (&stdout[..found.range.start], &stdout[found.range.end..]);
         let mut lines = before.split(is_newline).chain(after.split(is_newline));
         let mut throttle = LogThrottle::default();
         while let Some(line) = lines.next() {
@@ -221,7 +223,7 @@ impl CapturedOutput {
                 }
             }
         }
-        reply
+        found
     }
 }
 

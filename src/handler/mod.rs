@@ -33,7 +33,7 @@ pub(crate) use child::ProcessGroup;
 use exec::ExecHandler;
 use http::HttpHandler;
 pub(crate) use process::MonitorEvent;
-use process::ProcessHandler;
+use process::{Monitor, ProcessHandler};
 pub(crate) use protocol::{
     TaskCancel, encode_document, parse_committed_failure, parse_committed_outputs, why_unreadable,
 };
@@ -160,23 +160,25 @@ impl Handler {
         }
     }
 
-    /// Whether the handler has replaced the timeout of the call with this stop signal. It then enforces its own.
-    pub fn has_own_timeout(&self, stop: &StopSignal) -> bool {
-        self.process().is_some_and(|process| process.has_own_timeout(stop))
+    fn monitor(&self) -> Option<&Monitor> {
+        self.process()?.monitor()
     }
 
     pub fn has_monitor(&self) -> bool {
-        self.process().and_then(ProcessHandler::monitor).is_some()
+        self.monitor().is_some()
     }
 
     /// Whether the handler has a monitor that has never said that it has started.
     pub fn awaits_monitor(&self) -> bool {
-        self.process().and_then(ProcessHandler::monitor).is_some_and(|it| !it.has_started())
+        self.monitor().is_some_and(|monitor| !monitor.has_started())
     }
 
-    pub fn tell_monitor_of_drain(&self) {
-        if let Some(monitor) = self.process().and_then(ProcessHandler::monitor) {
-            monitor.tell_of_drain();
+    /// Tells the running jobs, and any monitor, that the replica has begun to drain.
+    pub fn tell_of_drain(&self) {
+        match &*self.callee {
+            Callee::Process(process) => process.tell_of_drain(),
+            Callee::Rust(rust) => rust.draining.cancel(),
+            Callee::Exec(_) | Callee::Http(_) => {}
         }
     }
 

@@ -26,7 +26,7 @@ pub(crate) enum HandlerResult {
 
 impl HandlerResult {
     /// Makes the result of a failed attempt, which is retried after the job's usual back-off.
-    pub(super) fn failed(error: impl Into<String>) -> Self {
+    pub fn failed(error: impl Into<String>) -> Self {
         Self::Replied(Reply::Retry { error: error.into(), after: None })
     }
 }

@@ -32,6 +32,8 @@ pub(super) fn document(body: &[u8]) -> JobDocument {
         deadline: SystemTime::now(),
         traceparent: None,
         children: None,
+        checkpoint: None,
+        status: Arc::default(),
         jobs: Vec::new(),
     }
 }
@@ -224,4 +226,32 @@ async fn a_rust_handler_that_blocks_leaves_its_caller_running_and_is_dropped_bef
     let ((result, holders), ()) = within_30_s(async { tokio::join!(calling, stopping) }).await;
     assert!(matches!(result, HandlerResult::Stopped { .. }), "{result:?}");
     assert_eq!(holders, 2, "only the test and the closure");
+}
+
+#[tokio::test]
+async fn a_rust_handler_goes_on_from_its_checkpoint_and_defers_with_a_new_one_at_a_drain() {
+    let export = |job: Job| async move {
+        let row = job.checkpoint::<u64>()?.unwrap_or(0) + 1;
+        job.save_checkpoint(&row)?;
+        job.report_progress(row, Some(9), "rows");
+        job.draining().await;
+        Err(Failure::defer(Duration::ZERO).with_checkpoint(&(row, job.is_draining())))
+    };
+    let handler = start("", &Handlers::new().with("work", export)).unwrap();
+    let checkpoint = Some(serde_json::value::to_raw_value(&4).unwrap().into());
+    let document = JobDocument { checkpoint, ..document(b"1") };
+    let status = document.status.clone();
+    let drain = async {
+        while status.progress().is_none() {
+            tokio::task::yield_now().await;
+        }
+        assert_eq!(status.take_new_checkpoint().unwrap().get(), "5");
+        handler.tell_of_drain();
+    };
+
+    let call = handler.call(document, watch::channel(None).1);
+    let (result, ()) = within_30_s(async { tokio::join!(call, drain) }).await;
+    assert!(matches!(result, HandlerResult::Replied(Reply::Defer { .. })));
+    assert_eq!(status.take_new_checkpoint().unwrap().get(), "[5,true]");
+    assert_eq!(status.progress().unwrap().to_string(), "5 of 9, rows");
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::value::RawValue;
+
 /// The value of a dead letter's `leasehold-reason` header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeathReason {
@@ -57,10 +59,12 @@ pub(crate) struct FailureCause {
     pub error: String,
     /// The job's id, if the message could not be decoded but its id could.
     pub id: Option<Arc<str>>,
+    /// What the handler has given for a producer that waits, in place of the error.
+    pub answer: Option<Box<RawValue>>,
 }
 
 impl FailureCause {
     pub fn new(reason: DeathReason, error: impl ToString) -> Self {
-        Self { reason, error: error.to_string(), id: None }
+        Self { reason, error: error.to_string(), id: None, answer: None }
     }
 }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::Message;
+use super::call_status::CallStatus;
 use super::ids::{Identity, digest};
 
 /// A job's keys. Each list is sorted, and no key stands twice in the two.
@@ -80,6 +81,10 @@ pub(crate) struct JobDocument {
     pub traceparent: Option<String>,
     /// A JSON array that tells how each child has ended, if this is the `then` job of a fan-in.
     pub children: Option<Arc<RawValue>>,
+    /// The last checkpoint that an earlier run of the job has saved.
+    pub checkpoint: Option<Arc<RawValue>>,
+    /// All jobs of a call share its status.
+    pub status: Arc<CallStatus>,
     /// The jobs of a batch. Their `state` is empty, as the batch's document has the keys and state of
     /// all.
     pub jobs: Vec<JobDocument>,
@@ -87,7 +92,9 @@ pub(crate) struct JobDocument {
 
 impl JobDocument {
     /// Makes the document of a batch, without its state. Returns `None` if `jobs` is empty.
-    pub fn of_batch(jobs: Vec<Self>) -> Option<Self> {
+    pub fn of_batch(mut jobs: Vec<Self>) -> Option<Self> {
+        let status = jobs.first()?.status.clone();
+        jobs.iter_mut().for_each(|job| job.status = status.clone());
         let first = jobs.first()?;
         let write = jobs.iter().flat_map(|job| job.keys.write()).cloned().collect();
         let read = jobs.iter().flat_map(|job| job.keys.read()).cloned().collect();
@@ -105,6 +112,8 @@ impl JobDocument {
             deadline: first.deadline,
             traceparent: first.traceparent.clone(),
             children: None,
+            checkpoint: None,
+            status,
             jobs,
         })
     }

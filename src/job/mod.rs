@@ -1,6 +1,7 @@
 //! The data that a job is made of: its message, its keys, its templates and its reply. Nothing here does I/O.
 
 mod backlog;
+mod call_status;
 mod death;
 mod document;
 mod ending;
@@ -13,6 +14,7 @@ mod outbox;
 mod payload;
 mod place;
 mod priority;
+mod progress;
 mod publication;
 mod reply;
 mod task;
@@ -20,6 +22,8 @@ mod template;
 mod unix_time;
 
 pub(crate) use backlog::{BacklogId, MAX_OVERFLOW_QUEUES, SetAside};
+pub use call_status::StopReason;
+pub(crate) use call_status::{CallStatus, RunUpdate, TimeoutStart};
 pub(crate) use death::{DeathReason, FailureCause};
 pub(crate) use document::{JobDocument, Keys};
 pub(crate) use ending::Ending;
@@ -34,6 +38,7 @@ pub(crate) use outbox::{Destination, OutboxMessage};
 pub(crate) use payload::{NoPayload, without_byte_order_mark};
 pub(crate) use place::{Place, SequencerSource};
 pub(crate) use priority::Priorities;
+pub(crate) use progress::Progress;
 pub(crate) use publication::Publication;
 pub use reply::Done;
 pub(crate) use reply::{EachJob, FanIn, FollowUp, MAX_DELAY, Reply, RetryAfter, name_messages};

@@ -24,6 +24,8 @@ pub(crate) enum Reply {
     },
     Reject {
         error: String,
+        /// What a producer that waits is told in place of the error.
+        answer: Option<Box<RawValue>>,
     },
     /// The job is to run later, and spends no attempt.
     Defer {
@@ -37,6 +39,12 @@ pub(crate) enum Reply {
     TooLarge {
         error: String,
     },
+}
+
+impl Reply {
+    pub fn reject(error: String) -> Self {
+        Self::Reject { error, answer: None }
+    }
 }
 
 /// What a handler says about the wait before the next attempt.

@@ -14,8 +14,9 @@
 //! | `durability` | Waiting for Redis's replicas, and detecting lost data |
 //! | `order` | The places of ordered queues |
 //! | `fleet` | Replicas' reports, and the operator's controls |
-//! | `fan_in`, `debounce`, `schedules`, `crash_guard` | Redis's side of the features with those names |
+//! | `checkpoints`, `fan_in`, `debounce`, `schedules`, `crash_guard` | Redis's side of the features with those names |
 
+mod checkpoints;
 mod crash_guard;
 mod debounce;
 mod durability;
@@ -34,6 +35,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use checkpoints::{CheckpointName, CheckpointWrite, SavedCheckpoint};
 pub(crate) use debounce::{DebouncedArrival, DebouncedJob};
 pub(crate) use durability::position::{Durability, Position, Replication};
 pub(crate) use durability::witness::ExpectedWitness;

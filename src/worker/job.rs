@@ -16,8 +16,10 @@ use super::shared::{JobType, Shared};
 use crate::broker::Delivery;
 use crate::config::{Config, JobConfig, RetryConfig};
 use crate::decode::Timing;
-use crate::job::Message;
-use crate::store::{DebouncedJob, Grant, LockRequest, Outputs, Position, Receipt, Store};
+use crate::job::{JobDocument, Message};
+use crate::store::{
+    CheckpointName, DebouncedJob, Grant, LockRequest, Outputs, Position, Receipt, Store,
+};
 use crate::telemetry::{OutcomeLabel, Span};
 
 static EMPTY_REQUEST: LazyLock<Arc<LockRequest>> = LazyLock::new(Arc::default);
@@ -43,6 +45,8 @@ pub(super) struct Job {
     pub job_type: Option<Arc<JobType>>,
     /// The id is `None` if decoding failed before it found one.
     pub id: Option<Arc<str>>,
+    /// The message has no id, so this delivery has been given one, which a redelivery will not have.
+    pub has_generated_id: bool,
     /// The idempotency key that the job had under each earlier name that `formerly` lists in its config. Outputs that
     /// are sent again from such a name's record derive their ids from that key, as they did the first time.
     pub former_idempotency_keys: Vec<String>,
@@ -64,6 +68,8 @@ pub(super) struct Job {
     pub crash_history: Option<Arc<CrashHistory>>,
     /// For a `then` job, how the children of its fan-in have ended.
     pub children: Option<Arc<RawValue>>,
+    /// Where the job's checkpoint is kept, if it may have one.
+    pub checkpoint_name: Option<Arc<CheckpointName>>,
     /// In a batch, the job that sends for them all may have to be acked before the others.
     pub ack_order: Option<AckOrder>,
 
@@ -107,6 +113,7 @@ impl Job {
             on_held_up: None,
             job_type,
             id,
+            has_generated_id: false,
             former_idempotency_keys: Vec::new(),
             spent_attempts: message.own_headers.attempts,
             timing: Timing::default(),
@@ -117,6 +124,7 @@ impl Job {
             debounced: None,
             crash_history: None,
             children: None,
+            checkpoint_name: None,
             ack_order: None,
             grant: None,
             fence: None,
@@ -217,6 +225,29 @@ impl Job {
     /// The trace context that the job's handler and its messages continue.
     pub fn traceparent(&self, span: &Span) -> Option<String> {
         span.traceparent().or_else(|| self.message().text_header("traceparent").map(str::to_owned))
+    }
+
+    /// The job's document, with no state, for a run that starts `now` within `span`.
+    pub fn document(&self, job_type: &JobType, span: &Span, now: SystemTime) -> JobDocument {
+        let settings = &self.config.jobs[&*job_type.name];
+        JobDocument {
+            queue: job_type.queue.clone(),
+            job: job_type.name.clone(),
+            id: self.id.clone().unwrap_or_else(|| self.shown_id().unwrap_or_default().into()),
+            has_own_id: settings.id.is_some(),
+            attempt: self.spent_attempts + 1,
+            fence: self.fence,
+            claim: None,
+            message: self.message().clone(),
+            keys: self.request.keys.clone(),
+            state: Vec::new(),
+            children: self.children.clone(),
+            checkpoint: None,
+            status: Arc::default(),
+            jobs: Vec::new(),
+            deadline: now + *settings.timeout,
+            traceparent: self.traceparent(span),
+        }
     }
 
     /// Why a job that has its locks must not start after all.

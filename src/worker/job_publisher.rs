@@ -8,9 +8,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
+use super::answer_bodies;
 use super::job::Job;
 use super::redis_calls::GaveUp;
 use super::unsettled::HELD_UP_AFTER;
@@ -196,22 +198,34 @@ impl<'a> JobPublisher<'a> {
         .await
     }
 
-    /// Answers on the message's `reply_to`, if its producer is to be answered. No job fails over that.
-    pub async fn answer(&self, kind: AnswerKind, body: &str) {
-        if !self.job.is_to_be_answered() {
-            return;
+    /// Answers with a job's result, if its producer is to be answered.
+    pub async fn answer_result(&self, result: &RawValue) {
+        if self.job.is_to_be_answered() {
+            self.answer(AnswerKind::Done, answer_bodies::of_result(self.job.message(), result))
+                .await;
         }
-        let (broker, request) = (&self.job.shared.broker, &self.job.message().properties);
-        let answering = self.send_all(vec![body], |_, _| broker.answer(request, kind, body));
-        let error = match timeout(ANSWER_TIMEOUT, Box::pin(answering)).await {
-            Ok(Ok(Some(too_large))) => too_large,
-            Ok(Ok(None) | Err(GaveUp)) => return,
-            Err(_) => BrokerError::TimedOut,
-        };
-        warn!("gave up answering on reply_to: {error}");
     }
 
-    pub async fn answer_error(&self, kind: AnswerKind, error: &str) {
-        self.answer(kind, &serde_json::json!({ "error": error }).to_string()).await;
+    /// As `answer_result`, for a job that is not done. Its handler may have `given` the answer.
+    pub async fn answer_error(&self, kind: AnswerKind, error: &str, given: Option<&RawValue>) {
+        if self.job.is_to_be_answered() {
+            let body = answer_bodies::of_error(self.job.message(), error, given);
+            self.answer(kind, vec![&body]).await;
+        }
+    }
+
+    /// Sends each of `bodies` in turn to the message's `reply_to`. No job fails over that.
+    async fn answer(&self, kind: AnswerKind, bodies: Vec<&str>) {
+        let (broker, request) = (&self.job.shared.broker, &self.job.message().properties);
+        for body in bodies {
+            let answering = self.send_all(vec![body], |_, _| broker.answer(request, kind, body));
+            let error = match timeout(ANSWER_TIMEOUT, Box::pin(answering)).await {
+                Ok(Ok(None)) => continue,
+                Ok(Err(GaveUp)) => return,
+                Ok(Ok(Some(too_large))) => too_large,
+                Err(_) => BrokerError::TimedOut,
+            };
+            return warn!("gave up answering on reply_to: {error}");
+        }
     }
 }

@@ -8,8 +8,10 @@
 //! `crash_guard`, `database`, `debounce`, `fan_in`, `monitors`, `order`, `receipts`, `relay`, `schedules`, `series` and
 //! `witness`. This file starts the worker's tasks, and ends them in their order.
 
+mod answer_bodies;
 mod batch;
 mod call;
+mod checkpoints;
 mod crash_guard;
 mod database;
 mod debounce;
@@ -55,6 +57,7 @@ use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::reply::{CalledJob, CalledJobs};
 pub(crate) use call::outcomes::{CallEnd, outcomes_of_call};
+pub(crate) use checkpoints::check as check_checkpoint;
 pub(crate) use database::claim::add_claim;
 pub(crate) use database::outcome::ClaimResult;
 use dispatcher::Dispatcher;
@@ -127,7 +130,7 @@ impl Worker {
     /// The metrics, with those that are only read on demand brought up to date.
     pub fn metrics(&self) -> &Metrics {
         let metrics = &self.shared.metrics;
-        metrics.pool_slots.set(self.config().pool.concurrency as i64);
+        metrics.pool_slots.set(self.config().pool.slots() as i64);
         metrics.draining.set(self.shared.draining.is_cancelled().into());
         for job_type in &self.shared.types {
             job_type.metrics.handler_up.set(job_type.handler.is_up().into());
@@ -186,7 +189,7 @@ impl Worker {
         // The dispatcher ends by itself only if it panics, and a replica must not live on without it.
         let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
         shared.draining.cancel();
-        shared.types.iter().for_each(|job_type| job_type.handler.tell_monitor_of_drain());
+        shared.types.iter().for_each(|job_type| job_type.handler.tell_of_drain());
         if drained.is_none() {
             self.events.send(ReplicaEvent::Drain);
             let in_time = timeout(*self.config().shutdown.drain, &mut dispatcher);

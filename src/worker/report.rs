@@ -155,7 +155,7 @@ pub(super) fn describe(shared: &Shared, started: Instant) -> Report {
         ready: troubles.is_empty(),
         troubles,
         draining: shared.draining.is_cancelled(),
-        slots: shared.config().pool.concurrency,
+        slots: shared.config().pool.slots(),
         paused: queues.map(|(name, queue)| (name.clone(), queue.paused.get() == 1)).collect(),
         jobs: jobs.collect(),
         running,

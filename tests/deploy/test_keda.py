@@ -115,7 +115,7 @@ def test_values_that_an_upgrade_reuses_need_none_of_the_newer_keys():
 def test_both_targets_are_the_daemons_default_pool(config, size, tmp_path):
     base = {"config": config}
     assert render(base).config_as_read(tmp_path)["pool"]["concurrency"] == size
-    assert settings(on_slots(base), "prometheus", "threshold") == [str(size)]
+    assert settings(on_slots(base), "prometheus", "threshold")[0] == str(size)
     assert max(map(int, settings(on_jobs(base), "rabbitmq", "value"))) == size
 
 
@@ -123,6 +123,12 @@ def test_a_job_that_enlarges_the_pool_moves_only_its_own_queues_target_for_jobs(
     base = {"config": {"jobs": {"a": WIDE, "b": JOB | {"queue": "mail"}}}}
     assert settings(on_jobs(base), "rabbitmq", "value") == ["200", "64"]
     assert settings(on_jobs(base, jobsPerReplica=10), "rabbitmq", "value") == ["10", "10"]
+
+
+def test_a_queue_that_cannot_fill_an_enlarged_pool_also_asks_for_pods_by_its_own_slots():
+    base = {"config": {"jobs": {"a": WIDE, "b": JOB | {"queue": "mail"}}}}
+    assert settings(on_slots(base), "prometheus", "threshold") == ["200", "64"]
+    assert 'queue=~"mail"' in settings(on_slots(base), "prometheus", "query")[1]
 
 
 def test_a_pool_that_the_user_has_sized_leaves_the_target_for_jobs_at_64():

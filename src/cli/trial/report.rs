@@ -21,6 +21,9 @@ pub(super) struct Report {
     pub job: Option<String>,
     document: Option<Box<RawValue>>,
     reply: Option<Box<RawValue>>,
+    /// The last checkpoint that the handler has given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checkpoint: Option<Box<RawValue>>,
     error: Option<String>,
 }
 
@@ -45,6 +48,11 @@ impl Report {
         self.show("reply:", &written)?;
         self.reply = Some(written);
         Ok(())
+    }
+
+    pub fn checkpoint(&mut self, checkpoint: &RawValue) -> Result<(), Error> {
+        self.checkpoint = Some(checkpoint.to_owned());
+        self.show("checkpoint:", checkpoint)
     }
 
     /// Prints the object for `--json`. `committed` says whether the daemon would have committed the job.
@@ -130,7 +138,7 @@ fn describe(reply: &Reply) -> Result<Box<RawValue>, Error> {
         Reply::Retry { error, after } => Shown::Retry { error, after: after.map(period) },
         Reply::Defer { after } => Shown::Defer { after: after.map(period) },
         Reply::Unavailable { error } => Shown::Unavailable { error },
-        Reply::Reject { error } | Reply::TooLarge { error } => Shown::Reject { error },
+        Reply::Reject { error, .. } | Reply::TooLarge { error } => Shown::Reject { error },
     };
     to_raw_value(&shown).map_err(Error::other)
 }

@@ -8,8 +8,7 @@ use crate::config::state_expiry::StateExpiry;
 use crate::config::{Config, ConfigError};
 
 impl Config {
-    /// Each warning names a key and says what to write. No warning holds a secret.
-    pub(crate) fn warnings(&self) -> Vec<String> {
+    pub(super) fn expiry_prefix_warnings(&self) -> Vec<String> {
         let unused = self.unused_expiry_prefixes();
         unused.map(|(job, _, prefix)| describe_unused_prefix(job, prefix)).collect()
     }

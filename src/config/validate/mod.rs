@@ -15,6 +15,7 @@ use super::{Config, ConfigError, Size};
 use handler::validate_handler;
 use job::validate_job;
 pub(crate) use require::LEASE_RANGE;
+pub(super) use require::MAX_CONCURRENCY;
 use require::{
     CONCURRENCY, NONZERO_TIME, ValidationResult, require, require_plain_name, require_range,
 };
@@ -42,6 +43,22 @@ impl Config {
         self.validate_expiry_prefixes()?;
         self.validate_combinations()?;
         self.queues.iter().try_for_each(|(name, queue)| self.validate_queue(name, queue))
+    }
+
+    /// Each warning names a key and says what to write. No warning holds a secret.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        self.expiry_prefix_warnings().into_iter().chain(self.small_pool_warning()).collect()
+    }
+
+    fn small_pool_warning(&self) -> Option<String> {
+        let stated = self.jobs.iter().filter_map(|(name, job)| Some((job.stated_slots()?, name)));
+        let (pool, (slots, job)) = (self.pool.slots(), stated.max()?);
+        (slots > pool).then(|| {
+            format!(
+                "pool.concurrency: only {pool} jobs run at once, though the config of {job} allows {slots}; \
+                 raise it, or leave it out"
+            )
+        })
     }
 
     fn validate_ranges(&self) -> ValidationResult {

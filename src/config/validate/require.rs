@@ -9,7 +9,8 @@ use crate::job::MAX_DELAY;
 
 pub(super) type ValidationResult = Result<(), ConfigError>;
 
-pub(super) const CONCURRENCY: RangeInclusive<usize> = 1..=30_000;
+pub(super) const CONCURRENCY: RangeInclusive<usize> = 1..=MAX_CONCURRENCY;
+pub(in crate::config) const MAX_CONCURRENCY: usize = 30_000;
 pub(crate) const LEASE_RANGE: RangeInclusive<Period> =
     Period(Duration::from_millis(200))..=Period::seconds(24 * 3600);
 pub(super) const NONZERO_TIME: RangeInclusive<Period> =

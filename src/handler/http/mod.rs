@@ -17,7 +17,7 @@ use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, HandlerInput, Size};
-use crate::job::{Done, JobDocument, Message, Reply, RetryAfter};
+use crate::job::{CallStatus, Done, JobDocument, Message, Reply, RetryAfter};
 use client::EndpointClient;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -82,7 +82,7 @@ impl HttpHandler {
             Ok(response) => {
                 self.breaker.reset();
                 return if response.status().is_success() {
-                    self.read_success(response).await
+                    self.read_success(response, &document.status).await
                 } else {
                     self.read_failure(response).await
                 };
@@ -130,7 +130,7 @@ impl HttpHandler {
         self.client.post().headers(job_headers.collect()).headers(self.headers.clone()).body(body)
     }
 
-    async fn read_success(&self, mut response: Response) -> HandlerResult {
+    async fn read_success(&self, mut response: Response, status: &CallStatus) -> HandlerResult {
         let wants_reply = self.input == HandlerInput::Job;
         // A body that is not needed is read too: only then can the connection be used again.
         let (mut body, mut length) = (Vec::new(), 0);
@@ -142,7 +142,11 @@ impl HttpHandler {
                 }
                 _ if !wants_reply => break Reply::Done(Done::new()),
                 Ok(Some(_)) => break protocol::too_large(self.reply_bound),
-                Ok(None) => break protocol::find_reply_in_output(&body).0,
+                Ok(None) => {
+                    let found = protocol::find_reply_in_output(&body);
+                    status.update(found.update);
+                    break found.reply;
+                }
                 Err(cause) => {
                     let error = self.client.describe_error(&cause.without_url());
                     return HandlerResult::Disconnected { error };

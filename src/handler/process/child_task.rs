@@ -1,10 +1,11 @@
-//! The task that talks to one child of a `process` handler. The task writes job documents to the
-//! child, matches its replies with the calls, logs its other output, and ends it. A separate monitor has such a
-//! task too. `commands` carries out what the process asks of the daemon, and `pending_call` says what its end means
-//! for a call.
+//! The task that talks to one child of a `process` handler, from its start to its end. A separate monitor has such a task
+//! too. This file writes job documents to the child. `output` handles the lines that the child writes, `commands` carries
+//! out what it asks of the daemon, `stopping` stops its calls, and `pending_call` gives each call its result.
 
 mod commands;
+mod output;
 mod pending_call;
+mod stopping;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -14,20 +15,16 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, yield_now};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tracing::{info, warn};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
 use super::context::{ProcessContext, Role};
 use super::monitor::Monitor;
 use super::request::{CallSubject, ChildRequest, RequestSender};
 use super::stdin::Stdin;
-use crate::handler::child::{
-    ChildOutput, OutputLine, OutputTail, ProcessExit, ProcessGroup, Stream, printable,
-    resident_memory,
-};
-use crate::handler::protocol::{self, FIRST_SEQ, ParsedLine};
-use crate::handler::result::HandlerResult;
-use crate::job::Reply;
+use crate::handler::child::{ChildOutput, OutputTail, ProcessExit, ProcessGroup};
+use crate::handler::protocol::{FIRST_SEQ, JobNotice};
+use crate::job::{StopReason, TimeoutStart};
+use commands::WantedNotices;
 use pending_call::{EndOfChild, PendingCall, StopCause};
 
 /// A child that is no longer needed has this long to exit after its stdin closes, and again after
@@ -38,12 +35,19 @@ const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 /// flushed would otherwise show only at the job's timeout, minutes later.
 const FIRST_REPLY_WARNING: Duration = Duration::from_secs(10);
 
+/// The time until a new child first reads its stdin does not count towards its jobs' timeouts, up to this limit.
+const MAX_START_UP: Duration = Duration::from_secs(60);
+/// Nothing signals that a pipe has been read, so a child that is starting up is looked at this often.
+const START_UP_POLL: Duration = Duration::from_millis(20);
+
 /// A monitor that has left so many bytes unread gets no more notices until it catches up.
 const MAX_UNREAD_NOTICES: usize = 32 << 20;
 
 pub(super) enum ChildEnd {
     /// We ended the child: it was stopped, had passed `max_jobs` or `max_memory`, or is no longer needed.
     Retired,
+    /// The child takes no more calls, as one of them is stuck, but it has others to finish.
+    HasStuckCall(Box<ChildTask>),
     /// The child ended by itself, or could not be started.
     Died { error: String, answered: bool, read_a_job: bool },
 }
@@ -51,7 +55,13 @@ pub(super) enum ChildEnd {
 pub(super) struct ChildTask {
     context: Arc<ProcessContext>,
     role: Role,
+    /// The child's index in the pool, unless it is a separate monitor or has been replaced.
+    pool_index: Option<usize>,
     pid: i32,
+    /// This is set until the child has read from its stdin, and says when `MAX_START_UP` ends.
+    start_up_ends: Option<Instant>,
+    wanted_notices: WantedNotices,
+    has_told_of_drain: bool,
     sender: RequestSender,
     requests: mpsc::UnboundedReceiver<ChildRequest>,
     stdin: Stdin,
@@ -67,8 +77,10 @@ pub(super) struct ChildTask {
     answered: u64,
     /// The child has more than `max_memory`, and is replaced as soon as it has no job.
     has_outgrown: bool,
-    /// The earliest `own_timeout` of a pending call may end at this time.
-    next_timeout: Option<Instant>,
+    /// One of the child's calls has been stuck, so the child takes no more.
+    has_stuck_call: bool,
+    /// No pending call has a deadline before this time.
+    next_deadline: Option<Instant>,
     /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
     tail: OutputTail,
@@ -95,7 +107,11 @@ impl ChildTask {
         Ok(Self {
             context: Arc::clone(context),
             role,
+            pool_index: role.child_index(),
             pid,
+            start_up_ends: Some(Instant::now() + MAX_START_UP),
+            wanted_notices: WantedNotices::default(),
+            has_told_of_drain: false,
             sender,
             requests,
             stdin,
@@ -106,7 +122,8 @@ impl ChildTask {
             running: BTreeMap::new(),
             answered: 0,
             has_outgrown: false,
-            next_timeout: None,
+            has_stuck_call: false,
+            next_deadline: None,
             first_reply_due: None,
             tail: OutputTail::default(),
             malformed: None,
@@ -114,42 +131,83 @@ impl ChildTask {
     }
 
     pub fn start_taking_calls(&self) {
-        if let Some(child_index) = self.role.child_index() {
+        if let Some(child_index) = self.pool_index {
             let (pool, max_jobs) = (&self.context.pool, self.context.max_jobs);
             pool.start_giving_calls(child_index, self.sender.clone(), max_jobs);
         }
     }
 
     fn stop_taking_calls(&self) {
-        if let Some(child_index) = self.role.child_index() {
+        if let Some(child_index) = self.pool_index {
             self.context.pool.stop_giving_calls(child_index);
         }
     }
 
-    /// Serves calls until the child has ended. A child that takes no calls yet waits for `take_calls_after` first.
+    /// Serves calls until the child has ended or is to be replaced. A child that takes no calls yet waits for
+    /// `take_calls_after` first.
     pub async fn run(mut self, take_calls_after: Option<Duration>) -> ChildEnd {
+        match self.serve(take_calls_after).await {
+            Some(exit) => self.end(exit).await,
+            None => ChildEnd::HasStuckCall(Box::new(self)),
+        }
+    }
+
+    /// Serves the calls of a child that has been replaced, until it has ended.
+    pub async fn finish_calls(mut self: Box<Self>) {
+        let exit = self.serve(None).await;
+        self.end(exit.unwrap_or_default()).await;
+    }
+
+    /// Returns how the child has ended, or `None` when it gives up its index in the pool because of a stuck call.
+    async fn serve(&mut self, take_calls_after: Option<Duration>) -> Option<ProcessExit> {
         let mut first_call_delay = pin!(sleep(take_calls_after.unwrap_or_default()).fuse());
         let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
-        let exit = loop {
+        let mut draining = pin!(self.context.draining.clone().cancelled_owned());
+        let mut start_up_poll = interval(START_UP_POLL);
+        start_up_poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
             if !self.stdin.has_unsent() {
                 self.push_note();
             }
+            let awaits_start_up = self.start_up_ends.is_some() && !self.running.is_empty();
+            let awaits_drain = self.wanted_notices.drain && !self.has_told_of_drain;
+            // The deadlines come before the output, as a child may write without pause.
             tokio::select! {
                 biased;
                 Some(request) = self.requests.recv() => self.take_requests(request).await,
                 () = self.stdin.send(), if self.stdin.has_unsent() => {}
-                exit = &mut self.exit => break exit.unwrap_or_default(),
+                exit = &mut self.exit => return Some(exit.unwrap_or_default()),
                 () = &mut first_call_delay, if take_calls_after.is_some() => self.start_taking_calls(),
-                () = &mut shutdown => break self.retire().await,
+                () = &mut shutdown => return Some(self.retire().await),
+                () = &mut draining, if awaits_drain => self.send_drain_notices(),
+                _ = start_up_poll.tick(), if awaits_start_up => self.check_start_up(),
+                () = sleep_until_if_set(self.next_deadline) => self.enforce_deadlines(),
                 Some(line) = self.output.next() => self.handle_line(&line),
                 () = sleep_until_if_set(self.first_reply_due) => self.warn_of_missing_reply(),
-                () = sleep_until_if_set(self.next_timeout) => self.enforce_own_timeouts(),
             }
-            let is_worn_out = self.has_outgrown || self.answered == self.context.max_jobs;
+            let is_worn_out =
+                self.has_outgrown || self.has_stuck_call || self.answered == self.context.max_jobs;
             if is_worn_out && self.running.is_empty() {
-                break self.retire().await;
+                return Some(self.retire().await);
             }
-        };
+            self.stop_if_all_are_stuck();
+            if self.has_stuck_call && !self.is_stopping() && self.pool_index.take().is_some() {
+                return None;
+            }
+        }
+    }
+
+    /// Starts the timeouts of the child's calls, if its start-up is over.
+    fn check_start_up(&mut self) {
+        let now = Instant::now();
+        if self.start_up_ends.take_if(|ends| *ends <= now || self.stdin.has_been_read()).is_some() {
+            for call in self.running.values().filter(|call| call.own_timeout.is_none()) {
+                call.status().set_timeout_start(TimeoutStart::At(now));
+            }
+        }
+    }
+
+    async fn end(mut self, exit: ProcessExit) -> ChildEnd {
         self.stop_taking_calls();
         while let Some(line) = self.output.next_after_exit().await {
             self.handle_line(&line);
@@ -182,7 +240,7 @@ impl ChildTask {
                 if seq == FIRST_SEQ {
                     self.first_reply_due = Some(Instant::now() + FIRST_REPLY_WARNING);
                 }
-                if let (Some(monitor), CallSubject::Job { document, .. }) =
+                if let (Some(monitor), CallSubject::Job { document }) =
                     (&self.context.monitor, &subject)
                 {
                     monitor.add_call(seq, self.pid, Arc::clone(document));
@@ -190,9 +248,15 @@ impl ChildTask {
                 let is_ending = subject.is_ending();
                 self.push_note();
                 let offset = self.stdin.push(&line);
-                self.running.insert(seq, PendingCall::new(subject, caller, offset));
+                let call = PendingCall::new(subject, caller, offset);
+                if self.start_up_ends.is_none() {
+                    call.status().set_timeout_start(TimeoutStart::At(Instant::now()));
+                }
+                self.running.insert(seq, call);
                 if is_ending {
                     self.time_oldest_ending();
+                } else if self.has_told_of_drain {
+                    self.stdin.push(&JobNotice::drain(seq).encode());
                 }
             }
             ChildRequest::Note(line) => self.unsent_note = Some(line),
@@ -203,11 +267,9 @@ impl ChildTask {
                 }
             }
             ChildRequest::Stop { seq, force_at } => {
-                let no_reply_hint = self.explain_missing_reply();
-                if let Some(call) = self.running.get_mut(&seq) {
-                    call.stop_cause.get_or_insert(StopCause::Requested { no_reply_hint });
-                    self.stop_child(force_at);
-                }
+                let cause = StopCause::Requested { no_reply_hint: self.explain_missing_reply() };
+                let reason = self.running.get(&seq).and_then(|call| call.status().stop_reason());
+                self.stop_call(seq, cause, reason.unwrap_or(StopReason::Cancel), force_at);
             }
         }
     }
@@ -216,42 +278,6 @@ impl ChildTask {
         if let Some(note) = self.unsent_note.take().filter(|_| !self.is_stopping()) {
             self.stdin.push(&note);
         }
-    }
-
-    fn warn_of_missing_reply(&mut self) {
-        self.first_reply_due = None;
-        let (job, id, hint) = (self.job_name(), self.only_job_id(), self.explain_missing_reply());
-        warn!(
-            job,
-            id,
-            hint,
-            "the first job has had no reply for {FIRST_REPLY_WARNING:?}; it may just be slow"
-        );
-    }
-
-    fn explain_missing_reply(&self) -> String {
-        match &self.malformed {
-            Some(cause) => format!("the child wrote a malformed reply ({cause})"),
-            None if self.output.is_mid_line() => {
-                "the child began a line on stdout, but a reply must end with a newline".into()
-            }
-            None if self.answered == 0 => {
-                "the child has never replied; if it prints a reply, it must flush stdout".into()
-            }
-            None => "the child did not reply".into(),
-        }
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.stop.borrow().is_some()
-    }
-
-    fn stop_child(&mut self, force_at: Instant) {
-        self.stop_taking_calls();
-        // A child that catches TERM to finish its job would otherwise wait for the next one.
-        self.stdin.close();
-        self.stop
-            .send_modify(|time| *time = Some(time.map_or(force_at, |time| time.min(force_at))));
     }
 
     /// Ends a child that has no job.
@@ -276,136 +302,6 @@ impl ChildTask {
         }
     }
 
-    fn handle_line(&mut self, line: &OutputLine) {
-        if line.stream == Stream::Stderr {
-            return self.log(line);
-        }
-        if line.is_truncated {
-            return self.handle_too_large(line);
-        }
-        if self.carry_out_command(&line.bytes) {
-            return;
-        }
-        match protocol::find_reply_in_line(&line.bytes) {
-            ParsedLine::Reply { seq, reply, start } if self.running.contains_key(&seq) => {
-                // The child printed other text before the reply, on the same line.
-                if start > 0 {
-                    self.log(&OutputLine { bytes: line.bytes[..start].to_vec(), ..*line });
-                }
-                self.answer(seq, reply)
-            }
-            ParsedLine::Reply { seq, .. } => {
-                self.warn_of_malformed(line, format!("no running job has the `seq` {seq}"))
-            }
-            ParsedLine::Malformed(cause) => self.warn_of_malformed(line, cause),
-            ParsedLine::Output => self.log(line),
-        }
-    }
-
-    /// Passes a reply to its caller, unless the reply is to be ignored because the child is being
-    /// stopped.
-    fn answer(&mut self, seq: u64, reply: Reply) {
-        // A stopped job keeps its keys until the process group has exited. The failure of any other
-        // job may have been caused by our TERM, so it must not spend an attempt.
-        let is_stopped = self.running.get(&seq).is_some_and(|call| call.stop_cause.is_some());
-        if is_stopped || !matches!(reply, Reply::Done(_)) && self.is_stopping() {
-            return;
-        }
-        let Some(call) = self.running.remove(&seq) else { return };
-        self.output.throttle.reset_if_log_has_room();
-        self.first_reply_due = None;
-        if self.running.is_empty() {
-            self.tail.clear();
-            self.malformed = None;
-        }
-        // The capacity is released first, so that the call which follows this one finds it.
-        match call.subject {
-            CallSubject::Job { .. } => self.note_answered_job(seq, &call),
-            CallSubject::Ending { .. } => self.time_oldest_ending(),
-        }
-        let _ = call.caller.send(HandlerResult::Replied(reply));
-    }
-
-    fn note_answered_job(&mut self, seq: u64, call: &PendingCall) {
-        self.answered += 1;
-        if let Some(monitor) = &self.context.monitor {
-            monitor.remove_call(seq);
-        }
-        if call.own_timeout.is_some() {
-            self.context.own_timeouts.lock().remove(&seq);
-        }
-        if let Some(max_memory) = self.context.max_memory.filter(|_| !self.has_outgrown)
-            && let Some(bytes) = resident_memory(self.pid).filter(|&bytes| bytes > max_memory.0)
-        {
-            let (job, handler) = (&self.context.job_name, &self.context.handler_name);
-            info!(job, handler, bytes, "a child has more than max_memory, and is replaced");
-            self.has_outgrown = true;
-            self.stop_taking_calls();
-        }
-        if let Some(child_index) = self.role.child_index() {
-            self.context.pool.release_capacity(child_index);
-        }
-    }
-
-    /// Handles a line on stdout that is past `bounds.reply`.
-    fn handle_too_large(&mut self, line: &OutputLine) {
-        if let Some(seq) = protocol::seq_of_cut_off_reply(&line.bytes) {
-            self.answer(seq, protocol::too_large(self.context.reply_bound));
-        } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
-            // The line may be the reply to any of the jobs, and the others may still be running.
-            for call in self.running.values_mut() {
-                call.stop_cause.get_or_insert(StopCause::TooLarge);
-            }
-            self.stop_child(Instant::now() + TIME_TO_EXIT);
-        } else {
-            self.log(line);
-        }
-    }
-
-    /// Returns the call that the child's output belongs to, if the child has just one.
-    fn only_call(&self) -> Option<&PendingCall> {
-        self.running.values().next().filter(|_| self.running.len() == 1)
-    }
-
-    fn only_job_id(&self) -> Option<&str> {
-        self.only_call().map(|call| &*call.subject.document().id)
-    }
-
-    fn job_name(&self) -> Option<&str> {
-        self.context
-            .job_name
-            .as_deref()
-            .or_else(|| self.only_call().map(|call| &*call.subject.document().job))
-    }
-
-    fn log(&mut self, line: &OutputLine) {
-        self.output.throttle.count_line();
-        let text = printable(&line.bytes);
-        if !text.is_empty() {
-            info!(
-                job = self.job_name(),
-                handler = self.context.handler_name,
-                id = self.only_job_id(),
-                stream = line.stream.name(),
-                "{text}"
-            );
-            self.tail.push(&text);
-        }
-    }
-
-    fn warn_of_malformed(&mut self, line: &OutputLine, cause: String) {
-        self.log(line);
-        let error = printable(cause.as_bytes());
-        warn!(
-            job = self.job_name(),
-            handler = self.context.handler_name,
-            id = self.only_job_id(),
-            error,
-            "a line looks like a reply, but is malformed"
-        );
-        self.malformed = Some(error);
-    }
-
     /// Gives each call that is still pending its result, now that the child has ended.
     fn end_pending_calls(self, exit: ProcessExit) -> ChildEnd {
         let retired = self.is_stopping();
@@ -419,8 +315,7 @@ impl ChildTask {
             tail: &self.tail,
             malformed: self.malformed.as_deref(),
         };
-        for (seq, call) in self.running {
-            self.context.own_timeouts.lock().remove(&seq);
+        for call in self.running.into_values() {
             call.end(&end);
         }
         if retired {

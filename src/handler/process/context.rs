@@ -1,15 +1,11 @@
 //! The settings and state that a `process` handler's calls and child tasks share.
 
-use std::collections::BTreeMap;
-
-use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::monitor::Monitor;
 use super::pool::ChildPool;
 use crate::config::Size;
 use crate::handler::child::Program;
-use crate::handler::stop::StopSignal;
 
 pub(super) struct ProcessContext {
     /// The only job that the handler runs, for the log. It is set if `handler_name` is not.
@@ -25,8 +21,8 @@ pub(super) struct ProcessContext {
     pub reply_bound: Size,
     pub pool: ChildPool,
     pub monitor: Option<Monitor>,
-    /// The stop signal of each call whose child has replaced its timeout, by `seq`.
-    pub own_timeouts: Mutex<BTreeMap<u64, StopSignal>>,
+    /// This is cancelled when the replica begins to drain.
+    pub draining: CancellationToken,
     /// This is cancelled when the handler shuts down, and no child is started after that.
     pub shutdown: CancellationToken,
 }

@@ -29,10 +29,10 @@ use super::protocol::{self, FIRST_SEQ};
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, MonitorProcess, Size};
-use crate::job::{Ending, JobDocument};
+use crate::job::{Ending, JobDocument, TimeoutStart};
 use child_task::ChildTask;
 use context::{ProcessContext, Role};
-use monitor::Monitor;
+pub(super) use monitor::Monitor;
 pub(crate) use monitor::MonitorEvent;
 use pool::ChildPool;
 use request::{CallSubject, ChildRequest};
@@ -93,7 +93,7 @@ impl ProcessHandler {
             reply_bound,
             pool: ChildPool::new(config.processes(), config.in_flight()),
             monitor: events.map(Monitor::new),
-            own_timeouts: Mutex::default(),
+            draining: CancellationToken::new(),
             shutdown: CancellationToken::new(),
         });
         let children = (0..config.processes()).map(Role::Child);
@@ -118,9 +118,11 @@ impl ProcessHandler {
         self.context.monitor.as_ref()
     }
 
-    /// Whether the child has replaced the timeout of the call that has this stop signal.
-    pub(super) fn has_own_timeout(&self, stop: &StopSignal) -> bool {
-        self.context.own_timeouts.lock().values().any(|of_call| of_call.same_channel(stop))
+    pub(super) fn tell_of_drain(&self) {
+        self.context.draining.cancel();
+        if let Some(monitor) = self.monitor() {
+            monitor.tell_of_drain();
+        }
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -132,6 +134,8 @@ impl ProcessHandler {
     }
 
     pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
+        // The child's task starts the job's timeout, once it has the call and its child has started.
+        document.status.set_timeout_start(TimeoutStart::NotYet);
         let child = tokio::select! {
             biased;
             child = self.context.pool.reserve_capacity() => child,
@@ -145,7 +149,7 @@ impl ProcessHandler {
         let line = protocol::encode_document(&document, seq);
         let (caller, mut receiver) = oneshot::channel();
         // If the child has just ended, the request is dropped, and `caller` with it.
-        let subject = CallSubject::Job { document: Arc::new(document), stop: stop.clone() };
+        let subject = CallSubject::Job { document: Arc::new(document) };
         let _ = child.send(ChildRequest::Call { seq, subject, line, caller });
         // The loop must also see a stop that was asked for before now.
         stop.mark_changed();

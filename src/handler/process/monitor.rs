@@ -14,7 +14,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 
 use super::request::{ChildRequest, RequestSender};
-use crate::handler::protocol::{self, ListedJob, Notice, TaskCancel};
+use crate::handler::protocol::{self, ListedJob, MonitorNotice, TaskCancel};
 use crate::job::JobDocument;
 
 /// What a monitor tells the replica's worker.
@@ -93,7 +93,7 @@ impl Monitor {
         if let (false, Some(monitor)) =
             (std::mem::replace(&mut state.is_draining, true), &state.monitor)
         {
-            let _ = monitor.send(ChildRequest::Notify(Notice::Draining {}.encode()));
+            let _ = monitor.send(ChildRequest::Notify(MonitorNotice::Draining {}.encode()));
         }
     }
 
@@ -112,7 +112,7 @@ impl Monitor {
     }
 
     pub fn tell_children(&self, note: &RawValue) {
-        let (line, mut state) = (Notice::FromMonitor(note).encode(), self.state.lock());
+        let (line, mut state) = (MonitorNotice::FromMonitor(note).encode(), self.state.lock());
         for child in state.children.values() {
             let _ = child.send(ChildRequest::Note(line.clone()));
         }
@@ -146,6 +146,6 @@ impl Monitor {
             *calls.entry(listed_as.as_str()).or_default() += count;
         }
         let (jobs, children) = (state.running.iter().map(list).collect(), state.children.keys());
-        Notice::Running { jobs, children: children.copied().collect(), calls }.encode()
+        MonitorNotice::Running { jobs, children: children.copied().collect(), calls }.encode()
     }
 }

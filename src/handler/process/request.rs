@@ -6,7 +6,6 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use crate::handler::result::HandlerResult;
-use crate::handler::stop::StopSignal;
 use crate::job::JobDocument;
 
 /// The channel to a child's task. It needs no bound, as it carries only the calls of jobs that the replica holds, the
@@ -17,7 +16,7 @@ pub(super) enum ChildRequest {
     /// Sends `line` to the child, which must reply to it. Dropping `caller` tells the caller that the call
     /// did not run to its end, through no fault of its own.
     Call { seq: u64, subject: CallSubject, line: Vec<u8>, caller: oneshot::Sender<HandlerResult> },
-    /// Stops the call `seq`, by stopping the whole child. A child that still runs at `force_at` is killed.
+    /// Stops the call `seq`, whose status has the reason. `child_task/stopping.rs` says what happens at `force_at`.
     Stop { seq: u64, force_at: Instant },
     /// Sends a line that has no reply.
     Notify(Vec<u8>),
@@ -27,7 +26,7 @@ pub(super) enum ChildRequest {
 
 pub(super) enum CallSubject {
     /// The call runs a job, and takes up some of the child's capacity.
-    Job { document: Arc<JobDocument>, stop: StopSignal },
+    Job { document: Arc<JobDocument> },
     /// The call tells a monitor how a job has ended.
     Ending { document: Arc<JobDocument> },
 }
@@ -38,7 +37,7 @@ impl CallSubject {
     }
 
     pub fn document(&self) -> &JobDocument {
-        let (Self::Job { document, .. } | Self::Ending { document }) = self;
+        let (Self::Job { document } | Self::Ending { document }) = self;
         document
     }
 }

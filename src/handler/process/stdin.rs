@@ -54,6 +54,11 @@ impl Stdin {
         }
     }
 
+    /// Whether the child has read anything yet. It counts as having done so if the pipe cannot tell.
+    pub fn has_been_read(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.reader).map_or(true, |unread| unread < self.sent)
+    }
+
     pub fn close(&mut self) {
         self.writer = None;
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::warn;
 
@@ -22,7 +23,20 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: C
     let mut child_end = first.run(already_takes_calls).await;
     // This counts the children in a row that died with no job answered.
     let mut deaths = 0_u32;
-    while !context.shutdown.is_cancelled() {
+    // These children have been replaced because of a stuck call, and are finishing their other jobs.
+    let mut replaced = JoinSet::new();
+    loop {
+        if let ChildEnd::HasStuckCall(child) = child_end {
+            replaced.spawn(child.finish_calls());
+            // Jobs that keep getting stuck must not fill the memory with processes, and a handler has only one monitor.
+            while replaced.len() > usize::from(!role.is_monitor()) {
+                replaced.join_next().await;
+            }
+            child_end = ChildEnd::Retired;
+        }
+        if context.shutdown.is_cancelled() {
+            break;
+        }
         let mut pause = Duration::ZERO;
         let mut failing = false;
         if let ChildEnd::Died { answered: false, read_a_job, .. } = child_end {
@@ -46,11 +60,12 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: C
             context.pool.mark_failing(child_index);
         }
         if !pause.is_zero() && context.shutdown.run_until_cancelled(sleep(pause)).await.is_none() {
-            return;
+            break;
         }
         child_end = match ChildTask::start(&context, role) {
             Ok(child) => child.run(Some(if failing { MIN_UPTIME } else { Duration::ZERO })).await,
             Err(error) => ChildEnd::Died { error, answered: false, read_a_job: false },
         };
     }
+    while replaced.join_next().await.is_some() {}
 }

@@ -1,16 +1,20 @@
 //! The lines of the `process` protocol that are neither a job nor a reply. docs/handlers.md describes each.
 //!
-//! A process writes a *command* to ask something of the daemon. The daemon writes a *notice* only to the processes of a
-//! handler that has a monitor, so that any other child can take each line for a job.
+//! A process writes a *command* to ask something of the daemon. The daemon writes a *notice* only to a child that has asked
+//! for its kind, or to the processes of a handler that has a monitor. So any other child can take each line for a job.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::job::StopReason;
+
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(in crate::handler) enum Command {
+    /// Asks for these kinds of `JobNotice`.
+    Notices(Vec<NoticeKind>),
     /// Replaces a running job's timeout with so many seconds from now.
     SetTimeout {
         seq: u64,
@@ -40,9 +44,25 @@ pub(crate) struct TaskCancel {
     pub stop_running: bool,
 }
 
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(in crate::handler) enum NoticeKind {
+    Drain,
+    Stop,
+}
+
+/// A notice about one of a child's jobs.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(in crate::handler) enum JobNotice {
+    Drain { seq: u64, notice: NoticeKind },
+    Stop { seq: u64, stop: StopReason },
+}
+
+/// A notice that only the processes of a handler with a monitor get.
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(in crate::handler) enum Notice<'a> {
+pub(in crate::handler) enum MonitorNotice<'a> {
     FromChild(&'a RawValue),
     FromMonitor(&'a RawValue),
     Draining {},
@@ -69,7 +89,17 @@ pub(in crate::handler) fn parse_command(line: &[u8]) -> Option<Command> {
     may_be_command.then(|| serde_json::from_slice(line).ok())?
 }
 
-impl Notice<'_> {
+impl JobNotice {
+    pub fn drain(seq: u64) -> Self {
+        Self::Drain { seq, notice: NoticeKind::Drain }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
+    }
+}
+
+impl MonitorNotice<'_> {
     pub fn encode(&self) -> Vec<u8> {
         // Serializing cannot fail, as every map has text keys.
         serde_json::to_vec(self).unwrap_or_default()

@@ -45,6 +45,8 @@ struct DocumentJson<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     children: Option<&'a RawValue>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    checkpoint: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     ended: Option<&'a Ending<'a>>,
 }
 
@@ -121,6 +123,7 @@ fn document_json(document: &JobDocument, seq: Option<u64>) -> DocumentJson<'_> {
         state: seq.map(|_| StateJson(document)),
         traceparent: document.traceparent.as_deref(),
         children: document.children.as_deref(),
+        checkpoint: document.checkpoint.as_deref(),
         ended: None,
     }
 }

@@ -12,49 +12,68 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::reply::{ReplyJson, malformed};
-use crate::job::{Done, Reply, without_byte_order_mark};
+use super::update::UpdateLine;
+use crate::job::{Done, Reply, RunUpdate, without_byte_order_mark};
 
 /// What a line on a `process` child's stdout turns out to be.
 #[derive(Debug)]
 pub(in crate::handler) enum ParsedLine {
     /// The line answers the call `seq`. If the reply is malformed, `reply` is a failed attempt.
-    Reply {
-        seq: u64,
-        reply: Reply,
-        /// Where the reply starts in the line. Any text before it is output that lacked a newline.
-        start: usize,
-    },
+    Reply { seq: u64, reply: Reply, update: RunUpdate },
+    /// The line tells of a call that goes on.
+    Update(UpdateLine),
     /// The line seems meant as a reply, but answers no call. The text says why.
     Malformed(String),
     /// The line is ordinary output, for the log.
     Output,
 }
 
-/// Finds the reply in a line from a `process` child. A reply is the whole line, or ends it.
-pub(in crate::handler) fn find_reply_in_line(line: &[u8]) -> ParsedLine {
-    let whole = parse_whole_line(line);
-    if matches!(whole, ParsedLine::Malformed(_))
-        && let Some(start) = start_of_last_object(line)
-        && let ParsedLine::Reply { seq, reply, .. } = parse_whole_line(&line[start..])
-    {
-        return ParsedLine::Reply { seq, reply, start };
+/// A reply in the output of an `exec` or `http` handler.
+pub(in crate::handler) struct FoundReply {
+    pub reply: Reply,
+    pub update: RunUpdate,
+    /// Where the reply stands in the output. The range is empty if no valid reply was found.
+    pub range: Range<usize>,
+}
+
+impl From<Reply> for FoundReply {
+    fn from(stand_in: Reply) -> Self {
+        Self { reply: stand_in, update: RunUpdate::default(), range: 0..0 }
     }
-    whole
+}
+
+/// Finds the reply or the update in a line from a `process` child, which is the whole line or ends it. The number says
+/// where it starts. Any text before that is output that lacked a newline.
+pub(in crate::handler) fn find_reply_in_line(line: &[u8]) -> (ParsedLine, usize) {
+    let is_found = |it: &ParsedLine| matches!(it, ParsedLine::Reply { .. } | ParsedLine::Update(_));
+    let whole = parse_whole_line(line);
+    if !is_found(&whole)
+        && let Some(start @ 1..) = start_of_last_object(line)
+        && let last = parse_whole_line(&line[start..])
+        && is_found(&last)
+    {
+        return (last, start);
+    }
+    (whole, 0)
 }
 
 fn parse_whole_line(line: &[u8]) -> ParsedLine {
     let line = without_byte_order_mark(line).trim_ascii();
     let cause = match serde_json::from_slice::<ReplyJson>(line) {
         Ok(json @ ReplyJson { seq: Some(seq), .. }) if line.starts_with(b"{") => {
-            return ParsedLine::Reply { seq, reply: json.into_reply(), start: 0 };
+            let (reply, update) = json.into_parts();
+            return ParsedLine::Reply { seq, reply, update };
         }
         Ok(_) => "it must be an object with the job's `seq`".to_owned(),
         Err(cause) => cause.to_string(),
     };
+    if let Some(update) = UpdateLine::parse(line) {
+        return ParsedLine::Update(update);
+    }
     let fields = SeenFields::of(line);
     match fields.seq {
         Some(seq) if fields.has_outcome => {
-            ParsedLine::Reply { seq, reply: malformed(cause), start: 0 }
+            ParsedLine::Reply { seq, reply: malformed(cause), update: RunUpdate::default() }
         }
         Some(_) => ParsedLine::Malformed(cause),
         None if mention_of_outcome(line).is_some() => ParsedLine::Malformed(cause),
@@ -90,21 +109,20 @@ fn start_of_last_object(text: &[u8]) -> Option<usize> {
     })
 }
 
-/// Finds the reply in all that an `exec` or `http` handler wrote, and returns it with its range in
-/// `output`. The range is empty if no valid reply was found.
+/// Finds the reply in all that an `exec` or `http` handler wrote.
 ///
 /// A reply starts a line or ends the output, and may take several lines. No reply means `done`, so
 /// whatever seems meant as a reply must count as one: taking it for other output would ack the job
 /// and drop its state.
-pub(in crate::handler) fn find_reply_in_output(output: &[u8]) -> (Reply, Range<usize>) {
+pub(in crate::handler) fn find_reply_in_output(output: &[u8]) -> FoundReply {
     // First try the last object that starts a line before the last mention of `outcome`.
     let mention = mention_of_outcome(output);
     let before = &output[..mention.unwrap_or(output.len())];
     let start = before.windows(2).rposition(|pair| pair == b"\n{").map_or(0, |newline| newline + 1);
     let start = start_of_object_around(output, start).unwrap_or(start);
-    let (reply, range) = parse_reply_at(output, start, mention.is_some());
+    let found = parse_reply_at(output, start, mention.is_some());
     // Otherwise try the object that ends the output, which may follow text with no newline.
-    if range.is_empty()
+    if found.range.is_empty()
         && let Some(last) = start_of_last_object(output)
         && last > start
         && mention.is_some_and(|mention| mention > last)
@@ -112,7 +130,7 @@ pub(in crate::handler) fn find_reply_in_output(output: &[u8]) -> (Reply, Range<u
     {
         return parse_reply_at(output, last, true);
     }
-    (reply, range)
+    found
 }
 
 /// Returns the start of the outer object that begins a line and contains the offset `at`. In JSON
@@ -143,20 +161,23 @@ fn is_within_an_object(text: &[u8]) -> bool {
 
 /// Parses the reply at `start`. Text that is no reply is malformed if it seems meant as one, and
 /// otherwise means `done`.
-fn parse_reply_at(output: &[u8], start: usize, mentions_outcome: bool) -> (Reply, Range<usize>) {
+fn parse_reply_at(output: &[u8], start: usize, mentions_outcome: bool) -> FoundReply {
     let text = without_byte_order_mark(&output[start..]).trim_ascii_start();
     let start = output.len() - text.len();
     if !text.starts_with(b"{") {
         let cause = "it must be a JSON object that starts a line or ends the output";
-        return (if mentions_outcome { malformed(cause) } else { Reply::Done(Done::new()) }, 0..0);
+        return if mentions_outcome { malformed(cause) } else { Reply::Done(Done::new()) }.into();
     }
     let mut values = serde_json::Deserializer::from_slice(text).into_iter::<ReplyJson>();
     match values.next() {
-        Some(Ok(json)) => (json.into_reply(), start..start + values.byte_offset()),
-        Some(Err(cause)) if mentions_outcome || SeenFields::of(text).suggest_a_reply() => {
-            (malformed(cause), 0..0)
+        Some(Ok(json)) => {
+            let (reply, update) = json.into_parts();
+            FoundReply { reply, update, range: start..start + values.byte_offset() }
         }
-        _ => (Reply::Done(Done::new()), 0..0),
+        Some(Err(cause)) if mentions_outcome || SeenFields::of(text).suggest_a_reply() => {
+            malformed(cause).into()
+        }
+        _ => Reply::Done(Done::new()).into(),
     }
 }
 
@@ -172,8 +193,8 @@ fn mention_of_outcome(text: &[u8]) -> Option<usize> {
 struct SeenFields {
     seq: Option<u64>,
     has_outcome: bool,
-    /// Whether the object has a field that belongs to a `done` reply.
-    has_done_field: bool,
+    /// Whether the object has another field that belongs to a reply.
+    has_other_field: bool,
     has_syntax_error: bool,
 }
 
@@ -186,7 +207,7 @@ impl SeenFields {
     }
 
     fn suggest_a_reply(&self) -> bool {
-        self.has_outcome || self.has_done_field || self.has_syntax_error
+        self.has_outcome || self.has_other_field || self.has_syntax_error
     }
 }
 
@@ -200,7 +221,7 @@ impl<'de> Visitor<'de> for &mut SeenFields {
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
         while let Some(name) = map.next_key::<String>()? {
             self.has_outcome |= name == "outcome";
-            self.has_done_field |=
+            self.has_other_field |=
                 matches!(name.as_str(), "state" | "state_expiry" | "result" | "enqueue");
             if name == "seq" {
                 self.seq = map.next_value::<Value>()?.as_u64();
@@ -212,7 +233,7 @@ impl<'de> Visitor<'de> for &mut SeenFields {
                 // an object with a `job`.
                 let telling_field =
                     value[0].get("exchange").or(value[0].get("index")).or(value.get("job"));
-                self.has_done_field |= telling_field.is_some();
+                self.has_other_field |= telling_field.is_some();
             } else {
                 map.next_value::<IgnoredAny>()?;
             }

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use super::{ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply};
+use super::{
+    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
+};
 use crate::fuzz::{self, Grammar};
 use crate::job::Reply;
 
@@ -38,7 +40,7 @@ fn a_line_is_done_only_as_it_is_written() {
         |rng| REPLIES.bytes(rng),
         |line| {
             let guessed = seq_of_cut_off_reply(line);
-            let ParsedLine::Reply { seq, reply, start } = find_reply_in_line(line) else {
+            let (ParsedLine::Reply { seq, reply, .. }, start) = find_reply_in_line(line) else {
                 return false;
             };
             let Ok(written) = serde_json::from_slice(&line[start..]) else { return false };
@@ -54,7 +56,7 @@ fn output_that_is_one_reply_is_done_only_as_it_is_written() {
     fuzz::run(
         |rng| REPLIES.text(rng),
         |output| {
-            let (reply, place) = find_reply_in_output(output.as_bytes());
+            let FoundReply { reply, range: place, .. } = find_reply_in_output(output.as_bytes());
             assert!(output.get(place).is_some());
             let written = serde_json::from_str::<Value>(output).unwrap_or_default();
             written.get("outcome").is_some() && is_done_as_written(&reply, &written)

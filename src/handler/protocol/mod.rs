@@ -2,22 +2,26 @@
 //! docs/handlers.md describes it.
 //!
 //! `document` encodes the job document, whose `seq` is a number that its reply repeats. `find_reply` picks a reply out
-//! of a handler's output, and `reply` parses it. `commands` has the other lines of a `process` handler.
+//! of a handler's output, and `reply` parses it. `update` and `commands` have the other lines of a `process` handler.
 
 mod commands;
 mod document;
 mod find_reply;
 mod reply;
+mod update;
 
 pub(crate) use commands::TaskCancel;
-pub(super) use commands::{Command, ListedJob, Notice, parse_command};
+pub(super) use commands::{
+    Command, JobNotice, ListedJob, MonitorNotice, NoticeKind, parse_command,
+};
 pub(crate) use document::encode_document;
 pub(super) use document::{FIRST_SEQ, encode_ending};
 pub(super) use find_reply::{
-    ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
+    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
 };
 pub(super) use reply::too_large;
 pub(crate) use reply::{parse_committed_failure, parse_committed_outputs, why_unreadable};
+pub(super) use update::UpdateLine;
 
 #[cfg(test)]
 mod fuzz;

@@ -11,9 +11,11 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
+use super::update::update_of;
 use crate::config::{Period, Size};
 use crate::job::{
-    Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter, approximately,
+    Done, EachJob, FanIn, FollowUp, MAX_DELAY, Publication, Reply, RetryAfter, RunUpdate,
+    approximately,
 };
 
 #[derive(Deserialize)]
@@ -36,6 +38,10 @@ pub(super) struct ReplyJson {
     #[serde(default, deserialize_with = "approximately")]
     error: Option<Value>,
     after: Option<DurationJson>,
+    answer: Option<Box<RawValue>>,
+    checkpoint: Option<Box<RawValue>>,
+    #[serde(default, deserialize_with = "approximately")]
+    progress: Option<Value>,
 }
 
 /// The values of a reply's `outcome`.
@@ -82,10 +88,40 @@ fn parse_results<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Res
 }
 
 impl ReplyJson {
-    pub fn into_reply(self) -> Reply {
-        if !matches!(self.outcome, ReplyKind::Done) {
-            return self.outcome.into_reply(self.error, self.after);
+    /// Returns the reply, and what it says of how far a job that is not done has come.
+    pub fn into_parts(self) -> (Reply, RunUpdate) {
+        if matches!(self.outcome, ReplyKind::Done) {
+            return (self.into_done(), RunUpdate::default());
         }
+        if let Some(field) = self.field_that_would_be_lost() {
+            let error = format!(
+                "the reply has `{field}`, which only `done` commits; keep what a later run needs in a `checkpoint`, \
+                 and give `{field}` with `done`"
+            );
+            return (Reply::Retry { error, after: None }, RunUpdate::default());
+        }
+        let reply = match self.outcome.into_reply(self.error, self.after) {
+            Reply::Reject { error, .. } => Reply::Reject { error, answer: self.answer },
+            other => other,
+        };
+        (reply, update_of(self.checkpoint, self.progress))
+    }
+
+    /// Finds a field that the handler of a job which is not done must be counting on in vain. A run from the beginning
+    /// makes its outputs again, but one that goes on from a checkpoint does not.
+    fn field_that_would_be_lost(&self) -> Option<&'static str> {
+        let goes_on = self.checkpoint.is_some();
+        let has_state = self.state.as_ref().is_some_and(|state| !state.0.is_empty());
+        let lost = [
+            ("state", has_state && (goes_on || matches!(self.outcome, ReplyKind::Defer))),
+            ("enqueue", goes_on && self.enqueue.as_ref().is_some_and(|jobs| !jobs.is_empty())),
+            ("publish", goes_on && self.publish.as_ref().is_some_and(|all| !all.is_empty())),
+            ("then", goes_on && self.then.is_some()),
+        ];
+        lost.into_iter().find_map(|(field, is_lost)| is_lost.then_some(field))
+    }
+
+    fn into_done(self) -> Reply {
         let state = self.state.into_iter().flat_map(|state| state.0);
         let mut done = Done {
             state: state.map(|(key, value)| (key, one_line(value))).collect(),
@@ -130,7 +166,7 @@ impl ReplyKind {
         match self {
             Self::Done => Reply::Done(Done::new()),
             Self::Retry => Reply::Retry { error: error_or("the handler asked for a retry"), after },
-            Self::Reject => Reply::Reject { error: error_or("the handler rejected the job") },
+            Self::Reject => Reply::reject(error_or("the handler rejected the job")),
             Self::Defer => Reply::Defer { after },
             Self::Unavailable => {
                 Reply::Unavailable { error: error_or("the handler says that it is unavailable") }
@@ -193,7 +229,7 @@ pub(crate) fn why_unreadable(reply: &Reply) -> Option<&str> {
 
 /// Removes the line breaks from a value, because values are later printed one to a line. Trimming
 /// is safe, as white space at a line break is never inside a JSON string.
-fn one_line(value: Box<RawValue>) -> Box<RawValue> {
+pub(super) fn one_line(value: Box<RawValue>) -> Box<RawValue> {
     if !value.get().contains(['\n', '\r']) {
         return value;
     }

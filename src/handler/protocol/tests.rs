@@ -10,7 +10,7 @@ use crate::handler::tests::document;
 use crate::job::{Done, Keys, MAX_DELAY, Reply, RetryAfter};
 
 fn reply(line: &str) -> Reply {
-    match find_reply_in_line(line.as_bytes()) {
+    match find_reply_in_line(line.as_bytes()).0 {
         ParsedLine::Reply { seq: 7, reply, .. } => reply,
         other => panic!("{line} is {other:?}"),
     }
@@ -140,7 +140,7 @@ fn failed_and_results_are_parsed_with_the_reply() {
     assert_eq!(results, ["0.10", "null", "[1]"]);
     assert!(matches!(
         &each_job.failed[..],
-        [(1, Reply::Retry { .. }), (2, Reply::Reject { error })] if error == "no"
+        [(1, Reply::Retry { .. }), (2, Reply::Reject { error, .. })] if error == "no"
     ));
     assert!(
         done(reply(r#"{"seq":7,"outcome":"done","failed":null,"results":null}"#)).each.is_none()
@@ -151,7 +151,7 @@ fn failed_and_results_are_parsed_with_the_reply() {
 fn a_wrong_type_in_failed_or_results_is_malformed_and_names_the_field() {
     for field in ["failed", "results"] {
         let line = format!(r#"{{"seq":7,"outcome":"done","{field}":3}}"#);
-        for parsed in [reply(&line), find_reply_in_output(line.as_bytes()).0] {
+        for parsed in [reply(&line), find_reply_in_output(line.as_bytes()).reply] {
             let error = why_unreadable(&parsed).unwrap();
             assert!(
                 error.starts_with(&format!("the reply is malformed: in `{field}`, ")),
@@ -164,7 +164,7 @@ fn a_wrong_type_in_failed_or_results_is_malformed_and_names_the_field() {
 #[test]
 fn other_lines_answer_no_job() {
     for line in ["", "starting", r#"{"level":"info"}"#, r#"[7,"done",null,null,null,null,null]"#] {
-        assert!(matches!(find_reply_in_line(line.as_bytes()), ParsedLine::Output), "{line}");
+        assert!(matches!(find_reply_in_line(line.as_bytes()).0, ParsedLine::Output), "{line}");
     }
     for line in [
         r#"{"outcome":"done"}"#,
@@ -172,14 +172,17 @@ fn other_lines_answer_no_job() {
         r#"{"seq":7}"#,
         r#"got {"payload":{"seq":7,"outcome":"done"}}"#,
     ] {
-        assert!(matches!(find_reply_in_line(line.as_bytes()), ParsedLine::Malformed(_)), "{line}");
+        assert!(
+            matches!(find_reply_in_line(line.as_bytes()).0, ParsedLine::Malformed(_)),
+            "{line}"
+        );
     }
 }
 
 #[test]
 fn a_reply_is_found_among_other_output() {
     let output = "starting\n{\"level\":1}\n{\n  \"outcome\": \"done\",\n  \"state\": {\"a\": [\n    1\n  ]}\n}\nbye\n";
-    let (reply, place) = find_reply_in_output(output.as_bytes());
+    let FoundReply { reply, range: place, .. } = find_reply_in_output(output.as_bytes());
     assert_eq!(done(reply).state["a"].get(), "[1]");
     assert_eq!(
         (&output[..place.start], &output[place.end..]),
@@ -195,7 +198,7 @@ fn an_inner_object_that_starts_a_line_is_not_taken_for_the_reply() {
     ] {
         let output = format!("{{oops\n{{\"level\":1}}\n{reply}\nbye\n");
         assert_eq!(
-            done(find_reply_in_output(output.as_bytes()).0).state["a"].get(),
+            done(find_reply_in_output(output.as_bytes()).reply).state["a"].get(),
             r#"[{"outcome":"done"}]"#
         );
     }
@@ -204,7 +207,7 @@ fn an_inner_object_that_starts_a_line_is_not_taken_for_the_reply() {
 #[test]
 fn no_reply_means_done_but_half_of_one_does_not() {
     for output in ["", "OK\n", "{}", r#"{"sent":true}"#, r#"{"failed":0,"results":3}"#] {
-        assert!(done(find_reply_in_output(output.as_bytes()).0).state.is_empty());
+        assert!(done(find_reply_in_output(output.as_bytes()).reply).state.is_empty());
     }
     for output in [
         r#"{"state":{"a":1}}"#,
@@ -213,7 +216,7 @@ fn no_reply_means_done_but_half_of_one_does_not() {
         "{'outcome': 'done'}",
         r#"Warning: x{"result":{"outcome":"done"}"#,
     ] {
-        assert!(is_malformed(&find_reply_in_output(output.as_bytes()).0), "{output}");
+        assert!(is_malformed(&find_reply_in_output(output.as_bytes()).reply), "{output}");
     }
 }
 
@@ -243,7 +246,7 @@ proptest! {
     #[test]
     fn any_state_comes_through_compact_or_pretty(value in any_json(), noise in "[a-z \n]{0,20}") {
         let written = json!({"seq": 7, "outcome": "done", "state": {"key": value}});
-        let pretty = find_reply_in_output(format!("{noise}\n{written:#}\n{noise}").as_bytes()).0;
+        let pretty = find_reply_in_output(format!("{noise}\n{written:#}\n{noise}").as_bytes()).reply;
         for read in [reply(&written.to_string()), pretty] {
             let state = done(read).state;
             prop_assert!(!state["key"].get().contains('\n'));
@@ -254,7 +257,7 @@ proptest! {
     #[test]
     fn a_reply_is_found_after_text_with_no_newline(value in any_json(), noise in r#"[a-z.\r"\\]{1,9}(\{\})?"#) {
         let written = json!({"seq": 7, "outcome": "done", "state": {"key": value}});
-        let pretty = find_reply_in_output(format!("{noise}{written:#}\n").as_bytes()).0;
+        let pretty = find_reply_in_output(format!("{noise}{written:#}\n").as_bytes()).reply;
         for read in [reply(&format!("{{{noise}{written}")), pretty] {
             let state = done(read).state;
             prop_assert_eq!(&serde_json::from_str::<Value>(state["key"].get()).unwrap(), &value);
@@ -265,8 +268,8 @@ proptest! {
     fn a_reply_that_is_cut_short_is_never_done(value in any_json(), place in any::<prop::sample::Index>()) {
         let written = json!({"seq": 7, "outcome": "done", "state": {"key": value}}).to_string().into_bytes();
         let start = &written[..=place.index(written.len() - 1)];
-        let is_done = matches!(find_reply_in_line(start), ParsedLine::Reply { reply: Reply::Done(_), .. });
-        prop_assert!(!is_done && is_malformed(&find_reply_in_output(start).0));
+        let is_done = matches!(find_reply_in_line(start).0, ParsedLine::Reply { reply: Reply::Done(_), .. });
+        prop_assert!(!is_done && is_malformed(&find_reply_in_output(start).reply));
     }
 
     #[test]
@@ -278,9 +281,24 @@ proptest! {
         for (place, byte) in damage {
             *place.get_mut(&mut written) = byte;
         }
-        prop_assert!(written.get(find_reply_in_output(&written).1).is_some());
-        if let ParsedLine::Reply { reply: Reply::Done(_), .. } = find_reply_in_line(&written) {
+        prop_assert!(written.get(find_reply_in_output(&written).range).is_some());
+        if let ParsedLine::Reply { reply: Reply::Done(_), .. } = find_reply_in_line(&written).0 {
             prop_assert!(String::from_utf8_lossy(&written).contains(r#""outcome":"done""#));
         }
     }
+}
+
+#[test]
+fn a_line_is_an_update_only_if_it_has_no_field_of_a_reply() {
+    let checkpoint_in = |line: &str| match find_reply_in_line(line.as_bytes()) {
+        (ParsedLine::Update(update), _) => update.into_update().checkpoint.map(|it| it.to_string()),
+        _ => None,
+    };
+    assert_eq!(checkpoint_in(r#"{"seq":7,"checkpoint":1.50}"#).unwrap(), "1.50");
+    assert_eq!(
+        checkpoint_in(r#"working...{"checkpoint":[1],"progress":"half","seq":7}"#).unwrap(),
+        "[1]"
+    );
+    assert_eq!(checkpoint_in(r#"{"seq":7,"checkpoint":1,"state":{"a":1}}"#), None);
+    assert_eq!(checkpoint_in(r#"{"level":30,"job":{"seq":7,"checkpoint":1}}"#), None);
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use super::failure::Failure;
 use super::job::{Job, state_of};
@@ -19,10 +20,14 @@ pub struct Batch<T = Value> {
 }
 
 impl<T: DeserializeOwned> Batch<T> {
-    pub(super) fn read(mut document: JobDocument) -> Result<Self, Failure> {
+    pub(super) fn read(
+        mut document: JobDocument,
+        draining: &CancellationToken,
+    ) -> Result<Self, Failure> {
         let jobs = std::mem::take(&mut document.jobs);
         let document = Arc::new(document);
-        let mut jobs: Vec<Job<T>> = jobs.into_iter().map(Job::read).collect::<Result<_, _>>()?;
+        let mut jobs: Vec<Job<T>> =
+            jobs.into_iter().map(|job| Job::read(job, draining)).collect::<Result<_, _>>()?;
         for job in &mut jobs {
             job.batch = Some(Arc::clone(&document));
         }

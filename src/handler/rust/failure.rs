@@ -5,6 +5,9 @@ use std::error::Error;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
 use crate::error_text::with_causes;
 use crate::job::{MAX_DELAY, Reply, RetryAfter};
 
@@ -14,6 +17,7 @@ use crate::job::{MAX_DELAY, Reply, RetryAfter};
 pub struct Failure {
     error: String,
     kind: FailureKind,
+    pub(super) checkpoint: Option<Box<RawValue>>,
 }
 
 #[derive(Debug)]
@@ -25,37 +29,44 @@ enum FailureKind {
 }
 
 impl Failure {
+    fn new(error: impl Display, kind: FailureKind) -> Self {
+        Self { error: error.to_string(), kind, checkpoint: None }
+    }
+
     /// The job runs again after its `retry.delay`, if it has an attempt left.
     pub fn retry(error: impl Display) -> Self {
-        Self { error: error.to_string(), kind: FailureKind::Retry { after: None } }
+        Self::new(error, FailureKind::Retry { after: None })
     }
 
     /// The job is retried as with [`retry`](Self::retry), but `after`, cut to 30 days, replaces the
     /// delay.
     pub fn retry_after(after: Duration, error: impl Display) -> Self {
-        Self {
-            error: error.to_string(),
-            kind: FailureKind::Retry { after: Some(after.min(MAX_DELAY)) },
-        }
+        Self::new(error, FailureKind::Retry { after: Some(after.min(MAX_DELAY)) })
     }
 
     /// No retry can help: the job goes to the dead letters at once.
     pub fn reject(error: impl Display) -> Self {
-        Self { error: error.to_string(), kind: FailureKind::Reject }
+        Self::new(error, FailureKind::Reject)
     }
 
     /// The job runs again after this long, which is cut to 30 days, and spends no attempt.
     pub fn defer(after: Duration) -> Self {
-        Self {
-            error: "deferred".to_owned(),
-            kind: FailureKind::Defer { after: after.min(MAX_DELAY) },
-        }
+        Self::new("deferred", FailureKind::Defer { after: after.min(MAX_DELAY) })
     }
 
     /// A service that the job depends on is down. The job spends no attempt, and all jobs of its
     /// name back off.
     pub fn unavailable(error: impl Display) -> Self {
-        Self { error: error.to_string(), kind: FailureKind::Unavailable }
+        Self::new(error, FailureKind::Unavailable)
+    }
+
+    /// Has the job's next run go on from this [checkpoint](crate::Job::save_checkpoint).
+    #[must_use]
+    pub fn with_checkpoint(self, checkpoint: &impl Serialize) -> Self {
+        match to_raw_value(checkpoint) {
+            Ok(checkpoint) => Self { checkpoint: Some(checkpoint), ..self },
+            Err(cause) => Self::retry(format!("the checkpoint cannot be JSON: {cause}")),
+        }
     }
 
     pub(super) fn into_reply(self) -> Reply {
@@ -67,7 +78,7 @@ impl Failure {
                 Reply::Defer { after: Some(RetryAfter::Exactly(after)) }
             }
             FailureKind::Unavailable => Reply::Unavailable { error: self.error },
-            FailureKind::Reject => Reply::Reject { error: self.error },
+            FailureKind::Reject => Reply::reject(self.error),
         }
     }
 }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::to_raw_value;
 use serde_json::{Map, Value};
+use tokio_util::sync::CancellationToken;
 
 use super::failure::Failure;
-use crate::job::{JobDocument, approximate_json};
+use crate::job::{JobDocument, Progress, RunUpdate, StopReason, approximate_json};
 
 /// One run of a job, with its payload read as a `T`.
 ///
@@ -19,6 +21,7 @@ pub struct Job<T = Value> {
     /// The message's body.
     pub payload: T,
     document: JobDocument,
+    draining: CancellationToken,
     /// The document of the job's batch, if it is in one. That document has the job's state.
     pub(super) batch: Option<Arc<JobDocument>>,
 }
@@ -40,7 +43,10 @@ pub struct Child<R = Value> {
 }
 
 impl<T: DeserializeOwned> Job<T> {
-    pub(super) fn read(document: JobDocument) -> Result<Self, Failure> {
+    pub(super) fn read(
+        document: JobDocument,
+        draining: &CancellationToken,
+    ) -> Result<Self, Failure> {
         // Most bodies parse as they are. `document.payload()` also reads others, such as a compressed one. The last
         // resort, `approximate_json`, replaces what `serde_json` cannot read, such as a number out of range.
         let payload = serde_json::from_slice(document.message.json_bytes()).or_else(|_| {
@@ -54,7 +60,7 @@ impl<T: DeserializeOwned> Job<T> {
                     Failure::reject(format!("the payload does not fit the handler: {cause}"))
                 })
         })?;
-        Ok(Self { payload, document, batch: None })
+        Ok(Self { payload, document, draining: draining.clone(), batch: None })
     }
 }
 
@@ -138,6 +144,52 @@ impl<T> Job<T> {
         serde_json::from_str(json).map_err(|cause| {
             Failure::retry(format!("a child's result does not fit the handler: {cause}"))
         })
+    }
+
+    /// The last checkpoint that an earlier run of the job has saved, if any has.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint is not a `C`.
+    pub fn checkpoint<C: DeserializeOwned>(&self) -> Result<Option<C>, Failure> {
+        let read = self.document.checkpoint.as_ref().map(|json| serde_json::from_str(json.get()));
+        read.transpose().map_err(|cause| {
+            Failure::retry(format!("the checkpoint does not fit the handler: {cause}"))
+        })
+    }
+
+    /// Says from where a later run of the job should go on. This waits for nothing, and the latest checkpoint is saved
+    /// within a second. The job needs an id and Redis, and the checkpoint may have 64 KiB.
+    ///
+    /// # Errors
+    ///
+    /// If the checkpoint cannot be JSON.
+    pub fn save_checkpoint(&self, checkpoint: &impl Serialize) -> Result<(), Failure> {
+        let checkpoint = Some(to_raw_value(checkpoint)?);
+        self.document.status.update(RunUpdate { checkpoint, progress: None });
+        Ok(())
+    }
+
+    /// Shows the operator how far the job has come. The note may be empty.
+    pub fn report_progress(&self, done: u64, total: Option<u64>, note: &str) {
+        let progress = Some(Progress::new(Some(done.into()), total.map(Into::into), note));
+        self.document.status.update(RunUpdate { checkpoint: None, progress });
+    }
+
+    /// Whether the replica has begun to drain. A long job should then save a checkpoint, and return [`Failure::defer`].
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
+    }
+
+    /// Resolves when the replica begins to drain.
+    pub async fn draining(&self) {
+        self.draining.cancelled().await;
+    }
+
+    /// Why the job has been told to stop, if it has. The job's future is dropped at its next `await`, so this is for code
+    /// that blocks, and for a `Drop`.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.document.status.stop_reason()
     }
 
     /// The state of one of the job's keys; `None` where it is unset.

@@ -11,21 +11,26 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
 
 use super::result::HandlerResult;
 use super::stop::{self, StopSignal};
-use crate::job::{Done, JobDocument, Reply};
+use crate::job::{Done, JobDocument, Reply, RunUpdate};
 pub use batch::Batch;
 pub use failure::Failure;
 pub use job::{Child, Job};
 
 /// A user's function behind one signature, whatever its payload type.
-type Function = dyn Fn(JobDocument) -> BoxFuture<'static, Result<Done, Failure>> + Send + Sync;
+type Function = dyn Fn(JobDocument, &CancellationToken) -> BoxFuture<'static, Result<Done, Failure>>
+    + Send
+    + Sync;
 
 #[derive(Clone)]
 pub(super) struct RustHandler {
     function: Arc<Function>,
     pub takes_batches: bool,
+    /// This is cancelled when the replica begins to drain.
+    pub draining: CancellationToken,
 }
 
 impl RustHandler {
@@ -35,8 +40,13 @@ impl RustHandler {
         F: Fn(Job<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        let function = move |document| boxed_call(Job::read(document).map(&handler));
-        Self { function: Arc::new(function), takes_batches: false }
+        let function =
+            move |document, draining: &_| boxed_call(Job::read(document, draining).map(&handler));
+        Self {
+            function: Arc::new(function),
+            takes_batches: false,
+            draining: CancellationToken::new(),
+        }
     }
 
     pub fn for_batches<T, F, R>(handler: F) -> Self
@@ -45,18 +55,28 @@ impl RustHandler {
         F: Fn(Batch<T>) -> R + Send + Sync + 'static,
         R: Future<Output = Result<Done, Failure>> + Send + 'static,
     {
-        let function = move |document| boxed_call(Batch::read(document).map(&handler));
-        Self { function: Arc::new(function), takes_batches: true }
+        let function =
+            move |document, draining: &_| boxed_call(Batch::read(document, draining).map(&handler));
+        Self {
+            function: Arc::new(function),
+            takes_batches: true,
+            draining: CancellationToken::new(),
+        }
     }
 
     pub async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
-        let call = AssertUnwindSafe(async { (self.function)(document).await }).catch_unwind();
+        let status = Arc::clone(&document.status);
+        let call = AssertUnwindSafe(async { (self.function)(document, &self.draining).await })
+            .catch_unwind();
         tokio::select! {
             biased;
             _ = stop::requested(&mut stop) => HandlerResult::Stopped { hint: None },
             ended = call => match ended {
                 Ok(Ok(done)) => HandlerResult::Replied(Reply::Done(done)),
-                Ok(Err(failure)) => HandlerResult::Replied(failure.into_reply()),
+                Ok(Err(mut failure)) => {
+                    status.update(RunUpdate { checkpoint: failure.checkpoint.take(), progress: None });
+                    HandlerResult::Replied(failure.into_reply())
+                }
                 Err(panic) => HandlerResult::failed(format!("the handler panicked: {}", panic_message(&*panic))),
             },
         }

@@ -31,6 +31,8 @@ pub(in crate::store) struct NamespaceSummary {
     pub has_state: bool,
     /// The reason why Redis counts as having lost data, or empty if it does not.
     pub loss: String,
+    /// The names of the job types that have ever saved a checkpoint, with spaces between them.
+    pub checkpointed_jobs: String,
 }
 
 /// What has become of the writes up to a position.
@@ -148,7 +150,7 @@ mod tests {
 
     fn answer(epoch: u64, token: u64) -> NamespaceSummary {
         let position = Position { epoch, token };
-        NamespaceSummary { position, commit: position, has_state: true, loss: String::new() }
+        NamespaceSummary { position, commit: position, has_state: true, ..Default::default() }
     }
 
     fn of(durability: &Durability, epoch: u64, tokens: [u64; 3]) -> [Replication; 3] {

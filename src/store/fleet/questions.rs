@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::report::LocalLine;
-use crate::job::random_id;
+use crate::job::{Progress, random_id};
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
 use crate::store::script::reply::milliseconds;
@@ -51,6 +51,7 @@ pub(crate) struct HeldJob {
     pub attempt: u32,
     /// The time since the job started, or since it arrived if it has not started.
     pub age_ms: u64,
+    pub progress: Option<Progress>,
     pub writes: Vec<String>,
     pub reads: Vec<String>,
     /// The key of the job's limit, if it has one.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::job::Progress;
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Report {
@@ -67,6 +69,8 @@ pub(crate) struct RunningJob {
     pub id: String,
     pub attempt: u32,
     pub age_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::request::LockRequest;
 use crate::job::Place;
+use crate::store::checkpoints::CheckpointName;
 use crate::store::state::history::HistoryWrite;
 
 /// All that one commit writes.
@@ -32,6 +33,8 @@ pub(crate) struct DoneJob {
     /// once. Each is given as its *stem*: a receipt's text without the last word, which is its kind.
     pub follow_ups: Vec<String>,
     pub place: Option<PlaceChange>,
+    /// The checkpoint that the commit removes, if the job may have one.
+    pub checkpoint: Option<Arc<CheckpointName>>,
 }
 
 /// What a commit does to the place that its job has in an ordered queue.

@@ -24,15 +24,17 @@ context.session_key = context.prefix .. "session:" .. context.session
 -- The fields of the meta hash that most calls need are read at once, and a missing one is false. The table under
 -- "The meta hash" in docs/format.md says what each holds.
 local format, token, epoch, commit, commit_epoch, has_state, loss, paused_until, migration, upkept_at, policy,
-  can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written = unpack(redis.call(
+  can_be_evicted, has_listed_state, ttl_until, taken_until, records_due, records_written,
+  checkpointed_jobs = unpack(redis.call(
   "HMGET", KEYS[1], "format", "token", "epoch", "commit", "commit_epoch", "has_state", "loss", "paused_until",
   "migration", "upkept_at", "policy", "can_be_evicted", "has_listed_state", "ttl_until", "taken_until",
-  "records_due", "records_written"))
+  "records_due", "records_written", "checkpointed_jobs"))
 local meta = {
   format = format, epoch = epoch, commit = commit, commit_epoch = commit_epoch, has_state = has_state, loss = loss,
   paused_until = paused_until, migration = migration, upkept_at = upkept_at, policy = policy,
   can_be_evicted = can_be_evicted, has_listed_state = has_listed_state, ttl_until = ttl_until,
   taken_until = taken_until, records_due = records_due, records_written = records_written,
+  checkpointed_jobs = checkpointed_jobs,
 }
 context.meta, context.last_token = meta, tonumber(token) or 0
 
@@ -127,7 +129,9 @@ end
 -- a `NamespaceSummary`.
 function context.summary(position)
   local last_commit = { tonumber(meta.commit_epoch) or 0, tonumber(meta.commit) or 0 }
-  return { { tonumber(meta.epoch), position }, last_commit, meta.has_state ~= false, meta.loss or "" }
+  return {
+    { tonumber(meta.epoch), position }, last_commit, meta.has_state ~= false, meta.loss or "", meta.checkpointed_jobs or "",
+  }
 end
 
 -- The value of a field in the text that the command INFO gives.

@@ -40,6 +40,7 @@ pub(super) const MAIN_SOURCE: &str = lua_files!("call.lua", {
     "locks": ["uncontended", "requests", "locks", "lines", "commit", "extend"],
     "state": ["state", "expiries"],
     "records": ["records", "scanning"],
+    "checkpoints": ["checkpoints"],
     "receipts": ["receipts"],
     "durability": ["eviction", "loss", "witness"],
     "order": ["places", "sequencing", "statuses", "halts"],

@@ -28,9 +28,17 @@ function operations.acquire(request)
   return lines.grant_or_queue(request, kept)
 end
 
+-- Saves an operation's checkpoint, if it has one, for a request that holds its locks. Returns the error if Redis
+-- refuses that, which must not cost the job its lease.
+local function save_checkpoint(request, operation)
+  if not operation.checkpoint then return nil end
+  local succeeded, failure = pcall(import("checkpoints").save, request, operation.checkpoint)
+  return not succeeded and tostring(type(failure) == "table" and failure.err or failure) or nil
+end
+
 -- Renews the lease of a live request, whether it holds or waits; safe to repeat.
 --   owner, waiting (the caller has not seen a grant), partial (the token of its "partial" answers, and
---   how many keys' state they had)
+--   how many keys' state they had), checkpoint (one to save under the lease)
 -- Answers "held", or "lost". A caller that is waiting gets any answer of `acquire` instead of "held":
 -- this is how it learns of a grant whose notice was lost, and how it gets past a dead holder.
 function operations.renew(operation)
@@ -53,14 +61,17 @@ function operations.renew(operation)
   end
   local skipped = operation.partial and operation.partial[1] == request.token and operation.partial[2] or nil
   locks.hold(request)
-  return operation.waiting and lines.granted(request, skipped) or { is = "held" }
+  return operation.waiting and lines.granted(request, skipped) or { is = "held", error = save_checkpoint(request, operation) }
 end
 
--- Ends a request, whether it holds or waits; safe to repeat.
+-- Ends a request, whether it holds or waits; safe to repeat. If its lease is still live, any `checkpoint` is saved first.
 function operations.release(operation)
   local request = requests.load_even_expired(operation.owner)
-  if request then lines.drop(request) end
-  return { is = "released" }
+  if not request then return { is = "released" } end
+  local may_save = operation.checkpoint and request.token and request.expires > context.now and locks.is_holding(request)
+  local failure = may_save and save_checkpoint(request, operation) or nil
+  lines.drop(request)
+  return { is = "released", error = failure }
 end
 
 function operations.extend(operation) return import("extend")(operation) end

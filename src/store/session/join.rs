@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use redis::aio::MultiplexedConnection;
 
 use super::{Session, SessionRole, UNUSED_STATE_BOUND};
+use crate::store::durability::position::NamespaceSummary;
 use crate::store::error::{FORMAT, StoreError};
 use crate::store::script::JOIN;
 use crate::store::script::reply::decode;
@@ -40,8 +41,9 @@ impl Session {
         let mut script = self.script(&JOIN);
         script.arg((FORMAT, &self.id, UNUSED_STATE_BOUND));
         script.arg(rmp_serde::to_vec_named(&caller).unwrap_or_default());
-        let (summary, last_tokens, migrated_at) =
+        let (summary, last_tokens, migrated_at): (NamespaceSummary, _, _) =
             decode(&script.invoke_async::<Vec<u8>>(connection).await?)?;
+        self.checkpointed_jobs.add(&summary.checkpointed_jobs);
         self.migrated_at.store(migrated_at, Ordering::Relaxed);
         self.durability.send_modify(|durability| durability.note_join(&summary, last_tokens));
         Ok(())

@@ -33,6 +33,7 @@ use self::health::Health;
 use crate::backoff::Backoff;
 use crate::config::{Config, RedisConfig};
 use crate::job::{digest, random_id};
+use crate::store::checkpoints::CheckpointedJobs;
 use crate::store::durability::checks::ReplicationChecks;
 use crate::store::durability::position::{Durability, NamespaceSummary};
 use crate::store::error::{FORMAT, StoreError};
@@ -79,6 +80,7 @@ pub(super) struct Session {
     pub durability: watch::Sender<Durability>,
     pub checks: ReplicationChecks,
     pub receipts: SessionReceipts,
+    pub checkpointed_jobs: CheckpointedJobs,
     pub reconnects: AtomicU64,
     /// The receivers of notices, by listener name. A notice's owner is `<listener name>.<suffix>`.
     listeners: Mutex<HashMap<String, mpsc::UnboundedSender<ScriptAnswer>>>,
@@ -103,6 +105,7 @@ impl Session {
             durability: watch::Sender::default(),
             checks: ReplicationChecks::default(),
             receipts: SessionReceipts::default(),
+            checkpointed_jobs: CheckpointedJobs::default(),
             reconnects: AtomicU64::new(0),
             listeners: Mutex::default(),
             listener_serial: AtomicU64::new(0),
@@ -299,6 +302,7 @@ impl Session {
 
     /// Subscribers to the durability, such as the witness, do not wake for a mere new position.
     pub fn note_answer(&self, summary: &NamespaceSummary, is_confirmed: bool) {
+        self.checkpointed_jobs.add(&summary.checkpointed_jobs);
         self.durability.send_if_modified(|durability| {
             let before = (durability.is_lost(), durability.has_state());
             durability.note_answer(summary);

@@ -15,6 +15,8 @@ local expiries = {}
 
 function expiries.add(key, time) redis.call("ZADD", EXPIRIES, context.integer(time), key) end
 
+function expiries.remove(key) redis.call("ZREM", EXPIRIES, key) end
+
 -- Whether Redis's policy evicts just the keys that have a TTL.
 function expiries.is_ttl_unsafe() return string.sub(context.meta.policy or "", 1, #"volatile") == "volatile" end
 
@@ -25,7 +27,7 @@ function expiries.set_for_state(key, time)
     context.set("has_listed_state", "1")
     return expiries.add(key, time)
   end
-  if context.meta.has_listed_state then redis.call("ZREM", EXPIRIES, key) end
+  if context.meta.has_listed_state then expiries.remove(key) end
   if time then
     redis.call("PEXPIREAT", key, context.integer(time))
     context.set("ttl_until", math.max(context.number("ttl_until"), time))

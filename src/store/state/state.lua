@@ -30,7 +30,8 @@ end
 --   OUTPUTS  the detail is the lineage
 --   HISTORY  the detail is how many changes to keep; if it is negative, only where there is a history
 --   PROOF    a key that answers a repeat of the commit, where no receipt does
-local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF = 1, 2, 3, 4, 5, 6
+--   CHECKPOINT  removes a checkpoint; the detail is its field
+local STATE, RECORD, RECEIPT, OUTPUTS, HISTORY, PROOF, CHECKPOINT = 1, 2, 3, 4, 5, 6, 7
 state.WRITE_LENGTH, state.RECEIPT = 5, RECEIPT
 
 -- Whether the Redis user's ACL lets it write every key of the namespace. Only a key pattern that covers the whole
@@ -127,6 +128,8 @@ function state.write(writes, commits)
         try("HSET", key, detail, value)
       elseif kind == HISTORY then
         add_to_history(key, value, life, detail)
+      elseif kind == CHECKPOINT then
+        pcall(import("checkpoints").remove, key, detail)
       end
       has_data = has_data or kind == STATE or kind == RECORD or kind == RECEIPT
     end

@@ -3,6 +3,7 @@
 //! `table.rs` runs the script in a real Redis. `fleet.rs` sends it random lock operations from
 //! `operations.rs`, and `model.rs` judges the answers. `places.rs` does both for an ordered queue.
 
+mod checkpoints;
 mod fleet;
 mod model;
 mod operations;

@@ -149,7 +149,7 @@ impl TestOperation {
                     Vec::from_iter((0..spec.writes).filter(|_| spec.keeps && !spec.optimistic));
                 script_call.acquire(owner, &spec.lock_request(0), &keeps);
             }
-            Action::Renew { waiting } => script_call.renew(owner, *waiting, None),
+            Action::Renew { waiting } => script_call.renew(owner, *waiting, None, None),
             Action::Extend(follower) => {
                 script_call.extend(owner, &LockRequest::default(), &[follower.lock_request(0)])
             }
@@ -162,6 +162,7 @@ impl TestOperation {
                 let commit = Commit {
                     state: lock_request.keys.write().iter().map(change).collect(),
                     jobs: vec![DoneJob {
+                        checkpoint: None,
                         request: lock_request.clone(),
                         outputs: String::new(),
                         follow_ups: Vec::new(),
@@ -184,7 +185,7 @@ impl TestOperation {
                     &commit,
                 );
             }
-            Action::Release => script_call.release(owner),
+            Action::Release => script_call.release(owner, None),
         }
     }
 }

@@ -255,6 +255,7 @@ impl OrderedQueue {
         let token =
             self.send(|script_call| script_call.acquire(&owner, &lock_request, &[]))?.tokens[0];
         let done = |place| DoneJob {
+            checkpoint: None,
             request: lock_request.clone(),
             outputs: String::new(),
             follow_ups: Vec::new(),

@@ -134,6 +134,10 @@ impl Table {
         named.into_iter().filter_map(describe).collect()
     }
 
+    pub fn field(&mut self, hash: &str, field: &str) -> Option<String> {
+        self.redis.hget(self.key(hash), field).unwrap()
+    }
+
     pub fn stored_requests(&mut self, session: &str) -> usize {
         self.redis.hlen(self.key(&format!("session:{session}"))).unwrap()
     }

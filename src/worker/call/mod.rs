@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::checkpoints::{self, CheckpointLookup};
 use super::crash_guard::marks::CrashHistory;
 use super::crash_guard::run_marked;
 use super::database::claim::run_under_claim;
@@ -19,7 +20,7 @@ use super::shared::{JobType, Shared};
 use crate::config::Period;
 use crate::database::Claim;
 use crate::handler::{HandlerResult, STOP_GRACE};
-use crate::job::JobDocument;
+use crate::job::{CallStatus, JobDocument, Reply, StopReason};
 use crate::store::DebouncedJob;
 use crate::telemetry::Span;
 
@@ -34,6 +35,8 @@ pub(super) struct NewCall {
     pub debounced: Vec<Arc<DebouncedJob>>,
     /// The claim of a call whose jobs have a database.
     pub claim: Option<Claim>,
+    /// This is set if the job may have a checkpoint.
+    pub checkpoint: Option<CheckpointLookup>,
     pub trace_span: Span,
     pub log_span: tracing::Span,
 }
@@ -42,8 +45,10 @@ pub(super) struct RunningCall {
     pub started: Instant,
     /// The first reason for which the handler was told to stop.
     pub interruption: Option<Interruption>,
+    /// The reply that fails a call whose checkpoint cannot be saved.
+    pub refusal: Option<Box<Reply>>,
+    pub status: Arc<CallStatus>,
     timeout: Period,
-    job_type: Arc<JobType>,
     /// Tells the handler to stop, and at what time it is killed.
     stop: watch::Sender<Option<Instant>>,
     /// The span is only held, so that it ends with the call.
@@ -58,20 +63,39 @@ impl NewCall {
         now: Instant,
         on_end: impl FnOnce(HandlerResult, Vec<ClaimResult>) + Send + 'static,
     ) -> RunningCall {
-        let Self { job_type, document, crash_histories, debounced, claim, log_span, .. } = self;
+        let Self {
+            job_type,
+            mut document,
+            crash_histories,
+            debounced,
+            claim,
+            checkpoint,
+            log_span,
+            ..
+        } = self;
+        let status = document.status.clone();
         let (stop, stopping) = watch::channel(None);
-        if crash_histories.is_empty() && debounced.is_empty() && claim.is_none() {
+        if crash_histories.is_empty()
+            && debounced.is_empty()
+            && claim.is_none()
+            && checkpoint.is_none()
+        {
             // Most calls have nothing around them, and so need no task.
             job_type
                 .handler
                 .start_call(document, stopping, log_span, |result| on_end(result, Vec::new()));
         } else {
-            let (shared, job_type) = (shared.clone(), job_type.clone());
+            let shared = shared.clone();
             let task = async move {
                 // A job is superseded, or Redis could not say. With `Unavailable` the jobs start again at no
                 // attempt, and a superseded one then ends.
                 if !debounce::may_start(&shared, &debounced).await {
                     return on_end(HandlerResult::Unavailable, Vec::new());
+                }
+                if let Some(lookup) = checkpoint
+                    && let Err(result) = checkpoints::load(&shared, &lookup, &mut document).await
+                {
+                    return on_end(result, Vec::new());
                 }
                 let handler = job_type.handler.call(document, stopping.clone());
                 // A redelivered job has a mark while it runs, which only a crash does not clear.
@@ -86,7 +110,15 @@ impl NewCall {
             tokio::spawn(task.instrument(log_span));
         }
         let (timeout, _trace_span) = (self.timeout, self.trace_span);
-        RunningCall { started: now, interruption: None, timeout, job_type, stop, _trace_span }
+        RunningCall {
+            started: now,
+            interruption: None,
+            refusal: None,
+            status,
+            timeout,
+            stop,
+            _trace_span,
+        }
     }
 }
 
@@ -94,15 +126,25 @@ impl RunningCall {
     /// Tells the handler to stop. It is killed after `STOP_GRACE`, or at `gone_by` if that is sooner.
     pub fn interrupt(&mut self, why: Interruption, now: Instant, gone_by: Option<Instant>) {
         self.interruption.get_or_insert(why);
+        self.stop(why.into(), now, gone_by);
+    }
+
+    /// Stops a call whose checkpoint cannot be saved. It ends with this reply.
+    pub fn refuse(&mut self, refusal: Box<Reply>, now: Instant) {
+        self.refusal.get_or_insert(refusal);
+        self.stop(StopReason::Cancel, now, None);
+    }
+
+    fn stop(&self, reason: StopReason, now: Instant, gone_by: Option<Instant>) {
+        self.status.set_stop_reason(reason);
         self.stop.send_modify(|kill_at| {
             *kill_at = [*kill_at, gone_by, Some(now + STOP_GRACE)].into_iter().flatten().min();
         });
     }
 
     pub fn enforce_timeout(&mut self, now: Instant) {
-        let has_own_timeout = || self.job_type.handler.has_own_timeout(&self.stop.subscribe());
-        if self.interruption.is_none() && now >= self.started + *self.timeout && !has_own_timeout()
-        {
+        let is_stopped = self.interruption.is_some() || self.refusal.is_some();
+        if !is_stopped && self.status.has_timed_out(self.started, *self.timeout, now) {
             self.interrupt(Interruption::Timeout(self.timeout), now, None);
         }
     }

@@ -20,6 +20,20 @@ pub(crate) struct CallEnd {
 }
 
 impl CallEnd {
+    /// A `refusal` of the handler's checkpoint stands in for any result but work that is finished.
+    pub fn new(
+        result: HandlerResult,
+        refusal: Option<Box<Reply>>,
+        interruption: Option<Interruption>,
+        claims: Vec<ClaimResult>,
+    ) -> Self {
+        let result = match (result, refusal) {
+            (result @ HandlerResult::Replied(Reply::Done(_)), _) | (result, None) => result,
+            (_, Some(refusal)) => HandlerResult::Replied(*refusal),
+        };
+        Self { result, interruption, claims }
+    }
+
     /// Whether the database has a commit of each of the call's jobs.
     pub fn has_committed(&self) -> bool {
         !self.claims.is_empty() && self.claims.iter().all(ClaimResult::has_committed)

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::warn;
@@ -126,9 +127,12 @@ impl CrashGuard {
     /// Clears a dead message's marks once its dead letter stands, so that a replay starts afresh.
     pub fn clear_after_ack(&self, history: CrashHistory, delivery: &mut Delivery) {
         let guard = self.clone();
-        delivery.on_ack_received(move || {
-            tokio::spawn(async move { guard.clear(&history.fingerprint).await });
-        });
+        delivery.on_ack_received(move || guard.clear_in_background(history.into()));
+    }
+
+    pub fn clear_in_background(&self, history: Arc<CrashHistory>) {
+        let guard = self.clone();
+        tokio::spawn(async move { guard.clear(&history.fingerprint).await });
     }
 
     pub async fn mark_run<'a>(&'a self, history: &'a CrashHistory) -> CrashMark<'a> {

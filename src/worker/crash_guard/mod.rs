@@ -3,7 +3,7 @@
 //! A redelivered message is marked while it runs, so a mark that stays behind means a crash. A restart
 //! or an outage leaves none. A job with two such marks may only have run beside the real cause, so it is
 //! run alone from then on, and each further crash is its own. A large body is marked in the same way
-//! while it is decoded, which comes before any run.
+//! while it is decoded, which comes before any run. A job that saves a new checkpoint loses its marks.
 //!
 //! This file has the guard's steps on a job's path, and `marks` stores the marks.
 

@@ -229,7 +229,7 @@ pub(in crate::worker) fn find_contradictions(
 
 fn describe_contradiction(failure: &Reply) -> Box<str> {
     let error = match failure {
-        Reply::Retry { error, .. } | Reply::Reject { error } => error,
+        Reply::Retry { error, .. } | Reply::Reject { error, .. } => error,
         _ => "it was to be deferred",
     };
     format!(
@@ -245,7 +245,7 @@ fn reply_after_commit(result: HandlerResult) -> Done {
     let error = match result {
         HandlerResult::Replied(Reply::Done(done)) => return done,
         HandlerResult::Replied(
-            Reply::Retry { error, .. } | Reply::Reject { error } | Reply::TooLarge { error },
+            Reply::Retry { error, .. } | Reply::Reject { error, .. } | Reply::TooLarge { error },
         )
         | HandlerResult::TimedOut { error }
         | HandlerResult::Disconnected { error } => Some(error),

@@ -89,6 +89,7 @@ impl Dispatcher {
                 is_running: started.is_some() || job.outcome.is_some(),
                 attempt: job.spent_attempts + 1,
                 age_ms: self.milliseconds_since(started.unwrap_or(job.arrived)),
+                progress: call.and_then(|call| call.handler.status.progress()),
                 writes: job.request.keys.write().to_vec(),
                 reads: job.request.keys.read().to_vec(),
                 limit: job.request.limit.as_ref().map(|limit| limit.key.clone()),
@@ -110,6 +111,7 @@ impl Dispatcher {
                 id: job.id.as_deref()?.to_owned(),
                 attempt: job.spent_attempts + 1,
                 age_ms: self.milliseconds_since(started),
+                progress: self.calls.get(id).ok()?.handler.status.progress(),
             })
         };
         calls.into_iter().take(MAX_RUNNING).filter_map(describe).collect()

@@ -161,6 +161,7 @@ fn done_job(job: &Job, success: &Success, places: &[Place]) -> DoneJob {
             follow_up_receipts(job, outputs)
         },
         place: job.message().own_headers.place.map(place_change),
+        checkpoint: job.checkpoint_name.clone(),
     }
 }
 

@@ -26,6 +26,8 @@ const MAX_EVENTS: usize = 128;
 const MANY_LOCK_EVENTS: usize = 16;
 /// The replica's report is brought up to date once in this many ticks.
 const TICKS_PER_REPORT: u64 = 4;
+/// New checkpoints are saved once in this many ticks, which is four times a second.
+const TICKS_PER_SAVE: u64 = 10;
 
 /// Resolves when the oldest of any queue's deliveries that are being decoded is ready. Cancel safe.
 fn next_decoded(queues: &mut [QueueState]) -> impl Future<Output = JobEvent> {
@@ -167,6 +169,9 @@ impl Dispatcher {
         self.admission.tick();
         self.note_fast_types();
         self.series.tick();
+        if ticks.is_multiple_of(TICKS_PER_SAVE) {
+            report_bug(self.save_checkpoints());
+        }
         if ticks.is_multiple_of(TICKS_PER_REPORT) {
             self.note_activity();
         }

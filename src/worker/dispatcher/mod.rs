@@ -12,6 +12,7 @@
 mod activity;
 mod admit;
 mod availability;
+mod checkpoints;
 mod commit;
 mod lock;
 mod main_loop;

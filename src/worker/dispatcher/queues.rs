@@ -16,7 +16,7 @@ fn queue_settings(config: &Config, queue: &str, connection: &QueueConnection) ->
     let has_fixed_window = connection.has_fixed_window;
     // A fixed window that the config gives no size has one job waiting for each that runs.
     let prefetch = match config.queues[queue].prefetch {
-        Prefetch::Auto => has_fixed_window.then_some(2 * config.pool.concurrency),
+        Prefetch::Auto => has_fixed_window.then_some(2 * config.pool.slots()),
         Prefetch::Fixed(size) => Some(size.into()),
     };
     QueueSettings {

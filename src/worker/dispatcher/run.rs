@@ -12,13 +12,13 @@ use super::state::{AwaitedStep, Call, Dispatcher, Group};
 use super::table::MissingEntry;
 use crate::admission::{GroupId, JobId, PerJob, RunResult};
 use crate::handler::HandlerResult;
-use crate::job::{JobDocument, Keys};
+use crate::job::{JobDocument, Keys, Reply};
 use crate::store::{Grant, Position};
-use crate::telemetry::Span;
 use crate::worker::batch::ack_order::AckOrder;
 use crate::worker::batch::reply::{CalledJob, CalledJobs};
 use crate::worker::call::NewCall;
 use crate::worker::call::outcomes::{CallEnd, outcomes_of_call};
+use crate::worker::checkpoints::{self, CheckpointLookup};
 use crate::worker::database::claim::{add_claim, rows_of};
 use crate::worker::database::outcome::ClaimResult;
 use crate::worker::event::JobEvent;
@@ -81,6 +81,7 @@ impl Dispatcher {
                 job.outcome_before_start(now)
             };
             job.ack_order = None;
+            job.checkpoint_name = checkpoints::name_if_used(job);
         }
         let Some(mut call) = self.new_call(&jobs, first, now)? else {
             let may_still_run = false;
@@ -133,8 +134,11 @@ impl Dispatcher {
         }
         let settings = &first.config.jobs[&*job_type.name];
         let trace_span = first.span.child("handler");
-        let mut documents =
-            called.iter().map(|(_, job)| document_of(job, &job_type, &trace_span, self.now, now));
+        let mut documents = called.iter().map(|(_, job)| {
+            let queued = job.message().time_in_queue(now).max(self.now - job.arrived);
+            job_type.metrics.queue_time.observe(queued.as_secs_f64());
+            job.document(&job_type, &trace_span, now)
+        });
         let document = match settings.batch {
             Some(_) => JobDocument::of_batch(documents.collect()),
             None => documents.next(),
@@ -153,6 +157,10 @@ impl Dispatcher {
                 .collect(),
             debounced: called.iter().filter_map(|(_, job)| job.debounced.clone()).collect(),
             claim,
+            checkpoint: (first.checkpoint_name.clone()).map(|name| CheckpointLookup {
+                name,
+                is_replayed: first.delivery.lineage().is_replayed,
+            }),
             trace_span,
             log_span: first.log_span(),
             job_type,
@@ -209,10 +217,14 @@ impl Dispatcher {
         result: HandlerResult,
         claims: Vec<ClaimResult>,
     ) -> Result<(), MissingEntry> {
-        let Call { jobs, group, handler } = self.calls.remove(first)?;
+        // The job's keys are still held, so its next run is sure to find its last checkpoint.
+        if !matches!(result, HandlerResult::Replied(Reply::Done(_))) {
+            self.save_checkpoint(first)?;
+        }
+        let Call { jobs, group, mut handler } = self.calls.remove(first)?;
         let job_type = self.type_of(first)?;
         job_type.metrics.duration.observe((self.now - handler.started).as_secs_f64());
-        let end = CallEnd { result, interruption: handler.interruption, claims };
+        let end = CallEnd::new(result, handler.refusal.take(), handler.interruption, claims);
         let may_still_run = end.may_still_run();
 
         let outcomes = self.outcomes_of(end, &jobs, first, &job_type)?;
@@ -341,35 +353,6 @@ impl Dispatcher {
         }
         self.admission.finished(&results, may_still_run);
         Ok(())
-    }
-}
-
-/// The document of one job, with no state yet, for a run that starts now by both clocks.
-fn document_of(
-    job: &Job,
-    job_type: &JobType,
-    span: &Span,
-    instant: Instant,
-    now: SystemTime,
-) -> JobDocument {
-    let settings = &job.config.jobs[&*job_type.name];
-    let queued = job.message().time_in_queue(now).max(instant - job.arrived);
-    job_type.metrics.queue_time.observe(queued.as_secs_f64());
-    JobDocument {
-        queue: job_type.queue.clone(),
-        job: job_type.name.clone(),
-        id: job.id.clone().unwrap_or_default(),
-        has_own_id: settings.id.is_some(),
-        attempt: job.spent_attempts + 1,
-        fence: job.fence,
-        claim: None,
-        message: job.message().clone(),
-        keys: job.request.keys.clone(),
-        state: Vec::new(),
-        children: job.children.clone(),
-        jobs: Vec::new(),
-        deadline: now + *settings.timeout,
-        traceparent: job.traceparent(span),
     }
 }
 

@@ -214,7 +214,7 @@ impl Dispatcher {
 
 /// The bounds on how many jobs run at once, in the form that admission takes.
 pub(super) fn admission_settings(shared: &Shared, config: &Config) -> Settings {
-    let pool = config.pool.concurrency;
+    let pool = config.pool.slots();
     // A handler that several jobs share has the index of the first job that names it.
     let mut first_users = HashMap::new();
     let types = config.jobs.values().enumerate().map(|(index, job)| TypeSettings {

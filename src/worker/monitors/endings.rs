@@ -13,7 +13,6 @@ use crate::job::{DeathReason, Ending, JobDocument, Message, Reply};
 use crate::worker::job::Job;
 use crate::worker::outcome::Outcome;
 use crate::worker::redis_calls::GaveUp;
-use crate::worker::shared::JobType;
 
 /// A monitor that fails so often on one ending is not asked again, as the message itself is most likely the cause.
 const MAX_FAILURES: u32 = 3;
@@ -27,13 +26,18 @@ pub(in crate::worker) async fn tell_monitor(job: &Job, outcome: &Outcome) -> Res
         return Ok(());
     };
     let Some(ending) = ending_of(job, outcome) else { return Ok(()) };
-    let document = Arc::new(document_of(job, job_type, outcome));
+    let document = Arc::new(JobDocument {
+        fence: None,
+        children: None,
+        message: message_for_monitor(job, outcome),
+        ..job.document(job_type, &job.span, SystemTime::now())
+    });
     let (mut failures, mut has_warned) = (0, false);
     loop {
         let telling = job_type.handler.tell_monitor_of_ending(document.clone(), &ending);
         match await_reply(job, telling).await? {
             HandlerResult::Replied(Reply::Done(_)) => return Ok(()),
-            HandlerResult::Replied(Reply::Retry { error, .. } | Reply::Reject { error }) => {
+            HandlerResult::Replied(Reply::Retry { error, .. } | Reply::Reject { error, .. }) => {
                 failures += 1;
                 if failures == MAX_FAILURES {
                     error!(error, "the monitor could not report how the job has ended");
@@ -93,25 +97,6 @@ fn ending_of<'a>(job: &Job, outcome: &'a Outcome) -> Option<Ending<'a>> {
         }
         _ => return None,
     })
-}
-
-fn document_of(job: &Job, job_type: &JobType, outcome: &Outcome) -> JobDocument {
-    JobDocument {
-        queue: job_type.queue.clone(),
-        job: job_type.name.clone(),
-        id: job.shown_id().unwrap_or_default().into(),
-        has_own_id: job.settings().is_some_and(|settings| settings.id.is_some()),
-        attempt: job.spent_attempts + 1,
-        fence: None,
-        claim: None,
-        message: message_for_monitor(job, outcome),
-        keys: job.request.keys.clone(),
-        state: Vec::new(),
-        children: None,
-        jobs: Vec::new(),
-        deadline: SystemTime::now(),
-        traceparent: job.traceparent(&job.span),
-    }
 }
 
 /// The job's message, without its body if that is what the job has died of.

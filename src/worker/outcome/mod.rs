@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::{JobConfig, Period};
 use crate::handler::HandlerResult;
-use crate::job::{BacklogId, DeathReason, Done, FailureCause, Reply, RetryAfter};
+use crate::job::{BacklogId, DeathReason, Done, FailureCause, Reply, RetryAfter, StopReason};
 use crate::store::{Outputs, StateChange};
 
 #[derive(Debug)]
@@ -95,6 +95,17 @@ pub(crate) enum Interruption {
     LeaseLost,
     Drain,
     Cancel,
+}
+
+impl From<Interruption> for StopReason {
+    fn from(interruption: Interruption) -> Self {
+        match interruption {
+            Interruption::Timeout(_) => Self::Timeout,
+            Interruption::LeaseLost => Self::Lease,
+            Interruption::Drain => Self::Drain,
+            Interruption::Cancel => Self::Cancel,
+        }
+    }
 }
 
 /// How many attempts a job has spent, and how many it may spend.
@@ -207,7 +218,10 @@ pub(super) fn outcome_of_run(
         (Replied(Reply::Retry { error, after }), None) => attempts.fail_with_delay(error, after),
         // The connection to the handler ended before its reply did.
         (Disconnected { error }, None) => attempts.fail(error),
-        (Replied(Reply::Reject { error }), None) => attempts.reject(DeathReason::Rejected, error),
+        (Replied(Reply::Reject { error, answer }), None) => {
+            let cause = FailureCause { answer, ..FailureCause::new(DeathReason::Rejected, error) };
+            Outcome::Dead { cause, attempts: attempts.spent + 1 }
+        }
         (Replied(Reply::TooLarge { error }), None) => attempts.reject(DeathReason::TooLarge, error),
         (Replied(Reply::Defer { after }), None) => {
             Outcome::Deferred(Deferral::AskedByHandler(after))

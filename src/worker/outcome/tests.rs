@@ -50,7 +50,7 @@ fn retry() -> Reply {
 }
 
 fn reject() -> Reply {
-    Reply::Reject { error: "no".into() }
+    Reply::reject("no".into())
 }
 
 fn stopped() -> HandlerResult {

@@ -147,6 +147,7 @@ fn give_lock_request(job: &mut Job, decoded: Result<DecodedJob, FailureCause>) -
     };
     // A decoded message always has a job type, as an unrouted one fails to decode and a reload keeps the same jobs.
     let Some(job_type) = job.job_type.clone() else { return Some(Outcome::Requeued) };
+    job.has_generated_id = decoded.has_generated_id;
     if decoded.has_generated_id {
         job.delivery.assign_id(decoded.id.clone());
         job_type.metrics.without_id.inc();

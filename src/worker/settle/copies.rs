@@ -106,7 +106,7 @@ pub(super) async fn dead_letter_and_answer(
     let settlement = dead_letter(publisher, cause, attempts).await?;
     // The producer of a message that is rejected has been answered already.
     if let Settlement::Ack(_) = settlement {
-        publisher.answer_error(AnswerKind::Dead, &cause.error).await;
+        publisher.answer_error(AnswerKind::Dead, &cause.error, cause.answer.as_deref()).await;
     }
     Ok(settlement)
 }
@@ -157,7 +157,7 @@ async fn publish_copy<F: Future<Output = Result<(), BrokerError>>>(
         return Ok(Settlement::Ack(label));
     };
     error!("the job goes to the dead letters, as it cannot be copied: {too_large}");
-    publisher.answer_error(AnswerKind::Dead, &too_large.to_string()).await;
+    publisher.answer_error(AnswerKind::Dead, &too_large.to_string(), None).await;
     Ok(Settlement::Reject)
 }
 

@@ -24,7 +24,7 @@ use super::output_ids::give_ids;
 use super::receipts::{self, effects, follow_up_receipts, matching};
 use super::redis_calls::GaveUp;
 use super::reply_checks::check_messages;
-use super::{batch, database, fan_in};
+use super::{batch, checkpoints, database, fan_in};
 use crate::broker::AnswerKind;
 use crate::job::random_id;
 use crate::store::{Receipt, ReceiptRelease, StoreError};
@@ -75,6 +75,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<Outcom
         if job.message().own_headers.origin.is_some() {
             Box::pin(fan_in::report_end(&publisher, &outcome, settlement.label())).await?;
         }
+        checkpoints::end(&job, settlement.label()).await?;
         place::end_place(&job, &outcome, settlement.label()).await?;
         Ok(settlement)
     };
@@ -184,13 +185,13 @@ async fn send(publisher: &JobPublisher<'_>, outcome: &Outcome) -> Result<Settlem
         }
         Outcome::Cancelled => {
             info!("cancelled");
-            publisher.answer_error(AnswerKind::Cancelled, "the job was cancelled").await;
+            publisher.answer_error(AnswerKind::Cancelled, "the job was cancelled", None).await;
             Ok(Settlement::Ack(OutcomeLabel::Cancelled))
         }
         Outcome::Superseded => {
             debug!("superseded");
             let error = "the job was superseded by a later one";
-            publisher.answer_error(AnswerKind::Cancelled, error).await;
+            publisher.answer_error(AnswerKind::Cancelled, error, None).await;
             Ok(Settlement::Ack(OutcomeLabel::Superseded))
         }
         Outcome::Retried { cause, after } => copies::retry(publisher, cause, *after).await,

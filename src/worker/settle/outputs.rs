@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::Settlement;
 use super::copies::{dead_letter, dead_letter_and_answer};
-use crate::broker::{AnswerKind, NewJob};
+use crate::broker::NewJob;
 use crate::job::{DeathReason, FailureCause, Origin, Publication};
 use crate::store::Outputs;
 use crate::telemetry::OutcomeLabel;
@@ -27,7 +27,7 @@ pub(super) async fn send_outputs(
     contradiction: Option<&str>,
 ) -> Result<Settlement, GaveUp> {
     let too_large = send_messages(publisher, outputs).await?;
-    publisher.answer(AnswerKind::Done, outputs.result().get()).await;
+    publisher.answer_result(outputs.result()).await;
     let too_large = too_large.map(|error| {
         let fix = "raise that, and replay the job";
         let error = format!("the job is done, but a follow-up is not sent: {error}; {fix}");

@@ -20,19 +20,20 @@ is more, up to the largest pool that the daemon allows.
 {{- min $pool 30000 }}
 {{- end }}
 
-{{/*
-The target, in jobs, of a `queue` that has none of its own. By default it is the pool that this queue's jobs would get alone, as
-the daemon runs no more of them when another job enlarges the pool. If the user has sized the pool, the default is 64.
-*/}}
-{{- define "leasehold.jobsPerReplica" -}}
+{{/* The default pool that the jobs of a `queue` would get alone. The daemon runs no more of them when another job enlarges the pool. */}}
+{{- define "leasehold.defaultPoolOfQueue" -}}
 {{- $config := .root.Values.config }}
 {{- $jobs := dict }}
-{{- if not ($config.pool).concurrency }}
-  {{- range $name, $job := include "leasehold.jobs" $config | fromJson }}
-    {{- if eq (toString $job.queue) (toString $.queue) }}{{ $_ := set $jobs $name $job }}{{ end }}
-  {{- end }}
+{{- range $name, $job := include "leasehold.jobs" $config | fromJson }}
+  {{- if eq (toString $job.queue) (toString $.queue) }}{{ $_ := set $jobs $name $job }}{{ end }}
 {{- end }}
-{{- .root.Values.keda.jobsPerReplica | default (include "leasehold.defaultPool" (dict "jobs" $jobs "handlers" $config.handlers)) | int }}
+{{- include "leasehold.defaultPool" (dict "jobs" $jobs "handlers" $config.handlers) }}
+{{- end }}
+
+{{/* The target, in jobs, of a `queue` that has none of its own. If the user has sized the pool, the default is 64. */}}
+{{- define "leasehold.jobsPerReplica" -}}
+{{- $default := empty (.root.Values.config.pool).concurrency | ternary (include "leasehold.defaultPoolOfQueue" .) 64 }}
+{{- .root.Values.keda.jobsPerReplica | default $default | int }}
 {{- end }}
 
 {{/* The target, in slots, of the queues that have none of their own. */}}

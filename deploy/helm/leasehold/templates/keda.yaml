@@ -104,6 +104,15 @@ spec:
     {{- with $sharing }}
     {{- include "leasehold.slotsTrigger" (dict "root" $ "queues" . "target" (include "leasehold.slotsPerReplica" $)) | nindent 4 }}
     {{- end }}
+    {{- /* A queue whose jobs cannot fill a default pool that another job has enlarged also asks for pods by itself. */}}
+    {{- if not (or $prometheus.slotsPerReplica ($.Values.config.pool).concurrency) }}
+    {{- range $queue := $sharing }}
+    {{- $slots := include "leasehold.defaultPoolOfQueue" (dict "root" $ "queue" $queue) | int }}
+    {{- if lt $slots (include "leasehold.slotsPerReplica" $ | int) }}
+    {{- include "leasehold.slotsTrigger" (dict "root" $ "queues" (list $queue) "target" $slots) | nindent 4 }}
+    {{- end }}
+    {{- end }}
+    {{- end }}
     {{- range $queue, $target := $targets }}
     {{- include "leasehold.slotsTrigger" (dict "root" $ "queues" (list $queue) "target" $target) | nindent 4 }}
     {{- end }}

@@ -3,7 +3,7 @@
 import { getWithAllDigits } from "./api.js";
 import { badge, button, byId, code, empty, fill, h, hint, link, problem } from "./dom.js";
 import { age, counted, stringifyWithAllDigits } from "./format.js";
-import { cancel, undo } from "./jobs.js";
+import { cancel, showProgress, undo } from "./jobs.js";
 import { navigate, requestTracker } from "./address.js";
 
 const TONES = { running: "good", waiting: "calm", unsent: "calm", delayed: "warn", dead: "bad", done: "good", parent: "calm", cancelled: "faint" };
@@ -25,7 +25,7 @@ export async function open({ queues }, query) {
   }
 }
 
-function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
+function locations({ job, id, found, checkpoint, unsearched, remember_ms }, queue, quick) {
   const done = remember_ms ? `have been done more than ${age(remember_ms)} ago` : "be done, as this job has no `remember`";
   const row = (jobLocation) =>
     h("div", { class: "letter", "data-key": jobLocation.state },
@@ -34,11 +34,17 @@ function locations({ job, id, found, unsearched, remember_ms }, queue, quick) {
       jobLocation.state === "done" && h("pre", { class: "error" }, stringifyWithAllDigits(jobLocation.result)));
   return [
     ...found.map(row),
+    checkpoint && savedCheckpoint(checkpoint),
     !quick && found.length === 0 && empty(`Not seen. It may still be ready in its queue, never have been sent, or ${done}.`),
     ...unsearched.map((part) => problem(`Not searched: ${part}.`)),
     hint(quick ? "Reading the delayed jobs and the dead letters…" : `As of ${new Date().toLocaleTimeString()}.`),
   ];
 }
+
+const savedCheckpoint = ({ at, value, progress }) =>
+  h("div", { class: "letter", "data-key": "saved" },
+    h("div", { class: "bar" }, badge("calm", "saved"), `a checkpoint at ${at}`, progress && showProgress(progress)),
+    h("pre", { class: "error" }, stringifyWithAllDigits(value)));
 
 const action = (text, run, job) => h("div", { class: "actions" }, button(text, async () => (await run(job)) && navigate("job", job)));
 
@@ -50,7 +56,8 @@ function blockers(behind) {
 
 /** For each state in which a job can be found, a function that renders the details and the buttons. */
 const DETAILS = {
-  running: ({ replica, attempt, age_ms }, job) => [`on ${replica} for ${age(age_ms)}, attempt ${attempt}`, action("Cancel", cancel, job)],
+  running: ({ replica, attempt, age_ms, progress }, job) =>
+    [`on ${replica} for ${age(age_ms)}, attempt ${attempt}`, progress && showProgress(progress), action("Cancel", cancel, job)],
   // A job with no `replica` waits for its turn in an ordered queue.
   waiting: ({ replica, age_ms, behind }, job) =>
     [replica ? `on ${replica} for ${age(age_ms)}, ` : "in order, ", ...blockers(behind), action("Cancel", cancel, job)],

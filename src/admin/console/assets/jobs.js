@@ -1,8 +1,8 @@
 // The view of running jobs and of cancels, with buttons to cancel a job and to undo a cancel.
 
 import { post } from "./api.js";
-import { askToConfirm, button, byId, code, empty, fill, hint, link, onSubmit, runAction, table } from "./dom.js";
-import { age, count, replicaName, sum } from "./format.js";
+import { askToConfirm, button, byId, code, empty, fill, h, hint, link, onSubmit, runAction, table } from "./dom.js";
+import { age, count, replicaName, stringifyWithAllDigits, sum } from "./format.js";
 
 const MAX_ROWS = 200;
 
@@ -17,6 +17,16 @@ export const cancel = ({ job, id }) =>
   confirmAndPost(`Cancel ${job} "${id}"? It is stopped if it runs, commits nothing and is not retried.`, "Cancel job", { job, id });
 
 export const undo = ({ job, id }) => confirmAndPost(`Let ${job} "${id}" run again?`, "Undo cancel", { job, id, undo: true });
+
+/** Shows how far a job has come, with a bar if its total is known. */
+export function showProgress(progress) {
+  // A response that keeps all digits has a number such as 5.0 as an object, and this makes it a number again.
+  const { done, total, note } = JSON.parse(stringifyWithAllDigits(progress));
+  const amount = total == null ? done != null && count(done) : `${count(done)} of ${count(total)}`;
+  return h("span", { class: "progress" },
+    done != null && total > 0 && h("progress", { max: total, value: done, "aria-label": "Progress" }),
+    [amount, note].filter(Boolean).join(", "));
+}
 
 const jobLink = ({ job, id }) => link("job", { job, id }, code(id));
 
@@ -41,6 +51,7 @@ function running({ replicas }) {
     ["Replica", (run) => code(run.replica)],
     ["Attempt", (run) => run.attempt, "right"],
     ["Age", (run) => age(run.age_ms), "right"],
+    ...(runs.some((run) => run.progress) ? [["Progress", (run) => (run.progress ? showProgress(run.progress) : "")]] : []),
     ["", (run) => button("Cancel", () => cancel(run)), "right"],
   ]);
   return [list, total("running") > runs.length && hint(`The oldest ${runs.length} of ${count(total("running"))}.`), waiting];

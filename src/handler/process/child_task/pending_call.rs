@@ -10,6 +10,7 @@ use crate::handler::child::{OutputTail, ProcessExit};
 use crate::handler::process::request::CallSubject;
 use crate::handler::protocol;
 use crate::handler::result::HandlerResult;
+use crate::job::{CallStatus, Reply, StopReason};
 
 pub(super) struct PendingCall {
     pub subject: CallSubject,
@@ -18,6 +19,24 @@ pub(super) struct PendingCall {
     pub offset: u64,
     pub own_timeout: Option<OwnTimeout>,
     pub stop_cause: Option<StopCause>,
+    pub stop_notice: Option<SentStopNotice>,
+}
+
+/// A stop notice to which the child has not replied yet.
+#[derive(Clone, Copy)]
+pub(super) struct SentStopNotice {
+    pub reason: StopReason,
+    pub answer_by: Instant,
+    /// The child has said that it is `stopping` the job.
+    pub is_acknowledged: bool,
+    /// The job has not ended in time, and is left to run until the child's other jobs have ended.
+    pub is_stuck: bool,
+}
+
+impl SentStopNotice {
+    pub fn new(reason: StopReason, answer_by: Instant) -> Self {
+        Self { reason, answer_by, is_acknowledged: false, is_stuck: false }
+    }
 }
 
 /// A timeout that the child has set in place of the job's, or that of an ending.
@@ -29,7 +48,15 @@ pub(super) struct OwnTimeout {
     pub is_final: bool,
 }
 
-/// Why a child is being stopped on a job's account.
+impl OwnTimeout {
+    /// The result of a call that has passed this timeout. `explain` adds what is known of the job to the error.
+    fn result(self, explain: impl FnOnce(String) -> String) -> HandlerResult {
+        let error = explain(format!("timed out after {}", Period(self.length)));
+        if self.is_final { HandlerResult::TimedOut { error } } else { HandlerResult::failed(error) }
+    }
+}
+
+/// Why a call is being stopped.
 pub(super) enum StopCause {
     /// The call was asked to stop. The hint says what may have kept the child from replying.
     Requested {
@@ -55,7 +82,38 @@ pub(super) struct EndOfChild<'a> {
 
 impl PendingCall {
     pub fn new(subject: CallSubject, caller: oneshot::Sender<HandlerResult>, offset: u64) -> Self {
-        Self { subject, caller, offset, own_timeout: None, stop_cause: None }
+        Self { subject, caller, offset, own_timeout: None, stop_cause: None, stop_notice: None }
+    }
+
+    pub fn status(&self) -> &CallStatus {
+        &self.subject.document().status
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.stop_notice.is_some_and(|sent| sent.is_stuck && !sent.reason.is_urgent())
+    }
+
+    /// When the child must have answered the call's stop notice, or else when the call's own timeout ends.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.stop_notice {
+            Some(sent) => Some(sent.answer_by).filter(|_| !self.is_stuck()),
+            None => self.own_timeout.filter(|_| self.stop_cause.is_none()).map(|it| it.ends),
+        }
+    }
+
+    /// Passes on the child's reply. After a stop notice, a failure says no more than that the job has stopped.
+    pub fn answer(self, reply: Reply) {
+        let hint = match &reply {
+            Reply::Retry { error, .. } => Some(error.clone()),
+            _ => None,
+        };
+        let result = match (reply, self.stop_cause) {
+            (reply @ Reply::Done(_), _) | (reply, None) => HandlerResult::Replied(reply),
+            (_, Some(StopCause::TimedOut(timeout))) => timeout
+                .result(|error| hint.iter().fold(error, |error, hint| format!("{error}; {hint}"))),
+            (_, Some(_)) => HandlerResult::Stopped { hint },
+        };
+        let _ = self.caller.send(result);
     }
 
     pub fn end(self, child: &EndOfChild) {
@@ -64,17 +122,13 @@ impl PendingCall {
             Some(StopCause::Requested { mut no_reply_hint }) => {
                 if !was_read {
                     no_reply_hint = "the child never read the job from its stdin".to_owned();
+                } else if self.stop_notice.is_some() {
+                    no_reply_hint = "the job did not stop when it was told to".to_owned();
                 }
                 HandlerResult::Stopped { hint: Some(child.tail.appended_to(no_reply_hint)) }
             }
-            Some(StopCause::TimedOut(OwnTimeout { length, is_final, .. })) => {
-                let error = format!("timed out after {}", Period(length));
-                let error = child.tail.appended_to(error);
-                if is_final {
-                    HandlerResult::TimedOut { error }
-                } else {
-                    HandlerResult::failed(error)
-                }
+            Some(StopCause::TimedOut(timeout)) => {
+                timeout.result(|error| child.tail.appended_to(error))
             }
             Some(StopCause::TooLarge) if was_read && child.calls_read == 1 => {
                 HandlerResult::Replied(protocol::too_large(bound))

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
+use tracing::warn;
 
 use super::tracked::{Phase, TrackedRequest};
 use super::{LockClient, Operation, RequestId};
@@ -104,6 +105,10 @@ impl LockClient {
     }
 
     fn on_answer(&mut self, id: RequestId, operation: Operation, answer: ScriptAnswer) {
+        if matches!(answer.is, AnswerKind::Held | AnswerKind::Released) && !answer.error.is_empty()
+        {
+            warn!(error = answer.error, "Redis has refused to save a checkpoint");
+        }
         let (now, session_start) = (Instant::now(), self.session().started);
         let Some(tracked) = self.requests.get_mut(&id) else { return };
         tracked.is_in_call = false;
@@ -118,7 +123,7 @@ impl LockClient {
             }
             (_, Phase::Expiring) => None,
             (_, Phase::Holding) if answer.is == AnswerKind::Held => {
-                tracked.confirm_and_plan_renewal(self.sent_at, session_start);
+                tracked.note_renewal(self.sent_at, session_start);
                 None
             }
             (_, Phase::Holding) => {

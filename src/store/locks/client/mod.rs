@@ -31,6 +31,7 @@ use super::commit::Commit;
 use super::event::LockEvent;
 use super::request::LockRequest;
 use crate::config::WaitForReplicas;
+use crate::store::checkpoints::CheckpointWrite;
 use crate::store::durability::position::Position;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
@@ -61,6 +62,7 @@ enum Operation {
     /// `locks` counts the request's locks, which count towards the size of a call.
     Release {
         locks: usize,
+        checkpoint: Option<Box<CheckpointWrite>>,
     },
 }
 
@@ -167,6 +169,16 @@ impl LockClient {
         self.unsent.push_back((id, Operation::Extend(followers)));
     }
 
+    /// Saves a checkpoint under a granted request, with a renewal that is sent at once, or else with the release. It
+    /// replaces one that is still unsaved, and is dropped if the lease has ended.
+    pub fn save_checkpoint(&mut self, id: RequestId, checkpoint: CheckpointWrite) {
+        let Some(tracked) = self.requests.get_mut(&id) else { return };
+        (tracked.unsaved_checkpoint, tracked.is_checkpoint_sent) = (Some(checkpoint.into()), false);
+        let now = Instant::now();
+        tracked.renew_by(now);
+        self.timer.as_mut().reset(now);
+    }
+
     /// Commits under a granted request. The outcome comes as an event, however long Redis takes to tell
     /// it.
     pub fn commit(&mut self, id: RequestId, commit: Commit) {
@@ -179,7 +191,10 @@ impl LockClient {
             // Redis knows nothing of a request that has not been sent yet.
             && (tracked.is_in_call || tracked.phase != Phase::Requested)
         {
-            self.unsent.push_back((id, Operation::Release { locks: tracked.locks }));
+            self.unsent.push_back((
+                id,
+                Operation::Release { locks: tracked.locks, checkpoint: tracked.unsaved_checkpoint },
+            ));
         }
     }
 
@@ -351,9 +366,9 @@ impl LockClient {
     }
 
     fn add(&mut self, call: &mut ScriptCall, id: RequestId, operation: Operation) {
-        if let Operation::Release { locks } = operation {
-            call.count_locks(locks);
-            call.release(&self.owner(id));
+        if let Operation::Release { locks, checkpoint } = &operation {
+            call.count_locks(*locks);
+            call.release(&self.owner(id), checkpoint.as_deref());
         } else {
             let Some(tracked) = self.requests.get_mut(&id) else { return };
             tracked.is_in_call = true;
@@ -371,7 +386,9 @@ impl LockClient {
                     // A large state comes in pages, and each renewal fetches the next.
                     let received = tracked.partial_state.len();
                     let partial = (received > 0).then_some((*token, received));
-                    call.renew(owner, tracked.phase == Phase::Waiting, partial);
+                    let checkpoint = tracked.unsaved_checkpoint.as_deref();
+                    call.renew(owner, tracked.phase == Phase::Waiting, partial, checkpoint);
+                    tracked.is_checkpoint_sent = true;
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::store::checkpoints::CheckpointWrite;
 use crate::store::error::StoreError;
 use crate::store::locks::event::{Grant, LockEvent};
 use crate::store::locks::request::LockRequest;
@@ -49,6 +50,10 @@ pub(super) struct TrackedRequest {
     pub is_group: bool,
     /// An estimate of the request's number of locks, with those of its followers.
     pub locks: usize,
+    /// The checkpoint that the next renewal, or the release, is to save.
+    pub unsaved_checkpoint: Option<Box<CheckpointWrite>>,
+    /// The last renewal that was sent had this very checkpoint.
+    pub is_checkpoint_sent: bool,
 }
 
 impl TrackedRequest {
@@ -65,6 +70,8 @@ impl TrackedRequest {
             versions: Vec::new(),
             partial_state: Vec::new(),
             is_group: false,
+            unsaved_checkpoint: None,
+            is_checkpoint_sent: false,
         }
     }
 
@@ -75,6 +82,16 @@ impl TrackedRequest {
         let past = (sent - session_start).as_nanos() % quarter.as_nanos().max(1);
         self.confirmed_at = sent;
         self.renew_at = Some(sent + quarter - Duration::from_nanos(past as u64));
+    }
+
+    /// Notes that a held lease has been renewed. A checkpoint that came too late for that renewal gets another at once.
+    pub fn note_renewal(&mut self, sent: Instant, session_start: Instant) {
+        self.confirm_and_plan_renewal(sent, session_start);
+        if self.is_checkpoint_sent {
+            self.unsaved_checkpoint = None;
+        } else if self.unsaved_checkpoint.is_some() {
+            self.renew_by(sent);
+        }
     }
 
     pub fn stop_at(&self) -> Option<Instant> {
@@ -91,7 +108,7 @@ impl TrackedRequest {
         self.renew_at.into_iter().chain(self.stop_at()).min()
     }
 
-    fn renew_by(&mut self, time: Instant) {
+    pub fn renew_by(&mut self, time: Instant) {
         self.renew_at = self.renew_at.map(|planned| planned.min(time));
     }
 

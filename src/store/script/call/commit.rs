@@ -25,6 +25,7 @@ enum WriteKind {
     Outputs,
     History,
     Proof,
+    Checkpoint,
 }
 
 /// What a commit tells the script besides its writes, if it is a group's or a task's, changes places in ordered queues, or
@@ -131,6 +132,12 @@ impl ScriptCall<'_> {
             let key = ["history:", &change.key];
             self.write(WriteKind::History, key, Some(&[&change.json]), change.life);
             self.writes.push(&change.keep);
+        }
+        for name in commit.jobs.iter().filter_map(|job| job.checkpoint.as_ref()) {
+            for key in &name.keys {
+                self.write(WriteKind::Checkpoint, [key, ""], None, None);
+                self.writes.text(&[&name.field]);
+            }
         }
         (self.writes.count - before) / WRITE_LENGTH
     }

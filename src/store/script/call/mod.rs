@@ -11,6 +11,7 @@ pub(in crate::store) mod commit;
 
 use serde::Serialize;
 
+use crate::store::checkpoints::CheckpointWrite;
 use crate::store::locks::request::LockRequest;
 use crate::store::receipts::updates::ReceiptUpdate;
 
@@ -76,9 +77,13 @@ enum Operation<'a> {
         waiting: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         partial: Option<(u64, usize)>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        checkpoint: Option<&'a CheckpointWrite>,
     },
     Release {
         owner: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        checkpoint: Option<&'a CheckpointWrite>,
     },
 }
 
@@ -138,8 +143,14 @@ impl<'a> ScriptCall<'a> {
 
     /// Adds a renewal. `waiting` says that the caller has seen no grant yet. If a grant's state comes in pages,
     /// `partial` has the grant's token and the number of keys whose state has come.
-    pub fn renew(&mut self, owner: &str, waiting: bool, partial: Option<(u64, usize)>) {
-        self.operations.push(&Operation::Renew { owner, waiting, partial });
+    pub fn renew(
+        &mut self,
+        owner: &str,
+        waiting: bool,
+        partial: Option<(u64, usize)>,
+        checkpoint: Option<&CheckpointWrite>,
+    ) {
+        self.operations.push(&Operation::Renew { owner, waiting, partial, checkpoint });
         self.jobs += 1;
     }
 
@@ -172,8 +183,8 @@ impl<'a> ScriptCall<'a> {
         self.operations.push(operation);
     }
 
-    pub fn release(&mut self, owner: &str) {
-        self.operations.push(&Operation::Release { owner });
+    pub fn release(&mut self, owner: &str, checkpoint: Option<&CheckpointWrite>) {
+        self.operations.push(&Operation::Release { owner, checkpoint });
         self.jobs += 1;
     }
 
