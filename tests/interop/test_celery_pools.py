@@ -2,7 +2,7 @@
 
 import pytest
 from celery import group
-from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from celery_client import client, client_with_settings, controlling_client
 
 from rig import wait_for
@@ -71,20 +71,17 @@ def test_a_greenlet_is_terminated_or_timed_out_while_its_neighbour_goes_on(proje
 @pytest.mark.parametrize("pool", ["threads", "gevent", "eventlet"])
 def test_a_new_process_runs_the_jobs_that_have_waited_for_it(project, pool):
     project.init("--celery", "waiting", "--", f"--pool={pool}", "--concurrency=5")
-    daemon, app = project.start(), client(project.rig)
-    neighbour, cancelled = (
-        app.send_task("waits", ("neighbour",)),
-        app.send_task("waits", ("never",)),
-    )
-    wait_for("both to start", lambda: len(project.notes("started")) == 2)
+    project.start(jobs={"dies": {"retry": {"attempts": 1}}})
+    app = client(project.rig)
+    neighbour = app.send_task("waits", ("neighbour",))
+    wait_for("it to start", lambda: project.notes("started"))
 
-    project.rig.cli("cancel", cancelled.id, config=project.config)
+    with pytest.raises(WorkerLostError):
+        app.send_task("dies").get(PATIENCE)
 
-    with pytest.raises(TaskRevokedError):
-        cancelled.get(PATIENCE)
     (project.rig.folder / "neighbour").touch()
     assert neighbour.get(PATIENCE) == "neighbour"
-    assert daemon.settled("retried") == 0
+    assert len(project.notes("started")) > 1
 
 
 @pytest.mark.parametrize("pool", ["threads", "gevent"])

@@ -11,6 +11,7 @@ from rig.postgres import Database
 FUNCTIONS = [
     *("charge", "charge_async", "commits_early", "runs_its_block_twice"),
     *("commits_by_hand", "commits_by_hand_async", "only_commits"),
+    *("checkpoints_in_its_block", "defers_from_its_block"),
 ]
 SQLALCHEMY = ["connection psycopg", "connection psycopg2", "session psycopg", "session psycopg2"]
 SYNCHRONOUS = ["psycopg", "psycopg2", "django", *SQLALCHEMY, "scoped psycopg"]
@@ -113,3 +114,9 @@ def test_commit_on_an_asynchronous_connection_is_never_retried(bank, driver):
 @pytest.mark.parametrize("autocommit", [True, False], ids=["autocommit", "manual"])
 def test_commit_may_be_the_first_statement_of_its_transaction(bank, autocommit):
     assert json.loads(bank.run("only_commits", "psycopg2", autocommit)) == "committed"
+
+
+@pytest.mark.parametrize("function", ["checkpoints_in_its_block", "defers_from_its_block"])
+def test_a_checkpoint_is_refused_inside_the_block(bank, function):
+    error = bank.dead_letter(function, "psycopg", True)["leasehold-error"]
+    assert "cannot save a checkpoint inside its transaction" in error

@@ -129,6 +129,18 @@ async def charge_async(order):
         finish(job, transaction, order)
 
 
+def checkpoints_in_its_block(order):
+    job = leasehold.current()
+    job.save_checkpoint("before")
+    with job.transaction(kept(order)):
+        job.save_checkpoint("inside")
+
+
+async def defers_from_its_block(order):
+    async with leasehold.current().transaction(await kept_async(order)):
+        raise leasehold.Defer(0, checkpoint="inside")
+
+
 def commits_early(order):
     connection = kept(order)
     with leasehold.current().transaction(connection):
@@ -178,6 +190,8 @@ def receipt(text):
 leasehold.serve(
     charge,
     charge_async,
+    checkpoints_in_its_block,
+    defers_from_its_block,
     commits_early,
     runs_its_block_twice,
     commits_by_hand,

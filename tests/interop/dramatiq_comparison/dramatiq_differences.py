@@ -26,8 +26,6 @@ DIFFERENCES = {
         "An actor that goes on past its time limit", "is killed and runs again"
     ),
     "actor option priority": Difference("An actor's `priority`", ["idle", "urgent"]),
-    "actor option notify_shutdown": Difference("`notify_shutdown`", "finishes"),
-    "message option notify_shutdown": Difference("`notify_shutdown`", "finishes"),
     "actor's messages are confirmed": Difference("Messages that an actor sends", {"result": True}),
     "actor declares a queue": Difference(
         "A queue that is declared after `init`", {"result": False}

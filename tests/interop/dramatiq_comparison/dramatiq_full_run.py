@@ -117,6 +117,10 @@ def _shut_down(session):
         session.send(name, probe)
     session.wait_for(len(AT_SHUTDOWN), "waiting", file="the shutdown")
     session.worker.begin_to_stop(lambda: len(session.events("notified")) == PROCESSES)
+    # The actors that have asked for it are interrupted while they still wait.
+    for name in AT_SHUTDOWN:
+        if "notify_shutdown" in name:
+            session.wait_for(1, "story", probe=name)
     (session.rig.folder / "the shutdown").touch()
     seen = {"exit code": session.worker.process.wait(PATIENCE)}
     for name in AT_SHUTDOWN:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
@@ -42,6 +43,26 @@ def unchanged():
     sql(CHARGE)
     transaction.on_commit(note_committed_balance, using="bank")
     fail_once()
+
+
+def defers_once():
+    sql(CHARGE)
+    transaction.on_commit(note_committed_balance, using="bank")
+    if is_first_run():
+        raise leasehold.Defer(0)
+
+
+def tries_checkpoints():
+    """The task's transaction is open, so neither checkpoint may be saved."""
+    job = leasehold.current()
+    assert job.checkpoint is None
+    sql(CHARGE)
+    transaction.on_commit(note_committed_balance, using="bank")
+    if is_first_run():
+        raise leasehold.Defer(0, checkpoint="charged")
+    with suppress(leasehold.CheckpointError):
+        job.save_checkpoint("charged")
+        sql(CHARGE)
 
 
 def with_a_durable_block():
