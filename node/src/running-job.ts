@@ -22,6 +22,11 @@ export class RunningJob extends DocumentReader implements Job {
     return this.#run.state.values;
   }
 
+  /** Outside strict mode, an assignment to a property with no setter would be ignored without an error. */
+  set state(_: unknown) {
+    throw new TypeError("job.state cannot be replaced; set its keys");
+  }
+
   get jobs(): Job[] {
     const run = this.#run;
     if (!run.document.jobs || this.#indexInBatch !== undefined) return [this];
@@ -36,6 +41,10 @@ export class RunningJob extends DocumentReader implements Job {
 
   get checkpoint(): unknown {
     return this.#run.checkpoint;
+  }
+
+  set checkpoint(_: unknown) {
+    throw new TypeError("job.checkpoint cannot be set; call job.saveCheckpoint");
   }
 
   get isDraining(): boolean {

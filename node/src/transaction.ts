@@ -30,12 +30,15 @@ const ALLOW_COMMIT = "CLOSE leasehold_job_transaction";
 const CALL = "SELECT leasehold.commit($1, CAST($2 AS text))";
 const ISOLATION_LEVELS = ["read committed", "repeatable read", "serializable"];
 
+const ENDS_TRANSACTION = /^\s*(commit|end|abort|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b/i;
+const ENDED_INSIDE = "do not send COMMIT or ROLLBACK inside job.transaction, which ends the transaction itself";
+
 /** What the failure of `ALLOW_COMMIT` means, by its SQLSTATE. */
 const MISTAKES: Record<string, string> = {
   "25P02":
     "a statement in job.transaction failed and its error was caught, so PostgreSQL has aborted the " +
     "transaction; use a savepoint to go on after an error",
-  "34000": "the transaction was ended inside job.transaction; do not send COMMIT or ROLLBACK there",
+  "34000": ENDED_INSIDE,
 };
 
 /** For each client that the user has passed, when its latest transaction will have ended. */
@@ -79,9 +82,10 @@ function tryRollBack(client: Client): Promise<boolean> {
  * Wraps the client so that its queries fail once `refusal` gives an error. A query that came after the rollback,
  * as from one branch of a failed `Promise.all`, would otherwise commit by itself or in another job's transaction.
  */
-function guarded(client: Client, refusal: () => Error | undefined): Client {
+function guarded(client: Client, refusal: (sql: string) => Error | undefined): Client {
   const query = (...values: Parameters<Client["query"]>): unknown => {
-    const error = refusal();
+    const [statement] = values as (string | { text?: string } | undefined)[];
+    const error = refusal(typeof statement === "string" ? statement : (statement?.text ?? ""));
     if (!error) return client.query(...values);
     const callback: unknown = values.at(-1);
     if (typeof callback !== "function") return Promise.reject(error);
@@ -125,10 +129,14 @@ export async function runTransaction(
   const connection = await ("totalCount" in database ? borrow(database as Pool) : waitForTurn(database));
   let rollingBack: Promise<void> | undefined;
   let hasWorkEnded = false;
+  let mistake: Error | undefined;
   const rollBack = () => void (rollingBack ??= connection.rollBack(signal.aborted));
-  const refusal = () => {
+  const refusal = (sql: string) => {
     if (signal.aborted) return signal.reason as Error;
-    return hasWorkEnded ? new Error("this query came after the end of job.transaction; await it inside") : undefined;
+    if (hasWorkEnded) return new Error("this query came after the end of job.transaction; await it inside");
+    // After a ROLLBACK of the function's own, each of its further writes would commit by itself.
+    if (ENDS_TRANSACTION.test(sql)) mistake = new Error(ENDED_INSIDE);
+    return mistake;
   };
 
   signal.addEventListener("abort", rollBack);
@@ -138,6 +146,7 @@ export async function runTransaction(
     signal.throwIfAborted();
     const outputs = await work(guarded(connection.client, refusal)).finally(() => (hasWorkEnded = true));
     signal.throwIfAborted();
+    if (mistake) throw mistake;
     // From here on the claim decides, and a rollback must not come between these statements.
     signal.removeEventListener("abort", rollBack);
     await commit(connection.client, claim, outputs);

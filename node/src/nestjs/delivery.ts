@@ -32,7 +32,7 @@ export class Delivery {
 
   get message(): Message {
     if (!this.#message) {
-      this.#message = asAmqplibMessage(this.job, this.run.document.seq);
+      this.#message = new Message(this.job, this.run.document.seq);
       handedOut.set(this.run.document.seq, this);
     }
     return this.#message;
@@ -52,18 +52,30 @@ export class Delivery {
   }
 }
 
-export interface Message {
-  content: Buffer;
+/** A message as amqplib gives it. Most handlers take it only to ack it, so its content is made when it is read. */
+export class Message {
   fields: { deliveryTag: number; redelivered: boolean; exchange: string; routingKey: string; consumerTag: string };
   properties: Record<string, unknown>;
-}
+  readonly #job: Job;
+  #content: Buffer | undefined;
 
-function asAmqplibMessage(job: Job, deliveryTag: number): Message {
-  const redelivered = job.attempt > 1 || job.deferred > 0;
-  return {
-    content: job.body,
-    fields: { deliveryTag, redelivered, exchange: "", routingKey: job.routingKey, consumerTag: "leasehold" },
-    properties: amqplibProperties(job),
+  constructor(job: Job, deliveryTag: number) {
+    const redelivered = job.attempt > 1 || job.deferred > 0;
+    this.fields = { deliveryTag, redelivered, exchange: "", routingKey: job.routingKey, consumerTag: "leasehold" };
+    this.properties = amqplibProperties(job);
+    this.#job = job;
+    // As the message's own property, the content is also in a copy such as `{ ...message }`.
+    Object.defineProperty(this, "content", Message.#CONTENT);
+  }
+
+  static readonly #CONTENT = {
+    enumerable: true,
+    get(this: Message): Buffer {
+      return (this.#content ??= this.#job.body);
+    },
+    set(this: Message, content: Buffer): void {
+      this.#content = content;
+    },
   };
 }
 
