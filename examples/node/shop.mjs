@@ -1,21 +1,17 @@
-// Takes orders out of stock, and follows each with a receipt. Jobs overlap, so replies can come in any order.
-import { createInterface } from "node:readline";
+// Takes orders out of stock, and follows each with a receipt.
+import { Reject, serve } from "leasehold";
 
-const jobs = {
-  async order({ payload, state }) {
-    const key = `stock:${payload.sku}`;
-    const left = (state[key] ?? 0) - payload.count;
-    if (!(left >= 0)) return { outcome: "reject", error: `not enough of ${payload.sku}` };
-    return { outcome: "done", state: { [key]: left }, enqueue: [{ job: "receipt", payload }] };
-  },
-  async receipt({ payload }) {
-    console.error(`receipt for order ${payload.order_id}`); // stderr goes to the daemon's log
-    return { outcome: "done" };
-  },
-};
+function order(payload, job) {
+  const key = `stock:${payload.sku}`;
+  const left = (job.state[key] ?? 0) - payload.count;
+  if (!(left >= 0)) throw new Reject(`not enough of ${payload.sku}`);
+  job.state[key] = left;
+  job.enqueue("receipt", payload);
+  return { left };
+}
 
-createInterface({ input: process.stdin }).on("line", async (line) => {
-  const job = JSON.parse(line);
-  const reply = await jobs[job.job](job).catch((error) => ({ outcome: "retry", error: error.stack }));
-  console.log(JSON.stringify({ seq: job.seq, ...reply }));
-});
+function receipt(payload) {
+  console.log(`receipt for order ${payload.order_id}`); // This goes to the daemon's log.
+}
+
+await serve({ order, receipt });
