@@ -126,6 +126,28 @@ need_oldest_celery() {
     install_packages "the oldest Celery" tests/interop/oldest-celery.txt "$OLDEST_CELERY"
 }
 
+# install_node_packages FOLDER
+install_node_packages() {
+    cmp -s "$1/package-lock.json" "$1/node_modules/installed-lock.json" && return
+    say "installing Node packages into $1/node_modules"
+    (cd "$1" && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error >&2)
+    cp "$1/package-lock.json" "$1/node_modules/installed-lock.json"
+}
+
+# Node, the tools and peers of node/package-lock.json, and a fresh build of our own package.
+need_node() {
+    need node "node npm" nodejs "nodejs npm" node
+    node -e 'process.exit(process.features.require_module ? 0 : 1)' ||
+        die "these scripts need Node 20.19, 22.12 or later"
+    install_node_packages node
+    node node/build.js
+}
+
+# The oldest NestJS that the package supports.
+need_oldest_nestjs() {
+    install_node_packages tests/interop/node_apps/oldest-nestjs
+}
+
 # Builds the debug binaries, and tells the rig where they are. A LEASEHOLD_BIN that is set stays.
 need_binaries() {
     say "building"

@@ -1,5 +1,5 @@
 # For a tag such as v1.2.3: tests the commit, and publishes the static binaries, the images, the chart
-# and the Python package. A run that is started by hand builds and tests them, and publishes nothing.
+# and the Python and Node packages. A run that is started by hand builds and tests them, and publishes nothing.
 name: release
 
 on:
@@ -56,7 +56,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - name: Pack the chart and the Python package
+      - name: Pack the chart and the Python and Node packages
         run: |
           version=$(scripts/package dist "ghcr.io/${GITHUB_REPOSITORY,,}")
           if [[ $GITHUB_REF_TYPE == tag && $GITHUB_REF_NAME != "v$version" ]]; then
