@@ -75,6 +75,11 @@ class Fleet:
         """The most memory that each process has held."""
         return [resident_bytes(pid, "VmHWM") for pid in self._pids()]
 
+    def only_child(self) -> psutil.Process:
+        if len(self._children) != 1:
+            raise RunError(f"there are {len(self._children)} children, not one")
+        return self._children[0]
+
     def check(self) -> None:
         for root in self._roots:
             if root.poll() is not None:

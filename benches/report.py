@@ -10,7 +10,7 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
-from benches import chart, fair, targets
+from benches import chart, fair, nestjs, targets
 from benches.contenders import ROOT
 from benches.results import Results
 from benches.scenarios import FAIR, SCENARIOS, Scenario
@@ -31,6 +31,9 @@ HEADINGS = {
     "last_cold": "Last cold job, ms",
     "last_job": "Last job, ms",
     "last_end": "Last job ended, ms",
+    "at_once": "Waiting at once",
+    "threads": "The child's threads",
+    "child_peak": "The child's peak, MiB",
     "takeover": "Next job after, s",
     "p50": "p50, ms",
     "p99": "p99, ms",
@@ -138,7 +141,8 @@ def machine(command: str, servers: str) -> str:
 def conditions(servers: str) -> str:
     crates = tomllib.loads((ROOT / "benches/rust/Cargo.lock").read_text())["package"]
     apalis = next(crate["version"] for crate in crates if crate["name"] == "apalis-amqp")
-    return f"{machine('--write', servers)}, Dramatiq {version('dramatiq')}, apalis-amqp {apalis}."
+    peers = f"Dramatiq {version('dramatiq')}, apalis-amqp {apalis}, {nestjs.versions()}"
+    return f"{machine('--write', servers)}, {peers}."
 
 
 def for_terminal(results: Results) -> str:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benches import fair, ledger, measures, outbox
+from benches import coroutines, fair, ledger, measures, nestjs, outbox
 from benches.contenders import Apalis, Bare, Celery, Contender, Dramatiq, Leasehold, LeaseholdCelery
 from benches.measures import Figures
 from benches.run import Load, Run
@@ -183,6 +183,24 @@ SCENARIOS = {
     ),
     "threads": tasks_at_once("threads"),
     "gevent": tasks_at_once("gevent"),
+    "coroutines": Scenario(
+        "1,000 Python coroutines of two seconds at once, in one child",
+        Load(locked=False, cold_ms=2_000),
+        coroutines.at_once,
+        {"leasehold-python": (coroutines.OneLoop(), coroutines.AT_ONCE)},
+    ),
+    "nestjs": Scenario(
+        "An unchanged no-op NestJS event handler that acks, one process",
+        Load(locked=False),
+        nestjs.drain,
+        {
+            "leasehold-nestjs": (nestjs.LeaseholdNest(), 80_000),
+            **{
+                name: (nestjs.Nest(prefetch=prefetch), 60_000)
+                for name, prefetch in nestjs.PREFETCHES.items()
+            },
+        },
+    ),
     "replicas": Scenario(
         "Locked jobs of 50 ms, pool of 8",
         Load(cold_ms=50),

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from benches.coroutines import AT_ONCE
+from benches.nestjs import PREFETCHES
 from benches.results import Results
 
 PEERS = ("celery", "dramatiq")
@@ -88,6 +90,10 @@ def share(title: str, scenario: str, figure: str, rivals: tuple[str, ...], bound
     return Target(title, ratio, "at most", bound)
 
 
+def of_coroutines(figure: str) -> Callable[[Results], float]:
+    return lambda results: results.median("coroutines", "leasehold-python", figure)
+
+
 def memory_growth(results: Results) -> float:
     early = results.median("memory", "leasehold", "early_peak")
     return results.median("memory", "leasehold", "peak") / early
@@ -149,6 +155,17 @@ TARGETS = [
     against_celerys_pool("threads", "memory", "process_peak"),
     against_celerys_pool("gevent", "time", "last_end"),
     against_celerys_pool("gevent", "memory", "process_peak"),
+    Target(
+        "Coroutines at once in one child", of_coroutines("at_once"), "at least", AT_ONCE, "jobs"
+    ),
+    Target("That child's threads", of_coroutines("threads"), "at most", 4, "threads"),
+    faster(
+        "A NestJS handler, against Nest at its best",
+        "nestjs",
+        "leasehold-nestjs",
+        (*PREFETCHES,),
+        1.5,
+    ),
     small("A replica's own memory when idle", "start", "own", 4),
     small("A replica's own memory at its peak on a hot key", "hot", "own", 12),
     small("Peak memory over 100,000 jobs", "memory", "early_peak", 64),
