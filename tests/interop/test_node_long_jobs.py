@@ -12,27 +12,29 @@ BYSTANDERS = 200
 
 
 def test_200_jobs_go_on_undisturbed_while_others_time_out_and_are_cancelled(rig: Rig):
-    stopped = {"id": "${payload}", "write": ["${payload}"], "timeout": "4s"}
-    jobs = {"bystander": {"id": "${payload}"}, "honours": stopped, "messy": stopped}
-    daemon = rig.start(shared(rig, "functions.mjs", jobs | {"hangs": stopped}, in_flight=256))
+    kinds, job = ("honours", "messy", "hangs"), {"id": "${payload}", "write": ["${payload}"]}
+    late = {f"{kind}Late": job | {"timeout": "500ms"} for kind in kinds}
+    jobs = dict.fromkeys([*kinds, "bystander"], job) | late
+    daemon = rig.start(shared(rig, "functions.mjs", jobs, in_flight=256))
     rig.amqp.publish_all(rig.queue, range(BYSTANDERS), type="bystander")
-    wait_notes(rig, "started", BYSTANDERS)
-    kinds = ("honours", "messy", "hangs")
-    for kind in kinds:
-        rig.amqp.publish_all(rig.queue, [f"{kind}-cancelled", f"{kind}-late"], type=kind)
+    for name in kinds:
+        rig.publish(name, type=name)
+    wait_notes(rig, "started", BYSTANDERS + 3)
+
+    for name in late:
+        rig.publish(name, type=name)
     [pid] = {run["pid"] for run in wait_notes(rig, "started", BYSTANDERS + 6)}
+    for name in kinds:
+        rig.cli("cancel", name, name)
 
-    for kind in kinds:
-        rig.cli("cancel", kind, f"{kind}-cancelled")
-
-    for kind in ("honours", "messy"):
-        daemon.wait_settled("cancelled", job_name=kind)
-        daemon.wait_settled("dead", job_name=kind)
+    for name in ("honours", "messy"):
+        daemon.wait_settled("cancelled", job_name=name)
+        daemon.wait_settled("dead", job_name=f"{name}Late")
     holds_for("the child outlives the 2 s of its hung jobs", lambda: process_exists(pid), 3)
     open_gate(rig, "bystanders")
     daemon.wait_settled("done", BYSTANDERS)
     daemon.wait_settled("cancelled", job_name="hangs")
-    daemon.wait_settled("dead", job_name="hangs")
+    daemon.wait_settled("dead", job_name="hangsLate")
     runs = [run for run in notes(rig, "started") if run["name"] == "bystander"]
     assert sorted(int(run["id"]) for run in runs) == list(range(BYSTANDERS))
     assert {(run["attempt"], run["pid"]) for run in runs} == {(1, pid)}

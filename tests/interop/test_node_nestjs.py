@@ -178,11 +178,11 @@ def test_a_request_commits_only_if_it_succeeds_and_can_throw_leaseholds_errors(r
 
 
 def test_a_caller_gets_an_error_if_the_daemon_ends_its_job(rig, built):
-    start(rig, built, waits={"id": "${payload.data}", "timeout": "3s", "retry": {"attempts": 1}})
+    start(rig, built, waits={"id": "${payload.data}"}, late={"timeout": "500ms"})
 
     with ThreadPoolExecutor() as threads:
-        sending = threads.submit(send, rig, built, ["waits", "cancelled"], ["waits", "late"])
-        wait_notes(rig, "waiting", 2)
+        sending = threads.submit(send, rig, built, ["waits", "cancelled"], ["late", 1])
+        wait_notes(rig, "waits")
         rig.cli("cancel", "waits", "cancelled")
         cancelled, late = sending.result()
 

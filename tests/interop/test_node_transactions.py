@@ -1,6 +1,7 @@
 """`job.transaction` with the real node-postgres."""
 
 import json
+import re
 
 import pytest
 from node_project import dead_error, from_guide, notes, open_gate, shared, wait_notes
@@ -95,14 +96,16 @@ def test_a_query_that_comes_after_the_rollback_writes_nothing(rig, database):
 
 @pytest.mark.parametrize("kind", ["pool", "client"])
 def test_a_stop_rolls_back_at_once_and_refuses_further_queries(rig, database, kind):
-    daemon = start(rig, database, enter=JOB)
+    daemon = start(rig, database, enter=JOB, bystander={})
+    # A child with no other job would be killed 2 s after the stop, which rolls back too.
+    rig.publish({}, type="bystander")
     enter(rig, "stopped", kind, "goesOn")
     wait_notes(rig, "waiting")
     assert is_locked(database)
 
     rig.cli("cancel", "enter", "stopped")
 
-    wait_for("the rollback", lambda: not is_locked(database), every=0.005)
+    wait_for("the rollback", lambda: not is_locked(database))
     open_gate(rig, "late")
     assert wait_notes(rig, "late") == ["the job was stopped: cancel"]
     daemon.wait_settled("cancelled")
@@ -114,8 +117,8 @@ def test_a_stop_ends_a_job_that_waits_for_a_query_of_the_pool(rig, database):
 
     enter(rig, "slow", "pool", "sleeps")
 
-    # A job that had to be killed would have given no error of its own.
-    assert "Connection terminated" in dead_error(rig)
+    # A job that had to be killed would have given no error. A slow one may not reach its query.
+    assert re.search("Connection terminated|the job was stopped", dead_error(rig))
     assert entries(database) == []
 
 

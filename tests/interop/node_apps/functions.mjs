@@ -34,7 +34,7 @@ console.log("starting ".repeat(20_000));
 // This timer would keep the process alive, as a pool of connections does.
 setInterval(() => {}, 1000);
 
-await serve({
+const functions = {
   echo: (payload) => payload,
 
   describe(payload, job) {
@@ -159,5 +159,9 @@ await serve({
     await job.whenDraining();
     return job.isDraining;
   },
-});
+};
+
+// A second name lets a config give the same function a short timeout.
+for (const name of ["honours", "messy", "hangs"]) functions[`${name}Late`] = functions[name];
+await serve(functions);
 note("closed", true);

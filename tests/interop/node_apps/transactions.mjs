@@ -1,7 +1,7 @@
 import { Defer, Reject, serve } from "leasehold";
 import pg from "pg";
 
-import { gate, note } from "./notes.mjs";
+import { forEver, gate, note } from "./notes.mjs";
 
 const options = { connectionString: process.env.DATABASE_URL };
 const pool = new pg.Pool({ ...options, max: 4 }).on("error", console.error);
@@ -71,6 +71,8 @@ await serve({
       }
       return results;
     }),
+
+  bystander: forEver,
 
   receipt: (id) => note("receipts", id),
 });

@@ -193,9 +193,9 @@ class JobController {
     return job.state.total;
   }
 
-  @MessagePattern("waits")
+  @MessagePattern(["waits", "late"])
   async waits(@Ctx() context: LeaseholdContext) {
-    note("waiting", true);
+    note(context.getPattern(), true);
     await setTimeout(60_000, undefined, { signal: context.getJob().signal }).catch(() => {
       throw new RpcException("the stop has caused this");
     });
