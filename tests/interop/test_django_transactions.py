@@ -100,8 +100,10 @@ def test_a_task_that_runs_twice_charges_once_and_then_sees_its_commit(shop, how)
 
 @pytest.mark.parametrize("how", ["defers_once", "tries_checkpoints"])
 def test_a_defer_rolls_back_and_no_checkpoint_outlives_the_transaction(shop, how):
-    shop.run("charge", how)
+    sent = shop.run("charge", how)
+
     assert (shop.balance(), shop.project.notes("seen")) == (900, ["900"])
+    assert sent is None or sent.get(PATIENCE) == "charged"
 
 
 def test_only_the_jobs_database_is_in_the_transaction(shop):

@@ -21,7 +21,6 @@ from leasehold import _django
 from leasehold._async_functions import is_or_wraps_async
 from leasehold._job import Job, claim_of, defers_retries, must_end_as_stopped
 from leasehold._outcomes import RunAgain
-from leasehold._shared_loop import await_on_shared_loop
 from leasehold._stops import Stopped
 from leasehold.celery import _committed_results
 from leasehold.celery._retries import keep_retry_back
@@ -111,6 +110,9 @@ def _call_to_its_end(job: Job, call: Callable[[], Any]) -> Any:
     try:
         result = call()
         if inspect.iscoroutine(result):
+            # This imports asyncio, for which a process with no coroutine should not pay.
+            from leasehold._shared_loop import await_on_shared_loop
+
             result = await_on_shared_loop(result)
     except Exception as error:
         # With these two, the task has already passed its work on.
