@@ -28,8 +28,8 @@ use crate::job::{
 use crate::store::Outputs;
 use crate::telemetry::logs;
 use crate::worker::{
-    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, check_checkpoint,
-    outcomes_of_call,
+    Attempts, CallEnd, CalledJob, CalledJobs, Interruption, Outcome, RerunCause, outcomes_of_call,
+    validate_checkpoint,
 };
 use database::IssuedClaim;
 use report::Report;
@@ -117,15 +117,15 @@ async fn try_job(
     let status = document.status.clone();
     let (result, interruption) = call(&handler, document, settings.timeout).await;
     handler.shut_down().await;
-    let mut refusal = None;
+    let mut failure = None;
     if let Some(checkpoint) = status.take_new_checkpoint() {
         report.checkpoint(&checkpoint)?;
         // Only real messages can tell whether the producer gives them ids.
         let (has_lease, has_id) = (settings.needs_redis(), true);
-        refusal = check_checkpoint(&checkpoint, settings, has_lease, has_id).err();
+        failure = validate_checkpoint(&checkpoint, settings, has_lease, has_id).err();
     }
     // A daemon lets a job that is done within a moment pass, but a trial is there to find the mistake.
-    let result = refusal.map_or(result, |refusal| HandlerResult::Replied(*refusal));
+    let result = failure.map_or(result, |failure| HandlerResult::Replied(*failure));
     let mut end = CallEnd { result, interruption, claims: Vec::new() };
     if let Some(claim) = &claim {
         end.claims = claim.revoke(&end, settings).await?;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Client;
-use super::job_ids::{Candidate, describe_job};
+use super::job_ids::{MatchingJob, describe_job};
 use super::job_search::{JobLocation, JobSearchResult};
 use super::letters::ProgressCallback;
 use crate::error::Error;
@@ -107,7 +107,7 @@ impl Client {
     /// Returns the set that a place was freed from, if any.
     async fn free_places(
         &self,
-        candidate: &Candidate<'_>,
+        candidate: &MatchingJob<'_>,
         search: &JobSearchResult,
     ) -> Result<Option<PlaceSet>, Error> {
         let queue = &candidate.settings.queue;

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::store::{ANY_JOB, REVOKED, TaskLabels, job_label};
 
 /// A job that the operator may mean.
-pub(super) struct Candidate<'a> {
+pub(super) struct MatchingJob<'a> {
     pub job: &'a str,
     pub settings: &'a JobConfig,
     pub id: String,
@@ -41,7 +41,7 @@ impl Client {
         &'a self,
         job: &'a str,
         id: &str,
-    ) -> Result<Vec<Candidate<'a>>, Error> {
+    ) -> Result<Vec<MatchingJob<'a>>, Error> {
         let mut jobs = Vec::new();
         if job == ANY_JOB {
             let all = self.config().jobs.iter().map(|(name, settings)| (name.as_str(), settings));
@@ -58,7 +58,7 @@ impl Client {
         for (job, settings) in jobs {
             let of_task = job_id_of_task(settings, id).filter(|of_task| of_task != id);
             let ids = of_task.into_iter().chain([id.to_owned()]);
-            candidates.extend(ids.map(|id| Candidate { job, settings, id }));
+            candidates.extend(ids.map(|id| MatchingJob { job, settings, id }));
         }
         Ok(candidates)
     }

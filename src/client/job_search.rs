@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::Client;
-use super::job_ids::Candidate;
+use super::job_ids::MatchingJob;
 use super::letters::{ProgressCallback, Selection};
 use super::outbox::UnsentJob;
 use super::questions::await_answers;
@@ -279,7 +279,7 @@ impl Client {
 
     async fn find_checkpoint(
         &self,
-        candidate: &Candidate<'_>,
+        candidate: &MatchingJob<'_>,
     ) -> Result<Option<FoundCheckpoint>, Error> {
         let names = self.config().stored_names_of(candidate.job);
         let saved = self.store().await?.latest_checkpoint(&names, &candidate.id).await?;
@@ -293,7 +293,7 @@ impl Client {
     /// Finds a job among the places of an ordered queue, the jobs that are done, and the parents of fan-ins.
     async fn search_records(
         &self,
-        &Candidate { job, settings, ref id }: &Candidate<'_>,
+        &MatchingJob { job, settings, ref id }: &MatchingJob<'_>,
         found: &mut Vec<JobLocation>,
     ) -> Result<(), Error> {
         let store = self.store().await?;

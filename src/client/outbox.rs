@@ -1,10 +1,9 @@
 //! Shows what waits in the outboxes of the config's databases, for `status` and for the search for a job.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use std::collections::BTreeSet;
-
 use serde::Serialize;
 use tokio::time::timeout;
 

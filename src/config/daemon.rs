@@ -82,10 +82,10 @@ pub(crate) struct PoolConfig {
 
 impl PoolConfig {
     /// The pool's size if no job asks for more.
-    pub(super) const USUAL_SLOTS: usize = 64;
+    pub(super) const DEFAULT_CONCURRENCY: usize = 64;
 
     pub fn slots(&self) -> usize {
-        self.concurrency.unwrap_or(Self::USUAL_SLOTS)
+        self.concurrency.unwrap_or(Self::DEFAULT_CONCURRENCY)
     }
 }
 

@@ -219,11 +219,11 @@ impl Config {
     /// Makes the pool large enough for each job to run as many at once as its config says.
     fn size_pool_for_jobs(&mut self) {
         let stated = self.jobs.values().filter_map(JobConfig::stated_slots);
-        let slots = stated.fold(PoolConfig::USUAL_SLOTS, usize::max).min(MAX_CONCURRENCY);
+        let slots = stated.fold(PoolConfig::DEFAULT_CONCURRENCY, usize::max).min(MAX_CONCURRENCY);
         self.pool.concurrency = Some(slots);
         // A job that gives no number must not start more commands or requests because of another job's number.
         for job in self.jobs.values_mut().filter(|job| job.stated_slots().is_none()) {
-            job.concurrency = Some(PoolConfig::USUAL_SLOTS).filter(|&usual| usual < slots);
+            job.concurrency = Some(PoolConfig::DEFAULT_CONCURRENCY).filter(|&usual| usual < slots);
         }
     }
 }

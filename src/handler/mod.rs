@@ -42,7 +42,7 @@ pub(crate) use result::HandlerResult;
 use runtimes::HandlerRuntime;
 use rust::RustHandler;
 pub use rust::{Batch, Child, Failure, Job};
-pub(crate) use stop::{STOP_GRACE, StopSignal};
+pub(crate) use stop::{STOP_GRACE, StopSignal, force_is_due};
 
 /// The running handler of one job type.
 pub(crate) struct Handler {

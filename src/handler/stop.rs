@@ -31,7 +31,7 @@ pub(super) async fn next_force_time(stop: &mut StopSignal) -> Instant {
 }
 
 /// Waits until the force time has come.
-pub(super) async fn force_is_due(stop: &mut StopSignal) {
+pub(crate) async fn force_is_due(stop: &mut StopSignal) {
     let mut time = requested(stop).await;
     loop {
         tokio::select! {

@@ -27,7 +27,7 @@ pub enum StopReason {
 
 impl StopReason {
     /// Whether the job's keys cannot be held for it any longer, so that its code must end at once.
-    pub(crate) fn is_urgent(self) -> bool {
+    pub(crate) fn must_end_now(self) -> bool {
         matches!(self, Self::Lease | Self::Drain)
     }
 }
@@ -45,7 +45,7 @@ pub(crate) enum TimeoutStart {
     #[default]
     StartOfCall,
     /// The call waits for a child process to start, which is no fault of the job's.
-    NotYet,
+    AwaitingChild,
     At(Instant),
     /// The child has replaced the timeout with one of its own, which its task enforces.
     Replaced,
@@ -103,16 +103,15 @@ impl CallStatus {
             && match self.0.lock().timeout_start {
                 TimeoutStart::StartOfCall => true,
                 TimeoutStart::At(start) => now >= start + timeout,
-                TimeoutStart::NotYet | TimeoutStart::Replaced => false,
+                TimeoutStart::AwaitingChild | TimeoutStart::Replaced => false,
             }
     }
 
-    /// Keeps the first reason, unless a later one is urgent and that is not.
-    pub fn set_stop_reason(&self, reason: StopReason) {
+    /// Keeps the first reason, unless only a later one `must_end_now`. Returns the reason that stands.
+    pub fn set_stop_reason(&self, reason: StopReason) -> StopReason {
         let known = &mut self.0.lock().stop_reason;
-        if known.is_none_or(|known| reason.is_urgent() && !known.is_urgent()) {
-            *known = Some(reason);
-        }
+        known.take_if(|known| reason.must_end_now() && !known.must_end_now());
+        *known.get_or_insert(reason)
     }
 
     pub fn stop_reason(&self) -> Option<StopReason> {
@@ -141,12 +140,9 @@ mod tests {
     }
 
     #[test]
-    fn an_urgent_reason_to_stop_is_never_replaced() {
+    fn a_lost_lease_replaces_a_timeout_and_is_itself_never_replaced() {
         let status = CallStatus::default();
-        let after = |reason| {
-            status.set_stop_reason(reason);
-            status.stop_reason().unwrap()
-        };
+        let after = |reason| status.set_stop_reason(reason);
         use StopReason::{Cancel, Drain, Lease, Timeout};
         assert_eq!(
             [Timeout, Cancel, Lease, Cancel, Drain].map(after),

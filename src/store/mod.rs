@@ -35,7 +35,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use checkpoints::{CheckpointName, CheckpointWrite, SavedCheckpoint};
+pub(crate) use checkpoints::{CheckpointDiscard, CheckpointName, CheckpointWrite, SavedCheckpoint};
 pub(crate) use debounce::{DebouncedArrival, DebouncedJob};
 pub(crate) use durability::position::{Durability, Position, Replication};
 pub(crate) use durability::witness::ExpectedWitness;

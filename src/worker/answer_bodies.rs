@@ -40,12 +40,14 @@ pub(super) fn of_error(request: &Message, error: &str, given: Option<&RawValue>)
     if let Some(given) = given.filter(|_| !request.own_headers.is_result_awaited) {
         return given.get().to_owned();
     }
-    let mut body = json!({ "error": error });
-    // Nest's client reads no header, and takes any body without `err` for a success.
+    // Nest's client reads no header, and takes a body for a success if it lacks `err` or has a field that Nest does not know.
     let payload = request.json_bytes();
-    if payload.starts_with(b"{") && serde_json::from_slice::<NestRequest>(payload).is_ok() {
-        body["err"] = json!({ "status": "error", "message": error });
-    }
+    let body =
+        if payload.starts_with(b"{") && serde_json::from_slice::<NestRequest>(payload).is_ok() {
+            json!({ "err": { "status": "error", "message": error }, "isDisposed": true })
+        } else {
+            json!({ "error": error })
+        };
     body.to_string()
 }
 

@@ -57,7 +57,7 @@ use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::reply::{CalledJob, CalledJobs};
 pub(crate) use call::outcomes::{CallEnd, outcomes_of_call};
-pub(crate) use checkpoints::check as check_checkpoint;
+pub(crate) use checkpoints::validate as validate_checkpoint;
 pub(crate) use database::claim::add_claim;
 pub(crate) use database::outcome::ClaimResult;
 use dispatcher::Dispatcher;
@@ -81,10 +81,10 @@ pub(crate) struct Worker {
     started: Instant,
     events: Events,
     /// `run` takes these.
-    inboxes: Mutex<Option<Inboxes>>,
+    receivers: Mutex<Option<EventReceivers>>,
 }
 
-struct Inboxes {
+struct EventReceivers {
     of_dispatcher: mpsc::UnboundedReceiver<Event>,
     from_monitors: mpsc::UnboundedReceiver<MonitorEvent>,
 }
@@ -109,7 +109,7 @@ impl Worker {
             shared,
             started: Instant::now(),
             events: Events(events),
-            inboxes: Mutex::new(Some(Inboxes { of_dispatcher, from_monitors })),
+            receivers: Mutex::new(Some(EventReceivers { of_dispatcher, from_monitors })),
         }))
     }
 
@@ -156,13 +156,14 @@ impl Worker {
 
     /// Works until `stop`, then drains. `hurry` brings the drain's deadline forward to now.
     pub async fn run(&self, stop: &CancellationToken, hurry: &CancellationToken) {
-        let Some(inboxes) = self.inboxes.lock().take() else { return };
+        let Some(receivers) = self.receivers.lock().take() else { return };
         let (shared, closing) = (&self.shared, CancellationToken::new());
-        let mut dispatcher =
-            spawn(Dispatcher::new(shared.clone(), self.events.clone()).run(inboxes.of_dispatcher));
+        let mut dispatcher = spawn(
+            Dispatcher::new(shared.clone(), self.events.clone()).run(receivers.of_dispatcher),
+        );
         let _monitors = spawn(monitors::keep_listening(
             shared.clone(),
-            inboxes.from_monitors,
+            receivers.from_monitors,
             self.events.clone(),
         ));
         let intake =

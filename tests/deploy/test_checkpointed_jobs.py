@@ -78,6 +78,7 @@ TYPO = {"checkpointedJobs": ["exprot"]}
         (with_export(batch={}), '"export" cannot save a checkpoint, as it has `batch`'),
         (with_config(NAMED, defaults={"batch": {"size": 5}}), "it has `batch`"),
         (with_export(commit="grouped"), "it has `commit: grouped`"),
+        (with_export(locking="optimistic"), "it has `locking: optimistic`"),
         (with_config(NAMED, defaults={"commit": "grouped"}), "it has `commit: grouped`"),
         (with_export(write=[]), "neither an `id` nor keys"),
         (with_export(timeout="45"), "is not a duration"),

@@ -4,11 +4,14 @@ Each is a new interpreter, as it is not safe to fork a process that has threads.
 """
 
 import argparse
+import fcntl
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from dramatiq import Broker
 from dramatiq.cli import import_object
@@ -44,7 +47,11 @@ def _run(path: str, *words: str) -> None:
     _, function = import_object(path)  # type: ignore[no-untyped-call]
     # An exception lets the function's `finally` blocks run.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    sys.exit(function())
+    # A child that has a stuck job runs on beside its replacement. Its fork may hold a port, so the
+    # replacement's fork waits until that one has ended.
+    with Path(tempfile.gettempdir(), f"leasehold-{own_role().node_name}-{path}").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        sys.exit(function())
 
 
 if __name__ == "__main__":

@@ -16,8 +16,7 @@ use crate::cli::output;
 use crate::client::{Client, Lock, LockGuard, this_process};
 use crate::config::Period;
 use crate::error::{Error, ErrorKind};
-use crate::handler::ProcessGroup;
-use crate::handler::STOP_GRACE;
+use crate::handler::{ProcessGroup, STOP_GRACE};
 
 /// The exit code for a temporary failure: `EX_TEMPFAIL` in sysexits.h.
 const EXIT_TRY_AGAIN: u8 = 75;

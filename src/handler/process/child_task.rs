@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
-use super::context::{ProcessContext, Role};
+use super::context::{ProcessContext, ProcessRole};
 use super::monitor::Monitor;
 use super::request::{CallSubject, ChildRequest, RequestSender};
 use super::stdin::Stdin;
@@ -54,7 +54,7 @@ pub(super) enum ChildEnd {
 
 pub(super) struct ChildTask {
     context: Arc<ProcessContext>,
-    role: Role,
+    role: ProcessRole,
     /// The child's index in the pool, unless it is a separate monitor or has been replaced.
     pool_index: Option<usize>,
     pid: i32,
@@ -81,6 +81,8 @@ pub(super) struct ChildTask {
     has_stuck_call: bool,
     /// No pending call has a deadline before this time.
     next_deadline: Option<Instant>,
+    /// How many lines have been read since `next_deadline` has passed.
+    lines_past_deadline: usize,
     /// When to warn of a missing reply. This is set only while the handler's very first call waits.
     first_reply_due: Option<Instant>,
     tail: OutputTail,
@@ -89,7 +91,7 @@ pub(super) struct ChildTask {
 }
 
 impl ChildTask {
-    pub fn start(context: &Arc<ProcessContext>, role: Role) -> Result<Self, String> {
+    pub fn start(context: &Arc<ProcessContext>, role: ProcessRole) -> Result<Self, String> {
         let spawn = || {
             let (stdin, childs_end) = Stdin::new()?;
             let mut command = context.program.command();
@@ -101,7 +103,7 @@ impl ChildTask {
         let (sender, requests) = mpsc::unbounded_channel();
         let (stop, stopped) = watch::channel(None);
         let pid = group.id().as_raw();
-        if let Some(monitor) = context.monitor.as_ref().filter(|_| role != Role::Monitor) {
+        if let Some(monitor) = context.monitor.as_ref().filter(|_| role != ProcessRole::Monitor) {
             monitor.add_child(pid, sender.clone());
         }
         Ok(Self {
@@ -124,10 +126,15 @@ impl ChildTask {
             has_outgrown: false,
             has_stuck_call: false,
             next_deadline: None,
+            lines_past_deadline: 0,
             first_reply_due: None,
             tail: OutputTail::default(),
             malformed: None,
         })
+    }
+
+    pub fn requests(&self) -> RequestSender {
+        self.sender.clone()
     }
 
     pub fn start_taking_calls(&self) {
@@ -171,7 +178,7 @@ impl ChildTask {
             }
             let awaits_start_up = self.start_up_ends.is_some() && !self.running.is_empty();
             let awaits_drain = self.wanted_notices.drain && !self.has_told_of_drain;
-            // The deadlines come before the output, as a child may write without pause.
+            // The output comes before the deadlines, so that an answer which was written in time counts.
             tokio::select! {
                 biased;
                 Some(request) = self.requests.recv() => self.take_requests(request).await,
@@ -181,13 +188,16 @@ impl ChildTask {
                 () = &mut shutdown => return Some(self.retire().await),
                 () = &mut draining, if awaits_drain => self.send_drain_notices(),
                 _ = start_up_poll.tick(), if awaits_start_up => self.check_start_up(),
+                Some(line) = self.output.next() => {
+                    self.handle_line(&line);
+                    self.count_line_towards_deadlines();
+                }
                 () = sleep_until_if_set(self.next_deadline) => self.enforce_deadlines(),
-                Some(line) = self.output.next() => self.handle_line(&line),
                 () = sleep_until_if_set(self.first_reply_due) => self.warn_of_missing_reply(),
             }
-            let is_worn_out =
+            let must_be_replaced =
                 self.has_outgrown || self.has_stuck_call || self.answered == self.context.max_jobs;
-            if is_worn_out && self.running.is_empty() {
+            if must_be_replaced && self.running.is_empty() {
                 return Some(self.retire().await);
             }
             self.stop_if_all_are_stuck();
@@ -259,6 +269,7 @@ impl ChildTask {
                     self.stdin.push(&JobNotice::drain(seq).encode());
                 }
             }
+            ChildRequest::StopChild => self.stop_child(Instant::now() + TIME_TO_EXIT),
             ChildRequest::Note(line) => self.unsent_note = Some(line),
             ChildRequest::Notify(line) => {
                 // The children must not be able to fill the daemon's memory while their monitor does not read.

@@ -29,14 +29,14 @@ pub(super) struct ProcessContext {
 
 /// What one of a handler's processes does. A child has its index in the pool.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum ProcessRole {
     Child(usize),
     Monitor,
     /// The process is the handler's only child, and its monitor.
     Both,
 }
 
-impl Role {
+impl ProcessRole {
     pub fn child_index(self) -> Option<usize> {
         match self {
             Self::Child(index) => Some(index),
@@ -52,11 +52,11 @@ impl Role {
 
 impl ProcessContext {
     /// The variables that tell a process what it is. docs/handlers.md describes them.
-    pub fn environment(&self, role: Role) -> Vec<(&'static str, String)> {
+    pub fn environment(&self, role: ProcessRole) -> Vec<(&'static str, String)> {
         let role_name = match role {
-            Role::Child(_) => "child",
-            Role::Monitor => "monitor",
-            Role::Both => "both",
+            ProcessRole::Child(_) => "child",
+            ProcessRole::Monitor => "monitor",
+            ProcessRole::Both => "both",
         };
         let handler = self.handler_name.clone().or(self.job_name.clone()).unwrap_or_default();
         vec![

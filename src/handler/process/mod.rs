@@ -31,7 +31,7 @@ use super::stop::{self, StopSignal};
 use crate::config::{HandlerConfig, MonitorProcess, Size};
 use crate::job::{Ending, JobDocument, TimeoutStart};
 use child_task::ChildTask;
-use context::{ProcessContext, Role};
+use context::{ProcessContext, ProcessRole};
 pub(super) use monitor::Monitor;
 pub(crate) use monitor::MonitorEvent;
 use pool::ChildPool;
@@ -96,11 +96,11 @@ impl ProcessHandler {
             draining: CancellationToken::new(),
             shutdown: CancellationToken::new(),
         });
-        let children = (0..config.processes()).map(Role::Child);
+        let children = (0..config.processes()).map(ProcessRole::Child);
         let roles: Vec<_> = match monitor {
             None => children.collect(),
-            Some(MonitorProcess::Separate) => children.chain([Role::Monitor]).collect(),
-            Some(MonitorProcess::Child) => vec![Role::Both],
+            Some(MonitorProcess::Separate) => children.chain([ProcessRole::Monitor]).collect(),
+            Some(MonitorProcess::Child) => vec![ProcessRole::Both],
         };
         let process =
             Self { context, supervisors: TaskTracker::new(), next_seq: AtomicU64::new(FIRST_SEQ) };
@@ -135,7 +135,7 @@ impl ProcessHandler {
 
     pub(super) async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {
         // The child's task starts the job's timeout, once it has the call and its child has started.
-        document.status.set_timeout_start(TimeoutStart::NotYet);
+        document.status.set_timeout_start(TimeoutStart::AwaitingChild);
         let child = tokio::select! {
             biased;
             child = self.context.pool.reserve_capacity() => child,

@@ -20,7 +20,7 @@ struct ChildState {
     running: usize,
     /// How many more calls the child may be given before it reaches the config's `max_jobs`, and is replaced.
     jobs_left: u64,
-    /// Whether the children at this index keep ending before they answer.
+    /// Whether the children at this index keep ending before they answer, or the next cannot start yet.
     failing: bool,
 }
 

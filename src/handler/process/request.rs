@@ -18,6 +18,8 @@ pub(super) enum ChildRequest {
     Call { seq: u64, subject: CallSubject, line: Vec<u8>, caller: oneshot::Sender<HandlerResult> },
     /// Stops the call `seq`, whose status has the reason. `child_task/stopping.rs` says what happens at `force_at`.
     Stop { seq: u64, force_at: Instant },
+    /// Stops the whole child. Its jobs that were not being stopped run again at no attempt.
+    StopChild,
     /// Sends a line that has no reply.
     Notify(Vec<u8>),
     /// Sends the monitor's note for the children, which replaces any earlier one that is still unsent.

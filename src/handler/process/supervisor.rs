@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::child_task::{ChildEnd, ChildTask};
-use super::context::{ProcessContext, Role};
+use super::context::{ProcessContext, ProcessRole};
+use super::request::ChildRequest;
 use crate::handler::breaker::pause_after_failures;
 
 /// How long a new child must stay alive before it is given jobs, if the children before it kept
@@ -17,8 +18,10 @@ const MIN_UPTIME: Duration = Duration::from_secs(1);
 /// A child that reads a job and dies may have met a bad job. After so many such children in a row,
 /// it is more likely that none can start.
 const MAX_EARLY_DEATHS: u32 = 3;
+/// If no new child can start beside one that has a stuck call, that one has this long to finish its other jobs.
+const MAX_REPLACEMENT_WAIT: Duration = Duration::from_secs(60);
 
-pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: ChildTask) {
+pub(super) async fn supervise(context: Arc<ProcessContext>, role: ProcessRole, first: ChildTask) {
     let already_takes_calls = None;
     let mut child_end = first.run(already_takes_calls).await;
     // This counts the children in a row that died with no job answered.
@@ -27,10 +30,16 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: C
     let mut replaced = JoinSet::new();
     loop {
         if let ChildEnd::HasStuckCall(child) = child_end {
+            let requests = child.requests();
             replaced.spawn(child.finish_calls());
+            while replaced.try_join_next().is_some() {}
             // Jobs that keep getting stuck must not fill the memory with processes, and a handler has only one monitor.
-            while replaced.len() > usize::from(!role.is_monitor()) {
-                replaced.join_next().await;
+            if replaced.len() > usize::from(!role.is_monitor()) {
+                role.child_index().inspect(|&index| context.pool.mark_failing(index));
+                if timeout(MAX_REPLACEMENT_WAIT, replaced.join_next()).await.is_err() {
+                    let _ = requests.send(ChildRequest::StopChild);
+                    replaced.join_next().await;
+                }
             }
             child_end = ChildEnd::Retired;
         }
@@ -53,7 +62,7 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: Role, first: C
                 error,
                 pause_ms = pause.as_millis() as u64,
                 "{} ended; starting another",
-                if role == Role::Monitor { "the monitor" } else { "a child" }
+                if role == ProcessRole::Monitor { "the monitor" } else { "a child" }
             );
         }
         if let Some(child_index) = role.child_index().filter(|_| failing) {

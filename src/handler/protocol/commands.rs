@@ -12,7 +12,7 @@ use crate::job::StopReason;
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub(in crate::handler) enum Command {
+pub(in crate::handler) enum ProcessCommand {
     /// Asks for these kinds of `JobNotice`.
     Notices(Vec<NoticeKind>),
     /// Replaces a running job's timeout with so many seconds from now.
@@ -83,7 +83,7 @@ pub(in crate::handler) struct ListedJob {
     pub document: Option<Box<RawValue>>,
 }
 
-pub(in crate::handler) fn parse_command(line: &[u8]) -> Option<Command> {
+pub(in crate::handler) fn parse_command(line: &[u8]) -> Option<ProcessCommand> {
     // Most lines are replies, and a parser's error would cost each of them more than this look at its start.
     let may_be_command = line.starts_with(b"{") && !line.starts_with(b"{\"seq\"");
     may_be_command.then(|| serde_json::from_slice(line).ok())?

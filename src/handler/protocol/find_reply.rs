@@ -87,6 +87,12 @@ pub(in crate::handler) fn seq_of_cut_off_reply(prefix: &[u8]) -> Option<u64> {
     fields.seq.filter(|_| fields.has_outcome)
 }
 
+/// As `seq_of_cut_off_reply`, for a line that has a checkpoint and, as far as it was read, no `outcome`.
+pub(in crate::handler) fn seq_of_cut_off_checkpoint(prefix: &[u8]) -> Option<u64> {
+    let fields = SeenFields::of(prefix);
+    fields.seq.filter(|_| fields.has_checkpoint)
+}
+
 /// Returns where the JSON object that ends `text` opens. The search runs backwards, as the text
 /// before the object may hold any braces and quotes.
 fn start_of_last_object(text: &[u8]) -> Option<usize> {
@@ -193,8 +199,9 @@ fn mention_of_outcome(text: &[u8]) -> Option<usize> {
 struct SeenFields {
     seq: Option<u64>,
     has_outcome: bool,
-    /// Whether the object has another field that belongs to a reply.
-    has_other_field: bool,
+    has_checkpoint: bool,
+    /// Whether the object has a field that belongs to a `done` reply.
+    has_done_field: bool,
     has_syntax_error: bool,
 }
 
@@ -207,7 +214,7 @@ impl SeenFields {
     }
 
     fn suggest_a_reply(&self) -> bool {
-        self.has_outcome || self.has_other_field || self.has_syntax_error
+        self.has_outcome || self.has_done_field || self.has_syntax_error
     }
 }
 
@@ -221,7 +228,8 @@ impl<'de> Visitor<'de> for &mut SeenFields {
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
         while let Some(name) = map.next_key::<String>()? {
             self.has_outcome |= name == "outcome";
-            self.has_other_field |=
+            self.has_checkpoint |= name == "checkpoint";
+            self.has_done_field |=
                 matches!(name.as_str(), "state" | "state_expiry" | "result" | "enqueue");
             if name == "seq" {
                 self.seq = map.next_value::<Value>()?.as_u64();
@@ -233,7 +241,7 @@ impl<'de> Visitor<'de> for &mut SeenFields {
                 // an object with a `job`.
                 let telling_field =
                     value[0].get("exchange").or(value[0].get("index")).or(value.get("job"));
-                self.has_other_field |= telling_field.is_some();
+                self.has_done_field |= telling_field.is_some();
             } else {
                 map.next_value::<IgnoredAny>()?;
             }

@@ -12,12 +12,13 @@ mod update;
 
 pub(crate) use commands::TaskCancel;
 pub(super) use commands::{
-    Command, JobNotice, ListedJob, MonitorNotice, NoticeKind, parse_command,
+    JobNotice, ListedJob, MonitorNotice, NoticeKind, ProcessCommand, parse_command,
 };
 pub(crate) use document::encode_document;
 pub(super) use document::{FIRST_SEQ, encode_ending};
 pub(super) use find_reply::{
-    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
+    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_checkpoint,
+    seq_of_cut_off_reply,
 };
 pub(super) use reply::too_large;
 pub(crate) use reply::{parse_committed_failure, parse_committed_outputs, why_unreadable};

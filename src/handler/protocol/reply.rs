@@ -107,16 +107,19 @@ impl ReplyJson {
         (reply, update_of(self.checkpoint, self.progress))
     }
 
-    /// Finds a field that the handler of a job which is not done must be counting on in vain. A run from the beginning
-    /// makes its outputs again, but one that goes on from a checkpoint does not.
+    /// Finds a field that only `done` commits, in a reply whose handler most likely expects it to be kept. A run from the
+    /// beginning makes its outputs again, but one that goes on from a checkpoint does not.
     fn field_that_would_be_lost(&self) -> Option<&'static str> {
-        let goes_on = self.checkpoint.is_some();
+        let has_checkpoint = self.checkpoint.is_some();
         let has_state = self.state.as_ref().is_some_and(|state| !state.0.is_empty());
         let lost = [
-            ("state", has_state && (goes_on || matches!(self.outcome, ReplyKind::Defer))),
-            ("enqueue", goes_on && self.enqueue.as_ref().is_some_and(|jobs| !jobs.is_empty())),
-            ("publish", goes_on && self.publish.as_ref().is_some_and(|all| !all.is_empty())),
-            ("then", goes_on && self.then.is_some()),
+            ("state", has_state && (has_checkpoint || matches!(self.outcome, ReplyKind::Defer))),
+            (
+                "enqueue",
+                has_checkpoint && self.enqueue.as_ref().is_some_and(|jobs| !jobs.is_empty()),
+            ),
+            ("publish", has_checkpoint && self.publish.as_ref().is_some_and(|all| !all.is_empty())),
+            ("then", has_checkpoint && self.then.is_some()),
         ];
         lost.into_iter().find_map(|(field, is_lost)| is_lost.then_some(field))
     }

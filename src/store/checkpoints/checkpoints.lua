@@ -32,11 +32,18 @@ function checkpoints.remove(key, field)
 end
 
 -- Moves a dead job's checkpoint to where only a replay of its letter looks.
-function checkpoints.keep_for_replay(key, field)
+local function keep_for_replay(key, field)
   local value = redis.call("HGET", key, field)
   if not value then return end
   redis.call("HSET", key, DEAD .. field, value)
   redis.call("HDEL", key, field)
+end
+
+-- Takes a checkpoint out of the reach of a job that is sent anew; safe to repeat. Rust's `CheckpointDiscard` has the fields.
+function checkpoints.discard(discard)
+  local change = discard.keeps_for_replay and keep_for_replay or checkpoints.remove
+  for _, key in ipairs(discard.name.keys) do change(context.prefix .. key, discard.name.field) end
+  return nil
 end
 
 return checkpoints

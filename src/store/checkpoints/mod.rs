@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use super::error::StoreError;
 use super::handle::Store;
 use super::records::record::record_name;
-use crate::job::{Progress, digest};
+use crate::job::{Message, Progress, digest};
 
 /// The field of a dead job's checkpoint begins with this, as in `checkpoints.lua`.
 const DEAD: &str = "dead ";
@@ -25,7 +25,8 @@ pub(crate) struct CheckpointName {
     /// The job's key, and then those that it had under its former names.
     pub(super) keys: Vec<String>,
     /// The digest of the job's body. A message that has the job's id and another body asks for other work, so it must
-    /// not go on from this checkpoint.
+    /// not go on from this checkpoint. The digest has a debounced job's number too, as the next job of a burst is sent
+    /// because something has changed.
     pub(super) field: String,
 }
 
@@ -40,7 +41,7 @@ pub(crate) struct CheckpointWrite {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct SavedCheckpoint {
-    /// The script puts the time before the JSON.
+    /// When Redis saved the checkpoint. The time is stored outside the JSON.
     #[serde(skip)]
     pub saved_at: Timestamp,
     pub checkpoint: Box<RawValue>,
@@ -51,11 +52,13 @@ pub(crate) struct SavedCheckpoint {
 #[derive(Default)]
 pub(super) struct CheckpointedJobs(RwLock<BTreeSet<String>>);
 
-#[derive(Serialize)]
-#[serde(tag = "verb", rename_all = "snake_case")]
-enum Verb<'a> {
-    RemoveCheckpoint(&'a CheckpointName),
-    KeepCheckpointForReplay(&'a CheckpointName),
+/// What becomes of the checkpoint of a job that has ended without a commit, as `checkpoints.discard` takes it.
+#[derive(Debug, Serialize)]
+#[serde(tag = "verb", rename = "discard_checkpoint")]
+pub(crate) struct CheckpointDiscard {
+    pub name: Arc<CheckpointName>,
+    /// The job is dead, so a replay of its letter may still go on from the checkpoint.
+    pub keeps_for_replay: bool,
 }
 
 /// `stored_names` are the pairs of queue and name under which a job type may be stored.
@@ -65,8 +68,9 @@ fn keys_of(stored_names: &[(&str, &str)], id: &str) -> Vec<String> {
 }
 
 impl CheckpointName {
-    pub fn new(stored_names: &[(&str, &str)], id: &str, body: &[u8]) -> Arc<Self> {
-        Arc::new(Self { keys: keys_of(stored_names, id), field: digest(&[body]) })
+    pub fn new(stored_names: &[(&str, &str)], id: &str, message: &Message) -> Arc<Self> {
+        let number = message.own_headers.debounce_number.unwrap_or_default().to_be_bytes();
+        Arc::new(Self { keys: keys_of(stored_names, id), field: digest(&[&message.body, &number]) })
     }
 }
 
@@ -155,14 +159,7 @@ impl Store {
         Ok(saved.collect::<Result<Vec<_>, _>>()?.into_iter().max_by_key(|saved| saved.saved_at))
     }
 
-    pub async fn remove_checkpoint(&self, name: &CheckpointName) -> Result<(), StoreError> {
-        self.change_data(Verb::RemoveCheckpoint(name)).await
-    }
-
-    pub async fn keep_checkpoint_for_replay(
-        &self,
-        name: &CheckpointName,
-    ) -> Result<(), StoreError> {
-        self.change_data(Verb::KeepCheckpointForReplay(name)).await
+    pub async fn discard_checkpoint(&self, discard: &CheckpointDiscard) -> Result<(), StoreError> {
+        self.change_data(discard).await
     }
 }

@@ -140,6 +140,8 @@ function lines.granted(request, skipped)
   state.bytes_left = state.bytes_left - size
 
   local answer = { is = "granted", token = request.token, state = requests.read_state(keys) }
+  -- A grant may be sent as a notice, which has no summary to tell of the job types with checkpoints.
+  answer.checkpointed_jobs = context.meta.checkpointed_jobs or nil
   if request.optimistic then
     answer.versions = {}
     for i, value in ipairs(answer.state) do answer.versions[i] = redis.sha1hex(value) end

@@ -67,14 +67,7 @@ function verbs.read_receipt(operation) return { (import("receipts").find(operati
 
 function verbs.match_redelivery(operation) return import("receipts").match(operation) end
 
-local function for_each_key(checkpoint, change)
-  for _, key in ipairs(checkpoint.keys) do change(context.prefix .. key, checkpoint.field) end
-  return nil
-end
-
-function verbs.remove_checkpoint(operation) return for_each_key(operation, import("checkpoints").remove) end
-
-function verbs.keep_checkpoint_for_replay(operation) return for_each_key(operation, import("checkpoints").keep_for_replay) end
+function verbs.discard_checkpoint(operation) return import("checkpoints").discard(operation) end
 
 function verbs.accept_loss() return import("loss").accept() end
 

@@ -64,12 +64,16 @@ function operations.renew(operation)
   return operation.waiting and lines.granted(request, skipped) or { is = "held", error = save_checkpoint(request, operation) }
 end
 
--- Ends a request, whether it holds or waits; safe to repeat. If its lease is still live, any `checkpoint` is saved first.
+-- Ends a request, whether it holds or waits; safe to repeat. If its lease is still live, any `checkpoint` is saved
+-- first, and any `discard` is then carried out, so that no other run finds the checkpoint in between.
 function operations.release(operation)
   local request = requests.load_even_expired(operation.owner)
   if not request then return { is = "released" } end
-  local may_save = operation.checkpoint and request.token and request.expires > context.now and locks.is_holding(request)
-  local failure = may_save and save_checkpoint(request, operation) or nil
+  local failure
+  if (operation.checkpoint or operation.discard) and request.token and request.expires > context.now then
+    failure = locks.is_holding(request) and save_checkpoint(request, operation) or nil
+    if operation.discard then pcall(import("checkpoints").discard, operation.discard) end
+  end
   lines.drop(request)
   return { is = "released", error = failure }
 end

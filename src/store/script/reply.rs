@@ -73,6 +73,8 @@ pub(in crate::store) struct ScriptAnswer {
     pub retry_ms: u64,
     pub size: usize,
     pub error: String,
+    /// For a grant, the list that a `NamespaceSummary` has under this name.
+    pub checkpointed_jobs: String,
     /// The answer for each follower, which has either a `record`, or a `token` and `state`.
     pub followers: Vec<ScriptAnswer>,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::value::to_raw_value;
 
 use super::table::Table;
-use crate::job::Keys;
+use crate::job::{Keys, Message};
 use crate::store::script::MAIN_SOURCE;
 use crate::store::{CheckpointName, CheckpointWrite, LockRequest};
 
@@ -16,7 +16,10 @@ struct Runs(Table, Arc<CheckpointName>);
 
 impl Runs {
     fn new() -> Self {
-        Self(Table::open(MAIN_SOURCE), CheckpointName::new(&[("q", "export")], "may", b""))
+        Self(
+            Table::open(MAIN_SOURCE),
+            CheckpointName::new(&[("q", "export")], "may", &Message::default()),
+        )
     }
 
     /// Starts a run that only reads a key, and so may overlap with another.
@@ -31,7 +34,7 @@ impl Runs {
     fn saves(&mut self, owner: &str, is_release: bool) -> bool {
         let write = CheckpointWrite::new("export", &self.1, &to_raw_value(owner).unwrap(), None);
         let sent = self.0.run_call("s", |call| match is_release {
-            true => call.release(owner, Some(&write)),
+            true => call.release(owner, Some(&write), None),
             false => call.renew(owner, false, None, Some(&write)),
         });
         sent.unwrap();

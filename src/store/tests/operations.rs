@@ -185,7 +185,7 @@ impl TestOperation {
                     &commit,
                 );
             }
-            Action::Release => script_call.release(owner, None),
+            Action::Release => script_call.release(owner, None, None),
         }
     }
 }

@@ -43,10 +43,10 @@ pub(super) struct NewCall {
 
 pub(super) struct RunningCall {
     pub started: Instant,
-    /// The first reason for which the handler was told to stop.
+    /// The first reason for which the handler was told to stop, or else a cancel that came later.
     pub interruption: Option<Interruption>,
     /// The reply that fails a call whose checkpoint cannot be saved.
-    pub refusal: Option<Box<Reply>>,
+    pub checkpoint_failure: Option<Box<Reply>>,
     pub status: Arc<CallStatus>,
     timeout: Period,
     /// Tells the handler to stop, and at what time it is killed.
@@ -113,7 +113,7 @@ impl NewCall {
         RunningCall {
             started: now,
             interruption: None,
-            refusal: None,
+            checkpoint_failure: None,
             status,
             timeout,
             stop,
@@ -125,13 +125,16 @@ impl NewCall {
 impl RunningCall {
     /// Tells the handler to stop. It is killed after `STOP_GRACE`, or at `gone_by` if that is sooner.
     pub fn interrupt(&mut self, why: Interruption, now: Instant, gone_by: Option<Instant>) {
-        self.interruption.get_or_insert(why);
+        // A job can run on for long after its timeout, and must not be retried if it is cancelled meanwhile.
+        if self.interruption.is_none() || why == Interruption::Cancel {
+            self.interruption = Some(why);
+        }
         self.stop(why.into(), now, gone_by);
     }
 
     /// Stops a call whose checkpoint cannot be saved. It ends with this reply.
-    pub fn refuse(&mut self, refusal: Box<Reply>, now: Instant) {
-        self.refusal.get_or_insert(refusal);
+    pub fn fail_for_checkpoint(&mut self, checkpoint_failure: Box<Reply>, now: Instant) {
+        self.checkpoint_failure.get_or_insert(checkpoint_failure);
         self.stop(StopReason::Cancel, now, None);
     }
 
@@ -143,7 +146,7 @@ impl RunningCall {
     }
 
     pub fn enforce_timeout(&mut self, now: Instant) {
-        let is_stopped = self.interruption.is_some() || self.refusal.is_some();
+        let is_stopped = self.interruption.is_some() || self.checkpoint_failure.is_some();
         if !is_stopped && self.status.has_timed_out(self.started, *self.timeout, now) {
             self.interrupt(Interruption::Timeout(self.timeout), now, None);
         }

@@ -20,16 +20,16 @@ pub(crate) struct CallEnd {
 }
 
 impl CallEnd {
-    /// A `refusal` of the handler's checkpoint stands in for any result but work that is finished.
+    /// The failure for a checkpoint that cannot be saved stands in for any result but work that is finished.
     pub fn new(
         result: HandlerResult,
-        refusal: Option<Box<Reply>>,
+        checkpoint_failure: Option<Box<Reply>>,
         interruption: Option<Interruption>,
         claims: Vec<ClaimResult>,
     ) -> Self {
-        let result = match (result, refusal) {
+        let result = match (result, checkpoint_failure) {
             (result @ HandlerResult::Replied(Reply::Done(_)), _) | (result, None) => result,
-            (_, Some(refusal)) => HandlerResult::Replied(*refusal),
+            (_, Some(failure)) => HandlerResult::Replied(*failure),
         };
         Self { result, interruption, claims }
     }

@@ -3,9 +3,9 @@
 //! | Step | What happens |
 //! |---|---|
 //! | Before the call | `load` puts the last saved checkpoint into the job document. |
-//! | During the call, and at its end | The dispatcher has each new one `check`ed, and saves it under the job's lease. |
+//! | During the call, and at its end | The dispatcher has each new one `validate`d, and saves it under the job's lease. |
 //! | Commit | Redis removes it. |
-//! | Settle | `end` removes that of a job which has ended in another way, or keeps it for a replay. |
+//! | Release, and settle | It is *discarded* if the job has ended in another way: removed, or kept only for a replay. |
 //!
 //! A job whose type has never saved a checkpoint skips all of this.
 
@@ -14,13 +14,13 @@ use std::sync::Arc;
 use serde_json::value::RawValue;
 
 use super::job::Job;
+use super::outcome::Outcome;
 use super::redis_calls::{GaveUp, retry_redis};
 use super::shared::Shared;
-use crate::config::{CommitMode, JobConfig, Size};
+use crate::config::{CommitMode, JobConfig, Locking, Size};
 use crate::handler::HandlerResult;
 use crate::job::{JobDocument, Reply};
-use crate::store::{CheckpointName, StoreError};
-use crate::telemetry::OutcomeLabel;
+use crate::store::{CheckpointDiscard, CheckpointName, StoreError};
 
 /// Each of a replica's running jobs may have one of this size sent to Redis four times a second.
 const MAX_CHECKPOINT: Size = Size(64 << 10);
@@ -33,7 +33,7 @@ pub(super) struct CheckpointLookup {
 
 /// Says whether a checkpoint can be saved. If not, the error is the reply that stands in for the handler's: a job that
 /// went on without its checkpoint could start from its beginning for ever.
-pub(crate) fn check(
+pub(crate) fn validate(
     checkpoint: &RawValue,
     settings: &JobConfig,
     has_lease: bool,
@@ -50,6 +50,8 @@ pub(crate) fn check(
         "the job has `batch`, and a later call may have other jobs"
     } else if settings.commit == CommitMode::Grouped {
         "the job has commit = \"grouped\", and may see state that is never committed"
+    } else if settings.locking == Locking::Optimistic {
+        "the job is optimistic, and must start afresh when its keys have changed"
     } else if !has_lease && settings.id.is_some() {
         "the job holds no lease; give it a key, or a `remember` above 0s"
     } else if !has_lease {
@@ -65,12 +67,12 @@ pub(crate) fn check(
 
 pub(super) fn name_of(job: &Job) -> Option<Arc<CheckpointName>> {
     let stored_names = job.config.stored_names_of(job.name()?);
-    Some(CheckpointName::new(&stored_names, job.id.as_deref()?, &job.message().body))
+    Some(CheckpointName::new(&stored_names, job.id.as_deref()?, job.message()))
 }
 
 /// The name of the job's checkpoint, if it may have one. The answer is sure once the job has its grant, as Redis's reply
-/// with the grant also lists the job types that have saved any.
-pub(super) fn name_if_used(job: &Job) -> Option<Arc<CheckpointName>> {
+/// or notice with the grant also lists the job types that have saved any.
+pub(super) fn name_if_type_has_checkpoints(job: &Job) -> Option<Arc<CheckpointName>> {
     let (store, settings) = (job.store()?, job.settings()?);
     let is_used = store.has_checkpoints_of(job.name()?)
         || settings.formerly.iter().any(|former| store.has_checkpoints_of(&former.job));
@@ -100,23 +102,22 @@ pub(super) async fn load(
     }
 }
 
-/// Sees to it that a job which is sent anew under this one's id does not go on from this one's checkpoint.
-pub(super) async fn end(job: &Job, label: OutcomeLabel) -> Result<(), GaveUp> {
-    use OutcomeLabel::{Cancelled, Dead, Done, Duplicate, Superseded};
-    let has_ended = match label {
-        Dead | Cancelled | Superseded => true,
-        // A job with a database is done even if the commit in Redis, which removes the checkpoint, is never made.
-        Done | Duplicate => job.database().is_some(),
-        _ => false,
+/// Says what becomes of the checkpoint of a job with this outcome, unless that is to stay or is removed by a commit. A
+/// job that is sent anew under the same id must not go on from it.
+pub(super) fn discard_for(job: &Job, outcome: &Outcome) -> Option<CheckpointDiscard> {
+    let keeps_for_replay = match outcome {
+        Outcome::Dead { .. } => true,
+        Outcome::Cancelled | Outcome::Superseded => false,
+        // A job with a database is done even if its commit in Redis is never made.
+        Outcome::Done(_) | Outcome::Duplicate(_) if job.database().is_some() => false,
+        _ => return None,
     };
-    let Some((store, name)) =
-        job.store().filter(|_| has_ended).and_then(|it| Some((it, name_if_used(job)?)))
-    else {
-        return Ok(());
-    };
-    if label == Dead {
-        Box::pin(retry_redis(job, || store.keep_checkpoint_for_replay(&name))).await
-    } else {
-        Box::pin(retry_redis(job, || store.remove_checkpoint(&name))).await
-    }
+    Some(CheckpointDiscard { name: name_if_type_has_checkpoints(job)?, keeps_for_replay })
+}
+
+/// Discards the checkpoint of a job that is being settled. Its release may have done so, but a job can also end without
+/// a run, or after its lease.
+pub(super) async fn discard(job: &Job, outcome: &Outcome) -> Result<(), GaveUp> {
+    let Some((store, discard)) = job.store().zip(discard_for(job, outcome)) else { return Ok(()) };
+    Box::pin(retry_redis(job, || store.discard_checkpoint(&discard))).await
 }

@@ -4,6 +4,7 @@
 //! calls of several jobs share a statement. `session.retry` sets `alone` for a call that has met locked rows, which
 //! then gets a statement of its own.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -14,7 +15,7 @@ use super::outcome::ClaimResult;
 use super::session::DatabaseSession;
 use crate::config::Config;
 use crate::database::{Claim, JobRows, Receipt, RevokeAnswer, retry_only_if_busy};
-use crate::handler::{HandlerResult, StopSignal};
+use crate::handler::{HandlerResult, StopSignal, force_is_due};
 use crate::job::JobDocument;
 use crate::worker::job::Job;
 
@@ -51,14 +52,24 @@ pub(in crate::worker) async fn run_under_claim(
     if let Err(claim_results) = issued {
         return (HandlerResult::Unavailable, claim_results);
     }
-    let result = run.await;
-
-    let was_stopped = stop.borrow().is_some();
     // A drain waits for the database as it does for a handler, which is until the job is told to stop.
     let is_wanted = || !(draining.is_cancelled() && stop.borrow().is_some());
-    let revoking =
-        session.retry(draining, is_wanted, |alone| session.database.revoke_claim(claim, alone));
-    let Ok(revoked) = revoking.await else {
+    let revoke =
+        || session.retry(draining, is_wanted, |alone| session.database.revoke_claim(claim, alone));
+    let (mut run, mut force) = (pin!(run), stop.clone());
+    let (result, was_stopped, revoked) = tokio::select! {
+        biased;
+        result = &mut run => {
+            let was_stopped = stop.borrow().is_some();
+            (result, was_stopped, revoke().await)
+        }
+        // A stuck job may run on for long, and must not commit meanwhile.
+        () = force_is_due(&mut force) => {
+            let (result, revoked) = tokio::join!(run, Box::pin(revoke()));
+            (result, true, revoked)
+        }
+    };
+    let Ok(revoked) = revoked else {
         return (result, for_each_job(claim, || ClaimResult::Unknown));
     };
     for answer in &revoked {

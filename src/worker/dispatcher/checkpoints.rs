@@ -21,8 +21,8 @@ impl Dispatcher {
         let job = self.jobs.get_mut(first)?;
         let settings = job.settings().ok_or(MissingEntry("config of a running job"))?;
         let (has_lease, has_id) = (call.group.is_some(), !job.has_generated_id);
-        if let Err(refusal) = checkpoints::check(&checkpoint, settings, has_lease, has_id) {
-            call.handler.refuse(refusal, self.now);
+        if let Err(failure) = checkpoints::validate(&checkpoint, settings, has_lease, has_id) {
+            call.handler.fail_for_checkpoint(failure, self.now);
             return Ok(());
         }
         // The job has got further than before, so it is not one that crashes its replica at the same point each time.

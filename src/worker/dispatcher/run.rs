@@ -81,7 +81,7 @@ impl Dispatcher {
                 job.outcome_before_start(now)
             };
             job.ack_order = None;
-            job.checkpoint_name = checkpoints::name_if_used(job);
+            job.checkpoint_name = checkpoints::name_if_type_has_checkpoints(job);
         }
         let Some(mut call) = self.new_call(&jobs, first, now)? else {
             let may_still_run = false;
@@ -224,7 +224,8 @@ impl Dispatcher {
         let Call { jobs, group, mut handler } = self.calls.remove(first)?;
         let job_type = self.type_of(first)?;
         job_type.metrics.duration.observe((self.now - handler.started).as_secs_f64());
-        let end = CallEnd::new(result, handler.refusal.take(), handler.interruption, claims);
+        let end =
+            CallEnd::new(result, handler.checkpoint_failure.take(), handler.interruption, claims);
         let may_still_run = end.may_still_run();
 
         let outcomes = self.outcomes_of(end, &jobs, first, &job_type)?;
@@ -254,6 +255,12 @@ impl Dispatcher {
                     let values = changes.map(|(key, change)| (key.clone(), change.value.clone()));
                     self.groups.get_mut(group)?.state.extend(values);
                 }
+            }
+            if let Some(group) = group
+                && let Some(discard) = checkpoints::discard_for(job, &outcome)
+                && let Some(locks) = &mut self.locks
+            {
+                locks.discard_checkpoint_on_release(group, discard);
             }
             job.outcome = Some(outcome);
         }

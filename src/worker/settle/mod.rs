@@ -75,7 +75,7 @@ pub(super) async fn settle(mut job: Box<Job>, outcome: Outcome) -> Option<Outcom
         if job.message().own_headers.origin.is_some() {
             Box::pin(fan_in::report_end(&publisher, &outcome, settlement.label())).await?;
         }
-        checkpoints::end(&job, settlement.label()).await?;
+        checkpoints::discard(&job, &outcome).await?;
         place::end_place(&job, &outcome, settlement.label()).await?;
         Ok(settlement)
     };

@@ -79,6 +79,33 @@ def test_a_message_with_the_same_id_and_another_body_has_a_checkpoint_of_its_own
     assert "checkpoint" not in stepper.run("a", 2)
 
 
+def test_the_next_job_of_a_debounced_burst_starts_from_its_beginning(rig: Rig, stepper):
+    stepper.start(debounce={"quiet": "100ms"})
+    rig.publish({"id": "a"})
+    stepper.step("a", DEFER | {"checkpoint": "a quarter"})
+    assert stepper.run("a", 2)["checkpoint"] == "a quarter"
+    stepper.step("a", {"outcome": "defer", "after": "1h", "checkpoint": "half"})
+
+    rig.publish({"id": "a"})
+    assert "checkpoint" not in stepper.run("a", 3)
+
+
+@pytest.mark.parametrize(("outcome", "expected"), [("defer", "half"), ("reject", None)])
+def test_a_second_message_that_waits_in_another_replica_gets_only_a_live_jobs_checkpoint(
+    rig: Rig, stepper, outcome, expected
+):
+    one_at_a_time = {"queues": {rig.queue: {"prefetch": 1}}}
+    stepper.start(sections=one_at_a_time)
+    rig.publish({"id": "a"})
+    stepper.run("a")
+    stepper.start(sections=one_at_a_time)
+    rig.publish({"id": "a"})
+    wait_for("it to wait in Redis", lambda: rig.redis.keys(f"{{{rig.namespace}}}:line:*"))
+
+    stepper.step("a", {"outcome": outcome, "after": "1h", "checkpoint": "half"})
+    assert stepper.run("a", 2).get("checkpoint") == expected
+
+
 def test_a_renamed_job_goes_on_from_the_checkpoint_of_its_former_name(rig: Rig, stepper):
     old = stepper.start(sections={"shutdown": {"drain": "100ms"}})
     rig.publish({"id": "a"})
@@ -187,6 +214,7 @@ def test_a_job_that_dies_with_its_replica_at_the_same_checkpoint_is_still_a_cras
         ({"id": None, "write": ["k"]}, "the message has no id"),
         ({"remember": "0s"}, "holds no lease"),
         ({"write": ["k"], "commit": "grouped"}, "grouped"),
+        ({"write": ["k"], "locking": "optimistic"}, "optimistic"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_saved_fails_the_attempt_and_says_why(

@@ -10,7 +10,8 @@ import pytest
 
 from rig import Rig, holds_for, wait_for
 from rig.console import Console
-from test_database import claim_of, commit, configure, frozen_with, send
+from stepping import DONE, Stepper
+from test_database import claim_of, commit, configure, frozen_with, refusal, rows, send
 
 CHARGE = "UPDATE accounts SET balance = balance - 100"
 NO_WRITE = f"{CHARGE} WHERE false"
@@ -209,3 +210,20 @@ def test_only_a_call_that_is_a_transaction_by_itself_is_taken_for_autocommit(
     said = daemon.get("/readyz")[1]
     found = [(*case[:2], f'"{name}"' in said) for name, case in zip(names, cases, strict=True)]
     assert found == cases
+
+
+def test_a_job_that_ignores_its_cancel_cannot_commit_while_its_child_finishes_others(rig, database):
+    stepper = Stepper(rig)
+    work = stepper.job(["stop"], {"in_flight": 2}, database="main")
+    daemon = rig.start(rig.config(databases={"main": {"url": database.url}}, jobs={"work": work}))
+    rig.publish({"id": "neighbour"})
+    rig.publish({"id": "stuck", "on_stop": {"stopping": True}})
+    claim, neighbours_claim = (stepper.run(each)["claim"] for each in ("stuck", "neighbour"))
+    rig.cli("cancel", "work", "stuck")
+
+    wait_for("its claim to be revoked", lambda: rows(database, "claims") == 1)
+    refusal(database, claim)
+    commit(database, neighbours_claim)
+    stepper.step("neighbour", DONE)
+    daemon.wait_settled("cancelled")
+    daemon.wait_settled("done")

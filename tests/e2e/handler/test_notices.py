@@ -96,6 +96,46 @@ def test_a_stuck_job_is_killed_with_its_child_when_its_lease_is_lost(rig: Rig, s
     assert stepper.run("n0", 2)["attempt"] == 1
 
 
+def test_a_job_that_is_cancelled_while_it_is_stuck_ends_as_cancelled(rig: Rig, stepper):
+    daemon, brief = start_with_quick_timeout(rig, stepper)
+    [neighbour] = start_neighbours(rig, stepper, 1)
+    rig.amqp.publish(brief, {"id": "stuck", "key": "k"} | STUCK)
+    daemon.wait_log("the job has not stopped")
+    rig.cli("cancel", "brief", "stuck")
+    # The replica reads the controls and answers a question in the same turn.
+    rig.cli("job", "brief", "stuck")
+
+    stepper.step(neighbour, DONE)
+    daemon.wait_settled("cancelled")
+
+
+def test_only_one_old_child_runs_beside_a_new_one_and_the_handler_is_down_meanwhile(rig, stepper):
+    daemon, brief = start_with_quick_timeout(rig, stepper)
+    for name in ("first", "second"):
+        rig.publish({"id": name, "key": name})
+        stepper.run(name)
+        rig.amqp.publish(brief, {"id": f"stuck {name}", "key": f"stuck {name}"} | STUCK)
+        daemon.wait_log("the job has not stopped", id=f"stuck {name}")
+    daemon.wait_metric("handler_up", 0, job_name="work")
+    rig.publish({"id": "third", "key": "third", "on_start": DONE})
+
+    stepper.step("second", DONE)
+    stepper.run("third")
+    assert [is_alive(stepper.run(name)["pid"]) for name in ("first", "second")] == [True, False]
+
+
+def test_a_checkpoint_past_the_bound_of_a_line_ends_only_its_own_job(rig: Rig, stepper):
+    daemon = stepper.start("stop", handler=MANY, sections={"bounds": {"reply": "1KiB"}})
+    [neighbour] = start_neighbours(rig, stepper, 1)
+    rig.publish({"id": "large", "on_start": {"checkpoint": "x" * 2000}} | STOPS)
+
+    [letter] = rig.amqp.take(rig.dead_queue)
+    assert letter.headers["leasehold-reason"] == "too_large"
+    stepper.step(neighbour, DONE)
+    daemon.wait_settled("done")
+    assert len(stepper.runs(neighbour)) == 1
+
+
 def test_a_child_that_does_not_answer_is_killed_and_its_other_jobs_spend_no_attempt(rig, stepper):
     _, brief = start_with_quick_timeout(rig, stepper)
     [neighbour] = start_neighbours(rig, stepper, 1)

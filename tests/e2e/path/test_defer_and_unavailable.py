@@ -8,9 +8,9 @@ from rig.endpoint import Answer, Endpoint
 ONCE = {"attempts": 1, "delay": "100ms"}
 
 
-def test_a_deferred_job_waits_in_the_broker_frees_its_key_and_commits_nothing(rig: Rig):
+def test_a_deferred_job_waits_in_the_broker_and_frees_its_key(rig: Rig):
     daemon = rig.start(rig.config(jobs={"work": rig.job(write=["a"], retry=ONCE)}))
-    rig.publish({"name": "later", "add": 100, "reply": {"outcome": "defer", "after": "500ms"}})
+    rig.publish({"name": "later", "reply": {"outcome": "defer", "after": "500ms"}})
     rig.publish({"add": 1})
 
     runs = rig.handler.wait_started(3, "later")

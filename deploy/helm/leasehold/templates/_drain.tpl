@@ -20,6 +20,7 @@
 {{- define "leasehold.checkpointObstacle" -}}
 {{- if kindIs "map" .batch }}`batch`
 {{- else if eq (toString .commit) "grouped" }}`commit: grouped`
+{{- else if eq (toString .locking) "optimistic" }}`locking: optimistic`
 {{- else if not (or .id .write .read) }}neither an `id` nor keys
 {{- end }}
 {{- end }}

@@ -3,7 +3,9 @@
 use super::ChildTask;
 use crate::handler::process::monitor::MonitorEvent;
 use crate::handler::process::request::ChildRequest;
-use crate::handler::protocol::{Command, JobNotice, MonitorNotice, NoticeKind, parse_command};
+use crate::handler::protocol::{
+    JobNotice, MonitorNotice, NoticeKind, ProcessCommand, parse_command,
+};
 
 /// The notices about its jobs that a child has asked for.
 #[derive(Clone, Copy, Default)]
@@ -17,25 +19,25 @@ impl ChildTask {
     pub(super) fn carry_out_command(&mut self, line: &[u8]) -> bool {
         let Some(command) = parse_command(line) else { return false };
         match (command, &self.context.monitor) {
-            (Command::Notices(kinds), _) => {
+            (ProcessCommand::Notices(kinds), _) => {
                 let [drain, stop] =
                     [NoticeKind::Drain, NoticeKind::Stop].map(|it| kinds.contains(&it));
                 self.wanted_notices = WantedNotices { drain, stop };
             }
-            (Command::SetTimeout { seq, seconds, is_final }, _) => {
+            (ProcessCommand::SetTimeout { seq, seconds, is_final }, _) => {
                 self.set_timeout(seq, seconds, is_final)
             }
-            (Command::ToMonitor(note), Some(monitor)) => {
+            (ProcessCommand::ToMonitor(note), Some(monitor)) => {
                 monitor.send(ChildRequest::Notify(MonitorNotice::FromChild(&note).encode()));
             }
             (_, None) => return false,
             _ if !self.role.is_monitor() => return false,
-            (Command::Started {}, Some(monitor)) => monitor.note_start(self.sender.clone()),
-            (Command::ToChildren(note), Some(monitor)) => monitor.tell_children(&note),
-            (Command::Cancel(cancel), Some(monitor)) => {
+            (ProcessCommand::Started {}, Some(monitor)) => monitor.note_start(self.sender.clone()),
+            (ProcessCommand::ToChildren(note), Some(monitor)) => monitor.tell_children(&note),
+            (ProcessCommand::Cancel(cancel), Some(monitor)) => {
                 monitor.tell_worker(MonitorEvent::Cancel(cancel))
             }
-            (Command::ListRunning { known }, Some(monitor)) => {
+            (ProcessCommand::ListRunning { known }, Some(monitor)) => {
                 self.stdin.push(&monitor.list_running(&known));
             }
         }

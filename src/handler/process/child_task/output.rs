@@ -8,7 +8,8 @@ use super::{ChildTask, FIRST_REPLY_WARNING, TIME_TO_EXIT};
 use crate::handler::child::{OutputLine, Stream, printable, resident_memory};
 use crate::handler::process::request::CallSubject;
 use crate::handler::protocol::{self, ParsedLine, UpdateLine};
-use crate::job::Reply;
+use crate::handler::stop::STOP_GRACE;
+use crate::job::{Reply, StopReason};
 
 impl ChildTask {
     pub(super) fn handle_line(&mut self, line: &OutputLine) {
@@ -98,6 +99,9 @@ impl ChildTask {
     fn handle_too_large(&mut self, line: &OutputLine) {
         if let Some(seq) = protocol::seq_of_cut_off_reply(&line.bytes) {
             self.answer(seq, protocol::too_large(self.context.reply_bound));
+        } else if let Some(seq) = protocol::seq_of_cut_off_checkpoint(&line.bytes) {
+            let force_at = Instant::now() + STOP_GRACE;
+            self.stop_call(seq, StopCause::CheckpointTooLarge, StopReason::Cancel, force_at);
         } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
             // The line may be the reply to any of the jobs, and the others may still be running.
             for call in self.running.values_mut() {

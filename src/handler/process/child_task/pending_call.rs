@@ -29,13 +29,13 @@ pub(super) struct SentStopNotice {
     pub answer_by: Instant,
     /// The child has said that it is `stopping` the job.
     pub is_acknowledged: bool,
-    /// The job has not ended in time, and is left to run until the child's other jobs have ended.
-    pub is_stuck: bool,
+    /// The job has not ended by `answer_by`, and has been left to run.
+    pub has_missed_deadline: bool,
 }
 
 impl SentStopNotice {
     pub fn new(reason: StopReason, answer_by: Instant) -> Self {
-        Self { reason, answer_by, is_acknowledged: false, is_stuck: false }
+        Self { reason, answer_by, is_acknowledged: false, has_missed_deadline: false }
     }
 }
 
@@ -65,6 +65,8 @@ pub(super) enum StopCause {
     TimedOut(OwnTimeout),
     /// The child wrote a line past `bounds.reply`, which may be this call's reply.
     TooLarge,
+    /// The child wrote a line past `bounds.reply` with a checkpoint of this call.
+    CheckpointTooLarge,
 }
 
 /// What is known of a child that has ended.
@@ -89,8 +91,9 @@ impl PendingCall {
         &self.subject.document().status
     }
 
+    /// Whether the job is left to run until the child's other jobs have ended.
     pub fn is_stuck(&self) -> bool {
-        self.stop_notice.is_some_and(|sent| sent.is_stuck && !sent.reason.is_urgent())
+        self.stop_notice.is_some_and(|sent| sent.has_missed_deadline && !sent.reason.must_end_now())
     }
 
     /// When the child must have answered the call's stop notice, or else when the call's own timeout ends.
@@ -111,6 +114,7 @@ impl PendingCall {
             (reply @ Reply::Done(_), _) | (reply, None) => HandlerResult::Replied(reply),
             (_, Some(StopCause::TimedOut(timeout))) => timeout
                 .result(|error| hint.iter().fold(error, |error, hint| format!("{error}; {hint}"))),
+            (_, Some(StopCause::CheckpointTooLarge)) => checkpoint_too_large(),
             (_, Some(_)) => HandlerResult::Stopped { hint },
         };
         let _ = self.caller.send(result);
@@ -130,6 +134,7 @@ impl PendingCall {
             Some(StopCause::TimedOut(timeout)) => {
                 timeout.result(|error| child.tail.appended_to(error))
             }
+            Some(StopCause::CheckpointTooLarge) => checkpoint_too_large(),
             Some(StopCause::TooLarge) if was_read && child.calls_read == 1 => {
                 HandlerResult::Replied(protocol::too_large(bound))
             }
@@ -154,4 +159,10 @@ impl PendingCall {
         };
         let _ = self.caller.send(result);
     }
+}
+
+fn checkpoint_too_large() -> HandlerResult {
+    let error =
+        "the checkpoint is larger than bounds.reply; save only where the job stands".to_owned();
+    HandlerResult::Replied(Reply::TooLarge { error })
 }

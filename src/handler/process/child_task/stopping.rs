@@ -9,7 +9,7 @@
 //! | says only that it is `stopping` the job | The call is *stuck*. The child is replaced, but first finishes its other jobs. The stuck job keeps its keys until then. |
 //! | says nothing | The child is killed, as its other jobs are most likely not running either. |
 //!
-//! No call can be stuck if its reason to stop is urgent, as its keys cannot be held any longer.
+//! No call can be stuck once its lease is lost or the drain is over, as its keys cannot be held any longer.
 
 use std::time::Duration;
 
@@ -26,6 +26,8 @@ use crate::job::{MAX_DELAY, StopReason, TimeoutStart};
 const OWN_TIMEOUT_GRACE: Duration = Duration::from_millis(250);
 /// A monitor that takes longer over one ending is replaced. A framework's two minutes of trying to send a message fit in.
 const ENDING_TIMEOUT: Duration = Duration::from_secs(300);
+/// A full pipe has fewer replies and updates than this, so all that were written before a deadline are read.
+const MAX_LINES_PAST_DEADLINE: usize = 4096;
 
 impl ChildTask {
     /// Stops the call `seq`, whose code must have ended by `force_at` unless the call becomes stuck.
@@ -39,6 +41,7 @@ impl ChildTask {
         let takes_notice = self.wanted_notices.stop && !self.is_stopping();
         let Some(call) = self.running.get_mut(&seq) else { return };
         call.stop_cause.get_or_insert(cause);
+        let reason = call.status().set_stop_reason(reason);
         if !takes_notice || call.subject.is_ending() {
             return self.stop_child(force_at);
         }
@@ -46,8 +49,13 @@ impl ChildTask {
             self.stdin.push(&JobNotice::Stop { seq, stop: reason }.encode());
         }
         let sent = call.stop_notice.get_or_insert(SentStopNotice::new(reason, force_at));
-        (sent.reason, sent.answer_by) = (reason, sent.answer_by.min(force_at));
-        self.wake_at(force_at);
+        // A stuck call's `force_at` has long passed, but at the end of a drain the child's other jobs need their time too.
+        let is_new_drain =
+            sent.has_missed_deadline && reason == StopReason::Drain && sent.reason != reason;
+        let answer_by =
+            if is_new_drain { Instant::now() + STOP_GRACE } else { sent.answer_by.min(force_at) };
+        (sent.reason, sent.answer_by) = (reason, answer_by);
+        self.wake_at(answer_by);
     }
 
     pub(super) fn set_timeout(&mut self, seq: u64, seconds: f64, is_final: bool) {
@@ -75,7 +83,17 @@ impl ChildTask {
         self.next_deadline = Some(self.next_deadline.map_or(deadline, |next| next.min(deadline)));
     }
 
+    /// Keeps a child that writes without pause from putting off its deadlines.
+    pub(super) fn count_line_towards_deadlines(&mut self) {
+        self.lines_past_deadline +=
+            usize::from(self.next_deadline.is_some_and(|it| it <= Instant::now()));
+        if self.lines_past_deadline > MAX_LINES_PAST_DEADLINE {
+            self.enforce_deadlines();
+        }
+    }
+
     pub(super) fn enforce_deadlines(&mut self) {
+        self.lines_past_deadline = 0;
         let now = Instant::now();
         let due =
             self.running.iter().filter(|(_, call)| call.deadline().is_some_and(|it| it <= now));
@@ -90,8 +108,8 @@ impl ChildTask {
     fn enforce_deadline(&mut self, seq: u64, now: Instant) {
         let Some(call) = self.running.get_mut(&seq) else { return };
         match (&mut call.stop_notice, call.own_timeout) {
-            (Some(sent), _) if sent.is_acknowledged && !sent.reason.is_urgent() => {
-                (sent.is_stuck, self.has_stuck_call) = (true, true);
+            (Some(sent), _) if sent.is_acknowledged && !sent.reason.must_end_now() => {
+                (sent.has_missed_deadline, self.has_stuck_call) = (true, true);
                 let document = call.subject.document();
                 warn!(
                     job = &*document.job,
@@ -127,10 +145,11 @@ impl ChildTask {
         self.stop_taking_calls();
         // A child that catches TERM to finish its job would otherwise wait for the next one.
         self.stdin.close();
-        // An urgent notice that has been sent still sets the time by which its job must be gone.
+        // A job whose keys cannot be held must still be gone by the time that its notice has set.
         let notices = self.running.values().filter_map(|call| call.stop_notice);
-        let urgent = notices.filter(|sent| sent.reason.is_urgent()).map(|sent| sent.answer_by);
-        let force_at = urgent.fold(force_at, Instant::min);
+        let deadlines =
+            notices.filter(|sent| sent.reason.must_end_now()).map(|sent| sent.answer_by);
+        let force_at = deadlines.fold(force_at, Instant::min);
         self.stop
             .send_modify(|time| *time = Some(time.map_or(force_at, |time| time.min(force_at))));
     }

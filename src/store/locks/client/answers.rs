@@ -180,6 +180,7 @@ impl LockClient {
             notice.is = AnswerKind::Ready;
         }
         if notice.is == AnswerKind::Granted {
+            self.session().checkpointed_jobs.add(&notice.checkpointed_jobs);
             self.position.token = self.position.token.max(notice.token);
         }
         match self.requests.get_mut(&id) {

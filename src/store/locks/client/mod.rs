@@ -31,7 +31,7 @@ use super::commit::Commit;
 use super::event::LockEvent;
 use super::request::LockRequest;
 use crate::config::WaitForReplicas;
-use crate::store::checkpoints::CheckpointWrite;
+use crate::store::checkpoints::{CheckpointDiscard, CheckpointWrite};
 use crate::store::durability::position::Position;
 use crate::store::error::StoreError;
 use crate::store::handle::Store;
@@ -63,6 +63,7 @@ enum Operation {
     Release {
         locks: usize,
         checkpoint: Option<Box<CheckpointWrite>>,
+        discard: Option<CheckpointDiscard>,
     },
 }
 
@@ -179,6 +180,13 @@ impl LockClient {
         self.timer.as_mut().reset(now);
     }
 
+    /// Has the request's release discard a checkpoint, before anybody else can have its locks.
+    pub fn discard_checkpoint_on_release(&mut self, id: RequestId, discard: CheckpointDiscard) {
+        if let Some(tracked) = self.requests.get_mut(&id) {
+            tracked.discard = Some(discard);
+        }
+    }
+
     /// Commits under a granted request. The outcome comes as an event, however long Redis takes to tell
     /// it.
     pub fn commit(&mut self, id: RequestId, commit: Commit) {
@@ -191,10 +199,8 @@ impl LockClient {
             // Redis knows nothing of a request that has not been sent yet.
             && (tracked.is_in_call || tracked.phase != Phase::Requested)
         {
-            self.unsent.push_back((
-                id,
-                Operation::Release { locks: tracked.locks, checkpoint: tracked.unsaved_checkpoint },
-            ));
+            let TrackedRequest { locks, unsaved_checkpoint: checkpoint, discard, .. } = tracked;
+            self.unsent.push_back((id, Operation::Release { locks, checkpoint, discard }));
         }
     }
 
@@ -366,9 +372,9 @@ impl LockClient {
     }
 
     fn add(&mut self, call: &mut ScriptCall, id: RequestId, operation: Operation) {
-        if let Operation::Release { locks, checkpoint } = &operation {
+        if let Operation::Release { locks, checkpoint, discard } = &operation {
             call.count_locks(*locks);
-            call.release(&self.owner(id), checkpoint.as_deref());
+            call.release(&self.owner(id), checkpoint.as_deref(), discard.as_ref());
         } else {
             let Some(tracked) = self.requests.get_mut(&id) else { return };
             tracked.is_in_call = true;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::store::checkpoints::CheckpointWrite;
+use crate::store::checkpoints::{CheckpointDiscard, CheckpointWrite};
 use crate::store::error::StoreError;
 use crate::store::locks::event::{Grant, LockEvent};
 use crate::store::locks::request::LockRequest;
@@ -52,8 +52,10 @@ pub(super) struct TrackedRequest {
     pub locks: usize,
     /// The checkpoint that the next renewal, or the release, is to save.
     pub unsaved_checkpoint: Option<Box<CheckpointWrite>>,
-    /// The last renewal that was sent had this very checkpoint.
+    /// `unsaved_checkpoint` has not changed since the last renewal was sent.
     pub is_checkpoint_sent: bool,
+    /// The checkpoint that the release is to discard.
+    pub discard: Option<CheckpointDiscard>,
 }
 
 impl TrackedRequest {
@@ -72,6 +74,7 @@ impl TrackedRequest {
             is_group: false,
             unsaved_checkpoint: None,
             is_checkpoint_sent: false,
+            discard: None,
         }
     }
 

@@ -11,7 +11,7 @@ pub(in crate::store) mod commit;
 
 use serde::Serialize;
 
-use crate::store::checkpoints::CheckpointWrite;
+use crate::store::checkpoints::{CheckpointDiscard, CheckpointWrite};
 use crate::store::locks::request::LockRequest;
 use crate::store::receipts::updates::ReceiptUpdate;
 
@@ -84,6 +84,8 @@ enum Operation<'a> {
         owner: &'a str,
         #[serde(skip_serializing_if = "Option::is_none")]
         checkpoint: Option<&'a CheckpointWrite>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        discard: Option<&'a CheckpointDiscard>,
     },
 }
 
@@ -183,8 +185,13 @@ impl<'a> ScriptCall<'a> {
         self.operations.push(operation);
     }
 
-    pub fn release(&mut self, owner: &str, checkpoint: Option<&CheckpointWrite>) {
-        self.operations.push(&Operation::Release { owner, checkpoint });
+    pub fn release(
+        &mut self,
+        owner: &str,
+        checkpoint: Option<&CheckpointWrite>,
+        discard: Option<&CheckpointDiscard>,
+    ) {
+        self.operations.push(&Operation::Release { owner, checkpoint, discard });
         self.jobs += 1;
     }
 
