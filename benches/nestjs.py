@@ -42,7 +42,7 @@ class LeaseholdNest(Leasehold):
     python: bool = True
 
     def adapt(self, stage: Stage, config: dict[str, Any]) -> None:
-        handler = {"command": service(stage), "processes": 1, "in_flight": 500}
+        handler = {"command": service(stage), "processes": 1, "in_flight": 2_000}
         config["jobs"][JOB]["handler"] |= handler
 
 
