@@ -26,7 +26,8 @@ def test_an_export_finishes_through_ten_drains_and_ten_kills(rig: Rig):
 
     console, written = Console(rig, sections), 0
     rig.publish({"name": "may", "rows": ROWS})
-    for is_kill in [False, True] * 10:
+    # The kills come in a row, which without new checkpoints would count as a crash loop.
+    for is_kill in [False] * 10 + [True] * 10:
         # A run that is killed has more than a second's rows, so it cannot pass by redoing them all.
         goal = written + (ROWS_A_SECOND + 3 * PAGE if is_kill else 5 * PAGE)
         wait_for(f"row {goal}", lambda goal=goal: rows_written() >= goal)
