@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from leasehold._async_functions import is_async, is_or_wraps_async
 from leasehold._batch import Batch
 from leasehold._channel import Channel, Handle
-from leasehold._job import Job, done, reply_to_outcome
+from leasehold._job import Job, done_unless_stopped, reply_to_outcome
 from leasehold._job_queue import JobQueue
 from leasehold._outcomes import Outcome, failure
 from leasehold._outputs import Reply
@@ -139,7 +139,7 @@ class _Caller:
                     self._shared_loop.take_over(job, result)
                     return None
                 result = self._await(result)
-            return done(job, result)
+            return done_unless_stopped(job, result)
         except Outcome as outcome:
             return reply_to_outcome(job, outcome)
 

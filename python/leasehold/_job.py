@@ -321,6 +321,13 @@ def done(job: Job, result: object = None) -> Reply:
     return reply
 
 
+def done_unless_stopped(job: Job, result: object) -> Reply:
+    """A function that returns after its job was stopped may have left its work early."""
+    if job._stop and must_end_as_stopped(job):
+        job._stop.raise_if_stopped()
+    return done(job, result)
+
+
 def reply_to_outcome(job: Job, outcome: Outcome) -> Reply:
     """The reply for an exception with which the job's own code has said how the run ends."""
     reply = reply_to_error(outcome)

@@ -8,7 +8,7 @@ from typing import Any
 
 from leasehold._channel import Channel
 from leasehold._coroutines import await_unless_stopped, new_loop, runner_for_this_thread
-from leasehold._job import Job, done, reply_to_outcome, running
+from leasehold._job import Job, done_unless_stopped, reply_to_outcome, running
 from leasehold._outcomes import Outcome, failure
 
 MakeCoroutine = Callable[[], Coroutine[Any, Any, object]]
@@ -56,7 +56,7 @@ class LoopJobs:
     async def _finish(self, job: Job, make_coroutine: MakeCoroutine) -> None:
         try:
             try:
-                reply = done(job, await await_unless_stopped(make_coroutine()))
+                reply = done_unless_stopped(job, await await_unless_stopped(make_coroutine()))
             except Outcome as outcome:
                 reply = reply_to_outcome(job, outcome)
         except (SystemExit, KeyboardInterrupt, GeneratorExit):

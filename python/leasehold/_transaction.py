@@ -80,14 +80,19 @@ class Transaction(TransactionBlock):
 
     @asynccontextmanager
     async def _run_async(self) -> AsyncIterator[None]:
-        with self._claim.refusing_checkpoints(), self._outputs_restored_on_error():
-            async with _drivers.async_transaction(self._connection) as execute:
-                await execute(_FORBID_COMMIT)
-                yield
-                await execute(_ALLOW_COMMIT)
-                await execute(CALL, *self._claim.arguments(self.result))
-                self._claim.note_call()
-        self._note_commit()
+        from leasehold._connection_turns import turn_on  # This imports asyncio, which is slow.
+
+        # This refuses what is no connection, and sends nothing before it is entered.
+        transaction = _drivers.async_transaction(self._connection)
+        async with turn_on(self._connection, self._claim):
+            with self._claim.refusing_checkpoints(), self._outputs_restored_on_error():
+                async with transaction as execute:
+                    await execute(_FORBID_COMMIT)
+                    yield
+                    await execute(_ALLOW_COMMIT)
+                    await execute(CALL, *self._claim.arguments(self.result))
+                    self._claim.note_call()
+            self._note_commit()
 
     def _note_commit(self) -> None:
         # Inside a transaction of the user's, the block was only a savepoint.

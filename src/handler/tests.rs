@@ -255,3 +255,19 @@ async fn a_rust_handler_goes_on_from_its_checkpoint_and_defers_with_a_new_one_at
     assert_eq!(status.take_new_checkpoint().unwrap().get(), "[5,true]");
     assert_eq!(status.progress().unwrap().to_string(), "5 of 9, rows");
 }
+
+#[tokio::test]
+async fn a_rust_handler_that_returns_early_at_its_stop_is_not_done() {
+    let until_stopped = |job: Job| async move {
+        while job.stop_reason().is_none() {
+            std::thread::yield_now();
+        }
+        Ok(Done::new())
+    };
+    let handler = start("", &Handlers::new().with("work", until_stopped)).unwrap();
+    let document = document(b"1");
+    document.status.set_stop_reason(crate::StopReason::Timeout);
+
+    let result = within_30_s(handler.call(document, watch::channel(None).1)).await;
+    assert!(matches!(result, HandlerResult::Stopped { .. }));
+}

@@ -62,6 +62,7 @@ struct Latest {
     progress: Option<Box<Progress>>,
     timeout_start: TimeoutStart,
     stop_reason: Option<StopReason>,
+    has_handler_seen_stop: bool,
 }
 
 impl CallStatus {
@@ -116,6 +117,17 @@ impl CallStatus {
 
     pub fn stop_reason(&self) -> Option<StopReason> {
         self.0.lock().stop_reason
+    }
+
+    /// As `stop_reason`, for the job's own code.
+    pub fn show_stop_reason_to_handler(&self) -> Option<StopReason> {
+        let mut latest = self.0.lock();
+        latest.has_handler_seen_stop = latest.stop_reason.is_some();
+        latest.stop_reason
+    }
+
+    pub fn has_handler_seen_stop(&self) -> bool {
+        self.0.lock().has_handler_seen_stop
     }
 }
 

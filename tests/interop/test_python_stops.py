@@ -60,6 +60,16 @@ def test_200_jobs_go_on_while_others_beside_them_time_out_and_are_cancelled(proj
     assert daemon.settled("retried") == 0
 
 
+@pytest.mark.parametrize("kind", ["serve coroutines", "serve threads"])
+def test_a_function_that_returns_early_at_its_timeout_is_not_done(project, kind):
+    jobs = OneChild(project, kind)
+    jobs.start()
+
+    jobs.send("brief", "returns_when_stopped", "half done")
+
+    assert "timed out after 1s" in jobs.dead_error()
+
+
 def test_a_cancelled_coroutine_keeps_its_keys_while_its_thread_runs(project):
     jobs = OneChild(project, "serve coroutines")
     daemon = jobs.start()

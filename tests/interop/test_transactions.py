@@ -120,3 +120,20 @@ def test_commit_may_be_the_first_statement_of_its_transaction(bank, autocommit):
 def test_a_checkpoint_is_refused_inside_the_block(bank, function):
     error = bank.dead_letter(function, "psycopg", True)["leasehold-error"]
     assert "cannot save a checkpoint inside its transaction" in error
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_coroutines_that_share_a_connection_take_turns(project, database, driver):
+    rig = project.rig
+    database.sql("CREATE TABLE accounts AS SELECT 0 AS balance")
+    handler = {"kind": "process", "command": [sys.executable, "one_connection.py"], "in_flight": 30}
+    work = {"queue": rig.queue, "database": "main", "id": "${properties.message_id}"}
+    config = rig.config(
+        databases={"main": {"url": database.url}}, jobs={"work": work | {"handler": handler}}
+    )
+    daemon = rig.start(config, env=project.env | {"APP_DATABASE": database.url})
+    for number in range(30):
+        rig.publish(driver, message_id=str(number))
+
+    daemon.wait_settled("done", 30)
+    assert (daemon.settled("retried"), database.value("SELECT balance FROM accounts")) == (0, 30)

@@ -187,9 +187,9 @@ impl<T> Job<T> {
     }
 
     /// Why the job has been told to stop, if it has. The job's future is dropped at its next `await`, so this is for code
-    /// that blocks, and for a `Drop`.
+    /// that blocks, and for a `Drop`. A job that has been given a reason here does not count as done, whatever it returns.
     pub fn stop_reason(&self) -> Option<StopReason> {
-        self.document.status.stop_reason()
+        self.document.status.show_stop_reason_to_handler()
     }
 
     /// The state of one of the job's keys; `None` where it is unset.

@@ -72,6 +72,8 @@ impl RustHandler {
             biased;
             _ = stop::requested(&mut stop) => HandlerResult::Stopped { hint: None },
             ended = call => match ended {
+                // A function that has learnt of its stop may have left its work early.
+                Ok(Ok(_)) if status.has_handler_seen_stop() => HandlerResult::Stopped { hint: None },
                 Ok(Ok(done)) => HandlerResult::Replied(Reply::Done(done)),
                 Ok(Err(mut failure)) => {
                     status.update(RunUpdate { checkpoint: failure.checkpoint.take(), progress: None });

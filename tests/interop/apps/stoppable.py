@@ -97,6 +97,12 @@ def returns_when_stopped(name):
     return name
 
 
+async def returns_when_stopped_async(name):
+    with suppress(asyncio.CancelledError):
+        await obeys_async(name)
+    return name
+
+
 async def leaves_a_thread_async(name):
     await asyncio.to_thread(hangs, name)
 
