@@ -8,7 +8,7 @@ from rig.processes import process_exists
 from rig.proxy import Proxy
 from rig.rig import Rig
 from rig.servers import RabbitMQ, Redis
-from rig.waiting import holds_for, wait_for
+from rig.waiting import holds_for, wait_for, wait_for_count
 
 __all__ = [
     "BINARY",
@@ -28,4 +28,5 @@ __all__ = [
     "holds_for",
     "process_exists",
     "wait_for",
+    "wait_for_count",
 ]

@@ -13,7 +13,7 @@ from typing import Any, Self
 import tomli_w
 from prometheus_client.parser import text_string_to_metric_families
 
-from rig.waiting import PATIENCE, wait_for
+from rig.waiting import PATIENCE, wait_for, wait_for_count
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = ROOT / os.environ.get("LEASEHOLD_BIN", "target/debug/leasehold")
@@ -118,10 +118,7 @@ class Daemon:
 
     def wait_metric(self, name: str, value: float, /, **labels: str) -> None:
         """Waits for a metric to be exactly `value`."""
-        try:
-            wait_for(f"{name}{labels} to be {value}", lambda: self.metric(name, **labels) == value)
-        except TimeoutError as late:
-            raise TimeoutError(f"{late}; it is {self.metric(name, **labels)}") from None
+        wait_for_count(f"{name}{labels}", lambda: self.metric(name, **labels), value)
 
     def settled(self, outcome: str, **labels: str) -> int:
         return int(self.metric("jobs_total", outcome=outcome, **labels))

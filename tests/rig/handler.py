@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rig.waiting import PATIENCE, wait_for
+from rig.waiting import PATIENCE, wait_for_count
 
 SCRIPT = Path(__file__).with_name("scripted_handler.py")
 
@@ -73,15 +73,15 @@ class Handler:
     def wait_started(
         self, count: int = 1, name: object = None, timeout: float = PATIENCE
     ) -> list[Run]:
-        what = f"{count} runs of {name or 'any job'} to start"
-        wait_for(what, lambda: len(self.started(name)) >= count, timeout)
+        what = f"started runs of {name or 'any job'}"
+        wait_for_count(what, lambda: len(self.started(name)), count, timeout, or_more=True)
         return self.started(name)
 
     def wait_finished(
         self, count: int = 1, name: object = None, timeout: float = PATIENCE
     ) -> list[Run]:
-        what = f"{count} runs of {name or 'any job'} to finish"
-        wait_for(what, lambda: len(self.finished(name)) >= count, timeout)
+        what = f"finished runs of {name or 'any job'}"
+        wait_for_count(what, lambda: len(self.finished(name)), count, timeout, or_more=True)
         return self.finished(name)
 
     def most_at_once(self, job: str | None = None) -> int:

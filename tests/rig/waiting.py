@@ -1,5 +1,6 @@
 """Waiting with a deadline."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,6 +22,29 @@ def wait_for(
             raise TimeoutError(f"waited {timeout:g} s for {what}")
         time.sleep(every)
     return value
+
+
+def wait_for_count(
+    what: str,
+    count: Callable[[], float],
+    goal: float,
+    timeout: float = PATIENCE,
+    every: float = POLL,
+    *,
+    or_more: bool = False,
+) -> None:
+    """Waits until `count` is `goal`.
+
+    The timeout starts anew whenever the count comes nearer than it has been. So a test of many jobs
+    fails if they stand still, and not if the machine is slow.
+    """
+    nearest, deadline = math.inf, math.inf
+    while (counted := count()) < goal or (counted > goal and not or_more):
+        if abs(goal - counted) < nearest:
+            nearest, deadline = abs(goal - counted), time.monotonic() + timeout
+        elif time.monotonic() > deadline:
+            raise TimeoutError(f"{what}: {counted:g}, and no nearer to {goal:g} for {timeout:g} s")
+        time.sleep(every)
 
 
 def holds_for(what: str, condition: Callable[[], object], seconds: float) -> None:

@@ -4,7 +4,7 @@ from signal import SIGTERM
 
 import pytest
 
-from rig import Rig, holds_for, wait_for
+from rig import Rig, holds_for, wait_for_count
 from rig.other_version import OtherVersion
 
 SINGLE = {"single_active_consumer": True}
@@ -50,7 +50,7 @@ def test_only_one_replica_works_on_a_queue_with_a_single_active_consumer(rig: Ri
     waiting = [{"key": "hot", "sleep": 0.05}] * 30
     rig.amqp.publish_all(rig.queue, waiting + [{"key": n} for n in range(500)])
 
-    wait_for("every job", lambda: active.settled("done") + standby.settled("done") == 530, 90)
+    wait_for_count("done jobs", lambda: active.settled("done") + standby.settled("done"), 530, 90)
     assert standby.settled("done") == 0
     assert rig.handler.most_at_once() <= 2
 

@@ -5,7 +5,7 @@ import signal
 import time
 from datetime import datetime
 
-from rig import Rig, free_port, wait_for
+from rig import Rig, free_port, wait_for, wait_for_count
 
 KEYED = {"write": ["${payload.key}"]}
 
@@ -108,7 +108,7 @@ def test_delayed_jobs_are_listed_and_only_the_chosen_run_now_without_redis(rig: 
     rig.amqp.publish_all(rig.queue, [{"fail": 1, "n": n} for n in range(1100)])
     rig.publish({"name": "timed", "at": time.time() + 7200}, message_id="timed")
     rig.cli("enqueue", "work", "{}", "--id", "tomorrow", "--delay", "24h")
-    wait_for("the retries", lambda: daemon.settled("retried") == 1100, 120)
+    daemon.wait_settled("retried", 1100)
     daemon.wait_settled("deferred")
 
     jobs = delayed(rig)
@@ -117,7 +117,7 @@ def test_delayed_jobs_are_listed_and_only_the_chosen_run_now_without_redis(rig: 
 
     assert [job["due_at"] for job in jobs] == sorted(job["due_at"] for job in jobs)
     assert [(it["count"], it["reason"]) for it in groups] == [(1100, "retry"), (2, "scheduled")]
-    wait_for("the second attempts", lambda: daemon.settled("done") == 1100, 120)
+    wait_for_count("second attempts", lambda: daemon.settled("done"), 1100, 120)
     assert delayed(rig) == jobs[-2:]
     assert [job["id"] for job in delayed(rig, "--since", "3h")] == ["tomorrow"]
     rig.cli("delayed", "run", rig.queue, "--id", "timed")

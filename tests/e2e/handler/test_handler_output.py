@@ -97,17 +97,17 @@ def test_a_burst_of_output_is_logged_whole_and_so_is_the_last_line(rig: Rig, kin
 
 
 def work_by_thread(daemon: Daemon) -> dict[str, int]:
-    """The CPU time, in ticks, of the threads of each name."""
+    """The CPU time, in nanoseconds, of the threads of each name."""
     work: dict[str, int] = {}
     for thread in Path(f"/proc/{daemon.process.pid}/task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):
-            name, _, rest = (thread / "stat").read_text().partition("(")[2].rpartition(") ")
-            work[name] = work.get(name, 0) + sum(map(int, rest.split()[11:13]))
+            name = (thread / "comm").read_text().strip()
+            work[name] = work.get(name, 0) + int((thread / "schedstat").read_text().split()[0])
     return work
 
 
 def assert_the_work_was_apart_from_renewals(daemon: Daemon, before: dict[str, int]) -> None:
-    work = {name: ticks - before.get(name, 0) for name, ticks in work_by_thread(daemon).items()}
+    work = {name: time - before.get(name, 0) for name, time in work_by_thread(daemon).items()}
     apart = work.get("handler-io", 0) + work.get("logs", 0)
     assert apart > sum(work.values()) / 2, work
 
@@ -142,7 +142,8 @@ def test_large_documents_and_replies_are_handled_apart_from_renewals(rig: Rig, k
 
     rig.publish([[0]] * 200_000)
 
-    daemon.wait_settled("done")
+    # Each look at the metrics is work for the thread that renews.
+    wait_for("the job", lambda: daemon.settled("done"), every=0.5)
     assert_the_work_was_apart_from_renewals(daemon, before)
 
 

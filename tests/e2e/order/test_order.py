@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import published, wait_for
+from rig import published, wait_for, wait_for_count
 from rig.waiting import holds_for
 
 LEDGER = Path(__file__).with_name("order_handler.py")
@@ -49,11 +49,12 @@ def ledgers(rig, keys):
     return {key: json.loads(value) for key, value in zip(keys, values, strict=True) if value}
 
 
-def wait_ledger(rig, counts, timeout=120):
-    def is_complete():
-        return {key: each["count"] for key, each in ledgers(rig, counts).items()} == counts
+def wait_ledger(rig, counts):
+    def difference():
+        committed = {key: each["count"] for key, each in ledgers(rig, counts).items()}
+        return sum(abs(count - committed.get(key, 0)) for key, count in counts.items())
 
-    wait_for("every job to commit", is_complete, timeout, every=0.2)
+    wait_for_count("missing or surplus commits", difference, 0, 120, every=0.2)
     assert [key for key, each in ledgers(rig, counts).items() if each["misplaced"]] == []
 
 
@@ -193,7 +194,7 @@ def test_a_backlog_behind_a_halt_is_parked_and_runs_in_order_after_the_replay(ri
     rig.amqp.publish_all(rig.queue, entries([["other"]] * 100, counts))
     wait_ledger(rig, {"other": 100})
     wait_order(rig, halted=2, parked=2000)
-    wait_for("the backlog to be parked", lambda: rig.amqp.depth(f"{rig.queue}.parked") == 2000 - 64)
+    wait_for_count("parked jobs", lambda: rig.amqp.depth(f"{rig.queue}.parked"), 2000 - 64)
     sequencer(daemons).kill()
 
     (rig.folder / "mended").touch()
@@ -210,7 +211,7 @@ def test_other_keys_pass_a_backlog_behind_a_running_job(rig):
     rig.amqp.publish_all(rig.queue, [*backlog, job("cold 1", "b"), job("cold 2", "b")])
     rig.handler.wait_finished(name="cold 2")
     rig.handler.open("go")
-    wait_for("the backlog", lambda: daemon.settled("done") == 402, 120, every=0.2)
+    daemon.wait_settled("done", 402)
     assert [name for name in started(rig) if isinstance(name, int)] == list(range(400))
 
 
@@ -245,7 +246,7 @@ def test_jobs_commit_in_order_while_replicas_are_drained_and_killed(rig, kind, c
 
     for step in range(6):
         goal = total * (step + 1) // 8
-        wait_for(f"{goal} commits", lambda goal=goal: committed() >= goal, 180, every=0.2)
+        wait_for_count("commits", committed, goal, 120, every=0.2, or_more=True)
         victim = sequencer(daemons) if step < 4 else daemons[0]
         if step % 2:
             victim.kill()
@@ -253,7 +254,7 @@ def test_jobs_commit_in_order_while_replicas_are_drained_and_killed(rig, kind, c
             assert victim.stop() == 0
         daemons.remove(victim)
         daemons.append(rig.start(config))
-    wait_ledger(rig, counts, 300)
+    wait_ledger(rig, counts)
     wait_for("no place to be left", lambda: order_keys(rig) == {"meta"})
 
 
@@ -448,7 +449,7 @@ def test_the_example_takes_each_order_through_its_life(rig):
     daemons = [rig.start(config) for _ in range(2)]
     life = ["created", "paid", "shipped"]
     rig.amqp.publish_all(rig.queue, [{"order": n, "event": e} for n in range(100) for e in life])
-    wait_for("every event to be done", lambda: sum(d.settled("done") for d in daemons) == 300)
+    wait_for_count("done events", lambda: sum(d.settled("done") for d in daemons), 300)
     assert {rig.state(f"order:{number}") for number in range(100)} == {"shipped"}
 
 

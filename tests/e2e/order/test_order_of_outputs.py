@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rig import holds_for, wait_for
+from rig import holds_for, wait_for, wait_for_count
 from rig.refused_event import RefusedEvent
 from shared import BATCH_HANDLER, event, events_queue
 
@@ -64,7 +64,7 @@ def test_events_keep_their_order_while_replicas_are_killed(rig, events):
     rig.amqp.publish_all(rig.queue, jobs)
 
     for turn, count in enumerate(range(50, 350, 60)):
-        wait_for(f"{count} events", lambda count=count: rig.amqp.depth(events) >= count, 60)
+        wait_for_count("events", lambda: rig.amqp.depth(events), count, 60, or_more=True)
         daemons[turn % 2].kill()
         daemons[turn % 2] = rig.start()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig import wait_for
+from rig import wait_for, wait_for_count
 
 
 def configure(rig):
@@ -56,5 +56,5 @@ def test_through_a_pause_or_a_restart_with_a_backlog_in_a_wide_window(rig, inter
         assert daemon.wait_exit() == 0
         rig.start()
 
-    wait_for("every job", lambda: rig.state("a") == 250)
+    wait_for_count("commits", lambda: rig.state("a") or 0, 250)
     assert misplaced(rig) == []

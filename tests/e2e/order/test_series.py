@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from rig import holds_for, wait_for
+from rig import holds_for, wait_for, wait_for_count
 from rig.redis_groups import QUICK_SYNC, is_synced_replica, replica_of
 from rig.refused_event import RefusedEvent
 from shared import event, events_queue
@@ -152,6 +152,7 @@ def test_no_event_passes_one_that_the_broker_refuses_even_through_a_crash(rig, c
     refused.redeliver(doomed)
     rig.start()
 
+    wait_for_count("commits", lambda: rig.state("a"), 200)
     wait_for(
         "no place to be left", lambda: not rig.redis.keys(f"{{{rig.namespace}}}:order:*places")
     )
@@ -173,21 +174,21 @@ def test_a_slow_job_of_a_series_runs_once_when_its_sequencer_drains(rig):
     rig.handler.open("on")
 
     assert draining.wait_exit() == 0
-    wait_for("every job", lambda: rig.state("a") == 100)
+    wait_for_count("commits", lambda: rig.state("a") or 0, 100)
     assert started(rig) == list(range(100))
 
 
 def test_slow_jobs_reach_the_other_replicas_after_fast_ones_have_stayed_with_the_sequencer(rig):
     daemons = [start(rig, "each", pool={"concurrency": 64}) for _ in range(2)]
     rig.amqp.publish_all(rig.queue, [{"n": n, "keys": [n]} for n in range(1000)])
-    wait_for("the fast jobs", lambda: sum(each.settled("done") for each in daemons) == 1000)
+    wait_for_count("fast jobs", lambda: sum(each.settled("done") for each in daemons), 1000)
 
     slow = [{"n": n, "keys": [n], "gate": "go"} for n in range(1000, 1300)]
     rig.amqp.publish_all(rig.queue, slow)
 
     wait_for("both to be busy", lambda: all(each.metric("jobs_running") for each in daemons))
     rig.handler.open("go")
-    wait_for("every job", lambda: sum(each.settled("done") for each in daemons) == 1300)
+    wait_for_count("done jobs", lambda: sum(each.settled("done") for each in daemons), 1300)
 
 
 def test_a_key_of_the_wrong_type_among_the_places_loses_no_job(rig):

@@ -22,6 +22,7 @@ from backlogs import (
     wait_set_aside,
 )
 from rig import Handler, Rig, holds_for, wait_for
+from rig.clocks import faketime_environment
 
 
 def test_a_replica_that_starts_late_takes_jobs_that_were_set_aside(rig: Rig):
@@ -225,16 +226,21 @@ def test_an_alarm_that_holds_up_the_copies_does_not_stop_a_fair_queue(rig: Rig, 
 
 @pytest.mark.parametrize("where", ["queue", "message"])
 def test_a_job_does_not_escape_its_time_to_live_by_being_set_aside(rig: Rig, where):
-    rig.amqp.declare(rig.queue, **({"message_ttl": 3000} if where == "queue" else {}))
-    daemon = rig.start(narrow(rig, FAIR))
-    expiration = {"expiration": "3000"} if where == "message" else {}
+    hour_ms = 3_600_000
+    rig.amqp.declare(rig.queue, **({"message_ttl": hour_ms} if where == "queue" else {}))
+    early = rig.start(narrow(rig, FAIR))
+    expiration = {"expiration": str(hour_ms)} if where == "message" else {}
     rig.amqp.publish_all(rig.queue, backlog(), **expiration)
     wait_set_aside(rig)
-    holds_for("the backlog waits", lambda: not rig.handler.finished(), 3)
-
+    assert early.stop() == 0
     rig.handler.open("go")
+    # Python cannot sleep under libfaketime.
+    handler = rig.handler.config() | {"env": {"LD_PRELOAD": ""}}
+    config = narrow(rig, FAIR, {"handler": handler})
 
-    wait_empty(rig, daemon)
+    late = rig.start(config, env=faketime_environment() | {"FAKETIME": "+2h"})
+
+    wait_empty(rig, late)
     assert len(rig.handler.finished()) <= 2 * PREFETCH
     letters = rig.cli_json("dead", "list", rig.queue, "--json", "--limit", "1000")
     assert len(letters) > BACKLOG // 2 and {letter["reason"] for letter in letters} == {"expired"}

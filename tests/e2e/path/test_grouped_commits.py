@@ -3,7 +3,7 @@
 import signal
 import time
 
-from rig import Daemon, Rig, holds_for, wait_for
+from rig import Daemon, Rig, holds_for, wait_for, wait_for_count
 
 
 def start(rig: Rig, **settings) -> Daemon:
@@ -44,7 +44,7 @@ def test_thousands_on_two_replicas_are_exact_in_few_commits_under_rising_fences(
     start(rig)
     start(rig)
 
-    wait_for("all", lambda: rig.state("hot") == 3000, timeout=240, every=0.2)
+    wait_for_count("commits", lambda: rig.state("hot") or 0, 3000, timeout=60, every=0.2)
     runs = rig.handler.started()
     assert [run.job["state"]["hot"] or 0 for run in runs] == list(range(3000))
     assert [run.job["fence"] for run in runs] == sorted({run.job["fence"] for run in runs})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rig import Rig, wait_for
+from rig import Rig, wait_for, wait_for_count
 
 
 @pytest.fixture
@@ -50,6 +50,6 @@ def test_optimistic_and_leased_jobs_on_one_key_lose_no_update(rig: Rig, mixed):
     for job in mixed["jobs"].values():
         rig.amqp.publish_all(job["queue"], [{"add": 1}] * 100)
 
-    wait_for("every job", lambda: sum(d.settled("done") for d in daemons) == 200, timeout=90)
+    wait_for_count("done jobs", lambda: sum(d.settled("done") for d in daemons), 200)
     assert rig.state("k") == 200
     assert sum(daemon.metric("conflicts_total") for daemon in daemons) > 0

@@ -3,7 +3,7 @@
 import datetime
 import time
 
-from rig import Rig, wait_for
+from rig import Rig, wait_for, wait_for_count
 
 
 def timed(rig: Rig, **settings):
@@ -26,7 +26,7 @@ def test_jobs_that_are_not_due_wait_in_the_broker_and_hold_up_no_other(rig: Rig)
 
     [run] = rig.handler.started("soon")
     assert run.started >= soon.timestamp() and run.attempt == 1
-    wait_for("the rest to be in delay queues", lambda: rig.amqp.delayed(rig.queue) == 1000)
+    wait_for_count("delayed jobs", lambda: rig.amqp.delayed(rig.queue), 1000)
     assert len(rig.handler.started()) == 4
 
 

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from rig import Daemon, Rig, holds_for, wait_for
+from rig import Daemon, Rig, holds_for, wait_for, wait_for_count
 
 
 def start(rig: Rig, prefetch: int | str = "auto", **settings) -> Daemon:
@@ -130,7 +130,7 @@ def test_cold_jobs_get_past_thousands_on_a_stuck_key_which_then_all_run_once(rig
     rig.handler.wait_finished(20, "cold", timeout=90)
     wait_for("deferrals to be confirmed", lambda: daemon.settled("deferred"))
     rig.handler.open("go")
-    wait_for("the backlog", lambda: rig.state("hot") == 2500, timeout=180)
+    wait_for_count("commits", lambda: rig.state("hot") or 0, 2500, timeout=60)
     assert len(rig.handler.started("hot")) == 2500
 
 

@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
-import sys
 import time
 from datetime import UTC, datetime
 
 import pytest
 
 from rig import Redis, holds_for, wait_for
+from rig.clocks import faketime_environment
 
 TICK = {"cron": "* * * * * *", "job": "work", "payload": {"add": 1, "Key": "ticks"}}
 
@@ -79,20 +78,13 @@ class RedisWithClock(Redis):
         (self.folder / "next").replace(self.folder / "clock")
 
     def environment(self):
-        command = ["faketime", "-m", "-f", "+0", "printenv", "LD_PRELOAD"]
         self.set_clock(0)
-        return os.environ | {
-            "LD_PRELOAD": subprocess.check_output(command, text=True).strip(),
-            "FAKETIME_TIMESTAMP_FILE": str(self.folder / "clock"),
-            "FAKETIME_NO_CACHE": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-        }
+        clock = {"FAKETIME_TIMESTAMP_FILE": str(self.folder / "clock"), "FAKETIME_NO_CACHE": "1"}
+        return os.environ | faketime_environment() | clock
 
 
 @pytest.fixture
 def clock(rig, redis_kind):
-    if sys.platform != "linux":
-        pytest.skip("libfaketime is loaded through LD_PRELOAD")
     server = rig.run_server(RedisWithClock(rig.folder / "redis"))
     rig.redis_url, rig.redis = server.url, server.client()
     return server

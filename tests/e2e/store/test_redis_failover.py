@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from rig import Daemon, Redis, Rig, holds_for, wait_for
+from rig import Daemon, Redis, Rig, holds_for, wait_for, wait_for_count
 from rig.redis_groups import (
     QUICK_SYNC,
     Cluster,
@@ -106,7 +106,7 @@ def test_a_cluster_is_followed_from_any_node_and_past_that_nodes_death(rig: Rig)
     for daemon in daemons:
         daemon.wait_log("connected to Redis", port=new.port)
     rig.amqp.publish_all(rig.queue, [{"add": 1}] * 50)
-    wait_for("the jobs", lambda: sum(daemon.settled("done") for daemon in daemons) == 100)
+    wait_for_count("done jobs", lambda: sum(daemon.settled("done") for daemon in daemons), 100)
     listed = rig.cli_json("state", "list", "--json", config=rig.config(redis=cluster.config()))
     assert listed == [{"key": "k", "value": 100}]
 
