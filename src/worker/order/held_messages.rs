@@ -5,10 +5,10 @@
 //! `setting_aside` chooses an overflow queue or the waiting queue for each. Jobs behind a halt go to the parked queue.
 //!
 //! A *source* is one of those queues or the producers' queue. Each is read in order as its own window moves. If several
-//! keys share a source, a job whose turn has come can be in its middle. A [`QueueRotation`] then reaches it, by moving the
-//! jobs before it to the back. A *step* is one call of the sequencer to Redis, and a *survey* is the part of its answer
-//! that lists places which have their turn and are not forwarded yet.
+//! keys share a source, a job whose turn has come can be in its middle, and `searching` then reaches it. A *step* is one
+//! call of the sequencer to Redis.
 
+mod searching;
 mod setting_aside;
 
 use std::collections::BTreeMap;
@@ -18,19 +18,12 @@ use std::time::Duration;
 
 use super::rotation::QueueRotation;
 use crate::admission::{COPY_TIME, OverflowQueues};
-use crate::broker::QueueCounts;
 use crate::job::{Keys, Place, SequencerSource};
 use crate::store::PlaceStatus;
 use setting_aside::next_queue_after;
 
 /// How often `tick` is called.
 pub(super) const TICK: Duration = Duration::from_millis(250);
-/// About what a rotation costs for each job in its queue.
-const ROTATION_COST: Duration = Duration::from_millis(2);
-/// A window in which no job has got its turn for this long will not reach a job further back by itself.
-const STANDSTILL: Duration = Duration::from_secs(1);
-/// A queue that has been empty and silent for this long has no message on its way to the sequencer.
-const SILENCE: Duration = Duration::from_secs(2);
 
 /// How long a queue may take to give back the deliveries of a node that is down. A new leader first
 /// tries to reach that node, for 7 s by default.
@@ -131,6 +124,9 @@ pub(super) struct HeldMessages {
     was_crowded: bool,
     /// That window was crowded at the last two ticks, and moving jobs out would clear it sooner than their turns do.
     is_slow: bool,
+    /// A long backlog has found no overflow queue yet. To look for one takes a pass over the window, so that is repeated
+    /// only after a tick or a count, and not for each message and turn.
+    awaits_overflow_queue: bool,
     actions: Vec<(MessageId, Action)>,
 }
 
@@ -295,11 +291,6 @@ impl HeldMessages {
         }
     }
 
-    /// How many jobs stay as a rotation begins, and how near its turn a job must be to join them.
-    fn near(&self, source: SequencerSource) -> usize {
-        self.window(source) / 4
-    }
-
     /// Gives a place its turn, and returns whether a message with that place is held.
     pub fn give_turn(
         &mut self,
@@ -354,86 +345,13 @@ impl HeldMessages {
         self.held.entry(id).and_modify(|held| held.previous_job_took = None);
     }
 
-    /// Takes in the places of a source that have their turn. Returns those whose messages are lost.
-    pub fn on_survey(&mut self, source: SequencerSource, due: &[Place], now: Time) -> Vec<Place> {
-        let mut missing: Vec<_> =
-            due.iter().copied().filter(|&place| !self.give_turn(place, None, now)).collect();
-        let state = &mut self.sources[source.index()];
-        let still_wanted =
-            state.due_further_back.take().filter(|(places, _)| missing.contains(&places[0]));
-        let since = still_wanted.map_or(now, |(_, since)| since);
-        missing.sort_unstable();
-        state.due_further_back = (!missing.is_empty()).then(|| (missing.clone(), since));
-        if state.is_exhausted { missing } else { Vec::new() }
-    }
-
-    /// Whether the broker is to be asked for a source's counts. An overflow queue that does not fill its window may be
-    /// drained, and so free for another key.
-    pub fn wants_count(&self, source: SequencerSource) -> bool {
-        let state = &self.sources[source.index()];
-        let may_be_drained =
-            |number| self.overflow[number].is_worth_counting() && !state.is_crowded();
-        state.due_further_back.is_some()
-            || state.rotation.is_some()
-            || source.overflow_number().is_some_and(may_be_drained)
-    }
-
-    pub fn note_count_begun(&mut self, source: SequencerSource) {
-        if let Some(number) = source.overflow_number() {
-            self.overflow.note_count_begun(number);
-        }
-    }
-
-    /// Acts on the broker's counts of a source, which may begin or end a rotation.
-    pub fn on_counts(&mut self, source: SequencerSource, counts: QueueCounts, now: Time) {
-        if let Some(number) = source.overflow_number() {
-            self.overflow.note_count(number, Some(counts.ready));
-        }
-        let state = &mut self.sources[source.index()];
-        // The queue is empty, and no consumer but this sequencer can hold any of its messages.
-        if counts.ready == 0 && counts.consumers == 1 {
-            state.rotation = None;
-            let is_silent = now - *state.empty_since.get_or_insert(now) >= SILENCE;
-            state.is_exhausted |= is_silent && now >= self.redeliveries_until;
-            return;
-        }
-        state.empty_since = None;
-        // A rotation begins once waiting has cost as much time as the rotation will.
-        let is_stuck = now - state.last_turn_at >= STANDSTILL;
-        let is_worth_rotating =
-            |since: Time| is_stuck || now - since >= ROTATION_COST * counts.ready;
-        // A window that has room brings the next jobs by itself.
-        if state.rotation.is_none()
-            && state.is_crowded()
-            && source != SequencerSource::Queue
-            && let Some((places, _)) =
-                state.due_further_back.take_if(|(_, since)| is_worth_rotating(*since))
-        {
-            let messages = counts.ready as usize + state.window;
-            self.begin_rotation(source, QueueRotation::to_reach(places, messages));
-        }
-    }
-
-    /// Begins a rotation through all of a source's messages, of which the broker has `ready`.
-    pub fn rotate_whole(&mut self, source: SequencerSource, ready: u32) {
-        self.begin_rotation(source, QueueRotation::whole(ready as usize + self.window(source)));
-    }
-
-    fn begin_rotation(&mut self, source: SequencerSource, rotation: QueueRotation) {
-        self.sources[source.index()].rotation = Some(rotation);
-        self.make_room(source, self.near(source));
-    }
-
-    pub fn is_rotating(&self) -> bool {
-        self.sources.iter().any(|state| state.rotation.is_some())
-    }
-
     pub fn tick(&mut self, now: Time) {
         let queue = &self.sources[SequencerSource::Queue.index()];
         let is_crowded = queue.waiting + std::mem::take(&mut self.moves) >= queue.window / 2;
         let is_slow = COPY_TIME * std::mem::take(&mut self.turns) < TICK;
         self.is_slow = is_slow && is_crowded && self.was_crowded;
         self.was_crowded = is_crowded;
+        self.awaits_overflow_queue = false;
 
         let mut overdue = self.waiting_in(SequencerSource::Queue);
         overdue.retain(|(_, id)| self.held[id].leaves_at <= now);
@@ -466,8 +384,11 @@ impl HeldMessages {
             let (is_full, half) = (state.waiting > state.window * 3 / 4, state.window / 2);
             let makes_room = match source {
                 _ if !is_full => false,
+                SequencerSource::Queue if !self.is_slow || self.awaits_overflow_queue => false,
                 SequencerSource::Queue => {
-                    self.is_slow && self.set_aside_long_backlogs(&self.waiting_in(source))
+                    let has_all_queues = self.set_aside_long_backlogs(&self.waiting_in(source));
+                    self.awaits_overflow_queue = !has_all_queues;
+                    has_all_queues
                 }
                 _ => state.rotation.is_some(),
             };

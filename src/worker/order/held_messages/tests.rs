@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
+use super::searching::{SILENCE, STANDSTILL};
 use super::*;
+use crate::broker::QueueCounts;
 
 const WINDOW: usize = 64;
 const BUSY: QueueCounts = QueueCounts { ready: 100_000, consumers: 1 };
