@@ -42,10 +42,8 @@ def test_200_jobs_go_on_while_others_beside_them_time_out_and_are_cancelled(proj
     jobs.send("work", "returns", "hung")
     jobs.cli("cancel", "work", hung)
     wait_for("both to be given up", lambda: len(daemon.logs("the job has not stopped")) == 2)
-    # Celery's one process is also the monitor, which is replaced only when it has ended.
-    if jobs.framework != "celery":
-        jobs.begin("work", "returns", "newcomer")
-        assert jobs.starts("newcomer")[0].pid != pid
+    jobs.begin("work", "returns", "newcomer")
+    assert jobs.starts("newcomer")[0].pid != pid
     # The second job on the key must wait for as long as the first one's code runs.
     assert jobs.starts("hung") == [Start("hung", 1, pid)] and is_alive(pid)
 
@@ -139,6 +137,32 @@ def test_a_terminated_task_that_runs_to_its_end_sends_no_next_step(project, sign
     jobs.begin("work", "returns", "last")
     assert [start.name for start in jobs.starts()] == ["neighbour", "first", "last"]
     assert len({start.pid for start in jobs.starts()}) == 1
+
+
+@pytest.mark.parametrize("kind", ["celery threads", "celery gevent", "celery eventlet"])
+def test_remote_control_goes_on_when_a_task_is_stuck_in_the_process_that_is_the_monitor(
+    project, kind
+):
+    app = controlling_client(project)
+    jobs = OneChild(project, kind, 4)
+    daemon = jobs.start()
+    jobs.begin("work", "waits", "neighbour")
+    hung = app.send_task("work", ("hangs", "hung"))
+    wait_for("it to start", lambda: jobs.starts("hung"))
+
+    jobs.cli("cancel", "work", hung.id)
+    daemon.wait_log("the job has not stopped")
+    newcomer = jobs.begin("work", "obeys", "newcomer")
+
+    assert app.control.ping(limit=1, timeout=PATIENCE)
+    jobs.go()
+    with pytest.raises(TaskRevokedError):
+        hung.get(PATIENCE)
+    assert not is_alive(jobs.starts("hung")[0].pid)
+    daemon.wait_settled("cancelled")
+    [active] = app.control.inspect(limit=1, timeout=PATIENCE).active().values()
+    assert [task["id"] for task in active] == [newcomer.partition(":")[0]]
+    assert [start.name for start in jobs.starts()] == ["neighbour", "hung", "newcomer"]
 
 
 def test_terminate_cancels_an_async_task(project):

@@ -23,18 +23,38 @@ const MAX_REPLACEMENT_WAIT: Duration = Duration::from_secs(60);
 
 pub(super) async fn supervise(context: Arc<ProcessContext>, role: ProcessRole, first: ChildTask) {
     let already_takes_calls = None;
-    let mut child_end = first.run(already_takes_calls).await;
+    let first_end = first.run(already_takes_calls).await;
+    let Some(stuck) = keep_replacing(&context, role, first_end).await else { return };
+    // A handler has one monitor at a time, and new jobs must not wait for this one's other jobs. So the two roles part for
+    // good: a plain child starts now, and a separate monitor once the process that had both has ended.
+    let monitors = async {
+        stuck.finish_calls().await;
+        keep_replacing(&context, ProcessRole::Monitor, ChildEnd::Retired).await
+    };
+    tokio::join!(monitors, keep_replacing(&context, ProcessRole::Child(0), ChildEnd::Retired));
+}
+
+/// Starts a process after each end, until the handler shuts down. A process that is both child and monitor is returned
+/// instead if it has a stuck call.
+async fn keep_replacing(
+    context: &Arc<ProcessContext>,
+    role: ProcessRole,
+    mut child_end: ChildEnd,
+) -> Option<Box<ChildTask>> {
     // This counts the children in a row that died with no job answered.
     let mut deaths = 0_u32;
     // These children have been replaced because of a stuck call, and are finishing their other jobs.
     let mut replaced = JoinSet::new();
     loop {
         if let ChildEnd::HasStuckCall(child) = child_end {
+            if role == ProcessRole::Both {
+                return Some(child);
+            }
             let requests = child.requests();
             replaced.spawn(child.finish_calls());
             while replaced.try_join_next().is_some() {}
-            // Jobs that keep getting stuck must not fill the memory with processes, and a handler has only one monitor.
-            if replaced.len() > usize::from(!role.is_monitor()) {
+            // Jobs that keep getting stuck must not fill the memory with processes.
+            if replaced.len() > 1 {
                 role.child_index().inspect(|&index| context.pool.mark_failing(index));
                 if timeout(MAX_REPLACEMENT_WAIT, replaced.join_next()).await.is_err() {
                     let _ = requests.send(ChildRequest::StopChild);
@@ -71,10 +91,11 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: ProcessRole, f
         if !pause.is_zero() && context.shutdown.run_until_cancelled(sleep(pause)).await.is_none() {
             break;
         }
-        child_end = match ChildTask::start(&context, role) {
+        child_end = match ChildTask::start(context, role) {
             Ok(child) => child.run(Some(if failing { MIN_UPTIME } else { Duration::ZERO })).await,
             Err(error) => ChildEnd::Died { error, answered: false, read_a_job: false },
         };
     }
     while replaced.join_next().await.is_some() {}
+    None
 }

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from rig import Rig, holds_for, wait_for
+from rig.waiting import PATIENCE
 from stepping import DEFER, DONE, Stepper
 
 STOPS = {"on_stop": {"outcome": "retry", "error": "at row 7"}}
@@ -109,7 +110,8 @@ def test_a_job_that_is_cancelled_while_it_is_stuck_ends_as_cancelled(rig: Rig, s
     daemon.wait_settled("cancelled")
 
 
-def test_only_one_old_child_runs_beside_a_new_one_and_the_handler_is_down_meanwhile(rig, stepper):
+def get_stuck_in_two_children(rig, stepper):
+    """Each child has another job, `first` or `second`. The job `third` waits for a new child."""
     daemon, brief = start_with_quick_timeout(rig, stepper)
     for name in ("first", "second"):
         rig.publish({"id": name, "key": name})
@@ -119,9 +121,21 @@ def test_only_one_old_child_runs_beside_a_new_one_and_the_handler_is_down_meanwh
     daemon.wait_metric("handler_up", 0, job_name="work")
     rig.publish({"id": "third", "key": "third", "on_start": DONE})
 
+
+def test_only_one_old_child_runs_beside_a_new_one_and_the_handler_is_down_meanwhile(rig, stepper):
+    get_stuck_in_two_children(rig, stepper)
+
     stepper.step("second", DONE)
     stepper.run("third")
     assert [is_alive(stepper.run(name)["pid"]) for name in ("first", "second")] == [True, False]
+
+
+def test_the_second_old_child_is_stopped_after_a_minute_and_its_job_spends_no_attempt(rig, stepper):
+    get_stuck_in_two_children(rig, stepper)
+
+    wait_for("a new child", lambda: stepper.runs("third"), 60 + PATIENCE, every=0.5)
+    assert stepper.run("second", 2)["attempt"] == 1
+    assert len(stepper.runs("first")) == 1 and is_alive(stepper.run("first")["pid"])
 
 
 def test_a_checkpoint_past_the_bound_of_a_line_ends_only_its_own_job(rig: Rig, stepper):
