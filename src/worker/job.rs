@@ -76,8 +76,8 @@ pub(super) struct Job {
     // The dispatcher sets these as the job locks, runs and commits.
     /// Redis's answer to the request, which is kept from its arrival to the start of the run.
     pub grant: Option<Grant>,
-    /// The fencing token of the job's latest run.
-    pub fence: Option<u64>,
+    /// The token of the lease of the job's latest run.
+    pub token: Option<u64>,
     /// The handler has been called for this delivery.
     pub has_run: bool,
     /// How often an optimistic run has had to be repeated.
@@ -127,7 +127,7 @@ impl Job {
             checkpoint_name: None,
             ack_order: None,
             grant: None,
-            fence: None,
+            token: None,
             has_run: false,
             conflicts: 0,
             outcome: None,
@@ -236,7 +236,7 @@ impl Job {
             id: self.id.clone().unwrap_or_else(|| self.shown_id().unwrap_or_default().into()),
             has_own_id: settings.id.is_some(),
             attempt: self.spent_attempts + 1,
-            fence: self.fence,
+            fence: self.token.filter(|_| !self.request.keys.is_empty()),
             claim: None,
             message: self.message().clone(),
             keys: self.request.keys.clone(),

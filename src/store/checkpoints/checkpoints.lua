@@ -1,6 +1,6 @@
 -- Stores the checkpoints of jobs. The hash `checkpoints:<name>` is for the jobs with one queue, type and id. A field is
--- the digest of a job's body, with "dead " before it while the job is a dead letter. A value is the token of the run
--- that saved it, the time of that, and JSON, with a space between them.
+-- the digest of a job's body and debounce number, with "dead " before it while the job is a dead letter. A value is the
+-- token of the run that saved it, the time of that, and JSON, with a space between them.
 --
 -- `checkpointed_jobs` in the meta hash has the name of each job type that has ever saved one, each followed by a space.
 -- Every reply tells of it, so that no job of another type need look for a checkpoint.
@@ -12,12 +12,16 @@ local DEAD = "dead "
 
 local checkpoints = {}
 
+local function is_saved_after(token, key, field)
+  local saved_by = tonumber(string.match(redis.call("HGET", key, field) or "", "^%d+"))
+  return saved_by ~= nil and saved_by > token
+end
+
 -- Saves a checkpoint { job, key, field, json } for a request that holds a live lease; safe to repeat.
 function checkpoints.save(request, checkpoint)
   local key = context.prefix .. checkpoint.key
   -- Two runs of a job that locks neither its id nor a write key can overlap. The later one then decides.
-  local saved_by = tonumber(string.match(redis.call("HGET", key, checkpoint.field) or "", "^%d+"))
-  if saved_by and saved_by > request.token then return end
+  if is_saved_after(request.token, key, checkpoint.field) then return end
   local jobs = context.meta.checkpointed_jobs or ""
   if not string.find(" " .. jobs, " " .. checkpoint.job .. " ", 1, true) then
     context.set("checkpointed_jobs", jobs .. checkpoint.job .. " ")
@@ -42,7 +46,10 @@ end
 -- Takes a checkpoint out of the reach of a job that is sent anew; safe to repeat. Rust's `CheckpointDiscard` has the fields.
 function checkpoints.discard(discard)
   local change = discard.keeps_for_replay and keep_for_replay or checkpoints.remove
-  for _, key in ipairs(discard.name.keys) do change(context.prefix .. key, discard.name.field) end
+  for _, name in ipairs(discard.name.keys) do
+    local key, field = context.prefix .. name, discard.name.field
+    if not (discard.token and is_saved_after(discard.token, key, field)) then change(key, field) end
+  end
   return nil
 end
 

@@ -59,6 +59,9 @@ pub(crate) struct CheckpointDiscard {
     pub name: Arc<CheckpointName>,
     /// The job is dead, so a replay of its letter may still go on from the checkpoint.
     pub keeps_for_replay: bool,
+    /// The token of the job's last run, if it has had one. A checkpoint that a later run has saved stays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<u64>,
 }
 
 /// `stored_names` are the pairs of queue and name under which a job type may be stored.

@@ -137,10 +137,13 @@ end
 -- The value of a field in the text that the command INFO gives.
 function context.info_field(info, field) return string.match(info, "\n" .. field .. ":([^\r]*)") end
 
+-- The text of an error that `pcall` has caught. That of a Redis command is a table.
+function context.error_text(failure) return tostring(type(failure) == "table" and failure.err or failure) end
+
 -- Runs one owner's operation, and adds its answer to the reply. An error in it affects no other owner.
 function context.answer(owner, operation, ...)
   local succeeded, answer = pcall(operation, ...)
-  if not succeeded then answer = { is = "refused", error = tostring(type(answer) == "table" and answer.err or answer) } end
+  if not succeeded then answer = { is = "refused", error = context.error_text(answer) } end
   answer.owner = owner
   table.insert(context.answers, answer)
 end

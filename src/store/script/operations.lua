@@ -33,7 +33,7 @@ end
 local function save_checkpoint(request, operation)
   if not operation.checkpoint then return nil end
   local succeeded, failure = pcall(import("checkpoints").save, request, operation.checkpoint)
-  return not succeeded and tostring(type(failure) == "table" and failure.err or failure) or nil
+  return not succeeded and context.error_text(failure) or nil
 end
 
 -- Renews the lease of a live request, whether it holds or waits; safe to repeat.

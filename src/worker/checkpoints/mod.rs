@@ -112,11 +112,15 @@ pub(super) fn discard_for(job: &Job, outcome: &Outcome) -> Option<CheckpointDisc
         Outcome::Done(_) | Outcome::Duplicate(_) if job.database().is_some() => false,
         _ => return None,
     };
-    Some(CheckpointDiscard { name: name_if_type_has_checkpoints(job)?, keeps_for_replay })
+    Some(CheckpointDiscard {
+        name: name_if_type_has_checkpoints(job)?,
+        keeps_for_replay,
+        token: job.token,
+    })
 }
 
 /// Discards the checkpoint of a job that is being settled. Its release may have done so, but a job can also end without
-/// a run, or after its lease.
+/// a run, or after its lease. The same job, sent anew, may be running by now, and keeps what it has saved.
 pub(super) async fn discard(job: &Job, outcome: &Outcome) -> Result<(), GaveUp> {
     let Some((store, discard)) = job.store().zip(discard_for(job, outcome)) else { return Ok(()) };
     Box::pin(retry_redis(job, || store.discard_checkpoint(&discard))).await

@@ -183,7 +183,7 @@ fn history_writes(job: &Job, success: &Success) -> Vec<HistoryWrite> {
     let author = ChangeAuthor {
         job: job.name().unwrap_or_default(),
         id: job.id.as_deref().unwrap_or_default(),
-        fence: job.fence.unwrap_or_default(),
+        fence: job.token.unwrap_or_default(),
     };
     let changes = success.state.iter();
     changes

@@ -114,7 +114,7 @@ impl Dispatcher {
                 job.span.record_child("lock wait", lock_wait);
                 group.last_started = Some((id, job.request.clone(), grant.token));
             }
-            job.fence = (!job.request.keys.is_empty()).then_some(grant.token);
+            job.token = Some(grant.token);
             group.add_state(id, &job.request.keys, grant);
         }
         Ok(())
