@@ -35,13 +35,13 @@ mod database;
 mod decode;
 mod doctor;
 mod error;
-mod error_text;
 #[cfg(test)]
 mod fuzz;
 mod handler;
 mod job;
 mod store;
 mod telemetry;
+mod text;
 mod tls;
 mod worker;
 

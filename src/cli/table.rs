@@ -37,10 +37,7 @@ pub(super) fn print_section<const N: usize>(
 
 /// Keeps the first `width` characters of text, escapes the control characters among them, and marks a cut with "…".
 pub(super) fn clipped(text: &str, width: usize) -> String {
-    match text.char_indices().nth(width) {
-        Some((end, _)) => printable(&text[..end]) + "…",
-        None => printable(text),
-    }
+    printable(&crate::text::clipped(text, width))
 }
 
 /// Formats a duration with at most its two largest units, as in "1h 5m".

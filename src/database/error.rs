@@ -2,7 +2,7 @@
 
 use tokio_postgres::error::SqlState;
 
-use crate::error_text::with_causes;
+use crate::text::with_causes;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum DatabaseError {

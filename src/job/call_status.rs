@@ -53,10 +53,10 @@ pub(crate) enum TimeoutStart {
 
 /// The handler writes here as often as it likes, and only the latest values are kept. The worker looks now and then.
 #[derive(Debug, Default)]
-pub(crate) struct CallStatus(Mutex<Latest>);
+pub(crate) struct CallStatus(Mutex<CallState>);
 
 #[derive(Debug, Default)]
-struct Latest {
+struct CallState {
     checkpoint: Option<Arc<RawValue>>,
     is_checkpoint_new: bool,
     progress: Option<Box<Progress>>,
@@ -68,25 +68,25 @@ struct Latest {
 impl CallStatus {
     /// Takes note of what an earlier run of the job has saved.
     pub fn resume_from(&self, checkpoint: Arc<RawValue>, progress: Option<Progress>) {
-        let mut latest = self.0.lock();
-        (latest.checkpoint, latest.progress) = (Some(checkpoint), progress.map(Box::new));
+        let mut state = self.0.lock();
+        (state.checkpoint, state.progress) = (Some(checkpoint), progress.map(Box::new));
     }
 
     pub fn update(&self, RunUpdate { checkpoint, progress }: RunUpdate) {
-        let mut latest = self.0.lock();
+        let mut state = self.0.lock();
         if let Some(progress) = progress {
-            latest.progress = Some(Box::new(progress));
+            state.progress = Some(Box::new(progress));
         }
-        let known = latest.checkpoint.as_deref().map_or("null", RawValue::get);
+        let known = state.checkpoint.as_deref().map_or("null", RawValue::get);
         if let Some(checkpoint) = checkpoint.filter(|it| it.get() != known && it.get() != "null") {
-            (latest.checkpoint, latest.is_checkpoint_new) = (Some(checkpoint.into()), true);
+            (state.checkpoint, state.is_checkpoint_new) = (Some(checkpoint.into()), true);
         }
     }
 
     /// Returns the checkpoint if it has changed since this was last called.
     pub fn take_new_checkpoint(&self) -> Option<Arc<RawValue>> {
-        let mut latest = self.0.lock();
-        std::mem::take(&mut latest.is_checkpoint_new).then(|| latest.checkpoint.clone())?
+        let mut state = self.0.lock();
+        std::mem::take(&mut state.is_checkpoint_new).then(|| state.checkpoint.clone())?
     }
 
     pub fn progress(&self) -> Option<Progress> {
@@ -121,9 +121,9 @@ impl CallStatus {
 
     /// As `stop_reason`, for the job's own code.
     pub fn show_stop_reason_to_handler(&self) -> Option<StopReason> {
-        let mut latest = self.0.lock();
-        latest.has_handler_seen_stop = latest.stop_reason.is_some();
-        latest.stop_reason
+        let mut state = self.0.lock();
+        state.has_handler_seen_stop = state.stop_reason.is_some();
+        state.stop_reason
     }
 
     pub fn has_handler_seen_stop(&self) -> bool {

@@ -5,6 +5,8 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Serialize};
 use serde_json::{Number, Value};
 
+use crate::text::clipped;
+
 /// A replica's report has the note of each of its oldest jobs, so a note is cut to this many characters.
 const MAX_NOTE_CHARS: usize = 200;
 
@@ -18,10 +20,7 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub fn new(done: Option<Number>, total: Option<Number>, note: &str) -> Self {
-        let note = match note.char_indices().nth(MAX_NOTE_CHARS) {
-            Some((end, _)) => format!("{}…", &note[..end]),
-            None => note.to_owned(),
-        };
+        let note = clipped(note, MAX_NOTE_CHARS);
         Self { done, total, note: Some(note).filter(|note| !note.is_empty()) }
     }
 

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use super::tls;
 use crate::config::{SecretUrl, TlsConfig};
-use crate::error_text::with_causes;
+use crate::text::with_causes;
 use crate::tls::PemFiles;
 
 /// How long an idle connection is kept. This is below the 5 s after which Node, uvicorn and Apache

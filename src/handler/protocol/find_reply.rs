@@ -81,16 +81,21 @@ fn parse_whole_line(line: &[u8]) -> ParsedLine {
     }
 }
 
-/// Returns the `seq` of a reply of which only `prefix` was read, if that is enough to tell.
-pub(in crate::handler) fn seq_of_cut_off_reply(prefix: &[u8]) -> Option<u64> {
-    let fields = SeenFields::of(&prefix[prefix.iter().position(|&byte| byte == b'{')?..]);
-    fields.seq.filter(|_| fields.has_outcome)
+/// What a line that is too long to be read whole was meant as, with its `seq`.
+#[derive(Debug, PartialEq)]
+pub(in crate::handler) enum CutOffLine {
+    Reply(u64),
+    Checkpoint(u64),
 }
 
-/// As `seq_of_cut_off_reply`, for a line that has a checkpoint and, as far as it was read, no `outcome`.
-pub(in crate::handler) fn seq_of_cut_off_checkpoint(prefix: &[u8]) -> Option<u64> {
-    let fields = SeenFields::of(prefix);
-    fields.seq.filter(|_| fields.has_checkpoint)
+/// Says what a line is of which only `prefix` was read, if that is enough to tell.
+pub(in crate::handler) fn parse_cut_off_line(prefix: &[u8]) -> Option<CutOffLine> {
+    let start = prefix.iter().position(|&byte| byte == b'{')?;
+    let fields = SeenFields::of(&prefix[start..]);
+    match fields.seq? {
+        seq if fields.has_outcome => Some(CutOffLine::Reply(seq)),
+        seq => fields.has_checkpoint.then_some(CutOffLine::Checkpoint(seq)),
+    }
 }
 
 /// Returns where the JSON object that ends `text` opens. The search runs backwards, as the text

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::{
-    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_reply,
+    CutOffLine, FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output,
+    parse_cut_off_line,
 };
 use crate::fuzz::{self, Grammar};
 use crate::job::Reply;
@@ -39,13 +40,17 @@ fn a_line_is_done_only_as_it_is_written() {
     fuzz::run(
         |rng| REPLIES.bytes(rng),
         |line| {
-            let guessed = seq_of_cut_off_reply(line);
+            let guessed = parse_cut_off_line(line);
             let (ParsedLine::Reply { seq, reply, .. }, start) = find_reply_in_line(line) else {
                 return false;
             };
             let Ok(written) = serde_json::from_slice(&line[start..]) else { return false };
             let is_done = is_done_as_written(&reply, &written);
-            assert!(!is_done || written["seq"] == seq && (start > 0 || guessed == Some(seq)));
+            assert!(
+                !is_done
+                    || written["seq"] == seq
+                        && (start > 0 || guessed == Some(CutOffLine::Reply(seq)))
+            );
             is_done
         },
     );

@@ -17,11 +17,13 @@ pub(super) use commands::{
 pub(crate) use document::encode_document;
 pub(super) use document::{FIRST_SEQ, encode_ending};
 pub(super) use find_reply::{
-    FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output, seq_of_cut_off_checkpoint,
-    seq_of_cut_off_reply,
+    CutOffLine, FoundReply, ParsedLine, find_reply_in_line, find_reply_in_output,
+    parse_cut_off_line,
 };
 pub(super) use reply::too_large;
-pub(crate) use reply::{parse_committed_failure, parse_committed_outputs, why_unreadable};
+pub(crate) use reply::{
+    parse_committed_failure, parse_committed_outputs, why_unreadable,
+};
 pub(super) use update::UpdateLine;
 
 #[cfg(test)]

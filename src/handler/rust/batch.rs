@@ -22,7 +22,7 @@ pub struct Batch<T = Value> {
 impl<T: DeserializeOwned> Batch<T> {
     pub(super) fn read(
         mut document: JobDocument,
-        draining: &CancellationToken,
+        draining: &Arc<CancellationToken>,
     ) -> Result<Self, Failure> {
         let jobs = std::mem::take(&mut document.jobs);
         let document = Arc::new(document);

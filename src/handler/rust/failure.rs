@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::error_text::with_causes;
 use crate::job::{MAX_DELAY, Reply, RetryAfter};
+use crate::text::with_causes;
 
 /// Any outcome of a Rust handler but success. Nothing is committed. `?` turns any error into a
 /// failure that is retried.

@@ -21,7 +21,7 @@ pub struct Job<T = Value> {
     /// The message's body.
     pub payload: T,
     document: JobDocument,
-    draining: CancellationToken,
+    draining: Arc<CancellationToken>,
     /// The document of the job's batch, if it is in one. That document has the job's state.
     pub(super) batch: Option<Arc<JobDocument>>,
 }
@@ -45,7 +45,7 @@ pub struct Child<R = Value> {
 impl<T: DeserializeOwned> Job<T> {
     pub(super) fn read(
         document: JobDocument,
-        draining: &CancellationToken,
+        draining: &Arc<CancellationToken>,
     ) -> Result<Self, Failure> {
         // Most bodies parse as they are. `document.payload()` also reads others, such as a compressed one. The last
         // resort, `approximate_json`, replaces what `serde_json` cannot read, such as a number out of range.

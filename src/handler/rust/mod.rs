@@ -21,7 +21,7 @@ pub use failure::Failure;
 pub use job::{Child, Job};
 
 /// A user's function behind one signature, whatever its payload type.
-type Function = dyn Fn(JobDocument, &CancellationToken) -> BoxFuture<'static, Result<Done, Failure>>
+type Function = dyn Fn(JobDocument, &Arc<CancellationToken>) -> BoxFuture<'static, Result<Done, Failure>>
     + Send
     + Sync;
 
@@ -29,8 +29,8 @@ type Function = dyn Fn(JobDocument, &CancellationToken) -> BoxFuture<'static, Re
 pub(super) struct RustHandler {
     function: Arc<Function>,
     pub takes_batches: bool,
-    /// This is cancelled when the replica begins to drain.
-    pub draining: CancellationToken,
+    /// This is cancelled when the replica begins to drain. Each job clones the `Arc`, as cloning the token takes a lock.
+    pub draining: Arc<CancellationToken>,
 }
 
 impl RustHandler {
@@ -42,11 +42,7 @@ impl RustHandler {
     {
         let function =
             move |document, draining: &_| boxed_call(Job::read(document, draining).map(&handler));
-        Self {
-            function: Arc::new(function),
-            takes_batches: false,
-            draining: CancellationToken::new(),
-        }
+        Self { function: Arc::new(function), takes_batches: false, draining: Arc::default() }
     }
 
     pub fn for_batches<T, F, R>(handler: F) -> Self
@@ -57,11 +53,7 @@ impl RustHandler {
     {
         let function =
             move |document, draining: &_| boxed_call(Batch::read(document, draining).map(&handler));
-        Self {
-            function: Arc::new(function),
-            takes_batches: true,
-            draining: CancellationToken::new(),
-        }
+        Self { function: Arc::new(function), takes_batches: true, draining: Arc::default() }
     }
 
     pub async fn call(&self, document: JobDocument, mut stop: StopSignal) -> HandlerResult {

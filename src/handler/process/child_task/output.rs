@@ -7,7 +7,7 @@ use super::pending_call::{PendingCall, StopCause};
 use super::{ChildTask, FIRST_REPLY_WARNING, TIME_TO_EXIT};
 use crate::handler::child::{OutputLine, Stream, printable, resident_memory};
 use crate::handler::process::request::CallSubject;
-use crate::handler::protocol::{self, ParsedLine, UpdateLine};
+use crate::handler::protocol::{self, CutOffLine, ParsedLine, UpdateLine};
 use crate::handler::stop::STOP_GRACE;
 use crate::job::{Reply, StopReason};
 
@@ -97,19 +97,22 @@ impl ChildTask {
 
     /// Handles a line on stdout that is past `bounds.reply`.
     fn handle_too_large(&mut self, line: &OutputLine) {
-        if let Some(seq) = protocol::seq_of_cut_off_reply(&line.bytes) {
-            self.answer(seq, protocol::too_large(self.context.reply_bound));
-        } else if let Some(seq) = protocol::seq_of_cut_off_checkpoint(&line.bytes) {
-            let force_at = Instant::now() + STOP_GRACE;
-            self.stop_call(seq, StopCause::CheckpointTooLarge, StopReason::Cancel, force_at);
-        } else if line.bytes.starts_with(b"{") && !self.running.is_empty() {
-            // The line may be the reply to any of the jobs, and the others may still be running.
-            for call in self.running.values_mut() {
-                call.stop_cause.get_or_insert(StopCause::TooLarge);
+        match protocol::parse_cut_off_line(&line.bytes) {
+            Some(CutOffLine::Reply(seq)) => {
+                self.answer(seq, protocol::too_large(self.context.reply_bound))
             }
-            self.stop_child(Instant::now() + TIME_TO_EXIT);
-        } else {
-            self.log(line);
+            Some(CutOffLine::Checkpoint(seq)) => {
+                let force_at = Instant::now() + STOP_GRACE;
+                self.stop_call(seq, StopCause::CheckpointTooLarge, StopReason::Cancel, force_at);
+            }
+            None if line.bytes.starts_with(b"{") && !self.running.is_empty() => {
+                // The line may be the reply to any of the jobs, and the others may still be running.
+                for call in self.running.values_mut() {
+                    call.stop_cause.get_or_insert(StopCause::TooLarge);
+                }
+                self.stop_child(Instant::now() + TIME_TO_EXIT);
+            }
+            None => self.log(line),
         }
     }
 
