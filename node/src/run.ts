@@ -16,14 +16,18 @@ const LOST_BY_CHECKPOINT =
   "A run that goes on from the checkpoint would never make them again. Keep them in the checkpoint, and apply " +
   "them at the job's end.";
 
+const asItIs = (value: unknown) => value;
+
 /** Most jobs use neither their state nor their signal, so each such part is made when it is first asked for. */
 export class Run {
   readonly document: JobDocument;
   readonly line: string;
   isDraining = false;
   stopped: Stopped | undefined;
-  /** Whether a transaction stores what its function returns as the job's result. */
-  storesResult = true;
+  /** Makes the result that a transaction stores from what its function has returned. */
+  storedResultOf: (returned: unknown) => unknown = asItIs;
+  /** Whether the job's transaction has committed, after which the job is done however its function ends. */
+  hasCommitted = false;
   readonly #writer: LineWriter;
   #outputs: Output[] = [];
   #state: State | undefined;
@@ -116,8 +120,9 @@ export class Run {
       await runTransaction(database, { ...options, claim, signal: this.#signal() }, async (client) => {
         result = await work(client);
         outputsStored = this.#outputs.length;
-        return `{${this.#success(this.storesResult ? result : undefined).slice(",".length)}}`;
+        return `{${this.#success(this.storedResultOf(result)).slice(",".length)}}`;
       });
+      this.hasCommitted = true;
       // The database has these messages now, so the reply must not repeat them.
       this.#outputs.splice(0, outputsStored);
       return result;

@@ -59,7 +59,7 @@ impl Client {
         };
         let outputs = parse_committed_outputs(commit.outputs.as_deref().unwrap_or("{}"))
             .map_err(Error::other)?;
-        let result = outputs.result.as_deref().unwrap_or(RawValue::NULL).to_owned();
+        let result = outputs.done.result.as_deref().unwrap_or(RawValue::NULL).to_owned();
         Ok(Some(DoneJob { at: None, result }))
     }
 }

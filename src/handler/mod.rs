@@ -35,7 +35,8 @@ use http::HttpHandler;
 pub(crate) use process::MonitorEvent;
 use process::{Monitor, ProcessHandler};
 pub(crate) use protocol::{
-    TaskCancel, encode_document, parse_committed_failure, parse_committed_outputs, why_unreadable,
+    CommittedOutputs, TaskCancel, encode_document, parse_committed_failure,
+    parse_committed_outputs, why_unreadable,
 };
 pub use registry::Handlers;
 pub(crate) use result::HandlerResult;

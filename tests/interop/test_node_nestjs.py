@@ -202,6 +202,23 @@ def test_a_handler_commits_in_its_jobs_transaction(rig, built, database):
     assert database.sql("SELECT id FROM entries") == [("good",)]
 
 
+def test_a_caller_never_takes_a_handler_that_fails_after_its_commit_for_one_that_returned_null(
+    rig, built, database
+):
+    database.sql("CREATE TABLE entries (id text)")
+    job, env = {"id": "${payload.data}", "database": "main"}, {"DATABASE_URL": database.url}
+    start(rig, built, env, {"main": {"url": database.url}}, enter=job)
+    lost = refusal("the job has committed, but its response was lost")
+    lost["error"]["committed"] = True
+    expected = {"then throws": refusal("too late"), "then defers": lost, "then dies": lost}
+
+    # The second request with an id is a duplicate.
+    for _ in range(2):
+        assert {entry: send(rig, built, ["enter", entry])[0] for entry in expected} == expected
+
+    assert database.sql("SELECT id FROM entries") == [(entry,) for entry in expected]
+
+
 def test_the_nestjs_example_compiles_and_answers_its_client(rig: Rig):
     config = published.example(rig, "nestjs")
     install(rig.folder)

@@ -16,6 +16,11 @@ export interface Packet {
 }
 
 export const INTERNAL_ERROR = { status: "error", message: "Internal server error" };
+/** The answer for a job whose transaction has committed, if its handler then never gives a response. */
+export const RESPONSE_LOST: Packet = {
+  err: { status: "error", message: "the job has committed, but its response was lost", committed: true },
+  isDisposed: true,
+};
 const NACKED = "the handler nacked the message";
 
 /** Throws if the job ends in the same way whether or not a caller waits for it. */
@@ -53,6 +58,8 @@ export function replyToRequest(delivery: Delivery, packets: unknown[]): Reply {
   }
   const result = field("result", json.length === 1 ? json[0] : `{"leasehold_answers":[${json.join()}]}`);
   if (!thrown.length && settlement !== "drop") return run.done(undefined) + result;
+  // The daemon ignores a failure after the commit, and the caller would never learn of this error.
+  if (run.hasCommitted) return DONE + result;
   // An `RpcException` is an answer that the handler has chosen, so the job is done, though it commits no change.
   // A job with a database can be done only by its transaction.
   const isAnswer = settlement !== "drop" && thrown.every((error) => error instanceof RpcException);

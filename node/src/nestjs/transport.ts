@@ -12,7 +12,7 @@ import type { Reply } from "../replies.js";
 import type { Run } from "../run.js";
 import { LeaseholdContext } from "./context.js";
 import { amqplibProperties, Delivery } from "./delivery.js";
-import { INTERNAL_ERROR, rejection, replyToEvent, replyToRequest } from "./endings.js";
+import { INTERNAL_ERROR, rejection, replyToEvent, replyToRequest, RESPONSE_LOST } from "./endings.js";
 import type { Packet } from "./endings.js";
 import { noteThrownErrors } from "./thrown.js";
 import { matchesTopic } from "./topics.js";
@@ -92,8 +92,6 @@ export class LeaseholdTransport extends Server implements CustomTransportStrateg
 
   async #handle(run: Run): Promise<Reply> {
     if (run.document.jobs) throw new Retry("a Nest handler takes one message, so its job cannot have `batch`");
-    // The caller gets what the handler and its interceptors return, which a transaction cannot know yet.
-    run.storesResult = false;
     const delivery = new Delivery(run);
     const { pattern, data, id } = this.#options.deserializer ? await this.#deserialize(delivery) : this.#read(delivery);
     const patternText = typeof pattern === "string" ? pattern : JSON.stringify(pattern);
@@ -104,6 +102,11 @@ export class LeaseholdTransport extends Server implements CustomTransportStrateg
       if (id === undefined) throw new Retry(error);
       return rejection(error, JSON.stringify(await this.#serialize({ err: NO_MESSAGE_HANDLER })));
     }
+
+    // The caller gets what the handler and its interceptors return, which a transaction cannot know yet.
+    const needsFallback = id !== undefined && run.document.claim !== undefined;
+    const stored = needsFallback ? { leasehold_fallback: await this.#serialize(RESPONSE_LOST) } : undefined;
+    run.storedResultOf = () => stored;
 
     const context = new LeaseholdContext(delivery, patternText);
     try {

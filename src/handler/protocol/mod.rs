@@ -22,7 +22,7 @@ pub(super) use find_reply::{
 };
 pub(super) use reply::too_large;
 pub(crate) use reply::{
-    parse_committed_failure, parse_committed_outputs, why_unreadable,
+    CommittedOutputs, parse_committed_failure, parse_committed_outputs, why_unreadable,
 };
 pub(super) use update::UpdateLine;
 

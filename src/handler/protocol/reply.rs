@@ -180,7 +180,7 @@ impl ReplyKind {
 
 /// Parses the JSON that a handler gave to the SQL function `leasehold.commit`. That JSON has the
 /// fields of a `done` reply that are sent out: the result and the messages to publish.
-pub(crate) fn parse_committed_outputs(json: &str) -> Result<Done, String> {
+pub(crate) fn parse_committed_outputs(json: &str) -> Result<CommittedOutputs, String> {
     #[derive(Deserialize)]
     struct OutputsJson {
         result: Option<Box<RawValue>>,
@@ -188,14 +188,32 @@ pub(crate) fn parse_committed_outputs(json: &str) -> Result<Done, String> {
         publish: Option<Vec<Publication>>,
         then: Option<FollowUpJson>,
     }
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct FallbackJson {
+        leasehold_fallback: Box<RawValue>,
+    }
     let stored: OutputsJson = serde_json::from_str(json).map_err(|cause| cause.to_string())?;
-    Ok(Done {
-        result: stored.result.map(one_line),
+    // `serde` would also read an array of one element as that struct.
+    let object = stored.result.as_deref().map(RawValue::get).filter(|it| it.starts_with('{'));
+    let fallback = object.and_then(|it| serde_json::from_str::<FallbackJson>(it).ok());
+    let is_result_fallback = fallback.is_some();
+    let done = Done {
+        result: fallback.map(|it| it.leasehold_fallback).or(stored.result).map(one_line),
         enqueue: stored.enqueue.into_iter().flatten().map(FollowUp::from).collect(),
         publish: stored.publish.into_iter().flatten().map(with_one_line_payload).collect(),
         then: stored.then.map(|job| FanIn::new(job.into())),
         ..Done::new()
-    })
+    };
+    Ok(CommittedOutputs { done, is_result_fallback })
+}
+
+/// What a handler has stored with `leasehold.commit`.
+#[derive(Default)]
+pub(crate) struct CommittedOutputs {
+    pub done: Done,
+    /// The handler knows its result only after the commit, so the stored one counts only if no reply brings another.
+    pub is_result_fallback: bool,
 }
 
 /// Parses an entry of the `failed` that a batch's handler gave to `leasehold.commit`.

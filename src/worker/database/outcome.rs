@@ -8,7 +8,8 @@ use tracing::warn;
 use crate::config::{Config, JobConfig};
 use crate::database::{CommittedTransaction, RevokeAnswer};
 use crate::handler::{
-    HandlerResult, parse_committed_failure, parse_committed_outputs, why_unreadable,
+    CommittedOutputs, HandlerResult, parse_committed_failure, parse_committed_outputs,
+    why_unreadable,
 };
 use crate::job::{DeathReason, Done, Reply, RetryAfter, name_messages};
 use crate::worker::batch::reply::{CalledJob, CalledJobs};
@@ -265,14 +266,14 @@ fn stored_outputs(
     commit: &CommittedTransaction,
     settings: &JobConfig,
     config: &Config,
-) -> Result<Done, String> {
+) -> Result<CommittedOutputs, String> {
     let unsendable = |cause| {
         format!("the job has committed, but the outputs that it stored cannot be sent: {cause}")
     };
     let stored =
         commit.outputs.as_deref().map(parse_committed_outputs).transpose().map_err(unsendable)?;
     let stored = stored.unwrap_or_default();
-    check_messages((&stored).into(), Some(settings), config).map_err(unsendable)?;
+    check_messages((&stored.done).into(), Some(settings), config).map_err(unsendable)?;
     Ok(stored)
 }
 
@@ -283,8 +284,13 @@ fn success_of(
     settings: &JobConfig,
     config: &Config,
 ) -> Result<Success, String> {
-    let stored = stored_outputs(&commit, settings, config)?;
-    reply.result = stored.result.or(reply.result);
+    let CommittedOutputs { done: stored, is_result_fallback } =
+        stored_outputs(&commit, settings, config)?;
+    reply.result = if is_result_fallback {
+        reply.result.or(stored.result)
+    } else {
+        stored.result.or(reply.result)
+    };
     reply.then = stored.then.or(reply.then);
     reply.enqueue.splice(..0, stored.enqueue);
     reply.publish.splice(..0, stored.publish);

@@ -205,11 +205,15 @@ class JobController {
   @UseInterceptors(wrapping)
   async enter(@Payload() entry: string, @Ctx() context: LeaseholdContext) {
     const pool = new pg.Pool({ connectionString: process.env.DATABASE_URL });
-    return context.getJob().transaction(pool, async (client) => {
+    const entered = await context.getJob().transaction(pool, async (client) => {
       const { rowCount } = await client.query("INSERT INTO entries VALUES ($1)", [entry]);
       if (entry === "bad") throw new RpcException("not that one");
       return rowCount;
     });
+    if (entry === "then dies") process.kill(process.pid, "SIGKILL");
+    if (entry === "then throws") throw new RpcException("too late");
+    if (entry === "then defers") throw new Defer(1);
+    return entered;
   }
 
   onApplicationShutdown() {
