@@ -108,7 +108,7 @@ pub(crate) enum HandlerInput {
 }
 
 /// With `separate` the command is started once more, and that process runs no jobs. With `child` the handler's
-/// only child is its monitor too, until a job is stuck in it.
+/// only child is its monitor too.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum MonitorProcess {

@@ -208,7 +208,7 @@ def test_a_caller_never_takes_a_handler_that_fails_after_its_commit_for_one_that
     database.sql("CREATE TABLE entries (id text)")
     job, env = {"id": "${payload.data}", "database": "main"}, {"DATABASE_URL": database.url}
     start(rig, built, env, {"main": {"url": database.url}}, enter=job)
-    lost = refusal("the job has committed, but its response was lost")
+    lost = refusal("the job has committed, but has given no response")
     lost["error"]["committed"] = True
     expected = {"then throws": refusal("too late"), "then defers": lost, "then dies": lost}
 

@@ -165,6 +165,22 @@ def test_remote_control_goes_on_when_a_task_is_stuck_in_the_process_that_is_the_
     assert [start.name for start in jobs.starts()] == ["neighbour", "hung", "newcomer"]
 
 
+@pytest.mark.parametrize("hook", ["worker_ready", "bootstep"])
+def test_no_task_runs_in_a_process_that_the_apps_hooks_have_not_set_up(project, hook):
+    project.env["APP_HOOK"] = hook
+    jobs = OneChild(project, "celery threads", 4)
+    daemon = jobs.start()
+    jobs.begin("work", "waits", "neighbour")
+    jobs.cli("cancel", "work", jobs.begin("work", "hangs", "hung"))
+    daemon.wait_metric("handler_up", 0, job_name="work")
+
+    jobs.go()
+    jobs.begin("work", "returns", "newcomer")
+
+    pids = [jobs.starts(name)[0].pid for name in ("hung", "newcomer")]
+    assert list(map(int, project.notes("set-up"))) == pids
+
+
 def test_terminate_cancels_an_async_task(project):
     app = controlling_client(project)
     jobs = OneChild(project, "celery async", 4)

@@ -16,9 +16,9 @@ export interface Packet {
 }
 
 export const INTERNAL_ERROR = { status: "error", message: "Internal server error" };
-/** The answer for a job whose transaction has committed, if its handler then never gives a response. */
-export const RESPONSE_LOST: Packet = {
-  err: { status: "error", message: "the job has committed, but its response was lost", committed: true },
+/** The result of a job from the commit of its transaction until its handler gives a response, which may be never. */
+export const NO_RESPONSE: Packet = {
+  err: { status: "error", message: "the job has committed, but has given no response", committed: true },
   isDisposed: true,
 };
 const NACKED = "the handler nacked the message";

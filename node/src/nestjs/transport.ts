@@ -12,7 +12,7 @@ import type { Reply } from "../replies.js";
 import type { Run } from "../run.js";
 import { LeaseholdContext } from "./context.js";
 import { amqplibProperties, Delivery } from "./delivery.js";
-import { INTERNAL_ERROR, rejection, replyToEvent, replyToRequest, RESPONSE_LOST } from "./endings.js";
+import { INTERNAL_ERROR, NO_RESPONSE, rejection, replyToEvent, replyToRequest } from "./endings.js";
 import type { Packet } from "./endings.js";
 import { noteThrownErrors } from "./thrown.js";
 import { matchesTopic } from "./topics.js";
@@ -105,7 +105,7 @@ export class LeaseholdTransport extends Server implements CustomTransportStrateg
 
     // The caller gets what the handler and its interceptors return, which a transaction cannot know yet.
     const needsFallback = id !== undefined && run.document.claim !== undefined;
-    const stored = needsFallback ? { leasehold_fallback: await this.#serialize(RESPONSE_LOST) } : undefined;
+    const stored = needsFallback ? { leasehold_fallback: await this.#serialize(NO_RESPONSE) } : undefined;
     run.storedResultOf = () => stored;
 
     const context = new LeaseholdContext(delivery, patternText);

@@ -75,7 +75,16 @@ class Monitor:
         if self._start_job is not None:
             start_thread(self._read)
         self._control.tell_children()
-        self._channel.command("started", {})
+        self._channel.command("started", {"may_separate": not self._has_hooks_of_the_app()})
+
+    def _has_hooks_of_the_app(self) -> bool:
+        """Only a monitor runs these, and tasks in its process may depend on what they do there."""
+        # One receiver of `worker_ready` is this monitor's own.
+        return (
+            len(signals.worker_ready.receivers) > 1
+            or bool(signals.worker_shutting_down.receivers or signals.worker_shutdown.receivers)
+            or any(self._worker.app.steps.values())
+        )
 
     def _read(self) -> None:
         self._channel.read(self._take_job, self._take_notice)

@@ -79,6 +79,8 @@ pub(super) struct ChildTask {
     has_outgrown: bool,
     /// One of the child's calls has been stuck, so the child takes no more.
     has_stuck_call: bool,
+    /// The process is the monitor too, and has said that a plain child could take over its jobs.
+    pub may_separate: bool,
     /// No pending call has a deadline before this time.
     next_deadline: Option<Instant>,
     /// How many lines have been read since `next_deadline` has passed.
@@ -125,6 +127,7 @@ impl ChildTask {
             answered: 0,
             has_outgrown: false,
             has_stuck_call: false,
+            may_separate: false,
             next_deadline: None,
             lines_past_deadline: 0,
             first_reply_due: None,

@@ -34,8 +34,8 @@ pub(super) async fn supervise(context: Arc<ProcessContext>, role: ProcessRole, f
     tokio::join!(monitors, keep_replacing(&context, ProcessRole::Child(0), ChildEnd::Retired));
 }
 
-/// Starts a process after each end, until the handler shuts down. A process that is both child and monitor is returned
-/// instead if it has a stuck call.
+/// Starts a process after each end, until the handler shuts down. A process that has a stuck call and `may_separate`
+/// is returned instead.
 async fn keep_replacing(
     context: &Arc<ProcessContext>,
     role: ProcessRole,
@@ -47,14 +47,14 @@ async fn keep_replacing(
     let mut replaced = JoinSet::new();
     loop {
         if let ChildEnd::HasStuckCall(child) = child_end {
-            if role == ProcessRole::Both {
+            if child.may_separate {
                 return Some(child);
             }
             let requests = child.requests();
             replaced.spawn(child.finish_calls());
             while replaced.try_join_next().is_some() {}
-            // Jobs that keep getting stuck must not fill the memory with processes.
-            if replaced.len() > 1 {
+            // Jobs that keep getting stuck must not fill the memory with processes, and a handler has only one monitor.
+            if replaced.len() > usize::from(!role.is_monitor()) {
                 role.child_index().inspect(|&index| context.pool.mark_failing(index));
                 if timeout(MAX_REPLACEMENT_WAIT, replaced.join_next()).await.is_err() {
                     let _ = requests.send(ChildRequest::StopChild);

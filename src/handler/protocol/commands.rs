@@ -25,7 +25,11 @@ pub(in crate::handler) enum ProcessCommand {
     ToMonitor(Box<RawValue>),
 
     // The others are a monitor's.
-    Started {},
+    Started {
+        /// A plain child would run jobs just as this process does, so the two roles need not stay in one process.
+        #[serde(default)]
+        may_separate: bool,
+    },
     ToChildren(Box<RawValue>),
     Cancel(TaskCancel),
     /// Asks for the running jobs. The documents of those that are `known` by their `seq` are left out.

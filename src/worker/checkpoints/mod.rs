@@ -120,7 +120,7 @@ pub(super) fn discard_for(job: &Job, outcome: &Outcome) -> Option<CheckpointDisc
 }
 
 /// Discards the checkpoint of a job that is being settled. Its release may have done so, but a job can also end without
-/// a run, or after its lease. The same job, sent anew, may be running by now, and keeps what it has saved.
+/// a run, or after its lease. If it has had a run, a checkpoint of any later run stays.
 pub(super) async fn discard(job: &Job, outcome: &Outcome) -> Result<(), GaveUp> {
     let Some((store, discard)) = job.store().zip(discard_for(job, outcome)) else { return Ok(()) };
     Box::pin(retry_redis(job, || store.discard_checkpoint(&discard))).await

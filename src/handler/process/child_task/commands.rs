@@ -1,6 +1,7 @@
 //! Carries out the commands of a child or a monitor.
 
 use super::ChildTask;
+use crate::handler::process::context::ProcessRole;
 use crate::handler::process::monitor::MonitorEvent;
 use crate::handler::process::request::ChildRequest;
 use crate::handler::protocol::{
@@ -32,7 +33,10 @@ impl ChildTask {
             }
             (_, None) => return false,
             _ if !self.role.is_monitor() => return false,
-            (ProcessCommand::Started {}, Some(monitor)) => monitor.note_start(self.sender.clone()),
+            (ProcessCommand::Started { may_separate }, Some(monitor)) => {
+                self.may_separate = may_separate && self.role == ProcessRole::Both;
+                monitor.note_start(self.sender.clone());
+            }
             (ProcessCommand::ToChildren(note), Some(monitor)) => monitor.tell_children(&note),
             (ProcessCommand::Cancel(cancel), Some(monitor)) => {
                 monitor.tell_worker(MonitorEvent::Cancel(cancel))
