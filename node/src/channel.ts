@@ -18,7 +18,7 @@ type Line = JobDocument & { stop?: StopReason; notice?: string };
 
 /** The ESM and the CommonJS copy of the package share this flag. */
 const IS_OPEN = Symbol.for("leasehold.channel");
-/** The daemon sends TERM to a child that is still there 500 ms after its stdin has closed. */
+/** Most programs leave a pool or a timer open and would never exit by themselves, so this wait is short. */
 const TIME_TO_CLEAN_UP_MS = 400;
 
 export class Channel {
@@ -92,7 +92,8 @@ function replyToError(run: Run, error: unknown): Reply {
   }
 }
 
-/** Ends the process after a moment for its clean-up, even if a pool or a timer would keep it alive. */
+/** Ends the process after a moment. A program that listens for SIGTERM gets that instead, and ends itself. */
 export function exitSoon(): void {
-  setTimeout(() => process.exit(), TIME_TO_CLEAN_UP_MS).unref();
+  if (process.listenerCount("SIGTERM") > 0) setTimeout(() => process.emit("SIGTERM", "SIGTERM"), TIME_TO_CLEAN_UP_MS);
+  else setTimeout(() => process.exit(), TIME_TO_CLEAN_UP_MS).unref();
 }

@@ -195,10 +195,17 @@ impl Handler {
         }
     }
 
-    /// Ends and reaps any children, within about a second. No call may still be running.
+    /// Ends any children, and waits for some seconds if they clean up. No call may still be running.
     pub async fn shut_down(&self) {
-        if let Callee::Process(process) = &*self.callee {
+        if let Some(process) = self.process() {
             process.shut_down().await;
+        }
+    }
+
+    /// As `shut_down`, with no more time for the children.
+    pub async fn kill(&self) {
+        if let Some(process) = self.process() {
+            process.kill().await;
         }
     }
 }

@@ -46,13 +46,13 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join_all};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::info;
 
 use crate::config::{Config, ConfigError};
-use crate::handler::{Handlers, MonitorEvent};
+use crate::handler::{Handler, Handlers, MonitorEvent};
 use crate::store::{LockClient, Report, Store};
 use crate::telemetry::Metrics;
 pub(crate) use batch::reply::{CalledJob, CalledJobs};
@@ -75,6 +75,8 @@ const HAND_BACK_TIMEOUT: Duration = Duration::from_millis(2800);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Of that time, a relay has this much to end its round. The rows of a round that does not end are sent again.
 const ROUND_TIMEOUT: Duration = Duration::from_millis(700);
+/// Of that time too, the handlers' children have this much to clean up, even if nothing is left of the drain.
+const MIN_TIME_TO_CLEAN_UP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Worker {
     shared: Arc<Shared>,
@@ -189,11 +191,12 @@ impl Worker {
 
         // The dispatcher ends by itself only if it panics, and a replica must not live on without it.
         let mut drained = stop.run_until_cancelled(&mut dispatcher).await;
+        let drain_ends = Instant::now() + *self.config().shutdown.drain;
         shared.draining.cancel();
         shared.types.iter().for_each(|job_type| job_type.handler.tell_of_drain());
         if drained.is_none() {
             self.events.send(ReplicaEvent::Drain);
-            let in_time = timeout(*self.config().shutdown.drain, &mut dispatcher);
+            let in_time = timeout_at(drain_ends, &mut dispatcher);
             drained = hurry.run_until_cancelled(in_time).await.and_then(Result::ok);
         }
         if drained.is_none() {
@@ -219,18 +222,29 @@ impl Worker {
             let in_databases = shared.databases.values().map(|session| session.release_receipts());
             tokio::join!(in_redis, join_all(in_databases));
         };
-        let handlers = join_all(shared.types.iter().map(|job_type| job_type.handler.shut_down()));
         let closed = async {
             let _ = timeout(ROUND_TIMEOUT, join_all(relays)).await;
             tokio::join!(
                 OptionFuture::from(witness),
-                handlers,
                 shared.broker.close(),
                 sign_off,
                 shared.tracer.flush(CLOSE_TIMEOUT)
             )
         };
-        let _ = timeout(CLOSE_TIMEOUT, closed).await;
+        let _ = tokio::join!(timeout(CLOSE_TIMEOUT, closed), self.end_handlers(drain_ends, hurry));
         info!("stopped");
+    }
+
+    /// The handlers' children may use what the jobs have left of the drain to clean up.
+    async fn end_handlers(&self, drain_ends: Instant, hurry: &CancellationToken) {
+        let handlers = || self.shared.types.iter().map(|job_type| &job_type.handler);
+        let out_of_time = async {
+            sleep(MIN_TIME_TO_CLEAN_UP).await;
+            hurry.run_until_cancelled(sleep_until(drain_ends)).await;
+        };
+        tokio::select! {
+            _ = join_all(handlers().map(Handler::shut_down)) => {}
+            () = out_of_time => drop(join_all(handlers().map(Handler::kill)).await),
+        }
     }
 }

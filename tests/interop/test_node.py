@@ -208,6 +208,18 @@ def test_the_process_answers_its_jobs_and_exits_when_its_stdin_closes(rig: Rig):
     assert notes(rig, "closed") == [True]
 
 
+def test_a_program_that_listens_for_sigterm_has_time_to_clean_up(rig: Rig):
+    config = functions(rig, echo={})
+    config["handlers"]["app"]["env"] = {"CLEANS_UP_SLOWLY": "1"}
+    daemon = rig.start(config)
+    rig.publish({}, type="echo")
+    daemon.wait_settled("done")
+
+    assert daemon.stop() == 0
+
+    assert notes(rig, "closed") == notes(rig, "cleaned") == [True]
+
+
 def test_an_uncaught_error_that_no_stop_has_caused_still_ends_the_process(rig: Rig):
     daemon = rig.start(functions(rig, honours={"timeout": "100ms"}, crashes={}))
     rig.publish({}, type="honours")

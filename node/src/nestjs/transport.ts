@@ -84,10 +84,8 @@ export class LeaseholdTransport extends Server implements CustomTransportStrateg
   }
 
   #shutDown(): void {
-    if (this.#isClosing) return;
-    // After `enableShutdownHooks`, Nest closes the application on this signal and then ends the process.
-    if (process.listenerCount("SIGTERM") > 0) process.emit("SIGTERM", "SIGTERM");
-    else exitSoon();
+    // After `enableShutdownHooks`, Nest listens for SIGTERM, closes the application and then ends the process.
+    if (!this.#isClosing) exitSoon();
   }
 
   async #handle(run: Run): Promise<Reply> {

@@ -5,7 +5,6 @@ Remote control, events, bootsteps and the worker's signals therefore work as the
 
 import _thread
 import json
-import os
 import queue
 import signal
 from collections import deque
@@ -54,7 +53,8 @@ class Monitor:
         self._ended_jobs: queue.Queue[Job] = queue.Queue()
         self._send_events_soon = caller_in_event_loop(worker, self._send_events)
         self._unsent_events: deque[str] = deque(maxlen=_MAX_UNSENT_LINES)
-        self._has_said_shutting_down = False
+        self._has_said_shutting_down = self._is_stopping = False
+        self._stop_soon = caller_in_event_loop(worker, state.maybe_shutdown)
         is_green = detect_environment() != "default"
         self._main_greenlet = import_module("greenlet").getcurrent() if is_green else None
 
@@ -63,7 +63,7 @@ class Monitor:
         _consume_no_tasks(worker.app.amqp, self._control.pass_on_revokes)
         signals.worker_ready.connect(self._on_ready)
         # Celery's own handlers would restart or stop the worker, which is the daemon's to do.
-        worker.install_platform_tweaks = lambda _: signal.signal(signal.SIGTERM, self._on_term)
+        worker.install_platform_tweaks = lambda _: signal.signal(signal.SIGTERM, self._stop)
         start_thread(self._report_endings)
         if self._start_job is None:
             start_thread(self._read)
@@ -88,7 +88,7 @@ class Monitor:
 
     def _read(self) -> None:
         self._channel.read(self._take_job, self._take_notice)
-        os.kill(os.getpid(), signal.SIGTERM)
+        self._stop()
 
     def _take_job(self, job: Job) -> None:
         if self._start_job is None or "ended" in document_of(job):
@@ -130,16 +130,19 @@ class Monitor:
             sender = self._worker.hostname
             signals.worker_shutting_down.send(sender=sender, sig="SIGTERM", how="Warm", exitcode=0)
 
-    def _on_term(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    def _stop(self, *_: object) -> None:
+        """Has Celery's main loop end the worker, which an exception at any other place may not."""
+        if self._is_stopping:
+            return
+        self._is_stopping = True
         self._say_shutting_down()
         state.should_stop = 0
-        # Celery would notice that flag only after a second or two, which the daemon does not wait.
+        # By itself, the loop would notice that flag only after a second or two.
         if self._main_greenlet is None:
-            raise WorkerShutdown(0)
-        _leave_control_running(self._worker.consumer)
-        # A signal interrupts whichever greenlet is running, which may be a task's.
-        _thread.start_new_thread(self._main_greenlet.throw, (WorkerShutdown(0),))
+            self._stop_soon()
+        else:
+            _leave_control_running(self._worker.consumer)
+            _thread.start_new_thread(self._main_greenlet.throw, (WorkerShutdown(0),))
 
 
 def _consume_no_tasks(amqp: Any, on_connection: Callable[[], None]) -> None:

@@ -81,6 +81,7 @@ def _serve_as_child(worker: Any, channel: Channel, shared_pool: str | None) -> N
         try:
             channel.serve(runner.handle, runner.follow_monitor)
         finally:
+            # A process that is stopped for its task gets TERM, which must not end the receivers.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             sender = _process_sender(worker)
             signals.worker_process_shutdown.send(sender=sender, pid=os.getpid(), exitcode=0)

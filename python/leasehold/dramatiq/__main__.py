@@ -38,7 +38,7 @@ def main() -> None:
     worker.start()
     with running_forks(broker, options):
         worker.join()
-    # The daemon soon sends TERM to a child that it no longer needs, which would end the hooks.
+    # A child that is stopped for its job gets TERM as its stdin closes, which would end the hooks.
     signal.signal(signal.SIGTERM, lambda *_: None)
     worker.stop()
     broker.close()

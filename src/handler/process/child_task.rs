@@ -1,10 +1,12 @@
 //! The task that talks to one child of a `process` handler, from its start to its end. A separate monitor has such a task
 //! too. This file writes job documents to the child. `output` handles the lines that the child writes, `commands` carries
-//! out what it asks of the daemon, `stopping` stops its calls, and `pending_call` gives each call its result.
+//! out what it asks of the daemon, `stopping` stops its calls, `pending_call` gives each call its result, and `retiring`
+//! ends a child that is no longer needed.
 
 mod commands;
 mod output;
 mod pending_call;
+mod retiring;
 mod stopping;
 
 use std::collections::BTreeMap;
@@ -15,7 +17,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinHandle, yield_now};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::context::{ProcessContext, ProcessRole};
 use super::monitor::Monitor;
@@ -27,8 +29,7 @@ use crate::job::{StopReason, TimeoutStart};
 use commands::WantedNotices;
 use pending_call::{EndOfChild, PendingCall, StopCause};
 
-/// A child that is no longer needed has this long to exit after its stdin closes, and again after
-/// TERM.
+/// A child that is stopped while it has calls has this long between TERM and KILL.
 const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 
 /// The log warns if the handler's first call has no reply after this long. A reply that is never
@@ -62,6 +63,8 @@ pub(super) struct ChildTask {
     start_up_ends: Option<Instant>,
     wanted_notices: WantedNotices,
     has_told_of_drain: bool,
+    /// The process takes notices or is a monitor that has started, so it needs no TERM once its stdin has closed.
+    exits_by_itself: bool,
     sender: RequestSender,
     requests: mpsc::UnboundedReceiver<ChildRequest>,
     stdin: Stdin,
@@ -116,6 +119,7 @@ impl ChildTask {
             start_up_ends: Some(Instant::now() + MAX_START_UP),
             wanted_notices: WantedNotices::default(),
             has_told_of_drain: false,
+            exits_by_itself: false,
             sender,
             requests,
             stdin,
@@ -291,28 +295,6 @@ impl ChildTask {
     fn push_note(&mut self) {
         if let Some(note) = self.unsent_note.take().filter(|_| !self.is_stopping()) {
             self.stdin.push(&note);
-        }
-    }
-
-    /// Ends a child that has no job.
-    async fn retire(&mut self) -> ProcessExit {
-        self.stop_taking_calls();
-        self.stdin.close();
-        let own_exit = timeout(TIME_TO_EXIT, self.read_until_exit()).await;
-        self.stop_child(Instant::now() + TIME_TO_EXIT);
-        match own_exit {
-            Ok(exit) => exit,
-            Err(_) => self.read_until_exit().await,
-        }
-    }
-
-    async fn read_until_exit(&mut self) -> ProcessExit {
-        loop {
-            tokio::select! {
-                biased;
-                exit = &mut self.exit => return exit.unwrap_or_default(),
-                Some(line) = self.output.next() => self.handle_line(&line),
-            }
         }
     }
 

@@ -25,6 +25,8 @@ pub(super) struct ProcessContext {
     pub draining: CancellationToken,
     /// This is cancelled when the handler shuts down, and no child is started after that.
     pub shutdown: CancellationToken,
+    /// This is cancelled when the shutdown can wait no longer for children that are cleaning up.
+    pub out_of_time: CancellationToken,
 }
 
 /// What one of a handler's processes does. A child has its index in the pool.

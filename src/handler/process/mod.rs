@@ -39,7 +39,8 @@ use request::{CallSubject, ChildRequest};
 
 /// How long a call, which holds its job's keys, waits for a child that is being replaced.
 const CAPACITY_TIMEOUT: Duration = Duration::from_secs(1);
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a shutdown that is out of time waits for the children that it has killed.
+const KILL_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct ProcessHandler {
     context: Arc<ProcessContext>,
@@ -95,6 +96,7 @@ impl ProcessHandler {
             monitor: events.map(Monitor::new),
             draining: CancellationToken::new(),
             shutdown: CancellationToken::new(),
+            out_of_time: CancellationToken::new(),
         });
         let children = (0..config.processes()).map(ProcessRole::Child);
         let roles: Vec<_> = match monitor {
@@ -183,7 +185,12 @@ impl ProcessHandler {
 
     pub(super) async fn shut_down(&self) {
         self.context.shutdown.cancel();
-        let _ = timeout(SHUTDOWN_TIMEOUT, self.supervisors.wait()).await;
+        self.supervisors.wait().await;
+    }
+
+    pub(super) async fn kill(&self) {
+        self.context.out_of_time.cancel();
+        let _ = timeout(KILL_TIMEOUT, self.shut_down()).await;
     }
 }
 

@@ -13,6 +13,9 @@ ONE_ATTEMPT = {"attempts": 1}
 both_kinds = pytest.mark.parametrize("kind", ["process", "exec"])
 
 REPLY = """print(json.dumps({"seq": job["seq"], "outcome": "done"}), flush=True)"""
+TAKES_NOTICES = """print('{"notices": ["drain"]}', flush=True)"""
+IGNORES_TERM = "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+KILLED = "has not exited in time"
 # Takes a job, and leaves a grandchild that ignores TERM and holds none of the daemon's pipes.
 STUBBORN = """read -r job
 sh -c 'trap "" TERM; echo $PPID $$ > pids.new; mv pids.new pids; exec sleep 120' <&- >&- 2>&- &
@@ -161,6 +164,64 @@ def test_a_child_is_replaced_after_max_jobs(rig: Rig, in_flight):
     pids = [run.pid for run in rig.handler.started()]
     assert [pids.count(pid) for pid in set(pids)] == [3, 3, 3, 3]
     wait_for("the old children to end", lambda: not any(map(is_running, pids)))
+
+
+def cleans_up(first: str, seconds: float) -> dict:
+    """A child that takes so long to leave a file, once its stdin has closed."""
+    clean_up = f"time.sleep({seconds}) or open(f'cleaned-{{os.getpid()}}', 'w')"
+    first = f"import atexit, signal, time; {first}; atexit.register(lambda: {clean_up})"
+    return python(f'open("pid", "w").write(str(os.getpid())); {REPLY}', first)
+
+
+@pytest.mark.parametrize("first", [TAKES_NOTICES, IGNORES_TERM], ids=["notices", "ignores TERM"])
+def test_a_child_has_time_to_clean_up_when_it_is_replaced_and_at_a_shutdown(rig: Rig, first):
+    daemon = start(rig, cleans_up(first, 2) | {"max_jobs": 2})
+    rig.amqp.publish_all(rig.queue, [{}] * 3)
+    daemon.wait_settled("done", 3)
+
+    assert daemon.stop() == 0
+
+    assert len(list(rig.folder.glob("cleaned-*"))) == 2
+    assert daemon.logs(KILLED) == daemon.logs("a child ended") == []
+
+
+def start_with_drain(rig: Rig, handler: dict, drain: str) -> tuple[Daemon, int]:
+    """Returns the daemon and its child's process id, once that has done a job."""
+    jobs = {"work": {"queue": rig.queue, "handler": handler}}
+    daemon = rig.start(rig.config(jobs=jobs, shutdown={"drain": drain}))
+    rig.publish({})
+    daemon.wait_settled("done")
+    return daemon, int((rig.folder / "pid").read_text())
+
+
+@pytest.mark.parametrize(
+    ("first", "is_killed"),
+    [("pass", False), (TAKES_NOTICES, True), (IGNORES_TERM, True)],
+    ids=["ends on TERM", "notices", "ignores TERM"],
+)
+def test_a_child_that_never_exits_does_not_hold_up_a_long_drain(rig: Rig, first, is_killed):
+    daemon, pid = start_with_drain(rig, cleans_up(first, 3600), "1h")
+
+    assert daemon.stop() == 0
+
+    assert not is_running(pid)
+    assert len(daemon.logs(KILLED, job="work")) == is_killed
+
+
+@pytest.mark.parametrize("ended_by", ["its deadline", "a second signal"])
+def test_a_childs_clean_up_ends_with_the_drain(rig: Rig, ended_by):
+    drain = "1s" if ended_by == "its deadline" else "1h"
+    daemon, pid = start_with_drain(rig, cleans_up(TAKES_NOTICES, 9), drain)
+
+    daemon.signal(signal.SIGTERM)
+    if ended_by == "a second signal":
+        daemon.wait_log(message="draining")
+        daemon.signal(signal.SIGTERM)
+
+    assert daemon.wait_exit() == 0
+    assert not is_running(pid)
+    assert list(rig.folder.glob("cleaned-*")) == []
+    assert len(daemon.logs(KILLED)) == 1
 
 
 def test_jobs_are_spread_over_children_and_answered_in_any_order(rig: Rig):

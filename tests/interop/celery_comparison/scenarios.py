@@ -45,7 +45,11 @@ ENDINGS = Scenario(
 )
 
 SIGNALS = Scenario(
-    lambda rig: {**WATCHED, "worker_concurrency": 2, "extensions": ["receivers", "steps"]},
+    lambda rig: {
+        **WATCHED,
+        "worker_concurrency": 2,
+        "extensions": ["slow_shutdown", "receivers", "steps"],
+    },
     [
         named("worker_concurrency", processes.pool),
         {
@@ -278,7 +282,7 @@ SCENARIOS = {
     "threads": pool(
         "threads",
         {
-            "extensions": ["receivers", "own_logging"],
+            "extensions": ["slow_shutdown", "receivers", "own_logging"],
             "worker_timer": "celery_comparison.app.extensions:Timer",
             "worker_timer_precision": 0.25,
         },

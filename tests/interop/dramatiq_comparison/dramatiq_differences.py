@@ -35,7 +35,6 @@ DIFFERENCES = {
     "message_id, long": Difference(_ID, _HAS_NO_RESULT),
     "hook after_consumer_thread_boot": Difference(_CONSUMERS, "not called"),
     "hook before_consumer_thread_shutdown": Difference(_CONSUMERS, "not called"),
-    "slow shutdown hook": Difference("The hooks of a shutdown", "is killed"),
     "middleware pauses the worker": Difference("`Worker.pause`", "goes on"),
     "has --processes": Difference("`--processes`", False),
     "has --queues": Difference("`--queues`", False),

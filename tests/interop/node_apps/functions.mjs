@@ -163,5 +163,12 @@ const functions = {
 
 // A second name lets a config give the same function a short timeout.
 for (const name of ["honours", "messy", "hangs"]) functions[`${name}Late`] = functions[name];
+if (process.env.CLEANS_UP_SLOWLY) {
+  process.on("SIGTERM", async () => {
+    await setTimeout(1500);
+    note("cleaned", true);
+    process.exit();
+  });
+}
 await serve(functions);
 note("closed", true);

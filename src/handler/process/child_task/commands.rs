@@ -24,6 +24,7 @@ impl ChildTask {
                 let [drain, stop] =
                     [NoticeKind::Drain, NoticeKind::Stop].map(|it| kinds.contains(&it));
                 self.wanted_notices = WantedNotices { drain, stop };
+                self.exits_by_itself = true;
             }
             (ProcessCommand::SetTimeout { seq, seconds, is_final }, _) => {
                 self.set_timeout(seq, seconds, is_final)
@@ -35,6 +36,7 @@ impl ChildTask {
             _ if !self.role.is_monitor() => return false,
             (ProcessCommand::Started { may_separate }, Some(monitor)) => {
                 self.may_separate = may_separate && self.role == ProcessRole::Both;
+                self.exits_by_itself = true;
                 monitor.note_start(self.sender.clone());
             }
             (ProcessCommand::ToChildren(note), Some(monitor)) => monitor.tell_children(&note),

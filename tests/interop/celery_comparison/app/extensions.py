@@ -1,6 +1,7 @@
 """What an app may add to its worker. The setting `extensions` names those to use."""
 
 import logging
+import time
 
 from celery import bootsteps, signals
 from celery.utils import timer2
@@ -37,6 +38,12 @@ def receivers(app):
     for name, signal in SIGNALS.items():
         if name != "setup_logging":
             signal.connect(_note_signal, weak=False)
+
+
+def slow_shutdown(app):
+    """Put this before `receivers`, which then show whether a process was given the time."""
+    for signal in (signals.worker_shutdown, signals.worker_process_shutdown):
+        signal.connect(lambda **_: time.sleep(1.5), weak=False)
 
 
 def own_logging(app):
