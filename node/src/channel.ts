@@ -92,8 +92,18 @@ function replyToError(run: Run, error: unknown): Reply {
   }
 }
 
-/** Ends the process after a moment. A program that listens for SIGTERM gets that instead, and ends itself. */
-export function exitSoon(): void {
-  if (process.listenerCount("SIGTERM") > 0) setTimeout(() => process.emit("SIGTERM", "SIGTERM"), TIME_TO_CLEAN_UP_MS);
-  else setTimeout(() => process.exit(), TIME_TO_CLEAN_UP_MS).unref();
+/** Ends the process, even if a pool would keep it alive. A program that listens for SIGTERM gets that, and ends itself. */
+export function endProcess(): void {
+  if (!process.emit("SIGTERM", "SIGTERM")) process.exit();
+}
+
+/** Calls `endProcess` once the program has nothing left to do, or has had a moment for its clean-up. */
+export function endProcessSoon(): void {
+  const end = (): void => {
+    clearTimeout(timer);
+    process.off("beforeExit", end);
+    endProcess();
+  };
+  const timer = setTimeout(end, TIME_TO_CLEAN_UP_MS).unref();
+  process.on("beforeExit", end);
 }

@@ -1,6 +1,6 @@
 /** Plain functions as handlers. */
 
-import { Channel, exitSoon } from "./channel.js";
+import { Channel, endProcessSoon } from "./channel.js";
 import type { Job } from "./job.js";
 import { RunningJob } from "./running-job.js";
 
@@ -28,5 +28,5 @@ export async function serve(functions: Record<string, JobFunction>): Promise<voi
     return run.done(await jobFunction.call(functions, given, new RunningJob(run)));
   });
   await channel.closed;
-  exitSoon();
+  endProcessSoon();
 }

@@ -37,11 +37,11 @@ class Project:
         self.rig.cli("init", "--python", sys.executable, *arguments, config=self.file, env=self.env)
         return tomllib.loads(self.file.read_text())
 
-    def start(self, **changes: Any) -> Daemon:
+    def start(self, *, ready: bool = True, **changes: Any) -> Daemon:
         """Runs the config that `init` wrote, on this test's ports and namespace."""
         ours = {"namespace": self.rig.namespace, "admin": {"listen": "127.0.0.1:0"}}
         self.config = merged(tomllib.loads(self.file.read_text()), ours | changes)
-        return self.rig.start(self.config, env=self.env)
+        return self.rig.start(self.config, ready=ready, env=self.env)
 
     def python(self, *arguments: str) -> subprocess.Popen[bytes]:
         command, env = [sys.executable, *arguments], os.environ | self.env

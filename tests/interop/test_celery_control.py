@@ -184,6 +184,20 @@ def test_revoked_stamps_outlast_the_monitor_and_reach_a_new_child(project):
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_monitor_that_has_never_reached_the_broker_ends_without_being_killed(project, pool):
+    broker = project.rig.proxy(project.rig.amqp.url)
+    project.env["APP_BROKER"] = broker.url
+    project.init("--celery", "waiting", "--", f"--pool={pool}")
+    broker.refuse()
+    daemon = project.start(ready=False, amqp={"url": project.rig.amqp.url})
+    daemon.wait_log("Cannot connect")
+
+    assert daemon.stop() == 0
+
+    assert daemon.logs("has not exited in time") == []
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
 def test_commands_and_events_go_on_after_the_monitor_has_lost_the_broker(project, pool):
     app, broker = controlling_client(project), project.rig.proxy(project.rig.amqp.url)
     project.env["APP_BROKER"] = broker.url

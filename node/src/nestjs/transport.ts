@@ -6,7 +6,7 @@ import { NO_MESSAGE_HANDLER } from "@nestjs/microservices/constants.js";
 import { RequestContextHost } from "@nestjs/microservices/context/request-context-host.js";
 import { isObservable } from "rxjs";
 
-import { Channel, exitSoon } from "../channel.js";
+import { Channel, endProcess, endProcessSoon } from "../channel.js";
 import { Retry } from "../errors.js";
 import type { Reply } from "../replies.js";
 import type { Run } from "../run.js";
@@ -84,8 +84,10 @@ export class LeaseholdTransport extends Server implements CustomTransportStrateg
   }
 
   #shutDown(): void {
-    // After `enableShutdownHooks`, Nest listens for SIGTERM, closes the application and then ends the process.
-    if (!this.#isClosing) exitSoon();
+    if (this.#isClosing) return;
+    // After `enableShutdownHooks`, Nest closes the application on this signal and then ends the process.
+    if (process.listenerCount("SIGTERM") > 0) endProcess();
+    else endProcessSoon();
   }
 
   async #handle(run: Run): Promise<Reply> {

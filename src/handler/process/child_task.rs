@@ -45,12 +45,22 @@ const START_UP_POLL: Duration = Duration::from_millis(20);
 const MAX_UNREAD_NOTICES: usize = 32 << 20;
 
 pub(super) enum ChildEnd {
-    /// We ended the child: it was stopped, had passed `max_jobs` or `max_memory`, or is no longer needed.
+    /// We ended the child.
     Retired,
+    /// The child has passed `max_jobs` or `max_memory`, or the handler shuts down. It has yet to be retired.
+    NoLongerNeeded(Box<ChildTask>),
     /// The child takes no more calls, as one of them is stuck, but it has others to finish.
     HasStuckCall(Box<ChildTask>),
     /// The child ended by itself, or could not be started.
     Died { error: String, answered: bool, read_a_job: bool },
+}
+
+/// Why a child's task has stopped serving calls.
+enum ServingEnd {
+    Exited(ProcessExit),
+    NoLongerNeeded,
+    /// The child has given up its index in the pool because of a stuck call.
+    HasStuckCall,
 }
 
 pub(super) struct ChildTask {
@@ -63,7 +73,7 @@ pub(super) struct ChildTask {
     start_up_ends: Option<Instant>,
     wanted_notices: WantedNotices,
     has_told_of_drain: bool,
-    /// The process takes notices or is a monitor that has started, so it needs no TERM once its stdin has closed.
+    /// The process is a plain child that takes notices, or a monitor that has started, so it needs no TERM once its stdin has closed.
     exits_by_itself: bool,
     sender: RequestSender,
     requests: mpsc::UnboundedReceiver<ChildRequest>,
@@ -161,19 +171,25 @@ impl ChildTask {
     /// `take_calls_after` first.
     pub async fn run(mut self, take_calls_after: Option<Duration>) -> ChildEnd {
         match self.serve(take_calls_after).await {
-            Some(exit) => self.end(exit).await,
-            None => ChildEnd::HasStuckCall(Box::new(self)),
+            ServingEnd::Exited(exit) => self.end(exit).await,
+            ServingEnd::NoLongerNeeded => {
+                self.stop_taking_calls();
+                self.pool_index = None;
+                ChildEnd::NoLongerNeeded(Box::new(self))
+            }
+            ServingEnd::HasStuckCall => ChildEnd::HasStuckCall(Box::new(self)),
         }
     }
 
     /// Serves the calls of a child that has been replaced, until it has ended.
     pub async fn finish_calls(mut self: Box<Self>) {
-        let exit = self.serve(None).await;
-        self.end(exit.unwrap_or_default()).await;
+        match self.serve(None).await {
+            ServingEnd::Exited(exit) => drop(self.end(exit).await),
+            ServingEnd::NoLongerNeeded | ServingEnd::HasStuckCall => self.retire().await,
+        }
     }
 
-    /// Returns how the child has ended, or `None` when it gives up its index in the pool because of a stuck call.
-    async fn serve(&mut self, take_calls_after: Option<Duration>) -> Option<ProcessExit> {
+    async fn serve(&mut self, take_calls_after: Option<Duration>) -> ServingEnd {
         let mut first_call_delay = pin!(sleep(take_calls_after.unwrap_or_default()).fuse());
         let mut shutdown = pin!(self.context.shutdown.clone().cancelled_owned());
         let mut draining = pin!(self.context.draining.clone().cancelled_owned());
@@ -190,9 +206,9 @@ impl ChildTask {
                 biased;
                 Some(request) = self.requests.recv() => self.take_requests(request).await,
                 () = self.stdin.send(), if self.stdin.has_unsent() => {}
-                exit = &mut self.exit => return Some(exit.unwrap_or_default()),
+                exit = &mut self.exit => return ServingEnd::Exited(exit.unwrap_or_default()),
                 () = &mut first_call_delay, if take_calls_after.is_some() => self.start_taking_calls(),
-                () = &mut shutdown => return Some(self.retire().await),
+                () = &mut shutdown => return ServingEnd::NoLongerNeeded,
                 () = &mut draining, if awaits_drain => self.send_drain_notices(),
                 _ = start_up_poll.tick(), if awaits_start_up => self.check_start_up(),
                 Some(line) = self.output.next() => {
@@ -205,11 +221,11 @@ impl ChildTask {
             let must_be_replaced =
                 self.has_outgrown || self.has_stuck_call || self.answered == self.context.max_jobs;
             if must_be_replaced && self.running.is_empty() {
-                return Some(self.retire().await);
+                return ServingEnd::NoLongerNeeded;
             }
             self.stop_if_all_are_stuck();
             if self.has_stuck_call && !self.is_stopping() && self.pool_index.take().is_some() {
-                return None;
+                return ServingEnd::HasStuckCall;
             }
         }
     }

@@ -20,6 +20,8 @@ const MIN_UPTIME: Duration = Duration::from_secs(1);
 const MAX_EARLY_DEATHS: u32 = 3;
 /// If no new child can start beside one that has a stuck call, that one has this long to finish its other jobs.
 const MAX_REPLACEMENT_WAIT: Duration = Duration::from_secs(60);
+/// A plain child that is still cleaning up after this long is replaced all the same, so that jobs do not wait for it.
+const MAX_CLEAN_UP_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) async fn supervise(context: Arc<ProcessContext>, role: ProcessRole, first: ChildTask) {
     let already_takes_calls = None;
@@ -45,7 +47,16 @@ async fn keep_replacing(
     let mut deaths = 0_u32;
     // These children have been replaced because of a stuck call, and are finishing their other jobs.
     let mut replaced = JoinSet::new();
+    // These children are no longer needed, and are cleaning up.
+    let mut retiring = JoinSet::new();
     loop {
+        if let ChildEnd::NoLongerNeeded(child) = child_end {
+            retiring.spawn(child.retire());
+            let _ = timeout(MAX_CLEAN_UP_WAIT, wait_until_at_most(0, &mut retiring)).await;
+            // Children that never exit must not fill the memory, and a handler has only one monitor.
+            wait_until_at_most(usize::from(!role.is_monitor()), &mut retiring).await;
+            child_end = ChildEnd::Retired;
+        }
         if let ChildEnd::HasStuckCall(child) = child_end {
             if child.may_separate {
                 return Some(child);
@@ -96,6 +107,13 @@ async fn keep_replacing(
             Err(error) => ChildEnd::Died { error, answered: false, read_a_job: false },
         };
     }
-    while replaced.join_next().await.is_some() {}
+    wait_until_at_most(0, &mut replaced).await;
+    wait_until_at_most(0, &mut retiring).await;
     None
+}
+
+async fn wait_until_at_most(count: usize, children: &mut JoinSet<()>) {
+    while children.len() > count {
+        children.join_next().await;
+    }
 }

@@ -185,6 +185,19 @@ def test_a_child_has_time_to_clean_up_when_it_is_replaced_and_at_a_shutdown(rig:
     assert daemon.logs(KILLED) == daemon.logs("a child ended") == []
 
 
+def test_jobs_do_not_wait_for_a_child_that_is_cleaning_up(rig: Rig):
+    wait = "[time.sleep(0.02) for _ in iter(lambda: os.path.exists('go'), True)]"
+    first = f"import atexit, time; {TAKES_NOTICES}; atexit.register(lambda: {wait})"
+    daemon = start(rig, python(REPLY, first) | {"max_jobs": 1})
+
+    rig.amqp.publish_all(rig.queue, [{}] * 2)
+
+    daemon.wait_settled("done", 2)
+    (rig.folder / "go").touch()
+    assert daemon.stop() == 0
+    assert daemon.logs(KILLED) == []
+
+
 def start_with_drain(rig: Rig, handler: dict, drain: str) -> tuple[Daemon, int]:
     """Returns the daemon and its child's process id, once that has done a job."""
     jobs = {"work": {"queue": rig.queue, "handler": handler}}
@@ -219,9 +232,8 @@ def test_a_childs_clean_up_ends_with_the_drain(rig: Rig, ended_by):
         daemon.signal(signal.SIGTERM)
 
     assert daemon.wait_exit() == 0
-    assert not is_running(pid)
+    wait_for("the child to end", lambda: not is_running(pid))
     assert list(rig.folder.glob("cleaned-*")) == []
-    assert len(daemon.logs(KILLED)) == 1
 
 
 def test_jobs_are_spread_over_children_and_answered_in_any_order(rig: Rig):

@@ -24,7 +24,8 @@ impl ChildTask {
                 let [drain, stop] =
                     [NoticeKind::Drain, NoticeKind::Stop].map(|it| kinds.contains(&it));
                 self.wanted_notices = WantedNotices { drain, stop };
-                self.exits_by_itself = true;
+                // A monitor may read nothing until it has started.
+                self.exits_by_itself |= !self.role.is_monitor();
             }
             (ProcessCommand::SetTimeout { seq, seconds, is_final }, _) => {
                 self.set_timeout(seq, seconds, is_final)

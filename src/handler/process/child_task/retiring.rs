@@ -1,8 +1,10 @@
 //! Ends a child that is no longer needed, and leaves it time to clean up.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::warn;
 
 use super::{ChildTask, TIME_TO_EXIT};
@@ -14,43 +16,42 @@ const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(10);
 const TERM_DELAY: Duration = Duration::from_millis(500);
 
 impl ChildTask {
-    pub(super) async fn retire(&mut self) -> ProcessExit {
-        self.stop_taking_calls();
+    /// Ends a child that has given up its index in the pool.
+    pub(in crate::handler::process) async fn retire(mut self: Box<Self>) {
+        // A call that was made at the last moment is dropped, and so ends as `Unavailable` with no wait.
+        self.requests.close();
+        while self.requests.try_recv().is_ok() {}
         self.stdin.close();
-        if self.running.is_empty() {
-            let out_of_time = self.context.out_of_time.clone();
-            tokio::select! {
-                biased;
-                exit = self.wait_for_clean_up() => return exit,
-                () = sleep(TIME_TO_CLEAN_UP) => {}
-                () = out_of_time.cancelled() => {}
-            }
-            warn!(
-                job = self.context.job_name,
-                handler = self.context.handler_name,
-                "a child has not exited in time after its stdin closed, and is killed"
-            );
-            self.stop_child(Instant::now());
+        let exit = if self.running.values().all(|call| call.subject.is_ending()) {
+            self.wait_for_clean_up().await
         } else {
-            // The calls that are left at a shutdown have had the whole drain, and their jobs are being handed back.
+            // The jobs that are left at a shutdown have had the whole drain, and are being handed back.
             self.stop_child(Instant::now() + TIME_TO_EXIT);
-        }
-        self.read_until_exit().await
+            self.read_until_exit().await
+        };
+        self.end(exit).await;
     }
 
     async fn wait_for_clean_up(&mut self) -> ProcessExit {
-        let exit = match timeout(TERM_DELAY, self.read_until_exit()).await {
-            Ok(exit) => exit,
-            Err(_) => {
-                if !self.exits_by_itself {
-                    self.stop_child(Instant::now() + TIME_TO_CLEAN_UP);
-                }
-                self.read_until_exit().await
+        let (out_of_time, kill_at) =
+            (self.context.out_of_time.clone(), Instant::now() + TIME_TO_CLEAN_UP);
+        let mut term_delay = pin!(sleep(TERM_DELAY).fuse());
+        loop {
+            tokio::select! {
+                biased;
+                () = out_of_time.cancelled() => break,
+                () = sleep_until(kill_at) => break,
+                () = &mut term_delay => if !self.exits_by_itself { self.stop_child(kill_at) },
+                exit = self.read_until_exit() => return exit,
             }
-        };
-        // This marks the child as one that we have ended. It has exited, so no signal is sent.
+        }
+        warn!(
+            job = self.context.job_name,
+            handler = self.context.handler_name,
+            "a child has not exited in time after its stdin closed, and is killed"
+        );
         self.stop_child(Instant::now());
-        exit
+        self.read_until_exit().await
     }
 
     async fn read_until_exit(&mut self) -> ProcessExit {
