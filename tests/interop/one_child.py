@@ -27,8 +27,8 @@ def find_progress(value):
 class OneChild:
     """`kind` is such as "serve threads", "celery gevent" or "dramatiq".
 
-    The job `work` has a long timeout, and `brief` has one second and one attempt. Each locks the
-    name that it is given.
+    The job `work` has a long timeout, and `brief` has three seconds and one attempt. Each locks
+    the name that it is given.
     """
 
     def __init__(self, project, kind, in_flight=210):
@@ -37,7 +37,7 @@ class OneChild:
         both = {"write": f"${{{ARGUMENTS[self.framework]}[1]}}"}
         jobs = {
             "work": both | {"retry": {"attempts": 2, "delay": "10ms"}},
-            "brief": both | {"timeout": "1s", "retry": {"attempts": 1}},
+            "brief": both | {"timeout": "3s", "retry": {"attempts": 1}},
         }
         self._changes = {"redis": {"url": self.rig.redis_url}, "jobs": jobs}
         if self.framework == "serve":

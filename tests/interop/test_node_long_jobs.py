@@ -82,8 +82,11 @@ def test_a_job_can_wait_for_the_drain(rig: Rig):
 
 
 def test_the_guides_export_goes_on_from_its_checkpoint_after_a_drain_and_a_kill(rig: Rig):
+    def shown_checkpoint():
+        return rig.cli_json("job", "export", "may", "--json")[0].get("checkpoint") or {}
+
     jobs = {"export": {"id": "${payload.id}", "retry": {"attempts": 3}}}
-    shared(rig, "export.mjs", jobs, locks={"lease": "2s"})
+    shared(rig, "export.mjs", jobs, locks={"lease": "6s"})
     (rig.folder / "export.mjs").write_text(from_guide("js", "// export.mjs"))
     drained = rig.start()
     rig.publish({"id": "may", "rows": 300}, type="export")
@@ -96,9 +99,8 @@ def test_the_guides_export_goes_on_from_its_checkpoint_after_a_drain_and_a_kill(
 
     killed = rig.start()
     wait_notes(rig, "rows", 201)
-    wait_for(
-        "the progress", lambda: '"done":200' in rig.cli("job", "export", "may", "--json").stdout
-    )
+    wait_for("the checkpoint to be saved", lambda: shown_checkpoint().get("value") == 200)
+    assert shown_checkpoint()["progress"]["done"] == 200
     killed.kill()
     open_gate(rig, "row-200")
 

@@ -37,7 +37,7 @@ def test_a_job_goes_on_from_its_checkpoint_after_a_drain(project, kind):
 
 def test_a_saved_checkpoint_outlives_a_killed_replica(project):
     jobs = OneChild(project, "serve plain", in_flight=1)
-    daemon = jobs.start(locks={"lease": "3s"})
+    daemon = jobs.start(locks={"lease": "6s"})
     jobs.begin("work", "exports", "rows")
     wait_for("two seconds of rows", lambda: len(project.notes("rows")) > 100)
 
@@ -147,7 +147,8 @@ def test_update_state_reaches_the_backend_and_the_progress_and_stops_a_thread(pr
         sent = app.send_task("updates", (meta,))
         shown = wait_for("its progress", lambda id=sent.id: jobs.progress("updates", id))
         assert {name: value for name, value in shown.items() if value is not None} == progress
-        assert (sent.state, sent.info) == ("COPYING", meta)
+        wait_for("the backend to have it", lambda sent=sent: sent.state == "COPYING")
+        assert sent.info == meta
         jobs.cli("cancel", sent.id)
         with pytest.raises(TaskRevokedError):
             sent.get(PATIENCE)

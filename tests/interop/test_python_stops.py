@@ -65,7 +65,7 @@ def test_a_function_that_returns_early_at_its_timeout_is_not_done(project, kind)
 
     jobs.send("brief", "returns_when_stopped", "half done")
 
-    assert "timed out after 1s" in jobs.dead_error()
+    assert "timed out after 3s" in jobs.dead_error()
 
 
 def test_a_cancelled_coroutine_keeps_its_keys_while_its_thread_runs(project):

@@ -302,3 +302,13 @@ fn a_line_is_an_update_only_if_it_has_no_field_of_a_reply() {
     assert_eq!(checkpoint_in(r#"{"seq":7,"checkpoint":1,"state":{"a":1}}"#), None);
     assert_eq!(checkpoint_in(r#"{"level":30,"job":{"seq":7,"checkpoint":1}}"#), None);
 }
+
+#[test]
+fn a_cut_off_line_is_recognised_after_text_with_no_newline() {
+    let parse = |line: &str| parse_cut_off_line(line.as_bytes());
+    let checkpoint = parse(r#"working...{"seq":7,"checkpoint":"xx"#);
+    assert!(matches!(checkpoint, Some(CutOffLine::Checkpoint(7))));
+    let reply = parse(r#"working...{"seq":7,"outcome":"defer","checkpoint":"xx"#);
+    assert!(matches!(reply, Some(CutOffLine::Reply(7))));
+    assert!(parse(r#"working...{"seq":7,"rows":"xx"#).is_none());
+}

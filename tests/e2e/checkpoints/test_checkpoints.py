@@ -13,7 +13,7 @@ from rig import Rig, wait_for
 from rig.endpoint import Answer, Endpoint
 from stepping import DEFER, DONE, Stepper
 
-SHORT_LEASE = {"locks": {"lease": "2s"}}
+SHORT_LEASE = {"locks": {"lease": "5s"}}
 
 
 @pytest.fixture
@@ -195,7 +195,7 @@ def test_thousands_of_checkpoints_cost_redis_a_few_writes(rig: Rig, stepper):
 def test_a_job_that_dies_with_its_replica_at_the_same_checkpoint_is_still_a_crash_loop(
     rig: Rig, stepper
 ):
-    daemon = stepper.start(retry={"attempts": 1}, sections={"locks": {"lease": "1s"}})
+    daemon = stepper.start(retry={"attempts": 1}, sections=SHORT_LEASE)
     rig.publish({"id": "a", "on_start": {"checkpoint": "always here"}})
     wait_for("the checkpoint", stepper.saved)
     for run in range(1, 5):

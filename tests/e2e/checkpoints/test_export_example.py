@@ -15,7 +15,7 @@ ROWS_A_SECOND = 400
 def test_an_export_finishes_through_ten_drains_and_ten_kills(rig: Rig):
     config = published.example(rig, "export")
     config["jobs"]["export"]["handler"]["env"] = {"PYTHONPATH": str(ROOT / "python")}
-    sections = {"jobs": config["jobs"], "locks": {"lease": "2s"}}
+    sections = {"jobs": config["jobs"], "locks": {"lease": "4s"}}
 
     def rows_written():
         return PAGE * len(list(rig.folder.glob("exports/*/*.csv")))

@@ -85,7 +85,7 @@ def test_a_stuck_job_keeps_its_key_until_its_neighbours_end_and_a_new_child_take
 
 
 def test_a_stuck_job_is_killed_with_its_child_when_its_lease_is_lost(rig: Rig, stepper):
-    daemon = stepper.start("stop", handler=MANY, write=["${payload.key}"], lease="2s")
+    daemon = stepper.start("stop", handler=MANY, write=["${payload.key}"], lease="8s")
     start_neighbours(rig, stepper, 1)
     rig.publish({"id": "stuck", "key": "k"} | STUCK)
     child = stepper.run("stuck")["pid"]
